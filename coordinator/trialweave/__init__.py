@@ -1,0 +1,1 @@
+"""Federated analysis of clinical trials."""

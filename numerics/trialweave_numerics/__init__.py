@@ -1,0 +1,1 @@
+"""Arrays in, models out. Nothing here knows of sites."""

@@ -1,0 +1,53 @@
+"""The two kinds of failure: bad input, told to its owner, and a refusal, sent as a fixed code."""
+
+from enum import StrEnum
+
+
+class InputError(Exception):
+    """Bad input. The message names the file, the column and the cure, and never leaves a site."""
+
+
+class Code(StrEnum):
+    """All that a site says about a request that it does not answer."""
+
+    NOT_APPROVED = "not-approved"
+    NOT_PERMITTED = "not-permitted"
+    BAD_MESSAGE = "bad-message"
+    HELD = "held"
+    DECLINED = "declined"
+    NOT_COLLECTED = "not-collected"
+    TOO_SMALL = "too-small"
+    CONFLICT = "conflict"
+    ONE_ARM = "one-arm"
+    NOT_ESTIMABLE = "not-estimable"
+    NO_OVERLAP = "no-overlap"
+    SITE_FAULT = "site-fault"
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self]
+
+
+_MEANINGS = {
+    Code.NOT_APPROVED: "the site has no current approval of this plan",
+    Code.NOT_PERMITTED: "the request is outside the approved permits",
+    Code.BAD_MESSAGE: "the message was malformed, too large or not from the coordinator",
+    Code.HELD: "the answer awaits the steward's review",
+    Code.DECLINED: "the steward refused to release the answer",
+    Code.NOT_COLLECTED: "a variable of this analysis is not collected at the site",
+    Code.TOO_SMALL: "too few people to release safely",
+    Code.CONFLICT: "the answer would reveal too much beside an earlier release",
+    Code.ONE_ARM: "the site has one arm only",
+    Code.NOT_ESTIMABLE: "no finite estimate (no events, separation or a constant variable)",
+    Code.NO_OVERLAP: "the trial's participants cannot be weighted to match the target",
+    Code.SITE_FAULT: "the site could not compute the answer; its steward's log says why",
+}
+
+
+class Refusal(Exception):
+    """Raised by a check at a site. Only `code` leaves; `detail` goes to the site's own log."""
+
+    def __init__(self, code: Code, detail: str = "") -> None:
+        super().__init__(detail or code.meaning)
+        self.code = code
+        self.detail = detail or code.meaning

@@ -1,0 +1,37 @@
+"""The base of everything that travels or is stored: frozen, finite, and JSON a person can read."""
+
+import hashlib
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Integers = NDArray[np.intp]
+
+
+def _finite_array(value: Any) -> Floats:
+    try:
+        array = np.array(value, dtype=np.float64)
+    except (TypeError, OverflowError) as error:
+        raise ValueError("not an array of numbers") from error
+    if not np.isfinite(array).all():
+        raise ValueError("every number must be finite")
+    return array
+
+
+Array = Annotated[Floats, PlainValidator(_finite_array), PlainSerializer(np.ndarray.tolist)]
+
+
+class Wire(BaseModel):
+    # Deferred schemas keep start-up short: a run builds only those that it uses.
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def to_bytes(self) -> bytes:
+        # Without defaults, a new optional field leaves stored hashes and signatures valid.
+        return self.model_dump_json(exclude_defaults=True).encode()
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_bytes()).hexdigest()

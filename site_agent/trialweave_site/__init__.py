@@ -1,0 +1,1 @@
+"""The agent beside the data: the only code that sees patient rows."""

@@ -1,0 +1,1 @@
+"""Ways for requests to reach an agent."""
