@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The real trials, which are kept outside the project."""
+    if not SHARED_DATA.is_dir():
+        message = f"the real trials are not at {SHARED_DATA}"
+        pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
+    return SHARED_DATA
