@@ -1,0 +1,105 @@
+"""What one cell means: its text, its number, and whether it is missing."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from datetime import datetime, time
+from functools import lru_cache
+
+Value = str | int | float | bool
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "."})
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+_MINUS = dict.fromkeys(map(ord, "\u2212\u2013\u2010\u2011"), "-")
+_TRUTH = {"true": 1.0, "false": 0.0}
+
+
+def _notation(mark: str, grouping: str) -> re.Pattern[str]:
+    # Groups of two before the last are the Indian style, as in 12,34,567.
+    groups = r"(?:\d{3}(?:\1\d{3})*|(?:\d\d\1)+\d{3})"
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}([{grouping} '’]){groups})"
+    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?")
+
+
+_NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
+
+
+def tidy(text: str) -> str:
+    """Text without stray spaces or invisible marks, and with one spelling of each accent."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
+    return " ".join(text.split())
+
+
+@lru_cache(maxsize=4096)
+def fold(text: str) -> str:
+    return tidy(text).casefold()
+
+
+def text_of(cell: object) -> str:
+    if isinstance(cell, str):
+        return tidy(cell)
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    if isinstance(cell, datetime) and cell.time() == time():
+        return str(cell.date())
+    return "" if cell is None else str(cell)
+
+
+def is_missing(cell: object) -> bool:
+    # Only a database's NULL is missing: in lower case, "null" is also a genotype.
+    return cell == "NULL" or fold(text_of(cell)) in MISSING
+
+
+def readings(text: str) -> dict[str, float]:
+    """The number that a text spells under each decimal mark that fits it."""
+    text = fold(text).translate(_MINUS)
+    if text in _TRUTH:
+        return dict.fromkeys(_NOTATIONS, _TRUTH[text])
+    found = {}
+    for mark, notation in _NOTATIONS.items():
+        if match := notation.fullmatch(text):
+            found[mark] = float(
+                (text.replace(match[1], "") if match[1] else text).replace(",", ".")
+            )
+    return found
+
+
+def number_of(cell: object, mark: str | None) -> float:
+    """NaN unless the cell spells one number. `mark` settles the likes of 1,234."""
+    if isinstance(cell, float):
+        return cell
+    if not isinstance(cell, str):
+        cell, mark = text_of(cell), "."
+    found = readings(cell)
+    if len(set(found.values())) == 1:
+        return next(iter(found.values()))
+    return found.get(mark or "", math.nan)
+
+
+def marks_shown(cells: Iterable[object]) -> set[str]:
+    """The decimal marks that some cell proves, as 1,5 does and 1,500 does not."""
+    proven: set[str] = set()
+    marked = [cell for cell in cells if isinstance(cell, str) and ("." in cell or "," in cell)]
+    for cell in marked:
+        # A cell such as 2.5 can prove nothing new once the point is known.
+        if "." in proven and "," not in cell and cell.count(".") == 1:
+            continue
+        if len(found := readings(cell)) == 1:
+            proven.update(found)
+    return proven
+
+
+def shared_mark(columns: Iterable[Iterable[object]]) -> str | None:
+    """The decimal mark of a file, from a sample of the columns that hold only numbers."""
+    proven: set[str] = set()
+    for column in columns:
+        texts = {cell for cell in column if isinstance(cell, str)}
+        marks = marks_shown(texts)
+        if marks - proven and all(is_missing(text) or readings(text) for text in texts):
+            proven |= marks
+    return proven.pop() if len(proven) == 1 else None

@@ -1,0 +1,64 @@
+"""What every reader shares: the limits on input, and the step from bytes to text."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trialweave_protocol.errors import InputError
+
+MOST_BYTES = 2_000_000_000
+MOST_COLUMNS = 20_000
+MOST_CELLS = 500_000_000
+MOST_CELL_CHARACTERS = 100_000
+
+
+@contextmanager
+def opening(path: Path, most_bytes: int) -> Iterator[None]:
+    """Check a file before reading it, and put the operating system's complaints in plain words."""
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise InputError(f"{path} is not a file. Give the path of the file itself.")
+        if size == 0:
+            raise InputError(f"{path} is empty. Save or export it again.")
+        if size > most_bytes:
+            raise InputError(f"{path} is larger than the limit of {most_bytes // 10**6:,} MB.")
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the name and the folder.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def check_shape(name: str, n_rows: int, n_columns: int, most_cells: int = MOST_CELLS) -> None:
+    if n_columns > MOST_COLUMNS:
+        excess = f"{MOST_COLUMNS:,} columns"
+    elif n_rows * n_columns > most_cells:
+        excess = f"{most_cells:,} cells"
+    else:
+        return
+    raise InputError(f"{name} is over the limit of {excess}. Export only the columns in use.")
+
+
+def encoding_of(path: Path) -> str:
+    from charset_normalizer import from_path
+
+    # Codes and numbers look like noise to a model of prose, so its sample is kept to nothing
+    # and the first candidate that decodes the file wins.
+    match = from_path(
+        path,
+        cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
+        steps=1,
+        chunk_size=1,
+        threshold=10,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise not_text(path)
+    return match.encoding
+
+
+def not_text(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not readable text. Save it as UTF-8, or give it the suffix of its real format."
+    )

@@ -1,0 +1,49 @@
+"""Finding the row of column names among titles, notes and data."""
+
+from collections.abc import Collection, Sequence
+from statistics import median_high
+from typing import NamedTuple
+
+from trialweave_protocol.errors import InputError
+from trialweave_tables.cells import fold, readings, tidy
+
+SEARCHED_ROWS = 60
+
+
+class Header(NamedTuple):
+    row: int
+    hits: int
+    has_words: bool
+
+
+def find_header(rows: Sequence[Sequence[str]], expected: Collection[str]) -> Header:
+    """The row with most expected names, or else the first that is as full as the data.
+
+    No row may be empty.
+    """
+    wanted = {fold(name) for name in expected}
+    folded = [list(map(fold, row)) for row in rows]
+    filled = [len(row) - row.count("") for row in folded]
+    typical = median_high(filled[len(rows) // 2 :])
+    hits = [len(wanted.intersection(row)) for row in folded]
+
+    def merit(index: int) -> tuple[int, bool]:
+        row = folded[index]
+        # Data can hold an expected name by chance, as an arm called "treatment" does.
+        chance = hits[index] == 1 and any(map(readings, row))
+        # R and pandas leave the first column, of row names, unnamed.
+        full = filled[index] + (row[0] == "" and filled[index] > 0) >= typical
+        return hits[index] - chance, full
+
+    best = max(range(len(rows)), key=merit)
+    return Header(best, hits[best], any(cell and not readings(cell) for cell in folded[best]))
+
+
+def column_names(source: str, cells: Sequence[str], header: Header) -> list[str]:
+    if not header.has_words:
+        raise InputError(f"{source} has no header. Put a row of column names above the data.")
+    return [tidy(cell) for cell in cells]
+
+
+def no_rows(source: str) -> InputError:
+    return InputError(f"{source} is empty: it needs a row of column names and rows of data.")

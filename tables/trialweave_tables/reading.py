@@ -1,0 +1,43 @@
+"""Choosing the reader for a source."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+
+from trialweave_protocol.errors import InputError
+from trialweave_tables.delimited import read_delimited
+from trialweave_tables.files import MOST_BYTES, opening
+from trialweave_tables.frames import STATISTICAL, read_frame, read_parquet, read_statistical
+from trialweave_tables.table import Table
+from trialweave_tables.workbooks import WORKBOOKS, read_workbook
+
+SUFFIXES = frozenset({".csv", ".tsv", ".parquet", *WORKBOOKS, *STATISTICAL})
+
+
+def read_table(
+    source: Path | pd.DataFrame,
+    expected: Collection[str] = (),
+    *,
+    name: str | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """Read a data file or a data frame. A file with an unknown suffix is read as CSV.
+
+    `expected` holds column names that the caller hopes for. They help to find the header, the
+    separator and the sheet, and some may be absent. `name` labels a data frame in messages.
+    """
+    if isinstance(source, pd.DataFrame):
+        return Table.of(read_frame(source, name or "the data frame"))
+    path = Path(source)
+    suffix = path.suffix.lower()
+    with opening(path, MOST_BYTES):
+        if suffix in WORKBOOKS:
+            return Table.of(read_workbook(path, expected, sheet))
+        if sheet is not None:
+            raise InputError(f"{path} is not a workbook, so it has no sheets. Remove `sheet`.")
+        if suffix in STATISTICAL:
+            return Table.of(read_statistical(path))
+        return Table.of(
+            read_parquet(path) if suffix == ".parquet" else read_delimited(path, expected)
+        )

@@ -1,0 +1,57 @@
+"""Plans and site settings, which people write in TOML."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from trialweave_protocol.errors import InputError
+from trialweave_tables.files import encoding_of, not_text, opening
+
+MOST_TOML_BYTES = 1_000_000
+MOST_DEPTH = 32
+
+# The parser's time and memory grow with the square of the number of parts in a dotted key.
+_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_PART}[ \t]*+\.){{{MOST_DEPTH}}}", re.MULTILINE)
+_HINTS = {
+    "[“”‘’]": 'Use straight quotation marks (").',
+    r'"[^"]*\\': "Write paths with / in place of \\, or put them in single quotation marks.",
+    "[\u00a0\u200b\u202f]": "The line holds a non-breaking or invisible space; type it again.",
+    r"=\s*-?\d+,\d": "Write numbers with a decimal point and no thousands separator.",
+    r"\b(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+    r"=\s*(?!true|false)[^\W\d]": "Put quotation marks around text.",
+}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    with opening(path, MOST_TOML_BYTES):
+        text = path.read_text(encoding=encoding_of(path)).removeprefix("\ufeff")
+    if "\0" in text:
+        raise not_text(path)
+    too_deep = InputError(f"{path} is nested more deeply than the limit of {MOST_DEPTH} levels.")
+    if _DEEP_KEY.search(text):
+        raise too_deep
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{path}, {_explain(str(error), text)}") from None
+    level: list[Any] = [document]
+    for _ in range(MOST_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in members for item in items if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return document
+
+
+def _explain(problem: str, text: str) -> str:
+    lines = text.rstrip().split("\n")
+    place = re.search(r"at line (\d+)", problem)
+    number = min(int(place[1]), len(lines)) if place else len(lines)
+    line = lines[number - 1].strip(" \t")[:200]
+    hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, line)), "")
+    reason = problem.split(" (at ")[0]
+    return f"line {number}: {line!r} is not valid TOML. {reason}. {hint}".rstrip()

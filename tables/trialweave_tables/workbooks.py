@@ -1,0 +1,109 @@
+"""Excel and OpenDocument workbooks."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Collection
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trialweave_protocol.errors import InputError
+from trialweave_tables.cells import fold, shared_mark, text_of
+from trialweave_tables.column import Column, Origin, distinct
+from trialweave_tables.files import MOST_BYTES, check_shape
+from trialweave_tables.frames import unreadable
+from trialweave_tables.header import SEARCHED_ROWS, Header, column_names, find_header, no_rows
+
+WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
+
+# A sheet is held as a full rectangle of objects, however few cells are filled.
+MOST_SHEET_CELLS = 50_000_000
+_DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
+
+
+class _Sheet(NamedTuple):
+    name: str
+    rows: list[tuple[int, list[Any]]]
+    header: Header
+
+
+def read_workbook(path: Path, expected: Collection[str], sheet: str | None) -> list[Column]:
+    sheets = _sheets(path, expected, sheet)
+    if not sheets:
+        raise no_rows(str(path))
+    best = max(sheets, key=lambda found: (found.header.hits, len(found.rows)))
+    rivals = [repr(found.name) for found in sheets if found.header.hits == best.header.hits > 0]
+    if len(rivals) > 1:
+        raise InputError(
+            f"{path} has the expected columns on several sheets: {', '.join(rivals)}. "
+            "Name one as `sheet`, or save it as a file of its own."
+        )
+    name = f"{path} (sheet {best.name!r})"
+    names = column_names(name, list(map(text_of, best.rows[best.header.row][1])), best.header)
+    folded = list(map(fold, names))
+    body = [
+        (number, row)
+        for number, row in best.rows[best.header.row + 1 :]
+        if any(fold(text_of(cell)) != title for cell, title in zip(row, folded, strict=True))
+    ]
+    if not body:
+        raise no_rows(name)
+    cells = np.array([row for _, row in body], dtype=object)
+    mark = cache(lambda: shared_mark(cells[:1000].T))
+    origin = Origin(name, "row", np.array([number for number, _ in body]), mark)
+    return [
+        Column(title or f"column {index + 1}", origin, partial(distinct, cells[:, index]))
+        for index, title in enumerate(names)
+        if title or any(map(text_of, cells[:, index]))
+    ]
+
+
+def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_Sheet]:
+    """The sheet that was asked for, or else all that are visible and hold something."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    sheets = []
+    try:
+        _check_size(path)
+        with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+            names = [
+                sheet.name
+                for sheet in book.sheets_metadata
+                if (
+                    sheet.visible == SheetVisibleEnum.Visible
+                    if wanted is None
+                    else fold(sheet.name) == fold(wanted)
+                )
+            ]
+            if wanted is not None and not names:
+                known = ", ".join(map(repr, book.sheet_names))
+                raise InputError(f"{path} has no sheet {wanted!r}. Its sheets are {known}.")
+            for name in names:
+                sheet = book.get_sheet_by_name(name)
+                check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
+                numbered = enumerate(sheet.to_python(skip_empty_area=False), start=1)
+                if rows := [(number, row) for number, row in numbered if any(map(text_of, row))]:
+                    top = [list(map(text_of, row)) for _, row in rows[:SEARCHED_ROWS]]
+                    sheets.append(_Sheet(name, rows, find_header(top, expected)))
+    except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+        raise unreadable(path, "workbook", error) from None
+    return sheets
+
+
+def _check_size(path: Path) -> None:
+    """Refuse a workbook that is small on disk but would fill the memory once opened."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+            raise InputError(f"{path} unpacks to over the limit of {MOST_BYTES // 10**6:,} MB.")
+        for member in archive.namelist():
+            with archive.open(member) as stream:
+                corner = _DIMENSION.search(stream.read(4096))
+            if corner:
+                letters = enumerate(reversed(corner[1]))
+                width = sum((letter - ord("A") + 1) * 26**place for place, letter in letters)
+                check_shape(str(path), int(corner[2]), width, MOST_SHEET_CELLS)
