@@ -5,6 +5,7 @@ their level, and NaN where missing. A term is a product of factors, so one form 
 piecewise-linear splines, interactions and the leaves of a tree. The empty term is the intercept.
 """
 
+from itertools import pairwise
 from typing import Annotated, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from trialweave_protocol.wire import Floats, Wire
 
 MOST_TERMS = 2000
 MOST_FACTORS = 6
+MOST_KNOTS = 20
 
 
 class Ramp(Wire):
@@ -50,7 +52,24 @@ class Levels(Wire):
         return (np.isin(values, self.levels) | (self.blank & np.isnan(values))).astype(np.float64)
 
 
-Factor = Ramp | Levels
+class Curve(Wire):
+    """Straight lines through `heights` at ascending `knots`, and level beyond the end knots."""
+
+    covariate: NonNegativeInt
+    knots: tuple[float, ...] = Field(min_length=2, max_length=MOST_KNOTS)
+    heights: tuple[Annotated[float, Field(ge=-1, le=1)], ...]  # a missing value has height 0
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if len(self.heights) != len(self.knots) or any(a >= b for a, b in pairwise(self.knots)):
+            raise ValueError("a curve needs ascending knots, each with a height")
+        return self
+
+    def evaluate(self, values: Floats) -> Floats:
+        return np.where(np.isnan(values), 0.0, np.interp(values, self.knots, self.heights))
+
+
+Factor = Ramp | Levels | Curve
 Term = Annotated[tuple[Factor, ...], Field(max_length=MOST_FACTORS)]
 
 
