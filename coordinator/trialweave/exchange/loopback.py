@@ -1,0 +1,151 @@
+"""A whole federation on this machine: a real link over TLS, and a process for each site."""
+
+import multiprocessing
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from trialweave.exchange import Exchange
+from trialweave.exchange.certificates import new_link_certificate, new_node_key
+from trialweave.exchange.flower import WAIT_SECONDS, FlowerExchange
+from trialweave.exchange.grid import Access, LinkError, connect, enrol
+
+# The lower-case name overrides the upper-case one.
+NO_PROXY = "no_proxy"
+# The sites already fill the cores, and a thread pool does not survive a fork.
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
+
+
+@contextmanager
+def loopback_federation(
+    sites: Mapping[str, Callable[[], Callable[[bytes], bytes]]],
+    *,
+    wait_seconds: float = WAIT_SECONDS,
+    preload: Sequence[str] = (),
+) -> Iterator[Exchange]:
+    """Start a link and the sites, with throwaway keys, and stop them all on the way out.
+
+    Parameters
+    ----------
+    sites
+        For each site, a picklable factory from an importable module. It is called once, in the
+        site's own process, and returns the function that answers a message.
+    wait_seconds
+        How long one delivery waits. Nobody waits for a site whose process has ended.
+    preload
+        Modules that the handlers import only on first use. They are imported once, before the
+        sites' processes are forked, and not once in each.
+    """
+    keys = {site: new_node_key() for site in sites}
+    with ExitStack() as stack:
+        with _without_proxies():
+            link = stack.enter_context(_process("trialweave.exchange.loopback_link"))
+            launcher = stack.enter_context(_process("trialweave_site.serve.launch"))
+            # The sites load while the link starts.
+            with _starting("sites"):
+                launcher.send((list(preload), dict(sites)))
+            with _starting("link"):
+                access = _start_link(link)
+            node_ids = enrol(access, {site: key.public for site, key in keys.items()})
+            grid = stack.enter_context(connect(access))
+        with _starting("sites"):
+            launcher.recv()
+            private_keys = {site: key.private for site, key in keys.items()}
+            launcher.send((access.address, access.authority, private_keys))
+        ended: set[str] = set()
+
+        def departed() -> set[str]:
+            # The link sends nothing after its address, so readable means closed.
+            if link.poll():
+                raise LinkError("The link's process has ended unexpectedly.")
+            try:
+                while launcher.poll():
+                    ended.add(launcher.recv())
+            except EOFError:
+                # With the launcher gone, no site's death would be noticed.
+                ended.update(sites)
+            return ended
+
+        yield FlowerExchange(grid, node_ids, wait_seconds=wait_seconds, departed=departed)
+
+
+def _start_link(link: Connection) -> Access:
+    certificate = new_link_certificate("127.0.0.1", timedelta(days=30))
+    token = secrets.token_urlsafe(32)
+    # TLS keys can be loaded only from files. These go as soon as the link has read them.
+    with tempfile.TemporaryDirectory(prefix="trialweave-link-") as folder:
+        certificate_file, key_file = Path(folder, "link.crt"), Path(folder, "link.key")
+        certificate_file.write_bytes(certificate.public)
+        key_file.write_bytes(certificate.private)
+        link.send((certificate_file, key_file, token))
+        host, port = link.recv()
+    return Access(f"{host}:{port}", certificate.public, token)
+
+
+@contextmanager
+def _process(module: str) -> Iterator[Connection]:
+    """Run a module that ends when its connection closes, as it does if this process is killed."""
+    # The user's own Flower settings, such as a database, are not meant for a throwaway link.
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("FLWR_")
+    }
+    environment |= dict.fromkeys(THREAD_VARIABLES, "1")
+    environment["FLWR_LOG_LEVEL"] = "CRITICAL"
+    # Whatever can be imported here must be importable there.
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        # Unlike multiprocessing's start methods, this never imports the user's script again.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            # A group of its own keeps Ctrl-C from reaching it before this process can react.
+            process_group=0,
+        )
+    try:
+        yield ours
+    finally:
+        # macOS answers with a permission error when all that is left of a group has exited.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGTERM)
+        ours.close()
+        process.wait()
+
+
+@contextmanager
+def _starting(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        raise RuntimeError(f"The {what} could not start. Standard error says why.") from None
+
+
+@contextmanager
+def _without_proxies() -> Iterator[None]:
+    """Flower's clients take proxies from the environment when they are made, and only then."""
+    previous = os.environ.get(NO_PROXY)
+    os.environ[NO_PROXY] = "*"
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[NO_PROXY]
+        else:
+            os.environ[NO_PROXY] = previous

@@ -1,0 +1,33 @@
+"""The link of a loopback federation, in a process that lasts no longer than its parent.
+
+Started as `python -m trialweave.exchange.loopback_link DESCRIPTOR`, where the descriptor is a
+private connection to the parent. It is sent the arguments of `Link`, and replies with its address.
+"""
+
+import socket
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from trialweave.exchange.link import Link
+
+
+def serve(parent: Connection) -> None:
+    link = Link(*parent.recv())
+
+    def stop_with_parent() -> None:
+        # Nothing more is sent, so the connection turns readable only when it closes.
+        parent.poll(timeout=None)
+        link.stop()
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        parent.send(listener.getsockname())
+        link.serve(listener)
+
+
+if __name__ == "__main__":
+    # Either error means that the parent has gone, which is the signal to stop.
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))
