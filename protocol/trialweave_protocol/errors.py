@@ -13,6 +13,7 @@ class Code(StrEnum):
     NOT_APPROVED = "not-approved"
     NOT_PERMITTED = "not-permitted"
     BAD_MESSAGE = "bad-message"
+    REPLAYED = "replayed"
     HELD = "held"
     DECLINED = "declined"
     NOT_COLLECTED = "not-collected"
@@ -32,6 +33,7 @@ _MEANINGS = {
     Code.NOT_APPROVED: "the site has no current approval of this plan",
     Code.NOT_PERMITTED: "the request is outside the approved permits",
     Code.BAD_MESSAGE: "the message was malformed, too large or not from the coordinator",
+    Code.REPLAYED: "the site had already seen this envelope",
     Code.HELD: "the answer awaits the steward's review",
     Code.DECLINED: "the steward refused to release the answer",
     Code.NOT_COLLECTED: "a variable of this analysis is not collected at the site",

@@ -1,0 +1,174 @@
+"""Linear and logistic regression, whole or as a share of a fit that spans several trials."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from trialweave_protocol.wire import Floats
+
+_MOST_STEPS = 60
+_LARGEST_VARIANCE = 1e6  # of a standardised log odds ratio; beyond it the outcome is separated
+_SMALLEST_EIGENVALUE = 1e-11
+
+
+class NotEstimable(ArithmeticError):
+    """The data give no finite estimate."""
+
+
+def expit(log_odds: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -log_odds))
+
+
+def with_intercept(*columns: Floats) -> Floats:
+    return np.column_stack([np.ones(len(columns[0])), *columns])
+
+
+def mean_outcome(coefficients: Floats, columns: Floats, logistic: bool) -> Floats:
+    linear = coefficients[0] + columns @ coefficients[1:]
+    return expit(linear) if logistic else linear
+
+
+@dataclass(frozen=True)
+class Regression:
+    coefficients: Floats  # the intercept comes first
+    residuals: Floats
+    weights: Floats  # the variance function at each row
+    leverage: Floats
+    sensitivity: Floats  # rows × coefficients: their change per unit of a row's residual
+    logistic: bool
+
+    def covariance(self, robust: bool) -> Floats:
+        """HC3, or the model's own."""
+        n, width = self.sensitivity.shape
+        if robust:
+            if self.leverage.max() > 1 - 1e-10:
+                raise NotEstimable("a row has leverage 1")
+            variances = np.square(self.residuals / (1 - self.leverage))
+        elif self.logistic:
+            variances = self.weights
+        elif n > width:
+            variances = np.full(n, self.residuals @ self.residuals / (n - width))
+        else:
+            raise NotEstimable("no residual degrees of freedom")
+        return (self.sensitivity.T * variances) @ self.sensitivity
+
+
+def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0) -> Regression:
+    """Fit an intercept and `columns`. `ridge` penalises their standardised coefficients."""
+    if np.ptp(outcome) == 0:
+        raise NotEstimable("the outcome is constant")
+    centres = columns.mean(axis=0)
+    spreads = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), np.inf)
+    design = with_intercept((columns - centres) / spreads)
+    penalty = np.diag([0.0] + [ridge] * columns.shape[1])
+    if np.linalg.eigvalsh(design.T @ design + penalty)[0] < _SMALLEST_EIGENVALUE * len(design):
+        raise NotEstimable("the design is not of full rank")
+
+    if logistic:
+        standardised = _maximise_likelihood(design, outcome, penalty)
+        fitted = expit(design @ standardised)
+        weights = fitted * (1 - fitted)
+    else:
+        standardised = np.linalg.solve(design.T @ design + penalty, design.T @ outcome)
+        fitted, weights = design @ standardised, np.ones(len(design))
+    sensitivity = design @ np.linalg.inv((design.T * weights) @ design + penalty)
+
+    to_original = np.diag(np.append(1, 1 / spreads))
+    to_original[0, 1:] = -centres / spreads
+    return Regression(
+        coefficients=to_original @ standardised,
+        residuals=outcome - fitted,
+        weights=weights,
+        leverage=weights * np.einsum("ij,ij->i", sensitivity, design),
+        sensitivity=sensitivity @ to_original.T,
+        logistic=logistic,
+    )
+
+
+def _maximise_likelihood(design: Floats, outcome: Floats, penalty: Floats) -> Floats:
+    def loss(coefficients: Floats) -> float:
+        margins = (1 - 2 * outcome) * (design @ coefficients)
+        return float(np.logaddexp(0, margins).sum() + coefficients @ penalty @ coefficients / 2)
+
+    coefficients = np.zeros(design.shape[1])
+    current = loss(coefficients)
+    for _ in range(_MOST_STEPS):
+        fitted = expit(design @ coefficients)
+        information = (design.T * (fitted * (1 - fitted))) @ design + penalty
+        if np.linalg.eigvalsh(information)[0] < 1 / _LARGEST_VARIANCE:
+            break
+        step = np.linalg.solve(information, design.T @ (outcome - fitted) - penalty @ coefficients)
+        if np.abs(step).max() < 1e-8:
+            return coefficients + step
+        while (reached := loss(coefficients + step)) > current * (1 + 1e-12):
+            step /= 2
+        coefficients, current = coefficients + step, reached
+    raise NotEstimable("the outcome is separated")
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """A log-likelihood without its intercept, as b'score - b'information b / 2.
+
+    Trials' quadratics add up to that of a model with common slopes and an intercept per trial.
+    That is exact for a linear model. A logistic one is expanded about the trial's own ridge
+    estimate, which exists however small the trial is and needs no further round.
+    """
+
+    score: Floats
+    information: Floats
+    meat: Floats
+    sum_of_squares: float
+
+    @classmethod
+    def of(cls, columns: Floats, outcome: Floats, logistic: bool) -> Self:
+        n, width = columns.shape
+        if n < 2 or (logistic and np.ptp(outcome) == 0):
+            return cls.unpack(np.zeros(cls.packed_size(width)), width)
+        if np.ptp(outcome) == 0:
+            centred = columns - columns.mean(axis=0)
+            return cls(np.zeros(width), centred.T @ centred, np.zeros((width, width)), 0.0)
+        fit = regress(columns, outcome, logistic, ridge=1.0)
+        centred = columns - np.average(columns, axis=0, weights=fit.weights)
+        information = (centred.T * fit.weights) @ centred
+        if logistic:
+            # As in the conditional likelihood, the estimated intercept costs one person.
+            information *= n / (n - 1)
+        return cls(
+            score=information @ fit.coefficients[1:] + centred.T @ fit.residuals,
+            information=information,
+            meat=(centred.T * (np.square(fit.residuals) / (1 - fit.leverage))) @ centred,
+            sum_of_squares=0.0 if logistic else n * float(outcome.var()),
+        )
+
+    @staticmethod
+    def packed_size(width: int) -> int:
+        return 1 + width + 2 * width**2
+
+    def pack(self) -> Floats:
+        parts = self.sum_of_squares, self.score, self.information.ravel(), self.meat.ravel()
+        return np.hstack(parts)
+
+    @classmethod
+    def unpack(cls, packed: Floats, width: int) -> Self:
+        information, meat = packed[1 + width :].reshape(2, width, width)
+        return cls(packed[1 : 1 + width], information, meat, float(packed[0]))
+
+    def solve(self, logistic: bool, robust: bool, contrasts: int) -> tuple[Floats, Floats]:
+        """Coefficients and covariance. `contrasts` is the number of people less that of trials."""
+        spreads = np.sqrt(np.diag(self.information))
+        scales = np.outer(spreads, spreads)
+        if not spreads.all() or (
+            np.linalg.eigvalsh(self.information / scales)[0] < _SMALLEST_EIGENVALUE
+        ):
+            raise NotEstimable("the design is not of full rank")
+        bread = np.linalg.inv(self.information / scales) / scales
+        coefficients = bread @ self.score
+        if logistic:
+            # Residuals of tiny trials say less about the variance than the binomial law does.
+            return coefficients, bread
+        if robust:
+            return coefficients, bread @ self.meat @ bread
+        unexplained = self.sum_of_squares - coefficients @ self.score
+        return coefficients, bread * unexplained / (contrasts - len(coefficients))

@@ -1,0 +1,88 @@
+"""Each party's keys, and the manifest that names a federation's public ones."""
+
+import hashlib
+import secrets
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from pydantic import Field
+
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.wire import Wire
+
+Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class PublicKeys(Wire):
+    signing: Key
+    sealing: Key
+    masking: Key
+
+    def verify(self, signature: bytes, message: bytes) -> None:
+        try:
+            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.signing))
+            key.verify(signature, hashlib.sha256(message).digest())
+        except InvalidSignature:
+            raise Refusal(Code.BAD_MESSAGE, "a signature does not match its sender") from None
+
+    @property
+    def sealing_key(self) -> X25519PublicKey:
+        return X25519PublicKey.from_public_bytes(bytes.fromhex(self.sealing))
+
+
+class PrivateKeys(Wire):
+    """One secret, from which each purpose gets a key of its own."""
+
+    format: Literal[1]
+    secret: Key = Field(repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(format=1, secret=secrets.token_hex(32))
+
+    def derive(self, purpose: str) -> bytes:
+        key = bytes.fromhex(self.secret)
+        return hashlib.blake2b(purpose.encode(), key=key, digest_size=32).digest()
+
+    @cached_property
+    def _signing_key(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(self.derive("signing"))
+
+    @cached_property
+    def sealing_key(self) -> X25519PrivateKey:
+        return X25519PrivateKey.from_private_bytes(self.derive("sealing"))
+
+    @cached_property
+    def _masking_key(self) -> X25519PrivateKey:
+        return X25519PrivateKey.from_private_bytes(self.derive("masking"))
+
+    @cached_property
+    def public(self) -> PublicKeys:
+        return PublicKeys(
+            signing=self._signing_key.public_key().public_bytes_raw().hex(),
+            sealing=self.sealing_key.public_key().public_bytes_raw().hex(),
+            masking=self._masking_key.public_key().public_bytes_raw().hex(),
+        )
+
+    def sign(self, message: bytes) -> bytes:
+        return self._signing_key.sign(hashlib.sha256(message).digest())
+
+    def shared_with(self, peer: PublicKeys) -> bytes:
+        peer_key = X25519PublicKey.from_public_bytes(bytes.fromhex(peer.masking))
+        return self._masking_key.exchange(peer_key)
+
+
+class Manifest(Wire):
+    """Who is in a federation. Stewards compare its digest out of band."""
+
+    format: Literal[1]
+    coordinator: PublicKeys
+    sites: dict[str, PublicKeys]
+
+    def keys_of(self, site: str) -> PublicKeys:
+        if site not in self.sites:
+            raise Refusal(Code.BAD_MESSAGE, f"{site!r} is not in the federation")
+        return self.sites[site]

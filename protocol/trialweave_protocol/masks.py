@@ -1,0 +1,64 @@
+"""Masked sums: each pair of members adds and subtracts one mask, so only the total can be read.
+
+Numbers are fixed point modulo 2^256 with 96 fractional bits. The total is exact to 2^-96 per
+member, and a number of 2^140 or more is refused, so that no total can wrap around.
+"""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.keys import Manifest, PrivateKeys
+from trialweave_protocol.messages import Trial
+from trialweave_protocol.wire import Floats
+
+# Limbs of 32 bits are held in 64, so that many can be added before any carry is due.
+Limbs = NDArray[np.int64]
+_LIMBS = 8
+_LIMB = 2.0**32
+_PLACES = _LIMB ** (np.arange(_LIMBS) - 3)
+_LARGEST = 2.0**140
+
+
+def mask(
+    values: Floats,
+    member: Trial,
+    roster: Sequence[Trial],
+    keys: PrivateKeys,
+    manifest: Manifest,
+    context: str,
+) -> str:
+    """One member's share. `context` must name the request, so that no mask is used twice."""
+    if not (np.abs(values) < _LARGEST).all():
+        raise Refusal(Code.NOT_ESTIMABLE, "a sum is too large to mask; rescale the variable")
+    digits = np.floor(np.abs(values)[:, None] / _PLACES) % _LIMB
+    limbs = (np.sign(values)[:, None] * digits).astype(np.int64)
+    own = roster.index(member)
+    for position, peer in enumerate(roster):
+        if position != own:
+            pair = f"{context} {min(own, position)} {max(own, position)}".encode()
+            stream = hashlib.shake_256(keys.shared_with(manifest.keys_of(peer.site)) + pair)
+            pad = _from_bytes(stream.digest(4 * limbs.size))
+            limbs += pad if own < position else -pad
+    return base64.b64encode(_carry(limbs).astype("<u4").tobytes()).decode()
+
+
+def total(shares: Sequence[str]) -> Floats:
+    """The sum of every member's values."""
+    limbs = _carry(np.sum([_from_bytes(base64.b64decode(share)) for share in shares], axis=0))
+    sign = np.where(limbs[:, -1] >= 2**31, -1, 1)
+    return sign * (_carry(sign[:, None] * limbs) @ _PLACES)
+
+
+def _from_bytes(raw: bytes) -> Limbs:
+    return np.frombuffer(raw, dtype="<u4").reshape(-1, _LIMBS).astype(np.int64)
+
+
+def _carry(limbs: Limbs) -> Limbs:
+    for place in range(_LIMBS - 1):
+        limbs[:, place + 1] += limbs[:, place] >> 32
+    return limbs & 0xFFFFFFFF

@@ -1,0 +1,62 @@
+"""What is inside the envelopes: one query and one reply per site per round."""
+
+from typing import Self
+
+from pydantic import Field
+
+from trialweave_protocol.errors import Code
+from trialweave_protocol.keys import Manifest, PrivateKeys
+from trialweave_protocol.wire import Wire
+
+MOST_CALLS = 10_000
+
+
+class Trial(Wire):
+    """The unit that answers. A site whose file has no trial column is one trial, with no label."""
+
+    site: str
+    label: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.site}/{self.label}" if self.label else self.site
+
+
+class Call(Wire):
+    label: str
+    operation: str
+    request: str  # as JSON text, so that a repeat is the same bytes
+
+
+class Query(Wire):
+    """With no calls, it asks whether the contract is approved and how each trial stands."""
+
+    contract: str
+    calls: tuple[Call, ...] = Field(default=(), max_length=MOST_CALLS)
+
+
+class Statement(Wire):
+    """A trial's answer or refusal, signed by itself so that it can be kept and passed on."""
+
+    contract: str
+    trial: Trial
+    operation: str
+    request: str  # its digest
+    rows: str = ""  # the digest of the request's rows
+    answer: str = ""
+    refusal: Code | None = None
+    signature: str = Field(default="", pattern="^([0-9a-f]{128})?$")
+
+    def _signed_text(self) -> bytes:
+        return b"statement" + self.model_copy(update={"signature": ""}).to_bytes()
+
+    def signed_by(self, keys: PrivateKeys) -> Self:
+        return self.model_copy(update={"signature": keys.sign(self._signed_text()).hex()})
+
+    def verify(self, manifest: Manifest) -> None:
+        manifest.keys_of(self.trial.site).verify(bytes.fromhex(self.signature), self._signed_text())
+
+
+class Reply(Wire):
+    envelope: str  # the fingerprint of the envelope that it answers
+    refusal: Code | None = None  # of the whole query
+    statements: tuple[Statement, ...] = ()

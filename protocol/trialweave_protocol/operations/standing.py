@@ -1,0 +1,32 @@
+"""What a trial says once its steward has approved a plan, before it releases anything."""
+
+from typing import Literal
+
+from trialweave_protocol.errors import Code
+from trialweave_protocol.messages import Trial
+from trialweave_protocol.wire import Wire
+
+STANDING = "standing"
+DISCLOSES = (
+    "Whether each trial can answer alone or only in a pool, which analyses it has no rows for and, "
+    "if it is large enough to anchor a pool, its size to a power of two and the names of the terms "
+    "that it would withhold."
+)
+
+
+class Withheld(Wire):
+    """Regression terms that are left out. The name does not tell a small count from none."""
+
+    main: tuple[str, ...] = ()
+    interactions: tuple[str, ...] = ()
+
+
+class Standing(Wire):
+    # In the plan's regressions. "either" can answer alone, but only by withholding a moderator.
+    role: Literal["alone", "either", "pooled"]
+    # The next two are keyed by the digest of the rows.
+    absent: dict[str, Code] = {}
+    anchors: dict[str, Withheld] = {}
+    size: int = 0
+    smallest_pool: int = 2
+    earlier_pool: tuple[Trial, ...] = ()  # the only roster that it can still join

@@ -1,0 +1,80 @@
+"""What a plan's analyses share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from trialweave_protocol.permits import Permit, Sites
+from trialweave_protocol.sections import OneOrMore, Section, suggest
+from trialweave_protocol.variables import (
+    MOST_COVARIATES,
+    Covariate,
+    Outcome,
+    Rows,
+    Selection,
+    Treatment,
+)
+
+Names = OneOrMore[str]
+
+
+class Variables(Section):
+    treatment: Treatment | None = None
+    outcome: Outcome | None = None
+    cohort: dict[str, Selection] = {}
+    covariates: dict[str, Covariate] = Field(default={}, max_length=MOST_COVARIATES)
+
+
+class Options(Section):
+    """One analysis. Its own `outcome` replaces the plan's; its `cohort` does so by column."""
+
+    method: str
+    outcome: Outcome | None = None
+    cohort: dict[str, Selection] = {}
+    sites: Names | None = Field(default=None, min_length=1)
+
+    @abstractmethod
+    def rows(self, plan: Variables) -> Rows:
+        """What the analysis reads at each trial."""
+
+    @abstractmethod
+    def permits(self, name: str, plan: Variables) -> list[Permit]:
+        """Every request that the analysis may make."""
+
+    @property
+    def trial_sites(self) -> Sites:
+        return Sites(only=self.sites)
+
+    @property
+    def named_sites(self) -> tuple[str, ...]:
+        return self.sites or ()
+
+    def _rows(
+        self,
+        plan: Variables,
+        covariates: Sequence[str] | None,
+        *,
+        moderators: Sequence[str] = (),
+        complete: bool = True,
+    ) -> Rows:
+        """With `covariates` None, all of the plan's are read."""
+        outcome = self.outcome or plan.outcome
+        if plan.treatment is None or outcome is None:
+            raise ValueError(f"the plan needs a [{'treatment' if outcome else 'outcome'}] section")
+        if plan.treatment.column == outcome.column:
+            raise ValueError(f"{outcome.column!r} is both the treatment and the outcome")
+        names = list(plan.covariates if covariates is None else covariates)
+        for name in names:
+            if name not in plan.covariates:
+                raise ValueError(f"{name!r} is not in [covariates]; {suggest(name, plan.covariates)}")
+            if name in (plan.treatment.column, outcome.column):
+                raise ValueError(f"{name!r} is the treatment or outcome; list covariates without it")
+        return Rows(
+            treatment=plan.treatment,
+            outcome=outcome,
+            covariates={name: plan.covariates[name] for name in names},
+            moderators=tuple(dict.fromkeys(moderators)),
+            cohort=dict(sorted((plan.cohort | self.cohort).items())),
+            complete=complete,
+        )

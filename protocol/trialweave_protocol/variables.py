@@ -1,0 +1,162 @@
+"""The plan's variables, and the set of rows that an analysis reads."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Discriminator, Field, PositiveFloat, Tag, model_validator
+
+from trialweave_protocol.sections import OneOrMore, Section
+from trialweave_protocol.wire import Floats, Wire
+
+MOST_COVARIATES = 500
+MOST_LEVELS = 100
+
+Value = str | bool | int | float
+Values = OneOrMore[Value]
+
+
+class Range(Section):
+    """Numbers from `min` to `max`, both included."""
+
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a range needs min, max or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max; swap them")
+        return self
+
+
+def _kind_of_selection(given: Any) -> str:
+    return "range" if isinstance(given, dict | Range) else "values"
+
+
+Selection = Annotated[
+    Annotated[Values, Tag("values")] | Annotated[Range, Tag("range")],
+    Discriminator(_kind_of_selection),
+]
+
+
+def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
+    values = [str(value) for group in groups if isinstance(group, tuple) for value in group]
+    for value in values:
+        if values.count(value) > 1:
+            raise ValueError(f"{value!r} is listed twice; keep it in one place")
+
+
+class Treatment(Section):
+    column: str
+    treated: Values = Field(min_length=1)
+    control: Values = Field(min_length=1)
+    ignore: Values = ()
+    missing: Values = ()
+    probability: float | None = Field(default=None, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _arms_differ(self) -> Self:
+        _require_distinct(self.treated, self.control, self.ignore, self.missing)
+        return self
+
+
+class Outcome(Section):
+    column: str
+    type: Literal["continuous", "binary"]
+    event: Selection | None = None
+    no_event: Selection | None = None
+    missing: Values = ()
+    unit: str | None = None
+    clip: tuple[float, float] | None = None
+
+    @model_validator(mode="after")
+    def _suits_its_type(self) -> Self:
+        if self.type == "continuous":
+            if self.event is not None or self.no_event is not None:
+                raise ValueError('event and no_event need type = "binary"')
+        elif self.event is None or self.no_event is None:
+            raise ValueError("a binary outcome needs both event and no_event, such as [1] and [0]")
+        elif self.clip:
+            raise ValueError('clip needs type = "continuous"')
+        if self.clip and self.clip[0] >= self.clip[1]:
+            raise ValueError("clip must be [low, high], with low below high")
+        _require_distinct(self.event, self.no_event, self.missing)
+        return self
+
+
+class Covariate(Section):
+    type: Literal["number", "category"]
+    center: float | None = None
+    scale: PositiveFloat = 1.0
+    unit: str | None = None
+    levels: tuple[Values, ...] = Field(default=(), max_length=MOST_LEVELS)
+    missing: Values = ()
+
+    @model_validator(mode="after")
+    def _suits_its_type(self) -> Self:
+        if self.type == "number":
+            if self.levels:
+                raise ValueError('levels need type = "category"')
+        elif len(self.levels) < 2 or not all(self.levels):
+            raise ValueError("a category needs two or more levels; the first is the reference")
+        elif self.center is not None or self.scale != 1:
+            raise ValueError('center and scale need type = "number"')
+        _require_distinct(*self.levels, self.missing)
+        return self
+
+    @property
+    def level_names(self) -> list[str]:
+        return ["+".join(map(str, level)) for level in self.levels]
+
+    def terms(self, name: str) -> list[str]:
+        """The names of this covariate's columns in a regression."""
+        return [f"{name}[{level}]" for level in self.level_names[1:]] or [name]
+
+    def expand(self, values: Floats) -> Floats:
+        """Those columns, NaN where the value is missing."""
+        if self.type == "number":
+            return ((values - (self.center or 0)) / self.scale)[:, None]
+        indicators = values[:, None] == np.arange(1, len(self.levels))
+        return np.where(np.isnan(values)[:, None], np.nan, indicators)
+
+
+class Rows(Wire):
+    """Which people an operation reads, and which of their variables.
+
+    A target population has covariates alone.
+    """
+
+    treatment: Treatment | None = None
+    outcome: Outcome | None = None
+    covariates: dict[str, Covariate] = Field(default={}, max_length=MOST_COVARIATES)
+    moderators: tuple[str, ...] = ()  # the covariates whose interactions with treatment leave
+    cohort: dict[str, Selection] = {}
+    complete: bool = True  # whether a missing covariate excludes a person
+
+    @property
+    def columns(self) -> list[str]:
+        roles = [role.column for role in (self.treatment, self.outcome) if role]
+        return list(dict.fromkeys([*roles, *self.covariates, *self.cohort]))
+
+    @property
+    def binary(self) -> bool:
+        return self.outcome is not None and self.outcome.type == "binary"
+
+    @property
+    def levels(self) -> list[int]:
+        """Each covariate's number of levels, which is 0 for a number."""
+        return [len(covariate.levels) for covariate in self.covariates.values()]
+
+    @property
+    def terms(self) -> list[str]:
+        return self.terms_of(list(self.covariates))
+
+    def terms_of(self, names: Sequence[str]) -> list[str]:
+        return [term for name in names for term in self.covariates[name].terms(name)]
+
+    def expand(self, covariates: Floats) -> Floats:
+        """A column per term, from a column per covariate."""
+        blocks = map(Covariate.expand, self.covariates.values(), covariates.T)
+        return np.hstack([covariates[:, :0], *blocks])
