@@ -1,0 +1,1 @@
+"""Learners of conditional average treatment effects in one table of rows."""

@@ -1,0 +1,108 @@
+"""Groups of smooth columns for the sparse smoother. They follow the data and never leave a site."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+from numpy.polynomial.chebyshev import chebvander
+
+from trialweave_protocol.wire import Floats
+
+WAVES = 10
+BENDS = 4
+PAIR_ORDER = 12  # the largest product of two frequencies in an interaction
+
+
+class Shape(IntEnum):
+    """Groups of one shape learn from each other how often that shape matters."""
+
+    CONSTANT = 0
+    LINE = 1
+    CURVE = 2
+    PRODUCT = 3
+    SURFACE = 4
+
+
+Group = tuple[Shape, Floats]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """One feature's columns at some rows. All are 0, their mean, where the value is missing."""
+
+    line: Floats
+    bends: Floats  # changes of slope: smooth, and linear in the tails
+    waves: Floats  # cosines of the rank: rough, and indifferent to skew
+
+    def groups(self) -> list[Group]:
+        curves = [(Shape.CURVE, self.bends), (Shape.CURVE, self.waves)]
+        return [(Shape.LINE, self.line), *(curves if self.bends.shape[1] else [])]
+
+    def interactions(self, other: Self) -> list[Group]:
+        orders = np.outer(*(np.arange(1, part.waves.shape[1] + 1) for part in (self, other)))
+        first, second = np.nonzero(orders <= PAIR_ORDER)
+        surface = [(Shape.SURFACE, self.waves[:, first] * other.waves[:, second])]
+        return [(Shape.PRODUCT, self.line * other.line), *(surface if len(first) > 1 else [])]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """One feature's columns as a table, interpolated linearly and held constant outside."""
+
+    feature: int
+    of_missingness: bool
+    knots: Floats
+    table: Floats  # knots × (line, bends, waves)
+    n_bends: int
+
+    def at(self, features: Floats) -> Columns:
+        values = _values(features, self.feature, self.of_missingness)
+        place = np.interp(np.nan_to_num(values), self.knots, np.arange(len(self.knots)))
+        below = np.minimum(place.astype(np.intp), len(self.knots) - 2)
+        columns = self.table[below] + (place - below)[:, None] * np.diff(self.table, axis=0)[below]
+        columns[np.isnan(values)] = 0
+        waves = 1 + self.n_bends
+        return Columns(columns[:, :1], columns[:, 1:waves], columns[:, waves:])
+
+
+def expansions(features: Floats) -> list[Expansion]:
+    """An expansion for each feature that varies, and for its missingness if that varies."""
+    found = []
+    for feature in range(features.shape[1]):
+        for of_missingness in (False, True):
+            values = _values(features, feature, of_missingness)
+            known = np.sort(values[~np.isnan(values)])
+            if len(known) and known[0] < known[-1]:
+                found.append(Expansion(feature, of_missingness, *_tabulate(known)))
+    return found
+
+
+def _values(features: Floats, feature: int, of_missingness: bool) -> Floats:
+    values = features[:, feature]
+    return np.isnan(values).astype(np.float64) if of_missingness else values
+
+
+def _tabulate(ordered: Floats) -> tuple[Floats, Floats, int]:
+    # Evenly spaced ranks stand in for the rows, and leave a few wild values no leverage.
+    values = ordered[((np.arange(128) + 0.5) / 128 * len(ordered)).astype(np.intp)]
+    if values[0] == values[-1]:
+        values[[0, -1]] = ordered[[0, -1]]
+    knots, first, counts = np.unique(values, return_index=True, return_counts=True)
+    ranks = np.repeat(first + counts / 2, counts) / len(values)
+    line = _normalised(values[:, None])
+    waves = chebvander(np.cos(np.pi * ranks), min(WAVES, len(knots) - 1))[:, 1:]
+    waves = _normalised(waves / np.arange(1, waves.shape[1] + 1))
+    n_bends = min(BENDS, len(knots) - 2)
+    corners = line[first[1:-1][:: max(len(knots) // 16, 1)], 0]
+    hinges = np.abs(line - corners)
+    hinges -= hinges.mean(axis=0) + line * (line.T @ hinges) / len(line)
+    directions, sizes, _ = np.linalg.svd(hinges, full_matrices=False)
+    bends = _normalised((directions * sizes)[:, :n_bends])
+    return knots, np.hstack([line, bends, waves])[first], n_bends
+
+
+def _normalised(columns: Floats) -> Floats:
+    """Centred, and scaled so that standard normal coefficients give a function of variance 1."""
+    centred = columns - columns.mean(axis=0)
+    return centred / (np.sqrt(np.square(centred).sum() / len(centred)) or 1.0)
