@@ -1,0 +1,222 @@
+"""A site's stepwise search for prognostic and effect terms, on its own rows.
+
+The model is outcome = prognosis(x) + contrast · effect(x), where the contrast is the treatment
+less its probability. A term stays while its gain in likelihood pays for its prior weight.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.shapes import (
+    HIGHEST_ORDER,
+    Heights,
+    Vocabulary,
+    covariates_of,
+    product,
+)
+from trialweave_protocol.bases import Term
+from trialweave_protocol.wire import Floats
+
+ROWS_PER_TERM = 10
+SHORTLIST = 6
+MOST_LINE_PARENTS = 12
+# Beyond the prior weight, in units of chi-squared: the price of fitting one more coefficient.
+ENTRY_PRICE = 2.0
+
+
+class Choice(NamedTuple):
+    modifies: bool  # an effect term, as opposed to a prognostic one
+    term: Term
+
+
+class Search:
+    """Searches on fixed rows, which share the evaluated catalogue."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        covariates: Floats,
+        contrast: Floats,
+        most_terms: int = 40,
+    ) -> None:
+        self.vocabulary, self.heights = vocabulary, Heights(covariates)
+        self.contrast = contrast
+        self.most_terms = min(len(contrast) // ROWS_PER_TERM, most_terms)
+        singles = self.heights.design(vocabulary.singles)
+        self.singles = (singles - singles.mean(axis=0)).astype(np.float32)
+        self.squares = np.square(self.singles)
+        self.single_prices = -2 * np.array([vocabulary.log_weight(t) for t in vocabulary.singles])
+        self.single_covariates = np.array([term[0].covariate for term in vocabulary.singles])
+        self.chosen: list[Choice] = []
+        self._prices: dict[Term, float] = {}
+        self._spreads: dict[Choice, tuple[Floats, Floats, Floats]] = {}
+
+    def run(
+        self,
+        outcome: Floats,
+        fixed: Floats,
+        roles: Sequence[bool],
+        start: Sequence[Choice] = (),
+        hints: Sequence[Choice] = (),
+        noise: float = 0.0,
+    ) -> list[Choice]:
+        """Prune `start`, then add terms in the given roles, from `hints` or by growing others.
+
+        The columns of `fixed` are always in the model. `noise` is a variance to assume on top
+        of the residual one, for an outcome that has none.
+        """
+        self.outcome, self.fixed = outcome, orthonormal(fixed)
+        self.least_variance = len(outcome) * (noise + 1e-10 * float(outcome.var()) + 1e-100)
+        self.chosen = list(start)
+        self._prune()
+        for _ in range(2):
+            before = list(self.chosen)
+            while len(self.chosen) < self.most_terms and self._add(hints, roles):
+                pass
+            if self.chosen == before:
+                break
+            self._prune()
+            self._polish()
+            self._prune()
+        return self.chosen
+
+    def columns(self, choices: Sequence[Choice]) -> Floats:
+        design = self.heights.design([choice.term for choice in choices])
+        design[:, [choice.modifies for choice in choices]] *= self.contrast[:, None]
+        return design
+
+    def _price(self, term: Term, familiar: set[int]) -> float:
+        if term not in self._prices:
+            self._prices[term] = ENTRY_PRICE - 2 * self.vocabulary.log_weight(term)
+        known = sum(factor.covariate in familiar for factor in term)
+        return max(self._prices[term] - 2 * self.vocabulary.log_familiarity * known, 4.0)
+
+    def _context(self, choices: Sequence[Choice]) -> "_Context":
+        span = orthonormal(np.column_stack([self.fixed, self.columns(choices)]))
+        residual = self.outcome - span @ (span.T @ self.outcome)
+        return _Context(span, residual, _familiar(choices))
+
+    def _best(self, candidates: Sequence[Choice], context: "_Context") -> tuple[Choice, float]:
+        """The candidate whose likelihood ratio most exceeds its price, and by how much."""
+        design = self.columns(candidates)
+        lengths = np.einsum("ij,ij->j", design, design)
+        new = lengths - np.square(context.span.T @ design).sum(axis=0)
+        explained = np.square(context.residual @ design) / np.maximum(new, 1e-7 * lengths + 1e-12)
+        freedom = max(len(design) - context.span.shape[1] - 1, 1)
+        total = context.residual @ context.residual + self.least_variance
+        ratio = -freedom * np.log(np.maximum(1 - explained / total, 1e-9))
+        profit = ratio - [self._price(c.term, context.familiar[c.modifies]) for c in candidates]
+        return candidates[int(profit.argmax())], float(profit.max())
+
+    def _climb(self, choice: Choice, profit: float, context: "_Context") -> tuple[Choice, float]:
+        for _ in range(4):
+            places = range(len(choice.term))
+            terms = [t for place in places for t in self.vocabulary.variants(choice.term, place)]
+            if not terms:
+                break
+            better, gain = self._best([Choice(choice.modifies, t) for t in terms], context)
+            if gain <= profit + 0.5:
+                break
+            choice, profit = better, gain
+        return choice, profit
+
+    def _add(self, hints: Sequence[Choice], roles: Sequence[bool]) -> bool:
+        context = self._context(self.chosen)
+        grown = [choice for role in roles for choice in self._shortlist(role, context)]
+        if not grown and not hints:
+            return False
+        choice, profit = self._best([*hints, *grown], context)
+        if profit > -6:
+            choice, profit = self._climb(choice, profit, context)
+        if profit > 0:
+            self.chosen.append(choice)
+        return profit > 0
+
+    def _shortlist(self, modifies: bool, context: "_Context") -> list[Choice]:
+        """The products of a parent and a catalogue shape that best match the residual."""
+        if not self.vocabulary.singles:
+            return []
+        terms = [choice.term for choice in self.chosen if choice.modifies == modifies]
+        parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
+        candidates = [(), *terms, *parts, *self.vocabulary.lines[:MOST_LINE_PARENTS]]
+        parents = [term for term in dict.fromkeys(candidates) if len(term) < HIGHEST_ORDER]
+        columns, means, spreads = (
+            np.array(each)
+            for each in zip(*(self._spread(Choice(modifies, t)) for t in parents), strict=True)
+        )
+        scaled = context.residual / np.sqrt(np.mean(context.residual**2) + self.least_variance)
+        weighted = (columns * scaled).astype(np.float32)
+        scores = weighted @ self.singles - means * weighted.sum(axis=1, keepdims=True)
+        familiar = context.familiar[modifies]
+        known = np.isin(self.single_covariates, list(familiar))
+        profit = np.square(scores) / spreads - self.single_prices
+        profit += 2 * self.vocabulary.log_familiarity * known
+        profit -= np.array([[self._price(term, familiar) if term else 0] for term in parents])
+        found = []
+        for _ in range(SHORTLIST):
+            row, column = divmod(int(profit.argmax()), profit.shape[1])
+            term = product(parents[row], self.vocabulary.singles[column][0])
+            profit[row, self.single_covariates == self.single_covariates[column]] = -np.inf
+            if len(set(covariates_of(term))) == len(term):
+                found += self.vocabulary.orientations(term)
+        # A line costs little, and the screen underrates one whose neighbours are in the model.
+        return [Choice(modifies, term) for term in [*found, *self.vocabulary.lines]]
+
+    def _spread(self, parent: Choice) -> tuple[Floats, Floats, Floats]:
+        """The parent's column, and each shape's mean and sum of squares when weighted by it."""
+        if parent not in self._spreads:
+            column = self.columns([parent])[:, 0]
+            weights = np.square(column).astype(np.float32)
+            total = float(weights.sum()) + 1e-12
+            means = weights @ self.singles / total
+            spreads = np.maximum(weights @ self.squares - total * means**2, 1e-4 * total)
+            spreads[np.isin(self.single_covariates, covariates_of(parent.term))] = np.inf
+            self._spreads[parent] = column, means, spreads
+        return self._spreads[parent]
+
+    def _polish(self) -> None:
+        for place, choice in enumerate(self.chosen):
+            context = self._context(self.chosen[:place] + self.chosen[place + 1 :])
+            self.chosen[place] = self._climb(*self._best([choice], context), context)[0]
+
+    def _prune(self) -> None:
+        outcome = self.outcome - self.fixed @ (self.fixed.T @ self.outcome)
+        while self.chosen:
+            design = self.columns(self.chosen)
+            ridge = 1e-9 * np.square(design).sum(axis=0) + 1e-12
+            design -= self.fixed @ (self.fixed.T @ design)
+            inverse = np.linalg.inv(design.T @ design + np.diag(ridge))
+            coefficients = inverse @ (design.T @ outcome)
+            total = np.square(outcome - design @ coefficients).sum() + self.least_variance
+            freedom = max(len(design) - design.shape[1] - self.fixed.shape[1], 1)
+            profit = freedom * np.log1p(coefficients**2 / np.abs(np.diag(inverse)) / total)
+            for place, choice in enumerate(self.chosen):
+                others = _familiar(self.chosen[:place] + self.chosen[place + 1 :])
+                profit[place] -= self._price(choice.term, others[choice.modifies])
+            if profit.min() > 0:
+                return
+            del self.chosen[int(profit.argmin())]
+
+
+class _Context(NamedTuple):
+    span: Floats
+    residual: Floats
+    familiar: dict[bool, set[int]]
+
+
+def _familiar(choices: Sequence[Choice]) -> dict[bool, set[int]]:
+    familiar: dict[bool, set[int]] = {False: set(), True: set()}
+    for choice in choices:
+        familiar[choice.modifies].update(covariates_of(choice.term))
+    return familiar
+
+
+def orthonormal(design: Floats) -> Floats:
+    """Orthonormal columns with the same span, whatever the design's rank."""
+    gram = design.T @ design
+    lengths = np.sqrt(np.diag(gram)) + 1e-150
+    values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
+    kept = values > 1e-9
+    return design @ (vectors[:, kept] / np.sqrt(values[kept]) / lengths[:, None])
