@@ -73,8 +73,32 @@ Factor = Ramp | Levels | Curve
 Term = Annotated[tuple[Factor, ...], Field(max_length=MOST_FACTORS)]
 
 
+class Combination(Wire):
+    """A sum of terms, each times its coefficient."""
+
+    terms: tuple[Term, ...] = Field(min_length=1, max_length=MOST_TERMS)
+    coefficients: tuple[float, ...]
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if len(self.coefficients) != len(self.terms):
+            raise ValueError("each term needs a coefficient")
+        return self
+
+    def evaluate(self, covariates: Floats) -> Floats:
+        return Basis(terms=self.terms).evaluate(covariates) @ np.array(self.coefficients)
+
+
+def risk_scale(log_odds: Floats) -> Floats:
+    """4p(1 − p): how far a change in the log odds moves the risk p, relative to p = 1/2."""
+    return 1 - np.tanh(log_odds / 2) ** 2
+
+
 class Basis(Wire):
     terms: tuple[Term, ...] = Field(min_length=1, max_length=MOST_TERMS)
+    # Where given, every term is multiplied by the `risk_scale` of these log odds, so that the
+    # intercept alone stands for a constant odds ratio.
+    log_odds: Combination | None = None
 
     def evaluate(self, covariates: Floats) -> Floats:
         """The design matrix, with a row per person and a column per term."""
@@ -84,4 +108,6 @@ class Basis(Wire):
         for column, term in enumerate(self.terms):
             for factor in term:
                 design[:, column] *= heights[factor]
+        if self.log_odds is not None:
+            design *= risk_scale(self.log_odds.evaluate(covariates))[:, None]
         return design
