@@ -13,6 +13,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "."})
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 _MINUS = dict.fromkeys(map(ord, "\u2212\u2013\u2010\u2011"), "-")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -35,7 +36,7 @@ def tidy(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def fold(text: str) -> str:
-    return tidy(text).casefold()
+    return tidy(text).translate(_FULL_WIDTH).casefold()
 
 
 def text_of(cell: object) -> str:
@@ -63,9 +64,8 @@ def readings(text: str) -> dict[str, float]:
     found = {}
     for mark, notation in _NOTATIONS.items():
         if match := notation.fullmatch(text):
-            found[mark] = float(
-                (text.replace(match[1], "") if match[1] else text).replace(",", ".")
-            )
+            ungrouped = text.replace(match[1], "") if match[1] else text
+            found[mark] = float(ungrouped.replace(",", "."))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_tables.cells import (
     Value,
@@ -54,6 +55,8 @@ class Column:
     origin: Origin
     load: Callable[[], Distinct]
     value_labels: Mapping[Any, str] = field(default_factory=dict)
+    # A short cut to each row's number, which gives None unless all are plain or blank.
+    plain_numbers: Callable[[], Floats | None] = field(default=lambda: None)
 
     @cached_property
     def _loaded(self) -> Distinct:
@@ -75,7 +78,7 @@ class Column:
         joined = "".join(texts)
         mark: str | None = "."
         if "," in joined or "." in joined:
-            mark = self._decimal_mark(texts, "," in joined)
+            mark = self._decimal_mark(texts, "," in joined, "." in joined)
         # Python's own parser is exact and quick, but would take 1_2 for twelve.
         plain = mark == "." and "_" not in joined
         numbers = []
@@ -86,10 +89,10 @@ class Column:
                 numbers.append(number_of(cell, mark))
         return np.array(numbers)
 
-    def _decimal_mark(self, texts: list[str], has_comma: bool) -> str | None:
+    def _decimal_mark(self, texts: list[str], has_comma: bool, has_point: bool) -> str | None:
         # The first few cells nearly always settle it.
         proven = marks_shown(texts[:20])
-        if not proven or (has_comma and "." in proven):
+        if not proven or (has_comma and has_point):
             proven = marks_shown(texts)
         if proven:
             return proven.pop() if len(proven) == 1 else None
@@ -104,8 +107,8 @@ class Column:
         if is_missing(cell):
             return ""
         text = text_of(cell)
-        if number.is_integer() and abs(number) < 2**53 and ("." in text or "," in text):
-            return str(int(number))
+        if abs(number) < 2**53 and ("," in text or ("." in text and number.is_integer())):
+            return text_of(number)
         return text
 
     def key(self, code: int) -> str | float:
@@ -121,14 +124,37 @@ class Column:
                 key = _listed_key(value)
                 loose[key] = index if loose.get(key, index) == index else NOT_LISTED
 
-        def find(code: int) -> int:
-            cell = self.cells[code]
-            index = exact.get(text_of(cell), loose.get(self.key(code), NOT_LISTED))
-            if index == NOT_LISTED and (label := self.value_labels.get(cell)):
-                return exact.get(text_of(label), loose.get(_listed_key(label), NOT_LISTED))
-            return index
+        def group_of(value: Value) -> int:
+            return exact.get(text_of(value), loose.get(_listed_key(value), NOT_LISTED))
 
-        return np.array([find(code) for code in codes.tolist()], dtype=np.intp)
+        labelled = self._match_labelled(group_of)
+        found = [
+            labelled[cell]
+            if (cell := self.cells[code]) in labelled
+            else exact.get(text_of(cell), loose.get(self.key(code), NOT_LISTED))
+            for code in codes.tolist()
+        ]
+        return np.array(found, dtype=np.intp)
+
+    def _match_labelled(self, group_of: Callable[[Value], int]) -> dict[Any, int]:
+        labels = self.value_labels
+        by_code = {code: group_of(code) for code in labels}
+        by_label = {code: group_of(label) for code, label in labels.items()}
+        # R saves a factor of 0 and 1 as the codes 1 and 2, so a listed 1 could mean either.
+        clashes = [
+            label
+            for code, label in labels.items()
+            if by_label[code] >= 0 and code != number_of(label, ".") in labels
+        ]
+        if not clashes:
+            return {code: by_label[code] if by_code[code] < 0 else by_code[code] for code in labels}
+        lead = sum((by_label[code] >= 0) - (by_code[code] >= 0) for code in labels)
+        if lead == 0:
+            raise InputError(
+                f"{self.origin.name}, column {self.name!r}: {clashes[0]!r} is the code of one "
+                "value and the label of another. Recode all its values, or remove its labels."
+            )
+        return by_label if lead > 0 else by_code
 
     def recode(self, mapping: Mapping[str, Value]) -> "Column":
         values = list(mapping.values())
@@ -142,7 +168,7 @@ class Column:
             if index < 0 and cell in self.value_labels and cell not in values
         }
         codes = self.codes % len(cells)
-        return replace(self, load=lambda: (codes, cells), value_labels=labels)
+        return Column(self.name, self.origin, lambda: (codes, cells), labels)
 
 
 def _listed_key(value: Value) -> str | float:

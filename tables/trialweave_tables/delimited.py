@@ -1,8 +1,4 @@
-"""CSV and its relatives.
-
-A record is one string with NUL between its cells. Records are packed into blocks of bytes, from
-which a column is cut when it is first used, so unused columns never become Python objects.
-"""
+"""CSV and its relatives: the separator, quotation marks, and rows of the wrong length."""
 
 import csv
 import re
@@ -15,18 +11,23 @@ from pathlib import Path
 import numpy as np
 
 from trialweave_protocol.errors import InputError
+from trialweave_tables.blocks import Line, distinct_cells, pack, plain_numbers
 from trialweave_tables.cells import fold, shared_mark
-from trialweave_tables.column import Column, Distinct, Origin, distinct
+from trialweave_tables.column import Column, Origin
 from trialweave_tables.files import MOST_CELL_CHARACTERS, check_shape, encoding_of, not_text
-from trialweave_tables.header import SEARCHED_ROWS, Header, column_names, find_header, no_rows
-
-Line = tuple[int, str]
+from trialweave_tables.header import (
+    SEARCHED_ROWS,
+    Header,
+    column_names,
+    data_columns,
+    find_header,
+    no_rows,
+)
 
 MOST_LINE_CHARACTERS = 5_000_000
-_BLOCK_CHARACTERS = 2_000_000
 # In order of preference: commas are the likeliest to occur inside cells.
 _SEPARATORS = "\t;|,"
-_DECLARATION = re.compile(r'"?sep=(.)"?[\t;,| ]*', re.IGNORECASE)
+_DECLARATION = re.compile(r'"?sep=([^"])"?[\t;,| ]*', re.IGNORECASE)
 _CONTENT = re.compile(r"[^\0\s\u200b\u200e\u200f\u2060\ufeff]")
 
 
@@ -49,7 +50,7 @@ def read_delimited(path: Path, expected: Collection[str]) -> list[Column]:
     body = sample[header.row + 1 :]
     usual = Counter(map(len, body)).most_common(1)[0][0] if body else len(names)
     records = islice(_records(name, chain(head, lines), separator), header.row + 1, None)
-    blocks = list(_blocks(name, _data(name, records, names, usual)))
+    blocks = list(pack(name, _data(name, records, names, usual)))
     if not blocks:
         raise no_rows(name)
 
@@ -58,22 +59,23 @@ def read_delimited(path: Path, expected: Collection[str]) -> list[Column]:
         rows = (block.row(index) for block in blocks for index in range(len(block.lines)))
         return shared_mark(zip(*islice(rows, 1000), strict=True))
 
-    def load(index: int) -> Distinct:
-        cells = b"".join(block.column(index) for block in blocks).decode().split("\0")
-        return distinct(np.array(cells[:-1], dtype=object))
-
-    # Semicolons are the habit of countries where 1.234 is a thousand and more.
     positions = np.concatenate([block.lines for block in blocks])
+    # Semicolons are the habit of countries where 1.234 is a thousand and more.
     origin = Origin(name, "line", positions, mark, None if separator == ";" else ".")
-    return [
-        Column(title or f"column {index + 1}", origin, partial(load, index))
+    columns = [
+        Column(
+            title,
+            origin,
+            partial(distinct_cells, blocks, index),
+            plain_numbers=partial(plain_numbers, blocks, index),
+        )
         for index, title in enumerate(names)
-        if title or any(map(fold, load(index)[1]))
     ]
+    return data_columns(columns, blocks[-1].row(len(blocks[-1].lines) - 1))
 
 
 def _lines(path: Path) -> Iterator[Line]:
-    with path.open(encoding=encoding_of(path)) as stream:
+    with path.open(encoding=encoding_of(path, path.read_bytes())) as stream:
         try:
             lines = iter(partial(stream.readline, MOST_LINE_CHARACTERS), "")
             for number, line in enumerate(lines, start=1):
@@ -91,7 +93,7 @@ def _lines(path: Path) -> Iterator[Line]:
 
 
 def _records(name: str, lines: Iterator[Line], separator: str) -> Iterator[Line]:
-    """The records that are not empty, each with the number of its first line."""
+    """The records that are not empty, with NUL between cells, and the line where each starts."""
     for number, line in lines:
         if '"' in line:
             record = "\0".join(_unquote(name, number, line, lines, separator))
@@ -102,14 +104,20 @@ def _records(name: str, lines: Iterator[Line], separator: str) -> Iterator[Line]
 
 
 def _unquote(name: str, number: int, line: str, rest: Iterator[Line], separator: str) -> list[str]:
+    used = [line]
+
     def continued() -> Iterator[str]:
         yield line
         for _, more in rest:
+            used.append(more)
             yield more
         raise csv.Error
 
+    reader = partial(csv.reader, delimiter=separator, skipinitialspace=separator != " ")
     try:
-        return next(csv.reader(continued(), delimiter=separator, skipinitialspace=separator != " "))
+        cells = next(reader(continued()))
+        # Two stray quotation marks would otherwise swallow the rows between them.
+        return next(reader(used, strict=True)) if len(used) > 1 else cells
     except csv.Error:
         raise InputError(
             f"{name}, line {number}: a quotation mark is never closed, or a cell is over the limit "
@@ -163,44 +171,3 @@ def _data(name: str, records: Iterable[Line], names: list[str], usual: int) -> I
                 )
             record = "\0".join([*cells, *[""] * (width - count)][:width])
         yield number, record
-
-
-class _Block:
-    def __init__(self, name: str, records: list[Line]) -> None:
-        self.lines = np.array([number for number, _ in records])
-        text = "\0".join(record for _, record in records) + "\0"
-        self._bytes = np.frombuffer(text.encode(), dtype=np.uint8)
-        self._starts = np.append(0, np.flatnonzero(self._bytes == 0) + 1).astype(np.int32)
-        self.width = (len(self._starts) - 1) // len(records)
-        for number, record in records:
-            if len(record) > MOST_CELL_CHARACTERS < max(map(len, record.split("\0"))):
-                raise InputError(
-                    f"{name}, line {number}: a cell is over the limit of "
-                    f"{MOST_CELL_CHARACTERS:,} characters. Shorten it or leave its column out."
-                )
-
-    def row(self, index: int) -> list[str]:
-        start, stop = self._starts[[index * self.width, (index + 1) * self.width]]
-        return self._bytes[start : stop - 1].tobytes().decode().split("\0")
-
-    def column(self, index: int) -> bytes:
-        """One column's cells, each ending in NUL."""
-        starts = self._starts[index : -1 : self.width]
-        lengths = self._starts[index + 1 :: self.width] - starts
-        shifts = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-        return self._bytes[shifts + np.arange(len(shifts))].tobytes()
-
-
-def _blocks(name: str, records: Iterable[Line]) -> Iterator[_Block]:
-    batch: list[Line] = []
-    size = 0
-    for n_rows, record in enumerate(records, start=1):
-        batch.append(record)
-        size += len(record[1])
-        if size > _BLOCK_CHARACTERS:
-            block = _Block(name, batch)
-            check_shape(name, n_rows, block.width)
-            yield block
-            batch, size = [], 0
-    if batch:
-        yield _Block(name, batch)

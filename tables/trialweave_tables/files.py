@@ -40,13 +40,13 @@ def check_shape(name: str, n_rows: int, n_columns: int, most_cells: int = MOST_C
     raise InputError(f"{name} is over the limit of {excess}. Export only the columns in use.")
 
 
-def encoding_of(path: Path) -> str:
-    from charset_normalizer import from_path
+def encoding_of(path: Path, content: bytes) -> str:
+    from charset_normalizer import from_bytes
 
     # Codes and numbers look like noise to a model of prose, so its sample is kept to nothing
     # and the first candidate that decodes the file wins.
-    match = from_path(
-        path,
+    match = from_bytes(
+        content,
         cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
         steps=1,
         chunk_size=1,

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.cells import number_of, shared_mark, text_of, tidy
+from trialweave_protocol.wire import Floats
+from trialweave_tables.cells import shared_mark, text_of, tidy
 from trialweave_tables.column import Column, Origin, distinct
-from trialweave_tables.files import check_shape
+from trialweave_tables.files import check_shape, encoding_of
 from trialweave_tables.header import no_rows
 
 # For each suffix, the format's name and its reader in pyreadstat.
@@ -40,12 +41,13 @@ def read_frame(
     columns = []
     for title, cells in frame.items():
         labels = {code: tidy(text) for code, text in (value_labels or {}).get(title, {}).items()}
-        column = Column(text_of(title), origin, partial(distinct, cells), labels)
-        # R stores a factor of 0 and 1 as the codes 1 and 2. Its users mean the labels.
-        if any(code != number_of(text, ".") in labels for code, text in labels.items()):
-            column = column.recode({text_of(code): text for code, text in labels.items()})
-        columns.append(column)
+        load = partial(distinct, cells)
+        columns.append(Column(text_of(title), origin, load, labels, partial(_plain, cells)))
     return columns
+
+
+def _plain(cells: pd.Series) -> Floats | None:
+    return cells.to_numpy(np.float64, na_value=np.nan) if cells.dtype.kind in "biuf" else None
 
 
 def read_statistical(path: Path) -> list[Column]:
@@ -53,6 +55,13 @@ def read_statistical(path: Path) -> list[Column]:
 
     kind, function = STATISTICAL[path.suffix.lower()]
     read = getattr(pyreadstat, function)
+    is_transport = function == "read_xport"
+    if is_transport:
+        # The format records no row count, but is always made of whole 80-byte cards.
+        if path.stat().st_size % 80:
+            raise unreadable(path, kind, "it is cut short, or in another format")
+        # Nor does it record an encoding. Latin-1 hands over the bytes of its text unchanged.
+        read = partial(read, encoding="ISO-8859-1")
     try:
         _, outline = read(path, metadataonly=True)
         check_shape(str(path), outline.number_rows or 1, outline.number_columns)
@@ -65,7 +74,17 @@ def read_statistical(path: Path) -> list[Column]:
         OverflowError,
     ) as error:
         raise unreadable(path, kind, error) from None
+    if is_transport:
+        _decode(path, frame)
     return read_frame(frame, str(path), metadata.variable_value_labels)
+
+
+def _decode(path: Path, frame: pd.DataFrame) -> None:
+    columns = frame.select_dtypes(exclude="number").items()
+    found = {cell for _, cells in columns for cell in cells.unique() if isinstance(cell, str)}
+    if raw := {text: text.encode("latin-1") for text in found if not text.isascii()}:
+        encoding = encoding_of(path, b"\n".join(sorted(raw.values())))
+        frame.replace({text: cell.decode(encoding) for text, cell in raw.items()}, inplace=True)
 
 
 def read_parquet(path: Path) -> list[Column]:
@@ -80,7 +99,7 @@ def read_parquet(path: Path) -> list[Column]:
             check_shape(str(path), file.metadata.num_rows, file.metadata.num_columns)
             # Integers with gaps would otherwise become floats, which rounds long ids.
             frame = file.read().to_pandas(integer_object_nulls=True)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(path, "Parquet", error) from None
     return read_frame(frame, str(path))
 

@@ -26,7 +26,7 @@ _HINTS = {
 
 def read_toml(path: Path) -> dict[str, Any]:
     with opening(path, MOST_TOML_BYTES):
-        text = path.read_text(encoding=encoding_of(path)).removeprefix("\ufeff")
+        text = path.read_text(encoding=encoding_of(path, path.read_bytes())).removeprefix("\ufeff")
     if "\0" in text:
         raise not_text(path)
     too_deep = InputError(f"{path} is nested more deeply than the limit of {MOST_DEPTH} levels.")

@@ -9,7 +9,7 @@ import pandas as pd
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Flags, Floats, Integers
-from trialweave_tables.cells import Value, fold, is_missing, text_of, tidy
+from trialweave_tables.cells import Value, fold, is_missing, readings, text_of, tidy
 from trialweave_tables.column import NOT_LISTED, Column, Objects
 
 _AMBIGUOUS = (
@@ -82,6 +82,9 @@ class Table:
         """The column as numbers, with NaN where it is missing."""
         view = self._find(column)
         source = view.column
+        plain = None if missing else source.plain_numbers()
+        if plain is not None and not np.isinf(plain).any():
+            return plain[view.rows]
         codes, inverse = view.distinct()
         numbers = source.numbers[codes]
         declared = np.zeros(len(codes), dtype=bool)
@@ -112,9 +115,12 @@ class Table:
         codes, inverse = view.distinct()
         found = source.match([missing, *groups], codes)
         classes = np.where(found == NOT_LISTED, NOT_LISTED, found - 1)
+        numeric = any(readings(text_of(value)) for group in groups for value in group)
         for index in np.flatnonzero(found == NOT_LISTED):
             if is_missing(source.cells[codes[index]]):
                 classes[index] = -1
+            elif numeric and source.is_ambiguous(codes[index]):
+                raise view.error(inverse == index, _AMBIGUOUS)
             elif unlisted is not None:
                 listed = _list([text_of(value) for group in groups for value in group])
                 raise view.error(inverse == index, f"is not a listed value ({listed}). {unlisted}")

@@ -15,7 +15,14 @@ from trialweave_tables.cells import fold, shared_mark, text_of
 from trialweave_tables.column import Column, Origin, distinct
 from trialweave_tables.files import MOST_BYTES, check_shape
 from trialweave_tables.frames import unreadable
-from trialweave_tables.header import SEARCHED_ROWS, Header, column_names, find_header, no_rows
+from trialweave_tables.header import (
+    SEARCHED_ROWS,
+    Header,
+    column_names,
+    data_columns,
+    find_header,
+    no_rows,
+)
 
 WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 
@@ -54,11 +61,11 @@ def read_workbook(path: Path, expected: Collection[str], sheet: str | None) -> l
     cells = np.array([row for _, row in body], dtype=object)
     mark = cache(lambda: shared_mark(cells[:1000].T))
     origin = Origin(name, "row", np.array([number for number, _ in body]), mark)
-    return [
-        Column(title or f"column {index + 1}", origin, partial(distinct, cells[:, index]))
+    columns = [
+        Column(title, origin, partial(distinct, cells[:, index]))
         for index, title in enumerate(names)
-        if title or any(map(text_of, cells[:, index]))
     ]
+    return data_columns(columns, cells[-1])
 
 
 def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_Sheet]:
@@ -82,15 +89,24 @@ def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_
                 known = ", ".join(map(repr, book.sheet_names))
                 raise InputError(f"{path} has no sheet {wanted!r}. Its sheets are {known}.")
             for name in names:
-                sheet = book.get_sheet_by_name(name)
+                sheet = book.get_sheet_by_name(name, load_merged_cells=True)
                 check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
-                numbered = enumerate(sheet.to_python(skip_empty_area=False), start=1)
+                numbered = enumerate(_grid(sheet), start=1)
                 if rows := [(number, row) for number, row in numbered if any(map(text_of, row))]:
                     top = [list(map(text_of, row)) for _, row in rows[:SEARCHED_ROWS]]
                     sheets.append(_Sheet(name, rows, find_header(top, expected)))
     except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise unreadable(path, "workbook", error) from None
     return sheets
+
+
+def _grid(sheet: Any) -> list[list[Any]]:
+    """A sheet's cells. A cell merged downwards gives its value to each row that it spans."""
+    grid = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in grid[top + 1 : bottom + 1]:
+            row[left : left + 1] = grid[top][left : left + 1]
+    return grid
 
 
 def _check_size(path: Path) -> None:

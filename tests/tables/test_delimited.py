@@ -1,0 +1,170 @@
+import csv
+import io
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from trialweave_protocol.errors import InputError
+from trialweave_tables import read_table
+
+CLEAN = "town,age,change\nZürich,61,-1.5\nLeeds,,1234.25\nMálaga,47,0\n"
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1234", "1.234"),
+    "thousands spaces": GERMAN.replace("1234", "1\u202f234"),
+    "thousands commas": CLEAN.replace("1234.25", '"1,234.25"'),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "mac line ends": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "declared separator": "sep=:\n" + CLEAN.replace(",", ":"),
+    "titles": "Trial one; final\nExported,2024\n\n" + CLEAN,
+    "padded title": "Age,,\n,,\n" + CLEAN,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n \n"),
+    "empty columns": "".join("," + row.replace(",", ",,") for row in [HEADER, *ROWS]),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators on the data": HEADER + "".join(ROWS).replace("\n", ",\n"),
+    "trailing separator on the header": CLEAN.replace("\n", ",\n", 1),
+    "quoted": '"' + CLEAN.rstrip().replace(",", '", "').replace("\n", '"\n"') + '"',
+    "stray spaces": CLEAN.replace(",", " ,\u00a0"),
+    "capitals": CLEAN.upper(),
+    "unicode minus": CLEAN.replace("-", "−"),
+    "full-width minus": CLEAN.replace("-", "－"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "repeated header": HEADER + ROWS[0] + "\ufeff" + HEADER + "".join(ROWS[1:]),
+}
+
+
+@pytest.mark.parametrize("expected", [(), ("age", "change", "absent")])
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_of_saving_gives_the_clean_result(read, form, expected):
+    table = read(SAVED[form], expected)
+    assert [name.lower() for name in table.columns] == ["town", "age", "change"]
+    assert_array_equal(table.numbers("age"), [61, np.nan, 47])
+    assert_array_equal(table.numbers("change"), [-1.5, 1234.25, 0])
+    assert_array_equal(table.classify("town", [["Leeds"], ["Málaga"], ["Zürich"]]), [2, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("content", "numbers"),
+    [
+        ("x,y\n1.234,a\n", [1.234]),
+        ('x,y\n"1,234",0.5\n', [1234]),
+        ("x;y\n1,234;0,5\n", [1.234]),
+        ("x;y\n1.234;0,5\n", [1234]),
+        ("x;y\n1.234;0.5\n", [1.234]),
+        ("x;y\n1,234;a\n0,234;b\n", [1.234, 0.234]),
+        ("x;y\n1.234;a\n1.234.567;b\n", [1234, 1234567]),
+        ("x,y\n1.234,01.02.2024\n", [1.234]),
+        ("x;y\n12,34,567;a\n1'000;b\n", [1234567, 1000]),
+        ("x\n1,5\n2,5\n", [1.5, 2.5]),
+        ("x,y\n1E-3,a\n+.5,b\nTRUE,c\n", [0.001, 0.5, 1]),
+    ],
+)
+def test_the_decimal_mark_comes_from_the_column_and_then_the_file(read, content, numbers):
+    assert read(content).numbers("x").tolist() == numbers
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('x,y\n5,a\n"1,234",b\n', "line 3: '1,234' is ambiguous"),
+        ("x;y\n1.234;a\n", "line 2: '1.234' is ambiguous"),
+        ("x;y\n1,5;a\n2.5;a\n1.234;a\n", "line 4: '1.234' is ambiguous"),
+        ('Title\n\nx,y\n1,"two\nlines"\n<5,b\n', "column 'x', line 6: '<5' is not a finite"),
+        ("x,y\n1e999,a\n", "'1e999' is not a finite"),
+        ("x,y\n-inf,a\n", "'-inf' is not a finite"),
+        ("x,y\n1_2,a\n", "'1_2' is not a finite"),
+        ("x,y\n1 2,a\n", "'1 2' is not a finite"),
+        ("x,y,z\n1,2,3\n4,5", "line 3: the row has 2 cells but the header has 3"),
+        ("x,y\n1,2\n3,4,5\n6,7\n", "line 3: the row has 3 cells"),
+        ("x,y\n1,\n3,5,\n6,7\n", "line 3: the row has 3 cells"),
+        ('x,y\n1,"a\n2,b\n', "line 2: a quotation mark is never closed"),
+        ('x,y\n1,"a\n2,b\n3,"c\n', "line 2: a quotation mark is never closed"),
+        ("y,x\na,1\nb,2\nTotal,3\n", "line 4: 'Total' looks like a row of totals"),
+        ("x,x\n1,2\n", "2 columns named 'x'"),
+        ("", "is empty"),
+        ("\n,,\n", "is empty"),
+        ("x,y\n", "is empty"),
+        (bytes(range(256)), "not readable text"),
+        (b"x,y\n1,\0\n", "not readable text"),
+        pytest.param("x,y\n1," + "a" * 100_001, "line 2: a cell is over the limit", id="cell"),
+        pytest.param("x," * 20_001 + "\n1", "limit of 20,000 columns", id="columns"),
+        pytest.param("x" * 5_000_001, "line 1: the line is over the limit", id="line"),
+    ],
+)
+def test_faults_are_named(read, content, message):
+    with pytest.raises(InputError, match=rf"site\.csv.*{message}"):
+        read(content, ["x", "y"]).numbers("x")
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        read_table(tmp_path / "absent.csv")
+    with pytest.raises(InputError, match="is not a file"):
+        read_table(tmp_path)
+
+
+def test_data_is_not_taken_for_a_header_or_for_totals(read):
+    table = read("knee,arm,age\ntotal,treatment,50\npart,control,60\ntotal,,70\n", ["treatment"])
+    assert table.numbers("age").tolist() == [50, 60, 70]
+
+
+def test_accents_far_down_a_file_decide_its_encoding(read):
+    for encoding in ["utf-8", "cp1252"]:
+        content = "town,n\n" + "Leeds,1\n" * 5000 + "Besançon €,2\n"
+        assert read(content.encode(encoding)).labels("town")[-1] == "Besançon €"
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+def test_numbers_round_trip_exactly_across_blocks(read, separator, mark):
+    generator = np.random.default_rng(0)
+    numbers = generator.normal(size=3000) * 10.0 ** generator.integers(-300, 300, 3000)
+    rows = [repr(number).replace(".", mark) + separator + "a" * 900 for number in numbers.tolist()]
+    table = read("\n".join([f"x{separator}note", *rows]))
+    assert_array_equal(table.numbers("x"), numbers)
+    assert_array_equal(table.numbers("x", missing=[999]), numbers)
+
+
+def test_any_cells_that_a_csv_writer_saves_come_back(read):
+    generator = random.Random(0)
+    for _ in range(200):
+        names = [f"c{index}" for index in range(generator.randint(2, 5))]
+        rows = [
+            [
+                "a" + "".join(generator.choices('é1 ,;\t|"\n.', k=generator.randint(0, 5)))
+                for _ in names
+            ]
+            for _ in range(generator.randint(1, 6))
+        ]
+        stream = io.StringIO()
+        csv.writer(stream, delimiter=generator.choice(",;\t|")).writerows([names, *rows])
+        assert read(stream.getvalue(), names).to_frame().to_numpy().tolist() == rows
+
+
+def test_damage_gives_an_input_error_and_never_a_crash(read):
+    generator = random.Random(0)
+    refused = 0
+    for _ in range(500):
+        content = bytearray(CLEAN.encode())
+        for _ in range(generator.randint(1, 6)):
+            start = generator.randrange(len(content) + 1)
+            content[start : start + generator.randint(0, 9)] = generator.choices(
+                b',;"\n\r .\xff\x1c'
+            )
+        try:
+            table = read(bytes(content), ["age"])
+            table.to_frame()
+            table.numbers("age")
+        except InputError:
+            refused += 1
+    assert 0 < refused < 500
