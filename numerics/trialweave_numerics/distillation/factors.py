@@ -6,8 +6,10 @@ import numpy as np
 
 from trialweave_numerics.grids import public_grid
 from trialweave_numerics.samples import Sample
-from trialweave_protocol.bases import Factor, Levels, Ramp
+from trialweave_protocol.bases import Levels, Ramp
 from trialweave_protocol.wire import Floats
+
+Factor = Ramp | Levels  # the kinds that distilled models use
 
 MOST_KNOTS = 16
 
@@ -19,7 +21,7 @@ class ModelLimits:
 
 
 def public_factors(sample: Sample, smallest_cell: int) -> list[Factor]:
-    """Hinges and steps at grid points, levels, and missingness, each in both directions."""
+    """Hinges, short slopes and steps at grid points; levels; and missingness."""
     factors: list[Factor] = []
     for covariate, levels in enumerate(sample.levels):
         values = sample.covariates[:, covariate]
@@ -84,8 +86,10 @@ def _ramps(covariate: int, known: Floats, smallest_cell: int) -> list[Factor]:
     shares = np.searchsorted(np.sort(known), grid) / len(known)
     wanted = np.linspace(0, 1, MOST_KNOTS + 2)[1:-1, None]
     knots = grid[np.unique(np.abs(shares - wanted).argmin(axis=1))].tolist()
+    slopes = list(zip(knots[::2], knots[3::2], strict=False))
     return [
         *(ramp(knot, last) for knot in sorted({first, *knots} - {last})),
         *(ramp(first, knot, True) for knot in sorted({*knots, last} - {first})),
+        *(ramp(low, high, falling) for low, high in slopes for falling in (False, True)),
         *(ramp(knot, knot, falling) for knot in knots for falling in (False, True)),
     ]

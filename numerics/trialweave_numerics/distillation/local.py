@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from trialweave_numerics.distillation.factors import ModelLimits, public_factors
-from trialweave_numerics.distillation.projection import distil
+from trialweave_numerics.distillation.projection import MOST_ROWS, distil
 from trialweave_numerics.learners.auto import AutoLearner
 from trialweave_numerics.learners.bart import BartLearner
 from trialweave_numerics.learners.base import Learner
@@ -15,9 +17,6 @@ from trialweave_numerics.learners.pilot import Pilot, forest_size
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
-
-# A learner's surface has no noise, so this many rows are enough to copy it from.
-MOST_ROWS = 4000
 
 META_LEARNERS: dict[str, Callable[[RegressionForest, int], Learner]] = {
     "s": SLearner,
@@ -47,9 +46,20 @@ def fit_portable(sample: Sample, learner: str, limits: ModelLimits, seed: int) -
     # A learner's own variance leaves out its smoothing bias. The smoother's posterior does not.
     error_root = pilot.smoother.error_root(features[rows], surface)
     factors = public_factors(sample, limits.smallest_cell)
-    model = distil(sample, rows, factors, surface, error_root, limits)
+    least = _least_variance(sample)
+    shortfall = max(least - np.square(error_root).sum() / len(rows), 0)
+    model = distil(sample, rows, factors, surface, error_root, limits, shortfall)
     scores = pilot.scores(pilot.smoother.held_out_effect)
-    return LocalFit(model, learner, float(scores.mean()), float(scores.var(ddof=1) / len(scores)))
+    variance = max(float(scores.var(ddof=1)) / len(scores), least)
+    return LocalFit(model, learner, float(scores.mean()), variance)
+
+
+def _least_variance(sample: Sample) -> float:
+    """A trial with no events is not certain of its effect: allow half an event in each arm."""
+    if not np.isin(sample.outcome, (0, 1)).all():
+        return 0.0
+    treated = float(sample.treatment.sum())
+    return 0.5 / treated**2 + 0.5 / (len(sample) - treated) ** 2
 
 
 def _fit(name: str, features: Floats, sample: Sample, seed: int) -> tuple[Learner, Pilot]:

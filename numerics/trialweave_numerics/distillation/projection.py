@@ -2,15 +2,17 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import ModelLimits
+from trialweave_numerics.distillation.factors import Factor, ModelLimits
 from trialweave_numerics.distillation.selection import MOST_LEVERAGE, select_terms
 from trialweave_numerics.samples import Sample
-from trialweave_protocol.bases import Basis, Factor
+from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats, Integers
 
+# A surface has no noise, so this many rows are enough to copy it from.
+MOST_ROWS = 4000
 # Distillation may add this share to the surface's own mean squared error.
-TOLERANCE = 0.02
+TOLERANCE = 0.03
 
 
 def distil(
@@ -44,7 +46,7 @@ def distil(
         basis=basis,
         coefficients=solution[:, 0],
         # A triangular root holds the covariance and nothing else about the rows.
-        covariance_root=np.linalg.qr(solution[:, 1:].T, mode="r").T,
+        covariance_root=np.linalg.qr(solution[:, 1:].T).R.T,
         approximation_variance=missed + unexplained,
     )
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import ModelLimits, heights, opposite
+from trialweave_numerics.distillation.factors import Factor, ModelLimits, heights, opposite
 from trialweave_numerics.samples import Sample
-from trialweave_protocol.bases import Basis, Factor, Levels, Term
+from trialweave_protocol.bases import Basis, Levels, Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_REGIONS = 4

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import ModelLimits, heights, well_supported
-from trialweave_protocol.bases import Factor, Term
+from trialweave_numerics.distillation.factors import Factor, ModelLimits, heights, well_supported
+from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
 MOST_TERMS = 60

@@ -44,7 +44,7 @@ class BartLearner(Learner):
             from stochtree import BARTModel, OutcomeModel
         except ImportError as error:
             raise ImportError("BART needs an extra: pip install 'trialweave[bart]'") from error
-        if np.ptp(outcome) == 0 or not np.ptp(design, axis=0).any():
+        if len(outcome) < 3 or np.ptp(outcome) == 0 or not np.ptp(design, axis=0).any():
             return float(outcome.mean())  # nothing to split, which stochtree does not accept
         general: dict[str, Any] = {"random_seed": seed, "num_threads": 1}
         if self._binary:
@@ -58,7 +58,10 @@ class BartLearner(Learner):
             num_burnin=self.n_burn_in,
             num_mcmc=self.n_draws,
             general_params=general,
-            mean_forest_params={"num_trees": self.n_estimators},
+            mean_forest_params={
+                "num_trees": self.n_estimators,
+                "min_samples_leaf": min(5, (len(outcome) - 1) // 2),
+            },
         )
         return model
 

@@ -11,8 +11,8 @@ from trialweave_protocol.wire import Floats
 
 
 def forest_size(n: int) -> tuple[int, int]:
-    """Trees and smallest leaf for a helper forest: more rows need fewer trees, and larger leaves."""
-    return int(np.clip(100_000 // n, 40, 150)), max(5, round(n**0.5 / 8))
+    """Trees and smallest leaf for a helper forest: with more rows, fewer trees, larger leaves."""
+    return int(np.clip(100_000 // n, 24, 150)), max(5, round(n**0.5 / 8))
 
 
 @dataclass(frozen=True)

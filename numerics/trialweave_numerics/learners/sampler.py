@@ -23,6 +23,7 @@ WARM_UP = 30
 class Prior:
     bounds: Integers  # group g is columns bounds[g] to bounds[g + 1]
     families: Integers  # per group
+    odds: Floats  # per group, a factor for its odds against vanishing
     urns: Floats  # families × rungs: the counts that each urn starts with
 
 
@@ -45,6 +46,7 @@ def sample_posterior(
     information = np.outer(LADDER**2, gram.diagonal()[:-1].clip(min=0))
     shrinkage = LADDER[:, None] ** 2 / (1 + information)
     penalties = np.add.reduceat(np.log1p(information), prior.bounds[:-1], axis=1)
+    penalties[1:] -= 2 * np.log(prior.odds)
     results = np.zeros((total + 1, width))
     urns = prior.urns.copy()
     np.add.at(urns[:, 0], prior.families, 1)

@@ -5,13 +5,13 @@ truths cost it far fewer rows than they cost a forest, and its posterior measure
 error, smoothing bias included.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from trialweave_numerics.learners.expansion import Columns, Expansion, Group, Shape, expansions
+from trialweave_numerics.learners.expansion import Columns, Expansion, Shape, expansions
 from trialweave_numerics.learners.sampler import Prior, sample_posterior
 from trialweave_protocol.wire import Floats, Integers
 
@@ -21,9 +21,10 @@ MOST_PAIRS = 4
 MOST_CURVED = 12
 SCREENING_ROWS = 20_000
 BLOCK = 4096
-# The urns' first counts for the ladder's rungs above 0, and per shape the count at 0.
+# The urns' first counts for the ladder's rungs above 0, and per shape the count at 0 for m and for
+# τ. Far fewer covariates modify an effect than predict an outcome.
 SLAB = np.array([0.3, 0.4, 0.4, 0.25, 0.1, 0.04, 0.02, 0.01])
-SPIKE = {Shape.LINE: 1.5, Shape.CURVE: 3.0, Shape.PRODUCT: 6.0, Shape.SURFACE: 6.0}
+SPIKES = {Shape.LINE: (1, 3), Shape.CURVE: (3, 6), Shape.PRODUCT: (3, 3), Shape.SURFACE: (3, 3)}
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,19 @@ class Surface:
     """Which groups m, or τ, may use, besides a constant and every line."""
 
     curved: Sequence[int]
-    pairs: Sequence[tuple[int, int]]
+    pairs: Mapping[tuple[int, int], float]  # each with a factor for its prior odds
 
-    def groups(self, columns: Sequence[Columns], n: int) -> list[Group]:
-        groups = [(Shape.CONSTANT, np.ones((n, 1)))]
+    def groups(self, columns: Sequence[Columns], n: int) -> Iterator[tuple[Shape, Floats, float]]:
+        yield Shape.CONSTANT, np.ones((n, 1)), 1.0
         for index, part in enumerate(columns):
-            groups += part.groups()[: None if index in self.curved else 1]
-        for first, second in self.pairs:
-            groups += columns[first].interactions(columns[second])
-        return groups
+            for shape, block in part.groups()[: None if index in self.curved else 1]:
+                yield shape, block, 1.0
+        for (first, second), odds in self.pairs.items():
+            for shape, block in columns[first].interactions(columns[second]):
+                yield shape, block, odds
 
     def design(self, columns: Sequence[Columns], n: int) -> Floats:
-        return np.hstack([block for _, block in self.groups(columns, n)])
+        return np.hstack([block for _, block, _ in self.groups(columns, n)])
 
 
 @dataclass(frozen=True)
@@ -129,26 +131,33 @@ def _screen(columns: Sequence[Columns], z: Floats, y: Floats) -> tuple[Surface, 
     first, second = np.triu_indices(count, 1)
 
     def best(signal: Floats, line_slopes: Floats) -> Surface:
-        products = np.square((flat * signal[:, None]).T @ flat)
+        # Each statistic is roughly chi-squared, and half of it a log likelihood ratio.
+        noise = signal @ signal or 1.0
+        products = np.square((flat * signal[:, None]).T @ flat) / noise
         pairs = products.reshape(count, 2, count, 2).sum(axis=(1, 3))[first, second]
-        curves = np.square(signal @ flat).reshape(count, 2).sum(axis=1) + (n * line_slopes) ** 2
-        bendable = [index for index in np.argsort(-curves) if columns[index].bends.shape[1]]
-        chosen = np.argsort(-pairs)[:MOST_PAIRS]
-        return Surface(bendable[:MOST_CURVED], [(first[pair], second[pair]) for pair in chosen])
+        curves = np.square(signal @ flat).reshape(count, 2).sum(axis=1)
+        singles = (curves + np.square(n * line_slopes)) / noise
+        bendable = [index for index in np.argsort(-singles) if columns[index].bends.shape[1]]
+        # Features that matter alone are the likeliest to interact. All pairs share a fixed total
+        # of odds, so that being the luckiest of many is not enough.
+        activity = 0.1 + 0.9 / (1 + np.exp(4 - singles / 2))
+        odds = activity[first] * activity[second]
+        odds *= min(1, MOST_PAIRS / (odds.sum() or 1.0))
+        chosen = np.argsort(-pairs / 2 - np.log(odds))[:MOST_PAIRS]
+        return Surface(bendable[:MOST_CURVED], {(first[i], second[i]): odds[i] for i in chosen})
 
     return best(residual, slopes[1 : count + 1]), best(z * residual, slopes[count + 2 :])
 
 
 def _prior(surfaces: Sequence[Surface], columns: Sequence[Columns]) -> Prior:
-    widths, families = [0], []
+    widths, families, odds = [0], [], []
     for index, surface in enumerate(surfaces):
-        for shape, block in surface.groups(columns, 1):
+        for shape, block, group_odds in surface.groups(columns, 1):
             widths.append(block.shape[1])
             families.append(index * len(Shape) + shape)
-    urns = np.zeros((len(Shape), 1 + len(SLAB)))
-    urns[Shape.CONSTANT, -1] = 1
-    # The pairs kept are the luckiest of all pairs, and must overcome odds to match.
-    luck = max(len(columns) * (len(columns) - 1) / 2 / MOST_PAIRS, 1)
-    for shape, spike in SPIKE.items():
-        urns[shape] = spike * (luck if shape >= Shape.PRODUCT else 1), *SLAB
-    return Prior(np.cumsum(widths), np.array(families), np.tile(urns, (len(surfaces), 1)))
+            odds.append(group_odds)
+    urns = np.zeros((len(surfaces), len(Shape), 1 + len(SLAB)))
+    urns[:, Shape.CONSTANT, -1] = 1
+    for shape, spikes in SPIKES.items():
+        urns[:, shape, 0], urns[:, shape, 1:] = spikes, SLAB
+    return Prior(np.cumsum(widths), np.array(families), np.array(odds), np.vstack(list(urns)))

@@ -12,7 +12,6 @@ A leaf is the complement of its row in the table of leaf means, and so is negati
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
 from numba import boolean, int64, uint64
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -130,7 +129,7 @@ def _best_split(
         for word in range(4):
             bits = occupied[word]
             while bits:
-                code = uint64(64 * word + _lowest_bit(bits))
+                code = uint64(64 * word + _lowest_bit(bits))  # type: ignore[call-arg]
                 bits &= bits - 1
                 left_sum += sums[code]
                 left += counts[code]
