@@ -37,20 +37,21 @@ class Regression:
     leverage: Floats
     sensitivity: Floats  # rows × coefficients: their change per unit of a row's residual
     logistic: bool
+    exact: bool  # no residual is left to estimate a variance from
 
     def covariance(self, robust: bool) -> Floats:
         """HC3, or the model's own."""
         n, width = self.sensitivity.shape
+        if self.exact:
+            raise NotEstimable("the model fits the outcome exactly")
         if robust:
             if self.leverage.max() > 1 - 1e-10:
                 raise NotEstimable("a row has leverage 1")
             variances = np.square(self.residuals / (1 - self.leverage))
         elif self.logistic:
             variances = self.weights
-        elif n > width:
-            variances = np.full(n, self.residuals @ self.residuals / (n - width))
         else:
-            raise NotEstimable("no residual degrees of freedom")
+            variances = np.full(n, self.residuals @ self.residuals / (n - width))
         return (self.sensitivity.T * variances) @ self.sensitivity
 
 
@@ -70,7 +71,7 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
         fitted = expit(design @ standardised)
         weights = fitted * (1 - fitted)
     else:
-        standardised = np.linalg.solve(design.T @ design + penalty, design.T @ outcome)
+        standardised = np.linalg.inv(design.T @ design + penalty) @ (design.T @ outcome)
         fitted, weights = design @ standardised, np.ones(len(design))
     sensitivity = design @ np.linalg.inv((design.T * weights) @ design + penalty)
 
@@ -83,6 +84,7 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
         leverage=weights * np.einsum("ij,ij->i", sensitivity, design),
         sensitivity=sensitivity @ to_original.T,
         logistic=logistic,
+        exact=bool(np.std(outcome - fitted) < 1e-9 * outcome.std()),
     )
 
 

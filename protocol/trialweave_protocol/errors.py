@@ -7,6 +7,12 @@ class InputError(Exception):
     """Bad input. The message names the file, the column and the cure, and never leaves a site."""
 
 
+def message_of(error: InputError | OSError) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    return str(error)
+
+
 class Code(StrEnum):
     """All that a site says about a request that it does not answer."""
 

@@ -1,5 +1,7 @@
 """What is inside the envelopes: one query and one reply per site per round."""
 
+import hashlib
+from functools import cached_property
 from typing import Self
 
 from pydantic import Field
@@ -22,9 +24,13 @@ class Trial(Wire):
 
 
 class Call(Wire):
-    label: str
-    operation: str
+    label: str = Field(max_length=1000)
+    operation: str = Field(min_length=1, max_length=100)
     request: str  # as JSON text, so that a repeat is the same bytes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.operation} {self.request}".encode()).hexdigest()
 
 
 class Query(Wire):
@@ -40,7 +46,7 @@ class Statement(Wire):
     contract: str
     trial: Trial
     operation: str
-    request: str  # its digest
+    request: str  # the fingerprint of the call; empty in a standing
     rows: str = ""  # the digest of the request's rows
     answer: str = ""
     refusal: Code | None = None

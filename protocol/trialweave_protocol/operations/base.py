@@ -1,9 +1,11 @@
 """What every operation has: a request, an answer, and a statement of what the answer discloses."""
 
-from typing import ClassVar, Generic, Self, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from trialweave_protocol.bases import Basis
 from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
@@ -37,6 +39,18 @@ class Request(Wire, Generic[Answer]):
     family: ClassVar[str | None] = None
 
     rows: Rows
+
+    def public_bases(self) -> Sequence[Basis]:
+        """The bases in this request, whose knots an answer may repeat."""
+        return ()
+
+
+class RelayRequest(Request[Answer], Generic[Answer]):
+    """A request that carries other trials' signed answers, which the gate verifies."""
+
+    relays: ClassVar[type[Request[Any]]]
+
+    models: tuple[Statement, ...] = Field(max_length=MOST_TRIALS)
 
 
 class Share(Wire):

@@ -2,12 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field
-
 from trialweave_protocol.bases import Basis
-from trialweave_protocol.messages import Statement
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations.base import MOST_TRIALS, Participants, Request
+from trialweave_protocol.operations.base import Participants, RelayRequest, Request
 from trialweave_protocol.wire import Array, Wire
 
 Learner = Literal["auto", "causal-forest", "s", "t", "x", "r", "dr", "bart-s", "bart-t", "linear"]
@@ -41,9 +38,10 @@ class BorrowedEffect(Wire):
     region_weights: Array
 
 
-class Borrow(Request[BorrowedEffect]):
+class Borrow(RelayRequest[BorrowedEffect]):
     operation = "borrow"
     answer = BorrowedEffect
+    relays = FitEffect
     discloses = (
         "A second small model, which blends this trial's model with other trials', and the share "
         "that each has in it, overall and in up to four broad groups of people."
@@ -51,4 +49,3 @@ class Borrow(Request[BorrowedEffect]):
 
     learner: Learner
     ensemble: Literal["tan-forest", "tan-tree"]
-    models: tuple[Statement, ...] = Field(max_length=MOST_TRIALS)

@@ -4,13 +4,15 @@ from typing import Literal
 
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Trial
+from trialweave_protocol.permits import PolicyName
+from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
 
 STANDING = "standing"
 DISCLOSES = (
-    "Whether each trial can answer alone or only in a pool, which analyses it has no rows for and, "
-    "if it is large enough to anchor a pool, its size to a power of two and the names of the terms "
-    "that it would withhold."
+    "The policy in force; whether each trial can answer alone or only in a pool; which analyses it "
+    "has no rows for; and, if it is large enough to anchor a pool, its size to a power of two and "
+    "the names of the terms that it would withhold."
 )
 
 
@@ -20,8 +22,17 @@ class Withheld(Wire):
     main: tuple[str, ...] = ()
     interactions: tuple[str, ...] = ()
 
+    def kept_interactions(self, rows: Rows) -> tuple[str, ...]:
+        terms = rows.terms_of(rows.moderators)
+        return tuple(term for term in terms if term not in self.interactions)
+
+    def width(self, rows: Rows) -> int:
+        """The number of coefficients in the model with interactions."""
+        return 2 + len(rows.terms) - len(self.main) + len(self.kept_interactions(rows))
+
 
 class Standing(Wire):
+    policy: PolicyName
     # In the plan's regressions. "either" can answer alone, but only by withholding a moderator.
     role: Literal["alone", "either", "pooled"]
     # The next two are keyed by the digest of the rows.

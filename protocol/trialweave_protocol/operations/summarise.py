@@ -1,10 +1,9 @@
 """Moments of the covariates, and of other sites' models over them."""
 
 import numpy as np
-from pydantic import Field
 
-from trialweave_protocol.messages import Statement
-from trialweave_protocol.operations.base import MOST_TRIALS, Participants, Request
+from trialweave_protocol.operations.base import Participants, RelayRequest, Request
+from trialweave_protocol.operations.weigh import FitArms
 from trialweave_protocol.wire import Array, Floats, Wire
 
 
@@ -31,6 +30,7 @@ class Evaluation(Wire):
     """The covariance is of the rows' terms followed by each model's effect."""
 
     n: int
+    withheld: tuple[int, ...] = ()  # models that single a person out; their figures read 0
     treated: Array  # each model's mean outcome under treatment
     control: Array
     deviations: Array
@@ -43,13 +43,12 @@ class Evaluation(Wire):
         return correlation * np.outer(self.deviations, self.deviations)
 
 
-class Evaluate(Request[Evaluation]):
+class Evaluate(RelayRequest[Evaluation]):
     operation = "evaluate"
     answer = Evaluation
+    relays = FitArms
     reads_outcome = False
     discloses = (
         "For each trial's outcome model, its average prediction over this site's people, and the "
         "coarsened covariance of those predictions and the covariates."
     )
-
-    models: tuple[Statement, ...] = Field(min_length=1, max_length=MOST_TRIALS)

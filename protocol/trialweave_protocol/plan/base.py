@@ -43,6 +43,10 @@ class Options(Section):
         """Every request that the analysis may make."""
 
     @property
+    @abstractmethod
+    def most_rounds(self) -> int: ...
+
+    @property
     def trial_sites(self) -> Sites:
         return Sites(only=self.sites)
 
@@ -67,9 +71,13 @@ class Options(Section):
         names = list(plan.covariates if covariates is None else covariates)
         for name in names:
             if name not in plan.covariates:
-                raise ValueError(f"{name!r} is not in [covariates]; {suggest(name, plan.covariates)}")
+                raise ValueError(
+                    f"{name!r} is not in [covariates]; {suggest(name, plan.covariates)}"
+                )
             if name in (plan.treatment.column, outcome.column):
-                raise ValueError(f"{name!r} is the treatment or outcome; list covariates without it")
+                raise ValueError(
+                    f"{name!r} is the treatment or outcome; list covariates without it"
+                )
         return Rows(
             treatment=plan.treatment,
             outcome=outcome,

@@ -23,6 +23,10 @@ class Cate(Options):
     def named_sites(self) -> tuple[str, ...]:
         return super().named_sites + (self.borrowers or ())
 
+    @property
+    def most_rounds(self) -> int:
+        return 2
+
     def rows(self, plan: Variables) -> Rows:
         return self._rows(plan, self.covariates, complete=False)
 

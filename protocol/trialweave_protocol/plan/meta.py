@@ -17,6 +17,10 @@ class TwoStage(Options):
     interval: Literal["hksj", "wald"] = "hksj"
     small_sites: Literal["pool", "leave-out"] = "pool"
 
+    @property
+    def most_rounds(self) -> int:
+        return 1
+
     def rows(self, plan: Variables) -> Rows:
         return self._rows(plan, self.moderators + self.adjust, moderators=self.moderators)
 

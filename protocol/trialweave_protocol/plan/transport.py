@@ -32,6 +32,10 @@ class Transport(Options):
     def named_sites(self) -> tuple[str, ...]:
         return (*super().named_sites, self.target)
 
+    @property
+    def most_rounds(self) -> int:
+        return 2
+
     def rows(self, plan: Variables) -> Rows:
         rows = self._rows(plan, self.covariates)
         if not rows.covariates:

@@ -1,0 +1,94 @@
+"""Masked sums, and the pool in which small trials take part in a plan's regressions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trialweave.analyses.federation import Federation
+from trialweave.analyses.steps import Failure, Steps, ask
+from trialweave_protocol.masks import total
+from trialweave_protocol.operations.base import MaskedRequest
+from trialweave_protocol.operations.regress import Score
+from trialweave_protocol.operations.standing import Standing
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Floats
+
+
+@dataclass(frozen=True)
+class Pool:
+    members: Sequence[str]
+    anchor: str
+
+
+def masked_sum(
+    kind: type[MaskedRequest], pool: Pool, federation: Federation, **fields: Any
+) -> Steps[Floats]:
+    """The total of the members' shares. Without every one of them there is none."""
+    request = kind(
+        roster=tuple(federation.trials[name] for name in pool.members),
+        anchor=federation.signed[pool.anchor],
+        **fields,
+    )
+    shares = yield from ask(dict.fromkeys(pool.members, request))
+    for name, reason in shares.reasons.items():
+        raise Failure(f"a masked sum lacks the share of {name}: {reason}")
+    return total([share.masked for share in shares.given.values()])
+
+
+def regression_pool(federation: Federation) -> Pool | None:
+    """The plan's one pool. A second, with other members, could be subtracted from it."""
+    permits = [
+        permit for permit in federation.contract.permits if permit.operation == Score.operation
+    ]
+    pooled = {permit.rows.digest(): permit.rows for permit in permits}
+    willing = {
+        name: standing
+        for name, standing in federation.standings.items()
+        if pooled.keys() - standing.absent.keys()
+    }
+    for standing in willing.values():
+        if standing.earlier_pool:
+            members = [name for name in willing if federation.trials[name] in standing.earlier_pool]
+            # Only the earlier anchor can have answered alone, and only an anchor may have.
+            alone = [name for name in members if willing[name].role == "alone"]
+            anchor = _best_anchor({name: willing[name] for name in alone or members}, pooled)
+            if anchor and len(members) == len(standing.earlier_pool):
+                return Pool(members, anchor)
+    return _new_pool({name: s for name, s in willing.items() if not s.earlier_pool}, pooled)
+
+
+def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Pool | None:
+    anchor = _best_anchor(willing, pooled)
+    if anchor is None:
+        return None
+    # A trial that could answer alone gains from the pool only if the anchor has its moderators.
+    whole = not _lost_moderators(willing[anchor], pooled)
+    roles = ("pooled", "either") if whole else ("pooled",)
+    members = [name for name, s in willing.items() if name == anchor or s.role in roles]
+    if len(members) < 2:
+        return None
+    if shy := [name for name in members if willing[name].smallest_pool > len(members)]:
+        return _new_pool({name: s for name, s in willing.items() if name not in shy}, pooled)
+    return Pool(members, anchor)
+
+
+def _best_anchor(candidates: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> str | None:
+    """The one that covers most, and then the smallest, since it stops counting as its own trial."""
+
+    def cost(name: str) -> tuple[int, ...]:
+        standing = candidates[name]
+        offers = [standing.anchors[rows] for rows in pooled if rows in standing.anchors]
+        withheld = sum(len(offer.main) + len(offer.interactions) for offer in offers)
+        return -len(offers), _lost_moderators(standing, pooled), withheld, standing.size
+
+    offering = [name for name, s in candidates.items() if pooled.keys() & s.anchors.keys()]
+    return min(offering, key=cost, default=None)
+
+
+def _lost_moderators(anchor: Standing, pooled: Mapping[str, Rows]) -> int:
+    return sum(
+        set(rows.terms_of([name])) <= set(anchor.anchors[digest].interactions)
+        for digest, rows in pooled.items()
+        if digest in anchor.anchors
+        for name in rows.moderators
+    )

@@ -1,0 +1,105 @@
+"""What every analysis returns."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from scipy.special import stdtr, stdtrit
+
+from trialweave.analyses.steps import Failure
+from trialweave_protocol.operations.base import Band, Participants
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Wire
+
+
+def critical_value(df: float | None = None) -> float:
+    """For a 95% interval; with no degrees of freedom given, the normal one."""
+    return float(stdtrit(math.inf if df is None else df, 0.975))
+
+
+class Interval(Wire):
+    lower: float
+    upper: float
+
+
+class Estimate(Interval):
+    estimate: float
+    se: float
+    p: float
+    df: float | None = None
+
+    @classmethod
+    def of(cls, estimate: float, variance: float, df: float | None = None, **fields: Any) -> Self:
+        se = math.sqrt(variance)
+        margin = critical_value(df) * se
+        return cls(
+            estimate=estimate,
+            se=se,
+            lower=estimate - margin,
+            upper=estimate + margin,
+            p=2 * stdtr(math.inf if df is None else df, -abs(estimate) / se),
+            df=df,
+            **fields,
+        )
+
+
+class TrialResult(Wire):
+    n: int
+    treated: int | None = None
+    lost_treated: Band | None = None
+    lost_control: Band | None = None
+    estimates: Mapping[str, Estimate] = {}
+
+    @classmethod
+    def of(cls, participants: Participants, **fields: Any) -> Self:
+        return cls(**participants.model_dump(exclude={"altered"}), **fields)
+
+
+class Failed(Wire):
+    method: str
+    status: Literal["failed"] = "failed"
+    error: str
+    sites_left_out: dict[str, str] = {}
+    warnings: list[str] = []
+
+
+class AnalysisResult(Wire):
+    method: str
+    status: Literal["ok"] = "ok"
+    measure: str
+    n: int
+    sites_used: list[str]
+    sites_pooled: list[str] = []
+    sites_left_out: dict[str, str]
+    warnings: list[str]
+    estimates: Mapping[str, Estimate]
+    trials: Mapping[str, TrialResult]
+
+
+def difference_measure(rows: Rows) -> str:
+    return "risk-difference" if rows.binary else "mean-difference"
+
+
+def grouped(notes: Iterable[tuple[str, str]]) -> list[str]:
+    """One line for each note, naming the trials that it is about."""
+    trials = defaultdict(list)
+    for trial, note in notes:
+        trials[note].append(trial)
+    return [f"{note}: {', '.join(names)}" for note, names in trials.items()]
+
+
+def alterations(participants: Mapping[str, Participants]) -> list[str]:
+    return grouped(
+        (
+            trial,
+            f"A few rare or extreme values of {name} were replaced, to protect those people, at",
+        )
+        for trial, people in participants.items()
+        for name in people.altered
+    )
+
+
+def nobody_left(left_out: Mapping[str, str], advice: str = "") -> Failure:
+    reasons = "; ".join(grouped(left_out.items())) or "the plan names none"
+    return Failure(f"No trial could take part ({reasons}). {advice}".strip(), left_out)

@@ -1,0 +1,171 @@
+"""The analyst's command. Each subcommand imports what it needs, so that --help is quick."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from trialweave_protocol.errors import InputError, message_of
+from trialweave_protocol.text import printable
+
+if TYPE_CHECKING:
+    from trialweave.results import Results
+
+FAILED, BAD_INPUT, WAITING = 1, 2, 3
+
+app = typer.Typer(
+    help="Learn from several clinical trials together, with no patient's row leaving its site.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+class Policy(StrEnum):
+    standard = "standard"
+    strict = "strict"
+    open = "open"
+
+
+class Over(StrEnum):
+    in_process = "in-process"
+    flower = "flower"
+
+
+PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a TOML file.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `run` wrote.")]
+Local = Annotated[
+    Path | None,
+    typer.Option(
+        help="Simulate: each data file here is a site, as is each folder with a site.toml."
+    ),
+]
+PolicyOption = Annotated[
+    Policy | None,
+    typer.Option(help="The simulated sites' release policy; by default standard, or their own."),
+]
+OverOption = Annotated[Over, typer.Option(help="flower starts a real link and a process per site.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(help="Where to write.")] = Path("trialweave-demo"),
+    over: OverOption = Over.in_process,
+) -> None:
+    """Run the three core analyses on built-in synthetic trials."""
+    from trialweave.demo import write_demo
+
+    plan, sites = write_demo(out)
+    _say(f"The synthetic trials and their plan are in {out}.")
+    run(plan, out, sites, over=over)
+
+
+@app.command()
+def check(plan: PlanFile, local: Local = None, policy: PolicyOption = None) -> None:
+    """Forecast rounds, releases and conflicts. Nothing is spent or released."""
+    from trialweave.checking import forecast_text
+
+    typer.echo(printable(forecast_text(plan, local, _choice(policy))))
+
+
+@app.command()
+def run(
+    plan: PlanFile,
+    out: Annotated[Path, typer.Option(help="For the results, the report and the journal.")],
+    local: Local = None,
+    policy: PolicyOption = None,
+    over: OverOption = Over.in_process,
+) -> None:
+    """Run a plan. Run again with the same folder, it resumes."""
+    from trialweave import running
+
+    if local is None:
+        raise InputError("Say where the sites are: --local FOLDER.")
+    with _waiting_is_not_an_error():
+        results = running.run(
+            plan,
+            local=local,
+            policy=_choice(policy),
+            out=out,
+            over=_choice(over),
+            progress=_show_progress,
+        )
+    _finish(results, out)
+
+
+@app.command()
+def predict(
+    folder: RunFolder,
+    profiles: Annotated[Path, typer.Argument(help="A table with a column per covariate.")],
+    analysis: Annotated[str | None, typer.Option(help="Needed if several can predict.")] = None,
+) -> None:
+    """Write effects for covariate profiles, as CSV on standard output."""
+    from trialweave.results import Results
+    from trialweave_tables import write_csv
+
+    effects = Results.load(folder).predict(profiles, analysis)
+    if effects["lower"].isna().any():
+        _say("A prediction interval for a new setting needs three trials, so some are blank.")
+    write_csv(effects, sys.stdout)
+
+
+@app.command()
+def report(folder: RunFolder) -> None:
+    """Rebuild the results and the report from the journal alone."""
+    from trialweave.running import rebuild
+
+    with _waiting_is_not_an_error():
+        _finish(rebuild(folder), folder)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, OSError) as error:
+        _say(f"Error: {message_of(error)}")
+        sys.exit(BAD_INPUT)
+
+
+def _choice(option: StrEnum | None) -> Any:
+    return option and option.value
+
+
+def _say(message: str) -> None:
+    typer.echo(printable(message), err=True)
+
+
+def _finish(results: "Results", out: Path) -> None:
+    from trialweave.results import REPORT
+
+    typer.echo(printable(results.summary()))
+    _say(f"The report is {out / REPORT}.")
+    if failed := results.failed:
+        for name, failure in failed.items():
+            _say(f"The analysis {name} failed. {failure.error}")
+        raise typer.Exit(FAILED)
+
+
+@contextmanager
+def _waiting_is_not_an_error() -> Iterator[None]:
+    from trialweave.rounds.runner import Waiting
+
+    try:
+        yield
+    except Waiting as waiting:
+        _say(str(waiting))
+        raise typer.Exit(WAITING) from None
+
+
+def _show_progress(number: int, answered: int, asked: int) -> None:
+    """A line for each round. On a terminal it counts the sites as they answer."""
+    stage = f"Round {number}" if number else "Approval"
+    line = f"{stage}: {answered} of {asked} sites"
+    if sys.stderr.isatty():
+        typer.echo(f"\r{line}", err=True, nl=answered == asked)
+    elif answered == asked:
+        _say(line)

@@ -1,0 +1,97 @@
+"""Simulated sites: the one place where the coordinator's package touches the site's."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from trialweave.exchange import Exchange
+from trialweave.exchange.in_process import InProcessExchange
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.keys import Manifest
+from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_protocol.plan import Plan
+from trialweave_protocol.sections import suggest
+from trialweave_site.forecast import forecast
+from trialweave_site.operations import modules_for
+from trialweave_site.release.approval import Changed
+from trialweave_site.release.gate import Gate
+from trialweave_site.simulated import SimulatedSite, find_sites
+from trialweave_tables.keyfiles import create_keys, read_keys
+
+Local = str | PathLike[str] | Mapping[str, Any]
+Over = Literal["in-process", "flower"]
+
+
+class Simulation:
+    """Sites that have read their data and approved the plan, with their state under `folder`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        contract: Contract,
+        local: Local,
+        policy: PolicyName | None,
+        folder: Path,
+        earlier: Manifest | None = None,
+    ) -> None:
+        sources = _sources(local)
+        for analysis, options in plan.analyses.items():
+            for site in set(options.named_sites) - sources.keys():
+                raise InputError(
+                    f"analyses.{analysis}: there is no site {site!r}; {suggest(site, sources)}"
+                )
+        state = folder / "simulation"
+        if earlier is None:
+            # Whatever is here is from an attempt that stopped before it had asked anything.
+            shutil.rmtree(state, ignore_errors=True)
+            state.mkdir()
+        elif list(earlier.sites) != list(sources):
+            raise InputError(
+                f"{folder.parent} holds a run on other sites. Use a new output folder."
+            )
+        self.keys = read_keys(state) if earlier else create_keys(state)
+        self._sites = {
+            name: SimulatedSite(name, source, contract, policy, plan.seed, state / f"site-{number}")
+            for number, (name, source) in enumerate(sources.items(), start=1)
+        }
+        try:
+            self._studies = {name: site.approved() for name, site in self._sites.items()}
+        except Changed:
+            raise InputError(
+                f"{folder.parent} holds a run on other data, or under another policy. "
+                "Use a new output folder."
+            ) from None
+        keys = {name: study.site.keys.public for name, study in self._studies.items()}
+        self.manifest = Manifest(format=1, coordinator=self.keys.public, sites=keys)
+
+    @contextmanager
+    def exchange(self, over: Over) -> Iterator[Exchange]:
+        if over == "in-process":
+            gates = {name: Gate(s.site, self.manifest, s) for name, s in self._studies.items()}
+            yield InProcessExchange({name: gate.handle for name, gate in gates.items()})
+            return
+        from trialweave.exchange.loopback import loopback_federation
+
+        factories = {name: partial(s.handler, self.manifest) for name, s in self._sites.items()}
+        operations = {p.operation for study in self._studies.values() for p in study.permits}
+        with loopback_federation(factories, preload=modules_for(operations)) as exchange:
+            yield exchange
+
+    def forecast(self) -> list[str]:
+        """A paragraph for each analysis at each trial."""
+        return [str(each) for study in self._studies.values() for each in forecast(study)]
+
+
+def _sources(local: Local) -> dict[str, Any]:
+    if not isinstance(local, Mapping):
+        return dict(sorted(find_sites(Path(local)).items()))
+    if not local or not all(isinstance(name, str) and name for name in local):
+        raise InputError("`local` must map each site's name to its file or data frame.")
+    return {
+        name: Path(source) if isinstance(source, str | PathLike) else source
+        for name, source in sorted(local.items())
+    }

@@ -1,0 +1,46 @@
+"""From a table of covariate profiles to the same table with effects."""
+
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from trialweave.analyses import method_module
+from trialweave.analyses.results import AnalysisResult
+from trialweave_protocol.variables import Rows
+from trialweave_tables import read_table
+from trialweave_tables.coding import covariate_matrix
+
+SITE = "site"
+_BLOCK = 20_000  # profiles at a time, which bounds the memory of a wide basis
+
+
+def predict_profiles(
+    result: AnalysisResult, rows: Rows, profiles: pd.DataFrame | str | PathLike[str]
+) -> pd.DataFrame:
+    expected = [*rows.covariates, SITE]
+    if isinstance(profiles, str | PathLike):
+        table = read_table(Path(profiles), expected)
+        frame = table.to_frame()
+    else:
+        table = read_table(profiles, expected, name="the profiles")
+        frame = profiles if len(profiles) == len(table) else table.to_frame()
+    covariates = covariate_matrix(table, rows.covariates)
+
+    names = list(dict.fromkeys([*result.trials, *result.sites_used, *result.sites_left_out]))
+    settings = np.full(len(table), -1)
+    # A covariate called "site", such as a tumour's, is not the name of a trial.
+    if table.has(SITE) and SITE not in map(str.casefold, rows.covariates):
+        cure = "Name a site of this analysis, or leave the cell blank for a new setting."
+        settings = table.classify(SITE, [[name] for name in names], unlisted=cure)
+
+    predict = method_module(result.method).predict
+    effect, se, margin = np.empty((3, len(table)))
+    for setting, people in pd.Series(settings).groupby(settings).indices.items():
+        for block in np.split(people, range(_BLOCK, len(people), _BLOCK)):
+            trial = names[setting] if setting >= 0 else None
+            effect[block], variance, multiple = predict(result, covariates[block], trial)
+            se[block] = np.sqrt(variance)
+            margin[block] = multiple * se[block]
+    return frame.assign(cate=effect, se=se, lower=effect - margin, upper=effect + margin)

@@ -1,0 +1,1 @@
+"""Advancing a plan's analyses in lockstep, and keeping what was asked and answered."""

@@ -1,0 +1,133 @@
+"""Advances all of a plan's analyses together: one message per site per round."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+
+import numpy as np
+from pydantic import ValidationError
+
+from trialweave.analyses import method_module
+from trialweave.analyses.federation import Federation
+from trialweave.analyses.results import AnalysisResult, Failed
+from trialweave.analyses.steps import Ask, Failure, Steps
+from trialweave.results import Results
+from trialweave.rounds.courier import Courier
+from trialweave.rounds.journal import Journal, Question
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.messages import Call, Query, Statement
+
+Progress = Callable[[int, int, int], None]  # the round (0 is approval), sites answered, sites asked
+
+
+class Waiting(Exception):
+    """Some sites have not answered yet. Running again carries on from here."""
+
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        listing = "; ".join(f"{site} ({reason})" for site, reason in sorted(reasons.items()))
+        super().__init__(f"Waiting for {listing}. Run the same command again to carry on.")
+        self.sites = dict(reasons)
+
+
+class Runner:
+    """Without a courier, it replays the journal and asks nobody."""
+
+    def __init__(
+        self, journal: Journal, courier: Courier | None = None, progress: Progress | None = None
+    ) -> None:
+        self._journal, self._courier, self._progress = journal, courier, progress
+        self._plan, self._contract = journal.plan(), journal.contract()
+
+    def run(self) -> Results:
+        plan, federation = self._plan, self._enrol()
+        running: dict[str, Steps[AnalysisResult]] = {
+            name: method_module(options.method).analyse(options, plan, federation)
+            for name, options in plan.analyses.items()
+        }
+        finished: dict[str, AnalysisResult | Failed] = {}
+        replies: dict[str, list[Statement] | None] = dict.fromkeys(running)
+        for step in count(1):
+            questions = {}
+            for name, reply in replies.items():
+                outcome = self._advance(name, running[name], reply)
+                if isinstance(outcome, list):
+                    asked = self._questions(name, outcome, federation)
+                    questions[name] = self._journal.settle(name, step, asked)
+                else:
+                    finished[name] = outcome
+            if not questions:
+                break
+            self._ask(step, [each for asked in questions.values() for each in asked])
+            replies = {name: list(map(self._answer, asked)) for name, asked in questions.items()}
+        return Results(
+            plan=plan,
+            plan_hash=self._contract.plan_hash,
+            rounds=step - 1,
+            policies={federation.trials[t].site: s.policy for t, s in federation.standings.items()},
+            analyses={name: finished[name] for name in plan.analyses},
+        )
+
+    def _enrol(self) -> Federation:
+        heard = {statement.trial.site for statement in self._journal.standings()}
+        sites = self._journal.manifest().sites
+        self._exchange(0, {s: [] for s in sites if s not in heard and self._contract.permits_of(s)})
+        return Federation(self._contract, self._journal.standings())
+
+    def _advance(
+        self, name: str, steps: Steps[AnalysisResult], reply: list[Statement] | None
+    ) -> list[Ask] | AnalysisResult | Failed:
+        method = self._plan.analyses[name].method
+        try:
+            return next(steps) if reply is None else steps.send(reply)
+        except StopIteration as stop:
+            return stop.value
+        except Failure as failure:
+            return Failed(method=method, error=str(failure), sites_left_out=failure.left_out)
+        except (ArithmeticError, np.linalg.LinAlgError, Refusal, ValidationError) as error:
+            return Failed(method=method, error=f"The sites' answers give no estimate: {error}")
+
+    def _questions(self, name: str, asks: list[Ask], federation: Federation) -> list[Question]:
+        permits = [permit for permit in self._contract.permits if permit.analysis == name]
+        texts: dict[int, str] = {}
+        questions = []
+        for trial_name, request in asks:
+            trial = federation.trials[trial_name]
+            if not any(permit.allows(request, trial.site) for permit in permits):
+                raise RuntimeError(f"{name} declared no permit for {request.operation} at {trial}")
+            if id(request) not in texts:
+                texts[id(request)] = request.to_bytes().decode()
+            call = Call(label=trial.label, operation=request.operation, request=texts[id(request)])
+            questions.append(Question(trial.site, call))
+        return questions
+
+    def _ask(self, step: int, questions: Sequence[Question]) -> None:
+        """Send what the journal cannot answer, equal requests once."""
+        calls = defaultdict(list)
+        for question in {each.key: each for each in questions}.values():
+            if self._journal.answer(question) is None:
+                calls[question.site].append(question.call)
+        self._exchange(step, calls)
+
+    def _answer(self, question: Question) -> Statement:
+        statement = self._journal.answer(question)
+        if statement is None:
+            raise Waiting({question.site: "its reply left a request unanswered"})
+        return statement
+
+    def _exchange(self, step: int, calls: Mapping[str, list[Call]]) -> None:
+        contract = self._contract.digest()
+        queries = {
+            site: Query(contract=contract, calls=tuple(each)) for site, each in calls.items()
+        }
+        waiting = dict.fromkeys(queries, "no answer")
+        for site, reply in self._courier.deliver(queries) if self._courier else ():
+            held = any(statement.refusal == Code.HELD for statement in reply.statements)
+            if code := Code.HELD if held else reply.refusal:
+                waiting[site] = code.meaning
+                continue
+            self._journal.store_answers(reply.statements)
+            del waiting[site]
+            if self._progress:
+                self._progress(step, len(queries) - len(waiting), len(queries))
+        if waiting:
+            raise Waiting(waiting)

@@ -1,0 +1,49 @@
+"""A contract in plain words: what may leave, about whom, and to whom."""
+
+from collections.abc import Iterator
+
+from trialweave_protocol.operations import REQUESTS, standing
+from trialweave_protocol.permits import Contract, Permit, Sites
+from trialweave_protocol.variables import Range, Rows
+
+
+def disclosures(contract: Contract, site: str | None = None) -> Iterator[str]:
+    """Lines of text, for one site or for all."""
+    permits = contract.permits if site is None else contract.permits_of(site)
+    yield f"On approval, to the coordinator: {standing.DISCLOSES}"
+    described = None
+    for permit in permits:
+        if described != (permit.analysis, permit.rows):
+            described = permit.analysis, permit.rows
+            yield ""
+            yield f"{permit.analysis} reads {_rows(permit.rows)}."
+        yield f"  - {_permit(permit, site)}"
+
+
+def _permit(permit: Permit, site: str | None) -> str:
+    source = "" if site else f" from {_sites(permit.sites)}"
+    others = "" if permit.recipients.only == () else f" and {_sites(permit.recipients)}"
+    times = "once" if permit.calls == 1 else f"up to {permit.calls} times"
+    form = ", masked" if permit.masked else ""
+    discloses = REQUESTS[permit.operation].discloses
+    return f"{permit.operation} ({times}{form}){source} to the coordinator{others}: {discloses}"
+
+
+def _sites(sites: Sites) -> str:
+    named = "every site" if sites.only is None else ", ".join(sites.only)
+    return f"{named} but {', '.join(sites.without)}" if sites.without else named
+
+
+def _rows(rows: Rows) -> str:
+    filters = [
+        f"{column} is from {_bound(allowed.min)} to {_bound(allowed.max)}"
+        if isinstance(allowed, Range)
+        else f"{column} is {' or '.join(map(str, allowed))}"
+        for column, allowed in rows.cohort.items()
+    ]
+    people = f"people whose {' and '.join(filters)}" if filters else "everyone"
+    return f"{', '.join(rows.columns)}, for {people}"
+
+
+def _bound(bound: float | None) -> str:
+    return "any value" if bound is None else f"{bound:g}"

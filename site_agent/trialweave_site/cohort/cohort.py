@@ -1,0 +1,62 @@
+"""The people whom an operation reads."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from trialweave_numerics.samples import Sample
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Flags, Floats, Integers
+
+
+@dataclass(frozen=True)
+class Cohort:
+    rows: Rows
+    people: Integers  # positions in the site's file
+    treatment: Floats  # 1 or 0; in a target population it is 0 throughout, as is the outcome
+    outcome: Floats
+    covariates: Floats
+    randomised: tuple[int, int] = (0, 0)  # controls and treated, before any exclusion
+    altered: tuple[str, ...] = ()
+
+    @classmethod
+    def empty(cls, rows: Rows) -> Self:
+        nobody = np.empty(0)
+        return cls(rows, np.arange(0), nobody, nobody, np.empty((0, len(rows.covariates))))
+
+    def __len__(self) -> int:
+        return len(self.people)
+
+    def take(self, kept: Flags) -> Self:
+        if kept.all():
+            return self
+        return replace(
+            self,
+            people=self.people[kept],
+            treatment=self.treatment[kept],
+            outcome=self.outcome[kept],
+            covariates=self.covariates[kept],
+        )
+
+    @property
+    def treated(self) -> Flags:
+        return self.treatment == 1
+
+    @property
+    def one_armed(self) -> bool:
+        return self.rows.treatment is not None and self.treated.sum() in (0, len(self))
+
+    @property
+    def probability(self) -> float:
+        given = self.rows.treatment.probability if self.rows.treatment else None
+        return given or float(np.mean(self.treatment))
+
+    def columns(self) -> Floats:
+        """A column per term of the rows."""
+        return self.rows.expand(self.covariates)
+
+    def sample(self) -> Sample:
+        return Sample(
+            self.covariates, self.rows.levels, self.treatment, self.outcome, self.probability
+        )

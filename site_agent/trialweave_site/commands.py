@@ -1,0 +1,185 @@
+"""The steward's command. Each subcommand imports what it needs, so that --help is quick."""
+
+import getpass
+import json
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialweave_protocol.errors import InputError, message_of
+from trialweave_protocol.text import printable
+
+if TYPE_CHECKING:
+    from trialweave_protocol.permits import Contract
+    from trialweave_site.release.ledger import Ledger
+
+app = typer.Typer(
+    help="Decide what leaves your site, and see what has.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Folder = Annotated[Path, typer.Option("--site", help="The folder that holds site.toml.")]
+PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The analyst's plan, a TOML file.")]
+By = Annotated[str | None, typer.Option(help="Your name, for the log; by default your login.")]
+
+
+@app.command()
+def init(
+    folder: Folder = Path(),
+    name: Annotated[str | None, typer.Option(help="By default the folder's name.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The file of patient rows.")] = None,
+) -> None:
+    """Write site.toml, the site's keys and an empty ledger. An existing site.toml is kept."""
+    from trialweave_site.drafting import draft_settings
+    from trialweave_site.settings import SETTINGS
+    from trialweave_site.site import LEDGER, ledger_in
+    from trialweave_tables.keyfiles import KEYS, create_keys
+
+    for path in (folder / KEYS, folder / LEDGER):
+        if path.exists():
+            raise InputError(f"{path} exists, so this site is set up. Nothing was changed.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / SETTINGS).exists():
+        draft = draft_settings(folder, name or folder.resolve().name, data)
+        (folder / SETTINGS).write_text(draft, encoding="utf-8")
+    ledger_in(folder, create_keys(folder)).create()
+    _show(f"The site is set up in {folder}. Read {SETTINGS}, then run: trialweave-site check PLAN")
+
+
+@app.command()
+def check(plan: PlanFile, folder: Folder = Path()) -> None:
+    """On your own data: what would leave, to whom, what would be withheld, and the cure."""
+    from trialweave_protocol.disclosure import disclosures
+    from trialweave_site.forecast import forecast
+    from trialweave_site.release.approval import prepare
+    from trialweave_site.site import Site
+
+    contract, site = _contract(plan), Site.open(folder)
+    with site.ledger.transaction() as book:
+        study, taken = prepare(site, contract, book), book.budget_taken()
+    _show(
+        contract.title,
+        f"Approval code: {study.digest}",
+        f"Policy: {study.policy.name}. No group of fewer than {study.policy.smallest_cell} people "
+        "is shown, and no person's row leaves.",
+        f"Budget: it needs {study.calls} answers; {taken} of {site.budget} are taken.",
+        "",
+        "WHAT WOULD LEAVE",
+        *disclosures(contract, site.name),
+        "",
+        "ON YOUR DATA (these counts stay here)",
+        *map(str, forecast(study)),
+        "",
+        "Nothing was released. If you agree, run: trialweave-site approve PLAN",
+    )
+
+
+@app.command()
+def approve(
+    plan: PlanFile,
+    folder: Folder = Path(),
+    by: By = None,
+    days: Annotated[int, typer.Option(min=1, max=3650, help="Until it expires.")] = 90,
+) -> None:
+    """Let the site answer this plan, on the data as they are now."""
+    from trialweave_site.release import approval
+    from trialweave_site.site import Site
+
+    contract, expires = _contract(plan), datetime.now(UTC) + timedelta(days=days)
+    study = approval.approve(Site.open(folder), contract, by or getpass.getuser(), expires)
+    _show(
+        f"Approved {contract.title!r} until {expires:%Y-%m-%d}.", f"Approval code: {study.digest}"
+    )
+    if study.set_aside:
+        _show(f"{study.set_aside} people were set aside, to keep it apart from earlier plans.")
+
+
+@app.command()
+def revoke(
+    plan: Annotated[str, typer.Argument(help="The plan's file, or its approval code.")],
+    folder: Folder = Path(),
+    by: By = None,
+) -> None:
+    """Stop answering a plan. Answers that have left are not recalled."""
+    from trialweave_site.release import approval
+
+    code = _contract(Path(plan)).digest() if Path(plan).exists() else plan
+    title = approval.revoke(_ledger(folder), code, by or getpass.getuser())
+    _show(f"Revoked {title!r}. No further answer will leave.")
+
+
+@app.command()
+def review(
+    folder: Folder = Path(),
+    release: Annotated[list[str] | None, typer.Option(help="An answer's code, or `all`.")] = None,
+    refuse: Annotated[list[str] | None, typer.Option(help="An answer's code, or `all`.")] = None,
+    by: By = None,
+) -> None:
+    """Show the held answers in full, or release or refuse them."""
+    from trialweave_protocol.operations import REQUESTS, standing
+    from trialweave_site.release.review import code_of, decide
+
+    ledger = _ledger(folder)
+    if release or refuse:
+        count = decide(ledger, release or [], refuse or [], by or getpass.getuser())
+        _show(f"Decided on {count} answer{'s' * (count != 1)}.")
+        return
+    with ledger.transaction() as book:
+        held, approvals = book.held(), book.approvals()
+    for statement in held:
+        request = REQUESTS.get(statement.operation)
+        title = approvals[statement.contract].contract.title
+        _show(
+            f"{code_of(statement)}  {statement.operation} from {statement.trial}, for {title!r}",
+            request.discloses if request else standing.DISCLOSES,
+            f"A refusal: {statement.refusal.meaning}."
+            if statement.refusal
+            else json.dumps(json.loads(statement.answer), ensure_ascii=False),
+            "",
+        )
+    _show("Give --release CODE or --refuse CODE for each." if held else "No answer is held.")
+
+
+@app.command()
+def log(folder: Folder = Path()) -> None:
+    """Verify the audit log, and print it."""
+    with _ledger(folder).transaction() as book:
+        entries = book.verify()
+    for entry in entries:
+        parts = entry.event, entry.contract[:12], entry.trial, entry.operation, entry.detail
+        line = "  ".join([f"{entry.time:%Y-%m-%d %H:%M:%S}", *filter(None, parts)])
+        _show(line.replace("\n", "\\n"))
+    _show(f"The log is intact: {len(entries)} entries, with times in UTC.")
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, OSError) as error:
+        typer.echo(printable(f"Error: {message_of(error)}"), err=True)
+        sys.exit(2)
+
+
+def _show(*lines: str) -> None:
+    typer.echo(printable("\n".join(lines)))
+
+
+def _contract(path: Path) -> "Contract":
+    from trialweave_protocol.plan import Plan
+    from trialweave_protocol.sections import parse
+    from trialweave_tables import read_toml
+
+    return parse(Plan, read_toml(path), str(path)).contract()
+
+
+def _ledger(folder: Path) -> "Ledger":
+    from trialweave_site.site import ledger_in
+    from trialweave_tables.keyfiles import read_keys
+
+    return ledger_in(folder, read_keys(folder))

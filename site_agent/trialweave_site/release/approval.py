@@ -1,0 +1,91 @@
+"""The steward's decisions: approving a plan, and revoking it."""
+
+from datetime import datetime
+
+from trialweave_protocol.errors import Code, InputError, Refusal
+from trialweave_protocol.operations import REQUESTS
+from trialweave_protocol.permits import Contract
+from trialweave_site.release.ledger import Approval, Book, Ledger
+from trialweave_site.release.policy import tightest
+from trialweave_site.release.study import Study
+from trialweave_site.site import Site
+
+
+class Changed(InputError):
+    """A plan's approval was for other data, or another policy."""
+
+
+def prepare(site: Site, contract: Contract, book: Book) -> Study:
+    """The plan on the site's data, with the row sets that it has or would get. Stores nothing."""
+    for permit in contract.permits:
+        if permit.operation not in REQUESTS:
+            raise InputError(
+                f"The plan needs the operation {permit.operation!r}; upgrade trialweave."
+            )
+    study = Study(site, contract, tightest(site.policy, contract.policy))
+    earlier = book.approvals().get(study.digest)
+    if earlier is None:
+        study.fix_rows(book)
+    elif (earlier.data_hash, earlier.policy) == (study.data_hash(), study.policy.name):
+        study.load_rows(book, earlier.follows_others)
+    else:
+        raise Changed(
+            f"{site.dataset.table.name}: the data or the policy changed after this plan was "
+            "approved. Restore them, or give the plan a new title and start it afresh."
+        )
+    return study
+
+
+def approve(site: Site, contract: Contract, approver: str, expires: datetime) -> Study:
+    """Fix the plan's rows and reserve its whole budget, so that no run stops halfway."""
+    with site.ledger.transaction() as book:
+        study = prepare(site, contract, book)
+        earlier = book.approvals().get(study.digest)
+        approval = Approval(
+            contract=contract,
+            approver=approver,
+            expires=expires,
+            data_hash=study.data_hash(),
+            policy=study.policy.name,
+            reserved=study.calls,
+            follows_others=study.follows_others,
+        )
+        if earlier is None:
+            study.store_rows(book)
+        detail = f"{contract.title!r}, by {approver}, until {expires:%Y-%m-%d}"
+        if study.set_aside:
+            detail += f"; {study.set_aside} people set aside to keep it apart from earlier plans"
+        book.store_approval(approval, "approved", detail)
+        if site.budget is not None and (taken := book.budget_taken()) > site.budget:
+            raise InputError(
+                f"This plan needs {approval.reserved} answers, which would make {taken} of the "
+                f"site's budget of {site.budget}. Revoke a plan, or raise `budget` in site.toml."
+            )
+    return study
+
+
+def revoke(ledger: Ledger, code: str, by: str) -> str:
+    """Revoke the plan whose approval code begins with `code`, and return its title."""
+    with ledger.transaction() as book:
+        matches = [each for digest, each in book.approvals().items() if digest.startswith(code)]
+        if len(matches) != 1:
+            raise InputError(
+                f"{code!r} is not the file or code of one approved plan. "
+                "`trialweave-site log` lists the approvals, each with its code."
+            )
+        title = matches[0].contract.title
+        revoked = matches[0].model_copy(update={"revoked": True})
+        book.store_approval(revoked, "revoked", f"{title!r}, by {by}")
+    return title
+
+
+def current_approval(book: Book, contract: str) -> Approval:
+    approval = book.approvals().get(contract)
+    if approval is None:
+        raise Refusal(Code.NOT_APPROVED, "the plan has not been approved")
+    if not approval.current:
+        raise Refusal(
+            Code.NOT_APPROVED,
+            f"the approval {'was revoked' if approval.revoked else 'has expired'}",
+        )
+    return approval

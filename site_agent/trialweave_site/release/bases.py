@@ -1,0 +1,112 @@
+"""Rules for statistics of a basis, and for the portable models built on one."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from trialweave_numerics.grids import finest_step, public_grid
+from trialweave_protocol.bases import Basis, Curve, Ramp
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.policy import Policy
+from trialweave_site.release.steering import require_low_leverage
+
+_COARSENESS = 0.25  # of one person's contribution
+_BLUR = 0.03
+
+Knot = tuple[int, float]  # a covariate and a point on it
+
+
+def clamped(cohort: Cohort, policy: Policy) -> Floats:
+    """The covariates, with numbers held inside public points that have k people beyond them."""
+    if not policy.guarded:
+        return cohort.covariates
+    covariates = cohort.covariates.copy(order="F")
+    for values, levels in zip(covariates.T, cohort.rows.levels, strict=True):
+        grid = np.empty(0) if levels else public_grid(values, policy.smallest_cell)
+        # With one point the number is in effect a category, which the cell rules cover.
+        if len(grid) > 1:
+            np.clip(values, grid[0], grid[-1], out=values)
+    return covariates
+
+
+def thin_terms(design: Floats, treated: Flags, policy: Policy) -> Flags:
+    """Columns in which 1 to k−1 people of an arm stand above the floor or below the ceiling."""
+    thin = np.zeros(design.shape[1], dtype=bool)
+    for apart in (design > design.min(axis=0), design < design.max(axis=0)):
+        for arm in (treated, ~treated):
+            counts = np.count_nonzero(apart[arm], axis=0)
+            thin |= (counts > 0) & (counts < policy.smallest_cell)
+    return thin
+
+
+def leverage(design: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(design.T @ design)
+    spanned = values > 1e-10 * values[-1]
+    return np.square(design @ (vectors[:, spanned] / np.sqrt(values[spanned]))).sum(axis=1)
+
+
+def coarse_root(design: Floats, policy: Policy) -> Floats:
+    """An upper triangle R with R'R near design'design, too coarse to show any one person.
+
+    Columns should be scaled so that one person's entry is about 1.
+    """
+    root = _triangle(design)
+    return np.round(root / _COARSENESS) * _COARSENESS + 0.0 if policy.guarded else root
+
+
+def _triangle(matrix: Floats) -> Floats:
+    root = np.asarray(np.linalg.qr(matrix, mode="r"))
+    # The signs that QR happens to choose depend on the first rows' values.
+    return root * np.where(np.diag(root) < 0, -1, 1)[:, None]
+
+
+def knots(basis: Basis) -> set[Knot]:
+    found: set[Knot] = set()
+    for factor in {factor for term in basis.terms for factor in term}:
+        if isinstance(factor, Ramp):
+            found |= {(factor.covariate, factor.low), (factor.covariate, factor.high)}
+        elif isinstance(factor, Curve):
+            found |= {(factor.covariate, knot) for knot in factor.knots}
+    return found
+
+
+def require_safe_basis(
+    basis: Basis, cohort: Cohort, policy: Policy, public: Collection[Knot] = ()
+) -> None:
+    """For a basis that the site chose. `public` knots came from outside, so they tell nothing."""
+    if not policy.guarded:
+        return
+    k = policy.smallest_cell
+    policy.require(
+        len(basis.terms) <= policy.most_columns(len(cohort)), "over one term per 10 people"
+    )
+    own = knots(basis).difference(public)
+    for covariate in {covariate for covariate, _ in own}:
+        values = cohort.covariates[:, covariate]
+        points = np.array([point for each, point in own if each == covariate])
+        beyond = min(np.count_nonzero(values < points.min()), np.sum(values > points.max()))
+        policy.require(beyond >= k, f"a knot has fewer than {k} people beyond it")
+        # Every coarser step of the 1-2-5 series is a multiple of half the finest.
+        multiples = 2 * points / finest_step(values)
+        policy.require(np.abs(multiples - multiples.round()).max() < 1e-4, "a knot is not round")
+    design = basis.evaluate(cohort.covariates)
+    thin = thin_terms(design, cohort.treated, policy)
+    policy.require(not thin.any(), f"a term rests on fewer than {k} people of an arm")
+    require_low_leverage(leverage(design), policy)
+
+
+def blurred(model: PortableModel, policy: Policy, random: np.random.Generator) -> PortableModel:
+    """A model's covariance is the inverse of its basis statistics, so it is coarsened as well.
+
+    Rounding would spoil the variances of a collinear basis. Secret noise on the whitened scale
+    moves every variance by a few per cent, which is more than one person does.
+    """
+    if not policy.guarded:
+        return model
+    root = _triangle(model.covariance_root.T).T
+    width = root.shape[1]
+    noise = random.normal(0, _BLUR / np.sqrt(max(width / 10, 1)), (width, width))
+    root = _triangle((root @ (np.eye(width) + noise)).T).T
+    return model.model_copy(update={"covariance_root": root})

@@ -1,0 +1,74 @@
+"""No count from 1 to k−1 may be shown, or follow from what is."""
+
+import numpy as np
+
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.operations.base import Participants
+from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.policy import ROWS_PER_COEFFICIENT, Policy
+
+
+def cell_counts(*divisions: Flags) -> Integers:
+    """The table that the divisions make together, flattened."""
+    cell = np.zeros(len(divisions[0]), dtype=np.intp)
+    for division in divisions:
+        cell = 2 * cell + division
+    return np.bincount(cell, minlength=2 ** len(divisions))
+
+
+def has_small(counts: Integers, policy: Policy) -> bool:
+    return bool(((counts > 0) & (counts < policy.smallest_cell)).any())
+
+
+def division(values: Floats) -> list[Flags]:
+    """How a variable with just two values divides people, whatever its declared type."""
+    higher = values == values.max(initial=-np.inf)
+    lower = values == values.min(initial=np.inf)
+    return [higher] if (higher ^ lower).all() else []
+
+
+def outcome_division(cohort: Cohort) -> list[Flags]:
+    return [cohort.outcome == 1] if cohort.rows.binary else division(cohort.outcome)
+
+
+def varied(values: Floats, policy: Policy) -> bool:
+    """Whether k people differ from the commonest value. That value, if so common, is the median."""
+    return bool(np.count_nonzero(values != np.median(values)) >= policy.smallest_cell)
+
+
+def require_cells(cohort: Cohort, policy: Policy, *, outcome: bool = True) -> None:
+    """The least that any answer in the clear needs."""
+    k = policy.smallest_cell
+    if len(cohort) < (2 * k if policy.guarded else 1):
+        raise Refusal(Code.TOO_SMALL, f"fewer than {2 * k} people have the variables")
+    if cohort.rows.treatment is None:
+        return
+    if cohort.one_armed:
+        raise Refusal(Code.ONE_ARM)
+    policy.require(cell_counts(cohort.treated).min() >= k, f"an arm has fewer than {k} people")
+    if outcome:
+        # An empty cell fails too: it would tell the outcome of everyone in the arm.
+        cells = cell_counts(cohort.treated, *outcome_division(cohort))
+        policy.require(cells.min() >= k, f"an arm has fewer than {k} events or non-events")
+        policy.require(varied(cohort.outcome, policy), f"fewer than {k} outcomes stand apart")
+
+
+def require_rows_for(coefficients: int, cohort: Cohort, policy: Policy) -> None:
+    policy.require(
+        len(cohort) >= ROWS_PER_COEFFICIENT * coefficients,
+        f"fewer than {ROWS_PER_COEFFICIENT} people per coefficient",
+    )
+
+
+def participants(cohort: Cohort, policy: Policy) -> Participants:
+    if cohort.rows.treatment is None:
+        return Participants(n=len(cohort), altered=cohort.altered)
+    control, treated = map(int, cell_counts(cohort.treated))
+    return Participants(
+        n=len(cohort),
+        treated=treated,
+        lost_control=policy.band(cohort.randomised[0] - control),
+        lost_treated=policy.band(cohort.randomised[1] - treated),
+        altered=cohort.altered,
+    )

@@ -1,0 +1,207 @@
+"""One SQLite file that remembers every approval, row set and answer, beside the audit log."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from trialweave_protocol.envelopes import fingerprint
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.messages import Statement
+from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Flags, Wire
+from trialweave_site.release import audit
+from trialweave_site.release.audit import AuditLog, Entry, LedgerError
+from trialweave_site.release.row_sets import EarlierRows, Hashes
+
+FORMAT = 1
+_PATIENCE = 600  # seconds; a steward's command waits for an answer that is being computed
+_SCHEMA = """
+CREATE TABLE approvals (contract TEXT PRIMARY KEY, approval TEXT NOT NULL);
+CREATE TABLE row_sets (contract TEXT, trial TEXT, digest TEXT, rows TEXT, people BLOB, hashes BLOB,
+    PRIMARY KEY (contract, trial, digest));
+CREATE TABLE answers (contract TEXT, trial TEXT, request TEXT, operation TEXT, rows TEXT,
+    statement TEXT, state TEXT, PRIMARY KEY (contract, trial, request));
+CREATE TABLE routes (trial TEXT, statistic TEXT, route TEXT, PRIMARY KEY (trial, statistic));
+CREATE TABLE anchors (contract TEXT, trial TEXT, PRIMARY KEY (contract, trial));
+CREATE TABLE envelopes (fingerprint TEXT PRIMARY KEY);
+"""
+
+State = Literal["released", "held", "declined"]
+
+
+class Approval(Wire):
+    contract: Contract
+    approver: str
+    expires: datetime
+    data_hash: str
+    policy: PolicyName
+    reserved: int  # answers per trial
+    revoked: bool = False
+    follows_others: bool = False  # whether the ledger already held another plan
+
+    @property
+    def current(self) -> bool:
+        return not self.revoked and datetime.now(UTC) < self.expires
+
+
+class Book:
+    """The ledger inside one transaction."""
+
+    def __init__(self, database: sqlite3.Connection, key: bytes) -> None:
+        self._execute = database.execute
+        self.audit = AuditLog(database, key)
+
+    def approvals(self) -> dict[str, Approval]:
+        rows = self._execute("SELECT contract, approval FROM approvals")
+        return {contract: Approval.model_validate_json(text) for contract, text in rows}
+
+    def store_approval(self, approval: Approval, event: str, detail: str) -> None:
+        contract, text = approval.contract.digest(), approval.to_bytes()
+        self._execute("REPLACE INTO approvals VALUES (?, ?)", (contract, text.decode()))
+        self.audit.append(event, contract=contract, detail=detail, answer=fingerprint(text))
+
+    def store_row_set(
+        self, contract: str, trial: str, rows: Rows, people: Flags, hashes: Hashes
+    ) -> None:
+        blobs = np.packbits(people).tobytes(), hashes.astype("<u8").tobytes()
+        self._execute(
+            "INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)",
+            (contract, trial, rows.digest(), rows.to_bytes().decode(), *blobs),
+        )
+
+    def row_sets(self, contract: str, trial: str, people: int) -> dict[str, Flags]:
+        query = "SELECT digest, people FROM row_sets WHERE contract = ? AND trial = ?"
+        return {
+            digest: np.unpackbits(np.frombuffer(bits, dtype=np.uint8), count=people).astype(bool)
+            for digest, bits in self._execute(query, (contract, trial))
+        }
+
+    def earlier_rows(self) -> list[EarlierRows]:
+        """Of every trial, since a trial's label can change while its people stay."""
+        query = """SELECT DISTINCT rows, hashes, anchors.contract IS NOT NULL
+            FROM row_sets LEFT JOIN anchors USING (contract, trial) WHERE length(hashes)"""
+        return [
+            EarlierRows(Rows.model_validate_json(rows), np.frombuffer(hashes, "<u8"), anchored)
+            for rows, hashes, anchored in self._execute(query)
+        ]
+
+    def note_anchor(self, contract: str, trial: str) -> None:
+        self._execute("REPLACE INTO anchors VALUES (?, ?)", (contract, trial))
+
+    def note_envelope(self, envelope: str) -> None:
+        if not self._execute("INSERT OR IGNORE INTO envelopes VALUES (?)", (envelope,)).rowcount:
+            raise Refusal(Code.REPLAYED)
+
+    def route(self, trial: str, statistic: str) -> str | None:
+        query = "SELECT route FROM routes WHERE trial = ? AND statistic = ?"
+        return next((route for (route,) in self._execute(query, (trial, statistic))), None)
+
+    def store_route(self, trial: str, statistic: str, route: str) -> None:
+        self._execute("INSERT OR IGNORE INTO routes VALUES (?, ?, ?)", (trial, statistic, route))
+
+    def calls_made(self, contract: str, trial: str, operation: str, rows: str) -> int:
+        query = "SELECT count(*) FROM answers WHERE (contract, trial, operation, rows) = (?,?,?,?)"
+        return self._execute(query, (contract, trial, operation, rows)).fetchone()[0]
+
+    def budget_taken(self) -> int:
+        """Current approvals hold all that they reserved; others only what they spent."""
+        query = """SELECT contract, max(calls) FROM (SELECT contract, count(*) AS calls
+            FROM answers WHERE request != '' GROUP BY contract, trial) GROUP BY contract"""
+        spent = dict(self._execute(query).fetchall())
+        return sum(
+            approval.reserved if approval.current else spent.get(contract, 0)
+            for contract, approval in self.approvals().items()
+        )
+
+    def stored(self, contract: str, trial: str, request: str) -> tuple[Statement, State] | None:
+        query = "SELECT statement, state FROM answers WHERE (contract, trial, request) = (?, ?, ?)"
+        row = self._execute(query, (contract, trial, request)).fetchone()
+        return (Statement.model_validate_json(row[0]), row[1]) if row else None
+
+    def held(self) -> list[Statement]:
+        rows = self._execute("SELECT statement FROM answers WHERE state = 'held' ORDER BY rowid")
+        return [Statement.model_validate_json(text) for (text,) in rows]
+
+    def store(self, statement: Statement, state: State, detail: str = "") -> None:
+        key = statement.contract, statement.trial.label, statement.request
+        text = statement.to_bytes().decode()
+        self._execute(
+            "REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (*key, statement.operation, statement.rows, text, state),
+        )
+        self.log(
+            "refused" if statement.refusal and state == "released" else state, statement, detail
+        )
+
+    def log(self, event: str, statement: Statement, detail: str = "") -> None:
+        self.audit.append(
+            event,
+            contract=statement.contract,
+            trial=statement.trial.label,
+            operation=statement.operation,
+            detail=detail,
+            answer=fingerprint(statement.to_bytes()) if statement.signature else "",
+        )
+
+    def verify(self) -> list[Entry]:
+        """The audit log, once its chain holds and it accounts for every answer and approval."""
+        entries = list(self.audit.verified_entries())
+        latest = {e.contract: e.answer for e in entries if e.event in ("approved", "revoked")}
+        logged = {e.answer for e in entries if e.operation and e.answer} | set(latest.values())
+        texts = self._execute(
+            "SELECT statement FROM answers UNION ALL SELECT approval FROM approvals"
+        )
+        if logged != {fingerprint(text.encode()) for (text,) in texts}:
+            raise LedgerError("The ledger has been tampered with: it and the audit log disagree.")
+        return entries
+
+
+@dataclass(frozen=True)
+class Ledger:
+    path: Path
+    key: bytes
+    durable: bool = True  # a simulation's ledger need not survive a power cut
+
+    def create(self) -> None:
+        self.path.touch(mode=0o600, exist_ok=False)
+        with self._open() as database:
+            for statement in (audit.SCHEMA + _SCHEMA).split(";"):
+                database.execute(statement)
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+            AuditLog(database, self.key).start()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Book]:
+        """Everything done inside is on disk when the block ends, or none of it is."""
+        with self._open() as database:
+            version = database.execute("PRAGMA user_version").fetchone()[0]
+            if version != FORMAT:
+                raise LedgerError(
+                    f"{self.path} has format {version}, and this version reads format {FORMAT}. "
+                    "Upgrade trialweave, or restore the ledger from a backup."
+                )
+            yield Book(database, self.key)
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        # Opened afresh and never created, so that a ledger that has gone stops the site at once.
+        address = f"{self.path.resolve().as_uri()}?mode=rw"
+        try:
+            connection = sqlite3.connect(address, _PATIENCE, isolation_level=None, uri=True)
+            with closing(connection) as database:
+                database.execute(f"PRAGMA synchronous = {'FULL' if self.durable else 'OFF'}")
+                database.execute("BEGIN IMMEDIATE")
+                yield database
+                database.execute("COMMIT")
+        except sqlite3.Error as error:
+            raise LedgerError(
+                f"The ledger {self.path} cannot be used ({error}), so nothing is sent. "
+                "Free some disk space, or restore it from a backup."
+            ) from error

@@ -1,0 +1,39 @@
+"""Weights and coefficients from outside must not aim an answer at one person."""
+
+import numpy as np
+
+from trialweave_numerics.balancing import effective_size
+from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.cells import require_cells
+from trialweave_site.release.policy import MOST_LEVERAGE, Policy
+
+_NEGLIGIBLE = 1e-6  # of the largest weight
+
+
+def require_spread_weights(weights: Floats, cohort: Cohort, policy: Policy) -> None:
+    k = policy.smallest_cell
+    policy.require(weights.max() <= weights.sum() / k, f"one person has over 1/{k} of the weight")
+    policy.require(effective_size(weights) >= 2 * k, f"the effective sample size is under {2 * k}")
+    for arm in (cohort.treated, ~cohort.treated):
+        policy.require(
+            weights[arm].max() > 0 and effective_size(weights[arm]) >= k,
+            f"an arm's effective sample size is under {k}",
+        )
+    # Weights that are all or nothing pick a subgroup, and plain means then give its complement.
+    counted = weights > _NEGLIGIBLE * weights.max()
+    if policy.guarded and not counted.all() and np.ptp(weights[counted]) < 1e-3 * weights.max():
+        require_cells(cohort.take(counted), policy)
+        require_cells(cohort.take(~counted), policy)
+
+
+def require_low_leverage(leverage: Floats, policy: Policy) -> None:
+    policy.require(
+        leverage.max(initial=0) <= MOST_LEVERAGE, f"one person's leverage is over {MOST_LEVERAGE}"
+    )
+
+
+def singles_out(columns: Floats, policy: Policy) -> Flags:
+    """The columns whose variation is mostly one person's, so that their sums are about them."""
+    squares = np.square(columns - np.median(columns, axis=0))
+    return policy.guarded & (squares.max(axis=0) > MOST_LEVERAGE * squares.sum(axis=0))

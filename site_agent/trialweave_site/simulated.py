@@ -1,0 +1,96 @@
+"""A site made from a file, a data frame or a site's folder, to try a plan on one machine.
+
+It has the same gate as a deployed site, but throwaway keys, a fresh ledger, a seed from the plan
+and a steward who approves at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.keys import Manifest
+from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_site.cohort.dataset import Dataset
+from trialweave_site.release.approval import approve
+from trialweave_site.release.gate import Gate
+from trialweave_site.release.study import Study
+from trialweave_site.settings import SETTINGS, Settings
+from trialweave_site.site import Site, ledger_in
+from trialweave_tables import SUFFIXES, read_table
+from trialweave_tables.keyfiles import KEYS, create_keys, read_keys
+
+Source = Any  # a path, or a pandas DataFrame
+
+
+@dataclass(frozen=True)
+class SimulatedSite:
+    name: str
+    source: Source
+    contract: Contract
+    policy: PolicyName | None  # by default the site's own
+    seed: int
+    state: Path  # where its keys and ledger are kept
+
+    def approved(self) -> Study:
+        expires = datetime.now(UTC) + timedelta(days=30)
+        return approve(self._site(), self.contract, "the simulation", expires)
+
+    def handler(self, manifest: Manifest) -> Callable[[bytes], bytes]:
+        """For a process of the site's own, once the plan is approved."""
+        return Gate(self._site(), manifest).handle
+
+    def _site(self) -> Site:
+        policy: PolicyName = "standard"
+        smallest_pool = 2
+        if isinstance(self.source, Path) and self.source.is_dir():
+            settings = Settings.read(self.source)
+            dataset = Dataset.read(self.source, settings)
+            policy, smallest_pool = settings.policy, settings.smallest_pool
+        else:
+            columns = {name for permit in self.contract.permits for name in permit.rows.columns}
+            name = None if isinstance(self.source, Path) else f"the data of {self.name}"
+            dataset = Dataset(read_table(self.source, sorted(columns), name=name))
+        fresh = not (self.state / KEYS).exists()
+        self.state.mkdir(parents=True, exist_ok=True)
+        keys = create_keys(self.state) if fresh else read_keys(self.state)
+        ledger = ledger_in(self.state, keys, durable=False)
+        if fresh:
+            ledger.create()
+        seed = f"{self.seed} {self.name}".encode()
+        return Site(
+            self.name,
+            dataset,
+            keys,
+            ledger,
+            seed,
+            self.policy or policy,
+            smallest_pool=smallest_pool,
+        )
+
+
+def find_sites(path: Path) -> dict[str, Source]:
+    """Each data file in a folder, and each folder with a site.toml, by its site's name."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a folder with one data file per site.")
+    whole = path.is_file() or (path / SETTINGS).is_file()
+    sites: dict[str, Path] = {}
+    for entry in [path] if whole else sorted(path.iterdir()):
+        # Hidden files, and the lock files that spreadsheets leave, are nobody's data.
+        if entry.name.startswith((".", "~$")) and not whole:
+            continue
+        if (entry / SETTINGS).is_file():
+            name = Settings.read(entry).name
+        elif entry.is_file() and (whole or entry.suffix.lower() in SUFFIXES):
+            name = entry.stem
+        else:
+            continue
+        if name in sites:
+            raise InputError(f"{sites[name]} and {entry} are both the site {name!r}. Keep one.")
+        sites[name] = entry
+    if not sites:
+        kinds = ", ".join(sorted(SUFFIXES))
+        raise InputError(f"{path} has no data file ({kinds}) and no folder with a {SETTINGS}.")
+    return sites

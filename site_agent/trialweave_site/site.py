@@ -1,0 +1,54 @@
+"""A site: its data, its policy, its keys and its ledger."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from trialweave_protocol.keys import PrivateKeys
+from trialweave_protocol.permits import PolicyName
+from trialweave_site.cohort.dataset import Dataset
+from trialweave_site.release.ledger import Ledger
+from trialweave_site.settings import Settings
+from trialweave_tables.keyfiles import read_keys
+
+LEDGER = "ledger.sqlite"
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    dataset: Dataset
+    keys: PrivateKeys
+    ledger: Ledger
+    seed: bytes  # stays here: whoever knew it could undo every random choice
+    policy: PolicyName = "standard"
+    review: bool = False
+    budget: int | None = None
+    smallest_pool: int = 2
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        settings, keys = Settings.read(folder), read_keys(folder)
+        return cls(
+            name=settings.name,
+            dataset=Dataset.read(folder, settings),
+            keys=keys,
+            ledger=ledger_in(folder, keys),
+            seed=keys.derive("seed"),
+            policy=settings.policy,
+            review=settings.review,
+            budget=settings.budget,
+            smallest_pool=settings.smallest_pool,
+        )
+
+    def random(self, *purpose: str) -> np.random.Generator:
+        """The same stream for the same purpose, so that repeats cannot be averaged."""
+        digest = hashlib.sha256(self.seed + repr(purpose).encode()).digest()
+        return np.random.default_rng(int.from_bytes(digest))
+
+
+def ledger_in(folder: Path, keys: PrivateKeys, durable: bool = True) -> Ledger:
+    return Ledger(folder / LEDGER, keys.derive("audit"), durable)

@@ -1,0 +1,31 @@
+"""Private keys on disk, readable by their owner only."""
+
+import os
+import shlex
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.keys import PrivateKeys
+
+KEYS = "keys.json"
+
+
+def create_keys(folder: Path) -> PrivateKeys:
+    keys, path = PrivateKeys.generate(), folder / KEYS
+    path.touch(mode=0o600, exist_ok=False)
+    path.write_bytes(keys.to_bytes())
+    return keys
+
+
+def read_keys(folder: Path) -> PrivateKeys:
+    path = folder / KEYS
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Run `init` in that folder, or restore a backup.")
+    if os.name == "posix" and path.stat().st_mode & 0o077:
+        raise InputError(f"{path} can be read by others. Run: chmod 600 {shlex.quote(str(path))}")
+    try:
+        return PrivateKeys.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise InputError(f"{path} is damaged or from a later version. Restore it.") from None
