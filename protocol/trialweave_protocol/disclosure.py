@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trialweave_protocol.operations import REQUESTS, standing
+from trialweave_protocol.operations import requests, standing
 from trialweave_protocol.permits import Contract, Permit, Sites
 from trialweave_protocol.variables import Range, Rows
 
@@ -25,7 +25,7 @@ def _permit(permit: Permit, site: str | None) -> str:
     others = "" if permit.recipients.only == () else f" and {_sites(permit.recipients)}"
     times = "once" if permit.calls == 1 else f"up to {permit.calls} times"
     form = ", masked" if permit.masked else ""
-    discloses = REQUESTS[permit.operation].discloses
+    discloses = requests()[permit.operation].discloses
     return f"{permit.operation} ({times}{form}){source} to the coordinator{others}: {discloses}"
 
 

@@ -14,6 +14,7 @@ MOST_LEVELS = 100
 
 Value = str | bool | int | float
 Values = OneOrMore[Value]
+OutcomeType = Literal["continuous", "binary", "survival"]
 
 
 class Range(Section):
@@ -64,7 +65,8 @@ class Treatment(Section):
 
 class Outcome(Section):
     column: str
-    type: Literal["continuous", "binary"]
+    type: OutcomeType
+    status: str | None = None  # of a survival outcome, whose `column` is the time
     event: Selection | None = None
     no_event: Selection | None = None
     missing: Values = ()
@@ -73,11 +75,13 @@ class Outcome(Section):
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
+        if (self.type == "survival") != (self.status is not None):
+            raise ValueError('type = "survival" goes with `status`, the column that marks events')
         if self.type == "continuous":
             if self.event is not None or self.no_event is not None:
-                raise ValueError('event and no_event need type = "binary"')
+                raise ValueError('event and no_event need type = "binary" or "survival"')
         elif self.event is None or self.no_event is None:
-            raise ValueError("a binary outcome needs both event and no_event, such as [1] and [0]")
+            raise ValueError(f"a {self.type} outcome needs event and no_event, such as [1] and [0]")
         elif self.clip:
             raise ValueError('clip needs type = "continuous"')
         if self.clip and self.clip[0] >= self.clip[1]:
@@ -134,11 +138,17 @@ class Rows(Wire):
     moderators: tuple[str, ...] = ()  # the covariates whose interactions with treatment leave
     cohort: dict[str, Selection] = {}
     complete: bool = True  # whether a missing covariate excludes a person
+    cluster: str | None = None  # the column of the randomised unit
 
     @property
     def columns(self) -> list[str]:
         roles = [role.column for role in (self.treatment, self.outcome) if role]
-        return list(dict.fromkeys([*roles, *self.covariates, *self.cohort]))
+        extras = filter(None, [self.outcome.status if self.outcome else None, self.cluster])
+        return list(dict.fromkeys([*roles, *extras, *self.covariates, *self.cohort]))
+
+    @property
+    def survival(self) -> bool:
+        return self.outcome is not None and self.outcome.type == "survival"
 
     @property
     def binary(self) -> bool:

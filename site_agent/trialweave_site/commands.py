@@ -122,7 +122,7 @@ def review(
     by: By = None,
 ) -> None:
     """Show the held answers in full, or release or refuse them."""
-    from trialweave_protocol.operations import REQUESTS, standing
+    from trialweave_protocol.operations import requests, standing
     from trialweave_site.release.review import code_of, decide
 
     ledger = _ledger(folder)
@@ -133,7 +133,7 @@ def review(
     with ledger.transaction() as book:
         held, approvals = book.held(), book.approvals()
     for statement in held:
-        request = REQUESTS.get(statement.operation)
+        request = requests().get(statement.operation)
         title = approvals[statement.contract].contract.title
         _show(
             f"{code_of(statement)}  {statement.operation} from {statement.trial}, for {title!r}",

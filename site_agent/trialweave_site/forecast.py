@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.messages import Trial
-from trialweave_protocol.operations import REQUESTS
+from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.regress import Regress, Score
 from trialweave_protocol.permits import Permit
 from trialweave_site.operations.regress import fit_models
@@ -100,7 +100,7 @@ def _alone(result: Forecast, study: Study, permits: list[Permit]) -> None:
     ]
     operations = {permit.operation for permit in permits}
     require_cells(
-        cohort, study.policy, outcome=any(REQUESTS[op].reads_outcome for op in operations)
+        cohort, study.policy, outcome=any(requests()[op].reads_outcome for op in operations)
     )
     if Regress.operation in operations:
         models = study.context(label, digest, cohort).remember(fit_models)

@@ -16,7 +16,7 @@ from trialweave_protocol.permits import Contract, PolicyName
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import suggest
 from trialweave_site.forecast import forecast
-from trialweave_site.operations import modules_for
+from trialweave_site.operations import module_of
 from trialweave_site.release.approval import Changed
 from trialweave_site.release.gate import Gate
 from trialweave_site.simulated import SimulatedSite, find_sites
@@ -78,7 +78,9 @@ class Simulation:
 
         factories = {name: partial(s.handler, self.manifest) for name, s in self._sites.items()}
         operations = {p.operation for study in self._studies.values() for p in study.permits}
-        with loopback_federation(factories, preload=modules_for(operations)) as exchange:
+        with loopback_federation(
+            factories, preload=sorted(set(map(module_of, operations)))
+        ) as exchange:
             yield exchange
 
     def forecast(self) -> list[str]:

@@ -1,21 +1,19 @@
 """Everything that a site can be asked. Each module says what its answers disclose."""
 
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.learn import Borrow, FitEffect
-from trialweave_protocol.operations.regress import Regress, Score
-from trialweave_protocol.operations.summarise import Evaluate, Summarise
-from trialweave_protocol.operations.weigh import FitArms, Weigh
 
-_ALL: tuple[type[Request[Any]], ...] = (
-    Summarise,
-    Regress,
-    Score,
-    FitEffect,
-    Borrow,
-    FitArms,
-    Evaluate,
-    Weigh,
-)
-REQUESTS = {request.operation: request for request in _ALL}
+
+@cache
+def requests() -> dict[str, type[Request[Any]]]:
+    """Every request that this package's modules define, by its operation's name."""
+    return {
+        kind.operation: kind
+        for module in iter_modules(__path__)
+        for kind in vars(import_module(f"{__name__}.{module.name}")).values()
+        if isinstance(kind, type) and issubclass(kind, Request) and hasattr(kind, "operation")
+    }

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -11,6 +12,7 @@ from trialweave_protocol.variables import (
     MOST_COVARIATES,
     Covariate,
     Outcome,
+    OutcomeType,
     Rows,
     Selection,
     Treatment,
@@ -28,6 +30,8 @@ class Variables(Section):
 
 class Options(Section):
     """One analysis. Its own `outcome` replaces the plan's; its `cohort` does so by column."""
+
+    outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary")
 
     method: str
     outcome: Outcome | None = None
@@ -66,6 +70,8 @@ class Options(Section):
         outcome = self.outcome or plan.outcome
         if plan.treatment is None or outcome is None:
             raise ValueError(f"the plan needs a [{'treatment' if outcome else 'outcome'}] section")
+        if outcome.type not in self.outcome_types:
+            raise ValueError(f"{self.method} needs a {' or '.join(self.outcome_types)} outcome")
         if plan.treatment.column == outcome.column:
             raise ValueError(f"{outcome.column!r} is both the treatment and the outcome")
         names = list(plan.covariates if covariates is None else covariates)

@@ -15,15 +15,17 @@ class Cohort:
     rows: Rows
     people: Integers  # positions in the site's file
     treatment: Floats  # 1 or 0; in a target population it is 0 throughout, as is the outcome
-    outcome: Floats
+    outcome: Floats  # of a survival outcome, the time
     covariates: Floats
+    event: Flags  # of a binary or survival outcome
+    cluster: Integers  # each person is their own where the rows name no cluster
     randomised: tuple[int, int] = (0, 0)  # controls and treated, before any exclusion
     altered: tuple[str, ...] = ()
 
     @classmethod
     def empty(cls, rows: Rows) -> Self:
-        nobody = np.empty(0)
-        return cls(rows, np.arange(0), nobody, nobody, np.empty((0, len(rows.covariates))))
+        nobody, none, covariates = np.arange(0), np.empty(0), np.empty((0, len(rows.covariates)))
+        return cls(rows, nobody, none, none, covariates, none > 0, nobody)
 
     def __len__(self) -> int:
         return len(self.people)
@@ -37,6 +39,8 @@ class Cohort:
             treatment=self.treatment[kept],
             outcome=self.outcome[kept],
             covariates=self.covariates[kept],
+            event=self.event[kept],
+            cluster=self.cluster[kept],
         )
 
     @property

@@ -71,18 +71,25 @@ class Dataset:
         self.require(rows)
         people = self.trials[label]
         people = people[selected(self.table.take(people), rows.cohort)]
-        treatment = outcome = np.zeros(len(people))
+        treatment = outcome = status = np.zeros(len(people))
         if rows.treatment and rows.outcome:
             arms = _arms(self.table.take(people), rows.treatment)
             randomised = (arms == 0) | (arms == 1)
             people, treatment = people[randomised], arms[randomised].astype(np.float64)
-            outcome = self._outcome(self.table.take(people), rows.outcome)
+            outcome, status = self._outcome(self.table.take(people), rows.outcome)
         covariates = covariate_matrix(self.table.take(people), rows.covariates)
         for position, (name, covariate) in enumerate(rows.covariates.items()):
             if covariate.type == "number":
                 covariates[:, position] *= self._variable(name).multiply
 
         needed = {rows.outcome.column: outcome} if rows.outcome else {}
+        if rows.outcome and rows.outcome.status:
+            needed[rows.outcome.status] = status
+        cluster = people
+        if rows.cluster:
+            labels = self.table.take(people).labels(rows.cluster)
+            cluster = pd.factorize(labels)[0]
+            needed[rows.cluster] = np.where(labels == "", np.nan, 0)
         if rows.complete:
             needed |= dict(zip(rows.covariates, covariates.T, strict=True))
         usable = np.ones(len(people), dtype=bool)
@@ -90,7 +97,7 @@ class Dataset:
             if len(people) and np.isnan(values).all():
                 raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
             usable &= ~np.isnan(values)
-        everyone = Cohort(rows, people, treatment, outcome, covariates)
+        everyone = Cohort(rows, people, treatment, outcome, covariates, status == 1, cluster)
         treated = int(treatment.sum())
         return replace(everyone.take(usable), randomised=(len(people) - treated, treated))
 
@@ -99,15 +106,25 @@ class Dataset:
         folded = {key.strip().casefold(): variable for key, variable in variables.items()}
         return variables.get(name) or folded.get(name.strip().casefold(), Variable())
 
-    def _outcome(self, table: Table, outcome: Outcome) -> Floats:
+    def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
+        """The outcome or time, and whether the event happened."""
+        status = np.zeros(len(table))
         if outcome.event is not None and outcome.no_event is not None:
             cure = "List it under `event`, `no_event` or `missing` in the plan's outcome."
-            selections = [outcome.event, outcome.no_event]
-            classes = classify(table, outcome.column, selections, outcome.missing, cure)
-            return np.where(classes < 0, np.nan, classes == 0)
-        values = table.numbers(outcome.column, outcome.missing)
+            column, selections = outcome.status or outcome.column, [outcome.event, outcome.no_event]
+            classes = classify(table, column, selections, outcome.missing, cure)
+            status = np.where(classes < 0, np.nan, classes == 0)
+        if outcome.type == "binary":
+            return status, status
+        # A survival outcome's missing codes are its status's: 9 days is a time like any other.
+        values = table.numbers(outcome.column, () if outcome.status else outcome.missing)
         values = values * self._variable(outcome.column).multiply
-        return np.clip(values, *outcome.clip) if outcome.clip else values
+        if outcome.status and (values < 0).any():
+            raise InputError(
+                f"{table.name}, column {outcome.column!r}: a time is negative. Correct it, or list "
+                f"it under the variable's `missing` in {SETTINGS}."
+            )
+        return np.clip(values, *outcome.clip) if outcome.clip else values, status
 
 
 def _arms(table: Table, treatment: Treatment) -> Integers:

@@ -1,7 +1,7 @@
 """Effect models: fitted on the trial's rows, and blended with other trials' models."""
 
+from trialweave_numerics import ensembles
 from trialweave_numerics.distillation import LocalFit, ModelLimits, fit_portable
-from trialweave_numerics.ensembles import borrow
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.learn import Borrow, BorrowedEffect, FitEffect, LocalEffect
 from trialweave_site.operations.context import Context
@@ -20,8 +20,8 @@ def fit_effect(request: FitEffect, context: Context) -> LocalEffect:
     )
 
 
-def borrow_effect(request: Borrow, context: Context) -> BorrowedEffect:
-    borrowed = borrow(
+def borrow(request: Borrow, context: Context) -> BorrowedEffect:
+    borrowed = ensembles.borrow(
         context.cohort.sample(),
         context.remember(local_fit, request.learner).model,
         [other.model for other in context.received],

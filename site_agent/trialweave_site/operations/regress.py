@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trialweave_numerics.regression import NotEstimable, Quadratic, Regression, regress
+from trialweave_numerics import regression
+from trialweave_numerics.regression import NotEstimable, Quadratic, Regression
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.regress import Effects, Regress, Regressions, Score
 from trialweave_protocol.operations.standing import Withheld
@@ -37,7 +38,7 @@ def fit_models(context: Context) -> Models:
     return Models(plain, None, (), withheld.main)
 
 
-def regress_alone(request: Regress, context: Context) -> Regressions:
+def regress(request: Regress, context: Context) -> Regressions:
     cohort, models = context.cohort, context.remember(fit_models)
     moderated = None
     if models.moderated:
@@ -84,7 +85,7 @@ def _fit(design: Floats, context: Context) -> Regression:
     cohort, policy = context.cohort, context.policy
     require_rows_for(1 + design.shape[1], cohort, policy)
     try:
-        fit = regress(design, cohort.outcome, cohort.rows.binary)
+        fit = regression.regress(design, cohort.outcome, cohort.rows.binary)
     except NotEstimable as error:
         raise Refusal(
             Code.TOO_SMALL if policy.guarded else Code.NOT_ESTIMABLE, str(error)

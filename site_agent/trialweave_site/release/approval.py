@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from trialweave_protocol.errors import Code, InputError, Refusal
-from trialweave_protocol.operations import REQUESTS
+from trialweave_protocol.operations import requests
 from trialweave_protocol.permits import Contract
 from trialweave_site.release.ledger import Approval, Book, Ledger
 from trialweave_site.release.policy import tightest
@@ -18,7 +18,7 @@ class Changed(InputError):
 def prepare(site: Site, contract: Contract, book: Book) -> Study:
     """The plan on the site's data, with the row sets that it has or would get. Stores nothing."""
     for permit in contract.permits:
-        if permit.operation not in REQUESTS:
+        if permit.operation not in requests():
             raise InputError(
                 f"The plan needs the operation {permit.operation!r}; upgrade trialweave."
             )

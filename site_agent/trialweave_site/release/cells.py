@@ -29,7 +29,9 @@ def division(values: Floats) -> list[Flags]:
 
 
 def outcome_division(cohort: Cohort) -> list[Flags]:
-    return [cohort.outcome == 1] if cohort.rows.binary else division(cohort.outcome)
+    return (
+        [cohort.event] if cohort.rows.binary or cohort.rows.survival else division(cohort.outcome)
+    )
 
 
 def varied(values: Floats, policy: Policy) -> bool:

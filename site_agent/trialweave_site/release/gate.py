@@ -12,7 +12,7 @@ from trialweave_protocol.keys import Manifest
 from trialweave_protocol.masks import mask
 from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations import REQUESTS
+from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.base import MaskedRequest, RelayRequest, Request, Share
 from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.wire import Wire
@@ -109,9 +109,9 @@ class Gate:
         return self._record(blank, answer, book)
 
     def _admit(self, call: Call, study: Study, book: Book) -> Request[Any]:
-        if call.operation not in REQUESTS or call.label not in study.trials:
+        if call.operation not in requests() or call.label not in study.trials:
             raise Refusal(Code.NOT_PERMITTED, "an unknown operation or trial")
-        request = read(REQUESTS[call.operation], call.request)
+        request = read(requests()[call.operation], call.request)
         allowed = study.contract.calls_allowed(request, self._site.name)
         if not allowed:
             raise Refusal(Code.NOT_PERMITTED, "no permit covers this operation on these rows")

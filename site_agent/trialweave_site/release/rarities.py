@@ -33,7 +33,11 @@ def without_rarities(cohort: Cohort, policy: Policy, *, hidden: bool = False) ->
             changed |= _clamp_outliers(values, k, _OVERWHELMING if hidden else _DOMINANT)
         if changed:
             altered.append(name)
-    if rows.outcome and not rows.binary and _clamp_outliers(outcome, k, _OVERWHELMING):
+    if (
+        rows.outcome
+        and rows.outcome.type == "continuous"
+        and _clamp_outliers(outcome, k, _OVERWHELMING)
+    ):
         altered.append(rows.outcome.column)
     if not altered:
         return cohort

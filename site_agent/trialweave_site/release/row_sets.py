@@ -33,7 +33,7 @@ def row_hashes(cohort: Cohort, key: bytes) -> Hashes:
         return np.frombuffer(cipher.update(blocks), dtype="<u8")[::2]
 
     # Secret multipliers fold a row into one word, and a block cipher then hides the word.
-    columns = [cohort.treatment, cohort.outcome, *cohort.covariates.T]
+    columns = [cohort.treatment, cohort.outcome, cohort.event * 1.0, *cohort.covariates.T]
     multipliers = encrypt(np.arange(2 * len(columns), dtype="<u8").tobytes()) | np.uint64(1)
     blocks = np.zeros((len(cohort), 2), dtype="<u8")
     for column, multiplier in zip(columns, multipliers, strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_protocol.errors import Code, InputError, Refusal
-from trialweave_protocol.operations import REQUESTS
+from trialweave_protocol.operations import requests
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Flags, Integers
@@ -137,7 +137,7 @@ class Study:
         """Whether anything but this plan's pooled regressions is, or may be, released."""
         pooled = {permit.analysis for permit in self.permits if permit.masked}
         alone = any(
-            permit.analysis not in pooled or REQUESTS[permit.operation].family is None
+            permit.analysis not in pooled or requests()[permit.operation].family is None
             for permit in self.permits
         )
         return self.policy.guarded and (self.follows_others or alone)
