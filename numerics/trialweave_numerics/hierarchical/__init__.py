@@ -1,6 +1,6 @@
 """The hierarchical learner: a sparse shared effect surface, and each site's deviation from it.
 
-Both sides: `axes` and `shapes` (the public vocabulary), `screening` and `moments` (the sums).
-At a site: `search` and `working`. At the coordinator: `dictionary`, `averaging`, `deviations`,
-`assembly` and `moderation`.
+Public, so known to both sides: `axes`, `shapes` and `reference`.
+At a site: `search`, `working`, `screening` and `moments`.
+At the coordinator: `dictionary`, `averaging`, `surface`, `deviations`, `assembly`, `moderation`.
 """

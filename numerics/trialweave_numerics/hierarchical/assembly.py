@@ -1,42 +1,27 @@
-"""From the shared posterior and the sites' last answers to one portable model per site."""
+"""From the shared surface and the sites' last answers to one portable model per site."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.averaging import Posterior, average_models
-from trialweave_numerics.hierarchical.deviations import Columns, fit_deviations
-from trialweave_numerics.hierarchical.dictionary import reference_rows
+from trialweave_numerics.hierarchical.averaging import average_models
+from trialweave_numerics.hierarchical.deviations import Deviations, fit_deviations
 from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.shapes import Heights, Vocabulary, covariates_of
-from trialweave_protocol.bases import Basis, Term
+from trialweave_numerics.hierarchical.reference import reference_of
+from trialweave_numerics.hierarchical.shapes import Vocabulary
+from trialweave_numerics.hierarchical.surface import Surface
+from trialweave_numerics.regression import expit
+from trialweave_protocol.bases import Basis, Combination, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 
-MOST_SHARED_TERMS = 90
-MOST_COMPONENTS = 6
-MOST_LINES = 10
-MOST_ROOT_COLUMNS = 40
-OWN_STEPS = 300
-
-
-@dataclass(frozen=True)
-class Surface:
-    """The shared posterior on few terms, and the columns along which a site may deviate.
-
-    The first column is the intercept and the second the rest of the surface, scaled.
-    """
-
-    terms: list[Term]
-    mean: Floats
-    covariance: Floats
-    gram: Floats
-    lost_variance: float
-    loadings: Floats  # terms × columns
-    columns: Columns
-    offset: Floats  # the surface's coefficients on the columns
-    described: list[tuple[int, ...]]  # each column's covariates
+OWN_STEPS = 400
+OWN_ODDS = 0.02  # that a site needs a term of its own, times the usual penalty for fitting one
+# A sparse posterior overlooks terms too faint to find, and the more it finds, the more of those
+# there tend to be. Intervals allow for so many coefficients' worth of them, set by simulation.
+UNSEEN_ALWAYS, UNSEEN_PER_SHAPE, UNSEEN_PER_DEVIATION = 2.0, 2.5, 1.0
 
 
 @dataclass(frozen=True)
@@ -46,212 +31,155 @@ class SiteAnswer:
     moments: Moments
     own_terms: Sequence[Term]
 
+    @property
+    def shared(self) -> int:
+        return len(self.moments.cross) - len(self.own_terms)
+
+
+class Effect(NamedTuple):
+    terms: list[Term]
+    mean: Floats
+    covariance: Floats
+
 
 @dataclass(frozen=True)
-class Models:
-    sites: dict[str, PortableModel]
-    shared: PortableModel
-    new_setting: PortableModel
-    varies: Floats
-    unusual: dict[str, float]
+class Effects:
+    sites: dict[str, Effect]
+    shared: Effect
+    new_setting: Effect
+    varies: Floats  # each column's probability of varying among sites
+    unusual: dict[str, float]  # each site's probability of standing apart
 
 
-def condense(posterior: Posterior, needed: Sequence[Term] = ()) -> tuple[Posterior, float]:
-    """The posterior projected on its likeliest terms, and the variance per person that this loses."""
-    second = posterior.covariance + np.outer(posterior.mean, posterior.mean)
-    likeliest = np.argsort(-posterior.inclusion, kind="stable")[:MOST_SHARED_TERMS]
-    wanted = [posterior.terms.index(term) for term in needed]
-    kept = sorted({0, *likeliest[posterior.inclusion[likeliest] > 0].tolist(), *wanted})
-    gram = posterior.gram[np.ix_(kept, kept)]
-    ridge = np.diag(1e-4 * np.diag(gram) + 1e-9 * gram.max() + 1e-100)
-    projection = np.linalg.solve(gram + ridge, posterior.gram[kept])
-    projection[:, kept] = np.eye(len(kept))
-    lost = np.sum(second * (posterior.gram - projection.T @ gram @ projection))
-    return Posterior(
-        [posterior.terms[j] for j in kept],
-        projection @ posterior.mean,
-        projection @ posterior.covariance @ projection.T,
-        posterior.inclusion[kept],
-        gram,
-        posterior.dispersion,
-    ), max(float(lost), 0.0)
-
-
-def plan_surface(
-    vocabulary: Vocabulary,
-    posterior: Posterior,
-    varying: Sequence[Term],
-    spreads: Floats,
-    sites: int,
-    rng: np.random.Generator,
-) -> Surface:
-    """Choose the columns for deviations, the most needed first, as a small site sends only a few."""
-    lines = [term for term in posterior.terms if term and vocabulary.kind(term) == 0][:MOST_LINES]
-    shared, lost = condense(posterior, [*varying, *lines])
-    unit = np.eye(len(shared.terms))
-    design = Heights(reference_rows(vocabulary, rng)).design(shared.terms)
-    people = np.atleast_2d(np.cov(design.T))
-    level = shared.gram[0] / (shared.gram[0, 0] + 1e-100)
-    centred = shared.gram - np.outer(level, shared.gram[0])
-    families: dict[tuple[int, ...], Floats] = {}
-    for place, term in enumerate(shared.terms[1:], 1):
-        families.setdefault(covariates_of(term), np.zeros(len(unit)))[place] = shared.mean[place]
-
-    def size(vector: Floats) -> float:
-        return float(np.sqrt(max(vector @ people @ vector, 0)))
-
-    def is_clear(vector: Floats) -> bool:
-        """A feature that the sites together barely show cannot be seen to differ among them."""
-        return bool(vector @ centred @ vector > 12 * shared.dispersion)
-
-    clear = sorted((f for f in families if is_clear(families[f])), key=lambda f: -size(families[f]))
-    familiar = {covariate for family in clear for covariate in family}
-    whole = shared.mean - shared.mean[0] * unit[0]
-    # Each entry: covariates, coefficients, odds of varying, variance of γ, size in the surface.
-    entries = [((), unit[0], 1.5, shared.covariance[0, 0], 0.0)]
-    strong = is_clear(whole)
-    entries.append(
-        (
-            tuple(sorted(familiar)),
-            whole,
-            0.4 if strong else 1e-9,
-            strong * (0.15 * size(whole)) ** 2,
-            strong * size(whole),
-        )
-    )
-    picked = [
-        (term, spread**2 / sites) for term, spread in zip(varying[1:], spreads[1:], strict=True)
-    ]
-    plain = [(term, 0.0) for term in lines if term not in varying]
-    for term, variance in [*picked, *plain]:
-        known = len(familiar & set(covariates_of(term)))
-        odds = np.exp(vocabulary.log_weight(term) + known * vocabulary.log_familiarity)
-        vector = unit[shared.terms.index(term)]
-        entries.append(
-            (
-                covariates_of(term),
-                vector,
-                (0.4 if known else 0.15) * min(odds * (3 if variance else 1), 1),
-                variance * size(vector) ** 2,
-                0.0,
-            )
-        )
-    entries[2 + len(picked) : 2 + len(picked)] = [
-        (family, families[family], 0.4 / len(clear), (0.1 * size(families[family])) ** 2, 0.0)
-        for family in clear[: MOST_COMPONENTS * (len(clear) > 1)]
-    ]
-    described, vectors, odds_list, variances, sizes = zip(*entries, strict=True)
-    loadings = np.array(
-        [unit[0], *((v - (level @ v) * unit[0]) / (size(v) or 1) for v in vectors[1:])]
-    ).T
-    offset = np.zeros(len(entries))
-    offset[:2] = level @ shared.mean, size(whole) or 1
-    corrections = np.array(variances)
-    corrections[0] = level @ shared.covariance @ level
-    information = np.trace(centred) / (np.trace(people) + 1e-100)
-    return Surface(
-        shared.terms,
-        shared.mean,
-        shared.covariance,
-        shared.gram,
-        lost / (information or np.inf),
-        loadings,
-        Columns(np.array(odds_list), corrections, np.array(sizes)),
-        offset,
-        list(described),
-    )
-
-
-def assemble(
+def site_effects(
     vocabulary: Vocabulary,
     surface: Surface,
     answers: Mapping[str, SiteAnswer],
     silent_share: float,
-    silent_spread: float,
+    level_spread: float,
     rng: np.random.Generator,
-) -> Models:
+) -> Effects:
     """`silent_share` of the people are at sites that gave no answer of their own.
 
-    If no site answered, `silent_spread` stands in for the SD of the average effect among sites.
+    `level_spread` is the SD of the average effect among all sites. It is used for a new setting
+    where fewer than three sites answered.
     """
-    loadings, width = surface.loadings, len(surface.offset)
+    posterior, loadings, width = surface.posterior, surface.loadings, len(surface.offset)
+    level_variance = np.zeros_like(posterior.covariance)
+    level_variance[0, 0] = level_spread**2 * (len(answers) < 3 and silent_share > 0)
     if not answers:
-        spread = surface.covariance.copy()
-        spread[0, 0] += silent_spread**2
-        shared, new = (
-            _model(surface.terms, surface.mean, c, surface) for c in (surface.covariance, spread)
-        )
-        return Models({}, shared, new, np.zeros(width), {})
-    information, scores = np.zeros((len(answers), width, width)), np.zeros((len(answers), width))
-    own_fits = []
-    for site, answer in enumerate(answers.values()):
-        moments, count = answer.moments, len(answer.moments.cross) - len(answer.own_terms)
-        own = average_models(
-            vocabulary,
-            [*[()] * count, *answer.own_terms],
-            moments,
-            count,
-            OWN_STEPS if answer.own_terms else 4,
-            rng,
-        )
-        known = np.concatenate([surface.offset[:count], own.mean[count:]])
-        information[site, :count, :count] = moments.gram[:count, :count] / own.dispersion
-        scores[site, :count] = (moments.cross - moments.gram @ known)[:count] / own.dispersion
-        overlap = np.zeros((width, len(answer.own_terms)))
-        overlap[:count] = moments.gram[:count, count:] / own.dispersion
-        own_fits.append((own.mean[count:], own.covariance[count:, count:], overlap))
-    # The shared intercept adds to the sites' answers only what the silent sites told it.
-    corrections = surface.columns.correction_variances.copy()
-    corrections[0] /= max(silent_share, 1e-3)
-    odds = surface.columns.odds if len(answers) > 1 or silent_share else np.full(width, 1e-9)
-    fit = fit_deviations(
-        information, scores, Columns(odds, corrections, surface.columns.sizes), rng
-    )
+        shared = Effect(posterior.terms, posterior.mean, posterior.covariance)
+        new_setting = shared._replace(covariance=shared.covariance + level_variance)
+        return Effects({}, shared, new_setting, np.zeros(width), {})
+    fit = _deviations(surface, list(answers.values()), silent_share, rng)
 
-    # An error in the shared surface looks, to a site, like this combination of the columns.
-    narrow = loadings.T @ surface.gram @ loadings
-    echo = np.linalg.solve(
-        narrow + np.diag(1e-4 * np.diag(narrow) + 1e-100), loadings.T @ surface.gram
-    )
+    # To a site, an error in the shared surface looks like this combination of the columns.
+    narrow = loadings.T @ posterior.gram @ loadings
+    ridge = np.diag(1e-4 * np.diag(narrow) + 1e-100)
+    echo = np.linalg.solve(narrow + ridge, loadings.T @ posterior.gram)
 
-    def combined(mean: Floats, covariance: Floats, response: Floats) -> tuple[Floats, Floats]:
-        left = np.eye(len(surface.terms)) - loadings @ response @ echo
-        return (
-            surface.mean + loadings @ mean,
-            left @ surface.covariance @ left.T + loadings @ covariance @ loadings.T,
-        )
+    def deviated(mean: Floats, covariance: Floats, response: Floats) -> Effect:
+        left = np.eye(len(posterior.terms)) - loadings @ response @ echo
+        total = left @ posterior.covariance @ left.T + loadings @ covariance @ loadings.T
+        return Effect(posterior.terms, posterior.mean + loadings @ mean, total)
 
-    sites = {}
-    for site, (name, answer) in enumerate(answers.items()):
-        mean, covariance = combined(fit.means[site], fit.covariances[site], fit.responses[site])
-        own_mean, own_covariance, overlap = own_fits[site]
-        moves = np.vstack([-loadings @ fit.covariances[site] @ overlap, np.eye(len(own_mean))])
-        covariance = np.pad(covariance, (0, len(own_mean))) + moves @ own_covariance @ moves.T
-        sites[name] = _model(
-            [*surface.terms, *answer.own_terms],
-            np.concatenate([mean, own_mean]),
-            covariance,
-            surface,
-        )
-    mean, covariance = combined(fit.common, fit.common_covariance, fit.common_response)
-    between = loadings @ fit.between @ loadings.T
-    return Models(
-        sites,
-        _model(surface.terms, mean, covariance, surface),
-        _model(surface.terms, mean, covariance + between, surface),
-        fit.varies,
-        dict(zip(answers, fit.unusual.tolist(), strict=True)),
-    )
+    shape_covariance = deviated(fit.common, np.zeros((width, width)), np.eye(width)).covariance
+    sites, unusual = {}, {}
+    for place, (name, answer) in enumerate(answers.items()):
+        sites[name] = deviated(fit.means[place], fit.covariances[place], fit.responses[place])
+        unusual[name] = 1 - (1 - fit.unusual[place]) * (1 - _needs_own_term(vocabulary, answer))
+        if unusual[name] > 0.05:
+            apart = _stand_apart(vocabulary, surface, answer, shape_covariance, rng)
+            sites[name] = _mixture(sites[name], apart, unusual[name])
+    shared = deviated(fit.common, fit.common_covariance, fit.common_response)
+    between = loadings @ fit.between @ loadings.T + level_variance
+    new_setting = shared._replace(covariance=shared.covariance + between)
+    return Effects(sites, shared, new_setting, fit.varies, unusual)
 
 
-def _model(
-    terms: Sequence[Term], mean: Floats, covariance: Floats, surface: Surface
+def unseen_coefficients(
+    vocabulary: Vocabulary, surface: Surface, effects: Effects, sites: int
+) -> float:
+    """In units of the variance of the average effect over all sites."""
+    posterior = surface.posterior
+    shapes = float(posterior.inclusion @ [vocabulary.kind(term) for term in posterior.terms])
+    deviations = float(effects.varies @ [vocabulary.kind(c.term) > 0 for c in surface.columns])
+    return UNSEEN_ALWAYS + UNSEEN_PER_SHAPE * shapes + UNSEEN_PER_DEVIATION * deviations * sites
+
+
+def portable(
+    vocabulary: Vocabulary, effect: Effect, allowance: float, log_odds: Combination | None
 ) -> PortableModel:
-    values, vectors = np.linalg.eigh((covariance + covariance.T) / 2)
-    kept = values > 1e-5 * values[-1]
+    """With the covariance cut to the directions that carry all but a thousandth of it."""
+    values, vectors = np.linalg.eigh((effect.covariance + effect.covariance.T) / 2)
+    root = vectors * np.sqrt(np.maximum(values, 0))
+    values, vectors = np.linalg.eigh(root.T @ reference_of(vocabulary).gram(effect.terms) @ root)
+    kept = np.cumsum(np.maximum(values, 0)) >= 1e-3 * values.sum()
     return PortableModel(
-        basis=Basis(terms=tuple(terms)),
-        coefficients=mean,
-        covariance_root=vectors[:, kept] * np.sqrt(values[kept]),
-        approximation_variance=surface.lost_variance,
+        basis=Basis(terms=tuple(effect.terms), log_odds=log_odds),
+        coefficients=effect.mean,
+        covariance_root=root @ vectors[:, kept],
+        approximation_variance=allowance,
+    )
+
+
+def _deviations(
+    surface: Surface, answers: Sequence[SiteAnswer], silent_share: float, rng: np.random.Generator
+) -> Deviations:
+    width = len(surface.offset)
+    information, scores = np.zeros((len(answers), width, width)), np.zeros((len(answers), width))
+    for place, answer in enumerate(answers):
+        moments, count = answer.moments, answer.shared
+        gram, cross = moments.gram[:count, :count], moments.cross[:count]
+        left = moments.total - float(cross @ np.linalg.lstsq(gram, cross, rcond=1e-10)[0])
+        dispersion = max(left / max(moments.freedom - count, 1), 1)
+        information[place, :count, :count] = gram / dispersion
+        scores[place, :count] = (cross - gram @ surface.offset[:count]) / dispersion
+    # The shared intercept adds to these answers only what the silent sites told it.
+    corrections = surface.priors.correction_variances.copy()
+    corrections[0] /= max(silent_share, 1e-3)
+    priors = replace(surface.priors, correction_variances=corrections)
+    if len(answers) == 1 and not silent_share:
+        priors = replace(priors, odds=np.full(width, 1e-9))
+    return fit_deviations(information, scores, priors, rng)
+
+
+def _needs_own_term(vocabulary: Vocabulary, answer: SiteAnswer) -> float:
+    """The probability that the site needs a term which none of the shared columns supplies."""
+    gram, cross, count = answer.moments.gram, answer.moments.cross, answer.shared
+    given = np.linalg.lstsq(gram[:count, :count], gram[:count, count:], rcond=1e-10)[0]
+    lengths = np.diag(gram)[count:]
+    information = lengths - (given * gram[:count, count:]).sum(axis=0)
+    scores = cross[count:] - cross[:count] @ given
+    squares = scores**2 / np.maximum(information, 1e-6 * lengths + 1e-100)
+    log_odds = np.array([vocabulary.log_weight(term) for term in answer.own_terms]) + squares / 2
+    return float(expit(np.logaddexp.reduce(log_odds, initial=-np.inf) + np.log(OWN_ODDS)))
+
+
+def _stand_apart(
+    vocabulary: Vocabulary,
+    surface: Surface,
+    answer: SiteAnswer,
+    shape_covariance: Floats,
+    rng: np.random.Generator,
+) -> Effect:
+    """The site's sparse fit on its own data, to which the shared columns are only candidates."""
+    count, own = answer.shared, len(answer.own_terms)
+    named = [*(column.term for column in surface.columns[:count]), *answer.own_terms]
+    fit = average_models(vocabulary, named, answer.moments, OWN_STEPS, rng)
+    expand = np.pad(surface.loadings[:, :count], (0, own))
+    expand[len(surface.loadings) :, count:] = np.eye(own)
+    # The shared shape is uncertain too, in proportion to how much of it the site takes.
+    taken = np.clip(fit.mean[1] / surface.offset[1], 0, 1) if count > 1 else 0.0
+    covariance = expand @ fit.covariance @ expand.T + np.pad(taken**2 * shape_covariance, (0, own))
+    return Effect([*surface.posterior.terms, *answer.own_terms], expand @ fit.mean, covariance)
+
+
+def _mixture(usual: Effect, apart: Effect, share: float) -> Effect:
+    """The mean and covariance of `apart` with probability `share`, and otherwise of `usual`."""
+    extra = (0, len(apart.terms) - len(usual.terms))
+    gap = apart.mean - np.pad(usual.mean, extra)
+    covariance = (1 - share) * (np.pad(usual.covariance, extra) + share * np.outer(gap, gap))
+    return Effect(
+        apart.terms, apart.mean - (1 - share) * gap, covariance + share * apart.covariance
     )

@@ -12,13 +12,15 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
+from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_ACTIVE = 70
-# Prior counts for lines and for terms of one, two and three shapes. Each term in the model adds
-# one to its kind's count, so the prior is sparse until the data show otherwise.
-PRIOR_COUNTS = np.array([0.4, 0.2, 0.15, 0.05])
+# Prior counts of lines and of other terms. Each term in the model adds one to its count, so the
+# prior is sparse until the data show otherwise.
+PRIOR_LINES, PRIOR_OTHERS = 0.4, 0.35
+ORDER_SHARES = (0.4, 0.4, 0.2)  # of the other terms, those of one, two and three shapes
 # A coefficient's prior variance is one of these multiples of its sampling variance.
 SLABS = np.array([5.0, 40.0, 600.0, 30_000.0])
 SLAB_SHARES = np.array([0.4, 0.35, 0.2, 0.05])
@@ -38,62 +40,69 @@ def average_models(
     vocabulary: Vocabulary,
     terms: Sequence[Term],
     moments: Moments,
-    free: int,
     steps: int,
     rng: np.random.Generator,
     composites: Floats | None = None,
 ) -> Posterior:
-    """The posterior of all coefficients; the first `free` columns are in every model.
+    """The posterior of all coefficients. The first column, the intercept, is in every model.
 
-    `terms` names the columns. Each column of `composites` is one more candidate: a fixed
-    combination of the columns, with the prior weight of a plausible line.
+    `terms` names the columns, with () for one that is no single term. Each column of
+    `composites` is one more such candidate: a fixed combination of the columns.
     """
     width = len(moments.cross)
     extra = np.zeros((width, 0)) if composites is None else composites
-    candidates = np.hstack([np.eye(width)[:, free:], extra])
-    inverse = np.linalg.pinv(moments.gram[:free, :free], rcond=1e-10, hermitian=True)
-    lengths = np.einsum("ij,ij->j", candidates, moments.gram @ candidates)
-    candidates[:free] -= inverse @ moments.gram[:free] @ candidates
-    gram = candidates.T @ moments.gram @ candidates
-    usable = np.diag(gram) > 1e-7 * lengths + 1e-12 * lengths.max(initial=0)
+    if not moments.gram[0, 0] > 0:
+        raise NotEstimable("the outcome does not vary")
+    # Candidates are taken beyond the intercept, and scaled to unit information.
+    candidates = np.hstack([np.eye(width)[:, 1:], extra])
+    overlaps = np.hstack([moments.gram[:, 1:], moments.gram @ extra])
+    gram = np.vstack([overlaps[1:], extra.T @ overlaps])
+    lengths = np.diag(gram).copy()
+    candidates[0] -= overlaps[0] / moments.gram[0, 0]
+    gram -= np.outer(overlaps[0], overlaps[0]) / moments.gram[0, 0]
+    usable = np.diag(gram) > 1e-7 * lengths
     scales = usable / np.sqrt(np.where(usable, np.diag(gram), 1))
     candidates *= scales
-    base = inverse @ moments.cross[:free]
+    level = moments.cross[0] / moments.gram[0, 0]
 
     chain = _Chain(
         gram * scales * scales[:, None],
         moments.cross @ candidates,
-        moments.total - float(base @ moments.cross[:free]),
-        moments.freedom - free,
-        _Prior(vocabulary, terms[free:], extra.shape[1], usable),
+        moments.total - level * moments.cross[0],
+        moments.freedom - 1,
+        _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable),
     )
     mean, second, inclusion, dispersion = chain.sample(steps, rng)
-    covariance = candidates @ (second - np.outer(mean, mean)) @ candidates.T
-    covariance[:free, :free] += inverse
+    seen = np.flatnonzero(inclusion)
+    spread = second[np.ix_(seen, seen)] - np.outer(mean[seen], mean[seen])
+    covariance = candidates[:, seen] @ spread @ candidates[:, seen].T
+    covariance[0, 0] += 1 / moments.gram[0, 0]
     coefficients = candidates @ mean
-    coefficients[:free] += base
-    included = np.concatenate([np.ones(free), inclusion[: width - free]])
-    return Posterior(list(terms), coefficients, covariance, included, moments.gram, dispersion)
+    coefficients[0] += level
+    # A term counts as included in so far as a composite that uses it is.
+    included = np.append(1, inclusion[: width - 1]) + (extra != 0) @ inclusion[width - 1 :]
+    return Posterior(
+        list(terms), coefficients, covariance, np.minimum(included, 1), moments.gram, dispersion
+    )
 
 
 class _Prior:
-    def __init__(
-        self, vocabulary: Vocabulary, terms: Sequence[Term], extra: int, usable: np.ndarray
-    ) -> None:
-        self.kinds = np.array(
-            [vocabulary.kind(term) for term in terms] + [0] * extra, dtype=np.intp
-        )
-        weights = [vocabulary.log_weight(term) for term in terms] + [0.0] * extra
-        self.log_weights = np.where(usable, weights, -np.inf)
+    def __init__(self, vocabulary: Vocabulary, terms: Sequence[Term], usable: Flags) -> None:
+        self.kinds = np.array([vocabulary.kind(term) for term in terms], dtype=np.intp)
+        self.log_weights = np.where(usable, [vocabulary.log_weight(t) for t in terms], -np.inf)
         self.uses = np.zeros((len(usable), len(vocabulary.axes)))
+        # A line says less than other terms about whether its covariate will matter again.
         for row, term in enumerate(terms):
-            self.uses[row, covariates_of(term)] = 1
+            self.uses[row, covariates_of(term)] = 1 if self.kinds[row] else 0.5
         self.log_familiarity = vocabulary.log_familiarity
 
-    def log_odds(self, active: np.ndarray) -> Floats:
+    def log_odds(self, active: Integers) -> Floats:
         """For adding each candidate to the `active` ones."""
-        counts = PRIOR_COUNTS + np.bincount(self.kinds[active], minlength=len(PRIOR_COUNTS))
-        familiar = self.uses @ self.uses[active].any(axis=0)
+        others = np.count_nonzero(self.kinds[active])
+        counts = np.array(
+            [PRIOR_LINES + len(active) - others, *np.multiply(ORDER_SHARES, PRIOR_OTHERS + others)]
+        )
+        familiar = self.uses @ self.uses[active].max(axis=0, initial=0)
         odds = self.log_weights + np.log(counts)[self.kinds] + self.log_familiarity * familiar
         odds[active] = -np.inf
         return odds
@@ -146,9 +155,8 @@ class _Chain:
             inverse = self._inverse(active, slabs)[1]
             coefficients = inverse @ self.cross[active]
             # Deviations that no site absorbed act as noise, so the noise may exceed the sites' own.
-            dispersion = max(
-                (self.total - coefficients @ self.cross[active]) / max(self.freedom, 1), 1
-            )
+            left = self.total - float(coefficients @ self.cross[active])
+            dispersion = max(left / max(self.freedom, 1), 1)
             if step >= burn_in:
                 kept += 1
                 dispersions += dispersion
@@ -159,6 +167,6 @@ class _Chain:
                 inclusion[active] += 1
         return mean / kept, second / kept, inclusion / kept, dispersions / kept
 
-    def _inverse(self, active: np.ndarray, slabs: Floats) -> tuple[Floats, Floats]:
+    def _inverse(self, active: Integers, slabs: Floats) -> tuple[Floats, Floats]:
         rows = self.gram[active]
-        return rows, np.linalg.inv(rows[:, active] + np.diag(1 / slabs))
+        return rows, np.asarray(np.linalg.inv(rows[:, active] + np.diag(1 / slabs)))

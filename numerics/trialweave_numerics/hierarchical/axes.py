@@ -48,7 +48,8 @@ def pool_axis(marginals: Sequence[Marginal], sizes: Sequence[int], levels: int) 
     if all(each.whole for each, _ in described):
         rounded = np.concatenate([np.floor(quantiles[:1]), np.ceil(quantiles[1:] - 1e-9)])
     else:
-        gaps = np.maximum(np.gradient(quantiles), 1e-12 * np.ptp(quantiles))
+        gaps = np.maximum(1.7 * np.gradient(quantiles), 1e-12 * np.ptp(quantiles))
+        gaps[[0, -1]] /= 4
         rounded = np.sort([_round(*pair) for pair in zip(quantiles, gaps, strict=True)])
     if rounded[0] == rounded[-1]:
         return Axis(blanks=blanks)
@@ -64,7 +65,7 @@ def _distribution(marginal: Marginal) -> tuple[Floats, Floats]:
 
 
 def _round(value: float, gap: float) -> float:
-    """To the largest 1-2-5 step within the gap to the neighbouring quantiles."""
+    """To the largest 1-2-5 step within `gap`."""
     exponent = math.floor(math.log10(gap))
     digit = max(digit for digit in (1, 2, 5) if digit == 1 or digit * 10.0**exponent <= gap)
     return float(f"{round(value / (digit * 10.0**exponent)) * digit}e{exponent}")
@@ -82,23 +83,14 @@ def typical_values(axis: Axis, count: int = 400) -> Floats:
     return values.round() if (np.array(axis.quantiles) % 1 == 0).all() else values
 
 
-def clamp(values: Floats, axis: Axis, smallest_cell: int) -> Floats:
-    """Replace each tail, of at least the smallest cell, by one public value.
+def recentre_tails(values: Floats, clamped: Floats, axis: Axis) -> Floats:
+    """Give clamped people the axis's own mean beyond the clamp, which is public too.
 
-    That value is the axis's own mean beyond the site's last round point, not the point itself,
-    which would steepen every slope. An extreme that a whole cell shares needs no hiding.
+    Leaving them at the clamp itself would steepen every slope.
     """
-    known = np.sort(values[~np.isnan(values)])
-    if axis.levels or smallest_cell <= 1 or not len(known):
-        return values
-    typical, points = typical_values(axis), public_grid(known, smallest_cell)
-    if not len(points):
-        return np.where(np.isnan(values), np.nan, np.median(typical))
-    clamped = values.copy()
-    if known[0] < known[smallest_cell - 1]:
-        tail = typical[typical < points[0]]
-        clamped[values < points[0]] = tail.mean() if len(tail) else points[0]
-    if known[-1] > known[-smallest_cell]:
-        tail = typical[typical > points[-1]]
-        clamped[values > points[-1]] = tail.mean() if len(tail) else points[-1]
-    return clamped
+    typical, recentred = typical_values(axis), clamped.copy()
+    for beyond in (np.less, np.greater):
+        moved = beyond(values, clamped)
+        if moved.any() and (tail := typical[beyond(typical, clamped[moved][0])]).size:
+            recentred[moved] = tail.mean()
+    return recentred

@@ -9,6 +9,7 @@ the rest. The Gibbs sampler integrates the coefficients out.
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trialweave_protocol.wire import Floats
 
@@ -22,7 +23,7 @@ OUTLIER_CHANCE, REPEAT_CHANCE = 0.01, 0.15
 
 
 @dataclass(frozen=True)
-class Columns:
+class Priors:
     """The prior for each column, which has unit variance among people (or is the intercept)."""
 
     odds: Floats  # that the coefficient varies at all
@@ -44,10 +45,10 @@ class Deviations:
 
 
 def fit_deviations(
-    information: Floats, scores: Floats, columns: Columns, rng: np.random.Generator
+    information: Floats, scores: Floats, priors: Priors, rng: np.random.Generator
 ) -> Deviations:
     """From each site's information matrix and its scores about the shared surface."""
-    sampler = _Sampler(information, scores, columns, rng)
+    sampler = _Sampler(information, scores, priors, rng)
     draws = []
     for sweep in range(SWEEPS):
         sampler.sweep()
@@ -70,15 +71,16 @@ def fit_deviations(
 
 class _Sampler:
     def __init__(
-        self, information: Floats, scores: Floats, columns: Columns, rng: np.random.Generator
+        self, information: Floats, scores: Floats, priors: Priors, rng: np.random.Generator
     ) -> None:
-        self.information, self.scores, self.columns, self.rng = information, scores, columns, rng
+        self.information, self.scores, self.priors, self.rng = information, scores, priors, rng
         sites, width = scores.shape
+        self.identity = np.eye(width)
         own = np.einsum("kjj->kj", information)
         known = own > 1e-9 * own.max()
         typical = np.maximum(own.sum(axis=0) / np.maximum(known.sum(axis=0), 1), 1e-9 * own.max())
         raw = scores / np.where(known, own, np.inf)
-        self.common = np.median(raw, axis=0) * (columns.correction_variances > 0)
+        self.common = np.median(raw, axis=0) * (priors.correction_variances > 0)
         variance = (own * (raw - self.common) ** 2).sum(axis=0) / typical / sites
         spreads = np.sqrt(np.maximum(variance, 1 / typical))[:, None, None] * SPREADS[:, None]
         none = np.zeros((width, 1))
@@ -87,7 +89,7 @@ class _Sampler:
             [none, (spreads**2 * (1 - CORRELATIONS**2)).reshape(width, -1)]
         )
         self.log_shares = np.log(np.tile(CORRELATION_SHARES, len(SPREADS)) / len(SPREADS))
-        self.outlier_variances = sites * variance + 9 / typical + columns.sizes**2
+        self.outlier_variances = sites * variance + 9 / typical + priors.sizes**2
         self.factor = (raw[:, 0] - raw[:, 0].mean()) / (raw[:, 0].std() + 1e-100)
         self.loadings, self.variances = np.zeros(width), np.zeros(width)
         self.outlying = np.zeros((sites, width), dtype=bool)
@@ -101,7 +103,7 @@ class _Sampler:
 
     def _integrated(self, covariance: Floats, means: Floats) -> tuple[Floats, Floats, Floats]:
         """The information and scores for the prior means, and what stays of an error in them."""
-        kept = np.linalg.inv(np.eye(len(self.common)) + self.information @ covariance)
+        kept = np.asarray(np.linalg.inv(self.identity + self.information @ covariance))
         residual = self.scores - np.einsum("kij,kj->ki", self.information, means)
         return kept @ self.information, np.einsum("kij,kj->ki", kept, residual), kept
 
@@ -110,11 +112,9 @@ class _Sampler:
         means = (
             present * self.common
             + loadings * self.factor[:, None]
-            - self.lacking * self.columns.sizes
+            - self.lacking * self.priors.sizes
         )
-        information, scores, _ = self._integrated(
-            variances[:, :, None] * np.eye(len(self.common)), means
-        )
+        information, scores, _ = self._integrated(variances[:, :, None] * self.identity, means)
         for column in range(len(self.common)):
             self._draw_column(column, information, scores, means[:, column], variances[:, column])
         loadings = self._prior()[1]
@@ -127,7 +127,7 @@ class _Sampler:
     def _draw_column(
         self, column: int, information: Floats, scores: Floats, means: Floats, variances: Floats
     ) -> None:
-        """Draw one column's spread and outliers, then update `information` and `scores` in place."""
+        """Draw a column's spread and outliers; update `information` and `scores` in place."""
         along = information[:, column].copy()
         released = 1 / np.maximum(1 - variances * along[:, column], 1e-12)
         precision = np.maximum(along[:, column] * released, 0)
@@ -141,8 +141,8 @@ class _Sampler:
 
         unusual = self.outlying | self.lacking
         repeat = unusual.sum(axis=1) > unusual[:, column]
-        chance = np.where(repeat, REPEAT_CHANCE, OUTLIER_CHANCE * min(self.columns.odds[column], 1))
-        common, size = self.common[column], self.columns.sizes[column]
+        chance = np.where(repeat, REPEAT_CHANCE, OUTLIER_CHANCE * min(self.priors.odds[column], 1))
+        common, size = self.common[column], self.priors.sizes[column]
         centres = common + self.loading_grid[column][:, None] * self.factor
         spread = self.variance_grid[column][:, None]
         usual = likelihood(centres, spread)
@@ -151,7 +151,7 @@ class _Sampler:
         either = np.logaddexp(np.logaddexp(usual, outlying), lacking)
         others = np.count_nonzero(self.variances[1:]) - bool(column and self.variances[column])
         weights = either.sum(axis=1)
-        weights[1:] += self.log_shares + np.log(self.columns.odds[column] * (1 + others))
+        weights[1:] += self.log_shares + np.log(self.priors.odds[column] * (1 + others))
         pick = int(np.argmax(weights + self.rng.gumbel(size=len(weights))))
         states = np.array([usual[pick], outlying[pick], lacking])
         state = np.argmax(states + self.rng.gumbel(size=states.shape), axis=0)
@@ -174,32 +174,32 @@ class _Sampler:
 
     def _draw_common(self) -> None:
         present, loadings, variances = self._prior()
-        self._covariance = loadings[:, :, None] * loadings[:, None, :] + variances[
-            :, :, None
-        ] * np.eye(len(self.common))
-        self._state = self._integrated(self._covariance, -(self.lacking * self.columns.sizes))
+        self._covariance = (
+            loadings[:, :, None] * loadings[:, None, :] + variances[:, :, None] * self.identity
+        )
+        self._state = self._integrated(self._covariance, -(self.lacking * self.priors.sizes))
         information, scores, _ = self._state
-        root = np.sqrt(self.columns.correction_variances)
+        root = np.sqrt(self.priors.correction_variances)
         pooled = (present[:, :, None] * information * present[:, None, :]).sum(axis=0)
-        values, vectors = np.linalg.eigh(root[:, None] * pooled * root)
-        self._root = root[:, None] * vectors / np.sqrt(1 + np.maximum(values, 0))
+        lower = np.linalg.cholesky(
+            np.eye(len(root)) + root[:, None] * (pooled + pooled.T) / 2 * root
+        )
+        self._root = root[:, None] * np.linalg.inv(lower).T
         self._centre = self._root @ (self._root.T @ (present * scores).sum(axis=0))
         self.common = self._centre + self._root @ self.rng.standard_normal(len(root))
 
-    def conditional(self) -> tuple[Floats, ...]:
-        """The fields of `Deviations` given the spreads and outliers, with γ and η integrated out."""
+    def conditional(self) -> tuple[ArrayLike, ...]:
+        """The fields of `Deviations` given the spreads and outliers, but not γ or η."""
         information, scores, kept = self._state
         present = self._prior()[0]
         follows = kept.transpose(0, 2, 1) * present[:, None, :]
         common_covariance = self._root @ self._root.T
-        means = (
-            np.einsum("kij,kj->ki", self._covariance, scores) - self.lacking * self.columns.sizes
-        )
+        means = np.einsum("kij,kj->ki", self._covariance, scores) - self.lacking * self.priors.sizes
         common_response = common_covariance @ (present[:, :, None] * information).sum(axis=0)
         unusual = self.outlying | self.lacking
         surprises = (
             self.outlying * self.outlier_variances / len(scores)
-            + self.lacking * self.columns.sizes**2
+            + self.lacking * self.priors.sizes**2
         )
         return (
             means + follows @ self._centre,

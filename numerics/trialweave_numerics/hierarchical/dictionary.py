@@ -2,180 +2,232 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import combinations
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, combinations, zip_longest
 
 import numpy as np
 
 from trialweave_numerics.hierarchical.averaging import Posterior
-from trialweave_numerics.hierarchical.axes import typical_values
-from trialweave_numerics.hierarchical.moments import interleave
+from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import (
     dispersion,
-    screened_products,
+    screened_terms,
     variation_evidence,
 )
-from trialweave_numerics.hierarchical.search import Search
 from trialweave_numerics.hierarchical.shapes import (
     HIGHEST_ORDER,
-    Heights,
     Vocabulary,
     covariates_of,
     product,
 )
-from trialweave_protocol.bases import Curve, Factor, Term
+from trialweave_numerics.hierarchical.working import Working
+from trialweave_protocol.bases import Curve, Factor, Ramp, Term, risk_scale
 from trialweave_protocol.wire import Floats
 
-SHAPES_PER_COVARIATE = 7
-LEADING_COVARIATES = 4
-REFERENCE_ROWS = 1500
+SHAPES_PER_COVARIATE = 8
+MOST_CANDIDATES = 700
+LEAST_EXPLAINED = 0.8
 MOST_VARYING = 8
 
+Varying = dict[Term, float]  # the SD among sites of each term's coefficient, the intercept first
 
-def first_dictionary(
-    vocabulary: Vocabulary, evidence: Floats, proposals: Sequence[Sequence[Term]], most: int
+
+@dataclass(frozen=True)
+class Dictionary:
+    """Sites report on the `asked` terms. The `candidates` add those that follow from them."""
+
+    asked: list[Term]
+    candidates: list[Term]
+    weights: Floats  # asked × candidates
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary, wanted: Sequence[Term], most: int) -> "Dictionary":
+        reference = reference_of(vocabulary)
+        asked = reference.spanning(wanted, most)
+        chosen = set(asked)
+        known = np.array([term in chosen for term in wanted])
+        weights, explained = reference.stand_ins(wanted, known)
+        kept = np.concatenate(
+            [np.flatnonzero(known), np.flatnonzero(~known & (explained > LEAST_EXPLAINED))]
+        )
+        return cls(asked, [wanted[j] for j in kept], weights[:, kept])
+
+
+def interleave(lists: Sequence[Sequence[Term]], first: Sequence[Term] = ()) -> list[Term]:
+    """`first`, then the lists' terms by turns, without repeats."""
+    turns = (term for turn in zip_longest(*lists) for term in turn if term is not None)
+    return list(dict.fromkeys(chain(first, turns)))[:MOST_CANDIDATES]
+
+
+class Screened:
+    """The screened terms in order of merit, and each covariate's best shapes among them."""
+
+    def __init__(self, vocabulary: Vocabulary, evidence: Floats) -> None:
+        terms, log_weights = _screened(vocabulary)
+        self.ranked = [
+            terms[j] for j in np.argsort(-(evidence / 2 + log_weights).round(3), kind="stable")
+        ]
+        self.singles: list[Term] = []
+        self.corners: dict[int, Factor] = {}  # shapes that are zero somewhere
+        self.cuts: dict[int, Factor] = {}  # shapes that are only zero or one
+        seen = Counter[int]()
+        for (shape,) in (term for term in self.ranked if len(term) == 1):
+            seen[shape.covariate] += 1
+            self.singles += [(shape,)] * (seen[shape.covariate] <= SHAPES_PER_COVARIATE)
+            if not isinstance(shape, Curve):
+                self.corners.setdefault(shape.covariate, shape)
+                if not isinstance(shape, Ramp) or shape.low == shape.high:
+                    self.cuts.setdefault(shape.covariate, shape)
+        self.leading = [covariate for covariate in seen if covariate in self.cuts]
+
+
+def evidence_of_proposals(vocabulary: Vocabulary, proposals: Sequence[Sequence[Term]]) -> Floats:
+    """A stand-in for the screen, where sites are too few to mask it: earlier terms count more."""
+    points = Counter[Term]()
+    for terms in proposals:
+        points.update({term: len(terms) - place + 20 for place, term in enumerate(terms)})
+    return np.array([float(points[term]) for term in _screened(vocabulary)[0]])
+
+
+@lru_cache(maxsize=2)
+def _screened(vocabulary: Vocabulary) -> tuple[list[Term], Floats]:
+    terms = screened_terms(vocabulary)
+    return terms, np.array([vocabulary.log_weight(term) for term in terms])
+
+
+def first_terms(
+    vocabulary: Vocabulary, screened: Screened, proposals: Sequence[Sequence[Term]]
 ) -> list[Term]:
     """Lines, the sites' proposals, and the terms and products that the screen favours."""
-    screened = [*vocabulary.singles, *screened_products(vocabulary)]
-    merit = evidence / 2 + np.array([vocabulary.log_weight(term) for term in screened])
-    ranked = [screened[j] for j in np.argsort(-merit, kind="stable")]
+    ranked, corners, cuts, leading = (
+        screened.ranked,
+        screened.corners,
+        screened.cuts,
+        screened.leading,
+    )
     lines = [term for term in ranked if vocabulary.kind(term) == 0]
-    singles, seen = [], Counter[int]()
-    corners: dict[int, Factor] = {}  # each covariate's best shape that is zero somewhere
-    for term in (term for term in ranked if len(term) == 1):
-        covariate = term[0].covariate
-        seen[covariate] += 1
-        singles += [term] * (seen[covariate] <= SHAPES_PER_COVARIATE)
-        if not isinstance(term[0], Curve):
-            corners.setdefault(covariate, term[0])
 
-    def cornered(covariates: Sequence[int]) -> list[Term]:
-        return vocabulary.orientations(
-            tuple(corners[j] for j in sorted(covariates) if j in corners)
-        )
+    def boxes(covariates: Sequence[int], sides: dict[int, Factor]) -> list[Term]:
+        return vocabulary.orientations(tuple(sides[j] for j in sorted(covariates) if j in sides))
 
+    favoured = [term for term in ranked if len(term) > 1][:20]
     products: list[Term] = []
-    favoured = [term for term in ranked if len(term) > 1]
-    for term in favoured[:12]:
-        products += [term, *cornered(covariates_of(term))]
+    for term in favoured[:10]:
+        products += [term, *boxes(covariates_of(term), cuts), *boxes(covariates_of(term), corners)]
         for place, factor in enumerate(term if len(term) == 2 else ()):
-            ways = cornered([factor.covariate])[0]
-            products += vocabulary.orientations(product(ways, term[1 - place]))
-    leading = list(corners)[:LEADING_COVARIATES]
-    groups = [*combinations(leading, 2), *combinations(leading[:3], 3)]
-    among_leading = [term for group in groups for term in cornered(group)]
-    proposed = interleave(proposals, most)
-    lists = [proposed[::2], proposed[1::2], lines[::2], lines[1::2], singles, products]
-    return interleave([*lists, favoured[:20], among_leading], most, first=[()])
+            side = boxes([factor.covariate], corners)[0]
+            products += vocabulary.orientations(product(side, term[1 - place]))
+    among: list[Term] = []
+    for count, newest in enumerate(leading[:7]):
+        groups: list[tuple[int, ...]] = [(j, newest) for j in leading[:count]]
+        groups += [(*pair, newest) for pair in combinations(leading[:count], 2)] * (count < 5)
+        for group in groups:
+            among += [*boxes(group, cuts), *boxes(group, corners) * (count < 3)]
+    proposed = interleave(proposals)
+    lists = [proposed[::2], proposed[1::2], lines[::2], lines[1::2], screened.singles, favoured]
+    lists += [*_dealt(products, 2), *_dealt(among, 3), [(cuts[j],) for j in leading[:10]]]
+    return interleave(lists, first=[()])
 
 
-def refined_dictionary(
-    vocabulary: Vocabulary,
-    posterior: Posterior,
-    varying: Sequence[Term],
-    needed: Sequence[Term],
-    most: int,
-    rng: np.random.Generator,
+def refined_terms(
+    vocabulary: Vocabulary, screened: Screened, posterior: Posterior, needed: Sequence[Term]
 ) -> list[Term]:
     """The terms that the first fit used, their variants, and their products with each other."""
     order = np.argsort(-posterior.inclusion, kind="stable")[1:]
     ranked = [posterior.terms[j] for j in order]
-    used = [posterior.terms[j] for j in order if posterior.inclusion[j] > 0.1][: most // 4]
-    leading = list(dict.fromkeys([*_compact(vocabulary, posterior, rng), *used[:6], *varying[1:4]]))
-    variants = [vocabulary.variants(t, place) for t in leading for place in range(len(t))]
-    factors = list(dict.fromkeys(factor for term in leading for factor in term))
-    grown = [
-        [
-            product(term, way)
-            for factor in factors
-            if factor.covariate not in covariates_of(term)
-            for way in (factor, vocabulary.shapes[factor.covariate].complement(factor))
-        ]
-        for term in leading
-        if len(term) < HIGHEST_ORDER
-    ]
-    lines = [term for term in ranked if vocabulary.kind(term) == 0][: most // 4]
-    first = [(), *leading, *used, *varying, *lines, *needed]
-    moved = interleave(variants, most)
-    lists = [moved[::3], moved[1::3], moved[2::3], interleave(grown, most), ranked]
-    return interleave(lists, most, first=first)
-
-
-def reference_rows(vocabulary: Vocabulary, rng: np.random.Generator) -> Floats:
-    """Made-up people, with independent covariates that follow the public axes."""
-    rows = np.empty((REFERENCE_ROWS, len(vocabulary.axes)), order="F")
-    for column, axis in zip(rows.T, vocabulary.axes, strict=True):
-        column[:] = rng.permutation(typical_values(axis, REFERENCE_ROWS))
-        column[rng.random(REFERENCE_ROWS) < 0.15 * axis.blanks] = np.nan
-    return rows
-
-
-def _compact(vocabulary: Vocabulary, posterior: Posterior, rng: np.random.Generator) -> list[Term]:
-    """A few terms that say what the fit says with many, such as one box for its several edges."""
-    rows = reference_rows(vocabulary, rng)
-    design = Heights(rows).design(posterior.terms)
-    information = np.diag(posterior.gram)[1:].sum() / (design.var(axis=0).sum() + 1e-100)
-    # Pretend to a quarter of the real noise, as the fit is shrunken already.
-    noise = 0.25 * posterior.dispersion * len(rows) / max(information, 1e-100)
-    return _imitate(vocabulary, rows, design @ posterior.mean, noise)
-
-
-def _imitate(vocabulary: Vocabulary, rows: Floats, values: Floats, noise: float) -> list[Term]:
-    ones = np.ones(len(rows))
-    found = Search(vocabulary, rows, ones, most_terms=14).run(
-        values, ones[:, None], (False,), noise=noise
+    used = [posterior.terms[j] for j in order if posterior.inclusion[j] > 0.15][:40]
+    leading = list(dict.fromkeys([*_compact(vocabulary, posterior), *used[:6], *needed[:3]]))
+    variants = [vocabulary.variants(term, place) for term in leading for place in range(len(term))]
+    # Grow as a tree would: split each leading term by the best shape of each promising covariate.
+    splits = {
+        factor.covariate: factor for term in reversed(leading) for factor in term if len(term) > 1
+    }
+    promising = dict.fromkeys(
+        [*(j for term in used for j in covariates_of(term)), *screened.leading[:6]]
     )
-    return [choice.term for choice in found]
+    parents = {
+        covariates_of(term): term for term in reversed(leading) if 0 < len(term) < HIGHEST_ORDER
+    }
+    grown: list[list[Term]] = []
+    for parent in dict.fromkeys(parents.get(covariates_of(term), ()) for term in leading):
+        grown.append([])
+        for covariate in [j for j in promising if parent and j not in covariates_of(parent)][:6]:
+            for sides in (screened.cuts, splits):
+                if covariate in sides:
+                    cornered = tuple(
+                        screened.cuts.get(f.covariate, f)
+                        if isinstance(f, Curve) and sides is screened.cuts
+                        else f
+                        for f in parent
+                    )
+                    grown[-1] += vocabulary.orientations(product(cornered, sides[covariate]))
+    lines = [term for term in ranked if vocabulary.kind(term) == 0][:60]
+    lists = [
+        *_dealt(interleave(variants), 3),
+        *_dealt(interleave(grown[:6]), 4),
+        ranked[:60],
+        lines,
+    ]
+    return interleave(lists, first=[(), *leading, *used, *needed, *lines[:12]])
 
 
-def risk_pattern(
-    vocabulary: Vocabulary, prognosis: Posterior, event_rate: float | None, rng: np.random.Generator
-) -> dict[Term, float]:
-    """The effect's shape if it were constant on a relative scale, as terms and coefficients.
+def _dealt(terms: list[Term], hands: int) -> list[list[Term]]:
+    """Interleaved with other lists, these give `terms` so many places in each turn."""
+    return [terms[start::hands] for start in range(hands)]
 
-    That is the prognosis itself, or for a binary outcome p(1 − p), as under one odds ratio.
+
+def _compact(vocabulary: Vocabulary, posterior: Posterior) -> list[Term]:
+    """A few terms that say what the fit says with many, such as one box for its several edges."""
+    reference = reference_of(vocabulary)
+    used = np.flatnonzero(posterior.inclusion)[1:]
+    design = reference.design([posterior.terms[j] for j in used])
+    information = np.diag(posterior.gram)[used].sum() / (design.var(axis=0).sum() + 1e-100)
+    # Pretend to a quarter of the real noise, as the fit is shrunken already.
+    noise = 0.25 * posterior.dispersion / max(information, 1e-100)
+    return reference.imitate(design @ posterior.mean[used], noise)
+
+
+def rival_pattern(vocabulary: Vocabulary, prognosis: Posterior, binary: bool) -> dict[Term, float]:
+    """The effect's shape if it were constant on the other scale, as terms and coefficients.
+
+    For a number, that is an effect in proportion to the prognosis. A binary outcome's effect is
+    fitted relative to the risk scale, so there it is a constant risk difference.
     """
-    if event_rate is None:
+    if not binary:
         likeliest = np.argsort(-prognosis.inclusion, kind="stable")[1:21]
         return {
             prognosis.terms[j]: prognosis.mean[j] for j in likeliest if prognosis.inclusion[j] > 0.3
         }
-    rows = reference_rows(vocabulary, rng)
-    heights = Heights(rows)
-    rate = float(np.clip(event_rate, 0.005, 0.995))
-    linear = heights.design(prognosis.terms) @ prognosis.mean
-    # Near its mean the risk is linear in the log odds; the clip tames a convex fit's far end.
-    risk = rate + linear - linear.mean()
-    margin = 0.3 * min(rate, 1 - rate)
-    risk = margin * (np.logaddexp(0, risk / margin) - np.logaddexp(0, (risk - 1) / margin))
-    values = risk * (1 - risk)
-    terms = _imitate(vocabulary, rows, values, 0.2 * float(values.var()))
-    coefficients = np.linalg.lstsq(heights.design([(), *terms]), values)[0]
+    reference = reference_of(vocabulary)
+    scale = risk_scale(reference.design(prognosis.terms) @ prognosis.mean)
+    values = 1 / (scale + 0.2 * scale.mean())
+    terms = reference.imitate(values, 2e-4 * float(values.var()))
+    coefficients = np.linalg.lstsq(reference.design([(), *terms]), values)[0]
     return dict(zip(terms, coefficients[1:].tolist(), strict=True))
 
 
-def varying_terms(
-    vocabulary: Vocabulary, posterior: Posterior, scatters: Floats
-) -> tuple[list[Term], Floats]:
-    """The intercept and the terms whose coefficients differ most among sites, with their SDs."""
+def varying_terms(vocabulary: Vocabulary, posterior: Posterior, scatters: Floats) -> Varying:
+    """The intercept and the terms whose coefficients differ most among sites."""
     statistic, freedom = dispersion(scatters)
     _, information, _, squared, _ = scatters
     information = np.maximum(information, 1e-100)
     weight = np.maximum(
         information - squared / information, 1e-6 * information
     )  # DerSimonian–Laird
-    excess = statistic - freedom
-    terms, variances = [()], [max(excess[0], 0.5 * freedom[0], 1) / weight[0]]
-    log_weights = np.array([vocabulary.log_weight(term) for term in posterior.terms])
-    gram = posterior.gram - np.outer(posterior.gram[0], posterior.gram[0]) / (
-        posterior.gram[0, 0] + 1e-100
-    )
+    excess, asked = statistic - freedom, len(statistic)
+    terms: list[Term] = [()]
+    variances = [max(excess[0], 0.5 * freedom[0], 1) / weight[0]]
+    log_weights = np.array([vocabulary.log_weight(term) for term in posterior.terms[:asked]])
+    gram = posterior.gram[:asked, :asked]
+    gram = gram - np.outer(gram[0], gram[0]) / (gram[0, 0] + 1e-100)
     original = np.diag(gram).copy()
     while len(terms) <= MOST_VARYING:
         left = np.diag(gram) / np.maximum(original, 1e-100)
         strength = variation_evidence(freedom + excess / np.maximum(left, 0.3), freedom)
         merit = np.where(left > 0.3, strength + log_weights, -np.inf)
         merit[0] = -np.inf
-        best = int(merit.argmax())
+        best = int(merit.round(3).argmax())
         if merit[best] < 1:
             break
         terms.append(posterior.terms[best])
@@ -184,4 +236,12 @@ def varying_terms(
         overlap = gram[best] ** 2 / gram[best, best] / np.maximum(original, 1e-100)
         excess = excess - overlap * excess[best] / left[best]
         gram = gram - np.outer(gram[best], gram[best]) / gram[best, best]
-    return terms, np.sqrt(variances)
+    return dict(zip(terms, np.sqrt(variances).tolist(), strict=True))
+
+
+def own_terms(working: Working, modifies: bool, evidence: Floats, most: int) -> list[Term]:
+    """What a site would consider if it stood alone: its finds, their variants, and runners-up."""
+    vocabulary, found = working.people.vocabulary, working.terms(modifies)
+    variants = [vocabulary.variants(term, place) for term in found for place in range(len(term))]
+    favoured = Screened(vocabulary, evidence).ranked[:most]
+    return interleave([interleave(variants), favoured], first=found)[:most]

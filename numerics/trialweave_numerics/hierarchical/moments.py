@@ -5,21 +5,24 @@ Each function returns rows scaled to unit noise. Only sums over those rows ever 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import (
     Withhold,
-    evidence,
+    level_scatter,
     scatter,
     screen,
     screened_products,
 )
 from trialweave_numerics.hierarchical.search import orthonormal
+from trialweave_numerics.hierarchical.shapes import Vocabulary
 from trialweave_numerics.hierarchical.working import Working
-from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats
+from trialweave_numerics.regression import expit
+from trialweave_protocol.bases import Term, risk_scale
+from trialweave_protocol.wire import Flags, Floats
 
 BORROWED_FREEDOM = 10  # how many rows' worth of the pooled noise steadies a site's own
 
@@ -40,11 +43,68 @@ class Moments:
     total: float
     freedom: float
 
+    @classmethod
+    def of(cls, regression: Regression) -> Self:
+        design, outcome = regression.design, regression.outcome
+        return cls(
+            design.T @ design, outcome @ design, float(outcome @ outcome), regression.freedom
+        )
+
+    @classmethod
+    def unpack(cls, values: Floats, width: int) -> Self:
+        count = width * (width + 1) // 2
+        gram = np.zeros((width, width))
+        gram[np.triu_indices(width)] = values[:count]
+        return cls(
+            gram + np.triu(gram, 1).T, values[count : count + width], *values[count + width :]
+        )
+
+    def pack(self) -> Floats:
+        """As one vector, whose sum over sites is the pooled regression's."""
+        upper = self.gram[np.triu_indices(len(self.cross))]
+        return np.concatenate([upper, self.cross, [self.total, self.freedom]])
+
+    def combined(self, weights: Floats) -> "Moments":
+        """For new columns, each a combination of these."""
+        return Moments(
+            weights.T @ self.gram @ weights, self.cross @ weights, self.total, self.freedom
+        )
+
+
+class Averages(NamedTuple):
+    """Sums that add over sites. The effects are differences in means, whatever the model says."""
+
+    people: float = 0.0
+    effect: float = 0.0  # times the number of people, with a variance to match
+    variance: float = 0.0
+    clipped_effect: float = 0.0  # the same, for the part of the outcome that was clipped off
+    clipped_variance: float = 0.0
+    squares: float = 0.0  # of the residuals
+    freedom: float = 0.0
+    contrast_squares: float = 0.0
+
+    @property
+    def noise(self) -> float:
+        return self.squares / max(self.freedom, 1)
+
+
+def averages(working: Working) -> Averages:
+    people = working.people
+    count, arms = len(people.contrast), (people.contrast > 0, people.contrast < 0)
+    # Residuals are too small by the fitted share of the rows, and adjusting costs as much again.
+    inflation = (count - 2) / min(working.freedom + len(working.terms(True)), count - 2)
+    sums = []
+    for values in (people.observed - working.prognosis, people.measured - working.outcome):
+        variance = sum(values[arm].var(ddof=1) / arm.sum() for arm in arms) * inflation**2
+        sums += [count * (values[arms[0]].mean() - values[arms[1]].mean()), count**2 * variance]
+    squares = [working.noise * working.freedom, working.freedom, people.contrast @ people.contrast]
+    return Averages(count, *sums, *squares)
+
 
 def screens(working: Working, withhold: Withhold) -> Floats:
     """Scatters of every screened term, for the prognosis and then for the effect."""
-    rows, heights = working.searched, working.search.heights
-    contrast, vocabulary = working.contrast[rows], working.vocabulary
+    rows, heights = working.people.searched, working.people.search.heights
+    contrast, vocabulary = working.people.contrast[rows], working.people.vocabulary
     parts = (working.prognosis[rows], contrast * working.effect[rows])
     noise = working.outcome[rows] - parts[0] - parts[1]
     found = []
@@ -52,7 +112,7 @@ def screens(working: Working, withhold: Withhold) -> Floats:
         signal = noise + parts[modifies]
         # Products are judged beyond the terms of one covariate, which they would otherwise echo.
         singles = [term for term in working.terms(bool(modifies)) if len(term) == 1]
-        stages = ((vocabulary.singles, []), (screened_products(vocabulary), singles))
+        stages = ((vocabulary.singles, singles[:0]), (screened_products(vocabulary), singles))
         blocks = []
         for terms, given in stages:
             span = orthonormal(multiplier[:, None] * heights.design([(), *given]))
@@ -62,116 +122,91 @@ def screens(working: Working, withhold: Withhold) -> Floats:
     return np.array(found)
 
 
-def screened_evidence(working: Working, withhold: Withhold) -> list[Floats]:
-    return [evidence(each) for each in screens(working, withhold)]
+def with_stand_ins(
+    vocabulary: Vocabulary, terms: Sequence[Term], design: Floats, withheld: Flags
+) -> Floats:
+    """Replace each withheld column by a public mix of the others.
 
-
-def supported(working: Working, terms: Sequence[Term], withhold: Withhold) -> tuple[Floats, Floats]:
-    """The terms' design with withheld columns made constant, and what that took from each."""
-    design = working.design(terms)
-    withheld = withhold(design)
-    taken = np.zeros_like(design[:, : design.shape[1] * bool(withheld.any())])
+    That tells no more than a zero would, and unlike a zero it leaves the fit unbiased.
+    """
     if withheld.any():
-        usual = np.round(np.median(design[:, withheld], axis=0))
-        taken[:, withheld] = design[:, withheld] - usual
-        design[:, withheld] = usual
-    return design, taken[:, withheld] if withheld.any() else taken
+        weights = reference_of(vocabulary).stand_ins(terms, ~withheld)[0]
+        design[:, withheld] = design[:, ~withheld] @ weights[:, withheld]
+    return design
 
 
-def prognosis_regression(
-    working: Working, terms: Sequence[Term], pooled_noise: float, withhold: Withhold
-) -> Regression:
-    design, taken = supported(working, terms, withhold)
-    outcome = working.outcome - working.contrast * working.effect
-    shrunken = taken * np.sqrt(0.25 * outcome.var())
-    return _absorb(working, design, outcome, np.ones((len(outcome), 1)), shrunken, pooled_noise)
+def prognosis_regression(working: Working, design: Floats, pooled_noise: float) -> Regression:
+    """For the shared prognosis. With a binary outcome, one Newton step from the site's own fit."""
+    outcome = working.outcome - working.people.multiplier * working.effect
+    scale = _scale(working, pooled_noise)
+    if working.log_odds is not None:
+        variance = np.maximum(risk_scale(working.log_odds) / 4, 1e-4)
+        outcome = working.log_odds + (outcome - expit(working.log_odds)) / variance
+        scale = np.sqrt(variance)
+    # The site's own level is all but free.
+    level = np.full((len(outcome), 1), 10 / (scale.mean() or 1) if working.log_odds is None else 1)
+    return _absorb(design, outcome, level[:, :0], level, scale)
 
 
 def effect_regression(
-    working: Working, design: Floats, absorbed: Floats, pooled_noise: float
+    working: Working, design: Floats, pooled_noise: float, deviations: Floats | None = None
 ) -> Regression:
-    """`absorbed` holds effect columns whose coefficients here are standard normal."""
-    contrast = working.contrast[:, None]
-    shrunken = np.hstack([working.lines * np.sqrt(working.noise), contrast * absorbed])
-    design *= contrast
-    return _absorb(working, design, working.outcome, working.adjusters, shrunken, pooled_noise)
+    """`deviations` holds effect columns whose coefficients at this site are standard normal."""
+    multiplier = working.people.multiplier[:, None]
+    shrunken = working.lines * np.sqrt(working.noise)
+    if deviations is not None:
+        shrunken = np.hstack([shrunken, multiplier * deviations])
+    scale = _scale(working, pooled_noise)
+    return _absorb(design * multiplier, working.outcome, working.adjusters, shrunken, scale)
 
 
-def surface_regression(
-    working: Working,
-    terms: Sequence[Term],
-    varying: Sequence[Term],
-    spreads: Floats,
-    pooled_noise: float,
-    withhold: Withhold,
-) -> Regression:
-    """For the shared effect, where the `varying` terms' coefficients differ among sites."""
-    design, taken = supported(working, terms, withhold)
-    deviations = supported(working, varying, withhold)[0]
-    deviations[:, 1:] -= deviations[:, 1:].mean(axis=0)
-    # A withheld term still acts on its few people, so it gets a coefficient of the site's own.
-    plausible = np.sqrt(0.1 * working.noise + 0.5 * working.effect.var())
-    absorbed = np.hstack([deviations * spreads, taken * plausible])
-    return effect_regression(working, design, absorbed, pooled_noise)
+def deviation_columns(design: Floats, varying: Sequence[tuple[int, float]]) -> Floats:
+    """The columns at the `varying` places, each scaled to its SD among sites."""
+    places = np.array([place for place, _ in varying], dtype=np.intp)
+    columns = design[:, places]
+    return (columns - columns.mean(axis=0) * (places > 0)) * [spread for _, spread in varying]
 
 
-def variation(
-    working: Working, terms: Sequence[Term], surface: Floats, withhold: Withhold
-) -> Floats:
-    """Scatters for how the terms' coefficients differ among sites, beyond the shared `surface`."""
-    multiplier = (working.contrast * working.precision)[:, None]
-    design = multiplier * supported(working, terms, withhold)[0]
+def variation(working: Working, design: Floats, surface: Floats) -> Floats:
+    """Scatters for how the columns' coefficients differ among sites, beyond the `surface`."""
+    multiplier = (working.people.multiplier * working.precision)[:, None]
+    design = multiplier * design
     outcome = (working.outcome - working.prognosis) * working.precision
-    span = orthonormal(np.hstack([multiplier, multiplier * surface[:, None]]))
+    offset = working.people.contrast * surface * working.precision
+    # The surface is the coordinator's word, so it may not outweigh the site's own outcomes.
+    limit = 4 * np.quantile(np.abs(outcome), 0.95)
+    outcome -= np.clip(offset, -limit, limit)
+    span = orthonormal(multiplier)
     residual = outcome - span @ (span.T @ outcome)
+    residual *= np.sqrt(len(residual) / (working.freedom + len(working.terms(True))))
     lengths = np.square(design).sum(axis=0)
     design -= span @ (span.T @ design)
     design[:, np.square(design).sum(axis=0) < 1e-8 * lengths] = 0
     scatters = scatter(design, residual)
-    # The first term is the intercept, whose coefficient is the site's average effect.
+    # The first column is the intercept, whose coefficient is the site's average effect.
     level = multiplier[:, 0] @ outcome / np.sum(multiplier**2)
-    information = np.sum(multiplier**2) / max(float(np.mean(residual**2)), 1e-100)
-    scatters[:, 0] = level * information, information, level**2 * information, information**2, 1
-    return scatters * (np.mean(residual**2) > 0)
+    information = np.sum(multiplier**2) / max(
+        float(np.mean(residual**2)), 0.1 * working.noise, 1e-30
+    )
+    information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
+    scatters[:, 0] = level_scatter(float(level), information)
+    return scatters * (working.noise > 0)
 
 
-def own_terms(working: Working, shared: Floats, most: int) -> list[Term]:
-    """Terms for what the `shared` columns miss of this site's effect, and their near variants."""
-    rows = working.searched
-    fixed = np.hstack([working.adjusters, working.contrast[:, None] * shared])[rows]
-    start = [choice for choice in working.chosen if choice.modifies]
-    found = [c.term for c in working.search.run(working.outcome[rows], fixed, (True,), start)]
-    variants = [
-        working.vocabulary.variants(term, place) for term in found for place in range(len(term))
-    ]
-    return interleave([found, *variants], most, first=found)
-
-
-def interleave(
-    lists: Sequence[Sequence[Term]], most: int, first: Sequence[Term] = ()
-) -> list[Term]:
-    """`first`, then the lists' terms by turns, without repeats."""
-    turns = (term for turn in zip_longest(*lists) for term in turn if term is not None)
-    return list(dict.fromkeys(chain(first, turns)))[: max(most, 0)]
-
-
-def _absorb(
-    working: Working,
-    design: Floats,
-    outcome: Floats,
-    free: Floats,
-    shrunken: Floats,
-    pooled_noise: float,
-) -> Regression:
-    """Project out `free` and integrate out `shrunken`, whose coefficients are standard normal."""
+def _scale(working: Working, pooled_noise: float) -> Floats:
     borrowed = BORROWED_FREEDOM if pooled_noise else 0
     noise = (working.freedom * working.noise + borrowed * pooled_noise) / (
         working.freedom + borrowed
     )
-    scale = (working.precision / np.sqrt(noise or np.inf))[:, None]
-    span = orthonormal(free * scale)
-    design *= scale
-    outcome, shrunken = outcome * scale[:, 0], shrunken * scale
+    return working.precision / np.sqrt(noise or np.inf)
+
+
+def _absorb(
+    design: Floats, outcome: Floats, free: Floats, shrunken: Floats, scale: Floats
+) -> Regression:
+    """Project out `free` and integrate out `shrunken`, whose coefficients are standard normal."""
+    span = orthonormal(free * scale[:, None])
+    design, outcome, shrunken = design * scale[:, None], outcome * scale, shrunken * scale[:, None]
     for block in (design, outcome, shrunken):
         block -= span @ (span.T @ block)
     # Multiply by (I + SS')^(-1/2), through the eigenvectors of the narrow S'S.

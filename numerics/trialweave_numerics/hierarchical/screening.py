@@ -15,6 +15,7 @@ MOST_PAIRS = 5000
 MOST_BOWED_PAIRS = 800
 MOST_TRIPLES = 1200
 BLOCK = 500
+SCATTER_ROWS = 5
 
 Withhold = Callable[[Floats], Flags]  # from a design to the columns that too few people support
 
@@ -31,18 +32,31 @@ def screened_products(vocabulary: Vocabulary) -> list[Term]:
     return [term for term in terms if len(set(covariates_of(term))) == len(term)]
 
 
+def screened_terms(vocabulary: Vocabulary) -> list[Term]:
+    return [*vocabulary.singles, *screened_products(vocabulary)]
+
+
+def level_scatter(estimate: float, information: float) -> Floats:
+    """The scatter of one coefficient, from its estimate."""
+    return np.array([estimate, 1, estimate**2, information, 1 / information]) * information
+
+
 def scatter(design: Floats, residual: Floats) -> Floats:
     """Per column: the score, its variance, their ratio's square, the variance's square, and 1.
 
     Summed over sites, these give a column's mean coefficient and how much it varies among them.
     """
-    information = np.einsum("ij,ij->j", design, design)
-    informative = information > 1e-10 * information.max(initial=0)
-    variance = float(np.mean(residual**2))
-    if variance <= 0:
-        return np.zeros((5, design.shape[1]))
-    score = residual @ design / variance * informative
-    information = information / variance * informative
+    squares = np.square(design)
+    lengths = squares.sum(axis=0)
+    slopes = residual @ design / np.maximum(lengths, 1e-100)
+    sandwich = residual**2 @ squares - slopes * (
+        2 * residual @ (squares * design) - slopes * np.einsum("ij,ij->j", squares, squares)
+    )
+    # The larger of the sandwich and the plain variance, so that no few rows pass for a signal.
+    variance = np.maximum(sandwich, lengths * np.mean(residual**2))
+    informative = (lengths > 1e-10 * lengths.max(initial=0)) & (variance > 0)
+    weight = informative * lengths / np.where(informative, variance, 1)
+    score, information = slopes * lengths * weight, lengths * weight
     squared = score**2 / np.where(informative, information, 1)
     return np.array([score, information, squared, information**2, informative])
 
@@ -51,7 +65,7 @@ def screen(
     heights: Heights, terms: list[Term], multiplier: Floats, residual: Floats, withhold: Withhold
 ) -> Floats:
     """The scatter of each term times `multiplier`, beyond the multiplier itself."""
-    blocks = [np.zeros((5, 0))]
+    blocks = [np.zeros((SCATTER_ROWS, 0))]
     weights = multiplier**2 / np.sum(multiplier**2)
     for start in range(0, len(terms), BLOCK):
         design = heights.design(terms[start : start + BLOCK])

@@ -108,7 +108,8 @@ class Search:
         total = context.residual @ context.residual + self.least_variance
         ratio = -freedom * np.log(np.maximum(1 - explained / total, 1e-9))
         profit = ratio - [self._price(c.term, context.familiar[c.modifies]) for c in candidates]
-        return candidates[int(profit.argmax())], float(profit.max())
+        # Rounding makes the first of equal terms win, whatever the machine's last digits are.
+        return candidates[int(profit.round(3).argmax())], float(profit.max())
 
     def _climb(self, choice: Choice, profit: float, context: "_Context") -> tuple[Choice, float]:
         for _ in range(4):
@@ -154,7 +155,7 @@ class Search:
         profit = np.square(scores) / spreads - self.single_prices
         profit += 2 * self.vocabulary.log_familiarity * known
         profit -= np.array([[self._price(term, familiar) if term else 0] for term in parents])
-        found = []
+        profit, found = profit.round(1), []
         for _ in range(SHORTLIST):
             row, column = divmod(int(profit.argmax()), profit.shape[1])
             term = product(parents[row], self.vocabulary.singles[column][0])
@@ -197,7 +198,7 @@ class Search:
                 profit[place] -= self._price(choice.term, others[choice.modifies])
             if profit.min() > 0:
                 return
-            del self.chosen[int(profit.argmin())]
+            del self.chosen[int(profit.round(3).argmin())]
 
 
 class _Context(NamedTuple):

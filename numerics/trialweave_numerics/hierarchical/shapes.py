@@ -21,7 +21,8 @@ BENDS = (0.15, 0.32, 0.5, 0.68, 0.85)
 SLOPES = ((0.05, 0.35), (0.2, 0.5), (0.35, 0.65), (0.5, 0.8), (0.65, 0.95), (0.15, 0.85))
 CURVE_KNOTS = (0, 0.02, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1)
 # A shape's share of its covariate's prior weight.
-LINE_WEIGHT, CURVE_WEIGHT, RAMP_WEIGHT, BLANK_WEIGHT = 0.3, 0.04, 0.015, 0.1
+LINE_WEIGHT, CURVE_WEIGHT, BLANK_WEIGHT = 0.3, 0.04, 0.1
+STEP_WEIGHT, BEND_WEIGHT, RAMP_WEIGHT = 0.03, 0.02, 0.008
 
 
 class Shapes:
@@ -58,8 +59,10 @@ class Shapes:
         self.lines = [self._curve(ends, ends)]
         spans = [(cut, cut) for cut in CUTS]
         if len(np.unique(self.typical)) <= 2:
-            middle = float(self.typical[[0, -1]].mean())
-            return [self.ramp(middle, middle)]
+            cut = max(
+                (knot for knot in self.knots if knot < self.typical[-1]), default=self.knots[0]
+            )
+            return [self.ramp(cut, cut)]
         spans += [*SLOPES, *((bend, 1) for bend in BENDS), *((0, bend) for bend in BENDS)]
         ramps = [self.ramp(self._at(low), self._at(high)) for low, high in spans]
         knots = np.unique([self._at(share) for share in CURVE_KNOTS])
@@ -159,11 +162,14 @@ class Shapes:
             return 0.6 / max(self.axis.levels, 2) ** min(max(size, 1), 1.7)
         if isinstance(factor, Curve):
             return LINE_WEIGHT if len(factor.knots) == 2 else CURVE_WEIGHT
-        return min(max(RAMP_WEIGHT, 0.5 / len(self.knots or [0]) ** 1.5), LINE_WEIGHT)
+        if factor.low == factor.high:
+            return max(STEP_WEIGHT, 0.5 / len(self.knots))
+        inside = self.knots[0] < factor.low and factor.high < self.knots[-1]
+        return RAMP_WEIGHT if inside else BEND_WEIGHT
 
 
 class Vocabulary:
-    """All covariates' shapes. Terms fall in four kinds: 0 for a line, otherwise their order."""
+    """All covariates' shapes. A term's kind is 0 for a line, and otherwise its order."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes = tuple(axes)

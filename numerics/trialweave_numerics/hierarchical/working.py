@@ -9,86 +9,135 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.axes import clamp
+from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.screening import evidence, screen, screened_products
 from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
 from trialweave_numerics.hierarchical.shapes import Heights, Vocabulary
-from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_numerics.regression import NotEstimable, expit, regress, with_intercept
+from trialweave_numerics.samples import Sample
+from trialweave_protocol.bases import Term, risk_scale
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger site searches on a random part
 SEARCH_ROWS = (2000, 8000)
 MOST_HINTS = 4
+LOGISTIC_RIDGE = 4.0
 CLIPS = (6.0, 4.0, 3.0, 2.0, 1.5)  # in robust standard deviations
 
 
 @dataclass(frozen=True)
-class Working:
+class People:
     vocabulary: Vocabulary
     covariates: Floats  # clamped
     contrast: Floats  # the treatment less its probability
+    multiplier: Floats  # of the effect terms: the contrast, times the risk scale if there is one
     measured: Floats  # the outcome, moved to where the covariates were clamped
+    observed: Floats
     binary: bool
+    smallest_cell: int
     searched: Integers  # the rows that searches and screens use
     search: Search
-    chosen: list[Choice]
-    adjusters: Floats  # prognostic columns with free coefficients
-    lines: Floats  # prognostic columns with coefficients of prior variance `noise`
-    outcome: Floats  # `measured`, with extreme residuals pulled in
-    prognosis: Floats
-    effect: Floats
-    precision: Floats  # the root of each row's relative weight
-    noise: float
-    freedom: float
-
-    def terms(self, modifies: bool) -> list[Term]:
-        return [choice.term for choice in self.chosen if choice.modifies == modifies]
 
     def design(self, terms: Sequence[Term]) -> Floats:
         return Heights(self.covariates, remember=len(self.contrast) < 20_000).design(terms)
 
 
+@dataclass(frozen=True)
+class Working:
+    people: People
+    chosen: list[Choice]
+    adjusters: Floats  # prognostic columns with free coefficients
+    lines: Floats  # prognostic columns whose coefficients have prior variance `noise`
+    outcome: Floats  # as measured, with extreme residuals pulled in
+    prognosis: Floats
+    effect: Floats
+    log_odds: Floats | None  # of a binary outcome, midway between the arms
+    precision: Floats  # the root of each row's relative weight
+    noise: float
+    freedom: float
+
+    def terms(self, modifies: bool) -> list[Term]:
+        return _terms(self.chosen, modifies)
+
+
 def prepare(
     vocabulary: Vocabulary,
-    covariates: Floats,
-    contrast: Floats,
-    outcome: Floats,
+    sample: Sample,
+    clamped: Floats,
     binary: bool,
     smallest_cell: int,
     seed: int,
 ) -> Working:
-    """Search the site's own rows for a model, and clamp the covariates."""
+    """Search the site's own rows for a model. From then on only `clamped` covariates are read."""
+    covariates, outcome = sample.covariates, sample.outcome
+    contrast = sample.treatment - sample.propensity
     size = int(np.clip(SEARCH_CELLS // (len(vocabulary.singles) + 1), *SEARCH_ROWS))
-    searched = np.sort(np.random.default_rng(seed).permutation(len(outcome))[:size])
+    searched = sample.some_rows(size, seed)
     search = Search(vocabulary, covariates[searched], contrast[searched])
-    intercepts = np.column_stack([np.ones(len(outcome)), contrast])
+    intercepts = with_intercept(contrast)
     chosen = search.run(outcome[searched], intercepts[searched], (False, True))
     hints = _hints(search, chosen, outcome[searched], intercepts[searched])
     if hints:
         chosen = search.run(outcome[searched], intercepts[searched], (False, True), chosen, hints)
 
-    clamped = np.empty(covariates.shape, order="F")
+    clamped = np.array(clamped, order="F")
     for column, axis in enumerate(vocabulary.axes):
-        clamped[:, column] = clamp(covariates[:, column], axis, smallest_cell)
-    # A clamped person's outcome moves with them, so that they do not bend the fit at the ends.
-    as_measured = _columns(covariates, contrast, chosen)
-    coefficients = _least_squares(np.hstack([intercepts, as_measured]), outcome)[2:]
-    moved = outcome + (_columns(clamped, contrast, chosen) - as_measured) @ coefficients
-    zeros = np.zeros(len(outcome))
-    blank = Working(
-        vocabulary, clamped, contrast, moved, binary, searched,
-        Search(vocabulary, clamped[searched], contrast[searched]),
-        chosen, intercepts, intercepts, moved, zeros, zeros, zeros + 1, 0.0, 0.0,
-    )  # fmt: skip
-    return _fit(blank, intercepts[:, :1])
+        clamped[:, column] = recentre_tails(covariates[:, column], clamped[:, column], axis)
+    measured = outcome
+    if not binary:
+        # A clamped person's outcome moves with them, so that they do not bend the fit at the ends.
+        before, after = (_columns(each, contrast, chosen) for each in (covariates, clamped))
+        measured = (
+            outcome
+            + (after - before) @ _least_squares(np.hstack([intercepts, before]), outcome)[2:]
+        )
+    search = Search(vocabulary, clamped[searched], contrast[searched])
+    people = People(
+        vocabulary,
+        clamped,
+        contrast,
+        contrast,
+        measured,
+        outcome,
+        binary,
+        smallest_cell,
+        searched,
+        search,
+    )
+    predictors = people.design([*vocabulary.lines, *_terms(chosen, False)] if binary else [])
+    return _fit(people, chosen, predictors)
 
 
-def with_shared_prognosis(working: Working, shared: Floats) -> Working:
-    """Refit around the other sites' prognosis, which enters with a coefficient of this site's."""
-    given, rows = np.column_stack([np.ones(len(shared)), shared]), working.searched
-    fixed = np.column_stack([given, working.contrast])
-    chosen = working.search.run(working.outcome[rows], fixed[rows], (False,), working.chosen)
-    return _fit(replace(working, chosen=chosen), given)
+def with_shared_prognosis(working: Working, shared: Floats, shift: float = 0.0) -> Working:
+    """Refit around all sites' prognosis, which enters with a coefficient of this site's own.
+
+    For a binary outcome it is in log odds, and from here on the effect is relative to the risk
+    scale of `shared + shift`.
+    """
+    people, part = working.people, working.people.searched
+    given = shared
+    if people.binary:
+        multiplier = people.contrast * risk_scale(shared + shift)
+        search = Search(people.vocabulary, people.covariates[part], multiplier[part])
+        people, given = replace(people, multiplier=multiplier, search=search), expit(shared + shift)
+    fixed = with_intercept(given, people.multiplier)[part]
+    chosen = people.search.run(working.outcome[part], fixed, (False, True), working.chosen)
+    return _fit(people, chosen, shared[:, None])
+
+
+def risk_shift(events: Floats, shared: Floats, smallest_cell: int) -> float:
+    """How far the site's log odds lie above the shared ones, to one decimal, if it may say."""
+    shift = 0.0
+    if min(events.sum(), len(events) - events.sum()) >= smallest_cell:
+        for _ in range(8):
+            risk = expit(shared + shift)
+            step = (np.sum(events - risk) - shift) / (np.sum(risk * (1 - risk)) + 1)
+            shift += float(np.clip(step, -1, 1))
+    return round(shift, 1)
+
+
+def _terms(choices: Sequence[Choice], modifies: bool) -> list[Term]:
+    return [choice.term for choice in choices if choice.modifies == modifies]
 
 
 def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats) -> list[Choice]:
@@ -104,7 +153,7 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     return hints
 
 
-def _keep_all(design: Floats) -> np.ndarray:
+def _keep_all(design: Floats) -> Flags:
     return np.zeros(design.shape[1], dtype=bool)
 
 
@@ -116,48 +165,66 @@ def _columns(covariates: Floats, contrast: Floats, choices: Sequence[Choice]) ->
 
 def _least_squares(design: Floats, outcome: Floats, penalty: Floats | float = 0.0) -> Floats:
     gram = design.T @ design
-    return np.linalg.solve(
-        gram + np.diag(penalty + 1e-10 * np.diag(gram) + 1e-100), design.T @ outcome
-    )
+    gram += np.diag(penalty + 1e-10 * np.diag(gram) + 1e-100)
+    return np.asarray(np.linalg.solve(gram, outcome @ design))
 
 
-def _fit(working: Working, given: Floats) -> Working:
-    contrast, measured = working.contrast, working.measured
-    adjusters = orthonormal(np.hstack([given, working.design(working.terms(False))]))
-    modifiers = working.design([(), *working.terms(True)])
-    free = np.hstack([adjusters, contrast[:, None] * modifiers])
-    lines, spent = _weak_lines(working.design(working.vocabulary.lines), free, measured)
+def _log_odds(events: Floats, predictors: Floats, contrast: Floats) -> Floats:
+    try:
+        fit = regress(np.column_stack([predictors, contrast]), events, True, LOGISTIC_RIDGE)
+    except NotEstimable:
+        return np.full(
+            len(events), np.log((events.sum() + 0.5) / (len(events) - events.sum() + 0.5))
+        )
+    return fit.coefficients[0] + predictors @ fit.coefficients[1:-1]
+
+
+def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
+    """`predictors` are prognostic columns beside the chosen terms; of log odds, if binary."""
+    multiplier, measured = people.multiplier, people.measured
+    log_odds = _log_odds(people.observed, predictors, people.contrast) if people.binary else None
+    given = predictors if log_odds is None else expit(log_odds)
+    adjusters = orthonormal(with_intercept(given, people.design(_terms(chosen, False))))
+    modifiers = people.design([(), *_terms(chosen, True)])
+    free = np.hstack([adjusters, multiplier[:, None] * modifiers])
+    lines, spent = _weak_lines(people.design(people.vocabulary.lines), free, measured)
     design = np.hstack([free, lines])
     penalty = np.repeat([0.0, 1.0], [free.shape[1], lines.shape[1]])
     freedom = max(len(measured) - free.shape[1] - spent, 1.0)
 
-    fitted = design @ _least_squares(design, measured, penalty)
-    precision = _precision(
-        working, fitted - contrast * (contrast @ fitted) / (contrast @ contrast), measured - fitted
-    )
+    if log_odds is None:
+        spread = _spread(people, measured - design @ _least_squares(design, measured, penalty))
+    else:
+        spread = np.sqrt(risk_scale(log_odds) + 0.1 * risk_scale(log_odds).mean())
+    precision = 1 / spread / np.sqrt(np.mean(1 / spread**2))
     weighted, outcome = design * precision[:, None], measured
     coefficients = _least_squares(weighted, outcome * precision, penalty)
-    for _ in range(0 if working.binary else 2):
+    for _ in range(2 if log_odds is None else 0):
         fitted = design @ coefficients
-        outcome = fitted + _pulled_in((measured - fitted) * precision) / precision
+        outcome = (
+            fitted + _pulled_in((measured - fitted) * precision, people.smallest_cell) / precision
+        )
         coefficients = _least_squares(weighted, outcome * precision, penalty)
     effect = modifiers @ coefficients[adjusters.shape[1] : free.shape[1]]
     fitted = design @ coefficients
-    # Weighting by the contrast keeps this right where the arms differ in size and in variance.
-    squares = np.square((outcome - fitted) * precision)
-    noise = float(np.average(squares, weights=contrast**2)) * len(outcome) / freedom
-    if working.binary:
+    # These weights keep the noise right where the arms differ in size and in variance.
+    squares, weights = np.square((outcome - fitted) * precision), np.square(multiplier * precision)
+    noise = float(np.average(squares, weights=weights)) * len(outcome) / freedom
+    if log_odds is not None:
         noise = max(noise, 1 / (len(outcome) + 2))
-    return replace(
-        working,
-        adjusters=adjusters,
-        lines=lines,
-        outcome=outcome,
-        prognosis=fitted - contrast * effect,
-        effect=effect,
-        precision=precision,
-        noise=noise,
-        freedom=freedom,
+    prognosis = fitted - multiplier * effect
+    return Working(
+        people,
+        chosen,
+        adjusters,
+        lines,
+        outcome,
+        prognosis,
+        effect,
+        log_odds,
+        precision,
+        noise,
+        freedom,
     )
 
 
@@ -179,21 +246,15 @@ def _weak_lines(lines: Floats, free: Floats, outcome: Floats) -> tuple[Floats, f
     return lines * np.sqrt(scales[best]), float((1 - 1 / growth[best]).sum())
 
 
-def _precision(working: Working, mean: Floats, residual: Floats) -> Floats:
-    """One over each row's relative standard deviation, bounded so that no few rows dominate."""
-    if working.binary:
-        risk = np.clip(mean, 0, 1)
-        spread = np.sqrt(risk * (1 - risk) + 0.5 * np.mean(residual**2) + 1e-12)
-    else:
-        rows, size = working.searched, np.abs(residual)
-        size = np.minimum(size, np.quantile(size, 0.98))
-        found = working.search.run(size[rows], np.ones((len(rows), 1)), (False,))
-        design = working.design([(), *(choice.term for choice in found)])
-        spread = np.maximum(design @ _least_squares(design, size), 0.5 * size.mean()) + 1e-100
-    return 1 / spread / np.sqrt(np.mean(1 / spread**2))
+def _spread(people: People, residual: Floats) -> Floats:
+    """Each row's relative standard deviation, bounded below so that no few rows dominate."""
+    size = np.minimum(np.abs(residual), np.quantile(np.abs(residual), 0.98))
+    found = people.search.run(size[people.searched], np.ones((len(people.searched), 1)), (False,))
+    design = people.design([(), *_terms(found, False)])
+    return np.maximum(design @ _least_squares(design, size), 0.5 * size.mean()) + 1e-100
 
 
-def _pulled_in(residual: Floats) -> Floats:
+def _pulled_in(residual: Floats, smallest_cell: int) -> Floats:
     """Huber's pseudo-residuals, at the clip that makes estimates most precise, if any does.
 
     A long tail on one side may carry the effect itself, so only its far end is ever clipped.
@@ -206,6 +267,6 @@ def _pulled_in(residual: Floats) -> Floats:
         if clip < 4 and removed.sum() ** 2 > 6 * np.sum(removed**2):
             break
         pseudo = (inside - inside.mean()) / np.mean(removed == 0)
-        if pseudo.var() < least:
+        if pseudo.var() < least and np.count_nonzero(removed) >= smallest_cell:
             best, least = pseudo, float(pseudo.var())
     return best

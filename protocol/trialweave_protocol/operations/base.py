@@ -37,6 +37,7 @@ class Request(Wire, Generic[Answer]):
     # Operations that release the same statistic share a family. A trial releases a family by one
     # route, in the clear or under one roster, in this plan and in all others.
     family: ClassVar[str | None] = None
+    statistic: ClassVar[str | None] = None  # likewise, but only within one plan and set of rows
 
     rows: Rows
 

@@ -48,7 +48,8 @@ def routes(request: Request[Any], member: Trial, study: Study) -> dict[str, str]
     if family:
         statistics = [f"{family} in {study.digest}", across_plans(family, request.rows)]
     else:
-        statistics = [f"{request.operation} of {request.rows.digest()} in {study.digest}"]
+        name = request.statistic or request.operation
+        statistics = [f"{name} of {request.rows.digest()} in {study.digest}"]
     if not isinstance(request, MaskedRequest):
         return dict.fromkeys(statistics, CLEAR)
     if request.anchor.trial == member and study.anchor_holds_back:

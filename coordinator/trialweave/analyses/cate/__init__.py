@@ -1,6 +1,6 @@
 """Conditional average treatment effects: who benefits, and by how much."""
 
-from trialweave.analyses.cate import tan
+from trialweave.analyses.cate import hierarchical, tan
 from trialweave.analyses.cate.prediction import predict
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.federation import Federation
@@ -11,6 +11,7 @@ from trialweave_protocol.plan.cate import Cate
 __all__ = ["Result", "analyse", "predict"]
 
 _AGGREGATIONS = {
+    "hierarchical": hierarchical.aggregate,
     "tan-forest": tan.aggregate,
     "tan-tree": tan.aggregate,
 }

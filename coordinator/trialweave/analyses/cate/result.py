@@ -16,6 +16,13 @@ class CateTrial(TrialResult):
     learner: str | None = None  # the one that ran
     borrowed: dict[str, float] | None = None  # each trial's share in this one's model
     regions: list[Region] | None = None
+    unusual: float | None = None  # the probability that its effect is unlike the other trials'
+
+
+class Heterogeneity(Wire):
+    p: float | None  # against no covariate modifying the effect within trials
+    between_trials_p: float | None  # against equal average effects, given the covariates
+    terms_per_covariate: dict[str, float] = {}  # how many of the shared effect's terms use each
 
 
 class Result(AnalysisResult):
@@ -25,3 +32,5 @@ class Result(AnalysisResult):
     # One model whose variance is that of a new setting, or several to meta-analyse per profile.
     new_setting: list[PortableModel]
     new_setting_df: int | None = None  # below 1, the trials are too few for a prediction interval
+    shared: PortableModel | None = None  # the effect in the average trial
+    heterogeneity: Heterogeneity | None = None

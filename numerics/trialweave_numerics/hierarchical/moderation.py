@@ -1,0 +1,61 @@
+"""A test of whether any covariate modifies the effect, on terms fixed before any outcome is seen.
+
+Scores are taken within sites, so differences between the sites' average effects do not count.
+"""
+
+from itertools import combinations
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.moments import Moments, Regression
+from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.working import Working
+from trialweave_protocol.bases import Term
+from trialweave_protocol.wire import Floats
+
+DRAWS = 3999
+MOST_PAIRED_LINES = 12
+
+
+def tested_terms(vocabulary: Vocabulary, most: int) -> list[Term]:
+    """The intercept, then lines, bows and products of two lines."""
+    pairs = combinations([line for (line,) in vocabulary.lines[:MOST_PAIRED_LINES]], 2)
+    products = [pair for pair in pairs if len(set(covariates_of(pair))) == 2]
+    return [(), *vocabulary.lines, *vocabulary.bows, *products][:most]
+
+
+def score_regression(working: Working, design: Floats, smallest_cell: int) -> Regression:
+    """Each person's scores against ones: the moments are the total and its sandwich covariance."""
+    contrast = working.people.contrast * working.precision
+    residual = (working.outcome - working.prognosis) * working.precision
+    residual -= contrast * (contrast @ residual) / (contrast @ contrast)
+    # Under the null hypothesis both arms are clipped alike, and no one person makes a score.
+    limit = np.sort(np.abs(residual))[-min(smallest_cell, len(residual) // 2)]
+    centred = design - np.average(design, axis=0, weights=contrast**2)
+    centred[:, np.ptp(design, axis=0) == 0] = 0
+    weights = contrast * np.clip(residual, -limit, limit) / np.sqrt(working.noise or np.inf)
+    return Regression(centred * weights[:, None], np.ones(len(design)), len(design))
+
+
+def moderation_p(
+    vocabulary: Vocabulary, terms: list[Term], moments: Moments, rng: np.random.Generator
+) -> float | None:
+    """The best of three statistics, against its own simulated null distribution.
+
+    They are the sum of squared scores of the lines, that of the other terms, and the largest.
+    """
+    variances = np.diag(moments.gram)
+    kept = variances > 1e-9 * variances.max(initial=0)
+    if not kept.any():
+        return None
+    spreads = np.sqrt(variances[kept])
+    correlation = moments.gram[np.ix_(kept, kept)] / spreads / spreads[:, None]
+    root = np.linalg.cholesky(correlation + 1e-8 * np.eye(len(spreads)))
+    draws = rng.standard_normal((DRAWS, len(spreads))) @ root.T
+    squares = np.square(np.vstack([moments.cross[kept] / spreads, draws]))
+    line = np.array([vocabulary.kind(term) == 0 for term in terms])[kept]
+    statistics = [squares[:, line].sum(axis=1), squares[:, ~line].sum(axis=1), squares.max(axis=1)]
+    tails = np.array([len(each) - np.searchsorted(np.sort(each), each) for each in statistics])
+    # Lines are the likeliest moderators, so their sum gets half of the test's size.
+    best = (tails / np.array([[2], [1], [1]])).min(axis=0)
+    return float(np.mean(best <= best[0]))

@@ -1,0 +1,81 @@
+"""Made-up people who follow the public axes, for relating terms to each other without any data."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.axes import typical_values
+from trialweave_numerics.hierarchical.search import Search
+from trialweave_numerics.hierarchical.shapes import Heights, Vocabulary
+from trialweave_protocol.bases import Term
+from trialweave_protocol.wire import Flags, Floats
+
+ROWS = 3000
+SEARCHED_ROWS = 1200
+BLANK_SHARE = 0.15
+LEAST_NOVELTY = 2e-4  # the share of a term's variance that earlier terms must leave unexplained
+
+
+class Reference:
+    """The covariates are independent, and the same wherever the axes are."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        rng = np.random.default_rng(0)
+        self.vocabulary = vocabulary
+        self.rows = np.empty((ROWS, len(vocabulary.axes)), order="F")
+        for column, axis in zip(self.rows.T, vocabulary.axes, strict=True):
+            column[:] = rng.permutation(typical_values(axis, ROWS))
+            column[rng.random(ROWS) < BLANK_SHARE * axis.blanks] = np.nan
+        self.design = Heights(self.rows).design
+        self._last: tuple[Sequence[Term], Floats] = ((), np.zeros((0, 0)))
+
+    def gram(self, terms: Sequence[Term]) -> Floats:
+        """Mean cross-products."""
+        known, gram = self._last
+        if known != terms:
+            design = self.design(terms)
+            gram = design.T @ design / ROWS
+            self._last = (list(terms), gram)
+        return gram
+
+    def spanning(self, terms: Sequence[Term], most: int) -> list[Term]:
+        """The first `most` terms that are no combination of earlier ones; the first is ()."""
+        gram = self.gram(terms)
+        left = np.diag(gram).copy()
+        least = LEAST_NOVELTY * (left - gram[0] ** 2) + 1e-9
+        root = np.zeros((most, len(terms)))
+        kept: list[Term] = []
+        for place, term in enumerate(terms):
+            if len(kept) < most and left[place] > least[place]:
+                row = (gram[place] - root[: len(kept), place] @ root[: len(kept)]) / np.sqrt(
+                    left[place]
+                )
+                root[len(kept)] = row
+                left -= row**2
+                kept.append(term)
+        return kept
+
+    def stand_ins(self, terms: Sequence[Term], known: Flags) -> tuple[Floats, Floats]:
+        """Each term as a combination of the `known` ones, and the share that this explains."""
+        gram = self.gram(terms)
+        given = gram[np.ix_(known, known)]
+        weights = np.eye(len(terms))[known]
+        ridge = np.diag(1e-7 * np.diag(given) + 1e-12)
+        weights[:, ~known] = np.linalg.solve(given + ridge, gram[np.ix_(known, ~known)])
+        missed = np.diag(gram) - np.einsum("ij,ij->j", weights, gram[known])
+        return weights, 1 - missed / np.maximum(np.diag(gram) - gram[0] ** 2, 1e-9)
+
+    def imitate(self, values: Floats, noise: float) -> list[Term]:
+        """A few terms that match `values` on these rows, as far as `noise` per row would show."""
+        ones = np.ones(SEARCHED_ROWS)
+        search = Search(self.vocabulary, self.rows[:SEARCHED_ROWS], ones, most_terms=12)
+        found = search.run(
+            values[:SEARCHED_ROWS], ones[:, None], (False,), noise=noise * SEARCHED_ROWS
+        )
+        return [choice.term for choice in found]
+
+
+@lru_cache(maxsize=2)
+def reference_of(vocabulary: Vocabulary) -> Reference:
+    return Reference(vocabulary)

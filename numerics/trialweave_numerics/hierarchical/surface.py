@@ -1,0 +1,121 @@
+"""The shared effect surface, and the few columns along which a site may deviate from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.averaging import Posterior
+from trialweave_numerics.hierarchical.deviations import Priors
+from trialweave_numerics.hierarchical.dictionary import Varying
+from trialweave_numerics.hierarchical.reference import reference_of
+from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
+from trialweave_protocol.bases import Term
+from trialweave_protocol.wire import Floats
+
+MOST_TERMS = 90
+LEAST_INCLUSION = 0.008
+MOST_COMPONENTS = 6
+MOST_LINES = 10
+# The chi-squared below which the sites together barely show a feature, so cannot differ in it.
+FAINT = 12.0
+
+
+class Column(NamedTuple):
+    vector: Floats  # its coefficients on the surface's terms
+    covariates: tuple[int, ...]
+    odds: float  # that its coefficient varies among sites
+    correction: float = 0.0  # the SD of the sites' common correction, as a multiple of the column
+    term: Term = ()  # where the column is one term
+    may_lack: bool = False
+
+
+@dataclass(frozen=True)
+class Surface:
+    """The first column is the intercept, and the second all the rest of the surface."""
+
+    posterior: Posterior
+    lost_variance: float  # per person, with the terms that were left out
+    columns: list[Column]
+    loadings: Floats  # terms × columns, centred and scaled
+    offset: Floats  # the surface itself, in those columns
+    priors: Priors
+
+
+def condense(posterior: Posterior, needed: Sequence[Term] = ()) -> Posterior:
+    """The posterior projected on its likeliest terms."""
+    likeliest = np.argsort(-posterior.inclusion, kind="stable")[:MOST_TERMS]
+    likely = likeliest[posterior.inclusion[likeliest] > LEAST_INCLUSION].tolist()
+    kept = sorted({0, *likely, *map(posterior.terms.index, needed)})
+    gram = posterior.gram[np.ix_(kept, kept)]
+    ridge = np.diag(1e-4 * np.diag(gram) + 1e-9 * gram.max() + 1e-100)
+    projection = np.linalg.solve(gram + ridge, posterior.gram[kept])
+    projection[:, kept] = np.eye(len(kept))
+    return Posterior(
+        [posterior.terms[j] for j in kept],
+        projection @ posterior.mean,
+        projection @ posterior.covariance @ projection.T,
+        posterior.inclusion[kept],
+        gram,
+        posterior.dispersion,
+    )
+
+
+def shared_surface(
+    vocabulary: Vocabulary, full: Posterior, varying: Varying, sites: int
+) -> Surface:
+    """The most needed columns come first, since a small site reports on only a few."""
+    lines = [term for term in full.terms if vocabulary.kind(term) == 0][:MOST_LINES]
+    posterior = condense(full, [*varying, *lines])
+    unit = np.eye(len(posterior.terms))
+    level = posterior.gram[0] / (posterior.gram[0, 0] + 1e-100)
+    centred = posterior.gram - np.outer(level, posterior.gram[0])
+    moments = reference_of(vocabulary).gram(posterior.terms)
+    people = moments - np.outer(moments[0], moments[0])
+
+    def strength(vector: Floats) -> float:
+        return float(vector @ centred @ vector) / posterior.dispersion
+
+    families: dict[tuple[int, ...], Floats] = {}
+    for place, term in enumerate(posterior.terms[1:], 1):
+        families.setdefault(covariates_of(term), np.zeros(len(unit)))[place] = posterior.mean[place]
+    evident = [family for family, vector in families.items() if strength(vector) > FAINT]
+    evident.sort(key=lambda family: -strength(families[family]))
+    familiar = {covariate for family in evident for covariate in family}
+
+    def single(term: Term) -> Column:
+        known = len(familiar.intersection(covariates_of(term)))
+        weight = np.exp(vocabulary.log_weight(term) + known * vocabulary.log_familiarity)
+        odds = (0.3 if known else 0.1) * min(weight * (3 if term in varying else 1), 1)
+        correction = varying.get(term, 0) / np.sqrt(sites)
+        return Column(
+            unit[posterior.terms.index(term)], covariates_of(term), odds, correction, term
+        )
+
+    whole = posterior.mean * (1 - unit[0])
+    strong = strength(whole) > FAINT
+    columns = [
+        Column(unit[0], (), 1.5, float(np.sqrt(level @ posterior.covariance @ level))),
+        Column(whole, tuple(sorted(familiar)), 0.4 if strong else 1e-9, 0.15 * strong, (), strong),
+        *(single(term) for term in varying if term),
+        *(
+            Column(families[family], family, 0.4 / len(evident), 0.1)
+            for family in evident[: MOST_COMPONENTS * (len(evident) > 1)]
+        ),
+        *(single(term) for term in lines if term not in varying),
+    ]
+    loadings = np.array([column.vector for column in columns]).T
+    sizes = np.sqrt(np.maximum(np.einsum("ij,ij->j", loadings, people @ loadings), 0))
+    sizes[(sizes == 0) | (np.arange(len(sizes)) == 0)] = 1
+    loadings[0, 1:] -= level @ loadings[:, 1:]
+    offset = np.zeros(len(columns))
+    offset[:2] = level @ posterior.mean, sizes[1]
+    priors = Priors(
+        np.array([column.odds for column in columns]),
+        np.square(sizes * [column.correction for column in columns]),
+        sizes * [column.may_lack for column in columns],
+    )
+    lost = np.sum(full.covariance * full.gram) - np.sum(posterior.covariance * posterior.gram)
+    lost_variance = max(lost, 0) * np.trace(people) / (np.trace(centred) + 1e-100)
+    return Surface(posterior, lost_variance, columns, loadings / sizes, offset, priors)

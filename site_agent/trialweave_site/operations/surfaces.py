@@ -1,0 +1,213 @@
+"""The hierarchical learner's side of a trial: marginals, proposals, screens and regressions."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from trialweave_numerics.hierarchical import axes, moments
+from trialweave_numerics.hierarchical.dictionary import own_terms
+from trialweave_numerics.hierarchical.moderation import score_regression
+from trialweave_numerics.hierarchical.moments import Averages, Moments, Regression
+from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, evidence, screened_terms
+from trialweave_numerics.hierarchical.shapes import vocabulary_of
+from trialweave_numerics.hierarchical.working import (
+    Working,
+    prepare,
+    risk_shift,
+    with_shared_prognosis,
+)
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import Basis, Combination, Term, risk_scale
+from trialweave_protocol.errors import Refusal
+from trialweave_protocol.operations.surfaces import (
+    CoarseRegression,
+    Describe,
+    Deviate,
+    Deviation,
+    Marginals,
+    Proposals,
+    Propose,
+    Question,
+    ReportSurface,
+    Screen,
+    SumSurface,
+)
+from trialweave_protocol.wire import Floats
+from trialweave_site.operations.context import Context, Summands
+from trialweave_site.release.bases import clamped, thin_terms
+from trialweave_site.release.cells import cell_counts, participants
+from trialweave_site.release.steering import require_spread_weights, singles_out
+from trialweave_site.release.surfaces import coarsened, releasable_columns
+
+MOST_PROPOSED = 80
+MOST_OWN_TERMS = 40
+SHARED_PART = 0.6  # of a deviation's columns, where there is no room for all
+SMALLEST_ARM = 3  # below this a trial has no residual variance to speak of, and adds zeros
+
+
+def describe(request: Describe, context: Context) -> Marginals:
+    cohort, policy = context.cohort, context.policy
+    return Marginals(
+        participants=participants(cohort, policy),
+        marginals=tuple(
+            axes.describe(values, levels, policy.smallest_cell)
+            for values, levels in zip(cohort.covariates.T, request.rows.levels, strict=True)
+        ),
+    )
+
+
+def propose(request: Propose, context: Context) -> Proposals:
+    working = context.remember(_own_fit, request.axes)
+
+    def proposed(modifies: bool) -> Basis:
+        terms = working.terms(modifies)
+        if request.runners_up:
+            strength = evidence(context.remember(_screens, request.axes)[int(modifies)])
+            terms = own_terms(working, modifies, strength, MOST_PROPOSED)
+        return _safe_basis(terms, context, _room(context))
+
+    return Proposals(prognosis=proposed(False), effect=proposed(True))
+
+
+def screen(request: Screen, context: Context) -> Summands:
+    width = len(screened_terms(vocabulary_of(request.axes)))
+    if _too_few(context):
+        return Summands(np.zeros(2 * SCATTER_ROWS * width), width)
+    return Summands(context.remember(_screens, request.axes).ravel(), width)
+
+
+def sum_surface(request: SumSurface, context: Context) -> Summands:
+    question, terms = request.question, request.question.basis.terms
+    width = len(terms)
+    if _too_few(context):
+        nothing = Moments.of(Regression(np.zeros((0, width)), np.zeros(0), 0))
+        averages, packed, scatters = Averages(), nothing.pack(), np.zeros((SCATTER_ROWS, width))
+    else:
+        working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
+        design = _design(working, terms, context)
+        averages = moments.averages(working)
+        packed = Moments.of(_regression(question, working, design, design, context)).pack()
+        scatters = np.zeros((SCATTER_ROWS, width))
+        if question.target == "effect":
+            surface = _evaluate(question.surface, working)
+            scatters = moments.variation(working, design, surface)
+    return Summands(np.concatenate([averages, scatters.ravel(), packed]), width)
+
+
+def report_surface(request: ReportSurface, context: Context) -> CoarseRegression:
+    question = request.question
+    working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
+    design = _design(working, question.basis.terms, context)
+    kept = releasable_columns(design, context.cohort.treated, context.policy, _room(context))
+    regression = _regression(question, working, design, design[:, kept], context)
+    return coarsened(regression, kept, moments.averages(working), context.policy)
+
+
+def deviate(request: Deviate, context: Context) -> Deviation:
+    working, shift = context.remember(_adjusted, request.axes, request.adjustment.prognosis)
+    room = _room(context)
+    shared = min(request.loadings.shape[1], room, int(SHARED_PART * room) + 2)
+    strength = evidence(context.remember(_screens, request.axes)[1])
+    most = min(room - shared, MOST_OWN_TERMS)
+    own = _safe_basis(own_terms(working, True, strength, most), context, most + 1)
+    design = np.hstack(
+        [
+            _design(working, request.basis.terms, context) @ request.loadings[:, :shared],
+            working.people.design(own.terms[1:]),
+        ]
+    )
+    kept = releasable_columns(design, context.cohort.treated, context.policy, room)
+    regression = moments.effect_regression(working, design[:, kept], request.adjustment.noise)
+    return Deviation(
+        regression=coarsened(regression, kept, moments.averages(working), context.policy),
+        shared=shared,
+        own=own,
+        risk_shift=shift,
+    )
+
+
+def _own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
+    cohort, policy = context.cohort, context.policy
+    return prepare(
+        vocabulary_of(public_axes),
+        cohort.sample(),
+        clamped(cohort, policy),
+        cohort.rows.binary,
+        policy.smallest_cell,
+        context.seed("hierarchical"),
+    )
+
+
+def _adjusted(
+    context: Context, public_axes: tuple[Axis, ...], prognosis: Combination | None
+) -> tuple[Working, float]:
+    """The fit around the shared prognosis, and the trial's shift in log odds from it.
+
+    A prognosis that would single anyone out is replaced by a constant.
+    """
+    working, cohort, policy = (
+        context.remember(_own_fit, public_axes),
+        context.cohort,
+        context.policy,
+    )
+    if prognosis is None:
+        return working, 0.0
+    shared, shift = _evaluate(prognosis, working), 0.0
+    try:
+        policy.require(not singles_out(shared[:, None], policy).any(), "a steered prognosis")
+        if cohort.rows.binary:
+            require_spread_weights(risk_scale(shared) + 1e-12, cohort, policy)
+    except Refusal:
+        shared = np.full(len(shared), np.median(shared))
+    if cohort.rows.binary:
+        shift = risk_shift(cohort.outcome, shared, policy.smallest_cell)
+    return with_shared_prognosis(working, shared, shift), shift
+
+
+def _screens(context: Context, public_axes: tuple[Axis, ...]) -> Floats:
+    working = context.remember(_own_fit, public_axes)
+    treated = context.cohort.treated[working.people.searched]
+    return moments.screens(working, partial(thin_terms, treated=treated, policy=context.policy))
+
+
+def _design(working: Working, terms: Sequence[Term], context: Context) -> Floats:
+    design = working.people.design(terms)
+    thin = thin_terms(design, context.cohort.treated, context.policy)
+    return moments.with_stand_ins(working.people.vocabulary, terms, design, thin)
+
+
+def _regression(
+    question: Question, working: Working, whole: Floats, design: Floats, context: Context
+) -> Regression:
+    """On `design`, which is the releasable part of the `whole` basis."""
+    noise = question.adjustment.noise
+    if question.target == "moderation":
+        return score_regression(working, design, context.policy.smallest_cell)
+    if question.target == "prognosis":
+        return moments.prognosis_regression(working, design, noise)
+    deviations = moments.deviation_columns(whole, question.varying)
+    return moments.effect_regression(working, design, noise, deviations)
+
+
+def _safe_basis(terms: Sequence[Term], context: Context, most: int) -> Basis:
+    """The intercept, and those of the trial's own terms that it may name."""
+    terms = [(), *terms]
+    design = Basis(terms=tuple(terms)).evaluate(context.cohort.covariates)
+    kept = releasable_columns(design, context.cohort.treated, context.policy, most)
+    return Basis(terms=tuple(term for term, keep in zip(terms, kept, strict=True) if keep))
+
+
+def _evaluate(combination: Combination | None, working: Working) -> Floats:
+    if combination is None:
+        return np.zeros(len(working.outcome))
+    return working.people.design(combination.terms) @ np.array(combination.coefficients)
+
+
+def _room(context: Context) -> int:
+    people = len(context.cohort)
+    return min(context.policy.most_columns(people), people // 2)
+
+
+def _too_few(context: Context) -> bool:
+    return bool(cell_counts(context.cohort.treated).min() < SMALLEST_ARM)
