@@ -1,0 +1,138 @@
+"""What there is to say about any analysis. A method's own account extends it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+from trialweave.analyses.results import AnalysisResult, Estimate, Interval
+from trialweave.report.formats import counted, p_clause
+from trialweave.report.measures import Measure
+from trialweave_protocol.plan import Plan
+from trialweave_protocol.variables import Covariate, Outcome
+
+Result = TypeVar("Result", bound=AnalysisResult)
+
+LEVEL = 0.05
+
+
+def evidence(p: float) -> str:
+    """Graded, so that p = 0.049 and p = 0.051 do not read as opposites."""
+    if p >= 2 * LEVEL:
+        return "no evidence"
+    return "weak evidence" if p >= LEVEL else "some evidence" if p >= 0.01 else "evidence"
+
+
+def extra(source: object, field: str) -> Any:
+    """A field that only some estimates, trials or options have, or None."""
+    return getattr(source, field, None)
+
+
+@dataclass
+class Account(Generic[Result]):
+    name: str
+    result: Result
+    plan: Plan
+
+    template: ClassVar[str | None] = None  # the method's own part of the page
+
+    @property
+    def options(self) -> object:
+        return self.plan.analyses.get(self.name)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return extra(self.options, "outcome") or self.plan.outcome
+
+    @cached_property
+    def measure(self) -> Measure:
+        return Measure.named(self.result.measure, extra(self.outcome, "unit"))
+
+    @cached_property
+    def terms(self) -> dict[str, tuple[str, Covariate, str | None]]:
+        """Each regression term's variable, its definition, and its level if it has one."""
+        return {
+            term: (name, covariate, level)
+            for name, covariate in self.plan.covariates.items()
+            for term, level in zip(
+                covariate.terms(name), covariate.level_names[1:] or [None], strict=True
+            )
+        }
+
+    @property
+    def method(self) -> str:
+        return self.result.method
+
+    @property
+    def size(self) -> str:
+        result = self.result
+        parts = [counted(result.n, "person", "people")] if result.n else []
+        sites, trials = len(result.sites_used), len(result.trials)
+        # A pool stands for several sites, so it is not counted among the trials here.
+        if trials > sites:
+            parts.append(("in " if parts else "") + counted(trials, "trial"))
+        if sites:
+            parts.append(("at " if parts else "") + counted(sites, "site"))
+        return " ".join(parts)
+
+    @property
+    def headline(self) -> str | None:
+        """The key of the estimate that the findings open with."""
+        keys = self.result.estimates
+        return "overall" if "overall" in keys else next(iter(keys), None)
+
+    def label(self, key: str) -> str:
+        if key == "overall":
+            return "Overall effect"
+        words = key.replace("_", " ")
+        return words[:1].upper() + words[1:]
+
+    def weights(self, key: str) -> dict[str, float]:
+        """Each trial's share in an estimate, where the result says."""
+        own = {name: extra(trial, "weight") for name, trial in self.result.trials.items()}
+        given = extra(self.result.estimates[key], "weights")
+        return given or {name: weight for name, weight in own.items() if weight is not None}
+
+    def findings(self) -> list[str]:
+        """Sentences for a reader in a hurry. None of them says which direction is good."""
+        if self.headline is None:
+            return []
+        estimate = self.result.estimates[self.headline]
+        return [self.effect(estimate, self.setting), *self.variation(), *self.spread(estimate)]
+
+    @property
+    def setting(self) -> str:
+        return "Overall"
+
+    def variation(self) -> list[str]:
+        """Whether the effect differs between people."""
+        return []
+
+    def spread(self, estimate: Estimate) -> list[str]:
+        """Whether it differs between trials."""
+        p: float | None = extra(estimate, "q_p")
+        if p is None or p >= LEVEL:
+            return []
+        prediction: Interval | None = extra(estimate, "prediction")
+        sentence = f"The trials differ by more than chance would suggest ({p_clause(p)})"
+        if prediction:
+            span = self.measure.with_unit(self.measure.span(prediction))
+            sentence += f"; in a new one, the {self.measure.name} could be {span}"
+        return [f"{sentence}."]
+
+    def effect(self, estimate: Estimate, setting: str) -> str:
+        figures = f"{self.measure.name} {self.measure.phrase(estimate)}"
+        if estimate.lower <= 0 <= estimate.upper:
+            return f"{setting}, there is no clear difference between the arms: {figures}."
+        direction = "higher" if estimate.estimate > 0 else "lower"
+        return f"{setting}, {self._quantity} {direction} with treatment: {figures}."
+
+    @property
+    def _quantity(self) -> str:
+        quantities = {
+            "odds ratio": "the odds of the event were",
+            "risk ratio": "the risk of the event was",
+            "risk difference": "the risk of the event was",
+            "hazard ratio": "the hazard of the event was",
+        }
+        column = self.outcome.column if self.outcome else "the outcome"
+        return quantities.get(self.measure.name, f"{column} was")

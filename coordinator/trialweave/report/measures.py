@@ -1,0 +1,66 @@
+"""The scale on which an effect is read: a ratio, percentage points, or the outcome's own units."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from trialweave.analyses.results import Estimate, Interval
+from trialweave.report.formats import decimals_for, number
+
+# exp() overflows a little beyond this, and a trial with separation can get there.
+_LARGEST_LOG = 700
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    ratio: bool = False  # whether results hold its logarithm
+    factor: float = 1
+    unit: str | None = None
+
+    @classmethod
+    def named(cls, measure: str, unit: str | None = None) -> Self:
+        """Any `log-…-ratio` is a ratio, so a new measure needs no entry here."""
+        words = measure.replace("-", " ").replace("_", " ")
+        if words.startswith("log ") and "ratio" in words.split():
+            return cls(words.removeprefix("log "), ratio=True)
+        if words == "risk difference":
+            return cls(words, factor=100, unit="percentage points")
+        return cls(words, unit=unit if words == "mean difference" else None)
+
+    @property
+    def heading(self) -> str:
+        return f"{self.name}, {self.unit}" if self.unit else self.name
+
+    @property
+    def stored(self) -> "Measure":
+        """The scale of results.json."""
+        return Measure(f"log {self.name}") if self.ratio else Measure(self.name)
+
+    def shown(self, value: float) -> float:
+        return math.exp(min(value, _LARGEST_LOG)) if self.ratio else value * self.factor
+
+    def decimals(self, interval: Interval) -> int:
+        decimals = decimals_for((interval.upper - interval.lower) / 2 * self.factor)
+        return max(decimals, 2) if self.ratio else decimals
+
+    def value(self, value: float, decimals: int) -> str:
+        shown = self.shown(value)
+        # A ratio is never zero, and the decimals of a large one mean nothing.
+        if self.ratio and not 10**-decimals <= shown < 100:
+            return f"{shown:.0f}" if 100 <= shown < 1e5 else f"{shown:.1g}"
+        return number(shown, decimals)
+
+    def span(self, interval: Interval, decimals: int | None = None) -> str:
+        decimals = self.decimals(interval) if decimals is None else decimals
+        return f"{self.value(interval.lower, decimals)} to {self.value(interval.upper, decimals)}"
+
+    def point(self, estimate: Estimate, decimals: int | None = None) -> str:
+        decimals = self.decimals(estimate) if decimals is None else decimals
+        return self.value(estimate.estimate, decimals)
+
+    def with_unit(self, text: str) -> str:
+        return f"{text} {self.unit}" if self.unit else text
+
+    def phrase(self, estimate: Estimate) -> str:
+        return f"{self.with_unit(self.point(estimate))} (95% CI {self.span(estimate)})"
