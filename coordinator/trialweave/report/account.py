@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from trialweave.analyses.results import AnalysisResult, Estimate, Interval
-from trialweave.report.formats import counted, p_clause
+from trialweave.report.formats import counted, listed, p_clause, significant
 from trialweave.report.measures import Measure
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.variables import Covariate, Outcome
-
-Result = TypeVar("Result", bound=AnalysisResult)
+from trialweave_protocol.variables import Covariate, Outcome, Range
 
 LEVEL = 0.05
 
@@ -27,10 +25,16 @@ def extra(source: object, field: str) -> Any:
     return getattr(source, field, None)
 
 
+class Term(NamedTuple):
+    variable: str
+    covariate: Covariate
+    level: str | None
+
+
 @dataclass
-class Account(Generic[Result]):
+class Account:
     name: str
-    result: Result
+    result: AnalysisResult
     plan: Plan
 
     template: ClassVar[str | None] = None  # the method's own part of the page
@@ -43,15 +47,32 @@ class Account(Generic[Result]):
     def outcome(self) -> Outcome | None:
         return extra(self.options, "outcome") or self.plan.outcome
 
+    @property
+    def outcome_definition(self) -> str:
+        if self.outcome is None:
+            return ""
+        column, event = self.outcome.column, self.outcome.event
+        if event is None:
+            return f"The outcome is {column}."
+        if isinstance(event, Range):
+            limits = {"at least": event.min, "at most": event.max}
+            values = listed(
+                [f"{word} {significant(end, 6)}" for word, end in limits.items() if end is not None]
+            )
+        else:
+            values = listed([str(value) for value in event], "or")
+        time = f", and the time is {column}" if self.outcome.status else ""
+        return f"The event is that {self.outcome.status or column} is {values}{time}."
+
     @cached_property
     def measure(self) -> Measure:
         return Measure.named(self.result.measure, extra(self.outcome, "unit"))
 
     @cached_property
-    def terms(self) -> dict[str, tuple[str, Covariate, str | None]]:
-        """Each regression term's variable, its definition, and its level if it has one."""
+    def terms(self) -> dict[str, Term]:
+        """By the names that regressions give their columns."""
         return {
-            term: (name, covariate, level)
+            term: Term(name, covariate, level)
             for name, covariate in self.plan.covariates.items()
             for term, level in zip(
                 covariate.terms(name), covariate.level_names[1:] or [None], strict=True
@@ -63,22 +84,27 @@ class Account(Generic[Result]):
         return self.result.method
 
     @property
-    def size(self) -> str:
+    def description(self) -> str:
+        """The method, and how many people and sites it drew on."""
         result = self.result
         parts = [counted(result.n, "person", "people")] if result.n else []
         sites, trials = len(result.sites_used), len(result.trials)
-        # A pool stands for several sites, so it is not counted among the trials here.
+        # Trials are worth counting apart only where sites hold several, or there are no sites.
         if trials > sites:
             parts.append(("in " if parts else "") + counted(trials, "trial"))
         if sites:
             parts.append(("at " if parts else "") + counted(sites, "site"))
-        return " ".join(parts)
+        return f"{self.method}, {' '.join(parts)}" if parts else self.method
 
     @property
     def headline(self) -> str | None:
         """The key of the estimate that the findings open with."""
         keys = self.result.estimates
         return "overall" if "overall" in keys else next(iter(keys), None)
+
+    def is_central(self, key: str) -> bool:
+        """Whether the findings rest on this estimate, so that its plot is never folded away."""
+        return key == self.headline
 
     def label(self, key: str) -> str:
         if key == "overall":

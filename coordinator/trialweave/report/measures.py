@@ -41,6 +41,12 @@ class Measure:
         return math.exp(min(value, _LARGEST_LOG)) if self.ratio else value * self.factor
 
     def decimals(self, interval: Interval) -> int:
+        """One more than precision calls for, where an end would round to no effect."""
+        decimals = self.precision(interval)
+        ends = [self.value(end, decimals) for end in (interval.lower, interval.upper)]
+        return decimals + (self.value(0, decimals) in ends)
+
+    def precision(self, interval: Interval) -> int:
         decimals = decimals_for((interval.upper - interval.lower) / 2 * self.factor)
         return max(decimals, 2) if self.ratio else decimals
 

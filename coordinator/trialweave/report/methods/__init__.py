@@ -1,7 +1,5 @@
 """Each method's own wording. A method that is not named here gets the general account."""
 
-from typing import Any
-
 from trialweave.analyses.results import AnalysisResult
 from trialweave.report.account import Account
 from trialweave.report.methods.cate import CateAccount
@@ -9,7 +7,7 @@ from trialweave.report.methods.regression import RegressionAccount
 from trialweave.report.methods.transport import TransportAccount
 from trialweave_protocol.plan import Plan
 
-_ACCOUNTS: dict[str, type[Account[Any]]] = {
+_ACCOUNTS: dict[str, type[Account]] = {
     "two-stage": RegressionAccount,
     "one-stage": RegressionAccount,
     "aggregate": RegressionAccount,
@@ -18,5 +16,5 @@ _ACCOUNTS: dict[str, type[Account[Any]]] = {
 }
 
 
-def account_of(name: str, result: AnalysisResult, plan: Plan) -> Account[Any]:
+def account_of(name: str, result: AnalysisResult, plan: Plan) -> Account:
     return _ACCOUNTS.get(result.method, Account)(name, result, plan)

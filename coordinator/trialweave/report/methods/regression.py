@@ -1,13 +1,15 @@
 """Meta-analyses of regressions, whose `treatment:…` terms say how the effect varies."""
 
-from trialweave.analyses.results import AnalysisResult
 from trialweave.report.account import LEVEL, Account, evidence, extra
 from trialweave.report.formats import listed, p_clause, significant
 
 _INTERACTION = "treatment:"
 
 
-class RegressionAccount(Account[AnalysisResult]):
+class RegressionAccount(Account):
+    def is_central(self, key: str) -> bool:
+        return super().is_central(key) or key.startswith(_INTERACTION)
+
     def label(self, key: str) -> str:
         if key.startswith(_INTERACTION):
             return f"Change in effect {self._step(key.removeprefix(_INTERACTION))}"
@@ -47,7 +49,7 @@ class RegressionAccount(Account[AnalysisResult]):
         return sentences
 
     def _variable(self, term: str) -> str:
-        return self.terms[term][0] if term in self.terms else term
+        return self.terms[term].variable if term in self.terms else term
 
     def _step(self, term: str) -> str:
         if term not in self.terms:
