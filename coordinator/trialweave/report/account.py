@@ -123,7 +123,7 @@ class Account:
         if self.headline is None:
             return []
         estimate = self.result.estimates[self.headline]
-        return [self.effect(estimate, self.setting), *self.variation(), *self.spread(estimate)]
+        return [self.effect(estimate, self.setting), *self.spread(estimate), *self.variation()]
 
     @property
     def setting(self) -> str:

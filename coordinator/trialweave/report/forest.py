@@ -84,7 +84,10 @@ def _forest(account: Account, key: str) -> Forest:
             fields["weight"] = percent(weights[name], 1)
         return line("trial", name, own[name], n=trials[name].n, **fields)
 
-    people = account.result.n - sum(trials[name].n for name in trials.keys() - own.keys())
+    people = account.result.n
+    if extra(pooled, "weights"):
+        # Only an estimate made from the trials' own loses the people of those that have none.
+        people -= sum(trials[name].n for name in trials.keys() - own.keys())
     summaries = [line("pooled", "Pooled", pooled, n=people)]
     if common := extra(pooled, "common"):
         summaries.append(line("common", "Common effect", common))

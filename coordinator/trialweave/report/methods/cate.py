@@ -48,10 +48,21 @@ class CateAccount(Account):
         """The largest shares but the borrower's own, and then the rest as one."""
         others = sorted(shares.keys() - {borrower}, key=lambda name: (-shares[name], name))
         named = [name for name in others[:_MOST_LENDERS] if shares[name] >= _LEAST_SHARE]
-        parts = [f"{name} {percent(shares[name])}" for name in named]
+        parts = [f"{name} ({percent(shares[name])})" for name in named]
         if (rest := sum(shares[name] for name in others[len(named) :])) >= _LEAST_SHARE:
-            parts.append(f"others {percent(rest)}")
+            parts.append(f"others ({percent(rest)})")
         return ", ".join(parts) or "none"
+
+    def regions_table(self) -> Table:
+        return Table.of(
+            ["Trial", "People", "Own share", "Borrowed from"],
+            [
+                [name, people, percent(shares.get(name, 0)), self.lenders(name, shares)]
+                for name, trial in self.result.trials.items()
+                if trial.regions and len(trial.regions) > 1
+                for people, shares in ((each.people, each.weights) for each in trial.regions)
+            ],
+        )
 
     def covariates_table(self) -> Table:
         uses = self.result.heterogeneity.terms_per_covariate if self.result.heterogeneity else {}

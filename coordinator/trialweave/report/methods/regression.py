@@ -12,7 +12,8 @@ class RegressionAccount(Account):
 
     def label(self, key: str) -> str:
         if key.startswith(_INTERACTION):
-            return f"Change in effect {self._step(key.removeprefix(_INTERACTION))}"
+            change = f"Ratio of {self.measure.name}s" if self.measure.ratio else "Change in effect"
+            return f"{change} {self._step(key.removeprefix(_INTERACTION))}"
         if key != "treatment":
             return super().label(key)
         point = [
@@ -41,12 +42,21 @@ class RegressionAccount(Account):
             sentences.append(
                 f"The p-values do not allow for testing {len(interactions)} interactions."
             )
+        if found and self._between_trials:
+            sentences.append(
+                "This draws on differences between trials, so may not hold for people."
+            )
         variables = dict.fromkeys(map(self._variable, interactions))
         if others := [name for name in variables if name not in found]:
             sentences.append(
                 f"There is no evidence that the effect varies with {listed(others, 'or')}."
             )
         return sentences
+
+    @property
+    def _between_trials(self) -> bool:
+        """Whether an interaction draws on differences between trials, which are not randomised."""
+        return self.result.method == "aggregate" or extra(self.options, "centering") == "none"
 
     def _variable(self, term: str) -> str:
         return self.terms[term].variable if term in self.terms else term

@@ -1,0 +1,84 @@
+"""Results made by hand, and a reader for the page."""
+
+from dataclasses import dataclass, field
+from html.parser import HTMLParser
+
+import simulated
+from trialweave.analyses.meta.pooling import pool_estimates
+from trialweave.analyses.meta.two_stage import Result
+from trialweave.analyses.results import Estimate, TrialResult
+from trialweave.report.page import render
+from trialweave.results import Results
+from trialweave_protocol.plan import Plan
+
+AGREEING = {"a": (0.5, 0.1), "b": (0.55, 0.2), "c": (0.45, 0.2), "d": (0.5, 0.15)}
+
+
+def meta_analysis(effects=AGREEING, keys=("overall",), **fields):
+    """`effects` has each trial's estimate and standard error, which serve for every key."""
+    own = {name: Estimate.of(estimate, se**2) for name, (estimate, se) in effects.items()}
+    defaults = {
+        "method": "two-stage",
+        "measure": "log-odds-ratio",
+        "n": 100 * len(own),
+        "sites_used": list(own),
+        "sites_left_out": {},
+        "warnings": [],
+        "estimates": dict.fromkeys(keys, pool_estimates(own, "reml", "hksj")),
+        "trials": {
+            name: TrialResult(n=100, estimates=dict.fromkeys(keys, estimate))
+            for name, estimate in own.items()
+        },
+    }
+    return Result(**defaults | fields)
+
+
+def results_of(result, name="only", title="Synthetic", policies=None):
+    plan = Plan.model_validate(simulated.plan(title=title, **{name: {"method": "two-stage"}}))
+    return Results(plan, "ab" * 32, 1, policies or {"a": "standard"}, {name: result})
+
+
+@dataclass
+class Element:
+    tag: str
+    attributes: dict
+    children: list = field(default_factory=list)
+
+    def all(self, selector="*"):
+        """The descendants that have this tag, or with a leading dot this class."""
+        found = []
+        for child in self.children:
+            if isinstance(child, Element):
+                classes = [f".{name}" for name in child.attributes.get("class", "").split()]
+                found += [child] * (selector in ["*", child.tag, *classes]) + child.all(selector)
+        return found
+
+    @property
+    def text(self):
+        parts = (child if isinstance(child, str) else child.text for child in self.children)
+        return " ".join(" ".join(parts).split())
+
+
+class _Reader(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.open = [Element("document", {})]
+
+    def handle_starttag(self, tag, attributes):
+        element = Element(tag, dict(attributes))
+        self.open[-1].children.append(element)
+        if tag != "meta":
+            self.open.append(element)
+
+    def handle_endtag(self, tag):
+        assert self.open.pop().tag == tag
+
+    def handle_data(self, data):
+        self.open[-1].children.append(data)
+
+
+def page_of(results):
+    reader = _Reader()
+    reader.feed(render(results))
+    [document] = reader.open
+    return document

@@ -1,0 +1,54 @@
+import math
+
+from report.examples import meta_analysis, results_of
+from trialweave.analyses.results import Failed
+
+
+def test_ratios_stand_beside_their_logarithms_in_aligned_columns(run):
+    lines = run.summary().splitlines()
+    start = next(index for index, line in enumerate(lines) if "log odds ratio" in line)
+    table = lines[start : start + 7]
+    assert len({line.index(" to ") for line in table[1:]}) == 1
+    key, ratio, _, _, _, logarithm, *_ = table[1].split()
+    estimate = run.analyses["by_age"].estimates["overall"].estimate
+    assert (key, ratio, logarithm) == ("overall", f"{math.exp(estimate):.2f}", f"{estimate:.2f}")
+    assert table[2].split()[:2] == ["common", "effect"]
+
+
+def test_it_says_who_was_pooled_or_left_out(run):
+    text = run.summary()
+    assert "Left out (the site has one arm only): one_arm." in text
+    assert "s04" in next(line for line in text.splitlines() if "Pooled" in line)
+
+
+def test_long_text_keeps_within_100_columns_and_long_lists_are_cut():
+    sites = [f"site_{index}" for index in range(79)]
+    key = f"treatment:{'x' * 70}"
+    result = meta_analysis(
+        keys=["overall", key],
+        sites_left_out=dict.fromkeys(sites, "too small"),
+        warnings=[f"Odd at: {', '.join(sites)}"] * 5,
+    )
+    text = results_of(result, title="T" * 300).summary()
+    assert max(map(len, text.splitlines())) <= 100
+    assert key in text
+    assert "site_4 and 74 more" in text
+    assert "site_78" not in text
+    assert "More warnings are in the report (2)" in text
+
+
+def test_a_failure_gives_its_reason_and_who_was_left_out():
+    failed = Failed(method="transport", error="Too little overlap.", sites_left_out={"a": "why"})
+    assert results_of(failed).summary().splitlines()[2:] == [
+        "only: transport, failed",
+        "  Too little overlap.",
+        "  Left out (why): a.",
+    ]
+
+
+def test_labels_cannot_move_the_cursor():
+    label = "a\x1b[2Jb"
+    result = meta_analysis(keys=[label], sites_pooled=[label], warnings=[label])
+    text = results_of(result, name=label, title=label).summary()
+    assert "\x1b" not in text
+    assert text.count(r"a\x1b[2Jb") == 5
