@@ -31,7 +31,7 @@ def test_findings_come_first_and_every_shared_estimate_has_a_forest(run):
 def test_the_baseline_table_gives_means_and_shares(run):
     [table] = page_of(run).all(".baseline")
     age, sex = run.analyses["there"].baseline.values()
-    assert rows(table)[1].startswith(f"age {age.trials:.3g} {age.target:.3g} ")
+    assert rows(table)[1].startswith(f"age {age.trials:.1f} {age.target:.1f} ")
     assert rows(table)[2].startswith(f"sex[M] {sex.trials:.1%} {sex.target:.1%} ")
 
 

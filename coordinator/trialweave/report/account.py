@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple
 
 from trialweave.analyses.results import AnalysisResult, Estimate, Interval
@@ -74,9 +75,7 @@ class Account:
         return {
             term: Term(name, covariate, level)
             for name, covariate in self.plan.covariates.items()
-            for term, level in zip(
-                covariate.terms(name), covariate.level_names[1:] or [None], strict=True
-            )
+            for term, level in zip_longest(covariate.terms(name), covariate.level_names[1:])
         }
 
     @property

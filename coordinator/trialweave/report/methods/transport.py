@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from trialweave.report.account import Account
 from trialweave.report.axes import Axis
-from trialweave.report.formats import counted, number, percent, significant
+from trialweave.report.formats import counted, decimals_for, number, percent
 from trialweave.report.measures import Measure
 from trialweave.report.tables import Table
 
@@ -45,7 +45,7 @@ class TransportAccount(Account):
         risks = self.result.measure == "risk-difference"
         rows = []
         for key, estimate in self.result.estimates.items():
-            decimals = self.measure.decimals(estimate)
+            decimals = self.measure.precision(estimate)
             show = percent if risks else number
             arms = [show(mean, decimals) for mean in (estimate.treated, estimate.control)]
             rows.append([self.label(key), *arms])
@@ -53,7 +53,7 @@ class TransportAccount(Account):
 
     def baseline_value(self, term: str, value: float) -> str:
         is_share = term in self.terms and self.terms[term].level is not None
-        return percent(value, 1) if is_share else significant(value)
+        return percent(value, 1) if is_share else number(value, decimals_for(abs(value) / 10))
 
     def baseline_axis(self) -> Axis:
         gaps = [abs(row.standardised_difference) for row in self.result.baseline.values()]
