@@ -2,34 +2,105 @@
 
 from collections.abc import Mapping
 
-from trialweave.analyses.results import AnalysisResult, Estimate, TrialResult
+from trialweave.analyses.results import AnalysisResult, Estimate, Interval, TrialResult
 from trialweave_protocol.wire import Wire
 
 
+class Ratio(Interval):
+    """The treated mean over the control mean. Its interval is symmetric on the log scale."""
+
+    estimate: float
+
+
 class ArmsEstimate(Estimate):
+    """A difference, with the two means behind it."""
+
     treated: float
     control: float
+    treated_se: float | None = None
+    control_se: float | None = None
+    ratio: Ratio | None = None
     tau2: float | None = None
 
 
 class TransportedTrial(TrialResult):
     estimates: Mapping[str, ArmsEstimate]
     effective_size: int
-    weight: float
+    weight: float  # its share in the combined estimates
+    effective_treated: int | None = None
+    effective_control: int | None = None
+    # If not, it went as far as it could, and all the trials' slopes carry it the rest of the way.
+    reaches_target: bool = True
+    learners: dict[str, float] | None = None  # each one's share in the super learner
 
 
 class Baseline(Wire):
-    """One term's mean, in its own units, or its share."""
+    """One term's mean, in its own units, or its share. Differences are target less trials."""
 
     trials: float
     target: float
     standardised_difference: float
+    trials_sd: float | None = None  # of a number
+    target_sd: float | None = None
+    weighted: float | None = None  # the trials' mean after weighting
+    weighted_difference: float | None = None  # standardised
+
+
+class Overlap(Wire):
+    """Shares of people by participation score: the log of target density over trial density.
+
+    There is one more bin than edges, since the first and the last are open-ended.
+    """
+
+    edges: list[float]
+    trials: list[float]
+    target: list[float]
+    outside: float  # the share of the target that scores above the trials' people
+    tipton: float  # 1 where the two distributions are alike, 0 where they are apart
+
+
+class Agreement(Wire):
+    """A chi-squared test that several doubly robust estimates are of one effect."""
+
+    q: float
+    df: int
+    p: float
+    verdict: str
+
+
+class Sensitivity(Wire):
+    """An unmeasured modifier biases the estimate by its slope times its imbalance.
+
+    The slope is the change in the effect per standard deviation of the modifier, and the imbalance
+    is its standardised difference between the target and the weighted trials.
+    """
+
+    bias_to_null: float  # that would move the doubly robust estimate to 0
+    bias_to_interval: float  # that would bring 0 into its interval; 0 if it is there already
+    imbalances: list[float]
+    slopes_to_null: list[float]  # at each of those imbalances
+    benchmarks: dict[str, float]  # the bias that leaving out each measured term would cause
+
+
+class Subgroup(Wire):
+    n: int
+    n_target: int
+    effective_size: int
+    estimates: Mapping[str, ArmsEstimate]
+    sites_left_out: dict[str, str] = {}
 
 
 class Result(AnalysisResult):
     estimates: Mapping[str, ArmsEstimate]
     trials: Mapping[str, TransportedTrial]
-    target: str
+    target: str  # in words
     n_target: int
     effective_size: int
     baseline: dict[str, Baseline]
+    horizon: float | None = None
+    overlap: Overlap | None = None  # a published table has no scores
+    agreement: Agreement | None = None  # of the trials, where there are several
+    sensitivity: Sensitivity | None = None
+    subgroups: dict[str, Subgroup] = {}  # by level, as in SEX[M]
+    subgroup_agreement: dict[str, Agreement] = {}  # by covariate
+    membership: dict[str, float] | None = None  # the coefficients behind logistic weights
