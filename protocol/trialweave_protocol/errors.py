@@ -23,6 +23,8 @@ class Code(StrEnum):
     HELD = "held"
     DECLINED = "declined"
     NOT_COLLECTED = "not-collected"
+    NOT_A_TRIAL = "not-a-trial"
+    NOBODY = "nobody"
     TOO_SMALL = "too-small"
     CONFLICT = "conflict"
     ONE_ARM = "one-arm"
@@ -43,6 +45,8 @@ _MEANINGS = {
     Code.HELD: "the answer awaits the steward's review",
     Code.DECLINED: "the steward refused to release the answer",
     Code.NOT_COLLECTED: "a variable of this analysis is not collected at the site",
+    Code.NOT_A_TRIAL: "the site is a target, with no treatment or outcome",
+    Code.NOBODY: "nobody at the site passes the plan's cohort filters",
     Code.TOO_SMALL: "too few people to release safely",
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",
     Code.ONE_ARM: "the site has one arm only",

@@ -5,6 +5,7 @@ import json
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -38,8 +39,8 @@ def init(
     """Write site.toml, the site's keys and an empty ledger. An existing site.toml is kept."""
     from trialweave_site.drafting import draft_settings
     from trialweave_site.settings import SETTINGS
-    from trialweave_site.site import LEDGER, ledger_in
-    from trialweave_tables.keyfiles import KEYS, create_keys
+    from trialweave_site.site import LEDGER, set_up
+    from trialweave_tables.keyfiles import KEYS
 
     for path in (folder / KEYS, folder / LEDGER):
         if path.exists():
@@ -48,7 +49,7 @@ def init(
     if not (folder / SETTINGS).exists():
         draft = draft_settings(folder, name or folder.resolve().name, data)
         (folder / SETTINGS).write_text(draft, encoding="utf-8")
-    ledger_in(folder, create_keys(folder)).create()
+    set_up(folder)
     _show(f"The site is set up in {folder}. Read {SETTINGS}, then run: trialweave-site check PLAN")
 
 
@@ -58,11 +59,17 @@ def check(plan: PlanFile, folder: Folder = Path()) -> None:
     from trialweave_protocol.disclosure import disclosures
     from trialweave_site.forecast import forecast
     from trialweave_site.release.approval import prepare
-    from trialweave_site.site import Site
+    from trialweave_site.site import LEDGER, Site, set_up
+    from trialweave_tables.keyfiles import KEYS
 
-    contract, site = _contract(plan), Site.open(folder)
-    with site.ledger.transaction() as book:
-        study, taken = prepare(site, contract, book), book.budget_taken()
+    contract = _contract(plan)
+    with TemporaryDirectory() as scratch:
+        # A site that has no keys yet has no history either, so throwaway ones tell the same.
+        is_set_up = (folder / KEYS).exists() or (folder / LEDGER).exists()
+        site = Site.open(folder, folder if is_set_up else set_up(Path(scratch)))
+        with site.ledger.transaction() as book:
+            study, taken = prepare(site, contract, book), book.budget_taken()
+        forecasts = forecast(study)
     _show(
         contract.title,
         f"Approval code: {study.digest}",
@@ -74,7 +81,7 @@ def check(plan: PlanFile, folder: Folder = Path()) -> None:
         *disclosures(contract, site.name),
         "",
         "ON YOUR DATA (these counts stay here)",
-        *map(str, forecast(study)),
+        *map(str, forecasts),
         "",
         "Nothing was released. If you agree, run: trialweave-site approve PLAN",
     )
@@ -92,7 +99,7 @@ def approve(
     from trialweave_site.site import Site
 
     contract, expires = _contract(plan), datetime.now(UTC) + timedelta(days=days)
-    study = approval.approve(Site.open(folder), contract, by or getpass.getuser(), expires)
+    study = approval.approve(Site.open(folder, folder), contract, by or getpass.getuser(), expires)
     _show(
         f"Approved {contract.title!r} until {expires:%Y-%m-%d}.", f"Approval code: {study.digest}"
     )

@@ -18,9 +18,9 @@ from trialweave_site.release.approval import approve
 from trialweave_site.release.gate import Gate
 from trialweave_site.release.study import Study
 from trialweave_site.settings import SETTINGS, Settings
-from trialweave_site.site import Site, ledger_in
+from trialweave_site.site import Site, ledger_in, set_up
 from trialweave_tables import SUFFIXES, read_table
-from trialweave_tables.keyfiles import KEYS, create_keys, read_keys
+from trialweave_tables.keyfiles import read_keys
 
 Source = Any  # a path, or a pandas DataFrame
 
@@ -53,12 +53,8 @@ class SimulatedSite:
             columns = {name for permit in self.contract.permits for name in permit.rows.columns}
             name = None if isinstance(self.source, Path) else f"the data of {self.name}"
             dataset = Dataset(read_table(self.source, sorted(columns), name=name))
-        fresh = not (self.state / KEYS).exists()
-        self.state.mkdir(parents=True, exist_ok=True)
-        keys = create_keys(self.state) if fresh else read_keys(self.state)
+        keys = read_keys(self.state if self.state.exists() else set_up(self.state, durable=False))
         ledger = ledger_in(self.state, keys, durable=False)
-        if fresh:
-            ledger.create()
         seed = f"{self.seed} {self.name}".encode()
         return Site(
             self.name,

@@ -12,7 +12,7 @@ from trialweave_protocol.permits import PolicyName
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release.ledger import Ledger
 from trialweave_site.settings import Settings
-from trialweave_tables.keyfiles import read_keys
+from trialweave_tables.keyfiles import create_keys, read_keys
 
 LEDGER = "ledger.sqlite"
 
@@ -30,13 +30,14 @@ class Site:
     smallest_pool: int = 2
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        settings, keys = Settings.read(folder), read_keys(folder)
+    def open(cls, folder: Path, state: Path) -> Self:
+        """`folder` has site.toml, and `state` the keys and the ledger."""
+        settings, keys = Settings.read(folder), read_keys(state)
         return cls(
             name=settings.name,
             dataset=Dataset.read(folder, settings),
             keys=keys,
-            ledger=ledger_in(folder, keys),
+            ledger=ledger_in(state, keys),
             seed=keys.derive("seed"),
             policy=settings.policy,
             review=settings.review,
@@ -48,6 +49,13 @@ class Site:
         """The same stream for the same purpose, so that repeats cannot be averaged."""
         digest = hashlib.sha256(self.seed + repr(purpose).encode()).digest()
         return np.random.default_rng(int.from_bytes(digest))
+
+
+def set_up(folder: Path, durable: bool = True) -> Path:
+    """Give a folder new keys and an empty ledger."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ledger_in(folder, create_keys(folder), durable).create()
+    return folder
 
 
 def ledger_in(folder: Path, keys: PrivateKeys, durable: bool = True) -> Ledger:

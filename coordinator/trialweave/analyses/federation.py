@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from trialweave_protocol.envelopes import read
+from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.operations.standing import Standing
 from trialweave_protocol.permits import Contract, Sites
@@ -31,10 +32,11 @@ class Federation:
         present, absent, digest = [], {}, rows.digest()
         for name, statement in self.signed.items():
             if sites.includes(statement.trial.site):
-                if code := statement.refusal or self.standings[name].absent.get(digest):
-                    absent[name] = code.meaning
-                else:
+                code = statement.refusal or self.standings[name].absent.get(digest)
+                if code is None:
                     present.append(name)
+                elif code != Code.NOT_A_TRIAL:
+                    absent[name] = code.meaning
         return present, absent
 
     def sites_of(self, trials: Iterable[str]) -> list[str]:

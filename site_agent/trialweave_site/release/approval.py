@@ -23,11 +23,12 @@ def prepare(site: Site, contract: Contract, book: Book) -> Study:
                 f"The plan needs the operation {permit.operation!r}; upgrade trialweave."
             )
     study = Study(site, contract, tightest(site.policy, contract.policy))
+    study.shares_site = book.shares_site(study.digest)
     earlier = book.approvals().get(study.digest)
     if earlier is None:
         study.fix_rows(book)
     elif (earlier.data_hash, earlier.policy) == (study.data_hash(), study.policy.name):
-        study.load_rows(book, earlier.follows_others)
+        study.load_rows(book)
     else:
         raise Changed(
             f"{site.dataset.table.name}: the data or the policy changed after this plan was "
@@ -48,7 +49,6 @@ def approve(site: Site, contract: Contract, approver: str, expires: datetime) ->
             data_hash=study.data_hash(),
             policy=study.policy.name,
             reserved=study.calls,
-            follows_others=study.follows_others,
         )
         if earlier is None:
             study.store_rows(book)

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Wire
 
-SCHEMA = """
-CREATE TABLE audit (position INTEGER PRIMARY KEY, entry TEXT NOT NULL, link TEXT NOT NULL);
-CREATE TABLE head (seal TEXT NOT NULL);
-"""
+SCHEMA = [
+    "CREATE TABLE audit (position INTEGER PRIMARY KEY, entry TEXT NOT NULL, link TEXT NOT NULL)",
+    "CREATE TABLE head (seal TEXT NOT NULL)",
+]
 
 
 class LedgerError(InputError):
@@ -25,13 +25,18 @@ class Entry(Wire):
     trial: str = ""
     operation: str = ""
     detail: str = ""
-    answer: str = ""  # the fingerprint of the signed statement
+    records: tuple[str, ...] = ()  # fingerprints of the rows that the event added to the ledger
 
 
 class AuditLog:
     def __init__(self, database: sqlite3.Connection, key: bytes) -> None:
         self._database = database
         self._key = key
+        self._records: list[str] = []
+
+    def vouch_for(self, record: str) -> None:
+        """Have the next entry cover a row of the ledger."""
+        self._records.append(record)
 
     def start(self) -> None:
         self._database.execute("INSERT INTO head VALUES (?)", (self._link("", "head"),))
@@ -41,7 +46,12 @@ class AuditLog:
         last = self._database.execute("SELECT link FROM audit ORDER BY position DESC").fetchone()
         previous = last[0] if last else ""
         self._require_head(previous)
-        entry = Entry(time=datetime.now(UTC), event=event, **fields).to_bytes().decode()
+        records, self._records = tuple(self._records), []
+        entry = (
+            Entry(time=datetime.now(UTC), event=event, records=records, **fields)
+            .to_bytes()
+            .decode()
+        )
         link = self._link(previous, entry)
         self._database.execute("INSERT INTO audit (entry, link) VALUES (?, ?)", (entry, link))
         self._database.execute("UPDATE head SET seal = ?", (self._link(link, "head"),))

@@ -23,7 +23,7 @@ from trialweave_site.release.bases import blurred, knots, require_safe_basis
 from trialweave_site.release.cells import require_cells
 from trialweave_site.release.ledger import Book, State
 from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER
-from trialweave_site.release.routes import require_roster, require_same_routes, routes
+from trialweave_site.release.routes import anchoring, require_roster, require_same_routes, routes
 from trialweave_site.release.standing import standing
 from trialweave_site.release.study import Study
 from trialweave_site.site import Site
@@ -35,6 +35,8 @@ _ABOUT_THE_DATA = {
     Code.TOO_SMALL,
     Code.ONE_ARM,
     Code.NOT_COLLECTED,
+    Code.NOT_A_TRIAL,
+    Code.NOBODY,
     Code.NOT_ESTIMABLE,
     Code.NO_OVERLAP,
 }
@@ -74,6 +76,7 @@ class Gate:
                 self._study = prepare(self._site, approval.contract, book)
             except InputError as error:
                 raise Refusal(Code.NOT_APPROVED, str(error)) from None
+        self._study.shares_site = book.shares_site(contract)
         return self._study
 
     def _stand(self, label: str, study: Study, book: Book) -> Statement:
@@ -104,7 +107,7 @@ class Gate:
             return self._refuse(blank, refusal.code)
         for statistic, route in wanted.items():
             book.store_route(call.label, statistic, route)
-        if isinstance(request, MaskedRequest) and request.anchor.trial == trial:
+        if anchoring(request, trial) and not study.anchor_holds_back:
             book.note_anchor(study.digest, call.label)
         return self._record(blank, answer, book)
 
@@ -145,13 +148,14 @@ class Gate:
     def _masked(self, request: MaskedRequest, blank: Statement, study: Study) -> Share:
         trial, site = blank.trial, self._site
         withheld = require_roster(request, trial, study, self._manifest)
-        anchoring = request.anchor.trial == trial
-        cohort = (study.anchor_cohort if anchoring else study.member_cohort)(
-            trial.label, blank.rows
-        )
+        if anchoring(request, trial):
+            cohort = study.anchor_cohort(trial.label, blank.rows)
+            require_cells(cohort, study.policy)
+        else:
+            cohort = study.member_cohort(trial.label, blank.rows)
         context = replace(study.context(trial.label, blank.rows, cohort), anchor=withheld)
         values, columns = computation(request.operation)(request, context)
-        if anchoring and len(request.roster) < SMALLEST_WIDE_ROSTER:
+        if anchoring(request, trial) and len(request.roster) < SMALLEST_WIDE_ROSTER:
             narrow = columns <= study.policy.most_columns(len(cohort))
             study.policy.require(narrow, "wide statistics need a sum over three or more trials")
         once = f"{study.digest} {blank.request}"

@@ -1,5 +1,6 @@
 """One SQLite file that remembers every approval, row set and answer, beside the audit log."""
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -10,7 +11,6 @@ from typing import Literal
 
 import numpy as np
 
-from trialweave_protocol.envelopes import fingerprint
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.permits import Contract, PolicyName
@@ -22,16 +22,22 @@ from trialweave_site.release.row_sets import EarlierRows, Hashes
 
 FORMAT = 1
 _PATIENCE = 600  # seconds; a steward's command waits for an answer that is being computed
-_SCHEMA = """
-CREATE TABLE approvals (contract TEXT PRIMARY KEY, approval TEXT NOT NULL);
-CREATE TABLE row_sets (contract TEXT, trial TEXT, digest TEXT, rows TEXT, people BLOB, hashes BLOB,
-    PRIMARY KEY (contract, trial, digest));
-CREATE TABLE answers (contract TEXT, trial TEXT, request TEXT, operation TEXT, rows TEXT,
-    statement TEXT, state TEXT, PRIMARY KEY (contract, trial, request));
-CREATE TABLE routes (trial TEXT, statistic TEXT, route TEXT, PRIMARY KEY (trial, statistic));
-CREATE TABLE anchors (contract TEXT, trial TEXT, PRIMARY KEY (contract, trial));
-CREATE TABLE envelopes (fingerprint TEXT PRIMARY KEY);
-"""
+# Rows are only ever added, and of two with the same key the later holds.
+_TABLES = {
+    "approvals": "contract TEXT, approval TEXT",
+    "row_sets": "contract TEXT, trial TEXT, digest TEXT, rows TEXT, people BLOB, hashes BLOB",
+    "answers": "contract TEXT, trial TEXT, request TEXT, operation TEXT, rows TEXT, state TEXT, "
+    "statement TEXT",
+    "routes": "trial TEXT, statistic TEXT, route TEXT",
+    "anchors": "contract TEXT, trial TEXT",
+}
+_SCHEMA = [
+    *audit.SCHEMA,
+    *(f"CREATE TABLE {table} ({columns})" for table, columns in _TABLES.items()),
+    "CREATE INDEX answers_by_request ON answers (contract, trial, request)",
+    "CREATE TABLE envelopes (fingerprint TEXT PRIMARY KEY)",
+    f"PRAGMA user_version = {FORMAT}",
+]
 
 State = Literal["released", "held", "declined"]
 
@@ -44,7 +50,6 @@ class Approval(Wire):
     policy: PolicyName
     reserved: int  # answers per trial
     revoked: bool = False
-    follows_others: bool = False  # whether the ledger already held another plan
 
     @property
     def current(self) -> bool:
@@ -59,22 +64,19 @@ class Book:
         self.audit = AuditLog(database, key)
 
     def approvals(self) -> dict[str, Approval]:
-        rows = self._execute("SELECT contract, approval FROM approvals")
+        rows = self._execute("SELECT contract, approval FROM approvals ORDER BY rowid")
         return {contract: Approval.model_validate_json(text) for contract, text in rows}
 
     def store_approval(self, approval: Approval, event: str, detail: str) -> None:
-        contract, text = approval.contract.digest(), approval.to_bytes()
-        self._execute("REPLACE INTO approvals VALUES (?, ?)", (contract, text.decode()))
-        self.audit.append(event, contract=contract, detail=detail, answer=fingerprint(text))
+        contract = approval.contract.digest()
+        self._add("approvals", contract, approval.to_bytes().decode())
+        self.audit.append(event, contract=contract, detail=detail)
 
     def store_row_set(
         self, contract: str, trial: str, rows: Rows, people: Flags, hashes: Hashes
     ) -> None:
         blobs = np.packbits(people).tobytes(), hashes.astype("<u8").tobytes()
-        self._execute(
-            "INSERT INTO row_sets VALUES (?, ?, ?, ?, ?, ?)",
-            (contract, trial, rows.digest(), rows.to_bytes().decode(), *blobs),
-        )
+        self._add("row_sets", contract, trial, rows.digest(), rows.to_bytes().decode(), *blobs)
 
     def row_sets(self, contract: str, trial: str, people: int) -> dict[str, Flags]:
         query = "SELECT digest, people FROM row_sets WHERE contract = ? AND trial = ?"
@@ -84,16 +86,25 @@ class Book:
         }
 
     def earlier_rows(self) -> list[EarlierRows]:
-        """Of every trial, since a trial's label can change while its people stay."""
-        query = """SELECT DISTINCT rows, hashes, anchors.contract IS NOT NULL
+        query = """SELECT DISTINCT trial, rows, hashes, anchors.contract IS NOT NULL
             FROM row_sets LEFT JOIN anchors USING (contract, trial) WHERE length(hashes)"""
         return [
-            EarlierRows(Rows.model_validate_json(rows), np.frombuffer(hashes, "<u8"), anchored)
-            for rows, hashes, anchored in self._execute(query)
+            EarlierRows(
+                trial, Rows.model_validate_json(rows), np.frombuffer(hashes, "<u8"), anchored
+            )
+            for trial, rows, hashes, anchored in self._execute(query)
         ]
 
+    def shares_site(self, contract: str) -> bool:
+        """Whether an anchor must reckon with other plans. One that has given a share of all its
+        people keeps to them, and it is the later plans that set people aside."""
+        anchored = self._execute("SELECT 1 FROM anchors WHERE contract = ?", (contract,))
+        others = self._execute("SELECT 1 FROM approvals WHERE contract != ?", (contract,))
+        return anchored.fetchone() is None and others.fetchone() is not None
+
     def note_anchor(self, contract: str, trial: str) -> None:
-        self._execute("REPLACE INTO anchors VALUES (?, ?)", (contract, trial))
+        """Remember that a trial anchored a sum with nobody held back."""
+        self._add("anchors", contract, trial)
 
     def note_envelope(self, envelope: str) -> None:
         if not self._execute("INSERT OR IGNORE INTO envelopes VALUES (?)", (envelope,)).rowcount:
@@ -104,15 +115,17 @@ class Book:
         return next((route for (route,) in self._execute(query, (trial, statistic))), None)
 
     def store_route(self, trial: str, statistic: str, route: str) -> None:
-        self._execute("INSERT OR IGNORE INTO routes VALUES (?, ?, ?)", (trial, statistic, route))
+        if self.route(trial, statistic) is None:
+            self._add("routes", trial, statistic, route)
 
     def calls_made(self, contract: str, trial: str, operation: str, rows: str) -> int:
-        query = "SELECT count(*) FROM answers WHERE (contract, trial, operation, rows) = (?,?,?,?)"
+        query = """SELECT count(DISTINCT request) FROM answers
+            WHERE (contract, trial, operation, rows) = (?, ?, ?, ?)"""
         return self._execute(query, (contract, trial, operation, rows)).fetchone()[0]
 
     def budget_taken(self) -> int:
         """Current approvals hold all that they reserved; others only what they spent."""
-        query = """SELECT contract, max(calls) FROM (SELECT contract, count(*) AS calls
+        query = """SELECT contract, max(calls) FROM (SELECT contract, count(DISTINCT request) AS calls
             FROM answers WHERE request != '' GROUP BY contract, trial) GROUP BY contract"""
         spent = dict(self._execute(query).fetchall())
         return sum(
@@ -121,24 +134,22 @@ class Book:
         )
 
     def stored(self, contract: str, trial: str, request: str) -> tuple[Statement, State] | None:
-        query = "SELECT statement, state FROM answers WHERE (contract, trial, request) = (?, ?, ?)"
+        query = """SELECT statement, state FROM answers
+            WHERE (contract, trial, request) = (?, ?, ?) ORDER BY rowid DESC"""
         row = self._execute(query, (contract, trial, request)).fetchone()
         return (Statement.model_validate_json(row[0]), row[1]) if row else None
 
     def held(self) -> list[Statement]:
-        rows = self._execute("SELECT statement FROM answers WHERE state = 'held' ORDER BY rowid")
-        return [Statement.model_validate_json(text) for (text,) in rows]
+        query = """SELECT statement, max(rowid) FROM answers GROUP BY contract, trial, request
+            HAVING state = 'held' ORDER BY 2"""
+        return [Statement.model_validate_json(text) for text, _ in self._execute(query)]
 
     def store(self, statement: Statement, state: State, detail: str = "") -> None:
         key = statement.contract, statement.trial.label, statement.request
         text = statement.to_bytes().decode()
-        self._execute(
-            "REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (*key, statement.operation, statement.rows, text, state),
-        )
-        self.log(
-            "refused" if statement.refusal and state == "released" else state, statement, detail
-        )
+        self._add("answers", *key, statement.operation, statement.rows, state, text)
+        refused = statement.refusal and state == "released"
+        self.log("refused" if refused else state, statement, detail)
 
     def log(self, event: str, statement: Statement, detail: str = "") -> None:
         self.audit.append(
@@ -147,20 +158,33 @@ class Book:
             trial=statement.trial.label,
             operation=statement.operation,
             detail=detail,
-            answer=fingerprint(statement.to_bytes()) if statement.signature else "",
         )
 
     def verify(self) -> list[Entry]:
-        """The audit log, once its chain holds and it accounts for every answer and approval."""
+        """The audit log, once its chain holds and it accounts for every row of the ledger."""
         entries = list(self.audit.verified_entries())
-        latest = {e.contract: e.answer for e in entries if e.event in ("approved", "revoked")}
-        logged = {e.answer for e in entries if e.operation and e.answer} | set(latest.values())
-        texts = self._execute(
-            "SELECT statement FROM answers UNION ALL SELECT approval FROM approvals"
-        )
-        if logged != {fingerprint(text.encode()) for (text,) in texts}:
+        present = {
+            _fingerprint(table, *row)
+            for table in _TABLES
+            for row in self._execute(f"SELECT rowid, * FROM {table}")
+        }
+        if present != {record for entry in entries for record in entry.records}:
             raise LedgerError("The ledger has been tampered with: it and the audit log disagree.")
         return entries
+
+    def _add(self, table: str, *values: str | bytes) -> None:
+        marks = ", ".join("?" * len(values))
+        row = self._execute(f"INSERT INTO {table} VALUES ({marks})", values).lastrowid
+        self.audit.vouch_for(_fingerprint(table, row, *values))
+
+
+def _fingerprint(*values: object) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        content = value if isinstance(value, bytes) else str(value).encode()
+        digest.update(len(content).to_bytes(8))
+        digest.update(content)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -172,9 +196,8 @@ class Ledger:
     def create(self) -> None:
         self.path.touch(mode=0o600, exist_ok=False)
         with self._open() as database:
-            for statement in (audit.SCHEMA + _SCHEMA).split(";"):
+            for statement in _SCHEMA:
                 database.execute(statement)
-            database.execute(f"PRAGMA user_version = {FORMAT}")
             AuditLog(database, self.key).start()
 
     @contextmanager

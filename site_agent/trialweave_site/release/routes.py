@@ -15,6 +15,7 @@ from trialweave_protocol.operations.base import MaskedRequest, Request
 from trialweave_protocol.operations.standing import STANDING, Standing, Withheld
 from trialweave_protocol.variables import Rows
 from trialweave_site.release.ledger import Book
+from trialweave_site.release.policy import tightest
 from trialweave_site.release.study import Study
 
 CLEAR = "clear"
@@ -32,10 +33,17 @@ def require_roster(request: MaskedRequest, member: Trial, study: Study, keys: Ma
         raise Refusal(Code.NOT_PERMITTED, "the roster lacks this trial or its anchor")
     if len(request.roster) < study.site.smallest_pool:
         raise Refusal(Code.NOT_PERMITTED, f"a pool needs {study.site.smallest_pool} trials here")
-    withheld = read(Standing, anchor.answer).anchors.get(request.rows.digest())
+    standing = read(Standing, anchor.answer)
+    if tightest(standing.policy, study.policy.name).name != standing.policy:
+        raise Refusal(Code.NOT_PERMITTED, "the anchor's policy is looser than this site's")
+    withheld = standing.anchors.get(request.rows.digest())
     if withheld is None:
         raise Refusal(Code.NOT_PERMITTED, "the anchor did not offer to anchor these rows")
     return withheld
+
+
+def anchoring(request: Request[Any], member: Trial) -> bool:
+    return isinstance(request, MaskedRequest) and request.anchor.trial == member
 
 
 def across_plans(family: str, rows: Rows) -> str:
@@ -52,7 +60,7 @@ def routes(request: Request[Any], member: Trial, study: Study) -> dict[str, str]
         statistics = [f"{name} of {request.rows.digest()} in {study.digest}"]
     if not isinstance(request, MaskedRequest):
         return dict.fromkeys(statistics, CLEAR)
-    if request.anchor.trial == member and study.anchor_holds_back:
+    if anchoring(request, member) and study.anchor_holds_back:
         statistics = [_ANCHORED + statistic for statistic in statistics]
     return dict.fromkeys(statistics, _ROSTER.dump_json(request.roster).decode())
 

@@ -20,6 +20,7 @@ NO_ARM = -1
 class EarlierRows:
     """The people behind another plan's answers, as keyed hashes whose lowest bit is the arm."""
 
+    trial: str
     rows: Rows
     hashes: Hashes
     anchored: bool  # even the very same people would then reveal the anchor's share of a sum
@@ -59,17 +60,26 @@ def merge_small_groups(membership: Flags, arms: Integers, k: int) -> Flags:
             frozenset(np.flatnonzero(pattern).tolist()): scattered[group.ravel() == index]
             for index, pattern in enumerate(patterns)
         }
-        core = np.flatnonzero((arms == arm) & everywhere)
-        if len(core) < k and any(len(people) >= k for people in groups.values()):
-            groups[frozenset(range(membership.shape[1]))] = core
         for sets in sorted(groups, key=len, reverse=True):
             if len(groups[sets]) < k:
-                people = groups.pop(sets)
-                home = max((each for each in groups if each < sets), key=len, default=frozenset())
-                membership[np.ix_(people, list(sets - home))] = False
-                if home:
-                    groups[home] = np.append(groups[home], people)
+                _rehome(groups.pop(sets), sets, groups, membership)
+        core = np.flatnonzero((arms == arm) & everywhere)
+        if groups and len(core) < k:
+            _rehome(core, frozenset(range(membership.shape[1])), groups, membership)
     return membership
+
+
+def _rehome(
+    people: Integers,
+    sets: frozenset[int],
+    groups: dict[frozenset[int], Integers],
+    membership: Flags,
+) -> None:
+    """Join people to the group that keeps them in most of their sets, or else drop them."""
+    home = max((each for each in groups if each < sets), key=len, default=frozenset())
+    membership[np.ix_(people, list(sets - home))] = False
+    if home:
+        groups[home] = np.append(groups[home], people)
 
 
 def a_few(among: Flags, arms: Integers, k: int, random: np.random.Generator) -> Flags:

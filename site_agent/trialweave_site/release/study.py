@@ -39,7 +39,7 @@ class Study:
         self.permits = contract.permits_of(site.name)
         self.rows = {permit.rows.digest(): permit.rows for permit in self.permits}
         self.trials = {label: self._read(label) for label in site.dataset.trials}
-        self.follows_others = False
+        self.shares_site = False
         self.memory: dict[Hashable, Any] = {}
 
     @property
@@ -64,7 +64,6 @@ class Study:
     def fix_rows(self, book: Book) -> None:
         """Settle every row set at once, against each other and against earlier plans."""
         earlier = book.earlier_rows()
-        self.follows_others = bool(earlier)
         for label, trial in self.trials.items():
             membership = np.zeros((len(self.site.dataset.table), len(trial.usable)), dtype=bool)
             for column, cohort in enumerate(trial.usable.values()):
@@ -73,7 +72,8 @@ class Study:
                 membership, trial.set_aside = keep_apart(
                     membership,
                     self._arms(label),
-                    earlier,
+                    # A label that has gone may be this trial's under another name.
+                    [e for e in earlier if e.trial == label or e.trial not in self.trials],
                     partial(self._hashes_under, label),
                     self.policy.smallest_cell,
                     self.site.random("set aside", self.digest, label),
@@ -86,8 +86,7 @@ class Study:
                 hashes = self._hashes(label, rows)[kept[trial.usable[rows].people]]
                 book.store_row_set(self.digest, label, self.rows[rows], kept, hashes)
 
-    def load_rows(self, book: Book, follows_others: bool) -> None:
-        self.follows_others = follows_others
+    def load_rows(self, book: Book) -> None:
         for label, trial in self.trials.items():
             trial.kept = book.row_sets(self.digest, label, len(self.site.dataset.table))
 
@@ -140,7 +139,7 @@ class Study:
             permit.analysis not in pooled or requests()[permit.operation].family is None
             for permit in self.permits
         )
-        return self.policy.guarded and (self.follows_others or alone)
+        return self.policy.guarded and (self.shares_site or alone)
 
     def _read(self, label: str) -> TrialRows:
         trial, dataset = TrialRows({}, {}), self.site.dataset
@@ -152,7 +151,7 @@ class Study:
                     raise Refusal(Code.NOT_PERMITTED, "the analysis does not name this site")
                 roles = [role.column for role in (rows.treatment, rows.outcome) if role]
                 if is_target and not all(map(dataset.table.has, roles)):
-                    raise Refusal(Code.NOT_COLLECTED, "a target with no treatment or outcome")
+                    raise Refusal(Code.NOT_A_TRIAL)
                 trial.usable[digest] = dataset.cohort(rows, label)
             except Refusal as refusal:
                 trial.absent[digest], trial.usable[digest] = refusal, Cohort.empty(rows)

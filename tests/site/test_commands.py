@@ -1,0 +1,153 @@
+"""The steward's day: set up, check, approve, review, revoke, and read the log."""
+
+import re
+import sqlite3
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from commandline import PLAN, trialweave_site
+from simulated import trial
+from trialweave.running import read_plan
+from trialweave_protocol.envelopes import seal, unseal
+from trialweave_protocol.errors import Code
+from trialweave_protocol.keys import Manifest, PrivateKeys
+from trialweave_protocol.messages import Query, Reply
+from trialweave_site.release.gate import Gate
+from trialweave_site.site import Site
+
+
+@pytest.fixture(autouse=True)
+def site(tmp_path, monkeypatch):
+    folder = tmp_path / "leeds general"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    trial(200, 1).to_csv("rows.csv", index=False)
+    Path("plan.toml").write_text(PLAN)
+    assert trialweave_site("init", "--data", "rows.csv").status == 0
+
+
+def edit(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    Path(path).write_text(text.replace(old, new))
+
+
+def enrol():
+    """The refusal, if any, that a coordinator gets when it asks how the site stands."""
+    site, coordinator = Site.open(Path(), Path()), PrivateKeys.generate()
+    manifest = Manifest(
+        format=1, coordinator=coordinator.public, sites={site.name: site.keys.public}
+    )
+    query = Query(contract=read_plan("plan.toml").contract().digest())
+    sealed = Gate(site, manifest).handle(seal(query, coordinator, site.keys.public))
+    reply = unseal(Reply, sealed, site.keys.public, coordinator)
+    return reply.refusal or reply.statements[0].refusal
+
+
+def test_keys_and_ledger_are_their_owners_alone_and_never_overwritten():
+    for name in ("keys.json", "ledger.sqlite"):
+        assert stat.S_IMODE(Path(name).stat().st_mode) == 0o600
+    keys = Path("keys.json").read_bytes()
+    assert trialweave_site("init").status == 2
+    assert Path("keys.json").read_bytes() == keys
+    Path("keys.json").chmod(0o644)
+    assert "chmod 600" in trialweave_site("log").err
+
+
+def test_check_says_what_would_leave_and_spends_nothing():
+    ran = trialweave_site("check", "plan.toml")
+    assert ran.status == 0
+    for phrase in ("to the coordinator", "reads arm, y, age, sex", "answers alone", "200 people"):
+        assert phrase in ran.out
+    assert enrol() == Code.NOT_APPROVED
+
+
+def test_check_works_before_init():
+    Path("keys.json").unlink()
+    Path("ledger.sqlite").unlink()
+    assert "answers alone" in trialweave_site("check", "plan.toml").out
+    assert not Path("keys.json").exists()
+
+
+def test_check_names_what_would_be_withheld_and_the_cure():
+    frame = trial(200, 1)
+    frame.assign(sex=["M"] * 7 + ["F"] * 193).to_csv("rows.csv", index=False)
+    assert re.search(r"withholds .*sex\[M\].*levels", trialweave_site("check", "plan.toml").out)
+    frame.head(6).to_csv("rows.csv", index=False)
+    assert "masked sum" in trialweave_site("check", "plan.toml").out
+
+
+def test_a_plan_may_use_only_the_listed_variables():
+    edit("site.toml", '"sex" = {}\n', "")
+    out = trialweave_site("check", "plan.toml").out
+    assert "left out" in out
+    assert "not under [variables]" in out
+
+
+def test_approve_and_revoke():
+    approved = trialweave_site("approve", "plan.toml", "--by", "the steward").out
+    assert enrol() is None
+    code = re.search(r"Approval code: (\w{12})", approved)[1]
+    assert trialweave_site("revoke", code).status == 0
+    assert enrol() == Code.NOT_APPROVED
+    log = trialweave_site("log").out
+    assert re.search(r"approved.*by the steward(?s:.*)released(?s:.*)revoked(?s:.*)refused", log)
+    assert "intact" in log
+    trialweave_site("approve", "plan.toml")
+    assert enrol() is None
+
+
+def test_comments_do_not_change_a_plan_but_options_do():
+    trialweave_site("approve", "plan.toml")
+    edit("plan.toml", "[outcome]", "\n# the primary one\n[outcome]")
+    assert enrol() is None
+    edit("plan.toml", '["age", "sex"]', '["age"]')
+    assert enrol() == Code.NOT_APPROVED
+
+
+def test_review_shows_the_answer_before_it_leaves():
+    edit("site.toml", "review = false", "review = true")
+    trialweave_site("approve", "plan.toml")
+    assert enrol() == Code.HELD
+    shown = trialweave_site("review").out
+    assert '"role": "alone"' in shown
+    assert trialweave_site("review", "--release", "nonsense").status == 2
+    assert trialweave_site("review", "--release", shown.split()[0]).status == 0
+    assert enrol() is None
+    assert "No answer is held" in trialweave_site("review").out
+
+
+def test_log_reports_tampering():
+    trialweave_site("approve", "plan.toml")
+    with closing(sqlite3.connect("ledger.sqlite")) as database, database:
+        database.execute("UPDATE audit SET entry = replace(entry, 'Synthetic', 'Other')")
+    ran = trialweave_site("log")
+    assert ran.status == 2
+    assert "tampered" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('policy = "standard"', 'policy = "open"', "'open' is not offered"),
+        ("review =", "reveiw =", "did you mean 'review'"),
+        ('"rows.csv"', '"gone.csv"', "gone.csv"),
+        ('# id = "USUBJID"', 'id = "arm"', "duplicate"),
+        ('"age" = {}', '"age" = { column = "AEG" }', "no column 'AEG'"),
+    ],
+)
+def test_mistakes_in_the_settings(old, new, message):
+    edit("site.toml", old, new)
+    ran = trialweave_site("check", "plan.toml")
+    assert ran.status == 2
+    assert message in ran.err
+
+
+def test_a_unit_must_be_confirmed():
+    edit("plan.toml", "center = 60", 'unit = "years", center = 60')
+    assert 'unit = "years"' in trialweave_site("approve", "plan.toml").err
+    edit("site.toml", '"age" = {}', '"age" = { unit = "years" }')
+    assert trialweave_site("approve", "plan.toml").status == 0
