@@ -1,6 +1,7 @@
 """Messages signed by their sender and sealed to their recipient."""
 
 import hashlib
+from functools import lru_cache
 from typing import TypeVar
 
 from cryptography.exceptions import InvalidTag
@@ -53,6 +54,12 @@ def read(kind: type[Message], text: bytes | str) -> Message:
     except ValidationError as error:
         problem = error.errors()[0]["msg"]
         raise Refusal(Code.BAD_MESSAGE, f"not a valid {kind.__name__}: {problem}") from None
+
+
+@lru_cache(maxsize=16)
+def read_repeated(kind: type[Message], text: str) -> Message:
+    """`read`, for a text that every trial in the process is sent. Callers share the result."""
+    return read(kind, text)
 
 
 def fingerprint(content: bytes) -> str:

@@ -67,12 +67,18 @@ class PrivateKeys(Wire):
             masking=self._masking_key.public_key().public_bytes_raw().hex(),
         )
 
+    @cached_property
+    def _agreed(self) -> dict[str, bytes]:
+        return {}
+
     def sign(self, message: bytes) -> bytes:
         return self._signing_key.sign(hashlib.sha256(message).digest())
 
     def shared_with(self, peer: PublicKeys) -> bytes:
-        peer_key = X25519PublicKey.from_public_bytes(bytes.fromhex(peer.masking))
-        return self._masking_key.exchange(peer_key)
+        if peer.masking not in self._agreed:
+            peer_key = X25519PublicKey.from_public_bytes(bytes.fromhex(peer.masking))
+            self._agreed[peer.masking] = self._masking_key.exchange(peer_key)
+        return self._agreed[peer.masking]
 
 
 class Manifest(Wire):

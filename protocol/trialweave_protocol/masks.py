@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Sequence
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from trialweave_protocol.errors import Code, Refusal
@@ -35,27 +36,30 @@ def mask(
     """One member's share. `context` must name the request, so that no mask is used twice."""
     if not (np.abs(values) < _LARGEST).all():
         raise Refusal(Code.NOT_ESTIMABLE, "a sum is too large to mask; rescale the variable")
-    digits = np.floor(np.abs(values)[:, None] / _PLACES) % _LIMB
+    above = np.floor(np.abs(values)[:, None] / _PLACES)
+    digits = above - np.floor(above / _LIMB) * _LIMB
     limbs = (np.sign(values)[:, None] * digits).astype(np.int64)
-    own = roster.index(member)
+    own, zeros = roster.index(member), bytes(4 * limbs.size)
     for position, peer in enumerate(roster):
         if position != own:
             pair = f"{context} {min(own, position)} {max(own, position)}".encode()
-            stream = hashlib.shake_256(keys.shared_with(manifest.keys_of(peer.site)) + pair)
-            pad = _from_bytes(stream.digest(4 * limbs.size))
-            limbs += pad if own < position else -pad
+            key = hashlib.sha256(keys.shared_with(manifest.keys_of(peer.site)) + pair).digest()
+            # Each key serves one mask, so the counter can start from zero.
+            pad = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(zeros)
+            (np.add if own < position else np.subtract)(limbs, _from_bytes(pad), out=limbs)
     return base64.b64encode(_carry(limbs).astype("<u4").tobytes()).decode()
 
 
 def total(shares: Sequence[str]) -> Floats:
     """The sum of every member's values."""
-    limbs = _carry(np.sum([_from_bytes(base64.b64decode(share)) for share in shares], axis=0))
+    parts = [_from_bytes(base64.b64decode(share)) for share in shares]
+    limbs = _carry(np.sum(parts, axis=0, dtype=np.int64))
     sign = np.where(limbs[:, -1] >= 2**31, -1, 1)
     return sign * (_carry(sign[:, None] * limbs) @ _PLACES)
 
 
-def _from_bytes(raw: bytes) -> Limbs:
-    return np.frombuffer(raw, dtype="<u4").reshape(-1, _LIMBS).astype(np.int64)
+def _from_bytes(raw: bytes) -> NDArray[np.uint32]:
+    return np.frombuffer(raw, dtype="<u4").reshape(-1, _LIMBS)
 
 
 def _carry(limbs: Limbs) -> Limbs:

@@ -19,6 +19,7 @@ def _finite_array(value: Any) -> Floats:
         raise ValueError("not an array of numbers") from error
     if not np.isfinite(array).all():
         raise ValueError("every number must be finite")
+    array.setflags(write=False)
     return array
 
 

@@ -141,7 +141,7 @@ def review(
         held, approvals = book.held(), book.approvals()
     for statement in held:
         request = requests().get(statement.operation)
-        title = approvals[statement.contract].contract.title
+        title = approvals[statement.contract].title
         _show(
             f"{code_of(statement)}  {statement.operation} from {statement.trial}, for {title!r}",
             request.discloses if request else standing.DISCLOSES,

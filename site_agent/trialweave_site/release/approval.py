@@ -43,7 +43,8 @@ def approve(site: Site, contract: Contract, approver: str, expires: datetime) ->
         study = prepare(site, contract, book)
         earlier = book.approvals().get(study.digest)
         approval = Approval(
-            contract=contract,
+            contract=study.digest,
+            title=contract.title,
             approver=approver,
             expires=expires,
             data_hash=study.data_hash(),
@@ -51,6 +52,7 @@ def approve(site: Site, contract: Contract, approver: str, expires: datetime) ->
             reserved=study.calls,
         )
         if earlier is None:
+            book.store_contract(study.digest, contract)
             study.store_rows(book)
         detail = f"{contract.title!r}, by {approver}, until {expires:%Y-%m-%d}"
         if study.set_aside:
@@ -73,13 +75,13 @@ def revoke(ledger: Ledger, code: str, by: str) -> str:
                 f"{code!r} is not the file or code of one approved plan. "
                 "`trialweave-site log` lists the approvals, each with its code."
             )
-        title = matches[0].contract.title
+        title = matches[0].title
         revoked = matches[0].model_copy(update={"revoked": True})
         book.store_approval(revoked, "revoked", f"{title!r}, by {by}")
     return title
 
 
-def current_approval(book: Book, contract: str) -> Approval:
+def require_approval(book: Book, contract: str) -> None:
     approval = book.approvals().get(contract)
     if approval is None:
         raise Refusal(Code.NOT_APPROVED, "the plan has not been approved")
@@ -88,4 +90,3 @@ def current_approval(book: Book, contract: str) -> Approval:
             Code.NOT_APPROVED,
             f"the approval {'was revoked' if approval.revoked else 'has expired'}",
         )
-    return approval

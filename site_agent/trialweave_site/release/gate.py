@@ -6,7 +6,7 @@ from typing import Any
 
 from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.bases import Basis
-from trialweave_protocol.envelopes import fingerprint, read, seal, unseal
+from trialweave_protocol.envelopes import fingerprint, read, read_repeated, seal, unseal
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.masks import mask
@@ -18,7 +18,7 @@ from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.wire import Wire
 from trialweave_site.operations import computation
 from trialweave_site.operations.context import Context
-from trialweave_site.release.approval import current_approval, prepare
+from trialweave_site.release.approval import prepare, require_approval
 from trialweave_site.release.bases import blurred, knots, require_safe_basis
 from trialweave_site.release.cells import require_cells
 from trialweave_site.release.ledger import Book, State
@@ -70,10 +70,10 @@ class Gate:
         return seal(reply, site.keys, coordinator)
 
     def _approved_study(self, contract: str, book: Book) -> Study:
-        approval = current_approval(book, contract)
+        require_approval(book, contract)
         if self._study is None or self._study.digest != contract:
             try:
-                self._study = prepare(self._site, approval.contract, book)
+                self._study = prepare(self._site, book.contract(contract), book)
             except InputError as error:
                 raise Refusal(Code.NOT_APPROVED, str(error)) from None
         self._study.shares_site = book.shares_site(contract)
@@ -114,7 +114,7 @@ class Gate:
     def _admit(self, call: Call, study: Study, book: Book) -> Request[Any]:
         if call.operation not in requests() or call.label not in study.trials:
             raise Refusal(Code.NOT_PERMITTED, "an unknown operation or trial")
-        request = read(requests()[call.operation], call.request)
+        request = read_repeated(requests()[call.operation], call.request)
         allowed = study.contract.calls_allowed(request, self._site.name)
         if not allowed:
             raise Refusal(Code.NOT_PERMITTED, "no permit covers this operation on these rows")

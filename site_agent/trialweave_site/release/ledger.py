@@ -24,6 +24,7 @@ FORMAT = 1
 _PATIENCE = 600  # seconds; a steward's command waits for an answer that is being computed
 # Rows are only ever added, and of two with the same key the later holds.
 _TABLES = {
+    "contracts": "contract TEXT, text TEXT",
     "approvals": "contract TEXT, approval TEXT",
     "row_sets": "contract TEXT, trial TEXT, digest TEXT, rows TEXT, people BLOB, hashes BLOB",
     "answers": "contract TEXT, trial TEXT, request TEXT, operation TEXT, rows TEXT, state TEXT, "
@@ -43,7 +44,8 @@ State = Literal["released", "held", "declined"]
 
 
 class Approval(Wire):
-    contract: Contract
+    contract: str  # its digest
+    title: str
     approver: str
     expires: datetime
     data_hash: str
@@ -68,9 +70,17 @@ class Book:
         return {contract: Approval.model_validate_json(text) for contract, text in rows}
 
     def store_approval(self, approval: Approval, event: str, detail: str) -> None:
-        contract = approval.contract.digest()
-        self._add("approvals", contract, approval.to_bytes().decode())
-        self.audit.append(event, contract=contract, detail=detail)
+        self._add("approvals", approval.contract, approval.to_bytes().decode())
+        self.audit.append(event, contract=approval.contract, detail=detail)
+
+    def contract(self, digest: str) -> Contract:
+        (text,) = self._execute(
+            "SELECT text FROM contracts WHERE contract = ?", (digest,)
+        ).fetchone()
+        return Contract.model_validate_json(text)
+
+    def store_contract(self, digest: str, contract: Contract) -> None:
+        self._add("contracts", digest, contract.to_bytes().decode())
 
     def store_row_set(
         self, contract: str, trial: str, rows: Rows, people: Flags, hashes: Hashes

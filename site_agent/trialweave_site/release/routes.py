@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from trialweave_protocol.envelopes import read
+from trialweave_protocol.envelopes import read_repeated
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Trial
@@ -33,7 +33,7 @@ def require_roster(request: MaskedRequest, member: Trial, study: Study, keys: Ma
         raise Refusal(Code.NOT_PERMITTED, "the roster lacks this trial or its anchor")
     if len(request.roster) < study.site.smallest_pool:
         raise Refusal(Code.NOT_PERMITTED, f"a pool needs {study.site.smallest_pool} trials here")
-    standing = read(Standing, anchor.answer)
+    standing = read_repeated(Standing, anchor.answer)
     if tightest(standing.policy, study.policy.name).name != standing.policy:
         raise Refusal(Code.NOT_PERMITTED, "the anchor's policy is looser than this site's")
     withheld = standing.anchors.get(request.rows.digest())
