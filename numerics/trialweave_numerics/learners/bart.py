@@ -17,14 +17,15 @@ class BartLearner(Learner):
 
     kind: Literal["s", "t"] = "s"
     n_estimators: int = 100
-    n_burn_in: int = 100
-    n_draws: int = 200
+    n_chains: int = 4  # one chain mixes too slowly for its intervals to cover
+    n_burn_in: int = 30  # per chain, after a warm start
+    n_draws: int = 50  # per chain
     random_state: int | None = 0
 
     def _fit(self, rows: Rows) -> None:
         if self.kind not in ("s", "t"):
             raise ValueError(f"kind must be 's' or 't'; got {self.kind!r}")
-        self._require_at_least(n_estimators=1, n_burn_in=0, n_draws=2)
+        self._require_at_least(n_estimators=1, n_chains=1, n_burn_in=0, n_draws=2)
         self._imputer = Imputer.of(rows.features)
         self._binary = bool(np.isin(rows.outcome, (0, 1)).all())
         design = self._imputer.design(rows.features)
@@ -46,7 +47,11 @@ class BartLearner(Learner):
             raise ImportError("BART needs an extra: pip install 'trialweave[bart]'") from error
         if len(outcome) < 3 or np.ptp(outcome) == 0 or not np.ptp(design, axis=0).any():
             return float(outcome.mean())  # nothing to split, which stochtree does not accept
-        general: dict[str, Any] = {"random_seed": seed, "num_threads": 1}
+        general: dict[str, Any] = {
+            "random_seed": seed,
+            "num_threads": 1,
+            "num_chains": self.n_chains,
+        }
         if self._binary:
             link = OutcomeModel(outcome="binary", link="probit")
             general |= {"outcome_model": link, "sample_sigma2_global": False}
@@ -54,7 +59,7 @@ class BartLearner(Learner):
         model.sample(
             design,
             outcome,
-            num_gfr=5,
+            num_gfr=5 + self.n_chains,
             num_burnin=self.n_burn_in,
             num_mcmc=self.n_draws,
             general_params=general,
@@ -68,7 +73,9 @@ class BartLearner(Learner):
     def _arm_draws(self, design: Floats, arm: int) -> Floats:
         model = self._models[arm]
         if isinstance(model, float) or not len(design):
-            return np.full((len(design), self.n_draws), model if len(design) else 0.0)
+            return np.full(
+                (len(design), self.n_chains * self.n_draws), model if len(design) else 0.0
+            )
         return model.predict(
             in_arm(design, arm) if self.kind == "s" else design,
             terms="y_hat",
