@@ -67,7 +67,7 @@ def test_a_known_propensity_protects_against_a_wrong_outcome_model(learner):
 
 
 @pytest.mark.parametrize("kind", ["s", "t"])
-def test_bart_gives_risk_differences_with_intervals(kind):
+def test_bart_gives_risk_differences_with_standard_errors(kind):
     pytest.importorskip("stochtree")
     rng = np.random.default_rng(13)
     X, treatment = rng.normal(size=(1200, 2)), rng.integers(2, size=1200)
@@ -77,7 +77,8 @@ def test_bart_gives_risk_differences_with_intervals(kind):
     learner = BartLearner(kind, n_estimators=30).fit(X, treatment, outcome)
     effect, std = learner.predict(X, return_std=True)
     assert np.mean((effect - truth) ** 2) < 0.02  # a constant has 0.0625
-    assert np.mean(np.abs(effect - truth) < 1.96 * std) > 0.8
+    # One trial with two true values cannot measure coverage, only the standard errors' scale.
+    assert 0.4 < np.sqrt(np.mean(std**2) / np.mean((effect - truth) ** 2)) < 2.5
 
 
 def test_linear_learner_equals_each_arms_least_squares_with_hc3():

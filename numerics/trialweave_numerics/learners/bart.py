@@ -17,7 +17,7 @@ class BartLearner(Learner):
 
     kind: Literal["s", "t"] = "s"
     n_estimators: int = 100
-    n_chains: int = 4  # one chain mixes too slowly for its intervals to cover
+    n_chains: int = 4
     n_burn_in: int = 30  # per chain, after a warm start
     n_draws: int = 50  # per chain
     random_state: int | None = 0
