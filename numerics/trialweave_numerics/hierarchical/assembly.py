@@ -75,7 +75,8 @@ def site_effects(
 
     # To a site, an error in the shared surface looks like this combination of the columns.
     narrow = loadings.T @ posterior.gram @ loadings
-    ridge = np.diag(1e-4 * np.diag(narrow) + 1e-100)
+    ridge = np.diag(0.02 * np.diag(narrow) + 1e-3 * narrow.max())
+    ridge[0, 0] = 0
     echo = np.linalg.solve(narrow + ridge, loadings.T @ posterior.gram)
 
     def deviated(mean: Floats, covariance: Floats, response: Floats) -> Effect:
@@ -104,7 +105,11 @@ def unseen_coefficients(
     posterior = surface.posterior
     shapes = float(posterior.inclusion @ [vocabulary.kind(term) for term in posterior.terms])
     deviations = float(effects.varies @ [vocabulary.kind(c.term) > 0 for c in surface.columns])
-    return UNSEEN_ALWAYS + UNSEEN_PER_SHAPE * shapes + UNSEEN_PER_DEVIATION * deviations * sites
+    return (
+        UNSEEN_ALWAYS
+        + UNSEEN_PER_SHAPE * shapes
+        + UNSEEN_PER_DEVIATION * min(deviations, 1) * sites
+    )
 
 
 def portable(
@@ -166,7 +171,9 @@ def _stand_apart(
     """The site's sparse fit on its own data, to which the shared columns are only candidates."""
     count, own = answer.shared, len(answer.own_terms)
     named = [*(column.term for column in surface.columns[:count]), *answer.own_terms]
-    fit = average_models(vocabulary, named, answer.moments, OWN_STEPS, rng)
+    own_variances = reference_of(vocabulary).variances([(), *answer.own_terms])[1:]
+    variances = np.append(np.ones(count), own_variances)
+    fit = average_models(vocabulary, named, answer.moments, variances, OWN_STEPS, rng)
     expand = np.pad(surface.loadings[:, :count], (0, own))
     expand[len(surface.loadings) :, count:] = np.eye(own)
     # The shared shape is uncertain too, in proportion to how much of it the site takes.

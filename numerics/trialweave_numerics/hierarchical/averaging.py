@@ -5,8 +5,10 @@ from the exact conditional distribution. So it moves freely among near-duplicate
 how the uncertainty about a knot or a cut point reaches the intervals.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import factorial
 
 import numpy as np
 
@@ -17,13 +19,15 @@ from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_ACTIVE = 70
-# Prior counts of lines and of other terms. Each term in the model adds one to its count, so the
-# prior is sparse until the data show otherwise.
-PRIOR_LINES, PRIOR_OTHERS = 0.4, 0.35
+IDLE = 2.0
+# Prior counts of lines and of other terms, most of which are too faint ever to be noticed.
+# Each term in the model adds one to its count, so the prior follows the data.
+PRIOR_LINES, PRIOR_OTHERS = 0.8, 4.0
 ORDER_SHARES = (0.4, 0.4, 0.2)  # of the other terms, those of one, two and three shapes
+SUM_WEIGHT = 0.4  # of a candidate that sums several terms, counted among the lines
 # A coefficient's prior variance is one of these multiples of its sampling variance.
-SLABS = np.array([5.0, 40.0, 600.0, 30_000.0])
-SLAB_SHARES = np.array([0.4, 0.35, 0.2, 0.05])
+SLABS = np.array([4.0, 20.0, 300.0, 20_000.0])
+SLAB_SHARES = np.array([0.45, 0.38, 0.14, 0.03])
 
 
 @dataclass(frozen=True)
@@ -40,56 +44,77 @@ def average_models(
     vocabulary: Vocabulary,
     terms: Sequence[Term],
     moments: Moments,
+    variances: Floats,
     steps: int,
     rng: np.random.Generator,
     composites: Floats | None = None,
 ) -> Posterior:
     """The posterior of all coefficients. The first column, the intercept, is in every model.
 
-    `terms` names the columns, with () for one that is no single term. Each column of
-    `composites` is one more such candidate: a fixed combination of the columns.
+    `terms` names the columns, with () for one that is no single term, and `variances` gives
+    their variances among people. Each column of `composites` is one more such candidate: a fixed
+    combination of the columns.
     """
     width = len(moments.cross)
     extra = np.zeros((width, 0)) if composites is None else composites
     if not moments.gram[0, 0] > 0:
         raise NotEstimable("the outcome does not vary")
-    # Candidates are taken beyond the intercept, and scaled to unit information.
+    # Candidates are taken beyond the intercept, and scaled to about unit information.
     candidates = np.hstack([np.eye(width)[:, 1:], extra])
     overlaps = np.hstack([moments.gram[:, 1:], moments.gram @ extra])
     gram = np.vstack([overlaps[1:], extra.T @ overlaps])
     lengths = np.diag(gram).copy()
     candidates[0] -= overlaps[0] / moments.gram[0, 0]
     gram -= np.outer(overlaps[0], overlaps[0]) / moments.gram[0, 0]
-    usable = np.diag(gram) > 1e-7 * lengths
-    scales = usable / np.sqrt(np.where(usable, np.diag(gram), 1))
+    # A term that these data barely see must not get a prior so wide that it explodes elsewhere.
+    ratios = np.diag(gram)[: width - 1] / np.where(variances[1:] > 0, variances[1:], np.inf)
+    typical = max(float(np.percentile(np.append(ratios, 0), 80)), moments.gram[0, 0])
+    expected = typical * np.pad(variances[1:], (0, extra.shape[1]))
+    usable = np.diag(gram) > np.maximum(1e-7 * lengths, 1e-4 * expected)
+    scales = usable / np.sqrt(np.where(usable, np.maximum(np.diag(gram), expected / 4), 1))
     candidates *= scales
     level = moments.cross[0] / moments.gram[0, 0]
 
-    chain = _Chain(
+    scaled = Moments(
         gram * scales * scales[:, None],
         moments.cross @ candidates,
         moments.total - level * moments.cross[0],
         moments.freedom - 1,
-        _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable),
     )
-    mean, second, inclusion, dispersion = chain.sample(steps, rng)
-    seen = np.flatnonzero(inclusion)
-    spread = second[np.ix_(seen, seen)] - np.outer(mean[seen], mean[seen])
+    prior = _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable)
+    mean, spread, inclusion, dispersion = _Chain(scaled, prior).sample(steps, rng)
+    seen = np.flatnonzero(np.diag(spread))
+    spread = spread[np.ix_(seen, seen)]
     covariance = candidates[:, seen] @ spread @ candidates[:, seen].T
     covariance[0, 0] += 1 / moments.gram[0, 0]
     coefficients = candidates @ mean
     coefficients[0] += level
-    # A term counts as included in so far as a composite that uses it is.
-    included = np.append(1, inclusion[: width - 1]) + (extra != 0) @ inclusion[width - 1 :]
+    # A composite's inclusion is shared among its terms.
+    parts = (extra != 0) / np.maximum(np.count_nonzero(extra, axis=0), 1)
+    included = np.append(1, inclusion[: width - 1]) + parts @ inclusion[width - 1 :]
     return Posterior(
-        list(terms), coefficients, covariance, np.minimum(included, 1), moments.gram, dispersion
+        list(terms),
+        coefficients,
+        covariance,
+        np.minimum(included, 1).round(3),
+        moments.gram,
+        dispersion,
     )
 
 
 class _Prior:
     def __init__(self, vocabulary: Vocabulary, terms: Sequence[Term], usable: Flags) -> None:
         self.kinds = np.array([vocabulary.kind(term) for term in terms], dtype=np.intp)
-        self.log_weights = np.where(usable, [vocabulary.log_weight(t) for t in terms], -np.inf)
+        weights = [vocabulary.log_weight(term) if term else np.log(SUM_WEIGHT) for term in terms]
+        self.log_weights = np.where(usable, weights, -np.inf)
+        # Many variants of one term must not add up to more than their covariates' whole share.
+        families = defaultdict(list)
+        for row, term in enumerate(terms):
+            if self.kinds[row]:
+                families[covariates_of(term)].append(row)
+        for family, rows in families.items():
+            share = factorial(len(family)) / len(vocabulary.axes) ** len(family)
+            self.log_weights[rows] -= np.log(max(np.exp(self.log_weights[rows]).sum() / share, 1))
         self.uses = np.zeros((len(usable), len(vocabulary.axes)))
         # A line says less than other terms about whether its covariate will matter again.
         for row, term in enumerate(terms):
@@ -108,65 +133,67 @@ class _Prior:
         return odds
 
 
-@dataclass
 class _Chain:
-    """Candidates are scaled to unit information."""
+    """Candidates are scaled to at most unit information."""
 
-    gram: Floats
-    cross: Floats
-    total: float
-    freedom: float
-    prior: _Prior
+    def __init__(self, moments: Moments, prior: _Prior) -> None:
+        self.moments, self.prior, self.lengths = moments, prior, np.diag(moments.gram).copy()
+        self.active, self.slabs = np.zeros(0, dtype=np.intp), np.zeros(0)
+        self.dispersion = 1.0
 
     def sample(self, steps: int, rng: np.random.Generator) -> tuple[Floats, Floats, Floats, float]:
-        """The posterior mean, second moment, inclusion probabilities and dispersion."""
-        width = len(self.cross)
-        mean, second, inclusion = np.zeros(width), np.zeros((width, width)), np.zeros(width)
-        active, slabs = np.zeros(0, dtype=np.intp), np.zeros(0)
-        burn_in, kept, dispersion, dispersions = steps // 4, 0, 1.0, 0.0
-        log_shares, choices = np.log(SLAB_SHARES)[:, None], SLABS[:, None]
-        for step, (first, draw) in enumerate(rng.random((steps, 2))):
-            # Setting nothing aside counts as `idle` terms; early on, mostly grow.
-            idle = 100.0 if step < burn_in // 4 else 3.0
-            aside = int(first * (len(active) + idle))
-            if aside < len(active):
-                others = np.arange(len(active)) != aside
-                active, slabs = active[others], slabs[others]
-            rows, inverse = self._inverse(active, slabs)
-            coefficients = inverse @ self.cross[active]
-            score = self.cross - coefficients @ rows
-            information = np.maximum(1 - np.einsum("ij,ij->j", rows, inverse @ rows), 0)
-            growth = 1 + choices * information
-            log_odds = 0.5 * (choices * (score**2 / dispersion) / growth - np.log(growth))
-            log_odds += log_shares + self.prior.log_odds(active)
-            log_stay = np.log(idle * (len(active) + 1 + idle) / (len(active) + idle))
-            top = max(log_odds.max(initial=-np.inf), log_stay)
-            cumulative = np.cumsum(np.exp(np.maximum(log_odds - top, -60)))
-            pick = int(
-                np.searchsorted(cumulative, draw * (cumulative[-1:].sum() + np.exp(log_stay - top)))
-            )
-            if pick < len(cumulative) and len(active) < MOST_ACTIVE:
-                active, slabs = (
-                    np.append(active, pick % width),
-                    np.append(slabs, SLABS[pick // width]),
-                )
-            if step % 3 and step >= burn_in:
-                continue
-            inverse = self._inverse(active, slabs)[1]
-            coefficients = inverse @ self.cross[active]
-            # Deviations that no site absorbed act as noise, so the noise may exceed the sites' own.
-            left = self.total - float(coefficients @ self.cross[active])
-            dispersion = max(left / max(self.freedom, 1), 1)
+        """The posterior mean, covariance, inclusion probabilities and dispersion."""
+        width, burn_in = len(self.lengths), steps // 4
+        expected, first, second = np.zeros((2, width)), np.zeros(width), np.zeros((width, width))
+        dispersions = []
+        for step, draws in enumerate(rng.random((steps, 2))):
+            conditional = self._move(100.0 if step < burn_in // 4 else IDLE, *draws)
             if step >= burn_in:
-                kept += 1
-                dispersions += dispersion
-                mean[active] += coefficients
-                second[active[:, None], active] += dispersion * inverse + np.outer(
-                    coefficients, coefficients
-                )
-                inclusion[active] += 1
-        return mean / kept, second / kept, inclusion / kept, dispersions / kept
+                expected += conditional
+            if step % 3 == 0:
+                _, inverse, coefficients = self._fit()
+                # Deviations that no site absorbed act as noise, which may so exceed the sites' own.
+                left = self.moments.total - float(coefficients @ self.moments.cross[self.active])
+                self.dispersion = max(left / max(self.moments.freedom, 1), 1)
+                if step >= burn_in:
+                    dispersions.append(self.dispersion)
+                    first[self.active] += coefficients
+                    moment = self.dispersion * inverse + np.outer(coefficients, coefficients)
+                    second[np.ix_(self.active, self.active)] += moment
+        mean, inclusion = expected / (steps - burn_in)
+        covariance = (second - np.outer(first, first) / len(dispersions)) / len(dispersions)
+        return mean, covariance, inclusion, float(np.mean(dispersions))
 
-    def _inverse(self, active: Integers, slabs: Floats) -> tuple[Floats, Floats]:
-        rows = self.gram[active]
-        return rows, np.asarray(np.linalg.inv(rows[:, active] + np.diag(1 / slabs)))
+    def _move(self, idle: float, which: float, draw: float) -> Floats:
+        """One step, in which setting nothing aside is as likely as `idle` terms are.
+
+        Returns the coefficients' means and inclusion probabilities given the terms that stayed,
+        whose averages have less Monte Carlo error than the draws' own.
+        """
+        stays = np.arange(len(self.active)) != int(which * (len(self.active) + idle))
+        active = self.active = self.active[stays]
+        self.slabs = self.slabs[stays]
+        rows, inverse, coefficients = self._fit()
+        score = self.moments.cross - coefficients @ rows
+        information = np.maximum(self.lengths - np.einsum("ij,ij->j", rows, inverse @ rows), 0)
+        growth = 1 + SLABS[:, None] * information
+        entering = SLABS[:, None] * score / growth
+        log_odds = entering * (score / (2 * self.dispersion)) - 0.5 * np.log(growth)
+        log_odds += np.log(SLAB_SHARES)[:, None] + self.prior.log_odds(active)
+        log_none = np.log(idle * (len(active) + 1 + idle) / (len(active) + idle))
+        top = max(log_odds.max(initial=-np.inf), log_none)
+        chances = np.exp(np.maximum(log_odds - top, -60))
+        chances /= chances.sum() + np.exp(log_none - top)
+        slab, term = divmod(int(np.searchsorted(np.cumsum(chances), draw)), max(len(score), 1))
+        if slab < len(SLABS) and len(score) and len(active) < MOST_ACTIVE:
+            self.active, self.slabs = np.append(active, term), np.append(self.slabs, SLABS[slab])
+        expected = np.array([(chances * entering).sum(axis=0), chances.sum(axis=0)])
+        expected[0, active] = coefficients - inverse @ (rows @ expected[0])
+        expected[1, active] = 1
+        return expected
+
+    def _fit(self) -> tuple[Floats, Floats, Floats]:
+        """The active terms' rows of the Gram matrix, posterior covariance and posterior mean."""
+        rows = self.moments.gram[self.active]
+        inverse = np.asarray(np.linalg.inv(rows[:, self.active] + np.diag(1 / self.slabs)))
+        return rows, inverse, inverse @ self.moments.cross[self.active]

@@ -53,7 +53,7 @@ def pool_axis(marginals: Sequence[Marginal], sizes: Sequence[int], levels: int) 
         rounded = np.sort([_round(*pair) for pair in zip(quantiles, gaps, strict=True)])
     if rounded[0] == rounded[-1]:
         return Axis(blanks=blanks)
-    return Axis(quantiles=tuple(rounded.tolist()), blanks=blanks)
+    return Axis(quantiles=tuple((rounded + 0.0).tolist()), blanks=blanks)
 
 
 def _distribution(marginal: Marginal) -> tuple[Floats, Floats]:

@@ -77,9 +77,12 @@ class _Sampler:
         sites, width = scores.shape
         self.identity = np.eye(width)
         own = np.einsum("kjj->kj", information)
-        known = own > 1e-9 * own.max()
-        typical = np.maximum(own.sum(axis=0) / np.maximum(known.sum(axis=0), 1), 1e-9 * own.max())
+        # A column tells a site about as much as the intercept does, unless it was withheld.
+        known = own > 0.02 * own[:, :1]
+        typical = (own * known).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
+        typical = np.maximum(typical, 0.25 * typical[0])
         raw = scores / np.where(known, own, np.inf)
+        self.odds = np.where(known.any(axis=0), priors.odds, 1e-9)
         self.common = np.median(raw, axis=0) * (priors.correction_variances > 0)
         variance = (own * (raw - self.common) ** 2).sum(axis=0) / typical / sites
         spreads = np.sqrt(np.maximum(variance, 1 / typical))[:, None, None] * SPREADS[:, None]
@@ -141,7 +144,7 @@ class _Sampler:
 
         unusual = self.outlying | self.lacking
         repeat = unusual.sum(axis=1) > unusual[:, column]
-        chance = np.where(repeat, REPEAT_CHANCE, OUTLIER_CHANCE * min(self.priors.odds[column], 1))
+        chance = np.where(repeat, REPEAT_CHANCE, OUTLIER_CHANCE * min(self.odds[column], 1))
         common, size = self.common[column], self.priors.sizes[column]
         centres = common + self.loading_grid[column][:, None] * self.factor
         spread = self.variance_grid[column][:, None]
@@ -151,7 +154,7 @@ class _Sampler:
         either = np.logaddexp(np.logaddexp(usual, outlying), lacking)
         others = np.count_nonzero(self.variances[1:]) - bool(column and self.variances[column])
         weights = either.sum(axis=1)
-        weights[1:] += self.log_shares + np.log(self.priors.odds[column] * (1 + others))
+        weights[1:] += self.log_shares + np.log(self.odds[column] * (1 + others))
         pick = int(np.argmax(weights + self.rng.gumbel(size=len(weights))))
         states = np.array([usual[pick], outlying[pick], lacking])
         state = np.argmax(states + self.rng.gumbel(size=states.shape), axis=0)

@@ -40,6 +40,7 @@ class Dictionary:
     asked: list[Term]
     candidates: list[Term]
     weights: Floats  # asked × candidates
+    variances: Floats  # of the candidates
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, wanted: Sequence[Term], most: int) -> "Dictionary":
@@ -51,7 +52,9 @@ class Dictionary:
         kept = np.concatenate(
             [np.flatnonzero(known), np.flatnonzero(~known & (explained > LEAST_EXPLAINED))]
         )
-        return cls(asked, [wanted[j] for j in kept], weights[:, kept])
+        return cls(
+            asked, [wanted[j] for j in kept], weights[:, kept], reference.variances(wanted)[kept]
+        )
 
 
 def interleave(lists: Sequence[Sequence[Term]], first: Sequence[Term] = ()) -> list[Term]:
@@ -163,9 +166,13 @@ def refined_terms(
                     )
                     grown[-1] += vocabulary.orientations(product(cornered, sides[covariate]))
     lines = [term for term in ranked if vocabulary.kind(term) == 0][:60]
+    # Where a covariate acts alone, a fine comb of steps can show any shape that it may have.
+    alone = dict.fromkeys(term[0].covariate for term in used if len(term) == 1)
+    combs = [vocabulary.shapes[covariate].comb() for covariate in list(alone)[:4]]
     lists = [
         *_dealt(interleave(variants), 3),
         *_dealt(interleave(grown[:6]), 4),
+        *_dealt(interleave(combs), 2),
         ranked[:60],
         lines,
     ]
@@ -180,7 +187,7 @@ def _dealt(terms: list[Term], hands: int) -> list[list[Term]]:
 def _compact(vocabulary: Vocabulary, posterior: Posterior) -> list[Term]:
     """A few terms that say what the fit says with many, such as one box for its several edges."""
     reference = reference_of(vocabulary)
-    used = np.flatnonzero(posterior.inclusion)[1:]
+    used = np.flatnonzero(posterior.inclusion > 0.002)[1:]
     design = reference.design([posterior.terms[j] for j in used])
     information = np.diag(posterior.gram)[used].sum() / (design.var(axis=0).sum() + 1e-100)
     # Pretend to a quarter of the real noise, as the fit is shrunken already.
@@ -225,10 +232,10 @@ def varying_terms(vocabulary: Vocabulary, posterior: Posterior, scatters: Floats
     while len(terms) <= MOST_VARYING:
         left = np.diag(gram) / np.maximum(original, 1e-100)
         strength = variation_evidence(freedom + excess / np.maximum(left, 0.3), freedom)
-        merit = np.where(left > 0.3, strength + log_weights, -np.inf)
+        merit = np.where((left > 0.3) & (strength > 4), strength / 2 + log_weights, -np.inf)
         merit[0] = -np.inf
         best = int(merit.round(3).argmax())
-        if merit[best] < 1:
+        if merit[best] < -2:
             break
         terms.append(posterior.terms[best])
         variances.append(excess[best] / left[best] / weight[best])

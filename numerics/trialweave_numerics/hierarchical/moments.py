@@ -117,7 +117,7 @@ def screens(working: Working, withhold: Withhold) -> Floats:
         for terms, given in stages:
             span = orthonormal(multiplier[:, None] * heights.design([(), *given]))
             residual = signal - span @ (span.T @ signal)
-            blocks.append(screen(heights, terms, multiplier, residual, withhold))
+            blocks.append(screen(heights, terms, multiplier, residual, withhold, working.noise / 2))
         found.append(np.hstack(blocks))
     return np.array(found)
 
@@ -182,12 +182,10 @@ def variation(working: Working, design: Floats, surface: Floats) -> Floats:
     lengths = np.square(design).sum(axis=0)
     design -= span @ (span.T @ design)
     design[:, np.square(design).sum(axis=0) < 1e-8 * lengths] = 0
-    scatters = scatter(design, residual)
+    scatters = scatter(design, residual, working.noise / 2)
     # The first column is the intercept, whose coefficient is the site's average effect.
     level = multiplier[:, 0] @ outcome / np.sum(multiplier**2)
-    information = np.sum(multiplier**2) / max(
-        float(np.mean(residual**2)), 0.1 * working.noise, 1e-30
-    )
+    information = np.sum(multiplier**2) / max(float(np.mean(residual**2)), working.noise / 2, 1e-30)
     information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
     scatters[:, 0] = level_scatter(float(level), information)
     return scatters * (working.noise > 0)

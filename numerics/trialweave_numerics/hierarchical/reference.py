@@ -39,11 +39,16 @@ class Reference:
             self._last = (list(terms), gram)
         return gram
 
+    def variances(self, terms: Sequence[Term]) -> Floats:
+        """Where the first term is the intercept."""
+        gram = self.gram(terms)
+        return np.maximum(np.diag(gram) - gram[0] ** 2, 0)
+
     def spanning(self, terms: Sequence[Term], most: int) -> list[Term]:
         """The first `most` terms that are no combination of earlier ones; the first is ()."""
         gram = self.gram(terms)
         left = np.diag(gram).copy()
-        least = LEAST_NOVELTY * (left - gram[0] ** 2) + 1e-9
+        least = LEAST_NOVELTY * self.variances(terms) + 1e-9
         root = np.zeros((most, len(terms)))
         kept: list[Term] = []
         for place, term in enumerate(terms):
@@ -64,7 +69,7 @@ class Reference:
         ridge = np.diag(1e-7 * np.diag(given) + 1e-12)
         weights[:, ~known] = np.linalg.solve(given + ridge, gram[np.ix_(known, ~known)])
         missed = np.diag(gram) - np.einsum("ij,ij->j", weights, gram[known])
-        return weights, 1 - missed / np.maximum(np.diag(gram) - gram[0] ** 2, 1e-9)
+        return weights, 1 - missed / np.maximum(self.variances(terms), 1e-9)
 
     def imitate(self, values: Floats, noise: float) -> list[Term]:
         """A few terms that match `values` on these rows, as far as `noise` per row would show."""

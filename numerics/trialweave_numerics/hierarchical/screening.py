@@ -41,7 +41,7 @@ def level_scatter(estimate: float, information: float) -> Floats:
     return np.array([estimate, 1, estimate**2, information, 1 / information]) * information
 
 
-def scatter(design: Floats, residual: Floats) -> Floats:
+def scatter(design: Floats, residual: Floats, least_noise: float) -> Floats:
     """Per column: the score, its variance, their ratio's square, the variance's square, and 1.
 
     Summed over sites, these give a column's mean coefficient and how much it varies among them.
@@ -53,7 +53,7 @@ def scatter(design: Floats, residual: Floats) -> Floats:
         2 * residual @ (squares * design) - slopes * np.einsum("ij,ij->j", squares, squares)
     )
     # The larger of the sandwich and the plain variance, so that no few rows pass for a signal.
-    variance = np.maximum(sandwich, lengths * np.mean(residual**2))
+    variance = np.maximum(sandwich, lengths * max(np.mean(residual**2), least_noise))
     informative = (lengths > 1e-10 * lengths.max(initial=0)) & (variance > 0)
     weight = informative * lengths / np.where(informative, variance, 1)
     score, information = slopes * lengths * weight, lengths * weight
@@ -62,7 +62,12 @@ def scatter(design: Floats, residual: Floats) -> Floats:
 
 
 def screen(
-    heights: Heights, terms: list[Term], multiplier: Floats, residual: Floats, withhold: Withhold
+    heights: Heights,
+    terms: list[Term],
+    multiplier: Floats,
+    residual: Floats,
+    withhold: Withhold,
+    least_noise: float,
 ) -> Floats:
     """The scatter of each term times `multiplier`, beyond the multiplier itself."""
     blocks = [np.zeros((SCATTER_ROWS, 0))]
@@ -72,7 +77,7 @@ def screen(
         design[:, withhold(design)] = 0
         design -= weights @ design
         design *= multiplier[:, None]
-        blocks.append(scatter(design, residual))
+        blocks.append(scatter(design, residual, least_noise))
     return np.hstack(blocks)
 
 

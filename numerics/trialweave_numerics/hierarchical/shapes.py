@@ -6,7 +6,7 @@ A term is a product of at most three shapes. Everything here follows from the pu
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import combinations
-from math import factorial
+from math import factorial, log, prod
 
 import numpy as np
 
@@ -96,6 +96,15 @@ class Shapes:
             self._ramps[low, high, falling] = ramp.model_copy(update={"missing": mean})
         return self._ramps[low, high, falling]
 
+    def comb(self) -> list[Term]:
+        """Steps at ever finer quantiles, with the catalogue among them."""
+        coarse = [(shape,) for shape in self.catalogue]
+        if not self.knots:
+            return coarse
+        fine = [self._at(share) for share in np.linspace(0, 1, 41)[1:-1]]
+        steps: list[Term] = [(self.ramp(at, at),) for at in (*fine[1::2], *fine[::2])]
+        return [*steps[:19], *coarse, *steps[19:]]
+
     def complement(self, factor: Factor) -> Factor:
         if isinstance(factor, Ramp):
             return self.ramp(factor.low, factor.high, not factor.falling)
@@ -178,18 +187,19 @@ class Vocabulary:
         self.bows: list[Term] = [(bow,) for each in self.shapes for bow in each.bows]
         self.singles: list[Term] = [(shape,) for each in self.shapes for shape in each.catalogue]
         self._lines = set(self.lines)
+        self._log_weights = {line: -log(len(self.lines)) for line in self.lines}
         # A covariate that already matters is this much likelier to matter again.
-        self.log_familiarity = float(np.log(1 + len(axes) / 3))
+        self.log_familiarity = log(1 + len(axes) / 6)
 
     def kind(self, term: Term) -> int:
-        return 0 if term in self._lines else min(len(term), HIGHEST_ORDER)
+        return 0 if len(term) == 1 and term in self._lines else min(len(term), HIGHEST_ORDER)
 
     def log_weight(self, term: Term) -> float:
         """The log of the term's share of its kind's prior weight."""
-        if term in self._lines:
-            return -float(np.log(len(self.lines)))
-        shares = [self.shapes[f.covariate].weight(f) / len(self.shapes) for f in term]
-        return float(np.log(factorial(len(term)) * np.prod(shares)))
+        if term not in self._log_weights:
+            shares = [self.shapes[f.covariate].weight(f) / len(self.shapes) for f in term]
+            self._log_weights[term] = log(factorial(len(term)) * prod(shares))
+        return self._log_weights[term]
 
     def variants(self, term: Term, place: int) -> list[Term]:
         """The term with its factor at `place` moved, reversed or left out."""
@@ -230,13 +240,17 @@ class Heights:
         self._known: dict[Factor, Floats] = {}
 
     def design(self, terms: Sequence[Term]) -> Floats:
-        design = np.ones((len(self.covariates), len(terms)), order="F")
+        design = np.empty((len(self.covariates), len(terms)), order="F")
         for column, term in zip(design.T, terms, strict=True):
-            for factor in term:
-                height = self._known.get(factor)
-                if height is None:
-                    height = factor.evaluate(self.covariates[:, factor.covariate])
-                    if self._remember:
-                        self._known[factor] = height
-                column *= height
+            column[:] = self._height(term[0]) if term else 1
+            for factor in term[1:]:
+                column *= self._height(factor)
         return design
+
+    def _height(self, factor: Factor) -> Floats:
+        height = self._known.get(factor)
+        if height is None:
+            height = factor.evaluate(self.covariates[:, factor.covariate])
+            if self._remember:
+                self._known[factor] = height
+        return height

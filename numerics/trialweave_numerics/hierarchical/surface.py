@@ -49,7 +49,8 @@ def condense(posterior: Posterior, needed: Sequence[Term] = ()) -> Posterior:
     likely = likeliest[posterior.inclusion[likeliest] > LEAST_INCLUSION].tolist()
     kept = sorted({0, *likely, *map(posterior.terms.index, needed)})
     gram = posterior.gram[np.ix_(kept, kept)]
-    ridge = np.diag(1e-4 * np.diag(gram) + 1e-9 * gram.max() + 1e-100)
+    ridge = np.diag(1e-4 * np.diag(gram) + 1e-6 * gram.max())
+    ridge[0, 0] = 0
     projection = np.linalg.solve(gram + ridge, posterior.gram[kept])
     projection[:, kept] = np.eye(len(kept))
     return Posterior(
@@ -66,7 +67,8 @@ def shared_surface(
     vocabulary: Vocabulary, full: Posterior, varying: Varying, sites: int
 ) -> Surface:
     """The most needed columns come first, since a small site reports on only a few."""
-    lines = [term for term in full.terms if vocabulary.kind(term) == 0][:MOST_LINES]
+    seen = [term for term, inclusion in zip(full.terms, full.inclusion, strict=True) if inclusion]
+    lines = [term for term in seen if vocabulary.kind(term) == 0][:MOST_LINES]
     posterior = condense(full, [*varying, *lines])
     unit = np.eye(len(posterior.terms))
     level = posterior.gram[0] / (posterior.gram[0, 0] + 1e-100)

@@ -69,7 +69,8 @@ def prepare(
     seed: int,
 ) -> Working:
     """Search the site's own rows for a model. From then on only `clamped` covariates are read."""
-    covariates, outcome = sample.covariates, sample.outcome
+    covariates = sample.covariates
+    outcome = sample.outcome if binary else sample.outcome - np.median(sample.outcome)
     contrast = sample.treatment - sample.propensity
     size = int(np.clip(SEARCH_CELLS // (len(vocabulary.singles) + 1), *SEARCH_ROWS))
     searched = sample.some_rows(size, seed)
@@ -147,7 +148,9 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     products = screened_products(search.vocabulary)
     hints = []
     for modifies, multiplier in enumerate(fixed.T):
-        strength = evidence(screen(search.heights, products, multiplier, residual, _keep_all))
+        strength = evidence(
+            screen(search.heights, products, multiplier, residual, _keep_all, 1e-8 * outcome.var())
+        )
         best = np.argsort(-strength)[:MOST_HINTS]
         hints += [Choice(bool(modifies), products[j]) for j in best if strength[j] > 12]
     return hints
@@ -210,8 +213,7 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
     # These weights keep the noise right where the arms differ in size and in variance.
     squares, weights = np.square((outcome - fitted) * precision), np.square(multiplier * precision)
     noise = float(np.average(squares, weights=weights)) * len(outcome) / freedom
-    if log_odds is not None:
-        noise = max(noise, 1 / (len(outcome) + 2))
+    noise = max(noise, 1 / (len(outcome) + 2) if people.binary else 1e-8 * float(outcome.var()))
     prognosis = fitted - multiplier * effect
     return Working(
         people,

@@ -1,12 +1,13 @@
 """Regressions on public bases, from which the hierarchical learner builds its effect surface."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Generic, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
 from trialweave_protocol.axes import Axis, Marginal
-from trialweave_protocol.bases import Basis, Combination, Curve, Ramp, Term
+from trialweave_protocol.bases import Basis, Combination, Ramp
 from trialweave_protocol.operations.base import Answer, MaskedRequest, Participants, Request, Share
 from trialweave_protocol.wire import Array, Wire
 
@@ -46,12 +47,15 @@ class OnAxes(Request[Answer], Generic[Answer]):
         return self
 
     def public_bases(self) -> Sequence[Basis]:
-        def knots(covariate: int, axis: Axis) -> tuple[Term, ...]:
-            if axis.levels:
-                return ((Curve(covariate=covariate, knots=(0, 1), heights=(-1, 1)),),)
-            return tuple((Ramp(covariate=covariate, low=at, high=at),) for at in axis.quantiles)
+        return [_knots_of(covariate, axis) for covariate, axis in enumerate(self.axes)]
 
-        return [Basis(terms=((), *knots(*each))) for each in enumerate(self.axes)]
+
+@lru_cache(maxsize=512)
+def _knots_of(covariate: int, axis: Axis) -> Basis:
+    """A basis that names every knot on the axis. A category's contrast has knots at 0 and 1."""
+    knots = axis.quantiles or (0, 1)
+    ends = zip(knots[::2], (*knots[1::2], knots[-1]), strict=False)
+    return Basis(terms=tuple((Ramp(covariate=covariate, low=a, high=b),) for a, b in ends))
 
 
 class Proposals(Wire):

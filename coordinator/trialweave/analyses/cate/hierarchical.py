@@ -141,7 +141,14 @@ class _Learner:
         )
         moments = pooled.moments.combined(dictionary.weights)
         return condense(
-            average_models(vocabulary, dictionary.candidates, moments, PROGNOSIS_STEPS, self.rng)
+            average_models(
+                vocabulary,
+                dictionary.candidates,
+                moments,
+                dictionary.variances,
+                PROGNOSIS_STEPS,
+                self.rng,
+            )
         )
 
     def effect(
@@ -166,7 +173,9 @@ class _Learner:
         pooled = yield from self.trials.regress(question)
         moments = pooled.moments.combined(dictionary.weights)
         composite = np.array([[rival.get(term, 0.0)] for term in candidates]) if rival else None
-        posterior = average_models(vocabulary, candidates, moments, steps, self.rng, composite)
+        posterior = average_models(
+            vocabulary, candidates, moments, dictionary.variances, steps, self.rng, composite
+        )
         return posterior, terms.varying_terms(vocabulary, posterior, pooled.scatters), pooled
 
 

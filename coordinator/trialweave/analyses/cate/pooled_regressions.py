@@ -69,7 +69,7 @@ class Trials:
         request = ReportSurface(rows=self.rows, axes=axes, question=question)
         answers = yield from ask(dict.fromkeys(self.names, request))
         if not answers.given:
-            raise nobody_left(answers.reasons, "Three or more trials could share masked sums.")
+            raise nobody_left(answers.reasons)
         parts, each_averages = [], [Averages(*each.averages) for each in answers.given.values()]
         for answer in answers.given.values():
             known = np.isin(np.arange(len(terms)), answer.columns)
