@@ -1,4 +1,4 @@
-"""One arm's parametric outcome model, cross-fitted."""
+"""Each arm's outcome model, cross-fitted. Predictions have a column per arm, the treated first."""
 
 from dataclasses import dataclass
 
@@ -11,57 +11,88 @@ from trialweave_numerics.regression import (
     regress,
     with_intercept,
 )
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
+
+
+def deal(strata: Floats, clusters: Integers, folds: int, random: np.random.Generator) -> Integers:
+    """Each row's fold. Clusters stay whole, and every fold gets its share of each stratum."""
+    _, first, cluster = np.unique(clusters, return_index=True, return_inverse=True)
+    shuffled = random.permutation(len(first))
+    dealt = np.empty(len(first), dtype=np.intp)
+    dealt[shuffled[np.argsort(strata[first][shuffled], kind="stable")]] = np.arange(len(first))
+    return dealt[cluster] % folds
+
+
+def training_sets(fold: Integers) -> list[Flags]:
+    """The rows outside each fold or, where there is one fold, all of them."""
+    count = fold.max() + 1
+    return [(fold != each) | (count == 1) for each in range(count)]
 
 
 @dataclass(frozen=True)
-class ArmModel:
-    coefficients: Floats  # the folds' models averaged into one; 0 for a column that is not used
-    residuals: Floats  # each against the model that did not see the row
-    used: Flags
-    whole: Regression
+class ArmRegressions:
+    coefficients: Floats  # (intercept and columns) × arms: the folds' models averaged into one
+    held_out: Floats  # each row's predictions from the models that did not see it
+    columns: Floats
+    treated: Flags
+    wholes: list[Regression | None]  # on all of an arm's rows; None if its outcome is constant
 
-    def variance_of_mean(self, columns: Floats, weights: Floats) -> float:
-        """Of the model's weighted mean over `columns`, by the delta method."""
-        if self.whole.logistic:
-            risks = mean_outcome(self.coefficients, columns, logistic=True)
-            weights = weights * risks * (1 - risks)
-        gradient = weights @ with_intercept(columns[:, self.used])
-        return float(gradient @ self.whole.covariance(robust=True) @ gradient)
+    def influence(self, weights: Floats) -> Floats:
+        """Of each row on each model's weighted mean over the rows, by the delta method."""
+        influence = np.zeros((len(weights), 2))
+        for arm, (rows, whole) in enumerate(zip(arms(self.treated), self.wholes, strict=True)):
+            if whole is not None:
+                risks = mean_outcome(whole.coefficients, self.columns, whole.logistic)
+                slopes = risks * (1 - risks) if whole.logistic else 1
+                gradient = (weights * slopes) @ with_intercept(self.columns)
+                residuals = whole.residuals / (1 - whole.leverage)
+                influence[rows, arm] = whole.sensitivity @ gradient * residuals
+        return influence
 
 
-def fit_arm(
+def arms(treated: Flags) -> tuple[Flags, Flags]:
+    return treated, ~treated
+
+
+def fit_arms(
+    columns: Floats, outcome: Floats, treated: Flags, logistic: bool, fold: Integers
+) -> ArmRegressions:
+    held_out, fits = np.empty((len(outcome), 2)), []
+    for each, training in enumerate(training_sets(fold)):
+        fits.append(arm_coefficients(columns, outcome, treated, training, logistic))
+        held_out[fold == each] = mean_outcome(fits[-1], columns[fold == each], logistic)
+    wholes = [_regress(columns[rows], outcome[rows], logistic) for rows in arms(treated)]
+    return ArmRegressions(np.mean(fits, axis=0), held_out, columns, treated, wholes)
+
+
+def arm_coefficients(
     columns: Floats,
     outcome: Floats,
-    used: Flags,
+    treated: Flags,
+    training: Flags,
     logistic: bool,
-    folds: int,
-    random: np.random.Generator,
-) -> ArmModel:
-    columns = columns[:, used]
-    whole = _regress(columns, outcome, logistic)
-    coefficients = np.zeros(1 + len(used))
-    fits, residuals = [whole.coefficients], whole.residuals
-    if folds > 1:
-        # Dealing rows out in order of outcome gives every fold its share of rare events.
-        shuffled = random.permutation(len(outcome))
-        order = shuffled[np.argsort(outcome[shuffled], kind="stable")] if logistic else shuffled
-        fits, residuals = [], np.empty(len(outcome))
-        for fold in range(min(folds, len(outcome))):
-            held = order[fold::folds]
-            fit = _regress(np.delete(columns, held, axis=0), np.delete(outcome, held), logistic)
-            residuals[held] = outcome[held] - mean_outcome(
-                fit.coefficients, columns[held], logistic
-            )
-            fits.append(fit.coefficients)
-    coefficients[np.append(True, used)] = np.mean(fits, axis=0)
-    return ArmModel(coefficients, residuals, used, whole)
+    ridge: float = 0.0,
+) -> Floats:
+    coefficients = np.zeros((1 + columns.shape[1], 2))
+    for arm, rows in enumerate(arms(treated)):
+        seen = outcome[rows & training]
+        if fit := _regress(columns[rows & training], seen, logistic, ridge):
+            coefficients[:, arm] = fit.coefficients
+        else:
+            # Half an event keeps the log odds finite.
+            odds = (seen.sum() + 0.5) / (len(seen) - seen.sum() + 0.5) if logistic else 1
+            coefficients[0, arm] = np.log(odds) if logistic else seen[0]
+    return coefficients
 
 
-def _regress(columns: Floats, outcome: Floats, logistic: bool) -> Regression:
+def _regress(
+    columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
+) -> Regression | None:
     """A working model need not be right, so a ridge may stand in where the plain fit fails."""
+    if np.ptp(outcome) == 0:
+        return None
     try:
-        fit = regress(columns, outcome, logistic)
+        fit = regress(columns, outcome, logistic, ridge)
         if fit.leverage.max() < 0.999:
             return fit
     except NotEstimable:

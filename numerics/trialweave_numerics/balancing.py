@@ -1,60 +1,174 @@
-"""Entropy balancing: the weights nearest to equal under which a trial has a target's means."""
+"""Weights under which a trial has a target's means, exactly or nearly, and what they do to errors.
+
+All are exponential tilts: the weights nearest to equal, in entropy, that meet their constraints.
+A column's penalty lets its mean miss the target's by the penalty times its tilt; 0 is exact.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.regression import with_intercept
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 200
 _TOLERANCE = 1e-11  # in standard deviations
+# The prior variance of the log density ratio beyond its linear part, shared among the features.
+_CURVATURE = 0.1
+_TUNING_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03, 0.01)
+_SHORTFALL_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+
+Acceptable = Callable[[Floats], bool]
 
 
 class NoOverlap(ArithmeticError):
     """The target's means lie outside the convex hull of the trial's rows."""
 
 
-def entropy_weights(columns: Floats, target_means: Floats) -> Floats:
-    """Weights that sum to 1, by Newton's method on the convex dual."""
-    spreads = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), 1 + np.abs(target_means))
-    gaps = (columns - target_means) / spreads
-
-    def dual(tilt: Floats) -> tuple[float, Floats]:
-        exponents = gaps @ tilt
-        weights = np.exp(exponents - exponents.max())
-        return float(exponents.max() + np.log(weights.sum())), weights / weights.sum()
-
-    tilt = np.zeros(columns.shape[1])
-    value, weights = dual(tilt)
-    for _ in range(_MOST_STEPS):
-        gradient = weights @ gaps
-        if np.abs(gradient).max() < _TOLERANCE:
-            return weights
-        # Where weights exist, the dual's least value is their entropy, which is never negative.
-        if value < -1e-8:
-            break
-        hessian = (gaps.T * weights) @ gaps - np.outer(gradient, gradient)
-        step = np.linalg.solve(hessian + 1e-13 * np.eye(len(tilt)), gradient)
-        while (reached := dual(tilt - step))[0] > value + 1e-13:
-            step /= 2
-        tilt, (value, weights) = tilt - step, reached
-    raise NoOverlap
+class Balance(NamedTuple):
+    weights: Floats  # they sum to 1
+    penalties: Floats  # per column, in its own units squared; infinite where it is not balanced
 
 
 def effective_size(weights: Floats) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
-def balanced_variance(scores: Floats, columns: Floats, weights: Floats) -> tuple[float, Floats]:
-    """The trial's part of the variance of `weights @ scores`, and its slopes on the target's means.
+def normalised(exponents: Floats) -> tuple[float, Floats]:
+    """The log of the exponentials' sum, and their shares of it."""
+    weights = np.exp(exponents - exponents.max())
+    return float(exponents.max() + np.log(weights.sum())), weights / weights.sum()
 
-    Balancing removes whatever the columns explain, and hands it to the target's sampling error.
+
+def tilt(gaps: Floats, penalties: Floats) -> Floats:
+    """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
+    active = np.isfinite(penalties)
+    spreads = np.where(np.ptp(gaps, axis=0) > 0, gaps.std(axis=0), 1)[active]
+    scaled, ridge = gaps[:, active] / spreads, penalties[active] / spreads**2
+
+    def dual(slopes: Floats) -> tuple[float, Floats]:
+        total, weights = normalised(scaled @ slopes)
+        return total + ridge @ slopes**2 / 2, weights
+
+    slopes = np.zeros(len(spreads))
+    value, weights = dual(slopes)
+    for _ in range(_MOST_STEPS):
+        means = weights @ scaled
+        gradient = means + ridge * slopes
+        if np.abs(gradient).max(initial=0) < _TOLERANCE:
+            found = np.zeros(len(penalties))
+            found[active] = slopes / spreads
+            return found
+        # Where exact weights exist, the dual's least value is their entropy, which is not negative.
+        if value < -1e-8 and not ridge.any():
+            break
+        hessian = (scaled.T * weights) @ scaled - np.outer(means, means)
+        step = np.linalg.lstsq(hessian + np.diag(ridge + 1e-13), gradient, rcond=1e-15)[0]
+        while (reached := dual(slopes - step))[0] > value + 1e-13 * (1 + abs(value)):
+            step /= 2
+        slopes, (value, weights) = slopes - step, reached
+    raise NoOverlap
+
+
+def balance(gaps: Floats, penalties: Floats) -> Balance:
+    return Balance(normalised(gaps @ tilt(gaps, penalties))[1], penalties)
+
+
+def balance_terms(gaps: Floats, terms: int) -> Balance:
+    """Entropy balancing of the first `terms` columns."""
+    return balance(gaps, np.where(np.arange(gaps.shape[1]) < terms, 0, np.inf))
+
+
+def adaptive_penalties(gaps: Floats, linear: Balance, target_size: int) -> Floats:
+    """Match a feature closely where it is plainly out of balance, and loosely otherwise.
+
+    The outcome models catch the features that matter much, and these weights the features that
+    differ much. Only a feature that does neither is missed, and its bias is the product of both.
     """
-    spreads = columns.std(axis=0)
-    roots = np.sqrt(weights)
-    design = roots[:, None] * with_intercept((columns - weights @ columns) / spreads)
-    solver = np.linalg.pinv(design, rcond=1e-5)
-    coefficients = solver @ (roots * scores)
-    residuals = roots * scores - design @ coefficients
-    # Heavy rows pull the fit towards themselves, so their residuals are too small.
-    leverage = np.minimum(np.einsum("ij,ji->i", design, solver), 0.9)
-    return float(weights @ np.square(residuals / (1 - leverage))), coefficients[1:] / spreads
+    weights, features = linear.weights, np.isinf(linear.penalties)
+    novel, variances = _beyond_terms(gaps, linear)
+    noise = np.square(weights) @ np.square(novel) + variances / target_size
+    excess = np.maximum(np.square(weights @ gaps[:, features]) - 2 * noise, 0) / variances
+    prior = excess + _CURVATURE / features.sum()
+    return _with_features(linear, variances / (effective_size(weights) * prior))
+
+
+def tuned_penalties(gaps: Floats, linear: Balance, folds: Integers) -> Floats:
+    """The one penalty for all features whose density ratio has the least held-out loss."""
+    variances = _beyond_terms(gaps, linear)[1]
+
+    def held_out_loss(penalties: Floats) -> float:
+        # The Kullback-Leibler loss, as the dual has it. The terms get a slight penalty here,
+        # because part of a trial may miss a target that the whole reaches.
+        loose = np.where(penalties == 0, 1e-3 * gaps.var(axis=0) + 1e-12, penalties)
+        exponents = np.empty(len(gaps))
+        for fold in np.unique(folds):
+            exponents[folds == fold] = gaps[folds == fold] @ tilt(gaps[folds != fold], loose)
+        return normalised(exponents)[0]
+
+    ladder = (_with_features(linear, each * variances) for each in _TUNING_PENALTIES)
+    return min(ladder, key=held_out_loss)
+
+
+def balance_features(
+    gaps: Floats, linear: Balance, penalties: Floats, acceptable: Acceptable
+) -> Balance:
+    """Loosened until the weights are acceptable and keep a quarter of their effective size."""
+    for loosening in (1, 4, 16, 64):
+        try:
+            found = balance(gaps, loosening * penalties)
+        except NoOverlap:
+            continue
+        kept = effective_size(found.weights) / effective_size(linear.weights)
+        if kept >= 0.25 and acceptable(found.weights):
+            return found
+    return linear
+
+
+def nearest_balance(gaps: Floats, terms: int, acceptable: Acceptable) -> Balance:
+    """As near the target's means as a trial gets with half of its effective size."""
+    movable = (np.arange(gaps.shape[1]) < terms) & (np.ptp(gaps, axis=0) > 0)
+    for penalty in _SHORTFALL_PENALTIES:
+        found = balance(gaps, np.where(movable, penalty * gaps.var(axis=0), np.inf))
+        if effective_size(found.weights) >= len(gaps) / 2 and acceptable(found.weights):
+            return found
+    return balance_terms(gaps, 0)
+
+
+class Projection(NamedTuple):
+    slopes: Floats  # columns × responses
+    residuals: Floats
+    leverage: Floats
+
+
+def project(responses: Floats, columns: Floats, weights: Floats, penalties: Floats) -> Projection:
+    """A weighted ridge regression of each response, with an intercept.
+
+    With a balance's own weights and penalties it is that balance's linearisation: the slopes hand
+    on the target's sampling error, and the residuals are what is left of the trial's.
+    """
+    active = np.isfinite(penalties) & (np.ptp(columns, axis=0) > 0)
+    spreads = columns[:, active].std(axis=0)
+    design = (columns[:, active] - weights @ columns[:, active]) / spreads
+    gram = (design.T * weights) @ design + np.diag(penalties[active] / spreads**2)
+    solver = design @ np.linalg.pinv(gram, rcond=1e-9, hermitian=True)
+    centred = responses - weights @ responses
+    standardised = (solver.T * weights) @ centred
+    slopes = np.zeros((len(penalties), responses.shape[1]))
+    slopes[active] = standardised / spreads[:, None]
+    leverage = weights * (1 + np.einsum("ij,ij->i", solver, design))
+    return Projection(slopes, centred - design @ standardised, leverage)
+
+
+def _beyond_terms(gaps: Floats, linear: Balance) -> tuple[Floats, Floats]:
+    """What the terms leave of each feature, and its variance: NaN if they leave nothing."""
+    features = gaps[:, np.isinf(linear.penalties)]
+    novel = project(features, gaps, *linear).residuals
+    variances = linear.weights @ np.square(novel)
+    return novel, np.where(variances > 1e-8, variances, np.nan)
+
+
+def _with_features(linear: Balance, penalties: Floats) -> Floats:
+    merged = linear.penalties.copy()
+    merged[np.isinf(merged)] = np.where(np.isnan(penalties), np.inf, penalties)
+    return merged

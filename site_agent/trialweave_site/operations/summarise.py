@@ -2,12 +2,21 @@
 
 import numpy as np
 
-from trialweave_numerics.regression import mean_outcome
+from trialweave_numerics.grids import public_grid
+from trialweave_numerics.regression import expit, mean_outcome, with_intercept
 from trialweave_protocol.operations.summarise import Evaluate, Evaluation, Summarise, Summary
+from trialweave_protocol.operations.weigh import ArmModels
+from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
-from trialweave_site.release.bases import coarse_root
+from trialweave_site.release import moments
+from trialweave_site.release.bases import thin_terms
 from trialweave_site.release.cells import participants
-from trialweave_site.release.steering import singles_out
+from trialweave_site.release.policy import Policy
+from trialweave_site.release.steering import require_spread_weights, singles_out
+from trialweave_site.release.subgroups import members, unlinked
+
+_NOISE = 1.5  # people
 
 
 def summarise(request: Summarise, context: Context) -> Summary:
@@ -20,35 +29,101 @@ def summarise(request: Summarise, context: Context) -> Summary:
         means=np.nanmean(columns, axis=0),
         deviations=np.nanstd(columns, axis=0),
         withheld=tuple(np.compress(withheld, request.rows.terms)),
+        follow_up=_follow_up(context.cohort, context.policy) if request.rows.survival else None,
     )
 
 
 def evaluate(request: Evaluate, context: Context) -> Evaluation:
-    columns, policy = context.cohort.columns(), context.policy
-    n = len(columns)
-    policy.require(2 * len(context.received) <= n, "more averages than people")
-    treated, control = (
-        np.column_stack(
-            [mean_outcome(getattr(arms, arm), columns, arms.logistic) for arms in context.received]
-        )
-        for arm in ("treated", "control")
-    )
-    withheld = np.any(
-        [singles_out(each, policy) for each in (treated, control, treated - control)], axis=0
-    )
-    treated[:, withheld] = control[:, withheld] = 0
+    cohort, policy, models = context.cohort, context.policy, context.received
+    people, shuffled = members(cohort, request.within, policy), tuple[str, ...]()
+    if request.within:
+        cohort, shuffled = unlinked(cohort, request.within.covariate, policy, context.random)
+    cohort = cohort.take(people)
+    terms, n = cohort.columns(), len(cohort)
+    # A linear model's average follows from the terms' means, and any other's is one more column.
+    curved = sum(each.logistic or each.basis is not None for each in models)
+    policy.require(2 * len(models) <= n, "more averages than people")
+    policy.require(2 * curved <= policy.most_columns(n), "over one average per 10 people")
 
-    joint = np.hstack([columns, treated - control])
-    deviations = np.where(np.ptp(joint, axis=0) > 0, joint.std(axis=0, ddof=1), 0)
-    standardised = (joint - joint.mean(axis=0)) / np.where(deviations > 0, deviations, np.inf)
-    root = coarse_root(standardised, policy)
-    # The rows that carry most are kept, which for nearly linear models is nearly everything.
-    strongest = np.argsort(-np.square(root).sum(axis=1), kind="stable")[: policy.most_columns(n)]
+    predictions, means = np.zeros((n, len(models), 2)), np.zeros((len(models), 2))
+    for position, model in enumerate(models):
+        predictions[:, position], means[position] = _predict(model, cohort, terms, context)
+    effects, controls = predictions @ [1, -1], predictions[:, :, 1]
+    # An effect that is the same for everyone would otherwise vary by rounding error alone.
+    effects[:, np.ptp(effects, axis=0) <= 1e-9 * np.abs(controls).max(axis=0)] = 0
+    withheld = np.any(
+        [singles_out(each, policy) for each in (predictions[:, :, 0], controls, effects)], axis=0
+    )
+    policy.require(not (models and withheld.all()), "the models single out one person")
+    effects[:, withheld] = controls[:, withheld] = means[withheld] = 0
+
+    features, shown = _features(request, cohort, terms, policy)
+    features[:, ~shown] = 0
+    deviations, root = moments.coarse_spread(
+        np.hstack([terms, features, effects, controls]), policy, context.random("scramble")
+    )
+    deviations[terms.shape[1] :] = moments.rounded_spreads(deviations[terms.shape[1] :], policy)
     return Evaluation(
         n=n,
+        means=np.append(
+            terms.mean(axis=0), moments.coarse_means(features, np.full(n, 1 / n), policy)
+        ),
+        withheld_features=tuple(np.flatnonzero(~shown).tolist()),
         withheld=tuple(np.flatnonzero(withheld).tolist()),
-        treated=treated.mean(axis=0),
-        control=control.mean(axis=0),
+        treated=means[:, 0],
+        control=means[:, 1],
         deviations=deviations,
-        correlation_root=root[np.sort(strongest)].T / np.sqrt(n - 1),
+        correlation_root=root.T / np.sqrt(n - 1),
+        shuffled=shuffled,
     )
+
+
+def _predict(
+    model: ArmModels, cohort: Cohort, terms: Floats, context: Context
+) -> tuple[Floats, Floats]:
+    """Both arms' predictions without the model's thin terms, and their means with them.
+
+    A term that is broad in its trial may rest on one person here. Its mean then gets secret noise,
+    the same whichever model asks, which hides that person and does not bias the average.
+    """
+    coefficients = np.column_stack([model.treated, model.control])
+    if model.basis is None:
+        predictions = mean_outcome(coefficients, terms, model.logistic)
+        return predictions, predictions.mean(axis=0)
+    lines, heights = 1 + terms.shape[1], model.basis.evaluate(cohort.covariates)
+    linear, averages = mean_outcome(coefficients[:lines], terms, False), heights.mean(axis=0)
+    thin = thin_terms(heights, cohort.treated, context.policy)
+    # A product of indicators is a cell of a table whose other cells follow from the margins.
+    crossed = moments.few_valued(heights, 2) & [len(term) > 1 for term in model.basis.terms]
+    for position in np.flatnonzero((thin | crossed) & context.policy.guarded):
+        random = context.random(f"term {len(cohort)} {model.basis.terms[position]}")
+        averages[position] += random.normal(0, _NOISE * np.ptp(heights[:, position]) / len(cohort))
+    heights[:, thin] = 0
+    curves = coefficients[lines:]
+    return linear + heights @ curves, linear.mean(axis=0) + averages @ curves
+
+
+def _features(
+    request: Evaluate, cohort: Cohort, terms: Floats, policy: Policy
+) -> tuple[Floats, Flags]:
+    """A column per feature, and whether its moments may leave."""
+    if request.features is None:
+        return terms[:, :0], np.zeros(0, dtype=bool)
+    room = policy.most_columns(len(cohort)) - terms.shape[1]
+    if not request.membership:
+        values = request.features.evaluate(terms)
+        return values, moments.releasable_features(request.features, terms, values, policy, room)
+    design = with_intercept(request.features.standardised(terms))
+    residuals = expit(-design @ request.membership)
+    require_spread_weights(residuals, cohort, policy)
+    policy.require(room >= 1, "over one column per 10 people")
+    scores = residuals[:, None] * design
+    return scores, ~singles_out(scores, policy)
+
+
+def _follow_up(cohort: Cohort, policy: Policy) -> float | None:
+    grids = [
+        public_grid(cohort.outcome[arm], policy.smallest_cell)
+        for arm in (cohort.treated, ~cohort.treated)
+    ]
+    return float(min(grid[-1] for grid in grids)) if all(map(len, grids)) else None

@@ -1,143 +1,215 @@
 """Transport: what the treatment would do in a target population that has covariates alone.
 
-In the first round the target gives its means, and each trial its outcome models. In the second,
-the target averages those models while each trial weights its own rows to the target's means.
+In the first round every site gives its means, and each trial its outcome models. In the second,
+the target averages those models and some public features. In the third, each trial weights its own
+rows to the target. Weights that match the means alone let the last two rounds run as one.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import alterations, difference_measure, grouped, nobody_left
-from trialweave.analyses.steps import Answers, Failure, Steps, ask, together
-from trialweave.analyses.transport.estimators import estimators
-from trialweave.analyses.transport.populations import baseline, merge, moments
-from trialweave.analyses.transport.result import Baseline, Result, TransportedTrial
-from trialweave_protocol.operations.summarise import Evaluate, Evaluation, Summarise, Summary
-from trialweave_protocol.operations.weigh import FitArms, Weigh
+from trialweave.analyses.results import nobody_left
+from trialweave.analyses.steps import Failure, Steps, ask, together
+from trialweave.analyses.transport import diagnostics
+from trialweave.analyses.transport.carrying import (
+    Carried,
+    Setting,
+    carry,
+    has_ratio,
+    require_follow_up,
+)
+from trialweave.analyses.transport.estimators import agreement
+from trialweave.analyses.transport.membership import by_term, fit_membership
+from trialweave.analyses.transport.overlap import overlap_of, participation_score, poor_overlap
+from trialweave.analyses.transport.populations import Comparison, Population
+from trialweave.analyses.transport.result import (
+    Agreement,
+    Overlap,
+    Result,
+    Subgroup,
+    TransportedTrial,
+)
+from trialweave.analyses.transport.target import cannot_answer, in_words
+from trialweave_protocol.errors import Code
+from trialweave_protocol.operations.summarise import Summarise
+from trialweave_protocol.operations.weigh import FitArms, Level
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.plan.transport import Transport
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.plan.transport import Transport, subgroup_levels
 
 __all__ = ["Result", "analyse"]
 
-# Below this share of the trials' people, the estimate rests on a corner of the data.
-_LEAST_EFFECTIVE_SHARE = 0.02
+_MOST_OUTSIDE = 0.5  # the share of the target that may lie beyond the trials' people
 
 
 def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Result]:
+    setting, left_out, offered, notes = yield from _first_round(options, plan, federation)
+    if options.weights == "logistic":
+        fit = yield from fit_membership(
+            setting.comparison, list(setting.trials), setting.target_rows, list(setting.parts)
+        )
+        left_out |= fit.left_out
+        staying = {name: each for name, each in setting.trials.items() if name not in left_out}
+        setting = replace(setting, trials=staying, membership=fit.coefficients)
+
+    rows = setting.comparison.rows
+    levels = subgroup_levels(rows)
+    overlap, whole, *parts = yield from together(
+        _overlap(setting), _attempt(setting), *(_attempt(setting, each) for each in levels.values())
+    )
+    if isinstance(whole, Failure):
+        raise Failure(str(whole), left_out | whole.left_out)
+    left_out |= whole.left_out
+    if overlap and overlap.outside > _MOST_OUTSIDE:
+        symptom = f"{overlap.outside:.0%} of it lie beyond their people"
+        raise poor_overlap(setting.comparison, symptom, left_out)
+
+    used = Population.of([setting.trials[name] for name in whole.weighings])
+    comparison = replace(setting.comparison, trials=used)
+    table = diagnostics.baseline(comparison, whole)
+    agreed = whole.estimators["doubly_robust"].agreement()
+    subgroups = _subgroups(dict(zip(levels, parts, strict=True)), notes)
+    return Result(
+        method=options.method,
+        measure=options.measure_of(rows),
+        n=whole.n,
+        sites_used=federation.sites_of(whole.weighings),
+        sites_left_out=dict(sorted(left_out.items())),
+        warnings=diagnostics.warnings(setting, whole, table, overlap, agreed, offered) + notes,
+        estimates=whole.estimates,
+        trials=_trials(setting, whole),
+        target=in_words(options),
+        n_target=whole.target.n,
+        effective_size=whole.effective_size,
+        baseline=table,
+        horizon=options.horizon,
+        overlap=overlap,
+        agreement=agreed,
+        sensitivity=diagnostics.sensitivity(comparison, whole),
+        subgroups=subgroups,
+        subgroup_agreement=_subgroup_agreement(subgroups, levels),
+        membership=by_term(setting.membership, setting.comparison) if setting.membership else None,
+    )
+
+
+def _first_round(
+    options: Transport, plan: Plan, federation: Federation
+) -> Steps[tuple[Setting, dict[str, str], int, list[str]]]:
+    """The setting, the trials left out, the number of people on offer, and any warnings."""
     rows, target_rows = options.rows(plan), options.target_rows(plan)
     trials, left_out = federation.taking_part(rows, options.trial_sites)
     parts, absent = federation.taking_part(target_rows, options.target_sites)
-    _require_target(absent)
-
-    target, summaries, models = yield from together(
+    fit = FitArms(
+        rows=rows, folds=options.folds, learners=options.candidates, horizon=options.until
+    )
+    # A table has no people to average a model over, and pooled logistic weights use none.
+    relaying = not options.table and (options.weights != "logistic" or len(trials) == 1)
+    described, summaries, models = yield from together(
         ask(dict.fromkeys(parts, Summarise(rows=target_rows))),
         ask(dict.fromkeys(trials, Summarise(rows=rows))),
-        ask(dict.fromkeys(trials, FitArms(rows=rows, folds=options.folds))),
+        ask(dict.fromkeys(trials if relaying else (), fit)),
     )
-    _require_target(target.reasons)
-    left_out |= models.reasons
-    if not models.given:
+    silent = {
+        name: reason
+        for name, reason in (absent | described.reasons).items()
+        if reason != Code.NOBODY.meaning
+    }
+    if options.table:
+        means, deviations = np.transpose(options.table.moments(rows.covariates))
+        target = Population(options.table.n, means, deviations)
+    elif described.given:
+        target = Population.of(described.given.values())
+    else:
+        raise cannot_answer(silent or absent)
+    notes = [f"The target lacks the people of {name}: {why}." for name, why in silent.items()]
+
+    require_follow_up(options, summaries.given, models.refused)
+    left_out |= summaries.reasons | models.reasons
+    staying = {name: each for name, each in summaries.given.items() if name not in left_out}
+    if not staying:
         raise nobody_left(left_out)
-
-    target_means, _ = moments(target.given.values())
-    weigh = Weigh(rows=rows, folds=options.folds, target_means=target_means)
-    evaluate = Evaluate(rows=target_rows, models=tuple(models.signed.values()))
-    weighings, evaluations = yield from together(
-        ask(dict.fromkeys(models.given, weigh)), ask(dict.fromkeys(parts, evaluate))
+    setting = Setting(
+        options,
+        Comparison(rows, Population.of(staying.values()), target),
+        staying,
+        models,
+        target_rows,
+        described.given,
+        guarded=any(federation.standings[name].policy != "open" for name in described.given),
     )
-    _require_target(evaluations.reasons)
-    names = list(models.given)
-    for evaluation in evaluations.given.values():
-        left_out |= {
-            names[each]: "its model singles out a person in the target"
-            for each in evaluation.withheld
-        }
-    left_out |= weighings.reasons
-    used = {name: each for name, each in weighings.given.items() if name not in left_out}
+    return setting, left_out, Population.of(summaries.given.values()).n, notes
 
-    effective_size = sum(each.effective_size for each in used.values())
-    offered = sum(summaries.given[name].participants.n for name in names)
-    if effective_size < _LEAST_EFFECTIVE_SHARE * offered:
-        table = baseline(rows, summaries.given.values(), target.given.values())
-        raise _poor_overlap(table, effective_size, offered, left_out)
 
-    n_target = sum(each.n for each in evaluations.given.values())
-    imputed, covariance = _in_target(
-        target.given.values(), evaluations.given.values(), [names.index(name) for name in used]
+def _attempt(setting: Setting, within: Level | None = None) -> Steps[Carried | Failure]:
+    try:
+        return (yield from carry(setting, within))
+    except Failure as failure:
+        return failure
+
+
+def _overlap(setting: Setting) -> Steps[Overlap | None]:
+    if not setting.parts:
+        return None
+    score = participation_score(setting.comparison, setting.comparison.rows)
+    trials, target = yield from together(
+        ask(dict.fromkeys(setting.trials, score)),
+        ask(dict.fromkeys(setting.parts, score.model_copy(update={"rows": setting.target_rows}))),
     )
-    by_trial = estimators(list(used.values()), imputed, covariance / n_target)
-    # One set of weights, so that the estimators differ only in how they adjust.
-    weights = by_trial["doubly_robust"].precision_weights()
-    return Result(
-        method=options.method,
-        measure=difference_measure(rows),
-        n=sum(each.participants.n for each in used.values()),
-        sites_used=federation.sites_of(used),
-        sites_left_out=dict(sorted(left_out.items())),
-        warnings=_warnings(used, models, target),
-        estimates={key: estimator.combined(weights) for key, estimator in by_trial.items()},
-        trials={
-            name: TransportedTrial.of(
-                weighing.participants,
-                estimates={key: each.in_trial(position) for key, each in by_trial.items()},
-                effective_size=weighing.effective_size,
-                weight=weights[position],
+    return overlap_of(trials.given.values(), target.given.values())
+
+
+def _trials(setting: Setting, carried: Carried) -> dict[str, TransportedTrial]:
+    trials, ratio = {}, has_ratio(setting.comparison.rows)
+    for position, (name, weighing) in enumerate(carried.weighings.items()):
+        shares = setting.models.given[name].shares if name in setting.models.given else ()
+        trials[name] = TransportedTrial.of(
+            weighing.participants,
+            estimates={key: e.in_trial(position, ratio) for key, e in carried.estimators.items()},
+            effective_size=weighing.effective_size,
+            weight=carried.weights[position],
+            effective_treated=weighing.effective_arms[0],
+            effective_control=weighing.effective_arms[1],
+            reaches_target=weighing.reaches,
+            learners=dict(zip(setting.options.candidates, shares, strict=False)) or None,
+        )
+    return trials
+
+
+def _subgroups(attempts: Mapping[str, Carried | Failure], notes: list[str]) -> dict[str, Subgroup]:
+    subgroups = {}
+    for name, carried in attempts.items():
+        if isinstance(carried, Failure):
+            notes.append(f"The subgroup {name} has no estimate. {carried}")
+            continue
+        if carried.target.shuffled:
+            notes.append(
+                f"To hide a small count, the target's subgroup {name} was taken to be like the "
+                f"whole target in {', '.join(carried.target.shuffled)}."
             )
-            for position, (name, weighing) in enumerate(used.items())
-        },
-        target=options.target,
-        n_target=n_target,
-        effective_size=effective_size,
-        baseline=baseline(rows, [summaries.given[name] for name in used], target.given.values()),
-    )
+        subgroups[name] = Subgroup(
+            n=carried.n,
+            n_target=carried.target.n,
+            effective_size=carried.effective_size,
+            estimates=carried.estimates,
+            sites_left_out=carried.left_out,
+        )
+    return subgroups
 
 
-def _require_target(reasons: Mapping[str, str]) -> None:
-    for name, reason in reasons.items():
-        raise Failure(f"The target {name} cannot answer: {reason}.")
-
-
-def _in_target(
-    summaries: Collection[Summary], evaluations: Collection[Evaluation], models: list[int]
-) -> tuple[Floats, Floats]:
-    """The chosen models' arm means, and the covariance of the terms and those models' effects."""
-    sizes = [each.n for each in evaluations]
-    arms = np.average([[each.treated, each.control] for each in evaluations], axis=0, weights=sizes)
-    means = [
-        np.append(summary.means, each.treated - each.control)
-        for summary, each in zip(summaries, evaluations, strict=True)
-    ]
-    _, covariance = merge(sizes, means, [each.covariance for each in evaluations])
-    terms = len(covariance) - arms.shape[1]
-    kept = [*range(terms), *(terms + model for model in models)]
-    return arms.T[models], covariance[np.ix_(kept, kept)]
-
-
-def _poor_overlap(
-    table: Mapping[str, Baseline], effective_size: int, offered: int, left_out: Mapping[str, str]
-) -> Failure:
-    furthest = sorted(table.items(), key=lambda item: -abs(item[1].standardised_difference))
-    gaps = ", ".join(
-        f"{term} ({row.trials:.4g} in the trials, {row.target:.4g} in the target)"
-        for term, row in furthest[:4]
-    )
-    return Failure(
-        f"The trials overlap the target too little: weighted to it, their {offered:,} people count "
-        f"as {effective_size:,}. They differ most in {gaps}. Restrict the target to people like "
-        "the trials', or leave out covariates that do not modify the effect.",
-        left_out,
-    )
-
-
-def _warnings(used: Mapping[str, Any], models: Answers[Any], target: Answers[Summary]) -> list[str]:
-    notes = [
-        (name, f"The outcome models lack {term}, which the weights still balance, at")
-        for name in used
-        for term in models.given[name].withheld
-    ]
-    people = {name: each.participants for name, each in {**used, **target.given}.items()}
-    return grouped(notes) + alterations(people)
+def _subgroup_agreement(
+    subgroups: Mapping[str, Subgroup], levels: Mapping[str, Level]
+) -> dict[str, Agreement]:
+    """One covariate's subgroups share no people, so their estimates are independent."""
+    tests = {}
+    for covariate in dict.fromkeys(level.covariate for level in levels.values()):
+        effects = [
+            subgroup.estimates["doubly_robust"]
+            for name, subgroup in subgroups.items()
+            if levels[name].covariate == covariate
+        ]
+        if len(effects) > 1:
+            estimates, errors = np.transpose([[each.estimate, each.se] for each in effects])
+            tests[covariate] = agreement(estimates, np.diag(errors**2), "subgroups")
+    return tests

@@ -1,0 +1,43 @@
+"""The convex combination of the candidates that predicts held-out outcomes best."""
+
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.arm_models import training_sets
+from trialweave_numerics.super_learner.candidates import Library
+from trialweave_protocol.wire import Floats, Integers
+
+
+class Stack(NamedTuple):
+    surfaces: Floats  # folds × rows × arms: what each fold's super learner predicts for everyone
+    shares: Floats  # of the candidates, averaged over the folds
+
+
+def stack(library: Library, names: tuple[str, ...], fold: Integers, cross_fitted: bool) -> Stack:
+    """`fold` is for cross-validation and, if `cross_fitted`, for the models that come of it too."""
+    trainings = training_sets(fold)
+    predictions = np.stack([library.predict(names, training) for training in trainings])
+    held_out = predictions[fold, np.arange(len(fold)), np.where(library.treated, 0, 1)]
+    errors = held_out - library.outcome[:, None]
+    if not cross_fitted:
+        trainings = [np.ones(len(fold), dtype=bool)]
+        predictions = library.predict(names, trainings[0])[None]
+    # A fold's own errors have no say in the mixture that predicts it.
+    shares = np.array([best_mixture(errors[rows].T @ errors[rows]) for rows in trainings])
+    return Stack(np.einsum("frac,fc->fra", predictions, shares), shares.mean(axis=0))
+
+
+def best_mixture(products: Floats) -> Floats:
+    """The shares, from 0 to 1, that minimise shares'·products·shares. Every support is tried."""
+    count = len(products)
+    scaled = products / (np.trace(products) or 1.0) + 1e-10 * np.eye(count)
+    mixtures = []
+    for size in range(1, count + 1):
+        for support in map(list, combinations(range(count), size)):
+            shares = np.zeros(count)
+            shares[support] = np.linalg.solve(scaled[support][:, support], np.ones(size))
+            if shares.min() >= 0:
+                mixtures.append(shares / shares.sum())
+    return min(mixtures, key=lambda shares: shares @ scaled @ shares)

@@ -1,0 +1,153 @@
+"""The outcome models behind a trial's part in transport, and the small one that may leave."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trialweave_numerics.arm_models import ArmRegressions, arms, deal, fit_arms
+from trialweave_numerics.horizons import horizon_values
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.operations.weigh import ArmModels, Horizon
+from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations.context import Context
+from trialweave_site.release.bases import leverage
+from trialweave_site.release.cells import cell_counts, division, outcome_division, require_cells
+from trialweave_site.release.moments import few_valued
+from trialweave_site.release.policy import (
+    MOST_LEVERAGE,
+    ROWS_PER_COEFFICIENT,
+    ROWS_PER_MODEL_TERM,
+    Policy,
+)
+from trialweave_site.release.terms import independent
+
+VALIDATION_FOLDS = 5
+_FEWEST_UNITS = 2  # of an arm, so that every fold has some of both to learn from
+
+
+@dataclass(frozen=True)
+class OutcomeModels:
+    """Predictions have a column per arm, and come from the models that did not see the row."""
+
+    released: ArmModels
+    best: Floats  # from models that stay at the site, however rich
+    portable: Floats  # from the folds' models whose average is `released`
+    regressions: ArmRegressions | None
+
+
+def analysed(context: Context, horizon: Horizon | None) -> Cohort:
+    """The cohort with an outcome that can be averaged."""
+    cohort, policy = context.cohort, context.policy
+    if min(len(np.unique(cohort.cluster[arm])) for arm in arms(cohort.treated)) < _FEWEST_UNITS:
+        raise Refusal(Code.NOT_ESTIMABLE, "an arm has one randomised unit")
+    if horizon is None:
+        return cohort
+    time, values = cohort.outcome, np.empty(len(cohort))
+    for arm in arms(cohort.treated):
+        if np.count_nonzero(time[arm] >= horizon.time) < policy.smallest_cell:
+            raise Refusal(Code.NOT_ESTIMABLE, "too few people are followed up to the horizon")
+        values[arm] = horizon_values(
+            time[arm],
+            cohort.event[arm],
+            cohort.columns()[arm],
+            horizon.time,
+            horizon.restricted_mean,
+        )
+    cohort = replace(cohort, outcome=values, event=cohort.event & (time <= horizon.time))
+    require_cells(cohort, policy)
+    _require_apart(cohort, context)
+    return cohort
+
+
+def _require_apart(cohort: Cohort, context: Context) -> None:
+    """Two horizons with only a few events between them would count and date those events."""
+    earlier = context.memory.setdefault("events by horizon", [])
+    events = cell_counts(cohort.treated[cohort.event])
+    for other in earlier:
+        between = np.abs(events - other)
+        if (
+            context.policy.guarded
+            and ((between > 0) & (between < context.policy.smallest_cell)).any()
+        ):
+            raise Refusal(Code.CONFLICT, "too few events lie between this horizon and another")
+    earlier.append(events)
+
+
+def outcome_models(
+    context: Context, folds: int, learners: tuple[str, ...], horizon: Horizon | None
+) -> OutcomeModels:
+    cohort, policy = context.remember(analysed, horizon), context.policy
+    per_term = ROWS_PER_MODEL_TERM if learners else ROWS_PER_COEFFICIENT
+    used, columns = modelled_terms(cohort, policy, per_term), cohort.columns()
+    fold = folds_of(cohort, folds, context)
+
+    def released(coefficients: Floats, **fields: object) -> ArmModels:
+        kept = np.concatenate([[True], used, np.ones(len(coefficients) - 1 - used.sum(), bool)])
+        full = np.zeros((len(kept), 2))
+        full[kept] = coefficients
+        withheld = tuple(np.compress(~used, cohort.rows.terms))
+        return ArmModels.model_validate(
+            {"treated": full[:, 0], "control": full[:, 1], "withheld": withheld, **fields}
+        )
+
+    if not learners:
+        fit = fit_arms(columns[:, used], cohort.outcome, cohort.treated, cohort.rows.binary, fold)
+        models = released(fit.coefficients, logistic=cohort.rows.binary)
+        return OutcomeModels(models, fit.held_out, fit.held_out, fit)
+
+    from trialweave_numerics.super_learner.candidates import Library
+    from trialweave_numerics.super_learner.copying import copy_surfaces
+    from trialweave_numerics.super_learner.stacking import stack
+
+    seed = context.seed("learners")
+    library = Library(columns, cohort.treated, cohort.outcome, cohort.rows.binary, seed)
+    validation = fold if folds > 1 else folds_of(cohort, VALIDATION_FOLDS, context)
+    surfaces, shares = stack(library, learners, validation, cross_fitted=folds > 1)
+    spare = len(cohort) // ROWS_PER_MODEL_TERM - 2 * (1 + int(used.sum()))
+    copy = copy_surfaces(
+        cohort.sample(), columns[:, used], surfaces, fold, spare, policy.smallest_cell
+    )
+    models = released(copy.coefficients, logistic=False, basis=copy.basis, shares=shares.round(2))
+    return OutcomeModels(models, surfaces[fold, np.arange(len(cohort))], copy.held_out, None)
+
+
+def folds_of(cohort: Cohort, folds: int, context: Context) -> Integers:
+    # Dealing by outcome too gives every fold its share of rare events.
+    strata = 2 * cohort.treatment + cohort.event
+    return deal(strata, cohort.cluster, folds, context.random("folds"))
+
+
+def modelled_terms(cohort: Cohort, policy: Policy, rows_per_term: int) -> Flags:
+    """The terms whose slopes may leave. The weights balance the others all the same."""
+    columns = dict(zip(cohort.rows.terms, cohort.columns().T, strict=True))
+    margins = [[cohort.treated]]
+    if policy.guarded and (outcome := outcome_division(cohort)):
+        # With no measurement in it, each arm's model would give its table of events.
+        margins.append([cohort.treated, *outcome] if all_discrete(cohort) else outcome)
+    terms = [
+        term
+        for term, values in columns.items()
+        if not (groups := division(values))
+        or all(cell_counts(*margin, *groups).min() >= policy.smallest_cell for margin in margins)
+    ]
+    for arm in arms(cohort.treated):
+        terms = independent({term: columns[term][arm] for term in terms})
+    if policy.guarded:
+        del terms[max(cell_counts(cohort.treated).min() // rows_per_term - 1, 0) :]
+        while terms and any(
+            most_leverage(np.column_stack([columns[term][arm] for term in terms])) > MOST_LEVERAGE
+            for arm in arms(cohort.treated)
+        ):
+            terms.pop()
+    return np.isin(cohort.rows.terms, terms)
+
+
+def all_discrete(cohort: Cohort) -> bool:
+    return bool(few_valued(cohort.columns()).all())
+
+
+def most_leverage(columns: Floats) -> float:
+    """In a regression on the columns, which must vary, and an intercept."""
+    standardised = (columns - columns.mean(axis=0)) / columns.std(axis=0)
+    return float(leverage(standardised).max() + 1 / len(columns))
