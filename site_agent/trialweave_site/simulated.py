@@ -4,7 +4,7 @@ It has the same gate as a deployed site, but throwaway keys, a fresh ledger, a s
 and a steward who approves at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -67,7 +67,7 @@ class SimulatedSite:
         )
 
 
-def find_sites(path: Path) -> dict[str, Source]:
+def find_sites(path: Path, without: Collection[Path] = ()) -> dict[str, Source]:
     """Each data file in a folder, and each folder with a site.toml, by its site's name."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder with one data file per site.")
@@ -75,7 +75,7 @@ def find_sites(path: Path) -> dict[str, Source]:
     sites: dict[str, Path] = {}
     for entry in [path] if whole else sorted(path.iterdir()):
         # Hidden files, and the lock files that spreadsheets leave, are nobody's data.
-        if entry.name.startswith((".", "~$")) and not whole:
+        if entry.resolve() in without or (entry.name.startswith((".", "~$")) and not whole):
             continue
         if (entry / SETTINGS).is_file():
             name = Settings.read(entry).name

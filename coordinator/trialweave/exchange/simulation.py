@@ -1,7 +1,7 @@
 """Simulated sites: the one place where the coordinator's package touches the site's."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -37,8 +37,10 @@ class Simulation:
         policy: PolicyName | None,
         folder: Path,
         earlier: Manifest | None = None,
+        without: Collection[Path] = (),
     ) -> None:
-        sources = _sources(local)
+        """`without` are resolved paths in a `local` folder that are not sites' files."""
+        sources = _sources(local, without)
         for analysis, options in plan.analyses.items():
             for site in set(options.named_sites) - sources.keys():
                 raise InputError(
@@ -88,9 +90,9 @@ class Simulation:
         return [str(each) for study in self._studies.values() for each in forecast(study)]
 
 
-def _sources(local: Local) -> dict[str, Any]:
+def _sources(local: Local, without: Collection[Path]) -> dict[str, Any]:
     if not isinstance(local, Mapping):
-        return dict(sorted(find_sites(Path(local)).items()))
+        return dict(sorted(find_sites(Path(local), without).items()))
     if not local or not all(isinstance(name, str) and name for name in local):
         raise InputError("`local` must map each site's name to its file or data frame.")
     return {

@@ -29,6 +29,7 @@ class Context:
     memory: dict[Hashable, Any]
     received: Sequence[Any] = ()  # the answers in the request's `models`, verified and parsed
     anchor: Withheld = field(default_factory=Withheld)  # in a masked sum, what the anchor withholds
+    anchoring: bool = False  # whether this trial is that anchor
 
     def remember(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
         """`compute(self, *arguments)`, worked out once for this cohort. A restart forgets it."""

@@ -148,14 +148,16 @@ class Gate:
     def _masked(self, request: MaskedRequest, blank: Statement, study: Study) -> Share:
         trial, site = blank.trial, self._site
         withheld = require_roster(request, trial, study, self._manifest)
-        if anchoring(request, trial):
+        if is_anchor := anchoring(request, trial):
             cohort = study.anchor_cohort(trial.label, blank.rows)
             require_cells(cohort, study.policy)
         else:
             cohort = study.member_cohort(trial.label, blank.rows)
-        context = replace(study.context(trial.label, blank.rows, cohort), anchor=withheld)
+        context = replace(
+            study.context(trial.label, blank.rows, cohort), anchor=withheld, anchoring=is_anchor
+        )
         values, columns = computation(request.operation)(request, context)
-        if anchoring(request, trial) and len(request.roster) < SMALLEST_WIDE_ROSTER:
+        if is_anchor and len(request.roster) < SMALLEST_WIDE_ROSTER:
             narrow = columns <= study.policy.most_columns(len(cohort))
             study.policy.require(narrow, "wide statistics need a sum over three or more trials")
         once = f"{study.digest} {blank.request}"

@@ -135,7 +135,8 @@ class Book:
 
     def budget_taken(self) -> int:
         """Current approvals hold all that they reserved; others only what they spent."""
-        query = """SELECT contract, max(calls) FROM (SELECT contract, count(DISTINCT request) AS calls
+        query = """SELECT contract, max(calls) FROM (
+            SELECT contract, count(DISTINCT request) AS calls
             FROM answers WHERE request != '' GROUP BY contract, trial) GROUP BY contract"""
         spent = dict(self._execute(query).fetchall())
         return sum(
