@@ -10,8 +10,8 @@ from trialweave_numerics.hierarchical.averaging import average_models
 from trialweave_numerics.hierarchical.deviations import Deviations, fit_deviations
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.shapes import Vocabulary
 from trialweave_numerics.hierarchical.surface import Surface
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary
 from trialweave_numerics.regression import expit
 from trialweave_protocol.bases import Basis, Combination, Term
 from trialweave_protocol.models import PortableModel
@@ -21,7 +21,8 @@ OWN_STEPS = 400
 OWN_ODDS = 0.02  # that a site needs a term of its own, times the usual penalty for fitting one
 # A sparse posterior overlooks terms too faint to find, and the more it finds, the more of those
 # there tend to be. Intervals allow for so many coefficients' worth of them, set by simulation.
-UNSEEN_ALWAYS, UNSEEN_PER_SHAPE, UNSEEN_PER_DEVIATION = 2.0, 2.5, 1.0
+UNSEEN_ALWAYS, UNSEEN_PER_SHAPE, UNSEEN_PER_DEVIATION = 2.0, 1.5, 2.0
+UNSEEN_GROWTH = 0.25  # each shape found adds this much to the next one's allowance
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def site_effects(
 
     # To a site, an error in the shared surface looks like this combination of the columns.
     narrow = loadings.T @ posterior.gram @ loadings
-    ridge = np.diag(0.02 * np.diag(narrow) + 1e-3 * narrow.max())
+    ridge = np.diag(0.02 * np.diag(narrow) + 1e-9 * narrow.max())
     ridge[0, 0] = 0
     echo = np.linalg.solve(narrow + ridge, loadings.T @ posterior.gram)
 
@@ -107,7 +108,7 @@ def unseen_coefficients(
     deviations = float(effects.varies @ [vocabulary.kind(c.term) > 0 for c in surface.columns])
     return (
         UNSEEN_ALWAYS
-        + UNSEEN_PER_SHAPE * shapes
+        + (UNSEEN_PER_SHAPE + UNSEEN_GROWTH * shapes) * shapes
         + UNSEEN_PER_DEVIATION * min(deviations, 1) * sites
     )
 

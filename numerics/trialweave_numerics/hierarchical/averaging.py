@@ -13,7 +13,7 @@ from math import factorial
 import numpy as np
 
 from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
 from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats, Integers

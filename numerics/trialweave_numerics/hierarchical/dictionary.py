@@ -15,7 +15,7 @@ from trialweave_numerics.hierarchical.screening import (
     screened_terms,
     variation_evidence,
 )
-from trialweave_numerics.hierarchical.shapes import (
+from trialweave_numerics.hierarchical.vocabulary import (
     HIGHEST_ORDER,
     Vocabulary,
     covariates_of,

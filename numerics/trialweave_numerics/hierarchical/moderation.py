@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from trialweave_numerics.hierarchical.moments import Moments, Regression
-from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
 from trialweave_numerics.hierarchical.working import Working
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
@@ -34,7 +34,10 @@ def score_regression(working: Working, design: Floats, smallest_cell: int) -> Re
     centred = design - np.average(design, axis=0, weights=contrast**2)
     centred[:, np.ptp(design, axis=0) == 0] = 0
     weights = contrast * np.clip(residual, -limit, limit) / np.sqrt(working.noise or np.inf)
-    return Regression(centred * weights[:, None], np.ones(len(design)), len(design))
+    # This multiplies the covariance by the design effect, and leaves the total be.
+    widening = np.sqrt(working.design_effect)
+    scores = centred * (weights * widening)[:, None]
+    return Regression(scores, np.full(len(design), 1 / widening), len(design))
 
 
 def moderation_p(

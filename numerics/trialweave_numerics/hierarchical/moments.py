@@ -18,7 +18,7 @@ from trialweave_numerics.hierarchical.screening import (
     screened_products,
 )
 from trialweave_numerics.hierarchical.search import orthonormal
-from trialweave_numerics.hierarchical.shapes import Vocabulary
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary
 from trialweave_numerics.hierarchical.working import Working
 from trialweave_numerics.regression import expit
 from trialweave_protocol.bases import Term, risk_scale
@@ -95,9 +95,17 @@ def averages(working: Working) -> Averages:
     inflation = (count - 2) / min(working.freedom + len(working.terms(True)), count - 2)
     sums = []
     for values in (people.observed - working.prognosis, people.measured - working.outcome):
-        variance = sum(values[arm].var(ddof=1) / arm.sum() for arm in arms) * inflation**2
+        variance = (
+            sum(values[arm].var(ddof=1) / arm.sum() for arm in arms)
+            * inflation**2
+            * working.design_effect
+        )
         sums += [count * (values[arms[0]].mean() - values[arms[1]].mean()), count**2 * variance]
-    squares = [working.noise * working.freedom, working.freedom, people.contrast @ people.contrast]
+    squares = [
+        working.noise * working.freedom,
+        working.freedom,
+        people.contrast @ people.contrast / working.design_effect,
+    ]
     return Averages(count, *sums, *squares)
 
 
@@ -188,6 +196,7 @@ def variation(working: Working, design: Floats, surface: Floats) -> Floats:
     information = np.sum(multiplier**2) / max(float(np.mean(residual**2)), working.noise / 2, 1e-30)
     information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
     scatters[:, 0] = level_scatter(float(level), information)
+    scatters[:4] /= working.design_effect ** np.array([[1], [1], [1], [2]])
     return scatters * (working.noise > 0)
 
 
@@ -196,7 +205,7 @@ def _scale(working: Working, pooled_noise: float) -> Floats:
     noise = (working.freedom * working.noise + borrowed * pooled_noise) / (
         working.freedom + borrowed
     )
-    return working.precision / np.sqrt(noise or np.inf)
+    return working.precision / np.sqrt(noise * working.design_effect or np.inf)
 
 
 def _absorb(

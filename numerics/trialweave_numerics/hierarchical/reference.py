@@ -7,7 +7,7 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_numerics.hierarchical.search import Search
-from trialweave_numerics.hierarchical.shapes import Heights, Vocabulary
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats
 

@@ -7,7 +7,7 @@ from math import comb
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.shapes import Heights, Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.shapes import (
+from trialweave_numerics.hierarchical.vocabulary import (
     HIGHEST_ORDER,
     Heights,
     Vocabulary,

@@ -1,12 +1,7 @@
-"""The public vocabulary: each covariate's shapes, their near variants, and their prior weights.
+"""One covariate's shapes, their near variants and their prior weights, from its public axis."""
 
-A term is a product of at most three shapes. Everything here follows from the public axes.
-"""
-
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable
 from itertools import combinations
-from math import factorial, log, prod
 
 import numpy as np
 
@@ -15,11 +10,12 @@ from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Curve, Factor, Levels, Ramp, Term
 from trialweave_protocol.wire import Floats
 
-HIGHEST_ORDER = 3
 CUTS = (0.07, 0.15, 0.27, 0.38, 0.5, 0.62, 0.73, 0.85, 0.93)
 BENDS = (0.15, 0.32, 0.5, 0.68, 0.85)
 SLOPES = ((0.05, 0.35), (0.2, 0.5), (0.35, 0.65), (0.5, 0.8), (0.65, 0.95), (0.15, 0.85))
+WINDOWS = ((0.12, 0.88), (0.25, 0.75), (0.37, 0.63), (0.15, 0.5), (0.5, 0.85))
 CURVE_KNOTS = (0, 0.02, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1)
+WINDOW = (0.0, 1.0, 1.0, 0.0)
 # A shape's share of its covariate's prior weight.
 LINE_WEIGHT, CURVE_WEIGHT, BLANK_WEIGHT = 0.3, 0.04, 0.1
 STEP_WEIGHT, BEND_WEIGHT, RAMP_WEIGHT = 0.03, 0.02, 0.008
@@ -73,7 +69,29 @@ class Shapes:
         curves += [np.cos(waves * np.pi * ranks) for waves in (2, 3, 4)]
         if self.typical[0] > 0:
             curves.append(np.log(np.maximum(knots, self.typical[0])))
-        return [*ramps, *(self._curve(knots, heights) for heights in curves)]
+        edges = np.searchsorted(self.knots, [[self._at(end) for end in ends] for ends in WINDOWS])
+        windows = [each for start, end in edges.tolist() for each in self._window(start, end)]
+        return [*ramps, *(self._curve(knots, heights) for heights in curves), *windows]
+
+    def _window(self, start: int, end: int) -> list[Factor]:
+        """1 between two knots and 0 beyond their neighbours, if there is room for that."""
+        if not 0 < start < end < len(self.knots) - 1:
+            return []
+        knots = tuple(self.knots[place] for place in (start - 1, start, end, end + 1))
+        return [Curve(covariate=self.covariate, knots=knots, heights=WINDOW)]
+
+    def _window_variants(self, window: Curve) -> list[Factor]:
+        start, end = np.searchsorted(self.knots, window.knots[1:3]).tolist()
+        moves = [way * move for move in self._moves() for way in (-1, 1)]
+        edges = [
+            each
+            for move in moves
+            for each in ((start + move, end), (start, end + move), (start - move, end + move))
+        ]
+        return [each for edge in edges for each in self._window(*edge)]
+
+    def _moves(self) -> list[int]:
+        return sorted({max(round(len(self.knots) * share), 1) for share in (0.012, 0.04, 0.1)})
 
     def _at(self, share: float) -> float:
         return self.axis.quantiles[round(share * (len(self.axis.quantiles) - 1))]
@@ -98,7 +116,7 @@ class Shapes:
 
     def comb(self) -> list[Term]:
         """Steps at ever finer quantiles, with the catalogue among them."""
-        coarse = [(shape,) for shape in self.catalogue]
+        coarse: list[Term] = [(shape,) for shape in self.catalogue]
         if not self.knots:
             return coarse
         fine = [self._at(share) for share in np.linspace(0, 1, 41)[1:-1]]
@@ -122,6 +140,8 @@ class Shapes:
                 toggled = (set(factor.levels) ^ {level} for level in range(self.axis.levels))
                 found = [self._levels(s) for s in toggled if 0 < len(s) < self.axis.levels]
                 found += self.lines[: self.axis.levels == 2]
+            elif isinstance(factor, Curve) and factor.heights == WINDOW:
+                found = self._window_variants(factor)
             else:
                 found = self._curve_variants()
             self._variants[factor] = [each for each in dict.fromkeys(found) if each != factor]
@@ -145,7 +165,7 @@ class Shapes:
         )
         middle = (low + high) // 2
         spans = []
-        for move in sorted({max(round(last * share), 1) for share in (0.012, 0.04, 0.1)}):
+        for move in self._moves():
             if low > 0 and high < last:
                 spans += [(low - move, high - move), (low + move, high + move)]
                 spans += [(low - move, high + move), (low + move, high - move)]
@@ -170,87 +190,10 @@ class Shapes:
             size = min(len(factor.levels), self.axis.levels - len(factor.levels))
             return 0.6 / max(self.axis.levels, 2) ** min(max(size, 1), 1.7)
         if isinstance(factor, Curve):
+            if factor.heights == WINDOW:
+                return RAMP_WEIGHT
             return LINE_WEIGHT if len(factor.knots) == 2 else CURVE_WEIGHT
         if factor.low == factor.high:
             return max(STEP_WEIGHT, 0.5 / len(self.knots))
         inside = self.knots[0] < factor.low and factor.high < self.knots[-1]
         return RAMP_WEIGHT if inside else BEND_WEIGHT
-
-
-class Vocabulary:
-    """All covariates' shapes. A term's kind is 0 for a line, and otherwise its order."""
-
-    def __init__(self, axes: Sequence[Axis]) -> None:
-        self.axes = tuple(axes)
-        self.shapes = [Shapes(covariate, axis) for covariate, axis in enumerate(axes)]
-        self.lines: list[Term] = [(line,) for each in self.shapes for line in each.lines]
-        self.bows: list[Term] = [(bow,) for each in self.shapes for bow in each.bows]
-        self.singles: list[Term] = [(shape,) for each in self.shapes for shape in each.catalogue]
-        self._lines = set(self.lines)
-        self._log_weights = {line: -log(len(self.lines)) for line in self.lines}
-        # A covariate that already matters is this much likelier to matter again.
-        self.log_familiarity = log(1 + len(axes) / 6)
-
-    def kind(self, term: Term) -> int:
-        return 0 if len(term) == 1 and term in self._lines else min(len(term), HIGHEST_ORDER)
-
-    def log_weight(self, term: Term) -> float:
-        """The log of the term's share of its kind's prior weight."""
-        if term not in self._log_weights:
-            shares = [self.shapes[f.covariate].weight(f) / len(self.shapes) for f in term]
-            self._log_weights[term] = log(factorial(len(term)) * prod(shares))
-        return self._log_weights[term]
-
-    def variants(self, term: Term, place: int) -> list[Term]:
-        """The term with its factor at `place` moved, reversed or left out."""
-        factor, others = term[place], term[:place] + term[place + 1 :]
-        shapes = self.shapes[factor.covariate]
-        found = [product(others, each) for each in shapes.variants(factor)]
-        return [product(others, shapes.complement(factor)), others, *found] if others else found
-
-    def orientations(self, term: Term) -> list[Term]:
-        """The term with each factor either way up."""
-        found: list[Term] = [()]
-        for factor in term:
-            ways = dict.fromkeys([factor, self.shapes[factor.covariate].complement(factor)])
-            found = [(*start, way) for start in found for way in ways]
-        return found if len(term) > 1 else [term]
-
-
-@lru_cache(maxsize=4)
-def vocabulary_of(axes: tuple[Axis, ...]) -> Vocabulary:
-    return Vocabulary(axes)
-
-
-def product(term: Term, factor: Factor) -> Term:
-    """Factors are kept in order of covariate, so that equal terms compare equal."""
-    return tuple(sorted((*term, factor), key=lambda each: each.covariate))
-
-
-def covariates_of(term: Term) -> tuple[int, ...]:
-    return tuple(factor.covariate for factor in term)
-
-
-class Heights:
-    """Evaluates terms on fixed rows, each factor once."""
-
-    def __init__(self, covariates: Floats, remember: bool = True) -> None:
-        self.covariates = np.asfortranarray(covariates)
-        self._remember = remember
-        self._known: dict[Factor, Floats] = {}
-
-    def design(self, terms: Sequence[Term]) -> Floats:
-        design = np.empty((len(self.covariates), len(terms)), order="F")
-        for column, term in zip(design.T, terms, strict=True):
-            column[:] = self._height(term[0]) if term else 1
-            for factor in term[1:]:
-                column *= self._height(factor)
-        return design
-
-    def _height(self, factor: Factor) -> Floats:
-        height = self._known.get(factor)
-        if height is None:
-            height = factor.evaluate(self.covariates[:, factor.covariate])
-            if self._remember:
-                self._known[factor] = height
-        return height

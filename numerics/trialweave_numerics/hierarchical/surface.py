@@ -10,7 +10,7 @@ from trialweave_numerics.hierarchical.averaging import Posterior
 from trialweave_numerics.hierarchical.deviations import Priors
 from trialweave_numerics.hierarchical.dictionary import Varying
 from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 

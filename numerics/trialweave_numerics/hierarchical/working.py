@@ -12,7 +12,7 @@ import numpy as np
 from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.screening import evidence, screen, screened_products
 from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
-from trialweave_numerics.hierarchical.shapes import Heights, Vocabulary
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_numerics.regression import NotEstimable, expit, regress, with_intercept
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Term, risk_scale
@@ -21,6 +21,7 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger site searches on a random part
 SEARCH_ROWS = (2000, 8000)
 MOST_HINTS = 4
+FEWEST_CLUSTERS = 6
 LOGISTIC_RIDGE = 4.0
 CLIPS = (6.0, 4.0, 3.0, 2.0, 1.5)  # in robust standard deviations
 
@@ -34,6 +35,7 @@ class People:
     measured: Floats  # the outcome, moved to where the covariates were clamped
     observed: Floats
     binary: bool
+    clusters: Integers
     smallest_cell: int
     searched: Integers  # the rows that searches and screens use
     search: Search
@@ -55,6 +57,7 @@ class Working:
     precision: Floats  # the root of each row's relative weight
     noise: float
     freedom: float
+    design_effect: float  # how many times the variances are what independent people would give
 
     def terms(self, modifies: bool) -> list[Term]:
         return _terms(self.chosen, modifies)
@@ -64,6 +67,7 @@ def prepare(
     vocabulary: Vocabulary,
     sample: Sample,
     clamped: Floats,
+    clusters: Integers,
     binary: bool,
     smallest_cell: int,
     seed: int,
@@ -101,6 +105,7 @@ def prepare(
         measured,
         outcome,
         binary,
+        clusters,
         smallest_cell,
         searched,
         search,
@@ -227,7 +232,20 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
         precision,
         noise,
         freedom,
+        _design_effect(people, (outcome - prognosis) * precision, multiplier * precision),
     )
+
+
+def _design_effect(people: People, outcome: Floats, contrast: Floats) -> float:
+    """From the cluster-robust variance of the average effect; 1 where nobody shares a cluster."""
+    clusters = np.count_nonzero(np.bincount(people.clusters))
+    scores = contrast * (outcome - contrast * (contrast @ outcome) / (contrast @ contrast))
+    if clusters == len(scores) or not scores.any():
+        return 1.0
+    if clusters < FEWEST_CLUSTERS:
+        return len(scores) / clusters  # the worst case, as so few cannot show better
+    ratio = np.square(np.bincount(people.clusters, scores)).sum() / np.square(scores).sum()
+    return max(float(ratio) * clusters / (clusters - 3), 1.0)
 
 
 def _weak_lines(lines: Floats, free: Floats, outcome: Floats) -> tuple[Floats, float]:

@@ -10,7 +10,7 @@ from trialweave_numerics.hierarchical.dictionary import own_terms
 from trialweave_numerics.hierarchical.moderation import score_regression
 from trialweave_numerics.hierarchical.moments import Averages, Moments, Regression
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, evidence, screened_terms
-from trialweave_numerics.hierarchical.shapes import vocabulary_of
+from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_numerics.hierarchical.working import (
     Working,
     prepare,
@@ -133,6 +133,7 @@ def _own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
         vocabulary_of(public_axes),
         cohort.sample(),
         clamped(cohort, policy),
+        cohort.cluster,
         cohort.rows.binary,
         policy.smallest_cell,
         context.seed("hierarchical"),

@@ -22,8 +22,8 @@ from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened, Va
 from trialweave_numerics.hierarchical.moderation import moderation_p, tested_terms
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import evidence
-from trialweave_numerics.hierarchical.shapes import vocabulary_of
 from trialweave_numerics.hierarchical.surface import condense, shared_surface
+from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_protocol.bases import Basis, Combination, Term, risk_scale
 from trialweave_protocol.operations.surfaces import (
     Adjustment,

@@ -12,8 +12,8 @@ from trialweave.analyses.results import Estimate, alterations, difference_measur
 from trialweave_numerics.hierarchical.assembly import Effect, Effects, portable, unseen_coefficients
 from trialweave_numerics.hierarchical.moments import Averages
 from trialweave_numerics.hierarchical.screening import dispersion
-from trialweave_numerics.hierarchical.shapes import Vocabulary, covariates_of
 from trialweave_numerics.hierarchical.surface import Surface
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
 from trialweave_protocol.bases import Combination
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import Participants

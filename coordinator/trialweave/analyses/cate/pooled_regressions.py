@@ -13,7 +13,7 @@ from trialweave.analyses.steps import Steps, ask
 from trialweave_numerics.hierarchical.moments import Averages, Moments
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, level_scatter
-from trialweave_numerics.hierarchical.shapes import Vocabulary
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary
 from trialweave_protocol.operations.surfaces import (
     CoarseRegression,
     Question,

@@ -1,0 +1,93 @@
+"""Terms: products of at most three shapes, with their prior weights and near variants."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import factorial, log, prod
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.shapes import Shapes
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import Factor, Term
+from trialweave_protocol.wire import Floats
+
+HIGHEST_ORDER = 3
+
+
+class Vocabulary:
+    """All covariates' shapes. A term's kind is 0 for a line, and otherwise its order."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = tuple(axes)
+        self.shapes = [Shapes(covariate, axis) for covariate, axis in enumerate(axes)]
+        self.lines: list[Term] = [(line,) for each in self.shapes for line in each.lines]
+        self.bows: list[Term] = [(bow,) for each in self.shapes for bow in each.bows]
+        self.singles: list[Term] = [(shape,) for each in self.shapes for shape in each.catalogue]
+        self._lines = set(self.lines)
+        self._log_weights = {line: -log(len(self.lines)) for line in self.lines}
+        # A covariate that already matters is this much likelier to matter again.
+        self.log_familiarity = log(1 + len(axes) / 6)
+
+    def kind(self, term: Term) -> int:
+        return 0 if len(term) == 1 and term in self._lines else min(len(term), HIGHEST_ORDER)
+
+    def log_weight(self, term: Term) -> float:
+        """The log of the term's share of its kind's prior weight."""
+        if term not in self._log_weights:
+            shares = [self.shapes[f.covariate].weight(f) / len(self.shapes) for f in term]
+            self._log_weights[term] = log(factorial(len(term)) * prod(shares))
+        return self._log_weights[term]
+
+    def variants(self, term: Term, place: int) -> list[Term]:
+        """The term with its factor at `place` moved, reversed or left out."""
+        factor, others = term[place], term[:place] + term[place + 1 :]
+        shapes = self.shapes[factor.covariate]
+        found = [product(others, each) for each in shapes.variants(factor)]
+        return [product(others, shapes.complement(factor)), others, *found] if others else found
+
+    def orientations(self, term: Term) -> list[Term]:
+        """The term with each factor either way up."""
+        found: list[Term] = [()]
+        for factor in term:
+            ways = dict.fromkeys([factor, self.shapes[factor.covariate].complement(factor)])
+            found = [(*start, way) for start in found for way in ways]
+        return found if len(term) > 1 else [term]
+
+
+@lru_cache(maxsize=4)
+def vocabulary_of(axes: tuple[Axis, ...]) -> Vocabulary:
+    return Vocabulary(axes)
+
+
+def product(term: Term, factor: Factor) -> Term:
+    """Factors are kept in order of covariate, so that equal terms compare equal."""
+    return tuple(sorted((*term, factor), key=lambda each: each.covariate))
+
+
+def covariates_of(term: Term) -> tuple[int, ...]:
+    return tuple(factor.covariate for factor in term)
+
+
+class Heights:
+    """Evaluates terms on fixed rows, each factor once."""
+
+    def __init__(self, covariates: Floats, remember: bool = True) -> None:
+        self.covariates = np.asfortranarray(covariates)
+        self._remember = remember
+        self._known: dict[Factor, Floats] = {}
+
+    def design(self, terms: Sequence[Term]) -> Floats:
+        design = np.empty((len(self.covariates), len(terms)), order="F")
+        for column, term in zip(design.T, terms, strict=True):
+            column[:] = self._height(term[0]) if term else 1
+            for factor in term[1:]:
+                column *= self._height(factor)
+        return design
+
+    def _height(self, factor: Factor) -> Floats:
+        height = self._known.get(factor)
+        if height is None:
+            height = factor.evaluate(self.covariates[:, factor.covariate])
+            if self._remember:
+                self._known[factor] = height
+        return height
