@@ -84,8 +84,6 @@ def run(
     """Run a plan. Run again with the same folder, it resumes."""
     from trialweave import running
 
-    if local is None:
-        raise InputError("Say where the sites are: --local FOLDER.")
     with _waiting_is_not_an_error():
         results = running.run(
             plan,
@@ -110,7 +108,10 @@ def predict(
 
     effects = Results.load(folder).predict(profiles, analysis)
     if effects["lower"].isna().any():
-        _say("A prediction interval for a new setting needs three trials, so some are blank.")
+        _say(
+            "Some limits are blank. A new setting's need three trials, and a regression's need "
+            "every moderator, at a level that some trial could estimate."
+        )
     write_csv(effects, sys.stdout)
 
 

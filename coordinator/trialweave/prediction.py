@@ -19,6 +19,8 @@ _BLOCK = 20_000  # profiles at a time, which bounds the memory of a wide basis
 def predict_profiles(
     result: AnalysisResult, rows: Rows, profiles: pd.DataFrame | str | PathLike[str]
 ) -> pd.DataFrame:
+    # A regression's effect depends on its moderators alone.
+    rows = getattr(result, "profile_rows", rows)
     expected = [*rows.covariates, SITE]
     if isinstance(profiles, str | PathLike):
         table = read_table(Path(profiles), expected)

@@ -7,14 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
+import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from trialweave.exchange.simulation import Local, Over, Simulation
+from trialweave.published import table_paths, with_tables, without_frames
 from trialweave.results import Results
 from trialweave.rounds.courier import Courier
 from trialweave.rounds.journal import open_journal
 from trialweave.rounds.runner import Progress, Runner
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.permits import PolicyName
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse, suggest
@@ -24,15 +27,29 @@ PlanSource = str | PathLike[str] | Mapping[str, Any]
 
 
 def read_plan(plan: PlanSource) -> Plan:
+    """The plan, with what its published tables hold. A dictionary's `table` may be a data frame."""
+    frames: dict[str, pd.DataFrame] = {}
     if isinstance(plan, Mapping):
-        return parse(Plan, plan, "the plan")
-    return parse(Plan, read_toml(Path(plan)), str(plan))
+        plan, frames = without_frames(plan)
+        parsed = parse(Plan, plan, "the plan")
+    else:
+        parsed = parse(Plan, read_toml(Path(plan)), str(plan))
+    return with_tables(parsed, {**table_paths(parsed, _folder_of(plan)), **frames})
+
+
+def table_files(source: PlanSource, plan: Plan) -> list[Path]:
+    """Published tables, which are nobody's data even if they lie among the sites' files."""
+    return [path.resolve() for path in table_paths(plan, _folder_of(source)).values()]
+
+
+def _folder_of(plan: PlanSource) -> Path:
+    return Path() if isinstance(plan, Mapping) else Path(plan).parent
 
 
 def run(
     plan: PlanSource,
     *,
-    local: Local,
+    local: Local | None = None,
     policy: PolicyName | None = None,
     out: str | PathLike[str] | None = None,
     over: Over = "in-process",
@@ -46,7 +63,7 @@ def run(
         A TOML file, or a dictionary with the same keys.
     local
         A folder with a data file or a site's folder for each site, or a mapping from sites' names
-        to files, folders or data frames.
+        to files, folders or data frames. A plan of published tables alone needs none.
     policy
         The release policy of every site. By default `standard`, or what its site.toml says.
     out
@@ -60,21 +77,36 @@ def run(
     _require_choice("policy", policy or "standard", get_args(PolicyName))
     _require_choice("over", over, get_args(Over))
     parsed = read_plan(plan)
+    contract = parsed.contract()
+    if local is None and contract.permits:
+        raise InputError("Say where the sites are: --local FOLDER.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out)
         journal = stack.enter_context(open_journal(folder, create=True))
         # The sites fill the cores, and one thread gives the same last digits on every exchange.
         stack.enter_context(threadpool_limits(1))
-        if not journal.started:
-            simulation = Simulation(parsed, parsed.contract(), local, policy, journal.folder)
-            journal.start(parsed, simulation.manifest)
-        elif journal.plan() == parsed:
-            contract, manifest = journal.contract(), journal.manifest()
-            simulation = Simulation(parsed, contract, local, policy, journal.folder, manifest)
-        else:
-            raise InputError(f"{folder} holds a run of another plan. Use a new output folder.")
-        exchange = stack.enter_context(simulation.exchange(over))
-        courier = Courier(exchange, simulation.keys, simulation.manifest)
+        if journal.started:
+            _require_same(journal.plan(), parsed, folder)
+        courier = None
+        if local is not None and contract.permits:
+            earlier = journal.manifest() if journal.started else None
+            contract = journal.contract() if journal.started else contract
+            simulation = Simulation(
+                parsed,
+                contract,
+                local,
+                policy,
+                journal.folder,
+                earlier,
+                without=table_files(plan, parsed),
+            )
+            if not journal.started:
+                journal.start(parsed, simulation.manifest)
+            exchange = stack.enter_context(simulation.exchange(over))
+            courier = Courier(exchange, simulation.keys, simulation.manifest)
+        elif not journal.started:
+            nobody = Manifest(format=1, coordinator=PrivateKeys.generate().public, sites={})
+            journal.start(parsed, nobody)
         results = Runner(journal, courier, progress).run()
     if out is not None:
         results.save(out)
@@ -89,6 +121,13 @@ def rebuild(out: str | PathLike[str]) -> Results:
         results = Runner(journal).run()
     results.save(out)
     return results
+
+
+def _require_same(stored: Plan, plan: Plan, folder: Path) -> None:
+    if stored != plan:
+        same_text = stored.contract().plan_hash == plan.contract().plan_hash
+        other = "on another version of the published table" if same_text else "of another plan"
+        raise InputError(f"{folder} holds a run {other}. Use a new output folder.")
 
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -1,7 +1,9 @@
 """Pooling one estimate per trial. Trials lie along the first axis."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -48,17 +50,62 @@ def restricted_maximum_likelihood(estimates: Floats, variances: Floats) -> float
     _, variance, q = weighted_mean(estimates[:, None], totals)
     best = int(np.argmin(np.log(totals).sum(axis=0) - np.log(variance) + q))
 
-    def rising(tau2: float) -> bool:
+    def slope(tau2: float) -> float:
         weights = 1 / (variances + tau2)
-        residuals = estimates - np.average(estimates, weights=weights)
-        trace = weights.sum() - weights @ weights / weights.sum()
-        return bool(np.square(weights * residuals).sum() > trace)
+        total = weights.sum()
+        residuals = weights * (estimates - weights @ estimates / total)
+        return float(residuals @ residuals - weights @ (total - weights) / total)
 
-    low, high = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if rising(middle) else (low, middle)
-    return float(low)
+    return _crossing(slope, grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)])
+
+
+def _crossing(falling: Callable[[float], float], low: float, high: float) -> float:
+    """Where a falling function crosses zero, or the end nearest to that, by Ridders' method."""
+    above, below = falling(low), falling(high)
+    if above <= 0 or below >= 0:
+        return float(low if above <= 0 else high)
+    point = math.inf
+    for _ in range(200):
+        middle, before = (low + high) / 2, point
+        height = falling(middle)
+        point = middle + (middle - low) * height / math.sqrt(height**2 - above * below)
+        for place, value in ((middle, height), (point, falling(point))):
+            if low <= place <= high and value > 0:
+                low, above = place, value
+            elif low <= place <= high:
+                high, below = place, value
+        if below == 0 or abs(point - before) <= 1e-11 * point:
+            break
+    return float(point)
+
+
+class Heterogeneity(NamedTuple):
+    """What is left once the estimates are regressed on a design with a row per trial."""
+
+    q: float
+    df: int
+    typical_variance: float
+
+    @property
+    def dersimonian_laird(self) -> float:
+        return max(self.q / self.df - 1, 0) * self.typical_variance if self.df else 0.0
+
+
+def heterogeneity(estimates: Floats, variances: Floats, design: Floats) -> Heterogeneity:
+    """`design` must be of full rank."""
+    roots, df = 1 / np.sqrt(variances), len(design) - design.shape[1]
+    basis = np.linalg.qr(design * roots[:, None])[0]
+    residuals = roots * estimates - basis @ (basis.T @ (roots * estimates))
+    trace = (1 - np.square(basis).sum(axis=1)) @ (1 / variances)
+    return Heterogeneity(float(residuals @ residuals), df, float(df / trace) if df else math.inf)
+
+
+def q_profile(estimates: Floats, variances: Floats, design: Floats, quantile: float) -> float:
+    """The between-trial variance at which Q falls to this quantile of its distribution."""
+    ceiling = len(estimates) * float(estimates.var()) / quantile
+    return _crossing(
+        lambda tau2: heterogeneity(estimates, variances + tau2, design).q - quantile, 0, ceiling
+    )
 
 
 def pool(estimates: Floats, variances: Floats, pooling: Pooling) -> Pooled:

@@ -1,7 +1,6 @@
-"""Linear and logistic regression, whole or as a share of a fit that spans several trials."""
+"""Linear and logistic regression with an intercept, for working and outcome models."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -107,70 +106,3 @@ def _maximise_likelihood(design: Floats, outcome: Floats, penalty: Floats) -> Fl
             step /= 2
         coefficients, current = coefficients + step, reached
     raise NotEstimable("the outcome is separated")
-
-
-@dataclass(frozen=True)
-class Quadratic:
-    """A log-likelihood without its intercept, as b'score - b'information b / 2.
-
-    Trials' quadratics add up to that of a model with common slopes and an intercept per trial.
-    That is exact for a linear model. A logistic one is expanded about the trial's own ridge
-    estimate, which exists however small the trial is and needs no further round.
-    """
-
-    score: Floats
-    information: Floats
-    meat: Floats
-    sum_of_squares: float
-
-    @classmethod
-    def of(cls, columns: Floats, outcome: Floats, logistic: bool) -> Self:
-        n, width = columns.shape
-        if n < 2 or (logistic and np.ptp(outcome) == 0):
-            return cls.unpack(np.zeros(cls.packed_size(width)), width)
-        if np.ptp(outcome) == 0:
-            centred = columns - columns.mean(axis=0)
-            return cls(np.zeros(width), centred.T @ centred, np.zeros((width, width)), 0.0)
-        fit = regress(columns, outcome, logistic, ridge=1.0)
-        centred = columns - np.average(columns, axis=0, weights=fit.weights)
-        information = (centred.T * fit.weights) @ centred
-        if logistic:
-            # As in the conditional likelihood, the estimated intercept costs one person.
-            information *= n / (n - 1)
-        return cls(
-            score=information @ fit.coefficients[1:] + centred.T @ fit.residuals,
-            information=information,
-            meat=(centred.T * (np.square(fit.residuals) / (1 - fit.leverage))) @ centred,
-            sum_of_squares=0.0 if logistic else n * float(outcome.var()),
-        )
-
-    @staticmethod
-    def packed_size(width: int) -> int:
-        return 1 + width + 2 * width**2
-
-    def pack(self) -> Floats:
-        parts = self.sum_of_squares, self.score, self.information.ravel(), self.meat.ravel()
-        return np.hstack(parts)
-
-    @classmethod
-    def unpack(cls, packed: Floats, width: int) -> Self:
-        information, meat = packed[1 + width :].reshape(2, width, width)
-        return cls(packed[1 : 1 + width], information, meat, float(packed[0]))
-
-    def solve(self, logistic: bool, robust: bool, contrasts: int) -> tuple[Floats, Floats]:
-        """Coefficients and covariance. `contrasts` is the number of people less that of trials."""
-        spreads = np.sqrt(np.diag(self.information))
-        scales = np.outer(spreads, spreads)
-        if not spreads.all() or (
-            np.linalg.eigvalsh(self.information / scales)[0] < _SMALLEST_EIGENVALUE
-        ):
-            raise NotEstimable("the design is not of full rank")
-        bread = np.linalg.inv(self.information / scales) / scales
-        coefficients = bread @ self.score
-        if logistic:
-            # Residuals of tiny trials say less about the variance than the binomial law does.
-            return coefficients, bread
-        if robust:
-            return coefficients, bread @ self.meat @ bread
-        unexplained = self.sum_of_squares - coefficients @ self.score
-        return coefficients, bread * unexplained / (contrasts - len(coefficients))

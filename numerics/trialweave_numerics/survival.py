@@ -17,8 +17,8 @@ class _RiskTable(NamedTuple):
 def _risk_table(time: Floats, event: Flags, weights: Floats | None = None) -> _RiskTable:
     times, position = np.unique(time, return_inverse=True)
     weights = np.ones(len(time)) if weights is None else weights
-    at_risk = _from_the_end(np.bincount(position, weights))
-    return _RiskTable(times, position, at_risk, np.bincount(position, weights * event))
+    people, events = np.array([np.bincount(position, each) for each in (weights, weights * event)])
+    return _RiskTable(times, position, _from_the_end(people), events)
 
 
 def _from_the_end(values: Floats) -> Floats:

@@ -6,6 +6,15 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Discriminator, Field, PositiveFloat, Tag, model_validator
 
+from trialweave_protocol.regression_models import (
+    FAMILIES,
+    MEASURES,
+    Family,
+    Measure,
+    Model,
+    spline_columns,
+    spline_terms,
+)
 from trialweave_protocol.sections import OneOrMore, Section
 from trialweave_protocol.wire import Floats, Wire
 
@@ -139,6 +148,7 @@ class Rows(Wire):
     cohort: dict[str, Selection] = {}
     complete: bool = True  # whether a missing covariate excludes a person
     cluster: str | None = None  # the column of the randomised unit
+    model: Model = Model()
 
     @property
     def columns(self) -> list[str]:
@@ -155,6 +165,17 @@ class Rows(Wire):
         return self.outcome is not None and self.outcome.type == "binary"
 
     @property
+    def measure(self) -> Measure:
+        """Of a regression's effects."""
+        return (
+            self.model.measure or MEASURES[self.outcome.type if self.outcome else "continuous"][0]
+        )
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.measure, "linear")
+
+    @property
     def levels(self) -> list[int]:
         """Each covariate's number of levels, which is 0 for a number."""
         return [len(covariate.levels) for covariate in self.covariates.values()]
@@ -163,10 +184,23 @@ class Rows(Wire):
     def terms(self) -> list[str]:
         return self.terms_of(list(self.covariates))
 
+    @property
+    def moderating_terms(self) -> list[str]:
+        return self.terms_of(self.moderators)
+
     def terms_of(self, names: Sequence[str]) -> list[str]:
-        return [term for name in names for term in self.covariates[name].terms(name)]
+        return [
+            term
+            for name in names
+            for term in self.covariates[name].terms(name)
+            + spline_terms(name, self.model.knots.get(name, ()))
+        ]
 
     def expand(self, covariates: Floats) -> Floats:
         """A column per term, from a column per covariate."""
-        blocks = map(Covariate.expand, self.covariates.values(), covariates.T)
-        return np.hstack([covariates[:, :0], *blocks])
+        blocks = [covariates[:, :0]]
+        for (name, covariate), values in zip(self.covariates.items(), covariates.T, strict=False):
+            blocks.append(covariate.expand(values))
+            if knots := self.model.knots.get(name):
+                blocks.append(spline_columns(values, knots) / covariate.scale)
+        return np.hstack(blocks)

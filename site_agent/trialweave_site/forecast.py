@@ -4,19 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.operations import requests
-from trialweave_protocol.operations.regress import Regress, Score
+from trialweave_protocol.operations.regress import FAMILY
+from trialweave_protocol.operations.standing import Standing
 from trialweave_protocol.permits import Permit
-from trialweave_site.operations.regress import fit_models
 from trialweave_site.release.cells import require_cells
 from trialweave_site.release.ledger import Book
-from trialweave_site.release.routes import across_plans, earlier_routes
-from trialweave_site.release.standing import role_in, standing
+from trialweave_site.release.standing import standing, withheld_alone
 from trialweave_site.release.study import Study
 
+_ALONE, _MASKED, _LEFT_OUT = "answers alone", "answers only inside a masked sum", "is left out"
+_EITHER = "joins the pool if one forms, and else answers alone"
 _CURES = {
     Code.NOT_COLLECTED: "If the site has it, map it under [variables] in site.toml.",
+    Code.NOBODY: "Check the plan's cohort against the site's codes.",
     Code.ONE_ARM: "Check the plan's treatment codes and cohort against the site's.",
     Code.TOO_SMALL: "A wider cohort or fewer variables may let it take part.",
 }
@@ -29,7 +32,7 @@ class Forecast:
     trial: Trial
     analysis: str
     people: int = 0
-    verdict: str = "answers alone"
+    verdict: str = _ALONE
     notes: list[str] = field(default_factory=list)  # what is withheld, why, and the cure
 
     def __str__(self) -> str:
@@ -44,41 +47,41 @@ def forecast(study: Study) -> list[Forecast]:
 
 def _of_trial(study: Study, label: str, book: Book) -> Iterator[Forecast]:
     stance, trial = standing(study, label, book), Trial(site=study.site.name, label=label)
-    for analysis in dict.fromkeys(permit.analysis for permit in study.permits):
-        permits = [
-            permit
-            for permit in study.permits
-            if permit.analysis == analysis and permit.sites.includes(trial.site)
-        ]
-        if not permits:
-            continue
-        rows, result = permits[0].rows.digest(), Forecast(trial, analysis)
+    own = [permit for permit in study.permits if permit.sites.includes(trial.site)]
+    for analysis in dict.fromkeys(permit.analysis for permit in own):
+        permits = [permit for permit in own if permit.analysis == analysis]
+        result, refusal = Forecast(trial, analysis), None
         try:
             _alone(result, study, permits)
-        except Refusal as refusal:
-            result.verdict = "is left out"
+        except Refusal as error:
+            refusal = error
+        result.verdict, reason = _verdict(stance, permits, refusal)
+        result.notes += filter(None, [reason])
+        if (shorter := stance.horizons.get(permits[0].rows.digest())) is not None:
             result.notes.append(
-                f"{refusal.detail.rstrip('.')}. {_CURES.get(refusal.code, '')}".strip()
+                "Too few people were followed to the horizon, so the analysis would fail. Ask for "
+                f"horizon = {shorter:g} or less."
             )
-            if rows not in stance.absent and any(permit.masked for permit in permits):
-                result.verdict = "answers only inside a masked sum"
-                result.notes[-1] = f"Alone it would be refused: {refusal.detail}."
-        if rows not in stance.absent and Score.operation in {p.operation for p in permits}:
-            if stance.earlier_pool:
-                result.verdict = "answers only inside a masked sum"
-                result.notes.append(
-                    "It was pooled in an earlier plan, and can join only that pool."
-                )
-            elif stance.role == "pooled":
-                result.verdict = "answers only inside a masked sum"
-            elif stance.role == "either":
-                result.verdict = "joins the pool if one forms, and else answers alone"
-            elif earlier_routes(across_plans("regression", permits[0].rows), label, book)[0] and (
-                role_in(study, label, rows)[0] == "pooled"
-            ):
-                result.verdict = "is left out"
-                result.notes.append("It answered an earlier plan alone, so it cannot be pooled.")
         yield result
+
+
+def _verdict(stance: Standing, permits: list[Permit], refusal: Refusal | None) -> tuple[str, str]:
+    """How the trial takes part, given any refusal of an answer in the clear, and the reason."""
+    present = permits[0].rows.digest() not in stance.absent
+    pools = present and bool(pooled_rows(permits))
+    if pools and stance.earlier_pool:
+        return _MASKED, "It was pooled in an earlier plan, and can join only that pool."
+    if refusal is None:
+        if pools and stance.role == "pooled":
+            return _MASKED, "Another of the plan's regressions needs it to be pooled."
+        return _EITHER if pools and stance.role == "either" else _ALONE, ""
+    problem = refusal.detail.rstrip(".")
+    if pools and stance.role == "alone":
+        earlier = "It answered an earlier plan alone, so it cannot be pooled."
+        return _LEFT_OUT, f"{problem}. {earlier * (stance.policy != 'open')}".strip()
+    if present and any(permit.masked for permit in permits):
+        return _MASKED, f"Alone it would be refused: {problem}."
+    return _LEFT_OUT, f"{problem}. {_CURES.get(refusal.code, '')}".strip()
 
 
 def _alone(result: Forecast, study: Study, permits: list[Permit]) -> None:
@@ -98,14 +101,12 @@ def _alone(result: Forecast, study: Study, permits: list[Permit]) -> None:
         "ask for broader levels."
         for name in cohort.altered
     ]
-    operations = {permit.operation for permit in permits}
-    require_cells(
-        cohort, study.policy, outcome=any(requests()[op].reads_outcome for op in operations)
-    )
-    if Regress.operation in operations:
-        models = study.context(label, digest, cohort).remember(fit_models)
-        if withheld := [t for t in rows.terms_of(rows.moderators) if t not in models.interactions]:
+    kinds = [requests()[permit.operation] for permit in permits]
+    require_cells(cohort, study.policy, outcome=any(kind.reads_outcome for kind in kinds))
+    if any(kind.family == FAMILY for kind in kinds):
+        withheld = withheld_alone(study.context(label, digest, cohort)).interactions
+        if withheld:
             result.notes.append(
-                f"Alone it withholds the effect by {', '.join(withheld)}, which rests on fewer "
-                f"than {k} people in a cell. Broader levels or fewer moderators would cure it."
+                f"Alone it withholds the effect by {', '.join(withheld)}, which rests on too few "
+                "people. Broader levels or fewer moderators would cure it."
             )

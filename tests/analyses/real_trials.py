@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -20,6 +21,11 @@ OUTCOMES = {
     "gaussian": {"type": "continuous"},
     "binomial": {"type": "binary", "event": 1, "no_event": 0},
     "cox": {"type": "survival", "status": "event", "event": 1, "no_event": 0},
+}
+JOINT = {
+    "FE": {"pooling": "common"},
+    "REML_unstructured": {"between": "unstructured"},
+    "REML_diagonal": {"between": "diagonal"},
 }
 
 
@@ -130,5 +136,17 @@ def key_of(term):
 
 
 def assert_matches(estimate, value, se, tolerance=1e-5):
-    assert estimate["estimate"] == pytest.approx(value, abs=tolerance * se)
-    assert estimate["se"] == pytest.approx(se, rel=tolerance)
+    found = [estimate["estimate"], estimate["se"]]
+    np.testing.assert_allclose(found, [value, se], rtol=0, atol=tolerance * se)
+
+
+def assert_joint(ours, expected, keys):
+    """Against metafor's rma.mv, whose optimiser only approaches a boundary."""
+    for term, key in keys.items():
+        assert_matches(ours["estimates"][key], expected["coef"][term], expected["se"][term], 1e-4)
+    if "Q" in expected:
+        assert ours["heterogeneity"]["statistic"] == pytest.approx(expected["Q"], rel=1e-6)
+    else:
+        slack = 1e-3 * max(expected["se"].values()) ** 2
+        between = np.array(ours["between"]["values"])
+        assert between == pytest.approx(np.array(expected["between_cov"]), abs=slack)

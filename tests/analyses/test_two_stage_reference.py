@@ -4,7 +4,8 @@ import math
 from itertools import product
 
 import pytest
-from analyses.real_trials import VARIABLES, Case, assert_matches, key_of
+
+from analyses.real_trials import JOINT, VARIABLES, Case, assert_joint, assert_matches, key_of
 
 POOLINGS = {
     "REML": {"pooling": "reml", "interval": "wald"},
@@ -12,11 +13,11 @@ POOLINGS = {
     "DL": {"pooling": "dl", "interval": "wald"},
     "FE": {"pooling": "common"},
 }
+MULTIVARIATE = "multivariate_model_vcov"
 
 
-@pytest.fixture(scope="module", params=[name for name in VARIABLES if "survival" not in name])
-def compared(request, shared_data):
-    """For each model and variance: R's results, the name of its variance, and ours by pooling."""
+@pytest.fixture(scope="module", params=VARIABLES)
+def outcome(request, shared_data):
     case = Case.read(shared_data, request.param)
     robust = "robust" if case.reference["family"] == "cox" else "hc3"
     variances = {"model": "model", "robust": robust}
@@ -26,13 +27,24 @@ def compared(request, shared_data):
         | POOLINGS[pooling]
         for model, variance, pooling in product(case.models, variances, POOLINGS)
     }
+    if multivariate := case.reference["two_stage"].get("interaction", {}).get(MULTIVARIATE):
+        joint = {"method": "two-stage", "variance": "model", "joint": True, "interval": "wald"}
+        for name in JOINT.keys() & multivariate.keys():
+            analyses[f"joint {name}"] = joint | case.models["interaction"] | JOINT[name]
     results = case.run(analyses)
     assert results["rounds"] == 1
+    return case, results["analyses"], variances
+
+
+@pytest.fixture
+def compared(outcome):
+    """For each model and variance: R's results, the name of its variance, and ours by pooling."""
+    case, results, variances = outcome
     return [
         (
             case.reference["two_stage"][model],
             variances[variance],
-            {each: results["analyses"][f"{model} {variance} {each}"] for each in POOLINGS},
+            {each: results[f"{model} {variance} {each}"] for each in POOLINGS},
         )
         for model, variance in product(case.models, variances)
     ]
@@ -64,6 +76,9 @@ def test_pooled_estimates_and_heterogeneity_are_metafors(compared):
                 )
                 assert 100 * estimate["i2"] == pytest.approx(expected["I2"], abs=1e-4)
                 assert estimate["q"] == pytest.approx(expected["Q"], rel=1e-6)
+                if limits := expected.get("tau2_ci"):
+                    ours_limits = list(estimate["tau2_interval"].values())
+                    assert ours_limits == pytest.approx(limits, rel=1e-6, abs=1e-9 * se**2)
                 if se == expected["se"]:
                     limits = [estimate["lower"], estimate["upper"]]
                     assert limits == pytest.approx(expected["ci"], abs=1e-5 * se)
@@ -71,3 +86,11 @@ def test_pooled_estimates_and_heterogeneity_are_metafors(compared):
                     if riley := expected.get("pi_t_k_minus_2"):
                         limits = list(estimate["prediction"].values())
                         assert limits == pytest.approx(riley, abs=1e-4 * se)
+
+
+def test_joint_pooling_is_metafors_multivariate_model(outcome):
+    case, results, _ = outcome
+    for name in JOINT:
+        if ours := results.get(f"joint {name}"):
+            expected = case.reference["two_stage"]["interaction"][MULTIVARIATE][name]
+            assert_joint(ours, expected, {term: key_of(term) for term in expected["coef"]})

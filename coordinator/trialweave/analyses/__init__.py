@@ -9,6 +9,8 @@ from types import ModuleType
 
 _MODULES = {
     "two-stage": "meta.two_stage",
+    "one-stage": "meta.one_stage",
+    "aggregate": "meta.aggregate",
     "cate": "cate",
     "transport": "transport",
 }

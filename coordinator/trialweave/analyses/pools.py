@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Failure, Steps, ask
+from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.masks import total
 from trialweave_protocol.operations.base import MaskedRequest
-from trialweave_protocol.operations.regress import Score
 from trialweave_protocol.operations.standing import Standing
+from trialweave_protocol.permits import PolicyName
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
@@ -37,10 +38,7 @@ def masked_sum(
 
 def regression_pool(federation: Federation) -> Pool | None:
     """The plan's one pool. A second, with other members, could be subtracted from it."""
-    permits = [
-        permit for permit in federation.contract.permits if permit.operation == Score.operation
-    ]
-    pooled = {permit.rows.digest(): permit.rows for permit in permits}
+    pooled = pooled_rows(federation.contract.permits)
     willing = {
         name: standing
         for name, standing in federation.standings.items()
@@ -64,7 +62,11 @@ def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Po
     # A trial that could answer alone gains from the pool only if the anchor has its moderators.
     whole = not _lost_moderators(willing[anchor], pooled)
     roles = ("pooled", "either") if whole else ("pooled",)
-    members = [name for name, s in willing.items() if name == anchor or s.role in roles]
+    members = [
+        name
+        for name, standing in willing.items()
+        if name == anchor or (standing.role in roles and _shelters(willing[anchor], standing))
+    ]
     if len(members) < 2:
         return None
     if shy := [name for name in members if willing[name].smallest_pool > len(members)]:
@@ -72,14 +74,23 @@ def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Po
     return Pool(members, anchor)
 
 
+def _shelters(anchor: Standing, member: Standing) -> bool:
+    """A member refuses an anchor whose policy is looser than its own."""
+    by_tightness = get_args(PolicyName)
+    return by_tightness.index(anchor.policy) >= by_tightness.index(member.policy)
+
+
 def _best_anchor(candidates: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> str | None:
     """The one that covers most, and then the smallest, since it stops counting as its own trial."""
+    needy = {each.policy: each for each in candidates.values() if each.role != "alone"}
 
     def cost(name: str) -> tuple[int, ...]:
         standing = candidates[name]
         offers = [standing.anchors[rows] for rows in pooled if rows in standing.anchors]
         withheld = sum(len(offer.main) + len(offer.interactions) for offer in offers)
-        return -len(offers), _lost_moderators(standing, pooled), withheld, standing.size
+        unsheltered = sum(not _shelters(standing, member) for member in needy.values())
+        lost = _lost_moderators(standing, pooled)
+        return -len(offers), unsheltered, lost, withheld, standing.size
 
     offering = [name for name, s in candidates.items() if pooled.keys() & s.anchors.keys()]
     return min(offering, key=cost, default=None)
@@ -87,8 +98,7 @@ def _best_anchor(candidates: Mapping[str, Standing], pooled: Mapping[str, Rows])
 
 def _lost_moderators(anchor: Standing, pooled: Mapping[str, Rows]) -> int:
     return sum(
-        set(rows.terms_of([name])) <= set(anchor.anchors[digest].interactions)
+        len(anchor.anchors[digest].lost_moderators(rows))
         for digest, rows in pooled.items()
         if digest in anchor.anchors
-        for name in rows.moderators
     )

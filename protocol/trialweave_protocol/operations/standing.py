@@ -11,7 +11,8 @@ from trialweave_protocol.wire import Wire
 STANDING = "standing"
 DISCLOSES = (
     "The policy in force; whether each trial can answer alone or only in a pool; which analyses it "
-    "has no rows for; and, if it is large enough to anchor a pool, its size to a power of two and "
+    "has no rows for; a shorter horizon, where its follow-up does not reach the plan's; "
+    "and, if it is large enough to anchor a pool, its size to a power of two and "
     "the names of the terms that it would withhold."
 )
 
@@ -23,8 +24,12 @@ class Withheld(Wire):
     interactions: tuple[str, ...] = ()
 
     def kept_interactions(self, rows: Rows) -> tuple[str, ...]:
-        terms = rows.terms_of(rows.moderators)
-        return tuple(term for term in terms if term not in self.interactions)
+        return tuple(term for term in rows.moderating_terms if term not in self.interactions)
+
+    def lost_moderators(self, rows: Rows) -> list[str]:
+        """Those with no interaction left."""
+        gone = set(self.interactions)
+        return [name for name in rows.moderators if gone.issuperset(rows.terms_of([name]))]
 
     def width(self, rows: Rows) -> int:
         """The number of coefficients in the model with interactions."""
@@ -35,9 +40,10 @@ class Standing(Wire):
     policy: PolicyName
     # In the plan's regressions. "either" can answer alone, but only by withholding a moderator.
     role: Literal["alone", "either", "pooled"]
-    # The next two are keyed by the digest of the rows.
+    # The next three are keyed by the digest of the rows.
     absent: dict[str, Code] = {}
     anchors: dict[str, Withheld] = {}
+    horizons: dict[str, float] = {}  # a share of the plan's, where that one is out of reach
     size: int = 0
     smallest_pool: int = 2
     earlier_pool: tuple[Trial, ...] = ()  # the only roster that it can still join

@@ -8,13 +8,13 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from trialweave_protocol.permits import Contract, PolicyName
 from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.plan.meta import TwoStage
+from trialweave_protocol.plan.meta import Aggregate, OneStage, TwoStage
 from trialweave_protocol.plan.transport import Transport
 from trialweave_protocol.sections import suggest
 
 MOST_ANALYSES = 100
 
-AnyOptions = TwoStage | Cate | Transport
+AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
 
 
@@ -48,7 +48,9 @@ class Plan(Variables):
 
     def contract(self) -> Contract:
         # Defaults are spelt out: a plan whose defaults have changed is another plan.
-        text = self.model_dump_json(exclude_none=True)
+        # Published tables are left out, since stewards do not have them.
+        tables = {"analyses": {"__all__": {"published"}}}
+        text = self.model_dump_json(exclude_none=True, exclude=tables)
         permits = (options.permits(name, self) for name, options in self.analyses.items())
         return Contract(
             format=1,

@@ -7,6 +7,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from trialweave_protocol.permits import Permit, Sites
+from trialweave_protocol.regression_models import Model
 from trialweave_protocol.sections import OneOrMore, Section, suggest
 from trialweave_protocol.variables import (
     MOST_COVARIATES,
@@ -37,6 +38,7 @@ class Options(Section):
     outcome: Outcome | None = None
     cohort: dict[str, Selection] = {}
     sites: Names | None = Field(default=None, min_length=1)
+    cluster: str | None = None
 
     @abstractmethod
     def rows(self, plan: Variables) -> Rows:
@@ -65,6 +67,7 @@ class Options(Section):
         *,
         moderators: Sequence[str] = (),
         complete: bool = True,
+        horizon: float | None = None,
     ) -> Rows:
         """With `covariates` None, all of the plan's are read."""
         outcome = self.outcome or plan.outcome
@@ -74,6 +77,8 @@ class Options(Section):
             raise ValueError(f"{self.method} needs a {' or '.join(self.outcome_types)} outcome")
         if plan.treatment.column == outcome.column:
             raise ValueError(f"{outcome.column!r} is both the treatment and the outcome")
+        if horizon and outcome.type != "survival":
+            raise ValueError('horizon needs an outcome of type = "survival"')
         names = list(plan.covariates if covariates is None else covariates)
         for name in names:
             if name not in plan.covariates:
@@ -91,4 +96,8 @@ class Options(Section):
             moderators=tuple(dict.fromkeys(moderators)),
             cohort=dict(sorted((plan.cohort | self.cohort).items())),
             complete=complete,
+            cluster=self.cluster,
+            model=Model(measure="restricted-mean-difference", horizon=horizon)
+            if horizon
+            else Model(),
         )

@@ -1,5 +1,6 @@
 """The people whom an operation reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -55,6 +56,11 @@ class Cohort:
     def probability(self) -> float:
         given = self.rows.treatment.probability if self.rows.treatment else None
         return given or float(np.mean(self.treatment))
+
+    def varying(self, names: Iterable[str]) -> list[str]:
+        """Those of the named covariates that are not the same for everyone."""
+        values = dict(zip(self.rows.covariates, self.covariates.T, strict=True))
+        return [name for name in names if np.ptp(values[name]) > 0]
 
     def columns(self) -> Floats:
         """A column per term of the rows."""

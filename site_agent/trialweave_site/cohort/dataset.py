@@ -16,6 +16,9 @@ from trialweave_site.settings import SETTINGS, Settings, Source, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.coding import classify, covariate_matrix, selected
 
+# In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
+_ENOUGH_TO_SAY_NOBODY = 11
+
 
 class Dataset:
     """Without `variables`, as for a bare file in a simulation, every column is offered as it is."""
@@ -71,12 +74,17 @@ class Dataset:
         self.require(rows)
         people = self.trials[label]
         people = people[selected(self.table.take(people), rows.cohort)]
+        if not len(people) and len(self.trials[label]) >= _ENOUGH_TO_SAY_NOBODY:
+            raise Refusal(Code.NOBODY, f"nobody passes the filters on {', '.join(rows.cohort)}")
         treatment = outcome = status = np.zeros(len(people))
         if rows.treatment and rows.outcome:
             arms = _arms(self.table.take(people), rows.treatment)
             randomised = (arms == 0) | (arms == 1)
             people, treatment = people[randomised], arms[randomised].astype(np.float64)
             outcome, status = self._outcome(self.table.take(people), rows.outcome)
+            if horizon := rows.model.horizon:
+                # The cell rules must count only the events that a result rests on.
+                status, outcome = status * (outcome < horizon), np.minimum(outcome, horizon)
         covariates = covariate_matrix(self.table.take(people), rows.covariates)
         for position, (name, covariate) in enumerate(rows.covariates.items()):
             if covariate.type == "number":

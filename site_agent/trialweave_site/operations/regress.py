@@ -1,103 +1,117 @@
 """Regressions, fitted alone or as a share of a pool's."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from trialweave_numerics import regression
-from trialweave_numerics.regression import NotEstimable, Quadratic, Regression
+from trialweave_numerics import small_trials
+from trialweave_numerics.local_fits import LocalFit, fit_alone
+from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.layout import has_differences, main_columns
 from trialweave_protocol.operations.regress import Effects, Regress, Regressions, Score
-from trialweave_protocol.operations.standing import Withheld
-from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.design import Design
 from trialweave_site.operations.context import Context, Summands
-from trialweave_site.release.cells import participants, require_rows_for
+from trialweave_site.release.cells import (
+    cluster_count,
+    participants,
+    require_clusters,
+    require_rows_for,
+)
+from trialweave_site.release.coarsening import coarse_products, coarse_values
 from trialweave_site.release.steering import require_low_leverage
-from trialweave_site.release.terms import withheld_terms
+from trialweave_site.release.terms import with_splines_clamped, withheld_terms
 
 
 @dataclass(frozen=True)
 class Models:
-    overall: Regression
-    moderated: Regression | None
-    interactions: tuple[str, ...]
-    unadjusted_for: tuple[str, ...]
+    design: Design
+    overall: LocalFit
+    moderated: LocalFit | None
 
 
 def fit_models(context: Context) -> Models:
-    cohort = context.cohort
-    withheld = withheld_terms(cohort, context.policy)
-    overall, moderated = _designs(cohort, withheld)
-    plain = _fit(overall, context)
-    if interactions := withheld.kept_interactions(cohort.rows):
+    require_clusters(context.cohort, context.policy)
+    cohort = with_splines_clamped(context.cohort, context.policy)
+    design = Design.of(cohort, withheld_terms(cohort, context.policy))
+    overall = _fit(design, False, context)
+    if design.withheld.kept_interactions(cohort.rows):
         with suppress(Refusal):
-            return Models(plain, _fit(moderated, context), interactions, withheld.main)
-    return Models(plain, None, (), withheld.main)
+            return Models(design, overall, _fit(design, True, context))
+    withheld = design.withheld.model_copy(
+        update={"interactions": tuple(cohort.rows.moderating_terms)}
+    )
+    return Models(replace(design, withheld=withheld), overall, None)
 
 
 def regress(request: Regress, context: Context) -> Regressions:
-    cohort, models = context.cohort, context.remember(fit_models)
-    moderated = None
+    rows, models = request.rows, context.remember(fit_models)
+    design, terms = models.design, models.design.withheld.kept_interactions(rows)
+    moderated = differences = None
     if models.moderated:
         with suppress(NotEstimable):
-            moderated = _effects(models.moderated, models.interactions, request.robust)
-    means = dict(zip(cohort.rows.terms, cohort.columns().mean(axis=0).tolist(), strict=True))
+            moderated = _effects(models.moderated, terms, request.robust, context)
+    if has_differences(rows):
+        with suppress(NotEstimable):
+            linear = fit_alone(design.columns[:, design.kept(True)], design.linear_outcomes)
+            differences = _effects(linear, terms, True, context)
+    averaged = rows.terms_of(rows.model.averaged)
     return Regressions(
-        participants=participants(cohort, context.policy),
-        overall=_effects(models.overall, (), request.robust),
+        participants=participants(context.cohort, context.policy),
+        overall=_effects(models.overall, (), request.robust, context),
         moderated=moderated,
-        means={term: means[term] for term in models.interactions if term in cohort.rows.covariates},
-        unadjusted_for=models.unadjusted_for,
+        differences=differences,
+        means={term: design.means[term] for term in [*terms, *averaged]},
+        unadjusted_for=tuple(term for term in design.withheld.main if term not in averaged),
+        clusters=cluster_count(context.cohort),
     )
 
 
+def member_design(context: Context) -> Design:
+    """A member's columns, less those that the anchor withholds. One arm alone adds nothing."""
+    cohort = Cohort.empty(context.cohort.rows) if context.cohort.one_armed else context.cohort
+    return Design.of(with_splines_clamped(cohort, context.policy), context.anchor)
+
+
 def score(request: Score, context: Context) -> Summands:
-    rows, cohort = request.rows, context.cohort
-    if cohort.one_armed:
-        cohort = Cohort.empty(rows)
-    designs = _designs(cohort, context.anchor)
-    interactions = context.anchor.kept_interactions(rows)
-    totals = dict(zip(rows.terms, cohort.columns().sum(axis=0), strict=True))
-    parts: list[ArrayLike] = [
-        [len(cohort), cohort.treatment.sum(), len(cohort) > 0],
-        [totals[term] for term in interactions],
-        *(
-            Quadratic.of(design, cohort.outcome, rows.binary).pack()
-            for design in designs[: 1 + bool(interactions)]
-        ),
-    ]
-    return Summands(np.concatenate(parts), columns=context.anchor.width(rows))
+    rows, design = request.rows, member_design(context)
+    tally, columns = design.tally(), design.flattened(moderated=True)
+    models = [design.outcomes, *[design.linear_outcomes] * has_differences(rows)]
+    shares = [small_trials.share(columns, outcomes, main_columns(rows)) for outcomes in models]
+    if context.anchoring and context.policy.guarded:
+        random = context.random("coarsen score")
+        for node in (node for share in shares for node in share):
+            node[:] = [
+                coarse_products(node[0], tally.n, random),
+                coarse_products(node[1], tally.clusters, random),
+            ]
+    return Summands(tally.pack(*shares), columns=context.anchor.width(rows))
 
 
-def _designs(cohort: Cohort, withheld: Withheld) -> tuple[Floats, Floats]:
-    """Without and with interactions. Treatment comes first, and then its interactions."""
-    terms, columns = cohort.rows.terms, cohort.columns()
-    main = columns[:, [term not in withheld.main for term in terms]]
-    moderating = columns[:, [terms.index(term) for term in withheld.kept_interactions(cohort.rows)]]
-    treatment = cohort.treatment[:, None]
-    return np.hstack([treatment, main]), np.hstack([treatment, treatment * moderating, main])
-
-
-def _fit(design: Floats, context: Context) -> Regression:
-    cohort, policy = context.cohort, context.policy
-    require_rows_for(1 + design.shape[1], cohort, policy)
+def _fit(design: Design, moderated: bool, context: Context) -> LocalFit:
+    policy, columns = context.policy, design.columns[:, design.kept(moderated)]
+    require_rows_for(1 + columns.shape[1], context.cohort, policy)
     try:
-        fit = regression.regress(design, cohort.outcome, cohort.rows.binary)
+        fit = fit_alone(columns, design.outcomes, context.cohort.rows.model.penalised)
     except NotEstimable as error:
         raise Refusal(
             Code.TOO_SMALL if policy.guarded else Code.NOT_ESTIMABLE, str(error)
         ) from None
-    require_low_leverage(fit.leverage, policy)
+    require_low_leverage(fit.at.leverage(), policy)
     return fit
 
 
-def _effects(fit: Regression, interactions: tuple[str, ...], robust: bool) -> Effects:
-    block = slice(1, 2 + len(interactions))
-    return Effects(
-        terms=interactions,
-        coefficients=fit.coefficients[block],
-        covariance=fit.covariance(robust)[block, block],
-    )
+def _effects(fit: LocalFit, terms: tuple[str, ...], robust: bool, context: Context) -> Effects:
+    cohort, block = context.cohort, slice(1 + len(terms))
+    coefficients, covariance = fit.at.coefficients[block], fit.covariance(robust)[block, block]
+    # Exact results at two nearby horizons would differ by a single event time.
+    model = cohort.rows.model
+    if context.policy.guarded and (model.knots or model.horizon or cohort.rows.cluster):
+        random = context.random(f"coarsen {fit.at.outcomes.family} {len(terms)}")
+        # One person's part is measured by the model's variance, which clusters do not inflate.
+        spread = fit.covariance(robust=False)[block, block]
+        coefficients = coarse_values(coefficients, spread, len(cohort), random)
+        covariance = coarse_products(covariance, len(np.unique(cohort.cluster)), random)
+    return Effects(terms=terms, coefficients=coefficients, covariance=covariance)

@@ -4,9 +4,12 @@ import numpy as np
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.base import Participants
+from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.policy import ROWS_PER_COEFFICIENT, Policy
+
+_FEWEST_CLUSTERS = 3
 
 
 def cell_counts(*divisions: Flags) -> Integers:
@@ -39,6 +42,11 @@ def varied(values: Floats, policy: Policy) -> bool:
     return bool(np.count_nonzero(values != np.median(values)) >= policy.smallest_cell)
 
 
+def takes_one_arm(rows: Rows, policy: Policy) -> bool:
+    """In one model for all rows, a trial with one arm still informs the other coefficients."""
+    return rows.model.one_stage and not policy.guarded
+
+
 def require_cells(cohort: Cohort, policy: Policy, *, outcome: bool = True) -> None:
     """The least that any answer in the clear needs."""
     k = policy.smallest_cell
@@ -46,7 +54,7 @@ def require_cells(cohort: Cohort, policy: Policy, *, outcome: bool = True) -> No
         raise Refusal(Code.TOO_SMALL, f"fewer than {2 * k} people have the variables")
     if cohort.rows.treatment is None:
         return
-    if cohort.one_armed:
+    if cohort.one_armed and not takes_one_arm(cohort.rows, policy):
         raise Refusal(Code.ONE_ARM)
     policy.require(cell_counts(cohort.treated).min() >= k, f"an arm has fewer than {k} people")
     if outcome:
@@ -61,6 +69,25 @@ def require_rows_for(coefficients: int, cohort: Cohort, policy: Policy) -> None:
         len(cohort) >= ROWS_PER_COEFFICIENT * coefficients,
         f"fewer than {ROWS_PER_COEFFICIENT} people per coefficient",
     )
+
+
+def cluster_count(cohort: Cohort) -> int | None:
+    return len(np.unique(cohort.cluster)) if cohort.rows.cluster else None
+
+
+def require_clusters(cohort: Cohort, policy: Policy) -> None:
+    """A variance over very few clusters would tell of each one's outcomes."""
+    if not cohort.rows.cluster:
+        return
+    k = policy.smallest_cell
+    for arm in (cohort.treated, ~cohort.treated):
+        sizes = np.unique(cohort.cluster[arm], return_counts=True)[1]
+        policy.require(
+            len(sizes) >= k or np.count_nonzero(sizes >= k) >= _FEWEST_CLUSTERS,
+            f"an arm has fewer than {k} clusters, and fewer than {_FEWEST_CLUSTERS} of {k} people",
+        )
+        if len(sizes) < 2 and not cohort.rows.model.one_stage:
+            raise Refusal(Code.NOT_ESTIMABLE, "an arm has one cluster only")
 
 
 def participants(cohort: Cohort, policy: Policy) -> Participants:

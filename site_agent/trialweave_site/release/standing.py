@@ -6,44 +6,57 @@ from typing import Literal
 import numpy as np
 
 from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.messages import Trial
-from trialweave_protocol.operations.regress import Score
+from trialweave_protocol.operations.regress import FAMILY
 from trialweave_protocol.operations.standing import Standing, Withheld
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations.context import Context
+from trialweave_site.operations.products import clear_design
 from trialweave_site.operations.regress import fit_models
-from trialweave_site.release.cells import require_cells, require_rows_for
+from trialweave_site.release.cells import (
+    require_cells,
+    require_clusters,
+    require_rows_for,
+    takes_one_arm,
+)
 from trialweave_site.release.ledger import Book
-from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER
+from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER, Policy
 from trialweave_site.release.routes import across_plans, earlier_routes
 from trialweave_site.release.study import Study
-from trialweave_site.release.terms import withheld_terms
+from trialweave_site.release.terms import with_splines_clamped, withheld_terms
 
 Role = Literal["alone", "either", "pooled"]
 _BY_NEED: list[Role] = ["alone", "either", "pooled"]
+_SHARES_OF_A_HORIZON = (1, 0.9, 0.75, 0.5, 0.25, 0.1, 0.05, 0.01, 0)
 
 
 def standing(study: Study, label: str, book: Book) -> Standing:
     trial, policy = study.trials[label], study.policy
     absent = {rows: refusal.code for rows, refusal in trial.absent.items()}
-    for rows in trial.usable.keys() - absent.keys():
-        # In a tiny trial, "one arm only" would tell each person's arm.
+    horizons = {}
+    for rows in sorted(trial.usable.keys() - absent.keys()):
         cohort = study.cohort(label, rows)
-        if cohort.one_armed and len(cohort) >= policy.smallest_cell:
+        # In a tiny trial, "one arm only" would tell each person's arm.
+        sayable = len(cohort) >= policy.smallest_cell
+        if cohort.one_armed and sayable and not takes_one_arm(cohort.rows, policy):
             absent[rows] = Code.ONE_ARM
+        elif (shorter := shorter_horizon(cohort, policy)) is not None:
+            horizons[rows] = shorter
 
-    summed = {p.rows.digest(): p.operation for p in study.permits if p.masked}
-    pooled = {p.rows.digest() for p in study.permits if p.operation == Score.operation}
+    summed = {permit.rows.digest() for permit in study.permits if permit.masked}
+    pooled = set(pooled_rows(study.permits))
     anchors = {}
-    for rows in sorted(summed.keys() - absent.keys()):
-        if policy.guarded or summed[rows] != Score.operation:
+    for rows in sorted(summed - absent.keys()):
+        if policy.guarded or rows not in pooled:
             with suppress(Refusal):
                 anchors[rows] = _as_anchor(study, label, rows, regression=rows in pooled)
 
-    needs = [role_in(study, label, rows)[0] for rows in pooled - absent.keys()]
+    needs = [role_in(study, label, rows) for rows in pooled - absent.keys()]
     role: Role = max(needs, key=_BY_NEED.index, default="alone")
     earlier_pool: tuple[Trial, ...] = ()
     for rows in sorted(pooled):
-        statistic = across_plans(str(Score.family), study.rows[rows])
-        left_clear, roster = earlier_routes(statistic, label, book)
+        left_clear, roster = earlier_routes(across_plans(FAMILY, study.rows[rows]), label, book)
         earlier_pool = earlier_pool or roster
         if left_clear:
             role = "alone"
@@ -58,41 +71,52 @@ def standing(study: Study, label: str, book: Book) -> Standing:
         role=role,
         absent=dict(sorted(absent.items())),
         anchors=anchors,
+        horizons=horizons,
         size=2 ** largest.bit_length() // 2,
         smallest_pool=max(study.site.smallest_pool, SMALLEST_WIDE_ROSTER * wide),
         earlier_pool=earlier_pool,
     )
 
 
-def role_in(study: Study, label: str, rows: str) -> tuple[Role, str]:
-    """The role that one regression asks of a trial, and the reason, which stays at the site."""
+def role_in(study: Study, label: str, rows: str) -> Role:
+    """The role that one regression asks of a trial."""
     if not study.policy.guarded:
-        return "alone", ""
+        return "alone"
     context = study.context(label, rows, study.clear_cohort(label, rows))
     try:
         require_cells(context.cohort, study.policy)
-        models = context.remember(fit_models)
-    except Refusal as refusal:
-        return "pooled", refusal.detail
-    spec, covariates = study.rows[rows], study.cohort(label, rows).covariates
-    varies = dict(zip(spec.covariates, np.ptp(covariates, axis=0) > 0, strict=True))
-    lost = [
-        name
-        for name in spec.moderators
-        if varies[name] and not set(spec.terms_of([name])) & set(models.interactions)
-    ]
-    return (
-        ("either", f"too few people to show the effect by {', '.join(lost)}")
-        if lost
-        else ("alone", "")
-    )
+        lost = withheld_alone(context).lost_moderators(study.rows[rows])
+    except Refusal:
+        return "pooled"
+    return "either" if study.cohort(label, rows).varying(lost) else "alone"
+
+
+def withheld_alone(context: Context) -> Withheld:
+    """What a regression in the clear would leave out. Raises if it would be refused."""
+    if context.cohort.rows.model.one_stage:
+        return context.remember(clear_design).withheld
+    return context.remember(fit_models).design.withheld
+
+
+def shorter_horizon(cohort: Cohort, policy: Policy) -> float | None:
+    """A horizon that the trial's follow-up reaches, if a restricted mean's is beyond it.
+
+    It is a fixed share of the plan's, with k people followed that far, so it is nobody's time.
+    """
+    horizon, k = cohort.rows.model.horizon, policy.smallest_cell
+    if horizon is None or cohort.rows.family != "linear" or np.sum(~cohort.event) < 2 * k:
+        return None
+    reached = np.sort(cohort.outcome)[-k]
+    share = next(share for share in _SHARES_OF_A_HORIZON if share * horizon <= reached)
+    return None if share == 1 else share * horizon
 
 
 def _as_anchor(study: Study, label: str, rows: str, regression: bool) -> Withheld:
-    cohort = study.anchor_cohort(label, rows)
-    require_cells(cohort, study.policy)
+    cohort, policy = study.anchor_cohort(label, rows), study.policy
+    require_cells(cohort, policy)
     if not regression:
         return Withheld()
-    withheld = withheld_terms(cohort, study.policy, anchoring=True)
-    require_rows_for(withheld.width(cohort.rows), cohort, study.policy)
+    require_clusters(cohort, policy)
+    withheld = withheld_terms(with_splines_clamped(cohort, policy), policy, anchoring=True)
+    require_rows_for(withheld.width(cohort.rows), cohort, policy)
     return withheld

@@ -1,86 +1,68 @@
 """The first stage: each trial's regressions, with the small trials' pool as one more trial."""
 
-from dataclasses import dataclass, field
+import math
+from contextlib import suppress
 
 import numpy as np
 
-from trialweave.analyses.federation import Federation
-from trialweave.analyses.pools import Pool, masked_sum, regression_pool
+from trialweave.analyses.meta.seating import POOL, Seating
+from trialweave.analyses.pools import masked_sum
 from trialweave.analyses.steps import Failure, Steps, ask, together
-from trialweave_numerics.regression import NotEstimable, Quadratic
-from trialweave_protocol.errors import Code
+from trialweave_numerics import small_trials
+from trialweave_numerics.regression import NotEstimable
+from trialweave_protocol.layout import Tally, has_differences, kept_columns, width_of
 from trialweave_protocol.operations.base import Participants
 from trialweave_protocol.operations.regress import Effects, Regress, Regressions, Score
 from trialweave_protocol.operations.standing import Withheld
-from trialweave_protocol.plan.meta import TwoStage
+from trialweave_protocol.regression_models import Family
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
-POOL = "(pool)"
+
+def local_models(rows: Rows, robust: bool, seating: Seating) -> Steps[dict[str, Regressions]]:
+    """By trial. Those that give none are left out of the seating."""
+    requests = dict.fromkeys(seating.alone, Regress(rows=rows, robust=robust))
+    answers, pool = yield from together(ask(requests), _pooled(rows, robust, seating))
+    seating.leave_out(answers.reasons)
+    return answers.given | pool
 
 
-@dataclass
-class LocalModels:
-    fits: dict[str, Regressions] = field(default_factory=dict)
-    pooled: list[str] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
+def _pooled(rows: Rows, robust: bool, seating: Seating) -> Steps[dict[str, Regressions]]:
+    if seating.pool:
+        try:
+            sums = yield from masked_sum(Score, seating.pool, seating.federation, rows=rows)
+            return {POOL: solve_pool(sums, rows, seating.withheld, robust)}
+        except (Failure, NotEstimable) as error:
+            seating.lose_pool(error)
+    return {}
 
 
-def local_models(options: TwoStage, rows: Rows, federation: Federation) -> Steps[LocalModels]:
-    present, absent = federation.taking_part(rows, options.trial_sites)
-    robust, pool = options.variance == "robust", regression_pool(federation)
-    members = [name for name in present if pool and name in pool.members]
-    parts = []
-    if (
-        pool
-        and options.small_sites == "pool"
-        and rows.digest() in federation.standings[pool.anchor].anchors
-    ):
-        parts.append(_pooled(pool, members, rows, robust, federation))
-    elif pool:
-        # The plan's other regressions pool these trials, so they cannot answer this one alone.
-        members = [name for name in members if name != pool.anchor]
-        absent |= dict.fromkeys(members, Code.TOO_SMALL.meaning)
-    alone = [name for name in present if name not in members]
-    answers, *pools = yield from together(
-        ask(dict.fromkeys(alone, Regress(rows=rows, robust=robust))), *parts
-    )
-    rest: LocalModels = pools[0] if pools else LocalModels()
-    left_out = dict(sorted((absent | answers.reasons | rest.left_out).items()))
-    return LocalModels(answers.given | rest.fits, rest.pooled, left_out)
-
-
-def _pooled(
-    pool: Pool, members: list[str], rows: Rows, robust: bool, federation: Federation
-) -> Steps[LocalModels]:
-    withheld = federation.standings[pool.anchor].anchors[rows.digest()]
-    try:
-        sums = yield from masked_sum(Score, pool, federation, rows=rows)
-        return LocalModels({POOL: _solve(sums, rows, withheld, robust)}, members)
-    except (Failure, NotEstimable) as error:
-        return LocalModels(left_out=dict.fromkeys(members, f"its pool failed ({error})"))
-
-
-def _solve(sums: Floats, rows: Rows, withheld: Withheld, robust: bool) -> Regressions:
+def solve_pool(sums: Floats, rows: Rows, withheld: Withheld, robust: bool) -> Regressions:
+    tally, rest = Tally.unpack(sums, rows)
+    own, linear = np.split(rest, [math.prod(small_trials.share_shape(rows.family, width_of(rows)))])
     interactions = withheld.kept_interactions(rows)
-    wide = withheld.width(rows) - 1
-    narrow = wide - len(interactions)
-    counts, totals, overall, moderated = np.split(
-        sums, np.cumsum([3, len(interactions), Quadratic.packed_size(narrow)])
-    )
-    n, treated, trials = map(round, counts)
 
-    def effects(packed: Floats, width: int, terms: tuple[str, ...]) -> Effects:
-        quadratic, block = Quadratic.unpack(packed, width), slice(1 + len(terms))
-        coefficients, covariance = quadratic.solve(rows.binary, robust, n - trials)
-        return Effects(
-            terms=terms, coefficients=coefficients[block], covariance=covariance[block, block]
+    def effects(total: Floats, family: Family, terms: tuple[str, ...], robust: bool) -> Effects:
+        total = total.reshape(small_trials.share_shape(family, width_of(rows)))
+        columns, block = kept_columns(rows, withheld, bool(terms)), slice(1 + len(terms))
+        values, covariance = small_trials.solve(
+            total, columns, family, robust, tally.n - tally.trials
         )
+        return Effects(terms=terms, coefficients=values[block], covariance=covariance[block, block])
 
+    # Residuals of tiny trials say less about the variance than the model's own law does.
+    robust = robust and (rows.family not in ("logistic", "cox") or rows.cluster is not None)
+    overall, moderated, differences = effects(own, rows.family, (), robust), None, None
+    with suppress(NotEstimable):
+        moderated = effects(own, rows.family, interactions, robust) if interactions else None
+        if has_differences(rows):
+            differences = effects(linear, "linear", interactions, robust=True)
     return Regressions(
-        participants=Participants(n=n, treated=treated),
-        overall=effects(overall, narrow, ()),
-        moderated=effects(moderated, wide, interactions) if interactions else None,
-        means=dict(zip(interactions, (totals / n).tolist(), strict=True)),
+        participants=Participants(n=tally.n, treated=tally.treated),
+        overall=overall,
+        moderated=moderated,
+        differences=differences,
+        means={term: mean for term, mean in tally.means(rows).items() if term in interactions},
         unadjusted_for=withheld.main,
+        clusters=tally.clusters if rows.cluster else None,
     )

@@ -1,0 +1,176 @@
+"""What the three kinds of meta-analysis return, and the effects that they predict."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from scipy.special import chdtrc, fdtrc
+
+from trialweave.analyses.results import AnalysisResult, Estimate, Interval, critical_value
+from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Array, Floats, Wire
+
+OVERALL, TREATMENT = "overall", "treatment"
+FEW_TRIALS = 5  # with fewer, the variation between trials is poorly known
+
+Centres = dict[str, float | str]
+
+
+def key_of(term: str) -> str:
+    return f"{TREATMENT}:{term}"
+
+
+class PooledEstimate(Estimate):
+    tau2: float | None = None
+    tau2_interval: Interval | None = None
+    i2: float | None = None
+    q: float | None = None
+    q_p: float | None = None
+    weights: dict[str, float] | None = None  # of the trials that have the term
+    prediction: Interval | None = None
+    common: Estimate | None = None  # shown where trials are too few to estimate tau2 well
+    leave_one_out: dict[str, Estimate] | None = None
+    at: Centres | None = None
+
+
+def prediction_interval(estimate: float, variance: float, df: float) -> Interval | None:
+    """For a new trial's effect. `df` is the estimate's, of which tau2 costs one more."""
+    if df < 2:
+        return None
+    margin = critical_value(df - 1) * math.sqrt(variance)
+    return Interval(lower=estimate - margin, upper=estimate + margin)
+
+
+class JointTest(Wire):
+    """A chi-squared statistic. With `denominator_df`, it is referred to F once divided by `df`."""
+
+    statistic: float
+    df: int
+    denominator_df: float | None = None
+    p: float
+
+    @classmethod
+    def of(cls, statistic: float, df: int, denominator_df: float | None = None) -> Self:
+        p = fdtrc(df, denominator_df, statistic / df) if denominator_df else chdtrc(df, statistic)
+        return cls(statistic=statistic, df=df, denominator_df=denominator_df, p=p)
+
+    @classmethod
+    def wald(cls, values: Floats, covariance: Floats, denominator_df: float | None) -> Self:
+        statistic = float(values @ pseudo_inverse(covariance) @ values)
+        return cls.of(statistic, len(values), denominator_df)
+
+
+class Matrix(Wire):
+    keys: tuple[str, ...]
+    values: Array
+
+    def among(self, keys: Sequence[str]) -> Floats:
+        positions = [self.keys.index(key) for key in keys]
+        return self.values[np.ix_(positions, positions)]
+
+
+def joint_tests(
+    terms: Mapping[str, Sequence[str]], estimates: Mapping[str, Estimate], covariance: Matrix
+) -> dict[str, JointTest]:
+    """That the effect does not vary with each moderator, or with any; `terms` are by moderator."""
+    groups = dict(terms)
+    for name, own in terms.items():
+        if own[-1].startswith(f"{name}'"):
+            groups[f"{name} (curvature)"] = own[1:]
+    if len(terms) > 1:
+        groups["(all)"] = [term for own in terms.values() for term in own]
+    tests = {}
+    for name, group in groups.items():
+        if keys := [key for key in map(key_of, group) if key in covariance.keys]:
+            values = np.array([estimates[key].estimate for key in keys])
+            df = min(filter(None, (estimates[key].df for key in keys)), default=None)
+            tests[name] = JointTest.wald(values, covariance.among(keys), df)
+    return tests
+
+
+class MetaRegression(Wire):
+    """What trial-level moderators leave unexplained."""
+
+    trials: int
+    tau2: float
+    i2: float
+    r2: float | None = None  # the share of tau2 that they explain
+
+
+class Across(Wire):
+    """An interaction as trials' means show it. Its gap from the one within trials is bias."""
+
+    across: Estimate
+    gap: Estimate | None = None
+
+
+class EffectLine(Wire):
+    """The effect where the terms are at `origin`, and then its slope in each."""
+
+    origin: Array
+    coefficients: Array
+    covariance: Array
+    df: float | None = None
+
+
+class EffectModels(Wire):
+    measure: str
+    rows: Rows  # the moderators alone
+    terms: tuple[str, ...]  # those of their terms that were estimated
+    new_setting: EffectLine
+    trials: dict[str, EffectLine]
+    pooled: dict[str, str] = {}  # the pool's members, and the name under which it is in `trials`
+
+
+class Result(AnalysisResult):
+    estimates: Mapping[str, PooledEstimate]
+    horizon: float | None = None
+    published: list[str] = []  # the trials that came from a table
+    tests: dict[str, JointTest] = {}
+    covariance: Matrix | None = None  # of the estimates that come from one model
+    between: Matrix | None = None  # of the trials' true effects
+    heterogeneity: JointTest | None = None  # the multivariate or residual Q
+    meta_regression: MetaRegression | None = None
+    effect_models: EffectModels | None = None
+
+    @property
+    def profile_rows(self) -> Rows:
+        """What a profile must give."""
+        return self.effect_models.rows if self.effect_models else Rows()
+
+
+def moderators_only(rows: Rows) -> Rows:
+    covariates = {name: rows.covariates[name] for name in rows.moderators}
+    return Rows(covariates=covariates, model=rows.model)
+
+
+def centres(rows: Rows, means: Mapping[str, float]) -> tuple[Centres, dict[str, float]]:
+    """Where `treatment` is reported, in words and by term. `means` are the terms' pooled means."""
+    moderators, at = moderators_only(rows), Centres()
+    for name, each in moderators.covariates.items():
+        mean = means.get(name, 0) * each.scale
+        number = mean if each.center is None else each.center
+        at[name] = each.level_names[0] if each.levels else number
+    profile = np.array([[0 if isinstance(value, str) else value for value in at.values()]], float)
+    return at, dict(zip(moderators.terms, moderators.expand(profile)[0].tolist(), strict=True))
+
+
+def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:
+    """The effect, its variance, and the multiple of its standard error that gives 95% limits."""
+    models = result.effect_models
+    if models is None:
+        raise InputError(
+            "Cannot predict: no trial could estimate the effect by every moderator. See the "
+            "analysis's warnings, and use fewer moderators or broader levels."
+        )
+    line = models.trials.get(models.pooled.get(trial or "", trial or ""), models.new_setting)
+    columns, known = models.rows.expand(covariates), np.isin(models.rows.terms, models.terms)
+    design = np.column_stack([np.ones(len(columns)), columns[:, known] - line.origin])
+    # A level that no trial could estimate has no effect to give.
+    design[(columns[:, ~known] != 0).any(axis=1)] = np.nan
+    variance = np.einsum("ij,ij->i", design @ line.covariance, design)
+    multiple = np.nan if line.df is not None and line.df < 1 else critical_value(line.df)
+    return design @ line.coefficients, variance, multiple

@@ -1,0 +1,46 @@
+"""What the regression methods say about their sources: trials' answers and published studies."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trialweave.analyses.federation import Federation
+from trialweave.analyses.results import alterations, grouped
+from trialweave.analyses.steps import Failure
+from trialweave_protocol.operations.products import Summaries
+from trialweave_protocol.operations.regress import Regressions
+from trialweave_protocol.plan.meta import Regression
+from trialweave_protocol.plan.published import Study
+
+Answers = Mapping[str, Regressions | Summaries]
+
+
+def published_beside(options: Regression, federation: Federation) -> dict[str, Study]:
+    studies = options.published.studies if options.published else {}
+    for name in studies.keys() & federation.trials.keys():
+        if options.trial_sites.includes(federation.trials[name].site):
+            raise Failure(
+                f"{name!r} is both a trial here and a study in {options.table}, so it would count "
+                "twice. Remove its rows from the table, or rename it if it is another trial."
+            )
+    return studies
+
+
+def pooled_means(answers: Answers) -> dict[str, float]:
+    """Each term's mean over the people of the trials that give it."""
+    means = {}
+    for term in {term for answer in answers.values() for term in answer.means}:
+        giving = [answer for answer in answers.values() if term in answer.means]
+        sizes = [answer.participants.n for answer in giving]
+        means[term] = float(np.average([answer.means[term] for answer in giving], weights=sizes))
+    return means
+
+
+def source_warnings(options: Regression, answers: Answers) -> list[str]:
+    unadjusted = grouped(
+        (name, f"Not adjusted for {term} at")
+        for name, answer in answers.items()
+        for term in answer.unadjusted_for
+    )
+    altered = alterations({name: answer.participants for name, answer in answers.items()})
+    return [*unadjusted, *altered, *(options.published.notes if options.published else ())]

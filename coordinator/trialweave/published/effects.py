@@ -1,0 +1,155 @@
+"""An effect and its variance for each row of a published table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from trialweave_numerics.effect_sizes import from_counts, from_means
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.plan.meta import MetaAnalysis
+from trialweave_protocol.plan.published import FORMS, FORMS_IN_WORDS, Columns
+from trialweave_protocol.sections import suggest
+from trialweave_protocol.wire import Flags, Floats
+from trialweave_tables import Table, read_table
+from trialweave_tables.coding import selected
+from trialweave_tables.column import Objects
+
+_NORMAL_95 = 1.959963984540054
+_OF_COUNTS = ("log-odds-ratio", "log-risk-ratio", "risk-difference")
+_OF_MEANS = ("mean-difference", "standardised-mean-difference")
+_UNNAMED = "effect"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table whose columns go by their roles."""
+
+    table: Table
+    columns: Columns
+
+    @classmethod
+    def read(cls, source: Path | pd.DataFrame, options: MetaAnalysis) -> Self:
+        roles = {role: given for role, given in options.columns if isinstance(given, str)}
+        expected = [*(roles.values() or Columns.model_fields), *options.moderators]
+        table = read_table(source, expected, name=None if isinstance(source, Path) else "the table")
+        for column in [*roles.values(), *options.columns.covariances]:
+            table.require(column)
+        if options.method == "aggregate":
+            table = table.take(selected(table, options.cohort))
+        if not len(table):
+            raise InputError(f"{table.name} has no studies. Add rows, or widen the `cohort`.")
+        return cls(table, options.columns)
+
+    def column(self, role: str) -> str:
+        return getattr(self.columns, role) or role
+
+    def has(self, role: str) -> bool:
+        # A column that the plan gives one role cannot take another by its name alone.
+        taken = {given for _, given in self.columns if isinstance(given, str)}
+        return bool(getattr(self.columns, role)) or (self.table.has(role) and role not in taken)
+
+    def numbers(self, role: str) -> Floats:
+        return self.table.numbers(self.column(role))
+
+    def by_arm(self, role: str) -> Floats:
+        return np.array([self.numbers(f"{role}_{arm}") for arm in ("treated", "control")])
+
+    @property
+    def studies(self) -> Objects:
+        if not self.has("study"):
+            return np.array([f"Study {row + 1}" for row in range(len(self.table))], dtype=object)
+        return self.table.labels(self.column("study"))
+
+    def refuse(self, faulty: Flags, role: str, problem: str) -> None:
+        """`faulty` has a row per arm where `role` is by arm."""
+        if faulty.any():
+            *arm, row = np.argwhere(faulty)[0]
+            column = self.column(f"{role}_{('treated', 'control')[arm[0]]}" if arm else role)
+            place = f"study {self.studies[row]!r}" if self.studies[row] else f"data row {row + 1}"
+            raise InputError(f"{self.table.name}, column {column!r}, {place}: {problem}.")
+
+
+class RowEffects(NamedTuple):
+    """NaN where a row gives none."""
+
+    measure: str
+    values: Floats
+    variances: Floats
+    sizes: Floats
+
+
+def row_effects(sheet: Sheet, measure: str | None) -> RowEffects:
+    complete = [form for form, roles in FORMS.items() if all(map(sheet.has, roles))]
+    if not complete:
+        raise InputError(
+            f"{sheet.table.name} has no effects that the plan names. Under `columns`, give "
+            f"{FORMS_IN_WORDS}. Its columns are: {', '.join(sheet.table.columns)}."
+        )
+    form = max(complete, key=lambda form: any(getattr(sheet.columns, r) for r in FORMS[form]))
+    if form in ("events", "non-events"):
+        return _of_counts(sheet, form, _chosen(sheet, measure, _OF_COUNTS))
+    if form == "means":
+        return _of_means(sheet, _chosen(sheet, measure, _OF_MEANS))
+    return _as_given(sheet, form, measure or ("log-ratio" if form == "ratio" else _UNNAMED))
+
+
+def _chosen(sheet: Sheet, measure: str | None, offered: tuple[str, ...]) -> str:
+    if measure and measure not in offered:
+        raise InputError(
+            f"{sheet.table.name}: its columns give no {measure}. Give each study's estimate and "
+            f"se, or change `measure`; {suggest('', offered)}."
+        )
+    return measure or offered[0]
+
+
+def _counts(sheet: Sheet, role: str, least: int) -> Floats:
+    counts = sheet.by_arm(role)
+    wrong = (counts < least) | (counts % 1 > 0)
+    sheet.refuse(wrong, role, f"a count must be a whole number, {least} or more. Correct it")
+    return counts
+
+
+def _of_counts(sheet: Sheet, form: str, measure: str) -> RowEffects:
+    events = _counts(sheet, "events", 0)
+    sizes = _counts(sheet, "n", 1) if form == "events" else events + _counts(sheet, "non_events", 0)
+    sheet.refuse(events > sizes, "events", "there are more events than people. Correct it")
+    sheet.refuse(sizes == 0, "events", "the arm has nobody in it. Remove the study")
+    values, variances = from_counts(events, sizes, measure)
+    # With no event in either arm, a ratio would come from the correction alone.
+    silent = (events == 0).all(axis=0) | (events == sizes).all(axis=0)
+    values[silent & (measure != "risk-difference")] = np.nan
+    return RowEffects(measure, values, variances, sizes.sum(axis=0))
+
+
+def _of_means(sheet: Sheet, measure: str) -> RowEffects:
+    sizes, deviations = _counts(sheet, "n", 2), sheet.by_arm("sd")
+    sheet.refuse(deviations <= 0, "sd", "a standard deviation must be above 0. Correct it")
+    effects = from_means(sheet.by_arm("mean"), deviations, sizes, measure)
+    return RowEffects(measure, *effects, sizes.sum(axis=0))
+
+
+def _as_given(sheet: Sheet, form: str, measure: str) -> RowEffects:
+    given = np.array([sheet.numbers(role) for role in FORMS[form]])
+    if form in ("se", "variance"):
+        sheet.refuse(given[1] <= 0, form, "it must be above 0. Correct it, or leave it blank")
+        variances = given[1] ** (2 if form == "se" else 1)
+    else:
+        outside = (given[1] > given[0]) | (given[0] > given[2]) | (given[1] == given[2])
+        sheet.refuse(
+            outside, "lower", "the limits must lie either side of the effect. Correct them"
+        )
+        if form == "ratio":
+            if not measure.startswith("log-"):
+                raise InputError(f"{sheet.table.name}: a ratio is no {measure}. Change `measure`.")
+            sheet.refuse(given[1] <= 0, "lower", "a ratio must be above 0. Use `estimate` for logs")
+            given = np.log(given)
+        variances = np.square((given[2] - given[1]) / (2 * _NORMAL_95))
+    sizes = np.zeros(len(variances))
+    if sheet.has("n"):
+        sizes = sheet.numbers("n")
+    elif sheet.has("n_treated") and sheet.has("n_control"):
+        sizes = sheet.by_arm("n").sum(axis=0)
+    return RowEffects(measure, given[0], variances, sizes)

@@ -1,0 +1,38 @@
+"""Effects and their variances from each arm's published counts or moments.
+
+Arguments have the treated in their first row and the controls in their second.
+"""
+
+import math
+
+import numpy as np
+
+from trialweave_protocol.wire import Floats
+
+
+def from_counts(events: Floats, sizes: Floats, measure: str) -> tuple[Floats, Floats]:
+    """A study with an empty cell has ½ added to each, though not for a risk difference itself."""
+    empty = ((events == 0) | (events == sizes)).any(axis=0)
+    totals = sizes + empty
+    risks = (events + empty / 2) / totals
+    if measure == "risk-difference":
+        values, variances = events / sizes, risks * (1 - risks) / totals
+    elif measure == "log-risk-ratio":
+        values, variances = np.log(risks), (1 - risks) / (totals * risks)
+    else:
+        values, variances = np.log(risks / (1 - risks)), 1 / (totals * risks * (1 - risks))
+    return values[0] - values[1], variances.sum(axis=0)
+
+
+def from_means(
+    means: Floats, deviations: Floats, sizes: Floats, measure: str
+) -> tuple[Floats, Floats]:
+    """The mean difference, or Hedges' g with its exact correction."""
+    difference = means[0] - means[1]
+    if measure == "mean-difference":
+        return difference, (np.square(deviations) / sizes).sum(axis=0)
+    df = sizes.sum(axis=0) - 2
+    pooled = np.sqrt(((sizes - 1) * np.square(deviations)).sum(axis=0) / df)
+    gammas = np.array([math.lgamma(each / 2) - math.lgamma((each - 1) / 2) for each in df])
+    g = np.exp(gammas) / np.sqrt(df / 2) * difference / pooled
+    return g, (1 / sizes).sum(axis=0) + np.square(g) / (2 * sizes.sum(axis=0))

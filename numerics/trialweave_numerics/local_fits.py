@@ -1,0 +1,96 @@
+"""One trial's own regression, by maximum likelihood or with Firth's penalty."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trialweave_numerics.likelihoods import (
+    Expansion,
+    Outcomes,
+    expand,
+    independent_columns,
+    maximise,
+    pseudo_inverse,
+)
+from trialweave_numerics.regression import NotEstimable, expit, with_intercept
+from trialweave_protocol.wire import Floats
+
+_MOST_STEPS = 2000
+
+
+@dataclass(frozen=True)
+class LocalFit:
+    at: Expansion
+    penalised_covariance: Floats | None = None
+
+    def covariance(self, robust: bool) -> Floats:
+        """A penalised fit has only the model's: separated residuals say nothing of a variance."""
+        at = self.at
+        if self.penalised_covariance is not None:
+            return self.penalised_covariance
+        bread, (n, width) = pseudo_inverse(at.information), at.centred.shape
+        linear = at.outcomes.family == "linear"
+        if linear and at.residuals.std() <= 1e-9 * at.outcomes.values.std():
+            raise NotEstimable("the model fits the outcome exactly")
+        if not robust:
+            return bread * (at.residuals @ at.residuals / (n - width - 1) if linear else 1)
+        if at.outcomes.family != "cox" and at.leverage(bread).max() > 1 - 1e-10:
+            raise NotEstimable("a row has leverage 1")
+        return bread @ at.meat(bread) @ bread
+
+
+def fit_alone(design: Floats, outcomes: Outcomes, penalised: bool = False) -> LocalFit:
+    if np.ptp(outcomes.values) == 0 and outcomes.family != "cox":
+        raise NotEstimable("the outcome is constant")
+    if not penalised:
+        return LocalFit(maximise(design, outcomes))
+    coefficients, covariance = _firth(design, outcomes)
+    return LocalFit(expand(design, outcomes, coefficients), covariance)
+
+
+def _firth(design: Floats, outcomes: Outcomes) -> tuple[Floats, Floats]:
+    """A logistic or Cox model's slopes under Jeffreys' penalty, and their covariance.
+
+    They are finite even where an arm or a subgroup has no events.
+    """
+    spreads = design.std(axis=0)
+    if not outcomes.informative or not independent_columns(np.atleast_2d(np.cov(design.T))).all():
+        raise NotEstimable("the outcome is constant, or the design is not of full rank")
+    standardised = (design - design.mean(axis=0)) / spreads
+    newton = _firth_cox if outcomes.family == "cox" else _firth_logistic
+    slopes = slice(-len(spreads), None)
+    coefficients = np.zeros(len(spreads) + (outcomes.family != "cox"))
+    for _ in range(_MOST_STEPS):
+        try:
+            step, bread = newton(standardised, outcomes, coefficients)
+        except np.linalg.LinAlgError:
+            break
+        if np.abs(step).max() < 1e-7:
+            covariance = bread[slopes, slopes] / np.outer(spreads, spreads)
+            return (coefficients + step)[slopes] / spreads, covariance
+        coefficients = coefficients + step / max(1, np.abs(step).max())
+    raise NotEstimable("the penalised fit does not settle")
+
+
+def _firth_logistic(columns: Floats, outcomes: Outcomes, at: Floats) -> tuple[Floats, Floats]:
+    design = with_intercept(columns)
+    fitted = expit(design @ at)
+    weights = fitted * (1 - fitted)
+    bread = np.asarray(np.linalg.inv((design.T * weights) @ design), dtype=float)
+    leverage = weights * np.einsum("ij,ij->i", design @ bread, design)
+    # The penalty acts as half an event and half a non-event for each unit of leverage.
+    score = design.T @ (outcomes.values - fitted + leverage * (0.5 - fitted))
+    return np.linalg.solve((design.T * (weights * (1 + leverage))) @ design, score), bread
+
+
+def _firth_cox(columns: Floats, outcomes: Outcomes, at: Floats) -> tuple[Floats, Floats]:
+    here, nudge = expand(columns, outcomes, at), 1e-4
+    bread = np.asarray(np.linalg.inv(here.information), dtype=float)
+
+    def information(shift: Floats) -> Floats:
+        return expand(columns, outcomes, at + shift).information
+
+    changes = [information(shift) - information(-shift) for shift in nudge * np.eye(len(at))]
+    score = here.score + np.einsum("ij,kij->k", bread, changes) / (4 * nudge)
+    # With very few events the penalty's own curvature matters, and a full step would overshoot.
+    return bread @ score / (1 + len(at) / outcomes.event.sum()), bread

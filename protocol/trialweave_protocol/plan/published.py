@@ -1,0 +1,91 @@
+"""Published trials: where a table keeps their results, and what the coordinator read from it."""
+
+from typing import Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from trialweave_protocol.plan.base import Names
+from trialweave_protocol.sections import Section
+from trialweave_protocol.wire import Wire
+
+_SPELLINGS = {
+    "odds-ratio": "log-odds-ratio",
+    "risk-ratio": "log-risk-ratio",
+    "hazard-ratio": "log-hazard-ratio",
+    "rmst": "restricted-mean-difference",
+    "restricted-mean": "restricted-mean-difference",
+    "restricted-mean-survival": "restricted-mean-difference",
+    "restricted-mean-survival-time": "restricted-mean-difference",
+    "standardized-mean-difference": "standardised-mean-difference",
+    "hedges-g": "standardised-mean-difference",
+}
+
+
+def _usual_spelling(given: Any) -> Any:
+    return _SPELLINGS.get(given, given) if isinstance(given, str) else given
+
+
+AnySpelling = BeforeValidator(_usual_spelling)
+
+_BY_ARM = "{0}_treated {0}_control {1}_treated {1}_control"
+# The sets of columns from which an effect follows, in the order in which they are looked for.
+FORMS = {
+    "se": ["estimate", "se"],
+    "variance": ["estimate", "variance"],
+    "limits": ["estimate", "lower", "upper"],
+    "ratio": ["ratio", "lower", "upper"],
+    "events": _BY_ARM.format("events", "n").split(),
+    "non-events": _BY_ARM.format("events", "non_events").split(),
+    "means": [*_BY_ARM.format("mean", "sd").split(), "n_treated", "n_control"],
+}
+FORMS_IN_WORDS = (
+    "estimate with se, variance, or lower and upper; ratio with lower and upper; events_treated "
+    "and events_control with n_… or non_events_…; or mean_…, sd_… and n_… of each arm"
+)
+
+
+class Columns(Section):
+    """The table's name for each. One that is left out is looked for under its own name."""
+
+    study: str | None = None
+    term: str | None = None  # which effect a row gives, where a study has several
+    subgroup: str | None = None
+    estimate: str | None = None  # a ratio's logarithm
+    ratio: str | None = None
+    se: str | None = None
+    variance: str | None = None
+    covariances: Names = ()  # with each of the study's rows, in order
+    lower: str | None = None
+    upper: str | None = None
+    n: str | None = None
+    n_treated: str | None = None
+    n_control: str | None = None
+    events_treated: str | None = None
+    events_control: str | None = None
+    non_events_treated: str | None = None
+    non_events_control: str | None = None
+    mean_treated: str | None = None
+    mean_control: str | None = None
+    sd_treated: str | None = None
+    sd_control: str | None = None
+
+    @model_validator(mode="after")
+    def _one_reason_for_several_rows(self) -> Self:
+        if self.term and self.subgroup:
+            raise ValueError("give term or subgroup, not both")
+        return self
+
+
+class Study(Wire):
+    n: int = 0  # where the table does not say
+    estimates: dict[str, float]  # by key, such as overall or treatment:AGE
+    covariance: tuple[tuple[float, ...], ...]
+    means: dict[str, float] = {}  # the moderators' terms, for the study as a whole
+
+
+class Published(Wire):
+    measure: str
+    studies: dict[str, Study]
+    terms: dict[str, tuple[str, ...]] = {}  # of each moderator that the table has
+    at: dict[str, float | str] = {}  # the point at which an aggregate analysis's terms are 0
+    notes: tuple[str, ...] = ()
