@@ -281,3 +281,13 @@ def test_review_holds_every_answer_until_the_steward_decides(approved):
     assert approved.ask("a").refusal == Code.HELD
     decide(ledger, [], ["all"], "a test")
     assert approved.ask("a").refusal == Code.DECLINED
+
+
+def test_an_anchor_holds_other_people_back_from_another_analysis(sites):
+    """Or two sums with different rosters would differ by just the trial that one lacks."""
+    study = sites.approve(plan(by_age=BY_AGE, effects={"method": "cate"}))["b"]
+    first, second = (
+        set(study.anchor_cohort("", sites.rows(name).digest()).people)
+        for name in ("by_age", "effects")
+    )
+    assert min(len(first - second), len(second - first)) >= 5

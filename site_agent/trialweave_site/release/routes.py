@@ -60,6 +60,8 @@ def routes(request: Request[Any], member: Trial, study: Study) -> dict[str, str]
         statistics = [f"{name} of {request.rows.digest()} in {study.digest}"]
     if not isinstance(request, MaskedRequest):
         return dict.fromkeys(statistics, CLEAR)
+    if not family:
+        statistics.append(f"any sum over {request.rows.digest()} in {study.digest}")
     if anchoring(request, member) and study.anchor_holds_back:
         statistics = [_ANCHORED + statistic for statistic in statistics]
     return dict.fromkeys(statistics, _ROSTER.dump_json(request.roster).decode())

@@ -119,9 +119,13 @@ class Study:
         cohort, kept = self.cohort(label, rows), self.trials[label].kept
         everywhere = np.all([kept[rows], *filter(np.any, kept.values())], axis=0)
         arms, k = self._arms(label), self.policy.smallest_cell
-        # The same few for every analysis where that is possible, so that its sums stay apart too.
+        # The same few for all of a family's sums where that is possible, since they share a roster.
+        # Other sums may have other rosters, so theirs must differ or they could be subtracted.
+        families = [requests()[p.operation].family for p in self.permits if p.rows == cohort.rows]
         shared = min(np.count_nonzero(everywhere & (arms == arm)) for arm in (0, 1)) >= 3 * k
-        random = self.site.random("held back", self.digest, label)
+        random = self.site.random(
+            "held back", self.digest, label, next(filter(None, families), rows)
+        )
         held_back = a_few(everywhere if shared else kept[rows], arms, k, random)
         return cohort.take(~held_back[cohort.people])
 
