@@ -6,6 +6,7 @@ from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.survival import kaplan_meier, pseudo_values
 from trialweave_protocol.wire import Flags, Floats
 
+_SIGNIFICANCE = 0.01  # of the covariates in censoring, short of which there is one stratum
 _MOST_STRATA = 8
 _FEWEST_FOLLOWED = 5  # to the horizon, in each stratum
 
@@ -30,6 +31,8 @@ def horizon_values(
 
 
 def _censoring_strata(time: Floats, event: Flags, columns: Floats, horizon: float) -> list[Flags]:
+    from scipy.special import chdtrc
+
     censored, everyone = ~event & (time < horizon), [np.ones(len(time), dtype=bool)]
     times, uncensored = kaplan_meier(time, censored)
     hazard = -np.log(uncensored.clip(min=1e-3))[np.searchsorted(times, time)]
@@ -37,7 +40,7 @@ def _censoring_strata(time: Floats, event: Flags, columns: Floats, horizon: floa
     design = with_intercept(columns - columns.mean(axis=0))
     score = (censored - hazard) @ design
     slopes = np.linalg.lstsq((design.T * hazard) @ design, score, rcond=1e-12)[0]
-    if slopes @ score <= 2 * columns.shape[1] + 1:
+    if chdtrc(columns.shape[1], max(slopes @ score, 0)) > _SIGNIFICANCE:
         return everyone
     risk = design @ slopes
     for count in range(_MOST_STRATA, 1, -1):

@@ -1,85 +1,127 @@
-"""The super learner's portable copy: lines in the terms, and a few public terms for the rest."""
+"""The super learner's portable copy: lines, a few products, and public terms for the rest."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.arm_models import training_sets
 from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Basis, Term
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Flags, Floats, Integers
 
-MOST_EFFECT_TERMS = 14
-MOST_BASELINE_TERMS = 6
+MOST_PRODUCTS = 6  # for the effect, and as many for the baseline
+MOST_TERMS = (10, 4)
 MOST_ROWS = 3000
 _MOST_LEVERAGE = 0.75  # below the gate's limit, so that rounding cannot decide
+# In people. A term that is tiny throughout the trial may be at its full height in the target,
+# where a huge coefficient would do harm that no residual could show.
+_RIDGE = 0.1
 # From the arms' outcomes to the effect and the baseline, and back.
 _TO_PARTS = np.array([[1, 0.5], [-1, 0.5]])
 _TO_ARMS = np.linalg.inv(_TO_PARTS)
 
+Pair = tuple[int, int]
+
 
 class Copy(NamedTuple):
+    products: list[Pair]  # of standardised lines
     basis: Basis | None
-    coefficients: Floats  # (intercept, lines and basis) × arms: the folds' copies averaged
+    coefficients: Floats  # (intercept, lines, products, basis) × arms: the folds' copies averaged
     held_out: Floats  # each row's predictions from the copy of the fold that did not see it
 
 
 def copy_surfaces(
     sample: Sample,
     lines: Floats,
+    measured: Flags,
     surfaces: Floats,
     fold: Integers,
-    spare_terms: int,
+    spare: int,
     smallest_cell: int,
 ) -> Copy:
-    """All folds share one basis, so the average of their predictions is itself a small model.
+    """All folds share one design, so the average of their predictions is itself a small model.
 
-    `spare_terms` is the number of coefficients on offer beyond each arm's intercept and lines.
+    `measured` marks the lines with many values. `spare` coefficients are on offer beyond each arm's
+    intercept and lines, and the effect has the first call on them.
     """
     n, centres, spreads = len(sample), lines.mean(axis=0), lines.std(axis=0)
-    linear = with_intercept((lines - centres) / spreads)
-    parts = surfaces @ _TO_PARTS
-    average = parts.mean(axis=0)
-    curves = average - linear @ np.linalg.lstsq(linear, average)[0]
+    standardised, parts = (lines - centres) / spreads, surfaces @ _TO_PARTS
     own = surfaces[fold, np.arange(n), np.where(sample.treatment == 1, 0, 1)]
-    # Half the sampling variance of the average effect. The weights see to what the copy misses.
-    tolerance = 2 * np.mean(np.square(sample.outcome - own)) / n + 1e-12 * sample.outcome.var()
-    effect, baseline = _chosen_terms(sample, curves, tolerance, spare_terms, smallest_cell)
+    # The sampling variance of the average effect. The weights see to what the copy misses.
+    tolerance = 4 * np.mean(np.square(sample.outcome - own)) / n + 1e-12 * sample.outcome.var()
+    chosen: list[tuple[list[Pair], list[Term]]] = []
+    for surface, most in zip(parts.mean(axis=0).T, MOST_TERMS, strict=True):
+        pairs, left = _products(standardised, measured, surface, tolerance, spare)
+        terms = _terms(sample, left, tolerance, min(most, spare - len(pairs)), smallest_cell)
+        chosen.append((pairs, terms))
+        spare -= len(pairs) + len(terms)
 
-    terms = list(dict.fromkeys(effect + baseline))
-    heights = Basis(terms=((), *terms)).evaluate(sample.covariates)[:, 1:]
-    design = np.hstack([linear, heights])
+    pairs = list(dict.fromkeys(pair for some, _ in chosen for pair in some))
+    terms = list(dict.fromkeys(term for _, some in chosen for term in some))
+    design = with_intercept(
+        standardised,
+        *(standardised[:, first] * standardised[:, second] for first, second in pairs),
+        Basis(terms=((), *terms)).evaluate(sample.covariates)[:, 1:],
+    )
+    width = 1 + lines.shape[1]
     leverage = np.square(np.linalg.qr(design)[0]).cumsum(axis=1).max(axis=0)
-    terms = terms[: np.count_nonzero(leverage[linear.shape[1] :] <= _MOST_LEVERAGE)]
-    design = design[:, : linear.shape[1] + len(terms)]
+    kept = np.count_nonzero(leverage[width:] <= _MOST_LEVERAGE)
+    pairs, terms = pairs[:kept], terms[: max(kept - len(pairs), 0)]
+    design = design[:, : width + kept]
 
+    ridge = np.diag([1e-9] * (width + len(pairs)) + [_RIDGE] * len(terms))
     fits = np.zeros((len(surfaces), design.shape[1], 2))
-    for part, chosen in enumerate((effect, baseline)):
-        used = np.array([True] * linear.shape[1] + [term in chosen for term in terms])
-        fits[:, used, part] = np.linalg.lstsq(design[:, used], parts[:, :, part].T, 1e-8)[0].T
+    for fit, part, rows in zip(fits, parts, training_sets(fold), strict=True):
+        gram, cross = design[rows].T @ design[rows] + ridge, design[rows].T @ part[rows]
+        for column, (own_pairs, own_terms) in enumerate(chosen):
+            wanted = [
+                *(each in own_pairs for each in pairs),
+                *(each in own_terms for each in terms),
+            ]
+            used = np.array([True] * width + wanted)
+            fit[used, column] = np.linalg.solve(gram[used][:, used], cross[used, column])
     fits = fits @ _TO_ARMS
-    coefficients, slopes = fits.mean(axis=0), slice(1, linear.shape[1])
-    coefficients[slopes] /= spreads[:, None]
-    coefficients[0] -= centres @ coefficients[slopes]
+    coefficients = fits.mean(axis=0)
+    coefficients[1:width] /= spreads[:, None]
+    coefficients[0] -= centres @ coefficients[1:width]
     held_out = np.einsum("rc,rca->ra", design, fits[fold])
-    return Copy(Basis(terms=tuple(terms)) if terms else None, coefficients, held_out)
+    return Copy(pairs, Basis(terms=tuple(terms)) if terms else None, coefficients, held_out)
 
 
-def _chosen_terms(
-    sample: Sample, curves: Floats, tolerance: float, spare: int, smallest_cell: int
-) -> tuple[list[Term], list[Term]]:
-    """For the effect, which has the first call on what is spare, and for the baseline."""
-    chosen: tuple[list[Term], list[Term]] = [], []
-    if spare < 1 or np.square(curves).mean(axis=0).max() <= tolerance:
-        return chosen
+def _products(
+    lines: Floats, measured: Flags, surface: Floats, tolerance: float, spare: int
+) -> tuple[list[Pair], Floats]:
+    """The squares and products that copy most of a surface, and what they and the lines leave."""
+
+    def left_by(design: Floats) -> Floats:
+        return surface - design @ np.linalg.lstsq(design, surface)[0]
+
+    design, pairs = with_intercept(lines), list[Pair]()
+    left, sizes = left_by(design), np.square(lines).T @ np.square(lines)
+    # A product of two indicators would be a cell of their table.
+    open_pairs = np.triu(measured[:, None] | measured)
+    while len(pairs) < min(MOST_PRODUCTS, spare) and open_pairs.any():
+        gains = open_pairs * np.square((lines.T * left) @ lines) / sizes.clip(min=1e-9)
+        first, second = divmod(int(gains.argmax()), len(gains))
+        wider = np.column_stack([design, lines[:, first] * lines[:, second]])
+        less = left_by(wider)
+        if left @ left - less @ less < max(len(left) * tolerance / 4, left @ left / 10):
+            break
+        design, left, open_pairs[first, second] = wider, less, False
+        pairs.append((first, second))
+    return pairs, left
+
+
+def _terms(
+    sample: Sample, surface: Floats, tolerance: float, most: int, smallest_cell: int
+) -> list[Term]:
+    if most < 1 or np.mean(np.square(surface)) <= tolerance:
+        return []
     from trialweave_numerics.distillation.factors import ModelLimits, public_factors
     from trialweave_numerics.distillation.selection import select_terms
 
     factors, rows = public_factors(sample, smallest_cell), sample.some_rows(MOST_ROWS, seed=0)
+    limits = ModelLimits(1 + most, max(smallest_cell, len(rows) // 50))
     covariates, treatment = sample.covariates[rows], sample.treatment[rows]
-    mosts = MOST_EFFECT_TERMS, MOST_BASELINE_TERMS
-    for terms, curve, most in zip(chosen, curves[rows].T, mosts, strict=True):
-        limits = ModelLimits(1 + min(most, spare), smallest_cell)
-        terms += select_terms(factors, covariates, treatment, curve, limits, tolerance)[1:]
-        spare -= len(terms)
-    return chosen
+    return select_terms(factors, covariates, treatment, surface[rows], limits, tolerance)[1:]

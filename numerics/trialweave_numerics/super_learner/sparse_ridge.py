@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.learners.expansion import expansions
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_CURVES = 5
 MOST_PRODUCTS = 6
@@ -79,7 +79,7 @@ def fit_surfaces(
 
 
 def _posterior_mean(
-    design: Floats, response: Floats, owner: Floats, sparsity: Floats, flat: Flags
+    design: Floats, response: Floats, owner: Integers, sparsity: Floats, flat: Flags
 ) -> Floats:
     gram, cross, n = design.T @ design, response @ design, len(response)
     variances, noise = np.where(flat, 1e4, 0.1), 0.5

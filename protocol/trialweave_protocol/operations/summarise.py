@@ -18,7 +18,6 @@ class Summary(Wire):
     means: Array
     deviations: Array
     withheld: tuple[str, ...] = ()  # terms that too few people have; their moments read 0
-    follow_up: float | None = None  # a round time beyond which each arm follows k people
 
 
 class Summarise(Request[Summary]):
@@ -27,7 +26,7 @@ class Summarise(Request[Summary]):
     reads_outcome = False
     discloses = (
         "The number of people analysed, each number's mean and standard deviation, and each "
-        "category's shares. For a survival outcome, a round time that enough people outlast."
+        "category's shares."
     )
 
 

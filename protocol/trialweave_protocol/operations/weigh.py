@@ -3,7 +3,7 @@
 from typing import Generic, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.features import Features
@@ -23,36 +23,29 @@ class Level(NamedTuple):
     level: NonNegativeInt
 
 
-class Horizon(Wire):
-    """What a survival outcome is reduced to: being event-free at a time, or the time so spent."""
-
-    time: PositiveFloat
-    restricted_mean: bool = False
-
-
 class ModelRequest(Request[Answer], Generic[Answer]):
     """A request that rests on the trial's outcome models. With no learners they are regressions."""
 
     folds: int = Field(ge=1, le=MOST_FOLDS)
     learners: tuple[Candidate, ...] = Field(default=(), max_length=7)
-    horizon: Horizon | None = None
-
-    @model_validator(mode="after")
-    def _horizon_suits_the_outcome(self) -> Self:
-        if self.rows.survival != (self.horizon is not None):
-            raise ValueError("a horizon goes with a survival outcome")
-        return self
+    # Of a survival outcome: the time event-free up to the horizon, not the chance of reaching it.
+    restricted_mean: bool = False
 
 
 class ArmModels(Wire):
-    """A model per arm: an intercept, a coefficient per term of the rows, and one per basis term."""
+    """A model per arm: an intercept, and coefficients of the terms, the products and the basis."""
 
     logistic: bool
     treated: Array
     control: Array
     withheld: tuple[str, ...] = ()  # terms whose coefficients are fixed at 0
+    products: Features | None = None
     basis: Basis | None = None
     shares: tuple[float, ...] = ()  # of the super learner's candidates
+
+    @property
+    def linear(self) -> bool:
+        return not (self.logistic or self.products or self.basis)
 
 
 class FitArms(ModelRequest[ArmModels]):
@@ -94,7 +87,7 @@ class Weighing(Wire):
     participants: Participants
     unadjusted: Contrast
     weighted: Contrast
-    # What imputation and the doubly robust estimate add to the target's average of the trial's
+    # What imputation and the doubly robust estimate add to the target's average of the released
     # models. Unless `relayed`, there is no such average and these are the whole estimates.
     imputed: Contrast
     residual: Contrast

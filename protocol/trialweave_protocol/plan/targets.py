@@ -77,7 +77,9 @@ class TargetTable(Section):
 def _kind_of_target(given: Any) -> str:
     if isinstance(given, dict):
         return "table" if given.keys() & {"means", "n", "sds"} else "filter"
-    return {TargetTable: "table", TargetSites: "filter"}.get(type(given), "name")
+    if isinstance(given, TargetTable | TargetSites):
+        return "table" if isinstance(given, TargetTable) else "filter"
+    return "name"
 
 
 Target = Annotated[

@@ -1,27 +1,23 @@
 """Options and permits of transport to a target population."""
 
 from functools import partial
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from trialweave_protocol.operations.membership import MOST_NEWTON_ROUNDS, ScoreMembership, Tally
 from trialweave_protocol.operations.summarise import Evaluate, Summarise
-from trialweave_protocol.operations.weigh import (
-    MOST_FOLDS,
-    Candidate,
-    FitArms,
-    Horizon,
-    Level,
-    Weigh,
-)
+from trialweave_protocol.operations.weigh import MOST_FOLDS, Candidate, FitArms, Level, Weigh
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
 from trialweave_protocol.sections import OneOrMore, suggest
 from trialweave_protocol.variables import Rows
 
-Measure = Literal["mean-difference", "risk-difference", "survival-difference", "restricted-mean"]
+Measure = Literal[
+    "mean-difference", "risk-difference", "survival-difference", "restricted-mean-difference"
+]
 
 # These need neither scikit-learn's import nor a compiler, each of which outlasts the analysis.
 DEFAULT_LEARNERS: tuple[Candidate, ...] = ("linear", "ridge", "splines")
@@ -40,7 +36,7 @@ class Transport(Options):
     pooling: Literal["auto", "common", "reml"] = "auto"
     missing_outcomes: Literal["auto", "weight", "ignore"] = "auto"
     subgroups: Names = ()
-    measure: Measure | None = None
+    measure: Annotated[Measure, AnySpelling] | None = None
     horizon: PositiveFloat | None = None
 
     @model_validator(mode="after")
@@ -95,10 +91,8 @@ class Transport(Options):
         return self.weights == "flexible" or (self.weights == "entropy" and bool(self.candidates))
 
     @property
-    def until(self) -> Horizon | None:
-        if self.horizon is None:
-            return None
-        return Horizon(time=self.horizon, restricted_mean=self.measure == "restricted-mean")
+    def restricted_mean(self) -> bool:
+        return self.measure == "restricted-mean-difference"
 
     @property
     def most_rounds(self) -> int:
@@ -115,7 +109,7 @@ class Transport(Options):
             names = tuple(self.table.covariates) if names is None else names
         if names is not None:
             names = tuple(dict.fromkeys(names + self.subgroups))
-        rows = self._rows(plan, names, moderators=self.subgroups)
+        rows = self._rows(plan, names, moderators=self.subgroups, horizon=self.horizon)
         if not rows.covariates:
             raise ValueError("transport needs at least one covariate; add it to [covariates]")
         categories = [name for name, each in rows.covariates.items() if each.levels]
@@ -131,11 +125,11 @@ class Transport(Options):
 
     def measure_of(self, rows: Rows) -> str:
         """The name of the difference that is estimated. A ratio is given beside it."""
-        if rows.survival != (self.horizon is not None):
-            raise ValueError("a survival outcome needs a `horizon`, and no other outcome takes one")
+        if rows.survival and self.horizon is None:
+            raise ValueError("a survival outcome needs `horizon`, in the outcome's unit of time")
         offered = ["risk-difference" if rows.binary else "mean-difference"]
         if rows.survival:
-            offered = ["survival-difference", "restricted-mean"]
+            offered = ["survival-difference", "restricted-mean-difference"]
         if self.measure not in (None, *offered):
             raise ValueError(f"this outcome's measure is {' or '.join(map(repr, offered))}")
         return self.measure or offered[0]

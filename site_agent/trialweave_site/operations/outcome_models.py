@@ -7,12 +7,13 @@ import numpy as np
 from trialweave_numerics.arm_models import ArmRegressions, arms, deal, fit_arms
 from trialweave_numerics.horizons import horizon_values
 from trialweave_protocol.errors import Code, Refusal
-from trialweave_protocol.operations.weigh import ArmModels, Horizon
+from trialweave_protocol.features import Feature, Features
+from trialweave_protocol.operations.weigh import ArmModels
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.release.bases import leverage
-from trialweave_site.release.cells import cell_counts, division, outcome_division, require_cells
+from trialweave_site.release.cells import cell_counts, division, outcome_division
 from trialweave_site.release.moments import few_valued
 from trialweave_site.release.policy import (
     MOST_LEVERAGE,
@@ -23,6 +24,7 @@ from trialweave_site.release.policy import (
 from trialweave_site.release.terms import independent
 
 VALIDATION_FOLDS = 5
+_NOISE = 0.7  # people
 _FEWEST_UNITS = 2  # of an arm, so that every fold has some of both to learn from
 
 
@@ -36,48 +38,28 @@ class OutcomeModels:
     regressions: ArmRegressions | None
 
 
-def analysed(context: Context, horizon: Horizon | None) -> Cohort:
+def analysed(context: Context, restricted_mean: bool) -> Cohort:
     """The cohort with an outcome that can be averaged."""
-    cohort, policy = context.cohort, context.policy
+    cohort, horizon = context.cohort, context.cohort.rows.model.horizon
     if min(len(np.unique(cohort.cluster[arm])) for arm in arms(cohort.treated)) < _FEWEST_UNITS:
         raise Refusal(Code.NOT_ESTIMABLE, "an arm has one randomised unit")
     if horizon is None:
         return cohort
-    time, values = cohort.outcome, np.empty(len(cohort))
+    columns, values, random = cohort.columns(), np.empty(len(cohort)), context.random("horizon")
     for arm in arms(cohort.treated):
-        if np.count_nonzero(time[arm] >= horizon.time) < policy.smallest_cell:
-            raise Refusal(Code.NOT_ESTIMABLE, "too few people are followed up to the horizon")
-        values[arm] = horizon_values(
-            time[arm],
-            cohort.event[arm],
-            cohort.columns()[arm],
-            horizon.time,
-            horizon.restricted_mean,
-        )
-    cohort = replace(cohort, outcome=values, event=cohort.event & (time <= horizon.time))
-    require_cells(cohort, policy)
-    _require_apart(cohort, context)
-    return cohort
-
-
-def _require_apart(cohort: Cohort, context: Context) -> None:
-    """Two horizons with only a few events between them would count and date those events."""
-    earlier = context.memory.setdefault("events by horizon", [])
-    events = cell_counts(cohort.treated[cohort.event])
-    for other in earlier:
-        between = np.abs(events - other)
-        if (
-            context.policy.guarded
-            and ((between > 0) & (between < context.policy.smallest_cell)).any()
-        ):
-            raise Refusal(Code.CONFLICT, "too few events lie between this horizon and another")
-    earlier.append(events)
+        time, event = cohort.outcome[arm], cohort.event[arm]
+        values[arm] = horizon_values(time, event, columns[arm], horizon, restricted_mean)
+        if context.policy.guarded:
+            # Exact means at two near horizons would count the events between them, or date one.
+            person = _NOISE * (values[arm].std() if restricted_mean else 1)
+            values[arm] += random.normal(0, person / len(time))
+    return replace(cohort, outcome=values)
 
 
 def outcome_models(
-    context: Context, folds: int, learners: tuple[str, ...], horizon: Horizon | None
+    context: Context, folds: int, learners: tuple[str, ...], restricted_mean: bool
 ) -> OutcomeModels:
-    cohort, policy = context.remember(analysed, horizon), context.policy
+    cohort, policy = context.remember(analysed, restricted_mean), context.policy
     per_term = ROWS_PER_MODEL_TERM if learners else ROWS_PER_COEFFICIENT
     used, columns = modelled_terms(cohort, policy, per_term), cohort.columns()
     fold = folds_of(cohort, folds, context)
@@ -105,10 +87,20 @@ def outcome_models(
     validation = fold if folds > 1 else folds_of(cohort, VALIDATION_FOLDS, context)
     surfaces, shares = stack(library, learners, validation, cross_fitted=folds > 1)
     spare = len(cohort) // ROWS_PER_MODEL_TERM - 2 * (1 + int(used.sum()))
-    copy = copy_surfaces(
-        cohort.sample(), columns[:, used], surfaces, fold, spare, policy.smallest_cell
+    lines, k = columns[:, used], policy.smallest_cell
+    copy = copy_surfaces(cohort.sample(), lines, ~few_valued(lines), surfaces, fold, spare, k)
+    places = np.flatnonzero(used).tolist()
+    listed = tuple(Feature("product", places[i], places[j]) for i, j in copy.products)
+    # These means and spreads are the ones that the trial's summary releases.
+    scales = np.where(used, columns.std(axis=0), 1)
+    products = Features(centres=columns.mean(axis=0), scales=scales, listed=listed)
+    models = released(
+        copy.coefficients,
+        logistic=False,
+        products=products if listed else None,
+        basis=copy.basis,
+        shares=shares.round(2),
     )
-    models = released(copy.coefficients, logistic=False, basis=copy.basis, shares=shares.round(2))
     return OutcomeModels(models, surfaces[fold, np.arange(len(cohort))], copy.held_out, None)
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from trialweave_numerics.grids import public_grid
 from trialweave_numerics.regression import expit, mean_outcome, with_intercept
 from trialweave_protocol.operations.summarise import Evaluate, Evaluation, Summarise, Summary
 from trialweave_protocol.operations.weigh import ArmModels
@@ -29,7 +28,6 @@ def summarise(request: Summarise, context: Context) -> Summary:
         means=np.nanmean(columns, axis=0),
         deviations=np.nanstd(columns, axis=0),
         withheld=tuple(np.compress(withheld, request.rows.terms)),
-        follow_up=_follow_up(context.cohort, context.policy) if request.rows.survival else None,
     )
 
 
@@ -41,7 +39,7 @@ def evaluate(request: Evaluate, context: Context) -> Evaluation:
     cohort = cohort.take(people)
     terms, n = cohort.columns(), len(cohort)
     # A linear model's average follows from the terms' means, and any other's is one more column.
-    curved = sum(each.logistic or each.basis is not None for each in models)
+    curved = sum(not each.linear for each in models)
     policy.require(2 * len(models) <= n, "more averages than people")
     policy.require(2 * curved <= policy.most_columns(n), "over one average per 10 people")
 
@@ -87,11 +85,13 @@ def _predict(
     the same whichever model asks, which hides that person and does not bias the average.
     """
     coefficients = np.column_stack([model.treated, model.control])
+    columns = np.hstack([terms, model.products.evaluate(terms)]) if model.products else terms
+    lines = 1 + columns.shape[1]
+    linear = mean_outcome(coefficients[:lines], columns, model.logistic)
     if model.basis is None:
-        predictions = mean_outcome(coefficients, terms, model.logistic)
-        return predictions, predictions.mean(axis=0)
-    lines, heights = 1 + terms.shape[1], model.basis.evaluate(cohort.covariates)
-    linear, averages = mean_outcome(coefficients[:lines], terms, False), heights.mean(axis=0)
+        return linear, linear.mean(axis=0)
+    heights = model.basis.evaluate(cohort.covariates)
+    averages = heights.mean(axis=0)
     thin = thin_terms(heights, cohort.treated, context.policy)
     # A product of indicators is a cell of a table whose other cells follow from the margins.
     crossed = moments.few_valued(heights, 2) & [len(term) > 1 for term in model.basis.terms]
@@ -119,11 +119,3 @@ def _features(
     policy.require(room >= 1, "over one column per 10 people")
     scores = residuals[:, None] * design
     return scores, ~singles_out(scores, policy)
-
-
-def _follow_up(cohort: Cohort, policy: Policy) -> float | None:
-    grids = [
-        public_grid(cohort.outcome[arm], policy.smallest_cell)
-        for arm in (cohort.treated, ~cohort.treated)
-    ]
-    return float(min(grid[-1] for grid in grids)) if all(map(len, grids)) else None

@@ -41,7 +41,7 @@ def fit_arms(request: FitArms, context: Context) -> ArmModels:
 
 
 def weigh(request: Weigh, context: Context) -> Weighing:
-    whole = context.remember(analysed, request.horizon)
+    whole = context.remember(analysed, request.restricted_mean)
     people = members(whole, request.within, context.policy)
     carried = _Carried(request, context, whole, people)
     found, weights = carried.found, carried.found.weights
@@ -70,7 +70,9 @@ def weigh(request: Weigh, context: Context) -> Weighing:
 
 
 def _models(request: FitArms | Weigh, context: Context) -> OutcomeModels:
-    return context.remember(outcome_models, request.folds, request.learners, request.horizon)
+    return context.remember(
+        outcome_models, request.folds, request.learners, request.restricted_mean
+    )
 
 
 @dataclass(frozen=True)
@@ -138,24 +140,17 @@ class _Carried:
     def modelled(self, models: OutcomeModels, relayed: bool) -> tuple[Contrast, Contrast]:
         """Imputation's part and the doubly robust estimate's, beyond what the target adds."""
         request, weights, best = self.request, self.found.weights, models.best[self.people]
-        if relayed:
-            # Against the very model that the target averages, so that the copy's error cancels.
-            rest, known, slopes = (
-                best - models.portable[self.people],
-                np.zeros(2),
-                self._no_slopes(),
-            )
-        else:
-            # In its place stands its projection on the columns, whose target means are known.
-            fit = project(best, self.columns, weights, np.where(self.shown, 0, np.inf))
-            missed = (request.target_means - weights @ self.columns) * self.found.reaches
-            rest, known = fit.residuals, weights @ best + missed @ fit.slopes
-            slopes = self._no_slopes()
-            slopes[: len(fit.slopes)] = fit.slopes
+        # Against the very model that the target averages, so that the copy's error cancels.
+        rest = best - relayed * models.portable[self.people]
+        # As much of the rest as the columns explain has a known mean in the target.
+        fit = project(rest, self.columns, weights, np.where(self.shown, 0, np.inf))
+        missed = (request.target_means - weights @ self.columns) * self.found.reaches
+        known, slopes = weights @ rest + missed @ fit.slopes, self._no_slopes()
+        slopes[: len(fit.slopes)] = fit.slopes
         # The textbook estimator divides by the chance of treatment, not by the weighted share.
         textbook = not (request.learners or request.by_arm or request.partial)
         chance = self.cohort.probability if textbook else weights @ self.cohort.treatment
-        scores = rest + self._errors(best, chance)
+        scores = fit.residuals + self._errors(best, float(chance))
         if textbook and self.found.chances is not None:
             scores *= self.found.mass / request.target_size
         influence, more = self._linearised(scores, fitted=request.folds == 1)

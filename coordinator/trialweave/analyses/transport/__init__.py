@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.meta.seating import require_horizon
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave.analyses.transport import diagnostics
@@ -19,7 +20,6 @@ from trialweave.analyses.transport.carrying import (
     Setting,
     carry,
     has_ratio,
-    require_follow_up,
 )
 from trialweave.analyses.transport.estimators import agreement
 from trialweave.analyses.transport.membership import by_term, fit_membership
@@ -100,9 +100,13 @@ def _first_round(
     """The setting, the trials left out, the number of people on offer, and any warnings."""
     rows, target_rows = options.rows(plan), options.target_rows(plan)
     trials, left_out = federation.taking_part(rows, options.trial_sites)
+    require_horizon(rows, trials, federation)
     parts, absent = federation.taking_part(target_rows, options.target_sites)
     fit = FitArms(
-        rows=rows, folds=options.folds, learners=options.candidates, horizon=options.until
+        rows=rows,
+        folds=options.folds,
+        learners=options.candidates,
+        restricted_mean=options.restricted_mean,
     )
     # A table has no people to average a model over, and pooled logistic weights use none.
     relaying = not options.table and (options.weights != "logistic" or len(trials) == 1)
@@ -125,7 +129,6 @@ def _first_round(
         raise cannot_answer(silent or absent)
     notes = [f"The target lacks the people of {name}: {why}." for name, why in silent.items()]
 
-    require_follow_up(options, summaries.given, models.refused)
     left_out |= summaries.reasons | models.reasons
     staying = {name: each for name, each in summaries.given.items() if name not in left_out}
     if not staying:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trialweave.analyses.results import nobody_left
-from trialweave.analyses.steps import Answers, Failure, Steps, ask, together
+from trialweave.analyses.steps import Answers, Steps, ask, together
 from trialweave.analyses.transport.estimators import Bridge, Estimator, estimators
 from trialweave.analyses.transport.overlap import MOST_GAP, least_gaps, poor_overlap
 from trialweave.analyses.transport.populations import Comparison
@@ -74,7 +74,6 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     options, comparison = setting.options, setting.comparison
     target, answers = yield from _weighings(setting, within)
     weighings, left_out = dict(answers.given), answers.reasons
-    require_follow_up(options, setting.trials, answers.refused)
     for name in [n for n, each in weighings.items() if each.relayed and n not in target.models]:
         left_out[name] = "its model singles out a person in the target"
         del weighings[name]
@@ -104,11 +103,12 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
         people = sum(each.participants.n for each in listed)
         symptom = f"weighted to it, their {people:,} people count as {size}"
         raise poor_overlap(comparison, symptom, left_out)
-    plain = by_trial["unadjusted"].sizes / by_trial["unadjusted"].sizes.sum()
+    plain, ratio = by_trial["unadjusted"], has_ratio(comparison.rows)
     estimates = {
-        key: each.combined(
-            plain if key == "unadjusted" else weights, options.pooling, has_ratio(comparison.rows)
-        )
+        # It is about these trials' own people, so differences between the trials add no doubt.
+        key: plain.combined(plain.sizes / plain.sizes.sum(), "common", ratio)
+        if each is plain
+        else each.combined(weights, options.pooling, ratio)
         for key, each in by_trial.items()
     }
     return Carried(target, weighings, left_out, by_trial, weights, estimates, size)
@@ -116,27 +116,6 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
 
 def has_ratio(rows: Rows) -> bool:
     return rows.binary or rows.survival
-
-
-def require_follow_up(
-    options: Transport, summaries: Mapping[str, Summary], refused: Mapping[str, Code]
-) -> None:
-    """A few small trials may end before the horizon, but not a notable share of the people."""
-    short = {
-        name: summary
-        for name, summary in summaries.items()
-        if options.horizon
-        and refused.get(name) == Code.NOT_ESTIMABLE
-        and (summary.follow_up or 0) < options.horizon
-    }
-    lost, everyone = (sum(s.participants.n for s in each.values()) for each in (short, summaries))
-    if lost > NOTABLE_LOSS * everyone:
-        usable = min((s.follow_up for s in short.values() if s.follow_up), default=None)
-        cure = f"a horizon of {usable:g} or less" if usable else "an earlier horizon"
-        raise Failure(
-            f"The horizon {options.horizon:g} lies beyond the follow-up of {', '.join(short)}. "
-            f"Use {cure}, or leave those trials out with `sites`."
-        )
 
 
 def _weighings(
@@ -150,7 +129,7 @@ def _weighings(
             rows=comparison.rows,
             folds=options.folds,
             learners=options.candidates,
-            horizon=options.until,
+            restricted_mean=options.restricted_mean,
             target_means=target.means,
             target_size=target.n,
             features=target.features,
