@@ -9,7 +9,7 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.moments import Moments, Regression
 from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
-from trialweave_numerics.hierarchical.working import Working
+from trialweave_numerics.hierarchical.working import Working, null_residual
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -27,8 +27,7 @@ def tested_terms(vocabulary: Vocabulary, most: int) -> list[Term]:
 def score_regression(working: Working, design: Floats, smallest_cell: int) -> Regression:
     """Each person's scores against ones: the moments are the total and its sandwich covariance."""
     contrast = working.people.contrast * working.precision
-    residual = (working.outcome - working.prognosis) * working.precision
-    residual -= contrast * (contrast @ residual) / (contrast @ contrast)
+    residual = null_residual(working)
     # Under the null hypothesis both arms are clipped alike, and no one person makes a score.
     limit = np.sort(np.abs(residual))[-min(smallest_cell, len(residual) // 2)]
     centred = design - np.average(design, axis=0, weights=contrast**2)

@@ -91,8 +91,7 @@ class Averages(NamedTuple):
 def averages(working: Working) -> Averages:
     people = working.people
     count, arms = len(people.contrast), (people.contrast > 0, people.contrast < 0)
-    # Residuals are too small by the fitted share of the rows, and adjusting costs as much again.
-    inflation = (count - 2) / min(working.freedom + len(working.terms(True)), count - 2)
+    inflation = _inflation(working)
     sums = []
     for values in (people.observed - working.prognosis, people.measured - working.outcome):
         variance = (
@@ -186,18 +185,26 @@ def variation(working: Working, design: Floats, surface: Floats) -> Floats:
     outcome -= np.clip(offset, -limit, limit)
     span = orthonormal(multiplier)
     residual = outcome - span @ (span.T @ outcome)
-    residual *= np.sqrt(len(residual) / (working.freedom + len(working.terms(True))))
+    inflation = _inflation(working)
+    residual *= np.sqrt(inflation)
     lengths = np.square(design).sum(axis=0)
     design -= span @ (span.T @ design)
     design[:, np.square(design).sum(axis=0) < 1e-8 * lengths] = 0
     scatters = scatter(design, residual, working.noise / 2)
     # The first column is the intercept, whose coefficient is the site's average effect.
     level = multiplier[:, 0] @ outcome / np.sum(multiplier**2)
-    information = np.sum(multiplier**2) / max(float(np.mean(residual**2)), working.noise / 2, 1e-30)
+    noise = float(np.average(residual**2, weights=multiplier[:, 0] ** 2)) * inflation
+    information = np.sum(multiplier**2) / max(noise, working.noise / 2, 1e-30)
     information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
     scatters[:, 0] = level_scatter(float(level), information)
     scatters[:4] /= working.design_effect ** np.array([[1], [1], [1], [2]])
     return scatters * (working.noise > 0)
+
+
+def _inflation(working: Working) -> float:
+    """Residuals are too small by this factor, and adjusting for them costs as much again."""
+    freedom = len(working.outcome) - 2
+    return freedom / min(working.freedom + len(working.terms(True)), freedom)
 
 
 def _scale(working: Working, pooled_noise: float) -> Floats:

@@ -22,6 +22,7 @@ SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger site searches on 
 SEARCH_ROWS = (2000, 8000)
 MOST_HINTS = 4
 FEWEST_CLUSTERS = 6
+FEWEST_TO_WEIGH = 150  # fewer residuals cannot show how their spread varies
 LOGISTIC_RIDGE = 4.0
 CLIPS = (6.0, 4.0, 3.0, 2.0, 1.5)  # in robust standard deviations
 
@@ -142,6 +143,19 @@ def risk_shift(events: Floats, shared: Floats, smallest_cell: int) -> float:
     return round(shift, 1)
 
 
+def null_residual(working: Working) -> Floats:
+    """Weighted residuals from a constant effect, which owe nothing to the effect terms found."""
+    people, precision = working.people, working.precision
+    design = np.column_stack([working.adjusters, people.contrast, working.lines])
+    design *= precision[:, None]
+    penalty = np.repeat([0.0, 1.0], [working.adjusters.shape[1] + 1, working.lines.shape[1]])
+    residual = people.observed * precision
+    residual -= design @ _least_squares(design, residual, penalty)
+    if not people.binary:
+        residual = _pulled_in(residual, people)
+    return residual - design @ _least_squares(design, residual, penalty)
+
+
 def _terms(choices: Sequence[Choice], modifies: bool) -> list[Term]:
     return [choice.term for choice in choices if choice.modifies == modifies]
 
@@ -209,9 +223,7 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
     coefficients = _least_squares(weighted, outcome * precision, penalty)
     for _ in range(2 if log_odds is None else 0):
         fitted = design @ coefficients
-        outcome = (
-            fitted + _pulled_in((measured - fitted) * precision, people.smallest_cell) / precision
-        )
+        outcome = fitted + _pulled_in((measured - fitted) * precision, people) / precision
         coefficients = _least_squares(weighted, outcome * precision, penalty)
     effect = modifiers @ coefficients[adjusters.shape[1] : free.shape[1]]
     fitted = design @ coefficients
@@ -268,25 +280,29 @@ def _weak_lines(lines: Floats, free: Floats, outcome: Floats) -> tuple[Floats, f
 
 def _spread(people: People, residual: Floats) -> Floats:
     """Each row's relative standard deviation, bounded below so that no few rows dominate."""
+    if len(residual) < FEWEST_TO_WEIGH:
+        return np.ones(len(residual))
     size = np.minimum(np.abs(residual), np.quantile(np.abs(residual), 0.98))
     found = people.search.run(size[people.searched], np.ones((len(people.searched), 1)), (False,))
     design = people.design([(), *_terms(found, False)])
     return np.maximum(design @ _least_squares(design, size), 0.5 * size.mean()) + 1e-100
 
 
-def _pulled_in(residual: Floats, smallest_cell: int) -> Floats:
-    """Huber's pseudo-residuals, at the clip that makes estimates most precise, if any does.
+def _pulled_in(residual: Floats, people: People) -> Floats:
+    """Huber's pseudo-residuals, at the clip that makes effects most precise, if any clearly does.
 
     A long tail on one side may carry the effect itself, so only its far end is ever clipped.
     """
     scale = 1.4826 * float(np.median(np.abs(residual)))
-    best, least = residual, 0.9 * float(residual.var())
+    treated, weights = people.contrast > 0, people.contrast**2
+    best, least = residual, (0.95 - 2 / np.sqrt(len(residual))) * (weights @ residual**2)
     for clip in CLIPS if scale > 0.05 * residual.std() else ():
         inside = np.clip(residual, -clip * scale, clip * scale)
         removed = residual - inside
         if clip < 4 and removed.sum() ** 2 > 6 * np.sum(removed**2):
             break
-        pseudo = (inside - inside.mean()) / np.mean(removed == 0)
-        if pseudo.var() < least and np.count_nonzero(removed) >= smallest_cell:
-            best, least = pseudo, float(pseudo.var())
+        kept = np.where(treated, np.mean(removed[treated] == 0), np.mean(removed[~treated] == 0))
+        pseudo = (inside - inside.mean()) / np.maximum(kept, 0.1)
+        if weights @ pseudo**2 < least and np.count_nonzero(removed) >= people.smallest_cell:
+            best, least = pseudo, weights @ pseudo**2
     return best
