@@ -48,6 +48,13 @@ class Regression(MetaAnalysis):
     variance: Literal["robust", "model"] | None = None
     small_sites: Literal["pool", "leave-out"] = "pool"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _horizon_implies_its_measure(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("horizon") and not given.get("measure"):
+            return given | {"measure": "restricted-mean-difference"}
+        return given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.measure == "restricted-mean-difference" and not self.horizon:

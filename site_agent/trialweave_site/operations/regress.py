@@ -72,7 +72,8 @@ def regress(request: Regress, context: Context) -> Regressions:
 def member_design(context: Context) -> Design:
     """A member's columns, less those that the anchor withholds. One arm alone adds nothing."""
     cohort = Cohort.empty(context.cohort.rows) if context.cohort.one_armed else context.cohort
-    return Design.of(with_splines_clamped(cohort, context.policy), context.anchor)
+    cohort = with_splines_clamped(cohort, context.policy, hidden=not context.anchoring)
+    return Design.of(cohort, context.anchor)
 
 
 def score(request: Score, context: Context) -> Summands:

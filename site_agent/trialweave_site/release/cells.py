@@ -31,10 +31,21 @@ def division(values: Floats) -> list[Flags]:
     return [higher] if (higher ^ lower).all() else []
 
 
+def standing_apart(values: Floats) -> list[Flags]:
+    """That division, or else who differs from a value that most people share, such as 0.
+
+    A sum over a group with one such person would be their value.
+    """
+    if (groups := division(values)) or not len(values):
+        return groups
+    apart = values != np.median(values)
+    return [apart] if 0 < np.count_nonzero(apart) < len(values) / 2 else []
+
+
 def outcome_division(cohort: Cohort) -> list[Flags]:
-    return (
-        [cohort.event] if cohort.rows.binary or cohort.rows.survival else division(cohort.outcome)
-    )
+    if cohort.rows.binary or cohort.rows.survival:
+        return [cohort.event]
+    return standing_apart(cohort.outcome)
 
 
 def varied(values: Floats, policy: Policy) -> bool:

@@ -9,9 +9,16 @@ import numpy as np
 from trialweave_numerics.grids import public_grid
 from trialweave_numerics.likelihoods import independent_columns
 from trialweave_protocol.operations.standing import Withheld
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.cells import cell_counts, division, has_small, outcome_division, varied
+from trialweave_site.release.cells import (
+    cell_counts,
+    division,
+    has_small,
+    outcome_division,
+    standing_apart,
+    varied,
+)
 from trialweave_site.release.policy import Policy
 
 # A withheld level is counted with the reference, which must outweigh it by this much.
@@ -26,17 +33,6 @@ def withheld_terms(cohort: Cohort, policy: Policy, *, anchoring: bool = False) -
     bare = [name for name in rows.model.knots if not _bears_a_spline(name, columns, cohort, policy)]
     curved = {term for name in bare for term in rows.terms_of([name])[1:]}
     main = independent({t: columns[t] for t in columns if t not in curved}, [cohort.treatment])
-    if anchoring:
-        margins = [cohort.treated, *outcome_division(cohort)]
-        main = [
-            term
-            for term in main
-            if all(
-                cell_counts(margin, *division(columns[term])).min() >= policy.smallest_cell
-                for margin in margins
-            )
-        ]
-        main = _with_safe_pairs(main, columns, [], policy)
     interactions = [
         term
         for name in rows.moderators
@@ -46,13 +42,9 @@ def withheld_terms(cohort: Cohort, policy: Policy, *, anchoring: bool = False) -
     ]
     interactions = _with_safe_pairs(interactions, columns, [cohort.treated], policy)
     if anchoring:
-        # The product of an interaction and an adjuster is their table within each arm.
-        main = [
-            term
-            for term in main
-            if term in interactions
-            or term in _with_safe_pairs([*interactions, term], columns, [cohort.treated], policy)
-        ]
+        main = _with_safe_products(main, interactions, columns, cohort, policy)
+        broken = [name for name in rows.model.knots if not set(rows.terms_of([name])) <= set(main)]
+        interactions = [t for t in interactions if t in main and t not in rows.terms_of(broken)]
     return Withheld(
         main=tuple(term for term in rows.terms if term not in main),
         interactions=tuple(term for term in rows.moderating_terms if term not in interactions),
@@ -75,19 +67,26 @@ def _bears_a_spline(name: str, columns: dict[str, Floats], cohort: Cohort, polic
     curved = [
         np.count_nonzero(spline[arm, 1:], axis=0) for arm in (cohort.treated, ~cohort.treated)
     ]
-    return not policy.guarded or bool(many and np.min(curved) >= policy.smallest_cell)
+    at_the_ends = [np.count_nonzero(spline[:, 0] == end(spline[:, 0])) for end in (np.min, np.max)]
+    return not policy.guarded or bool(
+        many and min(np.min(curved), *at_the_ends) >= policy.smallest_cell
+    )
 
 
-def with_splines_clamped(cohort: Cohort, policy: Policy) -> Cohort:
-    """A cubic term is mostly about the few people furthest out, so they are drawn in."""
+def with_splines_clamped(cohort: Cohort, policy: Policy, *, hidden: bool = False) -> Cohort:
+    """A cubic term is mostly about the few people furthest out, so they are drawn in.
+
+    A trial too small to have public points bears no spline, unless it is `hidden` in a sum.
+    """
     if not policy.guarded or not cohort.rows.model.knots:
         return cohort
     covariates = cohort.covariates.copy(order="F")
     for values, name in zip(covariates.T, cohort.rows.covariates, strict=True):
         if knots := cohort.rows.model.knots.get(name):
             grid = public_grid(values, policy.smallest_cell)
-            ends = grid if len(grid) > 1 else knots
-            np.clip(values, ends[0], ends[-1], out=values)
+            if len(grid) > 1 or hidden:
+                ends = grid if len(grid) > 1 else knots
+                np.clip(values, ends[0], ends[-1], out=values)
     return replace(cohort, covariates=covariates)
 
 
@@ -106,7 +105,7 @@ def _moderating(name: str, columns: dict[str, Floats], cohort: Cohort, policy: P
 
     if len(terms) == 1 or name in rows.model.knots:
         values = columns[terms[0]]
-        if groups := division(values):
+        if groups := (standing_apart if policy.guarded else division)(values):
             return terms if min(smallest_cell(groups[0]), smallest_cell(~groups[0])) >= k else []
         return terms if all(varied(values[arm], policy) for arm in (treated, ~treated)) else []
     cells = {term: smallest_cell(columns[term] == 1) for term in terms}
@@ -131,3 +130,47 @@ def _with_safe_pairs(
         ):
             kept[term] = own
     return list(kept)
+
+
+def _with_safe_products(
+    terms: list[str],
+    interactions: list[str],
+    columns: dict[str, Floats],
+    cohort: Cohort,
+    policy: Policy,
+) -> list[str]:
+    """Cross-products give each variable's table with the arm, the outcome and every other one.
+
+    The tables include reference levels, which follow by subtraction, and a moderator's are by arm.
+    """
+    rows, arm = cohort.rows, cohort.treated.astype(np.intp)
+    margins = [cohort.treated, *outcome_division(cohort)]
+    groups: list[tuple[Integers, bool]] = []  # each earlier variable's, and whether it moderates
+
+    def safe(levels: Integers, moderates: bool) -> bool:
+        count = levels.max() + 1
+        by_margin = (np.bincount(2 * levels + each, minlength=2 * count) for each in margins)
+        by_variable = (
+            np.bincount(2 * (count * other + levels) + arm * (moderates or by_arm))
+            for other, by_arm in groups
+        )
+        full = min(cells.min() for cells in by_margin) >= policy.smallest_cell
+        return bool(full) and not any(has_small(cells, policy) for cells in by_variable)
+
+    kept = []
+    for name in rows.covariates:
+        own = [term for term in rows.terms_of([name]) if term in terms]
+        moderates = not set(own).isdisjoint(interactions)
+        levels = np.zeros(len(cohort), dtype=np.intp)
+        for term in own:
+            # A spline's later terms are 0 for most people, but are checked as a whole.
+            apart = (
+                [] if name in rows.model.knots and term != name else standing_apart(columns[term])
+            )
+            finer = np.where(apart[0], levels.max() + 1, levels) if apart else levels
+            if not apart or safe(finer, moderates):
+                levels = finer
+                kept.append(term)
+        if levels.any():
+            groups.append((levels, moderates))
+    return kept

@@ -37,6 +37,7 @@ from trialweave_protocol.variables import Rows
 # The last step, in standard errors. It is taken, so the error that remains is far smaller.
 _EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 3e-5, 0.01
 _COARSE_STEP = 0.3  # coarsened scores do not settle much further
+_DIVERGING = 0.4
 
 Points = Mapping[str, dict[str, Point]]  # by trial, and then by model
 
@@ -57,26 +58,30 @@ class Iteration:
         if not self.answers:
             raise nobody_left(self.seating.left_out)
         self._fit(model_names(self.rows, first_round=True))
-        step, tolerance = 0.0, self._tolerance()
+        first, tolerance = dict(self.answers), self._tolerance()
         before: tuple[Points, Mapping[str, Summaries]] | None = None
+        step, points = np.inf, self._points()
         for _ in range(self.options.rounds(self.rows) - 1):
-            points = self._points()
             answers = yield from self._ask(points)
             self.answers |= answers
             self._fit(model_names(self.rows, first_round=False))
-            step = self._step(points, answers)
-            if step < tolerance or self.rows.family == "linear":
+            # Leverages come from the round before, so a sandwich needs that one close as well.
+            close = not self.options.robust or step < 100 * tolerance or tolerance != _EXACT_STEP
+            step = self._step(points, first, slice(None))
+            if (close and step < tolerance) or self.rows.family == "linear":
                 return
             if before and tolerance == _EXACT_STEP:
                 self._look_ahead(before, (points, answers))
-            before = points, answers
-        if step > 0.05 + tolerance:
+            before, points = (points, answers), self._points()
+        if before is None:
+            return
+        if self._step(before[0], first, slice(1 + len(self.rows.moderating_terms))) > _DIVERGING:
             raise Failure(
                 "The model does not converge, most likely because an arm or a level has no events. "
                 'Use broader levels or fewer covariates, or two-stage with penalty = "firth".'
             )
-        if step > 100 * tolerance:
-            self.warnings.append(f"The last round still moved the estimates by {step:.2g} SE")
+        if step > max(tolerance, _QUASI_LIKELIHOOD_STEP):
+            self.warnings.append(f"The last round still moved the coefficients by {step:.2g} SE")
 
     def _look_ahead(self, *rounds: tuple[Points, Mapping[str, Summaries]]) -> None:
         (start, earlier), (middle, latest) = rounds
@@ -191,12 +196,15 @@ class Iteration:
                 )
         return points
 
-    def _step(self, before: Points, answers: Mapping[str, Summaries]) -> float:
-        after, squares = self._points(), np.zeros((len(answers), 2))
-        for own, (trial, answer) in zip(squares, answers.items(), strict=True):
+    def _step(self, before: Points, first: Mapping[str, Summaries], columns: slice) -> float:
+        """Measured by the first round's information, as later ones vanish under separation."""
+        after, squares = self._points(), np.zeros((len(first), 2))
+        for own, (trial, answer) in zip(squares, first.items(), strict=True):
             for position, (name, point) in enumerate(before[trial].items()):
-                change = after[trial][name].coefficients - point.coefficients
-                own[position] = change @ answer.models[name].within[:-1, :-1] @ change
+                change = (after[trial][name].coefficients - point.coefficients)[columns]
+                own[position] = (
+                    change @ answer.models[name].within[:-1, :-1][columns, columns] @ change
+                )
         # With random effects each trial has its own coefficients, and takes its own step.
-        shared = max(len(answers), 1) if self.options.effects == "random" else 1
+        shared = len(first) if self.options.effects == "random" else 1
         return float(np.sqrt(squares.sum(axis=0).max() / shared))

@@ -59,7 +59,7 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
         horizon=options.horizon,
         n=sum(each.participants.n for each in answers.values())
         + sum(s.n for s in studies.values()),
-        warnings=source_warnings(options, answers)
+        warnings=source_warnings(options, answers, options.effects == "random")
         + iteration.warnings
         + _warnings(iteration, full),
         estimates=estimates,

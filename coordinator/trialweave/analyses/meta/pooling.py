@@ -1,7 +1,7 @@
 """The second stage: from trials' own estimates to pooled ones, one at a time or jointly."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -32,10 +32,12 @@ class TrialEffects:
 
     values: Mapping[str, float]
     covariance: Matrix
-    df: float | None = None
+    df: Mapping[str, float] = field(default_factory=dict)  # where the interval is not normal
 
     @classmethod
-    def of(cls, keys: Sequence[str], values: Floats, covariance: Floats, df: float | None) -> Self:
+    def of(
+        cls, keys: Sequence[str], values: Floats, covariance: Floats, df: Mapping[str, float]
+    ) -> Self:
         pairs = zip(keys, values.tolist(), np.diag(covariance), strict=True)
         known = {key: value for key, value, variance in pairs if variance > 0}
         return cls(known, Matrix(keys=tuple(keys), values=covariance), df)
@@ -46,7 +48,7 @@ class TrialEffects:
         return cls(study.estimates, Matrix(keys=keys, values=np.array(study.covariance)))
 
     def estimate(self, key: str) -> Estimate:
-        return Estimate.of(self.values[key], self.covariance.among([key]).item(), self.df)
+        return Estimate.of(self.values[key], self.covariance.among([key]).item(), self.df.get(key))
 
     def estimates(self) -> dict[str, Estimate]:
         return {key: self.estimate(key) for key in self.values}

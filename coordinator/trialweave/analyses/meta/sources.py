@@ -5,12 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import alterations, grouped
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.operations.products import Summaries
 from trialweave_protocol.operations.regress import Regressions
 from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.plan.published import Study
+
+_LARGE_POOL = 1 / 3
 
 Answers = Mapping[str, Regressions | Summaries]
 
@@ -36,11 +39,18 @@ def pooled_means(answers: Answers) -> dict[str, float]:
     return means
 
 
-def source_warnings(options: Regression, answers: Answers) -> list[str]:
+def source_warnings(options: Regression, answers: Answers, random: bool) -> list[str]:
     unadjusted = grouped(
         (name, f"Not adjusted for {term} at")
         for name, answer in answers.items()
         for term in answer.unadjusted_for
     )
     altered = alterations({name: answer.participants for name, answer in answers.items()})
-    return [*unadjusted, *altered, *(options.published.notes if options.published else ())]
+    warnings = [*unadjusted, *altered, *(options.published.notes if options.published else ())]
+    sizes = {name: answer.participants.n for name, answer in answers.items()}
+    if random and (share := sizes.get(POOL, 0) / sum(sizes.values())) > _LARGE_POOL:
+        warnings.append(
+            f"The pool holds {share:.0%} of the people and counts as one trial, so variation "
+            "between its members is not measured. Fewer variables let more trials answer alone"
+        )
+    return warnings

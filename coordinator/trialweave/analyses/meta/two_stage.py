@@ -60,7 +60,7 @@ def analyse(options: TwoStage, plan: Plan, federation: Federation) -> Steps[Resu
     } | {name: TrialEffects.published(study) for name, study in studies.items()}
     estimates = {OVERALL: pool_alone(trials, OVERALL, options)}
     fields: dict[str, Any] = {"tests": {}}
-    warnings = source_warnings(options, fits) + grouped(
+    warnings = source_warnings(options, fits, options.pooling != "common") + grouped(
         (name, f"No estimate of {key} (withheld or not estimable) from")
         for key in _keys(rows)
         for name in fits
@@ -134,12 +134,13 @@ def _own_effects(
     # Without one of the moderators, the treatment's coefficient is at another point altogether.
     if any(set(rows.terms_of([name])).isdisjoint(effects.terms) for name in rows.moderators):
         keys, contrasts = keys[1:], contrasts[1:]
-    df = None
+    df: dict[str, float] = {}
     if fit.clusters:
-        df = max(fit.clusters - 2, 1)
+        df = dict.fromkeys([OVERALL, *keys], max(fit.clusters - 2, 1))
     elif rows.family == "linear":
         adjusters = set(rows.terms) - {*fit.unadjusted_for, *rows.terms_of(rows.model.averaged)}
-        df = fit.participants.n - 2 - len(adjusters) - len(effects.terms)
+        spare = fit.participants.n - 2 - len(adjusters)
+        df = dict.fromkeys(keys, spare - len(effects.terms)) | {OVERALL: spare}
     # The two models' covariance is unknown, and nothing pools them together.
     covariance = np.pad(contrasts @ effects.covariance @ contrasts.T, (1, 0))
     covariance[0, 0] = fit.overall.covariance.item()
