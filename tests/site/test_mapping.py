@@ -51,4 +51,7 @@ def test_a_file_that_holds_several_trials(tmp_path):
     assert together["sites_used"] == ["enclave"]
     assert together["trials"].keys() == apart["trials"].keys()
     for key, estimate in apart["estimates"].items():
-        assert together["estimates"][key]["estimate"] == pytest.approx(estimate["estimate"])
+        assert together["estimates"][key]["estimate"] == pytest.approx(
+            estimate["estimate"],
+            abs=0.1 * estimate["se"],  # the anchor's secret noise differs
+        )
