@@ -1,7 +1,8 @@
-"""Tan, Chang, Zhou and Tang's (2022) tree ensembles of site models, at the borrowing site.
+"""Blends of site models at the borrowing site: Tan, Chang, Zhou and Tang's (2022), and stacking.
 
-Every model is evaluated at the site's rows. Trees grown on (covariates, model) put models that
-agree into one leaf, and a model's weight at x is its share of the leaf that holds (x, own model).
+In Tan's ensembles every model is evaluated at the site's rows. Trees grown on (covariates, model)
+put models that agree into one leaf, and a model's weight at x is its share of the leaf that holds
+(x, own model).
 
 Unlike the original, the trees fit each model's gap from the site's own, stop where the gaps are
 within the own model's error, and borrow only as far as the site's outcomes bear out. Nothing then
@@ -18,6 +19,7 @@ from trialweave_numerics.distillation.factors import ModelLimits, public_factors
 from trialweave_numerics.distillation.projection import MOST_ROWS, TOLERANCE, distil
 from trialweave_numerics.distillation.regions import regions_of
 from trialweave_numerics.learners.pilot import Pilot
+from trialweave_numerics.mixtures import least_mixture
 from trialweave_numerics.samples import Sample
 from trialweave_numerics.trees.forest import Forest
 from trialweave_protocol.bases import Basis
@@ -29,6 +31,7 @@ SMALLEST_LEAF = 20
 PAIRS_PER_TREE = 2500  # of a row and a model
 # Models agree in a node whose gaps vary less than this share of the own model's squared error.
 AGREEMENT = 0.7
+RESAMPLES = 20
 
 
 @dataclass(frozen=True)
@@ -52,20 +55,62 @@ def borrow(
         raise ValueError(f"kind must be 'tan-forest' or 'tan-tree'; got {kind!r}")
     rows, features = sample.some_rows(MOST_ROWS, seed), sample.features()
     own_effect, own_variance = own.effect_and_variance(sample.covariates)
-    own_error = float(own_variance.mean())
-    gaps = np.column_stack([model.effect(sample.covariates) for model in (own, *others)])
-    gaps -= own_effect[:, None]
-
+    own_error, gaps = float(own_variance.mean()), _gaps(sample, own, others)
     shares = _leaf_shares(features, gaps, rows, own_error, kind == "tan-tree", seed)
     pilot = Pilot.fitted(features, sample.treatment, sample.outcome, sample.propensity, seed)
-    trust = _trust(shares, gaps, pilot.scores(own_effect) - own_effect, own_error)
+    residual_scores = pilot.scores(own_effect) - own_effect
+    # Error that a held-out fit visibly corrects is bias, by which outcomes do not flatter a model.
+    bias = np.mean(residual_scores * (pilot.smoother.held_out_effect - own_effect))
+    flattery = float(np.clip(own_error - bias, 0, own_error))
+    trust = _trust(shares, gaps, residual_scores, flattery)
     shares *= trust
     shares[:, 0] += 1 - trust
+    return _blend(sample, own, shares, gaps, limits, seed)
+
+
+def stack(
+    sample: Sample,
+    own: PortableModel,
+    others: Sequence[PortableModel],
+    held_out: Floats,
+    limits: ModelLimits,
+    seed: int,
+) -> Borrowed:
+    """The mixture of models with the least R-loss here. `held_out` stands in for the own model.
+
+    Only the others' shapes are borrowed, since a site estimates its own average effect well.
+    """
+    data = sample.treatment, sample.outcome, sample.propensity
+    pilot, gaps = Pilot.fitted(sample.features(), *data, seed), _gaps(sample, own, others)
+    gaps -= gaps.mean(axis=0)
+    effects = gaps + own.effect(sample.covariates)[:, None]
+    effects[:, 0] = held_out
+    contrast = pilot.contrast
+    errors = contrast[:, None] * effects - pilot.residual[:, None]
+    errors -= np.outer(contrast, contrast @ errors) / (contrast @ contrast)
+    # The best mixture jumps between near-equal models. Its average over resamples is steadier.
+    resamples = np.random.default_rng(seed).exponential(size=(RESAMPLES, len(sample)))
+    weights = np.mean([least_mixture(errors.T * each @ errors) for each in resamples], axis=0)
+    return _blend(sample, own, np.tile(weights, (len(sample), 1)), gaps, limits, seed)
+
+
+def _gaps(sample: Sample, own: PortableModel, others: Sequence[PortableModel]) -> Floats:
+    """People × models: each one's effect less that of the own model, which comes first."""
+    effects = np.column_stack([model.effect(sample.covariates) for model in (own, *others)])
+    return effects - effects[:, :1]
+
+
+def _blend(
+    sample: Sample, own: PortableModel, shares: Floats, gaps: Floats, limits: ModelLimits, seed: int
+) -> Borrowed:
+    rows = sample.some_rows(MOST_ROWS, seed)
+    own_effect, own_variance = own.effect_and_variance(sample.covariates)
     weights = shares.mean(axis=0)
     factors = public_factors(sample, limits.smallest_cell)
     regions = regions_of(sample, rows, factors, shares[rows], limits)
     move = (shares * gaps).sum(axis=1)
-    if np.mean(move**2) <= TOLERANCE * own_error and len(own.basis.terms) <= limits.most_terms:
+    small = len(own.basis.terms) <= limits.most_terms
+    if np.mean(move**2) <= TOLERANCE * own_variance.mean() and small:
         return Borrowed(own, weights, *regions)  # distilling again would lose more than it gains
 
     # Borrowing averages sampling error away, but not the smoothing bias that all models share,
@@ -100,10 +145,10 @@ def _leaf_shares(
     return sums / sums.sum(axis=1, keepdims=True)
 
 
-def _trust(shares: Floats, gaps: Floats, residual_scores: Floats, own_error: float) -> float:
+def _trust(shares: Floats, gaps: Floats, residual_scores: Floats, flattery: float) -> float:
     """How far, from 0 to 1, to move from the own model to the ensemble, by Stein's risk estimate.
 
-    The own model was fitted to these outcomes, so they flatter it by about its squared error. That
+    The own model was fitted to these outcomes, so they flatter it by about its variance. That
     allowance is given in full only where all models agree: where few do, they were picked for
     resembling the own model, errors included.
     """
@@ -112,5 +157,5 @@ def _trust(shares: Floats, gaps: Floats, residual_scores: Floats, own_error: flo
         return 1.0
     borrowed = 1 - shares[:, 0].mean()
     agreement = min(borrowed / (1 - 1 / shares.shape[1]), 1)
-    allowance = borrowed * agreement**2 * own_error
+    allowance = borrowed * agreement**2 * flattery
     return float(np.clip((np.mean(residual_scores * move) + allowance) / size, 0, 1))

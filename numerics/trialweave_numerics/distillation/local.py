@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self, cast
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from trialweave_numerics.distillation.factors import ModelLimits, public_factors
 from trialweave_numerics.distillation.projection import MOST_ROWS, distil
 from trialweave_numerics.learners.auto import AutoLearner
 from trialweave_numerics.learners.bart import BartLearner
-from trialweave_numerics.learners.base import Learner
+from trialweave_numerics.learners.base import Learner, dealt_folds
 from trialweave_numerics.learners.forests import CausalForest, RegressionForest
 from trialweave_numerics.learners.linear import LinearLearner
 from trialweave_numerics.learners.meta import DRLearner, RLearner, SLearner, TLearner, XLearner
@@ -26,6 +27,8 @@ META_LEARNERS: dict[str, Callable[[RegressionForest, int], Learner]] = {
     "dr": DRLearner,
 }
 LEARNERS = ("auto", "causal-forest", *META_LEARNERS, "bart-s", "bart-t", "linear")
+EVERYONE = slice(None)
+FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -36,30 +39,74 @@ class LocalFit:
     average_effect_variance: float
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """A learner that still memorises its sample. Any part of that sample can have its own model."""
+
+    sample: Sample
+    features: Floats
+    learner: Learner
+    pilot: Pilot
+    seed: int
+
+    @classmethod
+    def of(cls, sample: Sample, learner: str, seed: int) -> Self:
+        if learner not in LEARNERS:
+            raise ValueError(f"unknown learner {learner!r}; choose from {', '.join(LEARNERS)}")
+        features = sample.features()
+        return cls(sample, features, *_fit(learner, features, sample, seed), seed)
+
+    def model(self, part: Sample, limits: ModelLimits, places: slice = EVERYONE) -> PortableModel:
+        """In the covariates of `part`, whose people lie at `places` in the fitted sample."""
+        rows = part.some_rows(MOST_ROWS, self.seed)
+        features = self.features[places][rows]
+        surface = self.learner.predict(features)
+        # A learner's own variance leaves out its smoothing bias. The smoother's posterior does not.
+        error_root = self.pilot.smoother.error_root(features, surface)
+        factors = public_factors(part, limits.smallest_cell)
+        least = _least_variance(self.sample.treatment, self.sample.outcome)
+        shortfall = max(least - np.square(error_root).sum() / len(rows), 0)
+        return distil(part, rows, factors, surface, error_root, limits, shortfall)
+
+    def average(self, places: slice = EVERYONE) -> tuple[float, float]:
+        """The average effect of those people, and its variance."""
+        scores = self.pilot.scores(self.pilot.smoother.held_out_effect)[places]
+        least = _least_variance(self.sample.treatment[places], self.sample.outcome[places])
+        return float(scores.mean()), max(float(scores.var(ddof=1)) / len(scores), least)
+
+
 def fit_portable(sample: Sample, learner: str, limits: ModelLimits, seed: int) -> LocalFit:
     """Fit a learner to a site's rows and distil it within the release rules."""
-    if learner not in LEARNERS:
-        raise ValueError(f"unknown learner {learner!r}; choose from {', '.join(LEARNERS)}")
-    features, rows = sample.features(), sample.some_rows(MOST_ROWS, seed)
-    fitted, pilot = _fit(learner, features, sample, seed)
-    surface = fitted.predict(features[rows])
-    # A learner's own variance leaves out its smoothing bias. The smoother's posterior does not.
-    error_root = pilot.smoother.error_root(features[rows], surface)
-    factors = public_factors(sample, limits.smallest_cell)
-    least = _least_variance(sample)
-    shortfall = max(least - np.square(error_root).sum() / len(rows), 0)
-    model = distil(sample, rows, factors, surface, error_root, limits, shortfall)
-    scores = pilot.scores(pilot.smoother.held_out_effect)
-    variance = max(float(scores.var(ddof=1)) / len(scores), least)
-    return LocalFit(model, learner, float(scores.mean()), variance)
+    fitted = Fitted.of(sample, learner, seed)
+    return LocalFit(fitted.model(sample, limits), learner, *fitted.average())
 
 
-def _least_variance(sample: Sample) -> float:
+def held_out_effects(sample: Sample, learner: str, seed: int) -> Floats:
+    """The learner's effect for each person, from a fit that did not see their outcome."""
+    features, effects = sample.features(), np.empty(len(sample))
+    if learner in ("auto", "causal-forest"):
+        fitted = _fit(learner, features, sample, seed)[0]
+        if isinstance(fitted, AutoLearner):
+            return fitted.held_out_
+        return cast(CausalForest, fitted).predict_out_of_bag()
+    for fold in dealt_folds(sample.treatment, FOLDS, np.random.default_rng(seed)):
+        held = np.isin(np.arange(len(sample)), fold)
+        model = _plain_learner(learner, len(sample), seed).fit(
+            features[~held],
+            sample.treatment[~held],
+            sample.outcome[~held],
+            probability=sample.propensity[~held],
+        )
+        effects[held] = model.predict(features[held])
+    return effects
+
+
+def _least_variance(treatment: Floats, outcome: Floats) -> float:
     """A trial with no events is not certain of its effect: allow half an event in each arm."""
-    if not np.isin(sample.outcome, (0, 1)).all():
+    if not np.isin(outcome, (0, 1)).all():
         return 0.0
-    treated = float(sample.treatment.sum())
-    return 0.5 / treated**2 + 0.5 / (len(sample) - treated) ** 2
+    treated = float(treatment.sum())
+    return 0.5 / treated**2 + 0.5 / (len(treatment) - treated) ** 2
 
 
 def _fit(name: str, features: Floats, sample: Sample, seed: int) -> tuple[Learner, Pilot]:
@@ -68,17 +115,20 @@ def _fit(name: str, features: Floats, sample: Sample, seed: int) -> tuple[Learne
         auto = AutoLearner(seed).fit(*data, probability=propensity)
         return auto, auto.pilot_
     pilot = Pilot.fitted(*data, propensity, seed)
-    n_trees, smallest_leaf = forest_size(len(sample))
-    learner: Learner
     if name == "causal-forest":
+        n_trees, smallest_leaf = forest_size(len(sample))
         forest = CausalForest(4 * n_trees, smallest_leaf, random_state=seed)
         forest.fit(*data, probability=propensity, expected_outcome=pilot.expected_outcome)
         return forest, pilot
+    return _plain_learner(name, len(sample), seed).fit(*data, probability=propensity), pilot
+
+
+def _plain_learner(name: str, people: int, seed: int) -> Learner:
+    """One of those that need no pilot."""
     if name in META_LEARNERS:
+        n_trees, smallest_leaf = forest_size(people)
         base = RegressionForest(2 * n_trees, smallest_leaf, random_state=seed)
-        learner = META_LEARNERS[name](base, seed)
-    elif name == "linear":
-        learner = LinearLearner()
-    else:
-        learner = BartLearner("s" if name == "bart-s" else "t", random_state=seed)
-    return learner.fit(*data, probability=propensity), pilot
+        return META_LEARNERS[name](base, seed)
+    if name == "linear":
+        return LinearLearner()
+    return BartLearner("s" if name == "bart-s" else "t", random_state=seed)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 
 
 @dataclass(eq=False)
@@ -122,6 +122,13 @@ class Learner(Estimator, ABC):
             if propensity.min() <= 0 or propensity.max() >= 1:
                 raise ValueError("probability must lie strictly between 0 and 1")
         return Rows(features, arms, column("outcome", outcome, n), propensity)
+
+
+def dealt_folds(treatment: Floats, count: int, random: np.random.Generator) -> list[Integers]:
+    """Dealing each arm out in turn gives every fold its share of both."""
+    shuffled = random.permutation(len(treatment))
+    order = shuffled[np.argsort(treatment[shuffled], kind="stable")]
+    return [order[fold::count] for fold in range(min(count, len(order)))]
 
 
 def column(name: str, values: ArrayLike, n: int) -> Floats:

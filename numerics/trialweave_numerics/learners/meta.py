@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trialweave_numerics.learners.base import Learner, Rows
+from trialweave_numerics.learners.base import Learner, Rows, dealt_folds
 from trialweave_numerics.learners.forests import (
     PROPENSITY_BOUND,
     RegressionForest,
@@ -47,10 +47,8 @@ class _MetaLearner(Learner):
             predictions[used] = forest.predict_out_of_bag()
             predictions[~used] = forest.predict(rows.features[~used])
             return predictions
-        shuffled = np.random.default_rng(self.random_state).permutation(len(used))
-        order = shuffled[np.argsort(rows.treatment[shuffled], kind="stable")]
-        for fold in range(min(FOLDS, len(used))):
-            held, training = order[fold::FOLDS], used.copy()
+        for held in dealt_folds(rows.treatment, FOLDS, np.random.default_rng(self.random_state)):
+            training = used.copy()
             training[held] = False
             model = self._regress(rows.features[training], rows.outcome[training])
             predictions[held] = model.predict(rows.features[held])

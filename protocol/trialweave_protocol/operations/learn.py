@@ -8,6 +8,7 @@ from trialweave_protocol.operations.base import Participants, RelayRequest, Requ
 from trialweave_protocol.wire import Array, Wire
 
 Learner = Literal["auto", "causal-forest", "s", "t", "x", "r", "dr", "bart-s", "bart-t", "linear"]
+Ensemble = Literal["tan-forest", "tan-tree", "stacking"]
 
 
 class LocalEffect(Wire):
@@ -29,6 +30,21 @@ class FitEffect(Request[LocalEffect]):
     learner: Learner
 
 
+class FitPooled(Request[LocalEffect]):
+    """One learner on the rows of all the site's trials that could each answer `FitEffect`."""
+
+    operation = "fit-pooled"
+    answer = LocalEffect
+    discloses = (
+        "Only where one site holds all the trials: the number of people analysed in each arm, with "
+        "losses as a band; the average effect and its variance; a small model of the effect, "
+        "learnt from all the site's trials, with at most one term per 10 people that it describes."
+    )
+
+    learner: Learner
+    indicator: bool  # whether the learner knows the trial; if not, one model describes them all
+
+
 class BorrowedEffect(Wire):
     """Weights are of the trial's own model, then of those in the request."""
 
@@ -48,4 +64,4 @@ class Borrow(RelayRequest[BorrowedEffect]):
     )
 
     learner: Learner
-    ensemble: Literal["tan-forest", "tan-tree"]
+    ensemble: Ensemble

@@ -14,6 +14,7 @@ from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.base import MaskedRequest, RelayRequest, Request, Share
+from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.wire import Wire
 from trialweave_site.operations import computation
@@ -26,6 +27,7 @@ from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER
 from trialweave_site.release.routes import anchoring, require_roster, require_same_routes, routes
 from trialweave_site.release.standing import standing
 from trialweave_site.release.study import Study
+from trialweave_site.release.whole_site import within_site
 from trialweave_site.site import Site
 
 _log = logging.getLogger("trialweave.site")
@@ -143,7 +145,11 @@ class Gate:
         if isinstance(request, RelayRequest):
             context = replace(context, received=self._received(request, study))
         require_cells(context.cohort, study.policy, outcome=request.reads_outcome)
-        return _checked(computation(request.operation)(request, context), request, context)
+        described = context
+        if isinstance(request, FitPooled):
+            context = within_site(context, study, label, blank.rows)
+            described = context if request.indicator else context.site
+        return _checked(computation(request.operation)(request, context), request, described)
 
     def _masked(self, request: MaskedRequest, blank: Statement, study: Study) -> Share:
         trial, site = blank.trial, self._site

@@ -1,21 +1,38 @@
 """Conditional average treatment effects: who benefits, and by how much."""
 
-from trialweave.analyses.cate import hierarchical, tan
+from importlib import import_module
+
+from trialweave.analyses.cate.diagnostics import diagnosed, gather_evidence
 from trialweave.analyses.cate.prediction import predict
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.steps import Steps
+from trialweave.analyses.steps import Steps, together
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.plan.cate import Cate
+from trialweave_protocol.plan.cate import Aggregation, Cate
 
 __all__ = ["Result", "analyse", "predict"]
 
-_AGGREGATIONS = {
-    "hierarchical": hierarchical.aggregate,
-    "tan-forest": tan.aggregate,
-    "tan-tree": tan.aggregate,
+# Each module has `aggregate(options, rows, federation)`, and is imported only if it is used.
+_MODULES: dict[Aggregation, str] = {
+    "hierarchical": "hierarchical",
+    "tan-forest": "borrowing",
+    "tan-tree": "borrowing",
+    "stacking": "borrowing",
+    "ensemble-forest": "ensembles",
+    "ensemble-tree": "ensembles",
+    "ensemble-lasso": "ensembles",
+    "minimax-regret": "ensembles",
+    "meta-analysis": "mixed_model",
+    "trial-indicator": "pooling",
+    "complete-pooling": "pooling",
+    "none": "local_models",
 }
 
 
 def analyse(options: Cate, plan: Plan, federation: Federation) -> Steps[Result]:
-    return _AGGREGATIONS[options.aggregation](options, options.rows(plan), federation)
+    rows, module = options.rows(plan), import_module(f"{__name__}.{_MODULES[options.aggregation]}")
+    aggregation: Steps[Result] = module.aggregate(options, rows, federation)
+    if not options.diagnostics:
+        return (yield from aggregation)
+    result, evidence = yield from together(aggregation, gather_evidence(options, rows, federation))
+    return diagnosed(result, evidence)

@@ -6,7 +6,27 @@ from trialweave_protocol.variables import Rows
 
 def describe(box: tuple[Factor, ...], rows: Rows) -> str:
     """A product of steps and level sets, such as "AGE > 70 and SEX is M"."""
-    return " and ".join(_condition(factor, rows) for factor in box) or "everyone"
+    return " and ".join(conditions(box, rows)) or "everyone"
+
+
+def conditions(box: tuple[Factor, ...], rows: Rows) -> list[str]:
+    """Without those that a later one makes idle, as "AGE > 70" does "AGE > 60"."""
+    return [
+        _condition(factor, rows)
+        for place, factor in enumerate(box)
+        if not any(_implies(later, factor) for later in box[place + 1 :])
+    ]
+
+
+def _implies(later: Factor, earlier: Factor) -> bool:
+    """For the factors of one branch, where a later cut on the same side is always the tighter."""
+    if later.covariate != earlier.covariate:
+        return False
+    if isinstance(later, Ramp) and isinstance(earlier, Ramp):
+        return later.falling == earlier.falling and later.missing <= earlier.missing
+    if isinstance(later, Levels) and isinstance(earlier, Levels):
+        return set(later.levels) <= set(earlier.levels) and later.blank <= earlier.blank
+    return False
 
 
 def _condition(factor: Factor, rows: Rows) -> str:

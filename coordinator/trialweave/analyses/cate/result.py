@@ -1,10 +1,14 @@
 """What every aggregation returns."""
 
 from collections.abc import Mapping
+from typing import Any, Literal, Self
 
+import numpy as np
+
+from trialweave.analyses.cate.findings import Diagnostics
 from trialweave.analyses.results import AnalysisResult, TrialResult
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.wire import Wire
+from trialweave_protocol.wire import Floats, Wire
 
 
 class Region(Wire):
@@ -20,13 +24,16 @@ class CateTrial(TrialResult):
 
 
 class Heterogeneity(Wire):
-    p: float | None  # against no covariate modifying the effect within trials
-    between_trials_p: float | None  # against equal average effects, given the covariates
+    p: float | None = None  # against no covariate modifying the effect within trials
+    between_trials_p: float | None = None  # against equal average effects in all trials
     terms_per_covariate: dict[str, float] = {}  # how many of the shared effect's terms use each
 
 
 class Result(AnalysisResult):
     aggregation: str
+    learner: str | None = None  # the one that ran, unless the aggregation is its own learner
+    pooled: Literal["rows", "sums"] | None = None  # what one learner for all trials was given
+    mixture: dict[str, float] | None = None  # each trial's share in the minimax-regret model
     trials: Mapping[str, CateTrial]
     models: dict[str, PortableModel]  # by trial
     # One model whose variance is that of a new setting, or several to meta-analyse per profile.
@@ -34,3 +41,12 @@ class Result(AnalysisResult):
     new_setting_df: int | None = None  # below 1, the trials are too few for a prediction interval
     shared: PortableModel | None = None  # the effect in the average trial
     heterogeneity: Heterogeneity | None = None
+    diagnostics: Diagnostics | None = None
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def trial_averages(self) -> tuple[Floats, Floats]:
+        """The average effects that trials gave alone, and their variances."""
+        own = [trial.estimates["overall"] for trial in self.trials.values() if trial.estimates]
+        return np.array([each.estimate for each in own]), np.square([each.se for each in own])
