@@ -27,7 +27,7 @@ def horizon_values(
             later = own[0][own[0] > horizon].min(initial=2 * horizon)
             values[stratum] = (pseudo_values(*own, later) - values[stratum]) / (later - horizon)
     # Without censoring these are the outcomes themselves, which rounding error must not hide.
-    return values.round(9 - int(np.log10(horizon)) if restricted_mean else 6)
+    return values.round(9 - restricted_mean * int(np.log10(horizon)))
 
 
 def _censoring_strata(time: Floats, event: Flags, columns: Floats, horizon: float) -> list[Flags]:
@@ -35,7 +35,8 @@ def _censoring_strata(time: Floats, event: Flags, columns: Floats, horizon: floa
 
     censored, everyone = ~event & (time < horizon), [np.ones(len(time), dtype=bool)]
     times, uncensored = kaplan_meier(time, censored)
-    hazard = -np.log(uncensored.clip(min=1e-3))[np.searchsorted(times, time)]
+    before = np.append(1, uncensored[:-1]).clip(min=1e-300)
+    hazard = np.cumsum(1 - uncensored / before)[np.searchsorted(times, time)]
     # One scoring step from no effect in a proportional hazards model of being censored.
     design = with_intercept(columns - columns.mean(axis=0))
     score = (censored - hazard) @ design

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -65,6 +66,18 @@ def classes(data):
     return plan, rows[~inner], rows[inner]
 
 
+def training(data):
+    names = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
+    plan = {
+        "treatment": {"column": "treat", "treated": 1, "control": 0},
+        "outcome": {"column": "re78", "type": "continuous"},
+        "covariates": dict.fromkeys(names, NUMBER),
+    }
+    return plan, data / "nsw" / "nsw.csv", data / "nsw" / "target" / "cps.csv"
+
+
+LOW_EARNERS = {"sites": "target", "cohort": {"re74": {"max": 4999.999}, "re75": {"max": 4999.999}}}
+DEMOGRAPHICS = ["age", "educ", "black", "hisp", "marr", "nodegree"]
 CASES = {
     "ist": (stroke, "transport_to_poland"),
     "star": (classes, "transport_to_inner_city"),
@@ -75,11 +88,11 @@ def reference(data, study, name):
     return json.loads((data / study / "reference.json").read_text())["analyses"][name]
 
 
-def transported(plan, trial, target, policy="open", **options):
+def transported(plan, trial, people, policy="open", **options):
     analysis = {"method": "transport", "target": "target", **options}
     results = trialweave.run(
         plan | {"analyses": {"only": analysis}},
-        local={"trial": trial, "target": target},
+        local={"trial": trial, "target": people},
         policy=policy,
     )
     return results.to_dict()["analyses"]["only"]
@@ -111,3 +124,72 @@ def test_entropy_estimates_match_r(shared_data, study):
     assert result["estimates"]["doubly_robust"]["se"] == pytest.approx(
         expected["entropy"]["doubly_robust_se"], rel=0.05
     )
+
+
+def assert_same_membership(result, expected):
+    found, wanted = (list(each.values()) for each in (result["membership"], expected))
+    np.testing.assert_allclose(found, wanted, rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.parametrize("study", CASES)
+def test_logistic_estimates_match_r(shared_data, study):
+    load, name = CASES[study]
+    expected = reference(shared_data, study, name)
+    result = transported(*load(shared_data), nuisance="parametric", folds=1, weights="logistic")
+    assert_same_membership(result, expected["membership_coef"])
+    assert_matches(result, expected, "logistic_odds")
+
+
+@pytest.mark.parametrize("study", CASES)
+def test_weighting_each_arm_by_itself_matches_r(shared_data, study):
+    load, name = CASES[study]
+    expected = reference(shared_data, study, name)["entropy_by_arm"]
+    result = transported(*load(shared_data), nuisance="parametric", missing_outcomes="weight")
+    weighting = result["estimates"]["weighting"]
+    assert abs(weighting["estimate"] - expected["estimate"]) < TOLERANCE * weighting["se"]
+
+
+@pytest.mark.parametrize("policy", ["open", "standard"])
+def test_logistic_weights_over_many_sites_equal_the_pooled_fit(shared_data, policy):
+    plan, rows, poland = stroke(shared_data)
+    parts = {f"part{part}": rows[part::4] for part in range(4)}
+    analysis = {"method": "transport", "target": "poland", "nuisance": "parametric", "folds": 1}
+    results = trialweave.run(
+        plan | {"analyses": {"only": analysis | {"weights": "logistic"}}},
+        local=parts | {"poland": poland},
+        policy=policy,
+    )
+    result = results.to_dict()["analyses"]["only"]
+    expected = reference(shared_data, "ist", "transport_to_poland")
+    assert_same_membership(result, expected["membership_coef"])
+    assert results.rounds <= 12
+    # The trials' own outcome models and arm sizes keep the estimate from being the very same.
+    effect = result["estimates"]["doubly_robust"]
+    assert abs(effect["estimate"] - expected["logistic_odds"]["doubly_robust"]) < effect["se"] / 10
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "options"),
+    [
+        ("low_earners", "entropy", {"target": LOW_EARNERS}),
+        ("low_earners", "logistic", {"target": LOW_EARNERS}),
+        ("demographics", "logistic", {"covariates": DEMOGRAPHICS}),
+    ],
+)
+def test_nsw_matches_r_with_a_warning_where_overlap_allows(shared_data, name, weights, options):
+    expected = reference(shared_data, "nsw", f"transport_cps_{name}")
+    result = transported(
+        *training(shared_data), nuisance="parametric", folds=1, weights=weights, **options
+    )
+    assert_matches(result, expected, {"entropy": "entropy", "logistic": "logistic_odds"}[weights])
+    assert any("Overlap is poor" in line for line in result["warnings"])
+
+
+@pytest.mark.parametrize("policy", ["open", "standard"])
+@pytest.mark.parametrize("weights", ["entropy", "logistic", "flexible"])
+def test_nsw_to_cps_fails_and_names_the_covariates(shared_data, policy, weights):
+    result = transported(*training(shared_data), policy=policy, weights=weights)
+    assert result["status"] == "failed"
+    assert "estimates" not in result
+    assert all(name in result["error"] for name in ("black", "re74", "re75", "Restrict"))
+    assert "hisp" not in result["error"]

@@ -85,10 +85,10 @@ def _posterior_mean(
     variances, noise = np.where(flat, 1e4, 0.1), 0.5
     for _ in range(_SWEEPS):
         live = np.flatnonzero(variances[owner] > 1e-3 * noise / n)
-        ridge, block = noise / variances[owner[live]], gram[np.ix_(live, live)]
+        ridge, block = noise / variances[owner[live]], gram[live][:, live]
         inverse = np.linalg.inv(block + np.diag(ridge))
         mean = inverse @ cross[live]
-        freedom = np.bincount(owner[live], 1 - ridge * np.diag(inverse), len(flat))
+        freedom = np.bincount(owner[live], 1 - ridge * inverse.diagonal(), len(flat))
         squares = np.bincount(owner[live], mean**2, len(flat))
         variances = np.where(flat, variances, squares / (freedom + sparsity + 1e-9))
         unexplained = response @ response - 2 * mean @ cross[live] + mean @ block @ mean

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.features import Features
-from trialweave_protocol.operations.base import Answer, Participants, Request
+from trialweave_protocol.operations.base import Answer, MaskedRequest, Participants, Request
 from trialweave_protocol.wire import Array, Floats, Wire
 
 MOST_FOLDS = 20
@@ -127,6 +127,20 @@ class Weigh(ModelRequest[Weighing]):
             raise ValueError("the target needs one mean per term and feature")
         require_one_per_term(self.rows.terms, features, self.membership)
         return self
+
+
+class SumArms(MaskedRequest):
+    """Four pairs, by arm: the people; then, each person counted inversely to their arm's share of
+    the trial, the outcomes, their squares, and those inverse shares."""
+
+    operation = "sum-arms"
+    discloses = (
+        "Only if the trial has too few events to answer alone, or anchors trials that have: its "
+        "share of a masked sum of each arm's size, outcomes and squared outcomes. The anchor adds "
+        "secret noise."
+    )
+
+    restricted_mean: bool = False
 
 
 def require_one_per_term(terms: list[str], features: Features | None, membership: Numbers) -> None:

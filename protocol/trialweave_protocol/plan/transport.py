@@ -7,7 +7,14 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from trialweave_protocol.operations.membership import MOST_NEWTON_ROUNDS, ScoreMembership, Tally
 from trialweave_protocol.operations.summarise import Evaluate, Summarise
-from trialweave_protocol.operations.weigh import MOST_FOLDS, Candidate, FitArms, Level, Weigh
+from trialweave_protocol.operations.weigh import (
+    MOST_FOLDS,
+    Candidate,
+    FitArms,
+    Level,
+    SumArms,
+    Weigh,
+)
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
@@ -35,6 +42,7 @@ class Transport(Options):
     folds: int = Field(default=5, ge=1, le=MOST_FOLDS)
     pooling: Literal["auto", "common", "reml"] = "auto"
     missing_outcomes: Literal["auto", "weight", "ignore"] = "auto"
+    small_sites: Literal["pool", "leave-out"] = "pool"
     subgroups: Names = ()
     measure: Annotated[Measure, AnySpelling] | None = None
     horizon: PositiveFloat | None = None
@@ -93,6 +101,12 @@ class Transport(Options):
     @property
     def restricted_mean(self) -> bool:
         return self.measure == "restricted-mean-difference"
+
+    @property
+    def pools(self) -> bool:
+        """A pool's sums know nothing of clusters, and stand in for no logistic weights."""
+        unable = self.table or self.cluster or self.weights == "logistic"
+        return self.small_sites == "pool" and not unable
 
     @property
     def most_rounds(self) -> int:
@@ -160,7 +174,7 @@ class Transport(Options):
         if self.weights == "logistic":
             permits.insert(1, trials(ScoreMembership, calls=MOST_NEWTON_ROUNDS))
             permits.append(target(ScoreMembership, calls=MOST_NEWTON_ROUNDS))
-        return permits
+        return permits + [trials(SumArms)] * self.pools
 
 
 def subgroup_levels(rows: Rows) -> dict[str, Level]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.seating import require_horizon
+from trialweave.analyses.meta.seating import POOL, require_horizon
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave.analyses.transport import diagnostics
@@ -24,6 +24,7 @@ from trialweave.analyses.transport.carrying import (
 from trialweave.analyses.transport.estimators import agreement
 from trialweave.analyses.transport.membership import by_term, fit_membership
 from trialweave.analyses.transport.overlap import overlap_of, participation_score, poor_overlap
+from trialweave.analyses.transport.pooling import small_trials
 from trialweave.analyses.transport.populations import Comparison, Population
 from trialweave.analyses.transport.result import (
     Agreement,
@@ -70,12 +71,14 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
     comparison = replace(setting.comparison, trials=used)
     table = diagnostics.baseline(comparison, whole)
     agreed = whole.estimators["doubly_robust"].agreement()
-    subgroups = _subgroups(dict(zip(levels, parts, strict=True)), notes)
+    subgroups = _subgroups(dict(zip(levels, parts, strict=True)), whole, notes)
+    pooled = setting.small.pool.members if setting.small and POOL in whole.weighings else []
     return Result(
         method=options.method,
         measure=options.measure_of(rows),
         n=whole.n,
-        sites_used=federation.sites_of(whole.weighings),
+        sites_used=federation.sites_of({*whole.weighings, *pooled} - {POOL}),
+        sites_pooled=federation.sites_of(pooled),
         sites_left_out=dict(sorted(left_out.items())),
         warnings=diagnostics.warnings(setting, whole, table, overlap, agreed, offered) + notes,
         estimates=whole.estimates,
@@ -133,6 +136,13 @@ def _first_round(
     staying = {name: each for name, each in summaries.given.items() if name not in left_out}
     if not staying:
         raise nobody_left(left_out)
+    few = [name for name in summaries.given if models.refused.get(name) == Code.TOO_SMALL]
+    able = {name: summaries.given[name] for name in (*staying, *few)}
+    if small := small_trials(federation, rows, able, few) if options.pools else None:
+        members = small.pool.members
+        left_out = {name: reason for name, reason in left_out.items() if name not in members}
+        staying = {name: each for name, each in staying.items() if name not in members}
+        staying[POOL] = small.summary
     setting = Setting(
         options,
         Comparison(rows, Population.of(staying.values()), target),
@@ -141,6 +151,7 @@ def _first_round(
         target_rows,
         described.given,
         guarded=any(federation.standings[name].policy != "open" for name in described.given),
+        small=small,
     )
     return setting, left_out, Population.of(summaries.given.values()).n, notes
 
@@ -157,7 +168,7 @@ def _overlap(setting: Setting) -> Steps[Overlap | None]:
         return None
     score = participation_score(setting.comparison, setting.comparison.rows)
     trials, target = yield from together(
-        ask(dict.fromkeys(setting.trials, score)),
+        ask(dict.fromkeys(setting.alone, score)),
         ask(dict.fromkeys(setting.parts, score.model_copy(update={"rows": setting.target_rows}))),
     )
     return overlap_of(trials.given.values(), target.given.values())
@@ -180,7 +191,9 @@ def _trials(setting: Setting, carried: Carried) -> dict[str, TransportedTrial]:
     return trials
 
 
-def _subgroups(attempts: Mapping[str, Carried | Failure], notes: list[str]) -> dict[str, Subgroup]:
+def _subgroups(
+    attempts: Mapping[str, Carried | Failure], whole: Carried, notes: list[str]
+) -> dict[str, Subgroup]:
     subgroups = {}
     for name, carried in attempts.items():
         if isinstance(carried, Failure):
@@ -191,6 +204,8 @@ def _subgroups(attempts: Mapping[str, Carried | Failure], notes: list[str]) -> d
                 f"To hide a small count, the target's subgroup {name} was taken to be like the "
                 f"whole target in {', '.join(carried.target.shuffled)}."
             )
+        if lost := [trial for trial in whole.weighings if trial not in carried.weighings]:
+            notes.append(f"The subgroup {name} is without the people of: {', '.join(lost)}")
         subgroups[name] = Subgroup(
             n=carried.n,
             n_target=carried.target.n,

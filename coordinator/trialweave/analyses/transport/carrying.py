@@ -1,14 +1,17 @@
 """Carrying the trials to one population: the whole target, or a subgroup of it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import nobody_left
-from trialweave.analyses.steps import Answers, Steps, ask, together
+from trialweave.analyses.steps import Answers, Failure, Steps, ask, together
 from trialweave.analyses.transport.estimators import Bridge, Estimator, estimators
 from trialweave.analyses.transport.overlap import MOST_GAP, least_gaps, poor_overlap
+from trialweave.analyses.transport.pooling import SmallTrials
 from trialweave.analyses.transport.populations import Comparison
 from trialweave.analyses.transport.result import ArmsEstimate
 from trialweave.analyses.transport.target import (
@@ -40,7 +43,12 @@ class Setting:
     target_rows: Rows
     parts: Mapping[str, Summary]
     guarded: bool  # whether the target's sites apply the size rules
+    small: SmallTrials | None = None  # which `trials` lists as one, under POOL
     membership: Numbers = ()
+
+    @property
+    def alone(self) -> list[str]:
+        return [name for name in self.trials if name != POOL]
 
     def by_arm(self, trial: str) -> bool:
         options = self.options
@@ -74,6 +82,8 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     options, comparison = setting.options, setting.comparison
     target, answers = yield from _weighings(setting, within)
     weighings, left_out = dict(answers.given), answers.reasons
+    if setting.small and POOL not in weighings:
+        left_out |= dict.fromkeys(setting.small.pool.members, "it can answer only in a pool")
     for name in [n for n, each in weighings.items() if each.relayed and n not in target.models]:
         left_out[name] = "its model singles out a person in the target"
         del weighings[name]
@@ -98,7 +108,8 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
 
     # One set of weights, so that the adjusted estimators differ only in how they adjust.
     weights = _trial_weights(by_trial["doubly_robust"], listed, options.pooling)
-    size = round(1 / (np.square(weights) @ [1 / each.effective_size for each in listed]))
+    own = np.diag([1 / each.effective_size for each in listed])
+    size = round(1 / max(weights @ (own + bridge.covariance) @ weights, weights @ own @ weights))
     if size < LEAST_EFFECTIVE_SIZE:
         people = sum(each.participants.n for each in listed)
         symptom = f"weighted to it, their {people:,} people count as {size}"
@@ -138,14 +149,15 @@ def _weighings(
             partial=several or options.table is not None,
             within=within,
         )
-        return ask(
-            {
-                name: request.model_copy(
-                    update={"relayed": name in relayed, "by_arm": setting.by_arm(name)}
-                )
-                for name in setting.trials
-            }
-        )
+        requests = {
+            name: request.model_copy(
+                update={"relayed": name in relayed, "by_arm": setting.by_arm(name)}
+            )
+            for name in setting.alone
+        }
+        answers, pooled = yield from together(ask(requests), _pooled(setting, within, target))
+        answers.given.update(pooled)
+        return answers
 
     if options.table:
         target = published(comparison, options.curved)
@@ -170,6 +182,17 @@ def _weighings(
     known = Description(comparison.target.n, comparison.target.means, features)
     target, answers = yield from together(describing, weigh(known, models))
     return target, answers
+
+
+def _pooled(
+    setting: Setting, within: Level | None, target: Description
+) -> Steps[dict[str, Weighing]]:
+    """A pool takes no part in subgroups. If a member fails it, the other trials carry on."""
+    if setting.small and within is None:
+        rows, restricted_mean = setting.comparison.rows, setting.options.restricted_mean
+        with suppress(Failure):
+            return {POOL: (yield from setting.small.weighing(rows, restricted_mean, target))}
+    return {}
 
 
 def _sizes(setting: Setting, within: Level | None) -> dict[str, int]:
