@@ -19,6 +19,7 @@ class Code(StrEnum):
     NOT_APPROVED = "not-approved"
     NOT_PERMITTED = "not-permitted"
     BAD_MESSAGE = "bad-message"
+    OTHER_MANIFEST = "other-manifest"
     REPLAYED = "replayed"
     HELD = "held"
     DECLINED = "declined"
@@ -41,6 +42,7 @@ _MEANINGS = {
     Code.NOT_APPROVED: "the site has no current approval of this plan",
     Code.NOT_PERMITTED: "the request is outside the approved permits",
     Code.BAD_MESSAGE: "the message was malformed, too large or not from the coordinator",
+    Code.OTHER_MANIFEST: "the site has not joined the federation's current manifest",
     Code.REPLAYED: "the site had already seen this envelope",
     Code.HELD: "the answer awaits the steward's review",
     Code.DECLINED: "the steward refused to release the answer",

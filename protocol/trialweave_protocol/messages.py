@@ -38,6 +38,7 @@ class Query(Wire):
 
     contract: str
     calls: tuple[Call, ...] = Field(default=(), max_length=MOST_CALLS)
+    members: dict[str, str] = {}  # the coordinator's marks of the plan's sites' keys
 
 
 class Statement(Wire):

@@ -17,7 +17,12 @@ SITES = trials([200, 150, 180, 160, 4])
 PLAN = plan(
     by_age={"method": "two-stage", "moderators": "age"},
     same_again={"method": "two-stage", "moderators": "age", "pooling": "dl"},
-    effects={"method": "cate", "aggregation": "tan-forest", "learner": "linear"},
+    effects={
+        "method": "cate",
+        "aggregation": "tan-forest",
+        "learner": "linear",
+        "diagnostics": False,
+    },
     moved={"method": "transport", "target": "s00", "nuisance": "parametric"},
 )
 DELIVER = InProcessExchange.deliver

@@ -2,7 +2,12 @@ import pytest
 
 from report.examples import meta_analysis, page_of, results_of
 from trialweave.analyses.cate import result as cate
-from trialweave.analyses.results import AnalysisResult, Estimate, Failed, TrialResult
+from trialweave.analyses.results import (
+    AnalysisResult,
+    Estimate,
+    Failed,
+    TrialResult,
+)
 from trialweave.report.page import render
 from trialweave.results import Results
 
@@ -12,7 +17,9 @@ def rows(table):
 
 
 def cate_result(trials, **fields):
-    general = meta_analysis(method="cate", measure="mean-difference").model_dump()
+    general = meta_analysis(method="cate", measure="mean-difference").model_dump(
+        include=set(AnalysisResult.model_fields)
+    )
     general["estimates"] = {"overall": Estimate.of(1, 1)}
     del general["trials"]
     return cate.Result(

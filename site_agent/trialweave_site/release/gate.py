@@ -61,6 +61,9 @@ class Gate:
                 query = unseal(Query, envelope, coordinator, site.keys)
                 contract = query.contract[:64]
                 book.note_envelope(mark)
+                # A mask made with a peer's old key would spoil a sum without anyone noticing.
+                if not query.members.items() <= self._manifest.marks.items():
+                    raise Refusal(Code.OTHER_MANIFEST)
                 study = self._approved_study(query.contract, book)
                 statements = [self._answer(call, study, book) for call in query.calls] or [
                     self._stand(label, study, book) for label in study.trials
