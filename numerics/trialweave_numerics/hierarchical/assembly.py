@@ -17,7 +17,8 @@ from trialweave_protocol.bases import Basis, Combination, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 
-OWN_STEPS = 400
+FEW_COVARIATES = 8
+OWN_STEPS = 240
 OWN_ODDS = 0.02  # that a site needs a term of its own, times the usual penalty for fitting one
 # A sparse posterior overlooks terms too faint to find, and the more it finds, the more of those
 # there tend to be. Intervals allow for so many coefficients' worth of them, set by simulation.
@@ -90,7 +91,7 @@ def site_effects(
     for place, (name, answer) in enumerate(answers.items()):
         sites[name] = deviated(fit.means[place], fit.covariances[place], fit.responses[place])
         unusual[name] = 1 - (1 - fit.unusual[place]) * (1 - _needs_own_term(vocabulary, answer))
-        if unusual[name] > 0.05:
+        if unusual[name] > 0.08:
             apart = _stand_apart(vocabulary, surface, answer, shape_covariance, rng)
             sites[name] = _mixture(sites[name], apart, unusual[name])
     shared = deviated(fit.common, fit.common_covariance, fit.common_response)
@@ -106,11 +107,10 @@ def unseen_coefficients(
     posterior = surface.posterior
     shapes = float(posterior.inclusion @ [vocabulary.kind(term) for term in posterior.terms])
     deviations = float(effects.varies @ [vocabulary.kind(c.term) > 0 for c in surface.columns])
-    return (
-        UNSEEN_ALWAYS
-        + (UNSEEN_PER_SHAPE + UNSEEN_GROWTH * shapes) * shapes
-        + UNSEEN_PER_DEVIATION * min(deviations, 1) * sites
-    )
+    shared = UNSEEN_ALWAYS + (UNSEEN_PER_SHAPE + UNSEEN_GROWTH * shapes) * shapes
+    # Among many covariates a term must be larger to be found, and more can stay hidden.
+    hiding = max(np.log(len(vocabulary.axes) + 1) / np.log(FEW_COVARIATES + 1), 1) ** 2
+    return hiding * shared + UNSEEN_PER_DEVIATION * min(deviations, 1) * sites
 
 
 def portable(

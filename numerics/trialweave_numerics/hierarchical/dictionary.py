@@ -121,6 +121,7 @@ def first_terms(
         for place, factor in enumerate(term if len(term) == 2 else ()):
             side = boxes([factor.covariate], corners)[0]
             products += vocabulary.orientations(product(side, term[1 - place]))
+    gridded = [box for term in favoured[:2] for box in vocabulary.boxes(term)]
     among: list[Term] = []
     for count, newest in enumerate(leading[:7]):
         groups: list[tuple[int, ...]] = [(j, newest) for j in leading[:count]]
@@ -129,7 +130,12 @@ def first_terms(
             among += [*boxes(group, cuts), *boxes(group, corners) * (count < 3)]
     proposed = interleave(proposals)
     lists = [proposed[::2], proposed[1::2], lines[::2], lines[1::2], screened.singles, favoured]
-    lists += [*_dealt(products, 2), *_dealt(among, 3), [(cuts[j],) for j in leading[:10]]]
+    lists += [
+        *_dealt(products, 2),
+        *_dealt(among, 3),
+        *_dealt(gridded, 2),
+        [(cuts[j],) for j in leading[:10]],
+    ]
     return interleave(lists, first=[()])
 
 
@@ -166,6 +172,8 @@ def refined_terms(
                     )
                     grown[-1] += vocabulary.orientations(product(cornered, sides[covariate]))
     lines = [term for term in ranked if vocabulary.kind(term) == 0][:60]
+    smooth = [t for t in leading if len(t) > 1 and any(isinstance(f, Curve) for f in t)]
+    gridded = [box for term in smooth[:3] for box in vocabulary.boxes(term)]
     # Where a covariate acts alone, a fine comb of steps can show any shape that it may have.
     alone = dict.fromkeys(term[0].covariate for term in used if len(term) == 1)
     combs = [vocabulary.shapes[covariate].comb() for covariate in list(alone)[:4]]
@@ -173,6 +181,7 @@ def refined_terms(
         *_dealt(interleave(variants), 3),
         *_dealt(interleave(grown[:6]), 4),
         *_dealt(interleave(combs), 2),
+        *_dealt(gridded, 2),
         ranked[:60],
         lines,
     ]

@@ -24,7 +24,7 @@ from trialweave_numerics.regression import expit
 from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.wire import Flags, Floats
 
-BORROWED_FREEDOM = 10  # how many rows' worth of the pooled noise steadies a site's own
+BORROWED_FREEDOM = 15  # how many rows' worth of the pooled noise steadies a site's own
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def deviation_columns(design: Floats, varying: Sequence[tuple[int, float]]) -> F
     return (columns - columns.mean(axis=0) * (places > 0)) * [spread for _, spread in varying]
 
 
-def variation(working: Working, design: Floats, surface: Floats) -> Floats:
+def variation(working: Working, design: Floats, surface: Floats, pooled_noise: float) -> Floats:
     """Scatters for how the columns' coefficients differ among sites, beyond the `surface`."""
     multiplier = (working.people.multiplier * working.precision)[:, None]
     design = multiplier * design
@@ -194,7 +194,7 @@ def variation(working: Working, design: Floats, surface: Floats) -> Floats:
     # The first column is the intercept, whose coefficient is the site's average effect.
     level = multiplier[:, 0] @ outcome / np.sum(multiplier**2)
     noise = float(np.average(residual**2, weights=multiplier[:, 0] ** 2)) * inflation
-    information = np.sum(multiplier**2) / max(noise, working.noise / 2, 1e-30)
+    information = np.sum(multiplier**2) / max(_steadied(noise, working, pooled_noise), 1e-30)
     information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
     scatters[:, 0] = level_scatter(float(level), information)
     scatters[:4] /= working.design_effect ** np.array([[1], [1], [1], [2]])
@@ -207,12 +207,14 @@ def _inflation(working: Working) -> float:
     return freedom / min(working.freedom + len(working.terms(True)), freedom)
 
 
-def _scale(working: Working, pooled_noise: float) -> Floats:
+def _steadied(noise: float, working: Working, pooled_noise: float) -> float:
     borrowed = BORROWED_FREEDOM if pooled_noise else 0
-    noise = (working.freedom * working.noise + borrowed * pooled_noise) / (
-        working.freedom + borrowed
-    )
-    return working.precision / np.sqrt(noise * working.design_effect or np.inf)
+    return (working.freedom * noise + borrowed * pooled_noise) / (working.freedom + borrowed)
+
+
+def _scale(working: Working, pooled_noise: float) -> Floats:
+    noise = _steadied(working.noise, working, pooled_noise) * working.design_effect
+    return working.precision / np.sqrt(noise or np.inf)
 
 
 def _absorb(

@@ -123,6 +123,11 @@ class Shapes:
         steps: list[Term] = [(self.ramp(at, at),) for at in (*fine[1::2], *fine[::2])]
         return [*steps[:19], *coarse, *steps[19:]]
 
+    def quartile_cuts(self) -> list[Factor]:
+        """Steps at the median and then near the quartiles; none for a category."""
+        cuts = [self._at(share) for share in (0.5, 0.27, 0.73) if self.knots]
+        return [self.ramp(cut, cut) for cut in dict.fromkeys(cuts)]
+
     def complement(self, factor: Factor) -> Factor:
         if isinstance(factor, Ramp):
             return self.ramp(factor.low, factor.high, not factor.falling)

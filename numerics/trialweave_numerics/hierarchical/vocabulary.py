@@ -45,6 +45,14 @@ class Vocabulary:
         found = [product(others, each) for each in shapes.variants(factor)]
         return [product(others, shapes.complement(factor)), others, *found] if others else found
 
+    def boxes(self, term: Term) -> list[Term]:
+        """Products of steps, on a coarse grid, that may be what a smooth product stands for."""
+        found: list[Term] = [()]
+        for factor in term:
+            cuts = self.shapes[factor.covariate].quartile_cuts()[: 3 if len(term) == 2 else 1]
+            found = [(*start, cut) for start in found for cut in cuts or [factor]]
+        return [each for box in found for each in self.orientations(box)]
+
     def orientations(self, term: Term) -> list[Term]:
         """The term with each factor either way up."""
         found: list[Term] = [()]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trialweave_numerics.hierarchical.axes import recentre_tails
+from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
 from trialweave_numerics.hierarchical.screening import evidence, screen, screened_products
 from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
@@ -19,12 +20,10 @@ from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger site searches on a random part
-SEARCH_ROWS = (2000, 8000)
+SEARCH_ROWS = (4000, 12_000)
 MOST_HINTS = 4
-FEWEST_CLUSTERS = 6
 FEWEST_TO_WEIGH = 150  # fewer residuals cannot show how their spread varies
 LOGISTIC_RIDGE = 4.0
-CLIPS = (6.0, 4.0, 3.0, 2.0, 1.5)  # in robust standard deviations
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,9 @@ class People:
     search: Search
 
     def design(self, terms: Sequence[Term]) -> Floats:
-        return Heights(self.covariates, remember=len(self.contrast) < 20_000).design(terms)
+        if len(self.searched) == len(self.covariates):
+            return self.search.heights.design(terms)
+        return Heights(self.covariates, remember=False).design(terms)
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def null_residual(working: Working) -> Floats:
     residual = people.observed * precision
     residual -= design @ _least_squares(design, residual, penalty)
     if not people.binary:
-        residual = _pulled_in(residual, people)
+        residual = pulled_in(residual, people.contrast, people.smallest_cell)
     return residual - design @ _least_squares(design, residual, penalty)
 
 
@@ -223,7 +224,8 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
     coefficients = _least_squares(weighted, outcome * precision, penalty)
     for _ in range(2 if log_odds is None else 0):
         fitted = design @ coefficients
-        outcome = fitted + _pulled_in((measured - fitted) * precision, people) / precision
+        residual = pulled_in((measured - fitted) * precision, people.contrast, people.smallest_cell)
+        outcome = fitted + residual / precision
         coefficients = _least_squares(weighted, outcome * precision, penalty)
     effect = modifiers @ coefficients[adjusters.shape[1] : free.shape[1]]
     fitted = design @ coefficients
@@ -244,20 +246,8 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
         precision,
         noise,
         freedom,
-        _design_effect(people, (outcome - prognosis) * precision, multiplier * precision),
+        design_effect(people.clusters, (outcome - prognosis) * precision, multiplier * precision),
     )
-
-
-def _design_effect(people: People, outcome: Floats, contrast: Floats) -> float:
-    """From the cluster-robust variance of the average effect; 1 where nobody shares a cluster."""
-    clusters = np.count_nonzero(np.bincount(people.clusters))
-    scores = contrast * (outcome - contrast * (contrast @ outcome) / (contrast @ contrast))
-    if clusters == len(scores) or not scores.any():
-        return 1.0
-    if clusters < FEWEST_CLUSTERS:
-        return len(scores) / clusters  # the worst case, as so few cannot show better
-    ratio = np.square(np.bincount(people.clusters, scores)).sum() / np.square(scores).sum()
-    return max(float(ratio) * clusters / (clusters - 3), 1.0)
 
 
 def _weak_lines(lines: Floats, free: Floats, outcome: Floats) -> tuple[Floats, float]:
@@ -286,23 +276,3 @@ def _spread(people: People, residual: Floats) -> Floats:
     found = people.search.run(size[people.searched], np.ones((len(people.searched), 1)), (False,))
     design = people.design([(), *_terms(found, False)])
     return np.maximum(design @ _least_squares(design, size), 0.5 * size.mean()) + 1e-100
-
-
-def _pulled_in(residual: Floats, people: People) -> Floats:
-    """Huber's pseudo-residuals, at the clip that makes effects most precise, if any clearly does.
-
-    A long tail on one side may carry the effect itself, so only its far end is ever clipped.
-    """
-    scale = 1.4826 * float(np.median(np.abs(residual)))
-    treated, weights = people.contrast > 0, people.contrast**2
-    best, least = residual, (0.95 - 2 / np.sqrt(len(residual))) * (weights @ residual**2)
-    for clip in CLIPS if scale > 0.05 * residual.std() else ():
-        inside = np.clip(residual, -clip * scale, clip * scale)
-        removed = residual - inside
-        if clip < 4 and removed.sum() ** 2 > 6 * np.sum(removed**2):
-            break
-        kept = np.where(treated, np.mean(removed[treated] == 0), np.mean(removed[~treated] == 0))
-        pseudo = (inside - inside.mean()) / np.maximum(kept, 0.1)
-        if weights @ pseudo**2 < least and np.count_nonzero(removed) >= people.smallest_cell:
-            best, least = pseudo, weights @ pseudo**2
-    return best

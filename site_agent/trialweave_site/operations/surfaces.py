@@ -91,7 +91,7 @@ def sum_surface(request: SumSurface, context: Context) -> Summands:
         scatters = np.zeros((SCATTER_ROWS, width))
         if question.target == "effect":
             surface = _evaluate(question.surface, working)
-            scatters = moments.variation(working, design, surface)
+            scatters = moments.variation(working, design, surface, question.adjustment.noise)
     return Summands(np.concatenate([averages, scatters.ravel(), packed]), width)
 
 

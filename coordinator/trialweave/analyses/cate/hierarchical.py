@@ -38,7 +38,7 @@ from trialweave_protocol.variables import Rows
 
 PEOPLE_PER_TERM = 10
 MOST_EFFECT_TERMS, MOST_PROGNOSIS_TERMS, MOST_TESTED_TERMS = 200, 130, 200
-PROGNOSIS_STEPS, FIRST_STEPS, FINAL_STEPS = 400, 600, 1600
+PROGNOSIS_STEPS, FIRST_STEPS, FINAL_STEPS = 300, 500, 1200
 
 
 def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
