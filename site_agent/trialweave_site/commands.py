@@ -1,7 +1,6 @@
 """The steward's command. Each subcommand imports what it needs, so that --help is quick."""
 
 import getpass
-import json
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -38,7 +37,7 @@ def init(
 ) -> None:
     """Write site.toml, the site's keys and an empty ledger. An existing site.toml is kept."""
     from trialweave_site.drafting import draft_settings
-    from trialweave_site.settings import SETTINGS
+    from trialweave_site.settings import SETTINGS, Settings
     from trialweave_site.site import LEDGER, set_up
     from trialweave_tables.keyfiles import KEYS
 
@@ -49,8 +48,11 @@ def init(
     if not (folder / SETTINGS).exists():
         draft = draft_settings(folder, name or folder.resolve().name, data)
         (folder / SETTINGS).write_text(draft, encoding="utf-8")
+    # A mistake in the settings must come to light before there are keys.
+    Settings.read(folder)
     set_up(folder)
     _show(f"The site is set up in {folder}. Read {SETTINGS}, then run: trialweave-site check PLAN")
+    enrol(folder)
 
 
 @app.command()
@@ -129,8 +131,7 @@ def review(
     by: By = None,
 ) -> None:
     """Show the held answers in full, or release or refuse them."""
-    from trialweave_protocol.operations import requests, standing
-    from trialweave_site.release.review import code_of, decide
+    from trialweave_site.release.review import decide, describe
 
     ledger = _ledger(folder)
     if release or refuse:
@@ -140,16 +141,7 @@ def review(
     with ledger.transaction() as book:
         held, approvals = book.held(), book.approvals()
     for statement in held:
-        request = requests().get(statement.operation)
-        title = approvals[statement.contract].title
-        _show(
-            f"{code_of(statement)}  {statement.operation} from {statement.trial}, for {title!r}",
-            request.discloses if request else standing.DISCLOSES,
-            f"A refusal: {statement.refusal.meaning}."
-            if statement.refusal
-            else json.dumps(json.loads(statement.answer), ensure_ascii=False),
-            "",
-        )
+        _show(describe(statement, approvals[statement.contract].title))
     _show("Give --release CODE or --refuse CODE for each." if held else "No answer is held.")
 
 
@@ -163,6 +155,117 @@ def log(folder: Folder = Path()) -> None:
         line = "  ".join([f"{entry.time:%Y-%m-%d %H:%M:%S}", *filter(None, parts)])
         _show(line.replace("\n", "\\n"))
     _show(f"The log is intact: {len(entries)} entries, with times in UTC.")
+
+
+@app.command()
+def enrol(folder: Folder = Path()) -> None:
+    """Write enrolment.json, the public file that the federation's operator needs."""
+    from trialweave_protocol.charter import ENROLMENT
+    from trialweave_site.membership import write_enrolment
+    from trialweave_site.settings import Settings
+
+    enrolment = write_enrolment(folder, Settings.read(folder).name)
+    _show(
+        f"To join a federation, send {folder / ENROLMENT} to its operator. It holds no secret.",
+        f"Its fingerprint, to tell them by another way: {enrolment.fingerprint}",
+    )
+
+
+@app.command()
+def join(
+    manifest: Annotated[Path, typer.Argument(help="The operator's manifest.json.")],
+    fingerprint: Annotated[
+        str,
+        typer.Option(
+            prompt="The fingerprint that the operator told you",
+            help="As the operator told it to you, by another way than the file came.",
+        ),
+    ],
+    folder: Folder = Path(),
+    by: By = None,
+) -> None:
+    """Accept a federation's manifest: its coordinator, its link and its other sites."""
+    from trialweave_site import membership
+    from trialweave_site.settings import Settings
+    from trialweave_tables.keyfiles import read_keys
+
+    charter = membership.offered(manifest, Settings.read(folder).name, read_keys(folder))
+    if not charter.has_fingerprint(fingerprint):
+        raise InputError(
+            f"{manifest} does not have that fingerprint, so it was not accepted. Check what you "
+            "typed, then ask the operator for the file again."
+        )
+    membership.join(folder, charter, by or getpass.getuser())
+    _show(f"Joined the federation of {', '.join(charter.members.sites)}.")
+
+
+@app.command()
+def serve(
+    folder: Folder = Path(),
+    relay: Annotated[
+        str | None,
+        typer.Option(help="Answer a SuperNode's relay instead, at 127.0.0.1:PORT or unix:PATH."),
+    ] = None,
+    settings: Annotated[
+        Path | None, typer.Option(help="The folder of site.toml, if it is not beside the keys.")
+    ] = None,
+) -> None:
+    """Answer over Flower, automatically within approved plans. It only connects outward."""
+    from trialweave_site.serve.agent import serve
+
+    serve(settings or folder, folder, relay)
+
+
+@app.command()
+def status(folder: Folder = Path()) -> None:
+    """Say whether `serve` is in touch with the link. The status is 1 if not."""
+    from trialweave_site.serve.health import is_serving
+
+    serving = is_serving(folder)
+    _show("The agent is serving." if serving else f"No agent in {folder} is in touch with a link.")
+    raise typer.Exit(0 if serving else 1)
+
+
+@app.command()
+def answer(
+    file: Annotated[Path, typer.Argument(help="A .request file from the analyst.")],
+    folder: Folder = Path(),
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the reply; by default the request's.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before writing.")] = False,
+    by: By = None,
+) -> None:
+    """Answer a mailbox request, showing the answer before writing it."""
+    from trialweave_protocol.charter import REPLY
+    from trialweave_site.release.review import describe
+    from trialweave_site.serve.mailbox import Draft
+    from trialweave_tables.stored import write_public
+
+    draft, reply = Draft(folder, file), (out or file.parent) / file.with_suffix(REPLY).name
+    _show(*(describe(statement, draft.title) for statement in draft.statements))
+    if not yes and not typer.confirm("Release this, and write the reply?"):
+        _show("Nothing was written. To refuse an answer: trialweave-site review --refuse CODE")
+        raise typer.Exit(1)
+    write_public(reply, draft.release(by or getpass.getuser()))
+    _show(f"Take {reply} to the analyst. Only the coordinator can read it.")
+
+
+@app.command()
+def rotate(
+    folder: Folder = Path(),
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    by: By = None,
+) -> None:
+    """Replace the site's keys. The ledger is kept, and every approved plan is revoked."""
+    from trialweave_site import membership
+
+    if not yes:
+        typer.confirm("This revokes every approved plan. Replace the keys?", abort=True)
+    for title in membership.rotate(folder, by or getpass.getuser()):
+        _show(f"Revoked {title!r}. It can start afresh under a new title.")
+    _show("The keys are replaced. Once you have joined the new manifest, restart `serve`.")
+    enrol(folder)
 
 
 def main() -> None:

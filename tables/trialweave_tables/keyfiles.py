@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import PrivateKeys
+from trialweave_tables.stored import write_whole
 
 KEYS = "keys.json"
 
@@ -16,6 +17,12 @@ def create_keys(folder: Path) -> PrivateKeys:
     keys, path = PrivateKeys.generate(), folder / KEYS
     path.touch(mode=0o600, exist_ok=False)
     path.write_bytes(keys.to_bytes())
+    return keys
+
+
+def rotate_keys(folder: Path) -> PrivateKeys:
+    keys = read_keys(folder).rotated()
+    write_whole(folder / KEYS, keys.to_bytes(), private=True)
     return keys
 
 

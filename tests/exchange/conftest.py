@@ -14,20 +14,17 @@ os.environ.update(SWITCHES)
 @pytest.fixture(scope="session")
 def access(tmp_path_factory):
     """The analyst's access to a real link, served from a thread of this process."""
-    from trialweave.exchange.certificates import new_link_certificate
+    from exchange.scripted import ROLLS, TOKEN
+    from trialweave.exchange.certificates import new_authority, new_link_certificate
     from trialweave.exchange.grid import Access
     from trialweave.exchange.link import Link
 
-    certificate = new_link_certificate("127.0.0.1", timedelta(days=1))
-    folder = tmp_path_factory.mktemp("link")
-    (folder / "link.crt").write_bytes(certificate.public)
-    (folder / "link.key").write_bytes(certificate.private)
-    link = Link(folder / "link.crt", folder / "link.key", "analyst-token")
+    authority, pem = new_authority(), tmp_path_factory.mktemp("link") / "link.pem"
+    pem.write_bytes(new_link_certificate("127.0.0.1", timedelta(days=1), authority.private))
+    link = Link(pem, lambda: ROLLS[-1])
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
-        access = Access(
-            f"127.0.0.1:{listener.getsockname()[1]}", certificate.public, "analyst-token"
-        )
+        access = Access(f"127.0.0.1:{listener.getsockname()[1]}", authority.public, TOKEN)
         server = threading.Thread(target=link.serve, args=(listener,), daemon=True)
         server.start()
         yield access

@@ -1,6 +1,5 @@
 """A node that a test drives one call at a time."""
 
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2
@@ -8,17 +7,25 @@ from flwr.proto.node_pb2 import Node
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from trialweave.exchange.certificates import new_node_key
-from trialweave.exchange.grid import enrol
-from trialweave_protocol.flower import FIELD, RECORD, inline
+from trialweave.exchange.door import Roll
+from trialweave.exchange.grid import nodes_of
+from trialweave_protocol.flower import FIELD, RECORD, inline, token_digest
+from trialweave_protocol.keys import PrivateKeys
+
+TOKEN = "analyst-token"
+# The tests' link follows the last of these.
+ROLLS = [Roll(token_digest(TOKEN.encode()), {})]
 
 
 class ScriptedNode:
     def __init__(self, access, enrolled=True):
-        pair = new_node_key()
-        self.public_key = pair.public
-        self.key = load_pem_private_key(pair.private, password=None)
-        self.id = enrol(access, {"site": pair.public})["site"] if enrolled else None
+        keys = PrivateKeys.generate()
+        self.key, self.public_key, self.id = keys.node_key, keys.public_node_key.encode(), None
+        if enrolled:
+            name = f"site {len(ROLLS)}"
+            nodes = {**ROLLS[-1].nodes, name: keys.public_node_key}
+            ROLLS.append(Roll(ROLLS[-1].token_digest, nodes))
+            self.id = nodes_of(access, nodes)[name].id
         signer = NodeAuthHttpInterceptor(self.key, self.key.public_key())
         self.client = FleetHttpClient.from_server_address(
             access.address, False, access.authority, [signer]

@@ -10,13 +10,13 @@ from datetime import timedelta
 
 import httpx
 import pytest
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, HEARTBEAT_PATIENCE
+from flwr.common import constant as common
 from flwr.supercore import date
 from flwr.supercore.corestate import in_memory_corestate
 
 from exchange.scripted import ScriptedNode
+from trialweave.exchange import door, guard
 from trialweave.exchange import grid as connection
-from trialweave.exchange import guard
 from trialweave.exchange.grid import connect, is_from_link, new_message
 from trialweave_protocol.flower import payload_of
 from trialweave_site.serve import launch
@@ -71,12 +71,18 @@ def test_the_link_answers_for_an_offline_node(grid, node):
     assert [reply.metadata.reply_to_message_id] == sent
 
 
-def test_a_key_attaches_once_for_as_long_as_its_lease_lasts(node):
+def test_attaching_again_ends_the_lease_and_reports_the_message_in_hand_as_lost(grid, node):
     node.attach(launch.HEARTBEAT_SECONDS)
-    with pytest.raises(httpx.HTTPStatusError):
-        node.attach()
-    node.detach()
+    sent = send(grid, node)
+    node.pull()
     assert node.attach() == node.id
+    [reply] = grid.pull_messages(sent)
+    assert is_from_link(reply)
+
+
+def test_the_door_allows_the_clocks_that_flower_does():
+    assert door.LEAST_AGE_SECONDS == -common.SYSTEM_TIME_TOLERANCE
+    assert door.MOST_AGE_SECONDS == common.TIMESTAMP_TOLERANCE + common.SYSTEM_TIME_TOLERANCE
 
 
 def test_a_stranger_can_neither_attach_nor_pull_for_a_site(access, grid, node):
@@ -100,7 +106,7 @@ def test_one_process_can_hold_two_runs(access, grid, node):
 
 
 def test_heartbeats_keep_a_run_alive_and_silence_ends_it(access, monkeypatch):
-    lease = HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL
+    lease = common.HEARTBEAT_PATIENCE * common.HEARTBEAT_DEFAULT_INTERVAL
     assert lease >= 3 * connection.HEARTBEAT_SECONDS
 
     def advance_to(seconds):

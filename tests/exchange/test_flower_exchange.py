@@ -1,5 +1,6 @@
 """The analyst's side against a scripted node, and the real node against the analyst's Grid."""
 
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,11 @@ from flwr.common.serde import message_to_proto
 from exchange.handlers import SECRET, obedient
 from exchange.scripted import ScriptedNode
 from trialweave.exchange import flower, guard
+from trialweave.exchange import grid as connection
 from trialweave.exchange.flower import FlowerExchange
 from trialweave.exchange.grid import new_message
-from trialweave_protocol.flower import LARGEST_PAYLOAD, payload_of
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.flower import FAILURE, LARGEST_PAYLOAD, payload_of
 from trialweave_site.serve import flower as site
 
 
@@ -72,14 +75,12 @@ def test_a_reply_lost_with_its_connection_is_asked_for_again(pool, grid, node):
     assert replies.result() == {"a": b"answer"}
 
 
-def test_the_wait_is_bounded_and_a_late_reply_is_not_taken_for_the_next(
-    pool, grid, node, monkeypatch
-):
+def test_the_wait_is_bounded_and_a_late_reply_is_not_taken_for_the_next(pool, grid, node):
     node.attach()
     exchange = FlowerExchange(grid, {"a": node.id}, wait_seconds=0.3)
     assert ask(pool, exchange, b"first").result(timeout=10) == {}
     node.reply(node.pull()[0], b"late")
-    monkeypatch.setattr(exchange, "_wait_seconds", 15)
+    exchange.wait_seconds = 15
     replies = ask(pool, exchange, b"second")
     node.reply(node.pull()[0], b"timely")
     assert replies.result() == {"a": b"timely"}
@@ -129,7 +130,7 @@ def test_the_node_keeps_failures_to_itself_and_frees_its_lease(pool, access, gri
             malformed,
         ):
             reply = reply_to(message)
-            assert reply.error.reason == site.FAILURE
+            assert reply.error.reason == FAILURE
             assert SECRET.encode() not in message_to_proto(reply).SerializeToString()
         assert SECRET in caplog.text
     finally:
@@ -138,8 +139,30 @@ def test_the_node_keeps_failures_to_itself_and_frees_its_lease(pool, access, gri
     assert node.id not in grid.get_node_ids()
 
 
-def test_a_node_that_is_not_enrolled_gives_up(access, monkeypatch):
-    monkeypatch.setattr(site, "HEARTBEAT_PATIENCE", 0)
+def test_a_bundle_that_is_offered_is_never_fetched(pool, access, node, monkeypatch):
+    paths, serve = set(), guard.Guard._serve
+
+    async def recording(self, scope, receive):
+        paths.add(scope["path"])
+        return await serve(self, scope, receive)
+
+    monkeypatch.setattr(guard.Guard, "_serve", recording)
+    project = connection.EMPTY_PROJECT.replace("unused:client", "exchange.handlers:broken")
+    monkeypatch.setattr(connection, "EMPTY_PROJECT", project)
+    attachment = site.Attachment(access.address, access.authority, node.key)
+    serving = pool.submit(site.serve_node, attachment, lambda payload: payload or sys.exit())
+    with connection.connect(access) as grid:
+        assert grid.run.fab_hash
+        exchange = FlowerExchange(grid, {"a": node.id}, wait_seconds=30)
+        replies = dict(exchange.deliver({"a": b"hello"}))
+        grid.push_messages([new_message(grid, node.id, b"", 600)])
+        serving.exception(timeout=30)
+    assert replies == {"a": b"hello"}
+    assert guard.SITE_PUSH in paths
+    assert paths <= guard.SITE_PATHS | guard.ANALYST_PATHS
+
+
+def test_a_node_that_is_not_enrolled_gives_up(access):
     stranger = ScriptedNode(access, enrolled=False)
-    with stranger.client, pytest.raises(PermissionError, match="enrolled"):
+    with stranger.client, pytest.raises(InputError, match="never enrolled"):
         site.serve_node(site.Attachment(access.address, access.authority, stranger.key), bytes)

@@ -3,19 +3,29 @@ import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 from flwr.superlink.main import create_app
+from flwr.supernode import node_auth_http_interceptor
 
-from trialweave.exchange import guard
-from trialweave.exchange.certificates import new_link_certificate
-from trialweave.exchange.grid import LinkError, enrol, new_message
+from exchange.scripted import ScriptedNode
+from trialweave.exchange import door, guard
+from trialweave.exchange.certificates import new_authority
+from trialweave.exchange.grid import LinkError, new_message, nodes_of
+from trialweave_protocol.errors import InputError
 from trialweave_protocol.flower import LARGEST_BODY, payload_of
+from trialweave_site.serve.flower import Attachment, serve_node
 
 TOKEN = {"authorization": "Bearer analyst-token"}
+
+
+@pytest.fixture(autouse=True)
+def _ample_allowance(monkeypatch):
+    monkeypatch.setattr(door, "CALLS_PER_SECOND", 1e6)
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +44,8 @@ def test_every_other_route_of_the_superlink_is_closed_even_to_the_analyst(client
     routes = {route.path: route.methods for route in iter_route_contexts(create_app().routes)}
     opened = guard.SITE_PATHS | guard.ANALYST_PATHS
     assert opened <= routes.keys()
-    closed = routes.keys() - opened
-    assert {"/v1/fleet/register-node", "/v1/fleet/get-fab", "/docs"} <= closed
+    closed = routes.keys() - opened - {guard.HEALTH}
+    assert {"/v1/fleet/register-node", "/v1/control/register-node", "/v1/fleet/get-fab"} <= closed
     for path in closed:
         for method in routes[path]:
             assert is_from_guard(client.request(method, path, headers=TOKEN), 404), path
@@ -55,32 +65,79 @@ def test_near_misses_of_an_open_path_are_closed(client, method, path):
 
 
 @pytest.mark.parametrize("offered", [None, "Bearer", "Bearer analyst-toke", "analyst-token"])
-def test_everything_outside_the_fleet_needs_the_token(client, offered):
+def test_every_open_path_needs_a_credential(client, offered):
     headers = {"authorization": offered} if offered else {}
     for path in guard.SITE_PATHS | guard.ANALYST_PATHS:
-        refused = is_from_guard(client.post(path, headers=headers), 401)
-        assert refused != path.startswith("/v1/fleet/"), path
+        assert is_from_guard(client.post(path, headers=headers), 401), path
 
 
 def test_a_wrong_token_is_explained(access):
-    with pytest.raises(LinkError, match="Check the token"):
-        enrol(replace(access, token="wrong"), {"site": b""})
+    with pytest.raises(LinkError, match="does not accept this analyst"):
+        nodes_of(replace(access, token="wrong"), {})
 
 
-def test_an_empty_token_is_refused():
-    with pytest.raises(ValueError, match="empty"):
-        guard.Guard(create_app, "")
+def test_a_public_key_is_no_use_without_its_private_half(access, node):
+    other = ScriptedNode(access, enrolled=False)
+    other.client._interceptors[0]._public_key_bytes = other.public_key = node.public_key
+    node_id = node.attach()
+    with other.client, pytest.raises(httpx.HTTPStatusError, match="401"):
+        other.attach()
+    assert nodes_of(access, {"a": node.public_key.decode()}) == {"a": (node_id, True)}
 
 
-def test_a_link_with_another_certificate_is_not_trusted(access):
-    other = new_link_certificate("127.0.0.1", timedelta(days=1))
-    with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
-        enrol(replace(access, authority=other.public), {"site": b""})
+def test_another_authority_is_not_trusted_by_either_side(access, node):
+    other = new_authority().public
+    with pytest.raises(LinkError, match="not from the certificate authority"):
+        nodes_of(replace(access, authority=other), {})
+    with pytest.raises(InputError, match="not from the certificate authority"):
+        serve_node(Attachment(access.address, other, node.key), bytes)
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(120, "ahead of"), (-900, "behind")])
+def test_a_site_is_told_that_its_clock_is_wrong(access, node, monkeypatch, seconds, words):
+    skewed = datetime.now(UTC) + timedelta(seconds=seconds)
+    monkeypatch.setattr(node_auth_http_interceptor, "now", lambda: skewed)
+    monkeypatch.setattr("trialweave_protocol.flower.datetime", Mock(now=lambda _: skewed))
+    with pytest.raises(InputError, match=rf"clock is \d\d\d s {words}"):
+        serve_node(Attachment(access.address, access.authority, node.key), bytes)
+
+
+def test_an_analyst_is_told_that_their_clock_is_wrong(access, monkeypatch):
+    skewed = datetime.now(UTC) - timedelta(hours=1)
+    monkeypatch.setattr("trialweave_protocol.flower.datetime", Mock(now=lambda _: skewed))
+    with pytest.raises(LinkError, match=r"clock is 3\d\d\d s behind"):
+        nodes_of(access, {})
 
 
 def test_an_oversized_body_is_refused_though_it_declares_no_length(client):
     chunks = iter([bytes(2**20)] * (LARGEST_BODY // 2**20) + [b"x"])
-    assert is_from_guard(client.post(guard.SITE_PUSH, content=chunks), 413)
+    assert is_from_guard(client.post(guard.ANALYST_PUSH, content=chunks, headers=TOKEN), 413)
+    small = client.post("/v1/control/start-run", content=bytes(2**17), headers=TOKEN)
+    assert is_from_guard(small, 413)
+
+
+def test_a_caller_that_floods_the_link_holds_up_nobody_else(access, client, node, monkeypatch):
+    monkeypatch.setattr(door, "CALLS_PER_SECOND", 0.0)
+    monkeypatch.setattr(door, "BURST", 3.0)
+    assert [client.post(guard.SITE_PULL).status_code for _ in range(4)][-1] == 429
+    for _ in range(3):
+        node.attach()
+    with pytest.raises(httpx.HTTPStatusError, match="429"):
+        node.attach()
+    other = ScriptedNode(access)
+    with other.client:
+        assert other.attach() == other.id
+
+
+def test_a_second_agent_cannot_displace_one_that_is_waiting(access, grid, node):
+    node.attach()
+    with ThreadPoolExecutor() as pool:
+        pull = pool.submit(node.pull)
+        time.sleep(1)
+        with pytest.raises(InputError, match="already has an agent"):
+            serve_node(Attachment(access.address, access.authority, node.key), bytes)
+        grid.push_messages([new_message(grid, node.id, b"wake", 600)])
+        assert pull.result(timeout=20)
 
 
 def test_a_pull_is_held_until_a_message_comes(grid, node):
@@ -103,8 +160,7 @@ def count_pulls(*, leaves, pushes_during_pull=False):
         async def receive():
             return events.pop() if events else await asyncio.Future()
 
-        headers = [(b"authorization", b"Bearer token")]
-        scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+        scope = {"type": "http", "method": "POST", "path": path, "headers": []}
         await guarded(scope, receive, asyncio.Queue().put)
 
     async def superlink(scope, receive, send):
@@ -117,7 +173,7 @@ def count_pulls(*, leaves, pushes_during_pull=False):
     async def both():
         await asyncio.gather(call(guard.SITE_PULL, leaves), call(guard.ANALYST_PUSH))
 
-    guarded = guard.Guard(superlink, "token")
+    guarded = guard.Guard(superlink, Mock())
     asyncio.run(call(guard.SITE_PULL, leaves) if pushes_during_pull else both())
     return asked.count(guard.SITE_PULL)
 

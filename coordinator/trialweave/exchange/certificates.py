@@ -1,4 +1,4 @@
-"""Keys for the link and its nodes. They secure the transport; payloads are sealed separately."""
+"""The link's certificates. They secure the transport; payloads are sealed separately."""
 
 import ipaddress
 from dataclasses import dataclass, field
@@ -11,49 +11,67 @@ from cryptography.hazmat.primitives.serialization import (
     Encoding,
     NoEncryption,
     PrivateFormat,
-    PublicFormat,
+    load_pem_private_key,
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+AUTHORITY_LIFETIME = timedelta(days=3653)
+_AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "trialweave authority")])
+_LINK = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "trialweave link")])
 
 
 @dataclass(frozen=True)
 class KeyPair:
-    """Both halves of a key, as PEM. The public half of the link's is its certificate."""
+    """A certificate and its key, as PEM."""
 
     public: bytes
     private: bytes = field(repr=False)
 
 
-def new_node_key() -> KeyPair:
-    # Flower accepts only NIST curves for nodes.
+def new_authority() -> KeyPair:
+    """Clients trust it alone, so the link's certificate can be renewed without telling them."""
     key = ec.generate_private_key(ec.SECP256R1())
-    public = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-    return KeyPair(public, _private_pem(key))
-
-
-def new_link_certificate(host: str, lifetime: timedelta) -> KeyPair:
-    """A self-signed certificate for a host name or IP address.
-
-    Clients take it as their only authority. It cannot sign others, so they trust this link alone.
-    """
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "trialweave link")])
-    now = datetime.now(UTC)
     certificate = (
+        _draft(_AUTHORITY, key, AUTHORITY_LIFETIME)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return KeyPair(certificate.public_bytes(Encoding.PEM), _private_pem(key))
+
+
+def new_link_certificate(host: str, lifetime: timedelta, authority_key: bytes) -> bytes:
+    """A certificate for a host name or IP address, followed by its key."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    signer = load_pem_private_key(authority_key, password=None)
+    assert isinstance(signer, ec.EllipticCurvePrivateKey)
+    certificate = (
+        _draft(_LINK, key, lifetime)
+        .add_extension(x509.SubjectAlternativeName([_general_name(host)]), critical=False)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .sign(signer, hashes.SHA256())
+    )
+    return certificate.public_bytes(Encoding.PEM) + _private_pem(key)
+
+
+def expiry_of(certificate: bytes) -> datetime:
+    return x509.load_pem_x509_certificate(certificate).not_valid_after_utc
+
+
+def _draft(
+    subject: x509.Name, key: ec.EllipticCurvePrivateKey, lifetime: timedelta
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    return (
         x509.CertificateBuilder()
-        .subject_name(name)
-        .issuer_name(name)
+        .subject_name(subject)
+        .issuer_name(_AUTHORITY)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         # A client's clock may run a little behind.
         .not_valid_before(now - timedelta(minutes=10))
         .not_valid_after(now + lifetime)
-        .add_extension(x509.SubjectAlternativeName([_general_name(host)]), critical=False)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-        .sign(key, hashes.SHA256())
     )
-    return KeyPair(certificate.public_bytes(Encoding.PEM), _private_pem(key))
 
 
 def _general_name(host: str) -> x509.GeneralName:

@@ -1,6 +1,6 @@
 """The analyst's connection to a link, as a Flower `Grid` that any Python process can hold.
 
-Apart from the link's `create_app`, this is the only module of the coordinator that uses Flower's
+Apart from the link, this is the only module of the coordinator that uses Flower's
 non-public names.
 """
 
@@ -12,17 +12,19 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import httpx
 
 from trialweave_protocol import flower as agreed
+from trialweave_protocol.errors import InputError
 
 os.environ.update(agreed.SWITCHES)
 
 from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import message_from_proto, message_to_proto, run_from_proto
-from flwr.proto.control_pb2 import RegisterNodeRequest, StartRunRequest
+from flwr.proto.control_pb2 import ListNodesRequest, StartRunRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.runtime_pb2 import (
     AcquireTaskRequest,
@@ -41,6 +43,8 @@ from flwr.superlink.grid import HttpGrid
 
 # The link ends a run after a minute without a heartbeat.
 HEARTBEAT_SECONDS = 10.0
+# Flower judges a message's age by the link's clock, which may be ahead of the analyst's.
+CLOCK_MARGIN_SECONDS = 300.0
 
 # A run must have a bundle. This one holds no code, and nothing ever loads what it names.
 EMPTY_PROJECT = """\
@@ -57,8 +61,12 @@ clientapp = "unused:client"
 """
 
 
-class LinkError(RuntimeError):
+class LinkError(InputError):
     """The link refused the analyst, or has stopped. Trying again will not help."""
+
+
+class RunLost(LinkError):
+    """The link no longer knows this run, as after a restart. A new connection will do."""
 
 
 @dataclass(frozen=True)
@@ -76,29 +84,41 @@ class Access:
         try:
             response = call_next(context)
         except httpx.TransportError as error:
-            raise ConnectionError(f"The link at {self.address} is out of reach: {error}") from error
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise LinkError(
-                f"The link at {self.address} does not accept this analyst. Check the token, or "
-                "connect again if this process was suspended for a minute or more."
-            )
+            raise unreachable(self.address, error) from error
+        if refusal := agreed.refusal_in(self.address, response.headers):
+            raise LinkError(refusal)
         if response.is_error:
-            raise LinkError(
+            raise RunLost(
                 f"The link at {self.address} answered {context.request.url.path} with status "
-                f"{response.status_code}: {response.text[:200]}"
+                f"{response.status_code}. If it was restarted, or this process was suspended for "
+                "a minute, connect again."
             )
+        if abs(ahead := agreed.seconds_ahead(response.headers)) > CLOCK_MARGIN_SECONDS:
+            raise LinkError(agreed.clock_fault(self.address, ahead))
         return response
 
 
-def enrol(access: Access, public_keys: Mapping[str, bytes]) -> dict[str, int]:
-    """Register each site's PEM public key with the link, and return the sites' node ids."""
+def unreachable(address: str, error: httpx.TransportError) -> LinkError | ConnectionError:
+    if fault := agreed.certificate_fault(address, str(error)):
+        return LinkError(fault)
+    return ConnectionError(f"The link at {address} is out of reach ({error}).")
+
+
+class Node(NamedTuple):
+    id: int
+    attached: bool
+
+
+def nodes_of(access: Access, public_keys: Mapping[str, str]) -> dict[str, Node]:
+    """The nodes of those sites whose PEM keys the link knows. A restart changes their ids."""
     with ControlHttpClient.from_server_address(
         access.address, False, access.authority, [access]
     ) as control:
-        return {
-            site: control.RegisterNode(RegisterNodeRequest(public_key=key, name=site)).node_id
-            for site, key in public_keys.items()
+        known = {
+            node.public_key.decode(): Node(node.node_id, node.status == "online")
+            for node in control.ListNodes(ListNodesRequest()).nodes_info
         }
+    return {site: known[key] for site, key in public_keys.items() if key in known}
 
 
 @contextmanager

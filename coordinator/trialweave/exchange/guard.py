@@ -1,17 +1,18 @@
 """The guard in front of Flower's SuperLink.
 
 A bare SuperLink lets anyone who reaches its port enrol keys and submit code. The guard opens only
-the paths that trialweave uses, keeps the analyst's behind a token, limits the size of requests,
+the paths that trialweave uses, has the door check who calls them, limits the size of requests,
 and holds empty pulls open so that nobody has to poll.
 """
 
 import asyncio
-import hmac
+from collections import Counter
 from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
-from trialweave_protocol.flower import LARGEST_BODY
+from trialweave.exchange.door import Door, Refused
+from trialweave_protocol.flower import LARGEST_BODY, REFUSAL_HEADER, Turned
 
 Scope = MutableMapping[str, Any]
 Event = MutableMapping[str, Any]
@@ -19,16 +20,17 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 Application = Callable[[Scope, Receive, Send], Awaitable[None]]
 
+HEALTH = "/health"
+ATTACH = "/v1/fleet/activate-node"
 SITE_PULL = "/v1/fleet/pull-messages"
 SITE_PUSH = "/v1/fleet/push-messages"
 ANALYST_PULL = "/v1/runtime/pull-messages"
 ANALYST_PUSH = "/v1/runtime/push-messages"
 
-# Flower checks the node's signature on these. Its `register-node` for sites must stay closed:
-# it would let a stranger enrol a key of their own.
+# Both of Flower's `register-node` paths stay closed, since the manifest alone says who is enrolled.
 SITE_PATHS = frozenset(
     {
-        "/v1/fleet/activate-node",
+        ATTACH,
         "/v1/fleet/deactivate-node",
         "/v1/fleet/send-node-heartbeat",
         SITE_PULL,
@@ -37,7 +39,7 @@ SITE_PATHS = frozenset(
 )
 ANALYST_PATHS = frozenset(
     {
-        "/v1/control/register-node",
+        "/v1/control/list-nodes",
         "/v1/control/start-run",
         "/v1/runtime/acquire-task",
         "/v1/runtime/pull-task-input",
@@ -53,39 +55,58 @@ ANALYST_PATHS = frozenset(
 # it looks for sites that have attached or died.
 HOLD_SECONDS = {SITE_PULL: 20.0, ANALYST_PULL: 1.0}
 WAKES = {ANALYST_PUSH: SITE_PULL, SITE_PUSH: ANALYST_PULL}
+# For every request but a push or an analyst's pull, which lists the messages that it awaits.
+SMALL_BODY = 2**16
+# An agent has two calls open at most: its heartbeat, and a pull or a push.
+MOST_CALLS_OPEN = 4
+# A body that stalls for this long has lost its sender.
+STALL_SECONDS = 30.0
 
 
 class Guard:
     """An ASGI application around the SuperLink's."""
 
-    def __init__(self, superlink: Application, analyst_token: str) -> None:
-        if not analyst_token:
-            raise ValueError("The analyst's token must not be empty.")
-        self._superlink = superlink
-        self._authorization = f"Bearer {analyst_token}".encode()
+    def __init__(self, superlink: Application, door: Door) -> None:
+        self._superlink, self._door = superlink, door
         self._pushed = {path: asyncio.Event() for path in HOLD_SECONDS}
+        self._calls_open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._superlink(scope, receive, send)
             return
         try:
-            self._admit(scope)
-            response = await self._respond(scope, await _read_body(receive), receive)
-        except _Refused as refusal:
-            response = [
-                {"type": "http.response.start", "status": refusal.status.value},
-                {"type": "http.response.body"},
-            ]
+            response = await self._serve(scope, receive)
+        except Refused as refusal:
+            status, reason = self._door.turn_away(refusal)
+            response = _empty(status, (REFUSAL_HEADER.encode(), reason.encode()))
         for event in response:
             await send(event)
 
-    def _admit(self, scope: Scope) -> None:
-        if scope.get("method") != "POST" or scope["path"] not in SITE_PATHS | ANALYST_PATHS:
-            raise _Refused(HTTPStatus.NOT_FOUND)
-        offered = dict(scope["headers"]).get(b"authorization", b"")
-        if scope["path"] in ANALYST_PATHS and not hmac.compare_digest(offered, self._authorization):
-            raise _Refused(HTTPStatus.UNAUTHORIZED)
+    async def _serve(self, scope: Scope, receive: Receive) -> list[Event]:
+        method, path, headers = scope.get("method"), scope["path"], dict(scope["headers"])
+        if (method, path) == ("GET", HEALTH):
+            return _empty(HTTPStatus.OK)
+        if method != "POST" or path not in SITE_PATHS | ANALYST_PATHS:
+            raise Refused(Turned.CLOSED)
+        # No body is read until its sender is known.
+        most_bytes = LARGEST_BODY if path in (*WAKES, ANALYST_PULL) else SMALL_BODY
+        if path in ANALYST_PATHS:
+            self._door.admit_analyst(headers)
+            return await self._respond(scope, await _read_body(receive, most_bytes), receive)
+        site = self._door.admit_site(headers)
+        if path == ATTACH:
+            # An idle agent always has a pull open, and a dead one's closed with its connection.
+            if self._calls_open[site]:
+                raise Refused(Turned.IN_USE, site)
+            self._door.make_room_for(site)
+        if self._calls_open[site] >= MOST_CALLS_OPEN:
+            raise Refused(Turned.TOO_FAST, site)
+        self._calls_open[site] += 1
+        try:
+            return await self._respond(scope, await _read_body(receive, most_bytes), receive)
+        finally:
+            self._calls_open[site] -= 1
 
     async def _respond(self, scope: Scope, body: bytes, receive: Receive) -> list[Event]:
         path = scope["path"]
@@ -142,20 +163,26 @@ class Guard:
         return response
 
 
-class _Refused(Exception):
-    def __init__(self, status: HTTPStatus) -> None:
-        self.status = status
+def _empty(status: HTTPStatus, *headers: tuple[bytes, bytes]) -> list[Event]:
+    return [
+        {"type": "http.response.start", "status": status.value, "headers": headers},
+        {"type": "http.response.body"},
+    ]
 
 
-async def _read_body(receive: Receive) -> bytes:
+async def _read_body(receive: Receive, most_bytes: int) -> bytes:
     # Bytes are counted as they come, since a chunked request declares no length.
     body = bytearray()
     while True:
-        event = await receive()
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                event = await receive()
+        except TimeoutError:
+            raise Refused(Turned.CUT_SHORT) from None
         if event["type"] != "http.request":
-            raise _Refused(HTTPStatus.BAD_REQUEST)
+            raise Refused(Turned.CUT_SHORT)
         body += event.get("body", b"")
-        if len(body) > LARGEST_BODY:
-            raise _Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        if len(body) > most_bytes:
+            raise Refused(Turned.TOO_LARGE)
         if not event.get("more_body"):
             return bytes(body)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -14,9 +13,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from trialweave.exchange import Exchange
-from trialweave.exchange.certificates import new_link_certificate, new_node_key
+from trialweave.exchange.certificates import new_authority, new_link_certificate
+from trialweave.exchange.door import Roll
 from trialweave.exchange.flower import WAIT_SECONDS, FlowerExchange
-from trialweave.exchange.grid import Access, LinkError, connect, enrol
+from trialweave.exchange.grid import Access, LinkError, connect, nodes_of
+from trialweave_protocol.flower import token_digest
+from trialweave_protocol.keys import PrivateKeys
 
 # The lower-case name overrides the upper-case one.
 NO_PROXY = "no_proxy"
@@ -50,7 +52,8 @@ def loopback_federation(
         Modules that the handlers import only on first use. They are imported once, before the
         sites' processes are forked, and not once in each.
     """
-    keys = {site: new_node_key() for site in sites}
+    keys = {site: PrivateKeys.generate() for site in sites}
+    public_keys = {site: each.public_node_key for site, each in keys.items()}
     with ExitStack() as stack:
         with _without_proxies():
             link = stack.enter_context(_process("trialweave.exchange.loopback_link"))
@@ -59,13 +62,12 @@ def loopback_federation(
             with _starting("sites"):
                 launcher.send((list(preload), dict(sites)))
             with _starting("link"):
-                access = _start_link(link)
-            node_ids = enrol(access, {site: key.public for site, key in keys.items()})
+                access = _start_link(link, public_keys)
+            node_ids = {site: node.id for site, node in nodes_of(access, public_keys).items()}
             grid = stack.enter_context(connect(access))
         with _starting("sites"):
             launcher.recv()
-            private_keys = {site: key.private for site, key in keys.items()}
-            launcher.send((access.address, access.authority, private_keys))
+            launcher.send((access.address, access.authority, keys))
         ended: set[str] = set()
 
         def departed() -> set[str]:
@@ -83,17 +85,15 @@ def loopback_federation(
         yield FlowerExchange(grid, node_ids, wait_seconds=wait_seconds, departed=departed)
 
 
-def _start_link(link: Connection) -> Access:
-    certificate = new_link_certificate("127.0.0.1", timedelta(days=30))
-    token = secrets.token_urlsafe(32)
-    # TLS keys can be loaded only from files. These go as soon as the link has read them.
+def _start_link(link: Connection, public_keys: Mapping[str, str]) -> Access:
+    authority, token = new_authority(), PrivateKeys.generate().link_token
+    # TLS keys can be loaded only from files. This one goes as soon as the link has read it.
     with tempfile.TemporaryDirectory(prefix="trialweave-link-") as folder:
-        certificate_file, key_file = Path(folder, "link.crt"), Path(folder, "link.key")
-        certificate_file.write_bytes(certificate.public)
-        key_file.write_bytes(certificate.private)
-        link.send((certificate_file, key_file, token))
+        pem = Path(folder, "link.pem")
+        pem.write_bytes(new_link_certificate("127.0.0.1", timedelta(days=30), authority.private))
+        link.send((pem, Roll(token_digest(token.encode()), public_keys)))
         host, port = link.recv()
-    return Access(f"{host}:{port}", certificate.public, token)
+    return Access(f"{host}:{port}", authority.public, token)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """The link of a loopback federation, in a process that lasts no longer than its parent.
 
 Started as `python -m trialweave.exchange.loopback_link DESCRIPTOR`, where the descriptor is a
-private connection to the parent. It is sent the arguments of `Link`, and replies with its address.
+private connection to the parent. It is sent a certificate and a roll, and replies with its address.
 """
 
+import logging
 import socket
 import sys
 import threading
@@ -14,7 +15,10 @@ from trialweave.exchange.link import Link
 
 
 def serve(parent: Connection) -> None:
-    link = Link(*parent.recv())
+    certificate, roll = parent.recv()
+    link = Link(certificate, lambda: roll)
+    # The parent reports what matters, and its user has no use for the link's log.
+    logging.disable()
 
     def stop_with_parent() -> None:
         # Nothing more is sent, so the connection turns readable only when it closes.

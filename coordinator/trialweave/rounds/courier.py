@@ -1,8 +1,8 @@
 """Seals queries, has an exchange carry them, and checks what comes back."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from trialweave.exchange import Exchange
 from trialweave_protocol.envelopes import fingerprint, seal, unseal
@@ -10,7 +10,15 @@ from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 
-_ATTEMPTS = 3
+_ATTEMPTS = 5
+
+
+class Carrier(Protocol):
+    def deliver(self, queries: Mapping[str, Query]) -> Iterator[tuple[str, Reply]]:
+        """Yield each site's verified reply as it arrives. A silent site is never yielded."""
+        ...
+
+    def why_silent(self, site: str) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -18,9 +26,9 @@ class Courier:
     exchange: Exchange
     keys: PrivateKeys
     manifest: Manifest
+    _rejections: dict[str, str] = field(default_factory=dict)
 
     def deliver(self, queries: Mapping[str, Query]) -> Iterator[tuple[str, Reply]]:
-        """Yield each site's reply as it arrives. A silent site is never yielded."""
         for _ in range(_ATTEMPTS):
             if not queries:
                 return
@@ -28,23 +36,51 @@ class Courier:
             envelopes = {
                 site: seal(query, self.keys, sites[site]) for site, query in queries.items()
             }
+            for site in queries:
+                self._rejections.pop(site, None)
             again = {}
             for site, sealed in self.exchange.deliver(envelopes):
-                # A site refuses an envelope that came twice or damaged, so it gets a fresh one.
-                again[site] = queries[site]
-                with suppress(Refusal):
-                    reply = self._verified(site, sealed, envelopes[site], queries[site])
-                    if reply.refusal not in (Code.REPLAYED, Code.BAD_MESSAGE):
-                        del again[site]
-                        yield site, reply
+                try:
+                    reply = verified(site, sealed, queries[site], self.keys, self.manifest)
+                    if reply.envelope != fingerprint(envelopes[site]):
+                        raise Refusal(Code.BAD_MESSAGE, "its reply is to another envelope")
+                    if reply.refusal in (Code.REPLAYED, Code.BAD_MESSAGE):
+                        raise Refusal(reply.refusal)
+                except Refusal as refusal:
+                    # A site refuses an envelope that came twice or damaged, so it gets a fresh one.
+                    again[site], self._rejections[site] = queries[site], refusal.detail
+                else:
+                    yield site, reply
             queries = again
 
-    def _verified(self, site: str, sealed: bytes, envelope: bytes, query: Query) -> Reply:
-        reply = unseal(Reply, sealed, self.manifest.sites[site], self.keys)
-        if reply.envelope != fingerprint(envelope):
-            raise Refusal(Code.BAD_MESSAGE, "the reply is to another envelope")
-        for statement in reply.statements:
-            if (statement.trial.site, statement.contract) != (site, query.contract):
-                raise Refusal(Code.BAD_MESSAGE, "a statement is of another site or plan")
-            statement.verify(self.manifest)
-        return reply
+    def why_silent(self, site: str) -> str | None:
+        return self._rejections.get(site)
+
+
+def verified(
+    site: str, sealed: bytes, query: Query, keys: PrivateKeys, manifest: Manifest
+) -> Reply:
+    """The site's reply to this query. A refusal's detail tells the analyst what is wrong."""
+    try:
+        reply = unseal(Reply, sealed, manifest.sites[site], keys)
+    except Refusal:
+        problem = "its reply is damaged, or it has not joined the current manifest"
+        raise Refusal(Code.BAD_MESSAGE, problem) from None
+    asked = {call.fingerprint for call in query.calls} or {""}
+    for statement in reply.statements:
+        ours = (statement.trial.site, statement.contract) == (site, query.contract)
+        if not ours or statement.request not in asked:
+            raise Refusal(Code.BAD_MESSAGE, "its reply is to another request")
+        try:
+            statement.verify(manifest)
+        except Refusal:
+            # The envelope is the site's, so this is a stored answer from before a rotation.
+            problem = "it answered this plan under keys since replaced; give the plan a new title"
+            raise Refusal(Code.BAD_MESSAGE, problem) from None
+    return reply
+
+
+def hindrance(reply: Reply) -> Code | None:
+    """What the site must put right, or its steward decide, before it is asked again."""
+    held = any(statement.refusal == Code.HELD for statement in reply.statements)
+    return Code.HELD if held else reply.refusal

@@ -1,7 +1,7 @@
 """Advances all of a plan's analyses together: one message per site per round."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count
 
 import numpy as np
@@ -12,9 +12,9 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.analyses.steps import Ask, Failure, Steps
 from trialweave.results import Results
-from trialweave.rounds.courier import Courier
+from trialweave.rounds.courier import Carrier, hindrance
 from trialweave.rounds.journal import Journal, Question
-from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.errors import Refusal
 from trialweave_protocol.messages import Call, Query, Statement
 
 Progress = Callable[[int, int, int], None]  # the round (0 is approval), sites answered, sites asked
@@ -23,20 +23,27 @@ Progress = Callable[[int, int, int], None]  # the round (0 is approval), sites a
 class Waiting(Exception):
     """Some sites have not answered yet. Running again carries on from here."""
 
-    def __init__(self, reasons: Mapping[str, str]) -> None:
-        listing = "; ".join(f"{site} ({reason})" for site, reason in sorted(reasons.items()))
-        super().__init__(f"Waiting for {listing}. Run the same command again to carry on.")
-        self.sites = dict(reasons)
+    def __init__(self, reasons: Mapping[str, str], answered: Collection[str] = ()) -> None:
+        by_reason = defaultdict(list)
+        for site, reason in sorted(reasons.items()):
+            by_reason[reason].append(site)
+        lines = [f"Waiting for {', '.join(sites)}: {why}." for why, sites in by_reason.items()]
+        if answered:
+            lines.insert(0, f"Answered: {', '.join(sorted(answered))}.")
+        super().__init__("\n".join([*lines, "Run the same command again to carry on."]))
+        self.sites, self.answered = dict(reasons), sorted(answered)
 
 
 class Runner:
     """Without a courier, it replays the journal and asks nobody."""
 
     def __init__(
-        self, journal: Journal, courier: Courier | None = None, progress: Progress | None = None
+        self, journal: Journal, courier: Carrier | None = None, progress: Progress | None = None
     ) -> None:
         self._journal, self._courier, self._progress = journal, courier, progress
         self._plan, self._contract = journal.plan(), journal.contract()
+        marks = journal.manifest().marks
+        self._members = {site: marks[site] for site in marks if self._contract.permits_of(site)}
 
     def run(self) -> Results:
         plan, federation = self._plan, self._enrol()
@@ -69,8 +76,7 @@ class Runner:
 
     def _enrol(self) -> Federation:
         heard = {statement.trial.site for statement in self._journal.standings()}
-        sites = self._journal.manifest().sites
-        self._exchange(0, {s: [] for s in sites if s not in heard and self._contract.permits_of(s)})
+        self._exchange(0, {site: [] for site in self._members if site not in heard}, self._members)
         return Federation(self._contract, self._journal.standings())
 
     def _advance(
@@ -106,7 +112,7 @@ class Runner:
         for question in {each.key: each for each in questions}.values():
             if self._journal.answer(question) is None:
                 calls[question.site].append(question.call)
-        self._exchange(step, calls)
+        self._exchange(step, calls, {question.site for question in questions})
 
     def _answer(self, question: Question) -> Statement:
         statement = self._journal.answer(question)
@@ -114,20 +120,24 @@ class Runner:
             raise Waiting({question.site: "its reply left a request unanswered"})
         return statement
 
-    def _exchange(self, step: int, calls: Mapping[str, list[Call]]) -> None:
-        contract = self._contract.digest()
+    def _exchange(self, step: int, calls: Mapping[str, list[Call]], asked: Collection[str]) -> None:
+        """`asked` also has the sites whose answers the journal held already."""
+        contract, courier = self._contract.digest(), self._courier
         queries = {
-            site: Query(contract=contract, calls=tuple(each)) for site, each in calls.items()
+            site: Query(contract=contract, calls=tuple(each), members=self._members) for site, each in calls.items()
         }
-        waiting = dict.fromkeys(queries, "no answer")
-        for site, reply in self._courier.deliver(queries) if self._courier else ():
-            held = any(statement.refusal == Code.HELD for statement in reply.statements)
-            if code := Code.HELD if held else reply.refusal:
+        waiting: dict[str, str | None] = dict.fromkeys(queries)
+        for site, reply in courier.deliver(queries) if courier else ():
+            if code := hindrance(reply):
                 waiting[site] = code.meaning
                 continue
             self._journal.store_answers(reply.statements)
             del waiting[site]
             if self._progress:
-                self._progress(step, len(queries) - len(waiting), len(queries))
+                self._progress(step, len(asked) - len(waiting), len(asked))
         if waiting:
-            raise Waiting(waiting)
+            reasons = {
+                site: reason or (courier and courier.why_silent(site)) or "no answer"
+                for site, reason in waiting.items()
+            }
+            raise Waiting(reasons, set(asked) - waiting.keys())

@@ -5,7 +5,7 @@ connection to the parent. Libraries are imported once, here, and not once for ea
 
     from the parent   the modules to preload, and a handler factory for each site
     to the parent     None, once those have loaded
-    from the parent   the link's address and authority, and a PEM key for each site
+    from the parent   the link's address and authority, and keys for each site
     to the parent     the name of each site whose process ends
 
 When the connection closes, however the parent ended, every site is killed.
@@ -21,9 +21,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-
-from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from trialweave_site.serve.flower import Attachment, Handler, serve_node
 
@@ -46,9 +43,7 @@ def launch(parent: Connection) -> None:
     running: dict[int, BaseProcess] = {}
     try:
         for site, factory in factories.items():
-            key = load_pem_private_key(keys[site], password=None)
-            assert isinstance(key, EllipticCurvePrivateKey)
-            attachment = Attachment(address, authority, key, HEARTBEAT_SECONDS)
+            attachment = Attachment(address, authority, keys[site].node_key, HEARTBEAT_SECONDS)
             process = multiprocessing.get_context("fork").Process(
                 target=_run_site, args=(parent, attachment, factory), name=site
             )

@@ -1,0 +1,1 @@
+"""A deployed federation: its folder, its link, and runs on its sites."""

@@ -1,0 +1,148 @@
+"""A federation's folder, and the operator's changes to it.
+
+manifest.json   public; it goes to every site
+keys.json       the coordinator's keys, which each analyst needs
+authority.key   signs the link's certificates; only the operator needs it
+link/           all that the link needs: its certificate, and a copy of the manifest
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from trialweave.exchange.certificates import new_authority, new_link_certificate
+from trialweave_protocol.charter import MANIFEST, Charter, Enrolment, LinkDetails, host_and_port
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.flower import token_digest
+from trialweave_protocol.keys import Manifest, PrivateKeys
+from trialweave_protocol.sections import suggest
+from trialweave_tables.keyfiles import KEYS, create_keys, read_keys, rotate_keys
+from trialweave_tables.stored import read_stored, write_public, write_whole
+
+AUTHORITY_KEY = "authority.key"
+LINK = "link"
+CERTIFICATE = "link.pem"
+
+
+def read_charter(folder: Path) -> Charter:
+    if not (folder / MANIFEST).exists():
+        raise InputError(
+            f"{folder} has no {MANIFEST}. Give the folder that `trialweave federation init` made."
+        )
+    return read_stored(Charter, folder / MANIFEST, "a federation's manifest")
+
+
+def read_coordinator(folder: Path) -> tuple[Charter, PrivateKeys]:
+    charter, keys = read_charter(folder), read_keys(folder)
+    if keys.public != charter.members.coordinator:
+        raise InputError(
+            f"{folder / KEYS} is not the one that {MANIFEST} names. Get both from the operator."
+        )
+    return charter, keys
+
+
+def link_of(charter: Charter) -> LinkDetails:
+    if charter.link is None:
+        raise InputError(
+            "This federation has no link. To give it one, run: "
+            "trialweave federation rotate DIR --address HOST:PORT"
+        )
+    return charter.link
+
+
+def create(folder: Path, address: str | None, days: int) -> Charter:
+    if address is not None:
+        host_and_port(address)
+    for path in (folder / KEYS, folder / MANIFEST):
+        if path.exists():
+            raise InputError(f"{path} exists, so this folder is in use. Nothing was changed.")
+    folder.mkdir(parents=True, exist_ok=True)
+    keys = create_keys(folder)
+    members = Manifest(format=1, coordinator=keys.public, sites={})
+    link = _new_link(folder, address, keys, days)
+    return _save(folder, Charter(format=1, members=members, link=link))
+
+
+def add(folder: Path, enrolments: Sequence[Enrolment], *, mailbox: bool, replace: bool) -> Charter:
+    charter = read_charter(folder)
+    sites, nodes = dict(charter.members.sites), dict(charter.nodes)
+    for new in enrolments:
+        if sites.get(new.name, new.keys) != new.keys and not replace:
+            raise InputError(
+                f"{new.name!r} is enrolled with other keys. If its steward confirms the new "
+                f"fingerprint, {new.fingerprint}, add --replace."
+            )
+        for site, keys in sites.items():
+            if site != new.name and (keys == new.keys or nodes.get(site) == new.node):
+                raise InputError(
+                    f"{new.name!r} has the same keys as {site!r}. Each site needs its own "
+                    f"`trialweave-site init`; for a renamed one, remove {site!r} first."
+                )
+        sites[new.name], nodes[new.name] = new.keys, new.node
+        if mailbox or charter.link is None:
+            del nodes[new.name]
+    return _save(folder, _with(charter, {"sites": dict(sorted(sites.items()))}, nodes=nodes))
+
+
+def remove(folder: Path, site: str) -> Charter:
+    charter = read_charter(folder)
+    sites, nodes = dict(charter.members.sites), dict(charter.nodes)
+    if site not in sites:
+        raise InputError(f"There is no site {site!r}; {suggest(site, sites)}")
+    del sites[site]
+    nodes.pop(site, None)
+    return _save(folder, _with(charter, {"sites": sites}, nodes=nodes))
+
+
+def renew(folder: Path, days: int) -> None:
+    """A new certificate from the same authority, which leaves the manifest as it is."""
+    address = link_of(read_charter(folder)).address
+    _issue(folder, address, days, (folder / AUTHORITY_KEY).read_bytes())
+
+
+def rotate(folder: Path, address: str | None, days: int) -> Charter:
+    """Replace the coordinator's keys, the analysts' token and the certificate authority."""
+    charter = read_charter(folder)
+    if address is not None:
+        host_and_port(address)
+    elif charter.link:
+        address = charter.link.address
+    keys = rotate_keys(folder)
+    link = _new_link(folder, address, keys, days)
+    return _save(folder, _with(charter, {"coordinator": keys.public}, link=link))
+
+
+def _new_link(
+    folder: Path, address: str | None, keys: PrivateKeys, days: int
+) -> LinkDetails | None:
+    if address is None:
+        return None
+    authority = new_authority()
+    write_whole(folder / AUTHORITY_KEY, authority.private, private=True)
+    _issue(folder, address, days, authority.private)
+    digest = token_digest(keys.link_token.encode())
+    return LinkDetails(address=address, authority=authority.public.decode(), token_digest=digest)
+
+
+def _issue(folder: Path, address: str, days: int, authority_key: bytes) -> None:
+    host, _ = host_and_port(address)
+    try:
+        pem = new_link_certificate(host, timedelta(days=days), authority_key)
+    except ValueError:
+        raise InputError(f"{folder / AUTHORITY_KEY} is damaged. Restore it, or rotate.") from None
+    (folder / LINK).mkdir(exist_ok=True)
+    write_whole(folder / LINK / CERTIFICATE, pem, private=True)
+
+
+def _with(charter: Charter, members: dict[str, Any], **fields: Any) -> Charter:
+    update = {"members": Manifest.model_validate(dict(charter.members) | members), **fields}
+    return charter.model_copy(update=update)
+
+
+def _save(folder: Path, charter: Charter) -> Charter:
+    if charter.link:
+        (folder / LINK).mkdir(exist_ok=True)
+        write_public(folder / LINK / MANIFEST, charter)
+    write_public(folder / MANIFEST, charter)
+    return charter

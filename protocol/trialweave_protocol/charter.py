@@ -1,0 +1,92 @@
+"""The public files of a deployment: a site's enrolment, the federation's manifest, and letters."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    PublicFormat,
+    load_pem_public_key,
+)
+from pydantic import AfterValidator, ConfigDict, Field
+
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.keys import Key, Manifest, PrivateKeys, PublicKeys
+from trialweave_protocol.wire import Wire
+
+MANIFEST = "manifest.json"
+ENROLMENT = "enrolment.json"
+REQUEST, REPLY = ".request", ".reply"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:([A-Za-z0-9._-]+)|\[([0-9A-Fa-f:]+)\]):([0-9]{1,5})", address)
+    if not match or not 0 < int(match[3]) < 2**16:
+        raise InputError(f"{address!r} is not an address. Write HOST:PORT, as in 127.0.0.1:9443.")
+    return match[1] or match[2], int(match[3])
+
+
+def _node_key(pem: str) -> str:
+    key = load_pem_public_key(pem.encode())
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ValueError("not an elliptic-curve key")
+    # The link finds a node by these very bytes.
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def _certificate(pem: str) -> str:
+    return x509.load_pem_x509_certificate(pem.encode()).public_bytes(Encoding.PEM).decode()
+
+
+NodeKey = Annotated[str, AfterValidator(_node_key)]
+
+
+class Compared(Wire):
+    """A file whose fingerprint two people compare, by some other way than the file came."""
+
+    @property
+    def fingerprint(self) -> str:
+        return "-".join(re.findall("....", self.digest()[:32]))
+
+    def has_fingerprint(self, typed: str) -> bool:
+        return re.sub(r"[\s-]", "", typed.lower()) == self.fingerprint.replace("-", "")
+
+
+class Enrolment(Compared):
+    """What a site sends to the operator."""
+
+    format: Literal[1]
+    name: str = Field(min_length=1)
+    keys: PublicKeys
+    node: NodeKey
+
+    @classmethod
+    def of(cls, name: str, keys: PrivateKeys) -> Self:
+        return cls(format=1, name=name, keys=keys.public, node=keys.public_node_key)
+
+
+class LinkDetails(Wire):
+    address: str
+    authority: Annotated[str, AfterValidator(_certificate)]
+    token_digest: Key
+
+
+class Charter(Compared):
+    """What the operator sends to every site, as manifest.json."""
+
+    format: Literal[1]
+    members: Manifest
+    link: LinkDetails | None = None
+    nodes: dict[str, NodeKey] = {}  # a site that has none exchanges files
+
+
+class Letter(Wire):
+    """A sealed request or reply, as a mailbox file."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    format: Literal[1]
+    site: str
+    envelope: bytes
