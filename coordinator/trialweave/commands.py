@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from trialweave.deployment import commands as operator
 from trialweave_protocol.errors import InputError, message_of
 from trialweave_protocol.text import printable
 
@@ -24,6 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.add_typer(operator.app, name="federation")
 
 
 class Policy(StrEnum):
@@ -80,6 +82,16 @@ def run(
     local: Local = None,
     policy: PolicyOption = None,
     over: OverOption = Over.in_process,
+    federation: Annotated[
+        Path | None, typer.Option(help="A deployed federation's folder, in place of --local.")
+    ] = None,
+    mailbox: Annotated[
+        Path | None, typer.Option(help="A folder for the sites that exchange files.")
+    ] = None,
+    wait: Annotated[
+        float | None,
+        typer.Option(help="The most seconds a round; by default 1800, or 60 for an absent site."),
+    ] = None,
 ) -> None:
     """Run a plan. Run again with the same folder, it resumes."""
     from trialweave import running
@@ -88,6 +100,9 @@ def run(
         results = running.run(
             plan,
             local=local,
+            federation=federation,
+            mailbox=mailbox,
+            wait=wait,
             policy=_choice(policy),
             out=out,
             over=_choice(over),

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from trialweave.exchange.simulation import Local, Over, Simulation
 from trialweave.published import table_paths, with_tables, without_frames
 from trialweave.results import Results
-from trialweave.rounds.courier import Courier
+from trialweave.rounds.courier import Carrier, Courier
 from trialweave.rounds.journal import open_journal
 from trialweave.rounds.runner import Progress, Runner
 from trialweave_protocol.errors import InputError
@@ -50,12 +50,15 @@ def run(
     plan: PlanSource,
     *,
     local: Local | None = None,
+    federation: str | PathLike[str] | None = None,
+    mailbox: str | PathLike[str] | None = None,
+    wait: float | None = None,
     policy: PolicyName | None = None,
     out: str | PathLike[str] | None = None,
     over: Over = "in-process",
     progress: Progress | None = None,
 ) -> Results:
-    """Run a plan on simulated sites, through the same gate as deployed ones.
+    """Run a plan on a federation's sites, or on simulated ones with the same gate.
 
     Parameters
     ----------
@@ -64,8 +67,16 @@ def run(
     local
         A folder with a data file or a site's folder for each site, or a mapping from sites' names
         to files, folders or data frames. A plan of published tables alone needs none.
+    federation
+        The folder that `trialweave federation init` made, in place of `local`. While a site has
+        not answered, this raises `Waiting`; with `out`, calling again carries on.
+    mailbox
+        A folder for the requests and replies of the federation's sites that exchange files.
+    wait
+        The most seconds to wait in a round. By default 30 minutes for a site that is at work, one
+        for a site or link that is out of reach, and none for the mailbox.
     policy
-        The release policy of every site. By default `standard`, or what its site.toml says.
+        The release policy of every simulated site. By default `standard`, or what its site.toml says.
     out
         Where to keep the journal, results.json and report.html. Given the same folder again, the
         run resumes. By default nothing is kept.
@@ -78,8 +89,12 @@ def run(
     _require_choice("over", over, get_args(Over))
     parsed = read_plan(plan)
     contract = parsed.contract()
-    if local is None and contract.permits:
-        raise InputError("Say where the sites are: --local FOLDER.")
+    if federation is None and (mailbox, wait) != (None, None):
+        raise InputError("--mailbox and --wait need --federation DIR.")
+    if federation is not None and (local is not None or policy or over != "in-process"):
+        raise InputError("--local, --policy and --over are for simulations; drop --federation.")
+    if local is None and federation is None and contract.permits:
+        raise InputError("Say where the sites are: --local FOLDER, or --federation DIR.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out)
         journal = stack.enter_context(open_journal(folder, create=True))
@@ -87,8 +102,14 @@ def run(
         stack.enter_context(threadpool_limits(1))
         if journal.started:
             _require_same(journal.plan(), parsed, folder)
-        courier = None
-        if local is not None and contract.permits:
+        courier: Carrier | None = None
+        if federation is not None and contract.permits:
+            from trialweave.deployment.carrier import open_federation
+
+            letters = None if mailbox is None else Path(mailbox)
+            sites = open_federation(Path(federation), letters, wait, parsed, journal)
+            courier = stack.enter_context(sites)
+        elif local is not None and contract.permits:
             earlier = journal.manifest() if journal.started else None
             contract = journal.contract() if journal.started else contract
             simulation = Simulation(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trialweave.deployment.folder import link_of, read_coordinator
+from trialweave.exchange import require_named_sites
 from trialweave.exchange.mailbox import Mailbox
 from trialweave.rounds.courier import Carrier, Courier
 from trialweave.rounds.journal import Journal
@@ -18,7 +19,6 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.sections import suggest
 
 if TYPE_CHECKING:
     from trialweave.exchange.grid import Access
@@ -138,11 +138,3 @@ def _sites_of(plan: Plan, manifest: Manifest, journal: Journal) -> list[str]:
             "this federation or given other keys. Use a new output folder."
         )
     return sites
-
-
-def require_named_sites(plan: Plan, sites: Collection[str]) -> None:
-    for analysis, options in plan.analyses.items():
-        for site in set(options.named_sites) - set(sites):
-            raise InputError(
-                f"analyses.{analysis}: there is no site {site!r}; {suggest(site, sites)}"
-            )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialweave.deployment import folder as operator
-from trialweave.deployment.carrier import require_named_sites
+from trialweave.exchange import require_named_sites
 from trialweave.running import read_plan, table_files
 from trialweave_protocol.charter import MANIFEST, Charter
 from trialweave_protocol.errors import InputError

@@ -1,7 +1,13 @@
 """Ways to carry sealed bytes to the sites and back, behind one interface."""
 
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Protocol
+
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.sections import suggest
+
+if TYPE_CHECKING:
+    from trialweave_protocol.plan import Plan
 
 
 class Exchange(Protocol):
@@ -12,3 +18,11 @@ class Exchange(Protocol):
         sent more than once, since a site answers a repeat from its ledger.
         """
         ...
+
+
+def require_named_sites(plan: "Plan", sites: Collection[str]) -> None:
+    for analysis, options in plan.analyses.items():
+        for site in set(options.named_sites) - set(sites):
+            raise InputError(
+                f"analyses.{analysis}: there is no site {site!r}; {suggest(site, sites)}"
+            )

@@ -73,7 +73,7 @@ class _Allowance:
 class Door:
     def __init__(self, roll: Callable[[], Roll], nodes: Nodes) -> None:
         self._read_roll, self._nodes = roll, nodes
-        self._roll = Roll("", {})
+        self.roll = Roll("", {})
         self._sites: dict[bytes, str] = {}
         # Strangers share one allowance, under None, so that they cannot grow these tables.
         self._allowances: dict[str | None, _Allowance] = defaultdict(_Allowance)
@@ -82,7 +82,7 @@ class Door:
     def admit_analyst(self, headers: Headers) -> None:
         self._refresh()
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        known = hmac.compare_digest(token_digest(token), self._roll.token_digest)
+        known = hmac.compare_digest(token_digest(token), self.roll.token_digest)
         if scheme != b"Bearer" or not known:
             raise Refused(Turned.NO_TOKEN)
 
@@ -106,7 +106,7 @@ class Door:
     def make_room_for(self, site: str) -> None:
         """End the lease of the site's last agent, which Flower would otherwise sit out."""
         logger.info("The site %(site)s is attaching.", {"site": site})
-        self._nodes.detach(self._roll.nodes[site].encode())
+        self._nodes.detach(self.roll.nodes[site].encode())
 
     def turn_away(self, refusal: Refused) -> tuple[HTTPStatus, Turned]:
         reason, site = refusal.reason, refusal.site
@@ -119,11 +119,11 @@ class Door:
 
     def _refresh(self) -> None:
         roll = self._read_roll()
-        if roll is self._roll:
+        if roll is self.roll:
             return
         sites = {key.encode(): site for site, key in roll.nodes.items()}
         for key in sites:
             self._nodes.register(key)
         for key in self._sites.keys() - sites.keys():
             self._nodes.detach(key)
-        self._roll, self._sites = roll, sites
+        self.roll, self._sites = roll, sites

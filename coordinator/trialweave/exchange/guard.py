@@ -128,7 +128,7 @@ class Guard:
     ) -> list[Event]:
         """Repeat a pull after each push, until it brings something or the hold is over."""
         clock = asyncio.get_running_loop().time
-        deadline = clock() + HOLD_SECONDS[scope["path"]]
+        deadline, roll = clock() + HOLD_SECONDS[scope["path"]], self._door.roll
         while True:
             # Taken before asking, so that a push during the question is not missed.
             pushed = self._pushed[scope["path"]]
@@ -143,6 +143,9 @@ class Guard:
             waking.cancel()
             # Flower hands a message out once. Asking for a client that has left would lose it.
             if departure.done() or not pushed.is_set() or clock() >= deadline:
+                return response
+            # A site that was removed meanwhile must come to the door again.
+            if self._door.roll is not roll:
                 return response
 
     async def _ask(

@@ -124,7 +124,10 @@ def open_journal(out: Path, *, create: bool = False) -> Iterator[Journal]:
                 database.executescript(_SCHEMA)
             yield Journal(database, folder)
     except sqlite3.DatabaseError as error:
-        raise InputError(f"{path} cannot be used ({error}). Use a new output folder.") from error
+        raise InputError(
+            f"{path} cannot be used ({error}). If the disk is full, make room and run again. "
+            "Otherwise use a new output folder."
+        ) from error
 
 
 def _same_question(stored: Question, asked: Question) -> bool:

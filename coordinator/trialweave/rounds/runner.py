@@ -124,7 +124,8 @@ class Runner:
         """`asked` also has the sites whose answers the journal held already."""
         contract, courier = self._contract.digest(), self._courier
         queries = {
-            site: Query(contract=contract, calls=tuple(each), members=self._members) for site, each in calls.items()
+            site: Query(contract=contract, calls=tuple(each), members=self._members)
+            for site, each in calls.items()
         }
         waiting: dict[str, str | None] = dict.fromkeys(queries)
         for site, reply in courier.deliver(queries) if courier else ():

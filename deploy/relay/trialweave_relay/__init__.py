@@ -1,0 +1,3 @@
+"""A Flower App that carries sealed bytes. It holds no key or policy, and needs only Flower."""
+
+RECORD = "trialweave"

@@ -1,0 +1,140 @@
+"""Sites with no network, and the upkeep of keys, which needs none either."""
+
+import io
+import json
+
+import pytest
+
+from commandline import trialweave
+from deployment.institutions import BINARY, LEARNER, SIZES, Institutions, succeed
+
+
+@pytest.fixture
+def federation(tmp_path):
+    return Institutions(tmp_path, by_mail=SIZES)
+
+
+def request_to(federation, name):
+    [path] = federation.mailbox.glob(f"{name[:2]}*.request")
+    return path
+
+
+def finish(federation, plan):
+    while (ran := federation.run(plan)).status == 3:
+        requests = list(federation.mailbox.glob("*.request"))
+        assert requests, ran.err
+        for request in requests:
+            assert not request.with_suffix(".reply").exists(), ran.err
+            name = json.loads(request.read_text())["site"]
+            succeed(federation.steward(name, "answer", request, "--yes"))
+    succeed(ran)
+
+
+def test_results_are_those_in_process_and_the_mailbox_is_left_empty(federation):
+    plan = federation.plan(BINARY + LEARNER)
+    expected = federation.in_process(plan)
+    finish(federation, plan)
+    assert federation.outcome(plan) == expected
+    assert not list(federation.mailbox.iterdir())
+
+
+def test_the_steward_reads_the_answer_and_may_keep_it_back(federation, monkeypatch):
+    plan = federation.plan()
+    assert str(federation.mailbox) in federation.run(plan).err
+    request = request_to(federation, "leeds")
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\n"))
+    declined = federation.steward("leeds", "answer", request)
+    assert declined.status == 1
+    assert '"role": "alone"' in declined.out
+    assert not request.with_suffix(".reply").exists()
+    assert "released" not in federation.steward("leeds", "log").out
+    succeed(federation.steward("leeds", "answer", request))
+    assert "Answered: leeds" in federation.run(plan).err
+
+
+def test_lost_damaged_and_stale_files_cause_no_second_release(federation):
+    plan = federation.plan()
+    expected = federation.in_process(plan)
+    federation.run(plan)
+    request = request_to(federation, "leeds")
+    reply = request.with_suffix(".reply")
+    succeed(federation.steward("leeds", "answer", request, "--yes"))
+    reply.write_bytes(reply.read_bytes()[:200])
+    assert f"{reply} is damaged" in federation.run(plan).err
+    succeed(federation.steward("leeds", "answer", request, "--yes"))
+    first = reply.read_bytes()
+    # A reply outlives the request file that it answers.
+    request.unlink()
+    for name in ("oslo", "St Mary's"):
+        succeed(federation.steward(name, "answer", request_to(federation, name), "--yes"))
+    assert "Approval: 3 of 3" in federation.run(plan).err
+    stale = request_to(federation, "leeds").with_suffix(".reply")
+    stale.write_bytes(first)
+    assert "its reply is to another request" in federation.run(plan).err
+    stale.unlink()
+    finish(federation, plan)
+    assert federation.outcome(plan) == expected
+
+
+def test_requests_that_a_site_cannot_answer(federation):
+    plan = federation.plan(unapproved=["oslo"])
+    federation.run(plan)
+    leeds, oslo = request_to(federation, "leeds"), request_to(federation, "oslo")
+    relabelled = federation.root / "relabelled.request"
+    relabelled.write_text(leeds.read_text().replace('"leeds"', '"oslo"'))
+    later = federation.root / "later.request"
+    later.write_text(oslo.read_text().replace('"format": 1', '"format": 2'))
+    for request, words in [
+        (oslo, "approve PLAN"),
+        (leeds, "is for 'leeds'"),
+        (relabelled, "not a request from this federation's coordinator"),
+        (later, "later version"),
+        (plan, "is not a request"),
+    ]:
+        ran = federation.steward("oslo", "answer", request, "--yes")
+        assert (ran.status, words in ran.err) == (2, True), ran.err
+    assert not list(federation.root.rglob("*.reply"))
+    assert "--mailbox" in trialweave(*federation.run_arguments(plan)).err
+    assert "exchange files" in federation.steward("oslo", "serve").err
+
+
+def test_a_site_that_rotates_its_keys_keeps_its_ledger(federation):
+    first = federation.plan()
+    finish(federation, first)
+    enrolment = federation.sites["leeds"] / "enrolment.json"
+    before = json.loads(enrolment.read_text())
+    assert "Revoked 'plan 1'" in succeed(federation.steward("leeds", "rotate", "--yes"))
+    after = json.loads(enrolment.read_text())
+    assert not {before["node"], *before["keys"].values()} & {after["node"], *after["keys"].values()}
+    assert "--replace" in trialweave("federation", "add", federation.folder, enrolment).err
+    federation.operate("add", enrolment, "--mailbox", "--replace")
+    federation.join("leeds")
+    assert "other keys" in federation.run(first).err
+
+    # A site that still has the old manifest would mask with the old key.
+    second = federation.plan()
+    federation.run(second)
+    stale = federation.steward("oslo", "answer", request_to(federation, "oslo"), "--yes")
+    assert "current manifest" in stale.err
+    federation.join("oslo", "St Mary's")
+    finish(federation, second)
+
+    rows = federation.sites["leeds"] / "rows.csv"
+    rows.write_text(rows.read_text() + "1,1,55.5,F\n")
+    third = federation.plan(unapproved=["leeds"])
+    assert "set aside" in succeed(federation.steward("leeds", "approve", third))
+    assert "intact" in succeed(federation.steward("leeds", "log"))
+
+
+def test_a_run_outlasts_a_rotation_of_the_coordinators_keys(federation):
+    plan = federation.plan()
+    expected = federation.in_process(plan)
+    federation.run(plan)
+    old = request_to(federation, "leeds")
+    federation.operate("rotate")
+    federation.join(*federation.sites)
+    assert federation.steward("leeds", "answer", old, "--yes").status == 2
+    for request in federation.mailbox.iterdir():
+        request.unlink()
+    finish(federation, plan)
+    assert federation.outcome(plan) == expected
