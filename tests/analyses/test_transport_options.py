@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import trialweave
-from simulated import analyse, plan, trial
+from simulated import COVARIATES, analyse, plan, trial
 from trialweave_protocol.errors import InputError
 
 TRUTH = 0.65
@@ -234,3 +234,48 @@ def test_bad_options_get_the_cure(sites, options, message):
     analysis = {"method": "transport", "target": "clinic", **options}
     with pytest.raises(InputError, match=message):
         trialweave.run(plan(only=analysis), local=sites)
+
+
+def awkward(name):
+    rows, clinic, covariates = trial(600, 1), people(500), dict(COVARIATES)
+    random = np.random.default_rng(0)
+    if name == "a target of men":
+        clinic = clinic[clinic.sex == "M"]
+    elif name == "men throughout":
+        rows, clinic = rows[rows.sex == "M"], clinic[clinic.sex == "M"]
+    elif name == "a copied covariate":
+        rows, clinic = (each.assign(months=12 * each.age) for each in (rows, clinic))
+        covariates["months"] = {"type": "number"}
+    elif name == "a tiny target":
+        clinic = clinic[:15]
+    elif name == "thirty skewed covariates":
+        for column in range(30):
+            rows, clinic = (
+                each.assign(**{f"x{column}": random.lognormal(size=len(each))})
+                for each in (rows, clinic)
+            )
+            covariates[f"x{column}"] = {"type": "number"}
+    return {"a": rows, "clinic": clinic}, covariates
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a target of men",
+        "men throughout",
+        "a copied covariate",
+        "a tiny target",
+        "thirty skewed covariates",
+    ],
+)
+def test_awkward_covariates(name):
+    sites, covariates = awkward(name)
+    truth = 0.5 + 0.03 * (sites["clinic"].age.mean() - 60)
+    assert_near(effect(moved(sites, covariates=covariates)), truth, 0.2)
+
+
+def test_a_named_site_that_lacks_a_covariate_fails_the_target(sites):
+    blank = people(100).assign(sex=np.nan)
+    result = moved(sites | {"ward": blank}, target={"sites": ["clinic", "ward"]})
+    assert "ward" in result["error"]
+    assert "not collected" in result["error"]

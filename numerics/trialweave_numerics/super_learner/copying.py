@@ -66,7 +66,7 @@ def copy_surfaces(
     )
     width = 1 + lines.shape[1]
     leverage = np.square(np.linalg.qr(design)[0]).cumsum(axis=1).max(axis=0)
-    kept = np.count_nonzero(leverage[width:] <= _MOST_LEVERAGE)
+    kept = int(np.count_nonzero(leverage[width:] <= _MOST_LEVERAGE))
     pairs, terms = pairs[:kept], terms[: max(kept - len(pairs), 0)]
     design = design[:, : width + kept]
 
@@ -106,7 +106,8 @@ def _products(
         first, second = divmod(int(gains.argmax()), len(gains))
         wider = np.column_stack([design, lines[:, first] * lines[:, second]])
         less = left_by(wider)
-        if left @ left - less @ less < max(len(left) * tolerance / 4, left @ left / 10):
+        before, after = float(left @ left), float(less @ less)
+        if before - after < max(len(left) * tolerance / 4, before / 10):
             break
         design, left, open_pairs[first, second] = wider, less, False
         pairs.append((first, second))

@@ -155,8 +155,9 @@ class WeightedTrial:
             penalties = np.where(self.shown, penalties if found.reaches else 0, np.inf)
             weights = found.weights[people]
             fit = project(scores[people], self.columns[people], weights / share, penalties)
-            # Heavy rows pull a fit towards themselves, and twice so if the models saw them too.
-            inflation = (1 - np.minimum(fit.leverage, 0.9)) ** (-1 if fitted else -0.5)
+            # Heavy rows pull a fit towards themselves. A power of a half undoes that; the rest is
+            # for the models' own noise, which only held-out residuals show, and only in part.
+            inflation = (1 - np.minimum(fit.leverage, 0.9)) ** (-1 if fitted else -2 / 3)
             influence[people] = (weights * inflation)[:, None] * fit.residuals
             slopes[: len(fit.slopes)] += share * fit.slopes
         return self._padded(influence * self._thin_allowance(scores, influence)), slopes

@@ -43,6 +43,7 @@ from trialweave_protocol.plan.transport import Transport, subgroup_levels
 __all__ = ["Result", "analyse"]
 
 _MOST_OUTSIDE = 0.5  # the share of the target that may lie beyond the trials' people
+_FEW = Code.TOO_SMALL.meaning
 
 
 def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Result]:
@@ -126,7 +127,8 @@ def _first_round(
     if options.table:
         means, deviations = np.transpose(options.table.moments(rows.covariates))
         target = Population(options.table.n, means, deviations)
-    elif described.given:
+    # Without a named site, unless it has next to nobody, the target would be another population.
+    elif described.given and not (options.people.sites and {*silent.values()} - {_FEW}):
         target = Population.of(described.given.values())
     else:
         raise cannot_answer(silent or absent)

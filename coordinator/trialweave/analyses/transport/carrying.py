@@ -109,7 +109,8 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     # One set of weights, so that the adjusted estimators differ only in how they adjust.
     weights = _trial_weights(by_trial["doubly_robust"], listed, options.pooling)
     own = np.diag([1 / each.effective_size for each in listed])
-    size = round(1 / max(weights @ (own + bridge.covariance) @ weights, weights @ own @ weights))
+    bridged = max(float(weights @ bridge.covariance @ weights), 0)
+    size = round(1 / (float(weights @ own @ weights) + bridged))
     if size < LEAST_EFFECTIVE_SIZE:
         people = sum(each.participants.n for each in listed)
         symptom = f"weighted to it, their {people:,} people count as {size}"

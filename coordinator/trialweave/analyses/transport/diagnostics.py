@@ -90,7 +90,13 @@ def warnings(
         )
     people = {name: each.participants for name, each in carried.weighings.items()}
     people |= {name: each.participants for name, each in setting.parts.items()}
-    notes = [(name, note) for name in carried.weighings for note in _notes(name, setting, carried)]
+    alone = [name for name in setting.alone if name in carried.weighings]
+    notes = [(name, note) for name in alone for note in _notes(name, setting, carried)]
+    notes += [
+        (name, "The released models lack some terms, which the weights still balance, at")
+        for name, model in setting.models.given.items()
+        if model.withheld and name in alone
+    ]
     return lines + grouped(notes) + alterations(people)
 
 
@@ -105,6 +111,4 @@ def _notes(trial: str, setting: Setting, carried: Carried) -> list[str]:
             'People with missing values are left out, which missing_outcomes = "weight" would '
             "make up for, at"
         )
-    if (model := setting.models.given.get(trial)) and model.withheld:
-        notes.append("The released models lack some terms, which the weights still balance, at")
     return notes

@@ -20,6 +20,7 @@ from trialweave_protocol.variables import Rows
 
 # Of everyone. The anchor gives up its own adjustment, which fewer people are not worth.
 _LEAST_SHARE = 0.01
+_DF_PER_MEMBER = 5  # a variance rests on the events, of which members have few
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,13 @@ class SmallTrials:
         counts, totals, squares, spreads = sums.reshape(4, 2)
         n, width = counts.sum(), len(target.means)
         means, sizes = totals / n, n**2 / spreads
-        # One person's variance is at least what a single departure by the mean's size would give.
-        variances = np.maximum(squares / n - means**2, means**2 / n) / sizes
+        variances = (squares / n - means**2).clip(min=0) / sizes
         contrast = Contrast(
             treated=means[0],
             control=means[1],
             variance=variances.sum(),
             arm_variances=variances,
-            df=max(round(n) - 2 * len(self.pool.members), 1),
+            df=_DF_PER_MEMBER * len(self.pool.members),
             slopes=np.zeros(width),
             control_slopes=np.zeros(width),
         )
