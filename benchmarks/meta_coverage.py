@@ -1,6 +1,7 @@
 """Coverage of the default meta-analysis intervals, and bias of the small trials' one-round pool.
 
-    python benchmarks/meta_coverage.py intervals|pool [REPLICATES]
+    python benchmarks/meta_coverage.py pool RUNS
+    python benchmarks/meta_coverage.py intervals RUNS [OUTCOME,... [TRIALS,...]]
 
 The sites' operations and the analyses are the real ones. Keys and ledgers are left out for speed.
 """
@@ -77,30 +78,36 @@ def analyse(plan, cohorts, random):
         return stop.value
 
 
-def intervals(replicates):
-    """Trials of 100 to 400. The effect and the interaction vary by about 0.5 or 2 of their SEs."""
+def coverage(plan, count, spread, runs):
+    """By key, over `count` trials of 100 to 400 whose effects and interactions vary by `spread`."""
+    rows, truths = plan.analyses["only"].rows(plan), {"overall": 0.3, "treatment": 0.3}
+    truths |= {f"treatment:{name}": 0.0 for name in rows.moderators}
+    random, covered = np.random.default_rng([count, round(100 * spread)]), []
+    for _ in range(runs):
+        cohorts = {
+            f"t{trial}": simulate(
+                rows, random, random.integers(100, 401), *random.normal([0.3, 0], spread)
+            )
+            for trial in range(count)
+        }
+        found = analyse(plan, cohorts, random).estimates
+        covered.append(
+            [found[key].lower < truth < found[key].upper for key, truth in truths.items()]
+        )
+    return dict(zip(truths, np.mean(covered, axis=0), strict=True))
+
+
+def intervals(runs, kinds="continuous,binary,survival", counts="3,5,20"):
     print("outcome method trials: overall, treatment, treatment:x (low; high heterogeneity)")
-    for kind, method, count in product(OUTCOMES, ("two-stage", "one-stage"), (3, 5, 20)):
-        plan, figures = plan_for(kind, method=method, moderators="x"), []
-        rows, se = plan.analyses["only"].rows(plan), {"binary": 0.28}.get(kind, 0.15)
-        truths = {"overall": 0.3, "treatment": 0.3, "treatment:x": 0.0}
-        runs = replicates // (1 if kind == "continuous" else 2) // (2 if count == 20 else 1)
-        for spread in (0.5 * se, 2 * se):
-            random, covered = np.random.default_rng([count, round(100 * spread)]), []
-            for _ in range(runs):
-                cohorts = {
-                    f"t{trial}": simulate(
-                        rows, random, random.integers(100, 401), *random.normal([0.3, 0], spread)
-                    )
-                    for trial in range(count)
-                }
-                found = analyse(plan, cohorts, random).estimates
-                covered.append([found[k].lower < v < found[k].upper for k, v in truths.items()])
-            figures.append(" ".join(f"{100 * each:.1f}" for each in np.mean(covered, axis=0)))
-        print(f"{kind} {method} {count}: {'; '.join(figures)} ({runs} runs)", flush=True)
+    methods, counts = ("two-stage", "one-stage"), list(map(int, counts.split(",")))
+    for kind, method, count in product(kinds.split(","), methods, counts):
+        plan, se = plan_for(kind, method=method, moderators="x"), {"binary": 0.28}.get(kind, 0.15)
+        shares = (coverage(plan, count, spread, runs).values() for spread in (0.5 * se, 2 * se))
+        figures = "; ".join(" ".join(f"{100 * share:.1f}" for share in each) for each in shares)
+        print(f"{kind} {method} {count}: {figures} ({runs} runs)", flush=True)
 
 
-def pool(replicates):
+def pool(runs):
     """Thirty members of 10 to 40 people, and an anchor of 60."""
     print("outcome, log ratio, controls' log odds, treated share, adjusted: bias, SD, coverage")
     settings = [
@@ -114,7 +121,7 @@ def pool(replicates):
         plan = plan_for(kind, method="two-stage", adjust=["x"] * adjusted)
         rows, random = plan.analyses["only"].rows(plan), np.random.default_rng(1)
         request, errors = Score.model_construct(rows=rows), []
-        for _ in range(replicates):
+        for _ in range(runs):
             sums = 0
             for position, n in enumerate([60, *random.integers(10, 41, 30)]):
                 cohort = simulate(rows, random, n, effect, 0, baseline, share, 0.5 * adjusted)
@@ -130,4 +137,4 @@ def pool(replicates):
 
 
 if __name__ == "__main__":
-    {"intervals": intervals, "pool": pool}[sys.argv[1]](int((sys.argv[2:] or [400])[0]))
+    {"intervals": intervals, "pool": pool}[sys.argv[1]](int(sys.argv[2]), *sys.argv[3:])

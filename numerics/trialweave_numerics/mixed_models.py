@@ -4,7 +4,7 @@ One fit serves patient rows, working outcomes of a logistic or Cox model, and es
 known covariance, alone or side by side.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
@@ -19,6 +19,7 @@ Structure = Literal["diagonal", "unstructured"]
 # The likelihood can have two peaks. These are deviations, in a typical trial's standard errors.
 _STARTS = (0.3, 3.0)
 _MOST_STEPS = 300
+_BATCH = 1_000_000  # numbers at a time, which bounds the memory of a wide model
 
 
 @dataclass(frozen=True)
@@ -196,14 +197,17 @@ def _rough_residual_variance(products: Floats, contrasts: float) -> float:
     return float(unexplained / contrasts)
 
 
-def _minimise(criterion: Callable[[Floats], _Evaluation], parameters: Floats) -> Floats:
+def _minimise(criterion: _Criterion, parameters: Floats) -> Floats:
     """Newton's method. In a root's entries, a variance of zero is a minimum like any other."""
 
     def around(centre: Floats) -> tuple[float, Floats, Floats]:
         nudges = 1e-6 * (1 + np.abs(centre))
-        at = criterion(np.vstack([centre, centre + np.diag(nudges)]))
-        curvature = (at.gradient[1:] - at.gradient[0]) / nudges[:, None]
-        return at.criterion[0], at.gradient[0], (curvature + curvature.T) / 2
+        points = np.vstack([centre, centre + np.diag(nudges)])
+        batches = min(1 + len(points) * criterion.products.size // _BATCH, len(points))
+        at = [criterion(batch) for batch in np.array_split(points, batches)]
+        gradients = np.vstack([each.gradient for each in at])
+        curvature = (gradients[1:] - gradients[0]) / nudges[:, None]
+        return at[0].criterion[0], gradients[0], (curvature + curvature.T) / 2
 
     value, gradient, curvature = around(parameters)
     for _ in range(_MOST_STEPS):

@@ -179,6 +179,16 @@ def test_a_spline_does_not_tell_the_oldest_age(tmp_path, method):
     assert np.array_equal(*(numbers_in(each.model_dump()) for each in answers))
 
 
+def test_splines_with_nearby_knots_do_not_count_the_people_between_them(tmp_path):
+    sites = Consortium(tmp_path, {"a": trial(400, 1)})
+    options = {"method": "two-stage", "moderators": "age"}
+    knots = {"one": [50, 60, 70], "other": [50 + 1e-9, 60, 70]}
+    sites.approve(plan(**{name: options | {"splines": {"age": k}} for name, k in knots.items()}))
+    one, other = (sites.answer("a", Regress(rows=sites.rows(name), robust=True)) for name in knots)
+    assert 1e-6 < abs(one.means["age'"] - other.means["age'"]) < 0.01
+    assert np.abs(one.moderated.covariance / other.moderated.covariance - 1).min() > 1e-6
+
+
 def test_a_variable_with_few_values_gets_no_spline():
     sites = {
         name: frame.assign(age=frame.age.round(-1)) for name, frame in trials([400] * 2).items()

@@ -142,6 +142,7 @@ def test_a_moderator_of_words_is_a_category_and_a_number_is_centred():
         ("study,yi,vi\na,1,1", {}, "Under `columns`, give estimate with se"),
         ("study,yi,vi\na,1,1", {"columns": {"estimate": "yi", "se": "sei"}}, "no column 'sei'"),
         ("study,estimate,se\na,1,1", {"moderators": "year"}, "no column 'year'"),
+        ("estimate,se,kind\n1,1,open\n1,1,open.", {"moderators": "kind"}, "like one level"),
         ("study,estimate,se\na,,1", {}, "no study has a usable effect"),
         ("study,ratio,lower,upper\na,3,1,2", {}, "column 'lower', study 'a'"),
         ("events_treated,n_treated,events_control,n_control\n5,4,1,4", {}, "more events than"),

@@ -1,5 +1,7 @@
 """From a published table's rows to its studies, each with its estimates and moderators."""
 
+from unicodedata import normalize
+
 import numpy as np
 import pandas as pd
 
@@ -141,6 +143,13 @@ def _guessed(sheet: Sheet, name: str) -> Covariate:
         return Covariate(type="number")
     levels = sorted({label.casefold(): label for label in labels}.values())
     source = f"{sheet.table.name}, column {name!r}"
+    # "open." beside "open" would silently be a level of its own.
+    letters = ["".join(filter(str.isalnum, normalize("NFKC", each).casefold())) for each in levels]
+    if alike := [each for each, own in zip(levels, letters, strict=True) if letters.count(own) > 1]:
+        raise InputError(
+            f"{source}: {' and '.join(map(repr, alike))} look like one level. Spell them alike, or "
+            "list the `levels` under [covariates]."
+        )
     return parse(Covariate, {"type": "category", "levels": levels}, source)
 
 

@@ -45,6 +45,10 @@ class Design:
     def linear_outcomes(self) -> Outcomes:
         return replace(self.outcomes, family="linear")
 
+    def column(self, term: str) -> Floats:
+        terms = self.cohort.rows.terms
+        return self.columns[:, terms.index(term) - len(terms)]
+
     def kept(self, moderated: bool) -> Flags:
         return kept_columns(self.cohort.rows, self.withheld, moderated)
 

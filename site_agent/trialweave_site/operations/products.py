@@ -18,10 +18,9 @@ from trialweave_protocol.operations.products import (
     Summaries,
 )
 from trialweave_protocol.operations.standing import Withheld
-from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.design import Design
 from trialweave_site.operations.context import Context, Summands
-from trialweave_site.operations.regress import member_design
+from trialweave_site.operations.regress import design_for_release, member_design
 from trialweave_site.release.bases import leverage
 from trialweave_site.release.cells import cluster_count, participants, require_clusters
 from trialweave_site.release.coarsening import coarse_products, coarse_values
@@ -41,7 +40,7 @@ def clear_design(context: Context) -> Design:
     cohort = with_splines_clamped(context.cohort, policy)
     if not policy.guarded:
         return Design.of(cohort, Withheld())
-    design = Design.of(cohort, withheld_terms(cohort, policy, anchoring=True))
+    design = design_for_release(cohort, withheld_terms(cohort, policy, anchoring=True), context)
     _require_narrow(design, False, policy)
     if not cohort.varying(design.withheld.lost_moderators(rows)):
         with suppress(Refusal):
@@ -74,7 +73,7 @@ def cross_products(request: CrossProducts, context: Context) -> Summaries:
         if not rows.model.intercept:
             products = products.model_copy(update={"weight": 0.0, "level": None})
         models[name] = products
-    lacking = [term for term in design.withheld.main if np.ptp(_column(design, term)) > 0]
+    lacking = [term for term in design.withheld.main if np.ptp(design.column(term)) > 0]
     return Summaries(
         participants=participants(cohort, context.policy),
         models=models,
@@ -113,11 +112,6 @@ def _require_narrow(design: Design, moderated: bool, policy: Policy) -> None:
     )
     standardised = (columns - columns.mean(axis=0)) / np.ptp(columns, axis=0)
     require_low_leverage(1 / len(columns) + leverage(standardised), policy)
-
-
-def _column(design: Design, term: str) -> Floats:
-    terms = design.cohort.rows.terms
-    return design.columns[:, terms.index(term) - len(terms)]
 
 
 def _solvable(design: Design) -> bool:

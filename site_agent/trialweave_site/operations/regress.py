@@ -11,6 +11,7 @@ from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.layout import has_differences, main_columns
 from trialweave_protocol.operations.regress import Effects, Regress, Regressions, Score
+from trialweave_protocol.operations.standing import Withheld
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
 from trialweave_site.operations.context import Context, Summands
@@ -32,10 +33,22 @@ class Models:
     moderated: LocalFit | None
 
 
+def design_for_release(cohort: Cohort, withheld: Withheld, context: Context) -> Design:
+    """Exact means of splines with nearby knots would differ by the people between the knots."""
+    design, rows = Design.of(cohort, withheld), cohort.rows
+    if not context.policy.guarded or not rows.model.knots:
+        return design
+    means, random = dict(design.means), context.random("coarsen means")
+    for term in rows.terms_of(list(rows.model.knots)):
+        variance = np.array([[design.column(term).var() / len(cohort)]])
+        means[term] = coarse_values(np.array([means[term]]), variance, len(cohort), random).item()
+    return replace(design, means=means)
+
+
 def fit_models(context: Context) -> Models:
     require_clusters(context.cohort, context.policy)
     cohort = with_splines_clamped(context.cohort, context.policy)
-    design = Design.of(cohort, withheld_terms(cohort, context.policy))
+    design = design_for_release(cohort, withheld_terms(cohort, context.policy), context)
     overall = _fit(design, False, context)
     if design.withheld.kept_interactions(cohort.rows):
         with suppress(Refusal):
@@ -73,6 +86,8 @@ def member_design(context: Context) -> Design:
     """A member's columns, less those that the anchor withholds. One arm alone adds nothing."""
     cohort = Cohort.empty(context.cohort.rows) if context.cohort.one_armed else context.cohort
     cohort = with_splines_clamped(cohort, context.policy, hidden=not context.anchoring)
+    if context.anchoring:
+        return design_for_release(cohort, context.anchor, context)
     return Design.of(cohort, context.anchor)
 
 

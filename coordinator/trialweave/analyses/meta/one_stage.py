@@ -53,15 +53,20 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
         terms = {name: rows.terms_of([name]) for name in rows.moderators}
         fields = full.details() | {"tests": joint_tests(terms, estimates, full.covariance)}
     predicting = readings.get(DIFFERENCES) if has_differences(rows) else full
+    warnings = source_warnings(options, answers, options.effects == "random")
+    warnings += iteration.warnings + _warnings(iteration, full)
+    if (average := fields.get("average_trial")) and estimates[TREATMENT].se > 1.5 * average.se:
+        warnings.append(
+            "`treatment` is for a trial whose own means are at the centres, far from these trials'."
+            " `average_trial` has the effect at the centres in a trial like them"
+        )
     return Result(
         method=options.method,
         measure=rows.measure,
         horizon=options.horizon,
         n=sum(each.participants.n for each in answers.values())
         + sum(s.n for s in studies.values()),
-        warnings=source_warnings(options, answers, options.effects == "random")
-        + iteration.warnings
-        + _warnings(iteration, full),
+        warnings=warnings,
         estimates=estimates,
         trials={
             name: TrialResult.of(answer.participants, estimates=own.get(name, {}))
