@@ -49,8 +49,12 @@ def borrow(
     kind: Literal["tan-forest", "tan-tree"],
     limits: ModelLimits,
     seed: int,
+    held_out: Floats | None = None,
 ) -> Borrowed:
-    """Improve a site's own model with other sites' models, where and as far as they agree."""
+    """Improve a site's own model with other sites' models, where and as far as they agree.
+
+    Give the learner's `held_out` effects if much of its error may be bias rather than variance.
+    """
     if kind not in ("tan-forest", "tan-tree"):
         raise ValueError(f"kind must be 'tan-forest' or 'tan-tree'; got {kind!r}")
     rows, features = sample.some_rows(MOST_ROWS, seed), sample.features()
@@ -58,11 +62,11 @@ def borrow(
     own_error, gaps = float(own_variance.mean()), _gaps(sample, own, others)
     shares = _leaf_shares(features, gaps, rows, own_error, kind == "tan-tree", seed)
     pilot = Pilot.fitted(features, sample.treatment, sample.outcome, sample.propensity, seed)
-    residual_scores = pilot.scores(own_effect) - own_effect
-    # Error that a held-out fit visibly corrects is bias, by which outcomes do not flatter a model.
-    bias = np.mean(residual_scores * (pilot.smoother.held_out_effect - own_effect))
-    flattery = float(np.clip(own_error - bias, 0, own_error))
-    trust = _trust(shares, gaps, residual_scores, flattery)
+    scores, flattery = pilot.scores(own_effect), own_error
+    if held_out is not None:
+        measured = np.mean((own_effect - held_out) * (scores - held_out))
+        flattery = float(np.clip(measured, 0, own_error))
+    trust = _trust(shares, gaps, scores - own_effect, flattery)
     shares *= trust
     shares[:, 0] += 1 - trust
     return _blend(sample, own, shares, gaps, limits, seed)

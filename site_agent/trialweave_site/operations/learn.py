@@ -1,6 +1,7 @@
 """Effect models: fitted on the trial's rows, and blended with other trials' models."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -40,11 +41,13 @@ def borrow(request: Borrow, context: Context) -> BorrowedEffect:
     sample, limits, seed = context.cohort.sample(), model_limits(context), context.seed("ensemble")
     own = context.remember(local_fit, request.learner).model
     others = [other.model for other in context.received]
+    held_out = partial(held_out_effects, sample, request.learner, context.seed("learner"))
     if request.ensemble == "stacking":
-        held_out = held_out_effects(sample, request.learner, seed)
-        borrowed = ensembles.stack(sample, own, others, held_out, limits, seed)
+        borrowed = ensembles.stack(sample, own, others, held_out(), limits, seed)
     else:
-        borrowed = ensembles.borrow(sample, own, others, request.ensemble, limits, seed)
+        # `auto` has little bias to allow for, which saves fitting it again.
+        checked = None if request.learner == "auto" else held_out()
+        borrowed = ensembles.borrow(sample, own, others, request.ensemble, limits, seed, checked)
     return BorrowedEffect(
         model=borrowed.model,
         weights=borrowed.weights,

@@ -16,7 +16,7 @@ from trialweave.analyses.cate.result import Heterogeneity, Result
 from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.cate.validation import validate
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import Interval, critical_value
+from trialweave.analyses.meta.result import prediction_interval
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave_numerics.hierarchical.moderation import moderation_p, tested_terms
 from trialweave_numerics.meta_analysis import pool
@@ -27,8 +27,6 @@ from trialweave_protocol.operations.surfaces import Question
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
-
-FEWEST_FOR_PREDICTION = 3
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,8 @@ def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
     if len(effects) > 1:
         pooled = pool(effects, variances, "reml")
         between_trials_p = chdtrc(len(effects) - 1, pooled.q)
-        if len(effects) >= FEWEST_FOR_PREDICTION:
-            margin = critical_value(len(effects) - 2) * np.sqrt(pooled.variance + pooled.tau2)
-            new_setting = Interval(lower=pooled.estimate - margin, upper=pooled.estimate + margin)
+        spread = pooled.variance + pooled.tau2
+        new_setting = prediction_interval(pooled.estimate, spread, len(effects) - 1)
     described = interpret(result, evidence.survey, evidence.points)
     return result.but(
         heterogeneity=result.heterogeneity
