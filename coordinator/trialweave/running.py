@@ -73,8 +73,8 @@ def run(
     mailbox
         A folder for the requests and replies of the federation's sites that exchange files.
     wait
-        The most seconds to wait in a round. By default 30 minutes for a site that is at work, one
-        for a site or link that is out of reach, and none for the mailbox.
+        The most seconds to wait in a round. By default 30 minutes for a site that is at work,
+        one for a site or link that is out of reach, and none for the mailbox.
     policy
         The release policy of every simulated site. By default `standard`, or what its site.toml says.
     out
