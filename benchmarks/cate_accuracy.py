@@ -59,9 +59,8 @@ def main() -> None:
                 f"| {seconds:.1f} | {best.cpu_seconds:.0f} |",
                 flush=True,
             )
-        print(
-            f"| **mean** | | | {np.exp(np.mean(np.log(ratios))):.2f} | {np.mean(coverages):.1%} | | |"
-        )
+        mean_ratio = np.exp(np.mean(np.log(ratios)))
+        print(f"| **mean** | | | {mean_ratio:.2f} | {np.mean(coverages):.1%} | | |")
 
 
 if __name__ == "__main__":

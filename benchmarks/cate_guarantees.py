@@ -53,9 +53,8 @@ def false_alarms(replicates: int, rng) -> None:
     for name, design in NULLS.items():
         runs = (analyse(design, draw(design, rng)) for _ in range(replicates))
         tests = [run.analyses["effects"].heterogeneity for run in runs]
-        rates.append(
-            np.mean([(test.p <= 0.05, test.between_trials_p <= 0.05) for test in tests], 0)
-        )
+        alarms = [(test.p <= 0.05, test.between_trials_p <= 0.05) for test in tests]
+        rates.append(np.mean(alarms, axis=0))
         print(f"| {name} | {rates[-1][0]:.1%} | {rates[-1][1]:.1%} |", flush=True)
     print("| **all** | {:.1%} | {:.1%} |".format(*np.mean(rates, axis=0)))
 

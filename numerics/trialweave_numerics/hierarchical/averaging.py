@@ -105,7 +105,9 @@ def average_models(
 class _Prior:
     def __init__(self, vocabulary: Vocabulary, terms: Sequence[Term], usable: Flags) -> None:
         self.kinds = np.array([vocabulary.kind(term) for term in terms], dtype=np.intp)
-        weights = [vocabulary.log_weight(term) if term else np.log(SUM_WEIGHT) for term in terms]
+        # Several sums are mostly parts of one another, so together they get less than one would.
+        sum_weight = np.log(SUM_WEIGHT / max(sum(not term for term in terms), 1) ** 2)
+        weights = [vocabulary.log_weight(term) if term else sum_weight for term in terms]
         self.log_weights = np.where(usable, weights, -np.inf)
         # Many variants of one term must not add up to more than their covariates' whole share.
         families = defaultdict(list)

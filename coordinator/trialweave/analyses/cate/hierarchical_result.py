@@ -101,7 +101,8 @@ def hierarchical_result(
             for name in used
         },
         new_setting=[new_setting],
-        new_setting_df=None if len(used) >= FEWEST_FOR_PREDICTION else 0,
+        # The spread among few trials has a long-tailed posterior, for which a t quantile allows.
+        new_setting_df=len(used) if len(used) >= FEWEST_FOR_PREDICTION else 0,
         shared=model(effects.shared),
         heterogeneity=_heterogeneity(findings, list(trials.rows.covariates)),
     )

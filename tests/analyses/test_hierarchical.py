@@ -1,0 +1,208 @@
+"""The default CATE analysis, through the gate, under the standard policy."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import trialweave
+from simulated import plan, trial, trials
+from trialweave.analyses.cate.pooled_regressions import moments_of
+from trialweave.running import rebuild
+from trialweave_numerics.hierarchical.moments import Averages, Regression
+from trialweave_site.release.bases import leverage
+from trialweave_site.release.policy import tightest
+from trialweave_site.release.surfaces import coarsened, releasable_columns
+
+NUMBERS = {name: {"type": "number"} for name in "abc"}
+STANDARD = tightest("standard")
+
+
+def people(n, rng):
+    return pd.DataFrame(rng.normal(size=(n, 3)), columns=list("abc"))
+
+
+def federation(sizes, effect, seed):
+    rng, sites = np.random.default_rng(seed), {}
+    for site, n in enumerate(sizes):
+        x = people(n, rng).assign(arm=rng.permutation(n) % 2)
+        sites[f"s{site}"] = x.assign(y=x.c + x.arm * effect(x, site) + rng.normal(size=n))
+    return sites
+
+
+def fit(sites, covariates=NUMBERS, binary=False, out=None, **options):
+    options = {"method": "cate", "diagnostics": False, **options}
+    whole = plan(binary=binary, covariates=covariates, only=options)
+    return trialweave.run(whole, local=sites, out=out)
+
+
+def errors(results, effect, site):
+    """The mean squared error and the coverage on fresh people."""
+    found = results.predict(
+        people(500, np.random.default_rng(0)).assign(site=f"s{site}"), analysis="only"
+    )
+    truth = effect(found, site)
+    return np.mean((found.cate - truth) ** 2), truth.between(found.lower, found.upper).mean()
+
+
+def box(x, site):
+    return 1.5 * (x.a > 0.3) * (x.b < 0.5) + 0.4 * site
+
+
+@pytest.fixture(scope="module")
+def boxed():
+    return fit(federation([400] * 5, box, 1))
+
+
+def test_a_shared_box_and_each_sites_level_are_recovered_in_five_rounds(boxed):
+    error, coverage = np.mean([errors(boxed, box, site) for site in range(5)], axis=0)
+    result = boxed.analyses["only"]
+    assert (boxed.rounds, result.aggregation, result.n) == (5, "hierarchical", 2000)
+    assert error < 0.07  # the box alone has variance 0.44
+    assert coverage > 0.9
+    assert max(result.heterogeneity.p, result.heterogeneity.between_trials_p) < 0.01
+
+
+def test_a_new_settings_interval_spans_the_differences_among_sites(boxed):
+    profiles = people(200, np.random.default_rng(2))
+    new, own = (boxed.predict(x, analysis="only") for x in (profiles, profiles.assign(site="s2")))
+    assert np.mean([box(new, site).between(new.lower, new.upper) for site in range(5)]) > 0.95
+    assert new.se.mean() > 2 * own.se.mean()
+
+
+def test_a_constant_effect_is_fitted_as_nearly_constant():
+    def constant(x, site):
+        return 0.5 + 0 * x.a
+
+    results = fit(federation([400] * 4, constant, 3))
+    own = [each.estimates["overall"].estimate for each in results.analyses["only"].trials.values()]
+    # Despite searching for moderators, it beats the sites' own averages, which assume none.
+    error = np.mean([errors(results, constant, site)[0] for site in range(4)])
+    assert error < 0.8 * np.mean(np.square(np.subtract(own, 0.5)))
+    assert results.analyses["only"].heterogeneity.p > 0.05
+
+
+def test_an_odd_site_is_not_pulled_toward_the_others():
+    def effect(x, site):
+        return x.a + x.b.abs() if site else -x.c
+
+    results = fit(federation([400] * 5, effect, 4))
+    assert results.analyses["only"].trials["s0"].unusual > 0.9
+    assert errors(results, effect, 0)[0] < 0.08  # the shared effect is off by about 3
+    assert errors(results, effect, 1)[0] < 0.08
+
+
+@pytest.mark.parametrize("sizes", [[1200], [800, 400]])
+def test_too_few_sites_to_mask_still_find_the_box(sizes):
+    assert errors(fit(federation(sizes, box, 5)), box, 0)[0] < 0.12
+
+
+def test_sites_too_small_to_answer_alone_count_through_the_masked_sums():
+    sites = federation([60, 60, *[8] * 12], lambda x, site: 6.0 * (site > 1), 6)
+    result = fit(sites).analyses["only"]
+    assert (len(result.sites_pooled), result.sites_left_out) == (12, {})
+    assert result.estimates["overall"].estimate > 2
+
+
+def test_many_sites_of_forty_give_finite_and_useful_models():
+    def effect(x, site):
+        return 1 + x.a
+
+    results = fit(federation([40] * 12, effect, 7))
+    assert max(errors(results, effect, site)[0] for site in range(12)) < 0.5
+
+
+def test_a_constant_odds_ratio_gives_risk_differences_that_follow_the_baseline_risk():
+    def risk(x, arm):
+        return 1 / (1 + np.exp(2 - 1.2 * x.a + arm))
+
+    def effect(x, site):
+        return risk(x, 1) - risk(x, 0)
+
+    rng, sites = np.random.default_rng(8), federation([1000] * 3, effect, 8)
+    sites = {name: x.assign(y=1 * (rng.random(1000) < risk(x, x.arm))) for name, x in sites.items()}
+    # The true risk difference has a variance of 0.004.
+    assert errors(fit(sites, binary=True), effect, 0)[0] < 0.0012
+
+
+def test_a_category_and_missing_values_can_modify_the_effect():
+    rng, sites = np.random.default_rng(9), {}
+    for site in range(3):
+        x = trial(500, [9, site], effect=0, slope=0)
+        blank = rng.random(500) < 0.3
+        y = x.y + x.arm * (1.0 * (x.sex == "M") - 1.5 * blank)
+        sites[f"s{site}"] = x.assign(y=y, age=x.age.mask(blank))
+    profiles = pd.DataFrame({"age": [60, 60, np.nan], "sex": ["F", "M", "M"], "site": "s0"})
+    found = fit(sites, plan()["covariates"]).predict(profiles, analysis="only")
+    assert found.cate.tolist() == pytest.approx([0, 1, -0.5], abs=0.35)
+
+
+def test_the_outcomes_origin_and_unit_do_not_matter():
+    sites, profiles = federation([200] * 3, box, 10), people(50, np.random.default_rng(0))
+    rescaled = {name: x.assign(y=1e9 + 1e3 * x.y) for name, x in sites.items()}
+    plain, other = (fit(each).predict(profiles, analysis="only") for each in (sites, rescaled))
+    # The anchor sets other people aside, so the two fits agree only within their errors.
+    assert (np.abs(other.cate / 1e3 - plain.cate) < plain.se).mean() > 0.9
+
+
+def test_randomising_clusters_widens_the_intervals():
+    rng, sites = np.random.default_rng(11), {}
+    for site, x in federation([400] * 3, box, 11).items():
+        ward = np.arange(400) // 10
+        sites[site] = x.assign(
+            ward=ward, arm=ward % 2, y=rng.normal(size=40)[ward] + rng.normal(size=400)
+        )
+    naive, clustered = (
+        fit(sites, **options).analyses["only"] for options in ({}, {"cluster": "ward"})
+    )
+    assert 1.8 < clustered.estimates["overall"].se / naive.estimates["overall"].se < 3
+
+
+def test_the_journal_alone_gives_the_same_models(tmp_path):
+    results = fit(trials([150] * 3), plan()["covariates"], out=tmp_path)
+    assert rebuild(tmp_path).to_dict() == results.to_dict()
+
+
+def test_two_columns_that_differ_by_one_person_do_not_both_leave():
+    rng = np.random.default_rng(12)
+    ranks, treated = rng.permutation(200), np.arange(200) % 2 == 1
+    design = np.column_stack([np.ones(200), ranks < 100, ranks < 101, ranks < 3, ranks]).astype(
+        float
+    )
+    kept = releasable_columns(design, treated, STANDARD, most=20)
+    assert kept.tolist() == [True, True, False, False, True]
+    assert leverage(design[:, kept]).max() < 0.8
+
+
+def test_coarsening_blurs_the_cross_products_but_keeps_the_fit():
+    rng = np.random.default_rng(13)
+    design = rng.normal(size=(300, 10)) + rng.normal(size=(300, 1))
+    outcome = design @ np.full(10, 5.0) + rng.normal(size=300)
+    answer = coarsened(Regression(design, outcome, 300), np.ones(10, bool), Averages(), STANDARD)
+    released = moments_of(answer)
+    assert np.abs(released.gram - design.T @ design).mean() > 0.5  # about one person's worth
+    fit = np.linalg.solve(released.gram, released.cross)
+    assert fit == pytest.approx(np.linalg.lstsq(design, outcome)[0], abs=0.02)  # SEs are 0.06
+
+
+def test_the_stroke_trials_small_countries_are_pooled_and_none_is_lost(shared_data):
+    countries = ["FRAN", "JAPA", "SRI", "POLA", "NORW", "SWED"]
+    whole = {
+        "title": "Aspirin",
+        "treatment": {"column": "RXASP", "treated": "Y", "control": "N"},
+        "outcome": {
+            "column": "FDEAD",
+            "type": "binary",
+            "event": "Y",
+            "no_event": "N",
+            "missing": ["U"],
+        },
+        "covariates": {"AGE": {"type": "number"}, "RSBP": {"type": "number"}},
+        "analyses": {"only": {"method": "cate", "diagnostics": False}},
+    }
+    local = {name: shared_data / "ist" / f"{name}.csv" for name in countries}
+    result = trialweave.run(whole, local=local).analyses["only"]
+    rows = pd.concat(map(pd.read_csv, local.values())).query("FDEAD in ['Y', 'N']")
+    risks = (rows.FDEAD == "Y").groupby(rows.RXASP).mean()
+    overall = result.estimates["overall"]
+    assert result.sites_pooled == ["FRAN", "JAPA", "SRI"]
+    assert overall.estimate == pytest.approx(risks.Y - risks.N, abs=overall.se)

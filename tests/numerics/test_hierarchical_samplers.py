@@ -1,0 +1,141 @@
+"""The two samplers against exact answers, and the public bookkeeping around them."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+from trialweave_numerics.hierarchical import averaging
+from trialweave_numerics.hierarchical.axes import describe, pool_axis, recentre_tails
+from trialweave_numerics.hierarchical.deviations import Priors, fit_deviations
+from trialweave_numerics.hierarchical.dictionary import Dictionary
+from trialweave_numerics.hierarchical.moments import Moments, Regression, with_stand_ins
+from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
+from trialweave_numerics.hierarchical.search import Choice, Search
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
+
+
+@pytest.fixture(scope="module")
+def vocabulary():
+    values = np.random.default_rng(0).normal(size=4000)
+    return Vocabulary([pool_axis([describe(values, 0, 5)], [4000], 0)] * 4)
+
+
+def test_model_averaging_equals_enumeration(vocabulary):
+    rng = np.random.default_rng(1)
+    covariates = rng.normal(size=(400, 4)) + rng.normal(size=(400, 1))
+    terms = [(), *vocabulary.lines]
+    design = Heights(covariates).design(terms)
+    design[:, 1:] -= design[:, 1:].mean(axis=0)
+    design /= np.linalg.norm(design, axis=0)
+    # Noise below the stated unit variance keeps the dispersion at its floor of 1.
+    outcome = design @ [1, 2.5, 1.5, 0, 0] + 0.7 * rng.normal(size=400)
+    moments = Moments.of(Regression(design, outcome, 400))
+    found = averaging.average_models(vocabulary, terms, moments, np.full(5, 1e-9), 8000, rng)
+
+    gram, cross = moments.gram[1:, 1:], moments.cross[1:]
+    weights, means = [], []
+    for slabs in product(range(-1, len(averaging.SLABS)), repeat=4):
+        active = np.flatnonzero(np.array(slabs) >= 0)
+        chosen = np.array(slabs)[active]
+        precision = gram[np.ix_(active, active)] + np.diag(1 / averaging.SLABS[chosen])
+        means.append(np.zeros(4))
+        means[-1][active] = np.linalg.solve(precision, cross[active])
+        prior = np.prod((averaging.PRIOR_LINES + np.arange(len(active))) / 4)
+        prior *= np.prod(averaging.SLAB_SHARES[chosen] / np.sqrt(averaging.SLABS[chosen]))
+        weights.append(prior * np.exp(means[-1] @ cross / 2) / np.sqrt(np.linalg.det(precision)))
+    # The tolerances are Monte Carlo error, against posterior SDs of about 1.
+    assert found.mean[1:] == pytest.approx(np.average(means, 0, weights), abs=0.08)
+    included = np.average(np.array(means) != 0, 0, weights)
+    assert found.inclusion[1:] == pytest.approx(included, abs=0.04)
+
+
+def deviations_of(truth, seed):
+    rng = np.random.default_rng(seed)
+    estimates = truth + rng.normal(0, 0.1, truth.shape)
+    information = np.tile(100 * np.eye(3), (len(truth), 1, 1))
+    priors = Priors(np.array([1.5, 0.3, 0.3]), np.array([1.0, 0, 0]), np.zeros(3))
+    return estimates, fit_deviations(information, 100 * estimates, priors, rng)
+
+
+def test_deviations_shrink_to_nothing_where_sites_agree_and_not_where_they_differ():
+    truth = np.zeros((20, 3))
+    truth[:, 1] = np.random.default_rng(2).normal(size=20)
+    estimates, fit = deviations_of(truth, 3)
+    assert fit.means[:, 1] == pytest.approx(estimates[:, 1], abs=0.05)
+    assert fit.means[:, 2].std() < 0.25 * estimates[:, 2].std()
+    assert fit.between[1, 1] == pytest.approx(truth[:, 1].var(), rel=0.6)
+
+
+def test_one_outlying_site_keeps_its_estimate_and_leaves_the_others_pooled():
+    truth = np.zeros((20, 3))
+    truth[0, 2] = 1.5
+    estimates, fit = deviations_of(truth, 4)
+    assert fit.means[0, 2] == pytest.approx(estimates[0, 2], abs=0.05)
+    assert np.abs(fit.means[1:, 2]).max() < 0.06
+    assert fit.unusual[0] > 0.9 > 0.2 > fit.unusual[1:].mean()
+
+
+def test_the_search_tells_a_box_of_effect_from_the_prognosis(vocabulary):
+    rng = np.random.default_rng(5)
+    x, contrast = rng.normal(size=(1500, 4)), rng.choice([-0.5, 0.5], 1500)
+    outcome = x[:, 3] + contrast * 2 * (x[:, 0] > 0.4) * (x[:, 1] < 0) + rng.normal(0, 0.5, 1500)
+    fixed = np.column_stack([np.ones(1500), contrast])
+    found = Search(vocabulary, x, contrast).run(outcome, fixed, (False, True))
+    assert Choice(False, vocabulary.lines[3]) in found
+    assert [covariates_of(choice.term) for choice in found if choice.modifies] == [(0, 1)]
+
+
+def test_a_dictionary_asks_only_for_terms_that_do_not_follow_from_others(vocabulary):
+    first, second = (vocabulary.shapes[j].ramp(0, 0) for j in (0, 1))
+    wanted = [(), (first,), (second,), *vocabulary.orientations((first, second))]
+    dictionary = Dictionary.of(vocabulary, wanted, most=10)
+    assert (len(dictionary.asked), dictionary.candidates) == (4, wanted)
+    heights = Heights(np.random.default_rng(6).exponential(size=(50, 4)) - 1)
+    rebuilt = heights.design(dictionary.asked) @ dictionary.weights
+    assert rebuilt == pytest.approx(heights.design(wanted), abs=1e-4)
+
+
+def test_a_stand_in_owes_nothing_to_the_withheld_column(vocabulary):
+    shapes = vocabulary.shapes[0]
+    terms = [(), vocabulary.lines[0], (shapes.ramp(1, 1),), (shapes.ramp(1.5, 1.5),)]
+    design = Heights(np.random.default_rng(7).normal(size=(200, 4))).design(terms)
+    withheld, zeroed = np.arange(4) == 3, design * (np.arange(4) < 3)
+    replaced = with_stand_ins(vocabulary, terms, design.copy(), withheld)
+    assert np.array_equal(replaced, with_stand_ins(vocabulary, terms, zeroed, withheld))
+    assert np.corrcoef(replaced[:, 3], design[:, 3])[0, 1] > 0.4
+
+
+def test_an_axis_follows_the_pooled_distribution_of_skewed_and_shifted_sites():
+    rng = np.random.default_rng(8)
+    sites = [rng.lognormal(shift, 0.6, 800) for shift in (0, 0.5, 1)]
+    axis = pool_axis([describe(values, 0, 5) for values in sites], [800] * 3, 0)
+    below = [np.mean(np.concatenate(sites) <= knot) for knot in axis.quantiles]
+    assert below == pytest.approx(np.linspace(0, 1, len(below)), abs=0.04)
+
+
+def test_recentred_tails_leave_a_slope_unbiased(vocabulary):
+    values = np.random.default_rng(9).normal(size=20_000)
+    clamped = np.clip(values, -1.2, 1.2)
+    recentred = recentre_tails(values, clamped, vocabulary.axes[0])
+    assert np.polyfit(clamped, values, 1)[0] > 1.15
+    assert np.polyfit(recentred, values, 1)[0] == pytest.approx(1, abs=0.03)
+
+
+def test_only_long_tails_are_pulled_in():
+    rng = np.random.default_rng(10)
+    contrast, normal, heavy = (
+        rng.choice([-0.5, 0.5], 2000),
+        *rng.standard_t([[1e6], [2.5]], (2, 2000)),
+    )
+    assert np.array_equal(pulled_in(normal, contrast, 5), normal)
+    assert pulled_in(heavy, contrast, 5).var() < 0.6 * heavy.var()
+
+
+def test_the_design_effect_matches_its_formula():
+    rng = np.random.default_rng(11)
+    cluster = np.repeat(np.arange(600), 10)
+    contrast = rng.choice([-0.5, 0.5], 600)[cluster]
+    outcome = rng.normal(size=600)[cluster] + rng.normal(size=6000)
+    assert design_effect(cluster, outcome, contrast) == pytest.approx(1 + 9 * 0.5, rel=0.1)
+    assert design_effect(np.arange(6000), outcome, contrast) == 1
