@@ -43,8 +43,8 @@ def gather_evidence(options: Cate, rows: Rows, federation: Federation) -> Steps[
     """Diagnostics that fail must not take the estimates with them."""
     try:
         return (yield from _gather(options, rows, federation))
-    except Failure as failure:
-        return failure
+    except (Failure, ArithmeticError, np.linalg.LinAlgError) as error:
+        return Failure(str(error))
 
 
 def _gather(options: Cate, rows: Rows, federation: Federation) -> Steps[Evidence]:

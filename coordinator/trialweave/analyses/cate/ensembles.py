@@ -36,5 +36,6 @@ def _minimax_regret(own: Result, table: ModelTable) -> Result:
     return own.but(
         models=dict.fromkeys(own.models, model),
         new_setting=[model],
+        shared=model,
         mixture=dict(zip(own.models, weights.tolist(), strict=True)),
     )

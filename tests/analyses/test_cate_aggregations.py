@@ -1,0 +1,191 @@
+"""Every aggregation and learner, through the gate under the standard policy."""
+
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import trialweave
+from enclave import enclave
+from simulated import COVARIATES, analyse, plan, trial, trials
+from trialweave.running import read_plan
+from trialweave_numerics.mixtures import least_mixture
+from trialweave_numerics.super_learner.stacking import best_mixture
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.operations.learn import Learner
+from trialweave_protocol.plan.cate import Aggregation
+
+AGGREGATIONS = [name for name in get_args(Aggregation) if name != "hierarchical"]
+ONE_FOR_ALL = ("complete-pooling", "minimax-regret")
+AGES = pd.DataFrame({"age": [48, 60, 72], "sex": "F"})
+
+
+def run(sites, names, *, binary=False, covariates=COVARIATES, **options):
+    analyses = {name: {"method": "cate", "aggregation": name, **options} for name in names}
+    results = trialweave.run(plan(binary=binary, covariates=covariates, **analyses), local=sites)
+    assert not results.failed
+    return results
+
+
+def unlike_trials():
+    """The effect rises by 0.8 a decade everywhere, from 0 at the first trial to 3 at the last."""
+    return {f"s{k}": trial(400, k, effect=k, slope=0.8) for k in range(4)}
+
+
+@pytest.fixture(scope="module")
+def unlike():
+    return run(unlike_trials(), AGGREGATIONS)
+
+
+@pytest.mark.parametrize("name", AGGREGATIONS)
+def test_each_finds_the_slope_and_knows_whether_trials_differ(unlike, name):
+    first, last = (unlike.predict(AGES.assign(site=s), analysis=name) for s in ("s0", "s3"))
+    # A trial's own slope over 2.4 decades has a standard error of about 0.25.
+    assert first.cate[2] - first.cate[0] == pytest.approx(1.92, abs=0.7)
+    gap = (last.cate - first.cate).mean()
+    assert gap == (0 if name in ONE_FOR_ALL else pytest.approx(3, abs=0.5))
+    new = unlike.predict(AGES, analysis=name)
+    assert new.lower[1] < 0 < 3 < new.upper[1]
+
+    result = unlike.analyses[name]
+    overall = result.estimates["overall"]
+    assert overall.estimate == pytest.approx(1.5, abs=3 * overall.se)
+    assert result.heterogeneity.p < 0.01
+    assert next(iter(result.diagnostics.importance)) == "age"
+    assert result.diagnostics.by_predicted_effect.difference.lower > 0
+
+
+def test_results_survive_json_and_reach_the_report(unlike, tmp_path):
+    unlike.save(tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("Best linear projection") == len(AGGREGATIONS)
+    assert "basis learner on pooled sums" in unlike.summary()
+    for name, result in unlike.to_dict()["analyses"].items():
+        again = type(unlike.analyses[name]).model_validate(result)
+        assert again.diagnostics == unlike.analyses[name].diagnostics
+
+
+def test_minimax_regret_mixes_the_two_extreme_trials(unlike):
+    mixture = unlike.analyses["minimax-regret"].mixture
+    assert list(mixture.values()) == pytest.approx([0.5, 0, 0, 0.5], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "binary"), [([300], False), ([200, 150], True), ([60] * 35 + [8], True)]
+)
+def test_any_number_of_awkward_trials(sizes, binary):
+    sites, random = trials(sizes, seed=1, binary=binary), np.random.default_rng(0)
+    for frame in sites.values():
+        frame["stage"] = random.choice(["I", "II", "III", None], len(frame), p=[0.5, 0.3, 0.1, 0.1])
+        frame["age"] = frame.age.mask(random.random(len(frame)) < 0.1)
+    covariates = COVARIATES | {"stage": {"type": "category", "levels": ["I", "II", "III", "IV"]}}
+    results = run(sites, AGGREGATIONS, binary=binary, covariates=covariates)
+    profiles = pd.DataFrame({"age": [50, None], "sex": "M", "stage": [None, "IV"], "site": "s00"})
+    for name, result in results.analyses.items():
+        own = results.predict(profiles, analysis=name)
+        assert ((own.lower < own.cate) & (own.cate < own.upper)).all(), name
+        assert (own.cate.abs() < (1 if binary else 2)).all(), name
+        new = results.predict(profiles.drop(columns="site"), analysis=name)
+        assert new.upper.notna().all() == (len(sizes) > 2), name
+        assert result.n > 0.85 * sum(sizes)
+        assert "stage[IV]" not in result.diagnostics.projection
+    assert "Best linear projection" in results._repr_html_()
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_pooling_at_one_site_runs_the_learner_on_its_rows(tmp_path, binary):
+    frames = {f"s{k}": trial(500, k, effect=3 * k - 1.5, binary=binary) for k in range(2)}
+    folder = enclave(tmp_path, frames | {"tiny": trial(12, 9, binary=binary)})
+    names = ["trial-indicator", "complete-pooling"]
+    results = run(folder, names, binary=binary, learner="causal-forest")
+    for name in names:
+        result = results.analyses[name]
+        assert (result.pooled, result.learner, result.n) == ("rows", "causal-forest", 1000)
+        assert list(result.sites_left_out) == ["tiny"]
+    first, second = (
+        {name: results.predict(AGES.assign(site=site), analysis=name).cate for name in names}
+        for site in frames
+    )
+    assert first["trial-indicator"][1] < 0 < second["trial-indicator"][1]
+    assert first["complete-pooling"].equals(second["complete-pooling"])
+
+
+def test_complete_pooling_at_one_site_is_the_pooled_regression(tmp_path):
+    frames = trials([300, 200, 250])
+    results = run(enclave(tmp_path, frames), ["complete-pooling"], learner="linear")
+    rows = pd.concat(frames.values())
+    main = np.column_stack([np.ones(len(rows)), rows.age, rows.sex == "M"])
+    design = np.hstack([main, main * rows[["arm"]].to_numpy()])
+    level, slope, _ = np.linalg.lstsq(design, rows.y)[0][3:]
+    predicted = results.predict(AGES.assign(site="s00"))
+    # Distillation may add 3% to the model's squared error; the standard error is about 0.1.
+    assert predicted.cate.tolist() == pytest.approx((level + slope * AGES.age).tolist(), abs=0.06)
+
+
+def test_pooling_across_sites_says_that_the_learner_did_not_run():
+    result = analyse(trials([200] * 2), method="cate", aggregation="complete-pooling", learner="x")
+    assert (result["pooled"], result["learner"]) == ("sums", "basis")
+    assert 'learner = "x" needs all the trials at one site' in result["warnings"][0]
+
+
+@pytest.mark.parametrize("learner", get_args(Learner))
+def test_every_learner_passes_the_gate(learner):
+    if learner.startswith("bart"):
+        pytest.importorskip("stochtree")
+    sites = trials([200, 200], seed=2, effect=1, slope=1.5)
+    name = "none" if learner.startswith("bart") else "stacking"
+    results = run(sites, [name], learner=learner, diagnostics=False)
+    assert results.rounds == results.plan.analyses[name].most_rounds
+    assert not results.analyses[name].warnings
+    assert {each.learner for each in results.analyses[name].trials.values()} == {learner}
+    young, middle, old = results.predict(AGES.assign(site="s00")).cate
+    assert old - young > 1
+    assert middle == pytest.approx(1, abs=0.7)
+
+
+def test_stacking_borrows_from_like_trials_only():
+    sites = {f"s{k}": trial(300, k, slope=1 if k < 3 else -1) for k in range(5)}
+    result = analyse(sites, method="cate", aggregation="stacking", borrowers="s0")
+    shares = result["trials"]["s0"]["borrowed"]
+    assert shares["s1"] + shares["s2"] > 0.2 > shares["s3"] + shares["s4"]
+    assert "borrowed" not in result["trials"]["s1"]
+    # Only the borrower may see the local models, so they cannot rank the other trials' people.
+    assert result["diagnostics"]["ranked_by"] == "sketches"
+
+
+def test_meta_analysis_is_unbiased_and_covers():
+    errors, covered = [], []
+    for seed in range(12):
+        slopes = np.random.default_rng(seed).normal(0.3, 0.2, 5)
+        sites = {f"s{k}": trial(200, [seed, k], slope=slope) for k, slope in enumerate(slopes)}
+        results = run(sites, ["meta-analysis"], diagnostics=False)
+        own = results.predict(pd.DataFrame({"age": 75, "sex": "F", "site": list(sites)}))
+        truth = 0.5 + 1.5 * slopes
+        errors.append(np.mean(own.cate - truth))
+        covered += list((own.lower < truth) & (truth < own.upper))
+    assert abs(np.mean(errors)) < 3 * np.std(errors) / np.sqrt(12)
+    assert np.mean(covered) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"aggregation": "tan-forest", "cluster": "ward"}, "cannot honour cluster"),
+        ({"aggregation": "trial-indicator", "cluster": "ward"}, "cannot honour cluster"),
+        ({"learner": "causal-forest"}, "fits its own model"),
+        ({"aggregation": "meta-analysis", "learner": "x"}, "fits its own model"),
+        ({"aggregation": "ensemble-forest", "borrowers": "a"}, "has no borrowers"),
+    ],
+)
+def test_an_option_with_no_use_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        read_plan(plan(effects={"method": "cate", **options}))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_least_mixture_matches_an_exhaustive_search(seed):
+    errors = np.random.default_rng(seed).normal(size=(9, 6)) + 0.3
+    assert least_mixture(errors.T @ errors) == pytest.approx(
+        best_mixture(errors.T @ errors), abs=1e-4
+    )
