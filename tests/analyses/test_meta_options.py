@@ -210,6 +210,7 @@ def test_separation_in_all_trials_fails_a_one_stage_model_with_advice():
         ({"cluster": "group", "variance": "model"}, "remove variance"),
         ({"splines": {"sex": [1, 2, 3]}, "moderators": "sex"}, "must be a number"),
         ({"splines": {"age": [3, 2, 1]}, "moderators": "age"}, "knots must ascend"),
+        ({"columns": {"study": "name"}}, "add `table`"),
         ({"penalty": "firth"}, "odds ratios and hazard ratios"),
         ({"method": "one-stage", "intercept": "random", "outcome": SURVIVAL}, "by-site"),
     ],

@@ -24,6 +24,12 @@ class MetaAnalysis(Options):
     # The coordinator fills this in from `table`. Sites never see it, and it is in no contract.
     published: Published | None = None
 
+    @model_validator(mode="after")
+    def _columns_are_of_a_table(self) -> Self:
+        if self.table is None and self.columns != Columns():
+            raise ValueError("columns describes a published table; add `table`")
+        return self
+
 
 class Pooling(MetaAnalysis):
     """How trials' estimates are combined."""
