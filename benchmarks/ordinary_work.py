@@ -60,6 +60,23 @@ CASES = [
 ]
 
 
+_MATHS = {"column": "mathk", "type": "continuous"}
+_WOMEN = {"cohort": {"gender": "1_female"}}
+# Plans on which the rules cost more: small sites, and analyses of different people.
+HARDER_CASES = [
+    Case(
+        "star",
+        _STAR,
+        {"STAR, two outcomes: reading": {}, "STAR, two outcomes: maths": {"outcome": _MATHS}},
+    ),
+    Case(
+        "indo_rct",
+        _INDOMETHACIN,
+        {"Indomethacin, with a subgroup: all": {}, "Indomethacin, with a subgroup: women": _WOMEN},
+    ),
+]
+
+
 class Cost(NamedTuple):
     analysis: str
     usable: int
@@ -91,6 +108,6 @@ if __name__ == "__main__":
     print("| Analysis | Policy | Usable rows | Kept | Sites pooled | Gap, in SEs |")
     print("| --- | --- | --- | --- | --- | --- |")
     for policy in ("standard", "strict"):
-        for case in CASES:
+        for case in CASES + HARDER_CASES:
             for name, usable, kept, pooled, gap in costs(case, Path(sys.argv[1]), policy):
                 print(f"| {name} | {policy} | {usable:,} | {kept:.1%} | {pooled} | {gap:.2f} |")

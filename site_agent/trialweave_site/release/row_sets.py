@@ -1,4 +1,4 @@
-"""No differencing: the people behind two answers are the same, or differ by k or more an arm."""
+"""No differencing between plans: their people are the same, or differ by k or more an arm."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Flags, Integers
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.overlaps import NO_ARM, Overlaps
 
 Hashes = NDArray[np.uint64]
-NO_ARM = -1
 
 
 @dataclass(frozen=True)
@@ -43,45 +43,6 @@ def row_hashes(cohort: Cohort, key: bytes) -> Hashes:
     return encrypt(blocks.tobytes()) & ~np.uint64(1) | cohort.treated.astype(np.uint64)
 
 
-def merge_small_groups(membership: Flags, arms: Integers, k: int) -> Flags:
-    """Drop people from row sets (the columns) until those who are in the same sets number k an arm.
-
-    Then no sum or difference of any number of answers is about fewer people. An arm whose people
-    are all in every set is kept whatever its size, since no difference is about it at all.
-    """
-    membership = membership.copy()
-    everywhere = membership.all(axis=1)
-    for arm in np.unique(arms):
-        scattered = np.flatnonzero((arms == arm) & ~everywhere & membership.any(axis=1))
-        if not len(scattered):
-            continue
-        patterns, group = np.unique(membership[scattered], axis=0, return_inverse=True)
-        groups = {
-            frozenset(np.flatnonzero(pattern).tolist()): scattered[group.ravel() == index]
-            for index, pattern in enumerate(patterns)
-        }
-        for sets in sorted(groups, key=len, reverse=True):
-            if len(groups[sets]) < k:
-                _rehome(groups.pop(sets), sets, groups, membership)
-        core = np.flatnonzero((arms == arm) & everywhere)
-        if groups and len(core) < k:
-            _rehome(core, frozenset(range(membership.shape[1])), groups, membership)
-    return membership
-
-
-def _rehome(
-    people: Integers,
-    sets: frozenset[int],
-    groups: dict[frozenset[int], Integers],
-    membership: Flags,
-) -> None:
-    """Join people to the group that keeps them in most of their sets, or else drop them."""
-    home = max((each for each in groups if each < sets), key=len, default=frozenset())
-    membership[np.ix_(people, list(sets - home))] = False
-    if home:
-        groups[home] = np.append(groups[home], people)
-
-
 def a_few(among: Flags, arms: Integers, k: int, random: np.random.Generator) -> Flags:
     """From k to 2k−1 people of each arm. Who they are, and how many, stays secret."""
     chosen = np.zeros(len(among), dtype=bool)
@@ -93,10 +54,9 @@ def a_few(among: Flags, arms: Integers, k: int, random: np.random.Generator) -> 
 
 def keep_apart(
     membership: Flags,
-    arms: Integers,
+    overlaps: Overlaps,
     earlier: Sequence[EarlierRows],
     hashes_under: Callable[[Rows], Hashes | None],
-    k: int,
     random: np.random.Generator,
 ) -> tuple[Flags, int]:
     """The plan's final row sets, and how many people were set aside because of earlier plans.
@@ -104,6 +64,7 @@ def keep_apart(
     `hashes_under` hashes today's file as an earlier plan read it, with 0 for a person whom it did
     not read. Where it cannot, nobody can be recognised, so a few are set aside to be safe.
     """
+    arms, k = overlaps.arms, overlaps.k
     known = [(each, hashes_under(each.rows)) for each in earlier]
     suspect = membership.sum(axis=1) > 0 if any(now is None for _, now in known) else None
     set_aside = 0
@@ -112,7 +73,7 @@ def keep_apart(
             aside = a_few(suspect, arms, k, random)
             membership = membership & ~aside[:, None]
             set_aside += int(aside.sum())
-        membership = merge_small_groups(membership, arms, k)
+        membership = overlaps.merged(membership, random)
         suspect = next(
             (
                 people

@@ -16,9 +16,10 @@ from trialweave_protocol.wire import Flags, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.release.ledger import Book
+from trialweave_site.release.overlaps import NO_ARM, Overlaps
 from trialweave_site.release.policy import Policy
 from trialweave_site.release.rarities import without_rarities
-from trialweave_site.release.row_sets import NO_ARM, Hashes, a_few, keep_apart, row_hashes
+from trialweave_site.release.row_sets import Hashes, a_few, keep_apart, row_hashes
 from trialweave_site.site import Site
 
 
@@ -71,11 +72,10 @@ class Study:
             if self.policy.guarded and trial.usable:
                 membership, trial.set_aside = keep_apart(
                     membership,
-                    self._arms(label),
+                    self._overlaps(label),
                     # A label that has gone may be this trial's under another name.
                     [e for e in earlier if e.trial == label or e.trial not in self.trials],
                     partial(self._hashes_under, label),
-                    self.policy.smallest_cell,
                     self.site.random("set aside", self.digest, label),
                 )
             trial.kept = dict(zip(trial.usable, membership.T, strict=True))
@@ -117,15 +117,17 @@ class Study:
 
     def _less_a_few(self, label: str, rows: str) -> Cohort:
         cohort, kept = self.cohort(label, rows), self.trials[label].kept
-        everywhere = np.all([kept[rows], *filter(np.any, kept.values())], axis=0)
+        alike = [
+            kept[each] for each in kept if _population(self.rows[each]) == _population(cohort.rows)
+        ]
+        everywhere = np.all([kept[rows], *filter(np.any, alike)], axis=0)
         arms, k = self._arms(label), self.policy.smallest_cell
-        # The same few for all of a family's sums where that is possible, since they share a roster.
-        # Other sums may have other rosters, so theirs must differ or they could be subtracted.
+        # The same few for a family's sums over one population where that is possible. Other sums
+        # may have other people or rosters, so theirs must differ or they could be subtracted.
         families = [requests()[p.operation].family for p in self.permits if p.rows == cohort.rows]
         shared = min(np.count_nonzero(everywhere & (arms == arm)) for arm in (0, 1)) >= 3 * k
-        random = self.site.random(
-            "held back", self.digest, label, next(filter(None, families), rows)
-        )
+        kind = next(filter(None, families), rows)
+        random = self.site.random("held back", self.digest, label, kind, _population(cohort.rows))
         held_back = a_few(everywhere if shared else kept[rows], arms, k, random)
         return cohort.take(~held_back[cohort.people])
 
@@ -137,13 +139,14 @@ class Study:
 
     @property
     def anchor_holds_back(self) -> bool:
-        """Whether anything but this plan's pooled regressions is, or may be, released."""
+        """Whether anything but this plan's pooled regressions of one population may leave."""
         pooled = {permit.analysis for permit in self.permits if permit.masked}
         alone = any(
             permit.analysis not in pooled or requests()[permit.operation].family is None
             for permit in self.permits
         )
-        return self.policy.guarded and (self.shares_site or alone)
+        populations = {_population(permit.rows) for permit in self.permits}
+        return self.policy.guarded and (self.shares_site or alone or len(populations) > 1)
 
     def _read(self, label: str) -> TrialRows:
         trial, dataset = TrialRows({}, {}), self.site.dataset
@@ -164,6 +167,22 @@ class Study:
         for digest in trial.absent.keys() - summed:
             del trial.usable[digest]
         return trial
+
+    def _overlaps(self, label: str) -> Overlaps:
+        cohorts, cells = list(self.trials[label].usable.values()), []
+        # Complete-case answers are exact sums, so two of one outcome give that of their difference.
+        exact = {
+            at: c for at, c in enumerate(cohorts) if c.rows.complete and c.rows.outcome and len(c)
+        }
+        for outcome in {cohort.rows.outcome for cohort in exact.values()}:
+            sharing = {at: cohort for at, cohort in exact.items() if cohort.rows.outcome == outcome}
+            if len(sharing) > 1:
+                marked = np.zeros((2, len(self.site.dataset.table)), dtype=bool)
+                for cohort in sharing.values():
+                    marked[:, cohort.people] = _outcome_cells(cohort)
+                cells += [(frozenset(sharing), each) for each in marked]
+        populations = [_population(cohort.rows) for cohort in cohorts]
+        return Overlaps(self._arms(label), populations, cells, self.policy.smallest_cell)
 
     def _arms(self, label: str) -> Integers:
         arms = np.full(len(self.site.dataset.table), NO_ARM)
@@ -187,3 +206,14 @@ class Study:
         hashes = np.zeros(len(self.site.dataset.table), dtype=np.uint64)
         hashes[cohort.people] = row_hashes(cohort, self.site.keys.derive("rows"))
         return hashes
+
+
+def _population(rows: Rows) -> str:
+    return rows.model_dump_json(include={"cohort", "sites"})
+
+
+def _outcome_cells(cohort: Cohort) -> list[Flags]:
+    """Events and non-events; for a number, the people off its commonest value, such as zero."""
+    if cohort.rows.binary or cohort.rows.survival:
+        return [cohort.event, ~cohort.event]
+    return [cohort.outcome != np.median(cohort.outcome)] * 2
