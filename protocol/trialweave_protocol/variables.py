@@ -149,6 +149,8 @@ class Rows(Wire):
     complete: bool = True  # whether a missing covariate excludes a person
     cluster: str | None = None  # the column of the randomised unit
     model: Model = Model()
+    # Where given, so that a masked sum over these sites is not one over all.
+    sites: tuple[str, ...] | None = None
 
     @property
     def columns(self) -> list[str]:

@@ -74,7 +74,10 @@ def _verdict(stance: Standing, permits: list[Permit], refusal: Refusal | None) -
     if refusal is None:
         if pools and stance.role == "pooled":
             return _MASKED, "Another of the plan's regressions needs it to be pooled."
-        return _EITHER if pools and stance.role == "either" else _ALONE, ""
+        if pools and stance.role == "either":
+            return _EITHER, ""
+        may_anchor = pools and permits[0].rows.digest() in stance.anchors
+        return _ALONE, "If small trials need a pool, it may join as their anchor." * may_anchor
     problem = refusal.detail.rstrip(".")
     if pools and stance.role == "alone":
         earlier = "It answered an earlier plan alone, so it cannot be pooled."

@@ -92,6 +92,36 @@ def test_a_strict_small_site_needs_a_strict_anchor_and_never_voids_the_pool(
     assert list(result["sites_left_out"]) == ([] if strict_anchor else ["wary"])
 
 
+def test_an_analysis_of_some_sites_does_not_get_the_whole_pool():
+    sites, options = trials([300, 200, 8, 6]), {"method": "two-stage"}
+    chosen = {"all": list(sites), "anchor": ["s01"], "outside": ["s00"]}
+    whole = plan(**{name: options | {"sites": names} for name, names in chosen.items()})
+    for name, result in trialweave.run(whole, local=sites).succeeded.items():
+        assert result.sites_used == chosen.pop(name)
+        assert result.n <= sum(len(sites[site]) for site in result.sites_used)
+    assert not chosen
+
+
+def test_an_outcome_that_nobody_can_anchor_does_not_pool_the_others():
+    sites = {n: f.assign(rare=(f.index < 3) * 1) for n, f in trials([200] * 4, binary=True).items()}
+    rare = {"column": "rare", "type": "binary", "event": 1, "no_event": 0}
+    options = {"method": "two-stage"}
+    results = trialweave.run(
+        plan(binary=True, main=options, rare=options | {"outcome": rare}), local=sites
+    )
+    assert results.analyses["main"].sites_pooled == []
+    assert "commoner outcome" in results.analyses["rare"].error
+
+
+def test_an_anchor_too_small_for_the_interactions_still_gives_the_overall_effect():
+    result = analyse(trials([18] * 8), method="two-stage", moderators="age", adjust="sex")
+    assert (result["n"], list(result["estimates"])) == (144, ["overall"])
+
+
+def test_no_trial_may_take_the_pools_name():
+    assert "Rename" in analyse({"(pool)": trial(50, 1)}, method="two-stage")["error"]
+
+
 def test_a_cohort_that_keeps_nobody_is_named():
     result = analyse(trials([50, 50]), method="two-stage", cohort={"sex": ["male"]})
     assert "cohort filters" in result["error"]

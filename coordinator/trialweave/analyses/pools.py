@@ -62,10 +62,16 @@ def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Po
     # A trial that could answer alone gains from the pool only if the anchor has its moderators.
     whole = not _lost_moderators(willing[anchor], pooled)
     roles = ("pooled", "either") if whole else ("pooled",)
+    # A regression that the anchor does not cover is no reason to pool a trial in the others.
+    covered = willing[anchor].anchors
     members = [
         name
         for name, standing in willing.items()
-        if name == anchor or (standing.role in roles and _shelters(willing[anchor], standing))
+        if name == anchor
+        or (
+            any(standing.needs.get(rows) in roles for rows in covered)
+            and _shelters(willing[anchor], standing)
+        )
     ]
     if len(members) < 2:
         return None

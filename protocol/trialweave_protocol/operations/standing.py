@@ -10,11 +10,13 @@ from trialweave_protocol.wire import Wire
 
 STANDING = "standing"
 DISCLOSES = (
-    "The policy in force; whether each trial can answer alone or only in a pool; which analyses it "
-    "has no rows for; a shorter horizon, where its follow-up does not reach the plan's; "
-    "and, if it is large enough to anchor a pool, its size to a power of two and "
-    "the names of the terms that it would withhold."
+    "The policy in force; whether each trial can answer each regression alone or only in a pool; "
+    "which analyses it has no rows for; a shorter horizon, where its follow-up does not reach the "
+    "plan's; and, if it is large enough to anchor a pool, its size to a power of two and the names "
+    "of the terms that it would withhold."
 )
+
+Role = Literal["alone", "either", "pooled"]
 
 
 class Withheld(Wire):
@@ -39,8 +41,9 @@ class Withheld(Wire):
 class Standing(Wire):
     policy: PolicyName
     # In the plan's regressions. "either" can answer alone, but only by withholding a moderator.
-    role: Literal["alone", "either", "pooled"]
-    # The next three are keyed by the digest of the rows.
+    role: Role
+    # The next four are keyed by the digest of the rows.
+    needs: dict[str, Role] = {}  # each regression's role, where it is not "alone"
     absent: dict[str, Code] = {}
     anchors: dict[str, Withheld] = {}
     horizons: dict[str, float] = {}  # a share of the plan's, where that one is out of reach

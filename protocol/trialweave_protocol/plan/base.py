@@ -97,6 +97,7 @@ class Options(Section):
             cohort=dict(sorted((plan.cohort | self.cohort).items())),
             complete=complete,
             cluster=self.cluster,
+            sites=self.sites and tuple(sorted(set(self.sites))),
             model=Model(measure="restricted-mean-difference", horizon=horizon)
             if horizon
             else Model(),

@@ -1,7 +1,6 @@
 """Whether a trial can answer a plan's regressions alone, and whether it can anchor a pool."""
 
 from contextlib import suppress
-from typing import Literal
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.operations.regress import FAMILY
-from trialweave_protocol.operations.standing import Standing, Withheld
+from trialweave_protocol.operations.standing import Role, Standing, Withheld
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.products import clear_design
@@ -26,7 +25,6 @@ from trialweave_site.release.routes import across_plans, earlier_routes
 from trialweave_site.release.study import Study
 from trialweave_site.release.terms import with_splines_clamped, withheld_terms
 
-Role = Literal["alone", "either", "pooled"]
 _BY_NEED: list[Role] = ["alone", "either", "pooled"]
 _SHARES_OF_A_HORIZON = (1, 0.9, 0.75, 0.5, 0.25, 0.1, 0.05, 0.01, 0)
 
@@ -36,10 +34,10 @@ def standing(study: Study, label: str, book: Book) -> Standing:
     absent = {rows: refusal.code for rows, refusal in trial.absent.items()}
     horizons = {}
     for rows in sorted(trial.usable.keys() - absent.keys()):
-        cohort = study.cohort(label, rows)
+        cohort, everyone = study.cohort(label, rows), trial.usable[rows]
         # In a tiny trial, "one arm only" would tell each person's arm.
-        sayable = len(cohort) >= policy.smallest_cell
-        if cohort.one_armed and sayable and not takes_one_arm(cohort.rows, policy):
+        sayable = len(everyone) >= policy.smallest_cell
+        if everyone.one_armed and sayable and not takes_one_arm(cohort.rows, policy):
             absent[rows] = Code.ONE_ARM
         elif (shorter := shorter_horizon(cohort, policy)) is not None:
             horizons[rows] = shorter
@@ -52,14 +50,13 @@ def standing(study: Study, label: str, book: Book) -> Standing:
             with suppress(Refusal):
                 anchors[rows] = _as_anchor(study, label, rows, regression=rows in pooled)
 
-    needs = [role_in(study, label, rows) for rows in pooled - absent.keys()]
-    role: Role = max(needs, key=_BY_NEED.index, default="alone")
+    needs = {rows: role_in(study, label, rows) for rows in sorted(pooled - absent.keys())}
     earlier_pool: tuple[Trial, ...] = ()
     for rows in sorted(pooled):
         left_clear, roster = earlier_routes(across_plans(FAMILY, study.rows[rows]), label, book)
         earlier_pool = earlier_pool or roster
         if left_clear:
-            role = "alone"
+            needs = {}
     largest = max((len(study.cohort(label, rows)) for rows in anchors), default=0)
     wide = any(
         anchors[rows].width(study.rows[rows])
@@ -68,7 +65,8 @@ def standing(study: Study, label: str, book: Book) -> Standing:
     )
     return Standing(
         policy=policy.name,
-        role=role,
+        role=max(needs.values(), key=_BY_NEED.index, default="alone"),
+        needs={rows: need for rows, need in needs.items() if need != "alone"},
         absent=dict(sorted(absent.items())),
         anchors=anchors,
         horizons=horizons,
@@ -118,5 +116,17 @@ def _as_anchor(study: Study, label: str, rows: str, regression: bool) -> Withhel
         return Withheld()
     require_clusters(cohort, policy)
     withheld = withheld_terms(with_splines_clamped(cohort, policy), policy, anchoring=True)
-    require_rows_for(withheld.width(cohort.rows), cohort, policy)
+    return _narrowed(withheld, cohort, policy)
+
+
+def _narrowed(withheld: Withheld, cohort: Cohort, policy: Policy) -> Withheld:
+    """Less the last moderators' interactions, and then the last terms, until its people suffice."""
+    rows = cohort.rows
+    sacrifices = [("interactions", name) for name in reversed(rows.moderators)]
+    for kind, name in sacrifices + [("main", name) for name in reversed(rows.covariates)]:
+        with suppress(Refusal):
+            require_rows_for(withheld.width(rows), cohort, policy)
+            return withheld
+        gone = {*getattr(withheld, kind), *rows.terms_of([name])}
+        withheld = withheld.model_copy(update={kind: tuple(t for t in rows.terms if t in gone)})
     return withheld

@@ -11,7 +11,7 @@ from trialweave.analyses.meta.seating import POOL, Seating
 from trialweave.analyses.meta.sources import pooled_means
 from trialweave.analyses.meta.stacking import Source, Stack
 from trialweave.analyses.pools import masked_sum
-from trialweave.analyses.results import grouped, nobody_left
+from trialweave.analyses.results import grouped
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave_numerics.mixed_models import MixedFit
 from trialweave_protocol.layout import (
@@ -56,7 +56,7 @@ class Iteration:
     def run(self) -> Steps[None]:
         self.answers = yield from self._ask({})
         if not self.answers:
-            raise nobody_left(self.seating.left_out)
+            raise self.seating.nobody_left()
         self._fit(model_names(self.rows, first_round=True))
         first, tolerance = dict(self.answers), self._tolerance()
         before: tuple[Points, Mapping[str, Summaries]] | None = None
@@ -133,6 +133,7 @@ class Iteration:
                 robust=robust,
                 points=points,
             )
+            seating.require_own_members(Tally.unpack(sums, rows)[0].trials)
         except Failure as error:
             if points:
                 self._keep_earlier({POOL: str(error)})

@@ -31,6 +31,7 @@ def _pooled(rows: Rows, robust: bool, seating: Seating) -> Steps[dict[str, Regre
     if seating.pool:
         try:
             sums = yield from masked_sum(Score, seating.pool, seating.federation, rows=rows)
+            seating.require_own_members(Tally.unpack(sums, rows)[0].trials)
             return {POOL: solve_pool(sums, rows, seating.withheld, robust)}
         except (Failure, NotEstimable) as error:
             seating.lose_pool(error)

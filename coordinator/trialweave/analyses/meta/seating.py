@@ -6,6 +6,7 @@ from typing import Any
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.pools import Pool, regression_pool
+from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.standing import Withheld
@@ -32,6 +33,16 @@ class Seating:
         self.leave_out(dict.fromkeys(self.members, f"its pool failed ({error})"))
         self.pool, self.members = None, []
 
+    def require_own_members(self, trials: int) -> None:
+        if trials > len(self.members):
+            raise Failure("the sum holds trials that are not in this analysis")
+
+    def nobody_left(self) -> Failure:
+        advice = "Fewer variables, a wider cohort or a commoner outcome may let trials take part."
+        return nobody_left(
+            self.left_out, advice * (Code.TOO_SMALL.meaning in self.left_out.values())
+        )
+
     def sites(self) -> dict[str, Any]:
         """The fields of a result that name sites."""
         return {
@@ -44,17 +55,21 @@ class Seating:
 def seat(options: Regression, rows: Rows, federation: Federation) -> Seating:
     present, absent = federation.taking_part(rows, options.trial_sites)
     require_horizon(rows, present, federation)
+    if POOL in present:
+        raise Failure(f"The name {POOL} is kept for the small trials' pool. Rename that trial.")
     pool = regression_pool(federation)
-    if pool is None:
+    members = [name for name in present if pool and name in pool.members]
+    if pool is None or not members:
         return Seating(federation, present, absent)
-    members = [name for name in present if name in pool.members]
     withheld = federation.standings[pool.anchor].anchors.get(rows.digest())
     if options.small_sites == "pool" and withheld is not None:
         alone = [name for name in present if name not in members]
         return Seating(federation, alone, absent, pool, members, withheld)
     # The plan's other regressions pool these trials, so they cannot answer this one alone.
     seating = Seating(federation, present, absent)
-    seating.leave_out({name: Code.TOO_SMALL.meaning for name in members if name != pool.anchor})
+    # Only beside an analysis that leaves small sites out does the anchor keep its share apart.
+    exempt = pool.anchor if options.small_sites == "leave-out" else None
+    seating.leave_out({name: Code.TOO_SMALL.meaning for name in members if name != exempt})
     return seating
 
 

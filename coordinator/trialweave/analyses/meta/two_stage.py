@@ -32,7 +32,7 @@ from trialweave.analyses.meta.result import (
 )
 from trialweave.analyses.meta.seating import POOL, Seating, seat
 from trialweave.analyses.meta.sources import pooled_means, published_beside, source_warnings
-from trialweave.analyses.results import TrialResult, grouped, nobody_left
+from trialweave.analyses.results import TrialResult, grouped
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_protocol.layout import has_differences
 from trialweave_protocol.operations.regress import Effects, Regressions
@@ -50,7 +50,7 @@ def analyse(options: TwoStage, plan: Plan, federation: Federation) -> Steps[Resu
     _require_known_trials(options, [*federation.trials, *studies])
     fits = yield from local_models(rows, options.robust, seating)
     if not fits:
-        raise nobody_left(seating.left_out)
+        raise seating.nobody_left()
 
     # Centring is a linear map of the coefficients, so it needs no round of its own.
     at, origin = centres(rows, pooled_means(fits))
