@@ -69,11 +69,11 @@ def test_rounds(sites, nuisance, rounds):
 
 @pytest.mark.parametrize("weights", ["entropy", "logistic"])
 def test_nothing_depends_on_where_the_outcomes_zero_lies(sites, weights):
-    shifted = sites | {"a": sites["a"].assign(y=sites["a"].y + 1e4)}
+    shifted = sites | {"a": sites["a"].assign(y=sites["a"].y + 1e8)}
     before, after = (moved(each, weights=weights)["estimates"] for each in (sites, shifted))
     for key, estimate in before.items():
-        assert after[key]["estimate"] == pytest.approx(estimate["estimate"], abs=1e-5)
-        assert after[key]["se"] == pytest.approx(estimate["se"], rel=1e-4)
+        assert after[key]["estimate"] == pytest.approx(estimate["estimate"], abs=1e-4)
+        assert after[key]["se"] == pytest.approx(estimate["se"], rel=1e-3)
 
 
 def test_a_binary_outcome_gets_a_ratio(sites):

@@ -173,3 +173,13 @@ def test_a_trial_that_stops_short_keeps_its_weights_spread(tmp_path, frames):
     assert not answer.reaches
     assert answer.effective_size >= 150
     assert np.abs(numbers_in(answer.model_dump(mode="json")) - oldest).min() > 1e-3
+
+
+def test_an_arms_mean_and_variance_do_not_give_a_rare_outcomes_count(tmp_path, frames):
+    people = frames[0].assign(y=(frames[0].y > 0) * 1.0)
+    people.loc[people.index[people.arm == 1][0], "y"] = 2
+    sites, rows, _ = approved(tmp_path, people, frames[1], covariates=COVARIATES)
+    plain = sites.answer("a", Weigh(rows=rows, folds=1, target_means=[0, 0.5])).unadjusted
+    squares = 150 * (149 * plain.arm_variances[0] + plain.treated**2)
+    twos = (squares - 150 * plain.treated) / 2
+    assert 0.05 < abs(twos - 1) < 8

@@ -47,6 +47,7 @@ def test_trials_that_disagree_get_random_effects():
     result, common = moved(sites, **PARAMETRIC), moved(sites, pooling="common", **PARAMETRIC)
     assert result["agreement"]["p"] < 1e-6
     assert effect(result)["tau2"] == pytest.approx(np.var(shifts, ddof=1), rel=0.4)
+    assert result["estimates"]["weighting"]["tau2"] == effect(result)["tau2"]
     assert effect(result)["se"] > 5 * effect(common)["se"]
     assert effect(result)["df"] == pytest.approx(3, abs=0.3)
     assert any("more than chance" in line for line in result["warnings"])
@@ -132,4 +133,14 @@ def test_trials_with_few_events_are_pooled_rather_than_dropped():
         abs(effect(each)["control"] - effect(everyone)["control"]) for each in (pooling, dropping)
     )
     assert pooled < dropped / 3
-    assert effect(pooling)["se"] == pytest.approx(effect(everyone)["se"], rel=0.15)
+    # One small anchor's adjustment stands for the whole pool's, which costs some precision.
+    assert 0.9 < effect(pooling)["se"] / effect(everyone)["se"] < 1.35
+
+
+def test_a_trial_without_events_in_an_arm_is_pooled_with_the_only_other():
+    sites = trials([1500, 500], binary=True, baseline=-2)
+    sites["s01"].loc[sites["s01"].arm == 1, "y"] = 0
+    result = moved(sites, binary=True, **PARAMETRIC)
+    alone = moved({"s00": sites["s00"]}, binary=True, **PARAMETRIC)
+    assert (result["sites_pooled"], list(result["trials"])) == (["s00", "s01"], ["(pool)"])
+    assert effect(result)["treated"] == pytest.approx(0.75 * effect(alone)["treated"], abs=0.015)

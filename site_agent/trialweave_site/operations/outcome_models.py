@@ -1,5 +1,6 @@
 """The outcome models behind a trial's part in transport, and the small one that may leave."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.release.bases import leverage
 from trialweave_site.release.cells import cell_counts, division, outcome_division
-from trialweave_site.release.moments import few_valued
+from trialweave_site.release.moments import blurred_outcome, few_valued
 from trialweave_site.release.policy import (
     MOST_LEVERAGE,
     ROWS_PER_COEFFICIENT,
@@ -44,7 +45,12 @@ def analysed(context: Context, restricted_mean: bool) -> Cohort:
     if min(len(np.unique(cohort.cluster[arm])) for arm in arms(cohort.treated)) < _FEWEST_UNITS:
         raise Refusal(Code.NOT_ESTIMABLE, "an arm has one randomised unit")
     if horizon is None:
-        return cohort
+        # The cell rules cover an outcome with two values.
+        if division(cohort.outcome):
+            return cohort
+        random = context.random("rare outcomes")
+        outcome = blurred_outcome(cohort.outcome, _groups(cohort), context.policy, random)
+        return replace(cohort, outcome=outcome)
     columns, values, random = cohort.columns(), np.empty(len(cohort)), context.random("horizon")
     for arm in arms(cohort.treated):
         time, event = cohort.outcome[arm], cohort.event[arm]
@@ -54,6 +60,15 @@ def analysed(context: Context, restricted_mean: bool) -> Cohort:
             person = _NOISE * (values[arm].std() if restricted_mean else 1)
             values[arm] += random.normal(0, person / len(time))
     return replace(cohort, outcome=values)
+
+
+def _groups(cohort: Cohort) -> Iterator[Flags]:
+    """Those whose plain means may leave: the arms, and each arm's part of each subgroup."""
+    for arm in arms(cohort.treated):
+        yield arm
+        for name, levels in zip(cohort.rows.covariates, cohort.covariates.T, strict=True):
+            if name in cohort.rows.moderators:
+                yield from (arm & (levels == level) for level in np.unique(levels[arm]))
 
 
 def outcome_models(

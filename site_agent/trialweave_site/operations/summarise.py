@@ -48,7 +48,7 @@ def evaluate(request: Evaluate, context: Context) -> Evaluation:
         predictions[:, position], means[position] = _predict(model, cohort, terms, context)
     effects, controls = predictions @ [1, -1], predictions[:, :, 1]
     # An effect that is the same for everyone would otherwise vary by rounding error alone.
-    effects[:, np.ptp(effects, axis=0) <= 1e-9 * np.abs(controls).max(axis=0)] = 0
+    effects[:, np.ptp(effects, axis=0) <= 1e-13 * np.abs(controls).max(axis=0)] = 0
     withheld = np.any(
         [singles_out(each, policy) for each in (predictions[:, :, 0], controls, effects)], axis=0
     )

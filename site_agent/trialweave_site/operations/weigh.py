@@ -67,7 +67,7 @@ def sum_arms(request: SumArms, context: Context) -> Summands:
     if context.anchoring and context.policy.guarded:
         # The members' arm sizes are known, so exact sums could be solved for their few events.
         person = 1 if moments.few_valued(cohort.outcome[:, None], 2).all() else cohort.outcome.std()
-        noise = person * context.random("pool").normal(0, 1, 2)
+        noise = person * context.random("pool").normal(0, 1.5, 2)
         totals, squares = totals + noise, squares + person * noise
     sums = [counts, *(inverse_shares * each for each in (totals, squares, len(cohort)))]
     return Summands(np.concatenate(sums), columns=2)

@@ -1,5 +1,7 @@
 """Rules for means and cross-products of terms, and of the features that are built on them."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from trialweave_protocol.features import Features
@@ -49,6 +51,23 @@ def releasable_features(
     return safe & (np.cumsum(safe) <= room)
 
 
+def blurred_outcome(
+    outcome: Floats, groups: Iterable[Flags], policy: Policy, random: np.random.Generator
+) -> Floats:
+    """With secret noise for three people of any group whose sums would tell of a rare value.
+
+    A mean and a variance give the counts of a few values, or the only value that is not 0. Noise on
+    a few people moves both by about one person's part, and every other sum along with them.
+    """
+    blurred = outcome.copy()
+    for people in groups if policy.guarded else ():
+        counts = np.unique(outcome[people], return_counts=True)[1]
+        if len(counts) <= _FEW_VALUES and has_small(counts, policy):
+            chosen = random.permutation(np.flatnonzero(people))[:3]
+            blurred[chosen] += random.normal(0, np.ptp(outcome[people]) / 2, len(chosen))
+    return blurred
+
+
 def coarse_means(columns: Floats, weights: Floats, policy: Policy) -> Floats:
     """Rounded by a few people's worth. The step is a power of two, so 0 and 1 stay as they are."""
     means = weights @ columns
@@ -63,7 +82,7 @@ def coarse_spread(
     columns: Floats, policy: Policy, random: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """Standard deviations, and a root R of the standardised cross-products R'R that is not wide."""
-    varies = np.ptp(columns, axis=0) > 1e-9 * np.abs(columns).max(axis=0)
+    varies = np.ptp(columns, axis=0) > 1e-13 * np.abs(columns).max(axis=0)
     deviations = np.where(varies, columns.std(axis=0, ddof=1), 0)
     standardised = (columns - columns.mean(axis=0)) / np.where(varies, deviations, np.inf)
     # A cross-product of two indicators is their table, so a table with a small cell is scrambled.

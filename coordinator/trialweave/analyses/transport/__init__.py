@@ -68,19 +68,19 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         symptom = f"{overlap.outside:.0%} of it lie beyond their people"
         raise poor_overlap(setting.comparison, symptom, left_out)
 
-    used = Population.of([setting.trials[name] for name in whole.weighings])
-    comparison = replace(setting.comparison, trials=used)
+    pooled = whole.small.summaries if whole.small else {}
+    used = {name: setting.trials[name] for name in whole.weighings} | dict(pooled)
+    comparison = replace(setting.comparison, trials=Population.of(used.values()))
     table = diagnostics.baseline(comparison, whole)
     agreed = whole.estimators["doubly_robust"].agreement()
     subgroups = _subgroups(dict(zip(levels, parts, strict=True)), whole, notes)
-    pooled = setting.small.pool.members if setting.small and POOL in whole.weighings else []
     return Result(
         method=options.method,
         measure=options.measure_of(rows),
         n=whole.n,
-        sites_used=federation.sites_of({*whole.weighings, *pooled} - {POOL}),
+        sites_used=federation.sites_of(used),
         sites_pooled=federation.sites_of(pooled),
-        sites_left_out=dict(sorted(left_out.items())),
+        sites_left_out={name: why for name, why in sorted(left_out.items()) if name not in used},
         warnings=diagnostics.warnings(setting, whole, table, overlap, agreed, offered) + notes,
         estimates=whole.estimates,
         trials=_trials(setting, whole),
@@ -140,11 +140,7 @@ def _first_round(
         raise nobody_left(left_out)
     few = [name for name in summaries.given if models.refused.get(name) == Code.TOO_SMALL]
     able = {name: summaries.given[name] for name in (*staying, *few)}
-    if small := small_trials(federation, rows, able, few) if options.pools else None:
-        members = small.pool.members
-        left_out = {name: reason for name, reason in left_out.items() if name not in members}
-        staying = {name: each for name, each in staying.items() if name not in members}
-        staying[POOL] = small.summary
+    small = small_trials(federation, rows, able, few) if options.pools else None
     setting = Setting(
         options,
         Comparison(rows, Population.of(staying.values()), target),
@@ -170,7 +166,7 @@ def _overlap(setting: Setting) -> Steps[Overlap | None]:
         return None
     score = participation_score(setting.comparison, setting.comparison.rows)
     trials, target = yield from together(
-        ask(dict.fromkeys(setting.alone, score)),
+        ask(dict.fromkeys(setting.trials, score)),
         ask(dict.fromkeys(setting.parts, score.model_copy(update={"rows": setting.target_rows}))),
     )
     return overlap_of(trials.given.values(), target.given.values())
@@ -180,7 +176,8 @@ def _trials(setting: Setting, carried: Carried) -> dict[str, TransportedTrial]:
     trials, ratio = {}, has_ratio(setting.comparison.rows)
     for position, (name, weighing) in enumerate(carried.weighings.items()):
         shares = setting.models.given[name].shares if name in setting.models.given else ()
-        trials[name] = TransportedTrial.of(
+        anchors = carried.small and name == carried.small.pool.anchor
+        trials[POOL if anchors else name] = TransportedTrial.of(
             weighing.participants,
             estimates={key: e.in_trial(position, ratio) for key, e in carried.estimators.items()},
             effective_size=weighing.effective_size,

@@ -1,17 +1,21 @@
 """Carrying the trials to one population: the whole target, or a subgroup of it."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import nobody_left
-from trialweave.analyses.steps import Answers, Failure, Steps, ask, together
-from trialweave.analyses.transport.estimators import Bridge, Estimator, estimators
+from trialweave.analyses.steps import Answers, Steps, ask, together
+from trialweave.analyses.transport.estimators import (
+    DIFFERENCE,
+    LEVEL,
+    Bridge,
+    Estimator,
+    estimators,
+)
 from trialweave.analyses.transport.overlap import MOST_GAP, least_gaps, poor_overlap
-from trialweave.analyses.transport.pooling import SmallTrials
+from trialweave.analyses.transport.pooling import PlainArms, SmallTrials
 from trialweave.analyses.transport.populations import Comparison
 from trialweave.analyses.transport.result import ArmsEstimate
 from trialweave.analyses.transport.target import (
@@ -43,12 +47,8 @@ class Setting:
     target_rows: Rows
     parts: Mapping[str, Summary]
     guarded: bool  # whether the target's sites apply the size rules
-    small: SmallTrials | None = None  # which `trials` lists as one, under POOL
+    small: SmallTrials | None = None
     membership: Numbers = ()
-
-    @property
-    def alone(self) -> list[str]:
-        return [name for name in self.trials if name != POOL]
 
     def by_arm(self, trial: str) -> bool:
         options = self.options
@@ -72,6 +72,7 @@ class Carried:
     weights: Floats
     estimates: dict[str, ArmsEstimate]
     effective_size: int
+    small: SmallTrials | None  # the pool that its anchor's weighing stands for
 
     @property
     def n(self) -> int:
@@ -80,13 +81,18 @@ class Carried:
 
 def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     options, comparison = setting.options, setting.comparison
-    target, answers = yield from _weighings(setting, within)
+    (target, answers), plain_arms = yield from together(
+        _weighings(setting, within), _pool_arms(setting, within)
+    )
     weighings, left_out = dict(answers.given), answers.reasons
-    if setting.small and POOL not in weighings:
-        left_out |= dict.fromkeys(setting.small.pool.members, "it can answer only in a pool")
     for name in [n for n, each in weighings.items() if each.relayed and n not in target.models]:
         left_out[name] = "its model singles out a person in the target"
         del weighings[name]
+    small = setting.small
+    if small and plain_arms and (anchor := small.pool.anchor) in weighings:
+        weighings[anchor] = small.widened(weighings[anchor], plain_arms, target.means)
+    else:
+        small = None
     if not weighings:
         # Poor overlap is refused under the size rules too, as weights that single people out.
         if within is None and {Code.NO_OVERLAP, Code.TOO_SMALL} & {*answers.refused.values()}:
@@ -97,7 +103,7 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     bridge = Bridge.of(listed, target.means, comparison.spreads)
     if not any(each.reaches for each in listed):
         gaps = np.abs(least_gaps(bridge.gaps[:, :terms] / comparison.spreads))
-        # A table's one trial was let stop short only so that it would tell its correlations.
+        # A trial with no others was let stop short only so that it would tell its trend.
         if gaps.max() > MOST_GAP or len(setting.trials) == 1:
             furthest = comparison.rows.terms[int(gaps.argmax())]
             raise poor_overlap(comparison, f"no mixture of them reaches it in {furthest}", left_out)
@@ -107,7 +113,11 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     by_trial = estimators(weighings, target, covariance, bridge)
 
     # One set of weights, so that the adjusted estimators differ only in how they adjust.
-    weights = _trial_weights(by_trial["doubly_robust"], listed, options.pooling)
+    # The best estimator also decides for all of them how much the trials differ.
+    best = by_trial["doubly_robust"]
+    tau2, level = (best.heterogeneity(options.pooling, each) for each in (DIFFERENCE, LEVEL))
+    masses = np.array([each.mass for each in listed])
+    weights = masses / masses.sum() if masses.any() else best.weights(tau2)
     own = np.diag([1 / each.effective_size for each in listed])
     bridged = max(float(weights @ bridge.covariance @ weights), 0)
     size = round(1 / (float(weights @ own @ weights) + bridged))
@@ -118,12 +128,12 @@ def carry(setting: Setting, within: Level | None = None) -> Steps[Carried]:
     plain, ratio = by_trial["unadjusted"], has_ratio(comparison.rows)
     estimates = {
         # It is about these trials' own people, so differences between the trials add no doubt.
-        key: plain.combined(plain.sizes / plain.sizes.sum(), "common", ratio)
+        key: plain.combined(plain.sizes / plain.sizes.sum(), ratio)
         if each is plain
-        else each.combined(weights, options.pooling, ratio)
+        else each.combined(weights, ratio, tau2, level)
         for key, each in by_trial.items()
     }
-    return Carried(target, weighings, left_out, by_trial, weights, estimates, size)
+    return Carried(target, weighings, left_out, by_trial, weights, estimates, size, small)
 
 
 def has_ratio(rows: Rows) -> bool:
@@ -147,18 +157,16 @@ def _weighings(
             features=target.features,
             tuned=options.weights == "flexible",
             membership=setting.membership,
-            partial=several or options.table is not None,
+            partial=several or bool(options.table or setting.small),
             within=within,
         )
         requests = {
             name: request.model_copy(
                 update={"relayed": name in relayed, "by_arm": setting.by_arm(name)}
             )
-            for name in setting.alone
+            for name in setting.trials
         }
-        answers, pooled = yield from together(ask(requests), _pooled(setting, within, target))
-        answers.given.update(pooled)
-        return answers
+        return ask(requests)
 
     if options.table:
         target = published(comparison, options.curved)
@@ -185,15 +193,11 @@ def _weighings(
     return target, answers
 
 
-def _pooled(
-    setting: Setting, within: Level | None, target: Description
-) -> Steps[dict[str, Weighing]]:
-    """A pool takes no part in subgroups. If a member fails it, the other trials carry on."""
-    if setting.small and within is None:
-        rows, restricted_mean = setting.comparison.rows, setting.options.restricted_mean
-        with suppress(Failure):
-            return {POOL: (yield from setting.small.weighing(rows, restricted_mean, target))}
-    return {}
+def _pool_arms(setting: Setting, within: Level | None) -> Steps[PlainArms | None]:
+    """A pool takes no part in subgroups."""
+    if setting.small is None or within:
+        return None
+    return (yield from setting.small.arms(setting.comparison.rows, setting.options.restricted_mean))
 
 
 def _sizes(setting: Setting, within: Level | None) -> dict[str, int]:
@@ -216,10 +220,3 @@ def _relayed(setting: Setting, people: int) -> list[str]:
     linear = not (setting.options.candidates or setting.comparison.rows.binary)
     names.sort(key=lambda name: -setting.trials[name].participants.n)
     return names[: people // (2 if linear else _PEOPLE_PER_MODEL)]
-
-
-def _trial_weights(estimator: Estimator, weighings: list[Weighing], pooling: str) -> Floats:
-    masses = np.array([each.mass for each in weighings])
-    if masses.any():
-        return masses / masses.sum()
-    return estimator.weights(estimator.heterogeneity(pooling))

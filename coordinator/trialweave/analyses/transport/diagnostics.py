@@ -90,12 +90,11 @@ def warnings(
         )
     people = {name: each.participants for name, each in carried.weighings.items()}
     people |= {name: each.participants for name, each in setting.parts.items()}
-    alone = [name for name in setting.alone if name in carried.weighings]
-    notes = [(name, note) for name in alone for note in _notes(name, setting, carried)]
+    notes = [(name, note) for name in carried.weighings for note in _notes(name, setting, carried)]
     notes += [
         (name, "The released models lack some terms, which the weights still balance, at")
         for name, model in setting.models.given.items()
-        if model.withheld and name in alone
+        if model.withheld and name in carried.weighings
     ]
     return lines + grouped(notes) + alterations(people)
 

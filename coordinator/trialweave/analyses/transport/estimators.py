@@ -38,7 +38,9 @@ class Bridge:
     @classmethod
     def of(cls, weighings: Sequence[Weighing], means: Floats, spreads: Floats) -> Self:
         """`spreads` are of the terms. Features are standardised already."""
-        gaps = np.array([0 * means if w.reaches else w.reached - means for w in weighings])
+        gaps = np.array(
+            [w.reached - means if w.reached and w.trend else 0 * means for w in weighings]
+        )
         sizes = np.array([effective_size(each) for each in weighings])
         covariances = [each.residual.covariance for each in weighings]
         noise = np.einsum("k,kab->ab", sizes**2, covariances) / sizes.sum()
@@ -131,15 +133,13 @@ class Estimator:
         weights = np.linalg.solve(apart.covariance(DIFFERENCE, tau2), np.ones(len(self.arms)))
         return weights / weights.sum()
 
-    def combined(self, weights: Floats, pooling: str, ratio: bool) -> ArmsEstimate:
-        """With random effects, trials also differ in the level that both their arms share."""
-        tau2, level = (self.heterogeneity(pooling, each) for each in (DIFFERENCE, LEVEL))
-        return self._estimate(weights, ratio, tau2, level)
-
     def in_trial(self, position: int, ratio: bool) -> ArmsEstimate:
-        return self._estimate(np.eye(len(self.arms))[position], ratio, tau2=0, level=0)
+        return self.combined(np.eye(len(self.arms))[position], ratio)
 
-    def _estimate(self, weights: Floats, ratio: bool, tau2: float, level: float) -> ArmsEstimate:
+    def combined(
+        self, weights: Floats, ratio: bool, tau2: float = 0.0, level: float = 0.0
+    ) -> ArmsEstimate:
+        """Trials' effects have the variance `tau2`, and the mean of their two arms has `level`."""
         between = tau2 * np.outer(DIFFERENCE, DIFFERENCE) / 4 + level
         squares, means = np.square(weights), weights @ self.arms
 
@@ -147,7 +147,7 @@ class Estimator:
             own = squares @ (self.variances(contrast) + contrast @ between @ contrast)
             total = max(own + weights @ self.shared(contrast) @ weights, own / 4)
             # An arm without events has no spread, and an interval still needs some width.
-            return float(max(total, 1e-12 * (means @ means), 1e-300))
+            return float(max(total, 1e-12 * self._own.max(), 1e-300))
 
         # Satterthwaite: each trial's variance, and the one between trials, is itself estimated.
         parts = squares * self.variances(DIFFERENCE)

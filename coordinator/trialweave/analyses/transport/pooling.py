@@ -1,92 +1,108 @@
-"""Trials with too few events to answer alone, summed under masks and counted as one trial.
+"""Trials with too few events to answer alone, summed under masks and counted with their anchor.
 
 Leaving them out would keep just the trials that happened to have more events.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.pools import Pool, masked_sum
-from trialweave.analyses.steps import Steps
+from trialweave.analyses.steps import Failure, Steps
 from trialweave.analyses.transport.populations import Population
-from trialweave.analyses.transport.target import Description
 from trialweave_protocol.operations.base import Participants
 from trialweave_protocol.operations.summarise import Summary
-from trialweave_protocol.operations.weigh import Contrast, SumArms, Trend, Weighing
+from trialweave_protocol.operations.weigh import Contrast, SumArms, Weighing
 from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Floats
 
-# Of everyone. The anchor gives up its own adjustment, which fewer people are not worth.
-_LEAST_SHARE = 0.01
-_DF_PER_MEMBER = 5  # a variance rests on the events, of which members have few
+
+class PlainArms(NamedTuple):
+    """The whole pool's, with the treated first."""
+
+    counts: Floats
+    means: Floats
+    variances: Floats
+    sizes: Floats  # effective, as the members' arms have unlike shares
 
 
 @dataclass(frozen=True)
 class SmallTrials:
     pool: Pool
     federation: Federation
-    summary: Summary  # of all the members together
+    summaries: Mapping[str, Summary]  # of the members, the anchor among them
 
-    def weighing(self, rows: Rows, restricted_mean: bool, target: Description) -> Steps[Weighing]:
-        """The pool's plain means, as those of a trial that has made no way towards the target."""
-        sums = yield from masked_sum(
-            SumArms, self.pool, self.federation, rows=rows, restricted_mean=restricted_mean
-        )
+    def arms(self, rows: Rows, restricted_mean: bool) -> Steps[PlainArms | None]:
+        """None if a member fails the sum, and the anchor then counts by itself."""
+        try:
+            sums = yield from masked_sum(
+                SumArms, self.pool, self.federation, rows=rows, restricted_mean=restricted_mean
+            )
+        except Failure:
+            return None
         counts, totals, squares, spreads = sums.reshape(4, 2)
-        n, width = counts.sum(), len(target.means)
+        n = counts.sum()
         means, sizes = totals / n, n**2 / spreads
-        variances = (squares / n - means**2).clip(min=0) / sizes
-        contrast = Contrast(
-            treated=means[0],
-            control=means[1],
-            variance=variances.sum(),
-            arm_variances=variances,
-            df=_DF_PER_MEMBER * len(self.pool.members),
-            slopes=np.zeros(width),
-            control_slopes=np.zeros(width),
-        )
-        return Weighing(
-            participants=Participants(n=round(n), treated=round(counts[0])),
-            unadjusted=contrast,
-            weighted=contrast,
-            imputed=contrast,
-            residual=contrast,
-            relayed=False,
-            reaches=False,
-            reached=(*self.summary.means, *target.means[len(rows.terms) :]),
-            trend=Trend(
-                slopes=np.zeros((width, 2)), root=np.zeros((1, width)), shift=np.zeros(width)
-            ),
-            effective_size=round(sizes.sum()),
-            effective_arms=(round(sizes[0]), round(sizes[1])),
+        return PlainArms(counts, means, (squares / n - means**2).clip(min=0) / sizes, sizes)
+
+    def widened(self, anchor: Weighing, plain: PlainArms, target_means: Floats) -> Weighing:
+        """The pool's plain means, plus what the anchor's own weights and models add to its own.
+
+        The pool's people differ from the anchor's, which leaves it that far off the target.
+        """
+        own = anchor.unadjusted
+
+        def moved(contrast: Contrast) -> Contrast:
+            added = (contrast.arm_variances - own.arm_variances).clip(min=0)
+            return contrast.model_copy(
+                update={
+                    "treated": plain.means[0] + contrast.treated - own.treated,
+                    "control": plain.means[1] + contrast.control - own.control,
+                    "variance": plain.variances.sum() + max(contrast.variance - own.variance, 0),
+                    "arm_variances": plain.variances + added,
+                }
+            )
+
+        reached = np.array(anchor.reached or target_means)
+        off = Population.of(self.summaries.values()).means - self.summaries[self.pool.anchor].means
+        reached[: len(off)] += off
+        treated, n = anchor.participants.treated or 0, anchor.participants.n
+        lost = 1 / np.maximum(anchor.effective_arms, 1) - 1 / np.array([treated, n - treated])
+        sizes = 1 / (1 / plain.sizes + lost.clip(min=0))
+        people = Participants(n=round(plain.counts.sum()), treated=round(plain.counts[0]))
+        contrasts = ("unadjusted", "weighted", "imputed", "residual")
+        return anchor.model_copy(
+            update={
+                **{name: moved(getattr(anchor, name)) for name in contrasts},
+                "participants": people.model_copy(update={"altered": anchor.participants.altered}),
+                "reached": tuple(reached),
+                "effective_size": round(sizes.sum()),
+                "effective_arms": (round(sizes[0]), round(sizes[1])),
+            }
         )
 
 
 def small_trials(
     federation: Federation, rows: Rows, summaries: Mapping[str, Summary], small: Sequence[str]
 ) -> SmallTrials | None:
-    """With the smallest anchor, if another trial is left to carry the pool to the target."""
+    """The anchor is the smallest that is as large as the others together, or else the largest.
+
+    Its adjustment stands for the whole pool's, so it should not be the lesser part.
+    """
     sizes = {name: summary.participants.n for name, summary in summaries.items()}
-    alone, digest = [name for name in sizes if name not in small], rows.digest()
-    anchors = [name for name in alone if digest in federation.standings[name].anchors]
-    if len(alone) < 2 or not anchors:
+    standings, digest = federation.standings, rows.digest()
+    anchors = [name for name in sizes if name not in small and digest in standings[name].anchors]
+    if not (anchors and small):
         return None
-    anchor = min(anchors, key=sizes.__getitem__)
-    policy = federation.standings[anchor].policy
+    anchors.sort(key=sizes.__getitem__)
+    gained = sum(sizes[name] for name in small)
+    anchor = next((name for name in anchors if sizes[name] >= gained), anchors[-1])
     # A site accepts no anchor with a looser policy than its own.
-    members = [name for name in small if policy in (federation.standings[name].policy, "strict")]
-    gained = sum(sizes[name] for name in members)
-    members.append(anchor)
-    if gained < max(sizes[anchor] / 2, _LEAST_SHARE * sum(sizes.values())) or any(
-        federation.standings[name].smallest_pool > len(members) for name in members
-    ):
+    members = [n for n in small if standings[anchor].policy in (standings[n].policy, "strict")]
+    members = sorted([*members, anchor])
+    if len(members) < max(standings[name].smallest_pool for name in members):
         return None
-    together = Population.of([summaries[name] for name in members])
-    summary = Summary(
-        participants=Participants(n=together.n),
-        means=together.means,
-        deviations=together.deviations,
-    )
-    return SmallTrials(Pool(sorted(members), anchor), federation, summary)
+    return SmallTrials(Pool(members, anchor), federation, {n: summaries[n] for n in members})
