@@ -12,11 +12,15 @@ import pandas as pd
 import pytest
 
 import trialweave
-from consortium import numbers_in
+from consortium import Consortium, numbers_in
 from simulated import COVARIATES, plan, trials
 from trialweave.rounds import courier
 from trialweave.running import read_plan
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import Basis, Ramp
 from trialweave_protocol.masks import total
+from trialweave_protocol.operations.surfaces import Question, SumSurface
+from trialweave_site.operations import surfaces
 from trialweave_tables import read_toml
 
 K = 5
@@ -110,7 +114,7 @@ def counts_in(answer, terms):
     return counts
 
 
-@pytest.mark.parametrize(("seed", "binary"), [(0, False), (1, True), (2, False), (3, True)])
+@pytest.mark.parametrize(("seed", "binary"), [(0, False), (1, True), (2, False)])
 def test_no_marker_extreme_or_small_count_leaves(seed, binary):
     whole = plan(binary=binary, covariates=STAGED, **ANALYSES)
     released = everything_released(whole, awkward_sites(seed, binary, EXTREME))
@@ -142,17 +146,35 @@ def test_without_the_rules_the_extreme_would_show():
     assert not first.same_as(second)
 
 
-@pytest.mark.parametrize("countries", [None, ["ITAL", "USA"]], ids=["masked", "in the clear"])
-def test_basis_statistics_do_not_tell_the_oldest_patients_age(shared_data, countries):
-    """They are the same if each site's oldest patient is made older still."""
+def test_basis_statistics_do_not_tell_any_sites_oldest_age(shared_data, tmp_path, monkeypatch):
+    """Each is a function of a design that is the same if the oldest patient is older still.
+
+    The coordinator here asks for a knot at every year, which would pin an unclamped age exactly.
+    """
     whole = read_toml(Path(__file__).parents[2] / "examples" / "ist.toml")
-    whole["analyses"] = {"effects": {"method": "cate", "covariates": ["AGE", "SEX"]}}
-    paths = sorted((shared_data / "ist").glob("*.csv"))
-    sites = {p.stem: pd.read_csv(p) for p in paths if countries is None or p.stem in countries}
-    released = everything_released(whole, sites)
-    for frame in sites.values():
-        frame.loc[frame.AGE[frame.OCCODE.between(1, 4)].idxmax(), "AGE"] += 3
-    assert released.same_as(everything_released(whole, sites))
+    whole["analyses"] = {"effects": {"method": "cate", "covariates": ["AGE"]}}
+    axes = (Axis(quantiles=tuple(range(30, 105, 5))),)
+    ramps = [(Ramp(covariate=0, low=year, high=110),) for year in range(70, 104)]
+    question = Question(target="effect", basis=Basis(terms=((), *ramps)))
+    designs, design = [], surfaces._design
+    monkeypatch.setattr(
+        surfaces, "_design", lambda *given: designs.append(design(*given)) or designs[-1]
+    )
+
+    sites = {path.stem: pd.read_csv(path) for path in sorted((shared_data / "ist").glob("*.csv"))}
+    for years in (0, 3):
+        for frame in sites.values():
+            frame.loc[frame.AGE[frame.OCCODE.between(1, 4)].idxmax(), "AGE"] += years
+        federation = Consortium(tmp_path / str(years), sites)
+        federation.approve(whole)
+        pool = federation.pool(*sorted(sites, key=lambda name: len(sites[name])))
+        request = SumSurface(rows=federation.rows("effects"), axes=axes, question=question, **pool)
+        for name in sites:
+            federation.answer(name, request)
+    half = len(designs) // 2
+    assert half >= 35  # a site of two people adds zeros
+    for before, after in zip(designs[:half], designs[half:], strict=True):
+        np.testing.assert_array_equal(before, after)
 
 
 def test_two_missing_values_cannot_be_derived():

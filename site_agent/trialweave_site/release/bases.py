@@ -25,9 +25,13 @@ def clamped(cohort: Cohort, policy: Policy) -> Floats:
     covariates = cohort.covariates.copy(order="F")
     for values, levels in zip(covariates.T, cohort.rows.levels, strict=True):
         grid = np.empty(0) if levels else public_grid(values, policy.smallest_cell)
-        # With one point the number is in effect a category, which the cell rules cover.
         if len(grid) > 1:
             np.clip(values, grid[0], grid[-1], out=values)
+        elif not levels and len(np.unique(values[~np.isnan(values)])) > 2:
+            # Two values are a category, which the cell rules cover. Of more, only the side of the
+            # one public point may show, and with no such point nothing may.
+            step = finest_step(values)
+            values[:] = grid[0] + step * np.sign(values - grid[0]) if len(grid) else np.nan
     return covariates
 
 

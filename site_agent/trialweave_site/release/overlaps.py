@@ -36,7 +36,7 @@ class Overlaps:
                 groups = _Groups(self, people, membership, random).settled()
                 membership[people] = False
                 for sets, members in groups.items():
-                    membership[np.ix_(members, list(sets))] = True
+                    membership[np.ix_(members, np.array(sorted(sets)))] = True
         return membership
 
     def _keep_whole_populations(self, people: Integers, membership: Flags) -> None:
