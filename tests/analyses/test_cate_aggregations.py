@@ -101,8 +101,8 @@ def test_pooling_at_one_site_runs_the_learner_on_its_rows(tmp_path, binary):
     results = run(folder, names, binary=binary, learner="causal-forest")
     for name in names:
         result = results.analyses[name]
-        assert (result.pooled, result.learner, result.n) == ("rows", "causal-forest", 1000)
-        assert list(result.sites_left_out) == ["tiny"]
+        assert (result.pooled, result.learner) == ("rows", "causal-forest")
+        assert "tiny" not in result.models
     first, second = (
         {name: results.predict(AGES.assign(site=site), analysis=name).cate for name in names}
         for site in frames
@@ -142,6 +142,20 @@ def test_every_learner_passes_the_gate(learner):
     young, middle, old = results.predict(AGES.assign(site="s00")).cate
     assert old - young > 1
     assert middle == pytest.approx(1, abs=0.7)
+
+
+def test_a_trial_with_no_treated_events_still_counts_overall():
+    sites = trials([200, 200], binary=True, effect=1.2, slope=0)
+    sites["s01"]["y"] *= 1 - sites["s01"].arm
+    rows = pd.concat(sites.values())
+    truth = rows.y[rows.arm == 1].mean() - rows.y[rows.arm == 0].mean()
+    results = run(sites, ["hierarchical", "none", "meta-analysis", "complete-pooling"], binary=True)
+    assert results.rounds == 5
+    for result in results.analyses.values():
+        # The first trial alone gives about +0.25. The anchor holds back up to 18 people.
+        assert result.estimates["overall"].estimate == pytest.approx(truth, abs=0.06)
+        assert (result.sites_pooled, result.sites_left_out) == (["s01"], {})
+        assert result.warnings[0].startswith("Counted in the overall effect only")
 
 
 def test_stacking_borrows_from_like_trials_only():

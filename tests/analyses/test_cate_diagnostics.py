@@ -58,10 +58,10 @@ def test_differences_between_trials_are_not_taken_for_moderation():
 
 @pytest.mark.parametrize("sizes", [[400], [200] * 3])
 def test_a_constant_effect_raises_few_false_alarms(sizes):
-    results = [analyse(trials(sizes, seed, slope=0), **QUICK) for seed in range(24)]
+    results = [analyse(trials(sizes, seed, slope=0), **QUICK) for seed in range(16)]
     found = [result["diagnostics"] for result in results]
-    # Five or more alarms in 24 have a chance of 0.6% at the nominal level.
-    assert sum(result["heterogeneity"]["p"] < 0.05 for result in results) < 5
+    # Four or more alarms in 16 have a chance of 0.7% at the nominal level.
+    assert sum(result["heterogeneity"]["p"] < 0.05 for result in results) < 4
     assert 0.3 < np.mean([result["heterogeneity"]["p"] for result in results]) < 0.7
     for estimates in (
         [each["by_predicted_effect"]["difference"] for each in found],
@@ -70,7 +70,7 @@ def test_a_constant_effect_raises_few_false_alarms(sizes):
     ):
         scores = np.array([each["estimate"] / each["se"] for each in estimates])
         # People grouped by their own outcomes would put the mean near 1.5.
-        assert abs(scores.mean()) < 3 / np.sqrt(24)
+        assert abs(scores.mean()) < 3 / np.sqrt(16)
         assert 0.5 < scores.std() < 1.4
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import model_validator
 
 from trialweave_protocol.operations.appraise import Sketch, Stratify
+from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.operations.base import Request
 from trialweave_protocol.operations.learn import Borrow, Ensemble, FitEffect, FitPooled, Learner
 from trialweave_protocol.operations.surfaces import (
@@ -129,6 +130,7 @@ class Cate(Options):
 
     def _calls(self) -> Calls:
         calls: Counter[type[Request[Any]]] = Counter()
+        calls[SumAverage] = 1
         if not self.fits_locally:
             calls.update(_OWN_ROUTES[self.aggregation][1])
         elif self.borrows:

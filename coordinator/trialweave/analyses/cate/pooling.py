@@ -89,6 +89,7 @@ def _one_surface(options: Cate, survey: Survey) -> Steps[Result]:
     shared = portable(vocabulary, effect, 0.0, None)
     model, sums = _widened(shared, _between_trials(pooled.scatters[:, 0])), pooled.averages
     alone = {name: people for name, people in survey.participants.items() if name in pooled.trials}
+    reasons = survey.left_out | proposals.reasons
     sites_of = trials.federation.sites_of
     return Result(
         method=options.method,
@@ -97,7 +98,7 @@ def _one_surface(options: Cate, survey: Survey) -> Steps[Result]:
         n=max(round(sums.people), sum(people.n for people in alone.values())),
         sites_used=sites_of(pooled.trials),
         sites_pooled=sites_of(set(pooled.trials) - alone.keys()),
-        sites_left_out={t: why for t, why in survey.left_out.items() if t not in pooled.trials},
+        sites_left_out={t: why for t, why in reasons.items() if t not in pooled.trials},
         warnings=alterations(alone),
         estimates={
             "overall": Estimate.of(sums.effect / sums.people, sums.variance / sums.people**2)
