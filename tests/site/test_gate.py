@@ -6,6 +6,8 @@ import pytest
 from consortium import Consortium, as_call
 from simulated import COVARIATES, plan, trial
 from trialweave_protocol import envelopes
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import Basis, Ramp
 from trialweave_protocol.errors import Code, InputError
 from trialweave_protocol.keys import PrivateKeys
 from trialweave_protocol.masks import total
@@ -13,6 +15,7 @@ from trialweave_protocol.messages import Call
 from trialweave_protocol.operations.learn import Borrow, FitEffect
 from trialweave_protocol.operations.regress import Regress, Score
 from trialweave_protocol.operations.summarise import Evaluate, Summarise
+from trialweave_protocol.operations.surfaces import Question, ReportSurface
 from trialweave_protocol.operations.weigh import ArmModels, FitArms, Weigh
 from trialweave_site.release.approval import revoke
 from trialweave_site.release.review import decide
@@ -166,6 +169,28 @@ def test_coefficients_that_single_one_person_out(sites):
     sites.assert_refused(
         "b", sites.ask("b", Evaluate(rows=target, models=(signed,))), Code.TOO_SMALL
     )
+
+
+def test_a_basis_that_singles_one_person_out(sites):
+    """The term is refused and the rest is answered, as an honest basis can have such a term too."""
+    sites.approve(plan(effects={"method": "cate", "covariates": "age"}))
+    oldest, someone = FRAMES["a"].age.max(), np.sort(FRAMES["a"].age.unique())[80]
+
+    def older(age):
+        return Ramp(covariate=0, low=age, high=age)
+
+    window = (older(someone - 0.01), older(someone).model_copy(update={"falling": True}))
+    basis = Basis(terms=((), (older(60),), window, (older(oldest - 0.01),)))
+    request = ReportSurface(
+        rows=sites.rows("effects"),
+        axes=(Axis(quantiles=(30, 50, 60, 70, 90)),),
+        question=Question(target="prognosis", basis=basis),
+    )
+    design = sites.answer("a", request)
+    # A mix of the first two columns stands in for the window, and clamping hides the oldest.
+    assert np.linalg.matrix_rank(design.root, tol=0.3) == 2
+    entry = sites.log("a")[-2]
+    assert (entry.event, entry.detail.split()[0]) == ("refused in part", "1")
 
 
 def test_a_model_goes_only_to_its_recipients(sites):

@@ -104,12 +104,15 @@ class Gate:
             blank = blank.model_copy(update={"rows": request.rows.digest()})
             wanted = routes(request, trial, study)
             require_same_routes(wanted, call.label, book)
+            study.withheld.clear()
             answer = self._compute(request, blank, study)
         except Refusal as refusal:
             if refusal.code in _ABOUT_THE_DATA:
                 return self._record(blank, refusal, book)
             book.log("refused", blank, _explained(refusal))
             return self._refuse(blank, refusal.code)
+        for part in dict.fromkeys(study.withheld):
+            book.log("refused in part", blank, part)
         for statistic, route in wanted.items():
             book.store_route(call.label, statistic, route)
         if anchoring(request, trial) and not study.anchor_holds_back:

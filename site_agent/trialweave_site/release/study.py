@@ -42,6 +42,7 @@ class Study:
         self.trials = {label: self._read(label) for label in site.dataset.trials}
         self.shares_site = False
         self.memory: dict[Hashable, Any] = {}
+        self.withheld: list[str] = []  # from the answer in hand, until the gate has logged them
 
     @property
     def calls(self) -> int:
@@ -135,7 +136,13 @@ class Study:
         # What was worked out for the clear cohort must not be reused for a masked share.
         clear = cohort is self.memory.get(("clear", label, rows))
         memory = self.memory.setdefault(("fits", label, rows, clear, len(cohort)), {})
-        return Context(cohort, self.policy, partial(self.site.random, label, rows), memory)
+        return Context(
+            cohort,
+            self.policy,
+            partial(self.site.random, label, rows),
+            memory,
+            self.withheld.append,
+        )
 
     @property
     def anchor_holds_back(self) -> bool:

@@ -9,25 +9,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from trialweave.analyses.cate.hierarchical_result import Findings, hierarchical_result
-from trialweave.analyses.cate.pooled_regressions import Pooled, Trials, masking_pool, moments_of
+from trialweave.analyses.cate.pooled_regressions import Pooled, Trials, moments_of
 from trialweave.analyses.cate.result import Result
+from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Steps, ask, together
 from trialweave_numerics.hierarchical import dictionary as terms
 from trialweave_numerics.hierarchical.assembly import SiteAnswer, site_effects
 from trialweave_numerics.hierarchical.averaging import Posterior, average_models
-from trialweave_numerics.hierarchical.axes import pool_axis
 from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened, Varying
 from trialweave_numerics.hierarchical.moderation import moderation_p, tested_terms
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import evidence
 from trialweave_numerics.hierarchical.surface import condense, shared_surface
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_protocol.bases import Basis, Combination, Term, risk_scale
 from trialweave_protocol.operations.surfaces import (
     Adjustment,
-    Describe,
     Deviate,
     Deviation,
     Propose,
@@ -36,28 +33,19 @@ from trialweave_protocol.operations.surfaces import (
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.variables import Rows
 
-PEOPLE_PER_TERM = 10
-MOST_EFFECT_TERMS, MOST_PROGNOSIS_TERMS, MOST_TESTED_TERMS = 200, 130, 200
+MOST_PROGNOSIS_TERMS = 130
 PROGNOSIS_STEPS, FIRST_STEPS, FINAL_STEPS = 300, 500, 1200
 
 
 def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
-    present, left_out = federation.taking_part(rows, options.trial_sites)
-    described = yield from ask(dict.fromkeys(present, Describe(rows=rows)))
-    if not described.given:
-        raise nobody_left(left_out | described.reasons)
-    participants = {name: answer.participants for name, answer in described.given.items()}
-    sizes = [people.n for people in participants.values()]
-    marginals = zip(*(answer.marginals for answer in described.given.values()), strict=True)
-    axes = tuple(pool_axis(each, sizes, n) for each, n in zip(marginals, rows.levels, strict=True))
-    pool = masking_pool(federation, rows, present)
-    trials = Trials(federation, rows, vocabulary_of(axes), list(participants), pool)
-    vocabulary = trials.vocabulary
+    survey = yield from take_survey(options, rows, federation)
+    trials, participants, axes = survey.trials, survey.participants, survey.axes
+    vocabulary, pool = trials.vocabulary, trials.pool
     # The sampler's seed is fixed, so that the journal alone gives the same result again.
     rng = np.random.default_rng(0)
-    learner = _Learner(trials, max((sum(sizes) if pool else max(sizes)) // PEOPLE_PER_TERM, 2), rng)
+    learner = _Learner(trials, survey.room, rng)
 
-    tested = tested_terms(vocabulary, min(learner.room, MOST_TESTED_TERMS))
+    tested = tested_terms(vocabulary, survey.room)
     proposals, screens, scores = yield from together(
         ask(dict.fromkeys(participants, Propose(rows=rows, axes=axes, runners_up=pool is None))),
         trials.screen(),
@@ -122,7 +110,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
         deviations={name: deviations.given[name] for name in answers},
         moderation_p=moderation_p(vocabulary, tested, scores.moments, rng),
     )
-    reasons = left_out | described.reasons | deviations.reasons
+    reasons = survey.left_out | deviations.reasons
     return hierarchical_result(options, trials, participants, reasons, findings)
 
 
@@ -161,7 +149,7 @@ class _Learner:
         rival: Mapping[Term, float] | None = None,
     ) -> Steps[tuple[Posterior, Varying, Pooled]]:
         vocabulary = self.trials.vocabulary
-        dictionary = Dictionary.of(vocabulary, wanted, min(self.room, MOST_EFFECT_TERMS))
+        dictionary = Dictionary.of(vocabulary, wanted, self.room)
         asked, candidates = dictionary.asked, dictionary.candidates
         question = Question(
             target="effect",
