@@ -188,7 +188,8 @@ def test_a_basis_that_singles_one_person_out(sites):
     )
     design = sites.answer("a", request)
     # A mix of the first two columns stands in for the window, and clamping hides the oldest.
-    assert np.linalg.matrix_rank(design.root, tol=0.3) == 2
+    assert design.root[:2, :2].any()
+    assert not design.root[2:].any()
     entry = sites.log("a")[-2]
     assert (entry.event, entry.detail.split()[0]) == ("refused in part", "1")
 

@@ -27,7 +27,7 @@ class Context:
     policy: Policy
     random: Callable[[str], np.random.Generator]  # a secret stream for each purpose
     memory: dict[Hashable, Any]
-    withhold: Callable[[str], None]  # tells the site's log what part of a request was refused
+    withheld: list[str] = field(default_factory=list)  # parts refused, for the site's own log
     received: Sequence[Any] = ()  # the answers in the request's `models`, verified and parsed
     anchor: Withheld = field(default_factory=Withheld)  # in a masked sum, what the anchor withholds
     anchoring: bool = False  # whether this trial is that anchor

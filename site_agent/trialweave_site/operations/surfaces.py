@@ -176,7 +176,7 @@ def _design(working: Working, terms: Sequence[Term], context: Context) -> Floats
     design = working.people.design(terms)
     thin = thin_terms(design, context.cohort.treated, context.policy)
     if thin.any():
-        context.withhold(f"{thin.sum()} of the basis's {len(thin)} terms rest on too few people")
+        context.withheld.append(f"{thin.sum()} of {len(thin)} terms rest on too few people")
     return moments.with_stand_ins(working.people.vocabulary, terms, design, thin)
 
 

@@ -141,7 +141,7 @@ class Study:
             self.policy,
             partial(self.site.random, label, rows),
             memory,
-            self.withheld.append,
+            self.withheld,
         )
 
     @property
