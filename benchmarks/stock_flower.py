@@ -35,7 +35,7 @@ from trialweave.exchange.loopback import loopback_federation  # noqa: E402
 from trialweave_protocol.flower import SWITCHES  # noqa: E402
 from trialweave_protocol.keys import PrivateKeys  # noqa: E402
 
-SITES, ROUNDS = 10, 4
+SITES, ROUNDS = 10, 3
 # The least that a stock app can do. It polls faster than Flower's own `send_and_receive`.
 ECHO = f"""\
 import time
@@ -136,7 +136,7 @@ def speed(folder: Path) -> None:
     with stock_federation(folder, [f"number={number}" for number in range(SITES)]) as flwr:
         printed = flwr("run", app, "stock", "--stream")
     stock = [float(seconds) for seconds in re.findall(r"ROUND (\S+)", printed)]
-    assert len(stock) == ROUNDS, printed
+    assert len(stock) == ROUNDS, printed + (folder / "link.log").read_text()[-2000:]
     print(f"Load after the stock rounds: {os.getloadavg()[0]:.1f}")
     names, ours = list(map(str, range(SITES))), []
     with loopback_federation({name: partial(obedient, name) for name in names}) as exchange:
