@@ -76,7 +76,8 @@ def run(
         The most seconds to wait in a round. By default 30 minutes for a site that is at work,
         one for a site or link that is out of reach, and none for the mailbox.
     policy
-        The release policy of every simulated site. By default `standard`, or what its site.toml says.
+        The release policy of every simulated site. By default `standard`, or what its site.toml
+        says.
     out
         Where to keep the journal, results.json and report.html. Given the same folder again, the
         run resumes. By default nothing is kept.
