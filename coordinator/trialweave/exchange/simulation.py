@@ -8,13 +8,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from trialweave.exchange import Exchange
+from trialweave.exchange import Exchange, require_named_sites
 from trialweave.exchange.in_process import InProcessExchange
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.permits import Contract, PolicyName
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.sections import suggest
 from trialweave_site.forecast import forecast
 from trialweave_site.operations import module_of
 from trialweave_site.release.approval import Changed
@@ -41,11 +40,7 @@ class Simulation:
     ) -> None:
         """`without` are resolved paths in a `local` folder that are not sites' files."""
         sources = _sources(local, without)
-        for analysis, options in plan.analyses.items():
-            for site in set(options.named_sites) - sources.keys():
-                raise InputError(
-                    f"analyses.{analysis}: there is no site {site!r}; {suggest(site, sources)}"
-                )
+        require_named_sites(plan, sources)
         state = folder / "simulation"
         if earlier is None:
             # Whatever is here is from an attempt that stopped before it had asked anything.
