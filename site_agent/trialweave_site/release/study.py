@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -99,21 +99,24 @@ class Study:
     def clear_cohort(self, label: str, rows: str) -> Cohort:
         if refusal := self.trials[label].absent.get(rows):
             raise refusal
-        key = "clear", label, rows
-        if key not in self.memory:
-            self.memory[key] = without_rarities(self.cohort(label, rows), self.policy)
-        return self.memory[key]
+        return self._releasable("clear", label, rows)
 
     def member_cohort(self, label: str, rows: str) -> Cohort:
-        return without_rarities(self.cohort(label, rows), self.policy, hidden=True)
+        return self._releasable("member", label, rows)
 
     def anchor_cohort(self, label: str, rows: str) -> Cohort:
         """Less a secret few where its other answers would let its share of a sum be subtracted."""
         if not self.anchor_holds_back:
             return self.clear_cohort(label, rows)
-        key = "anchor", label, rows
+        return self._releasable("anchor", label, rows)
+
+    def _releasable(
+        self, role: Literal["clear", "member", "anchor"], label: str, rows: str
+    ) -> Cohort:
+        key = role, label, rows
         if key not in self.memory:
-            self.memory[key] = without_rarities(self._less_a_few(label, rows), self.policy)
+            cohort = (self._less_a_few if role == "anchor" else self.cohort)(label, rows)
+            self.memory[key] = without_rarities(cohort, self.policy, hidden=role == "member")
         return self.memory[key]
 
     def _less_a_few(self, label: str, rows: str) -> Cohort:
