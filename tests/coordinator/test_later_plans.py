@@ -33,3 +33,13 @@ def test_later_plans_keep_the_pool_and_nearly_everyone(tmp_path):
         assert main.n > 0.96 * expected.n
         overall = expected.estimates["overall"]
         assert main.estimates["overall"].estimate == pytest.approx(overall.estimate, abs=overall.se)
+
+
+@pytest.mark.parametrize(("strict", "n"), [("s00", 400), ("s03", 14)])
+def test_one_strict_site_does_not_void_the_default_cate(tmp_path, strict, n):
+    sites = Consortium(tmp_path, trials([400, 200, 150, min(n, 120)]))
+    sites.restart(strict, policy="strict")
+    results = run(sites, plan(effects={"method": "cate"}), tmp_path / "out")
+    assert not results.failed
+    # No anchor is as strict as the tiny site, so it alone is left out, and named.
+    assert list(results.analyses["effects"].sites_left_out) == [strict] * (n < 20)

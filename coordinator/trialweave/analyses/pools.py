@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Failure, Steps, ask
@@ -10,7 +10,6 @@ from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.masks import total
 from trialweave_protocol.operations.base import MaskedRequest
 from trialweave_protocol.operations.standing import Standing
-from trialweave_protocol.permits import PolicyName
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
@@ -34,6 +33,23 @@ def masked_sum(
     for name, reason in shares.reasons.items():
         raise Failure(f"a masked sum lacks the share of {name}: {reason}")
     return total([share.masked for share in shares.given.values()])
+
+
+def widest_pool(federation: Federation, rows: Rows, present: Sequence[str]) -> Pool | None:
+    """Every trial that will join. The anchor may hold a few people back, so it is a small one."""
+    standings = federation.standings
+
+    def sheltered_by(anchor: str) -> list[str]:
+        return [name for name in present if standings[anchor].shelters(standings[name].policy)]
+
+    anchors = [name for name in present if rows.digest() in standings[name].anchors]
+    if not anchors:
+        return None
+    anchor = min(anchors, key=lambda name: (-len(sheltered_by(name)), standings[name].size))
+    members = sheltered_by(anchor)
+    if shy := [name for name in members if standings[name].smallest_pool > len(members)]:
+        return widest_pool(federation, rows, [name for name in present if name not in shy])
+    return Pool(members, anchor)
 
 
 def regression_pool(federation: Federation) -> Pool | None:
@@ -70,7 +86,7 @@ def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Po
         if name == anchor
         or (
             any(standing.needs.get(rows) in roles for rows in covered)
-            and _shelters(willing[anchor], standing)
+            and willing[anchor].shelters(standing.policy)
         )
     ]
     if len(members) < 2:
@@ -80,21 +96,15 @@ def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Po
     return Pool(members, anchor)
 
 
-def _shelters(anchor: Standing, member: Standing) -> bool:
-    """A member refuses an anchor whose policy is looser than its own."""
-    by_tightness = get_args(PolicyName)
-    return by_tightness.index(anchor.policy) >= by_tightness.index(member.policy)
-
-
 def _best_anchor(candidates: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> str | None:
     """The one that covers most, and then the smallest, since it stops counting as its own trial."""
-    needy = {each.policy: each for each in candidates.values() if each.role != "alone"}
+    needy = {each.policy for each in candidates.values() if each.role != "alone"}
 
     def cost(name: str) -> tuple[int, ...]:
         standing = candidates[name]
         offers = [standing.anchors[rows] for rows in pooled if rows in standing.anchors]
         withheld = sum(len(offer.main) + len(offer.interactions) for offer in offers)
-        unsheltered = sum(not _shelters(standing, member) for member in needy.values())
+        unsheltered = sum(not standing.shelters(policy) for policy in needy)
         lost = _lost_moderators(standing, pooled)
         return -len(offers), unsheltered, lost, withheld, standing.size
 

@@ -1,6 +1,6 @@
 """What a trial says once its steward has approved a plan, before it releases anything."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Trial
@@ -50,3 +50,8 @@ class Standing(Wire):
     size: int = 0
     smallest_pool: int = 2
     earlier_pool: tuple[Trial, ...] = ()  # the only roster that it can still join
+
+    def shelters(self, member: PolicyName) -> bool:
+        """Whether it may anchor a trial under that policy, which takes none looser than its own."""
+        by_tightness = get_args(PolicyName)
+        return by_tightness.index(self.policy) >= by_tightness.index(member)

@@ -15,7 +15,6 @@ from trialweave_protocol.operations.base import MaskedRequest, Request
 from trialweave_protocol.operations.standing import STANDING, Standing, Withheld
 from trialweave_protocol.variables import Rows
 from trialweave_site.release.ledger import Book
-from trialweave_site.release.policy import tightest
 from trialweave_site.release.study import Study
 
 CLEAR = "clear"
@@ -34,7 +33,7 @@ def require_roster(request: MaskedRequest, member: Trial, study: Study, keys: Ma
     if len(request.roster) < study.site.smallest_pool:
         raise Refusal(Code.NOT_PERMITTED, f"a pool needs {study.site.smallest_pool} trials here")
     standing = read_repeated(Standing, anchor.answer)
-    if tightest(standing.policy, study.policy.name).name != standing.policy:
+    if not standing.shelters(study.policy.name):
         raise Refusal(Code.NOT_PERMITTED, "the anchor's policy is looser than this site's")
     withheld = standing.anchors.get(request.rows.digest())
     if withheld is None:

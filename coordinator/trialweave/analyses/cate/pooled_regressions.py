@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.pools import Pool, masked_sum
+from trialweave.analyses.pools import Pool, masked_sum, widest_pool
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Steps, ask
 from trialweave_numerics.hierarchical.moments import Averages, Moments
@@ -92,14 +92,9 @@ class Trials:
 
 
 def masking_pool(federation: Federation, rows: Rows, present: Sequence[str]) -> Pool | None:
-    """Every trial that will join. The anchor may set a few people aside, so it is a small one."""
-    standings, members = federation.standings, list(present)
-    while shy := [name for name in members if standings[name].smallest_pool > len(members)]:
-        members = [name for name in members if name not in shy]
-    anchors = [name for name in members if rows.digest() in standings[name].anchors]
-    if len(members) < SMALLEST_ROSTER or not anchors:
-        return None
-    return Pool(members, min(anchors, key=lambda name: standings[name].size))
+    """The widest pool, if it is large enough to carry wide statistics."""
+    pool = widest_pool(federation, rows, present)
+    return pool if pool and len(pool.members) >= SMALLEST_ROSTER else None
 
 
 def moments_of(answer: CoarseRegression) -> Moments:

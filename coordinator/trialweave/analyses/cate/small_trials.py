@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trialweave.analyses.cate.pooled_regressions import masking_pool
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.pools import Pool, masked_sum
+from trialweave.analyses.pools import masked_sum, widest_pool
 from trialweave.analyses.results import Estimate, grouped
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_protocol.errors import Code
@@ -33,11 +33,11 @@ def pool_small_trials(
     """A trial that cannot anchor may be refused. Asking before that is known saves a round."""
     present, standings = federation.taking_part(rows, options.trial_sites)[0], federation.standings
     anchors = [name for name in present if rows.digest() in standings[name].anchors]
-    # A trial joins one roster for these rows, so the regressions' is used wherever there is one.
-    pool = masking_pool(federation, rows, present)
-    if len(anchors) in (0, len(present)) or (pool and options.aggregation == "hierarchical"):
+    # A trial joins one roster for these rows, so this is the regressions' roster too.
+    pool = widest_pool(federation, rows, present)
+    summed = options.aggregation == "hierarchical" and masking_pool(federation, rows, present)
+    if pool is None or len(anchors) == len(present) or summed:
         return None
-    pool = pool or Pool(present, min(anchors, key=lambda name: standings[name].size))
     try:
         sums = yield from masked_sum(SumAverage, pool, federation, rows=rows)
     except Failure:

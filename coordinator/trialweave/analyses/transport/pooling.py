@@ -100,8 +100,7 @@ def small_trials(
     anchors.sort(key=sizes.__getitem__)
     gained = sum(sizes[name] for name in small)
     anchor = next((name for name in anchors if sizes[name] >= gained), anchors[-1])
-    # A site accepts no anchor with a looser policy than its own.
-    members = [n for n in small if standings[anchor].policy in (standings[n].policy, "strict")]
+    members = [n for n in small if standings[anchor].shelters(standings[n].policy)]
     members = sorted([*members, anchor])
     if len(members) < max(standings[name].smallest_pool for name in members):
         return None
