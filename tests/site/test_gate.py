@@ -16,7 +16,7 @@ from trialweave_protocol.operations.learn import Borrow, FitEffect
 from trialweave_protocol.operations.regress import Regress, Score
 from trialweave_protocol.operations.summarise import Evaluate, Summarise
 from trialweave_protocol.operations.surfaces import Question, ReportSurface
-from trialweave_protocol.operations.weigh import ArmModels, FitArms, Weigh
+from trialweave_protocol.operations.weigh import ArmModels, FitArms, SumArms, Weigh
 from trialweave_site.release.approval import revoke
 from trialweave_site.release.review import decide
 
@@ -228,6 +228,14 @@ def test_a_roster_without_a_fit_anchor(approved):
     absent = score(approved, "tiny", "wee", "b")
     absent = absent.model_copy(update={"roster": absent.roster[:2]})
     approved.assert_refused("tiny", approved.ask("tiny", absent), Code.NOT_PERMITTED)
+
+
+def test_a_sum_of_arms_does_not_tell_a_tiny_members_arm_sizes(sites):
+    sites.approve(plan(moved=MOVED))
+    request = SumArms(rows=sites.rows("moved"), **sites.pool("tiny", "a"))
+    counts = total([sites.answer(name, request).masked for name in ("tiny", "a")])[:2]
+    anchor = sites.approve(plan(moved=MOVED))["a"].anchor_cohort("", request.rows.digest())
+    assert counts.sum() == len(anchor)
 
 
 def test_a_site_that_demands_three_refuses_a_pool_of_two(approved):

@@ -19,7 +19,7 @@ from trialweave_site.operations.outcome_models import (
 )
 from trialweave_site.operations.weighted_trial import WeightedTrial
 from trialweave_site.release import moments
-from trialweave_site.release.cells import participants
+from trialweave_site.release.cells import cell_counts, participants
 from trialweave_site.release.subgroups import members
 
 
@@ -57,7 +57,8 @@ def weigh(request: Weigh, context: Context) -> Weighing:
 
 
 def sum_arms(request: SumArms, context: Context) -> Summands:
-    if not len(context.cohort):
+    # These sums could be solved for each member's arm sizes, so a small arm must add nothing.
+    if cell_counts(context.cohort.treated).min() < context.policy.smallest_cell:
         return Summands(np.zeros(8), columns=2)
     cohort = analysed(context, request.restricted_mean)
     in_arm = np.column_stack(arms(cohort.treated))
