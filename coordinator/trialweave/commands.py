@@ -156,7 +156,7 @@ def _say(message: str) -> None:
 
 
 def _finish(results: "Results", out: Path) -> None:
-    from trialweave.results import REPORT
+    from trialweave.report.exports import REPORT
 
     typer.echo(printable(results.summary()))
     _say(f"The report is {out / REPORT}.")

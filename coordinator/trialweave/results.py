@@ -21,7 +21,6 @@ from trialweave_protocol.sections import suggest
 
 FORMAT = 1
 RESULTS = "results.json"
-REPORT = "report.html"
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,10 +122,12 @@ class Results:
         Path(path).write_text(self._html(), encoding="utf-8")
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write results.json and report.html."""
+        """Write results.json, the report, and its figures and tables."""
+        from trialweave.report.exports import write_all
+
         text = json.dumps(self.to_dict(), indent=1, ensure_ascii=False, allow_nan=False)
         Path(folder, RESULTS).write_text(text, encoding="utf-8")
-        self.report(Path(folder, REPORT))
+        write_all(self, Path(folder))
 
     def __repr__(self) -> str:
         return self.summary()

@@ -8,13 +8,14 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from trialweave_protocol.permits import Contract, PolicyName
 from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.cate import Cate
+from trialweave_protocol.plan.fusion import Fusion
 from trialweave_protocol.plan.meta import Aggregate, OneStage, TwoStage
 from trialweave_protocol.plan.transport import Transport
 from trialweave_protocol.sections import suggest
 
 MOST_ANALYSES = 100
 
-AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport
+AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport | Fusion
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
 
 

@@ -3,6 +3,7 @@
 from trialweave.analyses.results import AnalysisResult
 from trialweave.report.account import Account
 from trialweave.report.methods.cate import CateAccount
+from trialweave.report.methods.fusion import FusionAccount
 from trialweave.report.methods.regression import RegressionAccount
 from trialweave.report.methods.transport import TransportAccount
 from trialweave_protocol.plan import Plan
@@ -13,6 +14,7 @@ _ACCOUNTS: dict[str, type[Account]] = {
     "aggregate": RegressionAccount,
     "cate": CateAccount,
     "transport": TransportAccount,
+    "fusion": FusionAccount,
 }
 
 

@@ -1,0 +1,7 @@
+"""The wording of trials combined with observational data."""
+
+from trialweave.report.account import Account
+
+
+class FusionAccount(Account):
+    pass
