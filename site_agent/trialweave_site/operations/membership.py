@@ -12,8 +12,10 @@ from trialweave_protocol.operations.membership import (
 )
 from trialweave_protocol.wire import Floats
 from trialweave_site.operations.context import Context
-from trialweave_site.release.moments import coarse_spread, few_valued, rounded_spreads
-from trialweave_site.release.steering import blurring_weights, require_spread_weights, singles_out
+from trialweave_site.release.blurring import blurring_weights
+from trialweave_site.release.cells import few_valued
+from trialweave_site.release.coarsening import coarse_spread, rounded_spreads
+from trialweave_site.release.steering import require_spread_weights, singles_out
 
 # The rounds' sums could be solved for the counts of a number with this few values.
 _FEW_VALUES = 24

@@ -14,8 +14,9 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.release.bases import leverage
-from trialweave_site.release.cells import cell_counts, division, outcome_division
-from trialweave_site.release.moments import blurred_outcome, few_valued
+from trialweave_site.release.blurring import blurred_outcome
+from trialweave_site.release.cells import cell_counts, division, few_valued, outcome_division
+from trialweave_site.release.coarsening import hiding_noise
 from trialweave_site.release.policy import (
     MOST_LEVERAGE,
     ROWS_PER_COEFFICIENT,
@@ -57,8 +58,8 @@ def analysed(context: Context, restricted_mean: bool) -> Cohort:
         values[arm] = horizon_values(time, event, columns[arm], horizon, restricted_mean)
         if context.policy.guarded:
             # Exact means at two near horizons would count the events between them, or date one.
-            person = _NOISE * (values[arm].std() if restricted_mean else 1)
-            values[arm] += random.normal(0, person / len(time))
+            person = values[arm].std() if restricted_mean else 1
+            values[arm] += hiding_noise(person / len(time), random, _NOISE)
     return replace(cohort, outcome=values)
 
 

@@ -8,14 +8,18 @@ from trialweave_protocol.operations.weigh import ArmModels
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
-from trialweave_site.release import moments
 from trialweave_site.release.bases import thin_terms
-from trialweave_site.release.cells import participants
+from trialweave_site.release.cells import few_valued, participants
+from trialweave_site.release.coarsening import (
+    coarse_means,
+    coarse_spread,
+    hiding_noise,
+    rounded_spreads,
+)
+from trialweave_site.release.features import releasable_features
 from trialweave_site.release.policy import Policy
 from trialweave_site.release.steering import require_spread_weights, singles_out
 from trialweave_site.release.subgroups import members, unlinked
-
-_NOISE = 1.5  # people
 
 
 def summarise(request: Summarise, context: Context) -> Summary:
@@ -57,15 +61,13 @@ def evaluate(request: Evaluate, context: Context) -> Evaluation:
 
     features, shown = _features(request, cohort, terms, policy)
     features[:, ~shown] = 0
-    deviations, root = moments.coarse_spread(
+    deviations, root = coarse_spread(
         np.hstack([terms, features, effects, controls]), policy, context.random("scramble")
     )
-    deviations[terms.shape[1] :] = moments.rounded_spreads(deviations[terms.shape[1] :], policy)
+    deviations[terms.shape[1] :] = rounded_spreads(deviations[terms.shape[1] :], policy)
     return Evaluation(
         n=n,
-        means=np.append(
-            terms.mean(axis=0), moments.coarse_means(features, np.full(n, 1 / n), policy)
-        ),
+        means=np.append(terms.mean(axis=0), coarse_means(features, np.full(n, 1 / n), policy)),
         withheld_features=tuple(np.flatnonzero(~shown).tolist()),
         withheld=tuple(np.flatnonzero(withheld).tolist()),
         treated=means[:, 0],
@@ -94,10 +96,10 @@ def _predict(
     averages = heights.mean(axis=0)
     thin = thin_terms(heights, cohort.treated, context.policy)
     # A product of indicators is a cell of a table whose other cells follow from the margins.
-    crossed = moments.few_valued(heights, 2) & [len(term) > 1 for term in model.basis.terms]
+    crossed = few_valued(heights, 2) & [len(term) > 1 for term in model.basis.terms]
     for position in np.flatnonzero((thin | crossed) & context.policy.guarded):
         random = context.random(f"term {len(cohort)} {model.basis.terms[position]}")
-        averages[position] += random.normal(0, _NOISE * np.ptp(heights[:, position]) / len(cohort))
+        averages[position] += hiding_noise(np.ptp(heights[:, position]) / len(cohort), random)
     heights[:, thin] = 0
     curves = coefficients[lines:]
     return linear + heights @ curves, linear.mean(axis=0) + averages @ curves
@@ -112,7 +114,7 @@ def _features(
     room = policy.most_columns(len(cohort)) - terms.shape[1]
     if not request.membership:
         values = request.features.evaluate(terms)
-        return values, moments.releasable_features(request.features, terms, values, policy, room)
+        return values, releasable_features(request.features, terms, values, policy, room)
     design = with_intercept(request.features.standardised(terms))
     residuals = expit(-design @ request.membership)
     require_spread_weights(residuals, cohort, policy)

@@ -16,8 +16,9 @@ from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.outcome_models import VALIDATION_FOLDS, all_discrete, folds_of
+from trialweave_site.release.blurring import blurring_weights
 from trialweave_site.release.cells import outcome_division
-from trialweave_site.release.steering import are_spread, blurring_weights, require_spread_weights
+from trialweave_site.release.steering import are_spread, require_spread_weights
 
 # With less, a trial that may stop short of the target says more by doing so.
 _LEAST_EFFECTIVE_SIZE = 10

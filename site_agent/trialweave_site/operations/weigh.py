@@ -18,8 +18,8 @@ from trialweave_site.operations.outcome_models import (
     outcome_models,
 )
 from trialweave_site.operations.weighted_trial import WeightedTrial
-from trialweave_site.release import moments
-from trialweave_site.release.cells import cell_counts, participants
+from trialweave_site.release.cells import cell_counts, division, participants
+from trialweave_site.release.coarsening import hiding_noise
 from trialweave_site.release.subgroups import members
 
 
@@ -67,8 +67,9 @@ def sum_arms(request: SumArms, context: Context) -> Summands:
     totals, squares = outcomes.sum(axis=0), np.square(outcomes).sum(axis=0)
     if context.anchoring and context.policy.guarded:
         # The members' arm sizes are known, so exact sums could be solved for their few events.
-        person = 1 if moments.few_valued(cohort.outcome[:, None], 2).all() else cohort.outcome.std()
-        noise = person * context.random("pool").normal(0, 1.5, 2)
+        person = 1 if division(cohort.outcome) else cohort.outcome.std()
+        random = context.random("pool")
+        noise = np.array([hiding_noise(person, random) for _ in totals])
         totals, squares = totals + noise, squares + person * noise
     sums = [counts, *(inverse_shares * each for each in (totals, squares, len(cohort)))]
     return Summands(np.concatenate(sums), columns=2)

@@ -25,7 +25,8 @@ from trialweave_site.operations.outcome_models import (
     most_leverage,
 )
 from trialweave_site.operations.target_weights import TargetWeights, target_weights
-from trialweave_site.release import moments
+from trialweave_site.release.coarsening import coarse_means, coarse_spread, rounded_spreads
+from trialweave_site.release.features import releasable_features
 from trialweave_site.release.policy import MOST_LEVERAGE, ROWS_PER_COEFFICIENT, ROWS_PER_MODEL_TERM
 
 _THIN = 30  # an effective sample size
@@ -67,7 +68,7 @@ class WeightedTrial:
             return shown
         terms, values = np.hsplit(self.columns, [len(shown)])
         room = len(terms) // ROWS_PER_MODEL_TERM - 1 - len(shown)
-        extra = moments.releasable_features(features, terms, values, policy, room)
+        extra = releasable_features(features, terms, values, policy, room)
         extra &= np.ptp(values, axis=0) > 0
         wider = np.append(shown, extra & (np.cumsum(extra) <= room))
         while wider[len(shown) :].any() and most_leverage(self.columns[:, wider]) > MOST_LEVERAGE:
@@ -79,7 +80,7 @@ class WeightedTrial:
         """A feature that may not leave reads as if it were matched."""
         told = self.shown | (np.arange(len(self.shown)) < len(self.request.rows.terms))
         told |= np.ptp(self.columns, axis=0) == 0
-        means = moments.coarse_means(self.columns, self.found.weights, self.context.policy)
+        means = coarse_means(self.columns, self.found.weights, self.context.policy)
         return np.where(told, means, self.request.target_means)
 
     def unadjusted(self) -> Contrast:
@@ -121,14 +122,13 @@ class WeightedTrial:
         policy, best, n = self.context.policy, models.best[self.people], len(self.cohort)
         scores, equal = best + self._errors(best, self.cohort.treatment.mean()), np.full(n, 1 / n)
         columns = self.columns * self.shown
-        deviations, root = moments.coarse_spread(columns, policy, self.context.random("scramble"))
+        deviations, root = coarse_spread(columns, policy, self.context.random("scramble"))
         reached, own = (
-            moments.coarse_means(columns, weights, policy)
-            for weights in (self.found.weights, equal)
+            coarse_means(columns, weights, policy) for weights in (self.found.weights, equal)
         )
         return Trend(
             slopes=project(scores, columns, equal, np.zeros(len(deviations))).slopes,
-            root=root * moments.rounded_spreads(deviations, policy),
+            root=root * rounded_spreads(deviations, policy),
             shift=reached - own,
         )
 

@@ -6,14 +6,11 @@ import numpy as np
 
 from trialweave_numerics.grids import finest_step, public_grid
 from trialweave_protocol.bases import Basis, Curve, Ramp
-from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.coarsening import coarse_root as coarse_root
 from trialweave_site.release.policy import Policy
 from trialweave_site.release.steering import require_low_leverage
-
-_COARSENESS = 0.25  # of one person's contribution
-_BLUR = 0.03
 
 Knot = tuple[int, float]  # a covariate and a point on it
 
@@ -51,21 +48,6 @@ def leverage(design: Floats) -> Floats:
     return np.square(design @ (vectors[:, spanned] / np.sqrt(values[spanned]))).sum(axis=1)
 
 
-def coarse_root(design: Floats, policy: Policy) -> Floats:
-    """An upper triangle R with R'R near design'design, too coarse to show any one person.
-
-    Columns should be scaled so that one person's entry is about 1.
-    """
-    root = _triangle(design)
-    return np.round(root / _COARSENESS) * _COARSENESS + 0.0 if policy.guarded else root
-
-
-def _triangle(matrix: Floats) -> Floats:
-    root = np.asarray(np.linalg.qr(matrix, mode="r"))
-    # The signs that QR happens to choose depend on the first rows' values.
-    return root * np.where(np.diag(root) < 0, -1, 1)[:, None]
-
-
 def knots(basis: Basis) -> set[Knot]:
     found: set[Knot] = set()
     for factor in {factor for term in basis.terms for factor in term}:
@@ -99,18 +81,3 @@ def require_safe_basis(
     thin = thin_terms(design, cohort.treated, policy)
     policy.require(not thin.any(), f"a term rests on fewer than {k} people of an arm")
     require_low_leverage(leverage(design), policy)
-
-
-def blurred(model: PortableModel, policy: Policy, random: np.random.Generator) -> PortableModel:
-    """A model's covariance is the inverse of its basis statistics, so it is coarsened as well.
-
-    Rounding would spoil the variances of a collinear basis. Secret noise on the whitened scale
-    moves every variance by a few per cent, which is more than one person does.
-    """
-    if not policy.guarded:
-        return model
-    root = _triangle(model.covariance_root.T).T
-    width = root.shape[1]
-    noise = random.normal(0, _BLUR / np.sqrt(max(width / 10, 1)), (width, width))
-    root = _triangle((root @ (np.eye(width) + noise)).T).T
-    return model.model_copy(update={"covariance_root": root})

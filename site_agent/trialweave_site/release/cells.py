@@ -10,6 +10,8 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.policy import ROWS_PER_COEFFICIENT, Policy
 
 _FEWEST_CLUSTERS = 3
+# With this few values, a column's means and spreads of features would give its histogram.
+FEW_VALUES = 8
 
 
 def cell_counts(*divisions: Flags) -> Integers:
@@ -29,6 +31,26 @@ def division(values: Floats) -> list[Flags]:
     higher = values == values.max(initial=-np.inf)
     lower = values == values.min(initial=np.inf)
     return [higher] if (higher ^ lower).all() else []
+
+
+def few_valued(columns: Floats, most: int = FEW_VALUES) -> Flags:
+    def few(values: Floats) -> bool:
+        # The first rows settle it for nearly every measurement, and spare sorting the rest.
+        return len(np.unique(values[: 4 * most])) <= most and len(np.unique(values)) <= most
+
+    return np.array([few(values) for values in columns.T], dtype=bool)
+
+
+def small_pairs(columns: Floats, policy: Policy) -> Flags:
+    """Columns × columns: whether both have two values and their table has a small cell."""
+    small, paired = np.zeros((columns.shape[1],) * 2, dtype=bool), few_valued(columns, 2)
+    higher = (columns[:, paired] == columns[:, paired].max(axis=0)).astype(np.float64)
+    both, each = higher.T @ higher, higher.sum(axis=0)
+    cells = np.array(
+        [both, each - both, each[:, None] - both, len(columns) - each - each[:, None] + both]
+    )
+    small[np.ix_(paired, paired)] = ((cells > 0) & (cells < policy.smallest_cell)).any(axis=0)
+    return small
 
 
 def standing_apart(values: Floats) -> list[Flags]:

@@ -20,8 +20,9 @@ from trialweave_protocol.wire import Wire
 from trialweave_site.operations import computation
 from trialweave_site.operations.context import Context
 from trialweave_site.release.approval import prepare, require_approval
-from trialweave_site.release.bases import blurred, knots, require_safe_basis
+from trialweave_site.release.bases import knots, require_safe_basis
 from trialweave_site.release.cells import require_cells
+from trialweave_site.release.coarsening import coarse_model
 from trialweave_site.release.ledger import Book, State
 from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER
 from trialweave_site.release.routes import anchoring, require_roster, require_same_routes, routes
@@ -227,7 +228,7 @@ def _checked(answer: Wire, request: Request[Any], context: Context) -> Wire:
             require_safe_basis(basis, context.cohort, context.policy, public)
         if isinstance(value, PortableModel):
             random = context.random(f"blur {request.operation} {name}")
-            update[name] = blurred(value, context.policy, random)
+            update[name] = coarse_model(value, context.policy, random)
     return answer.model_copy(update=update)
 
 

@@ -6,11 +6,10 @@ from trialweave_numerics.balancing import effective_size
 from trialweave_protocol.errors import Refusal
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.cells import has_small, require_cells
+from trialweave_site.release.cells import require_cells
 from trialweave_site.release.policy import MOST_LEVERAGE, Policy
 
 _NEGLIGIBLE = 1e-6  # of the largest weight
-_BLUR = 1.5  # people
 
 
 def require_spread_weights(weights: Floats, cohort: Cohort, policy: Policy) -> None:
@@ -36,21 +35,6 @@ def are_spread(weights: Floats, cohort: Cohort, policy: Policy) -> bool:
     except Refusal:
         return False
     return True
-
-
-def blurring_weights(divisions: Floats, policy: Policy, random: np.random.Generator) -> Floats:
-    """Secret factors with mean 1, where some combination of the columns' values is rare.
-
-    Enough weighted sums over few combinations could be solved for their counts. With these, each
-    count is out by a person or two, and no count can be had from the others and their total.
-    """
-    if not policy.guarded or not divisions.size:
-        return np.ones(len(divisions))
-    _, cell, counts = np.unique(divisions, axis=0, return_inverse=True, return_counts=True)
-    if not has_small(counts, policy):
-        return np.ones(len(divisions))
-    variances = np.square(np.minimum(0.5, _BLUR / counts))
-    return random.gamma(1 / variances, variances)[cell.ravel()]
 
 
 def require_low_leverage(leverage: Floats, policy: Policy) -> None:

@@ -9,8 +9,7 @@ from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.weigh import Level
 from trialweave_protocol.wire import Flags
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.cells import has_small, require_cells
-from trialweave_site.release.moments import few_valued
+from trialweave_site.release.cells import few_valued, has_small, require_cells
 from trialweave_site.release.policy import Policy
 
 
