@@ -22,7 +22,7 @@ from trialweave_site.cohort.design import Design
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.operations.regress import design_for_release, member_design
 from trialweave_site.release.bases import leverage
-from trialweave_site.release.cells import cluster_count, participants, require_clusters
+from trialweave_site.release.cells import cluster_count, participants
 from trialweave_site.release.coarsening import coarse_products, coarse_values
 from trialweave_site.release.points import require_gentle, require_shape, require_spread, tamed
 from trialweave_site.release.policy import ROWS_PER_MODEL_TERM, Policy
@@ -36,7 +36,6 @@ _FEW_VALUES = range(3, 6)
 def clear_design(context: Context) -> Design:
     """What a trial may summarise alone. It loses all its interactions, or no moderator's."""
     policy, rows = context.policy, context.cohort.rows
-    require_clusters(context.cohort, policy)
     cohort = with_splines_clamped(context.cohort, policy)
     if not policy.guarded:
         return Design.of(cohort, Withheld())

@@ -18,7 +18,6 @@ from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.cells import (
     cluster_count,
     participants,
-    require_clusters,
     require_rows_for,
 )
 from trialweave_site.release.coarsening import coarse_products, coarse_values
@@ -46,7 +45,6 @@ def design_for_release(cohort: Cohort, withheld: Withheld, context: Context) -> 
 
 
 def fit_models(context: Context) -> Models:
-    require_clusters(context.cohort, context.policy)
     cohort = with_splines_clamped(context.cohort, context.policy)
     design = design_for_release(cohort, withheld_terms(cohort, context.policy), context)
     overall = _fit(design, False, context)

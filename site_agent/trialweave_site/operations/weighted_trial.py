@@ -25,7 +25,12 @@ from trialweave_site.operations.outcome_models import (
     most_leverage,
 )
 from trialweave_site.operations.target_weights import TargetWeights, target_weights
-from trialweave_site.release.coarsening import coarse_means, coarse_spread, rounded_spreads
+from trialweave_site.release.coarsening import (
+    coarse_means,
+    coarse_products,
+    coarse_spread,
+    rounded_spreads,
+)
 from trialweave_site.release.features import releasable_features
 from trialweave_site.release.policy import MOST_LEVERAGE, ROWS_PER_COEFFICIENT, ROWS_PER_MODEL_TERM
 
@@ -204,11 +209,18 @@ class WeightedTrial:
         # Satterthwaite's degrees of freedom, from how unevenly the units carry the variance.
         unevenness = np.square(squares - squares.mean()).sum()
         df = 2 * squares.sum() ** 2 / unevenness if unevenness else len(units)
+        covariance = units.T @ units
+        if self.whole.rows.cluster and self.context.policy.guarded:
+            random = self.context.random(f"coarsen contrast {self.request.digest()}")
+            covariance = coarse_products(covariance, len(units), random)
+            variance = np.array([1, -1]) @ covariance @ [1, -1]
+        else:
+            variance = squares.sum()
         return Contrast(
             treated=means[0],
             control=means[1],
-            variance=squares.sum(),
-            arm_variances=np.square(units).sum(axis=0),
+            variance=variance,
+            arm_variances=np.diag(covariance),
             # One digit: the exact figure is a fourth moment, which is mostly the extremes'.
             df=max(int(float(f"{min(df, len(units) - 2):.1g}")), 2),
             slopes=slopes @ [1, -1],

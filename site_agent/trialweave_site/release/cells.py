@@ -95,6 +95,7 @@ def require_cells(cohort: Cohort, policy: Policy, *, outcome: bool = True) -> No
         cells = cell_counts(cohort.treated, *outcome_division(cohort))
         policy.require(cells.min() >= k, f"an arm has fewer than {k} events or non-events")
         policy.require(varied(cohort.outcome, policy), f"fewer than {k} outcomes stand apart")
+        require_clusters(cohort, policy)
 
 
 def require_rows_for(coefficients: int, cohort: Cohort, policy: Policy) -> None:

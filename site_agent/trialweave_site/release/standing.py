@@ -15,7 +15,6 @@ from trialweave_site.operations.products import clear_design
 from trialweave_site.operations.regress import fit_models
 from trialweave_site.release.cells import (
     require_cells,
-    require_clusters,
     require_rows_for,
     takes_one_arm,
 )
@@ -114,7 +113,6 @@ def _as_anchor(study: Study, label: str, rows: str, regression: bool) -> Withhel
     require_cells(cohort, policy)
     if not regression:
         return Withheld()
-    require_clusters(cohort, policy)
     withheld = withheld_terms(with_splines_clamped(cohort, policy), policy, anchoring=True)
     return _narrowed(withheld, cohort, policy)
 
