@@ -7,6 +7,15 @@ class InputError(Exception):
     """Bad input. The message names the file, the column and the cure, and never leaves a site."""
 
 
+def is_later(format_: object) -> bool:
+    """Whether a stored file's `format` is one that only a later version writes."""
+    return isinstance(format_, int) and format_ > 1
+
+
+def later_version(source: object) -> InputError:
+    return InputError(f"{source} is in the format of a later version. Upgrade trialweave.")
+
+
 def message_of(error: InputError | OSError) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
