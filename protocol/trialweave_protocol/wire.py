@@ -1,6 +1,7 @@
 """The base of everything that travels or is stored: frozen, finite, and JSON a person can read."""
 
 import hashlib
+import json
 from typing import Annotated, Any
 
 import numpy as np
@@ -34,5 +35,8 @@ class Wire(BaseModel):
         # Without defaults, a new optional field leaves stored hashes and signatures valid.
         return self.model_dump_json(exclude_defaults=True).encode()
 
-    def digest(self) -> str:
-        return hashlib.sha256(self.to_bytes()).hexdigest()
+    def digest(self, exclude: Any = None) -> str:
+        # Parties compare these, and versions of pydantic differ in how they spell 1e16.
+        fields = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
+        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()
