@@ -1,21 +1,25 @@
 """Every request and signed answer of a run, stored before an analysis sees it.
 
 Resuming, waiting for sites and rebuilding results with no site present are all a replay of this.
+Each finished analysis' result is kept too, for later versions that would ask other questions.
 """
 
 import json
 import math
 import sqlite3
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trialweave_protocol.errors import InputError
+from trialweave_protocol.envelopes import Message
+from trialweave_protocol.errors import InputError, later_version
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Call, Statement
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.plan import Plan
+from trialweave_protocol.wire import Wire
 
 FORMAT = 1
 FOLDER = "journal"
@@ -27,6 +31,7 @@ CREATE TABLE IF NOT EXISTS steps (analysis TEXT, step INTEGER, position INTEGER,
     label TEXT, digest TEXT, PRIMARY KEY (analysis, step, position));
 CREATE TABLE IF NOT EXISTS answers (site TEXT, label TEXT, digest TEXT, statement TEXT,
     PRIMARY KEY (site, label, digest));
+CREATE TABLE IF NOT EXISTS records (analysis TEXT PRIMARY KEY, failed INTEGER, record BLOB);
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 """
@@ -41,6 +46,17 @@ class Question(NamedTuple):
         return self.site, self.call.label, self.call.fingerprint
 
 
+class Record(Wire):
+    """How an analysis ended."""
+
+    version: str  # of trialweave
+    result: dict[str, Any]  # as in results.json
+
+    @property
+    def failed(self) -> bool:
+        return self.result.get("status") == "failed"
+
+
 class Journal:
     def __init__(self, database: sqlite3.Connection, folder: Path) -> None:
         self._database, self.folder = database, folder
@@ -50,6 +66,10 @@ class Journal:
     def started(self) -> bool:
         return self._run is not None
 
+    @property
+    def rounds(self) -> int:
+        return self._database.execute("SELECT count(DISTINCT step) FROM steps").fetchone()[0]
+
     def start(self, plan: Plan, manifest: Manifest) -> None:
         parts = plan.model_dump_json(exclude_none=True), plan.contract().to_bytes().decode()
         self._run = *parts, manifest.to_bytes().decode()
@@ -57,26 +77,30 @@ class Journal:
             self._database.execute("INSERT INTO run VALUES (?, ?, ?)", self._run)
 
     def plan(self) -> Plan:
-        return Plan.model_validate_json(self._run[0])
+        return _parsed(Plan, self._run[0])
 
     def contract(self) -> Contract:
-        return Contract.model_validate_json(self._run[1])
+        return _parsed(Contract, self._run[1])
 
     def manifest(self) -> Manifest:
-        return Manifest.model_validate_json(self._run[2])
+        return _parsed(Manifest, self._run[2])
 
     def settle(self, analysis: str, step: int, questions: Sequence[Question]) -> list[Question]:
         """The step's questions as they were first asked, since last digits differ by machine."""
         query = """SELECT site, label, operation, request FROM steps
             JOIN requests USING (digest) WHERE analysis = ? AND step = ? ORDER BY position"""
-        stored = [
-            Question(site, Call(label=label, operation=operation, request=request))
-            for site, label, operation, request in self._database.execute(query, (analysis, step))
-        ]
-        if not stored:
+        rows = self._database.execute(query, (analysis, step)).fetchall()
+        ended = self._database.execute("SELECT 1 FROM records WHERE analysis = ?", (analysis,))
+        if not rows and not ended.fetchone():
             self._store_step(analysis, step, questions)
             return list(questions)
-        if len(stored) != len(questions) or not all(map(_same_question, stored, questions)):
+        with _reading():
+            stored = [
+                Question(site, Call(label=label, operation=operation, request=request))
+                for site, label, operation, request in rows
+            ]
+            same = len(stored) == len(questions) and all(map(_same_question, stored, questions))
+        if not same:
             raise InputError(
                 f"{self.folder}: the analysis {analysis!r} now asks other questions than the "
                 "journal holds. Use the version that wrote it, or a new output folder."
@@ -85,17 +109,30 @@ class Journal:
 
     def standings(self) -> list[Statement]:
         rows = self._database.execute("SELECT statement FROM answers WHERE digest = ''")
-        return [Statement.model_validate_json(text) for (text,) in rows]
+        return [_parsed(Statement, text) for (text,) in rows]
 
     def answer(self, question: Question) -> Statement | None:
         query = "SELECT statement FROM answers WHERE (site, label, digest) = (?, ?, ?)"
         row = self._database.execute(query, question.key).fetchone()
-        return Statement.model_validate_json(row[0]) if row else None
+        return _parsed(Statement, row[0]) if row else None
 
     def store_answers(self, statements: Iterable[Statement]) -> None:
         rows = ((s.trial.site, s.trial.label, s.request, s.to_bytes().decode()) for s in statements)
         with self._database:
             self._database.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?)", rows)
+
+    def records(self) -> dict[str, Record]:
+        rows = self._database.execute("SELECT analysis, record FROM records")
+        with _reading():
+            return {name: _parsed(Record, zlib.decompress(packed)) for name, packed in rows}
+
+    def store_record(self, analysis: str, record: Record) -> None:
+        """Only the record of a failure is ever replaced."""
+        # Unlike an answer it bears no signature, so zlib's checksum is what shows damage.
+        row = analysis, record.failed, zlib.compress(record.to_bytes(), level=1)
+        with self._database:
+            self._database.execute("DELETE FROM records WHERE analysis = ? AND failed", (analysis,))
+            self._database.execute("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", row)
 
     def _store_step(self, analysis: str, step: int, questions: Sequence[Question]) -> None:
         requests = {(call.fingerprint, call.operation, call.request) for _, call in questions}
@@ -117,7 +154,7 @@ def open_journal(out: Path, *, create: bool = False) -> Iterator[Journal]:
         with closing(sqlite3.connect(path)) as database:
             version = database.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
-                raise InputError(f"{path} was written by a later version. Upgrade trialweave.")
+                raise later_version(path)
             # An answer that a power cut loses here is asked for again, and comes from the ledger.
             database.execute("PRAGMA synchronous = NORMAL")
             if version < FORMAT:
@@ -130,19 +167,34 @@ def open_journal(out: Path, *, create: bool = False) -> Iterator[Journal]:
         ) from error
 
 
+@contextmanager
+def _reading() -> Iterator[None]:
+    """SQLite notices damage to its own structure, but not to the text in a row."""
+    try:
+        yield
+    except (ValueError, TypeError, RecursionError, zlib.error):
+        raise sqlite3.DatabaseError("a row is damaged") from None
+
+
+def _parsed(kind: type[Message], text: str | bytes) -> Message:
+    with _reading():
+        return kind.model_validate_json(text)
+
+
 def _same_question(stored: Question, asked: Question) -> bool:
     def content(question: Question) -> list[Any]:
         site, call = question
         return [site, call.label, call.operation, json.loads(call.request)]
 
-    return stored.key == asked.key or _close(content(stored), content(asked))
+    return stored.key == asked.key or close(content(stored), content(asked))
 
 
-def _close(stored: Any, asked: Any) -> bool:
+def close(stored: Any, asked: Any) -> bool:
+    """Whether two pieces of parsed JSON are the same but for last digits."""
     if isinstance(stored, dict) and isinstance(asked, dict):
-        return stored.keys() == asked.keys() and all(_close(stored[k], asked[k]) for k in stored)
+        return stored.keys() == asked.keys() and all(close(stored[k], asked[k]) for k in stored)
     if isinstance(stored, list) and isinstance(asked, list):
-        return len(stored) == len(asked) and all(map(_close, stored, asked))
+        return len(stored) == len(asked) and all(map(close, stored, asked))
     if isinstance(stored, float) and isinstance(asked, float):
         return math.isclose(stored, asked, rel_tol=1e-6, abs_tol=1e-9)
     return stored == asked
