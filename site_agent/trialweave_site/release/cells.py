@@ -76,8 +76,9 @@ def varied(values: Floats, policy: Policy) -> bool:
 
 
 def takes_one_arm(rows: Rows, policy: Policy) -> bool:
-    """In one model for all rows, a trial with one arm still informs the other coefficients."""
-    return rows.model.one_stage and not policy.guarded
+    """A registry may hold controls alone. In one model for all rows, a trial with one arm still
+    informs the other coefficients."""
+    return rows.observational or (rows.model.one_stage and not policy.guarded)
 
 
 def require_cells(cohort: Cohort, policy: Policy, *, outcome: bool = True) -> None:
@@ -89,11 +90,15 @@ def require_cells(cohort: Cohort, policy: Policy, *, outcome: bool = True) -> No
         return
     if cohort.one_armed and not takes_one_arm(cohort.rows, policy):
         raise Refusal(Code.ONE_ARM)
-    policy.require(cell_counts(cohort.treated).min() >= k, f"an arm has fewer than {k} people")
+    policy.require(
+        not has_small(cell_counts(cohort.treated), policy), f"an arm has fewer than {k} people"
+    )
     if outcome:
+        arms = [] if cohort.one_armed else [cohort.treated]
         # An empty cell fails too: it would tell the outcome of everyone in the arm.
-        cells = cell_counts(cohort.treated, *outcome_division(cohort))
-        policy.require(cells.min() >= k, f"an arm has fewer than {k} events or non-events")
+        if divisions := [*arms, *outcome_division(cohort)]:
+            fewest = cell_counts(*divisions).min()
+            policy.require(fewest >= k, f"an arm has fewer than {k} events or non-events")
         policy.require(varied(cohort.outcome, policy), f"fewer than {k} outcomes stand apart")
         require_clusters(cohort, policy)
 
@@ -114,7 +119,7 @@ def require_clusters(cohort: Cohort, policy: Policy) -> None:
     if not cohort.rows.cluster:
         return
     k = policy.smallest_cell
-    for arm in (cohort.treated, ~cohort.treated):
+    for arm in filter(np.any, (cohort.treated, ~cohort.treated)):
         sizes = np.unique(cohort.cluster[arm], return_counts=True)[1]
         policy.require(
             len(sizes) >= k or np.count_nonzero(sizes >= k) >= _FEWEST_CLUSTERS,
