@@ -10,9 +10,13 @@ from trialweave_protocol.variables import Range, Rows
 def disclosures(contract: Contract, site: str | None = None) -> Iterator[str]:
     """Lines of text, for one site or for all."""
     permits = contract.permits if site is None else contract.permits_of(site)
+    checks = contract.checks if site is None else contract.checks_of(site)
+    order = list(dict.fromkeys((each.analysis, each.rows.digest()) for each in permits))
     yield f"On approval, to the coordinator: {standing.DISCLOSES}"
     described = None
-    for permit in permits:
+    for permit in sorted(
+        [*permits, *checks], key=lambda p: order.index((p.analysis, p.rows.digest()))
+    ):
         if described != (permit.analysis, permit.rows):
             described = permit.analysis, permit.rows
             yield ""

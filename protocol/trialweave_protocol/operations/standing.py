@@ -3,6 +3,7 @@
 from typing import Literal, get_args
 
 from trialweave_protocol.errors import Code
+from trialweave_protocol.harmonisation import Harmonisation
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.permits import PolicyName
 from trialweave_protocol.variables import Rows
@@ -10,10 +11,11 @@ from trialweave_protocol.wire import Wire
 
 STANDING = "standing"
 DISCLOSES = (
-    "The policy in force; whether each trial can answer each regression alone or only in a pool; "
-    "which analyses it has no rows for; a shorter horizon, where its follow-up does not reach the "
-    "plan's; and, if it is large enough to anchor a pool, its size to a power of two and the names "
-    "of the terms that it would withhold."
+    "The policy in force; which variables the site renames, recodes or converts, with any factor "
+    "but none of its own names or codes; whether each trial can answer each regression alone or "
+    "only in a pool; which analyses it has no rows for; a shorter horizon, where its follow-up "
+    "does not reach the plan's; and, if it is large enough to anchor a pool, its size to a power "
+    "of two and the names of the terms that it would withhold."
 )
 
 Role = Literal["alone", "either", "pooled"]
@@ -50,6 +52,7 @@ class Standing(Wire):
     size: int = 0
     smallest_pool: int = 2
     earlier_pool: tuple[Trial, ...] = ()  # the only roster that it can still join
+    harmonised: dict[str, Harmonisation] = {}  # by variable
 
     def shelters(self, member: PolicyName) -> bool:
         """Whether it may anchor a trial under that policy, which takes none looser than its own."""

@@ -1,4 +1,4 @@
-"""All that an operation is given. It has no way to reach a file, a key or the network."""
+"""All that an operation is given. It has no way to reach a key or the network."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ import numpy as np
 from trialweave_protocol.operations.standing import Withheld
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release.policy import Policy
 
 Result = TypeVar("Result")
@@ -31,6 +32,9 @@ class Context:
     received: Sequence[Any] = ()  # the answers in the request's `models`, verified and parsed
     anchor: Withheld = field(default_factory=Withheld)  # in a masked sum, what the anchor withholds
     anchoring: bool = False  # whether this trial is that anchor
+    # For the integrity checks: the cells as they were read, and streams that ignore the row set.
+    dataset: Dataset | None = None
+    lasting_random: Callable[..., np.random.Generator] | None = None
 
     def remember(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
         """`compute(self, *arguments)`, worked out once for this cohort. A restart forgets it."""

@@ -9,6 +9,7 @@ from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.operations.regress import FAMILY
 from trialweave_protocol.operations.standing import Role, Standing, Withheld
+from trialweave_site.checks.harmonised import harmonised
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.products import clear_design
@@ -72,6 +73,7 @@ def standing(study: Study, label: str, book: Book) -> Standing:
         size=2 ** largest.bit_length() // 2,
         smallest_pool=max(study.site.smallest_pool, SMALLEST_WIDE_ROSTER * wide),
         earlier_pool=earlier_pool,
+        harmonised=harmonised(study.site.dataset, study.rows.values()),
     )
 
 

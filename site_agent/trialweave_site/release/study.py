@@ -47,7 +47,9 @@ class Study:
     @property
     def calls(self) -> int:
         """The most answers that a trial may give."""
-        return sum(permit.calls for permit in self.permits)
+        return sum(
+            permit.calls for permit in self.permits + self.contract.checks_of(self.site.name)
+        )
 
     @property
     def set_aside(self) -> int:
@@ -145,6 +147,8 @@ class Study:
             partial(self.site.random, label, rows),
             memory,
             self.withheld,
+            dataset=self.site.dataset,
+            lasting_random=partial(self.site.random, "lasting", label),
         )
 
     @property
