@@ -16,7 +16,8 @@ import pandas as pd
 
 import trialweave
 from designs import DESIGNS, write
-from further_designs import DEVELOPMENT, HELD_OUT
+from further_designs import DEVELOPMENT
+from held_out_designs import HELD_OUT
 
 GROUPS = {"main": DESIGNS, "development": DEVELOPMENT, "held-out": HELD_OUT}
 

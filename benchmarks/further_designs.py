@@ -1,6 +1,6 @@
 """Designs of the project's own, which differ from the published ones as real trials might.
 
-`DEVELOPMENT` guided the hierarchical learner. `HELD_OUT` was scored only once it was finished.
+They guided the hierarchical learner.
 """
 
 from collections.abc import Callable
@@ -244,11 +244,11 @@ def faint(rng: Generator) -> Design:
     )
 
 
-def _named(*builders: Callable[[Generator], Design]) -> dict[str, Callable[[Generator], Design]]:
+def named(*builders: Callable[[Generator], Design]) -> dict[str, Callable[[Generator], Design]]:
     return {build.__name__.replace("_", "-"): build for build in builders}
 
 
-DEVELOPMENT = _named(
-    constant, clinic, small_sites, friedman, wide, two_sites, odd_site, rare_events, tree
+DEVELOPMENT = named(
+    *(constant, clinic, small_sites, friedman, wide, two_sites, odd_site, rare_events),
+    *(tree, ridge, waves, costs, one_site, responders, faint),
 )
-HELD_OUT = _named(ridge, waves, costs, one_site, responders, faint)

@@ -8,7 +8,7 @@ import trialweave
 from simulated import plan, trial, trials
 from trialweave.analyses.cate.pooled_regressions import moments_of
 from trialweave.running import rebuild
-from trialweave_numerics.hierarchical.moments import Averages, Regression
+from trialweave_numerics.hierarchical.moments import Averages, Moments
 from trialweave_site.release.bases import leverage
 from trialweave_site.release.policy import tightest
 from trialweave_site.release.surfaces import coarsened, releasable_columns
@@ -178,7 +178,8 @@ def test_coarsening_blurs_the_cross_products_but_keeps_the_fit():
     rng = np.random.default_rng(13)
     design = rng.normal(size=(300, 10)) + rng.normal(size=(300, 1))
     outcome = design @ np.full(10, 5.0) + rng.normal(size=300)
-    answer = coarsened(Regression(design, outcome, 300), np.ones(10, bool), Averages(), STANDARD)
+    rows = np.column_stack([design, outcome])
+    answer = coarsened(Moments.of(rows.T @ rows, 300), 300, np.ones(10, bool), Averages(), STANDARD)
     released = moments_of(answer)
     assert np.abs(released.gram - design.T @ design).mean() > 0.5  # about one person's worth
     fit = np.linalg.solve(released.gram, released.cross)

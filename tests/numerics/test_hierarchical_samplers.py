@@ -9,7 +9,7 @@ from trialweave_numerics.hierarchical import averaging
 from trialweave_numerics.hierarchical.axes import describe, pool_axis, recentre_tails
 from trialweave_numerics.hierarchical.deviations import Priors, fit_deviations
 from trialweave_numerics.hierarchical.dictionary import Dictionary
-from trialweave_numerics.hierarchical.moments import Moments, Regression, with_stand_ins
+from trialweave_numerics.hierarchical.moments import Moments, with_stand_ins
 from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
 from trialweave_numerics.hierarchical.search import Choice, Search
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
@@ -30,7 +30,8 @@ def test_model_averaging_equals_enumeration(vocabulary):
     design /= np.linalg.norm(design, axis=0)
     # Noise below the stated unit variance keeps the dispersion at its floor of 1.
     outcome = design @ [1, 2.5, 1.5, 0, 0] + 0.7 * rng.normal(size=400)
-    moments = Moments.of(Regression(design, outcome, 400))
+    rows = np.column_stack([design, outcome])
+    moments = Moments.of(rows.T @ rows, 400)
     found = averaging.average_models(vocabulary, terms, moments, np.full(5, 1e-9), 8000, rng)
 
     gram, cross = moments.gram[1:, 1:], moments.cross[1:]
@@ -81,7 +82,7 @@ def test_the_search_tells_a_box_of_effect_from_the_prognosis(vocabulary):
     x, contrast = rng.normal(size=(1500, 4)), rng.choice([-0.5, 0.5], 1500)
     outcome = x[:, 3] + contrast * 2 * (x[:, 0] > 0.4) * (x[:, 1] < 0) + rng.normal(0, 0.5, 1500)
     fixed = np.column_stack([np.ones(1500), contrast])
-    found = Search(vocabulary, x, contrast).run(outcome, fixed, (False, True))
+    found = Search(vocabulary, Heights(x), contrast).run(outcome, fixed, (False, True))
     assert Choice(False, vocabulary.lines[3]) in found
     assert [covariates_of(choice.term) for choice in found if choice.modifies] == [(0, 1)]
 
@@ -99,11 +100,10 @@ def test_a_dictionary_asks_only_for_terms_that_do_not_follow_from_others(vocabul
 def test_a_stand_in_owes_nothing_to_the_withheld_column(vocabulary):
     shapes = vocabulary.shapes[0]
     terms = [(), vocabulary.lines[0], (shapes.ramp(1, 1),), (shapes.ramp(1.5, 1.5),)]
-    design = Heights(np.random.default_rng(7).normal(size=(200, 4))).design(terms)
-    withheld, zeroed = np.arange(4) == 3, design * (np.arange(4) < 3)
-    replaced = with_stand_ins(vocabulary, terms, design.copy(), withheld)
-    assert np.array_equal(replaced, with_stand_ins(vocabulary, terms, zeroed, withheld))
-    assert np.corrcoef(replaced[:, 3], design[:, 3])[0, 1] > 0.4
+    heights = Heights(np.random.default_rng(7).normal(size=(200, 4)))
+    columns = with_stand_ins(vocabulary, terms, np.arange(4) == 3)
+    assert columns.terms == terms[:3]
+    assert np.corrcoef(columns.on(heights)[:, 3], heights.design(terms)[:, 3])[0, 1] > 0.4
 
 
 def test_an_axis_follows_the_pooled_distribution_of_skewed_and_shifted_sites():

@@ -7,8 +7,9 @@ from itertools import combinations
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import Moments, Regression
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_numerics.hierarchical.people import Columns
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
 from trialweave_numerics.hierarchical.working import Working, null_residual
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
@@ -24,19 +25,25 @@ def tested_terms(vocabulary: Vocabulary, most: int) -> list[Term]:
     return [(), *vocabulary.lines, *vocabulary.bows, *products][:most]
 
 
-def score_regression(working: Working, design: Floats, smallest_cell: int) -> Regression:
+def score_regression(working: Working, columns: Columns, smallest_cell: int) -> Moments:
     """Each person's scores against ones: the moments are the total and its sandwich covariance."""
     contrast = working.people.contrast * working.precision
     residual = null_residual(working)
     # Under the null hypothesis both arms are clipped alike, and no one person makes a score.
     limit = np.sort(np.abs(residual))[-min(smallest_cell, len(residual) // 2)]
-    centred = design - np.average(design, axis=0, weights=contrast**2)
-    centred[:, np.ptp(design, axis=0) == 0] = 0
     weights = contrast * np.clip(residual, -limit, limit) / np.sqrt(working.noise or np.inf)
     # This multiplies the covariance by the design effect, and leaves the total be.
     widening = np.sqrt(working.design_effect)
-    scores = centred * (weights * widening)[:, None]
-    return Regression(scores, np.full(len(design), 1 / widening), len(design))
+    shares = contrast**2 / (contrast @ contrast)
+    means = sum(shares[rows] @ columns.on(heights) for rows, heights in working.people.blocks())
+
+    def block(rows: slice, heights: Heights) -> Floats:
+        centred = columns.on(heights) - means
+        centred[np.abs(centred) < 1e-12] = 0
+        scores = centred * (weights[rows] * widening)[:, None]
+        return np.column_stack([scores, np.full(len(scores), 1 / widening)])
+
+    return Moments.of(working.people.products(block), len(weights))
 
 
 def moderation_p(

@@ -1,14 +1,15 @@
 """The regressions whose cross-products a site releases, with its own peculiarities absorbed.
 
-Each function returns rows scaled to unit noise. Only sums over those rows ever leave the site.
+Rows are scaled to unit noise. Only sums over them ever leave the site.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.people import Columns
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import (
     Withhold,
@@ -17,21 +18,14 @@ from trialweave_numerics.hierarchical.screening import (
     screen,
     screened_products,
 )
-from trialweave_numerics.hierarchical.search import orthonormal
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary
+from trialweave_numerics.hierarchical.search import orthonormal, whitener
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_numerics.hierarchical.working import Working
 from trialweave_numerics.regression import expit
 from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.wire import Flags, Floats
 
 BORROWED_FREEDOM = 15  # how many rows' worth of the pooled noise steadies a site's own
-
-
-@dataclass(frozen=True)
-class Regression:
-    design: Floats
-    outcome: Floats
-    freedom: float
 
 
 @dataclass(frozen=True)
@@ -44,11 +38,9 @@ class Moments:
     freedom: float
 
     @classmethod
-    def of(cls, regression: Regression) -> Self:
-        design, outcome = regression.design, regression.outcome
-        return cls(
-            design.T @ design, outcome @ design, float(outcome @ outcome), regression.freedom
-        )
+    def of(cls, products: Floats, freedom: float) -> Self:
+        """From the cross-products of the design with the outcome as its last column."""
+        return cls(products[:-1, :-1], products[-1, :-1], float(products[-1, -1]), freedom)
 
     @classmethod
     def unpack(cls, values: Floats, width: int) -> Self:
@@ -110,7 +102,7 @@ def averages(working: Working) -> Averages:
 
 def screens(working: Working, withhold: Withhold) -> Floats:
     """Scatters of every screened term, for the prognosis and then for the effect."""
-    rows, heights = working.people.searched, working.people.search.heights
+    rows, heights = working.people.searched, working.people.searched_heights()
     contrast, vocabulary = working.people.contrast[rows], working.people.vocabulary
     parts = (working.prognosis[rows], contrast * working.effect[rows])
     noise = working.outcome[rows] - parts[0] - parts[1]
@@ -129,20 +121,18 @@ def screens(working: Working, withhold: Withhold) -> Floats:
     return np.array(found)
 
 
-def with_stand_ins(
-    vocabulary: Vocabulary, terms: Sequence[Term], design: Floats, withheld: Flags
-) -> Floats:
+def with_stand_ins(vocabulary: Vocabulary, terms: Sequence[Term], withheld: Flags) -> Columns:
     """Replace each withheld column by a public mix of the others.
 
     That tells no more than a zero would, and unlike a zero it leaves the fit unbiased.
     """
-    if withheld.any():
-        weights = reference_of(vocabulary).stand_ins(terms, ~withheld)[0]
-        design[:, withheld] = design[:, ~withheld] @ weights[:, withheld]
-    return design
+    if not withheld.any():
+        return Columns(terms)
+    known = [term for term, lost in zip(terms, withheld, strict=True) if not lost]
+    return Columns(known, reference_of(vocabulary).stand_ins(terms, ~withheld)[0])
 
 
-def prognosis_regression(working: Working, design: Floats, pooled_noise: float) -> Regression:
+def prognosis_regression(working: Working, columns: Columns, pooled_noise: float) -> Moments:
     """For the shared prognosis. With a binary outcome, one Newton step from the site's own fit."""
     outcome = working.outcome - working.people.multiplier * working.effect
     scale = _scale(working, pooled_noise)
@@ -151,52 +141,67 @@ def prognosis_regression(working: Working, design: Floats, pooled_noise: float) 
         outcome = working.log_odds + (outcome - expit(working.log_odds)) / variance
         scale = np.sqrt(variance)
     # The site's own level is all but free.
-    level = np.full((len(outcome), 1), 10 / (scale.mean() or 1) if working.log_odds is None else 1)
-    return _absorb(design, outcome, level[:, :0], level, scale)
+    level = 10 / (scale.mean() or 1) if working.log_odds is None else 1
+
+    def parts(rows: slice, heights: Heights) -> list[Floats]:
+        return [level * heights.design([()]), columns.on(heights)]
+
+    return _absorb(working, parts, outcome, scale, 0, 1)
 
 
 def effect_regression(
-    working: Working, design: Floats, pooled_noise: float, deviations: Floats | None = None
-) -> Regression:
+    working: Working, columns: Columns, pooled_noise: float, deviations: Columns | None = None
+) -> Moments:
     """`deviations` holds effect columns whose coefficients at this site are standard normal."""
-    multiplier = working.people.multiplier[:, None]
-    shrunken = working.lines * np.sqrt(working.noise)
-    if deviations is not None:
-        shrunken = np.hstack([shrunken, multiplier * deviations])
-    scale = _scale(working, pooled_noise)
-    return _absorb(design * multiplier, working.outcome, working.adjusters, shrunken, scale)
+    deviations = deviations or Columns([])
+
+    def parts(rows: slice, heights: Heights) -> list[Floats]:
+        multiplier = working.people.multiplier[rows, None]
+        return [
+            working.adjusters(rows, heights),
+            working.lines(heights) * np.sqrt(working.noise),
+            deviations.on(heights) * multiplier,
+            columns.on(heights) * multiplier,
+        ]
+
+    free = working.given.shape[1] + 1 + len(working.terms(False))
+    shrunken = len(working.line_scales) + deviations.width
+    return _absorb(working, parts, working.outcome, _scale(working, pooled_noise), free, shrunken)
 
 
-def deviation_columns(design: Floats, varying: Sequence[tuple[int, float]]) -> Floats:
-    """The columns at the `varying` places, each scaled to its SD among sites."""
-    places = np.array([place for place, _ in varying], dtype=np.intp)
-    columns = design[:, places]
-    return (columns - columns.mean(axis=0) * (places > 0)) * [spread for _, spread in varying]
+def deviation_columns(
+    working: Working, columns: Columns, varying: Sequence[tuple[int, float]]
+) -> Columns:
+    """The columns at the `varying` places, centred here and scaled to their SDs among sites."""
+    weights = np.eye(columns.width)[:, [place for place, _ in varying]]
+    means = columns.combined(weights).on(working.people.searched_heights()).mean(axis=0)
+    weights[0] -= means * (1 - weights[0])
+    return columns.combined(weights * [spread for _, spread in varying])
 
 
-def variation(working: Working, design: Floats, surface: Floats, pooled_noise: float) -> Floats:
+def variation(working: Working, columns: Columns, surface: Floats, pooled_noise: float) -> Floats:
     """Scatters for how the columns' coefficients differ among sites, beyond the `surface`."""
-    multiplier = (working.people.multiplier * working.precision)[:, None]
-    design = multiplier * design
+    people, part = working.people, working.people.searched
+    multiplier = people.multiplier * working.precision
     outcome = (working.outcome - working.prognosis) * working.precision
-    offset = working.people.contrast * surface * working.precision
+    offset = people.contrast * surface * working.precision
     # The surface is the coordinator's word, so it may not outweigh the site's own outcomes.
     limit = 4 * np.quantile(np.abs(outcome), 0.95)
     outcome -= np.clip(offset, -limit, limit)
-    span = orthonormal(multiplier)
-    residual = outcome - span @ (span.T @ outcome)
+    level = float(multiplier @ outcome / (multiplier @ multiplier))
     inflation = _inflation(working)
-    residual *= np.sqrt(inflation)
+    residual = (outcome - level * multiplier) * np.sqrt(inflation)
+    design, span = columns.on(people.searched_heights()), orthonormal(multiplier[part, None])
+    design *= multiplier[part, None]
     lengths = np.square(design).sum(axis=0)
     design -= span @ (span.T @ design)
     design[:, np.square(design).sum(axis=0) < 1e-8 * lengths] = 0
-    scatters = scatter(design, residual, working.noise / 2)
+    scatters = scatter(design, residual[part], working.noise / 2)
     # The first column is the intercept, whose coefficient is the site's average effect.
-    level = multiplier[:, 0] @ outcome / np.sum(multiplier**2)
-    noise = float(np.average(residual**2, weights=multiplier[:, 0] ** 2)) * inflation
+    noise = float(np.average(residual**2, weights=multiplier**2)) * inflation
     information = np.sum(multiplier**2) / max(_steadied(noise, working, pooled_noise), 1e-30)
     information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
-    scatters[:, 0] = level_scatter(float(level), information)
+    scatters[:, 0] = level_scatter(level, information)
     scatters[:4] /= working.design_effect ** np.array([[1], [1], [1], [2]])
     return scatters * (working.noise > 0)
 
@@ -218,17 +223,28 @@ def _scale(working: Working, pooled_noise: float) -> Floats:
 
 
 def _absorb(
-    design: Floats, outcome: Floats, free: Floats, shrunken: Floats, scale: Floats
-) -> Regression:
-    """Project out `free` and integrate out `shrunken`, whose coefficients are standard normal."""
-    span = orthonormal(free * scale[:, None])
-    design, outcome, shrunken = design * scale[:, None], outcome * scale, shrunken * scale[:, None]
-    for block in (design, outcome, shrunken):
-        block -= span @ (span.T @ block)
-    # Multiply by (I + SS')^(-1/2), through the eigenvectors of the narrow S'S.
-    values, vectors = np.linalg.eigh(shrunken.T @ shrunken)
-    growth = np.sqrt(1 + np.maximum(values, 0))
-    directions = shrunken @ vectors / np.sqrt(growth * (growth + 1))
-    for block in (design, outcome):
-        block -= directions @ (directions.T @ block)
-    return Regression(design, outcome, len(outcome) - span.shape[1])
+    working: Working,
+    parts: Callable[[slice, Heights], list[Floats]],
+    outcome: Floats,
+    scale: Floats,
+    free: int,
+    shrunken: int,
+) -> Moments:
+    """The regression on the last columns of `parts`, with the earlier ones integrated out.
+
+    First come `free` columns, then `shrunken` ones whose coefficients are standard normal.
+    """
+
+    def block(rows: slice, heights: Heights) -> Floats:
+        matrix = np.column_stack([*parts(rows, heights), outcome[rows]])
+        matrix *= scale[rows, None]
+        return matrix
+
+    products = working.people.products(block)
+    whitened = whitener(products[:free, :free]).T @ products[:free, free:]
+    left = products[free:, free:] - whitened.T @ whitened
+    along = whitener(left[:shrunken, :shrunken] + np.eye(shrunken)).T @ left[:shrunken, shrunken:]
+    left = left[shrunken:, shrunken:] - along.T @ along
+    # A column that the site's own adjustment wiped out holds only rounding error.
+    live = np.diag(left) > 1e-12 * np.diag(products)[free + shrunken :]
+    return Moments.of(left * live * live[:, None], len(outcome) - len(whitened))

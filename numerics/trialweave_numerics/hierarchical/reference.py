@@ -74,7 +74,7 @@ class Reference:
     def imitate(self, values: Floats, noise: float) -> list[Term]:
         """A few terms that match `values` on these rows, as far as `noise` per row would show."""
         ones = np.ones(SEARCHED_ROWS)
-        search = Search(self.vocabulary, self.rows[:SEARCHED_ROWS], ones, most_terms=12)
+        search = Search(self.vocabulary, Heights(self.rows[:SEARCHED_ROWS]), ones, most_terms=12)
         found = search.run(
             values[:SEARCHED_ROWS], ones[:, None], (False,), noise=noise * SEARCHED_ROWS
         )

@@ -37,15 +37,16 @@ class Search:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        covariates: Floats,
+        heights: Heights,
         contrast: Floats,
         most_terms: int = 40,
     ) -> None:
-        self.vocabulary, self.heights = vocabulary, Heights(covariates)
+        self.vocabulary, self.heights = vocabulary, heights
         self.contrast = contrast
         self.most_terms = min(len(contrast) // ROWS_PER_TERM, most_terms)
         singles = self.heights.design(vocabulary.singles)
-        self.singles = (singles - singles.mean(axis=0)).astype(np.float32)
+        singles -= singles.mean(axis=0)
+        self.singles = singles.astype(np.float32)
         self.squares = np.square(self.singles)
         self.single_prices = -2 * np.array([vocabulary.log_weight(t) for t in vocabulary.singles])
         self.single_covariates = np.array([term[0].covariate for term in vocabulary.singles])
@@ -216,8 +217,12 @@ def _familiar(choices: Sequence[Choice]) -> dict[bool, set[int]]:
 
 def orthonormal(design: Floats) -> Floats:
     """Orthonormal columns with the same span, whatever the design's rank."""
-    gram = design.T @ design
+    return design @ whitener(design.T @ design)
+
+
+def whitener(gram: Floats) -> Floats:
+    """The combinations of a design's columns that are orthonormal and have the same span."""
     lengths = np.sqrt(np.diag(gram)) + 1e-150
     values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
     kept = values > 1e-9
-    return design @ (vectors[:, kept] / np.sqrt(values[kept]) / lengths[:, None])
+    return np.asarray(vectors[:, kept] / np.sqrt(values[kept]) / lengths[:, None])

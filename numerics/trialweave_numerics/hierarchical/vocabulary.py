@@ -79,9 +79,8 @@ def covariates_of(term: Term) -> tuple[int, ...]:
 class Heights:
     """Evaluates terms on fixed rows, each factor once."""
 
-    def __init__(self, covariates: Floats, remember: bool = True) -> None:
+    def __init__(self, covariates: Floats) -> None:
         self.covariates = np.asfortranarray(covariates)
-        self._remember = remember
         self._known: dict[Factor, Floats] = {}
 
     def design(self, terms: Sequence[Term]) -> Floats:
@@ -96,6 +95,5 @@ class Heights:
         height = self._known.get(factor)
         if height is None:
             height = factor.evaluate(self.covariates[:, factor.covariate])
-            if self._remember:
-                self._known[factor] = height
+            self._known[factor] = height
         return height

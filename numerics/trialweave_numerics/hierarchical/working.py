@@ -11,6 +11,7 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
+from trialweave_numerics.hierarchical.people import BLOCK_ROWS, People, row_blocks
 from trialweave_numerics.hierarchical.screening import evidence, screen, screened_products
 from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
@@ -20,38 +21,18 @@ from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger site searches on a random part
-SEARCH_ROWS = (4000, 12_000)
+SEARCH_ROWS = (BLOCK_ROWS, 12_000)
 MOST_HINTS = 4
 FEWEST_TO_WEIGH = 150  # fewer residuals cannot show how their spread varies
 LOGISTIC_RIDGE = 4.0
 
 
 @dataclass(frozen=True)
-class People:
-    vocabulary: Vocabulary
-    covariates: Floats  # clamped
-    contrast: Floats  # the treatment less its probability
-    multiplier: Floats  # of the effect terms: the contrast, times the risk scale if there is one
-    measured: Floats  # the outcome, moved to where the covariates were clamped
-    observed: Floats
-    binary: bool
-    clusters: Integers
-    smallest_cell: int
-    searched: Integers  # the rows that searches and screens use
-    search: Search
-
-    def design(self, terms: Sequence[Term]) -> Floats:
-        if len(self.searched) == len(self.covariates):
-            return self.search.heights.design(terms)
-        return Heights(self.covariates, remember=False).design(terms)
-
-
-@dataclass(frozen=True)
 class Working:
     people: People
     chosen: list[Choice]
-    adjusters: Floats  # prognostic columns with free coefficients
-    lines: Floats  # prognostic columns whose coefficients have prior variance `noise`
+    given: Floats  # prognostic columns beside the chosen terms
+    line_scales: Floats  # of the lines, so that their coefficients' prior variance is `noise`
     outcome: Floats  # as measured, with extreme residuals pulled in
     prognosis: Floats
     effect: Floats
@@ -63,6 +44,14 @@ class Working:
 
     def terms(self, modifies: bool) -> list[Term]:
         return _terms(self.chosen, modifies)
+
+    def adjusters(self, rows: slice, heights: Heights) -> Floats:
+        """The prognostic columns with free coefficients."""
+        return np.hstack([self.given[rows], heights.design([(), *self.terms(False)])])
+
+    def lines(self, heights: Heights) -> Floats:
+        lines = self.people.vocabulary.lines[: len(self.line_scales)]
+        return heights.design(lines) * self.line_scales
 
 
 def prepare(
@@ -80,12 +69,9 @@ def prepare(
     contrast = sample.treatment - sample.propensity
     size = int(np.clip(SEARCH_CELLS // (len(vocabulary.singles) + 1), *SEARCH_ROWS))
     searched = sample.some_rows(size, seed)
-    search = Search(vocabulary, covariates[searched], contrast[searched])
-    intercepts = with_intercept(contrast)
-    chosen = search.run(outcome[searched], intercepts[searched], (False, True))
-    hints = _hints(search, chosen, outcome[searched], intercepts[searched])
-    if hints:
-        chosen = search.run(outcome[searched], intercepts[searched], (False, True), chosen, hints)
+    chosen = _own_search(
+        Search(vocabulary, Heights(covariates[searched]), contrast[searched]), outcome[searched]
+    )
 
     clamped = np.array(clamped, order="F")
     for column, axis in enumerate(vocabulary.axes):
@@ -93,12 +79,10 @@ def prepare(
     measured = outcome
     if not binary:
         # A clamped person's outcome moves with them, so that they do not bend the fit at the ends.
-        before, after = (_columns(each, contrast, chosen) for each in (covariates, clamped))
-        measured = (
-            outcome
-            + (after - before) @ _least_squares(np.hstack([intercepts, before]), outcome)[2:]
-        )
-    search = Search(vocabulary, clamped[searched], contrast[searched])
+        columns = [Choice(False, ()), Choice(True, ()), *chosen]
+        before = _columns(covariates, contrast, columns)
+        coefficients = _solve(before.T @ before, outcome @ before)
+        measured = outcome + (_columns(clamped, contrast, columns) - before) @ coefficients
     people = People(
         vocabulary,
         clamped,
@@ -110,10 +94,10 @@ def prepare(
         clusters,
         smallest_cell,
         searched,
-        search,
+        Heights(clamped) if len(clamped) <= BLOCK_ROWS else None,
     )
     predictors = people.design([*vocabulary.lines, *_terms(chosen, False)] if binary else [])
-    return _fit(people, chosen, predictors)
+    return _fit(people, people.search(), chosen, predictors)
 
 
 def with_shared_prognosis(working: Working, shared: Floats, shift: float = 0.0) -> Working:
@@ -126,11 +110,11 @@ def with_shared_prognosis(working: Working, shared: Floats, shift: float = 0.0) 
     given = shared
     if people.binary:
         multiplier = people.contrast * risk_scale(shared + shift)
-        search = Search(people.vocabulary, people.covariates[part], multiplier[part])
-        people, given = replace(people, multiplier=multiplier, search=search), expit(shared + shift)
+        people, given = replace(people, multiplier=multiplier), expit(shared + shift)
     fixed = with_intercept(given, people.multiplier)[part]
-    chosen = people.search.run(working.outcome[part], fixed, (False, True), working.chosen)
-    return _fit(people, chosen, shared[:, None])
+    search = people.search()
+    chosen = search.run(working.outcome[part], fixed, (False, True), working.chosen)
+    return _fit(people, search, chosen, shared[:, None])
 
 
 def risk_shift(events: Floats, shared: Floats, smallest_cell: int) -> float:
@@ -147,14 +131,25 @@ def risk_shift(events: Floats, shared: Floats, smallest_cell: int) -> float:
 def null_residual(working: Working) -> Floats:
     """Weighted residuals from a constant effect, which owe nothing to the effect terms found."""
     people, precision = working.people, working.precision
-    design = np.column_stack([working.adjusters, people.contrast, working.lines])
+    terms, lines = [(), *working.terms(False)], len(working.line_scales)
+    design = np.column_stack(
+        [working.given, people.contrast, people.design([*terms, *people.vocabulary.lines[:lines]])]
+    )
     design *= precision[:, None]
-    penalty = np.repeat([0.0, 1.0], [working.adjusters.shape[1] + 1, working.lines.shape[1]])
-    residual = people.observed * precision
-    residual -= design @ _least_squares(design, residual, penalty)
+    gram = design.T @ design
+    gram += np.diag(np.pad(working.line_scales**-2, (len(gram) - lines, 0)))
+    residual = (people.observed - people.observed.mean()) * precision
+    residual -= design @ _solve(gram, residual @ design)
     if not people.binary:
         residual = pulled_in(residual, people.contrast, people.smallest_cell)
-    return residual - design @ _least_squares(design, residual, penalty)
+    return residual - design @ _solve(gram, residual @ design)
+
+
+def _own_search(search: Search, outcome: Floats) -> list[Choice]:
+    intercepts = with_intercept(search.contrast)
+    chosen = search.run(outcome, intercepts, (False, True))
+    hints = _hints(search, chosen, outcome, intercepts)
+    return search.run(outcome, intercepts, (False, True), chosen, hints) if hints else chosen
 
 
 def _terms(choices: Sequence[Choice], modifies: bool) -> list[Term]:
@@ -186,10 +181,9 @@ def _columns(covariates: Floats, contrast: Floats, choices: Sequence[Choice]) ->
     return design
 
 
-def _least_squares(design: Floats, outcome: Floats, penalty: Floats | float = 0.0) -> Floats:
-    gram = design.T @ design
-    gram += np.diag(penalty + 1e-10 * np.diag(gram) + 1e-100)
-    return np.asarray(np.linalg.solve(gram, outcome @ design))
+def _solve(gram: Floats, cross: Floats) -> Floats:
+    """The normal equations, whatever their rank."""
+    return np.asarray(np.linalg.solve(gram + np.diag(1e-10 * np.diag(gram) + 1e-100), cross))
 
 
 def _log_odds(events: Floats, predictors: Floats, contrast: Floats) -> Floats:
@@ -202,32 +196,38 @@ def _log_odds(events: Floats, predictors: Floats, contrast: Floats) -> Floats:
     return fit.coefficients[0] + predictors @ fit.coefficients[1:-1]
 
 
-def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
+def _fit(people: People, search: Search, chosen: list[Choice], predictors: Floats) -> Working:
     """`predictors` are prognostic columns beside the chosen terms; of log odds, if binary."""
     multiplier, measured = people.multiplier, people.measured
     log_odds = _log_odds(people.observed, predictors, people.contrast) if people.binary else None
-    given = predictors if log_odds is None else expit(log_odds)
-    adjusters = orthonormal(with_intercept(given, people.design(_terms(chosen, False))))
-    modifiers = people.design([(), *_terms(chosen, True)])
-    free = np.hstack([adjusters, multiplier[:, None] * modifiers])
-    lines, spent = _weak_lines(people.design(people.vocabulary.lines), free, measured)
-    design = np.hstack([free, lines])
-    penalty = np.repeat([0.0, 1.0], [free.shape[1], lines.shape[1]])
-    freedom = max(len(measured) - free.shape[1] - spent, 1.0)
+    given = predictors if log_odds is None else expit(log_odds)[:, None]
+    given = (given - given.mean(axis=0)) * (np.ptp(given, axis=0) > 0)
+    adjusters, modifiers = ([(), *_terms(chosen, modifies)] for modifies in (False, True))
+    design = np.hstack([given, people.design([*adjusters, *modifiers, *people.vocabulary.lines])])
+    free = given.shape[1] + len(adjusters) + len(modifiers)
+    modifying = slice(free - len(modifiers), free)
+    design[:, modifying] *= multiplier[:, None]
+    gram = design.T @ design
+    line_scales, spent = _weak_lines(design, gram, free, measured)
+    width = free + len(line_scales)
+    design, penalty = design[:, :width], np.diag(np.pad(line_scales**-2, (free, 0)))
+    freedom = max(len(measured) - free - spent, 1.0)
 
     if log_odds is None:
-        spread = _spread(people, measured - design @ _least_squares(design, measured, penalty))
+        fitted = design @ _solve(gram[:width, :width] + penalty, measured @ design)
+        spread = _spread(people, search, measured - fitted)
     else:
         spread = np.sqrt(risk_scale(log_odds) + 0.1 * risk_scale(log_odds).mean())
-    precision = 1 / spread / np.sqrt(np.mean(1 / spread**2))
-    weighted, outcome = design * precision[:, None], measured
-    coefficients = _least_squares(weighted, outcome * precision, penalty)
+    precision, outcome = 1 / spread / np.sqrt(np.mean(1 / spread**2)), measured
+    blocks = (design[rows] * precision[rows, None] for rows in row_blocks(len(design)))
+    gram = sum((block.T @ block for block in blocks), penalty)
+    coefficients = _solve(gram, (outcome * precision**2) @ design)
     for _ in range(2 if log_odds is None else 0):
         fitted = design @ coefficients
         residual = pulled_in((measured - fitted) * precision, people.contrast, people.smallest_cell)
         outcome = fitted + residual / precision
-        coefficients = _least_squares(weighted, outcome * precision, penalty)
-    effect = modifiers @ coefficients[adjusters.shape[1] : free.shape[1]]
+        coefficients = _solve(gram, (outcome * precision**2) @ design)
+    effect = people.design(modifiers, coefficients[modifying])
     fitted = design @ coefficients
     # These weights keep the noise right where the arms differ in size and in variance.
     squares, weights = np.square((outcome - fitted) * precision), np.square(multiplier * precision)
@@ -237,8 +237,8 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
     return Working(
         people,
         chosen,
-        adjusters,
-        lines,
+        given,
+        line_scales,
         outcome,
         prognosis,
         effect,
@@ -250,29 +250,37 @@ def _fit(people: People, chosen: list[Choice], predictors: Floats) -> Working:
     )
 
 
-def _weak_lines(lines: Floats, free: Floats, outcome: Floats) -> tuple[Floats, float]:
-    """All lines under one ridge prior, scaled to its likeliest variance, and their cost in rows."""
-    lines = (lines - lines.mean(axis=0)) / (lines.std(axis=0) + 1e-9)
-    span = orthonormal(free)
-    left = lines - span @ (span.T @ lines)
-    residual = outcome - span @ (span.T @ outcome)
-    values, vectors = np.linalg.eigh(left.T @ left)
+def _weak_lines(design: Floats, gram: Floats, free: int, outcome: Floats) -> tuple[Floats, float]:
+    """One ridge prior for the lines that follow the `free` columns, at its likeliest variance.
+
+    Returns the lines' prior SDs relative to the noise, or none, and their cost in rows.
+    """
+    cross = outcome @ design
+    projection = _solve(gram[:free, :free], np.column_stack([gram[:free, free:], cross[:free]]))
+    variances = np.diag(gram)[free:] / len(design) - design[:, free:].mean(axis=0) ** 2
+    units = 1 / np.sqrt(np.where(variances > 1e-9, variances, 1))
+    left = (gram[free:, free:] - gram[free:, :free] @ projection[:, :-1]) * units * units[:, None]
+    residual = outcome - design[:, :free] @ projection[:, -1]
+    values, vectors = np.linalg.eigh(left)
     scales = np.array([0, 0.3, 1, 3, 10, 30, 100])[:, None] / len(outcome)
     growth = 1 + scales * np.maximum(values, 0)
-    explained = (scales * np.square(residual @ left @ vectors) / growth).sum(axis=1)
+    explained = (scales * np.square(residual @ design[:, free:] * units @ vectors) / growth).sum(
+        axis=1
+    )
     remaining = np.maximum(residual @ residual - explained, 1e-100)
-    deviance = (len(outcome) - span.shape[1]) * np.log(remaining) + np.log(growth).sum(axis=1)
+    deviance = (len(outcome) - free) * np.log(remaining) + np.log(growth).sum(axis=1)
     best = int(deviance.argmin())
     if best == 0:
-        return lines[:, :0], 0.0
-    return lines * np.sqrt(scales[best]), float((1 - 1 / growth[best]).sum())
+        return units[:0], 0.0
+    return units * np.sqrt(scales[best]), float((1 - 1 / growth[best]).sum())
 
 
-def _spread(people: People, residual: Floats) -> Floats:
+def _spread(people: People, search: Search, residual: Floats) -> Floats:
     """Each row's relative standard deviation, bounded below so that no few rows dominate."""
     if len(residual) < FEWEST_TO_WEIGH:
         return np.ones(len(residual))
     size = np.minimum(np.abs(residual), np.quantile(np.abs(residual), 0.98))
-    found = people.search.run(size[people.searched], np.ones((len(people.searched), 1)), (False,))
+    found = search.run(size[people.searched], np.ones((len(people.searched), 1)), (False,))
     design = people.design([(), *_terms(found, False)])
-    return np.maximum(design @ _least_squares(design, size), 0.5 * size.mean()) + 1e-100
+    fitted = design @ _solve(design.T @ design, size @ design)
+    return np.maximum(fitted, 0.5 * size.mean()) + 1e-100

@@ -15,7 +15,6 @@ from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.surfaces import propose
 from trialweave_site.release.bases import clamped
-from trialweave_site.release.cells import require_clusters
 from trialweave_site.release.strata import bounded, perturbed, ranked_groups, strata
 from trialweave_site.release.surfaces import releasable_columns
 from trialweave_site.release.whole_site import most_terms
@@ -63,7 +62,6 @@ def sketch(request: Sketch, context: Context) -> Sketches:
 
 def stratify(request: Stratify, context: Context) -> Stratified:
     cohort, policy = context.cohort, context.policy
-    require_clusters(cohort, policy)
     fewest = 2 * GROUPS * max(policy.smallest_cell, 2)
     part: Integers = np.zeros(len(cohort), dtype=np.intp)
     if request.scores:

@@ -8,7 +8,8 @@ import numpy as np
 from trialweave_numerics.hierarchical import axes, moments
 from trialweave_numerics.hierarchical.dictionary import own_terms
 from trialweave_numerics.hierarchical.moderation import score_regression
-from trialweave_numerics.hierarchical.moments import Averages, Moments, Regression
+from trialweave_numerics.hierarchical.moments import Averages, Moments
+from trialweave_numerics.hierarchical.people import Columns
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, evidence, screened_terms
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_numerics.hierarchical.working import (
@@ -33,7 +34,7 @@ from trialweave_protocol.operations.surfaces import (
     Screen,
     SumSurface,
 )
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.bases import clamped, thin_terms
 from trialweave_site.release.cells import cell_counts, participants
@@ -81,27 +82,26 @@ def sum_surface(request: SumSurface, context: Context) -> Summands:
     question, terms = request.question, request.question.basis.terms
     width = len(terms)
     if _too_few(context):
-        nothing = Moments.of(Regression(np.zeros((0, width)), np.zeros(0), 0))
+        nothing = Moments.of(np.zeros((width + 1, width + 1)), 0)
         averages, packed, scatters = Averages(), nothing.pack(), np.zeros((SCATTER_ROWS, width))
     else:
         working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
-        design = _design(working, terms, context)
+        columns = _columns(working, terms, context)
         averages = moments.averages(working)
-        packed = Moments.of(_regression(question, working, design, design, context)).pack()
+        packed = _regression(question, working, columns, context).pack()
         scatters = np.zeros((SCATTER_ROWS, width))
         if question.target == "effect":
             surface = _evaluate(question.surface, working)
-            scatters = moments.variation(working, design, surface, question.adjustment.noise)
+            scatters = moments.variation(working, columns, surface, question.adjustment.noise)
     return Summands(np.concatenate([averages, scatters.ravel(), packed]), width)
 
 
 def report_surface(request: ReportSurface, context: Context) -> CoarseRegression:
     question = request.question
     working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
-    design = _design(working, question.basis.terms, context)
-    kept = releasable_columns(design, context.cohort.treated, context.policy, _room(context))
-    regression = _regression(question, working, design, design[:, kept], context)
-    return coarsened(regression, kept, moments.averages(working), context.policy)
+    columns = _columns(working, question.basis.terms, context)
+    kept = _releasable(working, columns, context)
+    return _coarsened(_regression(question, working, columns, context), kept, working, context)
 
 
 def deviate(request: Deviate, context: Context) -> Deviation:
@@ -111,16 +111,11 @@ def deviate(request: Deviate, context: Context) -> Deviation:
     strength = evidence(context.remember(_screens, request.axes)[1])
     most = min(room - shared, MOST_OWN_TERMS)
     own = _safe_basis(own_terms(working, True, strength, most), context, most + 1)
-    design = np.hstack(
-        [
-            _design(working, request.basis.terms, context) @ request.loadings[:, :shared],
-            working.people.design(own.terms[1:]),
-        ]
-    )
-    kept = releasable_columns(design, context.cohort.treated, context.policy, room)
-    regression = moments.effect_regression(working, design[:, kept], request.adjustment.noise)
+    surface = _columns(working, request.basis.terms, context)
+    columns = surface.combined(request.loadings[:, :shared]).beside(own.terms[1:])
+    regression = moments.effect_regression(working, columns, request.adjustment.noise)
     return Deviation(
-        regression=coarsened(regression, kept, moments.averages(working), context.policy),
+        regression=_coarsened(regression, _releasable(working, columns, context), working, context),
         shared=shared,
         own=own,
         risk_shift=shift,
@@ -172,25 +167,42 @@ def _screens(context: Context, public_axes: tuple[Axis, ...]) -> Floats:
     return moments.screens(working, partial(thin_terms, treated=treated, policy=context.policy))
 
 
-def _design(working: Working, terms: Sequence[Term], context: Context) -> Floats:
-    design = working.people.design(terms)
-    thin = thin_terms(design, context.cohort.treated, context.policy)
+def _columns(working: Working, terms: Sequence[Term], context: Context) -> Columns:
+    people, treated = working.people, context.cohort.treated
+    design, among = people.searched_heights().design(terms), treated[people.searched]
+    thin = thin_terms(design, among, context.policy)
+    if len(among) < len(treated):
+        # A term that enough people of each arm support in a part of the rows has them in the whole.
+        flat = (np.ptp(design[among], axis=0) == 0) | (np.ptp(design[~among], axis=0) == 0)
+        for place in np.flatnonzero(thin | flat).tolist():
+            thin[place] = thin_terms(people.design([terms[place]]), treated, context.policy)[0]
     if thin.any():
         context.withheld.append(f"{thin.sum()} of {len(thin)} terms rest on too few people")
-    return moments.with_stand_ins(working.people.vocabulary, terms, design, thin)
+    return moments.with_stand_ins(people.vocabulary, terms, thin)
 
 
 def _regression(
-    question: Question, working: Working, whole: Floats, design: Floats, context: Context
-) -> Regression:
-    """On `design`, which is the releasable part of the `whole` basis."""
+    question: Question, working: Working, columns: Columns, context: Context
+) -> Moments:
     noise = question.adjustment.noise
     if question.target == "moderation":
-        return score_regression(working, design, context.policy.smallest_cell)
+        return score_regression(working, columns, context.policy.smallest_cell)
     if question.target == "prognosis":
-        return moments.prognosis_regression(working, design, noise)
-    deviations = moments.deviation_columns(whole, question.varying)
-    return moments.effect_regression(working, design, noise, deviations)
+        return moments.prognosis_regression(working, columns, noise)
+    deviations = moments.deviation_columns(working, columns, question.varying)
+    return moments.effect_regression(working, columns, noise, deviations)
+
+
+def _releasable(working: Working, columns: Columns, context: Context) -> Flags:
+    design = working.people.design(*columns)
+    return releasable_columns(design, context.cohort.treated, context.policy, _room(context))
+
+
+def _coarsened(
+    regression: Moments, kept: Flags, working: Working, context: Context
+) -> CoarseRegression:
+    part = regression.combined(np.eye(len(kept))[:, kept])
+    return coarsened(part, len(context.cohort), kept, moments.averages(working), context.policy)
 
 
 def _safe_basis(terms: Sequence[Term], context: Context, most: int) -> Basis:
@@ -204,7 +216,7 @@ def _safe_basis(terms: Sequence[Term], context: Context, most: int) -> Basis:
 def _evaluate(combination: Combination | None, working: Working) -> Floats:
     if combination is None:
         return np.zeros(len(working.outcome))
-    return working.people.design(combination.terms) @ np.array(combination.coefficients)
+    return working.people.design(combination.terms, np.array(combination.coefficients))
 
 
 def _room(context: Context) -> int:
