@@ -8,7 +8,6 @@ from trialweave_numerics.grids import finest_step, public_grid
 from trialweave_protocol.bases import Basis, Curve, Ramp
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.coarsening import coarse_root as coarse_root
 from trialweave_site.release.policy import Policy
 from trialweave_site.release.steering import require_low_leverage
 
@@ -45,7 +44,8 @@ def thin_terms(design: Floats, treated: Flags, policy: Policy) -> Flags:
 def leverage(design: Floats) -> Floats:
     values, vectors = np.linalg.eigh(design.T @ design)
     spanned = values > 1e-10 * values[-1]
-    return np.square(design @ (vectors[:, spanned] / np.sqrt(values[spanned]))).sum(axis=1)
+    whitened = design @ (vectors[:, spanned] / np.sqrt(values[spanned]))
+    return np.einsum("ij,ij->i", whitened, whitened)
 
 
 def knots(basis: Basis) -> set[Knot]:
