@@ -4,7 +4,9 @@ import re
 from typing import Annotated, Literal, Self
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.serialization import (
     Encoding,
     PublicFormat,
@@ -28,8 +30,19 @@ def host_and_port(address: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
+def _address(address: str) -> str:
+    try:
+        host_and_port(address)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    return address
+
+
 def _node_key(pem: str) -> str:
-    key = load_pem_public_key(pem.encode())
+    try:
+        key = load_pem_public_key(pem.encode())
+    except UnsupportedAlgorithm:
+        key = None
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise ValueError("not an elliptic-curve key")
     # The link finds a node by these very bytes.
@@ -37,7 +50,17 @@ def _node_key(pem: str) -> str:
 
 
 def _certificate(pem: str) -> str:
-    return x509.load_pem_x509_certificate(pem.encode()).public_bytes(Encoding.PEM).decode()
+    try:
+        return x509.load_pem_x509_certificate(pem.encode()).public_bytes(Encoding.PEM).decode()
+    except x509.InvalidVersion:
+        raise ValueError("not a certificate") from None
+
+
+def _usable(keys: PublicKeys) -> PublicKeys:
+    """X25519 raises `ValueError` for the few keys, such as zero, with which no secret is shared."""
+    for key in (keys.sealing, keys.masking):
+        X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
+    return keys
 
 
 NodeKey = Annotated[str, AfterValidator(_node_key)]
@@ -59,7 +82,7 @@ class Enrolment(Compared):
 
     format: Literal[1]
     name: str = Field(min_length=1)
-    keys: PublicKeys
+    keys: Annotated[PublicKeys, AfterValidator(_usable)]
     node: NodeKey
 
     @classmethod
@@ -68,7 +91,7 @@ class Enrolment(Compared):
 
 
 class LinkDetails(Wire):
-    address: str
+    address: Annotated[str, AfterValidator(_address)]
     authority: Annotated[str, AfterValidator(_certificate)]
     token_digest: Key
 

@@ -1,6 +1,7 @@
 """Messages signed by their sender and sealed to their recipient."""
 
 import hashlib
+import re
 from functools import lru_cache
 from typing import TypeVar
 
@@ -14,10 +15,27 @@ from trialweave_protocol.wire import Wire
 
 MOST_BYTES = 60_000_000
 _FORMAT = b"trialweave/1\n"
+_ANY_FORMAT = re.compile(rb"trialweave/\d+\n")
+_LATER = "the message is from a later version; upgrade trialweave"
 _SIGNATURE_BYTES = 64
 _SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
 
 Message = TypeVar("Message", bound=Wire)
+
+
+class Unreadable(Refusal):
+    """A message that a fresh copy would not mend. The detail gives the cure."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(Code.BAD_MESSAGE, detail)
+
+
+def require_size(envelope: bytes) -> None:
+    if len(envelope) > MOST_BYTES:
+        raise Unreadable(
+            f"the message is larger than the limit of {MOST_BYTES // 10**6} MB; "
+            "give the plan fewer analyses or covariates"
+        )
 
 
 def _context(sender: PublicKeys, recipient: PublicKeys) -> bytes:
@@ -33,9 +51,10 @@ def seal(message: Wire, sender: PrivateKeys, recipient: PublicKeys) -> bytes:
 def unseal(
     kind: type[Message], envelope: bytes, sender: PublicKeys, recipient: PrivateKeys
 ) -> Message:
-    if len(envelope) > MOST_BYTES:
-        raise Refusal(Code.BAD_MESSAGE, f"the envelope is larger than {MOST_BYTES:,} bytes")
+    require_size(envelope)
     if not envelope.startswith(_FORMAT):
+        if _ANY_FORMAT.match(envelope):
+            raise Unreadable(_LATER)
         raise Refusal(Code.BAD_MESSAGE, "the envelope's format is unknown")
     context = _context(sender, recipient.public)
     try:
@@ -52,8 +71,11 @@ def read(kind: type[Message], text: bytes | str) -> Message:
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"]
-        raise Refusal(Code.BAD_MESSAGE, f"not a valid {kind.__name__}: {problem}") from None
+        first = error.errors()[0]
+        problem = f"not a valid {kind.__name__}: {first['msg']}"
+        if first["type"] in ("extra_forbidden", "enum"):
+            raise Unreadable(f"{_LATER} ({problem})") from None
+        raise Refusal(Code.BAD_MESSAGE, problem) from None
 
 
 @lru_cache(maxsize=16)

@@ -50,7 +50,7 @@ class Code(StrEnum):
 _MEANINGS = {
     Code.NOT_APPROVED: "the site has no current approval of this plan",
     Code.NOT_PERMITTED: "the request is outside the approved permits",
-    Code.BAD_MESSAGE: "the message was malformed, too large or not from the coordinator",
+    Code.BAD_MESSAGE: "the message was damaged, not the coordinator's, or from a later version",
     Code.OTHER_MANIFEST: "the site has not joined the federation's current manifest",
     Code.REPLAYED: "the site had already seen this envelope",
     Code.HELD: "the answer awaits the steward's review",

@@ -15,6 +15,8 @@ from pydantic import Field
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.wire import Wire
 
+MOST_SITES = 1000
+
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -119,7 +121,7 @@ class Manifest(Wire):
 
     format: Literal[1]
     coordinator: PublicKeys
-    sites: dict[str, PublicKeys]
+    sites: dict[str, PublicKeys] = Field(max_length=MOST_SITES)
 
     @cached_property
     def marks(self) -> dict[str, str]:

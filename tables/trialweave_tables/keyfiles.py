@@ -4,11 +4,9 @@ import os
 import shlex
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import PrivateKeys
-from trialweave_tables.stored import write_whole
+from trialweave_tables.stored import read_stored, write_whole
 
 KEYS = "keys.json"
 
@@ -32,7 +30,4 @@ def read_keys(folder: Path) -> PrivateKeys:
         raise InputError(f"{path} is missing. Run `init` in that folder, or restore a backup.")
     if os.name == "posix" and path.stat().st_mode & 0o077:
         raise InputError(f"{path} can be read by others. Run: chmod 600 {shlex.quote(str(path))}")
-    try:
-        return PrivateKeys.model_validate_json(path.read_bytes())
-    except ValidationError:
-        raise InputError(f"{path} is damaged or from a later version. Restore it.") from None
+    return read_stored(PrivateKeys, path, "a file of keys", "Restore it from a backup")

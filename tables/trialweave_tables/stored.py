@@ -1,5 +1,6 @@
 """Files that trialweave writes for itself or for another party."""
 
+import codecs
 import os
 import secrets
 from collections.abc import Iterable
@@ -8,12 +9,14 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from trialweave_protocol.errors import InputError
+from trialweave_protocol.errors import InputError, is_later, later_version
 from trialweave_protocol.wire import Wire
 from trialweave_tables.files import opening
 
 # The largest envelope, in base 64.
 MOST_BYTES = 81_000_000
+# Parsing takes memory by the value, and the largest manifest has about 5,000.
+MOST_VALUES = 100_000
 
 Stored = TypeVar("Stored", bound=Wire)
 
@@ -39,17 +42,22 @@ def write_public(path: Path, content: Wire) -> None:
     write_whole(path, content.model_dump_json(indent=2).encode() + b"\n")
 
 
-def read_stored(kind: type[Stored], path: Path, what: str) -> Stored:
+def read_stored(
+    kind: type[Stored], path: Path, what: str, cure: str = "Get a fresh copy"
+) -> Stored:
     """`what` completes "it is not ...", such as "a site's enrolment"."""
     with opening(path, MOST_BYTES):
-        content = path.read_bytes()
+        # Editors and mail programs on Windows may add a byte-order mark.
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    damaged = InputError(f"{path} is damaged, or is not {what}. {cure}.")
+    if content.count(b",") + content.count(b"[") + content.count(b"{") > MOST_VALUES:
+        raise damaged
     try:
         return kind.model_validate_json(content)
     except ValidationError as failure:
-        errors = failure.errors()
-        if any(each["loc"] == ("format",) and each["type"] == "literal_error" for each in errors):
-            raise InputError(f"{path} is from a later version. Upgrade trialweave.") from None
-        raise InputError(f"{path} is damaged, or is not {what}. Get a fresh copy.") from None
+        if any(e["loc"] == ("format",) and is_later(e["input"]) for e in failure.errors()):
+            raise later_version(path) from None
+        raise damaged from None
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:

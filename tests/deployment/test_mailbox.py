@@ -107,7 +107,7 @@ def test_a_site_that_rotates_its_keys_keeps_its_ledger(federation):
     after = json.loads(enrolment.read_text())
     assert not {before["node"], *before["keys"].values()} & {after["node"], *after["keys"].values()}
     assert "--replace" in trialweave("federation", "add", federation.folder, enrolment).err
-    federation.operate("add", enrolment, "--mailbox", "--replace")
+    assert "for the mailbox" in federation.operate("add", enrolment, "--replace")
     federation.join("leeds")
     assert "other keys" in federation.run(first).err
 

@@ -3,11 +3,13 @@
 import json
 import logging
 import socket
+import ssl
 import stat
 import sys
 import threading
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from commandline import trialweave
@@ -15,6 +17,7 @@ from deployment.institutions import Institutions
 from trialweave.deployment import folder as operator
 from trialweave.deployment.serving import _FollowedRoll
 from trialweave.exchange.link import Link
+from trialweave_protocol.keys import PrivateKeys
 from trialweave_tables.logs import JsonLines
 
 
@@ -64,10 +67,18 @@ def test_the_operators_mistakes(federation):
     folder, root = federation.folder, federation.root
     twin = root / "twin.json"
     twin.write_text((root / "leeds/enrolment.json").read_text().replace("leeds", "york"))
+    moved, unusable = root / "moved.json", root / "unusable.json"
+    enrolment = json.loads((root / "leeds/enrolment.json").read_text())
+    moved.write_text(json.dumps(enrolment | {"node": PrivateKeys.generate().public_node_key}))
+    keys = enrolment["keys"] | {"sealing": "0" * 64}
+    unusable.write_text(json.dumps(enrolment | {"name": "york", "keys": keys}))
     before = (folder / "manifest.json").read_text()
     for arguments, words in [
         (["init", folder], "in use"),
         (["init", root / "new", "--address", "https://link"], "HOST:PORT"),
+        (["init", root / "new", "--address", "0.0.0.0:9443"], "--listen"),
+        (["add", folder, moved], "other keys"),
+        (["add", folder, unusable], "not a site's enrolment"),
         (["add", folder, twin], "same keys as 'leeds'"),
         (["add", folder, root / "leeds/keys.json"], "not a site's enrolment"),
         (["add", root, twin], "has no manifest.json"),
@@ -96,6 +107,8 @@ def test_an_expired_certificate_is_named_and_renewed_without_the_sites(federatio
         try:
             assert "has expired" in federation.run(plan).err
             assert agent.wait() == 2
+            status = trialweave("federation", "status", federation.folder)
+            assert (status.status, "Renew it now" in status.out) == (1, True)
         finally:
             agent.kill()
         assert "has expired" in agent.log
@@ -104,6 +117,22 @@ def test_an_expired_certificate_is_named_and_renewed_without_the_sites(federatio
         status = trialweave("federation", "status", federation.folder).out
     assert federation.fingerprint in status
     assert "leeds  not attached" in status
+
+
+def test_a_client_with_strict_checks_accepts_the_certificate(federation):
+    trust = ssl.create_default_context(
+        cadata=operator.read_charter(federation.folder).link.authority
+    )
+    trust.verify_flags |= ssl.VERIFY_X509_STRICT
+    with link_in_a_thread(federation):
+        response = httpx.get(f"https://{federation.address}/health", verify=trust, trust_env=False)
+    assert response.is_success
+
+
+def test_a_damaged_certificate_is_named(federation):
+    (federation.folder / "link/link.pem").write_text("-----BEGIN CERT")
+    ran = trialweave("federation", "status", federation.folder)
+    assert (ran.status, "link.pem is damaged" in ran.err) == (2, True)
 
 
 def test_a_log_line_has_an_exceptions_type_and_place_but_not_its_text():

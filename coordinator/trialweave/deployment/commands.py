@@ -56,7 +56,10 @@ def add(
     enrolments = [read_stored(Enrolment, file, "a site's enrolment") for file in files]
     charter = add(folder, enrolments, mailbox=mailbox, replace=replace)
     for each in enrolments:
-        _show(f"Enrolled {each.name}. Confirm its fingerprint with its steward: {each.fingerprint}")
+        _show(
+            f"Enrolled {each.name}, for the {'link' if each.name in charter.nodes else 'mailbox'}. "
+            f"Confirm its fingerprint with its steward: {each.fingerprint}"
+        )
     _announce(folder, charter)
 
 

@@ -7,11 +7,12 @@ link/           all that the link needs: its certificate, and a copy of the mani
 """
 
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from trialweave.exchange.certificates import new_authority, new_link_certificate
+from trialweave.exchange import require_few_sites
+from trialweave.exchange.certificates import expiry_of, new_authority, new_link_certificate
 from trialweave_protocol.charter import MANIFEST, Charter, Enrolment, LinkDetails, host_and_port
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.flower import token_digest
@@ -51,9 +52,19 @@ def link_of(charter: Charter) -> LinkDetails:
     return charter.link
 
 
+def read_expiry(certificate: Path) -> datetime:
+    try:
+        return expiry_of(certificate.read_bytes())
+    except ValueError:
+        raise damaged_certificate(certificate) from None
+
+
+def damaged_certificate(path: Path) -> InputError:
+    return InputError(f"{path} is damaged. Run: trialweave federation renew DIR")
+
+
 def create(folder: Path, address: str | None, days: int) -> Charter:
-    if address is not None:
-        host_and_port(address)
+    _require_reachable(address)
     for path in (folder / KEYS, folder / MANIFEST):
         if path.exists():
             raise InputError(f"{path} exists, so this folder is in use. Nothing was changed.")
@@ -68,7 +79,8 @@ def add(folder: Path, enrolments: Sequence[Enrolment], *, mailbox: bool, replace
     charter = read_charter(folder)
     sites, nodes = dict(charter.members.sites), dict(charter.nodes)
     for new in enrolments:
-        if sites.get(new.name, new.keys) != new.keys and not replace:
+        known = sites.get(new.name, new.keys), nodes.get(new.name, new.node)
+        if known != (new.keys, new.node) and not replace:
             raise InputError(
                 f"{new.name!r} is enrolled with other keys. If its steward confirms the new "
                 f"fingerprint, {new.fingerprint}, add --replace."
@@ -79,9 +91,12 @@ def add(folder: Path, enrolments: Sequence[Enrolment], *, mailbox: bool, replace
                     f"{new.name!r} has the same keys as {site!r}. Each site needs its own "
                     f"`trialweave-site init`; for a renamed one, remove {site!r} first."
                 )
+        # New keys do not move a site from the mailbox to the link.
+        stays = known[0] != new.keys and new.name not in nodes
         sites[new.name], nodes[new.name] = new.keys, new.node
-        if mailbox or charter.link is None:
+        if mailbox or stays or charter.link is None:
             del nodes[new.name]
+        require_few_sites(sites)
     return _save(folder, _with(charter, {"sites": dict(sorted(sites.items()))}, nodes=nodes))
 
 
@@ -104,13 +119,20 @@ def renew(folder: Path, days: int) -> None:
 def rotate(folder: Path, address: str | None, days: int) -> Charter:
     """Replace the coordinator's keys, the analysts' token and the certificate authority."""
     charter = read_charter(folder)
-    if address is not None:
-        host_and_port(address)
-    elif charter.link:
+    _require_reachable(address)
+    if address is None and charter.link:
         address = charter.link.address
     keys = rotate_keys(folder)
     link = _new_link(folder, address, keys, days)
     return _save(folder, _with(charter, {"coordinator": keys.public}, link=link))
+
+
+def _require_reachable(address: str | None) -> None:
+    if address is not None and host_and_port(address)[0] in ("0.0.0.0", "::"):
+        raise InputError(
+            f"No site can connect to {address}. Give the name by which they reach this computer, "
+            f"and later: trialweave federation serve DIR --listen {address}"
+        )
 
 
 def _new_link(

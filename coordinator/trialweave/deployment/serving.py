@@ -6,8 +6,14 @@ import ssl
 from datetime import UTC, datetime
 from pathlib import Path
 
-from trialweave.deployment.folder import CERTIFICATE, LINK, link_of, read_charter
-from trialweave.exchange.certificates import expiry_of
+from trialweave.deployment.folder import (
+    CERTIFICATE,
+    LINK,
+    damaged_certificate,
+    link_of,
+    read_charter,
+    read_expiry,
+)
 from trialweave.exchange.door import Roll
 from trialweave.exchange.link import Link
 from trialweave_protocol.charter import MANIFEST, host_and_port
@@ -51,14 +57,14 @@ def serve(federation: Path, listen: str | None) -> None:
     address, certificate = link_of(read_charter(folder)).address, folder / CERTIFICATE
     host, port = host_and_port(listen or address)
     log_as_json()
+    expiry = read_expiry(certificate)
     try:
-        expiry = expiry_of(certificate.read_bytes())
         link = Link(certificate, _FollowedRoll(folder))
-    except (ValueError, ssl.SSLError):
-        raise InputError(f"{certificate} is damaged. Run: trialweave federation renew") from None
+    except ssl.SSLError:
+        raise damaged_certificate(certificate) from None
     if expiry < datetime.now(UTC):
         raise InputError(
-            f"{certificate} expired on {expiry:%Y-%m-%d}. Run: trialweave federation renew"
+            f"{certificate} expired on {expiry:%Y-%m-%d}. Run: trialweave federation renew DIR"
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

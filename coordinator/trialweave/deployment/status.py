@@ -7,9 +7,8 @@ from pathlib import Path
 import httpx
 
 from trialweave.deployment.carrier import access_to
-from trialweave.deployment.folder import CERTIFICATE, LINK, read_coordinator
-from trialweave.exchange.certificates import expiry_of
-from trialweave.exchange.grid import Node, nodes_of, unreachable
+from trialweave.deployment.folder import CERTIFICATE, LINK, read_coordinator, read_expiry
+from trialweave.exchange.grid import LinkError, Node, nodes_of, unreachable
 from trialweave.exchange.guard import HEALTH
 from trialweave_protocol.charter import LinkDetails
 
@@ -37,12 +36,12 @@ def status(folder: Path) -> tuple[list[str], bool]:
         try:
             nodes = nodes_of(access_to(charter, keys), charter.nodes)
             lines.append(f"The link at {charter.link.address} is up.")
-        except ConnectionError as error:
+        except (ConnectionError, LinkError) as error:
             nodes = None
             lines.append(str(error))
     # An analyst's copy of the folder has no certificate.
     if (certificate := folder / LINK / CERTIFICATE).exists():
-        expiry = expiry_of(certificate.read_bytes())
+        expiry = read_expiry(certificate)
         soon = (expiry - datetime.now(UTC)).days < WARNING_DAYS
         lines.append(f"Its certificate expires on {expiry:%Y-%m-%d}.{' Renew it now.' * soon}")
     width = max(map(len, charter.members.sites), default=0)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.keys import MOST_SITES
 from trialweave_protocol.sections import suggest
 
 if TYPE_CHECKING:
@@ -20,7 +21,16 @@ class Exchange(Protocol):
         ...
 
 
+def require_few_sites(sites: Collection[str]) -> None:
+    if len(sites) > MOST_SITES:
+        raise InputError(
+            f"{len(sites):,} sites are more than the limit of {MOST_SITES:,}. "
+            "Combine small ones, such as a trial's centres, into one site."
+        )
+
+
 def require_named_sites(plan: "Plan", sites: Collection[str]) -> None:
+    require_few_sites(sites)
     for analysis, options in plan.analyses.items():
         for site in set(options.named_sites) - set(sites):
             raise InputError(

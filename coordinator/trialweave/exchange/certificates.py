@@ -18,6 +18,18 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 AUTHORITY_LIFETIME = timedelta(days=3653)
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "trialweave authority")])
 _LINK = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "trialweave link")])
+# Strict clients, such as Python's default from 3.13, require this and both key identifiers.
+_SIGNS_CERTIFICATES = x509.KeyUsage(
+    key_cert_sign=True,
+    crl_sign=False,
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,8 @@ def new_authority() -> KeyPair:
     key = ec.generate_private_key(ec.SECP256R1())
     certificate = (
         _draft(_AUTHORITY, key, AUTHORITY_LIFETIME)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(_SIGNS_CERTIFICATES, critical=True)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .sign(key, hashes.SHA256())
     )
@@ -44,8 +58,10 @@ def new_link_certificate(host: str, lifetime: timedelta, authority_key: bytes) -
     key = ec.generate_private_key(ec.SECP256R1())
     signer = load_pem_private_key(authority_key, password=None)
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
+    issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
     certificate = (
         _draft(_LINK, key, lifetime)
+        .add_extension(issuer, critical=False)
         .add_extension(x509.SubjectAlternativeName([_general_name(host)]), critical=False)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from trialweave.rounds.courier import hindrance, verified
+from trialweave.rounds.courier import addressed, hindrance, verified
 from trialweave_protocol.charter import REPLY, REQUEST, Letter
-from trialweave_protocol.envelopes import fingerprint, seal
+from trialweave_protocol.envelopes import fingerprint
 from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
@@ -78,7 +78,7 @@ class Mailbox:
         return reply
 
     def _write(self, site: str, query: Query, request: Path) -> None:
-        envelope = seal(query, self._keys, self._manifest.sites[site])
+        envelope = addressed(site, query, self._keys, self._manifest)
         write_public(request, Letter(format=1, site=site, envelope=envelope))
 
     def _path(self, site: str, query: Query) -> Path:

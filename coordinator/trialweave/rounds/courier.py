@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from trialweave.exchange import Exchange
-from trialweave_protocol.envelopes import fingerprint, seal, unseal
-from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.envelopes import Unreadable, fingerprint, require_size, seal, unseal
+from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 
@@ -32,9 +32,9 @@ class Courier:
         for _ in range(_ATTEMPTS):
             if not queries:
                 return
-            sites = self.manifest.sites
             envelopes = {
-                site: seal(query, self.keys, sites[site]) for site, query in queries.items()
+                site: addressed(site, query, self.keys, self.manifest)
+                for site, query in queries.items()
             }
             for site in queries:
                 self._rejections.pop(site, None)
@@ -46,6 +46,8 @@ class Courier:
                         raise Refusal(Code.BAD_MESSAGE, "its reply is to another envelope")
                     if reply.refusal in (Code.REPLAYED, Code.BAD_MESSAGE):
                         raise Refusal(reply.refusal)
+                except Unreadable as refusal:
+                    self._rejections[site] = refusal.detail
                 except Refusal as refusal:
                     # A site refuses an envelope that came twice or damaged, so it gets a fresh one.
                     again[site], self._rejections[site] = queries[site], refusal.detail
@@ -57,20 +59,33 @@ class Courier:
         return self._rejections.get(site)
 
 
+def addressed(site: str, query: Query, keys: PrivateKeys, manifest: Manifest) -> bytes:
+    """The query in an envelope that the site will accept."""
+    envelope = seal(query, keys, manifest.sites[site])
+    try:
+        require_size(envelope)
+    except Unreadable as refusal:
+        raise InputError(f"Nothing can be sent to {site}: {refusal.detail}.") from None
+    return envelope
+
+
 def verified(
     site: str, sealed: bytes, query: Query, keys: PrivateKeys, manifest: Manifest
 ) -> Reply:
     """The site's reply to this query. A refusal's detail tells the analyst what is wrong."""
     try:
         reply = unseal(Reply, sealed, manifest.sites[site], keys)
+    except Unreadable:
+        raise
     except Refusal:
         problem = "its reply is damaged, or it has not joined the current manifest"
         raise Refusal(Code.BAD_MESSAGE, problem) from None
-    asked = {call.fingerprint for call in query.calls} or {""}
+    # Every call is answered, or a site that said nothing would quietly drop out of the results.
+    requests = [call.fingerprint for call in query.calls] or [""]
+    asked = set() if reply.refusal else {(site, query.contract, each) for each in requests}
+    if {(each.trial.site, each.contract, each.request) for each in reply.statements} != asked:
+        raise Refusal(Code.BAD_MESSAGE, "its reply is to another request")
     for statement in reply.statements:
-        ours = (statement.trial.site, statement.contract) == (site, query.contract)
-        if not ours or statement.request not in asked:
-            raise Refusal(Code.BAD_MESSAGE, "its reply is to another request")
         try:
             statement.verify(manifest)
         except Refusal:

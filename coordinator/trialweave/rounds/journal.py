@@ -8,13 +8,14 @@ import json
 import math
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialweave_protocol.envelopes import Message
-from trialweave_protocol.errors import InputError, later_version
+from trialweave_protocol.errors import InputError, Refusal, later_version
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Call, Statement
 from trialweave_protocol.permits import Contract
@@ -61,6 +62,7 @@ class Journal:
     def __init__(self, database: sqlite3.Connection, folder: Path) -> None:
         self._database, self.folder = database, folder
         self._run = database.execute("SELECT plan, contract, manifest FROM run").fetchone()
+        self._verified: set[str] = set()  # signatures
 
     @property
     def started(self) -> bool:
@@ -68,7 +70,7 @@ class Journal:
 
     @property
     def rounds(self) -> int:
-        return self._database.execute("SELECT count(DISTINCT step) FROM steps").fetchone()[0]
+        return self._database.execute("SELECT max(step) FROM steps").fetchone()[0] or 0
 
     def start(self, plan: Plan, manifest: Manifest) -> None:
         parts = plan.model_dump_json(exclude_none=True), plan.contract().to_bytes().decode()
@@ -83,6 +85,10 @@ class Journal:
         return _parsed(Contract, self._run[1])
 
     def manifest(self) -> Manifest:
+        return self._manifest
+
+    @cached_property
+    def _manifest(self) -> Manifest:
         return _parsed(Manifest, self._run[2])
 
     def settle(self, analysis: str, step: int, questions: Sequence[Question]) -> list[Question]:
@@ -109,14 +115,22 @@ class Journal:
 
     def standings(self) -> list[Statement]:
         rows = self._database.execute("SELECT statement FROM answers WHERE digest = ''")
-        return [_parsed(Statement, text) for (text,) in rows]
+        return [self._statement(text) for (text,) in rows]
 
     def answer(self, question: Question) -> Statement | None:
         query = "SELECT statement FROM answers WHERE (site, label, digest) = (?, ?, ?)"
         row = self._database.execute(query, question.key).fetchone()
-        return _parsed(Statement, row[0]) if row else None
+        return self._statement(row[0]) if row else None
 
-    def store_answers(self, statements: Iterable[Statement]) -> None:
+    def answered(self) -> list[tuple[str, Statement]]:
+        """Each statement after the standings, with each analysis that asked for it."""
+        query = """SELECT analysis, statement FROM steps JOIN answers USING (site, label, digest)
+            ORDER BY step, analysis, position"""
+        return [(name, self._statement(text)) for name, text in self._database.execute(query)]
+
+    def store_answers(self, statements: Sequence[Statement]) -> None:
+        """The courier has verified them."""
+        self._verified.update(each.signature for each in statements)
         rows = ((s.trial.site, s.trial.label, s.request, s.to_bytes().decode()) for s in statements)
         with self._database:
             self._database.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?)", rows)
@@ -133,6 +147,15 @@ class Journal:
         with self._database:
             self._database.execute("DELETE FROM records WHERE analysis = ? AND failed", (analysis,))
             self._database.execute("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", row)
+
+    def _statement(self, text: str) -> Statement:
+        """A changed digit would still parse, and quietly change the results."""
+        statement = _parsed(Statement, text)
+        if statement.signature not in self._verified:
+            with _reading():
+                statement.verify(self._manifest)
+            self._verified.add(statement.signature)
+        return statement
 
     def _store_step(self, analysis: str, step: int, questions: Sequence[Question]) -> None:
         requests = {(call.fingerprint, call.operation, call.request) for _, call in questions}
@@ -172,7 +195,7 @@ def _reading() -> Iterator[None]:
     """SQLite notices damage to its own structure, but not to the text in a row."""
     try:
         yield
-    except (ValueError, TypeError, RecursionError, zlib.error):
+    except (ValueError, TypeError, RecursionError, Refusal, zlib.error):
         raise sqlite3.DatabaseError("a row is damaged") from None
 
 

@@ -54,7 +54,7 @@ class Relay:
                 letter = json.loads(request.read_bytes())
                 if letter["format"] == 1:
                     yield request, letter["site"], base64.urlsafe_b64decode(letter["envelope"])
-            except (FileNotFoundError, ValueError, KeyError):
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
                 # The analyst has just collected it, or it is still being copied in.
                 continue
 

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from trialweave_protocol.charter import MANIFEST, Charter
+from trialweave_protocol.charter import MANIFEST
 from trialweave_protocol.errors import InputError, message_of
-from trialweave_protocol.keys import PrivateKeys
 from trialweave_site.membership import joined
 from trialweave_site.release.gate import Gate
 from trialweave_site.serve.health import CONTACT
@@ -48,13 +47,10 @@ class Agent:
         logger.info("Replied to a message.", {"bytes": len(reply), "seconds": seconds})
         return reply
 
-    def membership(self) -> tuple[str, PrivateKeys, Charter]:
-        name, keys = Settings.read(self._folder).name, read_keys(self._state)
-        return name, keys, joined(self._state, name, keys)
-
     def _load(self) -> None:
-        _, _, charter = self.membership()
-        data = Settings.read(self._folder).data
+        settings, self.keys = Settings.read(self._folder), read_keys(self._state)
+        self.name, data = settings.name, settings.data
+        self.charter = joined(self._state, self.name, self.keys)
         files = [self._folder / SETTINGS, self._state / KEYS, self._state / MANIFEST]
         files += [self._folder / source.file for source in (data, data.join) if source]
         # Taken before reading, so that an edit made meanwhile is seen next time.
@@ -67,7 +63,7 @@ class Agent:
                 f"The data cannot be read as {SETTINGS} describes them. To see why, run: "
                 "trialweave-site check PLAN"
             ) from None
-        self._gate, self._files, self._stamps = Gate(site, charter.members), files, before
+        self._gate, self._files, self._stamps = Gate(site, self.charter.members), files, before
 
 
 def serve(folder: Path, state: Path, relay: str | None) -> None:
@@ -96,7 +92,7 @@ def serve(folder: Path, state: Path, relay: str | None) -> None:
 
 
 def _attach(agent: Agent, note_contact: Callable[[], None]) -> None:
-    name, keys, charter = agent.membership()
+    name, keys, charter = agent.name, agent.keys, agent.charter
     if charter.link is None or name not in charter.nodes:
         raise InputError(
             f"{name!r} is enrolled to exchange files. Use `trialweave-site answer FILE`, or "

@@ -6,7 +6,7 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from trialweave_protocol.charter import Letter
-from trialweave_protocol.envelopes import fingerprint, seal, unseal
+from trialweave_protocol.envelopes import Unreadable, fingerprint, seal, unseal
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import PrivateKeys
 from trialweave_protocol.messages import Query, Reply, Statement
@@ -39,6 +39,8 @@ class Draft:
         except Refusal as refusal:
             with site.ledger.transaction() as book:
                 book.audit.append("refused", detail=f"{refusal.code}: {refusal.detail}")
+            if isinstance(refusal, Unreadable):
+                raise InputError(f"{path}: {refusal.detail}.") from None
             raise InputError(
                 f"{path} is not a request from this federation's coordinator to this site. Get a "
                 "fresh copy, and check that you have joined the current manifest."
