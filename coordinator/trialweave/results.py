@@ -1,7 +1,8 @@
 """A finished run: results.json, and the ways to read it."""
 
 import json
-from collections.abc import Mapping
+import platform
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib.metadata import version
@@ -10,17 +11,33 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-from pydantic import ValidationError
+from pydantic import TypeAdapter
 
 from trialweave.analyses import method_module
 from trialweave.analyses.results import AnalysisResult, Estimate, Failed
+from trialweave.checks.results import Checks, Figure, Finding, Group
 from trialweave.prediction import predict_profiles
-from trialweave_protocol.errors import InputError
+from trialweave.rounds.releases import Release
+from trialweave_protocol.errors import InputError, later_version
+from trialweave_protocol.harmonisation import Harmonisation
 from trialweave_protocol.plan import Plan
+from trialweave_protocol.plan.base import Modifier
 from trialweave_protocol.sections import suggest
+from trialweave_protocol.wire import Wire
 
 FORMAT = 1
 RESULTS = "results.json"
+_LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn", "numba", "pydantic", "cryptography")
+_PARTS: dict[str, Any] = {
+    "checks": dict[str, Checks],
+    "released": list[Release],
+    "harmonised": dict[str, dict[str, Harmonisation]],
+}
+
+
+def _software() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("trialweave", *_LIBRARIES)}
+    return {"Python": platform.python_version(), **libraries}
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +48,10 @@ class Results:
     policies: Mapping[str, str]  # by site
     analyses: Mapping[str, AnalysisResult | Failed]
     version: str = field(default_factory=lambda: version("trialweave"))
+    checks: Mapping[str, Checks] = field(default_factory=dict)  # by analysis
+    released: Sequence[Release] = ()
+    harmonised: Mapping[str, Mapping[str, Harmonisation]] = field(default_factory=dict)
+    software: Mapping[str, str] = field(default_factory=_software)
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
@@ -40,11 +61,15 @@ class Results:
         try:
             stored = json.loads(path.read_bytes())
             if stored.pop("format") > FORMAT:
-                raise InputError(f"{path} was written by a later version. Upgrade trialweave.")
+                raise later_version(path)
             plan = Plan.model_validate(stored.pop("plan"))
-            analyses = {name: _parse(each) for name, each in stored.pop("analyses").items()}
-            return cls(plan=plan, analyses=analyses, **stored)
-        except (ValueError, LookupError, TypeError, AttributeError, ValidationError):
+            analyses = {name: parse_result(each) for name, each in stored.pop("analyses").items()}
+            parts = {
+                name: TypeAdapter(kind).validate_python(stored.pop(name))
+                for name, kind in _PARTS.items()
+            }
+            return cls(plan=plan, analyses=analyses, **parts, **stored)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{path} is damaged. `trialweave report` rebuilds it.") from None
 
     @property
@@ -62,12 +87,16 @@ class Results:
             "version": self.version,
             "plan_hash": self.plan_hash,
             "rounds": self.rounds,
-            "analyses": {
-                name: result.model_dump(mode="json", exclude_none=True)
-                for name, result in self.analyses.items()
+            "analyses": {name: _dumped(each) for name, each in self.analyses.items()},
+            "checks": {name: _dumped(each) for name, each in self.checks.items()},
+            "released": [_dumped(each) for each in self.released],
+            "harmonised": {
+                site: {name: _dumped(each) for name, each in variables.items()}
+                for site, variables in self.harmonised.items()
             },
             "policies": dict(self.policies),
-            "plan": self.plan.model_dump(mode="json", exclude_none=True),
+            "software": dict(self.software),
+            "plan": _dumped(self.plan),
         }
 
     def estimates(self) -> pd.DataFrame:
@@ -87,12 +116,59 @@ class Results:
             for term, estimate in own.estimates.items()
         )
 
+    def baseline(self) -> pd.DataFrame:
+        """A row per analysis, trial, arm and variable or level. The figures are coarsened."""
+        rows = (
+            {"analysis": name, **dict(group), **dict(figure)}
+            for name, checks in self.checks.items()
+            for group in checks.baseline
+            for figure in group.figures
+        )
+        columns = ["analysis", *Group.model_fields, *Figure.model_fields]
+        return pd.DataFrame(rows, columns=columns).drop(columns="figures")
+
+    def findings(self) -> pd.DataFrame:
+        """A row for each thing that the integrity checks found, in each analysis."""
+        rows = (
+            {"analysis": name, **_flat(finding)}
+            for name, checks in self.checks.items()
+            for finding in checks.findings
+        )
+        return pd.DataFrame(rows, columns=["analysis", *Finding.model_fields])
+
+    def releases(self) -> pd.DataFrame:
+        """A row per trial and operation: what it released, withheld and refused."""
+        return pd.DataFrame(map(_flat, self.released), columns=[*Release.model_fields])
+
+    def harmonisation(self) -> pd.DataFrame:
+        """A row for each variable that a site renamed, recoded, converted or gave a unit."""
+        rows = (
+            {"site": site, "variable": name, **dict(each)}
+            for site, variables in self.harmonised.items()
+            for name, each in variables.items()
+        )
+        return pd.DataFrame(rows, columns=["site", "variable", *Harmonisation.model_fields])
+
+    def modifiers(self) -> pd.DataFrame:
+        """A row per analysis and modifier: whether it was pre-specified, and what was expected."""
+        rows = (
+            (name, *modifier)
+            for name, options in self.plan.analyses.items()
+            for modifier in options.modifiers(self.plan)
+        )
+        return pd.DataFrame(rows, columns=["analysis", *Modifier._fields])
+
     def predict(
-        self, profiles: pd.DataFrame | str | PathLike[str], analysis: str | None = None
+        self,
+        profiles: pd.DataFrame | str | PathLike[str],
+        analysis: str | None = None,
+        *,
+        sheet: str | None = None,
     ) -> pd.DataFrame:
         """The profiles, with `cate`, `se`, `lower` and `upper` added.
 
-        `analysis` may be left out where only one gives effects for profiles.
+        `analysis` may be left out where only one gives effects for profiles. `sheet` names
+        a workbook's.
         """
         able = {
             name: result
@@ -109,7 +185,7 @@ class Results:
             )
             raise InputError(f"Cannot predict: {problem}; {suggest(analysis or '', able)}")
         return predict_profiles(
-            able[analysis], self.plan.analyses[analysis].rows(self.plan), profiles
+            able[analysis], self.plan.analyses[analysis].rows(self.plan), profiles, sheet=sheet
         )
 
     def summary(self) -> str:
@@ -143,9 +219,17 @@ class Results:
         return render(self)
 
 
-def _parse(stored: dict[str, Any]) -> AnalysisResult | Failed:
+def parse_result(stored: dict[str, Any]) -> AnalysisResult | Failed:
     kind = Failed if stored["status"] == "failed" else method_module(stored["method"]).Result
     return kind.model_validate(stored)
+
+
+def _dumped(part: Wire) -> dict[str, Any]:
+    return part.model_dump(mode="json", exclude_none=True)
+
+
+def _flat(part: Wire) -> dict[str, Any]:
+    return {name: "; ".join(value) if isinstance(value, list) else value for name, value in part}
 
 
 def _scalars(estimate: Estimate) -> dict[str, float]:

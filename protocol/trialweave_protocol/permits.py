@@ -55,9 +55,16 @@ class Contract(Wire):
     plan_hash: str
     policy: PolicyName  # the loosest that the plan accepts; a site's own may be tighter
     permits: tuple[Permit, ...]
+    # For baseline tables and integrity checks. They read the rows of the permits above and are
+    # too coarse to subtract, so they have no say in row sets, pools or whom an anchor holds back.
+    checks: tuple[Permit, ...] = ()
 
     def permits_of(self, site: str) -> list[Permit]:
         return [permit for permit in self.permits if permit.concerns(site)]
 
+    def checks_of(self, site: str) -> list[Permit]:
+        return [permit for permit in self.checks if permit.concerns(site)]
+
     def calls_allowed(self, request: Request[Any], site: str) -> int:
-        return sum(permit.calls for permit in self.permits if permit.allows(request, site))
+        permits = self.permits + self.checks
+        return sum(permit.calls for permit in permits if permit.allows(request, site))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Discriminator, Field, PositiveFloat, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
 from trialweave_protocol.regression_models import (
     FAMILIES,
@@ -29,8 +29,8 @@ OutcomeType = Literal["continuous", "binary", "survival"]
 class Range(Section):
     """Numbers from `min` to `max`, both included."""
 
-    min: float | None = None
-    max: float | None = None
+    min: float | None = Field(default=None, description="The lowest.")
+    max: float | None = Field(default=None, description="The highest.")
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
@@ -51,6 +51,26 @@ Selection = Annotated[
 ]
 
 
+def _pair_as_range(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        return given
+    if len(given) != 2:
+        raise ValueError("write [low, high], or { min, max }")
+    return {"min": given[0], "max": given[1]}
+
+
+Plausible = Annotated[
+    Range | None,
+    BeforeValidator(_pair_as_range, json_schema_input_type=Range | tuple[float, float]),
+    Field(description="Plausible values, as [low, high] or { min, max }. Others draw a warning."),
+]
+ScalesDiffer = Annotated[
+    bool, Field(description="True where the sites' spreads really differ many times over.")
+]
+Unit = Annotated[str | None, Field(description="The unit, which each site.toml must confirm.")]
+Missing = Annotated[Values, Field(description="Codes that stand for a missing value.")]
+
+
 def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
     values = [str(value) for group in groups if isinstance(group, tuple) for value in group]
     for value in values:
@@ -59,12 +79,16 @@ def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
 
 
 class Treatment(Section):
-    column: str
-    treated: Values = Field(min_length=1)
-    control: Values = Field(min_length=1)
-    ignore: Values = ()
-    missing: Values = ()
-    probability: float | None = Field(default=None, gt=0, lt=1)
+    """The two arms that are compared. A value listed nowhere is an error."""
+
+    column: str = Field(description="The column that holds each person's arm.")
+    treated: Values = Field(min_length=1, description="The treated arm's value or values.")
+    control: Values = Field(min_length=1, description="The control arm's value or values.")
+    ignore: Values = Field(default=(), description="Other arms, whose people are not analysed.")
+    missing: Missing = ()
+    probability: float | None = Field(
+        default=None, gt=0, lt=1, description="The chance of treatment; by default a trial's share."
+    )
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
@@ -73,14 +97,20 @@ class Treatment(Section):
 
 
 class Outcome(Section):
-    column: str
-    type: OutcomeType
-    status: str | None = None  # of a survival outcome, whose `column` is the time
-    event: Selection | None = None
-    no_event: Selection | None = None
-    missing: Values = ()
-    unit: str | None = None
-    clip: tuple[float, float] | None = None
+    """What the treatment is meant to change."""
+
+    column: str = Field(description="The outcome's column; for survival, the time.")
+    type: OutcomeType = Field(description="The kind of outcome.")
+    status: str | None = Field(default=None, description="For survival, the column of events.")
+    event: Selection | None = Field(default=None, description="Values, or a range, of an event.")
+    no_event: Selection | None = Field(default=None, description="Values, or a range, of none.")
+    missing: Missing = ()
+    unit: Unit = None
+    clip: tuple[float, float] | None = Field(
+        default=None, description="[low, high], to which a continuous outcome is held."
+    )
+    range: Plausible = None
+    scales_differ: ScalesDiffer = False
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
@@ -93,6 +123,8 @@ class Outcome(Section):
             raise ValueError(f"a {self.type} outcome needs event and no_event, such as [1] and [0]")
         elif self.clip:
             raise ValueError('clip needs type = "continuous"')
+        if self.type == "binary" and (self.range or self.scales_differ):
+            raise ValueError("range and scales_differ are for numbers, not a binary outcome")
         if self.clip and self.clip[0] >= self.clip[1]:
             raise ValueError("clip must be [low, high], with low below high")
         _require_distinct(self.event, self.no_event, self.missing)
@@ -100,12 +132,22 @@ class Outcome(Section):
 
 
 class Covariate(Section):
-    type: Literal["number", "category"]
-    center: float | None = None
-    scale: PositiveFloat = 1.0
-    unit: str | None = None
-    levels: tuple[Values, ...] = Field(default=(), max_length=MOST_LEVELS)
-    missing: Values = ()
+    """A variable measured before randomisation."""
+
+    type: Literal["number", "category"] = Field(description="The kind of variable.")
+    center: float | None = Field(
+        default=None, description="Where the treatment's effect is given; by default the mean."
+    )
+    scale: PositiveFloat = Field(default=1.0, description="Effects are per this many units.")
+    unit: Unit = None
+    levels: tuple[Values, ...] = Field(
+        default=(),
+        max_length=MOST_LEVELS,
+        description="A category's values, the reference first. An inner list merges codes.",
+    )
+    missing: Missing = ()
+    range: Plausible = None
+    scales_differ: ScalesDiffer = False
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
@@ -116,6 +158,8 @@ class Covariate(Section):
             raise ValueError("a category needs two or more levels; the first is the reference")
         elif self.center is not None or self.scale != 1:
             raise ValueError('center and scale need type = "number"')
+        elif self.range or self.scales_differ:
+            raise ValueError('range and scales_differ need type = "number"')
         _require_distinct(*self.levels, self.missing)
         return self
 
@@ -151,12 +195,19 @@ class Rows(Wire):
     model: Model = Model()
     # Where given, so that a masked sum over these sites is not one over all.
     sites: tuple[str, ...] | None = None
+    observational: bool = False  # treatment was not randomised, and one arm may be all there is
 
     @property
     def columns(self) -> list[str]:
         roles = [role.column for role in (self.treatment, self.outcome) if role]
         extras = filter(None, [self.outcome.status if self.outcome else None, self.cluster])
         return list(dict.fromkeys([*roles, *extras, *self.covariates, *self.cohort]))
+
+    @property
+    def numbers(self) -> dict[str, Covariate | Outcome]:
+        """The variables that are measured on a scale, by column."""
+        outcome = {self.outcome.column: self.outcome} if self.outcome and not self.binary else {}
+        return {name: each for name, each in self.covariates.items() if not each.levels} | outcome
 
     @property
     def survival(self) -> bool:

@@ -10,6 +10,7 @@ from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.regress import FAMILY
 from trialweave_protocol.operations.standing import Standing
 from trialweave_protocol.permits import Permit
+from trialweave_site.checks.notes import own_findings
 from trialweave_site.release.cells import require_cells
 from trialweave_site.release.ledger import Book
 from trialweave_site.release.standing import standing, withheld_alone
@@ -93,6 +94,7 @@ def _alone(result: Forecast, study: Study, permits: list[Permit]) -> None:
     trial, digest, k = study.trials[label], rows.digest(), study.policy.smallest_cell
     cohort = study.clear_cohort(label, digest)
     result.people = len(cohort)
+    result.notes += own_findings(study.cohort(label, digest), study.site.dataset)
     if lost := len(trial.usable[digest]) - len(cohort):
         cause = "an earlier plan's" if trial.set_aside else "another analysis's"
         result.notes.append(

@@ -112,6 +112,9 @@ def test_replay_tolerates_last_digits_but_not_other_questions(tmp_path, monkeypa
     nudged_by(1 + 1e-12)
     assert rebuild(tmp_path).to_dict() == expected
     nudged_by(1.01)
+    # Without its records, the journal is that of a run that has not finished.
+    with closing(sqlite3.connect(tmp_path / "journal/journal.sqlite")) as journal, journal:
+        journal.execute("DELETE FROM records")
     with pytest.raises(trialweave.InputError, match="other questions"):
         rebuild(tmp_path)
 

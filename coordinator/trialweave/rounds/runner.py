@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -11,10 +13,14 @@ from trialweave.analyses import method_module
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.analyses.steps import Ask, Failure, Steps
+from trialweave.checks.examination import examine, fatal_error, with_exact_sizes, with_findings
+from trialweave.checks.results import Checks
 from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, hindrance
 from trialweave.rounds.journal import Journal, Question
-from trialweave_protocol.errors import Refusal
+from trialweave.rounds.records import Outcome, recalled, record_of
+from trialweave.rounds.releases import releases
+from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.messages import Call, Query, Statement
 
 Progress = Callable[[int, int, int], None]  # the round (0 is approval), sites answered, sites asked
@@ -44,14 +50,52 @@ class Runner:
         self._plan, self._contract = journal.plan(), journal.contract()
         marks = journal.manifest().marks
         self._members = {site: marks[site] for site in marks if self._contract.permits_of(site)}
+        self._checks: dict[str, Checks] = {}
 
     def run(self) -> Results:
         plan, federation = self._plan, self._enrol()
+        records = self._journal.records()
+        finished = self._lockstep([n for n in plan.analyses if n not in records], federation)
+        for name in plan.analyses.keys() & records.keys():
+            # It may have failed before it asked anything, or under a version with other checks.
+            with suppress(InputError, Refusal):
+                self._examine([name], federation)
+            finished[name] = recalled(records[name], partial(self._replay, name, federation))
+        return Results(
+            plan=plan,
+            plan_hash=self._contract.plan_hash,
+            rounds=self._journal.rounds,
+            policies={federation.trials[t].site: s.policy for t, s in federation.standings.items()},
+            analyses={name: finished[name] for name in plan.analyses},
+            checks={
+                name: with_exact_sizes(self._checks[name], finished[name])
+                for name in plan.analyses
+                if name in self._checks
+            },
+            released=releases(self._journal.answered(), federation),
+            harmonised={
+                federation.trials[trial].site: standing.harmonised
+                for trial, standing in federation.standings.items()
+                if standing.harmonised
+            },
+        )
+
+    def examine(self) -> dict[str, Checks]:
+        """The integrity checks alone."""
+        self._examine(list(self._plan.analyses), self._enrol())
+        return self._checks
+
+    def _replay(self, name: str, federation: Federation) -> Outcome:
+        return self._lockstep([name], federation)[name]
+
+    def _lockstep(self, names: Sequence[str], federation: Federation) -> dict[str, Outcome]:
+        plan = self._plan
         running: dict[str, Steps[AnalysisResult]] = {
             name: method_module(options.method).analyse(options, plan, federation)
             for name, options in plan.analyses.items()
+            if name in names
         }
-        finished: dict[str, AnalysisResult | Failed] = {}
+        finished: dict[str, Outcome] = {}
         replies: dict[str, list[Statement] | None] = dict.fromkeys(running)
         for step in count(1):
             questions = {}
@@ -61,18 +105,39 @@ class Runner:
                     asked = self._questions(name, outcome, federation)
                     questions[name] = self._journal.settle(name, step, asked)
                 else:
-                    finished[name] = outcome
+                    finished[name] = with_findings(outcome, self._checks.get(name, Checks()))
+                    self._journal.store_record(name, record_of(finished[name]))
             if not questions:
                 break
-            self._ask(step, [each for asked in questions.values() for each in asked])
+            everything = [each for asked in questions.values() for each in asked]
+            if step == 1:
+                self._examine(
+                    [n for n in questions if n not in self._checks], federation, everything
+                )
+            else:
+                self._ask(step, everything)
             replies = {name: list(map(self._answer, asked)) for name, asked in questions.items()}
-        return Results(
-            plan=plan,
-            plan_hash=self._contract.plan_hash,
-            rounds=step - 1,
-            policies={federation.trials[t].site: s.policy for t, s in federation.standings.items()},
-            analyses={name: finished[name] for name in plan.analyses},
+        return finished
+
+    def _examine(
+        self, names: Sequence[str], federation: Federation, beside: Sequence[Question] = ()
+    ) -> None:
+        """Take the first round, with the checks' requests after the analyses' own."""
+        examinations, questions = (
+            {name: examine(name, self._plan, federation) for name in names},
+            {},
         )
+        for name, examination in examinations.items():
+            if asks := next(examination, None):
+                questions[name] = self._journal.settle(
+                    name, 0, self._questions(name, asks, federation)
+                )
+        self._ask(1, [*beside, *(each for asked in questions.values() for each in asked)])
+        for name, asked in questions.items():
+            try:
+                examinations[name].send(list(map(self._answer, asked)))
+            except StopIteration as stop:
+                self._checks[name] = stop.value
 
     def _enrol(self) -> Federation:
         heard = {statement.trial.site for statement in self._journal.standings()}
@@ -81,8 +146,10 @@ class Runner:
 
     def _advance(
         self, name: str, steps: Steps[AnalysisResult], reply: list[Statement] | None
-    ) -> list[Ask] | AnalysisResult | Failed:
+    ) -> list[Ask] | Outcome:
         method = self._plan.analyses[name].method
+        if reply is not None and (error := fatal_error(self._checks.get(name, Checks()))):
+            return Failed(method=method, error=error)
         try:
             return next(steps) if reply is None else steps.send(reply)
         except StopIteration as stop:
@@ -93,7 +160,7 @@ class Runner:
             return Failed(method=method, error=f"The sites' answers give no estimate: {error}")
 
     def _questions(self, name: str, asks: list[Ask], federation: Federation) -> list[Question]:
-        permits = [permit for permit in self._contract.permits if permit.analysis == name]
+        permits = [p for p in self._contract.permits + self._contract.checks if p.analysis == name]
         texts: dict[int, str] = {}
         questions = []
         for trial_name, request in asks:

@@ -1,17 +1,20 @@
 """The analyst's plan. It lives here because a steward reads the same file to approve it."""
 
-import hashlib
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_protocol.layout import pooled_rows
+from trialweave_protocol.operations.characterise import Characterise, CharacterisePool
+from trialweave_protocol.permits import Contract, Permit, PolicyName
 from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.plan.fusion import Fusion
 from trialweave_protocol.plan.meta import Aggregate, OneStage, TwoStage
+from trialweave_protocol.plan.spelling import with_covariates_spelt
 from trialweave_protocol.plan.transport import Transport
-from trialweave_protocol.sections import suggest
+from trialweave_protocol.sections import spelt, suggest
 
 MOST_ANALYSES = 100
 
@@ -20,6 +23,10 @@ _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_
 
 
 def _known_method(given: Any) -> Any:
+    if isinstance(given, dict):
+        given = {spelt(key, ["method"]): value for key, value in given.items()}
+        if "method" in given:
+            given["method"] = spelt(given["method"], _METHODS)
     if isinstance(given, dict) and given.get("method") not in _METHODS:
         if "method" not in given:
             raise ValueError(f"the key 'method' is required; {suggest('', _METHODS)}")
@@ -32,31 +39,56 @@ Analysis = Annotated[AnyOptions, Field(discriminator="method"), BeforeValidator(
 
 
 class Plan(Variables):
-    format: Literal[1] = 1
-    title: str = "Untitled plan"
-    seed: NonNegativeInt = 1
-    policy: PolicyName = "open"  # the loosest that the plan accepts
-    analyses: dict[str, Analysis] = Field(min_length=1, max_length=MOST_ANALYSES)
+    """A trialweave plan: the variables, and the analyses that the sites are asked to approve."""
+
+    format: Literal[1] = Field(default=1, description="The version of this file's format.")
+    title: str = Field(default="Untitled plan", description="Shown to stewards and in the report.")
+    seed: NonNegativeInt = Field(default=1, description="For simulated sites' random choices.")
+    policy: PolicyName = Field(
+        default="open", description="The loosest release policy accepted; a site's may be tighter."
+    )
+    analyses: dict[str, Analysis] = Field(
+        min_length=1, max_length=MOST_ANALYSES, description="Each analysis, by a name of your own."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _covariates_in_any_case(cls, given: Any) -> Any:
+        return with_covariates_spelt(given)
 
     @model_validator(mode="after")
     def _analyses_fit_the_variables(self) -> Self:
+        observational = {o.observational for o in self.analyses.values() if isinstance(o, Fusion)}
         for name, options in self.analyses.items():
+            options.set_apart(sorted(observational))
             try:
                 options.permits(name, self)
+                options.modifiers(self)
             except ValueError as error:
                 raise ValueError(f"analyses.{name}: {error}") from None
         return self
 
     def contract(self) -> Contract:
-        # Defaults are spelt out: a plan whose defaults have changed is another plan.
-        # Published tables are left out, since stewards do not have them.
+        # The digest leaves out defaults, so an option added later leaves approvals and journals
+        # valid. Published tables are left out too, since stewards do not have them.
         tables = {"analyses": {"__all__": {"published"}}}
-        text = self.model_dump_json(exclude_none=True, exclude=tables)
-        permits = (options.permits(name, self) for name, options in self.analyses.items())
+        permits = [options.permits(name, self) for name, options in self.analyses.items()]
         return Contract(
             format=1,
             title=self.title,
-            plan_hash=hashlib.sha256(text.encode()).hexdigest(),
+            plan_hash=self.digest(exclude=tables),
             policy=self.policy,
             permits=tuple(permit for group in permits for permit in group),
+            checks=tuple(check for group in permits for check in _checks(group)),
         )
+
+
+def _checks(permits: list[Permit]) -> Iterator[Permit]:
+    """A description of each population that an analysis reads, and of its regressions' pool."""
+    populations: dict[str, Permit] = {}
+    for permit in permits:
+        populations.setdefault(permit.rows.digest(), permit)
+    pooled = pooled_rows(permits)
+    for digest, permit in populations.items():
+        for request in (Characterise, CharacterisePool)[: 1 + (digest in pooled)]:
+            yield Permit.of(request, analysis=permit.analysis, rows=permit.rows, sites=permit.sites)

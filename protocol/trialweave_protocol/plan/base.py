@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, StrictBool
 
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.regression_models import Model
@@ -20,13 +20,27 @@ from trialweave_protocol.variables import (
 )
 
 Names = OneOrMore[str]
+Direction = Literal["increases", "decreases", "none"]
+
+
+class Modifier(NamedTuple):
+    """A term whose interaction with treatment is examined. None is for "not stated"."""
+
+    variable: str
+    term: str
+    prespecified: bool | None
+    expected: Direction | None
 
 
 class Variables(Section):
     treatment: Treatment | None = None
     outcome: Outcome | None = None
-    cohort: dict[str, Selection] = {}
-    covariates: dict[str, Covariate] = Field(default={}, max_length=MOST_COVARIATES)
+    cohort: dict[str, Selection] = Field(
+        default={}, description="Who is analysed: by column, the allowed values or { min, max }."
+    )
+    covariates: dict[str, Covariate] = Field(
+        default={}, max_length=MOST_COVARIATES, description="The baseline variables, by column."
+    )
 
 
 class Options(Section):
@@ -35,10 +49,23 @@ class Options(Section):
     outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary")
 
     method: str
-    outcome: Outcome | None = None
-    cohort: dict[str, Selection] = {}
-    sites: Names | None = Field(default=None, min_length=1)
-    cluster: str | None = None
+    outcome: Outcome | None = Field(default=None, description="In place of the plan's outcome.")
+    cohort: dict[str, Selection] = Field(
+        default={}, description="Filters that replace the plan's, column by column."
+    )
+    sites: Names | None = Field(
+        default=None, min_length=1, description="The sites whose trials take part; by default all."
+    )
+    cluster: str | None = Field(default=None, description="The column of the randomised unit.")
+    prespecified: StrictBool | Names | None = Field(
+        default=None,
+        description="Whether it was chosen before the data were seen, or the modifiers that were.",
+    )
+    expected: dict[str, Direction] = Field(
+        default={},
+        description="By modifier or term, how treated minus control should move as it rises.",
+    )
+    _observational: tuple[str, ...] = PrivateAttr(default=())
 
     @abstractmethod
     def rows(self, plan: Variables) -> Rows:
@@ -54,11 +81,41 @@ class Options(Section):
 
     @property
     def trial_sites(self) -> Sites:
-        return Sites(only=self.sites)
+        """Another analysis's observational site is no trial, unless `sites` names it."""
+        return Sites(only=self.sites, without=() if self.sites else self._observational)
+
+    def set_apart(self, observational: Sequence[str]) -> None:
+        self._observational = tuple(observational)
 
     @property
     def named_sites(self) -> tuple[str, ...]:
         return self.sites or ()
+
+    def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
+        """The terms of each variable by which the effect is examined."""
+        rows = self.rows(plan)
+        # Learners, which keep incomplete rows, search all their covariates.
+        names = rows.moderators or (() if rows.complete else rows.covariates)
+        return {name: rows.covariates[name].terms(name) for name in names}
+
+    def modifiers(self, plan: Variables) -> list[Modifier]:
+        terms, stated = self.modifier_terms(plan), self.prespecified
+        for name in stated if isinstance(stated, tuple) else ():
+            if name not in terms:
+                raise ValueError(f"prespecified: {name!r} is no modifier; {suggest(name, terms)}")
+        known = dict.fromkeys(key for name, own in terms.items() for key in (name, *own))
+        for key in self.expected.keys() - known.keys():
+            raise ValueError(f"expected: {key!r} is no modifier; {suggest(key, known)}")
+        return [
+            Modifier(
+                name,
+                term,
+                name in stated if isinstance(stated, tuple) else stated,
+                self.expected.get(term, self.expected.get(name)),
+            )
+            for name, own in terms.items()
+            for term in own
+        ]
 
     def _rows(
         self,

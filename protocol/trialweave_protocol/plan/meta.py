@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from trialweave_protocol.operations.base import Request
 from trialweave_protocol.operations.products import CrossProducts, PooledProducts
@@ -18,26 +19,35 @@ _ONLY_ROBUST = ("log-risk-ratio", "risk-difference", "restricted-mean-difference
 
 
 class MetaAnalysis(Options):
-    moderators: Names = ()
-    table: str | None = None
-    columns: Columns = Columns()
+    moderators: Names = Field(default=(), description="Variables by which the effect may vary.")
+    table: str | None = Field(default=None, description="A file of published trials to add.")
+    sheet: str | None = Field(default=None, description="The workbook's sheet that holds `table`.")
+    columns: Columns = Field(default=Columns(), description="The table's name for each column.")
     # The coordinator fills this in from `table`. Sites never see it, and it is in no contract.
-    published: Published | None = None
+    published: SkipJsonSchema[Published | None] = None
 
     @model_validator(mode="after")
     def _columns_are_of_a_table(self) -> Self:
-        if self.table is None and self.columns != Columns():
-            raise ValueError("columns describes a published table; add `table`")
+        if self.table is None and (self.sheet or self.columns != Columns()):
+            raise ValueError("sheet and columns describe a published table; add `table`")
         return self
 
 
 class Pooling(MetaAnalysis):
     """How trials' estimates are combined."""
 
-    pooling: Literal["reml", "dl", "common"] = "reml"
-    interval: Literal["hksj", "wald"] = "hksj"
-    joint: bool = False
-    between: Literal["unstructured", "diagonal"] = "unstructured"
+    pooling: Literal["reml", "dl", "common"] = Field(
+        default="reml", description="How heterogeneity is estimated; common assumes none."
+    )
+    interval: Literal["hksj", "wald"] = Field(
+        default="hksj", description="hksj allows for the number of trials being small."
+    )
+    joint: bool = Field(
+        default=False, description="Pool the coefficients together, not one by one."
+    )
+    between: Literal["unstructured", "diagonal"] = Field(
+        default="unstructured", description="The between-trial covariance of joint pooling."
+    )
 
 
 class Regression(MetaAnalysis):
@@ -46,13 +56,26 @@ class Regression(MetaAnalysis):
     outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary", "survival")
     requests: ClassVar[tuple[type[Request[Any]], ...]]  # of a trial alone, and of the pool
 
-    adjust: Names = ()
-    splines: dict[str, Knots] = {}
-    measure: Annotated[Measure, AnySpelling] | None = None
-    horizon: PositiveFloat | None = None
-    ties: Literal["efron", "breslow"] = "efron"
-    variance: Literal["robust", "model"] | None = None
-    small_sites: Literal["pool", "leave-out"] = "pool"
+    adjust: Names = Field(default=(), description="Covariates that enter without an interaction.")
+    splines: dict[str, Knots] = Field(
+        default={}, description="By number, 3 to 7 knots of a restricted cubic spline."
+    )
+    measure: Annotated[Measure, AnySpelling] | None = Field(
+        default=None,
+        description="By default a mean difference, log odds ratio or log hazard ratio.",
+    )
+    horizon: PositiveFloat | None = Field(
+        default=None, description="The time at which follow-up is cut, as for a restricted mean."
+    )
+    ties: Literal["efron", "breslow"] = Field(
+        default="efron", description="How a Cox model treats tied times."
+    )
+    variance: Literal["robust", "model"] | None = Field(
+        default=None, description="Standard errors: by default robust in two stages, model in one."
+    )
+    small_sites: Literal["pool", "leave-out"] = Field(
+        default="pool", description="What becomes of trials too small to answer alone."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -110,13 +133,25 @@ def _names_as_keys(given: Any) -> Any:
     return {str(name): {} for name in names} if isinstance(names, list | tuple) else given
 
 
+_Values = dict[str, dict[str, float]]
+_ByTrial = Annotated[
+    _Values, BeforeValidator(_names_as_keys, json_schema_input_type=str | list[str] | _Values)
+]
+
+
 class TwoStage(Regression, Pooling):
+    """A regression in each trial, and then its coefficients pooled."""
+
     requests = Regress, Score
 
     method: Literal["two-stage"]
-    penalty: Literal["none", "firth"] = "none"
-    # Each one's value by trial. With no values it is a covariate, and each trial gives its mean.
-    trial_moderators: Annotated[dict[str, dict[str, float]], BeforeValidator(_names_as_keys)] = {}
+    penalty: Literal["none", "firth"] = Field(
+        default="none", description="firth steadies odds and hazard ratios of rare events."
+    )
+    trial_moderators: _ByTrial = Field(
+        default={},
+        description="For meta-regression: each one's value by trial, or a covariate to average.",
+    )
 
     @property
     def most_rounds(self) -> int:
@@ -135,15 +170,32 @@ class TwoStage(Regression, Pooling):
             raise ValueError("penalty is for odds ratios and hazard ratios, without cluster")
         return rows
 
+    def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
+        return super().modifier_terms(plan) | {
+            name: [name] if values else plan.covariates[name].terms(name)
+            for name, values in self.trial_moderators.items()
+        }
+
 
 class OneStage(Regression):
+    """One model for all trials' rows."""
+
     requests = CrossProducts, PooledProducts
 
     method: Literal["one-stage"]
-    effects: Literal["random", "common"] = "random"
-    intercept: Literal["by-site", "random"] = "by-site"
-    centering: Literal["within-site", "none"] = "within-site"
-    interval: Literal["t", "wald"] = "t"
+    effects: Literal["random", "common"] = Field(
+        default="random", description="Whether the treatment's effects vary between trials."
+    )
+    intercept: Literal["by-site", "random"] = Field(
+        default="by-site", description="A free intercept per trial, or a random one."
+    )
+    centering: Literal["within-site", "none"] = Field(
+        default="within-site",
+        description="within-site keeps interactions to comparisons in trials.",
+    )
+    interval: Literal["t", "wald"] = Field(
+        default="t", description="t allows for the number of trials being small."
+    )
 
     @property
     def most_rounds(self) -> int:
@@ -167,9 +219,13 @@ class OneStage(Regression):
 
 
 class Aggregate(Pooling):
+    """Meta-analysis of a published table. It asks no site."""
+
     method: Literal["aggregate"]
-    table: str
-    measure: Annotated[str, AnySpelling] | None = None
+    table: str = Field(description="The file of published trials, beside the plan.")
+    measure: Annotated[str, AnySpelling] | None = Field(
+        default=None, description="The effect to compute from counts or means, or that is given."
+    )
 
     @model_validator(mode="after")
     def _asks_no_site(self) -> Self:
@@ -186,3 +242,6 @@ class Aggregate(Pooling):
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         return []
+
+    def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
+        return {name: [name] for name in self.moderators}

@@ -16,17 +16,25 @@ _ROUNDING = 0.02  # by which published shares may miss a total of 1
 class TargetSites(Section):
     """The people at some sites who pass a filter."""
 
-    sites: Names | None = Field(default=None, min_length=1)
-    cohort: dict[str, Selection] = {}
-    outcomes: bool = False  # whether these sites also take part as trials
+    sites: Names | None = Field(
+        default=None, min_length=1, description="The sites that hold the target's people."
+    )
+    cohort: dict[str, Selection] = Field(default={}, description="Filters that pick them out.")
+    outcomes: bool = Field(
+        default=False, description="Whether these sites also take part as trials."
+    )
 
 
 class TargetTable(Section):
     """A published baseline table, in the covariates' own units."""
 
-    means: dict[str, float | dict[str, float]] = Field(min_length=1)
-    n: int = Field(ge=2)
-    sds: dict[str, PositiveFloat] = {}
+    means: dict[str, float | dict[str, float]] = Field(
+        min_length=1, description="Each number's mean, and each category's shares by level."
+    )
+    n: int = Field(ge=2, description="The number of people that the table describes.")
+    sds: dict[str, PositiveFloat] = Field(
+        default={}, description="Standard deviations, where they are published."
+    )
 
     @model_validator(mode="after")
     def _spreads_have_means(self) -> Self:

@@ -31,21 +31,43 @@ DEFAULT_LEARNERS: tuple[Candidate, ...] = ("linear", "ridge", "splines")
 
 
 class Transport(Options):
+    """The trials' effect, carried to another population."""
+
     outcome_types = ("continuous", "binary", "survival")
 
     method: Literal["transport"]
-    target: Target
-    covariates: Names | None = None
-    nuisance: Literal["super-learner", "parametric"] = "super-learner"
-    learners: OneOrMore[Candidate] | None = Field(default=None, min_length=1)
-    weights: Literal["entropy", "logistic", "flexible"] = "entropy"
-    folds: int = Field(default=5, ge=1, le=MOST_FOLDS)
-    pooling: Literal["auto", "common", "reml"] = "auto"
-    missing_outcomes: Literal["auto", "weight", "ignore"] = "auto"
-    small_sites: Literal["pool", "leave-out"] = "pool"
-    subgroups: Names = ()
-    measure: Annotated[Measure, AnySpelling] | None = None
-    horizon: PositiveFloat | None = None
+    target: Target = Field(description="A site's name, { sites, cohort } or { means, n }.")
+    covariates: Names | None = Field(
+        default=None, description="Those on which trials and target are matched; by default all."
+    )
+    nuisance: Literal["super-learner", "parametric"] = Field(
+        default="super-learner", description="How the outcome is modelled in each trial."
+    )
+    learners: OneOrMore[Candidate] | None = Field(
+        default=None, min_length=1, description="The super learner's candidates."
+    )
+    weights: Literal["entropy", "logistic", "flexible"] = Field(
+        default="entropy", description="How each trial is weighted to the target."
+    )
+    folds: int = Field(default=5, ge=1, le=MOST_FOLDS, description="For cross-fitting; 1 is none.")
+    pooling: Literal["auto", "common", "reml"] = Field(
+        default="auto", description="How the trials' transported effects are combined."
+    )
+    missing_outcomes: Literal["auto", "weight", "ignore"] = Field(
+        default="auto", description="Whether to weight for people who lack the outcome."
+    )
+    small_sites: Literal["pool", "leave-out"] = Field(
+        default="pool", description="What becomes of trials too small to answer alone."
+    )
+    subgroups: Names = Field(
+        default=(), description="Categories within whose levels the effect is also given."
+    )
+    measure: Annotated[Measure, AnySpelling] | None = Field(
+        default=None, description="For survival, a difference in survival or in restricted mean."
+    )
+    horizon: PositiveFloat | None = Field(
+        default=None, description="The time at which survival is compared."
+    )
 
     @model_validator(mode="after")
     def _options_go_together(self) -> Self:
@@ -72,9 +94,8 @@ class Transport(Options):
 
     @property
     def trial_sites(self) -> Sites:
-        return Sites(
-            only=self.sites, without=() if self.people.outcomes else self.people.sites or ()
-        )
+        targets = () if self.people.outcomes else self.people.sites or ()
+        return Sites(only=self.sites, without=(*super().trial_sites.without, *targets))
 
     @property
     def target_sites(self) -> Sites:

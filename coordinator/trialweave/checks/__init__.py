@@ -1,0 +1,1 @@
+"""What a run learns of the sites' data beside its estimates: baseline tables and checks."""

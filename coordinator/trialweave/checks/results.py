@@ -1,0 +1,54 @@
+"""A baseline table and the integrity checks of one analysis."""
+
+from typing import Literal
+
+from trialweave_protocol.suspicions import Check
+from trialweave_protocol.wire import Wire
+
+Role = Literal["trial", "pool", "target", "observational"]
+Arm = Literal["control", "treated", "all"]
+
+CHECKS: dict[Check, str] = {
+    "scale": "Each number is on the same scale at every site",
+    "codes": "No site has reversed the codes of treatment, outcome or a category",
+    "duplicates": "No site repeats rows or ids, and no two hold the same people",
+    "range": "Numbers lie in the plan's range, and none looks like an undeclared missing code",
+    "balance": "The arms are alike at baseline, and of the planned sizes",
+}
+
+
+class Figure(Wire):
+    """Coarsened, and in the variable's own unit."""
+
+    variable: str
+    level: str | None = None  # of a category, or "event"; `mean` is then a share
+    outcome: bool = False
+    mean: float
+    sd: float | None = None
+    missing: float = 0  # the share of the people analysed who lack the variable
+
+
+class Group(Wire):
+    """A column of the baseline table."""
+
+    trial: str
+    role: Role
+    arm: Arm
+    n: int
+    exact: bool  # whether n is the analysis's own count, and not a rough one
+    figures: list[Figure]  # without those that rest on too few people
+
+
+class Finding(Wire):
+    check: Check
+    trials: list[str]
+    variable: str | None = None
+    fatal: bool = False  # whether it failed the analysis
+    message: str
+
+
+class Checks(Wire):
+    baseline: list[Group] = []
+    findings: list[Finding] = []
+    checked: list[str] = []
+    unchecked: dict[str, str] = {}  # the reason, by trial

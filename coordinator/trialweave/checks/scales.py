@@ -1,0 +1,141 @@
+"""Sites that measure a number in another unit, or from another origin."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from trialweave.checks.descriptions import Description
+from trialweave.checks.results import Finding
+from trialweave_protocol.variables import Covariate, Outcome
+
+# Ratios of spreads. A tenfold unit must count as gross even when rounding and chance shrink it.
+_GROSS, _ODD, _PROPORTIONAL = math.log(7), math.log(3), math.log(1.8)
+_SURE = 3  # standard errors
+_OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
+_POOL_FALSE_ALARMS, _GROSS_DISCORD = 1e-3, 25
+_MOST_NAMED = 8
+_CONVERT = "Convert it with `multiply` in each site.toml"
+
+
+class _Scale(NamedTuple):
+    mean: float
+    sd: float
+    spread: float  # the logarithm of a robust one
+    variance: float  # of that
+
+
+def scale_findings(
+    described: Sequence[Description], confirmed: Mapping[str, set[str]]
+) -> Iterator[Finding]:
+    """`confirmed` has, by trial, the variables whose unit its site.toml confirms."""
+    numbers = {name: v for each in described for name, v in each.rows.numbers.items()}
+    for name, variable in numbers.items():
+        if variable.scales_differ:
+            continue
+        having = [each for each in described if name in each.rows.numbers]
+        vouched = bool(variable.unit) and all(
+            name in confirmed[trial] for each in having for trial in each.trials
+        )
+        decisive = variable.type == "continuous" and not vouched
+        yield from _between(name, variable, having, decisive)
+        for pool in having:
+            yield from _within_pool(name, variable, pool, decisive)
+
+
+def _between(
+    name: str, variable: Covariate | Outcome, described: Sequence[Description], decisive: bool
+) -> Iterator[Finding]:
+    scales = {}
+    for index, each in enumerate(described):
+        spread, moments = each.told.spreads.get(name), each.moments(name)
+        if spread and moments and moments.sd:
+            scales[index] = _Scale(
+                moments.mean, moments.sd, math.log(spread.distance), spread.variance
+            )
+    if len(scales) < 2:
+        return
+    usual = _Scale(*map(median_low, zip(*scales.values(), strict=True)))
+    ends = _gross_ends(scales)
+    if ends:
+        odd = [i for i, each in scales.items() if abs(each.spread - usual.spread) > _ODD]
+        odd = odd or [max(ends, key=lambda end: abs(scales[end].spread - usual.spread))]
+    elif variable.type == "survival":
+        return  # Follow-up is as long as each trial made it.
+    else:
+        odd = [index for index, each in scales.items() if _is_odd(each, usual)]
+    if not odd:
+        return
+    # With few sites, or none in the majority, nothing says which are wrong.
+    shown = list(scales) if len(scales) <= _MOST_NAMED and 2 * len(odd) >= len(scales) else odd
+    figures = [_figures(scales[i], f"at {described[i].name}") for i in shown[:_MOST_NAMED]]
+    if rest := [each for index, each in scales.items() if index not in shown]:
+        typical = _Scale(*map(median_low, zip(*rest, strict=True)))
+        figures.append(_figures(typical, "at a typical other site"))
+    trials = [trial for index in shown for trial in described[index].trials]
+    problem = (
+        f"{name} {'is' if ends else 'may be'} on another scale at some sites: its mean (SD) is"
+    )
+    more = f", and it is unusual at {len(shown) - _MOST_NAMED} more" * (len(shown) > _MOST_NAMED)
+    yield _finding(name, trials, f"{problem} {', '.join(figures)}{more}", ends and decisive)
+
+
+def _gross_ends(scales: Mapping[int, _Scale]) -> list[int]:
+    """Those in some pair whose spreads, robust and plain, are many times apart."""
+    _, sds, spreads, variances = np.array(list(scales.values())).T
+    gaps, errors = spreads[:, None] - spreads, np.sqrt(variances[:, None] + variances)
+    gross = (gaps > np.maximum(_GROSS, _ODD + _SURE * errors)) & (sds[:, None] > 4 * sds)
+    return [index for index, end in zip(scales, (gross | gross.T).any(axis=0), strict=True) if end]
+
+
+def _is_odd(scale: _Scale, usual: _Scale) -> bool:
+    gap, error = scale.spread - usual.spread, math.sqrt(scale.variance + usual.variance)
+    plain = math.log(scale.sd / usual.sd)
+    if abs(gap) > max(_ODD, _PROPORTIONAL + _SURE * error) and plain / gap > 0.6:
+        return True
+    apart = abs(scale.mean - usual.mean) / max(scale.sd, usual.sd)
+    if apart > _OTHER_ORIGIN:
+        return True
+    # Pounds for kilograms multiply the mean and the spread alike, as a different population won't.
+    if apart < _APART or scale.mean * usual.mean <= 0:
+        return False
+    factor = math.log(scale.mean / usual.mean)
+    return abs(factor) > _PROPORTIONAL and 0.6 < plain / factor < 1.5
+
+
+def _within_pool(
+    name: str, variable: Covariate | Outcome, pool: Description, decisive: bool
+) -> Iterator[Finding]:
+    excess = pool.discord.get(name, 0) - chdtri(len(pool.trials), _POOL_FALSE_ALARMS)
+    if excess > (_GROSS_DISCORD if variable.type == "survival" else 0):
+        gross = excess > _GROSS_DISCORD
+        problem = (
+            f"{name} {'is' if gross else 'may be'} on different scales among the pooled trials "
+            f"({', '.join(pool.trials)}); `trialweave-site check` shows each steward their own"
+        )
+        yield _finding(name, pool.trials, problem, gross and decisive)
+
+
+def _figures(scale: _Scale, place: str) -> str:
+    mean, sd = (f"{float(f'{value:.3g}'):,.10g}" for value in (scale.mean, scale.sd))
+    return f"{mean} ({sd}) {place}"
+
+
+def _finding(name: str, trials: Sequence[str], problem: str, fatal: object) -> Finding:
+    if fatal:
+        cure = (
+            f"Pooling it would be meaningless. {_CONVERT}. If the scales really differ, give the "
+            "plan's outcome a `unit` that each site.toml confirms, or scales_differ = true."
+        )
+    else:
+        cure = f"{_CONVERT} whose unit differs, or set scales_differ = true for it in the plan"
+    return Finding(
+        check="scale",
+        trials=list(trials),
+        variable=name,
+        fatal=bool(fatal),
+        message=f"{problem}. {cure}",
+    )

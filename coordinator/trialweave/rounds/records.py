@@ -1,0 +1,36 @@
+"""A finished analysis keeps its result, whatever a later version would make of its answers."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+from trialweave.analyses.results import AnalysisResult, Failed
+from trialweave.results import parse_result
+from trialweave.rounds.journal import Record, close
+
+Outcome = AnalysisResult | Failed
+
+
+def record_of(outcome: Outcome) -> Record:
+    result = outcome.model_dump(mode="json", exclude_none=True)
+    return Record(version=version("trialweave"), result=result)
+
+
+def recalled(record: Record, replay: Callable[[], Outcome]) -> Outcome:
+    """The replayed result if it is the recorded one or mends a failure, and else the record."""
+    # Old answers can trip a later analysis in any way.
+    with suppress(Exception):
+        outcome = replay()
+        if record.failed or _agree(record.result, record_of(outcome).result):
+            return outcome
+    note = (
+        f"Shown as trialweave {record.version} recorded it, since this version does not reproduce "
+        "it from the journal. To analyse afresh, run the plan in a new output folder"
+    )
+    return parse_result(record.result | {"warnings": [*record.result["warnings"], note]})
+
+
+def _agree(recorded: dict[str, Any], replayed: dict[str, Any]) -> bool:
+    # A later version may add keys, and reword its warnings.
+    return all(close(recorded[key], replayed.get(key)) for key in recorded.keys() - {"warnings"})
