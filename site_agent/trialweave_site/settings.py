@@ -13,15 +13,28 @@ SETTINGS = "site.toml"
 
 
 class Source(Section):
-    file: str
-    sheet: str | None = None
-    keep: dict[str, Selection] = {}
+    """A table, and which of its rows count."""
+
+    file: str = Field(description="The table's path, from the site's folder.")
+    sheet: str | None = Field(default=None, description="By default, found by its columns.")
+    keep: dict[str, Selection] = Field(
+        default={}, description="The rows to keep: allowed values, or { min, max }, by column."
+    )
 
 
 class Data(Source):
-    id: str | None = None
-    trial: str | None = None
-    join: Source | None = None
+    """Where the site's rows are."""
+
+    id: str | None = Field(
+        default=None, description="The column that names each person. Duplicates are refused."
+    )
+    trial: str | None = Field(
+        default=None, description="The column that divides the file into trials."
+    )
+    join: Source | None = Field(default=None, description="A second table, joined on the id.")
+    date_format: str | None = Field(
+        default=None, description='How dates in digits are written, such as "%d/%m/%Y".'
+    )
 
     @model_validator(mode="after")
     def _joins_on_the_id(self) -> Self:
@@ -31,22 +44,50 @@ class Data(Source):
 
 
 class Variable(Section):
-    column: str | None = None
-    recode: dict[str, Value] = {}
-    multiply: float = 1.0
-    unit: str | None = None
-    missing: Values = ()
+    """A variable that plans may use, and how it follows from the site's own column."""
+
+    column: str | None = Field(default=None, description="The file's own name for it.")
+    joined: bool = Field(
+        default=False, description="Take the column from the joined table, where both have it."
+    )
+    since: str | None = Field(
+        default=None, description="A column of dates. The variable is the days from it to `column`."
+    )
+    recode: dict[str, Value] = Field(default={}, description="The plan's code for each of yours.")
+    multiply: float = Field(default=1.0, description="A factor that converts it to `unit`.")
+    unit: str | None = Field(default=None, description="Its unit, which a plan may ask to match.")
+    missing: Values = Field(default=(), description="Your codes for a missing value.")
+    asked: dict[str, Selection] = Field(
+        default={}, description="Filters on the file's columns. For other people it is missing."
+    )
 
 
 class Settings(Section):
-    format: Literal[1] = 1
-    name: str = Field(min_length=1)
-    policy: Literal["standard", "strict"] = "standard"
-    review: bool = False
-    budget: PositiveInt = 1000  # answers per trial, over all plans
-    smallest_pool: int = Field(default=2, ge=2)
-    data: Data
-    variables: dict[str, Variable] = {}
+    """A site's settings."""
+
+    format: Literal[1] = Field(default=1, description="The version of this file's format.")
+    name: str = Field(min_length=1, description="The site's name in plans and results.")
+    policy: Literal["standard", "strict"] = Field(
+        default="standard", description="The smallest group that is shown: 5 people, or 11."
+    )
+    review: bool = Field(default=False, description="Hold every answer until you release it.")
+    budget: PositiveInt = Field(
+        default=1000, description="The most answers that a trial may give, over all plans."
+    )
+    smallest_pool: int = Field(
+        default=2, ge=2, description="The fewest trials with which to form a masked sum."
+    )
+    data: Data = Field(description="Where the site's rows are.")
+    variables: dict[str, Variable] = Field(
+        default={}, description="The only variables that a plan may use."
+    )
+
+    @model_validator(mode="after")
+    def _joined_variables_have_a_join(self) -> Self:
+        for name, variable in self.variables.items():
+            if variable.joined and not self.data.join:
+                raise ValueError(f"variables.{name}: `joined` needs a `join` under [data]")
+        return self
 
     @classmethod
     def read(cls, folder: Path) -> Self:

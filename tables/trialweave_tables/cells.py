@@ -5,13 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from datetime import datetime, time
-from functools import lru_cache
 
 Value = str | int | float | bool
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "."})
 
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
+
+_INVISIBLE = dict.fromkeys(map(ord, INVISIBLE))
 _MINUS = dict.fromkeys(map(ord, "\u2212\u2013\u2010\u2011"), "-")
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -34,9 +35,9 @@ def tidy(text: str) -> str:
     return " ".join(text.split())
 
 
-@lru_cache(maxsize=4096)
 def fold(text: str) -> str:
-    return tidy(text).translate(_FULL_WIDTH).casefold()
+    text = tidy(text)
+    return (text if text.isascii() else text.translate(_FULL_WIDTH)).casefold()
 
 
 def text_of(cell: object) -> str:
@@ -87,7 +88,7 @@ def marks_shown(cells: Iterable[object]) -> set[str]:
     marked = [cell for cell in cells if isinstance(cell, str) and ("." in cell or "," in cell)]
     for cell in marked:
         # A cell such as 2.5 can prove nothing new once the point is known.
-        if "." in proven and "," not in cell and cell.count(".") == 1:
+        if cell.count(".") + cell.count(",") == 1 and ("." if "." in cell else ",") in proven:
             continue
         if len(found := readings(cell)) == 1:
             proven.update(found)

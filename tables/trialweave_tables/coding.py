@@ -6,6 +6,7 @@ import numpy as np
 
 from trialweave_protocol.variables import Covariate, Range, Selection, Value
 from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_tables.cells import number_of
 from trialweave_tables.table import Table
 
 
@@ -22,12 +23,34 @@ def covariate_matrix(table: Table, covariates: Mapping[str, Covariate]) -> Float
     return matrix
 
 
-def selected(table: Table, filters: Mapping[str, Selection]) -> Flags:
-    """The rows that pass every filter. A missing value passes none."""
+def selected(
+    table: Table, filters: Mapping[str, Selection], factors: Mapping[str, float] | None = None
+) -> Flags:
+    """The rows that pass every filter. A missing value passes none.
+
+    `factors` convert columns to the unit of their filters.
+    """
     passed = np.ones(len(table), dtype=bool)
     for column, selection in filters.items():
-        passed &= classify(table, column, [selection]) == 0
+        if (factor := (factors or {}).get(column, 1)) == 1:
+            passed &= classify(table, column, [selection]) == 0
+        elif isinstance(selection, Range):
+            passed &= _within(_converted(table, column, factor), selection)
+        else:
+            listed = [number_of(value, ".") for value in selection]
+            passed &= np.isin(_converted(table, column, factor), listed)
     return passed
+
+
+def _converted(table: Table, column: str, factor: float) -> Floats:
+    # 3 × 0.1 must not fall outside a range that ends at 0.3.
+    return (table.numbers(column) * factor).round(10)
+
+
+def _within(numbers: Floats, limits: Range) -> Flags:
+    low = -np.inf if limits.min is None else limits.min
+    high = np.inf if limits.max is None else limits.max
+    return (numbers >= low) & (numbers <= high)
 
 
 def classify(
@@ -39,14 +62,15 @@ def classify(
 ) -> Integers:
     """`Table.classify`, where a group may be a range. A number goes to the first that holds it."""
     groups = [() if isinstance(selection, Range) else selection for selection in selections]
-    classes = table.classify(column, groups, missing)
+    if any(groups):
+        classes = table.classify(column, groups, missing)
+    else:
+        # A measurement has too many distinct values to look each one up.
+        classes = np.where(np.isnan(table.numbers(column, missing)), -1, -2)
     for index, selection in enumerate(selections):
         if isinstance(selection, Range):
             rows = np.flatnonzero(classes == -2)
-            numbers = table.take(rows).numbers(column)
-            low = -np.inf if selection.min is None else selection.min
-            high = np.inf if selection.max is None else selection.max
-            classes[rows[(numbers >= low) & (numbers <= high)]] = index
+            classes[rows[_within(table.take(rows).numbers(column), selection)]] = index
     if unlisted and (classes == -2).any():
         table.take(classes == -2).classify(column, groups, missing, unlisted=unlisted)
     return classes

@@ -1,29 +1,21 @@
-"""One column of a source. It is parsed on first use, once for each distinct cell."""
+"""One column of a source, and what its cells mean under its decimal mark, labels and recodes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Floats, Integers
-from trialweave_tables.cells import (
-    Value,
-    fold,
-    is_missing,
-    marks_shown,
-    number_of,
-    readings,
-    text_of,
-)
+from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_tables.cells import Value, fold, is_missing, number_of, readings, text_of
+from trialweave_tables.storage import Cells, Distinct
 
 Objects = NDArray[np.object_]
-Distinct = tuple[Integers, list[Any]]
 
 NOT_LISTED = -2
 
@@ -33,89 +25,91 @@ class Origin:
     """Where cells came from: enough to point at one, and to read the source's numbers."""
 
     name: str
+    titles: Sequence[str]  # of all its columns, read or not
     unit: str
     positions: Integers
     mark: Callable[[], str | None]
     assumed_mark: str | None = "."
 
 
-def distinct(cells: Any) -> Distinct:
-    """Each row's index into the distinct cells. Rows with no value get -1."""
-    try:
-        codes, found = pd.factorize(cells)
-    except TypeError:
-        # Lists and the like cannot be hashed, but can still be shown in a message.
-        codes, found = pd.factorize(cells.astype(str))
-    return codes, found.tolist()
-
-
 @dataclass(frozen=True)
 class Column:
     name: str
     origin: Origin
-    load: Callable[[], Distinct]
+    cells: Cells
     value_labels: Mapping[Any, str] = field(default_factory=dict)
-    # A short cut to each row's number, which gives None unless all are plain or blank.
-    plain_numbers: Callable[[], Floats | None] = field(default=lambda: None)
+    # The column as it was before a recode, and the new value of each old one.
+    recoded: "tuple[Column, Mapping[str, Value]] | None" = None
+    blanked: Flags | None = None  # the source's rows whose cell does not count
 
     @cached_property
-    def _loaded(self) -> Distinct:
-        return self.load()
-
-    @property
-    def codes(self) -> Integers:
-        return self._loaded[0]
-
-    @cached_property
-    def cells(self) -> list[Any]:
-        """The distinct cells, ending in a blank for the code -1 to find."""
-        return [*self._loaded[1], ""]
-
-    @cached_property
-    def numbers(self) -> Floats:
-        """The number in each distinct cell, or NaN."""
-        texts = [cell for cell in self.cells if isinstance(cell, str)]
-        joined = "".join(texts)
-        mark: str | None = "."
-        if "," in joined or "." in joined:
-            mark = self._decimal_mark(texts, "," in joined, "." in joined)
-        # Python's own parser is exact and quick, but would take 1_2 for twelve.
-        plain = mark == "." and "_" not in joined
-        numbers = []
-        for cell in self.cells:
-            try:
-                numbers.append(float(cell) if plain else number_of(cell, mark))
-            except (ValueError, TypeError, OverflowError):
-                numbers.append(number_of(cell, mark))
-        return np.array(numbers)
-
-    def _decimal_mark(self, texts: list[str], has_comma: bool, has_point: bool) -> str | None:
-        # The first few cells nearly always settle it.
-        proven = marks_shown(texts[:20])
-        if not proven or (has_comma and has_point):
-            proven = marks_shown(texts)
-        if proven:
+    def mark(self) -> str | None:
+        """The decimal mark, from the column if it shows one, and else from the file."""
+        signs = self.cells.signs
+        if "." not in signs and "," not in signs:
+            return "."
+        if proven := self.cells.marks_shown():
             return proven.pop() if len(proven) == 1 else None
-        return self.origin.mark() or (None if has_comma else self.origin.assumed_mark)
+        return self.origin.mark() or (None if "," in signs else self.origin.assumed_mark)
 
-    def is_ambiguous(self, code: int) -> bool:
-        return math.isnan(self.numbers[code]) and bool(readings(text_of(self.cells[code])))
+    def distinct(self, rows: Integers) -> Distinct:
+        if self.blanked is not None and (blank := self.blanked[rows]).any():
+            shown, cells = self.distinct(rows[~blank])
+            codes = np.full(len(rows), len(cells))
+            codes[~blank] = shown
+            return codes, [*cells, None]
+        if self.recoded is None:
+            return self.cells.distinct(rows)
+        before, mapping = self.recoded
+        codes, cells = before.distinct(rows)
+        values, found = list(mapping.values()), before.match([[old] for old in mapping], cells)
+        pairs = zip(cells, found.tolist(), strict=True)
+        return codes, [cell if index < 0 else values[index] for cell, index in pairs]
 
-    def text(self, code: int) -> str:
+    def plain_numbers(self, rows: Integers, listed: Iterable[Value] = ()) -> Floats:
+        """The numbers that need no closer look; NaN for the rest, and any that may be listed."""
+        if self.recoded is None:
+            numbers = self.cells.plain_numbers(rows, self.mark)
+        else:
+            before, mapping = self.recoded
+            numbers = before.plain_numbers(rows, mapping)
+        if self.blanked is not None:
+            numbers[self.blanked[rows]] = np.nan
+        if values := list(listed):
+            doubts = [number_of(value, mark) for value in values for mark in ".,"]
+            doubts += [number_of(code, ".") for code in self.value_labels]
+            with np.errstate(over="ignore"):
+                numbers[np.isin(numbers.astype(np.float32), np.float32(doubts))] = np.nan
+        return numbers
+
+    def series(self, rows: Integers) -> pd.Series:
+        if self.recoded is None and self.blanked is None:
+            return self.cells.series(rows)
+        codes, cells = self.distinct(rows)
+        return pd.Series(np.array(cells, dtype=object)[codes]).infer_objects()
+
+    def number(self, cell: object) -> float:
+        return number_of(cell, self.mark)
+
+    def is_ambiguous(self, cell: object) -> bool:
+        return math.isnan(self.number(cell)) and bool(readings(text_of(cell)))
+
+    def text(self, cell: object) -> str:
         """A cell's canonical text. Ids such as 007 and 1.10 keep their digits."""
-        cell, number = self.cells[code], float(self.numbers[code])
         if is_missing(cell):
             return ""
         text = text_of(cell)
-        if abs(number) < 2**53 and ("," in text or ("." in text and number.is_integer())):
-            return text_of(number)
+        if "," in text or "." in text:
+            number = self.number(cell)
+            if abs(number) < 2**53 and ("," in text or number.is_integer()):
+                return text_of(number)
         return text
 
-    def key(self, code: int) -> str | float:
-        return _key(text_of(self.cells[code]), float(self.numbers[code]))
+    def key(self, cell: object) -> str | float:
+        return _key(text_of(cell), self.number(cell))
 
-    def match(self, groups: Sequence[Sequence[Value]], codes: Integers) -> Integers:
-        """The group that lists each of these distinct cells, by its code or else by its label."""
+    def match(self, groups: Sequence[Sequence[Value]], cells: Sequence[Any]) -> Integers:
+        """The group that lists each of these cells, by its code or else by its label."""
         exact: dict[str, int] = {}
         loose: dict[str | float, int] = {}
         for index, group in enumerate(groups):
@@ -127,13 +121,12 @@ class Column:
         def group_of(value: Value) -> int:
             return exact.get(text_of(value), loose.get(_listed_key(value), NOT_LISTED))
 
+        def group_of_cell(cell: object) -> int:
+            text = text_of(cell)
+            return exact[text] if text in exact else loose.get(self.key(cell), NOT_LISTED)
+
         labelled = self._match_labelled(group_of)
-        found = [
-            labelled[cell]
-            if (cell := self.cells[code]) in labelled
-            else exact.get(text_of(cell), loose.get(self.key(code), NOT_LISTED))
-            for code in codes.tolist()
-        ]
+        found = [labelled[cell] if cell in labelled else group_of_cell(cell) for cell in cells]
         return np.array(found, dtype=np.intp)
 
     def _match_labelled(self, group_of: Callable[[Value], int]) -> dict[Any, int]:
@@ -156,19 +149,20 @@ class Column:
             )
         return by_label if lead > 0 else by_code
 
-    def recode(self, mapping: Mapping[str, Value]) -> "Column":
-        values = list(mapping.values())
-        found = self.match([[old] for old in mapping], np.arange(len(self.cells))).tolist()
-        pairs = list(zip(self.cells, found, strict=True))
-        cells = [cell if index < 0 else values[index] for cell, index in pairs]
+    def recode(self, mapping: Mapping[str, Value]) -> Self:
+        found = self.match([[old] for old in mapping], list(self.value_labels))
         # An old label must not attach to a new value that happens to equal its code.
         labels = {
-            cell: self.value_labels[cell]
-            for cell, index in pairs
-            if index < 0 and cell in self.value_labels and cell not in values
+            code: label
+            for (code, label), index in zip(self.value_labels.items(), found, strict=True)
+            if index < 0 and code not in mapping.values()
         }
-        codes = self.codes % len(cells)
-        return Column(self.name, self.origin, lambda: (codes, cells), labels)
+        return replace(self, value_labels=labels, recoded=(self, mapping), blanked=None)
+
+    def blank(self, rows: Integers) -> Self:
+        blanked = np.zeros(len(self.origin.positions), dtype=bool)
+        blanked[rows] = True
+        return replace(self, blanked=blanked if self.blanked is None else blanked | self.blanked)
 
 
 def _listed_key(value: Value) -> str | float:

@@ -7,9 +7,9 @@ from pathlib import Path
 from trialweave_protocol.errors import InputError
 
 MOST_BYTES = 2_000_000_000
+MOST_ROWS = 20_000_000
 MOST_COLUMNS = 20_000
 MOST_CELLS = 500_000_000
-MOST_CELL_CHARACTERS = 100_000
 
 
 @contextmanager
@@ -31,13 +31,17 @@ def opening(path: Path, most_bytes: int) -> Iterator[None]:
 
 
 def check_shape(name: str, n_rows: int, n_columns: int, most_cells: int = MOST_CELLS) -> None:
-    if n_columns > MOST_COLUMNS:
-        excess = f"{MOST_COLUMNS:,} columns"
-    elif n_rows * n_columns > most_cells:
-        excess = f"{most_cells:,} cells"
-    else:
-        return
-    raise InputError(f"{name} is over the limit of {excess}. Export only the columns in use.")
+    limits = [
+        (n_columns, MOST_COLUMNS, "columns"),
+        (n_rows, MOST_ROWS, "rows"),
+        (n_rows * n_columns, most_cells, "cells"),
+    ]
+    for count, most, what in limits:
+        if count > most:
+            raise InputError(
+                f"{name} is over the limit of {most:,} {what}. "
+                "Export only the rows and columns in use."
+            )
 
 
 def encoding_of(path: Path, content: bytes) -> str:

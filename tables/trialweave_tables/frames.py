@@ -1,20 +1,20 @@
 """Sources with typed columns: data frames, Parquet, SAS, Stata and SPSS."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Floats
 from trialweave_tables.cells import shared_mark, text_of, tidy
-from trialweave_tables.column import Column, Origin, distinct
+from trialweave_tables.column import Column, Origin
 from trialweave_tables.files import check_shape, encoding_of
-from trialweave_tables.header import no_rows
+from trialweave_tables.header import chosen, no_rows
+from trialweave_tables.storage import cells_of
 
 # For each suffix, the format's name and its reader in pyreadstat.
 STATISTICAL = {
@@ -26,31 +26,34 @@ STATISTICAL = {
 }
 
 
-def read_frame(
-    frame: pd.DataFrame, name: str, value_labels: Mapping[str, Mapping[Any, str]] | None = None
+def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> list[Column]:
+    check_shape(name, *frame.shape)
+    # A named index is a column that the user has set aside, such as the id.
+    if levels := [level for level in frame.index.names if level and level not in frame.columns]:
+        frame = frame.reset_index(levels)
+    titles = list(map(text_of, frame.columns))
+    return _columns(frame.iloc[:, chosen(titles, only)], name, titles, {})
+
+
+def _columns(
+    frame: pd.DataFrame,
+    name: str,
+    titles: Sequence[str],
+    value_labels: Mapping[str, Mapping[Any, str]],
 ) -> list[Column]:
     if frame.empty:
         raise no_rows(name)
-    check_shape(name, *frame.shape)
-    # A named index is a column that the user has set aside, such as the id.
-    levels = [level for level in frame.index.names if level and level not in frame.columns]
-    # Columns are read later, and must not see changes that the caller makes in the meantime.
-    frame = frame.reset_index(levels) if levels else frame.copy()
-    mark = cache(lambda: shared_mark(cells for _, cells in frame.head(1000).items()))
-    origin = Origin(name, "row", np.arange(1, len(frame) + 1), mark)
+    top = frame.head(1000).select_dtypes(exclude="number").copy()
+    mark = cache(lambda: shared_mark(cells for _, cells in top.items()))
+    origin = Origin(name, titles, "row", np.arange(1, len(frame) + 1), mark)
     columns = []
     for title, cells in frame.items():
-        labels = {code: tidy(text) for code, text in (value_labels or {}).get(title, {}).items()}
-        load = partial(distinct, cells)
-        columns.append(Column(text_of(title), origin, load, labels, partial(_plain, cells)))
+        labels = {code: tidy(text) for code, text in value_labels.get(title, {}).items()}
+        columns.append(Column(text_of(title), origin, cells_of(cells), labels))
     return columns
 
 
-def _plain(cells: pd.Series) -> Floats | None:
-    return cells.to_numpy(np.float64, na_value=np.nan) if cells.dtype.kind in "biuf" else None
-
-
-def read_statistical(path: Path) -> list[Column]:
+def read_statistical(path: Path, only: Collection[str] | None) -> list[Column]:
     import pyreadstat
 
     kind, function = STATISTICAL[path.suffix.lower()]
@@ -65,8 +68,9 @@ def read_statistical(path: Path) -> list[Column]:
     try:
         _, outline = read(path, metadataonly=True)
         check_shape(str(path), outline.number_rows or 1, outline.number_columns)
+        titles = outline.column_names
         # Declared and special missing values arrive as NaN.
-        frame, metadata = read(path)
+        frame, metadata = read(path, usecols=[titles[index] for index in chosen(titles, only)])
     except (
         pyreadstat.ReadstatError,
         pyreadstat.PyreadstatError,
@@ -76,7 +80,7 @@ def read_statistical(path: Path) -> list[Column]:
         raise unreadable(path, kind, error) from None
     if is_transport:
         _decode(path, frame)
-    return read_frame(frame, str(path), metadata.variable_value_labels)
+    return _columns(frame, str(path), titles, metadata.variable_value_labels)
 
 
 def _decode(path: Path, frame: pd.DataFrame) -> None:
@@ -87,21 +91,19 @@ def _decode(path: Path, frame: pd.DataFrame) -> None:
         frame.replace({text: cell.decode(encoding) for text, cell in raw.items()}, inplace=True)
 
 
-def read_parquet(path: Path) -> list[Column]:
-    if find_spec("pyarrow") is None:
-        raise InputError(
-            f"{path} is a Parquet file, which needs pyarrow: pip install 'trialweave[parquet]'."
-        )
-    import pyarrow.parquet
+def read_parquet(path: Path, only: Collection[str] | None) -> list[Column]:
+    from pyarrow.parquet import ParquetFile
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with ParquetFile(path) as file:
             check_shape(str(path), file.metadata.num_rows, file.metadata.num_columns)
-            # Integers with gaps would otherwise become floats, which rounds long ids.
-            frame = file.read().to_pandas(integer_object_nulls=True)
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+            titles = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
+            read = file.read([titles[index] for index in chosen(titles, only)], use_threads=False)
+        # Integers with gaps would otherwise become floats, which rounds long ids.
+        frame = read.to_pandas(integer_object_nulls=True, ignore_metadata=True, use_threads=False)
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(path, "Parquet", error) from None
-    return read_frame(frame, str(path))
+    return _columns(frame, str(path), titles, {})
 
 
 def unreadable(path: Path, kind: str, error: BaseException | str) -> InputError:

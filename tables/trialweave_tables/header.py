@@ -1,16 +1,17 @@
-"""Finding a table in a grid that people laid out, between its titles and its totals."""
+"""Finding a table's header in a grid that people laid out, below its titles."""
 
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from statistics import median_high
 from typing import NamedTuple
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.cells import fold, readings, text_of, tidy
-from trialweave_tables.column import Column
+from trialweave_tables.cells import fold, readings, tidy
 
 SEARCHED_ROWS = 60
-_TOTALS = frozenset({"total", "totals", "grand total", "sum", "overall", "pooled"})
+_ID = re.compile(
+    r"id|u?subjid|(patient|pat|pt|subject|participant|person|record)[ _.]?(id|no|number)"
+)
 
 
 class Header(NamedTuple):
@@ -48,23 +49,18 @@ def column_names(source: str, cells: Sequence[str], header: Header) -> list[str]
     return [tidy(cell) for cell in cells]
 
 
-def data_columns(columns: Sequence[Column], last_row: Sequence[object]) -> list[Column]:
-    """The columns that have a name or a value. A closing row of totals is refused."""
-    texts = zip(columns, map(text_of, last_row), strict=True)
-    first, text = next((column, text) for column, text in texts if text)
-    # A value that other rows share, such as a total knee replacement, is data.
-    is_total = fold(text).rstrip(":") in _TOTALS and len(first.codes) > 2
-    if is_total and first.codes[-1] not in first.codes[:-1]:
-        origin = first.origin
-        raise InputError(
-            f"{origin.name}, {origin.unit} {origin.positions[-1]}: {text!r} looks like a row of "
-            "totals. Delete it or, if it is data, move it above another row."
-        )
-    return [
-        column if column.name else replace(column, name=f"column {number}")
-        for number, column in enumerate(columns, start=1)
-        if column.name or any(map(text_of, column.cells))
-    ]
+def names_an_id(name: str) -> bool:
+    return bool(_ID.fullmatch(fold(name)))
+
+
+def chosen(names: Sequence[str], only: Collection[str] | None) -> list[int]:
+    """The positions of the columns to read."""
+    if only is None:
+        return list(range(len(names)))
+    # The first column tells data from totals, and an id shows whether people have several rows.
+    extras = [next(filter(None, names), ""), next(filter(names_an_id, names), "")]
+    wanted = {fold(name) for name in [*only, *extras]}
+    return [index for index, name in enumerate(names) if name and fold(name) in wanted]
 
 
 def no_rows(source: str) -> InputError:

@@ -21,23 +21,26 @@ def read_table(
     *,
     name: str | None = None,
     sheet: str | None = None,
+    only: bool = False,
 ) -> Table:
     """Read a data file or a data frame. A file with an unknown suffix is read as CSV.
 
     `expected` holds column names that the caller hopes for. They help to find the header, the
-    separator and the sheet, and some may be absent. `name` labels a data frame in messages.
+    separator and the sheet, and some may be absent. With `only`, no others need be kept.
+    `name` labels a data frame in messages.
     """
+    kept = expected if only else None
     if isinstance(source, pd.DataFrame):
-        return Table.of(read_frame(source, name or "the data frame"))
+        return Table.of(read_frame(source, name or "the data frame", kept))
     path = Path(source)
     suffix = path.suffix.lower()
     with opening(path, MOST_BYTES):
         if suffix in WORKBOOKS:
-            return Table.of(read_workbook(path, expected, sheet))
+            return Table.of(read_workbook(path, expected, kept, sheet))
         if sheet is not None:
             raise InputError(f"{path} is not a workbook, so it has no sheets. Remove `sheet`.")
         if suffix in STATISTICAL:
-            return Table.of(read_statistical(path))
-        return Table.of(
-            read_parquet(path) if suffix == ".parquet" else read_delimited(path, expected)
-        )
+            return Table.of(read_statistical(path, kept))
+        if suffix == ".parquet":
+            return Table.of(read_parquet(path, kept))
+        return Table.of(read_delimited(path, expected, kept))

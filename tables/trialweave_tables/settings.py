@@ -14,10 +14,19 @@ MOST_DEPTH = 32
 # The parser's time and memory grow with the square of the number of parts in a dotted key.
 _PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_PART}[ \t]*+\.){{{MOST_DEPTH}}}", re.MULTILINE)
+# Strings and comments, which stay as they are, and what a word processor puts between them.
+_TYPESET = re.compile(
+    r"""
+      \"{3} (?: [^"\\] | \\. | "(?!"") )*+ "*  |  " (?: [^"\\\n] | \\. )*+ "?
+    | '{3} (?: [^'] | '(?!'') )*+ '*  |  '[^'\n]*+'?  |  \#[^\n]*+
+    | [“”„«] (?P<double>[^“”„«»"\n]*+) [”“»"]  |  [‘’] (?P<single>[^‘’'\n]*+) [’']
+    | (?P<space>[\u00a0\u200b\u202f\u3000\ufeff])  |  (?P<minus>[\u2212\u2013])
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 _HINTS = {
     "[“”‘’]": 'Use straight quotation marks (").',
     r'"[^"]*\\': "Write paths with / in place of \\, or put them in single quotation marks.",
-    "[\u00a0\u200b\u202f]": "The line holds a non-breaking or invisible space; type it again.",
     r"=\s*-?\d+,\d": "Write numbers with a decimal point and no thousands separator.",
     r"\b(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
     r"=\s*(?!true|false)[^\W\d]": "Put quotation marks around text.",
@@ -26,9 +35,10 @@ _HINTS = {
 
 def read_toml(path: Path) -> dict[str, Any]:
     with opening(path, MOST_TOML_BYTES):
-        text = path.read_text(encoding=encoding_of(path, path.read_bytes())).removeprefix("\ufeff")
+        text = path.read_text(encoding=encoding_of(path, path.read_bytes()))
     if "\0" in text:
         raise not_text(path)
+    text = _TYPESET.sub(_as_typed, text)
     too_deep = InputError(f"{path} is nested more deeply than the limit of {MOST_DEPTH} levels.")
     if _DEEP_KEY.search(text):
         raise too_deep
@@ -45,6 +55,11 @@ def read_toml(path: Path) -> dict[str, Any]:
     if level:
         raise too_deep
     return document
+
+
+def _as_typed(match: re.Match[str]) -> str:
+    forms = {"double": '"{}"', "single": "'{}'", "space": " ", "minus": "-"}
+    return forms[match.lastgroup].format(match[match.lastgroup]) if match.lastgroup else match[0]
 
 
 def _explain(problem: str, text: str) -> str:

@@ -4,31 +4,36 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from trialweave_protocol.errors import InputError
 from trialweave_tables.cells import fold, shared_mark, text_of
-from trialweave_tables.column import Column, Origin, distinct
-from trialweave_tables.files import MOST_BYTES, check_shape
+from trialweave_tables.column import Column, Origin
+from trialweave_tables.files import check_shape
+from trialweave_tables.footer import CLOSING_ROWS, Row, count_notes, data_columns
 from trialweave_tables.frames import unreadable
 from trialweave_tables.header import (
     SEARCHED_ROWS,
     Header,
+    chosen,
     column_names,
-    data_columns,
     find_header,
     no_rows,
 )
+from trialweave_tables.storage import TypedCells
 
 WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 
+MOST_UNPACKED_BYTES = 1_000_000_000
 # A sheet is held as a full rectangle of objects, however few cells are filled.
-MOST_SHEET_CELLS = 50_000_000
+MOST_SHEET_CELLS = 25_000_000
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
+_FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^<>/]*><[^/]')
 
 
 class _Sheet(NamedTuple):
@@ -37,7 +42,9 @@ class _Sheet(NamedTuple):
     header: Header
 
 
-def read_workbook(path: Path, expected: Collection[str], sheet: str | None) -> list[Column]:
+def read_workbook(
+    path: Path, expected: Collection[str], only: Collection[str] | None, sheet: str | None
+) -> list[Column]:
     sheets = _sheets(path, expected, sheet)
     if not sheets:
         raise no_rows(str(path))
@@ -58,14 +65,16 @@ def read_workbook(path: Path, expected: Collection[str], sheet: str | None) -> l
     ]
     if not body:
         raise no_rows(name)
-    cells = np.array([row for _, row in body], dtype=object)
-    mark = cache(lambda: shared_mark(cells[:1000].T))
-    origin = Origin(name, "row", np.array([number for number, _ in body]), mark)
-    columns = [
-        Column(title, origin, partial(distinct, cells[:, index]))
-        for index, title in enumerate(names)
-    ]
-    return data_columns(columns, cells[-1])
+    closing = [Row(*row) for row in body[-CLOSING_ROWS:]]
+    del body[len(body) - count_notes(closing, len(list(filter(None, names)))) :]
+    top = [row for _, row in body[:1000]]
+    mark = cache(lambda: shared_mark(zip(*top, strict=True)))
+    origin = Origin(name, names, "row", np.array([number for number, _ in body]), mark)
+    cells = {
+        index: TypedCells(pd.Series([row[index] for _, row in body], dtype=object))
+        for index in chosen(names, only)
+    }
+    return data_columns(origin, cells, Row(*body[-1]))
 
 
 def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_Sheet]:
@@ -114,12 +123,29 @@ def _check_size(path: Path) -> None:
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
-            raise InputError(f"{path} unpacks to over the limit of {MOST_BYTES // 10**6:,} MB.")
+        if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED_BYTES:
+            raise InputError(
+                f"{path} unpacks to over the limit of {MOST_UNPACKED_BYTES // 10**6:,} MB. "
+                "Save the data as CSV."
+            )
         for member in archive.namelist():
-            with archive.open(member) as stream:
-                corner = _DIMENSION.search(stream.read(4096))
-            if corner:
-                letters = enumerate(reversed(corner[1]))
-                width = sum((letter - ord("A") + 1) * 26**place for place, letter in letters)
-                check_shape(str(path), int(corner[2]), width, MOST_SHEET_CELLS)
+            if member.startswith("xl/worksheets/") and member.endswith(".xml"):
+                with archive.open(member) as stream:
+                    _check_extent(path, stream)
+
+
+def _check_extent(path: Path, sheet: IO[bytes]) -> None:
+    height = width = 0
+    while part := sheet.read(2**22):
+        declared = _DIMENSION.search(part)
+        if declared and _column_number(declared[1]) * int(declared[2]) <= MOST_SHEET_CELLS:
+            return
+        # Formatting alone can stretch the declared range to the sheet's last row.
+        if filled := _FILLED_CELL.findall(part):
+            width = max(width, *map(_column_number, {letters for letters, _ in filled}))
+            height = max(height, int(filled[-1][1]))
+            check_shape(str(path), height, width, MOST_SHEET_CELLS)
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[::-1]))

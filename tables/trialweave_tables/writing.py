@@ -1,29 +1,42 @@
 """CSV that is safe to open in a spreadsheet."""
 
-import re
 from typing import TextIO
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from trialweave_tables.cells import readings
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+_FORMULA = r"^([\s\pZ]*[=+\-@＝＋－＠]|[\t\r])"
+_PLAIN_NEGATIVE = r"^-\d+(\.\d+)?$"
 # Spreadsheets in some countries split on semicolons or tabs, which would start a new cell.
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+_NEEDS_QUOTES = r'[",;\t\r\n]'
+_BLOCK_ROWS = 100_000
 
 
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
     """Write the columns without the index. Text that would run as a formula gets an apostrophe."""
-    stream.write(",".join(_field(str(name)) for name in frame.columns) + "\n")
-    cells = frame.astype(object).where(frame.notna(), "")
-    for row in cells.itertuples(index=False, name=None):
-        stream.write((",".join(map(_field, row)) or '""') + "\n")
+    stream.write(",".join(_fields(pd.Series(frame.columns, dtype=object)).to_pylist()) + "\n")
+    for start in range(0, len(frame), _BLOCK_ROWS):
+        fields = [_fields(cells) for _, cells in frame.iloc[start : start + _BLOCK_ROWS].items()]
+        lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace").to_pylist()
+        stream.write("".join((line or '""') + "\n" for line in lines))
 
 
-def _field(cell: object) -> str:
-    text = str(cell)
-    if isinstance(cell, int | float):
-        return text
-    if _FORMULA.match(text) and not readings(text):
-        text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+def _fields(cells: pd.Series) -> pa.Array:
+    if cells.dtype.kind in "iuf":
+        return pa.chunked_array(cells).combine_chunks().cast(pa.string())
+    texts = pa.chunked_array(cells.astype("string")).combine_chunks().cast(pa.string())
+    suspect = pc.and_not(
+        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NEGATIVE)
+    )
+    if formulas := [
+        text for text in texts.filter(suspect).unique().to_pylist() if not readings(text)
+    ]:
+        marked = pc.binary_join_element_wise("'", texts, "")
+        texts = pc.if_else(pc.is_in(texts, pa.array(formulas)), marked, texts)
+    if pc.any(awkward := pc.match_substring_regex(texts, _NEEDS_QUOTES)).as_py():
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
+        texts = pc.if_else(awkward, quoted, texts)
+    return texts

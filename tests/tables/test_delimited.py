@@ -40,6 +40,11 @@ SAVED = {
     "unicode minus": CLEAN.replace("-", "−"),
     "full-width minus": CLEAN.replace("-", "－"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "note below": CLEAN + "\nConfidential\n",
+    "padded notes": CLEAN + "Source: the registry,,\n* Age at entry,,\n",
+    "note with separators": CLEAN + "Note: ages, towns, and changes, as of May\n",
+    "row count": CLEAN + "\n(3 rows affected)\n",
+    "totals": CLEAN + "Total,108,1232.75\n\nExported by the trial office\n",
     "repeated header": HEADER + ROWS[0] + "\ufeff" + HEADER + "".join(ROWS[1:]),
 }
 
@@ -90,14 +95,18 @@ def test_the_decimal_mark_comes_from_the_column_and_then_the_file(read, content,
         ("x,y\n1,\n3,5,\n6,7\n", "line 3: the row has 3 cells"),
         ('x,y\n1,"a\n2,b\n', "line 2: a quotation mark is never closed"),
         ('x,y\n1,"a\n2,b\n3,"c\n', "line 2: a quotation mark is never closed"),
-        ("y,x\na,1\nb,2\nTotal,3\n", "line 4: 'Total' looks like a row of totals"),
+        ("y,x\na,1\nb,2\nTotal,4\n", "line 4: 'Total' looks like a row of totals"),
         ("x,x\n1,2\n", "2 columns named 'x'"),
         ("", "is empty"),
         ("\n,,\n", "is empty"),
         ("x,y\n", "is empty"),
         (bytes(range(256)), "not readable text"),
         (b"x,y\n1,\0\n", "not readable text"),
-        pytest.param("x,y\n1," + "a" * 100_001, "line 2: a cell is over the limit", id="cell"),
+        ("x,y\n1,2\nnote\n3,4\n", "line 3: the row has 1 cell"),
+        ("x,y\n1,2\n3", "line 3: the row has 1 cell"),
+        ("y,x\n1,2\nab", "line 3: the row has 1 cell"),
+        ('x,y\n1,2\n3,"a', "line 3: a quotation mark is never closed"),
+        ("x,y\n1,a,2\n2,b,3\n", "line 2: the row has 3 cells"),
         pytest.param("x," * 20_001 + "\n1", "limit of 20,000 columns", id="columns"),
         pytest.param("x" * 5_000_001, "line 1: the line is over the limit", id="line"),
     ],
@@ -133,6 +142,41 @@ def test_numbers_round_trip_exactly_across_blocks(read, separator, mark):
     table = read("\n".join([f"x{separator}note", *rows]))
     assert_array_equal(table.numbers("x"), numbers)
     assert_array_equal(table.numbers("x", missing=[999]), numbers)
+
+
+@pytest.mark.parametrize("only", [False, True])
+def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
+    generator = random.Random(0)
+    notes = ["plain"] * 30 + [
+        '"a, b"',
+        '"two\nlines"',
+        '"three\n\n""lines"""',
+        ' "a, b"',
+        '5" tall',
+    ]
+    fillers = [""] * 30 + ["\n", ",,\n", " , ,\n", "ID, note,x\n"]
+    for _ in range(40):
+        text, lines = "Title\nid,note,x\n", []
+        for row in range(100):
+            text += generator.choice(fillers)
+            lines.append(text.count("\n") + 1)
+            text += f"p{row},{generator.choice(notes)},{row}.5\n"
+        (tmp_path / "site.csv").write_text(text + "\nSource: made up\n")
+        monkeypatch.setattr("trialweave_tables.lines.BLOCK_CHARACTERS", generator.randint(60, 200))
+        table = read_table(tmp_path / "site.csv", ["x"], only=only)
+        assert table.columns == (("id", "x") if only else ("id", "note", "x"))
+        assert_array_equal(table.numbers("x"), np.arange(100) + 0.5)
+        row = generator.randrange(100)
+        with pytest.raises(InputError, match=f"line {lines[row]}: 'p{row}'"):
+            table.take(np.array([row])).numbers("id")
+
+
+def test_a_column_that_was_not_read_is_still_suggested(tmp_path):
+    (tmp_path / "site.csv").write_text("arm,weight,age\n1,2,3\n,70,\n")
+    table = read_table(tmp_path / "site.csv", ["age", "wieght"], only=True)
+    assert (table.columns, len(table)) == (("arm", "age"), 2)
+    with pytest.raises(InputError, match="Did you mean 'weight'"):
+        table.require("wieght")
 
 
 def test_any_cells_that_a_csv_writer_saves_come_back(read):

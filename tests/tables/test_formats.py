@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import openpyxl
@@ -18,7 +16,7 @@ WRITERS = {
     ".dta": pyreadstat.write_dta,
     ".sav": pyreadstat.write_sav,
     ".xlsx": lambda frame, path: frame.to_excel(path, index=False),
-    ".parquet": lambda frame, path: pytest.importorskip("pyarrow") and frame.to_parquet(path),
+    ".parquet": pd.DataFrame.to_parquet,
 }
 
 
@@ -35,12 +33,6 @@ def test_real_files_match_haven(shared_data, name):
             assert np.nanmean(table.numbers(column)) == pytest.approx(summary["mean"], rel=1e-12)
         if summary["type"] == "date":
             assert [min(present), max(present)] == summary["range"]
-
-
-def test_the_cdisc_pilot_joins_and_has_its_events(shared_data):
-    subjects, times = (read_table(shared_data / "formats" / name) for name in REAL[:2])
-    events = subjects.join(times, "USUBJID").classify("CNSR", [[1], [0]], unlisted="")
-    assert (len(events), events.sum()) == (254, 152)
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -133,16 +125,16 @@ def test_a_stray_cell_far_away_does_not_fill_the_memory(tmp_path):
         read_table(tmp_path / "site.xlsx")
 
 
-def test_csv_needs_no_other_reader_and_parquet_names_its_extra(tmp_path):
-    (tmp_path / "a.csv").write_text("x,y\n1,a\n")
-    (tmp_path / "a.parquet").write_text("PAR1")
-    script = """
-import sys
-sys.modules.update(pyarrow=None, pyreadstat=None, python_calamine=None)
-from trialweave_tables import read_table
-print(read_table(read_table("a.csv").to_frame()).labels("y"))
-read_table("a.parquet")
-"""
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    assert run.stdout.strip() == b"['a']"
-    assert b"trialweave[parquet]" in run.stderr
+def test_formatting_down_to_the_last_row_is_no_fault(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path, data=[["age"], [50]]))
+    book["data"]["ZZ1000000"].number_format = "0.0"
+    book.save(path)
+    assert read_table(path).numbers("age").tolist() == [50]
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_only_the_columns_in_use_are_kept(tmp_path, suffix):
+    path = tmp_path / f"site{suffix}"
+    WRITERS[suffix](pd.DataFrame({"a": [1.0], "name": ["x"], "AGE": [2.0], "ID": [3.0]}), path)
+    table = read_table(path, ["age"], only=True)
+    assert (table.columns, table.numbers("age")[0]) == (("a", "AGE", "ID"), 2)

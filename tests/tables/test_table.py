@@ -11,6 +11,11 @@ def column(*cells, dtype=object):
     return read_table(pd.DataFrame({"x": pd.Series(cells, dtype=dtype)}))
 
 
+def join(left, right, on):
+    own, others = left.pairs(right, on)
+    return left.take(own).beside(right.take(others))
+
+
 @pytest.mark.parametrize("dtype", [object, "float32", "Int64", "boolean", "category", "string"])
 def test_the_type_of_a_column_does_not_matter(dtype):
     table = column(1, 0, None, dtype=dtype)
@@ -99,13 +104,13 @@ def test_join_agrees_with_pandas():
             for name in "xy"
         )
         padded = right.assign(id=right["id"].map("{:03}".format))
-        joined = read_table(left).join(read_table(padded), "id")
+        joined = join(read_table(left), read_table(padded), "id")
         pd.testing.assert_frame_equal(joined.to_frame(), left.merge(right, on="id"))
 
 
 def test_join_keeps_ids_apart_that_differ_only_in_spelling():
     right = read_table(pd.DataFrame({"x": ["1.10", "1.1"], "y": [10, 1]}))
-    assert column("1.1", "1.10").join(right, "x").numbers("y").tolist() == [1, 10]
+    assert join(column("1.1", "1.10"), right, "x").numbers("y").tolist() == [1, 10]
 
 
 @pytest.mark.parametrize(
@@ -119,4 +124,4 @@ def test_join_keeps_ids_apart_that_differ_only_in_spelling():
 def test_join_needs_one_row_for_each_id(ids, message):
     for left, right in [(ids, "ab"), ("ab", ids)]:
         with pytest.raises(InputError, match=message):
-            column(*left).join(column(*right), "x")
+            join(column(*left), column(*right), "x")

@@ -24,5 +24,5 @@ def test_numbers_and_ordinary_text_are_untouched():
     assert written(frame)[1:] == [
         ["-0.30000000000000004", "-1,5"],
         ["", 'a "b"\nc'],
-        ["-1e-09", ""],
+        ["-1e-9", ""],
     ]

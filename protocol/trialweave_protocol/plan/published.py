@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from trialweave_protocol.plan.base import Names
-from trialweave_protocol.sections import Section
+from trialweave_protocol.sections import Section, spelt
 from trialweave_protocol.wire import Wire
 
 _SPELLINGS = {
@@ -22,7 +22,7 @@ _SPELLINGS = {
 
 
 def _usual_spelling(given: Any) -> Any:
-    return _SPELLINGS.get(given, given) if isinstance(given, str) else given
+    return _SPELLINGS.get(spelt(given, _SPELLINGS), given) if isinstance(given, str) else given
 
 
 AnySpelling = BeforeValidator(_usual_spelling)
@@ -47,27 +47,31 @@ FORMS_IN_WORDS = (
 class Columns(Section):
     """The table's name for each. One that is left out is looked for under its own name."""
 
-    study: str | None = None
-    term: str | None = None  # which effect a row gives, where a study has several
-    subgroup: str | None = None
-    estimate: str | None = None  # a ratio's logarithm
-    ratio: str | None = None
-    se: str | None = None
-    variance: str | None = None
-    covariances: Names = ()  # with each of the study's rows, in order
-    lower: str | None = None
-    upper: str | None = None
-    n: str | None = None
-    n_treated: str | None = None
-    n_control: str | None = None
-    events_treated: str | None = None
-    events_control: str | None = None
-    non_events_treated: str | None = None
-    non_events_control: str | None = None
-    mean_treated: str | None = None
-    mean_control: str | None = None
-    sd_treated: str | None = None
-    sd_control: str | None = None
+    study: str | None = Field(default=None, description="Each study's name.")
+    term: str | None = Field(default=None, description="Which of a study's effects a row gives.")
+    subgroup: str | None = Field(default=None, description="The subgroup that a row describes.")
+    estimate: str | None = Field(default=None, description="The effect; of a ratio, its logarithm.")
+    ratio: str | None = Field(default=None, description="An odds, risk or hazard ratio.")
+    se: str | None = Field(default=None, description="The estimate's standard error.")
+    variance: str | None = Field(default=None, description="The estimate's variance.")
+    covariances: Names = Field(default=(), description="With each of the study's rows, in order.")
+    lower: str | None = Field(default=None, description="The lower 95% limit.")
+    upper: str | None = Field(default=None, description="The upper 95% limit.")
+    n: str | None = Field(default=None, description="The people in both arms.")
+    n_treated: str | None = Field(default=None, description="The treated arm's size.")
+    n_control: str | None = Field(default=None, description="The control arm's size.")
+    events_treated: str | None = Field(default=None, description="The treated arm's events.")
+    events_control: str | None = Field(default=None, description="The control arm's events.")
+    non_events_treated: str | None = Field(
+        default=None, description="The treated arm's non-events."
+    )
+    non_events_control: str | None = Field(
+        default=None, description="The control arm's non-events."
+    )
+    mean_treated: str | None = Field(default=None, description="The treated arm's mean.")
+    mean_control: str | None = Field(default=None, description="The control arm's mean.")
+    sd_treated: str | None = Field(default=None, description="The treated arm's SD.")
+    sd_control: str | None = Field(default=None, description="The control arm's SD.")
 
     @model_validator(mode="after")
     def _one_reason_for_several_rows(self) -> Self:

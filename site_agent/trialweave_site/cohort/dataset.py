@@ -1,23 +1,27 @@
 """A site's table under the plans' variable names, and the cohorts that plans draw from it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.settings import SETTINGS, Settings, Source, Variable
-from trialweave_tables import Table, read_table
+from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
+from trialweave_site.settings import SETTINGS, Settings, Variable
+from trialweave_tables import Table
+from trialweave_tables.cells import fold
 from trialweave_tables.coding import classify, covariate_matrix, selected
 
 # In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
 _ENOUGH_TO_SAY_NOBODY = 11
+_AS_IT_IS = Variable()
 
 
 class Dataset:
@@ -28,33 +32,29 @@ class Dataset:
         table: Table,
         variables: Mapping[str, Variable] | None = None,
         trials: Mapping[str, Integers] | None = None,
+        unjoined: Mapped | None = None,
     ) -> None:
         self.table = table
         self.trials = trials or {"": np.arange(len(table))}
+        self.ids = undeclared_id(table)
         self._variables = variables
+        self._folded = {fold(name): variable for name, variable in (variables or {}).items()}
+        self._unjoined = unjoined
+        # Analyses of the same people and variables share their arrays.
+        self._drawn: WeakValueDictionary[tuple[object, ...], Cohort] = WeakValueDictionary()
 
     @classmethod
     def read(cls, folder: Path, settings: Settings) -> Self:
-        data, variables = settings.data, settings.variables
-        columns = {name: variable.column or name for name, variable in variables.items()}
-        expected = [*columns.values(), *filter(None, [data.id, data.trial])]
-        table = _read(folder, data, expected)
-        if data.id and data.join:
-            table = table.join(_read(folder, data.join, expected), on=data.id)
-        elif data.id:
-            _require_one_row_each(table, data.id, data.trial)
-        trials = _trials(table, data.trial) if data.trial else None
-        table = table.select(columns)
-        for name, variable in variables.items():
-            if variable.recode or variable.missing:
-                blanks = dict.fromkeys(map(str, variable.missing), "")
-                table = table.recode(name, variable.recode | blanks)
-        return cls(table, variables, trials)
+        people, unjoined = read_mapped(folder, settings)
+        return cls(people.table, settings.variables, people.trials, unjoined)
+
+    def variable(self, name: str) -> Variable:
+        return (self._variables or {}).get(name) or self._folded.get(fold(name), _AS_IT_IS)
 
     def require(self, rows: Rows) -> None:
         """Raise unless every variable is on offer, in the plan's unit."""
         for column in rows.columns:
-            if self._variables is not None and not self.table.has(column):
+            if self._variables is not None and fold(column) not in self._folded:
                 raise Refusal(
                     Code.NOT_COLLECTED, f"{column} is not under [variables] in {SETTINGS}"
                 )
@@ -63,7 +63,7 @@ class Dataset:
         if rows.outcome:
             measured[rows.outcome.column] = rows.outcome
         for name, variable in measured.items():
-            if self._variables and variable.unit and self._variable(name).unit != variable.unit:
+            if self._variables and variable.unit and self.variable(name).unit != variable.unit:
                 raise InputError(
                     f"{self.table.name}: the plan needs {name} in {variable.unit!r}. Confirm it in "
                     f'{SETTINGS} with unit = "{variable.unit}", and `multiply` if yours differs.'
@@ -72,8 +72,16 @@ class Dataset:
     def cohort(self, rows: Rows, label: str) -> Cohort:
         """One trial's people who have what `rows` needs. Raises `Refusal` if there are none."""
         self.require(rows)
+        read = rows.model_dump_json(exclude={"moderators", "model", "sites"})
+        key = label, read, rows.model.horizon
+        if (cohort := self._drawn.get(key)) is not None:
+            return replace(cohort, rows=rows)
+        cohort = self._drawn[key] = self._draw(rows, label)
+        return cohort
+
+    def _draw(self, rows: Rows, label: str) -> Cohort:
         people = self.trials[label]
-        people = people[selected(self.table.take(people), rows.cohort)]
+        people = people[self._selected(self.table.take(people), rows)]
         if not len(people) and len(self.trials[label]) >= _ENOUGH_TO_SAY_NOBODY:
             raise Refusal(Code.NOBODY, f"nobody passes the filters on {', '.join(rows.cohort)}")
         treatment = outcome = status = np.zeros(len(people))
@@ -87,8 +95,8 @@ class Dataset:
                 status, outcome = status * (outcome < horizon), np.minimum(outcome, horizon)
         covariates = covariate_matrix(self.table.take(people), rows.covariates)
         for position, (name, covariate) in enumerate(rows.covariates.items()):
-            if covariate.type == "number":
-                covariates[:, position] *= self._variable(name).multiply
+            if covariate.type == "number" and (factor := self.variable(name).multiply) != 1:
+                covariates[:, position] *= factor
 
         needed = {rows.outcome.column: outcome} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
@@ -106,13 +114,25 @@ class Dataset:
                 raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
             usable &= ~np.isnan(values)
         everyone = Cohort(rows, people, treatment, outcome, covariates, status == 1, cluster)
-        treated = int(treatment.sum())
-        return replace(everyone.take(usable), randomised=(len(people) - treated, treated))
+        control, treated = np.bincount(treatment.astype(int), minlength=2) + self._lost(rows, label)
+        return replace(everyone.take(usable), randomised=(int(control), int(treated)))
 
-    def _variable(self, name: str) -> Variable:
-        variables = self._variables or {}
-        folded = {key.strip().casefold(): variable for key, variable in variables.items()}
-        return variables.get(name) or folded.get(name.strip().casefold(), Variable())
+    def _selected(self, table: Table, rows: Rows) -> Flags:
+        factors = {name: self.variable(name).multiply for name in rows.cohort}
+        return selected(table, rows.cohort, factors)
+
+    def _lost(self, rows: Rows, label: str) -> Integers:
+        """By arm, the people who were randomised but have no row in the joined file."""
+        table, trials = self._unjoined or (self.table, {})
+        treatment = rows.treatment
+        if not (
+            treatment and label in trials and all(map(table.has, [treatment.column, *rows.cohort]))
+        ):
+            return np.zeros(2, dtype=np.intp)
+        table = table.take(trials[label])
+        table = table.take(self._selected(table, rows))
+        arms = table.classify(treatment.column, [treatment.control, treatment.treated])
+        return np.bincount(arms[arms >= 0], minlength=2)
 
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
         """The outcome or time, and whether the event happened."""
@@ -126,7 +146,7 @@ class Dataset:
             return status, status
         # A survival outcome's missing codes are its status's: 9 days is a time like any other.
         values = table.numbers(outcome.column, () if outcome.status else outcome.missing)
-        values = values * self._variable(outcome.column).multiply
+        values = values * self.variable(outcome.column).multiply
         if outcome.status and (values < 0).any():
             raise InputError(
                 f"{table.name}, column {outcome.column!r}: a time is negative. Correct it, or list "
@@ -139,25 +159,3 @@ def _arms(table: Table, treatment: Treatment) -> Integers:
     cure = "List it under `treated`, `control`, `ignore` or `missing` in the plan's [treatment]."
     groups = [treatment.control, treatment.treated, treatment.ignore]
     return table.classify(treatment.column, groups, treatment.missing, unlisted=cure)
-
-
-def _read(folder: Path, source: Source, expected: Collection[str]) -> Table:
-    table = read_table(folder / source.file, [*expected, *source.keep], sheet=source.sheet)
-    return table.take(selected(table, source.keep))
-
-
-def _require_one_row_each(table: Table, column: str, trial: str | None) -> None:
-    ids = pd.DataFrame({name: table.labels(name) for name in (column, trial) if name})
-    repeats = ids[column][ids.duplicated()]
-    if len(repeats):
-        raise InputError(
-            f"{table.name}, column {column!r}: the id {repeats.iloc[0]!r} is a duplicate. Keep one "
-            f"row per person, with `keep` under [data] in {SETTINGS} if the file has several."
-        )
-
-
-def _trials(table: Table, column: str) -> dict[str, Integers]:
-    labels = table.labels(column)
-    if (labels == "").any():
-        raise InputError(f"{table.name}, column {column!r}: some rows name no trial. Fill them in.")
-    return dict(sorted(pd.Series(labels).groupby(labels).indices.items()))

@@ -1,0 +1,124 @@
+"""From a site's own files to a table under the plans' names and codes."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.wire import Integers
+from trialweave_site.settings import SETTINGS, Data, Settings, Source, Variable
+from trialweave_tables import Table, read_table
+from trialweave_tables.cells import fold
+from trialweave_tables.coding import selected
+from trialweave_tables.header import names_an_id
+
+
+class Mapped(NamedTuple):
+    table: Table
+    trials: dict[str, Integers]
+
+
+def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None]:
+    """The site's people, and those of its first file who have no row in the joined one."""
+    data, variables = settings.data, settings.variables
+    expected = list(filter(None, [data.id, data.trial]))
+    for name, variable in variables.items():
+        expected += _columns_of(name, variable)
+    first = _read(folder, data, expected)
+    if not (data.id and data.join):
+        if data.id:
+            _require_one_row_each(first, data.id, data.trial)
+        return _mapped(first, data, variables), None
+
+    second = _read(folder, data.join, expected)
+    own, others = first.pairs(second, on=data.id)
+    left, right = first.take(own), second.take(others)
+    people = _mapped(left.beside(right), data, variables, right)
+    rest = first.take(np.setdiff1d(np.arange(len(first)), own))
+    if not len(rest) or (data.trial and not rest.has(data.trial)):
+        return people, None
+    known = {
+        name: variable
+        for name, variable in variables.items()
+        if not (variable.joined or variable.since)
+        and all(map(rest.has, _columns_of(name, variable)))
+    }
+    return people, _mapped(rest, data, known)
+
+
+def undeclared_id(table: Table) -> str | None:
+    return next(filter(names_an_id, table.columns), None)
+
+
+def _columns_of(name: str, variable: Variable) -> list[str]:
+    return [variable.column or name, *filter(None, [variable.since]), *variable.asked]
+
+
+def _read(folder: Path, source: Source, expected: Collection[str]) -> Table:
+    table = read_table(
+        folder / source.file, [*expected, *source.keep], sheet=source.sheet, only=True
+    )
+    table = table.take(selected(table, source.keep))
+    if not len(table):
+        raise InputError(f"{table.name}: no row passes `keep`. Check its values in {SETTINGS}.")
+    return table
+
+
+def _mapped(
+    table: Table, data: Data, variables: dict[str, Variable], joined: Table | None = None
+) -> Mapped:
+    parts = [
+        _variable(table, joined if variable.joined and joined else table, name, variable, data)
+        for name, variable in variables.items()
+    ]
+    if (
+        not data.id
+        and (column := undeclared_id(table))
+        and fold(column) not in map(fold, variables)
+    ):
+        parts.append(table.select({column: column}))
+    trials = _trials(table, data.trial) if data.trial else {"": np.arange(len(table))}
+    return Mapped(table.made_of(parts), trials)
+
+
+def _variable(table: Table, home: Table, name: str, variable: Variable, data: Data) -> Table:
+    """A table of one column. `home` has the variable's own, and `table` any others."""
+    column = home.select({name: variable.column or name})
+    if variable.asked:
+        column = column.blank(name, ~selected(home.beside(table), variable.asked))
+    blanks = dict.fromkeys(map(str, variable.missing), "")
+    if variable.recode or blanks:
+        column = column.recode(name, variable.recode | blanks)
+    if variable.since:
+        start = table.select({name: variable.since}).recode(name, blanks)
+        days = column.days(name, start, data.date_format)
+        column = read_table(pd.DataFrame({name: days}), name=table.name)
+    return column
+
+
+def _require_one_row_each(table: Table, column: str, trial: str | None) -> None:
+    ids = pd.DataFrame({name: table.labels(name) for name in (column, trial) if name})
+    repeats = ids[column][ids.duplicated()]
+    if len(repeats):
+        raise InputError(
+            f"{table.name}, column {column!r}: the id {repeats.iloc[0]!r} is a duplicate. Keep one "
+            f"row per person, with `keep` under [data] in {SETTINGS} if the file has several."
+        )
+
+
+def _trials(table: Table, column: str) -> dict[str, Integers]:
+    labels = table.labels(column)
+    if (labels == "").any():
+        raise InputError(f"{table.name}, column {column!r}: some rows name no trial. Fill them in.")
+    trials = dict(sorted(pd.Series(labels).groupby(labels).indices.items()))
+    spellings: dict[str, str] = {}
+    for label in trials:
+        if (other := spellings.setdefault(fold(label), label)) != label:
+            raise InputError(
+                f"{table.name}, column {column!r}: {other!r} and {label!r} look like one trial. "
+                "Spell them alike, or tell them apart by more than letter case."
+            )
+    return trials

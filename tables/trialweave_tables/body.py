@@ -1,0 +1,154 @@
+"""The rows below a text file's header, gathered into columns a block at a time.
+
+Arrow parses a block that has one full row on each line. A block with anything else, such as an
+empty row or a cell of several lines, is taken a record at a time, so that faults have a line.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.wire import Integers
+from trialweave_tables.cells import INVISIBLE, fold
+from trialweave_tables.footer import CLOSING_ROWS, Row, count_notes
+from trialweave_tables.header import no_rows
+from trialweave_tables.lines import Block, Lines, records
+from trialweave_tables.storage import TextCells
+
+_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
+
+
+class Body:
+    def __init__(
+        self, name: str, names: list[str], usual: int, read: Sequence[int], separator: str
+    ) -> None:
+        """`usual` is the number of cells in most rows, and `read` the columns to keep."""
+        self._name, self._separator, self._width = name, separator, len(names)
+        self._named = max(index for index, title in enumerate(names) if title) + 1
+        self._header = [fold(title) for title in names[: self._named]]
+        self._usual = max(usual, self._named)
+        self._chunks: dict[int, list[pa.Array]] = {index: [] for index in read}
+        self._positions: list[Integers] = []
+        self._closing: deque[Row] = deque(maxlen=CLOSING_ROWS)
+        self._ragged: list[Row] = []
+
+    def add(self, block: Block, lines: Lines) -> None:
+        if not self._add_regular(block):
+            self._add_by_record(block, lines)
+
+    def finish(self) -> tuple[Integers, dict[int, TextCells], Row]:
+        """Each row's line, the columns, and the last row, all without the notes below."""
+        if not self._closing:
+            raise no_rows(self._name)
+        n_notes = count_notes(self._closing, len(list(filter(None, self._header))))
+        last = self._closing[-1 - n_notes]
+        if self._ragged and self._ragged[0].position <= last.position:
+            raise self._wrong_length()
+        positions = np.concatenate(self._positions)
+        n_rows = len(positions) - n_notes
+        cells = {
+            index: TextCells(pa.chunked_array(self._chunks.pop(index))[:n_rows].chunks)
+            for index in list(self._chunks)
+        }
+        return positions[:n_rows], cells, last
+
+    def _add_regular(self, block: Block) -> bool:
+        separator, text = self._separator, block.text
+        # Arrow takes a quotation mark after a space for part of the cell.
+        if not text or ('"' in text and ' "' in text and separator + " " in text):
+            return False
+        spare = range(self._width, self._usual)
+        keys = [str(index) for index in [*self._chunks, *spare]]
+        # A quotation mark left open at the block's end swallows this row, and so is noticed.
+        content = "\n".join([text, separator.join("0" * self._usual)]).encode()
+        try:
+            parsed = csv.read_csv(
+                pa.py_buffer(content),
+                csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(content) + 1,
+                    column_names=list(map(str, range(self._usual))),
+                ),
+                csv.ParseOptions(delimiter=separator),
+                csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(keys, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    include_columns=keys,
+                    include_missing_columns=True,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return False
+        if len(parsed) != block.n_lines + 1:
+            return False
+        parsed = parsed[:-1]
+        if any(parsed[str(index)].null_count < len(parsed) for index in spare):
+            return False
+        if self._may_hold_filler(parsed):
+            return False
+        for index, chunks in self._chunks.items():
+            chunks += parsed[str(index)].chunks
+        stop = block.start + block.n_lines
+        self._positions.append(np.arange(block.start, stop))
+        closing = text.rsplit("\n", CLOSING_ROWS)[-CLOSING_ROWS:]
+        numbered = enumerate(closing, stop - len(closing))
+        self._closing += (Row(*row) for row in records(self._name, numbered, separator))
+        return True
+
+    def _may_hold_filler(self, parsed: pa.Table) -> bool:
+        """Whether some row is blank, or repeats the header, in every column that is read."""
+        suspects = np.arange(len(parsed))
+        for index in self._chunks:
+            cells = parsed[str(index)].take(suspects).fill_null("")
+            title = self._header[index] if index < self._named else ""
+            bare = pc.utf8_lower(pc.utf8_trim(cells, _BLANKS))
+            suspects = suspects[pc.is_in(bare, pa.array(["", title])).to_numpy()]
+            if not len(suspects):
+                return False
+        return True
+
+    def _add_by_record(self, block: Block, lines: Lines) -> None:
+        positions, rows = [], []
+        for number, cells in records(self._name, block.lines(), self._separator, lines.following()):
+            if fold(cells[0]) == self._header[0] and self._repeats_header(cells):
+                continue
+            row = Row(number, cells, self._is_ragged(cells))
+            if row.ragged:
+                # It may yet prove to be a note below the table.
+                self._ragged.append(row)
+                if len(self._ragged) > CLOSING_ROWS:
+                    raise self._wrong_length()
+            self._closing.append(row)
+            positions.append(number)
+            rows.append(cells if len(cells) >= self._width else cells + [""] * self._width)
+        self._positions.append(np.array(positions, dtype=np.intp))
+        for index, chunks in self._chunks.items():
+            chunks.append(pa.array([cells[index] or None for cells in rows], pa.string()))
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        return list(map(fold, cells[: self._named])) == self._header
+
+    def _is_ragged(self, cells: list[str]) -> bool:
+        # One row with a spare separator may be a shifted row. Most rows with one are a habit.
+        fits = self._named <= len(cells) <= max(self._width, self._usual)
+        return not fits or any(map(fold, cells[self._width :]))
+
+    def _wrong_length(self) -> InputError:
+        number, cells, _ = self._ragged[0]
+        count = len(cells)
+        cure = (
+            "Complete or delete the line; the file may have been cut short."
+            if count < self._named
+            else "Put quotation marks around cells that hold the separator, and name every column."
+        )
+        return InputError(
+            f"{self._name}, line {number}: the row has {count} cell{'s' * (count > 1)} "
+            f"but the header has {self._named}. {cure}"
+        )
