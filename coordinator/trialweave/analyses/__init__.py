@@ -13,6 +13,7 @@ _MODULES = {
     "aggregate": "meta.aggregate",
     "cate": "cate",
     "transport": "transport",
+    "fusion": "fusion",
 }
 
 

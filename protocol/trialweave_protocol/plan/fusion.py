@@ -1,22 +1,136 @@
 """Options and permits of combining trials with an observational site."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from trialweave_protocol.permits import Permit
-from trialweave_protocol.plan.base import Options, Variables
+from pydantic import Field, model_validator
+
+from trialweave_protocol.operations.base import Request
+from trialweave_protocol.operations.contrasts import Contrast, SumContrast
+from trialweave_protocol.operations.observational import FitObservational
+from trialweave_protocol.operations.surfaces import Describe, Propose
+from trialweave_protocol.permits import Permit, Sites
+from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.sections import suggest
 from trialweave_protocol.variables import Rows
+
+Estimator = Literal[
+    "auto",
+    "shrinkage",
+    "propensity-strata",
+    "adaptive",
+    "elastic",
+    "confounding-function",
+    "kallus",
+    "r-learner",
+    "cornet",
+]
+Calls = dict[type[Request[Any]], int]
+
+_OWN_KEYS: dict[str, Estimator] = {
+    "bias_varies_with": "confounding-function",
+    "combination": "propensity-strata",
+}
+# How many regressions an estimator asks of the observational site, where that is not one.
+_OBSERVATIONAL_REGRESSIONS = {"auto": 0, "kallus": 0, "cornet": 0, "propensity-strata": 2}
 
 
 class Fusion(Options):
     method: Literal["fusion"]
-    observational: str
+    observational: str = Field(description="The site where treatment was not randomised.")
+    moderators: Names | None = Field(
+        default=None, description="The covariates that the effect may vary by; else confounders."
+    )
+    confounders: Names | None = Field(
+        default=None, description="The covariates to adjust for, beside the moderators; else all."
+    )
+    estimator: Estimator = Field(default="auto", description="How the two sources are combined.")
+    bias_varies_with: Names | None = Field(
+        default=None,
+        description="For confounding-function: the bias is linear in these, or else constant.",
+    )
+    combination: Literal["dynamic", "weighted", "spiked-in"] | None = Field(
+        default=None,
+        description="For propensity-strata: how a stratum's sources are mixed; else dynamic.",
+    )
 
-    def rows(self, plan: Variables) -> Rows:
-        return self._rows(plan, None, complete=False)
-
-    def permits(self, name: str, plan: Variables) -> list[Permit]:
-        raise ValueError("fusion is not available")
+    @model_validator(mode="after")
+    def _every_option_has_a_use(self) -> Self:
+        if self.observational in (self.sites or ()):
+            raise ValueError(
+                f"{self.observational!r} is the observational site; sites lists the trials alone"
+            )
+        for key, estimator in _OWN_KEYS.items():
+            if getattr(self, key) is not None and self.estimator != estimator:
+                raise ValueError(f'{key} needs estimator = "{estimator}"')
+        if self.cluster and self.estimator in ("propensity-strata", "cornet"):
+            raise ValueError(
+                f'estimator = "{self.estimator}" takes people to be independent, so it cannot '
+                'honour cluster; use "auto"'
+            )
+        return self
 
     @property
     def most_rounds(self) -> int:
         return 4
+
+    @property
+    def named_sites(self) -> tuple[str, ...]:
+        return (*super().named_sites, self.observational)
+
+    @property
+    def observational_sites(self) -> Sites:
+        return Sites(only=(self.observational,))
+
+    def moderating(self, plan: Variables) -> tuple[str, ...]:
+        chosen = self.confounders if self.moderators is None else self.moderators
+        return tuple(dict.fromkeys(plan.covariates if chosen is None else chosen))
+
+    def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
+        terms = super().modifier_terms(plan)
+        return {name: terms[name] for name in self.moderating(plan)}
+
+    def rows(self, plan: Variables) -> Rows:
+        """The moderators come first, so that a model of them reads profiles that hold no more."""
+        confounders = plan.covariates if self.confounders is None else self.confounders
+        names = list(dict.fromkeys([*self.moderating(plan), *confounders]))
+        for name in self.bias_varies_with or ():
+            if name not in names:
+                raise ValueError(
+                    f"{name!r} in bias_varies_with is no moderator or confounder; "
+                    + suggest(name, names)
+                )
+        return self._rows(plan, names, complete=False)
+
+    def observational_rows(self, plan: Variables) -> Rows:
+        """The plan's chance of treatment, and its randomised unit, belong to the trials alone."""
+        rows = self.rows(plan)
+        changes = {
+            "treatment": plan.treatment and plan.treatment.model_copy(update={"probability": None}),
+            "moderators": self.moderating(plan),
+            "cluster": None,
+            "sites": None,
+            "observational": True,
+        }
+        return rows.model_copy(update=changes)
+
+    def permits(self, name: str, plan: Variables) -> list[Permit]:
+        own, nobody = int(self.estimator != "auto"), Sites(only=())
+        trials: Calls = {Describe: 1, Propose: 1, Contrast: 1 + own, SumContrast: 2 + own}
+        observational: Calls = {Describe: 1, FitObservational: 1}
+        if regressions := _OBSERVATIONAL_REGRESSIONS.get(self.estimator, 1):
+            observational[Contrast] = regressions
+        return [
+            Permit.of(
+                request,
+                analysis=name,
+                rows=rows,
+                sites=sites,
+                recipients=self.trial_sites if request is FitObservational else nobody,
+                calls=calls,
+            )
+            for rows, sites, requests in (
+                (self.rows(plan), self.trial_sites, trials),
+                (self.observational_rows(plan), self.observational_sites, observational),
+            )
+            for request, calls in requests.items()
+        ]

@@ -1,0 +1,38 @@
+"""Yang, Zeng and Wang's joint estimate of the effect and of a simpler bias beside it."""
+
+import numpy as np
+
+from trialweave.analyses.fusion import shapes
+from trialweave.analyses.fusion.linear import paired, solved
+from trialweave.analyses.fusion.result import Finish, Fit
+from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.steps import Steps
+from trialweave_numerics.fusion.frames import is_curved
+from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_numerics.hierarchical.vocabulary import covariates_of
+
+
+def estimate(sources: Sources) -> Steps[Finish]:
+    names = list(sources.trials.rows.covariates)
+    places = [names.index(name) for name in sources.options.bias_varies_with or ()]
+    biased = shapes.singly(shapes.lines(sources, places))
+    curved = [part for part in shapes.parts(sources) if any(map(is_curved, part))]
+    pair = yield from paired(sources, [*biased, *shapes.singly(shapes.lines(sources)), *curved])
+
+    def finish(between: float) -> Fit:
+        # The unknowns are the effect's coefficients and then the bias's.
+        unit = np.eye(1 + len(pair.shapes))
+        moderates = [max(covariates_of(next(iter(s)))) < sources.moderators for s in pair.shapes]
+        effect = unit[:, [True, *moderates]]
+        bias = unit[:, [True, *(shape in biased for shape in pair.shapes)]]
+        only_effect = np.hstack([effect, 0 * bias])
+        here = pair.trials(between).combined(only_effect)
+        there = pair.observational.combined(np.hstack([effect, bias]))
+        mean, covariance = solved(Moments(here.gram + there.gram, here.cross + there.cross, 0, 0))
+        borrowed = 1 - np.sum(covariance * here.gram) / effect.shape[1]
+        details = {"effect_terms": effect.shape[1], "bias_terms": float(bias.shape[1])}
+        covariance = only_effect @ covariance @ only_effect.T
+        unseen = sources.difference.approximation_variance
+        return pair.fit(only_effect @ mean, covariance, borrowed, details, unseen)
+
+    return finish

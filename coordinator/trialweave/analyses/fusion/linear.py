@@ -1,0 +1,81 @@
+"""What the estimators share whose effect is linear in a few shapes."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from trialweave.analyses.fusion.result import Fit, portable
+from trialweave.analyses.fusion.sources import Sources, Sums
+from trialweave.analyses.steps import Steps
+from trialweave_numerics.fusion.frames import Frame, Shape
+from trialweave_numerics.fusion.variation import widened
+from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_numerics.likelihoods import independent_columns, pseudo_inverse
+from trialweave_protocol.wire import Floats
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Both sources' estimating equations, for the constant and the shapes that both can judge."""
+
+    frame: Frame
+    shapes: list[Shape]
+    vectors: Floats  # the frame's terms × the constant and those shapes, standardised
+    own: Moments
+    observational: Moments
+    means: Floats  # of the terms, among the trials' participants
+
+    def trials(self, between: float) -> Moments:
+        return widened(self.own, np.sqrt(between) * np.eye(len(self.own.cross), 1))
+
+    def fit(
+        self,
+        mean: Floats,
+        covariance: Floats,
+        borrowed: float,
+        details: dict[str, float],
+        unseen: float = 0.0,
+    ) -> Fit:
+        covariance = self.vectors @ covariance @ self.vectors.T
+        effect = portable(self.frame.basis, self.vectors @ mean, covariance, unseen)
+        return Fit(effect, self.means, borrowed, details)
+
+
+def paired(sources: Sources, shapes: Sequence[Shape]) -> Steps[Paired]:
+    sources.needing(sources.observational.models.difference)
+    room = min(sources.trials.room, sources.observational.room)
+    frame = Frame(sources.trials.reference, shapes, room)
+    sums = yield from sources.of_both("residual", frame.columns)
+    vectors = np.hstack([np.eye(len(frame.terms), 1), frame.standardised(frame.spanned)])
+    own, other = (on_terms(frame, each).combined(vectors) for each in sums)
+    kept = independent_columns(own.gram)
+    kept[kept] = independent_columns(other.gram[np.ix_(kept, kept)])
+    places = np.eye(len(kept))[:, kept]
+    return Paired(
+        frame,
+        [shape for shape, keep in zip(frame.spanned, kept[1:], strict=True) if keep],
+        vectors @ places,
+        own.combined(places),
+        other.combined(places),
+        frame.means(sums[0].means),
+    )
+
+
+def on_terms(frame: Frame, sums: Sums) -> Moments:
+    """What the columns leave unexplained of the effect counts as noise too."""
+    gram, cross, total, freedom = astuple(sums.moments)
+    left = (total - cross @ pseudo_inverse(gram) @ cross) / (freedom - len(cross))
+    noise = max(left, 1.0)
+    return Moments(gram / noise, cross / noise, total / noise, freedom).combined(frame.weights)
+
+
+def solved(moments: Moments) -> tuple[Floats, Floats]:
+    """The estimate and its covariance."""
+    covariance = pseudo_inverse(moments.gram)
+    return covariance @ moments.cross, covariance
+
+
+def about(estimate: Floats, valid: tuple[Floats, Floats]) -> Floats:
+    """A covariance for intervals around `estimate` that cover as an unbiased estimate's would."""
+    return valid[1] + np.outer(estimate - valid[0], estimate - valid[0])

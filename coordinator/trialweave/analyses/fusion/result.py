@@ -1,0 +1,94 @@
+"""What every fusion estimator returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trialweave.analyses.results import AnalysisResult, Estimate, critical_value
+from trialweave_numerics.likelihoods import square_root
+from trialweave_protocol.bases import Basis
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.operations.observational import Balance, Overlap
+from trialweave_protocol.plan.fusion import Estimator
+from trialweave_protocol.regressors import Regressors
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Array, Floats, Wire
+
+
+class Pointwise(Wire):
+    """An effect surface with no valid interval."""
+
+    columns: Regressors
+    coefficients: Array
+
+    def effect_and_variance(self, covariates: Floats) -> tuple[Floats, Floats]:
+        effect = self.columns.evaluate(covariates) @ self.coefficients
+        return effect, np.full(len(effect), np.nan)
+
+
+def portable(basis: Basis, mean: Floats, covariance: Floats, unseen: float = 0.0) -> PortableModel:
+    root = square_root(covariance).T
+    return PortableModel(
+        basis=basis,
+        coefficients=mean,
+        covariance_root=root if root.size else np.zeros((len(mean), 1)),
+        approximation_variance=unseen,
+    )
+
+
+@dataclass(frozen=True)
+class Fit:
+    effect: PortableModel | Pointwise
+    means: Floats  # of its terms or columns, among the trials' participants
+    borrowed: float
+    details: dict[str, float] = field(default_factory=dict)
+    reads_confounders: bool = False  # so that profiles need them too
+
+
+# An estimator's last step, given the variance that differences among trials leave in their mean.
+Finish = Callable[[float], Fit]
+
+
+class ConfoundingTest(Wire):
+    """Against the two sources agreeing: on the average, on how the effect varies, and on both."""
+
+    p: float
+    average_p: float
+    shape_p: float | None = None
+    shape_df: int | None = None
+
+
+class ObservationalSite(Wire):
+    name: str
+    n: int
+    treated: int | None
+    overlap: Overlap | None = None
+    balance: dict[str, Balance] = {}
+    effect: Estimate | None = None  # its adjusted difference, among the trials' participants
+
+
+class Result(AnalysisResult):
+    estimator: Estimator
+    population: str = "the trials' participants"  # over whom every average is taken
+    intervals: bool  # without them, `overall` is the trials' own
+    fused_average: float
+    trials_alone: Estimate
+    observational: ObservationalSite
+    bias: Estimate | None = None  # the observational difference less the trials' effect
+    confounding: ConfoundingTest | None = None
+    borrowed: float  # from 0 to 1
+    weights: dict[str, float] = {}  # of the default's candidates
+    details: dict[str, float] = {}  # what the estimator chose from the data
+    between_trials_variance: float | None = None  # of the average effect
+    profile_rows: Rows
+    model: PortableModel | None = None  # for a new setting
+    models: dict[str, PortableModel] = {}  # by trial, where the trials differ
+    surface: Pointwise | None = None
+
+
+def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:
+    """The effect, its variance, and the multiple of its standard error that gives 95% limits."""
+    model = result.models.get(trial or "") or result.model or result.surface
+    assert model is not None
+    return *model.effect_and_variance(covariates), critical_value()

@@ -1,0 +1,28 @@
+"""Rosenman, Basse, Owen and Baiocchi's κ1: each stratum moves toward the observational effect."""
+
+import numpy as np
+
+from trialweave.analyses.fusion import strata
+from trialweave.analyses.fusion.result import Finish, Fit, Pointwise
+from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.fusion.strata import Effects
+from trialweave.analyses.steps import Steps
+
+
+def estimate(sources: Sources) -> Steps[Finish]:
+    score, count = sources.difference, strata.stratum_count(sources)
+    columns = strata.crossed(sources) or strata.along(sources, score, "strata", count)
+    trials, observational = yield from sources.of_both("residual", columns)
+
+    def finish(between: float) -> Fit:
+        here, there = Effects.of(trials).widened(between), Effects.of(observational)
+        both = np.isfinite(here.variances + there.variances)
+        sizes, gaps = trials.shares[both], (there.estimates - here.estimates)[both]
+        noise, distance = sizes @ here.variances[both], sizes @ gaps**2
+        factor = float(noise / distance) if distance > noise else 1.0
+        effects, shares = strata.mixed(here, there, np.full(len(both), factor))
+        surface = Pointwise(columns=columns, coefficients=effects)
+        details = {"strata": columns.width, "shrinkage": factor}
+        return Fit(surface, trials.shares, trials.shares @ shares, details)
+
+    return finish

@@ -1,0 +1,116 @@
+"""Public groups of people, and each one's effect from a regression on the groups' columns."""
+
+from itertools import pairwise, product
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from trialweave.analyses.fusion.sources import Sources, Sums
+from trialweave.analyses.steps import Failure
+from trialweave_numerics.hierarchical.axes import typical_values
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import MOST_FACTORS, Basis, Levels, Ramp, Term
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.regressors import Regressors
+from trialweave_protocol.wire import Floats
+
+COLUMNS_PER_STRATUM = 4  # a column stands for 10 people, so a stratum has about 40
+MOST_STRATA = 10
+
+
+class Effects(NamedTuple):
+    """By group. One that a source has nobody in, or withheld, has an infinite variance."""
+
+    estimates: Floats
+    variances: Floats
+
+    @classmethod
+    def of(cls, sums: Sums) -> "Effects":
+        """Weighted means, for columns that add up to 1: indicators, or kernels."""
+        gram, cross = sums.moments.gram, sums.moments.cross
+        weight = gram.sum(axis=0)
+        seen = (weight > 1e-8 * weight.max()) & (np.diag(gram) > 0)
+        weight = np.where(seen, weight, 1)
+        return cls(seen * cross / weight, np.where(seen, np.diag(gram) / weight**2, np.inf))
+
+    def widened(self, variance: float) -> "Effects":
+        return self._replace(variances=self.variances + variance)
+
+    def average(self) -> float:
+        return float(np.average(self.estimates, weights=1 / self.variances))
+
+
+def mixed(trials: Effects, observational: Effects, shares: Floats) -> tuple[Floats, Floats]:
+    """With the observational site's `shares`, where both sources have a group, and those shares.
+
+    A group that the trials lack moves from their average as the observational site's does.
+    """
+    here, there = np.isfinite(trials.variances), np.isfinite(observational.variances)
+    if not (here & there).any():
+        raise Failure(
+            "No group has enough people of each arm in both the trials and the observational "
+            'site. Use estimator = "auto".'
+        )
+    shares = np.where(here & there, shares, there)
+    gaps = observational.estimates - trials.estimates
+    effects = trials.estimates + shares * gaps
+    kept_out = np.average((1 - shares) * gaps, weights=there / trials.variances)
+    elsewhere = np.where(there, observational.estimates - kept_out, trials.average())
+    return np.where(here, effects, elsewhere), shares
+
+
+def stratum_count(sources: Sources) -> int:
+    return int(np.clip(sources.trials.room // COLUMNS_PER_STRATUM, 1, MOST_STRATA))
+
+
+def along(
+    sources: Sources, score: PortableModel, link: Literal["strata", "kernels"], count: int
+) -> Regressors:
+    """At a score's quantiles among made-up people like the trials', so at nobody's value."""
+    values = score.effect(sources.trials.reference.rows)
+    shares = np.arange(1, count) / count if link == "strata" else (np.arange(count) + 0.5) / count
+    points = np.unique(np.quantile(values, shares, method="lower"))
+    if link == "strata":
+        # Midway to the next value, so that rounding cannot move people who tie across a cut.
+        points = [(at + values[values > at].min()) / 2 for at in points if at < values.max()]
+    loadings = score.coefficients[:, None]
+    return Regressors(basis=score.basis, loadings=loadings, link=link, points=tuple(points))
+
+
+def crossed(sources: Sources) -> Regressors | None:
+    """The cells of the moderators' levels and quantiles, if the trials have room for them."""
+    axes, count = sources.trials.axes[: sources.moderators], stratum_count(sources)
+    numbers = sum(not axis.levels for axis in axes)
+    left = count / prod(axis.levels or 1 for axis in axes)
+    bins = int(left ** (1 / max(numbers, 1)) + 1e-9)
+    if left < 1 or (numbers and bins < 2) or 2 * len(axes) > MOST_FACTORS:
+        return None
+    sides = [_sides(place, axis, bins) for place, axis in enumerate(axes)]
+    cells = [sum(cell, start=()) for cell in product(*sides)]
+    # The score is the cell's number.
+    return Regressors(
+        basis=Basis(terms=((), *cells[1:])),
+        loadings=np.arange(float(len(cells)))[:, None],
+        link="strata",
+        points=tuple(np.arange(len(cells) - 1) + 0.5),
+    )
+
+
+def _sides(place: int, axis: Axis, bins: int) -> list[Term]:
+    """A missing value goes with the first level, or with the lowest numbers."""
+    if axis.levels:
+        return [(Levels(covariate=place, levels=(j,), blank=not j),) for j in range(axis.levels)]
+    typical = typical_values(axis)
+    cuts = {
+        axis.quantiles[j * len(axis.quantiles) // bins] for j in range(1, bins) if axis.quantiles
+    }
+    cuts = {cut for cut in cuts if cut < typical[-1]} or set(axis.quantiles[:1])
+    steps = [Ramp(covariate=place, low=cut, high=cut) for cut in sorted(cuts)]
+    return [
+        (
+            *filter(None, [above]),
+            *([below.model_copy(update={"falling": True, "missing": 1.0})] if below else []),
+        )
+        for above, below in pairwise([None, *steps, None])
+    ]

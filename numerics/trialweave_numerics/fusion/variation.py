@@ -1,0 +1,52 @@
+"""How much the trials' effects differ from each other, along the columns of one regression."""
+
+import numpy as np
+from scipy.special import chdtrc
+
+from trialweave_numerics.hierarchical.moments import Averages, Moments
+from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, dispersion, level_scatter
+from trialweave_protocol.wire import Floats
+
+_LEVEL = 0.02  # over all slopes, since one that varies by chance widens every interval
+
+
+def shape_moments(moments: Moments) -> Moments:
+    """With the first column, the constant, projected out."""
+    share = moments.gram[0] / (moments.gram[0, 0] or 1)
+    gram = moments.gram - np.outer(share, moments.gram[0])
+    return Moments(gram, moments.cross - share * moments.cross[0], moments.total, moments.freedom)
+
+
+def scatters(shape: Moments, averages: Averages, means: Floats, around: Floats) -> Floats:
+    """One trial's departure from the coefficients `around`, a column at a time."""
+    found = np.zeros((SCATTER_ROWS, len(around)))
+    information, scores = np.diag(shape.gram), shape.cross - shape.gram @ around
+    for column in np.flatnonzero(information > 1e-8 * information.max()):
+        found[:, column] = level_scatter(scores[column] / information[column], information[column])
+    if averages.variance > 0:
+        gap = averages.effect / averages.people - means @ around
+        found[:, 0] = level_scatter(gap, averages.people**2 / averages.variance)
+    return found
+
+
+def between_variances(summed: Floats) -> Floats:
+    """DerSimonian and Laird's, for the average effect and for the slopes that clearly differ."""
+    statistic, freedom = dispersion(summed)
+    information = np.maximum(summed[1], 1e-100)
+    weight = np.maximum(information - summed[3] / information, 1e-6 * information)
+    clear = chdtrc(np.maximum(freedom, 1), statistic) < _LEVEL / len(statistic)
+    clear[0] = True
+    return np.where(clear & (freedom > 0), np.maximum(statistic - freedom, 0) / weight, 0)
+
+
+def concentration(summed: Floats) -> Floats:
+    """The sum of the trials' squared weights: the part of a between variance in their mean."""
+    return summed[3] / np.maximum(summed[1], 1e-100) ** 2
+
+
+def widened(moments: Moments, root: Floats) -> Moments:
+    """Where the coefficients are out by a further error, with covariance root @ root.T."""
+    reach = moments.gram @ root
+    lost = reach @ np.linalg.solve(np.eye(root.shape[1]) + root.T @ reach, root.T)
+    gram, cross = moments.gram - lost @ moments.gram, moments.cross - lost @ moments.cross
+    return Moments(gram, cross, moments.total, moments.freedom)

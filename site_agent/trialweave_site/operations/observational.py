@@ -1,0 +1,195 @@
+"""An observational site's models, and how well its arms can be compared.
+
+Why this is safe. The fitted rows' propensities and residuals stay here. Each model that leaves is
+on the public axes, has at most one term per 10 people, none of them thin or with high leverage, is
+the average of the folds' models, and has secret noise. The gate checks each basis again. Shares are
+in steps of at least 2k people of an arm. A balance is withheld where its term is thin, is taken on
+clamped numbers with weights of at most 1, and has noise of more than one person's part.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from trialweave_numerics.fusion.difference import fit_difference
+from trialweave_numerics.fusion.network import fit_network
+from trialweave_numerics.fusion.nuisances import Fitted, Nuisances, fit_nuisances, plain_terms
+from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
+from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.samples import Sample
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import Basis, Term
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.operations.observational import (
+    BANDS,
+    Balance,
+    FitObservational,
+    Network,
+    ObservationalModels,
+    Overlap,
+)
+from trialweave_protocol.wire import Floats
+from trialweave_site.operations.context import Context
+from trialweave_site.release.bases import clamped, thin_terms
+from trialweave_site.release.coarsening import coarse_values, hiding_noise
+from trialweave_site.release.policy import ROWS_PER_MODEL_TERM
+from trialweave_site.release.steering import are_spread
+from trialweave_site.release.strata import perturbed
+from trialweave_site.release.surfaces import releasable_columns
+from trialweave_site.release.whole_site import most_terms
+
+FEWEST_COMPARABLE = 20  # as an effective size; with fewer, the arms are as good as separate
+FINEST_SHARES = 200
+
+
+def fit_observational(request: FitObservational, context: Context) -> ObservationalModels:
+    cohort, policy = context.cohort, context.policy
+    if not request.rows.observational:
+        raise Refusal(Code.NOT_PERMITTED, "these rows are a trial's")
+    most_terms(cohort)
+    fit = context.remember(nuisances, request.axes)
+    if not fit.noise > 1e-20 * cohort.outcome.var():
+        raise Refusal(Code.NOT_ESTIMABLE, "the outcome has no noise")
+    answer = ObservationalModels(
+        prognosis=_model(fit.prognosis, fit.noise, fit, context, "prognosis"),
+        noise=float(f"{fit.noise:.2g}"),
+    )
+    if fit.log_odds is None:
+        return answer
+    overlap = _overlap(fit, context)
+    answer = answer.model_copy(update={"overlap": overlap, "balance": _balance(fit, context)})
+    comparable = are_spread(np.abs(fit.contrast), cohort, policy)
+    if not comparable or overlap.effective_size < FEWEST_COMPARABLE:
+        return answer
+
+    update: dict[str, object] = {"difference": _difference(request, fit, context)}
+    if request.propensity:
+        noise = 1 / np.mean(fit.contrast**2)
+        update["propensity"] = _model(fit.log_odds, noise, fit, context, "propensity")
+    if request.hidden_units:
+        update["inputs"], update["network"] = _network(request, fit, context)
+    return answer.model_copy(update=update)
+
+
+def nuisances(context: Context, axes: tuple[Axis, ...]) -> Nuisances:
+    """Of a trial too, whose chance of treatment is known."""
+    return fit_nuisances(
+        vocabulary_of(axes),
+        context.remember(clamped_sample),
+        context.cohort.cluster,
+        not context.cohort.rows.observational,
+        partial(_usable, context=context),
+        context.seed("nuisances"),
+    )
+
+
+def clamped_sample(context: Context) -> Sample:
+    return replace(context.cohort.sample(), covariates=clamped(context.cohort, context.policy))
+
+
+def _usable(terms: Sequence[Term], context: Context) -> list[Term]:
+    cohort = context.cohort
+    design = Heights(cohort.covariates).design(terms)
+    most = max(len(cohort) // ROWS_PER_MODEL_TERM, 1)
+    kept = releasable_columns(design, cohort.treated, context.policy, most)
+    return [(), *(term for term, keep in zip(terms, kept, strict=True) if keep and term)]
+
+
+def _difference(request: FitObservational, fit: Nuisances, context: Context) -> PortableModel:
+    count, treated = len(request.rows.moderators), context.cohort.treated
+    model = fit_difference(
+        vocabulary_of(request.axes[:count]),
+        context.remember(clamped_sample).covariates[:, :count],
+        fit,
+        partial(thin_terms, treated=treated[fit.searched], policy=context.policy),
+        partial(_usable, context=context),
+        context.random("difference"),
+    )
+    return _with_noise(model, model.covariance_root @ model.covariance_root.T, context, "effect")
+
+
+def _model(
+    fitted: Fitted, noise: float, fit: Nuisances, context: Context, purpose: str
+) -> PortableModel:
+    """It carries no covariance, since it only adjusts or ranks other sites' people."""
+    basis, root = Basis(terms=tuple(fitted.terms)), np.zeros((len(fitted.terms), 1))
+    design = basis.evaluate(context.remember(clamped_sample).covariates[fit.searched])
+    covariance = noise * pseudo_inverse(design.T @ design) * len(design) / len(context.cohort)
+    model = PortableModel(basis=basis, coefficients=fitted.coefficients, covariance_root=root)
+    return _with_noise(model, covariance, context, purpose)
+
+
+def _with_noise(
+    model: PortableModel, covariance: Floats, context: Context, purpose: str
+) -> PortableModel:
+    if not context.policy.guarded:
+        return model
+    random = context.random(f"coarsen {purpose} {model.basis.digest()}")
+    values = coarse_values(model.coefficients, covariance, len(context.cohort), random)
+    return model.model_copy(update={"coefficients": values})
+
+
+def _network(request: FitObservational, fit: Nuisances, context: Context) -> tuple[Basis, Network]:
+    """It learns from perturbed outcomes, and loses any unit that is mostly about one person."""
+    sample, policy, rows = context.remember(clamped_sample), context.policy, fit.searched
+    inputs = Basis(terms=tuple(_usable([(), *plain_terms(vocabulary_of(request.axes))], context)))
+    # Each unit has a weight on every term and one in each head, and the heads have intercepts.
+    units = min(
+        request.hidden_units, (len(rows) // ROWS_PER_MODEL_TERM - 2) // (len(inputs.terms) + 2)
+    )
+    if units < 1:
+        raise Refusal(Code.TOO_SMALL, "a network would have over one weight per 10 people")
+    design, treatment = inputs.evaluate(sample.covariates[rows]), sample.treatment[rows]
+    by_arm = np.hstack([design, treatment[:, None] * design])
+    random = context.random(f"network {request.digest()}")
+    outcome = perturbed(sample.outcome[rows], by_arm, policy, random)
+    network = fit_network(design, treatment, outcome, units, random)
+    hidden = np.column_stack([design[:, 0], np.tanh(design @ network.loadings)])
+    kept = releasable_columns(hidden, treatment == 1, policy, units + 1)
+    return inputs, Network(
+        loadings=network.loadings * kept[1:],
+        control=network.control * kept,
+        treated=network.treated * kept,
+    )
+
+
+def _overlap(fit: Nuisances, context: Context) -> Overlap:
+    treated, k = context.cohort.treated, context.policy.smallest_cell
+
+    def shares(propensity: Floats) -> tuple[float, ...]:
+        steps = min(len(propensity) // (2 * k), FINEST_SHARES) or 1
+        counts = np.histogram(propensity, BANDS, (0, 1))[0]
+        return tuple((np.round(counts / len(propensity) * steps) / steps).round(3).tolist())
+
+    size = float(f"{4 * fit.contrast @ fit.contrast:.2g}")
+    return Overlap(
+        treated=shares(fit.propensity[treated]),
+        control=shares(fit.propensity[~treated]),
+        effective_size=2 * k * int(size // (2 * k)),
+    )
+
+
+def _balance(fit: Nuisances, context: Context) -> dict[str, Balance]:
+    cohort, policy, found = context.cohort, context.policy, {}
+    columns = cohort.rows.expand(context.remember(clamped_sample).covariates)
+    for term, values in zip(cohort.rows.terms, columns.T, strict=True):
+        known = ~np.isnan(values)
+        values, treated = values[known], cohort.treated[known]
+        arms, weights = (treated, ~treated), np.abs(fit.contrast[known])
+        # Weights are at most 1, so an arm's total counts people.
+        if min(weights[arm].sum() for arm in arms) < policy.smallest_cell or not np.ptp(values):
+            continue
+        if thin_terms(values[:, None], treated, policy)[0]:
+            continue
+        spread = np.sqrt(np.mean([values[arm].var() for arm in arms])) or values.std()
+        random, gaps = context.random(f"balance {term}"), []
+        for each in (np.ones(len(values)), weights):
+            first, second = (np.average(values[arm], weights=each[arm]) for arm in arms)
+            person = max(each[arm] @ each[arm] / each[arm].sum() ** 2 for arm in arms)
+            noise = hiding_noise(person, random) * policy.guarded
+            gaps.append(round((first - second) / spread + noise, 3))
+        found[term] = Balance(before=gaps[0], after=gaps[1])
+    return found
