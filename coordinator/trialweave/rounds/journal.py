@@ -52,6 +52,7 @@ class Record(Wire):
 
     version: str  # of trialweave
     result: dict[str, Any]  # as in results.json
+    checks: dict[str, Any] | None = None  # likewise; none if it ended before it asked anything
 
     @property
     def failed(self) -> bool:
