@@ -24,6 +24,9 @@ from trialweave_tables.keyfiles import read_keys
 
 Source = Any  # a path, or a pandas DataFrame
 
+_BYTES_PER_CELL = 5
+_SMALL_SITE_CELLS = 100_000  # the work on this many equals what a site does whatever its size
+
 
 @dataclass(frozen=True)
 class SimulatedSite:
@@ -33,6 +36,16 @@ class SimulatedSite:
     policy: PolicyName | None  # by default the site's own
     seed: int
     state: Path  # where its keys and ledger are kept
+
+    @property
+    def work(self) -> float:
+        """A rough measure of its share of a run, in which a small site's permit counts as 1."""
+        if isinstance(self.source, Path):
+            files = self.source.iterdir() if self.source.is_dir() else [self.source]
+            cells = sum(file.stat().st_size for file in files if file.is_file()) / _BYTES_PER_CELL
+        else:
+            cells = getattr(self.source, "size", 0)
+        return len(self.contract.permits_of(self.name)) * (1 + cells / _SMALL_SITE_CELLS)
 
     def approved(self) -> Study:
         expires = datetime.now(UTC) + timedelta(days=30)
@@ -52,7 +65,7 @@ class SimulatedSite:
         else:
             columns = {name for permit in self.contract.permits for name in permit.rows.columns}
             name = None if isinstance(self.source, Path) else f"the data of {self.name}"
-            dataset = Dataset(read_table(self.source, sorted(columns), name=name))
+            dataset = Dataset(read_table(self.source, sorted(columns), name=name, only=True))
         keys = read_keys(self.state if self.state.exists() else set_up(self.state, durable=False))
         ledger = ledger_in(self.state, keys, durable=False)
         seed = f"{self.seed} {self.name}".encode()

@@ -2,7 +2,9 @@
 
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -10,8 +12,10 @@ from typing import Any, Literal
 
 from trialweave.exchange import Exchange, require_named_sites
 from trialweave.exchange.in_process import InProcessExchange
+from trialweave.exchange.workers import Worker
+from trialweave_numerics.cores import usable_cores
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.keys import Manifest
+from trialweave_protocol.keys import Manifest, PublicKeys
 from trialweave_protocol.permits import Contract, PolicyName
 from trialweave_protocol.plan import Plan
 from trialweave_site.forecast import forecast
@@ -23,6 +27,8 @@ from trialweave_tables.keyfiles import create_keys, read_keys
 
 Local = str | PathLike[str] | Mapping[str, Any]
 Over = Literal["in-process", "flower"]
+
+_WORK_PER_PROCESS = 150  # about twice what it takes to start one, in `SimulatedSite.work`'s units
 
 
 class Simulation:
@@ -55,34 +61,104 @@ class Simulation:
             name: SimulatedSite(name, source, contract, policy, plan.seed, state / f"site-{number}")
             for number, (name, source) in enumerate(sources.items(), start=1)
         }
+        self._groups = _Groups(self._sites)
         try:
-            self._studies = {name: site.approved() for name, site in self._sites.items()}
+            keys = self._groups.gather("approve")
         except Changed:
             raise InputError(
                 f"{folder.parent} holds a run on other data, or under another policy. "
                 "Use a new output folder."
             ) from None
-        keys = {name: study.site.keys.public for name, study in self._studies.items()}
         self.manifest = Manifest(format=1, coordinator=self.keys.public, sites=keys)
+        self._operations = {permit.operation for permit in contract.permits}
 
     @contextmanager
     def exchange(self, over: Over) -> Iterator[Exchange]:
-        if over == "in-process":
-            gates = {name: Gate(s.site, self.manifest, s) for name, s in self._studies.items()}
-            yield InProcessExchange({name: gate.handle for name, gate in gates.items()})
-            return
+        with closing(self._groups):
+            if over == "in-process":
+                self._groups.gather("open", self.manifest)
+                yield self._groups
+                return
         from trialweave.exchange.loopback import loopback_federation
 
         factories = {name: partial(s.handler, self.manifest) for name, s in self._sites.items()}
-        operations = {p.operation for study in self._studies.values() for p in study.permits}
-        with loopback_federation(
-            factories, preload=sorted(set(map(module_of, operations)))
-        ) as exchange:
+        preload = sorted(set(map(module_of, self._operations)))
+        with loopback_federation(factories, preload=preload) as exchange:
             yield exchange
 
     def forecast(self) -> list[str]:
         """A paragraph for each analysis at each trial."""
-        return [str(each) for study in self._studies.values() for each in forecast(study)]
+        with closing(self._groups):
+            return [each for site in self._groups.gather("forecast").values() for each in site]
+
+
+@dataclass
+class _Group:
+    """The sites of one process. Each method's outcome is by site."""
+
+    sites: dict[str, SimulatedSite]
+    threads: int
+
+    def approve(self) -> dict[str, PublicKeys]:
+        with ThreadPoolExecutor(self.threads) as pool:
+            studies = pool.map(SimulatedSite.approved, self.sites.values())
+            self._studies = dict(zip(self.sites, studies, strict=True))
+        return {name: study.site.keys.public for name, study in self._studies.items()}
+
+    def forecast(self) -> dict[str, list[str]]:
+        return {name: list(map(str, forecast(study))) for name, study in self._studies.items()}
+
+    def open(self, manifest: Manifest) -> dict[str, None]:
+        gates = {name: Gate(s.site, manifest, s).handle for name, s in self._studies.items()}
+        self.exchange = InProcessExchange(gates, self.threads)
+        return {}
+
+    def answer(self, messages: Mapping[str, bytes]) -> dict[str, bytes]:
+        return dict(self.exchange.deliver(messages))
+
+
+class _Groups:
+    """All sites: a group in this process and, where the work repays their start, in others.
+
+    Threads alone would leave cores idle, since small sites mostly hold the interpreter's lock.
+    """
+
+    def __init__(self, sites: Mapping[str, SimulatedSite]) -> None:
+        cores, work = usable_cores(), {name: site.work for name, site in sites.items()}
+        processes = max(1, min(cores, len(sites), int(sum(work.values()) / _WORK_PER_PROCESS)))
+        shares: list[list[str]] = [[] for _ in range(processes)]
+        for name in sorted(sites, key=lambda name: -work[name]):
+            min(reversed(shares), key=lambda share: sum(work[each] for each in share)).append(name)
+        threads = -(-cores // processes)
+        self._own, *others = (_Group({n: sites[n] for n in share}, threads) for share in shares)
+        self._workers = {Worker(group): set(group.sites) for group in others}
+
+    def gather(self, method: str, *arguments: Any) -> dict[str, Any]:
+        """Every group's outcome, in the order of the sites' names."""
+        try:
+            others = [worker.submit(method, *arguments) for worker in self._workers]
+            outcomes = getattr(self._own, method)(*arguments)
+            for other in others:
+                outcomes |= other.result()
+        except BaseException:
+            self.close()
+            raise
+        return dict(sorted(outcomes.items()))
+
+    def deliver(self, messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        def only(sites: Collection[str]) -> dict[str, bytes]:
+            return {site: each for site, each in messages.items() if site in sites}
+
+        others = [worker.submit("answer", only(sites)) for worker, sites in self._workers.items()]
+        yield from self._own.exchange.deliver(only(self._own.sites))
+        for other in as_completed(others):
+            yield from other.result().items()
+
+    def close(self) -> None:
+        """End the processes, and let go of the sites' data."""
+        for worker in self._workers:
+            worker.close()
+        self._own, self._workers = _Group({}, 1), {}
 
 
 def _sources(local: Local, without: Collection[Path]) -> dict[str, Any]:

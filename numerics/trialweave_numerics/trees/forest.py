@@ -1,6 +1,5 @@
 """A grown forest as plain arrays, and the threads that grow and query it."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from trialweave_numerics.cores import usable_cores
 from trialweave_numerics.trees.binning import Bins
 from trialweave_numerics.trees.kernels import Array, Rules, descend, grow
 from trialweave_protocol.wire import Floats, Integers
@@ -171,7 +171,7 @@ def _workspace(n: int, n_features: int) -> tuple[Array, ...]:
 
 def _in_threads(task: Callable[[slice], Part], count: int, most: int, n_jobs: int) -> list[Part]:
     """Run a task over consecutive slices of at most `most` items, and keep their order."""
-    threads = n_jobs if n_jobs > 0 else os.cpu_count() or 1
+    threads = n_jobs if n_jobs > 0 else usable_cores()
     size = max(min(most, -(-count // threads)), 1)
     parts = [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
     if threads == 1:
