@@ -1,29 +1,36 @@
 """From a table of covariate profiles to the same table with effects."""
 
+from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from trialweave.analyses import method_module
 from trialweave.analyses.results import AnalysisResult
+from trialweave_numerics.cores import usable_cores
 from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Integers
 from trialweave_tables import read_table
 from trialweave_tables.coding import covariate_matrix
 
 SITE = "site"
-_BLOCK = 20_000  # profiles at a time, which bounds the memory of a wide basis
+_BLOCK = 16_384  # profiles at a time, which bounds the memory of a wide basis
 
 
 def predict_profiles(
-    result: AnalysisResult, rows: Rows, profiles: pd.DataFrame | str | PathLike[str]
+    result: AnalysisResult,
+    rows: Rows,
+    profiles: pd.DataFrame | str | PathLike[str],
+    sheet: str | None = None,
 ) -> pd.DataFrame:
     # A regression's effect depends on its moderators alone.
     rows = getattr(result, "profile_rows", rows)
     expected = [*rows.covariates, SITE]
     if isinstance(profiles, str | PathLike):
-        table = read_table(Path(profiles), expected)
+        table = read_table(Path(profiles), expected, sheet=sheet)
         frame = table.to_frame()
     else:
         table = read_table(profiles, expected, name="the profiles")
@@ -39,10 +46,19 @@ def predict_profiles(
 
     predict = method_module(result.method).predict
     effect, se, margin = np.empty((3, len(table)))
-    for setting, people in pd.Series(settings).groupby(settings).indices.items():
-        for block in np.split(people, range(_BLOCK, len(people), _BLOCK)):
-            trial = names[setting] if setting >= 0 else None
-            effect[block], variance, multiple = predict(result, covariates[block], trial)
-            se[block] = np.sqrt(variance)
-            margin[block] = multiple * se[block]
+
+    def fill(block: Integers) -> None:
+        trial = names[settings[block[0]]] if settings[block[0]] >= 0 else None
+        chosen = covariates.T.take(block, axis=1).T  # each covariate's values stay together
+        effect[block], variance, multiple = predict(result, chosen, trial)
+        se[block] = np.sqrt(variance)
+        margin[block] = multiple * se[block]
+
+    blocks = [
+        block
+        for people in pd.Series(settings).groupby(settings).indices.values()
+        for block in np.split(people, range(_BLOCK, len(people), _BLOCK))
+    ]
+    with threadpool_limits(1), ThreadPoolExecutor(usable_cores()) as threads:
+        list(threads.map(fill, blocks))
     return frame.assign(cate=effect, se=se, lower=effect - margin, upper=effect + margin)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.regression import weighted_products
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 200
@@ -43,8 +44,10 @@ def normalised(exponents: Floats) -> tuple[float, Floats]:
 def tilt(gaps: Floats, penalties: Floats) -> Floats:
     """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
     active = np.isfinite(penalties)
-    spreads = np.where(np.ptp(gaps, axis=0) > 0, gaps.std(axis=0), 1)[active]
-    scaled, ridge = gaps[:, active] / spreads, penalties[active] / spreads**2
+    scaled = np.asfortranarray(gaps[:, active], dtype=np.float64)
+    spreads = np.where(np.ptp(scaled, axis=0) > 0, scaled.std(axis=0), 1)
+    scaled /= spreads
+    ridge = penalties[active] / spreads**2
 
     def dual(slopes: Floats) -> tuple[float, Floats]:
         total, weights = normalised(scaled @ slopes)
@@ -62,7 +65,7 @@ def tilt(gaps: Floats, penalties: Floats) -> Floats:
         # Where exact weights exist, the dual's least value is their entropy, which is not negative.
         if value < -1e-8 and not ridge.any():
             break
-        hessian = (scaled.T * weights) @ scaled - np.outer(means, means)
+        hessian = weighted_products(scaled, weights) - np.outer(means, means)
         step = np.linalg.lstsq(hessian + np.diag(ridge + 1e-13), gradient, rcond=1e-15)[0]
         while (reached := dual(slopes - step))[0] > value + 1e-13 * (1 + abs(value)):
             step /= 2
@@ -147,13 +150,15 @@ def project(responses: Floats, columns: Floats, weights: Floats, penalties: Floa
     With a balance's own weights and penalties it is that balance's linearisation: the slopes hand
     on the target's sampling error, and the residuals are what is left of the trial's.
     """
-    active = np.isfinite(penalties) & (np.ptp(columns, axis=0) > 0)
-    spreads = columns[:, active].std(axis=0)
-    design = (columns[:, active] - weights @ columns[:, active]) / spreads
-    gram = (design.T * weights) @ design + np.diag(penalties[active] / spreads**2)
-    solver = design @ np.linalg.pinv(gram, rcond=1e-9, hermitian=True)
+    active = np.isfinite(penalties) & (columns != columns[:1]).any(axis=0)
+    design = np.asfortranarray(columns[:, active], dtype=np.float64)
+    spreads = design.std(axis=0)
+    design -= weights @ design
+    design /= spreads
+    gram = weighted_products(design, weights) + np.diag(penalties[active] / spreads**2)
+    solver = (np.linalg.pinv(gram, rcond=1e-9, hermitian=True) @ design.T).T
     centred = responses - weights @ responses
-    standardised = (solver.T * weights) @ centred
+    standardised = solver.T @ (weights[:, None] * centred)
     slopes = np.zeros((len(penalties), responses.shape[1]))
     slopes[active] = standardised / spreads[:, None]
     leverage = weights * (1 + np.einsum("ij,ij->i", solver, design))

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialweave_numerics.regression import NotEstimable, expit, with_intercept
+from trialweave_numerics.regression import (
+    NotEstimable,
+    expit,
+    softplus,
+    weighted_products,
+    with_intercept,
+)
 from trialweave_numerics.survival import partial_likelihood
 from trialweave_protocol.regression_models import Family
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -63,7 +69,7 @@ class Expansion:
 
     def leverage(self, bread: Floats | None = None) -> Floats:
         if bread is None:
-            bread = pseudo_inverse((self.centred.T * self.weights) @ self.centred)
+            bread = pseudo_inverse(weighted_products(self.centred, self.weights))
         spread = np.einsum("ij,ij->i", self.centred @ bread, self.centred)
         return self.weights * (1 / self.weights.sum() + spread)
 
@@ -127,6 +133,7 @@ def independent_columns(products: Floats) -> Flags:
 
 
 def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansion:
+    design = np.asfortranarray(design)  # NumPy sums a narrow matrix's columns far faster so
     linear, values = design @ coefficients, outcomes.values
     offset = linear - linear.mean()
     if outcomes.family == "linear":
@@ -136,7 +143,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
         predictor = offset + _logistic_intercept(offset, float(values.sum()))
         fitted = expit(predictor)
         weights = np.maximum(fitted * (1 - fitted), 1e-300)
-        value = -float(np.logaddexp(0, (1 - 2 * values) * predictor).sum())
+        value = -float(softplus((1 - 2 * values) * predictor).sum())
     else:
         predictor = offset - offset.max()
         predictor += np.log(outcomes.event.sum() / np.exp(predictor).sum())
@@ -146,7 +153,8 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
     level = np.append(weights @ design, weights @ predictor) / weights.sum()
     # Rounding must not turn a constant column into a faint one.
     varies = np.ptp(design, axis=0) > 0
-    centred = (design - level[:-1]) * varies
+    centred = design - level[:-1]
+    centred[:, ~varies] = 0
     if outcomes.family == "cox":
         value, information, parts = partial_likelihood(
             centred, offset, values, outcomes.event, outcomes.efron
@@ -154,7 +162,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
         residuals = np.empty(0)
     else:
         residuals = values - fitted
-        information, parts = (centred.T * weights) @ centred, centred * residuals[:, None]
+        information, parts = weighted_products(centred, weights), centred * residuals[:, None]
     return Expansion(
         outcomes, coefficients, value, information, parts, weights, residuals, centred, level
     )
@@ -185,6 +193,7 @@ def maximise(
 
     Slopes that are not `free`, and those of constant columns, stay at their `start`.
     """
+    design = np.asfortranarray(design)
     spreads = design.std(axis=0)
     varies = np.ptp(design, axis=0) > 0
     if not outcomes.informative or not (ridge or varies.all()):

@@ -12,7 +12,7 @@ from trialweave_numerics.likelihoods import (
     maximise,
     pseudo_inverse,
 )
-from trialweave_numerics.regression import NotEstimable, expit, with_intercept
+from trialweave_numerics.regression import NotEstimable, expit, weighted_products, with_intercept
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 2000
@@ -76,11 +76,11 @@ def _firth_logistic(columns: Floats, outcomes: Outcomes, at: Floats) -> tuple[Fl
     design = with_intercept(columns)
     fitted = expit(design @ at)
     weights = fitted * (1 - fitted)
-    bread = np.asarray(np.linalg.inv((design.T * weights) @ design), dtype=float)
+    bread = np.asarray(np.linalg.inv(weighted_products(design, weights)), dtype=float)
     leverage = weights * np.einsum("ij,ij->i", design @ bread, design)
     # The penalty acts as half an event and half a non-event for each unit of leverage.
     score = design.T @ (outcomes.values - fitted + leverage * (0.5 - fitted))
-    return np.linalg.solve((design.T * (weights * (1 + leverage))) @ design, score), bread
+    return np.linalg.solve(weighted_products(design, weights * (1 + leverage)), score), bread
 
 
 def _firth_cox(columns: Floats, outcomes: Outcomes, at: Floats) -> tuple[Floats, Floats]:

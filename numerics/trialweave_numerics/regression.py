@@ -7,8 +7,10 @@ import numpy as np
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
+_BLOCK = 2048  # rows
 _LARGEST_VARIANCE = 1e6  # of a standardised log odds ratio; beyond it the outcome is separated
 _SMALLEST_EIGENVALUE = 1e-11
+_LARGEST_EXPONENT = 700.0
 
 
 class NotEstimable(ArithmeticError):
@@ -16,11 +18,25 @@ class NotEstimable(ArithmeticError):
 
 
 def expit(log_odds: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -log_odds))
+    return 1 / (1 + np.exp(np.minimum(-log_odds, _LARGEST_EXPONENT)))
+
+
+def softplus(values: Floats) -> Floats:
+    """log(1 + exp(x)), several times as fast as NumPy's `logaddexp`."""
+    return np.maximum(values, 0) + np.log1p(np.exp(-np.abs(values)))
 
 
 def with_intercept(*columns: Floats) -> Floats:
     return np.column_stack([np.ones(len(columns[0])), *columns])
+
+
+def weighted_products(columns: Floats, weights: Floats) -> Floats:
+    """X′WX for weights that are not negative, a block at a time so that X is never copied."""
+    products, roots = np.zeros((columns.shape[1],) * 2), np.sqrt(weights)[:, None]
+    for start in range(0, len(columns), _BLOCK):
+        block = columns[start : start + _BLOCK] * roots[start : start + _BLOCK]
+        products += block.T @ block
+    return products
 
 
 def mean_outcome(coefficients: Floats, columns: Floats, logistic: bool) -> Floats:
@@ -51,28 +67,32 @@ class Regression:
             variances = self.weights
         else:
             variances = np.full(n, self.residuals @ self.residuals / (n - width))
-        return (self.sensitivity.T * variances) @ self.sensitivity
+        return weighted_products(self.sensitivity, variances)
 
 
 def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0) -> Regression:
     """Fit an intercept and `columns`. `ridge` penalises their standardised coefficients."""
     if np.ptp(outcome) == 0:
         raise NotEstimable("the outcome is constant")
+    columns = np.asfortranarray(columns)
     centres = columns.mean(axis=0)
     spreads = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), np.inf)
     design = with_intercept((columns - centres) / spreads)
     penalty = np.diag([0.0] + [ridge] * columns.shape[1])
-    if np.linalg.eigvalsh(design.T @ design + penalty)[0] < _SMALLEST_EIGENVALUE * len(design):
+    information = design.T @ design + penalty
+    if np.linalg.eigvalsh(information)[0] < _SMALLEST_EIGENVALUE * len(design):
         raise NotEstimable("the design is not of full rank")
 
     if logistic:
         standardised = _maximise_likelihood(design, outcome, penalty)
         fitted = expit(design @ standardised)
         weights = fitted * (1 - fitted)
+        inverse = np.linalg.inv(weighted_products(design, weights) + penalty)
     else:
-        standardised = np.linalg.inv(design.T @ design + penalty) @ (design.T @ outcome)
+        inverse = np.linalg.inv(information)
+        standardised = inverse @ (design.T @ outcome)
         fitted, weights = design @ standardised, np.ones(len(design))
-    sensitivity = design @ np.linalg.inv((design.T * weights) @ design + penalty)
+    sensitivity = design @ inverse
 
     to_original = np.diag(np.append(1, 1 / spreads))
     to_original[0, 1:] = -centres / spreads
@@ -90,13 +110,13 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
 def _maximise_likelihood(design: Floats, outcome: Floats, penalty: Floats) -> Floats:
     def loss(coefficients: Floats) -> float:
         margins = (1 - 2 * outcome) * (design @ coefficients)
-        return float(np.logaddexp(0, margins).sum() + coefficients @ penalty @ coefficients / 2)
+        return float(softplus(margins).sum() + coefficients @ penalty @ coefficients / 2)
 
     coefficients = np.zeros(design.shape[1])
     current = loss(coefficients)
     for _ in range(_MOST_STEPS):
         fitted = expit(design @ coefficients)
-        information = (design.T * (fitted * (1 - fitted))) @ design + penalty
+        information = weighted_products(design, fitted * (1 - fitted)) + penalty
         if np.linalg.eigvalsh(information)[0] < 1 / _LARGEST_VARIANCE:
             break
         step = np.linalg.solve(information, design.T @ (outcome - fitted) - penalty @ coefficients)

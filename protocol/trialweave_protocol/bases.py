@@ -5,13 +5,14 @@ their level, and NaN where missing. A term is a product of factors, so one form 
 piecewise-linear splines, interactions and the leaves of a tree. The empty term is the intercept.
 """
 
+from collections import Counter
 from itertools import pairwise
 from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
-from trialweave_protocol.wire import Floats, Wire
+from trialweave_protocol.wire import Floats, Integers, Wire
 
 MOST_TERMS = 2000
 MOST_FACTORS = 6
@@ -37,8 +38,13 @@ class Ramp(Wire):
         if self.low == self.high:
             height = (values > self.low).astype(np.float64)
         else:
-            height = np.clip((values - self.low) / (self.high - self.low), 0, 1)
-        return np.where(np.isnan(values), self.missing, 1 - height if self.falling else height)
+            height = values - self.low
+            height /= self.high - self.low
+            height.clip(0.0, 1.0, out=height)
+        if self.falling:
+            np.subtract(1, height, out=height)
+        height[np.isnan(values)] = self.missing
+        return height
 
 
 class Levels(Wire):
@@ -49,7 +55,10 @@ class Levels(Wire):
     blank: bool = False
 
     def evaluate(self, values: Floats) -> Floats:
-        return (np.isin(values, self.levels) | (self.blank & np.isnan(values))).astype(np.float64)
+        listed = np.isnan(values) if self.blank else np.zeros(values.shape, dtype=bool)
+        for level in self.levels:
+            listed |= values == level
+        return listed.astype(np.float64)
 
 
 class Curve(Wire):
@@ -66,11 +75,32 @@ class Curve(Wire):
         return self
 
     def evaluate(self, values: Floats) -> Floats:
-        return np.where(np.isnan(values), 0.0, np.interp(values, self.knots, self.heights))
+        knots, heights = np.array(self.knots), np.array(self.heights)
+        # With a level piece from the last knot on, every knot has exactly its height.
+        slopes = np.zeros(len(knots))
+        slopes[:-1] = (heights[1:] - heights[:-1]) / (knots[1:] - knots[:-1])
+        height = values.clip(knots[0], knots[-1])
+        piece = knots_reached(height, knots[1:])
+        height -= knots.take(piece)
+        height *= slopes.take(piece)
+        height += heights.take(piece)
+        height[np.isnan(values)] = 0
+        return height
+
+
+def knots_reached(values: Floats, knots: Floats) -> Integers:
+    """How many of up to 255 knots each value has reached. A search is far slower."""
+    reached = values >= knots[:, None]
+    return reached.view(np.uint8).sum(axis=0, dtype=np.uint8).astype(np.intp)
 
 
 Factor = Ramp | Levels | Curve
 Term = Annotated[tuple[Factor, ...], Field(max_length=MOST_FACTORS)]
+
+
+def _fields(factor: Factor) -> tuple[object, ...]:
+    """A key that is far quicker to hash and compare than the model."""
+    return tuple(vars(factor).values())
 
 
 class Combination(Wire):
@@ -102,12 +132,25 @@ class Basis(Wire):
 
     def evaluate(self, covariates: Floats) -> Floats:
         """The design matrix, with a row per person and a column per term."""
-        factors = {factor for term in self.terms for factor in term}
-        heights = {factor: factor.evaluate(covariates[:, factor.covariate]) for factor in factors}
-        design = np.ones((len(covariates), len(self.terms)), order="F")
-        for column, term in enumerate(self.terms):
-            for factor in term:
-                design[:, column] *= heights[factor]
+        design = np.empty((len(covariates), len(self.terms)), order="F")
+        # Only a factor that recurs is kept, since each is as large as a column of the design.
+        uses = Counter(_fields(factor) for term in self.terms for factor in term)
+        kept: dict[tuple[object, ...], Floats] = {}
+
+        def height(factor: Factor) -> Floats:
+            key = _fields(factor)
+            found = kept.pop(key, None)
+            if found is None:
+                found = factor.evaluate(covariates[:, factor.covariate])
+            uses[key] -= 1
+            if uses[key]:
+                kept[key] = found
+            return found
+
+        for column, term in zip(design.T, self.terms, strict=True):
+            column[:] = height(term[0]) if term else 1
+            for factor in term[1:]:
+                column *= height(factor)
         if self.log_odds is not None:
             design *= risk_scale(self.log_odds.evaluate(covariates))[:, None]
         return design

@@ -30,5 +30,6 @@ class PortableModel(Wire):
 
     def effect_and_variance(self, covariates: Floats) -> tuple[Floats, Floats]:
         design = self.basis.evaluate(covariates)
-        sampling = np.square(design @ self.covariance_root).sum(axis=1)
+        errors = self.covariance_root.T @ design.T
+        sampling = np.einsum("ij,ij->j", errors, errors)
         return design @ self.coefficients, sampling + self.approximation_variance

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.bases import knots_reached
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 WAVES = 10
 BENDS = 4
@@ -57,11 +58,30 @@ class Expansion:
     n_bends: int
 
     def at(self, features: Floats) -> Columns:
+        below, share, missing = self._places(features)
+        columns = np.diff(self.table, axis=0).take(below, axis=0)
+        columns *= share[:, None]
+        columns += self.table.take(below, axis=0)
+        columns[missing] = 0
+        return self._split(columns)
+
+    def sums(self, features: Floats, weights: Floats) -> Columns:
+        """`weights @ column` for each of the columns, which are never formed, as a single row."""
+        below, share, missing = self._places(features)
+        weights, count = np.where(missing, 0, weights), len(self.knots)
+        masses = np.bincount(below + 1, weights * share, count)
+        masses += np.bincount(below, weights * (1 - share), count)
+        return self._split(masses[None] @ self.table)
+
+    def _places(self, features: Floats) -> tuple[Integers, Floats, Flags]:
+        """Each row's knot below, its share of the way to the next, and whether it has no value."""
         values = _values(features, self.feature, self.of_missingness)
-        place = np.interp(np.nan_to_num(values), self.knots, np.arange(len(self.knots)))
-        below = np.minimum(place.astype(np.intp), len(self.knots) - 2)
-        columns = self.table[below] + (place - below)[:, None] * np.diff(self.table, axis=0)[below]
-        columns[np.isnan(values)] = 0
+        within = np.fmin(np.fmax(values, self.knots[0]), self.knots[-1])
+        below = knots_reached(within, self.knots[1:-1])
+        share = (within - self.knots.take(below)) / np.diff(self.knots).take(below)
+        return below, share, np.isnan(values)
+
+    def _split(self, columns: Floats) -> Columns:
         waves = 1 + self.n_bends
         return Columns(columns[:, :1], columns[:, 1:waves], columns[:, waves:])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.arm_models import training_sets
-from trialweave_numerics.regression import with_intercept
+from trialweave_numerics.regression import weighted_products, with_intercept
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -73,7 +73,7 @@ def copy_surfaces(
     ridge = np.diag([1e-9] * (width + len(pairs)) + [_RIDGE] * len(terms))
     fits = np.zeros((len(surfaces), design.shape[1], 2))
     for fit, part, rows in zip(fits, parts, training_sets(fold), strict=True):
-        gram, cross = design[rows].T @ design[rows] + ridge, design[rows].T @ part[rows]
+        gram, cross = weighted_products(design, 1.0 * rows) + ridge, design.T @ (part.T * rows).T
         for column, (own_pairs, own_terms) in enumerate(chosen):
             wanted = [
                 *(each in own_pairs for each in pairs),

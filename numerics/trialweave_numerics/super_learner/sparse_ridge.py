@@ -4,9 +4,11 @@ Every group has its own prior variance, found by MacKay's fixed point for the ma
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_numerics.learners.expansion import expansions
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -15,6 +17,7 @@ MOST_CURVES = 5
 MOST_PRODUCTS = 6
 MOST_SURFACES = 2
 _SWEEPS = 12
+_BLOCK = 2048  # rows, whose columns then stay in the processor's cache
 # Added to a curved group's degrees of freedom. One column then needs two standard errors to stay.
 _SPARSITY = 0.5
 
@@ -28,30 +31,32 @@ class Dictionary:
     """The columns on offer. They follow the rows' ranks, so they never leave a site."""
 
     def __init__(self, columns: Floats) -> None:
-        parts = expansions(columns)
+        self._columns = columns = np.asfortranarray(columns)
+        self._parts = parts = expansions(columns)
         varying = columns[:, [part.feature for part in parts]]
         self.lines = (varying - varying.mean(axis=0)) / varying.std(axis=0)
-        self._parts = [part.at(columns) for part in parts]
+        # A curve has 15 columns, so only those that a fold has chosen are formed.
+        self._curves = cache(lambda index: parts[index].at(columns))
 
     def linear(self) -> list[Group]:
         return [Group(line[:, None], sparsity=0) for line in self.lines.T]
 
     def curved(self, signal: Floats) -> Iterator[Group]:
         """The curves and interactions that go best with `signal`, which is 0 in held-out rows."""
-        lines, parts = self.lines, self._parts
-        bendable = [index for index, part in enumerate(parts) if part.bends.shape[1]]
-        bendable.sort(key=lambda index: -np.square(signal @ parts[index].waves).sum())
+        lines, parts, curves = self.lines, self._parts, self._curves
+        bendable = [index for index, part in enumerate(parts) if part.n_bends]
+        bendable.sort(key=lambda at: -np.square(parts[at].sums(self._columns, signal).waves).sum())
         for index in bendable[:MOST_CURVES]:
             yield Group((lines[:, [index]] ** 2 - 1) / 2)
-            yield Group(parts[index].bends)
-            yield Group(parts[index].waves[:, :8])
+            yield Group(curves(index).bends)
+            yield Group(curves(index).waves[:, :8])
         first, second = np.triu_indices(len(parts), 1)
         scores = np.abs((lines.T * signal) @ lines)[first, second]
         for rank, pair in enumerate(np.argsort(-scores)[:MOST_PRODUCTS]):
             one, other = first[pair], second[pair]
             yield Group(lines[:, [one]] * lines[:, [other]])
             if rank < MOST_SURFACES:
-                waves = parts[one].waves[:, :3, None] * parts[other].waves[:, None, :3]
+                waves = curves(one).waves[:, :3, None] * curves(other).waves[:, None, :3]
                 yield Group(waves.reshape(len(signal), -1))
 
 
@@ -64,35 +69,58 @@ def fit_surfaces(
     constant = Group(np.ones((len(outcome), 1)), sparsity=0)
     groups = [constant, *main, constant, *effect]
     owner = np.repeat(np.arange(len(groups)), [group.columns.shape[1] for group in groups])
-    columns, of_effect = np.hstack([group.columns for group in groups]), owner > len(main)
-    design = columns[training]
-    design[:, of_effect] *= (treated[training] - share)[:, None]
+    first_of_effect = np.count_nonzero(owner <= len(main))
+    response = (outcome[:, None] - centre) / scale
+    products = np.zeros((len(owner) + 1, len(owner) + 1))
+    for start in range(0, len(outcome), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        parts = [*(group.columns[rows] for group in groups), response[rows]]
+        block = np.concatenate(parts, axis=1, out=np.empty((len(products), len(parts[0]))).T)
+        block[:, :first_of_effect] *= training[rows, None]
+        block[:, first_of_effect:-1] *= (training[rows] * (treated[rows] - share))[:, None]
+        block[:, -1] *= training[rows]
+        products += block.T @ block
     coefficients = scale * _posterior_mean(
-        design,
-        (outcome[training] - centre) / scale,
+        products,
+        np.count_nonzero(training),
         owner,
         np.array([group.sparsity for group in groups]),
         np.array([group is constant for group in groups]),
     )
-    baseline, difference = (columns @ (coefficients * part) for part in (~of_effect, of_effect))
+    baseline, difference = np.zeros((2, len(outcome)))
+    for index in np.unique(owner[coefficients != 0]):
+        surface = difference if index > len(main) else baseline
+        surface += np.dot(groups[index].columns, coefficients[owner == index])
     return centre + baseline[:, None] + np.outer(difference, [1 - share, -share])
 
 
 def _posterior_mean(
-    design: Floats, response: Floats, owner: Integers, sparsity: Floats, flat: Flags
+    products: Floats, n: int, owner: Integers, sparsity: Floats, flat: Flags
 ) -> Floats:
-    gram, cross, n = design.T @ design, response @ design, len(response)
+    """`products` are the cross-products of the columns and, last, the response, over `n` rows."""
+    cross, total = products[-1], products[-1, -1]
     variances, noise = np.where(flat, 1e4, 0.1), 0.5
     for _ in range(_SWEEPS):
         live = np.flatnonzero(variances[owner] > 1e-3 * noise / n)
-        ridge, block = noise / variances[owner[live]], gram[live][:, live]
-        inverse = np.linalg.inv(block + np.diag(ridge))
-        mean = inverse @ cross[live]
-        freedom = np.bincount(owner[live], 1 - ridge * inverse.diagonal(), len(flat))
+        ridge, block = noise / variances[owner[live]], products[live].take(live, axis=1)
+        root = _inverse_root(block, ridge)
+        mean = root @ cross[live] @ root
+        freedom = np.bincount(owner[live], 1 - ridge * np.square(root).sum(axis=0), len(flat))
         squares = np.bincount(owner[live], mean**2, len(flat))
         variances = np.where(flat, variances, squares / (freedom + sparsity + 1e-9))
-        unexplained = response @ response - 2 * mean @ cross[live] + mean @ block @ mean
+        unexplained = total - 2 * mean @ cross[live] + mean @ block @ mean
         noise = max(unexplained / max(n - freedom.sum(), 1), 1e-6)
     coefficients = np.zeros(len(owner))
     coefficients[live] = mean
     return coefficients
+
+
+def _inverse_root(gram: Floats, ridge: Floats) -> Floats:
+    """R, such that R′R is the inverse of the ridged matrix, in a third of an inversion's time."""
+    ridged = gram.copy()
+    # Equal columns under a noiseless outcome would otherwise be singular to rounding.
+    np.fill_diagonal(ridged, gram.diagonal() * (1 + 1e-12) + ridge)
+    factor, failed = dpotrf(ridged.T, lower=True, overwrite_a=True)
+    if failed:
+        raise np.linalg.LinAlgError("the cross-products are not positive definite")
+    return dtrtri(factor, lower=True, overwrite_c=True)[0]
