@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import TypeVar
 
 from cryptography.exceptions import InvalidTag
@@ -11,6 +13,7 @@ from pydantic import ValidationError
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import PrivateKeys, PublicKeys
+from trialweave_protocol.messages import MOST_CALLS
 from trialweave_protocol.wire import Wire
 
 MOST_BYTES = 60_000_000
@@ -34,8 +37,23 @@ def require_size(envelope: bytes) -> None:
     if len(envelope) > MOST_BYTES:
         raise Unreadable(
             f"the message is larger than the limit of {MOST_BYTES // 10**6} MB; "
-            "give the plan fewer analyses or covariates"
+            "give the analyses fewer covariates or sites"
         )
+
+
+def first_part(items: Iterable[Message]) -> list[Message]:
+    """The calls or statements that go in one message. The rest are not drawn from `items`.
+
+    A site with many trials can need several messages in a round.
+    """
+    part, size = [], 0
+    for item in islice(items, MOST_CALLS):
+        part.append(item)
+        size += len(item.to_bytes())
+        # The other half is room for the item that crosses the line.
+        if size > MOST_BYTES // 2:
+            break
+    return part
 
 
 def _context(sender: PublicKeys, recipient: PublicKeys) -> bytes:

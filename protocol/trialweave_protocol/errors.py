@@ -36,6 +36,7 @@ class Code(StrEnum):
     NOT_A_TRIAL = "not-a-trial"
     NOBODY = "nobody"
     TOO_SMALL = "too-small"
+    TOO_FEW_SITES = "too-few-sites"
     CONFLICT = "conflict"
     ONE_ARM = "one-arm"
     NOT_ESTIMABLE = "not-estimable"
@@ -59,6 +60,7 @@ _MEANINGS = {
     Code.NOT_A_TRIAL: "the site is a target, with no treatment or outcome",
     Code.NOBODY: "nobody at the site passes the plan's cohort filters",
     Code.TOO_SMALL: "too few people to release safely",
+    Code.TOO_FEW_SITES: "the site's policy demands more sites than the analysis has",
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",
     Code.ONE_ARM: "the site has one arm only",
     Code.NOT_ESTIMABLE: "no finite estimate (no events, separation or a constant variable)",

@@ -80,10 +80,7 @@ def verified(
     except Refusal:
         problem = "its reply is damaged, or it has not joined the current manifest"
         raise Refusal(Code.BAD_MESSAGE, problem) from None
-    # Every call is answered, or a site that said nothing would quietly drop out of the results.
-    requests = [call.fingerprint for call in query.calls] or [""]
-    asked = set() if reply.refusal else {(site, query.contract, each) for each in requests}
-    if {(each.trial.site, each.contract, each.request) for each in reply.statements} != asked:
+    if not _fits(reply, query, site):
         raise Refusal(Code.BAD_MESSAGE, "its reply is to another request")
     for statement in reply.statements:
         try:
@@ -93,6 +90,20 @@ def verified(
             problem = "it answered this plan under keys since replaced; give the plan a new title"
             raise Refusal(Code.BAD_MESSAGE, problem) from None
     return reply
+
+
+def _fits(reply: Reply, query: Query, site: str) -> bool:
+    """Whether it refuses the query, gives standings, or answers the first calls in order."""
+    statements = reply.statements
+    # A site that said nothing would otherwise drop out of the results unseen.
+    if bool(reply.refusal) == bool(statements):
+        return False
+    if any((each.trial.site, each.contract) != (site, query.contract) for each in statements):
+        return False
+    if not query.calls:
+        return not any(each.request for each in statements)
+    asked = [(call.label, call.fingerprint) for call in query.calls[: len(statements)]]
+    return asked == [(each.trial.label, each.request) for each in statements]
 
 
 def hindrance(reply: Reply) -> Code | None:

@@ -118,6 +118,10 @@ class Journal:
         rows = self._database.execute("SELECT statement FROM answers WHERE digest = ''")
         return [self._statement(text) for (text,) in rows]
 
+    def lacks(self, question: Question) -> bool:
+        query = "SELECT 1 FROM answers WHERE (site, label, digest) = (?, ?, ?)"
+        return self._database.execute(query, question.key).fetchone() is None
+
     def answer(self, question: Question) -> Statement | None:
         query = "SELECT statement FROM answers WHERE (site, label, digest) = (?, ?, ?)"
         row = self._database.execute(query, question.key).fetchone()
