@@ -7,10 +7,19 @@ import simulated
 from trialweave.analyses.meta.pooling import pool_estimates
 from trialweave.analyses.meta.two_stage import Result
 from trialweave.analyses.results import Estimate, TrialResult
+from trialweave.report.contents import Contents
 from trialweave.report.page import render
+from trialweave.report.tables import Table
 from trialweave.results import Results
 from trialweave_protocol.plan import Plan
 
+LABELS = (
+    '</script></text><b onclick="alert(1)">{{ 7 * 7 }}&amp;',
+    "=1+2*cmd()",
+    '#panic("x") $y$',
+    "unbroken_" * 12,
+    "Москва Αθήνα القاهرة",
+)
 AGREEING = {"a": (0.5, 0.1), "b": (0.55, 0.2), "c": (0.45, 0.2), "d": (0.5, 0.15)}
 
 
@@ -33,9 +42,21 @@ def meta_analysis(effects=AGREEING, keys=("overall",), **fields):
     return Result(**defaults | fields)
 
 
-def results_of(result, name="only", title="Synthetic", policies=None):
-    plan = Plan.model_validate(simulated.plan(title=title, **{name: {"method": "two-stage"}}))
-    return Results(plan, "ab" * 32, 1, policies or {"a": "standard"}, {name: result})
+def results_of(result, name="only", title="Synthetic", policies=None, options=None, **fields):
+    options = {"method": "cate" if result.method == "cate" else "two-stage"} | (options or {})
+    plan = Plan.model_validate(simulated.plan(title=title, **{name: options}))
+    return Results(plan, "ab" * 32, 1, policies or {"a": "standard"}, {name: result}, **fields)
+
+
+def parts_of(results, title):
+    return [each.part for each in Contents(results).exhibits if title in each.part.title]
+
+
+def rows_of(results, title):
+    """The text of each row of the first table or figure that has these words in its title."""
+    content = parts_of(results, title)[0].content
+    table = content if isinstance(content, Table) else content.table()
+    return [" ".join(filter(None, row)) for row in table.rows]
 
 
 @dataclass
@@ -67,7 +88,7 @@ class _Reader(HTMLParser):
     def handle_starttag(self, tag, attributes):
         element = Element(tag, dict(attributes))
         self.open[-1].children.append(element)
-        if tag != "meta":
+        if tag not in ("meta", "input"):
             self.open.append(element)
 
     def handle_endtag(self, tag):
@@ -77,8 +98,12 @@ class _Reader(HTMLParser):
         self.open[-1].children.append(data)
 
 
-def page_of(results):
+def parsed(markup):
     reader = _Reader()
-    reader.feed(render(results))
+    reader.feed(markup)
     [document] = reader.open
     return document
+
+
+def page_of(results):
+    return parsed(render(results))

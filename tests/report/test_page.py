@@ -1,6 +1,8 @@
+import numpy as np
+import pandas as pd
 import pytest
 
-from report.examples import meta_analysis, page_of, results_of
+from report.examples import AGREEING, meta_analysis, page_of, parts_of, results_of, rows_of
 from trialweave.analyses.cate import result as cate
 from trialweave.analyses.results import (
     AnalysisResult,
@@ -8,12 +10,12 @@ from trialweave.analyses.results import (
     Failed,
     TrialResult,
 )
+from trialweave.checks.results import Checks, Figure, Finding, Group
+from trialweave.report.contents import Contents
 from trialweave.report.page import render
 from trialweave.results import Results
-
-
-def rows(table):
-    return [row.text for row in table.all("tr")]
+from trialweave.rounds.releases import Release
+from trialweave_protocol.harmonisation import Harmonisation
 
 
 def cate_result(trials, **fields):
@@ -28,18 +30,115 @@ def cate_result(trials, **fields):
 
 
 def test_findings_come_first_and_every_shared_estimate_has_a_forest(run):
-    findings, *analyses = page_of(run).all("section")
+    page = page_of(run)
+    findings, analyses = page.all("section")[0], page.all(".analysis")
     assert "evidence that the effect varies with age (p" in findings.text
     assert "Carried over to s01" in findings.text
-    assert [len(section.all(".forest")) for section in analyses] == [3, 4]
+    titles = [[each.text for each in section.all("summary")] for section in analyses]
+    assert [sum("forest plot" in title for title in own) for own in titles] == [3, 4]
     assert "Left out (the site has one arm only): one_arm" in analyses[0].text
 
 
-def test_the_baseline_table_gives_means_and_shares(run):
-    [table] = page_of(run).all(".baseline")
-    age, sex = run.analyses["there"].baseline.values()
-    assert rows(table)[1].startswith(f"age {age.trials:.1f} {age.target:.1f} ")
-    assert rows(table)[2].startswith(f"sex[M] {sex.trials:.1%} {sex.target:.1%} ")
+def test_the_baseline_table_is_close_to_the_rows(run, sites):
+    everyone = pd.concat(sites[name] for name in run.analyses["by_age"].sites_used)
+    treated = everyone[everyone.arm == 1]
+    rows = {row[0]: row[1] for row in parts_of(run, "Baseline characteristics")[0].content.rows}
+    # Sites round their figures and add noise of a few people.
+    expected = {"": treated.age.mean(), "sd": treated.age.std()}
+    assert rows["age, mean (SD)"].numbers == pytest.approx(expected, abs=0.3)
+    assert rows["sex: M"].numbers[""] == pytest.approx((treated.sex == "M").mean(), abs=0.02)
+
+
+def test_baseline_totals_weigh_the_people_who_have_the_variable():
+    def group(trial, n, mean, missing):
+        figure = Figure(variable="age", mean=mean, sd=3, missing=missing)
+        return Group(trial=trial, role="trial", arm="treated", n=n, exact=True, figures=[figure])
+
+    checks = Checks(baseline=[group("a", 100, 50, 0), group("b", 200, 58, 0.5)])
+    rows = rows_of(results_of(meta_analysis(), checks={"only": checks}), "Baseline")
+    assert rows[1:] == ["age, mean (SD) 54.0 (5.0) – 54.0 (5.0)", "age missing 33% – 33%"]
+
+
+def test_transport_shows_its_diagnostics(run):
+    result = run.analyses["there"]
+    age, sex = result.baseline.values()
+    _, first, second = rows_of(run, "the target at baseline")
+    assert first.startswith(f"age {age.trials:.1f} ({age.trials_sd:.1f}) {age.weighted:.1f} ")
+    assert second == f"sex[M] {sex.trials:.1%} {sex.weighted:.1%} {sex.target:.1%}"
+    assert rows_of(run, "love plot")[0] == f"age {age.standardised_difference:z.2f} 0.00"
+    assert f"{result.overlap.tipton:.2f}" in parts_of(run, "Overlap")[0].content.note
+    assert f"{result.estimates['doubly_robust'].ratio.estimate:.2f}" in rows_of(run, "by arm")[-1]
+    assert [row.split()[0] for row in rows_of(run, "subgroups")] == ["sex[F]", "sex[M]"]
+    assert len(rows_of(run, "unmeasured modifier")) == len(result.sensitivity.imbalances)
+
+
+def test_a_regressions_curve_is_its_effect_at_the_centre_plus_its_slope(run):
+    estimates = run.analyses["by_age"].estimates
+    curve = parts_of(run, "along each moderator")[0].content.curves["age"]
+    decades = (np.array(curve.at) - 60) / 10
+    line = estimates["treatment"].estimate + estimates["treatment:age"].estimate * decades
+    assert curve.effect == pytest.approx(line)
+    ends = [np.interp(60, curve.at, each) for each in (curve.lower, curve.upper)]
+    centre = estimates["treatment"]
+    assert ends == pytest.approx([centre.lower, centre.upper], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("stated", "facts"),
+    [
+        ({}, "age [Authors: pre-specified?] not stated"),
+        ({"prespecified": False}, "age exploratory not stated"),
+        ({"prespecified": "age", "expected": {"age": "decreases"}}, "age pre-specified decreases"),
+    ],
+)
+def test_a_modifiers_facts_are_filled_in_and_its_rating_left_blank(stated, facts):
+    result = meta_analysis(AGREEING | {"e": (-0.01, 0.4)}, keys=["overall", "treatment:age"])
+    [row] = rows_of(results_of(result, options={"moderators": "age", **stated}), "ICEMAN")
+    assert row == f"{facts} increases 0.002 4 of 5 0% [Authors: rate]"
+
+
+def test_prisma_items_point_to_what_is_there_and_mark_the_rest(run):
+    [part] = parts_of(run, "PRISMA")
+    cited = {row[0]: row[2] for row in part.content.rows}
+    titles = {each.label: each.part.title for each in Contents(run).exhibits}
+    assert titles[cited["A1, A3"]] == "Integrity checks"
+    assert {items for items, where in cited.items() if not where} == {
+        "1–5",
+        "7–10",
+        "12, 15, 19, 22",
+        "24–27",
+    }
+    assert "[Authors: assess it]" in [each.text for each in page_of(run).all("mark")]
+
+
+def test_a_concern_about_the_data_stands_with_the_findings():
+    finding = Finding(check="balance", trials=["a"], message="The arms differ at a.")
+    checks = {"only": Checks(findings=[finding], checked=["a"], unchecked={"b": "it is small"})}
+    results = results_of(meta_analysis(), checks=checks)
+    assert finding.message in page_of(results).all(".finding")[0].text
+    *others, balance = rows_of(results, "Integrity")
+    assert balance.endswith(f"Concern {finding.message}")
+    assert all(row.endswith("Nothing found") for row in others)
+    assert "Not checked, since it is small: b" in parts_of(results, "Integrity")[0].caption
+
+
+def test_releases_are_counted_by_site_and_suppressions_listed():
+    def release(trial, masked, **fields):
+        common = {"site": "a", "operation": "regress", "analyses": [], "answers": 1, "values": 7}
+        return Release(trial=trial, masked=masked, **common, **fields)
+
+    released = [release("x", False, withheld=["sex[M]"]), release("y", True, refusals=["too few"])]
+    results = results_of(meta_analysis(), released=released)
+    assert rows_of(results, "Released by") == ["a standard 2 7 7 1 1"]
+    assert rows_of(results, "Withheld") == ["Refused regress (too few) y", "Withheld sex[M] x"]
+
+
+def test_sites_with_the_same_mapping_share_a_row():
+    pounds = {"weight": Harmonisation(multiply=0.45359237, unit="kg")}
+    results = results_of(meta_analysis(), harmonised={"a": pounds, "b": pounds})
+    assert rows_of(results, "recodes") == [
+        "weight multiplied by 0.45359237; unit confirmed as kg a, b"
+    ]
 
 
 def test_a_saved_run_gives_the_same_page(run, tmp_path):
@@ -47,14 +146,12 @@ def test_a_saved_run_gives_the_same_page(run, tmp_path):
     assert render(Results.load(tmp_path)) == (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_the_page_needs_no_other_file_and_no_script(run):
+def test_every_link_stays_on_the_page(run):
     page = page_of(run)
-    assert not {"script", "link", "img", "iframe"} & {element.tag for element in page.all()}
-    anchors = {f"#{section.attributes['id']}" for section in page.all("section")}
-    assert {link.attributes["href"] for link in page.all("a")} < anchors
-    [style] = page.all("style")
-    assert "url(" not in style.text
-    assert "@import" not in style.text
+    assert not {"link", "img", "iframe"} & {element.tag for element in page.all()}
+    anchors = [f"#{each.attributes['id']}" for each in page.all() if "id" in each.attributes]
+    assert len(anchors) == len(set(anchors))
+    assert {link.attributes["href"] for link in page.all("a")} < set(anchors)
 
 
 def test_labels_stay_text():
@@ -81,8 +178,12 @@ def test_losses_are_bands_and_have_no_total_when_one_is_unknown():
         "a": TrialResult(n=100, treated=60, lost_treated=(0, 9), lost_control=(10, 19)),
         "b": TrialResult(n=50, treated=20, lost_treated=(20, 39)),
     }
-    [table] = page_of(results_of(meta_analysis(trials=trials))).all(".totalled")
-    assert rows(table)[1:] == [
+    results = results_of(meta_analysis(trials=trials, n=150))
+    assert rows_of(results, "flow")[-2:] == [
+        "Treated 80 analysed; 20 to 48 lost",
+        "Control 70 analysed; 10 to 19 lost in the 1 trial that said",
+    ]
+    assert rows_of(results, "by trial and arm") == [
         "a 100 60 40 0 to 9 10 to 19",
         "b 50 20 30 20 to 39",
         "Total 150 80 70 20 to 48",
@@ -91,9 +192,14 @@ def test_losses_are_bands_and_have_no_total_when_one_is_unknown():
 
 def test_borrowing_names_the_largest_lenders():
     shares = {"a": 0.4, "b": 0.05, "c": 0.25, "d": 0.15, "e": 0.11, "f": 0.04}
-    result = cate_result({"a": cate.CateTrial(n=9, borrowed=shares), "b": cate.CateTrial(n=9)})
-    [table] = page_of(results_of(result)).all(".borrowing")
-    assert rows(table)[1:] == ["a 40% c (25%), d (15%), e (11%), others (9%)"]
+    regions = [cate.Region(people="everyone", weights=shares)] * 2
+    results = results_of(cate_result({"a": cate.CateTrial(n=9, borrowed=shares, regions=regions)}))
+    [bar] = parts_of(results, "Borrowing weights")[0].content.rows
+    assert [mark.label for mark in bar.marks[1:-1]] == list("cdebf")
+    assert [mark.ends[1] for mark in bar.marks[:3]] == pytest.approx([0.4, 0.65, 0.8])
+    assert rows_of(results, "kind of patient")[0].endswith(
+        "40% c (25%), d (15%), e (11%), others (9%)"
+    )
 
 
 @pytest.mark.parametrize(

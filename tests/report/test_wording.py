@@ -1,18 +1,19 @@
 import pytest
 
 from report.examples import meta_analysis, results_of
+from trialweave.analyses.meta.result import JointTest
 from trialweave.analyses.results import Estimate
 from trialweave.report import formats
 from trialweave.report.measures import Measure
 from trialweave.report.methods import account_of
 
 
-def findings(result):
-    return " ".join(account_of("only", result, results_of(result).plan).findings())
+def findings(result, options=None):
+    return " ".join(account_of("only", results_of(result, options=options)).findings())
 
 
-def one_trial(estimate, se=0.1, **fields):
-    return findings(meta_analysis({"a": (estimate, se)}, **fields))
+def one_trial(estimate, se=0.1, options=None, **fields):
+    return findings(meta_analysis({"a": (estimate, se)}, **fields), options)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +41,37 @@ def test_interactions_are_read_in_the_plans_units_and_counted():
 
 def test_a_meta_regression_is_not_read_as_a_finding_about_people():
     keys, caution = ["overall", "treatment:year"], "may not hold for people"
+    table = {"method": "aggregate", "table": "trials.csv", "moderators": "year"}
     assert caution not in one_trial(0.5, keys=keys)
-    assert caution in one_trial(0.5, keys=keys, method="aggregate")
+    assert caution in one_trial(0.5, keys=keys, method="aggregate", options=table)
+    assert caution in one_trial(0.5, keys=keys, options={"trial_moderators": {"year": {"a": 1}}})
+
+
+def test_a_spline_is_judged_by_its_joint_test_and_not_term_by_term():
+    keys = ["overall", "treatment:age", "treatment:age'"]
+    options = {"moderators": "age", "splines": {"age": [50, 60, 70]}}
+    flat, bent = (
+        one_trial(0.5, keys=keys, options=options, tests={"age": JointTest.of(statistic, 2)})
+        for statistic in (1, 20)
+    )
+    assert flat.endswith("There is no evidence that the effect varies with age.")
+    assert bent.endswith(
+        "evidence that the effect varies with age (joint test of 2 terms, p < 0.001)."
+    )
+
+
+@pytest.mark.parametrize(
+    ("measure", "words"),
+    [
+        (
+            "survival-difference",
+            "at time 24 was higher with treatment: survival difference 50 percentage points",
+        ),
+        ("restricted-mean-difference", "the mean event-free time up to time 24 was higher"),
+    ],
+)
+def test_survival_is_worded_with_its_horizon(measure, words):
+    assert words in one_trial(0.5, measure=measure, horizon=24)
 
 
 def test_disagreement_between_trials_is_mentioned_only_when_there_is_some():

@@ -1,15 +1,21 @@
 """What there is to say about any analysis. A method's own account extends it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from trialweave.analyses.results import AnalysisResult, Estimate, Interval
-from trialweave.report.formats import counted, listed, p_clause, significant
+from trialweave.checks.results import Checks
+from trialweave.report.calculator import Setting
+from trialweave.report.figures.forest import forest_plot
+from trialweave.report.formats import capitalised, counted, p_clause, significant
 from trialweave.report.measures import Measure
+from trialweave.report.parts import Part, extra
+from trialweave.report.variables import outcome_definition
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.variables import Covariate, Outcome, Range
+from trialweave_protocol.variables import Covariate, Outcome
 
 LEVEL = 0.05
 
@@ -19,11 +25,6 @@ def evidence(p: float) -> str:
     if p >= 2 * LEVEL:
         return "no evidence"
     return "weak evidence" if p >= LEVEL else "some evidence" if p >= 0.01 else "evidence"
-
-
-def extra(source: object, field: str) -> Any:
-    """A field that only some estimates, trials or options have, or None."""
-    return getattr(source, field, None)
 
 
 class Term(NamedTuple):
@@ -37,33 +38,25 @@ class Account:
     name: str
     result: AnalysisResult
     plan: Plan
-
-    template: ClassVar[str | None] = None  # the method's own part of the page
+    checks: Checks = field(default_factory=Checks)
 
     @property
-    def options(self) -> object:
-        return self.plan.analyses.get(self.name)
+    def options(self) -> Any:
+        return self.plan.analyses[self.name]
 
     @property
     def outcome(self) -> Outcome | None:
-        return extra(self.options, "outcome") or self.plan.outcome
+        return self.options.outcome or self.plan.outcome
 
     @property
     def outcome_definition(self) -> str:
-        if self.outcome is None:
-            return ""
-        column, event = self.outcome.column, self.outcome.event
-        if event is None:
-            return f"The outcome is {column}."
-        if isinstance(event, Range):
-            limits = {"at least": event.min, "at most": event.max}
-            values = listed(
-                [f"{word} {significant(end, 6)}" for word, end in limits.items() if end is not None]
-            )
-        else:
-            values = listed([str(value) for value in event], "or")
-        time = f", and the time is {column}" if self.outcome.status else ""
-        return f"The event is that {self.outcome.status or column} is {values}{time}."
+        return outcome_definition(self.outcome) if self.outcome else ""
+
+    @property
+    def horizon(self) -> str:
+        unit = extra(self.outcome, "unit")
+        time = significant(extra(self.result, "horizon") or 0, 6)
+        return f"{time} {unit}" if unit else f"time {time}"
 
     @cached_property
     def measure(self) -> Measure:
@@ -108,8 +101,22 @@ class Account:
     def label(self, key: str) -> str:
         if key == "overall":
             return "Overall effect"
-        words = key.replace("_", " ")
-        return words[:1].upper() + words[1:]
+        return capitalised(key.replace("_", " "))
+
+    def step(self, term: str) -> str:
+        """The difference between people that a term's coefficient is for."""
+        if term not in self.terms:
+            return f"per unit of {term}"
+        name, covariate, level = self.terms[term]
+        if level is not None:
+            return f"for {name} = {level} against {covariate.level_names[0]}"
+        if covariate.scale == 1:
+            return f"per {covariate.unit or 'unit'} of {name}"
+        return f"per {significant(covariate.scale, 6)} {covariate.unit or 'units'} of {name}"
+
+    def is_change(self, key: str) -> bool:
+        """Whether an estimate is of a change in the effect, rather than of an effect."""
+        return False
 
     def weights(self, key: str) -> dict[str, float]:
         """Each trial's share in an estimate, where the result says."""
@@ -158,6 +165,62 @@ class Account:
             "risk ratio": "the risk of the event was",
             "risk difference": "the risk of the event was",
             "hazard ratio": "the hazard of the event was",
+            "survival difference": f"the chance of being free of the event at {self.horizon} was",
+            "restricted mean difference": f"the mean event-free time up to {self.horizon} was",
         }
         column = self.outcome.column if self.outcome else "the outcome"
         return quantities.get(self.measure.name, f"{column} was")
+
+    def forests(self) -> Iterator[Part]:
+        """One for each estimate that any trial has too."""
+        result = self.result
+        for key in sorted(result.estimates, key=lambda key: key != self.headline):
+            if any(key in trial.estimates for trial in result.trials.values()):
+                change = self.label(key) if self.is_change(key) else None
+                plot = forest_plot(result, key, self.measure, self.weights(key), change)
+                title = f"{self.label(key)}: forest plot"
+                yield Part(title, plot, self.forest_caption(key), closed=not self.is_central(key))
+
+    def forest_caption(self, key: str) -> str:
+        pool = " (pool) is the sites that answered through a masked sum."
+        return (
+            "Each trial's estimate and 95% interval; an arrow marks one that runs off the axis."
+            + pool * ("(pool)" in self.result.trials)
+        )
+
+    def parts(self) -> Iterator[Part]:
+        """The method's own figures and tables."""
+        yield from ()
+
+    def methods(self) -> list[str]:
+        """Sentences for a paper, true to what ran."""
+        return [f"We used the {self.method} method."]
+
+    def assumptions(self) -> list[str]:
+        lines = ["Treatment was randomised within each trial."]
+        if self.result.sites_used:
+            lines += [
+                "Each variable means the same at every site.",
+                "Having a value missing is unrelated to how treatment would have worked.",
+                f"Groups by {self.options.cluster} are independent of each other."
+                if self.options.cluster
+                else "People were randomised one by one, and their outcomes are independent.",
+            ]
+        return lines
+
+    def interaction(self, term: str) -> Estimate | None:
+        """How the effect changes with one of the plan's modifiers."""
+        return self.result.estimates.get(f"treatment:{term}")
+
+    def interaction_facts(self) -> list[str]:
+        """What a reader must know of all the interactions to judge them."""
+        return []
+
+    def settings(self) -> dict[str | None, Setting]:
+        """What `predict` evaluates for each site, and under None for a profile with no site."""
+        return {}
+
+    @property
+    def profile_measure(self) -> Measure:
+        """Of what `predict` gives."""
+        return self.measure

@@ -2,8 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 from trialweave_protocol.operations.base import Band
+
+
+class Shown(str):
+    """Rounded text that keeps its numbers, so that a CSV file can have them in full."""
+
+    numbers: dict[str, float]
+
+    def __new__(cls, text: str, value: float | None = None, /, **parts: float) -> Self:
+        shown = super().__new__(cls, text)
+        shown.numbers = parts if value is None else {"": value, **parts}
+        return shown
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def decimals_for(margin: float) -> int:
@@ -13,25 +29,24 @@ def decimals_for(margin: float) -> int:
     return max(1 - math.floor(math.log10(margin)), 0)
 
 
-def number(value: float, decimals: int) -> str:
-    if abs(value) >= 1e9 or decimals > 8:
-        return f"{value:z.3g}"
-    return f"{value:z,.{decimals}f}"
+def number(value: float, decimals: int = 0) -> Shown:
+    extreme = abs(value) >= 1e9 or decimals > 8
+    return Shown(f"{value:z.3g}" if extreme else f"{value:z,.{decimals}f}", value)
 
 
-def significant(value: float, digits: int = 3) -> str:
+def significant(value: float, digits: int = 3) -> Shown:
     """Whole numbers keep all their digits, and no zeros trail the point."""
     text = number(value, decimals_for(abs(value) / 10 ** (digits - 2)))
-    return text.rstrip("0").rstrip(".") if "." in text and "e" not in text else text
+    return Shown(text.rstrip("0").rstrip("."), value) if "." in text and "e" not in text else text
 
 
-def percent(share: float, decimals: int = 0) -> str:
-    return f"{share:z.{decimals}%}"
+def percent(share: float, decimals: int = 0) -> Shown:
+    return Shown(f"{share:z.{decimals}%}", share)
 
 
-def p_value(p: float) -> str:
+def p_value(p: float) -> Shown:
     if p < 0.001:
-        return "<0.001"
+        return Shown("<0.001", p)
     # A third decimal keeps 0.046 and 0.054 apart.
     return number(p, 3 if p < 0.1 else 2)
 
@@ -45,7 +60,7 @@ def band(bounds: Band | None) -> str:
     if bounds is None:
         return ""
     low, high = bounds
-    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+    return Shown(f"{low:,}" if low == high else f"{low:,} to {high:,}", lower=low, upper=high)
 
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:

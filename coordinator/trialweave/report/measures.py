@@ -2,13 +2,24 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
-from trialweave.analyses.results import Estimate, Interval
-from trialweave.report.formats import decimals_for, number
+from trialweave.report.formats import Shown, decimals_for, number
 
 # exp() overflows a little beyond this, and a trial with separation can get there.
 _LARGEST_LOG = 700
+
+
+class Interval(Protocol):
+    @property
+    def lower(self) -> float: ...
+    @property
+    def upper(self) -> float: ...
+
+
+class Estimated(Interval, Protocol):
+    @property
+    def estimate(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -24,9 +35,11 @@ class Measure:
         words = measure.replace("-", " ").replace("_", " ")
         if words.startswith("log ") and "ratio" in words.split():
             return cls(words.removeprefix("log "), ratio=True)
-        if words == "risk difference":
+        if words in ("risk difference", "survival difference"):
             return cls(words, factor=100, unit="percentage points")
-        return cls(words, unit=unit if words == "mean difference" else None)
+        return cls(
+            words, unit=unit if words in ("mean difference", "restricted mean difference") else None
+        )
 
     @property
     def heading(self) -> str:
@@ -50,23 +63,29 @@ class Measure:
         decimals = decimals_for((interval.upper - interval.lower) / 2 * self.factor)
         return max(decimals, 2) if self.ratio else decimals
 
-    def value(self, value: float, decimals: int) -> str:
+    def value(self, value: float, decimals: int) -> Shown:
         shown = self.shown(value)
         # A ratio is never zero, and the decimals of a large one mean nothing.
         if self.ratio and not 10**-decimals <= shown < 100:
-            return f"{shown:.0f}" if 100 <= shown < 1e5 else f"{shown:.1g}"
+            return Shown(f"{shown:.0f}" if 100 <= shown < 1e5 else f"{shown:.1g}", shown)
         return number(shown, decimals)
 
-    def span(self, interval: Interval, decimals: int | None = None) -> str:
+    def span(self, interval: Interval, decimals: int | None = None) -> Shown:
         decimals = self.decimals(interval) if decimals is None else decimals
-        return f"{self.value(interval.lower, decimals)} to {self.value(interval.upper, decimals)}"
+        lower, upper = self.value(interval.lower, decimals), self.value(interval.upper, decimals)
+        return Shown(f"{lower} to {upper}", lower=lower.numbers[""], upper=upper.numbers[""])
 
-    def point(self, estimate: Estimate, decimals: int | None = None) -> str:
+    def point(self, estimate: Estimated, decimals: int | None = None) -> Shown:
         decimals = self.decimals(estimate) if decimals is None else decimals
         return self.value(estimate.estimate, decimals)
+
+    def cell(self, estimate: Estimated, decimals: int | None = None) -> Shown:
+        """The estimate with its interval in brackets."""
+        point, span = self.point(estimate, decimals), self.span(estimate, decimals)
+        return Shown(f"{point} ({span})", estimate=point.numbers[""], **span.numbers)
 
     def with_unit(self, text: str) -> str:
         return f"{text} {self.unit}" if self.unit else text
 
-    def phrase(self, estimate: Estimate) -> str:
+    def phrase(self, estimate: Estimated) -> str:
         return f"{self.with_unit(self.point(estimate))} (95% CI {self.span(estimate)})"

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from trialweave.analyses.results import AnalysisResult, Failed
-from trialweave.report.account import extra
 from trialweave.report.formats import counted, listed
+from trialweave.report.parts import extra
 
 
 def absences(result: AnalysisResult | Failed) -> list[tuple[str, list[str]]]:

@@ -1,14 +1,20 @@
 """The report: one HTML file that needs no other."""
 
+import base64
+import hashlib
 from functools import cache
+from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from trialweave.report import formats, notes, tables
-from trialweave.report.forest import forests
-from trialweave.report.methods import account_of
+from trialweave.report import formats, notes, paper, variables
+from trialweave.report.contents import Contents
+from trialweave.report.figures import Figure
+from trialweave.report.figures.drawing import NARROW
+from trialweave.report.profiles import Form
+from trialweave.report.tables import Aside, Blank, Table
 from trialweave_protocol.text import printable
 
 if TYPE_CHECKING:
@@ -16,10 +22,28 @@ if TYPE_CHECKING:
 
 
 def render(results: "Results") -> str:
-    accounts = {
-        name: account_of(name, result, results.plan) for name, result in results.succeeded.items()
-    }
-    return _environment().get_template("page.html").render(results=results, accounts=accounts)
+    return render_contents(Contents(results))
+
+
+def render_contents(contents: Contents) -> str:
+    forms = {name: Form.of(account) for name, account in contents.accounts.items()}
+    script = _asset("calculator.js") if any(forms.values()) else ""
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            contents=contents,
+            results=contents.results,
+            forms=forms,
+            style=Markup(_asset("style.css")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("trialweave.report") / "templates" / name).read_text(encoding="utf-8")
 
 
 @cache
@@ -32,8 +56,22 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_without_controls,
     )
-    environment.globals.update(formats=formats, notes=notes, tables=tables, forests=forests)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.globals.update(formats=formats, notes=notes, paper=paper, variables=variables)
+    environment.filters["drawn"] = _drawn
+    environment.tests.update(
+        table=lambda content: isinstance(content, Table),
+        blank=lambda cell: isinstance(cell, Blank),
+        aside=lambda cell: isinstance(cell, Aside),
+    )
     return environment
+
+
+def _drawn(figure: Figure) -> Markup:
+    """At two widths, of which the style sheet shows one. Drawings escape their own text."""
+    wide = "".join(piece.wide.inline() for piece in figure.pieces())
+    narrow = figure.draw(NARROW).inline()
+    return Markup(f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>')
 
 
 def _without_controls(value: object) -> object:

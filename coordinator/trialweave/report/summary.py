@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import AnalysisResult, Failed
+from trialweave.report.estimates import estimates_table
 from trialweave.report.formats import listed
 from trialweave.report.methods import account_of
 from trialweave.report.notes import absences, open_policy_warning
-from trialweave.report.tables import COMMON, Table, estimates_table
+from trialweave.report.tables import Aside, Table
 from trialweave_protocol.text import printable
 
 if TYPE_CHECKING:
@@ -29,19 +30,20 @@ def summary_text(results: "Results") -> str:
         if isinstance(result, Failed):
             lines += _wrapped(f"{name}: {result.method}, failed", "") + _wrapped(result.error)
         else:
-            account = account_of(name, result, results.plan)
+            account = account_of(name, results)
             lines += _wrapped(f"{name}: {account.description}", "")
             lines += _aligned(estimates_table(account))
             lines += _wrapped(" ".join(account.findings()))
-        lines += _notes(result)
+        checks = results.checks.get(name)
+        lines += _notes(result, [finding.message for finding in checks.findings] if checks else [])
     return "\n".join(lines)
 
 
 def _aligned(table: Table) -> Iterator[str]:
     if not table.rows:
         return
-    rows = [table.headings, *table.rows]
-    names = [_INDENT * (1 + (name == COMMON)) + _one_line(name) for name, *_ in rows]
+    rows = [["", *table.headings[1:]], *table.rows]
+    names = [_INDENT * (1 + isinstance(name, Aside)) + _one_line(name) for name, *_ in rows]
     columns = [_column(cells) for cells in list(zip(*rows, strict=True))[1:]]
     numbers = [_INDENT + _INDENT.join(cells) for cells in zip(*columns, strict=True)]
     room = WIDTH - len(numbers[0])
@@ -65,13 +67,15 @@ def _column(cells: tuple[str, ...]) -> list[str]:
     return [text.rjust(width) for text in texts]
 
 
-def _notes(result: AnalysisResult | Failed) -> Iterator[str]:
+def _notes(result: AnalysisResult | Failed, whole: list[str]) -> Iterator[str]:
+    """The `whole` warnings end with their cure, so they are not cut short."""
     for what, sites in absences(result):
         if len(sites) > _MOST_NAMES:
             sites = [*sites[: _MOST_NAMES - 1], f"{len(sites) - _MOST_NAMES + 1} more"]
         yield from _wrapped(f"{what}: {listed(sites)}.", hanging=True)
     for warning in result.warnings[:_MOST_WARNINGS]:
-        yield from _wrapped(f"Warning: {warning}", hanging=True, most=_LINES_PER_WARNING)
+        most = None if warning in whole else _LINES_PER_WARNING
+        yield from _wrapped(f"Warning: {warning}", hanging=True, most=most)
     if rest := result.warnings[_MOST_WARNINGS:]:
         yield from _wrapped(f"More warnings are in the report ({len(rest)}).")
 

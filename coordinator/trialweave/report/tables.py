@@ -1,79 +1,64 @@
-"""Tables of formatted text. The first column names the row, and the others hold numbers."""
+"""Tables of formatted text. The first column names the row."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
-from trialweave.analyses.results import Estimate, TrialResult
-from trialweave.report.account import Account, extra
-from trialweave.report.formats import band, p_value, percent
-from trialweave_protocol.operations.base import Band
+import pandas as pd
 
-COMMON = "common effect"
+from trialweave.report.formats import Shown
+
+_SHORT = 16  # letters
+
+
+class Blank(str):
+    """A place for the authors to fill in, which the page marks."""
+
+    def __new__(cls, what: str) -> Self:
+        return super().__new__(cls, f"[Authors: {what}]")
+
+
+class Aside(str):
+    """The name of a row that belongs to the one above it."""
 
 
 @dataclass(frozen=True)
 class Table:
     headings: list[str]
     rows: list[list[str]]
+    totalled: bool = False  # whether the last row sums the others
 
     @classmethod
-    def of(cls, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Self:
+    def of(
+        cls, headings: Sequence[str], rows: Iterable[Sequence[str]], *, totalled: bool = False
+    ) -> Self:
         """Without the columns that are blank throughout."""
         cells = list(rows)
         kept = [0, *(i for i in range(1, len(headings)) if any(row[i] for row in cells))]
-        return cls([headings[i] for i in kept], [[row[i] for i in kept] for row in cells])
+        return cls([headings[i] for i in kept], [[row[i] for i in kept] for row in cells], totalled)
 
+    @cached_property
+    def numeric(self) -> list[bool]:
+        """By column."""
+        columns = zip(self.headings, *self.rows, strict=True)
+        return [any(isinstance(cell, Shown) for cell in column) for column in columns]
 
-def estimates_table(account: Account, *, labelled: bool = False) -> Table:
-    """Rows go by their keys in results.json, unless `labelled` in words."""
-    measure = account.measure
-    scales = [measure, measure.stored] if measure.ratio else [measure]
+    @property
+    def wordy(self) -> bool:
+        """Whether it has sentences, which a phone cannot show side by side."""
+        cells = (cell for row in self.rows for cell in row[1:] if not isinstance(cell, Shown))
+        return any(len(cell) > _SHORT for cell in cells)
 
-    def row(name: str, estimate: Estimate, pooled: Estimate) -> list[str]:
-        cells = [name]
-        for scale in scales:
-            decimals = scale.decimals(pooled)
-            cells += [scale.point(estimate, decimals), scale.span(estimate, decimals)]
-        # One trial's I² is zero by construction, which would read as agreement.
-        alone = len(extra(estimate, "weights") or ()) == 1
-        i2 = None if alone else extra(estimate, "i2")
-        return [*cells, p_value(estimate.p), "" if i2 is None else percent(i2)]
-
-    rows = []
-    for key, estimate in account.result.estimates.items():
-        rows.append(row(account.label(key) if labelled else key, estimate, estimate))
-        if common := extra(estimate, "common"):
-            rows.append(row(COMMON, common, estimate))
-    headings = [heading for scale in scales for heading in (scale.heading, "95% CI")]
-    return Table.of(["", *headings, "p", "I²"], rows)
-
-
-def participants_table(trials: Mapping[str, TrialResult]) -> Table:
-    """A row for each trial, and then their total."""
-
-    def row(name: str, trial: TrialResult) -> list[str]:
-        arms = ["", ""]
-        if trial.treated is not None:
-            arms = [f"{trial.treated:,}", f"{trial.n - trial.treated:,}"]
-        return [name, f"{trial.n:,}", *arms, band(trial.lost_treated), band(trial.lost_control)]
-
-    treated = [trial.treated for trial in trials.values() if trial.treated is not None]
-    total = TrialResult(
-        n=sum(trial.n for trial in trials.values()),
-        treated=sum(treated) if len(treated) == len(trials) else None,
-        lost_treated=_total([trial.lost_treated for trial in trials.values()]),
-        lost_control=_total([trial.lost_control for trial in trials.values()]),
-    )
-    return Table.of(
-        ["Trial", "Analysed", "Treated", "Control", "Lost, treated", "Lost, control"],
-        [*(row(name, trial) for name, trial in trials.items()), row("Total", total)],
-    )
-
-
-def _total(bands: Sequence[Band | None]) -> Band | None:
-    """A total that lacked a trial would understate the losses, so there is none."""
-    known = [each for each in bands if each is not None]
-    if len(known) < len(bands):
-        return None
-    return sum(low for low, _ in known), sum(high for _, high in known)
+    def to_frame(self) -> pd.DataFrame:
+        """With numbers unrounded, and a column for each of those that share a cell."""
+        names, columns = [], []
+        for heading, *cells in zip(self.headings, *self.rows, strict=True):
+            split = [
+                cell.numbers if isinstance(cell, Shown) else {"": str(cell)} if cell else {}
+                for cell in cells
+            ]
+            for part in dict.fromkeys(part for each in split for part in each) or [""]:
+                names.append(f"{heading}: {part}" if part else heading)
+                columns.append([each.get(part) for each in split])
+        return pd.DataFrame(zip(*columns, strict=True), columns=names, dtype=object)

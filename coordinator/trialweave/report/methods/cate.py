@@ -1,29 +1,46 @@
 """Effects for individuals: whether they vary, and whom each trial borrowed from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import Estimate
 from trialweave.report.account import LEVEL, Account, evidence
-from trialweave.report.axes import Axis
-from trialweave.report.formats import listed, p_clause, p_value, percent, significant
-from trialweave.report.measures import Measure
-from trialweave.report.methods.cate_figures import Panel, Strip
-from trialweave.report.tables import Table
+from trialweave.report.calculator import Setting
+from trialweave.report.formats import listed, p_clause
+from trialweave.report.methods import cate_parts
+from trialweave.report.parts import Part
 
 if TYPE_CHECKING:
-    from trialweave.analyses.cate.findings import Calibration, Curve, Groups, Tree
     from trialweave.analyses.cate.result import Result
 
-_QUARTERS = ("Lowest quarter", "Second", "Third", "Highest quarter")
 _MAIN_SHARE = 0.2  # of the modelled variation
-_MOST_LENDERS = 3
-_LEAST_SHARE = 0.005  # below this a share would print as 0%
+_MOST_NAMED = 12  # covariates
+_LEARNERS = {
+    "auto": "a sparse Bayesian smoother and a causal forest, stacked by cross-fitted R-loss",
+    "causal-forest": "an honest causal forest",
+    "bart-s": "Bayesian additive regression trees, as an S-learner",
+    "bart-t": "Bayesian additive regression trees, as a T-learner",
+    "linear": "least squares with every treatment interaction",
+}
+_HIERARCHY = (
+    "We fitted a hierarchical model to the trials' summed statistics: one sparse Bayesian effect "
+    "surface for all trials, and for each trial a deviation shrunk towards zero."
+)
+_ON_MADE_UP = "to the trials' models at synthetic reference profiles."
+_AGGREGATIONS = {
+    "tan-forest": "Each borrowing trial then blended all trials' models by Tan's ensemble forest.",
+    "tan-tree": "Each borrowing trial then blended all trials' models by Tan's ensemble tree.",
+    "stacking": "Each borrowing trial then took the mixture of all models with the least R-loss.",
+    "ensemble-forest": f"A forest on covariates and trial was then fitted {_ON_MADE_UP}",
+    "ensemble-tree": f"A tree on covariates and trial was then fitted {_ON_MADE_UP}",
+    "ensemble-lasso": f"A lasso with departures by trial was then fitted {_ON_MADE_UP}",
+    "minimax-regret": "The models were combined in the mixture with the least worst-case regret.",
+    "none": "Each trial kept its own model.",
+}
 
 
 class CateAccount(Account):
     result: "Result"
-    template = "methods/cate.html"
 
     @property
     def method(self) -> str:
@@ -66,96 +83,102 @@ class CateAccount(Account):
         if p is None or p >= LEVEL:
             return []
         sentence = f"The trials differ by more than chance would suggest ({p_clause(p)})"
-        if span := self.new_setting:
+        if span := self._new_setting:
             sentence += f"; in a new one, the average could be {span}"
         return [f"{sentence}."]
 
     @property
-    def new_setting(self) -> str:
+    def _new_setting(self) -> str:
         interval = self.result.diagnostics.new_setting if self.result.diagnostics else None
         return self.measure.with_unit(self.measure.span(interval)) if interval else ""
 
     @property
-    def unsupported(self) -> bool:
-        """Whether the descriptions of the fitted effect may be of noise alone."""
+    def caution(self) -> str:
+        """For the descriptions of the fitted effect, where they may be of noise alone."""
         p = self.result.heterogeneity.p if self.result.heterogeneity else None
-        return p is None or p >= LEVEL
+        if p is not None and p < LEVEL:
+            return ""
+        return "No clear variation between people was found, so these differences may be noise."
 
-    def quarters(self, groups: "Groups", of_effect: bool) -> Strip:
-        """Each is noted with its predicted effect, or else with its controls' mean outcome."""
-        decimals = self.measure.precision(groups.groups[0].effect)
-        notes = [group.predicted if of_effect else group.control for group in groups.groups]
-        if self.measure.factor != 1 and not of_effect:
-            texts = [percent(min(max(risk, 0), 1)) for risk in notes]
-        else:
-            texts = [self.measure.value(note, decimals) for note in notes]
-        effects = [group.effect for group in groups.groups]
-        return Strip.of(list(zip(_QUARTERS, texts, effects, strict=True)), self.measure)
+    def forest_caption(self, key: str) -> str:
+        caption = f"{super().forest_caption(key)} Trials count by their sizes."
+        if span := self._new_setting:
+            caption += f" In a new setting the average could be {span} (95% prediction interval)."
+        return caption
 
-    def held_out(self, calibration: "Calibration") -> Strip:
-        rows = [
-            (name, self.measure.value(t.predicted, self.measure.precision(t.observed)), t.observed)
-            for name, t in calibration.trials.items()
+    def parts(self) -> Iterator[Part]:
+        if found := self.result.diagnostics:
+            yield from cate_parts.description(self, found)
+            yield from cate_parts.validation(self, found)
+        yield from cate_parts.borrowing(self.result)
+
+    def methods(self) -> list[str]:
+        result, names = self.result, list(self.options.rows(self.plan).covariates)
+        given = listed(names) if 0 < len(names) <= _MOST_NAMED else f"{len(names)} covariates"
+        sentences = [
+            f"We estimated conditional average treatment effects, as {self.measure.name}s, given "
+            f"{given}. People with missing covariates were kept.",
+            *self._fitting(),
         ]
-        return Strip.of(rows, self.measure)
+        if self.options.cluster:
+            sentences.append(
+                f"Variances were widened by each trial's design effect for {self.options.cluster}."
+            )
+        if result.heterogeneity and result.heterogeneity.p is not None:
+            sentences.append(
+                "Variation between people was tested by a score test on terms fixed before any "
+                "outcome was read."
+            )
+        if (found := result.diagnostics) and found.by_predicted_effect:
+            sentences.append(
+                "Predictions were checked against the observed effects in quarters of each trial, "
+                f"ranked by {cate_parts.RANKINGS[found.ranked_by]}."
+            )
+        return sentences
 
-    def leaves(self, tree: "Tree") -> Strip:
-        rows = [(" and ".join(leaf.conditions), "", leaf.effect) for leaf in tree.leaves]
-        return Strip.of(rows, self.measure)
+    def _fitting(self) -> list[str]:
+        result = self.result
+        aggregation, name = result.aggregation, result.learner or ""
+        learner = _LEARNERS.get(name, f"the {name.upper()}-learner with random forests")
+        if aggregation in _AGGREGATIONS:
+            return [
+                f"Each trial fitted {learner}, and released a small model distilled from it.",
+                _AGGREGATIONS[aggregation],
+            ]
+        if aggregation == "meta-analysis":
+            return [
+                "The effect was linear in the covariates, with an intercept and slopes that varied "
+                "between trials, fitted by restricted maximum likelihood."
+            ]
+        if result.pooled == "rows":
+            indicator = "with" if aggregation == "trial-indicator" else "without"
+            return [
+                f"We fitted {learner} to the pooled rows, {indicator} an indicator of the trial."
+            ]
+        if aggregation == "complete-pooling":
+            return [
+                "We fitted one sparse Bayesian effect surface to the trials' summed statistics."
+            ]
+        return [_HIERARCHY]
 
-    def panels(self, curves: Mapping[str, "Curve"]) -> tuple[Axis, list[Panel]]:
-        """They share one axis of effects, so that their slopes can be compared."""
-        ends = [end for curve in curves.values() for end in (*curve.lower, *curve.upper)]
-        axis = Axis.covering(ends, self.measure)
-        return axis, [Panel.of(name, curve, axis) for name, curve in curves.items()]
+    def assumptions(self) -> list[str]:
+        return [
+            *super().assumptions(),
+            "A profile is like some of the trials' people, or its effect is an extrapolation.",
+            "A new setting differs from these trials no more than they differ from each other.",
+            "Intervals hold their 95% on average over profiles, not at each one.",
+        ]
 
-    def projection_table(self, projection: Mapping[str, Estimate]) -> Table:
-        def label(key: str) -> str:
-            name, covariate, level = self.terms[key]
-            if level:
-                return f"{name}: {level} against {covariate.level_names[0]}"
-            return f"{name}, per {significant(covariate.scale)} {covariate.unit or ''}".strip()
+    def interaction(self, term: str) -> Estimate | None:
+        return self.result.diagnostics.projection.get(term) if self.result.diagnostics else None
 
-        return Table.of(
-            ["Covariate", f"Change in {self.measure.heading}", "95% CI", "p"],
-            [
-                [label(key), self.measure.point(each), self.measure.span(each), p_value(each.p)]
-                for key, each in projection.items()
-            ],
-        )
+    def interaction_facts(self) -> list[str]:
+        return [
+            "The observed directions and p-values are the best linear projection's, which compares "
+            "within trials, has no random effects and cuts no number into groups."
+        ] * bool(self.result.diagnostics)
 
-    def slope(self, estimate: Estimate) -> str:
-        return Measure("slope").phrase(estimate)
-
-    def mixture_table(self) -> Table:
-        shares = sorted((self.result.mixture or {}).items(), key=lambda item: -item[1])
-        return Table.of(
-            ["Trial", "Share"], [[name, percent(s)] for name, s in shares if s >= _LEAST_SHARE]
-        )
-
-    def lenders(self, borrower: str, shares: Mapping[str, float]) -> str:
-        """The largest shares but the borrower's own, and then the rest as one."""
-        others = sorted(shares.keys() - {borrower}, key=lambda name: (-shares[name], name))
-        named = [name for name in others[:_MOST_LENDERS] if shares[name] >= _LEAST_SHARE]
-        parts = [f"{name} ({percent(shares[name])})" for name in named]
-        if (rest := sum(shares[name] for name in others[len(named) :])) >= _LEAST_SHARE:
-            parts.append(f"others ({percent(rest)})")
-        return ", ".join(parts) or "none"
-
-    def regions_table(self) -> Table:
-        return Table.of(
-            ["Trial", "People", "Own share", "Borrowed from"],
-            [
-                [name, people, percent(shares.get(name, 0)), self.lenders(name, shares)]
-                for name, trial in self.result.trials.items()
-                if trial.regions and len(trial.regions) > 1
-                for people, shares in ((each.people, each.weights) for each in trial.regions)
-            ],
-        )
-
-    def unusual_table(self) -> Table:
-        chances = [(t.unusual, name) for name, t in self.result.trials.items() if t.unusual]
-        return Table.of(
-            ["Trial", "Probability"],
-            [[name, percent(p)] for p, name in sorted(chances, reverse=True) if p >= 0.5],
-        )
+    def settings(self) -> dict[str | None, Setting]:
+        result = self.result
+        own: dict[str | None, Setting] = {n: Setting([m]) for n, m in result.models.items()}
+        return own and own | {None: Setting(result.new_setting, result.new_setting_df, True)}

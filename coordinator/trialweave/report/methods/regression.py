@@ -1,72 +1,284 @@
 """Meta-analyses of regressions, whose `treatment:…` terms say how the effect varies."""
 
-from trialweave.report.account import LEVEL, Account, evidence, extra
-from trialweave.report.formats import listed, p_clause, significant
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trialweave.analyses.results import Estimate, critical_value
+from trialweave.report.account import LEVEL, Account, evidence
+from trialweave.report.baseline import spread_of
+from trialweave.report.calculator import Setting, Surface, columns_of
+from trialweave.report.figures.curves import Curve, curve_parts
+from trialweave.report.figures.intervals import interval_plot
+from trialweave.report.formats import (
+    counted,
+    listed,
+    number,
+    p_clause,
+    p_value,
+    percent,
+    significant,
+)
+from trialweave.report.measures import Measure
+from trialweave.report.methods import regression_words
+from trialweave.report.parts import Part, extra
+from trialweave.report.tables import Table
+from trialweave_numerics.likelihoods import square_root
+
+if TYPE_CHECKING:
+    from trialweave.analyses.meta.result import EffectLine, Result
 
 _INTERACTION = "treatment:"
+_CURVE_POINTS, _CURVE_REACH = 25, 1.5  # the reach is in standard deviations about the mean
 
 
 class RegressionAccount(Account):
+    result: "Result"
+
     def is_central(self, key: str) -> bool:
-        return super().is_central(key) or key.startswith(_INTERACTION)
+        return super().is_central(key) or (self.is_change(key) and not self._of_spline(key))
+
+    def is_change(self, key: str) -> bool:
+        return key.startswith(_INTERACTION)
 
     def label(self, key: str) -> str:
-        if key.startswith(_INTERACTION):
+        if self._of_spline(key):
+            return f"Spline term {key.removeprefix(_INTERACTION)}"
+        if self.is_change(key):
             change = f"Ratio of {self.measure.name}s" if self.measure.ratio else "Change in effect"
-            return f"{change} {self._step(key.removeprefix(_INTERACTION))}"
+            return f"{change} {self.step(key.removeprefix(_INTERACTION))}"
         if key != "treatment":
             return super().label(key)
         point = [
             f"{name} = {value if isinstance(value, str) else significant(value, 4)}"
-            for name, value in (extra(self.result.estimates[key], "at") or {}).items()
+            for name, value in (self.result.estimates[key].at or {}).items()
         ]
         return f"Effect at {', '.join(point)}" if point else "Effect of treatment"
 
     def variation(self) -> list[str]:
-        interactions = {
-            key.removeprefix(_INTERACTION): estimate
-            for key, estimate in self.result.estimates.items()
-            if key.startswith(_INTERACTION)
-        }
-        change = "is multiplied by" if self.measure.ratio else "changes by"
-        sentences, found = [], set()
-        for term, estimate in interactions.items():
-            if estimate.p < 2 * LEVEL:
-                found.add(self._variable(term))
+        by_variable: dict[str, dict[str, Estimate]] = defaultdict(dict)
+        for key in filter(self.is_change, self.result.estimates):
+            term = key.removeprefix(_INTERACTION)
+            by_variable[self._variable(term)][term] = self.result.estimates[key]
+        found = {name: self._varying(name, terms) for name, terms in by_variable.items()}
+        sentences = [sentence for own in found.values() for sentence in own]
+        if sentences:
+            if len(found) > 1:
                 sentences.append(
-                    f"There is {evidence(estimate.p)} that the effect varies with "
-                    f"{self._variable(term)} ({p_clause(estimate.p)}): {self._step(term)}, the "
-                    f"{self.measure.name} {change} {self.measure.phrase(estimate)}."
+                    f"The p-values do not allow for testing {len(found)} interactions."
                 )
-        if found and len(interactions) > 1:
-            sentences.append(
-                f"The p-values do not allow for testing {len(interactions)} interactions."
-            )
-        if found and self._between_trials:
-            sentences.append(
-                "This draws on differences between trials, so may not hold for people."
-            )
-        variables = dict.fromkeys(map(self._variable, interactions))
-        if others := [name for name in variables if name not in found]:
+            if self._between_trials([name for name, own in found.items() if own]):
+                sentences.append(
+                    "This draws on differences between trials, so may not hold for people."
+                )
+        if others := [name for name, own in found.items() if not own]:
             sentences.append(
                 f"There is no evidence that the effect varies with {listed(others, 'or')}."
             )
         return sentences
 
-    @property
-    def _between_trials(self) -> bool:
-        """Whether an interaction draws on differences between trials, which are not randomised."""
-        return self.result.method == "aggregate" or extra(self.options, "centering") == "none"
+    def _varying(self, name: str, terms: dict[str, Estimate]) -> list[str]:
+        """A spline's or a category's several terms are judged together, where they were tested."""
+        if len(terms) > 1 and (test := self.result.tests.get(name)):
+            grounds = [(test.p, f" (joint test of {len(terms)} terms, {p_clause(test.p)})")]
+        else:
+            change = "is multiplied by" if self.measure.ratio else "changes by"
+            grounds = [
+                (
+                    each.p,
+                    f" ({p_clause(each.p)}): {self.step(term)}, the {self.measure.name} {change} "
+                    + self.measure.phrase(each),
+                )
+                for term, each in terms.items()
+            ]
+        return [
+            f"There is {evidence(p)} that the effect varies with {name}{how}."
+            for p, how in grounds
+            if p < 2 * LEVEL
+        ]
+
+    def _between_trials(self, names: list[str]) -> list[str]:
+        """Those whose interactions draw on differences between trials, which are not randomised."""
+        if self.result.method == "aggregate":
+            return [name for name in names if name in self.options.moderators]
+        if extra(self.options, "centering") == "none" and len(self.result.trials) > 1:
+            return names
+        return [name for name in names if name in (extra(self.options, "trial_moderators") or ())]
 
     def _variable(self, term: str) -> str:
-        return self.terms[term].variable if term in self.terms else term
+        if term in self.terms:
+            return self.terms[term].variable
+        if term.rstrip("'") in self._splines:
+            return term.rstrip("'")
+        # A published table's categories need not be in the plan.
+        return next((n for n in self.options.moderators if term.startswith(f"{n}[")), term)
 
-    def _step(self, term: str) -> str:
-        if term not in self.terms:
-            return f"per unit of {term}"
-        name, covariate, level = self.terms[term]
-        if level is not None:
-            return f"for {name} = {level} against {covariate.level_names[0]}"
-        if covariate.scale == 1:
-            return f"per {covariate.unit or 'unit'} of {name}"
-        return f"per {significant(covariate.scale, 6)} {covariate.unit or 'units'} of {name}"
+    @property
+    def _splines(self) -> dict[str, tuple[float, ...]]:
+        return extra(self.options, "splines") or {}
+
+    def _of_spline(self, key: str) -> bool:
+        return self.is_change(key) and key.removeprefix(_INTERACTION).rstrip("'") in self._splines
+
+    def forest_caption(self, key: str) -> str:
+        shrunken = extra(self.options, "effects") == "random"
+        note = " The trials' estimates are the model's predictions, shrunk towards each other."
+        return super().forest_caption(key) + note * shrunken
+
+    def parts(self) -> Iterator[Part]:
+        curves = {name: self._curve(name) for name in self.options.moderators}
+        caption = (
+            "The pooled effect with pointwise 95% limits, any other moderators at their centres or "
+            f"first levels. A number runs between its outer knots, or {_CURVE_REACH} standard "
+            "deviations either side of its mean."
+        )
+        drawn = {name: curve for name, curve in curves.items() if curve}
+        yield from curve_parts("The effect along each moderator", drawn, self.measure, caption)
+        yield from self._tests()
+        yield from self._across()
+        yield from self._leaving_one_out()
+
+    def _curve(self, name: str) -> Curve | None:
+        result = self.result
+        if result.method == "aggregate" or result.covariance is None:
+            return None
+        rows = self.options.rows(self.plan)
+        rows = rows.model_copy(update={"covariates": {name: rows.covariates[name]}})
+        keys = ["treatment", *(_INTERACTION + term for term in rows.terms)]
+        if not set(keys) <= set(result.covariance.keys):
+            return None
+        centre = result.estimates["treatment"]
+        levels, knots = rows.covariates[name].level_names, self._splines.get(name)
+        if levels:
+            values, origin = np.arange(len(levels), dtype=float), 0.0
+        else:
+            origin, spread = float((centre.at or {})[name]), spread_of(self.checks, name)
+            if knots:
+                values = np.linspace(knots[0], knots[-1], _CURVE_POINTS)
+            elif spread and spread.sd:
+                values = spread.mean + _CURVE_REACH * spread.sd * np.linspace(-1, 1, _CURVE_POINTS)
+            else:
+                return None
+        steps = rows.expand(values[:, None]) - rows.expand(np.array([[origin]]))
+        design = np.column_stack([np.ones(len(values)), steps])
+        effect = design @ [result.estimates[key].estimate for key in keys]
+        variance = np.einsum("ij,jk,ik->i", design, result.covariance.among(keys), design)
+        margin = critical_value(centre.df) * np.sqrt(variance)
+        ends = (each.tolist() for each in (effect, effect - margin, effect + margin))
+        return Curve(levels or values.tolist(), *ends)
+
+    def _tests(self) -> Iterator[Part]:
+        result = self.result
+        tests = {
+            "No variation with " + ("any moderator" if name == "(all)" else name): test
+            for name, test in result.tests.items()
+        }
+        for name in self._splines:
+            if test := tests.pop(f"No variation with {name} (curvature)", None):
+                tests[f"Any variation with {name} is a straight line"] = test
+        if result.heterogeneity:
+            tests["No further variation between trials"] = result.heterogeneity
+        rows = [
+            [
+                name,
+                number(test.statistic / (test.df if test.denominator_df else 1), 2),
+                f"F({test.df}, {significant(test.denominator_df)})"
+                if test.denominator_df
+                else f"χ²({test.df})",
+                p_value(test.p),
+            ]
+            for name, test in tests.items()
+        ]
+        caption = "Each test takes a moderator's terms together."
+        if fit := result.meta_regression:
+            caption += (
+                f" The meta-regression of {counted(fit.trials, 'trial')} leaves τ² = "
+                f"{significant(fit.tau2)} and I² = {percent(fit.i2)}"
+                + ("." if fit.r2 is None else f", and explains {percent(fit.r2)} of τ².")
+            )
+        # A test of one term repeats that term's own.
+        if fit or result.heterogeneity or any(test.df > 1 for test in tests.values()):
+            table = Table(["Null hypothesis", "Statistic", "Distribution", "p"], rows)
+            yield Part("Joint tests", table, caption)
+
+    def _across(self) -> Iterator[Part]:
+        rows, show = [], self.measure.cell
+        for term, each in (extra(self.result, "across") or {}).items():
+            within, gap = self.interaction(term), p_value(each.gap.p) if each.gap else ""
+            rows.append([term, show(within) if within else "", show(each.across), gap])
+        if rows:
+            headings = ["Term", "Within trials (95% CI)", "Across trials (95% CI)", "p of the gap"]
+            caption = (
+                "Only the interaction within trials is protected by randomisation. A gap between "
+                "the two points to bias in comparing whole trials."
+            )
+            yield Part("Interactions within and across trials", Table.of(headings, rows), caption)
+
+    def _leaving_one_out(self) -> Iterator[Part]:
+        for key, whole in self.result.estimates.items():
+            if self.is_central(key) and whole.leave_one_out:
+                change = self.label(key) if self.is_change(key) else None
+                estimates = {f"Without {name}": each for name, each in whole.leave_one_out.items()}
+                estimates["All trials"] = whole
+                plot = interval_plot(
+                    "Trials", estimates, self.measure, main="All trials", change=change
+                )
+                caption = "The pooled estimate again, to show whether it rests on any one trial."
+                yield Part(f"{self.label(key)}: each trial left out", plot, caption, closed=True)
+
+    def methods(self) -> list[str]:
+        return regression_words.methods(self)
+
+    def assumptions(self) -> list[str]:
+        return super().assumptions() + regression_words.assumptions(self)
+
+    @property
+    def random(self) -> bool:
+        kind = extra(self.options, "effects") or self.options.pooling
+        return kind != "common" and len(self.result.trials) > 1
+
+    def interaction_facts(self) -> list[str]:
+        names = list(self.options.modifier_terms(self.plan))
+        across = self._between_trials(names)
+        return [
+            f"The comparison by {listed(across)} is partly or wholly between trials."
+            if across
+            else "Each comparison is within trials.",
+            f"Trials are combined with {'random effects' if self.random else 'a common effect'}."
+            if len(self.result.trials) > 1
+            else "There is one trial.",
+            "No number was cut into groups by the analysis.",
+        ]
+
+    def settings(self) -> dict[str | None, Setting]:
+        models = self.result.effect_models
+        if models is None:
+            return {}
+        columns = columns_of(models.rows)
+        unknown = [column for term, column in columns.items() if term not in models.terms]
+
+        def setting(line: "EffectLine", predictive: bool = False) -> Setting:
+            slopes = [
+                [columns[term].model_copy(update={"origin": origin})]
+                for term, origin in zip(models.terms, line.origin.tolist(), strict=True)
+            ]
+            root = square_root(line.covariance).T
+            surface = Surface([[], *slopes], line.coefficients, root, unknown=unknown)
+            return Setting([surface], line.df, predictive)
+
+        lines = models.trials | {
+            site: models.trials[pool]
+            for site, pool in models.pooled.items()
+            if pool in models.trials
+        }
+        own: dict[str | None, Setting] = {name: setting(lines[name]) for name in sorted(lines)}
+        return own | {None: setting(models.new_setting, self.random)}
+
+    @property
+    def profile_measure(self) -> Measure:
+        models = self.result.effect_models
+        return (
+            Measure.named(models.measure, extra(self.outcome, "unit")) if models else self.measure
+        )

@@ -1,9 +1,11 @@
-"""A horizontal axis. Positions are percentages, so a figure stretches to fit its page."""
+"""An axis: its range, its ticks, and where on a drawing a value falls."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
+from trialweave.report.figures.drawing import QUIET, SMALL, Drawing, text_width
 from trialweave.report.formats import significant
 from trialweave.report.measures import Measure
 
@@ -26,16 +28,37 @@ class Axis:
         margin = _MARGIN * (high - low) or 1
         return cls(low - margin, high + margin, measure)
 
-    def position(self, value: float) -> float:
+    def place(self, value: float, start: float, end: float) -> float:
+        """Values beyond the axis stop at its ends."""
         share = (value - self.low) / (self.high - self.low)
-        return round(100 * min(max(share, 0), 1), 2)
+        return start + (end - start) * min(max(share, 0), 1)
+
+    def draw(self, drawing: Drawing, left: float, right: float, y: float) -> float:
+        """Horizontally, with as many labels as have room. Returns the height below them."""
+        drawing.line(left, y, right, y, QUIET)
+        ticks = [(self.place(value, left, right), label) for value, label in self.ticks]
+        null = next((index for index, (value, _) in enumerate(self.ticks) if value == 0), 0)
+        for stride in range(1, len(ticks) + 1):
+            named = ticks[null % stride :: stride]
+            if all(
+                there - here > text_width(first + second, SMALL) / 2 + 6
+                for (here, first), (there, second) in pairwise(named)
+            ):
+                break
+        for x, label in ticks:
+            drawing.line(x, y, x, y + 4, QUIET)
+            if (x, label) in named:
+                reach = text_width(label, SMALL) / 2
+                inside = min(max(x, reach), drawing.width - reach)
+                drawing.text(inside, y + 13, label, "middle", size=SMALL)
+        return y + 22
 
     def holds(self, value: float) -> bool:
         return self.low <= value <= self.high
 
     @cached_property
     def ticks(self) -> list[tuple[float, str]]:
-        """Positions and their labels."""
+        """Values and their labels."""
         low, high = self.measure.shown(self.low), self.measure.shown(self.high)
         if not self.measure.ratio:
             marks = {each / self.measure.factor: each for each in _even_steps(low, high)}
@@ -43,7 +66,7 @@ class Axis:
             # Over a short range a log axis is nearly even, and 1, 2, 5 would leave it bare.
             ratios = _even_steps(low, high) if high < 4 * low else self._round_ratios()
             marks = {math.log(each): each for each in ratios}
-        return [(self.position(value), significant(shown, 6)) for value, shown in marks.items()]
+        return [(value, significant(shown, 6)) for value, shown in marks.items()]
 
     def _round_ratios(self) -> list[float]:
         first, last = (max(min(end / math.log(10), 300), -300) for end in (self.low, self.high))

@@ -1,0 +1,114 @@
+"""The calculator's models, in the one form that templates/calculator.js evaluates.
+
+Every model is a sum of products of factors, each a function of one covariate.
+"""
+
+import base64
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trialweave.analyses.results import critical_value
+from trialweave_protocol.bases import Combination, Factor
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Floats, Wire
+
+
+class Column(Wire):
+    """One of the columns that `Rows.expand` gives a covariate, less `origin`."""
+
+    covariate: int
+    level: int | None = None
+    knots: tuple[float, ...] = ()
+    order: int = 0  # of a spline's term, whose straight line is 0
+    center: float = 0
+    scale: float = 1
+    origin: float = 0
+
+
+class Surface(NamedTuple):
+    terms: Sequence[Sequence[Factor | Column]]
+    coefficients: Floats
+    root: Floats  # the coefficients' covariance is root @ root.T
+    floor: float = 0  # added to every variance
+    log_odds: Combination | None = None
+    unknown: Sequence[Column] = ()  # there is no effect to give unless these are 0
+
+
+class Setting(NamedTuple):
+    """Several models are pooled at each profile, by DerSimonian and Laird's method."""
+
+    models: Sequence[PortableModel | Surface]
+    df: float | None = None  # None for a normal interval; below 1 there is no interval
+    predictive: bool = False  # whether the interval is for a new trial's effect
+
+
+def columns_of(rows: Rows) -> dict[str, Column]:
+    """By term."""
+    columns = {}
+    for place, (name, each) in enumerate(rows.covariates.items()):
+        for order, term in enumerate(rows.terms_of([name])):
+            columns[term] = Column(
+                covariate=place,
+                level=order + 1 if each.levels else None,
+                knots=rows.model.knots.get(name, ()),
+                order=order,
+                center=each.center or 0,
+                scale=each.scale,
+            )
+    return columns
+
+
+class Packed:
+    """The settings as JSON, with each factor and each model once however many use it."""
+
+    def __init__(self, settings: Mapping[str | None, Setting]) -> None:
+        self._factors: dict[Factor | Column, int] = {}
+        self._models: dict[Hashable, tuple[int, dict[str, Any]]] = {}
+        self.settings = [
+            {
+                "models": [self._model(model) for model in models],
+                "multiple": None if df is not None and df < 1 else critical_value(df),
+                "interval": "prediction interval" if predictive else "interval",
+            }
+            for models, df, predictive in settings.values()
+        ]
+
+    @property
+    def covariates(self) -> set[int]:
+        """Those on which some effect depends."""
+        return {factor.covariate for factor in self._factors}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "factors": [{"kind": type(each).__name__, **dict(each)} for each in self._factors],
+            "models": [packed for _, packed in self._models.values()],
+            "settings": self.settings,
+        }
+
+    def _terms(self, terms: Sequence[Sequence[Factor | Column]]) -> list[list[int]]:
+        known = self._factors
+        return [[known.setdefault(factor, len(known)) for factor in term] for term in terms]
+
+    def _model(self, model: PortableModel | Surface) -> int:
+        if isinstance(model, PortableModel):
+            model = Surface(
+                model.basis.terms,
+                model.coefficients,
+                model.covariance_root,
+                model.approximation_variance,
+                model.basis.log_odds,
+            )
+        odds = model.log_odds
+        packed = {
+            "terms": self._terms(model.terms),
+            "coefficients": model.coefficients.tolist(),
+            # Seven digits are ample for a standard error, and roots are most of the file.
+            "root": base64.b64encode(np.asarray(model.root, "<f4").tobytes()).decode(),
+            "floor": model.floor,
+            "odds": odds and {"terms": self._terms(odds.terms), "coefficients": odds.coefficients},
+            "unknown": self._terms([model.unknown])[0],
+        }
+        return self._models.setdefault(repr(packed), (len(self._models), packed))[0]

@@ -1,0 +1,83 @@
+"""An analysis's estimates, and the facts by which to judge its interactions."""
+
+from collections.abc import Iterator
+
+from trialweave.analyses.results import Estimate
+from trialweave.report.account import LEVEL, Account
+from trialweave.report.formats import capitalised, counted, p_value, percent
+from trialweave.report.parts import LONG, Part, extra
+from trialweave.report.tables import Aside, Blank, Table
+from trialweave_protocol.plan.base import Modifier
+
+
+def estimates_table(account: Account, *, labelled: bool = False) -> Table:
+    """Rows go by their keys in results.json, unless `labelled` in words."""
+    measure = account.measure
+    scales = [measure, measure.stored] if measure.ratio else [measure]
+
+    def row(name: str, estimate: Estimate, pooled: Estimate) -> list[str]:
+        cells = [name]
+        for scale in scales:
+            decimals = scale.decimals(pooled)
+            cells += [scale.point(estimate, decimals), scale.span(estimate, decimals)]
+        return [*cells, p_value(estimate.p), _inconsistency(estimate)]
+
+    rows = []
+    for key, estimate in account.result.estimates.items():
+        rows.append(row(account.label(key) if labelled else key, estimate, estimate))
+        if common := extra(estimate, "common"):
+            rows.append(row(Aside("common effect"), common, estimate))
+    headings = [heading for scale in scales for heading in (scale.heading, "95% CI")]
+    if labelled:
+        headings = [*map(capitalised, headings[:3]), *["95% CI of the log"] * measure.ratio]
+    return Table.of(["Estimate", *headings, "p", "I²"], rows)
+
+
+def _inconsistency(estimate: Estimate) -> str:
+    # One trial's I² is zero by construction, which would read as agreement.
+    alone = len(extra(estimate, "weights") or ()) == 1
+    i2 = None if alone else extra(estimate, "i2")
+    return "" if i2 is None else percent(i2)
+
+
+def planning(prespecified: object) -> str:
+    if prespecified is None:
+        return Blank("pre-specified?")
+    return "pre-specified" if prespecified else "exploratory"
+
+
+def credibility(account: Account) -> Iterator[Part]:
+    """What ICEMAN asks about. The rating is a person's to give."""
+    modifiers = account.options.modifiers(account.plan)
+    if not modifiers:
+        return
+
+    def row(modifier: Modifier) -> list[str]:
+        stated = [modifier.term, planning(modifier.prespecified), modifier.expected or "not stated"]
+        if (estimate := account.interaction(modifier.term)) is None:
+            return [*stated, "", "", "", "", ""]
+        key, trials = f"treatment:{modifier.term}", account.result.trials.values()
+        own = [trial.estimates[key].estimate for trial in trials if key in trial.estimates]
+        alike = sum(each * estimate.estimate > 0 for each in own)
+        direction = "increases" if estimate.estimate > 0 else "decreases"
+        worth_rating = estimate.p <= 2 * LEVEL
+        return [
+            *stated,
+            direction if worth_rating else "unclear",
+            p_value(estimate.p),
+            f"{alike} of {len(own)}" if len(own) > 1 else "",
+            _inconsistency(estimate),
+            Blank("rate") if worth_rating else "",
+        ]
+
+    headings = ["Modifier", "Planned as", "Expected", "Observed", "p", "Trials that agree", "I²"]
+    variables = len({modifier.variable for modifier in modifiers})
+    caption = [
+        f"This analysis examined {counted(variables, 'modifier')}.",
+        *account.interaction_facts(),
+        "Directions are of treated less control as the modifier rises, or against its first level.",
+        "ICEMAN's rating applies where p is about 0.1 or less, and cannot show that an effect is "
+        "the same for all.",
+    ]
+    table = Table.of([*headings, "Credibility"], map(row, modifiers))
+    yield Part("Modifiers examined (for ICEMAN)", table, " ".join(caption), len(modifiers) > LONG)

@@ -1,0 +1,90 @@
+"""The forest plot: each trial's estimate, and what they come to together."""
+
+import math
+from collections.abc import Mapping
+
+from trialweave.analyses.results import AnalysisResult, Estimate
+from trialweave.report.figures.axes import Axis
+from trialweave.report.figures.intervals import SIDES, axis_title, estimate_column, in_view, mark_of
+from trialweave.report.figures.marks import Mark, Shape
+from trialweave.report.figures.rows import Column, Row, RowPlot
+from trialweave.report.formats import number, p_clause, percent, significant
+from trialweave.report.measures import Measure
+from trialweave.report.parts import extra
+
+# Sides of a trial's square, in pixels. Its area follows its weight.
+_SMALLEST_SQUARE, _LARGEST_SQUARE = 3, 13
+
+
+def forest_plot(
+    result: AnalysisResult,
+    key: str,
+    measure: Measure,
+    weights: Mapping[str, float],
+    change: str | None = None,
+) -> RowPlot:
+    pooled, trials = result.estimates[key], result.trials
+    own = {name: trial.estimates[key] for name, trial in trials.items() if key in trial.estimates}
+    # One number of decimals for the whole column, set by the most precise trial.
+    decimals = max(map(measure.precision, own.values()))
+    heaviest = max(weights.values(), default=0)
+
+    def trial_row(name: str) -> Row:
+        n = number(trials[name].n) if trials[name].n else ""
+        if name not in own:
+            return Row(name, [n, "no estimate", ""])
+        mark, weight = mark_of(own[name]), ""
+        if heaviest and name in weights:
+            side = _LARGEST_SQUARE * math.sqrt(max(weights[name], 0) / heaviest)
+            mark = mark_of(own[name], size=max(side, _SMALLEST_SQUARE))
+            weight = percent(weights[name], 1)
+        return Row(name, [n, measure.cell(own[name], decimals), weight], [mark])
+
+    rows, people = [trial_row(name) for name in trials], result.n
+    if extra(pooled, "weights"):
+        # Only an estimate made from the trials' own loses the people of those that have none.
+        people -= sum(trials[name].n for name in trials.keys() - own.keys())
+    places = max(decimals, measure.decimals(pooled))
+    cells = [number(people) if people else "", measure.cell(pooled, places), ""]
+    rows.append(Row("Pooled", cells, [mark_of(pooled, "diamond")], bold=True))
+    marks: list[tuple[Shape, str]] = [("square", "Trial"), ("diamond", "Pooled")]
+    if common := extra(pooled, "common"):
+        cells = ["", measure.cell(common, places), ""]
+        rows.append(Row("Common effect", cells, [mark_of(common, "hollow diamond")]))
+    if prediction := extra(pooled, "prediction"):
+        band = Mark("band", ends=(prediction.lower, prediction.upper))
+        rows.append(Row("In a new trial", ["", measure.span(prediction, places), ""], [band]))
+        marks.append(("band", "95% prediction interval"))
+    summaries = filter(None, [pooled, common, prediction])
+    return RowPlot(
+        "Trial",
+        [
+            Column("n", before=True, optional=True),
+            estimate_column(measure, change),
+            Column("Weight", optional=True),
+        ],
+        rows,
+        Axis.covering([pooled.estimate, *in_view(own.values(), summaries)], measure),
+        axis_title(measure, change),
+        guides=[pooled.estimate],
+        sides=None if change else SIDES,
+        key=marks,
+        note=_heterogeneity(pooled, measure) if len(own) > 1 else "",
+    )
+
+
+def _heterogeneity(pooled: Estimate, measure: Measure) -> str:
+    def tau(variance: float) -> str:
+        return number(math.sqrt(variance) * measure.factor, measure.decimals(pooled))
+
+    parts = []
+    if (tau2 := extra(pooled, "tau2")) is not None:
+        size = f"{tau(tau2)} on the log scale" if measure.ratio else measure.with_unit(tau(tau2))
+        if limits := extra(pooled, "tau2_interval"):
+            size += f" (95% CI {tau(limits.lower)} to {tau(limits.upper)})"
+        parts.append(f"τ = {size}")
+    if (i2 := extra(pooled, "i2")) is not None:
+        parts.append(f"I² = {percent(i2)}")
+    if (p := extra(pooled, "q_p")) is not None:
+        parts.append(f"Q = {significant(extra(pooled, 'q'))}, {p_clause(p)}")
+    return f"Between trials: {'; '.join(parts)}." if parts else ""

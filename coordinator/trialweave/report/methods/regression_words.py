@@ -1,0 +1,150 @@
+"""The methods and assumptions of meta-analyses, as the options that ran make them."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trialweave.analyses.meta.result import FEW_TRIALS
+from trialweave.report.formats import counted, listed, significant
+from trialweave.report.parts import extra
+
+if TYPE_CHECKING:
+    from trialweave.report.methods.regression import RegressionAccount
+
+
+def methods(account: "RegressionAccount") -> list[str]:
+    options, result = account.options, account.result
+    if result.method == "aggregate":
+        source = counted(len(result.trials), "trial")
+        sentences = [f"We took {account.measure.name}s from a published table of {source}."]
+        return [*sentences, *_pooling(account), *_meta_regression(options.moderators)]
+    sentences = _one_stage(account) if result.method == "one-stage" else _two_stage(account)
+    for name, knots in options.splines.items():
+        places = listed([significant(knot, 6) for knot in knots])
+        sentences.append(f"{name} entered as a restricted cubic spline with knots at {places}.")
+    if result.published:
+        sentences.append(
+            f"We added the results of {counted(len(result.published), 'published trial')}."
+        )
+    return [*sentences, "People who lacked any of the model's variables were excluded."]
+
+
+def _model(account: "RegressionAccount") -> str:
+    options = account.options
+    model = {
+        "odds ratio": "logistic regression",
+        "risk ratio": "Poisson regression",
+        "hazard ratio": f"Cox regression ({options.ties.title()}'s method for ties)",
+        "restricted mean difference": "linear regression of jackknife pseudo-values of the "
+        f"restricted mean survival time up to {account.horizon}",
+    }.get(account.measure.name, "linear regression")
+    names = list(dict.fromkeys(options.moderators + options.adjust))
+    penalty = " with Firth's penalty" * (extra(options, "penalty") == "firth")
+    return f"{model}{penalty}" + (f", adjusted for {listed(names)}" if names else "")
+
+
+def _interactions(account: "RegressionAccount") -> str:
+    names = account.options.moderators
+    return f"A second model added the interaction of treatment with {listed(names)}"
+
+
+def _two_stage(account: "RegressionAccount") -> list[str]:
+    options = account.options
+    if not options.robust or options.penalty == "firth":
+        errors = "model-based"
+    elif options.cluster:
+        errors = f"robust to clustering by {options.cluster}"
+    else:
+        errors = "robust (Lin–Wei)" if account.measure.name == "hazard ratio" else "robust (HC3)"
+    first = "In a two-stage meta-analysis, each" if len(account.result.trials) > 1 else "The"
+    return [
+        f"{first} trial's {account.measure.name} was estimated by {_model(account)}.",
+        *([f"{_interactions(account)}."] if options.moderators else []),
+        f"Standard errors were {errors}.",
+        *_pooling(account),
+        *_meta_regression(tuple(options.trial_moderators)),
+    ]
+
+
+def _pooling(account: "RegressionAccount") -> list[str]:
+    options, result = account.options, account.result
+    if len(result.trials) < 2:
+        return []
+    if not account.random:
+        sentences = ["Estimates were pooled by inverse variance, with a common effect."]
+    else:
+        estimator = "restricted maximum likelihood"
+        estimator = "the DerSimonian–Laird method" if options.pooling == "dl" else estimator
+        interval = "Hartung–Knapp–Sidik–Jonkman intervals, never narrower than Wald's"
+        interval = "Wald intervals" if options.interval == "wald" else interval
+        sentences = [
+            f"Estimates were pooled with random effects, the variance between trials estimated by "
+            f"{estimator}, with {interval}."
+        ]
+    splines = set(extra(options, "splines") or ()) & set(options.moderators)
+    if (options.joint or splines) and result.between and len(result.between.keys) > 1:
+        correlated = np.triu(result.between.values, 1).any()
+        sentences.append(
+            "A model's terms were pooled together, by multivariate meta-analysis"
+            + (" with correlated random effects." if correlated else ".")
+        )
+    return sentences
+
+
+def _meta_regression(names: tuple[str, ...]) -> list[str]:
+    return [f"The trials' effects were regressed on {listed(names)}."] if names else []
+
+
+def _one_stage(account: "RegressionAccount") -> list[str]:
+    options, result = account.options, account.result
+    baseline = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
+    baseline = "a random intercept" if options.intercept == "random" else f"its own {baseline}"
+    sentences = [
+        f"In a one-stage meta-analysis, the {account.measure.name} was estimated by "
+        f"{_model(account)}, with {baseline} for each trial."
+    ]
+    if options.moderators:
+        within = options.centering == "within-site"
+        sentences.append(
+            _interactions(account)
+            + (", centred within trials." if within else ", within and across trials together.")
+        )
+    if account.random:
+        linear = options.rows(account.plan).family == "linear"
+        varying = "Treatment, moderators and interactions had independent random effects"
+        sentences.append(
+            (varying if options.moderators else "Treatment had a random effect")
+            + " by trial, estimated by restricted maximum likelihood"
+            + ("." if linear else " with penalised quasi-likelihood.")
+        )
+    elif len(result.trials) > 1:
+        sentences.append("The effect was common to all trials.")
+    errors = "robust" if options.robust else "model-based"
+    errors += f" to clustering by {options.cluster}" * bool(options.cluster)
+    interval = "t" if result.estimates["overall"].df else "Wald"
+    return [*sentences, f"Standard errors were {errors}, with {interval} intervals."]
+
+
+def assumptions(account: "RegressionAccount") -> list[str]:
+    options, trials, lines = account.options, len(account.result.trials), []
+    if account.random:
+        lines.append(
+            "The trials' true effects are draws from one normal distribution."
+            + f" With {trials} trials, its spread is poorly known." * (trials < FEW_TRIALS)
+        )
+    elif trials > 1:
+        lines.append("Every trial has the same true effect.")
+    if straight := [
+        name
+        for name in options.moderators
+        if name in account.terms and name not in (extra(options, "splines") or ())
+    ]:
+        scale = account.measure.stored.name
+        lines.append(f"The {scale} changes in a straight line with {listed(straight)}.")
+    if account.measure.name == "hazard ratio":
+        lines.append("Hazards are proportional, and censoring is unrelated to prognosis.")
+    if account.measure.name == "restricted mean difference":
+        lines.append("Within an arm, censoring is unrelated to prognosis and to the covariates.")
+    if account.result.published:
+        lines.append("The published trials are a fair sample of those that were run.")
+    return lines

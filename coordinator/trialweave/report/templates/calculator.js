@@ -1,0 +1,103 @@
+"use strict";
+{
+  // A covariate's value is a number, the index of a level, or NaN where it is missing.
+  const FACTORS = {
+    Ramp({ low, high, falling, missing }, x) {
+      if (Number.isNaN(x)) return missing;
+      const height = x <= low ? 0 : x >= high ? 1 : (x - low) / (high - low);
+      return falling ? 1 - height : height;
+    },
+    Levels: ({ levels, blank }, x) => Number(Number.isNaN(x) ? blank : levels.includes(x)),
+    Curve({ knots, heights }, x) {
+      if (Number.isNaN(x)) return 0;
+      const next = knots.findIndex((knot) => knot > x);
+      if (next <= 0) return heights.at(next);
+      const share = (x - knots[next - 1]) / (knots[next] - knots[next - 1]);
+      return heights[next - 1] + share * (heights[next] - heights[next - 1]);
+    },
+    Column({ level, knots, order, center, scale, origin }, x) {
+      if (Number.isNaN(x)) return NaN;
+      if (level !== null) return (x === level) - origin;
+      if (!order) return (x - center) / scale - origin;
+      const [knot, before, last] = [knots[order - 1], knots.at(-2), knots.at(-1)];
+      const cube = (at) => Math.max(x - at, 0) ** 3;
+      const reach = (last - knot) / (last - before);
+      const curved = cube(knot) - reach * cube(before) + (reach - 1) * cube(last);
+      return curved / (last - knots[0]) ** 2 / scale - origin;
+    },
+  };
+
+  const sum = (values, each) => values.reduce((total, value, i) => total + each(value, i), 0);
+
+  function evaluate(model, heights) {
+    if (model.unknown.some((factor) => heights[factor] !== 0)) return [NaN, NaN];
+    const designOf = (part) => part.terms.map((term) => term.reduce((p, f) => p * heights[f], 1));
+    const valueOf = (part, design) => sum(design, (x, i) => x * part.coefficients[i]);
+    const odds = model.odds ? valueOf(model.odds, designOf(model.odds)) : 0;
+    const design = designOf(model).map((x) => x * (1 - Math.tanh(odds / 2) ** 2));
+    const root = new Float32Array(Uint8Array.from(atob(model.root), (c) => c.charCodeAt(0)).buffer);
+    const width = root.length / design.length;
+    let variance = model.floor;
+    for (let column = 0; column < width; column++) {
+      variance += sum(design, (x, row) => x * root[row * width + column]) ** 2;
+    }
+    return [valueOf(model, design), variance];
+  }
+
+  // DerSimonian and Laird's random-effects mean, with the variance of a new trial's effect.
+  function pooled(fits) {
+    if (fits.length === 1) return fits[0];
+    const mean = (between) => {
+      const weights = fits.map(([, variance]) => 1 / (Math.max(variance, 1e-38) + between));
+      const total = sum(weights, (w) => w);
+      return [sum(weights, (w, i) => w * fits[i][0]) / total, weights, total];
+    };
+    const [common, weights, total] = mean(0);
+    const excess = sum(weights, (w, i) => w * (fits[i][0] - common) ** 2) - (fits.length - 1);
+    const between = excess > 0 ? (excess * total) / sum(weights, (w) => w * (total - w)) : 0;
+    const [effect, , precision] = mean(between);
+    return [effect, 1 / precision + between];
+  }
+
+  for (const form of document.querySelectorAll(".calculator")) {
+    const data = JSON.parse(form.querySelector("script").textContent);
+    const fields = [...form.querySelectorAll("[data-covariate]")];
+    const output = form.querySelector("output");
+
+    function calculate() {
+      if (fields.some((field) => field.validity.badInput)) return { problem: "Type numbers only." };
+      const profile = [];
+      for (const { dataset, value } of fields) {
+        const blank = value === "" || JSON.parse(dataset.missing ?? "[]").includes(Number(value));
+        profile[dataset.covariate] = blank ? NaN : Number(value);
+      }
+      const heights = data.factors.map((each) => FACTORS[each.kind](each, profile[each.covariate]));
+      const setting = data.settings[form.querySelector(".site").selectedIndex];
+      const [cate, variance] = pooled(setting.models.map((m) => evaluate(data.models[m], heights)));
+      if (!Number.isFinite(cate)) {
+        const blank = profile.some(Number.isNaN);
+        return { problem: blank ? "Fill in every value." : "No trial could estimate this effect." };
+      }
+      const se = Math.sqrt(variance);
+      const margin = (setting.multiple ?? NaN) * se;
+      return { cate, se, lower: cate - margin, upper: cate + margin, interval: setting.interval };
+    }
+
+    function show() {
+      const { problem, cate, se, lower, upper, interval } = calculate();
+      Object.assign(output.dataset, { cate, se, lower, upper });
+      const digits = 1 - Math.floor(Math.log10((upper - cate || se || 1) * data.factor));
+      const decimals = Math.min(Math.max(digits, data.ratio ? 2 : 0), 12);
+      const text = (x) => (data.ratio ? Math.exp(x) : x * data.factor).toFixed(decimals);
+      const limits = Number.isFinite(lower)
+        ? `95% ${interval} ${text(lower)} to ${text(upper)}`
+        : "The trials are too few for an interval.";
+      output.querySelector("strong").textContent = problem ? "–" : text(cate);
+      output.querySelector(".limits").textContent = problem ?? limits;
+    }
+
+    form.addEventListener("input", show);
+    form.hidden = false;
+    show();
+  }
+}

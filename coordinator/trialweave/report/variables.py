@@ -1,0 +1,104 @@
+"""The plan's variables in words: the data dictionary, and how sites mapped their columns to it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from trialweave.report.formats import counted, listed, significant
+from trialweave.report.parts import LONG, Part, extra
+from trialweave.report.tables import Table
+from trialweave_protocol.harmonisation import Harmonisation
+from trialweave_protocol.plan import Plan
+from trialweave_protocol.variables import Covariate, Outcome, Range, Selection, Treatment
+
+
+def selection(values: Selection | None) -> str:
+    if isinstance(values, Range):
+        limits = {"at least": values.min, "at most": values.max}
+        ends = [f"{word} {significant(end, 6)}" for word, end in limits.items() if end is not None]
+        return listed(ends)
+    return listed([str(value) for value in values], "or") if values else ""
+
+
+def filters(cohort: Mapping[str, Selection]) -> str:
+    return listed([f"{column} is {selection(values)}" for column, values in cohort.items()])
+
+
+def contrast(treatment: Treatment) -> str:
+    treated, control = selection(treatment.treated), selection(treatment.control)
+    return f"{treatment.column} = {treated} (treatment) with {control} (control)"
+
+
+def outcome_definition(outcome: Outcome) -> str:
+    if outcome.event is None:
+        return f"The outcome is {outcome.column}{_clipping(outcome)}."
+    time = f", and the time is {outcome.column}" if outcome.status else ""
+    column = outcome.status or outcome.column
+    return f"The event is that {column} is {selection(outcome.event)}{time}."
+
+
+def _clipping(outcome: Outcome) -> str:
+    ends = [significant(end, 6) for end in outcome.clip or ()]
+    return f", clipped at {listed(ends)}" if ends else ""
+
+
+def dictionary(plan: Plan) -> Iterator[Part]:
+    rows = []
+    if treatment := plan.treatment:
+        arms = {"treated": treatment.treated, "control": treatment.control}
+        coding = _codes(arms | {"not analysed": treatment.ignore})
+        if treatment.probability:
+            coding += f"; chance of treatment {significant(treatment.probability)}"
+        rows.append([treatment.column, "treatment", coding, "", selection(treatment.missing)])
+    for outcome in filter(None, [plan.outcome, *(each.outcome for each in plan.analyses.values())]):
+        coding = _codes({"event": outcome.event, "no event": outcome.no_event})
+        if outcome.status:
+            coding = f"time, with {outcome.status} for {coding}"
+        cells = [coding or _number(outcome) + _clipping(outcome), outcome.unit or ""]
+        row = [outcome.column, f"{outcome.type} outcome", *cells, selection(outcome.missing)]
+        rows += [row] * (row not in rows)
+    for name, each in plan.covariates.items():
+        rows.append([name, "covariate", _coding(each), each.unit or "", selection(each.missing)])
+    rows += [[name, "cohort", selection(values), "", ""] for name, values in plan.cohort.items()]
+    if rows:
+        table = Table.of(["Variable", "Role", "Coding", "Unit", "Missing codes"], rows)
+        yield Part("Data dictionary", table, closed=len(rows) > 2 * LONG)
+
+
+def _codes(meanings: Mapping[str, Selection | None]) -> str:
+    return "; ".join(f"{word}: {selection(values)}" for word, values in meanings.items() if values)
+
+
+def _number(variable: Outcome | Covariate) -> str:
+    limits = extra(variable, "range")
+    return f"number, {selection(limits)}" if limits else "number"
+
+
+def _coding(covariate: Covariate) -> str:
+    if covariate.levels:
+        first, *others = covariate.level_names
+        return ", ".join([f"{first} (reference)", *others])
+    parts = [_number(covariate)]
+    if covariate.center is not None:
+        parts.append(f"centred at {significant(covariate.center, 6)}")
+    if covariate.scale != 1:
+        parts.append(f"effects per {significant(covariate.scale, 6)}")
+    return "; ".join(parts)
+
+
+def mappings(harmonised: Mapping[str, Mapping[str, Harmonisation]]) -> Iterator[Part]:
+    sites = defaultdict(list)
+    for site, variables in harmonised.items():
+        for name, each in variables.items():
+            steps = {
+                "renamed": each.renamed,
+                "derived from other columns": each.derived,
+                f"{counted(each.recoded, 'code')} recoded": each.recoded,
+                f"{counted(each.missing_codes, 'code')} read as missing": each.missing_codes,
+                f"multiplied by {each.multiply:.12g}": each.multiply != 1,
+                f"unit confirmed as {each.unit}": each.unit,
+            }
+            sites[name, "; ".join(step for step, done in steps.items() if done)].append(site)
+    if rows := [[*change, ", ".join(names)] for change, names in sites.items()]:
+        table = Table(["Variable", "Mapping", "Sites"], rows)
+        caption = "A site's own column names and codes do not leave it."
+        yield Part("Sites' recodes and unit conversions", table, caption, len(rows) > LONG)

@@ -1,0 +1,189 @@
+"""The page in headless Chromium."""
+
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+import pypdfium2
+import pytest
+
+import simulated
+import trialweave
+from report.examples import LABELS, meta_analysis, results_of
+from trialweave_protocol.plan.cate import Aggregation
+
+_OPEN_ALL = "document.querySelectorAll('details').forEach((each) => (each.open = true))"
+_CALCULATE = """(form, profiles) => profiles.map((profile) => {
+  for (const label of form.querySelectorAll("label")) {
+    const field = label.lastElementChild, value = profile[label.firstChild.data.trim()];
+    if (field.options) field.selectedIndex = [...field.options].findIndex((o) => o.text === value);
+    else field.value = value;
+  }
+  form.dispatchEvent(new Event("input"));
+  const { cate, se, lower, upper } = form.querySelector("output").dataset;
+  return [cate, se, lower, upper].map(Number);
+})"""
+# Pairs of texts that overlap, and texts that leave their drawing, as the browser lays them out.
+_ILLEGIBLE = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
+  if (!svg.checkVisibility()) return [];
+  const { width, height } = svg.viewBox.baseVal;
+  const texts = [...svg.querySelectorAll("text")].map((t) => [t.textContent, t.getBBox()]);
+  const shared = (a, b, start, size) =>
+    Math.min(a[start] + a[size], b[start] + b[size]) - Math.max(a[start], b[start]);
+  return texts.flatMap(([text, a], index) => [
+    ...(a.x < -2 || a.x + a.width > width + 2 || a.y + a.height > height + 2 ? [text] : []),
+    ...texts.slice(0, index)
+      .filter(([, b]) => shared(a, b, "x", "width") > 1 && shared(a, b, "y", "height") > 3)
+      .map(([other]) => [text, other]),
+  ]);
+})"""
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report. No page may make a request, raise an error or open a dialog."""
+    page, events, path = browser.new_page(), [], tmp_path / "report.html"
+    for event in "request", "console", "pageerror", "popup":
+        page.on(event, lambda detail: events.append(detail))
+    page.on("dialog", lambda dialog: (events.append(dialog), dialog.dismiss()))
+
+    def opened(results, width=1200):
+        results.report(path)
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        return page
+
+    yield opened
+    page.close()
+    assert [each for each in events if getattr(each, "url", None) != path.as_uri()] == []
+
+
+def varied_sites(binary, count=4):
+    """A three-level category, one level that nobody has, gaps, and a site that is tiny."""
+    sites = simulated.trials([260] * count + [14], binary=binary, slope=1.2)
+    random = np.random.default_rng(1)
+    for shift, frame in enumerate(sites.values()):
+        frame["stage"] = random.choice(["I", "II", "III"], len(frame))
+        if not binary:
+            frame["y"] += frame.arm * (0.4 * shift + 1.5 * (frame.age > 65) + (frame.stage == "II"))
+        frame["age"] = frame.age.mask(random.random(len(frame)) < 0.12)
+    return sites
+
+
+def assert_calculators_agree(show, results, sites):
+    random = np.random.default_rng(2)
+    settings = [None, *sorted(sites)] * 6
+    profiles = pd.DataFrame(
+        {
+            "site": settings,
+            "age": random.choice(
+                [np.nan, 999, 5, 50, 60, 65, 130, *random.normal(60, 10, 8)], len(settings)
+            ),
+            "sex": random.choice(["F", "M", "M", None], len(settings)),
+            "stage": random.choice(["I", "II", "III", "I", "II", "IV", None], len(settings)),
+        }
+    )
+    page = show(results)
+    assert not results.failed
+    for place, name in enumerate(results.analyses, 1):
+        form = page.locator(f"#calculator-{place}")
+        offered = form.locator(".site option").all_inner_texts()
+        typed = profiles.assign(
+            Setting=profiles.site.where(profiles.site.isin(offered), offered[0])
+        )
+        typed = typed.astype(object).fillna({"age": ""}).fillna("(missing)")
+        shown = np.array(form.evaluate(_CALCULATE, typed.to_dict("records")), dtype=float)
+        expected = results.predict(profiles, name)[["cate", "se", "lower", "upper"]].to_numpy()
+        assert np.isfinite(expected[:, 0]).sum() > 5
+        # The page holds the roots of covariances to seven digits.
+        np.testing.assert_allclose(shown, expected, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+COVARIATES = {
+    "age": {"type": "number", "center": 60, "scale": 10, "missing": [999]},
+    "sex": {"type": "category", "levels": ["F", "M"]},
+    "stage": {"type": "category", "levels": ["I", "II", "III", "IV"]},
+}
+
+
+def run_of(sites, binary=False, **analyses):
+    plan = simulated.plan(binary=binary, covariates=COVARIATES, **analyses)
+    return trialweave.run(plan, local=sites)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_the_calculator_agrees_with_predict(show, binary):
+    sites, spline = varied_sites(binary), {"splines": {"age": [48, 57, 63, 72]}}
+    results = run_of(
+        sites,
+        binary,
+        two={"method": "two-stage", "moderators": ["age", "stage"]},
+        plain={"method": "two-stage", "pooling": "common"},
+        one={"method": "one-stage", "moderators": ["age", "sex"], **spline},
+        cate={"method": "cate", "diagnostics": False},
+    )
+    assert_calculators_agree(show, results, sites)
+
+
+def test_the_calculator_agrees_under_every_aggregation(show):
+    sites = varied_sites(binary=False, count=3)
+    analyses = {
+        name: {"method": "cate", "aggregation": name, "learner": "linear", "diagnostics": False}
+        for name in get_args(Aggregation)[1:]
+    }
+    assert_calculators_agree(show, run_of(sites, **analyses), sites)
+
+
+def test_two_trials_give_no_prediction_interval(show):
+    sites = simulated.trials([200, 200])
+    plan = simulated.plan(only={"method": "two-stage", "moderators": ["age"]})
+    results = trialweave.run(plan, local=sites)
+    page = show(results)
+    output = page.locator("output")
+    assert "too few for an interval" in output.inner_text()
+    page.locator(".site").select_option("s01")
+    page.get_by_label("age").fill("72.5")
+    [(_, expected)] = results.predict(pd.DataFrame({"age": [72.5], "site": "s01"})).iterrows()
+    words = output.inner_text().split()
+    numbers = [float(words[place]) for place in (2, -3, -1)]
+    assert numbers == pytest.approx([expected.cate, expected.lower, expected.upper], abs=0.051)
+    page.get_by_label("age").fill("")
+    assert "Fill in every value" in output.inner_text()
+
+
+@pytest.mark.parametrize("width", [320, 700])
+def test_nothing_overflows_or_overlaps(show, run, hostile, width):
+    many = meta_analysis({f"school_{i}": (0.1 * (i % 9), 0.1 + i / 50) for i in range(79)})
+    for results in run, hostile, results_of(many):
+        page = show(results, width)
+        page.evaluate(_OPEN_ALL)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(_ILLEGIBLE) == []
+
+
+def test_labels_stay_text(show, hostile):
+    page = show(hostile)
+    assert page.locator("b, i, [onclick]").count() == 0
+    assert page.locator("h1").inner_text().startswith(LABELS[0])
+    assert LABELS[0] in page.locator("option").all_text_contents()
+    assert float(page.locator("output strong").last.inner_text())
+
+
+def test_the_policy_stops_any_other_script(browser, run, tmp_path):
+    run.report(path := tmp_path / "report.html")
+    page = browser.new_page()
+    page.goto(path.as_uri())
+    added = """() => {
+      const script = document.createElement("script");
+      script.textContent = "window.ran = true";
+      document.body.append(script);
+      return window.ran;
+    }"""
+    assert page.evaluate(added) is None
+
+
+def test_closed_parts_print_open(show, run):
+    pages = pypdfium2.PdfDocument(show(run).pdf(format="A4"))
+    text = " ".join(page.get_textpage().get_text_range() for page in pages)
+    assert "Without s00" in text
+    assert "Calculator" not in text

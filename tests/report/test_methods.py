@@ -1,0 +1,78 @@
+"""The methods paragraph says what ran, and nothing that did not."""
+
+import numpy as np
+import pytest
+
+import simulated
+import trialweave
+from trialweave.report.methods import account_of
+from trialweave.report.paper import methods_paragraph
+
+_TIMES = {"column": "time", "type": "survival", "status": "y", "event": 1, "no_event": 0}
+_TABLE = {"means": {"age": 62}, "n": 500}
+# The options, the words that they call for, and words that they must not bring.
+CASES = [
+    ({"method": "two-stage"}, ["logistic", "HC3", "restricted maximum", "Hartung"], ["adjusted"]),
+    (
+        {"method": "two-stage", "pooling": "dl", "interval": "wald", "penalty": "firth"},
+        ["DerSimonian", "Wald intervals", "Firth", "model-based"],
+        ["Hartung", "HC3"],
+    ),
+    (
+        {"method": "two-stage", "pooling": "common", "outcome": _TIMES, "ties": "breslow"},
+        ["Cox regression (Breslow", "Lin–Wei", "common effect", "the time was time"],
+        ["random"],
+    ),
+    (
+        {"method": "two-stage", "moderators": "age", "splines": {"age": [50, 60, 70]}},
+        ["knots at 50, 60 and 70", "multivariate", "interaction of treatment with age"],
+        [],
+    ),
+    ({"method": "two-stage", "sites": "s00", "cohort": {"sex": "F"}}, ["sex was F"], ["pooled"]),
+    (
+        {"method": "one-stage", "moderators": "age"},
+        ["its own intercept", "centred within trials", "quasi-likelihood", "t intervals"],
+        ["robust"],
+    ),
+    (
+        {"method": "one-stage", "effects": "common", "measure": "risk-difference"},
+        ["risk difference was estimated by linear", "common to all", "robust"],
+        ["random"],
+    ),
+    (
+        {"method": "cate", "aggregation": "none", "learner": "linear", "diagnostics": False},
+        ["least squares", "kept its own model"],
+        ["hierarchical", "score test", "quarters"],
+    ),
+    (
+        {"method": "transport", "target": "s02", "pooling": "reml"},
+        ["super learner", "5 folds", "entropy", "non-linear", "random effects"],
+        ["logistic", "5% level"],
+    ),
+    (
+        {"method": "transport", "target": _TABLE, "nuisance": "parametric", "folds": 1},
+        ["published table", "logistic regression for each arm", "not cross-fitted"],
+        ["super learner", "non-linear"],
+    ),
+    (
+        {"method": "transport", "target": "s02", "outcome": _TIMES, "horizon": 0.5},
+        ["survival difference", "pseudo-values of survival to time 0.5"],
+        ["restricted mean"],
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def results():
+    random = np.random.default_rng(0)
+    sites = simulated.trials([400] * 3, binary=True)
+    sites = {name: each.assign(time=random.exponential(size=400)) for name, each in sites.items()}
+    analyses = {str(index): options for index, (options, _, _) in enumerate(CASES)}
+    return trialweave.run(simulated.plan(binary=True, **analyses), local=sites, policy="open")
+
+
+@pytest.mark.parametrize("index", range(len(CASES)))
+def test_the_paragraph_follows_the_options(results, index):
+    _, present, absent = CASES[index]
+    paragraph = methods_paragraph(account_of(str(index), results), results.policies, "1.0")
+    assert [words for words in present + absent if words in paragraph] == present
