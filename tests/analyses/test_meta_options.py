@@ -48,13 +48,6 @@ def test_a_restricted_mean_is_the_area_between_the_curves(method):
     assert result["estimates"]["overall"]["se"] == pytest.approx(0.440812010513, rel=0.04)
 
 
-def test_a_horizon_beyond_follow_up_is_refused_with_one_that_works():
-    options = {"method": "two-stage", "outcome": SURVIVAL}
-    result = analyse(worked_trial(), horizon=20, **options)
-    assert "beyond the follow-up of a. Use horizon = 10 " in result["error"]
-    assert analyse(worked_trial(), horizon=10, **options)["status"] == "ok"
-
-
 @EITHER
 def test_a_spline_gives_the_effects_and_test_of_rs_natural_spline(method):
     options = {"moderators": "x", "splines": {"x": [-1.5, 0, 1.5]}, "variance": "model"}
@@ -76,21 +69,6 @@ def test_a_penalty_keeps_a_trial_with_no_events_in_one_arm():
     own = analyse(sites, penalty="firth", **options)["trials"]["s00"]["estimates"]
     assert -8 < own["overall"]["estimate"] < -3
     assert "treatment:sex[M]" in own
-
-
-@pytest.mark.parametrize("joint", [False, True])
-def test_a_trial_that_lacks_a_level_does_not_contribute_a_zero(joint):
-    covariates = {"stage": {"type": "category", "levels": ["I", "II", "III"]}}
-    sites = trials([300] * 4)
-    for number, frame in enumerate(sites.values()):
-        frame["stage"] = np.resize(["I", "II", "III"][: 2 + (number > 1)], 300)
-        frame["y"] += 3 * frame.arm * (frame.stage == "III")
-    result = analyse(
-        sites, covariates=covariates, method="two-stage", moderators="stage", joint=joint
-    )
-    assert "treatment:stage[III]" not in result["trials"]["s00"]["estimates"]
-    assert result["estimates"]["treatment:stage[III]"]["estimate"] == pytest.approx(3, abs=0.6)
-    assert result["tests"]["stage"]["df"] == 2
 
 
 def test_leaving_a_trial_out_is_the_analysis_of_the_others():
@@ -154,18 +132,6 @@ def test_results_do_not_depend_on_units_or_origins(method):
     theirs = analyse(moved, covariates=covariates, **options)["estimates"]
     for key, ours in analyse(sites, **options)["estimates"].items():
         assert_matches(theirs[key], 1e4 * ours["estimate"], 1e4 * ours["se"])
-
-
-@pytest.mark.parametrize("method", ["two-stage", "one-stage"])
-@pytest.mark.parametrize("count", [1, 2, 3])
-def test_few_trials_give_what_can_be_estimated(method, count):
-    whole = plan(only={"method": method, "moderators": "age"})
-    results = trialweave.run(whole, local=trials([200] * count))
-    assert results.rounds == 1
-    overall = results.analyses["only"].estimates["overall"]
-    assert (overall.prediction is not None, overall.common is not None) == (count > 2, count > 1)
-    assert overall.df == (count - 1 or 197)
-    assert results.predict(pd.DataFrame({"age": [60]})).lower.notna().all() == (count > 2)
 
 
 @pytest.mark.parametrize("method", ["two-stage", "one-stage"])

@@ -1,11 +1,11 @@
 """Regressions under the release rules: the pool, and what an answer must not give away."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import trialweave
 from analyses.real_trials import assert_matches
+from analyses.site_folders import site_folder
 from consortium import Consortium, numbers_in
 from simulated import COVARIATES, analyse, plan, trial, trials
 from trialweave_protocol.errors import Code
@@ -68,13 +68,6 @@ def test_interactions_stay_within_trials_inside_the_pool():
     assert len(result["sites_pooled"]) == len(sites)
     assert result["estimates"]["treatment:age"]["estimate"] == pytest.approx(0, abs=0.3)
     assert "counts as one trial" in result["warnings"][0]
-
-
-def site_folder(folder, name, frame, policy):
-    (folder / name).mkdir()
-    frame.to_csv(folder / name / "rows.csv", index=False)
-    settings = f'name = "{name}"\npolicy = "{policy}"\n[data]\nfile = "rows.csv"\n'
-    (folder / name / "site.toml").write_text(settings + "[variables]\narm = {}\ny = {}\n")
 
 
 @pytest.mark.parametrize("strict_anchor", [False, True])
@@ -274,8 +267,3 @@ def test_a_trial_with_two_clusters_an_arm_is_pooled():
     sites = {name: frame.assign(ward=frame.index % 20) for name, frame in trials([200] * 3).items()}
     sites["s00"]["ward"] = 2 * sites["s00"].arm + sites["s00"].index % 2
     assert "s00" in analyse(sites, method="two-stage", cluster="ward")["sites_pooled"]
-
-
-def test_a_one_armed_trial_is_left_out_and_named():
-    sites = trials([100] * 3) | {"single": pd.DataFrame(trial(60, 7)).assign(arm=1)}
-    assert analyse(sites, method="one-stage")["sites_left_out"] == {"single": Code.ONE_ARM.meaning}

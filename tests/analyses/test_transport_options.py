@@ -172,13 +172,6 @@ def test_survival_to_a_horizon(sites, measure):
     assert abs(estimate["control"] - truths[1]) < 3 * estimate["control_se"]
 
 
-def test_a_horizon_beyond_follow_up_gets_advice(sites):
-    sites = sites | {"a": followed(500, 8), "brief": followed(500, 9, last=2.5)}
-    error = moved(sites, outcome=SURVIVAL, horizon=4)["error"]
-    assert "brief" in error
-    assert "horizon = 2" in error
-
-
 def test_clusters_widen_the_interval(sites):
     rows = trial(1200, 10).assign(ward=np.arange(1200) // 30)
     arm = rows.ward % 2

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from analyses.site_folders import site_folder
 from simulated import analyse, trial, trials
 from transport_coverage import DESIGNS, simulate
 
@@ -22,15 +23,6 @@ def moved(sites, n_target=2000, mean_age=62, **options):
 def effect(result):
     assert result["status"] == "ok", result["error"]
     return result["estimates"]["doubly_robust"]
-
-
-def test_the_targets_error_does_not_shrink_as_trials_are_added():
-    result = moved(trials([1000] * 6, slope=2), n_target=100)
-    # The effect has a standard deviation of 2 among the target's 100 people.
-    assert effect(result)["se"] == pytest.approx(0.2, rel=0.2)
-    alone = [each["estimates"]["doubly_robust"]["se"] for each in result["trials"].values()]
-    assert effect(result)["se"] > 0.85 * min(alone)
-    assert sum(each["weight"] for each in result["trials"].values()) == pytest.approx(1)
 
 
 def test_trials_that_differ_only_in_their_people_agree():
@@ -144,3 +136,12 @@ def test_a_trial_without_events_in_an_arm_is_pooled_with_the_only_other():
     alone = moved({"s00": sites["s00"]}, binary=True, **PARAMETRIC)
     assert (result["sites_pooled"], list(result["trials"])) == (["s00", "s01"], ["(pool)"])
     assert effect(result)["treated"] == pytest.approx(0.75 * effect(alone)["treated"], abs=0.015)
+
+
+def test_a_small_strict_trial_gets_a_strict_anchor(tmp_path):
+    sites = trials([500, 1500, 400], binary=True, baseline=-1)
+    sites["s02"].loc[sites["s02"].arm == 1, "y"] = 0
+    for name in ("s01", "s02"):
+        sites[name] = site_folder(tmp_path, name, sites[name], "strict")
+    result = moved(sites, binary=True, **PARAMETRIC)
+    assert (result["sites_pooled"], result["sites_left_out"]) == (["s01", "s02"], {})

@@ -1,6 +1,6 @@
 """Masked sums, and the pool in which small trials take part in a plan's regressions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,18 +38,38 @@ def masked_sum(
 def widest_pool(federation: Federation, rows: Rows, present: Sequence[str]) -> Pool | None:
     """Every trial that will join. The anchor may hold a few people back, so it is a small one."""
     standings = federation.standings
+    return sheltering_pool(federation, rows, present, present, lambda name, _: standings[name].size)
 
-    def sheltered_by(anchor: str) -> list[str]:
-        return [name for name in present if standings[anchor].shelters(standings[name].policy)]
 
-    anchors = [name for name in present if rows.digest() in standings[name].anchors]
-    if not anchors:
-        return None
-    anchor = min(anchors, key=lambda name: (-len(sheltered_by(name)), standings[name].size))
-    members = sheltered_by(anchor)
-    if shy := [name for name in members if standings[name].smallest_pool > len(members)]:
-        return widest_pool(federation, rows, [name for name in present if name not in shy])
-    return Pool(members, anchor)
+def sheltering_pool(
+    federation: Federation,
+    rows: Rows,
+    needy: Sequence[str],
+    candidates: Sequence[str],
+    cost: Callable[[str, Sequence[str]], Any],
+) -> Pool | None:
+    """As many of the `needy` as will join, under one of the `candidates` as anchor.
+
+    Of the candidates that shelter most, it is the one with the least `cost(anchor, sheltered)`.
+    """
+    standings, digest = federation.standings, rows.digest()
+    anchors = [name for name in candidates if digest in standings[name].anchors]
+    while anchors and needy:
+        # Whom an anchor shelters depends on its policy alone.
+        by_policy = {standings[name].policy: standings[name] for name in anchors}
+        sheltered = {
+            policy: [name for name in needy if standing.shelters(standings[name].policy)]
+            for policy, standing in by_policy.items()
+        }
+        most = max(sheltered.values(), key=len)
+        widest = (name for name in anchors if len(sheltered[standings[name].policy]) == len(most))
+        anchor = min(widest, key=lambda name: cost(name, most))
+        members = most if anchor in most else sorted([*most, anchor])
+        shy = {name for name in members if standings[name].smallest_pool > len(members)}
+        if not shy:
+            return Pool(members, anchor)
+        needy, anchors = ([name for name in each if name not in shy] for each in (needy, anchors))
+    return None
 
 
 def regression_pool(federation: Federation) -> Pool | None:

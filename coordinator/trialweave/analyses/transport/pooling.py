@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.pools import Pool, masked_sum
+from trialweave.analyses.pools import Pool, masked_sum, sheltering_pool
 from trialweave.analyses.steps import Failure, Steps
 from trialweave.analyses.transport.populations import Population
 from trialweave_protocol.operations.base import Participants
@@ -90,18 +90,16 @@ def small_trials(
 ) -> SmallTrials | None:
     """The anchor is the smallest that is as large as the others together, or else the largest.
 
-    Its adjustment stands for the whole pool's, so it should not be the lesser part.
+    Its adjustment stands for the whole pool's, so it should not be the lesser part. Sheltering
+    every small trial comes first, though, which a strict one needs a strict anchor for.
     """
     sizes = {name: summary.participants.n for name, summary in summaries.items()}
-    standings, digest = federation.standings, rows.digest()
-    anchors = [name for name in sizes if name not in small and digest in standings[name].anchors]
-    if not (anchors and small):
+
+    def cost(anchor: str, sheltered: Sequence[str]) -> tuple[bool, int]:
+        shortfall = sum(sizes[name] for name in sheltered) - sizes[anchor]
+        return shortfall > 0, abs(shortfall)
+
+    pool = sheltering_pool(federation, rows, small, [n for n in sizes if n not in small], cost)
+    if pool is None or pool.members == [pool.anchor]:
         return None
-    anchors.sort(key=sizes.__getitem__)
-    gained = sum(sizes[name] for name in small)
-    anchor = next((name for name in anchors if sizes[name] >= gained), anchors[-1])
-    members = [n for n in small if standings[anchor].shelters(standings[n].policy)]
-    members = sorted([*members, anchor])
-    if len(members) < max(standings[name].smallest_pool for name in members):
-        return None
-    return SmallTrials(Pool(members, anchor), federation, {n: summaries[n] for n in members})
+    return SmallTrials(pool, federation, {name: summaries[name] for name in pool.members})
