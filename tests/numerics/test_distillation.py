@@ -33,14 +33,18 @@ def fit(sample, learner="auto"):
 
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_every_learner_gives_a_releasable_model_whose_intervals_cover(learner):
-    sample = site(10, hill)
-    result = fit(sample, learner)
-    model = PortableModel.model_validate_json(result.model.to_bytes())
-    assert result.learner == learner
-    assert_releasable(model.basis, sample, limits_for(sample))
-    assert squared_error(model, hill) < hill(PROFILES).var()  # the best constant's error
-    # The S-learner shrinks so hard that its intervals fall short; the others clear 0.85.
-    assert coverage(model, hill) > (0.8 if learner == "s" else 0.85)
+    # One trial's intervals miss together: their coverage has a standard deviation of up to 0.09.
+    errors, coverages = [], []
+    for seed in range(10, 13 if learner.startswith("bart") else 18):
+        sample = site(seed, hill)
+        result = fit(sample, learner)
+        model = PortableModel.model_validate_json(result.model.to_bytes())
+        assert result.learner == learner
+        assert_releasable(model.basis, sample, limits_for(sample))
+        errors.append(squared_error(model, hill))
+        coverages.append(coverage(model, hill))
+    assert np.mean(errors) < hill(PROFILES).var()  # the best constant's error
+    assert np.mean(coverages) > 0.85
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -66,19 +66,32 @@ def test_a_known_propensity_protects_against_a_wrong_outcome_model(learner):
     assert error(learner(LinearRegression()).fit(*data, probability=propensity)) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["s", "t"])
-def test_bart_gives_risk_differences_with_standard_errors(kind):
+def bart_errors(kind, seed, n, effect):
+    """Of the risk differences in one trial, and their standard errors."""
     pytest.importorskip("stochtree")
-    rng = np.random.default_rng(13)
-    X, treatment = rng.normal(size=(1200, 2)), rng.integers(2, size=1200)
-    truth = 0.5 * (X[:, 0] > 0)
-    outcome = rng.random(1200) < 0.2 + treatment * truth
+    rng = np.random.default_rng(seed)
+    X, treatment = rng.normal(size=(n, 2)), rng.integers(2, size=n)
+    outcome = rng.random(n) < 0.15 + 0.15 * (X[:, 0] > 0) + treatment * effect(X)
+    truth = effect(X)
     X[::10, 1] = np.nan
     learner = BartLearner(kind, n_estimators=30).fit(X, treatment, outcome)
-    effect, std = learner.predict(X, return_std=True)
-    assert np.mean((effect - truth) ** 2) < 0.02  # a constant has 0.0625
-    # One trial with two true values cannot measure coverage, only the standard errors' scale.
-    assert 0.4 < np.sqrt(np.mean(std**2) / np.mean((effect - truth) ** 2)) < 2.5
+    estimate, std = learner.predict(X, return_std=True)
+    return estimate - truth, std
+
+
+@pytest.mark.parametrize("kind", ["s", "t"])
+def test_bart_finds_a_step_in_the_risk_difference(kind):
+    errors = [bart_errors(kind, seed, 1200, lambda X: 0.5 * (X[:, 0] > 0))[0] for seed in (13, 14)]
+    assert np.mean(np.square(errors)) < 0.02  # a constant has 0.0625
+
+
+@pytest.mark.parametrize("kind", ["s", "t"])
+def test_barts_intervals_cover_over_repeated_trials(kind):
+    # The effect is constant, since the S-learner's prior shrinks interactions with treatment and
+    # its standard errors leave that bias out.
+    errors, stds = np.hstack([bart_errors(kind, seed, 300, lambda X: 0.3) for seed in range(8)])
+    assert np.mean(np.abs(errors) < 1.96 * stds) > 0.85
+    assert np.mean(stds**2) < 4 * np.mean(errors**2)
 
 
 def test_linear_learner_equals_each_arms_least_squares_with_hc3():
