@@ -70,7 +70,7 @@ class Simulation:
                 "Use a new output folder."
             ) from None
         self.manifest = Manifest(format=1, coordinator=self.keys.public, sites=keys)
-        self._operations = {permit.operation for permit in contract.permits}
+        self._operations = {permit.operation for permit in contract.permits + contract.checks}
 
     @contextmanager
     def exchange(self, over: Over) -> Iterator[Exchange]:
