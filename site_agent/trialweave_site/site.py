@@ -28,6 +28,7 @@ class Site:
     review: bool = False
     budget: int | None = None
     smallest_pool: int = 2
+    fewest_sites: int = 1
 
     @classmethod
     def open(cls, folder: Path, state: Path) -> Self:
@@ -43,6 +44,7 @@ class Site:
             review=settings.review,
             budget=settings.budget,
             smallest_pool=settings.smallest_pool,
+            fewest_sites=settings.fewest_sites,
         )
 
     def random(self, *purpose: str) -> np.random.Generator:

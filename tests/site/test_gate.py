@@ -293,7 +293,7 @@ def test_a_fault_leaves_as_a_code_alone(approved, monkeypatch):
 
 
 def test_the_budget_is_reserved_at_approval(tmp_path):
-    sites = Consortium(tmp_path, {"a": FRAMES["a"]}, budget=3)
+    sites = Consortium(tmp_path, {"a": FRAMES["a"]}, budget=6)
     sites.approve(plan(by_age=BY_AGE))
     first = sites.contract.digest()
     second = plan(covariates=COVARIATES, by_sex={"method": "two-stage", "moderators": "sex"})

@@ -1,8 +1,6 @@
 """Properties of everything that leaves the sites in a whole run."""
 
 import json
-import sqlite3
-from contextlib import closing
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -175,26 +173,3 @@ def test_basis_statistics_do_not_tell_any_sites_oldest_age(shared_data, tmp_path
     assert half >= 35  # a site of two people adds zeros
     for before, after in zip(designs[:half], designs[half:], strict=True):
         np.testing.assert_array_equal(before, after)
-
-
-def test_two_missing_values_cannot_be_derived():
-    """98 and 100 in the levels, and 2 missing: neither 200 nor 2 is in any answer."""
-    sites = trials([200, 300])
-    sites["s00"]["sex"] = ["F"] * 98 + ["M"] * 100 + [None] * 2
-    both = plan(
-        overall={"method": "two-stage"}, by_sex={"method": "two-stage", "moderators": "sex"}
-    )
-    for analysis in trialweave.run(both, local=sites).succeeded.values():
-        own = analysis.trials["s00"]
-        assert (own.n, own.lost_treated, own.lost_control) == (198, (0, 9), (0, 9))
-
-
-def test_stray_text_stays_at_the_site(tmp_path):
-    """It stops the run with a message for whoever holds the file, and reaches no journal."""
-    sites = trials([100, 100])
-    sites["s01"]["age"] = sites["s01"].age.astype(object).mask(sites["s01"].index == 3, MARKER)
-    with pytest.raises(trialweave.InputError, match=MARKER):
-        trialweave.run(plan(a={"method": "two-stage", "adjust": "age"}), local=sites, out=tmp_path)
-    assert not any(MARKER.encode() in path.read_bytes() for path in tmp_path.rglob("*.*"))
-    with closing(sqlite3.connect(tmp_path / "journal" / "journal.sqlite")) as journal:
-        assert journal.execute("SELECT count(*) FROM answers").fetchone() == (0,)

@@ -1,10 +1,12 @@
 """The steward's decisions: approving a plan, and revoking it."""
 
+from collections.abc import Collection
 from datetime import datetime
 
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.operations import requests
 from trialweave_protocol.permits import Contract
+from trialweave_protocol.variables import Rows
 from trialweave_site.release.ledger import Approval, Book, Ledger
 from trialweave_site.release.policy import tightest
 from trialweave_site.release.study import Study
@@ -90,3 +92,19 @@ def require_approval(book: Book, contract: str) -> None:
             Code.NOT_APPROVED,
             f"the approval {'was revoked' if approval.revoked else 'has expired'}",
         )
+
+
+def require_company(study: Study, members: Collection[str], rows: Rows | None = None) -> None:
+    """Some analysis of this site's people, or of these rows, must read enough of the members."""
+    if (fewest := study.site.fewest_sites) == 1:
+        return
+    own = {
+        permit.analysis
+        for permit in study.permits
+        if permit.sites.includes(study.site.name) and rows in (None, permit.rows)
+    }
+    read: dict[str, set[str]] = {analysis: set() for analysis in own}
+    for permit in study.contract.permits:
+        read.get(permit.analysis, set()).update(filter(permit.sites.includes, members))
+    if read and max(map(len, read.values())) < fewest:
+        raise Refusal(Code.TOO_FEW_SITES, f"the steward demands {fewest} sites")

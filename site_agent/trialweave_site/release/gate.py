@@ -19,7 +19,7 @@ from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.wire import Wire
 from trialweave_site.operations import computation
 from trialweave_site.operations.context import Context
-from trialweave_site.release.approval import prepare, require_approval
+from trialweave_site.release.approval import prepare, require_approval, require_company
 from trialweave_site.release.bases import knots, require_safe_basis
 from trialweave_site.release.cells import require_cells
 from trialweave_site.release.coarsening import coarse_model
@@ -88,6 +88,10 @@ class Gate:
     def _stand(self, label: str, study: Study, book: Book) -> Statement:
         trial = Trial(site=self._site.name, label=label)
         blank = Statement(contract=study.digest, trial=trial, operation=STANDING, request="")
+        try:
+            require_company(study, self._manifest.sites)
+        except Refusal as refusal:
+            return self._decline(blank, refusal, book)
         return self._repeat(blank, book) or self._record(blank, standing(study, label, book), book)
 
     def _answer(self, call: Call, study: Study, book: Book) -> Statement:
@@ -110,8 +114,7 @@ class Gate:
         except Refusal as refusal:
             if refusal.code in _ABOUT_THE_DATA:
                 return self._record(blank, refusal, book)
-            book.log("refused", blank, _explained(refusal))
-            return self._refuse(blank, refusal.code)
+            return self._decline(blank, refusal, book)
         for part in dict.fromkeys(study.withheld):
             book.log("refused in part", blank, part)
         for statistic, route in wanted.items():
@@ -127,6 +130,7 @@ class Gate:
         allowed = study.contract.calls_allowed(request, self._site.name)
         if not allowed:
             raise Refusal(Code.NOT_PERMITTED, "no permit covers this operation on these rows")
+        require_company(study, self._manifest.sites, request.rows)
         made = book.calls_made(study.digest, call.label, call.operation, request.rows.digest())
         if made >= allowed:
             raise Refusal(Code.NOT_PERMITTED, f"the permits' {allowed} calls have been made")
@@ -213,6 +217,11 @@ class Gate:
             return self._refuse(blank, _KEPT_BACK[state])
         book.log("sent from store", statement)
         return statement
+
+    def _decline(self, blank: Statement, refusal: Refusal, book: Book) -> Statement:
+        """For a refusal that tells nothing of the data, and so is logged but not stored."""
+        book.log("refused", blank, _explained(refusal))
+        return self._refuse(blank, refusal.code)
 
     def _refuse(self, blank: Statement, code: Code) -> Statement:
         return blank.model_copy(update={"refusal": code}).signed_by(self._site.keys)
