@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib.metadata import version
@@ -28,6 +28,7 @@ from trialweave_protocol.wire import Wire
 FORMAT = 1
 RESULTS = "results.json"
 _LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn", "numba", "pydantic", "cryptography")
+_ESTIMATE = ("estimate", "se", "lower", "upper", "p")
 _PARTS: dict[str, Any] = {
     "checks": dict[str, Checks],
     "released": list[Release],
@@ -101,20 +102,22 @@ class Results:
 
     def estimates(self) -> pd.DataFrame:
         """A row per analysis and term."""
-        return pd.DataFrame(
+        rows = (
             {"analysis": name, "term": term, "measure": result.measure, **_scalars(estimate)}
             for name, result in self.succeeded.items()
             for term, estimate in result.estimates.items()
         )
+        return _frame(rows, "analysis", "term", "measure", *_ESTIMATE)
 
     def trials(self) -> pd.DataFrame:
         """A row per analysis, trial and term."""
-        return pd.DataFrame(
+        rows = (
             {"analysis": name, "trial": trial, "n": own.n, "term": term, **_scalars(estimate)}
             for name, result in self.succeeded.items()
             for trial, own in result.trials.items()
             for term, estimate in own.estimates.items()
         )
+        return _frame(rows, "analysis", "trial", "n", "term", *_ESTIMATE)
 
     def baseline(self) -> pd.DataFrame:
         """A row per analysis, trial, arm and variable or level. The figures are coarsened."""
@@ -222,6 +225,12 @@ class Results:
 def parse_result(stored: dict[str, Any]) -> AnalysisResult | Failed:
     kind = Failed if stored["status"] == "failed" else method_module(stored["method"]).Result
     return kind.model_validate(stored)
+
+
+def _frame(rows: Iterable[dict[str, Any]], *columns: str) -> pd.DataFrame:
+    """With these columns even where there are no rows, and with any others that the rows have."""
+    frame = pd.DataFrame(rows)
+    return frame.reindex(columns=list(dict.fromkeys([*columns, *frame])))
 
 
 def _dumped(part: Wire) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The plan's variables, and the set of rows that an analysis reads."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -72,9 +73,9 @@ Missing = Annotated[Values, Field(description="Codes that stand for a missing va
 
 
 def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
-    values = [str(value) for group in groups if isinstance(group, tuple) for value in group]
-    for value in values:
-        if values.count(value) > 1:
+    values = Counter(str(value) for group in groups if isinstance(group, tuple) for value in group)
+    for value, times in values.items():
+        if times > 1:
             raise ValueError(f"{value!r} is listed twice; keep it in one place")
 
 

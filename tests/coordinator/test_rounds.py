@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -75,7 +76,10 @@ def test_a_lost_reply_means_waiting_and_then_no_second_release(
     with pytest.raises(trialweave.Waiting):
         rebuild(tmp_path)
     assert trialweave.run(PLAN, local=SITES, out=tmp_path).to_dict() == expected
-    assert all(len(each) == len(set(each)) for each in releases(tmp_path))
+    answers = Counter()
+    for each in expected["released"]:
+        answers[each["site"]] += each["answers"]
+    assert list(map(len, releases(tmp_path))) == list(answers.values())
 
 
 @pytest.mark.parametrize("fault", ["reversed", "repeated", "damaged", "stale"])

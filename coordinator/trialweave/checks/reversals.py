@@ -17,9 +17,11 @@ Signed = tuple[float, float]  # a figure whose sign a reversal changes, and its 
 
 _FALSE_ALARMS = 0.001  # for one figure over all trials, were they to vary normally
 _CLEAR = 2.5  # standard errors
+_CLOSER = 0.4  # the mirror image's distance from the others, as a share of the figure's own
 # However alike a few trials happen to be, another may differ by this much: in proportion to the
 # figure, and for shares and correlations also outright.
-_LEEWAY, _LOGIT_LEEWAY, _CORRELATION_LEEWAY = 0.25, 0.45, 0.05
+_LEEWAY, _EVENT_LEEWAY, _LEVEL_LEEWAY, _CORRELATION_LEEWAY = 0.25, 0.4, 0.3, 0.05
+_SMALL = 40  # people; at this size the variance is doubled, since skew defeats the normal curve
 _CURE = "Check the site's codes, and `recode` them in its site.toml if so"
 
 
@@ -32,12 +34,12 @@ def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
     items = items_of(rows)
     outcome = items[-1]
     effects = mirrored(partial(_effect, outcome), 0)
-    events = mirrored(partial(_log_odds, outcome, None), _LOGIT_LEEWAY) if outcome.level else []
+    events = mirrored(partial(_log_odds, outcome, None), _EVENT_LEEWAY) if outcome.level else []
     shares, links = {}, {}
     for name in rows.covariates:
         first, *_, last = [item for item in items if item.variable == name] * 2
         if last.level is not None:
-            shares[name] = mirrored(partial(_log_odds, last, first), _LOGIT_LEEWAY)
+            shares[name] = mirrored(partial(_log_odds, last, first), _LEVEL_LEEWAY)
         links[name] = mirrored(partial(_correlation, last), _CORRELATION_LEEWAY)
 
     found = defaultdict(list)
@@ -100,6 +102,7 @@ def _mirrored(
     if len(given) < 2:
         return []
     values, variances = np.array(list(given.values())).T
+    variances *= [1 + _SMALL / trials[index].n for index in given]
     critical = -ndtri(_FALSE_ALARMS / len(given))
     if len(given) == 2:
         pairs = (_mirrors(i, [1 - i], values, variances, leeway, critical) for i in (0, 1))
@@ -129,5 +132,5 @@ def _mirrors(
         abs(value) > _CLEAR * math.sqrt(variance)
         and abs(mean) > _CLEAR * math.sqrt(uncertainty)
         and abs(value - mean) > critical * spread
-        and abs(value + mean) < _CLEAR * spread
+        and abs(value + mean) < min(_CLEAR * spread, _CLOSER * abs(value - mean))
     )

@@ -6,15 +6,17 @@ from importlib.metadata import version
 from typing import Any
 
 from trialweave.analyses.results import AnalysisResult, Failed
+from trialweave.checks.results import Checks
 from trialweave.results import parse_result
 from trialweave.rounds.journal import Record, close
 
 Outcome = AnalysisResult | Failed
 
 
-def record_of(outcome: Outcome) -> Record:
+def record_of(outcome: Outcome, checks: Checks | None = None) -> Record:
     result = outcome.model_dump(mode="json", exclude_none=True)
-    return Record(version=version("trialweave"), result=result)
+    found = None if checks is None else checks.model_dump(mode="json", exclude_none=True)
+    return Record(version=version("trialweave"), result=result, checks=found)
 
 
 def recalled(record: Record, replay: Callable[[], Outcome]) -> Outcome:

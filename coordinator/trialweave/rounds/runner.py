@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count
 
@@ -20,7 +19,8 @@ from trialweave.rounds.courier import Carrier, hindrance
 from trialweave.rounds.journal import Journal, Question
 from trialweave.rounds.records import Outcome, recalled, record_of
 from trialweave.rounds.releases import releases
-from trialweave_protocol.errors import InputError, Refusal
+from trialweave_protocol.envelopes import first_part
+from trialweave_protocol.errors import Refusal
 from trialweave_protocol.messages import Call, Query, Statement
 
 Progress = Callable[[int, int, int], None]  # the round (0 is approval), sites answered, sites asked
@@ -57,9 +57,8 @@ class Runner:
         records = self._journal.records()
         finished = self._lockstep([n for n in plan.analyses if n not in records], federation)
         for name in plan.analyses.keys() & records.keys():
-            # It may have failed before it asked anything, or under a version with other checks.
-            with suppress(InputError, Refusal):
-                self._examine([name], federation)
+            if (checks := records[name].checks) is not None:
+                self._checks[name] = Checks.model_validate(checks)
             finished[name] = recalled(records[name], partial(self._replay, name, federation))
         return Results(
             plan=plan,
@@ -106,7 +105,9 @@ class Runner:
                     questions[name] = self._journal.settle(name, step, asked)
                 else:
                     finished[name] = with_findings(outcome, self._checks.get(name, Checks()))
-                    self._journal.store_record(name, record_of(finished[name]))
+                    self._journal.store_record(
+                        name, record_of(finished[name], self._checks.get(name))
+                    )
             if not questions:
                 break
             everything = [each for asked in questions.values() for each in asked]
@@ -138,6 +139,9 @@ class Runner:
                 examinations[name].send(list(map(self._answer, asked)))
             except StopIteration as stop:
                 self._checks[name] = stop.value
+            except (ArithmeticError, ValueError, Refusal) as error:
+                reason = f"the sites' descriptions could not be compared ({error})"
+                self._checks[name] = Checks(unchecked=dict.fromkeys(federation.trials, reason))
 
     def _enrol(self) -> Federation:
         heard = {statement.trial.site for statement in self._journal.standings()}
@@ -175,11 +179,14 @@ class Runner:
 
     def _ask(self, step: int, questions: Sequence[Question]) -> None:
         """Send what the journal cannot answer, equal requests once."""
-        calls = defaultdict(list)
-        for question in {each.key: each for each in questions}.values():
-            if self._journal.answer(question) is None:
-                calls[question.site].append(question.call)
-        self._exchange(step, calls, {question.site for question in questions})
+        distinct = {each.key: each for each in questions}.values()
+        # Each pass brings every site's next answers, or ends in waiting.
+        while lacking := list(filter(self._journal.lacks, distinct)):
+            calls = defaultdict(list)
+            for site, call in lacking:
+                calls[site].append(call)
+            parts = {site: first_part(each) for site, each in calls.items()}
+            self._exchange(step, parts, {question.site for question in questions})
 
     def _answer(self, question: Question) -> Statement:
         statement = self._journal.answer(question)

@@ -50,7 +50,7 @@ class ArmFigures(Wire):
 
 
 class Spread(Wire):
-    """The typical distance from the median, among the people who are not at it."""
+    """The typical distance from the median, leaving out people at it or in a heap."""
 
     distance: float
     people: int  # to a power of two

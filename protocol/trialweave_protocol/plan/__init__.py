@@ -17,6 +17,7 @@ from trialweave_protocol.plan.transport import Transport
 from trialweave_protocol.sections import spelt, suggest
 
 MOST_ANALYSES = 100
+MOST_VARIABLE_BYTES = 2_000_000
 
 AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport | Fusion
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
@@ -58,15 +59,25 @@ class Plan(Variables):
 
     @model_validator(mode="after")
     def _analyses_fit_the_variables(self) -> Self:
-        observational = {o.observational for o in self.analyses.values() if isinstance(o, Fusion)}
+        # Every permit repeats the variables, so this bounds the work of approving the plan.
+        variables = self.model_dump_json(include=set(Variables.model_fields), exclude_defaults=True)
+        if len(variables) * len(self.analyses) > MOST_VARIABLE_BYTES:
+            raise ValueError(
+                "the variables, counted once for each analysis, are over the limit of "
+                f"{MOST_VARIABLE_BYTES // 10**6} MB; divide the analyses among several plans"
+            )
         for name, options in self.analyses.items():
-            options.set_apart(sorted(observational))
+            options.set_apart(sorted(self.observational_sites))
             try:
                 options.permits(name, self)
                 options.modifiers(self)
             except ValueError as error:
                 raise ValueError(f"analyses.{name}: {error}") from None
         return self
+
+    @property
+    def observational_sites(self) -> set[str]:
+        return {each.observational for each in self.analyses.values() if isinstance(each, Fusion)}
 
     def contract(self) -> Contract:
         # The digest leaves out defaults, so an option added later leaves approvals and journals

@@ -16,6 +16,7 @@ from trialweave_protocol.operations.characterise import (
     Correlation,
     Item,
     Moments,
+    Spread,
 )
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.checks.columns import item_columns, known
@@ -23,7 +24,7 @@ from trialweave_site.checks.suspicions import suspicions
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.coarsening import hiding_noise
-from trialweave_site.release.figures import Roughener, Scale
+from trialweave_site.release.figures import Roughener, Scale, rough_spread
 from trialweave_site.release.row_sets import row_hashes
 
 _UNGUESSABLE = 30  # distinct rows, or changes of outcome down the file
@@ -56,6 +57,9 @@ class _Table:
     def roughener(self, *purpose: str) -> Roughener:
         return Roughener(self.context.policy, partial(self.context.lasting_random, *purpose))
 
+    def spread(self, item: Item, fewest: int) -> Spread | None:
+        return rough_spread(known(self.columns[item]), self.scales[item], fewest)
+
     def figures(self, arm: Flags, rough: Roughener, fewest: int) -> ArmFigures:
         n, moments, missing = int(arm.sum()), {}, {}
         for item, column in self.columns.items():
@@ -81,9 +85,7 @@ def characterise(request: Characterise, context: Context) -> Characteristics:
             table.figures(arm, table.roughener("arm", str(index)), fewest)
             for index, arm in enumerate(table.arms())
         ),
-        spreads={
-            i.key: scale.rough() for i, scale in table.scales.items() if scale.people >= fewest
-        },
+        spreads={i.key: own for i in table.scales if (own := table.spread(i, fewest))},
         correlations=_correlations(table, fewest),
         suspicions=suspicions(cohort, columns, context.dataset, policy.smallest_cell),
         blur=table.roughener().blur,
@@ -149,10 +151,9 @@ def _arm_sums(table: _Table, index: int, arm: Flags) -> Floats:
 
 
 def _spread_sums(table: _Table, item: Item) -> Floats:
-    scale = table.scales[item]
-    if scale.people < table.context.policy.smallest_cell:
+    spread = table.spread(item, table.context.policy.smallest_cell)
+    if spread is None:
         return np.zeros(3)
-    spread = scale.rough()
     members = [(spread.weight, math.log(spread.distance))]
     if table.context.anchoring:
         # A made-up member keeps secret whether any real one had people enough to add its spread.

@@ -19,6 +19,7 @@ from trialweave_site.release.policy import Policy
 _FINEST = 1 / 500  # of one person's part
 _FAR = 10  # typical distances, which is about seven standard deviations of a normal variable
 _STEPS_PER_DOUBLING = 4
+_HEAP, _FEW_VALUES = 0.2, 3
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,10 @@ class Scale:
     def of(cls, values: Floats) -> "Scale":
         median = float(np.median(values)) if len(values) else 0.0
         distances = np.sort(np.abs(values[values != median] - median))
-        # Without its ends, a geometric mean serves heavy tails and heaps of zeros alike.
+        # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
         cut = len(distances) // 5
         middle = distances[cut : len(distances) - cut]
         return cls(median, math.exp(np.log(middle).mean()) if len(middle) else 0, len(distances))
-
-    def rough(self) -> Spread:
-        steps = round(_STEPS_PER_DOUBLING * math.log2(self.distance))
-        distance = float(f"{2 ** (steps / _STEPS_PER_DOUBLING):.2g}")
-        return Spread(distance=distance, people=2 ** round(math.log2(self.people)))
 
     def without_extremes(self, values: Floats, policy: Policy) -> Floats:
         """Up to k−1 far values at each end are drawn in, or the moments would tell them."""
@@ -52,6 +48,18 @@ class Scale:
         k = min(k, len(ordered))
         low, high = min(ordered[k - 1], self.median - far), max(ordered[-k], self.median + far)
         return np.clip(values, low, high)
+
+
+def rough_spread(values: Floats, scale: Scale, fewest: int) -> Spread | None:
+    """Without a heap such as of zeros, whose size would change it more than a unit does."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) > _FEW_VALUES and counts.max() > _HEAP * len(values):
+        scale = Scale.of(values[values != distinct[counts.argmax()]])
+    if scale.people < fewest:
+        return None
+    steps = round(_STEPS_PER_DOUBLING * math.log2(scale.distance))
+    distance = float(f"{2 ** (steps / _STEPS_PER_DOUBLING):.2g}")
+    return Spread(distance=distance, people=2 ** round(math.log2(scale.people)))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,63 @@
+"""Situations in which comparable tools have let something out."""
+
+import json
+import logging
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import trialweave
+from commandline import PLAN, trialweave_site
+from consortium import numbers_in
+from deployment.institutions import Institutions
+from simulated import plan, trials
+
+MARKER = "Qx7-private-note"
+
+
+def released_by(out, site):
+    with closing(sqlite3.connect(out / "journal" / "journal.sqlite")) as journal:
+        stored = journal.execute("SELECT statement FROM answers WHERE site = ?", (site,))
+        return [json.loads(json.loads(text).get("answer", "{}")) for (text,) in stored]
+
+
+def test_a_variable_has_98_and_100_in_its_levels_and_2_missing(tmp_path):
+    """What leaves is what a site of the 198 alone would send, so the 2 cannot follow from it."""
+    sites = trials([200, 300])
+    sites["s00"]["sex"] = ["F"] * 98 + ["M"] * 100 + [None] * 2
+    whole = plan(
+        overall={"method": "two-stage"}, by_sex={"method": "two-stage", "moderators": "sex"}
+    )
+    results = trialweave.run(whole, local=sites, out=tmp_path / "with")
+    for analysis in results.succeeded.values():
+        own = analysis.trials["s00"]
+        assert (own.n, own.lost_treated, own.lost_control) == (198, (0, 9), (0, 9))
+    trialweave.run(whole, local=sites | {"s00": sites["s00"][:198]}, out=tmp_path / "without")
+    ours, theirs = (released_by(tmp_path / each, "s00") for each in ("with", "without"))
+    assert list(numbers_in(ours)) == list(numbers_in(theirs))
+
+
+def test_a_numeric_column_holds_a_stray_piece_of_text(tmp_path):
+    """It stops the run with a message for whoever holds the file, and reaches no journal."""
+    sites = trials([100, 100])
+    sites["s01"]["age"] = sites["s01"].age.astype(object).mask(sites["s01"].index == 3, MARKER)
+    with pytest.raises(trialweave.InputError, match=MARKER):
+        trialweave.run(plan(a={"method": "two-stage", "adjust": "age"}), local=sites, out=tmp_path)
+    assert not any(MARKER.encode() in path.read_bytes() for path in tmp_path.rglob("*.*"))
+
+
+def test_stray_text_enters_a_deployed_sites_file_after_approval(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    federation = Institutions(tmp_path, by_mail=["leeds"], sizes={"leeds": 100})
+    approved, rows = federation.plan(PLAN), federation.sites["leeds"] / "rows.csv"
+    rows.write_text(f"{rows.read_text()}1,1,{MARKER},F\n")
+    federation.run(approved)
+    [request] = federation.mailbox.glob("*.request")
+    trialweave_site("answer", request, "--yes", "--site", federation.sites["leeds"])
+    ran = federation.run(approved)
+    assert ran.status == 3
+    assert "leeds" in ran.err
+    outside = [*federation.mailbox.iterdir(), *approved.with_suffix("").rglob("*.*")]
+    assert not any(MARKER.encode() in path.read_bytes() for path in outside)
+    assert MARKER not in ran.out + ran.err + caplog.text
