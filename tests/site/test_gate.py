@@ -1,5 +1,7 @@
 """A coordinator that departs from the plan is refused, and the refusal is logged."""
 
+from datetime import UTC, datetime, timedelta
+
 import numpy as np
 import pytest
 
@@ -17,7 +19,7 @@ from trialweave_protocol.operations.regress import Regress, Score
 from trialweave_protocol.operations.summarise import Evaluate, Summarise
 from trialweave_protocol.operations.surfaces import Question, ReportSurface
 from trialweave_protocol.operations.weigh import ArmModels, FitArms, SumArms, Weigh
-from trialweave_site.release.approval import revoke
+from trialweave_site.release.approval import approve, revoke
 from trialweave_site.release.review import decide
 
 BY_AGE = {"method": "two-stage", "moderators": "age"}
@@ -290,6 +292,14 @@ def test_a_fault_leaves_as_a_code_alone(approved, monkeypatch):
     approved.assert_refused("a", statement, Code.SITE_FAULT)
     assert b"patient" not in statement.to_bytes()
     assert "patient 17" in approved.log("a")[-1].detail
+
+
+def test_revoking_a_plan_covers_its_approvals_under_other_permits(approved):
+    site, earlier = approved.sites["a"], approved.contract
+    later = earlier.model_copy(update={"checks": ()})
+    approve(site, later, "a test", datetime.now(UTC) + timedelta(days=1))
+    revoke(site.ledger, later, "a test")
+    approved.assert_refused("a", approved.ask("a"), Code.NOT_APPROVED)
 
 
 def test_the_budget_is_reserved_at_approval(tmp_path):

@@ -68,19 +68,28 @@ def approve(site: Site, contract: Contract, approver: str, expires: datetime) ->
     return study
 
 
-def revoke(ledger: Ledger, code: str, by: str) -> str:
-    """Revoke the plan whose approval code begins with `code`, and return its title."""
+def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
+    """Revoke a plan, given whole or by the start of its approval code, and return its title.
+
+    Each version of trialweave may give a plan other permits, so it can have several approvals.
+    """
     with ledger.transaction() as book:
-        matches = [each for digest, each in book.approvals().items() if digest.startswith(code)]
-        if len(matches) != 1:
+        approvals = book.approvals()
+        plans = {digest: book.contract(digest).plan_hash for digest in approvals}
+        if isinstance(plan, str):
+            named = {plans[digest] for digest in plans if digest.startswith(plan)}
+        else:
+            named = {plan.plan_hash}.intersection(plans.values())
+        if len(named) != 1:
             raise InputError(
-                f"{code!r} is not the file or code of one approved plan. "
-                "`trialweave-site log` lists the approvals, each with its code."
+                f"{plan if isinstance(plan, str) else plan.title!r} is not the file or code of one "
+                "approved plan. `trialweave-site log` lists the approvals, each with its code."
             )
-        title = matches[0].title
-        revoked = matches[0].model_copy(update={"revoked": True})
-        book.store_approval(revoked, "revoked", f"{title!r}, by {by}")
-    return title
+        matches = [each for digest, each in approvals.items() if plans[digest] in named]
+        for each in matches:
+            revoked = each.model_copy(update={"revoked": True})
+            book.store_approval(revoked, "revoked", f"{each.title!r}, by {by}")
+    return matches[0].title
 
 
 def require_approval(book: Book, contract: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.bases import Basis
-from trialweave_protocol.envelopes import fingerprint, read, read_repeated, seal, unseal
+from trialweave_protocol.envelopes import fingerprint, first_part, read, read_repeated, seal, unseal
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.masks import mask
@@ -66,7 +66,8 @@ class Gate:
                 if not query.members.items() <= self._manifest.marks.items():
                     raise Refusal(Code.OTHER_MANIFEST)
                 study = self._approved_study(query.contract, book)
-                statements = [self._answer(call, study, book) for call in query.calls] or [
+                answers = (self._answer(call, study, book) for call in query.calls)
+                statements = first_part(answers) or [
                     self._stand(label, study, book) for label in study.trials
                 ]
                 reply = Reply(envelope=mark, statements=tuple(statements))
