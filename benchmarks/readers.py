@@ -43,7 +43,7 @@ def write(path, n_rows, n_columns, style):
 
 
 def ours(path, names, style):
-    table = read_table(path, names, only=True)
+    table = read_table(path, names, only=True, numbers=set(names) - set(names[::5]))
     for index, name in enumerate(names):
         table.numbers(name) if index % 5 else table.classify(name, [[each] for each in LEVELS])
 

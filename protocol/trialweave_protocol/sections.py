@@ -97,6 +97,8 @@ def parse(section: type[Parsed], given: Mapping[str, Any], source: str) -> Parse
         problem = error["msg"].removeprefix("Value error, ")
         if error["type"] == "missing":
             problem = f"the key {error['loc'][-1]!r} is required; add it"
+        elif error["type"] == "too_long":
+            problem = f"there are more than the limit of {error['ctx']['max_length']}; list fewer"
         elif error["type"] == "literal_error":
             problem = f"{error['input']!r} is not offered. {problem}"
         place = _place(given, error["loc"])

@@ -77,6 +77,9 @@ class Settings(Section):
     smallest_pool: int = Field(
         default=2, ge=2, description="The fewest trials with which to form a masked sum."
     )
+    fewest_sites: PositiveInt = Field(
+        default=1, description="Refuse an analysis that reads fewer sites than this."
+    )
     data: Data = Field(description="Where the site's rows are.")
     variables: dict[str, Variable] = Field(
         default={}, description="The only variables that a plan may use."

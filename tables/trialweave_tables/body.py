@@ -5,7 +5,7 @@ empty row or a cell of several lines, is taken a record at a time, so that fault
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,26 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Integers
+from trialweave_protocol.wire import Floats, Integers
 from trialweave_tables.cells import INVISIBLE, fold
 from trialweave_tables.footer import CLOSING_ROWS, Row, count_notes
 from trialweave_tables.header import no_rows
-from trialweave_tables.lines import Block, Lines, records
-from trialweave_tables.storage import TextCells
+from trialweave_tables.lines import Block, Line, records
+from trialweave_tables.storage import BLANK_NUMBERS, Cells, NumberCells, TextCells
 
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
+
+
+class NotPlain(Exception):
+    """A column that was to be kept as numbers has a cell that needs its text."""
+
+
+def plain_or_blank(texts: Sequence[str], mark: str) -> Floats | None:
+    """The cells' numbers, unless one is neither a plain number nor blank."""
+    cells = TextCells(pa.chunked_array([texts], pa.string()))
+    numbers = cells.plain_numbers(np.arange(len(texts)), mark)
+    others = {texts[row].strip() for row in np.flatnonzero(np.isnan(numbers))}
+    return numbers if others <= set(BLANK_NUMBERS) else None
 
 
 class Body:
@@ -36,12 +48,31 @@ class Body:
         self._positions: list[Integers] = []
         self._closing: deque[Row] = deque(maxlen=CLOSING_ROWS)
         self._ragged: list[Row] = []
+        self._numbers, self._mark = set[int](), "."
 
-    def add(self, block: Block, lines: Lines) -> None:
-        if not self._add_regular(block):
-            self._add_by_record(block, lines)
+    def keep_as_numbers(self, columns: Collection[int], mark: str) -> None:
+        """Spare these columns' text, which takes longer to store than to parse."""
+        self._numbers, self._mark = set(columns), mark
 
-    def finish(self) -> tuple[Integers, dict[int, TextCells], Row]:
+    def read(self, blocks: Iterator[Block]) -> None:
+        waiting: deque[Line] = deque()
+
+        def lines() -> Iterator[Line]:
+            while waiting:
+                yield waiting.popleft()
+
+        def following() -> Iterator[Line]:
+            for block in blocks:
+                waiting.extend(block.lines())
+                yield from lines()
+
+        for block in blocks:
+            if not self._add_regular(block):
+                waiting.extend(block.lines())
+            while waiting:
+                self._add_records(records(self._name, lines(), self._separator, following()))
+
+    def finish(self) -> tuple[Integers, dict[int, Cells], Row]:
         """Each row's line, the columns, and the last row, all without the notes below."""
         if not self._closing:
             raise no_rows(self._name)
@@ -51,21 +82,29 @@ class Body:
             raise self._wrong_length()
         positions = np.concatenate(self._positions)
         n_rows = len(positions) - n_notes
-        cells = {
-            index: TextCells(pa.chunked_array(self._chunks.pop(index))[:n_rows].chunks)
-            for index in list(self._chunks)
-        }
+        cells: dict[int, Cells] = {}
+        for index, chunks in self._chunks.items():
+            kind = NumberCells if index in self._numbers else TextCells
+            cells[index] = kind(pa.chunked_array(chunks)[:n_rows])
         return positions[:n_rows], cells, last
 
     def _add_regular(self, block: Block) -> bool:
-        separator, text = self._separator, block.text
+        separator, content = self._separator, block.content
         # Arrow takes a quotation mark after a space for part of the cell.
-        if not text or ('"' in text and ' "' in text and separator + " " in text):
+        if (
+            b'"' in content
+            and b" " in content
+            and f"{separator} ".encode() in content
+            and b' "' in content
+        ):
             return False
         spare = range(self._width, self._usual)
-        keys = [str(index) for index in [*self._chunks, *spare]]
+        types = {
+            str(index): pa.float64() if index in self._numbers else pa.string()
+            for index in [*self._chunks, *spare]
+        }
         # A quotation mark left open at the block's end swallows this row, and so is noticed.
-        content = "\n".join([text, separator.join("0" * self._usual)]).encode()
+        content += separator.join("0" * self._usual).encode()
         try:
             parsed = csv.read_csv(
                 pa.py_buffer(content),
@@ -76,20 +115,19 @@ class Body:
                 ),
                 csv.ParseOptions(delimiter=separator),
                 csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(keys, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    include_columns=keys,
+                    column_types=types,
+                    decimal_point=self._mark,
+                    null_values=BLANK_NUMBERS,
+                    include_columns=list(types),
                     include_missing_columns=True,
                 ),
             )
         except pa.ArrowInvalid:
             return False
-        if len(parsed) != block.n_lines + 1:
+        if not 1 < len(parsed) == block.n_lines + 1:
             return False
         parsed = parsed[:-1]
-        if any(parsed[str(index)].null_count < len(parsed) for index in spare):
+        if any(any(parsed[str(index)].unique().to_pylist()) for index in spare):
             return False
         if self._may_hold_filler(parsed):
             return False
@@ -97,8 +135,8 @@ class Body:
             chunks += parsed[str(index)].chunks
         stop = block.start + block.n_lines
         self._positions.append(np.arange(block.start, stop))
-        closing = text.rsplit("\n", CLOSING_ROWS)[-CLOSING_ROWS:]
-        numbered = enumerate(closing, stop - len(closing))
+        closing = block.content.rsplit(b"\n", CLOSING_ROWS + 1)[-CLOSING_ROWS - 1 : -1]
+        numbered = enumerate(map(bytes.decode, closing), stop - len(closing))
         self._closing += (Row(*row) for row in records(self._name, numbered, separator))
         return True
 
@@ -106,7 +144,7 @@ class Body:
         """Whether some row is blank, or repeats the header, in every column that is read."""
         suspects = np.arange(len(parsed))
         for index in self._chunks:
-            cells = parsed[str(index)].take(suspects).fill_null("")
+            cells = parsed[str(index)].take(suspects).cast(pa.string()).fill_null("")
             title = self._header[index] if index < self._named else ""
             bare = pc.utf8_lower(pc.utf8_trim(cells, _BLANKS))
             suspects = suspects[pc.is_in(bare, pa.array(["", title])).to_numpy()]
@@ -114,9 +152,9 @@ class Body:
                 return False
         return True
 
-    def _add_by_record(self, block: Block, lines: Lines) -> None:
+    def _add_records(self, found: Iterator[tuple[int, list[str]]]) -> None:
         positions, rows = [], []
-        for number, cells in records(self._name, block.lines(), self._separator, lines.following()):
+        for number, cells in found:
             if fold(cells[0]) == self._header[0] and self._repeats_header(cells):
                 continue
             row = Row(number, cells, self._is_ragged(cells))
@@ -130,7 +168,13 @@ class Body:
             rows.append(cells if len(cells) >= self._width else cells + [""] * self._width)
         self._positions.append(np.array(positions, dtype=np.intp))
         for index, chunks in self._chunks.items():
-            chunks.append(pa.array([cells[index] or None for cells in rows], pa.string()))
+            texts = [cells[index] for cells in rows]
+            if index not in self._numbers:
+                chunks.append(pa.array(texts, pa.string()))
+            elif (numbers := plain_or_blank(texts, self._mark)) is not None:
+                chunks.append(pa.array(numbers, from_pandas=True))
+            else:
+                raise NotPlain
 
     def _repeats_header(self, cells: list[str]) -> bool:
         return list(map(fold, cells[: self._named])) == self._header

@@ -100,6 +100,8 @@ def shared_mark(columns: Iterable[Iterable[object]]) -> str | None:
     proven: set[str] = set()
     for column in columns:
         texts = {cell for cell in column if isinstance(cell, str)}
+        if not any(sign in "".join(texts) for sign in {".", ","} - proven):
+            continue
         marks = marks_shown(texts)
         if marks - proven and all(is_missing(text) or readings(text) for text in texts):
             proven |= marks

@@ -1,7 +1,8 @@
 """CSV and its relatives: the separator, the header, and the columns below it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from functools import cache, partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -9,10 +10,10 @@ from statistics import mode
 from typing import NamedTuple
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.body import Body
-from trialweave_tables.cells import shared_mark
+from trialweave_tables.body import Body, NotPlain, plain_or_blank
+from trialweave_tables.cells import fold, shared_mark
 from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import check_shape, encoding_of, not_text
+from trialweave_tables.files import check_shape, not_text
 from trialweave_tables.footer import data_columns
 from trialweave_tables.header import (
     SEARCHED_ROWS,
@@ -22,12 +23,12 @@ from trialweave_tables.header import (
     find_header,
     no_rows,
 )
-from trialweave_tables.lines import Block, Lines, records
+from trialweave_tables.lines import Block, blocks_of, records, survey
 
 # In order of preference: commas are the likeliest to occur inside cells.
 _SEPARATORS = "\t;|,"
 _NO_SEPARATOR = "\x1f"
-_DECLARATION = re.compile(r'"?sep=([\t !#-~])"?[\t;,| ]*$', re.IGNORECASE | re.MULTILINE)
+_DECLARATION = re.compile(rb'"?sep=([\t !#-~])"?[\t;,| ]*$', re.IGNORECASE | re.MULTILINE)
 _SAMPLED_ROWS = 1000
 
 
@@ -39,50 +40,57 @@ class _Layout(NamedTuple):
 
 
 def read_delimited(
-    path: Path, expected: Collection[str], only: Collection[str] | None
+    path: Path, expected: Collection[str], only: Collection[str] | None, numbers: Collection[str]
 ) -> list[Column]:
-    name = str(path)
-    encoding, n_lines = _survey(path)
+    encoding, n_lines = survey(path)
     try:
-        with path.open(encoding=encoding) as stream:
-            lines = Lines(path, stream)
-            top = lines.block() or Block(1, 1, "")
-            _, separator, header, rows = _layout(name, top, expected)
-            number, titles = rows[header.row]
-            names = column_names(name, titles, header)
-            check_shape(name, n_lines - number, len(names))
-            usual = mode([len(row) for _, row in rows[header.row + 1 :]] or [len(names)])
-            body = Body(name, names, usual, chosen(names, only), separator)
-            first = _after(top, number + "".join(titles).count("\n"))
-            for block in chain([first], iter(lines.block, None)):
-                body.add(block, lines)
+        with closing(blocks_of(path, encoding)) as blocks:
+            return _read(str(path), blocks, n_lines, expected, only, numbers)
     except UnicodeError:
         raise not_text(path) from None
-    positions, cells, last = body.finish()
+    except NotPlain:
+        return read_delimited(path, expected, only, ())
+
+
+def _read(
+    name: str,
+    blocks: Iterator[Block],
+    n_lines: int,
+    expected: Collection[str],
+    only: Collection[str] | None,
+    numbers: Collection[str],
+) -> list[Column]:
+    top = next(blocks, Block(1, 0, b""))
+    _, separator, header, sample = _layout(name, top, expected)
+    number, titles = sample[header.row]
+    names, rows = column_names(name, titles, header), [row for _, row in sample[header.row + 1 :]]
+    check_shape(name, n_lines - number, len(names))
+    first = top.after(number + "".join(titles).count("\n"))
     mark = cache(partial(_mark_of_file, name, first, separator))
     # Semicolons are the habit of countries where 1.234 is a thousand and more.
-    origin = Origin(name, names, "line", positions, mark, None if separator == ";" else ".")
-    return data_columns(origin, cells, last)
+    assumed = None if separator == ";" else "."
 
-
-def _survey(path: Path) -> tuple[str, int]:
-    """The file's encoding, and its number of lines."""
-    content = path.read_bytes()
-    return encoding_of(path, content), content.count(b"\n" if b"\n" in content else b"\r")
-
-
-def _after(block: Block, number: int) -> Block:
-    """What follows a line."""
-    passed = number + 1 - block.start
-    rest = block.text.split("\n", passed)[passed:]
-    return Block(number + 1, block.n_lines - passed, "".join(rest))
+    body = Body(name, names, mode(map(len, rows or [names])), chosen(names, only), separator)
+    if numbers and n_lines > top.n_lines and (settled := mark() or assumed):
+        columns = enumerate(
+            zip(names, *(row for row in rows if len(row) >= len(names)), strict=False)
+        )
+        wanted = set(map(fold, numbers))
+        plain = [
+            index
+            for index, (title, *texts) in columns
+            if fold(title) in wanted and plain_or_blank(texts, settled) is not None
+        ]
+        body.keep_as_numbers(plain, settled)
+    body.read(chain([first], blocks))
+    positions, cells, last = body.finish()
+    return data_columns(Origin(name, names, "line", positions, mark, assumed), cells, last)
 
 
 def _sample(name: str, block: Block, separator: str, most: int) -> list[tuple[int, list[str]]]:
     rows = []
-    lines = enumerate(block.text.split("\n", 20 * most)[: 20 * most], block.start)
     try:
-        for row in islice(records(name, lines, separator), most):
+        for row in islice(records(name, block.lines(20 * most), separator), most):
             check_shape(name, 1, len(row[1]))
             rows.append(row)
     except InputError:
@@ -93,10 +101,10 @@ def _sample(name: str, block: Block, separator: str, most: int) -> list[tuple[in
 
 
 def _layout(name: str, top: Block, expected: Collection[str]) -> _Layout:
-    if declared := _DECLARATION.match(top.text):
-        separators, top = [declared[1]], _after(top, 1)
+    if declared := _DECLARATION.match(top.content):
+        separators, top = [declared[1].decode()], top.after(1)
     else:
-        separators = [separator for separator in _SEPARATORS if separator in top.text]
+        separators = [separator for separator in _SEPARATORS if separator.encode() in top.content]
         # A lone column can hold decimal commas, so having no separator is a candidate too.
         if "," in separators or not separators:
             separators.insert(0, _NO_SEPARATOR)

@@ -15,6 +15,8 @@ MOST_CELLS = 500_000_000
 @contextmanager
 def opening(path: Path, most_bytes: int) -> Iterator[None]:
     """Check a file before reading it, and put the operating system's complaints in plain words."""
+    if "\0" in str(path):
+        raise InputError(f"{str(path)!r} is not a file's name. Type it again.")
     try:
         size = path.stat().st_size
         if not path.is_file():

@@ -1,6 +1,5 @@
 """A column's cells as the source gave them. Only the distinct ones ever become Python objects."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,45 +14,63 @@ from trialweave_tables.cells import marks_shown
 # Each row's index among the distinct cells, and those cells. A blank one may be None.
 Distinct = tuple[Integers, list[Any]]
 
+BLANK_NUMBERS = ["", "NA"]
+
 _PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _EITHER_MARK = r"^\s*-?[1-9]\d{0,2}[.,]\d{3}\s*$"
 _FIRST_CELLS = 20
 
 
-class TextCells:
-    def __init__(self, chunks: Sequence[pa.Array]) -> None:
-        self._cells = pa.concat_arrays(chunks)
+class _ArrowCells:
+    def __init__(self, cells: pa.ChunkedArray) -> None:
+        self._cells = cells
+
+    def _take(self, rows: Integers) -> pa.ChunkedArray:
+        # Arrow joins all chunks to take from any, which a file of many trials would pay for each.
+        first, last = (rows.min(), rows.max()) if len(rows) else (0, -1)
+        span = self._cells.slice(first, last + 1 - first)
+        return span if (np.diff(rows) == 1).all() else span.take(rows - first)
 
     def distinct(self, rows: Integers) -> Distinct:
-        encoded = self._cells.take(rows).dictionary_encode(null_encoding="encode")
+        encoded = self._take(rows).dictionary_encode(null_encoding="encode").combine_chunks()
         return encoded.indices.to_numpy().astype(np.intp), encoded.dictionary.to_pylist()
 
     def series(self, rows: Integers) -> pd.Series:
-        return self._cells.take(rows).to_pandas()
+        return self._take(rows).to_pandas()
 
+
+class NumberCells(_ArrowCells):
+    """Of a text file, where the text was not kept."""
+
+    signs = ""
+
+    def marks_shown(self) -> set[str]:
+        return set()
+
+    def plain_numbers(self, rows: Integers, mark: str | None) -> Floats:
+        return np.require(self._take(rows).to_numpy(), requirements="W")
+
+
+class TextCells(_ArrowCells):
     @cached_property
     def signs(self) -> str:
-        """Those that occur, of the point, the comma, and the A of NA."""
-        content = self._cells.buffers()[2].to_pybytes()
-        return "".join(sign for sign in ".,A" if sign.encode() in content)
+        """Those that occur, of the point and the comma."""
+        content = self._cells.combine_chunks().buffers()[2].to_pybytes()
+        return "".join(sign for sign in ".," if sign.encode() in content)
 
     def marks_shown(self) -> set[str]:
         # The first few cells nearly always settle it.
         proven = marks_shown(self._cells[:_FIRST_CELLS].to_pylist())
-        if proven and ".," not in self.signs:
+        if proven and len(self.signs) == 1:
             return proven
         telling = pc.invert(pc.match_substring_regex(self._cells, _EITHER_MARK))
         return marks_shown(self._cells.filter(telling).unique().to_pylist())
 
     def plain_numbers(self, rows: Integers, mark: str | None) -> Floats:
         """NaN where a cell is not written as a program would write a number."""
-        if 2 * len(rows) > len(self._cells):
-            return self._parsed(self._cells, mark)[rows]
-        return self._parsed(self._cells.take(rows), mark).copy()
-
-    def _parsed(self, cells: pa.Array, mark: str | None) -> Floats:
-        if "A" in self.signs:
-            cells = pc.if_else(pc.equal(cells, "NA"), None, cells)
+        cells = self._take(rows)
+        if pc.any(blank := pc.is_in(cells, pa.array(BLANK_NUMBERS))).as_py():
+            cells = pc.if_else(blank, None, cells)
         if mark != "." and "." in self.signs:
             cells = pc.if_else(pc.match_substring(cells, "."), None, cells)
         if mark == ",":
@@ -64,7 +81,7 @@ class TextCells:
             cells = pc.ascii_trim_whitespace(cells)
             plain = pc.match_substring_regex(cells, _PLAIN)
             numbers = pc.if_else(plain, cells, None).cast(pa.float64())
-        return numbers.to_numpy(zero_copy_only=False)
+        return np.require(numbers.to_numpy(), requirements="W")
 
 
 class TypedCells:
@@ -106,11 +123,11 @@ class TypedCells:
         return np.array([cell if isinstance(cell, float) else np.nan for cell in cells.tolist()])
 
 
-Cells = TextCells | TypedCells
+Cells = NumberCells | TextCells | TypedCells
 
 
 def cells_of(series: pd.Series) -> Cells:
     if isinstance(series.dtype, pd.StringDtype):
-        return TextCells(pa.chunked_array(series).chunks)
+        return TextCells(pa.table({"cells": series})[0])
     # Columns are read later, and must not see changes that the caller makes in the meantime.
     return TypedCells(series.copy())

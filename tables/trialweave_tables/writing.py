@@ -1,5 +1,7 @@
 """CSV that is safe to open in a spreadsheet."""
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import TextIO
 
 import pandas as pd
@@ -17,17 +19,28 @@ _BLOCK_ROWS = 100_000
 
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
     """Write the columns without the index. Text that would run as a formula gets an apostrophe."""
-    stream.write(",".join(_fields(pd.Series(frame.columns, dtype=object)).to_pylist()) + "\n")
+    write_rows([list(frame.columns)], stream)
     for start in range(0, len(frame), _BLOCK_ROWS):
         fields = [_fields(cells) for _, cells in frame.iloc[start : start + _BLOCK_ROWS].items()]
         lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace").to_pylist()
         stream.write("".join((line or '""') + "\n" for line in lines))
 
 
+def write_rows(rows: Sequence[Sequence[object]], stream: TextIO) -> None:
+    """The same for a small table, with all its cells in one pass. None is a blank."""
+    cells = pd.Series([cell for row in rows for cell in row], dtype=object)
+    fields = iter(_fields(cells).fill_null("").to_pylist())
+    stream.write("".join((",".join(islice(fields, len(row))) or '""') + "\n" for row in rows))
+
+
+def _as_text(cells: pd.Series) -> pa.Array:
+    return pa.table({"cells": cells})[0].combine_chunks().cast(pa.string())
+
+
 def _fields(cells: pd.Series) -> pa.Array:
     if cells.dtype.kind in "iuf":
-        return pa.chunked_array(cells).combine_chunks().cast(pa.string())
-    texts = pa.chunked_array(cells.astype("string")).combine_chunks().cast(pa.string())
+        return _as_text(cells)
+    texts = _as_text(cells.astype("string"))
     suspect = pc.and_not(
         pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NEGATIVE)
     )

@@ -162,13 +162,34 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
             lines.append(text.count("\n") + 1)
             text += f"p{row},{generator.choice(notes)},{row}.5\n"
         (tmp_path / "site.csv").write_text(text + "\nSource: made up\n")
-        monkeypatch.setattr("trialweave_tables.lines.BLOCK_CHARACTERS", generator.randint(60, 200))
-        table = read_table(tmp_path / "site.csv", ["x"], only=only)
+        monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", generator.randint(60, 200))
+        table = read_table(tmp_path / "site.csv", ["x"], only=only, numbers=["x"] * only)
         assert table.columns == (("id", "x") if only else ("id", "note", "x"))
         assert_array_equal(table.numbers("x"), np.arange(100) + 0.5)
         row = generator.randrange(100)
         with pytest.raises(InputError, match=f"line {lines[row]}: 'p{row}'"):
             table.take(np.array([row])).numbers("id")
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_sparing_the_text_of_numbers_changes_nothing(tmp_path, monkeypatch, separator):
+    monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 300)
+    generator, path = random.Random(0), tmp_path / "site.csv"
+    usual = [["1.5", "-2", "1.234"], ["1,5", "7", "1,234"], ["3", "999"], ["1.234", "8"]]
+    odd = ["", "NA", ".", "nan", "inf", " 4 ", "<5", "1e3", "1.234.567", "999.0", "0x10", "+1"]
+
+    def outcome(numbers):
+        try:
+            return str(read_table(path, ["x"], numbers=numbers).numbers("x", [999]).tolist())
+        except InputError as error:
+            return str(error)
+
+    for _ in range(30):
+        cells = generator.choices(generator.choice(usual), k=150)
+        cells[generator.randrange(150)] = generator.choice(odd)
+        with path.open("w", newline="") as stream:
+            csv.writer(stream, delimiter=separator).writerows([("n", "x"), *enumerate(cells)])
+        assert outcome(["x"]) == outcome([])
 
 
 def test_a_column_that_was_not_read_is_still_suggested(tmp_path):

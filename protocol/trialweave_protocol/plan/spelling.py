@@ -9,7 +9,7 @@ from trialweave_protocol.sections import spelt
 _NAMING = frozenset(
     {
         *("covariates", "moderators", "adjust", "confounders", "subgroups", "splines"),
-        *("trial_moderators", "means", "sds"),
+        *("trial_moderators", "means", "sds", "expected", "prespecified"),
     }
 )
 

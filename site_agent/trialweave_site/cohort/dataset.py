@@ -1,6 +1,6 @@
 """A site's table under the plans' variable names, and the cohorts that plans draw from it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.settings import SETTINGS, Settings, Variable
-from trialweave_tables import Table
+from trialweave_tables import Table, read_table
 from trialweave_tables.cells import fold
 from trialweave_tables.coding import classify, covariate_matrix, selected
 
@@ -47,6 +47,15 @@ class Dataset:
     def read(cls, folder: Path, settings: Settings) -> Self:
         people, unjoined = read_mapped(folder, settings)
         return cls(people.table, settings.variables, people.trials, unjoined)
+
+    @classmethod
+    def bare(cls, source: Path | pd.DataFrame, read: Collection[Rows], name: str | None) -> Self:
+        """A file or data frame with no site.toml, and only the columns that are read."""
+        columns = sorted({column for rows in read for column in rows.columns})
+        # The spelling of a code matters: 250.0 and 250.00 can be two diagnoses.
+        coded = {fold(name) for rows in read for name in rows.columns if name not in rows.numbers}
+        numbers = [column for column in columns if fold(column) not in coded]
+        return cls(read_table(source, columns, name=name, only=True, numbers=numbers))
 
     def variable(self, name: str) -> Variable:
         return (self._variables or {}).get(name) or self._folded.get(fold(name), _AS_IT_IS)

@@ -27,13 +27,16 @@ def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None
     expected = list(filter(None, [data.id, data.trial]))
     for name, variable in variables.items():
         expected += _columns_of(name, variable)
-    first = _read(folder, data, expected)
+    numbers = [
+        each.column or name for name, each in variables.items() if each.unit and not each.since
+    ]
+    first = _read(folder, data, expected, numbers)
     if not (data.id and data.join):
         if data.id:
             _require_one_row_each(first, data.id, data.trial)
         return _mapped(first, data, variables), None
 
-    second = _read(folder, data.join, expected)
+    second = _read(folder, data.join, expected, numbers)
     own, others = first.pairs(second, on=data.id)
     left, right = first.take(own), second.take(others)
     people = _mapped(left.beside(right), data, variables, right)
@@ -57,9 +60,15 @@ def _columns_of(name: str, variable: Variable) -> list[str]:
     return [variable.column or name, *filter(None, [variable.since]), *variable.asked]
 
 
-def _read(folder: Path, source: Source, expected: Collection[str]) -> Table:
+def _read(
+    folder: Path, source: Source, expected: Collection[str], numbers: Collection[str]
+) -> Table:
     table = read_table(
-        folder / source.file, [*expected, *source.keep], sheet=source.sheet, only=True
+        folder / source.file,
+        [*expected, *source.keep],
+        sheet=source.sheet,
+        only=True,
+        numbers=numbers,
     )
     table = table.take(selected(table, source.keep))
     if not len(table):
