@@ -10,6 +10,10 @@ COPY coordinator coordinator
 RUN tools/bin/uv sync --locked --no-dev --no-editable --no-python-downloads
 
 FROM python:3.11-slim
+# The fonts are for the report's PDF figures.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-dejavu-core fonts-liberation \
+    && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 1000 --user-group --no-create-home trialweave
 COPY --from=build /opt/trialweave/.venv /opt/trialweave/.venv
 # Only /tmp need be writable.
