@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,6 +40,11 @@ class Over(StrEnum):
     flower = "flower"
 
 
+class Written(StrEnum):
+    plan = "plan"
+    site = "site"
+
+
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a TOML file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `run` wrote.")]
 Local = Annotated[
@@ -65,6 +71,43 @@ def demo(
     plan, sites = write_demo(out)
     _say(f"The synthetic trials and their plan are in {out}.")
     run(plan, out, sites, over=over)
+
+
+@app.command()
+def init(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Data files, or folders as for --local.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="A new file for the plan, with a schema beside it; by default, print."),
+    ] = None,
+    treatment: Annotated[str | None, typer.Option(help="Its column, in place of a guess.")] = None,
+    outcome: Annotated[str | None, typer.Option(help="Its column, in place of a guess.")] = None,
+) -> None:
+    """Draft a commented plan from sample data files, marking each guess."""
+    from trialweave.drafting import draft_plan
+    from trialweave_protocol.plan import Plan
+    from trialweave_protocol.schemas import schema_text
+    from trialweave_tables.drafts import write_draft
+
+    draft = draft_plan(paths, treatment, outcome)
+    if out is None:
+        sys.stdout.write(draft)
+    else:
+        write_draft(out, draft, schema_text(Plan))
+        _say(f"The draft is {out}. Read its guesses, then try it with `trialweave check`.")
+
+
+@app.command()
+def schema(
+    kind: Annotated[Written, typer.Argument(help="The plan, or site.toml.")] = Written.plan,
+) -> None:
+    """Print a JSON Schema, with which an editor completes and checks the file."""
+    from trialweave.schemas import WRITTEN_BY_HAND
+    from trialweave_protocol.schemas import schema_text
+
+    sys.stdout.write(schema_text(WRITTEN_BY_HAND[kind]))
 
 
 @app.command()
@@ -116,12 +159,15 @@ def predict(
     folder: RunFolder,
     profiles: Annotated[Path, typer.Argument(help="A table with a column per covariate.")],
     analysis: Annotated[str | None, typer.Option(help="Needed if several can predict.")] = None,
+    sheet: Annotated[
+        str | None, typer.Option(help="Of a workbook; by default found by its columns.")
+    ] = None,
 ) -> None:
     """Write effects for covariate profiles, as CSV on standard output."""
     from trialweave.results import Results
     from trialweave_tables import write_csv
 
-    effects = Results.load(folder).predict(profiles, analysis)
+    effects = Results.load(folder).predict(profiles, analysis, sheet=sheet)
     if effects["lower"].isna().any():
         _say(
             "Some limits are blank. A new setting's need three trials, and a regression's need "
@@ -140,6 +186,9 @@ def report(folder: RunFolder) -> None:
 
 
 def main() -> None:
+    # What is printed is also saved as plans and tables, whatever the system's own encoding.
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app()
     except (InputError, OSError) as error:

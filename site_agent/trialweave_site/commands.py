@@ -36,9 +36,11 @@ def init(
     data: Annotated[Path | None, typer.Option(help="The file of patient rows.")] = None,
 ) -> None:
     """Write site.toml, the site's keys and an empty ledger. An existing site.toml is kept."""
+    from trialweave_protocol.schemas import schema_text
     from trialweave_site.drafting import draft_settings
     from trialweave_site.settings import SETTINGS, Settings
     from trialweave_site.site import LEDGER, set_up
+    from trialweave_tables.drafts import write_draft
     from trialweave_tables.keyfiles import KEYS
 
     for path in (folder / KEYS, folder / LEDGER):
@@ -47,7 +49,7 @@ def init(
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / SETTINGS).exists():
         draft = draft_settings(folder, name or folder.resolve().name, data)
-        (folder / SETTINGS).write_text(draft, encoding="utf-8")
+        write_draft(folder / SETTINGS, draft, schema_text(Settings))
     # A mistake in the settings must come to light before there are keys.
     Settings.read(folder)
     set_up(folder)
@@ -118,8 +120,8 @@ def revoke(
     """Stop answering a plan. Answers that have left are not recalled."""
     from trialweave_site.release import approval
 
-    code = _contract(Path(plan)).digest() if Path(plan).exists() else plan
-    title = approval.revoke(_ledger(folder), code, by or getpass.getuser())
+    approved = _contract(Path(plan)) if Path(plan).exists() else plan
+    title = approval.revoke(_ledger(folder), approved, by or getpass.getuser())
     _show(f"Revoked {title!r}. No further answer will leave.")
 
 

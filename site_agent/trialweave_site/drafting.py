@@ -1,10 +1,10 @@
 """A first site.toml, for the steward to edit."""
 
-import json
 import os
 from pathlib import Path
 
 from trialweave_tables import read_table
+from trialweave_tables.drafts import assignment, inline
 
 _TEMPLATE = """\
 format = 1
@@ -27,14 +27,7 @@ file = {file}
 
 
 def draft_settings(folder: Path, name: str, data: Path | None) -> str:
-    columns = read_table(data).columns if data else ()
-    file = os.path.relpath(data, folder) if data else "data.csv"
-    head = _TEMPLATE.format(name=_quoted(name), file=_quoted(file))
-    return head + "".join(
-        f"{_quoted(column)} = {{}}\n" for column in dict.fromkeys(columns) if column
-    )
-
-
-def _quoted(text: str) -> str:
-    # JSON's escapes are all TOML's too.
-    return json.dumps(text, ensure_ascii=False)
+    columns = dict.fromkeys(filter(None, read_table(data).columns if data else ()))
+    file = Path(os.path.relpath(data, folder)).as_posix() if data else "data.csv"
+    head = _TEMPLATE.format(name=inline(name), file=inline(file))
+    return head + "".join(assignment(column, {}) + "\n" for column in columns)

@@ -31,7 +31,7 @@ def plain_or_blank(texts: Sequence[str], mark: str) -> Floats | None:
     """The cells' numbers, unless one is neither a plain number nor blank."""
     cells = TextCells(pa.chunked_array([texts], pa.string()))
     numbers = cells.plain_numbers(np.arange(len(texts)), mark)
-    others = {texts[row].strip() for row in np.flatnonzero(np.isnan(numbers))}
+    others = {texts[row].strip() for row in np.flatnonzero(np.isnan(numbers)).tolist()}
     return numbers if others <= set(BLANK_NUMBERS) else None
 
 

@@ -79,7 +79,7 @@ class Column:
             doubts = [number_of(value, mark) for value in values for mark in ".,"]
             doubts += [number_of(code, ".") for code in self.value_labels]
             with np.errstate(over="ignore"):
-                numbers[np.isin(numbers.astype(np.float32), np.float32(doubts))] = np.nan
+                numbers[np.isin(numbers.astype(np.float32), np.array(doubts, np.float32))] = np.nan
         return numbers
 
     def series(self, rows: Integers) -> pd.Series:

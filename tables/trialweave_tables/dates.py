@@ -4,13 +4,18 @@ import re
 from contextlib import suppress
 from datetime import date, datetime
 
-from dateutil.parser import parse
+import pandas as pd
 
 from trialweave_tables.cells import fold, number_of, text_of
 
 _MOST_SERIAL = 80_000
 _ISO = re.compile(r"(\d{4})[-/.]?(\d\d)[-/.]?(\d\d)([ t]\d\d?:\d\d.*)?")
+_IN_DIGITS = re.compile(r"\d\d?([-/.])\d\d?\1\d{2,4}( .*)?")
 _NAMED_MONTH = re.compile(r"\d\d?\w{0,2}\W*[a-z]{3,9}\W*\d{4}|[a-z]{3,9}\W+\d\d?\w{0,2}\W+\d{4}")
+
+
+def looks_like_a_date(text: str) -> bool:
+    return any(pattern.fullmatch(fold(text)) for pattern in (_ISO, _NAMED_MONTH, _IN_DIGITS))
 
 
 def serial_of(cell: object) -> int | None:
@@ -31,6 +36,6 @@ def day_of(cell: object, pattern: str | None) -> int | None:
                 return datetime.strptime(text, pattern).toordinal()
         if iso := _ISO.fullmatch(text):
             return date(*map(int, iso.groups()[:3])).toordinal()
-        return parse(text).toordinal() if _NAMED_MONTH.fullmatch(text) else None
+        return pd.Timestamp(text).toordinal() if _NAMED_MONTH.fullmatch(text) else None
     except ValueError:
         return None

@@ -34,7 +34,8 @@ class Sheet:
     def read(cls, source: Path | pd.DataFrame, options: MetaAnalysis) -> Self:
         roles = {role: given for role, given in options.columns if isinstance(given, str)}
         expected = [*(roles.values() or Columns.model_fields), *options.moderators]
-        table = read_table(source, expected, name=None if isinstance(source, Path) else "the table")
+        name = None if isinstance(source, Path) else "the table"
+        table = read_table(source, expected, name=name, sheet=options.sheet)
         for column in [*roles.values(), *options.columns.covariances]:
             table.require(column)
         if options.method == "aggregate":

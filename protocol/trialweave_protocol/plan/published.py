@@ -25,7 +25,15 @@ def _usual_spelling(given: Any) -> Any:
     return _SPELLINGS.get(spelt(given, _SPELLINGS), given) if isinstance(given, str) else given
 
 
-AnySpelling = BeforeValidator(_usual_spelling)
+class _AnySpelling(BeforeValidator):
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        described = handler(schema)
+        if usual := described.get("enum"):
+            described["enum"] = usual + [word for word in _SPELLINGS if _SPELLINGS[word] in usual]
+        return described
+
+
+AnySpelling = _AnySpelling(_usual_spelling)
 
 _BY_ARM = "{0}_treated {0}_control {1}_treated {1}_control"
 # The sets of columns from which an effect follows, in the order in which they are looked for.
