@@ -144,7 +144,7 @@ def modelled_terms(cohort: Cohort, policy: Policy, rows_per_term: int) -> Flags:
     if policy.guarded:
         del terms[max(cell_counts(cohort.treated).min() // rows_per_term - 1, 0) :]
         while terms and any(
-            most_leverage(np.column_stack([columns[term][arm] for term in terms])) > MOST_LEVERAGE
+            most_leverage(np.array([columns[term][arm] for term in terms]).T) > MOST_LEVERAGE
             for arm in arms(cohort.treated)
         ):
             terms.pop()

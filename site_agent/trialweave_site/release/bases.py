@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from trialweave_numerics.grids import finest_step, public_grid
+from trialweave_numerics.regression import squared_lengths
 from trialweave_protocol.bases import Basis, Curve, Ramp
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -44,8 +45,7 @@ def thin_terms(design: Floats, treated: Flags, policy: Policy) -> Flags:
 def leverage(design: Floats) -> Floats:
     values, vectors = np.linalg.eigh(design.T @ design)
     spanned = values > 1e-10 * values[-1]
-    whitened = design @ (vectors[:, spanned] / np.sqrt(values[spanned]))
-    return np.einsum("ij,ij->i", whitened, whitened)
+    return squared_lengths(design, vectors[:, spanned] / np.sqrt(values[spanned]))
 
 
 def knots(basis: Basis) -> set[Knot]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.bases import Basis
-from trialweave_protocol.envelopes import fingerprint, first_part, read, read_repeated, seal, unseal
+from trialweave_protocol.envelopes import fingerprint, first_part, read_repeated, seal, unseal
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.masks import mask
@@ -196,7 +196,7 @@ class Gate:
                 not any(model.rows == rows and s.includes(model.trial.site) for rows, s in senders)
             ):
                 raise Refusal(Code.NOT_PERMITTED, "a relayed model was not released to this site")
-        return [read(request.relays.answer, model.answer) for model in request.models]
+        return [read_repeated(request.relays.answer, model.answer) for model in request.models]
 
     def _record(self, blank: Statement, answer: Wire | Refusal, book: Book) -> Statement:
         update: dict[str, Any]

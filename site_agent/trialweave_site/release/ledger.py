@@ -22,6 +22,8 @@ from trialweave_site.release.row_sets import EarlierRows, Hashes
 
 FORMAT = 1
 _PATIENCE = 600  # seconds; a steward's command waits for an answer that is being computed
+_DURABLE = "PRAGMA synchronous = FULL"
+_QUICK = "PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE"  # survives a killed process
 # Rows are only ever added, and of two with the same key the later holds.
 _TABLES = {
     "contracts": "contract TEXT, text TEXT",
@@ -230,7 +232,7 @@ class Ledger:
         try:
             connection = sqlite3.connect(address, _PATIENCE, isolation_level=None, uri=True)
             with closing(connection) as database:
-                database.execute(f"PRAGMA synchronous = {'FULL' if self.durable else 'OFF'}")
+                database.executescript(_DURABLE if self.durable else _QUICK)
                 database.execute("BEGIN IMMEDIATE")
                 yield database
                 database.execute("COMMIT")

@@ -55,9 +55,11 @@ def independent(columns: dict[str, Floats], given: Sequence[Floats] = ()) -> lis
     """The terms that are no combination of a constant, the `given` columns and earlier terms."""
     if not columns:
         return []
-    design = np.column_stack([*given, *columns.values()])
-    design = np.where(np.ptp(design, axis=0) > 0, design - design.mean(axis=0), 0)
-    return list(compress(columns, independent_columns(design.T @ design)[len(given) :]))
+    design = np.array([*given, *columns.values()], dtype=float)
+    constant = np.ptp(design, axis=1) == 0
+    design -= design.mean(axis=1, keepdims=True)
+    design[constant] = 0
+    return list(compress(columns, independent_columns(design @ design.T)[len(given) :]))
 
 
 def _bears_a_spline(name: str, columns: dict[str, Floats], cohort: Cohort, policy: Policy) -> bool:
