@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.regression import weighted_products
+from trialweave_numerics.regression import squared_lengths, standardise, weighted_products
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 200
@@ -152,16 +152,17 @@ def project(responses: Floats, columns: Floats, weights: Floats, penalties: Floa
     """
     active = np.isfinite(penalties) & (columns != columns[:1]).any(axis=0)
     design = np.asfortranarray(columns[:, active], dtype=np.float64)
-    spreads = design.std(axis=0)
+    spreads = standardise(design)[1]
     design -= weights @ design
-    design /= spreads
     gram = weighted_products(design, weights) + np.diag(penalties[active] / spreads**2)
-    solver = (np.linalg.pinv(gram, rcond=1e-9, hermitian=True) @ design.T).T
+    values, vectors = np.linalg.eigh(gram)
+    spanned = values > 1e-9 * values.max(initial=0)
+    whitening = vectors[:, spanned] / np.sqrt(values[spanned])
     centred = responses - weights @ responses
-    standardised = solver.T @ (weights[:, None] * centred)
+    standardised = whitening @ (whitening.T @ (design.T @ (weights[:, None] * centred)))
     slopes = np.zeros((len(penalties), responses.shape[1]))
     slopes[active] = standardised / spreads[:, None]
-    leverage = weights * (1 + np.einsum("ij,ij->i", solver, design))
+    leverage = weights * (1 + squared_lengths(design, whitening))
     return Projection(slopes, centred - design @ standardised, leverage)
 
 

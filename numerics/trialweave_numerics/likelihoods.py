@@ -10,6 +10,7 @@ import numpy as np
 from trialweave_numerics.regression import (
     NotEstimable,
     expit,
+    row_blocks,
     softplus,
     weighted_products,
     with_intercept,
@@ -70,7 +71,10 @@ class Expansion:
     def leverage(self, bread: Floats | None = None) -> Floats:
         if bread is None:
             bread = pseudo_inverse(weighted_products(self.centred, self.weights))
-        spread = np.einsum("ij,ij->i", self.centred @ bread, self.centred)
+        spread = np.empty(len(self.weights))
+        for rows in row_blocks(len(spread)):
+            block = self.centred[rows].T
+            spread[rows] = np.einsum("ij,ij->j", bread @ block, block)
         return self.weights * (1 / self.weights.sum() + spread)
 
     def meat(self, bread: Floats | None) -> Floats:

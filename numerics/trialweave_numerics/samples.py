@@ -32,7 +32,7 @@ class Sample:
             if levels > 2:
                 column = np.where(np.isnan(column), np.nan, column == np.arange(levels))
             columns.append(column)
-        return np.hstack(columns)
+        return np.vstack([column.T for column in columns]).T  # each column's values stay together
 
     def some_rows(self, most: int, seed: int) -> Integers:
         """All rows, or `most` of them at random, in their order."""

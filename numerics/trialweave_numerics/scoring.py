@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.learners.linear import Imputer
+from trialweave_numerics.regression import row_blocks
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.wire import Floats, Integers
 
@@ -27,17 +28,24 @@ def joint_fit(
     ridge: float = _SKETCH_RIDGE,
 ) -> JointFit:
     """Of outcome = baseline + contrast × effect, from two designs that start with the intercept."""
-    design = np.hstack([baseline, contrast[:, None] * effect])
-    spreads = np.concatenate([baseline.var(axis=0), effect.var(axis=0) * contrast.var()])
-    gram = design.T @ design
+    width, level = baseline.shape[1], outcome.mean()
+    spreads = np.concatenate([_variances(baseline), _variances(effect) * contrast.var()])
+    gram = np.zeros((len(spreads), len(spreads)))
+    for rows in row_blocks(len(outcome)):
+        block = np.hstack([baseline[rows], contrast[rows, None] * effect[rows]])
+        gram += block.T @ block
     gram += np.diag(ridge * spreads + 1e-9 * np.diag(gram) + 1e-12)
-    level = outcome.mean()
-    coefficients = np.linalg.solve(gram, (outcome - level) @ design)
-    squares = float(np.square(outcome - level - design @ coefficients).sum())
-    noise = squares / max(len(outcome) - design.shape[1], 1)
-    coefficients[0] += level
-    width = baseline.shape[1]
-    return JointFit(coefficients[:width], coefficients[width:], noise)
+    centred = outcome - level
+    cross = np.append(centred @ baseline, (contrast * centred) @ effect)
+    of_baseline, of_effect = np.split(np.linalg.solve(gram, cross), [width])
+    left = centred - baseline @ of_baseline - contrast * (effect @ of_effect)
+    of_baseline[0] += level
+    return JointFit(of_baseline, of_effect, float(left @ left) / max(len(left) - len(gram), 1))
+
+
+def _variances(columns: Floats) -> Floats:
+    means, blocks = columns.mean(axis=0), row_blocks(len(columns))
+    return sum(np.square(columns[rows] - means).sum(axis=0) for rows in blocks) / len(columns)
 
 
 def sequential_scores(
@@ -58,6 +66,6 @@ def sequential_scores(
         past, now = part < current, part == current
         known = design[past]
         fit = joint_fit(known, known, contrast[past], sample.outcome[past], _SCORING_RIDGE)
-        effect[now] = design[now] @ fit.effect
-        baseline[now] = design[now] @ fit.baseline - sample.propensity[now] * effect[now]
+        effect[now] = (design @ fit.effect)[now]
+        baseline[now] = (design @ fit.baseline)[now] - sample.propensity[now] * effect[now]
     return part, effect, baseline

@@ -26,9 +26,8 @@ _NODES = np.array([3.0, 1.8, 0.85, 0.0, -0.85, -1.8, -3.0])
 _RIDGE = 3.0  # on a member's own standardised slopes, which serve only as a point to expand about
 
 
-def share_shape(family: Family, width: int) -> tuple[int, int, int, int]:
-    """For each node, the cross-products with the working outcome, and the meat padded to match."""
-    return 1 if family == "linear" else len(_NODES), 2, width + 1, width + 1
+def node_count(family: Family) -> int:
+    return 1 if family == "linear" else len(_NODES)
 
 
 def conditioned(expansion: Expansion) -> Expansion:
@@ -52,7 +51,8 @@ def conditioned(expansion: Expansion) -> Expansion:
 def share(design: Floats, outcomes: Outcomes, main: Flags) -> Floats:
     """One member's part of the sum. `main` marks the columns that do not involve treatment."""
     width = design.shape[1]
-    parts = np.zeros(share_shape(outcomes.family, width))
+    # For each node, the cross-products with the working outcome, and the meat padded to match.
+    parts = np.zeros((node_count(outcomes.family), 2, width + 1, width + 1))
     if not outcomes.informative or len(design) < 2:
         return parts
     if outcomes.family == "linear":

@@ -56,15 +56,22 @@ class Tally:
     clusters: int
     totals: Floats  # of the moderating terms; 0 for those that the anchor withholds
 
-    def pack(self, *rest: Floats) -> Floats:
+    def pack(self, *stacks: Floats) -> Floats:
+        """Followed by one triangle of each of some stacked symmetric matrices."""
         counts = self.n, self.treated, self.trials, self.clusters
-        return np.hstack([counts, self.totals, *map(np.ravel, rest)])
+        triangles = (stack[..., np.tri(stack.shape[-1], dtype=bool)].ravel() for stack in stacks)
+        return np.hstack([counts, self.totals, *triangles])
 
     @classmethod
     def unpack(cls, sums: Floats, rows: Rows) -> tuple[Self, Floats]:
+        """And the matrices, in pairs: cross-products with the outcome, and a padded meat."""
         counts, totals, rest = np.split(sums, [4, 4 + len(rows.moderating_terms)])
+        lower = np.tri(width_of(rows) + 1, dtype=bool)
+        triangles = rest.reshape(-1, 2, np.count_nonzero(lower))
+        pairs = np.empty((len(triangles), 2, *lower.shape))
+        pairs[..., lower] = pairs.mT[..., lower] = triangles
         n, treated, trials, clusters = map(round, counts)
-        return cls(n, treated, trials, clusters, totals), rest
+        return cls(n, treated, trials, clusters, totals), pairs
 
     def means(self, rows: Rows) -> dict[str, float]:
         return dict(zip(rows.moderating_terms, (self.totals / self.n).tolist(), strict=True))

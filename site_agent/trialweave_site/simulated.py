@@ -19,7 +19,7 @@ from trialweave_site.release.gate import Gate
 from trialweave_site.release.study import Study
 from trialweave_site.settings import SETTINGS, Settings
 from trialweave_site.site import Site, ledger_in, set_up
-from trialweave_tables import SUFFIXES, read_table
+from trialweave_tables import SUFFIXES
 from trialweave_tables.keyfiles import read_keys
 
 Source = Any  # a path, or a pandas DataFrame
@@ -56,28 +56,20 @@ class SimulatedSite:
         return Gate(self._site(), manifest).handle
 
     def _site(self) -> Site:
-        policy: PolicyName = "standard"
-        smallest_pool = 2
+        rules: dict[str, Any] = {}
         if isinstance(self.source, Path) and self.source.is_dir():
             settings = Settings.read(self.source)
             dataset = Dataset.read(self.source, settings)
-            policy, smallest_pool = settings.policy, settings.smallest_pool
+            rules = settings.model_dump(include={"policy", "smallest_pool", "fewest_sites"})
         else:
-            columns = {name for permit in self.contract.permits for name in permit.rows.columns}
             name = None if isinstance(self.source, Path) else f"the data of {self.name}"
-            dataset = Dataset(read_table(self.source, sorted(columns), name=name, only=True))
+            dataset = Dataset.bare(self.source, [each.rows for each in self.contract.permits], name)
         keys = read_keys(self.state if self.state.exists() else set_up(self.state, durable=False))
         ledger = ledger_in(self.state, keys, durable=False)
         seed = f"{self.seed} {self.name}".encode()
-        return Site(
-            self.name,
-            dataset,
-            keys,
-            ledger,
-            seed,
-            self.policy or policy,
-            smallest_pool=smallest_pool,
-        )
+        if self.policy:
+            rules["policy"] = self.policy
+        return Site(self.name, dataset, keys, ledger, seed, **rules)
 
 
 def find_sites(path: Path, without: Collection[Path] = ()) -> dict[str, Source]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from trialweave_numerics.distillation.factors import Factor, ModelLimits
 from trialweave_numerics.distillation.selection import MOST_LEVERAGE, select_terms
+from trialweave_numerics.regression import highest_leverages
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
@@ -53,7 +54,5 @@ def distil(
 
 def _within_leverage(basis: Basis, covariates: Floats) -> Basis:
     """The leading terms under which no row stands out, rows unseen in selection included."""
-    design = basis.evaluate(covariates)
-    whitening = np.linalg.inv(np.linalg.cholesky(design.T @ design))
-    highest = np.square(design @ whitening.T).cumsum(axis=1).max(axis=0)
+    highest = highest_leverages(basis.evaluate(covariates))
     return Basis(terms=basis.terms[: max(int((highest <= MOST_LEVERAGE).sum()), 1)])

@@ -5,7 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.arm_models import training_sets
-from trialweave_numerics.regression import weighted_products, with_intercept
+from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.regression import (
+    highest_leverages,
+    signed_products,
+    standardise,
+    with_intercept,
+)
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -45,8 +51,8 @@ def copy_surfaces(
     `measured` marks the lines with many values. `spare` coefficients are on offer beyond each arm's
     intercept and lines, and the effect has the first call on them.
     """
-    n, centres, spreads = len(sample), lines.mean(axis=0), lines.std(axis=0)
-    standardised, parts = (lines - centres) / spreads, surfaces @ _TO_PARTS
+    n, standardised, parts = len(sample), lines.copy(order="F"), surfaces @ _TO_PARTS
+    centres, spreads = standardise(standardised)
     own = surfaces[fold, np.arange(n), np.where(sample.treatment == 1, 0, 1)]
     # The sampling variance of the average effect. The weights see to what the copy misses.
     tolerance = 4 * np.mean(np.square(sample.outcome - own)) / n + 1e-12 * sample.outcome.var()
@@ -65,15 +71,17 @@ def copy_surfaces(
         Basis(terms=((), *terms)).evaluate(sample.covariates)[:, 1:],
     )
     width = 1 + lines.shape[1]
-    leverage = np.square(np.linalg.qr(design)[0]).cumsum(axis=1).max(axis=0)
+    leverage = highest_leverages(design)
     kept = int(np.count_nonzero(leverage[width:] <= _MOST_LEVERAGE))
     pairs, terms = pairs[:kept], terms[: max(kept - len(pairs), 0)]
     design = design[:, : width + kept]
 
     ridge = np.diag([1e-9] * (width + len(pairs)) + [_RIDGE] * len(terms))
     fits = np.zeros((len(surfaces), design.shape[1], 2))
+    whole = design.T @ design + ridge
     for fit, part, rows in zip(fits, parts, training_sets(fold), strict=True):
-        gram, cross = weighted_products(design, 1.0 * rows) + ridge, design.T @ (part.T * rows).T
+        unseen = design[~rows]
+        gram, cross = whole - unseen.T @ unseen, design.T @ (part.T * rows).T
         for column, (own_pairs, own_terms) in enumerate(chosen):
             wanted = [
                 *(each in own_pairs for each in pairs),
@@ -85,7 +93,7 @@ def copy_surfaces(
     coefficients = fits.mean(axis=0)
     coefficients[1:width] /= spreads[:, None]
     coefficients[0] -= centres @ coefficients[1:width]
-    held_out = np.einsum("rc,rca->ra", design, fits[fold])
+    held_out = (design @ fits)[fold, np.arange(n)]
     return Copy(pairs, Basis(terms=tuple(terms)) if terms else None, coefficients, held_out)
 
 
@@ -94,22 +102,28 @@ def _products(
 ) -> tuple[list[Pair], Floats]:
     """The squares and products that copy most of a surface, and what they and the lines leave."""
 
-    def left_by(design: Floats) -> Floats:
-        return surface - design @ np.linalg.lstsq(design, surface)[0]
+    design, squares = with_intercept(lines), np.square(lines)
+    inverse, sizes = pseudo_inverse(design.T @ design), squares.T @ squares
+    directions = np.empty((0, len(lines)))  # what each product adds, at unit length
 
-    design, pairs = with_intercept(lines), list[Pair]()
-    left, sizes = left_by(design), np.square(lines).T @ np.square(lines)
+    def beyond(values: Floats) -> Floats:
+        values = values - design @ (inverse @ (values @ design))
+        return values - (directions @ values) @ directions
+
+    left, pairs = beyond(surface), list[Pair]()
     # A product of two indicators would be a cell of their table.
     open_pairs = np.triu(measured[:, None] | measured)
     while len(pairs) < min(MOST_PRODUCTS, spare) and open_pairs.any():
-        gains = open_pairs * np.square((lines.T * left) @ lines) / sizes.clip(min=1e-9)
+        gains = open_pairs * np.square(signed_products(lines, left)) / sizes.clip(min=1e-9)
         first, second = divmod(int(gains.argmax()), len(gains))
-        wider = np.column_stack([design, lines[:, first] * lines[:, second]])
-        less = left_by(wider)
-        before, after = float(left @ left), float(less @ less)
-        if before - after < max(len(left) * tolerance / 4, before / 10):
+        direction = beyond(lines[:, first] * lines[:, second])
+        # A product that the lines already span leaves only rounding, which must not be scaled up.
+        direction /= np.sqrt(direction @ direction + 1e-15 * len(left))
+        gain = float(direction @ left) ** 2
+        if gain < max(len(left) * tolerance / 4, float(left @ left) / 10):
             break
-        design, left, open_pairs[first, second] = wider, less, False
+        left, open_pairs[first, second] = left - (direction @ left) * direction, False
+        directions = np.vstack([directions, direction])
         pairs.append((first, second))
     return pairs, left
 

@@ -11,13 +11,13 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_numerics.learners.expansion import expansions
+from trialweave_numerics.regression import row_blocks, signed_products, standardise
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_CURVES = 5
 MOST_PRODUCTS = 6
 MOST_SURFACES = 2
 _SWEEPS = 12
-_BLOCK = 2048  # rows, whose columns then stay in the processor's cache
 # Added to a curved group's degrees of freedom. One column then needs two standard errors to stay.
 _SPARSITY = 0.5
 
@@ -33,8 +33,8 @@ class Dictionary:
     def __init__(self, columns: Floats) -> None:
         self._columns = columns = np.asfortranarray(columns)
         self._parts = parts = expansions(columns)
-        varying = columns[:, [part.feature for part in parts]]
-        self.lines = (varying - varying.mean(axis=0)) / varying.std(axis=0)
+        self.lines = columns[:, [part.feature for part in parts]]
+        standardise(self.lines)
         # A curve has 15 columns, so only those that a fold has chosen are formed.
         self._curves = cache(lambda index: parts[index].at(columns))
 
@@ -51,7 +51,7 @@ class Dictionary:
             yield Group(curves(index).bends)
             yield Group(curves(index).waves[:, :8])
         first, second = np.triu_indices(len(parts), 1)
-        scores = np.abs((lines.T * signal) @ lines)[first, second]
+        scores = np.abs(signed_products(lines, signal))[first, second]
         for rank, pair in enumerate(np.argsort(-scores)[:MOST_PRODUCTS]):
             one, other = first[pair], second[pair]
             yield Group(lines[:, [one]] * lines[:, [other]])
@@ -72,8 +72,7 @@ def fit_surfaces(
     first_of_effect = np.count_nonzero(owner <= len(main))
     response = (outcome[:, None] - centre) / scale
     products = np.zeros((len(owner) + 1, len(owner) + 1))
-    for start in range(0, len(outcome), _BLOCK):
-        rows = slice(start, start + _BLOCK)
+    for rows in row_blocks(len(outcome)):
         parts = [*(group.columns[rows] for group in groups), response[rows]]
         block = np.concatenate(parts, axis=1, out=np.empty((len(products), len(parts[0]))).T)
         block[:, :first_of_effect] *= training[rows, None]

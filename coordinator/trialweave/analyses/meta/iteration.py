@@ -20,7 +20,6 @@ from trialweave_protocol.layout import (
     OVERALL,
     Tally,
     model_names,
-    width_of,
 )
 from trialweave_protocol.operations.base import Participants
 from trialweave_protocol.operations.products import (
@@ -133,20 +132,20 @@ class Iteration:
                 robust=robust,
                 points=points,
             )
-            seating.require_own_members(Tally.unpack(sums, rows)[0].trials)
+            tally, shares = Tally.unpack(sums, rows)
+            seating.require_own_members(tally.trials)
         except Failure as error:
             if points:
                 self._keep_earlier({POOL: str(error)})
             else:
                 seating.lose_pool(error)
             return {}
-        tally, shares = Tally.unpack(sums, rows)
-        names, size = model_names(rows, first_round=not points), width_of(rows) + 1
+        names = model_names(rows, first_round=not points)
         models = {
             name: Products(
                 within=within, meat=meat[:-1, :-1] if robust else None, weight=0, level=None
             )
-            for name, (within, meat) in zip(names, shares.reshape(-1, 2, size, size), strict=True)
+            for name, (within, meat) in zip(names, shares, strict=True)
             if name == OVERALL or not seating.withheld.lost_moderators(rows)
         }
         self.intercepts[POOL] = tally.trials

@@ -1,6 +1,5 @@
 """The first stage: each trial's regressions, with the small trials' pool as one more trial."""
 
-import math
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +9,7 @@ from trialweave.analyses.pools import masked_sum
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave_numerics import small_trials
 from trialweave_numerics.regression import NotEstimable
-from trialweave_protocol.layout import Tally, has_differences, kept_columns, width_of
+from trialweave_protocol.layout import Tally, has_differences, kept_columns
 from trialweave_protocol.operations.base import Participants
 from trialweave_protocol.operations.regress import Effects, Regress, Regressions, Score
 from trialweave_protocol.operations.standing import Withheld
@@ -39,12 +38,11 @@ def _pooled(rows: Rows, robust: bool, seating: Seating) -> Steps[dict[str, Regre
 
 
 def solve_pool(sums: Floats, rows: Rows, withheld: Withheld, robust: bool) -> Regressions:
-    tally, rest = Tally.unpack(sums, rows)
-    own, linear = np.split(rest, [math.prod(small_trials.share_shape(rows.family, width_of(rows)))])
+    tally, pairs = Tally.unpack(sums, rows)
+    own, linear = np.split(pairs, [small_trials.node_count(rows.family)])
     interactions = withheld.kept_interactions(rows)
 
     def effects(total: Floats, family: Family, terms: tuple[str, ...], robust: bool) -> Effects:
-        total = total.reshape(small_trials.share_shape(family, width_of(rows)))
         columns, block = kept_columns(rows, withheld, bool(terms)), slice(1 + len(terms))
         values, covariance = small_trials.solve(
             total, columns, family, robust, tally.n - tally.trials
