@@ -11,6 +11,7 @@ import simulated
 import trialweave
 from report.examples import LABELS, meta_analysis, results_of
 from trialweave_protocol.plan.cate import Aggregation
+from trialweave_protocol.plan.fusion import Estimator
 
 _OPEN_ALL = "document.querySelectorAll('details').forEach((each) => (each.open = true))"
 _CALCULATE = """(form, profiles) => profiles.map((profile) => {
@@ -72,7 +73,7 @@ def varied_sites(binary, count=4):
 
 def assert_calculators_agree(show, results, sites):
     random = np.random.default_rng(2)
-    settings = [None, *sorted(sites)] * 6
+    settings = [None, *sorted(sites)] * 8
     profiles = pd.DataFrame(
         {
             "site": settings,
@@ -87,6 +88,7 @@ def assert_calculators_agree(show, results, sites):
     assert not results.failed
     for place, name in enumerate(results.analyses, 1):
         form = page.locator(f"#calculator-{place}")
+        assert form.count(), f"{name} has no calculator"
         offered = form.locator(".site option").all_inner_texts()
         typed = profiles.assign(
             Setting=profiles.site.where(profiles.site.isin(offered), offered[0])
@@ -134,6 +136,16 @@ def test_the_calculator_agrees_under_every_aggregation(show):
     assert_calculators_agree(show, run_of(sites, **analyses), sites)
 
 
+def test_the_calculator_agrees_under_every_fusion_estimator(show):
+    sites = varied_sites(binary=False, count=3)
+    sites = {"s00": sites["s00"], "registry": pd.concat([sites["s01"], sites["s02"]])}
+    analyses = {
+        name: {"method": "fusion", "observational": "registry", "estimator": name}
+        for name in get_args(Estimator)
+    }
+    assert_calculators_agree(show, run_of(sites, **analyses), sites)
+
+
 def test_two_trials_give_no_prediction_interval(show):
     sites = simulated.trials([200, 200])
     plan = simulated.plan(only={"method": "two-stage", "moderators": ["age"]})
@@ -146,7 +158,7 @@ def test_two_trials_give_no_prediction_interval(show):
     [(_, expected)] = results.predict(pd.DataFrame({"age": [72.5], "site": "s01"})).iterrows()
     words = output.inner_text().split()
     numbers = [float(words[place]) for place in (2, -3, -1)]
-    assert numbers == pytest.approx([expected.cate, expected.lower, expected.upper], abs=0.051)
+    assert numbers == pytest.approx([expected.cate, expected.lower, expected.upper], abs=0.006)
     page.get_by_label("age").fill("")
     assert "Fill in every value" in output.inner_text()
 

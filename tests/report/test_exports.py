@@ -27,7 +27,13 @@ def test_a_figure_is_complete_as_svg_and_pdf_and_its_numbers_unrounded(tmp_path)
     [svg] = tmp_path.glob("figures/*-only-overall-effect-forest-plot.svg")
     drawn = " ".join(ElementTree.parse(svg).getroot().itertext())
     for text in drawn, pdf_text(svg.with_suffix(".pdf")):
-        for words in "Overall effect", "Odds ratio (log scale)", "1.65 (1.36 to 2.01)", "I² = 0%":
+        for words in (
+            "Overall effect",
+            "The outcome is y",
+            "Odds ratio (log scale)",
+            "1.65 (1.36 to 2.01)",
+            "I² = 0%",
+        ):
             assert words in text
     table = pd.read_csv(tmp_path / "tables" / f"{svg.stem}.csv", index_col=0)
     pooled = result.estimates["overall"]

@@ -31,7 +31,7 @@ CASES = [
     ({"method": "two-stage", "sites": "s00", "cohort": {"sex": "F"}}, ["sex was F"], ["pooled"]),
     (
         {"method": "one-stage", "moderators": "age"},
-        ["its own intercept", "centred within trials", "quasi-likelihood", "t intervals"],
+        ["a separate intercept", "centred within trials", "quasi-likelihood", "t intervals"],
         ["robust"],
     ),
     (

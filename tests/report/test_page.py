@@ -181,7 +181,7 @@ def test_losses_are_bands_and_have_no_total_when_one_is_unknown():
     results = results_of(meta_analysis(trials=trials, n=150))
     assert rows_of(results, "flow")[-2:] == [
         "Treated 80 analysed; 20 to 48 lost",
-        "Control 70 analysed; 10 to 19 lost in the 1 trial that said",
+        "Control 70 analysed; 10 to 19 lost in the 1 trial that gave losses",
     ]
     assert rows_of(results, "by trial and arm") == [
         "a 100 60 40 0 to 9 10 to 19",

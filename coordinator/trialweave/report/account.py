@@ -1,11 +1,12 @@
 """What there is to say about any analysis. A method's own account extends it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import AnalysisResult, Estimate, Interval
 from trialweave.checks.results import Checks
 from trialweave.report.calculator import Setting
@@ -33,6 +34,12 @@ class Term(NamedTuple):
     level: str | None
 
 
+class Interaction(NamedTuple):
+    p: float
+    estimate: Estimate | None = None  # none where several terms were tested together
+    by_trial: Sequence[float] = ()  # from each trial's own rows
+
+
 @dataclass
 class Account:
     name: str
@@ -50,7 +57,8 @@ class Account:
 
     @property
     def outcome_definition(self) -> str:
-        return outcome_definition(self.outcome) if self.outcome else ""
+        """A published table's outcome need not be the plan's."""
+        return outcome_definition(self.outcome) if self.outcome and self.result.sites_used else ""
 
     @property
     def horizon(self) -> str:
@@ -87,6 +95,11 @@ class Account:
         if sites:
             parts.append(("at " if parts else "") + counted(sites, "site"))
         return f"{self.method}, {' '.join(parts)}" if parts else self.method
+
+    @property
+    def byline(self) -> str:
+        """What a figure is of, once it is apart from the report."""
+        return f"Analysis {self.name}: {self.description}. {self.outcome_definition}".strip()
 
     @property
     def headline(self) -> str | None:
@@ -182,10 +195,10 @@ class Account:
                 yield Part(title, plot, self.forest_caption(key), closed=not self.is_central(key))
 
     def forest_caption(self, key: str) -> str:
-        pool = " (pool) is the sites that answered through a masked sum."
+        pool = f" {POOL} is the sites that were pooled in a masked sum."
         return (
             "Each trial's estimate and 95% interval; an arrow marks one that runs off the axis."
-            + pool * ("(pool)" in self.result.trials)
+            + pool * (POOL in self.result.trials)
         )
 
     def parts(self) -> Iterator[Part]:
@@ -208,9 +221,9 @@ class Account:
             ]
         return lines
 
-    def interaction(self, term: str) -> Estimate | None:
-        """How the effect changes with one of the plan's modifiers."""
-        return self.result.estimates.get(f"treatment:{term}")
+    def interaction(self, term: str) -> Interaction | None:
+        """How the effect changes with one of the plan's modifiers, where that was tested."""
+        return None
 
     def interaction_facts(self) -> list[str]:
         """What a reader must know of all the interactions to judge them."""

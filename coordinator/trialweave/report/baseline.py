@@ -9,7 +9,7 @@ from trialweave.report.formats import Shown, decimals_for, number, percent
 from trialweave.report.parts import LONG, Part
 from trialweave.report.tables import Aside, Table
 
-_MOST_BY_TRIAL = 6  # columns; tables/baseline.csv has them all
+_MOST_BY_TRIAL = 6  # columns; tables/tidy-baseline.csv has them all
 _ABSENT = "–"
 COARSE = (
     "Sites round these figures and add noise of a few people, so 0% means none or few. "
@@ -78,7 +78,7 @@ def spread_of(checks: Checks, name: str) -> Summary | None:
     return randomised(checks).summary(name, None)
 
 
-def baseline_parts(checks: Checks, analysis: str) -> Iterator[Part]:
+def baseline_parts(checks: Checks, analysis: str, analysed: int) -> Iterator[Part]:
     everyone = randomised(checks)
     if not everyone.keys():
         return
@@ -95,7 +95,9 @@ def baseline_parts(checks: Checks, analysis: str) -> Iterator[Part]:
         lacking = [each.missing(name, level) for each in columns.values()]
         if last and set(lacking) - {"0%", _ABSENT}:
             rows.append([Aside(f"{name} missing"), *lacking])
-    caption = f"The people of the analysis {analysis}. {COARSE}"
+    lacking_some = sum(group.n for group in everyone.groups) < analysed
+    rest = f", as far as trials described them ({analysed:,} were analysed)" * lacking_some
+    caption = f"The people of the analysis {analysis}{rest}. {COARSE}"
     yield Part("Baseline characteristics", Table(["Variable", *columns], rows), caption)
     yield from _by_trial(checks, keys, analysis)
 
@@ -112,7 +114,7 @@ def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str)
         column = randomised(checks, trial=trial)
         rows.append([trial, column.size, *(column.cell(*key) for key in shown)])
     table = Table(["Trial", "People", *(_label(*key) for key in shown)], rows)
-    rest = " The other variables are in tables/baseline.csv." * (len(telling) > len(shown))
+    rest = " The other variables are in tables/tidy-baseline.csv." * (len(telling) > len(shown))
     caption = f"Both arms together, in the analysis {analysis}.{rest}"
     yield Part("Baseline characteristics by trial", table, caption, len(rows) > LONG)
 

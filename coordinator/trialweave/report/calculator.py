@@ -12,6 +12,7 @@ import numpy as np
 from trialweave.analyses.results import critical_value
 from trialweave_protocol.bases import Combination, Factor
 from trialweave_protocol.models import PortableModel
+from trialweave_protocol.regressors import Regressors
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats, Wire
 
@@ -31,10 +32,15 @@ class Column(Wire):
 class Surface(NamedTuple):
     terms: Sequence[Sequence[Factor | Column]]
     coefficients: Floats
-    root: Floats  # the coefficients' covariance is root @ root.T
+    root: Floats | None = None  # the coefficients' covariance is root @ root.T, if it is known
     floor: float = 0  # added to every variance
     log_odds: Combination | None = None
     unknown: Sequence[Column] = ()  # there is no effect to give unless these are 0
+    link: Regressors | None = None  # from the terms to the columns that have the coefficients
+
+    @classmethod
+    def pointwise(cls, columns: Regressors, coefficients: Floats) -> "Surface":
+        return cls(columns.basis.terms, coefficients, link=columns)
 
 
 class Setting(NamedTuple):
@@ -59,6 +65,11 @@ def columns_of(rows: Rows) -> dict[str, Column]:
                 scale=each.scale,
             )
     return columns
+
+
+def _compact(root: Floats) -> str:
+    """Seven digits are ample for a standard error, and roots are most of the file."""
+    return base64.b64encode(np.asarray(root, "<f4").tobytes()).decode()
 
 
 class Packed:
@@ -101,12 +112,12 @@ class Packed:
                 model.approximation_variance,
                 model.basis.log_odds,
             )
-        odds = model.log_odds
+        odds, link = model.log_odds, model.link
         packed = {
             "terms": self._terms(model.terms),
             "coefficients": model.coefficients.tolist(),
-            # Seven digits are ample for a standard error, and roots are most of the file.
-            "root": base64.b64encode(np.asarray(model.root, "<f4").tobytes()).decode(),
+            "root": None if model.root is None else _compact(model.root),
+            "link": link and link.model_dump(mode="json", exclude={"basis"}),
             "floor": model.floor,
             "odds": odds and {"terms": self._terms(odds.terms), "coefficients": odds.coefficients},
             "unknown": self._terms([model.unknown])[0],

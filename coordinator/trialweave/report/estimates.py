@@ -54,30 +54,31 @@ def credibility(account: Account) -> Iterator[Part]:
 
     def row(modifier: Modifier) -> list[str]:
         stated = [modifier.term, planning(modifier.prespecified), modifier.expected or "not stated"]
-        if (estimate := account.interaction(modifier.term)) is None:
+        if (found := account.interaction(modifier.term)) is None:
             return [*stated, "", "", "", "", ""]
-        key, trials = f"treatment:{modifier.term}", account.result.trials.values()
-        own = [trial.estimates[key].estimate for trial in trials if key in trial.estimates]
-        alike = sum(each * estimate.estimate > 0 for each in own)
-        direction = "increases" if estimate.estimate > 0 else "decreases"
-        worth_rating = estimate.p <= 2 * LEVEL
+        p, estimate, own = found
+        sign, worth_rating = estimate.estimate if estimate else 0, p <= 2 * LEVEL
+        direction = "increases" if sign > 0 else "decreases" if sign < 0 else "varies"
         return [
             *stated,
             direction if worth_rating else "unclear",
-            p_value(estimate.p),
-            f"{alike} of {len(own)}" if len(own) > 1 else "",
-            _inconsistency(estimate),
+            p_value(p),
+            f"{sum(each * sign > 0 for each in own)} of {len(own)}" if len(own) > 1 else "",
+            _inconsistency(estimate) if estimate else "",
             Blank("rate") if worth_rating else "",
         ]
 
     headings = ["Modifier", "Planned as", "Expected", "Observed", "p", "Trials that agree", "I²"]
     variables = len({modifier.variable for modifier in modifiers})
-    caption = [
-        f"This analysis examined {counted(variables, 'modifier')}.",
-        *account.interaction_facts(),
-        "Directions are of treated less control as the modifier rises, or against its first level.",
-        "ICEMAN's rating applies where p is about 0.1 or less, and cannot show that an effect is "
-        "the same for all.",
-    ]
+    caption = [f"This analysis examined {counted(variables, 'modifier')}."]
+    if any(account.interaction(modifier.term) for modifier in modifiers):
+        caption += [
+            *account.interaction_facts(),
+            "Directions are of treated less control as a number rises, or against a first level.",
+            "ICEMAN's rating applies where p is about 0.1 or less, and cannot show that an effect "
+            "is the same for all.",
+        ]
+    else:
+        caption.append("It has no test of any one by itself.")
     table = Table.of([*headings, "Credibility"], map(row, modifiers))
     yield Part("Modifiers examined (for ICEMAN)", table, " ".join(caption), len(modifiers) > LONG)

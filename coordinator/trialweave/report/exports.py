@@ -3,13 +3,11 @@
 import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from trialweave.report.contents import Contents, Exhibit
     from trialweave.results import Results
 
@@ -46,22 +44,24 @@ def _files(contents: "Contents") -> Iterator[tuple[str, bytes]]:
     import typst
 
     from trialweave.report.tables import Table
+    from trialweave_tables import write_csv, write_rows
 
     compiler, results = typst.Compiler(), contents.results
     for exhibit in contents.exhibits:
         name, table = _file_name(exhibit), exhibit.part.content
         if not isinstance(table, Table):
-            title = exhibit.part.title + f" ({exhibit.analysis})" * bool(exhibit.analysis)
-            svg = table.wide.standalone(title)
+            title, account = exhibit.part.title, contents.accounts.get(exhibit.analysis)
+            subtitle = account.byline if account else ""
+            svg = table.wide.standalone(title, subtitle, exhibit.part.caution)
             pdf = compiler.compile(_PAGE, sys_inputs={"svg": svg, "title": title})
             assert isinstance(pdf, bytes)
             yield f"figures/{name}.svg", svg.encode()
             yield f"figures/{name}.pdf", pdf
             table = table.table()
-        yield f"tables/{name}.csv", _csv(table.to_frame())
+        yield f"tables/{name}.csv", _csv(write_rows, table.unrounded())
     for tidy in results.estimates, results.trials, results.baseline, results.releases:
         if len(frame := tidy()):
-            yield f"tables/{tidy.__name__}.csv", _csv(frame)
+            yield f"tables/tidy-{tidy.__name__}.csv", _csv(write_csv, frame)
 
 
 def _file_name(exhibit: "Exhibit") -> str:
@@ -71,10 +71,8 @@ def _file_name(exhibit: "Exhibit") -> str:
     return "-".join(re.findall("[a-z0-9]+", plain.replace("'", "")[:_LONGEST_NAME]))
 
 
-def _csv(frame: "pd.DataFrame") -> bytes:
-    from trialweave_tables import write_csv
-
+def _csv(write: Callable[[Any, TextIO], None], content: object) -> bytes:
     text = io.StringIO()
-    write_csv(frame, text)
+    write(content, text)
     # Without the byte-order mark, Excel garbles every letter beyond ASCII.
     return text.getvalue().encode("utf-8-sig")

@@ -35,9 +35,11 @@ def number(value: float, decimals: int = 0) -> Shown:
 
 
 def significant(value: float, digits: int = 3) -> Shown:
-    """Whole numbers keep all their digits, and no zeros trail the point."""
-    text = number(value, decimals_for(abs(value) / 10 ** (digits - 2)))
-    return Shown(text.rstrip("0").rstrip("."), value) if "." in text and "e" not in text else text
+    """Whole numbers keep all their digits, no zeros trail the point, and a year has no comma."""
+    text: str = number(value, decimals_for(abs(value) / 10 ** (digits - 2)))
+    if abs(value) < 10_000:
+        text = text.replace(",", "")
+    return Shown(text.rstrip("0").rstrip(".") if "." in text and "e" not in text else text, value)
 
 
 def percent(share: float, decimals: int = 0) -> Shown:

@@ -19,7 +19,7 @@ def integrity(by_analysis: Mapping[str, Checks]) -> Iterator[Part]:
     for check, claim in CHECKS.items():
         found = dict.fromkeys(f.message for c in every for f in c.findings if f.check == check)
         outcome = "Concern" if found else "Nothing found" if checked else "Not checked"
-        rows.append([claim, outcome, " ".join(found)])
+        rows.append([claim, outcome, " ".join(f"{each.removesuffix('.')}." for each in found)])
     caption = [
         f"The checks covered {counted(len(checked), 'data set')}.",
         *(f"Not checked, since {line}." for line in grouped(unchecked.items())),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from trialweave.analyses.meta.seating import POOL
 from trialweave.report.account import Account
 from trialweave.report.estimates import planning
 from trialweave.report.formats import counted, listed
@@ -44,8 +45,8 @@ def methods_paragraph(account: Account, policies: Mapping[str, str], version: st
             sentences.append(f"People were included if {filters(cohort).replace(' is ', ' was ')}.")
     sentences += account.methods()
     if pooled := len(result.sites_pooled):
-        as_one = ", which counted as one trial" * ("(pool)" in result.trials)
-        sentences.append(f"Of the sites, {pooled} contributed through a masked sum{as_one}.")
+        as_one = ", which counted as one trial" * (POOL in result.trials)
+        sentences.append(f"Of the sites, {pooled} were pooled in a masked sum{as_one}.")
     if left_out := result.sites_left_out:
         reasons = "; ".join(dict.fromkeys(left_out.values()))
         sentences.append(f"We left out {counted(len(left_out), 'trial')} ({reasons}).")

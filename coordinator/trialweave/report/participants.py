@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import AnalysisResult, TrialResult
 from trialweave.report.account import Account
 from trialweave.report.baseline import COARSE, randomised
@@ -34,22 +35,28 @@ def _flow(result: AnalysisResult) -> FlowChart:
     reasons: dict[str, list[str]] = {}
     for name, reason in result.sites_left_out.items():
         reasons.setdefault(reason, []).append(name)
-    # What is left out may be one of a site's several trials, and then trials are counted.
-    several = len(result.trials) > len(result.sites_used) + len(extra(result, "published") or ())
-    unit = "trial" if several else "site"
-    used = len(result.trials if several else result.sites_used)
+    published = extra(result, "published") or []
+    # What is left out may be one of a site's several trials, and then the two do not add up.
+    several = bool(result.trials.keys() - {*result.sites_used, *published, POOL})
+    used, absent = len(result.sites_used), len(result.sites_left_out)
     details = [f"{capitalised(why)}: {_some(names)}" for why, names in reasons.items()]
-    left_out = Box(f"{counted(len(result.sites_left_out), unit)} left out", details)
-    sources = [f"from {counted(used, unit)}"]
+    left_out = Box(f"{counted(absent, 'trial' if several else 'site')} left out", details)
+    sources = [f"from {counted(used, 'site')}"]
     if result.sites_pooled:
-        sources[0] += f", {len(result.sites_pooled)} of them through a masked sum"
-    if published := extra(result, "published"):
+        sources[0] += f", {len(result.sites_pooled)} of them pooled in a masked sum"
+    people = result.n
+    if observational := extra(result, "observational"):
+        sources.append(
+            f"{observational.n:,} of the people, at {observational.name}, were not randomised"
+        )
+        people -= observational.n
+    if published:
         sources.append(f"and {counted(len(published), 'published trial')}")
     return FlowChart(
-        Box(f"{counted(used + len(result.sites_left_out), unit)} asked"),
+        Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked"),
         left_out if reasons else None,
         Box(f"{counted(result.n, 'person', 'people')} analysed", sources),
-        _arms([trial for trial in result.trials.values() if trial.treated is not None], result.n),
+        _arms([trial for trial in result.trials.values() if trial.treated is not None], people),
     )
 
 
@@ -68,7 +75,9 @@ def _arms(trials: Sequence[TrialResult], people: int) -> list[Box]:
     for arm, (n, losses) in arms.items():
         details = [f"{n:,} analysed" + ", of those whose arm was released" * (known < people)]
         if given := [each for each in losses if each is not None]:
-            where = f" in the {counted(len(given), 'trial')} that said" * (len(given) < len(losses))
+            where = f" in the {counted(len(given), 'trial')} that gave losses" * (
+                len(given) < len(losses)
+            )
             details.append(f"{band(_total(given))} lost{where}")
         boxes.append(Box(arm, details))
     return boxes if trials else []

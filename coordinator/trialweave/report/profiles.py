@@ -25,6 +25,7 @@ class Form:
     fields: list[Field]
     idle: list[str]  # covariates that change no effect
     heading: str
+    converted: bool  # whether the analysis itself is on another scale
     data: dict[str, Any]
 
     @classmethod
@@ -42,6 +43,7 @@ class Form:
             [_field(account, place, *each) for place, each in every if place in used],
             [name for place, (name, _) in every if place not in used],
             capitalised(measure.heading),
+            measure != account.measure,
             packed.to_json() | {"ratio": measure.ratio, "factor": measure.factor},
         )
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import pandas as pd
-
 from trialweave.report.formats import Shown
 
 _SHORT = 16  # letters
@@ -50,15 +48,15 @@ class Table:
         cells = (cell for row in self.rows for cell in row[1:] if not isinstance(cell, Shown))
         return any(len(cell) > _SHORT for cell in cells)
 
-    def to_frame(self) -> pd.DataFrame:
-        """With numbers unrounded, and a column for each of those that share a cell."""
-        names, columns = [], []
+    def unrounded(self) -> list[tuple[object, ...]]:
+        """Headings first, and with a column for each of the numbers that share a cell."""
+        columns: list[list[object]] = []
         for heading, *cells in zip(self.headings, *self.rows, strict=True):
             split = [
                 cell.numbers if isinstance(cell, Shown) else {"": str(cell)} if cell else {}
                 for cell in cells
             ]
             for part in dict.fromkeys(part for each in split for part in each) or [""]:
-                names.append(f"{heading}: {part}" if part else heading)
-                columns.append([each.get(part) for each in split])
-        return pd.DataFrame(zip(*columns, strict=True), columns=names, dtype=object)
+                name = f"{heading}: {part}" if part else heading
+                columns.append([name, *(each.get(part) for each in split)])
+        return list(zip(*columns, strict=True))

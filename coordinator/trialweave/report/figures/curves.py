@@ -50,9 +50,10 @@ def curve_parts(
     measure: Measure,
     caption: str,
     caution: str = "",
+    most_levels: int = _MOST_LEVELS,
 ) -> Iterator[Part]:
     """One figure of panels, and one more for each category with too many levels for a panel."""
-    apart = [n for n, c in curves.items() if len(c.at) > _MOST_LEVELS and isinstance(c.at[0], str)]
+    apart = [n for n, c in curves.items() if len(c.at) > most_levels and isinstance(c.at[0], str)]
     if panels := {name: curve for name, curve in curves.items() if name not in apart}:
         yield Part(title, CurvePlot(panels, measure), caption, caution=caution)
     for name in apart:

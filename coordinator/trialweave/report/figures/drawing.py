@@ -151,10 +151,14 @@ class Drawing:
         """For the page, which scales it."""
         return f'<svg viewBox="0 0 {self.width} {self.height:.0f}">{self._group()}</svg>'
 
-    def standalone(self, title: str) -> str:
+    def standalone(self, title: str, subtitle: str, caution: str) -> str:
         """A file of its own, on white and under its title."""
         head = Drawing(self.width)
-        top = head.lines(0, 0, wrapped(title, self.width, 14, True), size=14, bold=True) + 12
+        top = head.lines(0, 0, wrapped(title, self.width, 14, True), size=14, bold=True)
+        for text, colour in (subtitle, QUIET), (caution, ORANGE):
+            if text:
+                top = head.lines(0, top + 3, wrapped(text, self.width), colour=colour)
+        top += 12
         width, height = self.width + 2 * _MARGIN, round(top + self.height) + 2 * _MARGIN
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '

@@ -87,19 +87,17 @@ def interval_plot(
 
 def tree_plot(leaves: Sequence[tuple[Sequence[str], Estimated]], measure: Measure) -> RowPlot:
     """Each leaf is its conditions from the root down, and its effect."""
-    flat = interval_plot("Group", {" and ".join(path): each for path, each in leaves}, measure)
+    plot = interval_plot("Group", {str(i): each for i, (_, each) in enumerate(leaves)}, measure)
 
     def branches(below: list[tuple[Sequence[str], Row]], depth: int) -> Iterable[Row]:
         for first in dict.fromkeys(path[0] for path, _ in below):
             group = [(path, row) for path, row in below if path[0] == first]
-            if len(group) == 1:
-                [(path, row)] = group
-                yield replace(row, label=" and ".join(path), depth=depth)
-            else:
+            if len(group) > 1 and all(path[1:] for path, _ in group):
                 yield Row(first, depth=depth)
-                yield from branches(
-                    [(path[1:] or ["others"], row) for path, row in group], depth + 1
-                )
+                yield from branches([(path[1:], row) for path, row in group], depth + 1)
+            else:
+                yield from (replace(r, label=" and ".join(path), depth=depth) for path, r in group)
 
-    paths = [(path, row) for (path, _), row in zip(leaves, flat.rows, strict=True)]
-    return replace(flat, rows=[Row("Everyone"), *branches(paths, 1)], numbers=flat.table())
+    paths = [(path, row) for (path, _), row in zip(leaves, plot.rows, strict=True)]
+    flat = replace(plot, rows=[replace(row, label=" and ".join(path)) for path, row in paths])
+    return replace(plot, rows=[Row("Everyone"), *branches(paths, 1)], numbers=flat.table())

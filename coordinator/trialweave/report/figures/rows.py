@@ -65,6 +65,7 @@ class RowPlot(Figure):
     key: Sequence[tuple[Shape, str]] = ()
     note: str = ""
     numbers: Table | None = None  # where the columns do not hold all that is drawn
+    whole: "RowPlot | None" = None  # that this is a piece of, and takes its layout from
 
     def table(self) -> Table:
         headings = [self.heading, *(column.heading for column in self.columns)]
@@ -76,12 +77,15 @@ class RowPlot(Figure):
         *first, last = [self.rows[at : at + size] for at in range(0, len(self.rows), size)]
         if not first:
             return [self]
-        bare = replace(self, key=(), note="Continued below.")
-        return [*(replace(bare, rows=rows) for rows in first), replace(self, rows=last)]
+        final = replace(self, rows=last, whole=self)
+        return [
+            *(replace(final, rows=r, key=(), note="Continued in the next panel.") for r in first),
+            final,
+        ]
 
     def draw(self, width: int) -> Drawing:
-        drawing, layout = Drawing(width), self._layout(width)
-        top = self._draw_headings(drawing, layout)
+        drawing, layout = Drawing(width), (self.whole or self)._layout(width)
+        top = (self.whole or self)._draw_headings(drawing, layout)
         labels = [
             wrapped(row.label, layout.label - _INDENT * row.depth, bold=row.bold)
             for row in self.rows
@@ -133,12 +137,14 @@ class RowPlot(Figure):
                 edges = _edges(left, before, shown) | _edges(width, after, shown)
                 return _Layout(label, edges, left + _GAP, right - 4, False)
         room = max(width - sum(essential.values()), width / 4)
-        return _Layout(room, _edges(width, list(essential), essential), 8, width - 8, True)
+        left = 8 + _INDENT * max(row.depth for row in self.rows)
+        return _Layout(room, _edges(width, list(essential), essential), left, width - 8, True)
 
     def _column_width(self, index: int) -> float:
         cells = [text_width(legible(r.cells[index]), bold=r.bold) for r in self.rows if r.cells]
-        words = legible(self.columns[index].heading).split(" ")
-        return max(*cells, *(min(text_width(word, SMALL, True) + 1, 90) for word in words))
+        # Room for the heading on two lines: all but its last word, and then that word.
+        lines = legible(self.columns[index].heading).rsplit(" ", 1)
+        return max(*cells, *(min(text_width(line, SMALL, True) + 1, 90) for line in lines))
 
     def _draw_headings(self, drawing: Drawing, layout: _Layout) -> float:
         headings = {

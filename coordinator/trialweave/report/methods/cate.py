@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import Estimate
-from trialweave.report.account import LEVEL, Account, evidence
+from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.calculator import Setting
 from trialweave.report.formats import listed, p_clause
 from trialweave.report.methods import cate_parts
@@ -169,14 +169,16 @@ class CateAccount(Account):
             "Intervals hold their 95% on average over profiles, not at each one.",
         ]
 
-    def interaction(self, term: str) -> Estimate | None:
-        return self.result.diagnostics.projection.get(term) if self.result.diagnostics else None
+    def interaction(self, term: str) -> Interaction | None:
+        found = self.result.diagnostics
+        slope = found.projection.get(term) if found else None
+        return Interaction(slope.p, slope) if slope else None
 
     def interaction_facts(self) -> list[str]:
         return [
             "The observed directions and p-values are the best linear projection's, which compares "
             "within trials, has no random effects and cuts no number into groups."
-        ] * bool(self.result.diagnostics)
+        ]
 
     def settings(self) -> dict[str | None, Setting]:
         result = self.result

@@ -36,8 +36,8 @@ def description(account: "CateAccount", found: "Diagnostics") -> Iterator[Part]:
     if tree := found.tree:
         plot = tree_plot([(leaf.conditions, leaf.effect) for leaf in tree.leaves], measure)
         caption = (
-            f"These groups hold {percent(tree.explained)} of the fitted variation. They were chosen "
-            "to differ, so they describe the model and do not test it."
+            f"These groups hold {percent(tree.explained)} of the fitted variation. They were "
+            "chosen to differ, so they describe the model and do not test it."
         )
         yield Part("The fitted effect as a small tree", plot, caption, caution=caution)
     if shares := {name: s for name, s in found.importance.items() if s >= _LEAST_SHARE}:
@@ -119,7 +119,7 @@ def _risk_groups(account: "CateAccount", groups: "Groups") -> Iterator[Part]:
                 [name, predicted, control, percent(treated), measure.cell(each.effect), ratio]
             )
         headings = ["Group", "Predicted risk", "Control", "Treated", "Difference, points (95% CI)"]
-        caption = "The ratio has no interval, as sites give no variance for the controls' risk."
+        caption = "The ratio has no interval, as no variance of the controls' risk leaves."
         table = Table.of([*headings, "Risk ratio"], rows)
         yield Part("Absolute and relative effects by baseline risk", table, caption)
 
@@ -128,8 +128,8 @@ def borrowing(result: "Result") -> Iterator[Part]:
     trials = result.trials
     if borrowed := {name: trial.borrowed for name, trial in trials.items() if trial.borrowed}:
         caption = (
-            "Each trial's model is a blend of its own and the others'. Shares are averaged over its "
-            "participants, and the largest lenders come first."
+            "Each trial's model is a blend of its own and the others'. Shares are averaged over "
+            "its participants, and the largest lenders come first."
         )
         yield Part("Borrowing weights", borrowing_plot(borrowed), caption)
     if rows := [

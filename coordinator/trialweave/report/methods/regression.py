@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trialweave.analyses.results import Estimate, critical_value
-from trialweave.report.account import LEVEL, Account, evidence
+from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.baseline import spread_of
 from trialweave.report.calculator import Setting, Surface, columns_of
 from trialweave.report.figures.curves import Curve, curve_parts
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from trialweave.analyses.meta.result import EffectLine, Result
 
 _INTERACTION = "treatment:"
+_FEW_INTERACTIONS = 3  # of more, only those with some evidence start open
 _CURVE_POINTS, _CURVE_REACH = 25, 1.5  # the reach is in standard deviations about the mean
 
 
@@ -38,7 +39,10 @@ class RegressionAccount(Account):
     result: "Result"
 
     def is_central(self, key: str) -> bool:
-        return super().is_central(key) or (self.is_change(key) and not self._of_spline(key))
+        if not self.is_change(key) or self._of_spline(key):
+            return super().is_central(key)
+        few = sum(map(self.is_change, self.result.estimates)) <= _FEW_INTERACTIONS
+        return few or self.result.estimates[key].p < 2 * LEVEL
 
     def is_change(self, key: str) -> bool:
         return key.startswith(_INTERACTION)
@@ -123,19 +127,20 @@ class RegressionAccount(Account):
         return self.is_change(key) and key.removeprefix(_INTERACTION).rstrip("'") in self._splines
 
     def forest_caption(self, key: str) -> str:
-        shrunken = extra(self.options, "effects") == "random"
         note = " The trials' estimates are the model's predictions, shrunk towards each other."
-        return super().forest_caption(key) + note * shrunken
+        return super().forest_caption(key) + note * self._shrunken
+
+    @property
+    def _shrunken(self) -> bool:
+        return extra(self.options, "effects") == "random"
 
     def parts(self) -> Iterator[Part]:
         curves = {name: self._curve(name) for name in self.options.moderators}
-        caption = (
-            "The pooled effect with pointwise 95% limits, any other moderators at their centres or "
-            f"first levels. A number runs between its outer knots, or {_CURVE_REACH} standard "
-            "deviations either side of its mean."
-        )
+        caption = "The pooled effect, with pointwise 95% limits."
+        caption += " Other moderators are at their centres or first levels." * (len(curves) > 1)
         drawn = {name: curve for name, curve in curves.items() if curve}
-        yield from curve_parts("The effect along each moderator", drawn, self.measure, caption)
+        title = "The effect along each moderator"
+        yield from curve_parts(title, drawn, self.measure, caption, most_levels=0)
         yield from self._tests()
         yield from self._across()
         yield from self._leaving_one_out()
@@ -206,7 +211,10 @@ class RegressionAccount(Account):
     def _across(self) -> Iterator[Part]:
         rows, show = [], self.measure.cell
         for term, each in (extra(self.result, "across") or {}).items():
-            within, gap = self.interaction(term), p_value(each.gap.p) if each.gap else ""
+            within, gap = (
+                self.result.estimates.get(_INTERACTION + term),
+                p_value(each.gap.p) if each.gap else "",
+            )
             rows.append([term, show(within) if within else "", show(each.across), gap])
         if rows:
             headings = ["Term", "Within trials (95% CI)", "Across trials (95% CI)", "p of the gap"]
@@ -238,6 +246,16 @@ class RegressionAccount(Account):
     def random(self) -> bool:
         kind = extra(self.options, "effects") or self.options.pooling
         return kind != "common" and len(self.result.trials) > 1
+
+    def interaction(self, term: str) -> Interaction | None:
+        key, result = _INTERACTION + term, self.result
+        if term in self._splines:
+            return Interaction(result.tests[term].p) if term in result.tests else None
+        if key not in result.estimates:
+            return None
+        own = [t.estimates[key].estimate for t in result.trials.values() if key in t.estimates]
+        pooled = result.estimates[key]
+        return Interaction(pooled.p, pooled, () if self._shrunken else own)
 
     def interaction_facts(self) -> list[str]:
         names = list(self.options.modifier_terms(self.plan))

@@ -21,7 +21,7 @@ def methods(account: "RegressionAccount") -> list[str]:
     sentences = _one_stage(account) if result.method == "one-stage" else _two_stage(account)
     for name, knots in options.splines.items():
         places = listed([significant(knot, 6) for knot in knots])
-        sentences.append(f"{name} entered as a restricted cubic spline with knots at {places}.")
+        sentences.append(f"We gave {name} a restricted cubic spline with knots at {places}.")
     if result.published:
         sentences.append(
             f"We added the results of {counted(len(result.published), 'published trial')}."
@@ -98,7 +98,7 @@ def _meta_regression(names: tuple[str, ...]) -> list[str]:
 def _one_stage(account: "RegressionAccount") -> list[str]:
     options, result = account.options, account.result
     baseline = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
-    baseline = "a random intercept" if options.intercept == "random" else f"its own {baseline}"
+    baseline = "a random intercept" if options.intercept == "random" else f"a separate {baseline}"
     sentences = [
         f"In a one-stage meta-analysis, the {account.measure.name} was estimated by "
         f"{_model(account)}, with {baseline} for each trial."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trialweave.report.account import LEVEL, Account, evidence
+from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import counted, listed, p_clause, significant
 from trialweave.report.methods import transport_parts
@@ -168,5 +168,9 @@ class TransportAccount(Account):
             )
         return lines + super().assumptions()
 
+    def interaction(self, term: str) -> Interaction | None:
+        test = self.result.subgroup_agreement.get(self.terms[term].variable)
+        return Interaction(test.p) if test else None
+
     def interaction_facts(self) -> list[str]:
-        return ["The effect in each subgroup, and the test of their agreement, are given above."]
+        return ["Each p-value is of equal effects in all of a category's levels, in the target."]

@@ -1,5 +1,14 @@
 "use strict";
 {
+  const sum = (values, each) => values.reduce((total, value, i) => total + each(value, i), 0);
+
+  function interpolate(x, knots, heights) {
+    const next = knots.findIndex((knot) => knot > x);
+    if (next <= 0) return heights.at(next);
+    const share = (x - knots[next - 1]) / (knots[next] - knots[next - 1]);
+    return heights[next - 1] + share * (heights[next] - heights[next - 1]);
+  }
+
   // A covariate's value is a number, the index of a level, or NaN where it is missing.
   const FACTORS = {
     Ramp({ low, high, falling, missing }, x) {
@@ -8,13 +17,7 @@
       return falling ? 1 - height : height;
     },
     Levels: ({ levels, blank }, x) => Number(Number.isNaN(x) ? blank : levels.includes(x)),
-    Curve({ knots, heights }, x) {
-      if (Number.isNaN(x)) return 0;
-      const next = knots.findIndex((knot) => knot > x);
-      if (next <= 0) return heights.at(next);
-      const share = (x - knots[next - 1]) / (knots[next] - knots[next - 1]);
-      return heights[next - 1] + share * (heights[next] - heights[next - 1]);
-    },
+    Curve: ({ knots, heights }, x) => (Number.isNaN(x) ? 0 : interpolate(x, knots, heights)),
     Column({ level, knots, order, center, scale, origin }, x) {
       if (Number.isNaN(x)) return NaN;
       if (level !== null) return (x === level) - origin;
@@ -27,21 +30,30 @@
     },
   };
 
-  const sum = (values, each) => values.reduce((total, value, i) => total + each(value, i), 0);
+  // The effect, from scores that are combinations of the terms.
+  const LINKS = {
+    line: (scores, slopes) => sum(scores, (score, i) => score * slopes[i]),
+    tanh: (scores, slopes) => LINKS.line([1, ...scores.map(Math.tanh)], slopes),
+    strata: ([score], effects, points) => effects[sum(points, (point) => point < score)],
+    kernels: ([score], effects, points) => interpolate(score, points, effects),
+  };
 
   function evaluate(model, heights) {
     if (model.unknown.some((factor) => heights[factor] !== 0)) return [NaN, NaN];
     const designOf = (part) => part.terms.map((term) => term.reduce((p, f) => p * heights[f], 1));
-    const valueOf = (part, design) => sum(design, (x, i) => x * part.coefficients[i]);
-    const odds = model.odds ? valueOf(model.odds, designOf(model.odds)) : 0;
+    const odds = model.odds ? LINKS.line(designOf(model.odds), model.odds.coefficients) : 0;
     const design = designOf(model).map((x) => x * (1 - Math.tanh(odds / 2) ** 2));
+    const { link = "line", loadings, points } = model.link ?? {};
+    const scores = loadings?.[0].map((_, score) => sum(design, (x, i) => x * loadings[i][score]));
+    const effect = LINKS[link](scores ?? design, model.coefficients, points);
+    if (model.root === null) return [effect, NaN];
     const root = new Float32Array(Uint8Array.from(atob(model.root), (c) => c.charCodeAt(0)).buffer);
     const width = root.length / design.length;
     let variance = model.floor;
     for (let column = 0; column < width; column++) {
       variance += sum(design, (x, row) => x * root[row * width + column]) ** 2;
     }
-    return [valueOf(model, design), variance];
+    return [effect, variance];
   }
 
   // DerSimonian and Laird's random-effects mean, with the variance of a new trial's effect.
@@ -86,11 +98,12 @@
     function show() {
       const { problem, cate, se, lower, upper, interval } = calculate();
       Object.assign(output.dataset, { cate, se, lower, upper });
-      const digits = 1 - Math.floor(Math.log10((upper - cate || se || 1) * data.factor));
+      const digits = 2 - Math.floor(Math.log10((upper - cate || se || Math.abs(cate) || 1) * data.factor));
       const decimals = Math.min(Math.max(digits, data.ratio ? 2 : 0), 12);
       const text = (x) => (data.ratio ? Math.exp(x) : x * data.factor).toFixed(decimals);
       const limits = Number.isFinite(lower)
         ? `95% ${interval} ${text(lower)} to ${text(upper)}`
+        : Number.isNaN(se) ? "This estimator has no valid interval."
         : "The trials are too few for an interval.";
       output.querySelector("strong").textContent = problem ? "–" : text(cate);
       output.querySelector(".limits").textContent = problem ?? limits;
