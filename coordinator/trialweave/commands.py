@@ -64,13 +64,17 @@ OverOption = Annotated[Over, typer.Option(help="flower starts a real link and a 
 def demo(
     out: Annotated[Path, typer.Option(help="Where to write.")] = Path("trialweave-demo"),
     over: OverOption = Over.in_process,
+    files_only: Annotated[
+        bool, typer.Option("--files-only", help="Write the trials and their plan, and stop.")
+    ] = False,
 ) -> None:
     """Run the three core analyses on built-in synthetic trials."""
     from trialweave.demo import write_demo
 
     plan, sites = write_demo(out)
     _say(f"The synthetic trials and their plan are in {out}.")
-    run(plan, out, sites, over=over)
+    if not files_only:
+        run(plan, out, sites, over=over)
 
 
 @app.command()

@@ -28,6 +28,8 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
     frames = {f"sites/{name}.csv": _trial(random, *design) for name, design in _TRIALS.items()}
     frames["sites/clinic.csv"] = _people(random, _CLINIC, mean_age=51, least_score=26)
     frames["profiles.csv"] = _people(random, 5, mean_age=50, least_score=26)
+    for name in _TRIALS:
+        frames[f"sites/{name}.csv"] = _with_stopping(random, frames[f"sites/{name}.csv"])
     texts = {name: frame.to_csv(index=False, lineterminator="\n") for name, frame in frames.items()}
     texts["plan.toml"] = (files(__name__) / "plan.toml").read_text(encoding="utf-8")
     for name, text in texts.items():
@@ -64,4 +66,14 @@ def _trial(
     return people.assign(
         drug=np.where(treated, "new", "standard"),
         madrs_change=change.mask(random.random(n) < 0.04).astype("Int64"),
+    )
+
+
+def _with_stopping(random: np.random.Generator, trial: pd.DataFrame) -> pd.DataFrame:
+    """A time to event: the weeks on the drug, in a year or so of follow-up."""
+    hazard = np.exp(-0.35 * (trial.drug == "new") + 0.02 * (trial.madrs - 31)) / 70
+    stops, leaves = random.exponential(1 / hazard), random.uniform(40, 60, len(trial))
+    return trial.assign(
+        weeks=np.ceil(np.minimum(stops, leaves)).astype(int),
+        stopped=np.where(stops < leaves, "yes", "no"),
     )
