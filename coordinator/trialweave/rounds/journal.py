@@ -180,13 +180,8 @@ def open_journal(out: Path, *, create: bool = False) -> Iterator[Journal]:
         raise InputError(f"{out} has no journal. Give the folder that `trialweave run` wrote.")
     try:
         with closing(sqlite3.connect(path)) as database:
-            version = database.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT:
-                raise later_version(path)
-            # An answer that a power cut loses here is asked for again, and comes from the ledger.
-            database.execute("PRAGMA synchronous = NORMAL")
-            if version < FORMAT:
-                database.executescript(_SCHEMA)
+            with _reading():
+                _prepare(database, path)
             yield Journal(database, folder)
     except sqlite3.DatabaseError as error:
         raise InputError(
@@ -201,12 +196,22 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, RecursionError, Refusal, zlib.error):
-        raise sqlite3.DatabaseError("a row is damaged") from None
+        raise sqlite3.DatabaseError("it is damaged") from None
 
 
 def _parsed(kind: type[Message], text: str | bytes) -> Message:
     with _reading():
         return kind.model_validate_json(text)
+
+
+def _prepare(database: sqlite3.Connection, path: Path) -> None:
+    version = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise later_version(path)
+    # An answer that a power cut loses here is asked for again, and comes from the ledger.
+    database.execute("PRAGMA synchronous = NORMAL")
+    if version < FORMAT:
+        database.executescript(_SCHEMA)
 
 
 def _same_question(stored: Question, asked: Question) -> bool:

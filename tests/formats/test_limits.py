@@ -1,0 +1,92 @@
+"""Past a limit the refusal is quick and takes little memory; short of it, the work is done."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trialweave
+from commandline import PLAN
+from enclave import enclave
+from simulated import plan, trials
+from trialweave.rounds import courier
+from trialweave_protocol import envelopes
+
+CAPS = 'ulimit -d 1500000 -t 20 && exec "$@"'  # kilobytes of data, and seconds of CPU
+PROGRAMS = Path(sys.executable).parent
+HEAD = PLAN.partition("[covariates]")[0]
+
+
+def categories(n, levels):
+    entry = f'{{ type = "category", levels = {list(range(levels))} }}'
+    return "[covariates]\n" + "".join(f"x{index} = {entry}\n" for index in range(n))
+
+
+def analyses(n):
+    return "".join(f'[analyses.a{index}]\nmethod = "cate"\n' for index in range(n))
+
+
+def refusal(program, *arguments):
+    command = ["bash", "-c", CAPS, "capped", PROGRAMS / program, *arguments]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 2, ran.stderr
+    return ran.stderr
+
+
+PLANS = {
+    "limit of 1 MB": lambda: PLAN + "#" * 1_000_000,
+    "limit of 32 levels": lambda: "a." * 400_000 + "a = 1",
+    "limit of 100": lambda: HEAD + analyses(20_000),
+    "limit of 500": lambda: HEAD + categories(15_000, 2) + analyses(1),
+    "limit of 2 MB": lambda: HEAD + categories(500, 100) + analyses(100),
+    "listed twice": lambda: PLAN.replace("treated = 1", f"treated = {[*range(1, 10**5), 0]}"),
+}
+
+
+@pytest.mark.parametrize("words", PLANS)
+def test_a_plan(tmp_path, words):
+    (tmp_path / "plan.toml").write_text(PLANS[words]())
+    assert words in refusal("trialweave", "check", tmp_path / "plan.toml")
+
+
+def test_sites_are_counted_before_any_is_read(tmp_path):
+    (tmp_path / "plan.toml").write_text(PLAN)
+    for index in range(1001):
+        (tmp_path / f"{index}.csv").touch()
+    said = refusal("trialweave", "check", tmp_path / "plan.toml", "--local", tmp_path)
+    assert "limit of 1,000" in said
+
+
+@pytest.mark.parametrize(
+    ("start", "filling", "times", "words"),
+    [
+        (b"", b" ", 81_000_001, "limit of 81 MB"),
+        (b'{"envelope": [', b"0,", 40_000_000, "damaged"),
+        (b"", b"[", 50_000, "damaged"),
+    ],
+    ids=["bytes", "values", "nesting"],
+)
+def test_a_mailbox_file(tmp_path, start, filling, times, words):
+    path = tmp_path / "large.request"
+    path.write_bytes(start + filling * times + b"0]}")
+    assert words in refusal("trialweave-site", "answer", path, "--site", tmp_path)
+    path.unlink()
+
+
+def test_a_site_with_many_trials_answers_in_several_messages(tmp_path, monkeypatch):
+    sites = enclave(tmp_path, trials([90, 100, 110, 120, 130, 140]))
+    whole = plan(a={"method": "two-stage", "moderators": "age"})
+    replies, verified = [], courier.verified
+    monkeypatch.setattr(courier, "verified", lambda *a: replies.append(len(a[1])) or verified(*a))
+    expected = trialweave.run(whole, local=sites).to_dict()
+    assert len(replies) == 2
+    monkeypatch.setattr(envelopes, "MOST_BYTES", replies[1] // 2)
+    assert trialweave.run(whole, local=sites).to_dict() == expected
+    assert len(replies) > 6
+
+
+def test_a_call_that_no_message_can_hold_is_refused_with_the_cure(monkeypatch):
+    monkeypatch.setattr(envelopes, "MOST_BYTES", 100)
+    with pytest.raises(trialweave.InputError, match="fewer covariates"):
+        trialweave.run(plan(a={"method": "two-stage"}), local=trials([90, 100]))
