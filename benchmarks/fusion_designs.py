@@ -1,6 +1,6 @@
-"""Synthetic pairs of a trial and a registry. They are the project's own, but for `wu-yang`.
+"""Synthetic pairs of a trial and a registry. Two functions give published ones.
 
-A design gives the covariates, the untreated outcome and the effect. A kind of confounding is then
+Each of the project's own designs gives the covariates, the untreated outcome and the effect. A kind of confounding is then
 laid over it: none that is hidden, a constant bias, or a strong one that is not linear.
 """
 
@@ -93,6 +93,21 @@ def wu_yang(n, random, trial):
     return pd.DataFrame({"x0": x, "arm": arm, "y": y})
 
 
+def yang_zeng_wang(random, hidden):
+    """The elastic analysis's design. The effect is x0 + x1, and `hidden` sets the confounding."""
+
+    def people(x, arm):
+        y = x.sum(axis=1) + arm * (x[:, 0] + x[:, 1]) + random.normal(size=len(x))
+        return pd.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "arm": arm.astype(int), "y": y})
+
+    everyone, x = random.normal(1, 1, (100_000, 3)), random.normal(1, 1, (2000, 3))
+    chosen = everyone[random.random(len(everyone)) < expit(-4.5 - everyone @ [2, 2, 0])]
+    return {
+        "trial": people(chosen, random.random(len(chosen)) < 0.5),
+        "registry": people(x, random.random(len(x)) < expit(hidden - x @ [1, -1, hidden])),
+    }
+
+
 DEVELOPMENT = {
     "linear": Design(
         lambda x: x[:, 0] + 0.5 * x[:, 1] - 0.5 * x[:, 2],
@@ -136,6 +151,23 @@ DEVELOPMENT = {
         lambda x: 0.4 + 0.8 * x[:, 1] - 0.4 * x[:, 0],
         lambda x: 2 * np.sin(2 * x[:, 0]) + x[:, 2] ** 2,
         binary=True,
+    ),
+    "flat": Design(
+        lambda x: x[:, 0] + np.sin(x[:, 1]),
+        lambda x: 0.7,
+        lambda x: 1.5 * np.tanh(2 * x[:, 0]) + x[:, 1] * x[:, 2],
+    ),
+    "narrow": Design(
+        lambda x: x[:, 0] + x[:, 1],
+        lambda x: 1 + x[:, 0] + x[:, 1],
+        lambda x: 2 * np.sin(1.5 * x[:, 0]) + x[:, 1] ** 2,
+        width=2,
+        hidden=True,
+    ),
+    "cancelling": Design(
+        lambda x: x[:, 1] + x[:, 2] ** 2 / 2,
+        lambda x: 0.8 * x[:, 0] + (x[:, 1] > 0),
+        lambda x: 2 * np.cos(x[:, 3]) - 0.8 * x[:, 0] - (x[:, 1] > 0),
     ),
 }
 # Scored once, after the priors were settled.

@@ -15,22 +15,26 @@ from scipy.special import logsumexp, softmax
 from trialweave_numerics.fusion.subsets import Belief, Slabs, mixture, sparse_belief
 from trialweave_protocol.wire import Floats
 
+# A candidate that takes the observational surface whole has so few coefficients that weak data
+# favour it. So it starts far behind, and the wary candidates keep a share whatever the data say.
 PRIOR = {
-    "no-bias": 0.24,
-    "constant-bias": 0.24,
-    "linear-bias": 0.06,
-    "sparse-bias": 0.12,
-    "shapes-only": 0.22,
-    "trials-alone": 0.12,
+    "no-bias": 0.04,
+    "constant-bias": 0.04,
+    "linear-bias": 0.01,
+    "sparse-bias": 0.01,
+    "shapes-only": 0.75,
+    "trials-alone": 0.15,
 }
-# A free coefficient's prior variance is one of these multiples of its sampling variance.
-FREE = np.array([4.0, 20.0, 300.0, 20_000.0])
-FREE_SHARES = np.array([0.45, 0.38, 0.14, 0.03])
+WARY, WARY_SHARE = ("shapes-only", "trials-alone"), 0.3
 BIAS_SIZES = np.array([0.2, 0.6, 2.0])  # likely SDs of the average bias, in residual SDs
-ANOTHER_BIAS, ANOTHER_TERM = 0.5, 0.7
-PARTS_SHARE = 0.55  # of the prior weight, where the observational site's parts compete with terms
-# Intervals allow for so many coefficients' worth of what the trials are too small to find.
-UNSEEN = {"linear-bias": 1.0, "sparse-bias": 2.0, "shapes-only": 2.0, "trials-alone": 3.0}
+# A free coefficient's prior variance is one of these multiples of its sampling variance.
+FREE = np.array([2.0, 10.0, 100.0, 5000.0])
+FREE_SHARES = np.array([0.45, 0.35, 0.17, 0.03])
+COUNTS = np.array([2.5, 6.0, 1.0])  # with which lines, other terms and parts start
+ANOTHER_BIAS, ANOTHER_TERM, ANOTHER_PART = 0.5, 0.7, 0.6  # the odds that each kind shares
+HINTED = 0.8  # the share of the prior that goes to covariates which the observational site shows
+# Intervals allow for so many coefficients' worth of what is too faint to find, set by simulation.
+UNSEEN = {"linear-bias": 2.0, "sparse-bias": 3.0, "shapes-only": 4.5, "trials-alone": 5.0}
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,9 @@ class TrialEvidence:
     cross: Floats
     means: Floats  # of the terms, among the trials' participants
     average: float
-    variance: float
+    variance: float  # of the average, with what differences among trials add
     noise: float
+    resolution: float  # the sampling variance of one standardised coefficient
 
     def given(self, mean: Floats, root: Floats) -> tuple[Floats, Floats, Belief]:
         """What is left of the shape's sums for further columns, after a normal prior."""
@@ -68,7 +73,7 @@ class Candidates(NamedTuple):
 
     vectors: Floats
     shares: Floats
-    floors: Floats  # the least information to size a prior by, lest it explode beyond the trials
+    hints: Floats  # the factor for its share, were all on covariates that the other site shows
 
 
 class Observed(NamedTuple):
@@ -99,24 +104,24 @@ def average_over_biases(
     observed: Observed | None,
     unseen_there: float,
 ) -> Averaged:
-    own = Candidates(*(np.hstack(pair) for pair in zip(lines, others, strict=True)))
-    width = len(trials.cross)
+    own, width = (lines, others), len(trials.cross)
     nothing = np.zeros(width), np.zeros((width, 0))
-    beliefs = {"trials-alone": _sparse(trials, nothing, own, None, ANOTHER_TERM)}
+    beliefs = {"trials-alone": _sparse(trials, nothing, own, None)}
     if observed is not None:
         start, same = observed[:2], trials.given(*observed[:2])[2]
-        lines = lines._replace(shares=lines.shares / (lines.shares.sum() or 1))
         beliefs |= {
-            "shapes-only": _sparse(trials, nothing, own, observed, ANOTHER_TERM),
-            "sparse-bias": _sparse(trials, start, own, observed, ANOTHER_BIAS),
-            "linear-bias": _sparse(trials, start, lines, None, ANOTHER_BIAS),
+            "shapes-only": _sparse(trials, nothing, own, observed),
+            "sparse-bias": _sparse(trials, start, own, observed),
+            "linear-bias": _sparse(trials, start, [lines], None),
             "constant-bias": trials.levelled(same),
             "no-bias": _unbiased(trials, same),
         }
     beliefs = {name: beliefs[name] for name in PRIOR if name in beliefs}
-    weights = softmax([np.log(PRIOR[name]) + each.log_evidence for name, each in beliefs.items()])
+    merit = np.array([np.log(PRIOR[name]) + each.log_evidence for name, each in beliefs.items()])
+    wary = softmax(np.where([name in WARY for name in beliefs], merit, -np.inf))
+    weights = (1 - WARY_SHARE) * softmax(merit) + WARY_SHARE * wary
     named = dict(zip(beliefs, weights.tolist(), strict=True))
-    unseen = sum(UNSEEN.get(name, 0) * weight for name, weight in named.items()) * trials.variance
+    unseen = sum(UNSEEN.get(name, 0) * weight for name, weight in named.items()) * trials.resolution
     unseen += (1 - named["trials-alone"]) * unseen_there
     return Averaged(beliefs, named, *mixture(list(beliefs.values()), weights), unseen)
 
@@ -137,30 +142,35 @@ def _unbiased(trials: TrialEvidence, same: Belief) -> Belief:
 def _sparse(
     trials: TrialEvidence,
     start: Sequence[Floats],
-    free: Candidates,
+    free: Sequence[Candidates],
     observed: Observed | None,
-    another: float,
 ) -> Belief:
     """`start`, plus a few free columns, plus or less a few of the observational parts."""
     gram, cross, first = trials.given(*start)
-    corrects = start[1].shape[1] > 0
-    vectors, shares = free.vectors, free.shares
-    information = np.maximum(np.einsum("ij,ij->j", vectors, trials.gram @ vectors), free.floors)
-    rows = [
-        (column, 0.0, size / information[column], shares[column] * share)
-        for column in range(len(shares))
-        for size, share in zip(FREE, FREE_SHARES, strict=True)
-    ]
-    if observed is not None and len(observed.doubts):
-        rows = [(*row[:3], row[3] * (1 - PARTS_SHARE)) for row in rows]
-        sign, each = -1 if corrects else 1, PARTS_SHARE / len(observed.doubts)
-        for column, doubt in enumerate(observed.doubts, len(shares)):
+    corrects, guided = start[1].size > 0, observed is not None and len(observed.doubts) > 0
+    another = ANOTHER_BIAS if corrects else ANOTHER_TERM
+    columns, rows = list[Floats](), list[tuple[float, ...]]()
+    for kind, candidates in enumerate(free):
+        shares = candidates.shares * (1 + guided * HINTED * (candidates.hints - 1))
+        for vector, share in zip(candidates.vectors.T, shares / max(shares.sum(), 1), strict=True):
+            # A column that the trials barely see must not get a prior that explodes elsewhere.
+            information = max(vector @ trials.gram @ vector, 0.25 / trials.resolution)
+            rows += [
+                (len(columns), 0, size / information, another * share * part, kind)
+                for size, part in zip(FREE, FREE_SHARES, strict=True)
+            ]
+            columns.append(vector)
+    if observed is not None and guided:
+        sign, odds = -1 if corrects else 1, ANOTHER_PART / len(observed.doubts)
+        for vector, doubt in zip(observed.parts.T, observed.doubts, strict=True):
             # A part is all effect or all bias, or it is some of each.
-            rows += [(column, sign, doubt, each / 2), (column, sign / 2, doubt + 0.4, each / 2)]
-        vectors = np.hstack([vectors, observed.parts])
-    columns, *priors = np.reshape(rows, (-1, 4)).T
-    slabs = Slabs(columns.astype(np.intp), *priors)
-    found = sparse_belief(vectors.T @ gram @ vectors, cross @ vectors, slabs, another, corrects)
+            rows.append((len(columns), sign, doubt, odds / 2, 2))
+            rows.append((len(columns), sign / 2, doubt + 0.4, odds / 2, 2))
+            columns.append(vector)
+    vectors = np.reshape(columns, (-1, len(cross))).T
+    column, means, variances, chances, kinds = np.reshape(rows, (-1, 5)).T
+    slabs = Slabs(column.astype(np.intp), means, variances, chances, kinds.astype(np.intp))
+    found = sparse_belief(vectors.T @ gram @ vectors, cross @ vectors, slabs, COUNTS, corrects)
     moved = vectors - first.covariance @ trials.gram @ vectors
     return trials.levelled(
         Belief(

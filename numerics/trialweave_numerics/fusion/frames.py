@@ -55,8 +55,8 @@ class Frame:
 
     @property
     def columns(self) -> Regressors:
-        used = self.loadings.any(axis=1)
-        terms = tuple(term for term, use in zip(self.terms, used, strict=True) if use)
+        used = np.flatnonzero(self.loadings.any(axis=1)).tolist()
+        terms = tuple(self.terms[place] for place in used)
         return Regressors(basis=Basis(terms=terms), loadings=self.loadings[used])
 
     def vectors(self, shapes: Iterable[Shape]) -> Floats:
@@ -90,18 +90,3 @@ class Frame:
         """The model's coefficients and their covariance's root, on these terms."""
         places = self.vectors({term: 1.0} for term in model.basis.terms)
         return places @ model.coefficients, places @ model.covariance_root
-
-
-def plus(first: PortableModel, second: PortableModel) -> PortableModel:
-    """The sum of two models whose errors are independent."""
-    terms = list(dict.fromkeys([*first.basis.terms, *second.basis.terms]))
-    one, other = (
-        np.eye(len(terms))[:, [terms.index(term) for term in each.basis.terms]]
-        for each in (first, second)
-    )
-    return PortableModel(
-        basis=Basis(terms=tuple(terms)),
-        coefficients=one @ first.coefficients + other @ second.coefficients,
-        covariance_root=np.hstack([one @ first.covariance_root, other @ second.covariance_root]),
-        approximation_variance=first.approximation_variance + second.approximation_variance,
-    )

@@ -17,7 +17,7 @@ _VANISHED = 1e-3  # of a coefficient's threshold
 def simulated_folds(
     gram: Floats, cross: Floats, rng: np.random.Generator
 ) -> Iterator[tuple[Moments, Moments]]:
-    """Training and held-out sums, at unit noise, drawn as real folds' would be given their total."""
+    """Training and held-out sums, at unit noise, drawn as real folds' are, given their total."""
     root = square_root(gram)
     noise = rng.standard_normal((FOLDS, len(root))) @ root / np.sqrt(FOLDS)
     for part in cross / FOLDS + noise - noise.mean(axis=0):
@@ -29,7 +29,8 @@ def scad(gram: Floats, cross: Floats, thresholds: Floats) -> Floats:
     unit = np.eye(len(cross))
 
     def ridge(weights: Floats) -> Floats:
-        return np.linalg.solve(gram + (weights + 1e-9)[:, :, None] * unit, cross[:, None])[:, :, 0]
+        penalised = gram + (weights + 1e-9)[:, :, None] * unit
+        return np.asarray(np.linalg.solve(penalised, cross[:, None]))[:, :, 0]
 
     fits = ridge(np.zeros_like(thresholds))
     for _ in range(STEPS):

@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 
 from trialweave_protocol.wire import Floats, Integers
 
-BEAM = 150
+BEAM = 80
 MOST_ACTIVE = 24
 _NEGLIGIBLE = 6.0  # in log evidence
 
@@ -24,12 +24,17 @@ class Belief(NamedTuple):
 
 
 class Slabs(NamedTuple):
-    """The ways in which a column may enter, each with a normal prior and a share of the weight."""
+    """The ways in which a column may enter, each with a normal prior.
+
+    Its prior odds are its `odds`, times its kind's count at the start plus those of its kind that
+    are in already. So the prior adapts to sparse and to dense truths.
+    """
 
     column: Integers
     mean: Floats
     variance: Floats
-    share: Floats
+    odds: Floats  # those of one kind add up to less than 1
+    kind: Integers
 
 
 def mixture(beliefs: Sequence[Belief], weights: Floats) -> tuple[Floats, Floats]:
@@ -40,18 +45,20 @@ def mixture(beliefs: Sequence[Belief], weights: Floats) -> tuple[Floats, Floats]
 
 
 def sparse_belief(
-    gram: Floats, cross: Floats, slabs: Slabs, another: float, fewest: int = 0
+    gram: Floats, cross: Floats, slabs: Slabs, counts: Floats, fewest: int = 0
 ) -> Belief:
-    """At unit noise. Beyond the `fewest` columns, `another` is the prior chance of one more."""
+    """At unit noise, given that there are no columns or one at least, as `fewest` says."""
     width = len(cross)
-    sizes = [Belief(np.zeros(width), np.zeros((width, width)), np.log1p(-another))]
-    active, scores = np.zeros((1, 0), dtype=np.intp), np.array([sizes[0].log_evidence])
-    scores -= fewest * np.log(another)
-    means, inverses = np.zeros((1, 0)), np.zeros((1, 0, 0))
+    log_empty = float(counts @ np.log1p(-np.bincount(slabs.kind, slabs.odds, len(counts))))
+    sizes = [Belief(np.zeros(width), np.zeros((width, width)), log_empty)]
+    active, scores = np.zeros((1, 0), dtype=np.intp), np.array([log_empty])
+    means: Floats = np.zeros((1, 0))
+    inverses: Floats = np.zeros((1, 0, 0))
     marks = np.random.default_rng(0).integers(2**50, size=len(slabs.column))
     for size in range(1, min(MOST_ACTIVE, len(set(slabs.column))) + 1):
         grown = scores[:, None] + _entering(gram, cross, slabs, active, means, inverses)
-        grown += np.log(another * size * slabs.share)
+        present = np.eye(len(counts))[slabs.kind[active]].sum(axis=1)
+        grown += np.log((counts + present)[:, slabs.kind] * slabs.odds)
         best = np.argsort(-grown.round(6), axis=None, kind="stable")[: BEAM * size]
         best = best[np.isfinite(grown.flat[best])]
         parents, added = np.unravel_index(best, grown.shape)
@@ -63,7 +70,7 @@ def sparse_belief(
 
         precision = 1 / slabs.variance[active]
         information = gram[columns[:, :, None], columns[:, None]]
-        inverses = np.linalg.inv(information + precision[:, :, None] * np.eye(size))
+        inverses = np.asarray(np.linalg.inv(information + precision[:, :, None] * np.eye(size)))
         means = np.einsum("bij,bj->bi", inverses, cross[columns] + precision * slabs.mean[active])
         sizes.append(_averaged(width, columns, means, inverses, scores))
         counted = [each.log_evidence for each in sizes[fewest:]]
@@ -72,7 +79,8 @@ def sparse_belief(
     if len(sizes) <= fewest:
         return sizes[0]._replace(log_evidence=-np.inf)
     evidence = [each.log_evidence for each in sizes[fewest:]]
-    return Belief(*mixture(sizes[fewest:], softmax(evidence)), float(logsumexp(evidence)))
+    total = float(logsumexp(evidence) - np.log1p(-fewest * np.exp(log_empty)))
+    return Belief(*mixture(sizes[fewest:], softmax(evidence)), total)
 
 
 def _entering(
@@ -93,8 +101,8 @@ def _averaged(
     width: int, columns: Integers, means: Floats, inverses: Floats, scores: Floats
 ) -> Belief:
     weights = softmax(scores)[:, None]
-    mean = np.bincount(columns.ravel(), (weights * means).ravel(), width)
+    mean, second = np.zeros(width), np.zeros((width, width))
+    np.add.at(mean, columns, weights * means)
     squares = weights[:, :, None] * (inverses + means[:, :, None] * means[:, None])
-    places = width * columns[:, :, None] + columns[:, None]
-    second = np.bincount(places.ravel(), squares.ravel(), width**2).reshape(width, width)
+    np.add.at(second, (columns[:, :, None], columns[:, None]), squares)
     return Belief(mean, second - np.outer(mean, mean), float(logsumexp(scores)))

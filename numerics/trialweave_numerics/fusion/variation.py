@@ -21,7 +21,7 @@ def scatters(shape: Moments, averages: Averages, means: Floats, around: Floats) 
     """One trial's departure from the coefficients `around`, a column at a time."""
     found = np.zeros((SCATTER_ROWS, len(around)))
     information, scores = np.diag(shape.gram), shape.cross - shape.gram @ around
-    for column in np.flatnonzero(information > 1e-8 * information.max()):
+    for column in np.flatnonzero(information > 1e-8 * information.max()).tolist():
         found[:, column] = level_scatter(scores[column] / information[column], information[column])
     if averages.variance > 0:
         gap = averages.effect / averages.people - means @ around
@@ -29,13 +29,16 @@ def scatters(shape: Moments, averages: Averages, means: Floats, around: Floats) 
     return found
 
 
-def between_variances(summed: Floats) -> Floats:
-    """DerSimonian and Laird's, for the average effect and for the slopes that clearly differ."""
+def between_variances(summed: Floats, slopes: int) -> Floats:
+    """DerSimonian and Laird's, for the average and for any of the first slopes that clearly differ.
+
+    Later columns are some trial's own favourites, which would seem to differ for that alone.
+    """
     statistic, freedom = dispersion(summed)
     information = np.maximum(summed[1], 1e-100)
     weight = np.maximum(information - summed[3] / information, 1e-6 * information)
-    clear = chdtrc(np.maximum(freedom, 1), statistic) < _LEVEL / len(statistic)
-    clear[0] = True
+    clear = chdtrc(np.maximum(freedom, 1), statistic) < _LEVEL / max(slopes, 1)
+    clear[0], clear[1 + slopes :] = True, False
     return np.where(clear & (freedom > 0), np.maximum(statistic - freedom, 0) / weight, 0)
 
 

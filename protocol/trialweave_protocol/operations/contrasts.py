@@ -38,8 +38,8 @@ class Comparing(OnAxes[Answer], Generic[Answer]):
     @model_validator(mode="after")
     def _fits_the_rows(self) -> Self:
         comparison = self.comparison
-        sums = (comparison.columns.basis, *comparison.predictors)
-        used = {factor.covariate for each in sums for term in each.terms for factor in term}
+        sums = [comparison.columns.basis.terms, *(each.terms for each in comparison.predictors)]
+        used = {factor.covariate for terms in sums for term in terms for factor in term}
         if max(used, default=-1) >= len(self.rows.covariates) or len(comparison.predictors) > 2:
             raise ValueError("columns, and up to two predictors, must be of the rows' covariates")
         plain = comparison.columns.link == "line" and not self.rows.observational

@@ -95,7 +95,7 @@ def _regression(request: Comparing[Any], context: Context, hidden: bool) -> _Reg
     comparison, cohort, unit = request.comparison, context.cohort, 1.0
     if comparison.loss == "efficient":
         return _efficient(request, context)
-    heights = Heights(context.remember(clamped_sample).covariates)
+    heights = Heights(context.remember(clamped_sample, request.axes).covariates)
     columns = comparison.columns.of_terms(_supported(request, heights, context).on(heights))
     if comparison.loss == "residual":
         multiplier, outcome = context.remember(nuisances, request.axes).scaled(comparison.noise)

@@ -16,6 +16,7 @@ import numpy as np
 from trialweave_numerics.fusion.difference import fit_difference
 from trialweave_numerics.fusion.network import fit_network
 from trialweave_numerics.fusion.nuisances import Fitted, Nuisances, fit_nuisances, plain_terms
+from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.samples import Sample
@@ -53,14 +54,17 @@ def fit_observational(request: FitObservational, context: Context) -> Observatio
     fit = context.remember(nuisances, request.axes)
     if not fit.noise > 1e-20 * cohort.outcome.var():
         raise Refusal(Code.NOT_ESTIMABLE, "the outcome has no noise")
+    covariates = context.remember(clamped_sample, request.axes).covariates
     answer = ObservationalModels(
-        prognosis=_model(fit.prognosis, fit.noise, fit, context, "prognosis"),
+        prognosis=_model(fit.prognosis, fit.noise, covariates[fit.searched], context, "prognosis"),
         noise=float(f"{fit.noise:.2g}"),
     )
     if fit.log_odds is None:
         return answer
     overlap = _overlap(fit, context)
-    answer = answer.model_copy(update={"overlap": overlap, "balance": _balance(fit, context)})
+    answer = answer.model_copy(
+        update={"overlap": overlap, "balance": _balance(fit, covariates, context)}
+    )
     comparable = are_spread(np.abs(fit.contrast), cohort, policy)
     if not comparable or overlap.effective_size < FEWEST_COMPARABLE:
         return answer
@@ -68,7 +72,9 @@ def fit_observational(request: FitObservational, context: Context) -> Observatio
     update: dict[str, object] = {"difference": _difference(request, fit, context)}
     if request.propensity:
         noise = 1 / np.mean(fit.contrast**2)
-        update["propensity"] = _model(fit.log_odds, noise, fit, context, "propensity")
+        update["propensity"] = _model(
+            fit.log_odds, noise, covariates[fit.searched], context, "propensity"
+        )
     if request.hidden_units:
         update["inputs"], update["network"] = _network(request, fit, context)
     return answer.model_copy(update=update)
@@ -78,7 +84,7 @@ def nuisances(context: Context, axes: tuple[Axis, ...]) -> Nuisances:
     """Of a trial too, whose chance of treatment is known."""
     return fit_nuisances(
         vocabulary_of(axes),
-        context.remember(clamped_sample),
+        context.remember(clamped_sample, axes),
         context.cohort.cluster,
         not context.cohort.rows.observational,
         partial(_usable, context=context),
@@ -86,8 +92,12 @@ def nuisances(context: Context, axes: tuple[Axis, ...]) -> Nuisances:
     )
 
 
-def clamped_sample(context: Context) -> Sample:
-    return replace(context.cohort.sample(), covariates=clamped(context.cohort, context.policy))
+def clamped_sample(context: Context, axes: tuple[Axis, ...]) -> Sample:
+    cohort = context.cohort
+    covariates = np.array(clamped(cohort, context.policy), order="F")
+    for held, values, axis in zip(covariates.T, cohort.covariates.T, axes, strict=True):
+        held[:] = recentre_tails(values, held, axis)
+    return replace(cohort.sample(), covariates=covariates)
 
 
 def _usable(terms: Sequence[Term], context: Context) -> list[Term]:
@@ -102,7 +112,7 @@ def _difference(request: FitObservational, fit: Nuisances, context: Context) -> 
     count, treated = len(request.rows.moderators), context.cohort.treated
     model = fit_difference(
         vocabulary_of(request.axes[:count]),
-        context.remember(clamped_sample).covariates[:, :count],
+        context.remember(clamped_sample, request.axes).covariates[:, :count],
         fit,
         partial(thin_terms, treated=treated[fit.searched], policy=context.policy),
         partial(_usable, context=context),
@@ -112,11 +122,11 @@ def _difference(request: FitObservational, fit: Nuisances, context: Context) -> 
 
 
 def _model(
-    fitted: Fitted, noise: float, fit: Nuisances, context: Context, purpose: str
+    fitted: Fitted, noise: float, covariates: Floats, context: Context, purpose: str
 ) -> PortableModel:
     """It carries no covariance, since it only adjusts or ranks other sites' people."""
     basis, root = Basis(terms=tuple(fitted.terms)), np.zeros((len(fitted.terms), 1))
-    design = basis.evaluate(context.remember(clamped_sample).covariates[fit.searched])
+    design = basis.evaluate(covariates)
     covariance = noise * pseudo_inverse(design.T @ design) * len(design) / len(context.cohort)
     model = PortableModel(basis=basis, coefficients=fitted.coefficients, covariance_root=root)
     return _with_noise(model, covariance, context, purpose)
@@ -134,7 +144,11 @@ def _with_noise(
 
 def _network(request: FitObservational, fit: Nuisances, context: Context) -> tuple[Basis, Network]:
     """It learns from perturbed outcomes, and loses any unit that is mostly about one person."""
-    sample, policy, rows = context.remember(clamped_sample), context.policy, fit.searched
+    sample, policy, rows = (
+        context.remember(clamped_sample, request.axes),
+        context.policy,
+        fit.searched,
+    )
     inputs = Basis(terms=tuple(_usable([(), *plain_terms(vocabulary_of(request.axes))], context)))
     # Each unit has a weight on every term and one in each head, and the heads have intercepts.
     units = min(
@@ -172,9 +186,9 @@ def _overlap(fit: Nuisances, context: Context) -> Overlap:
     )
 
 
-def _balance(fit: Nuisances, context: Context) -> dict[str, Balance]:
+def _balance(fit: Nuisances, covariates: Floats, context: Context) -> dict[str, Balance]:
     cohort, policy, found = context.cohort, context.policy, {}
-    columns = cohort.rows.expand(context.remember(clamped_sample).covariates)
+    columns = cohort.rows.expand(covariates)
     for term, values in zip(cohort.rows.terms, columns.T, strict=True):
         known = ~np.isnan(values)
         values, treated = values[known], cohort.treated[known]

@@ -33,6 +33,6 @@ def estimate(sources: Sources) -> Steps[Finish]:
         effects, used = strata.mixed(here, there, shares[best])
         surface = Pointwise(columns=columns, coefficients=effects)
         details = {"kernels": columns.width, "penalty": float(PENALTIES[best])}
-        return Fit(surface, trials.shares, trials.shares @ used, details)
+        return Fit(surface, trials.shares, float(trials.shares @ used), details)
 
     return finish

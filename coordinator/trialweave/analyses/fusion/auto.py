@@ -29,10 +29,11 @@ from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
-LINES_SHARE, OTHER_SHARES = 0.4, (0.3, 0.25, 0.05)  # of the prior, the others by their order
+ORDER_SHARES = (0.5, 0.4, 0.1)  # of the prior on terms other than lines
 LEADING_PROPOSALS = 4
 MOST_TESTED = 6
 LEAST_EXPLAINED = 0.8
+_DOUBT = 2.0  # a part's error, in coefficients: its size, and as much again for its shape
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,13 @@ def compare(sources: Sources) -> Steps[Compared]:
 
     observed = None
     if model is not None:
-        doubts = [shapes.size_and_doubt(sources, part)[1] for part in parts]
-        observed = Observed(*frame.embedded(model), frame.vectors(parts), np.array(doubts))
+        vectors = frame.vectors([*parts, *shapes.pieces(sources)])
+        doubts = _DOUBT * sources.resolution / frame.variances(vectors)
+        observed = Observed(*frame.embedded(model), vectors, doubts)
 
     def averaged_with(errors: Floats) -> tuple[TrialEvidence, Averaged]:
         evidence = _evidence(frame, sums, errors)
-        own = _candidates(sources, frame, evidence, lines, others)
+        own = _candidates(sources, frame, lines, others)
         unseen = model.approximation_variance if model else 0.0
         return evidence, average_over_biases(evidence, *own, observed, unseen)
 
@@ -90,7 +92,7 @@ def compare(sources: Sources) -> Steps[Compared]:
     masked = yield from trials.masked(comparison, around.tolist())
     if masked is not None:
         summed += masked.reshape(summed.shape)
-    if (between := variation.between_variances(summed)).any():
+    if (between := variation.between_variances(summed, tested)).any():
         errors = between * variation.concentration(summed)
         evidence, averaged = averaged_with(errors)
         around = frame.weights @ averaged.mean
@@ -149,23 +151,27 @@ def _evidence(frame: Frame, sums: TrialSums, errors: Floats) -> TrialEvidence:
         total.averages.effect / people,
         total.averages.variance / people**2 + errors[0],
         total.averages.noise,
+        total.averages.variance / people**2,
     )
 
 
 def _candidates(
-    sources: Sources, frame: Frame, trials: TrialEvidence, lines: list[Term], others: list[Term]
+    sources: Sources, frame: Frame, lines: list[Term], others: list[Term]
 ) -> tuple[Candidates, Candidates]:
     vocabulary = vocabulary_of(sources.trials.axes[: sources.moderators])
 
+    active = {at for part in shapes.parts(sources) for term in part for at in covariates_of(term)}
+
     def of(terms: list[Term], shares: list[float]) -> Candidates:
+        hinted = np.array([active.issuperset(covariates_of(term)) for term in terms], dtype=float)
+        hinted *= [(sources.moderators / max(len(active), 1)) ** len(term) for term in terms]
         vectors = frame.standardised(shapes.singly(terms))
         seen = frame.explained(vectors) > LEAST_EXPLAINED
-        floors = np.full(seen.sum(), 0.25 / trials.variance)
-        return Candidates(vectors[:, seen], np.array(shares)[seen], floors)
+        return Candidates(vectors[:, seen], np.array(shares)[seen], hinted[seen])
 
     return (
-        of(lines, [LINES_SHARE / len(lines) for _ in lines]),
-        of(others, [OTHER_SHARES[len(t) - 1] * np.exp(vocabulary.log_weight(t)) for t in others]),
+        of(lines, [1 / len(lines) for _ in lines]),
+        of(others, [ORDER_SHARES[len(t) - 1] * np.exp(vocabulary.log_weight(t)) for t in others]),
     )
 
 

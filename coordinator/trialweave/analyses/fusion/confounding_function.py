@@ -7,7 +7,6 @@ from trialweave.analyses.fusion.linear import paired, solved
 from trialweave.analyses.fusion.result import Finish, Fit
 from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.steps import Steps
-from trialweave_numerics.fusion.frames import is_curved
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.vocabulary import covariates_of
 
@@ -16,7 +15,7 @@ def estimate(sources: Sources) -> Steps[Finish]:
     names = list(sources.trials.rows.covariates)
     places = [names.index(name) for name in sources.options.bias_varies_with or ()]
     biased = shapes.singly(shapes.lines(sources, places))
-    curved = [part for part in shapes.parts(sources) if any(map(is_curved, part))]
+    curved = shapes.curved_parts(sources)
     pair = yield from paired(sources, [*biased, *shapes.singly(shapes.lines(sources)), *curved])
 
     def finish(between: float) -> Fit:

@@ -25,7 +25,7 @@ def estimate(sources: Sources) -> Steps[Finish]:
         squares = moments.total - heads.ravel() @ (moments.cross + left)
         units = columns.width - 1
         rate = np.sqrt(np.log(max(units, 2)) / (units * moments.freedom))
-        penalty = float(rate * np.sqrt(max(squares, 0) / moments.freedom))
+        penalty = float(rate * np.sqrt(abs(squares) / moments.freedom))
         control, treated = (
             _lasso(moments.gram[arm::2, arm::2], left[arm::2], penalty) for arm in (0, 1)
         )

@@ -23,7 +23,9 @@ def estimate(sources: Sources) -> Steps[Finish]:
         gap, spread = other[0] - alone[0], alone[1] + other[1]
         pull = alone[1] @ np.linalg.inv(spread)
         statistic = float(gap @ np.linalg.solve(spread, gap))
-        threshold = _threshold(gap, spread, pull.T @ trials.gram @ pull)
+        # Chance alone gives the statistic its degrees of freedom, so that much is no bias.
+        bias = gap * np.sqrt(1 - len(gap) / max(statistic, len(gap)))
+        threshold = _threshold(bias, spread, pull.T @ trials.gram @ pull)
         pools = statistic < threshold
         mean = alone[0] + pools * pull @ gap
         # After the test, the pooled estimate's own interval would cover too seldom.

@@ -3,7 +3,9 @@
 import numpy as np
 
 from trialweave.analyses.fusion.auto import Compared, confounding_test
+from trialweave.analyses.fusion.curves import effect_curves
 from trialweave.analyses.fusion.result import Fit, ObservationalSite, Pointwise, Result
+from trialweave.analyses.fusion.settings import setting_models
 from trialweave.analyses.fusion.sources import Sources, why_incomparable
 from trialweave.analyses.results import (
     Estimate,
@@ -12,11 +14,9 @@ from trialweave.analyses.results import (
     difference_measure,
     grouped,
 )
-from trialweave_numerics.fusion.frames import plus
 from trialweave_numerics.hierarchical.moments import Averages
 from trialweave_protocol.errors import Code
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.wire import Floats
 
 LEVEL = 0.05
 POOR_OVERLAP = 0.25  # the effective size, as a share of what arms of these sizes could give
@@ -59,6 +59,7 @@ def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
             treated=site.participants.treated,
             overlap=site.models.overlap,
             balance=site.models.balance,
+            difference=site.models.difference,
         ),
         borrowed=float(np.clip(fit.borrowed, 0, 1)),
         weights=compared.averaged.weights if sources.options.estimator == "auto" else {},
@@ -68,7 +69,7 @@ def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
             update={"covariates": dict(list(trials.rows.covariates.items())[:count])}
         ),
     )
-    result = _with_bias(_with_effect(result, compared, fit, spread), compared)
+    result = _with_bias(_with_effect(result, sources, compared, fit), compared)
     return result.model_copy(update={"warnings": _warnings(result, sources)})
 
 
@@ -82,12 +83,12 @@ def _average(sums: Averages, spread: float) -> Estimate:
     return Estimate.of(sums.effect / people, sums.variance / people**2 + spread / people)
 
 
-def _with_effect(result: Result, compared: Compared, fit: Fit, spread: float) -> Result:
+def _with_effect(result: Result, sources: Sources, compared: Compared, fit: Fit) -> Result:
     if isinstance(fit.effect, Pointwise):
         return result.model_copy(update={"surface": fit.effect})
-    shared, alone, between = fit.effect, result.trials_alone, compared.between
+    shared, alone = fit.effect, result.trials_alone
     variance = np.square(fit.means @ shared.covariance_root).sum()
-    variance += spread / compared.sums.total.averages.people
+    variance += _spread(compared) / compared.sums.total.averages.people
     # Where trials differ, their own participants' average is not the shared one.
     own = float(compared.pooled_error[0] / compared.evidence.variance)
     overall = Estimate.of(
@@ -95,23 +96,9 @@ def _with_effect(result: Result, compared: Compared, fit: Fit, spread: float) ->
         (1 - own) ** 2 * variance + own * alone.se**2,
     )
 
-    def deviated(mean: Floats, variances: Floats) -> PortableModel:
-        loadings = compared.frame.loadings[:, between > 0]
-        root = loadings * np.sqrt(variances[between > 0])
-        deviation = PortableModel(
-            basis=compared.frame.basis,
-            coefficients=loadings @ mean[between > 0],
-            covariance_root=root,
-        )
-        return plus(shared, deviation)
-
-    models = {}
-    for name, (score, information, *_) in compared.scatters.items() if between.any() else ():
-        variances = between / (1 + between * information)
-        models[name] = deviated(variances * score, variances)
-    model = deviated(np.zeros(len(between)), between) if between.any() else shared
+    model, models = setting_models(shared, fit.means, compared, sources.trials.reference)
     update = {"estimates": {"overall": overall}, "model": model, "models": models}
-    return result.model_copy(update=update)
+    return result.model_copy(update={**update, "curves": effect_curves(sources, shared, fit.means)})
 
 
 def _with_bias(result: Result, compared: Compared) -> Result:

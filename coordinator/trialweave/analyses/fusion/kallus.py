@@ -1,4 +1,4 @@
-"""Kallus, Puli and Shalit's correction: the observational model, plus a line that the trials fit."""
+"""Kallus, Puli and Shalit's correction: the observational model, plus a line from the trials."""
 
 import numpy as np
 

@@ -52,9 +52,9 @@ def _counts(sums: Sums) -> Floats:
 def _contrasts(sums: Sums) -> Effects:
     """Differences of means, with one residual variance for the source."""
     moments, counts = sums.moments, _counts(sums)
-    explained = moments.cross @ pseudo_inverse(moments.gram) @ moments.cross
+    explained = float(moments.cross @ pseudo_inverse(moments.gram) @ moments.cross)
     noise = max(moments.total - explained, 0) / (moments.freedom - np.count_nonzero(counts))
-    seen = (counts > 0).all(axis=1)
+    seen = counts.min(axis=1) > 0
     counts = np.where(seen[:, None], counts, 1)
     means = moments.cross.reshape(-1, 2) / counts
     return Effects(seen * (means @ [-1, 1]), np.where(seen, (noise / counts).sum(axis=1), np.inf))

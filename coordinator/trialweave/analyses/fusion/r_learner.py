@@ -46,7 +46,7 @@ def estimate(sources: Sources) -> Steps[Finish]:
         columns = Regressors(basis=pair.frame.basis, loadings=pair.vectors)
         used = effect != 0
         details = dict(zip(("penalty", "ratio"), map(float, grid[best]), strict=True))
-        details |= {"effect_terms": used.sum(), "bias_terms": np.count_nonzero(bias)}
+        details |= {"effect_terms": used.sum(), "bias_terms": float(np.count_nonzero(bias))}
         surface = Pointwise(columns=columns, coefficients=effect)
         return Fit(surface, pair.means @ pair.vectors, np.mean(bias[used] == 0), details)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trialweave.analyses.cate.findings import Curve
 from trialweave.analyses.results import AnalysisResult, Estimate, critical_value
 from trialweave_numerics.likelihoods import square_root
 from trialweave_protocol.bases import Basis
@@ -65,7 +66,8 @@ class ObservationalSite(Wire):
     treated: int | None
     overlap: Overlap | None = None
     balance: dict[str, Balance] = {}
-    effect: Estimate | None = None  # its adjusted difference, among the trials' participants
+    difference: PortableModel | None = None  # between its arms, adjusted for the confounders
+    effect: Estimate | None = None  # the average of that among the trials' participants
 
 
 class Result(AnalysisResult):
@@ -81,6 +83,7 @@ class Result(AnalysisResult):
     weights: dict[str, float] = {}  # of the default's candidates
     details: dict[str, float] = {}  # what the estimator chose from the data
     between_trials_variance: float | None = None  # of the average effect
+    curves: dict[str, Curve] = {}  # by moderator, where there are intervals
     profile_rows: Rows
     model: PortableModel | None = None  # for a new setting
     models: dict[str, PortableModel] = {}  # by trial, where the trials differ

@@ -1,5 +1,7 @@
 """The shapes that an effect may have, for estimators to choose their columns from."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from trialweave.analyses.fusion.sources import Sources
@@ -13,7 +15,7 @@ MOST_PARTS = 10
 _CLEAR = 6.0  # the chi-squared beyond which the observational site is taken to show a part
 
 
-def lines(sources: Sources, covariates: range | list[int] | None = None) -> list[Term]:
+def lines(sources: Sources, covariates: Sequence[int] | None = None) -> list[Term]:
     """By default the moderators', those that the observational difference varies by coming first.
 
     A number's line runs over both sources' ranges, so that it carries a slope beyond the trials.
@@ -38,23 +40,49 @@ def parts(sources: Sources) -> list[Shape]:
     model = sources.observational.models.difference
     if model is None:
         return []
-    families: dict[tuple[int, ...], dict[Term, float]] = {}
+    families: dict[tuple[int, ...], Shape] = {}
     for term, coefficient in shape_of(model).items():
         if term:
-            families.setdefault(covariates_of(term), {})[term] = coefficient
-    sized = [(*size_and_doubt(sources, model_part), model_part) for model_part in families.values()]
+            family = covariates_of(term)
+            families[family] = {**families.get(family, {}), term: coefficient}
+    sized = [(*size_and_doubt(sources, part), part) for part in families.values()]
     sized.sort(key=lambda each: -each[0])
     return [part for size, doubt, part in sized if doubt < 1 / _CLEAR][:MOST_PARTS]
 
 
-def size_and_doubt(sources: Sources, part: Shape) -> tuple[float, float]:
+def pieces(sources: Sources) -> list[Shape]:
+    """Each curved part of one covariate, split into its line and the rest, where both are clear."""
+    found: list[Shape] = []
+    for part in curved_parts(sources):
+        family = covariates_of(next(iter(part)))
+        straight = [line for line in lines(sources) if covariates_of(line) == family]
+        if len(straight) == 1:
+            design = sources.trials.reference.design([(), *straight, *part])
+            values = design[:, 2:] @ list(part.values())
+            slope = float(np.linalg.lstsq(design[:, :2], values)[0][1])
+            if slope**2 * design[:, 1].var() > _CLEAR * sources.resolution:
+                found += [{straight[0]: slope}, {**part, straight[0]: -slope}]
+    return found
+
+
+def curved_parts(sources: Sources) -> list[Shape]:
+    """Those that are clearly more than lines."""
+    straight = lines(sources)
+    return [
+        each for each in parts(sources) if size_and_doubt(sources, each, straight)[1] < 1 / _CLEAR
+    ]
+
+
+def size_and_doubt(
+    sources: Sources, part: Shape, beyond: Sequence[Term] = ()
+) -> tuple[float, float]:
     """Its variance among people like the trials', and its error's as a multiple of that."""
     model = sources.difference
     places = [model.basis.terms.index(term) for term in part]
-    design = sources.trials.reference.design(list(part))
-    design = design - design.mean(axis=0)
+    design, given = (sources.trials.reference.design(each) for each in ([*part], [(), *beyond]))
+    design -= given @ np.linalg.lstsq(given, design)[0]
     values = design @ model.coefficients[places]
-    if (size := float(np.mean(values**2))) <= 1e-20 * sources.observational.models.noise:
+    if (size := float(np.mean(values**2))) <= 1e-4 * model.approximation_variance:
         return 0.0, np.inf
     # Only the error along the part itself changes its size.
     along = values @ design @ model.covariance_root[places] / (values @ values)

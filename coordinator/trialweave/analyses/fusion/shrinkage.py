@@ -23,6 +23,6 @@ def estimate(sources: Sources) -> Steps[Finish]:
         effects, shares = strata.mixed(here, there, np.full(len(both), factor))
         surface = Pointwise(columns=columns, coefficients=effects)
         details = {"strata": columns.width, "shrinkage": factor}
-        return Fit(surface, trials.shares, trials.shares @ shares, details)
+        return Fit(surface, trials.shares, float(trials.shares @ shares), details)
 
     return finish

@@ -188,6 +188,12 @@ class Sources:
         return self.needing(self.observational.models.difference)
 
     @property
+    def resolution(self) -> float:
+        """The sampling variance of one standardised coefficient of the observational difference."""
+        models = self.observational.models
+        return 4 * models.noise / self.needing(models.overlap).effective_size
+
+    @property
     def typical_outcome(self) -> float:
         return float(self.observational.models.prognosis.effect(self.trials.reference.rows).mean())
 

@@ -70,7 +70,7 @@ def along(
     """At a score's quantiles among made-up people like the trials', so at nobody's value."""
     values = score.effect(sources.trials.reference.rows)
     shares = np.arange(1, count) / count if link == "strata" else (np.arange(count) + 0.5) / count
-    points = np.unique(np.quantile(values, shares, method="lower"))
+    points = np.unique(np.quantile(values, shares, method="lower")).tolist()
     if link == "strata":
         # Midway to the next value, so that rounding cannot move people who tie across a cut.
         points = [(at + values[values > at].min()) / 2 for at in points if at < values.max()]

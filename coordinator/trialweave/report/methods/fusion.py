@@ -1,7 +1,235 @@
-"""The wording of trials combined with observational data."""
+"""Fusion: whether the observational site agrees with the trials, and how much of it was used."""
 
-from trialweave.report.account import Account
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from trialweave.report.account import Account, evidence
+from trialweave.report.calculator import Setting
+from trialweave.report.figures.balance import OverlapPlot, love_plot
+from trialweave.report.figures.curves import curve_parts
+from trialweave.report.figures.intervals import interval_plot
+from trialweave.report.formats import (
+    capitalised,
+    counted,
+    listed,
+    p_clause,
+    p_value,
+    percent,
+    significant,
+)
+from trialweave.report.parts import Part
+from trialweave.report.tables import Table
+
+if TYPE_CHECKING:
+    from trialweave.analyses.fusion.result import Result
+
+_CANDIDATES = {
+    "no-bias": "It has no bias",
+    "constant-bias": "Its bias is the same for everyone",
+    "linear-bias": "Its bias is linear in the moderators",
+    "sparse-bias": "Its bias has a few terms of any shape",
+    "shapes-only": "Only some shapes that it shows are real",
+    "trials-alone": "It tells nothing of the effect",
+}
+# What each estimator did, and what it needs to be true.
+_ESTIMATORS = {
+    "auto": (
+        "averaging models of the observational bias (none, constant, linear, sparse or arbitrary), "
+        "each weighted by a prior and its sequential held-out loss in the trials",
+        "A bias too small for the trials to detect is partly taken for an effect.",
+    ),
+    "shrinkage": (
+        "shrinking each stratum's trial estimate toward the observational one (Rosenman, Basse, "
+        "Owen and Baiocchi's κ1)",
+        "The effect is about the same throughout a stratum.",
+    ),
+    "propensity-strata": (
+        "combining the two sources within strata of the observational propensity score (Rosenman, "
+        "Owen, Baiocchi and Banack)",
+        "Nothing unmeasured confounds the observational site. The estimator does not check this.",
+    ),
+    "adaptive": (
+        "mixing two kernel smoothers along one score, with less weight on the observational one "
+        "where they disagree (Cheng and Cai)",
+        "The effect varies along one score only.",
+    ),
+    "elastic": (
+        "pooling linear effect models unless a test told the sources apart (Yang, Zeng and Wang's "
+        "elastic analysis)",
+        "The effect is linear in the moderators.",
+    ),
+    "confounding-function": (
+        "estimating the effect jointly with a confounding function (Yang, Zeng and Wang)",
+        "The observational bias is constant, or linear in the covariates that the plan names.",
+    ),
+    "kallus": (
+        "adding to the observational model a linear correction from the trials (Kallus, Puli and "
+        "Shalit)",
+        "The observational bias is linear in the moderators, beyond the trials' range too.",
+    ),
+    "r-learner": (
+        "an integrative R-learner with SCAD penalties on a quadratic effect and bias (Wu and Yang)",
+        "The effect and the observational bias are each a few quadratic terms.",
+    ),
+    "cornet": (
+        "correcting the heads of a small observational network by a lasso in each trial arm (after "
+        "Hatt and others' CorNet, without balancing)",
+        "The network's hidden units can express both the effect and the bias.",
+    ),
+}
 
 
 class FusionAccount(Account):
-    pass
+    result: "Result"
+
+    @property
+    def method(self) -> str:
+        return f"fusion ({self.result.estimator})"
+
+    @property
+    def setting(self) -> str:
+        alone = "" if self.result.intervals else ", by the trials alone"
+        return f"Among {self.result.population}{alone}"
+
+    def findings(self) -> list[str]:
+        result, name = self.result, self.result.observational.name
+        if result.bias is None or result.confounding is None:
+            return [*super().findings(), f"Only an outcome model could be borrowed from {name}."]
+        p = result.confounding.p
+        return [
+            *super().findings(),
+            f"There is {evidence(p)} of hidden confounding at {name} ({p_clause(p)}); its average "
+            f"bias is {self.measure.phrase(result.bias)}.",
+            f"The share borrowed from it is {percent(result.borrowed)}.",
+        ]
+
+    def forests(self) -> Iterator[Part]:
+        result, site = self.result, self.result.observational
+        estimates = {"Trials alone": result.trials_alone}
+        if site.effect:
+            estimates[f"{site.name} alone, adjusted"] = site.effect
+        if result.intervals:
+            estimates["Combined"] = result.estimates["overall"]
+        plot = interval_plot("Source", estimates, self.measure, main=list(estimates)[-1])
+        caption = f"Each is an average over {result.population}."
+        if not result.intervals:
+            point = self.measure.value(
+                result.fused_average, self.measure.precision(result.trials_alone)
+            )
+            caption += f" The combined average is {point}, and has no valid interval."
+        yield Part("The sources side by side", plot, caption)
+        if len(result.trials) > 1:
+            yield from super().forests()
+
+    def parts(self) -> Iterator[Part]:
+        caption = (
+            "Each moderator is varied in turn, among made-up people like the trials'. The bands "
+            "are 95% intervals."
+        )
+        yield from curve_parts("The combined effect", self.result.curves, self.measure, caption)
+        yield from self._confounding()
+        yield self._borrowing()
+        yield from self._comparability()
+
+    def _confounding(self) -> Iterator[Part]:
+        bias, test = self.result.bias, self.result.confounding
+        if bias is None or test is None:
+            return
+        rows = [["The average effect", self.measure.cell(bias), p_value(test.average_p)]]
+        if test.shape_p is not None:
+            rows.append([f"How it varies ({test.shape_df} df)", "", p_value(test.shape_p)])
+        yield Part(
+            "Hidden confounding",
+            Table.of(
+                ["The sources differ in", "Bias (95% CI)", "p"],
+                [*rows, ["Either", "", p_value(test.p)]],
+            ),
+            "The bias is the adjusted observational difference less the trials' effect. A real "
+            "difference between the settings shows as bias too, and a large p does not rule out a "
+            "bias within the interval.",
+        )
+
+    def _borrowing(self) -> Part:
+        result = self.result
+        rows = [["Share borrowed", percent(result.borrowed)]]
+        rows += [[_CANDIDATES[key], percent(weight)] for key, weight in result.weights.items()]
+        rows += [
+            [capitalised(key.replace("_", " ")), significant(value)]
+            for key, value in result.details.items()
+        ]
+        caption = "The share runs from 0 for the trials alone to 100% for the observational site."
+        if result.weights:
+            caption = (
+                "The share is how much of the trials' own expected error was removed. Below it is "
+                "the weight that the trials give each account of the observational site."
+            )
+        return Part(
+            f"Borrowed from {result.observational.name}",
+            Table.of(["Quantity", "Value"], rows),
+            caption,
+        )
+
+    def _comparability(self) -> Iterator[Part]:
+        site = self.result.observational
+        if overlap := site.overlap:
+            edges = [place / len(overlap.treated) for place in range(len(overlap.treated) + 1)]
+            shares = {"Treated": overlap.treated, "Controls": overlap.control}
+            yield Part(
+                f"Overlap at {site.name}",
+                OverlapPlot(edges, shares, "Cross-fitted chance of treatment"),
+                f"Its {counted(site.n, 'person', 'people')} tell as much as a trial of about "
+                f"{overlap.effective_size:,}. The site rounds the shares.",
+            )
+        if site.balance:
+            gaps = {term: (each.before, each.after) for term, each in site.balance.items()}
+            yield Part(
+                f"Balance at {site.name}",
+                love_plot(gaps, "Treated less control"),
+                "Each person is weighted by their chance of the other arm. Balance in these "
+                "covariates says nothing of unmeasured ones.",
+            )
+
+    def methods(self) -> list[str]:
+        result, site, options = self.result, self.result.observational, self.options
+        moderators, covariates = options.moderating(self.plan), options.rows(self.plan).covariates
+        given = f" given {listed(moderators)}" if moderators else ""
+        sentences = [
+            f"We estimated the effect{given}, as a {self.measure.name}, from "
+            f"{counted(result.n - site.n, 'randomised person', 'randomised people')} and "
+            f"{site.n:,} at an observational site ({site.name}), and averaged it over "
+            f"{result.population}."
+        ]
+        if site.difference is None:
+            return [
+                *sentences,
+                "The observational site had no comparable arms, so its outcome model served only "
+                "to adjust a sparse Bayesian regression in the trials.",
+            ]
+        adjusted = f"adjusted for {listed(list(covariates))}" if covariates else "unadjusted"
+        return [
+            *sentences,
+            f"The observational comparison was {adjusted}, with models of treatment and outcome "
+            "cross-fitted in five folds.",
+            f"The sources were combined by {_ESTIMATORS[result.estimator][0]}.",
+            "We tested for hidden confounding by comparing the two sources' effects.",
+        ]
+
+    def assumptions(self) -> list[str]:
+        if self.result.observational.difference is None:
+            return super().assumptions()
+        return [
+            "Given the moderators, the true effect is the same in the trials and at the "
+            "observational site, where treatment was not randomised.",
+            _ESTIMATORS[self.result.estimator][1],
+            *super().assumptions(),
+        ]
+
+    def settings(self) -> dict[str | None, Setting]:
+        result = self.result
+        if result.model is None:
+            return {}
+        own = {name: Setting([model]) for name, model in result.models.items()}
+        return {
+            None: Setting([result.model], predictive=bool(result.between_trials_variance)),
+            **own,
+        }

@@ -1,0 +1,39 @@
+"""The combined effect along each moderator, averaged over made-up people like the trials'."""
+
+import numpy as np
+
+from trialweave.analyses.cate.findings import Curve
+from trialweave.analyses.cate.interpretation import CURVE_POINTS, CURVE_SHARES, MOST_CURVES
+from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.results import critical_value
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.wire import Floats
+
+
+def effect_curves(sources: Sources, model: PortableModel, means: Floats) -> dict[str, Curve]:
+    """The steepest first. `means` are of the model's terms, among the trials' participants."""
+    trials, columns, found = sources.trials, model.basis, {}
+    people = trials.reference.rows[:CURVE_POINTS]
+    # The made-up people have every level equally often, so the curves take the trials' own average.
+    shift = means - columns.evaluate(people).mean(axis=0)
+    for place, (name, covariate) in enumerate(trials.rows.covariates.items()):
+        axis = trials.axes[place]
+        if place >= sources.moderators or not (axis.levels or axis.quantiles):
+            continue
+        values = np.arange(float(axis.levels))
+        if not axis.levels:
+            column = trials.reference.rows[:, place]
+            values = np.unique(np.nanquantile(column, CURVE_SHARES, method="lower"))
+        moved = np.tile(people, (len(values), 1))
+        moved[:, place] = np.repeat(values, len(people))
+        design = columns.evaluate(moved).reshape(len(values), len(people), -1).mean(axis=1) + shift
+        effects = design @ model.coefficients
+        variances = np.square(design @ model.covariance_root).sum(axis=1)
+        margins = critical_value() * np.sqrt(variances + model.approximation_variance)
+        found[name] = Curve(
+            at=covariate.level_names or values.tolist(),
+            effect=effects.tolist(),
+            lower=(effects - margins).tolist(),
+            upper=(effects + margins).tolist(),
+        )
+    return dict(sorted(found.items(), key=lambda each: -np.ptp(each[1].effect))[:MOST_CURVES])

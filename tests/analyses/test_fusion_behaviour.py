@@ -1,0 +1,213 @@
+"""What each estimator does on a published design, and what the default does on hard inputs."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import trialweave
+from fusion_designs import DESIGNS, fusion, wu_yang
+from trialweave.results import Results
+from trialweave_protocol.errors import InputError
+
+LINEAR = DESIGNS["linear"]
+CATE = {"method": "cate", "diagnostics": False}
+POINTWISE = ["shrinkage", "propensity-strata", "adaptive", "r-learner", "cornet"]
+OTHERS = [*POINTWISE, "elastic", "confounding-function", "kallus"]
+
+
+def run(design, sites, policy="standard", **analyses):
+    return trialweave.run(design.plan(**analyses or {"f": fusion()}), local=sites, policy=policy)
+
+
+def pair(design, kind, seed=0, trials=(300,), registry=3000):
+    random = np.random.default_rng(seed)
+    sites = {f"t{place}": design.sample(n, random) for place, n in enumerate(trials)}
+    return sites | {"registry": design.sample(registry, random, kind)}
+
+
+def scored(design, results, name="f", **columns):
+    random = np.random.default_rng(99)
+    x = design.covariates(1000, random, trial=True)
+    found, truth = results.predict(design.frame(x, random).assign(**columns), name), design.truth(x)
+    covered = (found.lower <= truth) & (truth <= found.upper)
+    return np.mean((found.cate - truth) ** 2), covered.mean()
+
+
+@pytest.fixture(scope="module")
+def confounded():
+    """Wu and Yang's design: the trial spans −1 to 1, and the registry's bias is x."""
+    random = np.random.default_rng(1)
+    sites = {"trial": wu_yang(600, random, True), "registry": wu_yang(6000, random, False)}
+    analyses = {name: fusion(name) for name in ["auto", *OTHERS]}
+    analyses["confounding-function"]["bias_varies_with"] = ["x0"]
+    return run(replace(LINEAR, width=1), sites, **analyses)
+
+
+def error_between(results, name, low, high):
+    x = np.linspace(low, high, 81)
+    found = results.predict(pd.DataFrame({"x0": x}), name).cate
+    return np.mean((found - (1 + 2 * x + 0.75 * x**2)) ** 2)
+
+
+@pytest.mark.parametrize("name", sorted({"auto", *OTHERS} - {"propensity-strata"}))
+def test_estimators_that_allow_for_bias_remove_most_of_it(confounded, name):
+    # Following the registry would cost the mean of x², which is 1/3.
+    assert error_between(confounded, name, -1, 1) < 0.12
+    assert confounded.analyses[name].confounding.shape_p < 0.01
+
+
+@pytest.mark.parametrize("name", ["kallus", "confounding-function"])
+def test_a_linear_correction_carries_the_curve_beyond_the_trial(confounded, name):
+    assert error_between(confounded, name, -2, 2) < error_between(confounded, "elastic", -2, 2) / 5
+
+
+def test_elastic_and_adaptive_turn_to_the_trial_where_bias_shows(confounded):
+    assert confounded.analyses["elastic"].borrowed == 0
+    assert confounded.analyses["adaptive"].borrowed < 0.5
+    assert confounded.rounds == 3
+
+
+def test_propensity_strata_follow_the_registry_and_warn_of_it(confounded):
+    result = confounded.analyses["propensity-strata"]
+    assert result.borrowed > 0.7
+    assert any("disagrees with the trials" in each for each in result.warnings)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_an_estimator_without_valid_intervals_gives_none_and_says_so(confounded, name):
+    result, found = confounded.analyses[name], confounded.predict(pd.DataFrame({"x0": [0]}), name)
+    says = any("no valid interval" in each for each in result.warnings)
+    assert says == found[["se", "lower", "upper"]].isna().all(axis=None) == (name in POINTWISE)
+    assert (result.estimates["overall"] == result.trials_alone) == (name in POINTWISE)
+
+
+def test_results_survive_saving_and_every_estimator_has_a_report(confounded, tmp_path):
+    confounded.save(tmp_path)
+    again, profiles = Results.load(tmp_path), pd.DataFrame({"x0": [-0.5, np.nan, 9]})
+    for name in confounded.analyses:
+        assert again.predict(profiles, name).equals(confounded.predict(profiles, name))
+    page = (tmp_path / "report.html").read_text()
+    for words in ("Overlap", "Balance", "Hidden confounding", "Borrowed", "no valid interval"):
+        assert words in page
+
+
+@pytest.mark.parametrize(
+    ("kind", "most", "leading"),
+    [
+        ("none", 0.5, {"no-bias"}),
+        ("constant", 0.7, {"constant-bias"}),
+        ("non-linear", 1.15, {"shapes-only", "trials-alone"}),
+    ],
+)
+def test_the_default_borrows_as_much_as_the_registry_deserves(kind, most, leading):
+    design = DESIGNS["curved"]
+    runs = [run(design, pair(design, kind, seed), f=fusion(), alone=CATE) for seed in range(2)]
+    error, coverage = np.mean([scored(design, each) for each in runs], axis=0)
+    assert error < most * np.mean([scored(design, each, "alone")[0] for each in runs])
+    assert coverage > 0.9
+    for each in runs:
+        result = each.analyses["f"]
+        assert max(result.weights, key=result.weights.get) in leading
+        assert (result.confounding.p < 0.01) == (kind != "none")
+        assert each.analyses["alone"].sites_used == ["t0"]
+
+
+def test_the_bias_is_estimated_and_weighting_balances_the_arms():
+    result = run(LINEAR, pair(LINEAR, "constant")).analyses["f"]
+    assert result.bias.lower < LINEAR.constant < result.bias.upper
+    site = result.observational
+    assert site.balance["x0"].before > 0.4
+    assert max(abs(each.after) for each in site.balance.values()) < 0.02
+    assert np.argmax(site.overlap.treated) > np.argmax(site.overlap.control)
+    assert result.n == 3300
+
+
+@pytest.mark.parametrize("policy", ["open", "strict"])
+def test_messy_covariates_and_a_binary_outcome(policy):
+    design = replace(DESIGNS["clinic"], binary=True, baseline=lambda x: x[:, 0] / 2 - 0.5)
+    results = run(design, pair(design, "none"), policy, f=fusion(), alone=CATE)
+    error, coverage = scored(design, results)
+    assert results.analyses["f"].measure == "risk-difference"
+    assert error < 0.6 * scored(design, results, "alone")[0]
+    assert coverage > 0.85
+
+
+@pytest.mark.parametrize("sizes", [(200, 18), (90, 80, 70, 19)])
+def test_small_trials_count_through_a_masked_sum(sizes):
+    sites = pair(LINEAR, "none", trials=sizes)
+    results = run(LINEAR, sites, **{name: fusion(name) for name in ["auto", *OTHERS]})
+    assert not results.failed
+    assert results.rounds == 4
+    for name, result in results.analyses.items():
+        assert len(result.sites_pooled) == len(sizes)
+        assert result.n >= 3000 + sum(sizes) - 18
+        assert scored(LINEAR, results, name)[0] < (1.3 if name in POINTWISE else 0.3)
+
+
+def test_trials_that_differ_get_their_own_effects_and_a_wider_new_setting():
+    sites = pair(LINEAR, "none", trials=(300, 300, 300))
+    for name, shift in (("t0", -1), ("t2", 1)):
+        sites[name]["y"] += shift * sites[name].arm
+    results = run(LINEAR, sites)
+    profiles = pd.DataFrame(0.0, range(3), [f"x{j}" for j in range(5)])
+    found = results.predict(profiles.assign(site=["t0", "t2", ""]))
+    assert found.cate.tolist() == pytest.approx([0, 2, 1], abs=0.3)
+    assert found.se[2] > 0.7
+    assert found.se[0] < 0.2
+    assert results.analyses["f"].estimates["overall"].se < 0.12
+
+
+def test_profiles_need_the_moderators_alone_and_the_plans_probability_is_the_trials():
+    plan = LINEAR.plan(f=fusion(moderators=["x1"]), flat=fusion(moderators=[]))
+    plan["treatment"]["probability"] = 0.5
+    results = trialweave.run(plan, local=pair(LINEAR, "none"))
+    found = results.predict(pd.DataFrame({"x1": [-1, 1]}), "f").cate
+    assert found.tolist() == pytest.approx([1.5, 0.5], abs=0.25)
+    assert results.predict(pd.DataFrame({"x1": [-1, 1]}), "flat").cate.nunique() == 1
+
+
+def test_arms_that_do_not_overlap_lend_their_outcome_model_alone():
+    sites = pair(LINEAR, "none")
+    sites["registry"]["arm"] = (sites["registry"].x0 > 0).astype(int)
+    results = run(LINEAR, sites, f=fusion(), kallus=fusion("kallus"))
+    assert results.analyses["f"].weights == {"trials-alone": 1}
+    assert "hardly overlap" in results.failed["kallus"].error
+
+
+def test_the_default_does_not_follow_the_survey_controls(shared_data):
+    plan = tomllib.loads((Path(__file__).parents[2] / "examples" / "fusion.toml").read_text())
+    trial = pd.read_csv(shared_data / "nsw" / "nsw.csv")
+    survey = pd.read_csv(shared_data / "nsw" / "target" / "cps.csv")
+    # The second is the comparison whose difference in means is −8,498.
+    for registry in (survey, pd.concat([trial[trial.treat == 1], survey])):
+        results = trialweave.run(plan, local={"nsw": trial, "cps": registry})
+        overall = results.analyses["earnings"].estimates["overall"]
+        assert overall.estimate == pytest.approx(1794, abs=500)
+        assert results.predict(trial).cate.mean() == pytest.approx(1794, abs=600)
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [
+        ({"sites": ["t0", "registry"]}, "lists the trials alone"),
+        ({"observational": "regisrty"}, "regisrty"),
+        ({"moderators": ["x9"]}, "not in \\[covariates\\]"),
+        ({"combination": "weighted"}, "propensity-strata"),
+        ({"estimator": "confounding-function", "bias_varies_with": "age"}, "no moderator"),
+    ],
+)
+def test_bad_options_are_named(options, cure):
+    with pytest.raises(InputError, match=cure):
+        run(LINEAR, pair(LINEAR, "none", registry=100), f=fusion() | options)
+
+
+def test_nothing_leaves_about_the_four_treated_people_of_an_observational_site():
+
+    sites = pair(LINEAR, "none", registry=500)
+    sites["registry"]["arm"] = (np.arange(500) < 4).astype(int)
+    site = run(LINEAR, sites).analyses["f"].observational
+    assert (site.n, site.treated, site.difference, site.balance) == (496, 0, None, {})
