@@ -58,7 +58,7 @@ def fit_models(context: Context) -> Models:
 
 
 def regress(request: Regress, context: Context) -> Regressions:
-    rows, models = request.rows, context.remember(fit_models)
+    rows, models = request.rows, context.recall(fit_models)
     design, terms = models.design, models.design.withheld.kept_interactions(rows)
     moderated = differences = None
     if models.moderated:
