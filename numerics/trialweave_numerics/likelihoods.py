@@ -48,7 +48,8 @@ class Expansion:
     coefficients: Floats
     value: float
     information: Floats
-    contributions: Floats  # people × coefficients; they sum to the score
+    # Each person's part of the score: a multiple of their centred row or, in a Cox model, a row.
+    parts: Floats
     weights: Floats  # the variance function at each person; in a Cox model, the relative risk
     residuals: Floats  # empty in a Cox model
     centred: Floats  # the design less its weighted means
@@ -56,7 +57,7 @@ class Expansion:
 
     @property
     def score(self) -> Floats:
-        return self.contributions.sum(axis=0)
+        return self.parts @ self.centred if self.parts.ndim == 1 else self.parts.sum(axis=0)
 
     def products(self) -> Floats:
         """Weighted cross-products of the centred design and, last, the working outcome."""
@@ -83,12 +84,16 @@ class Expansion:
         `bread` is the inverse information of the whole fit. This is HC3 for people and CR3 for
         clusters. For a Cox model, or with no `bread`, it is the plain sandwich's.
         """
-        cluster, parts = self.outcomes.cluster, self.contributions
-        if bread is None or self.outcomes.family == "cox":
+        cluster, parts = self.outcomes.cluster, self.parts
+        if self.outcomes.family == "cox":
             parts = parts if cluster is None else _by_cluster(parts, cluster)
         elif cluster is None:
-            slack = 1 - self.leverage(bread)
-            parts = parts / np.where(slack > 1e-10, slack, np.inf)[:, None]
+            if bread is not None:
+                slack = 1 - self.leverage(bread)
+                parts = parts / np.where(slack > 1e-10, slack, np.inf)
+            return weighted_products(self.centred, np.square(parts))
+        elif bread is None:
+            parts = _by_cluster(self.centred * parts[:, None], cluster)
         else:
             design = with_intercept(self.centred)
             inverse = np.pad(bread, (1, 0))
@@ -166,7 +171,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
         residuals = np.empty(0)
     else:
         residuals = values - fitted
-        information, parts = weighted_products(centred, weights), centred * residuals[:, None]
+        information, parts = weighted_products(centred, weights), residuals
     return Expansion(
         outcomes, coefficients, value, information, parts, weights, residuals, centred, level
     )

@@ -42,7 +42,7 @@ def conditioned(expansion: Expansion) -> Expansion:
     residuals = expansion.residuals + weights / weights.sum() * (0.5 - fitted)
     return replace(
         expansion,
-        contributions=expansion.centred * residuals[:, None],
+        parts=residuals,
         # As in the hypergeometric variance, the intercept costs one person.
         information=expansion.information * n / (n - 1),
     )
@@ -72,8 +72,7 @@ def _linear_share(design: Floats, outcomes: Outcomes, main: Flags) -> Floats:
     fit = maximise(design, outcomes, 1.0, free=free)
     block, bread = np.ix_(free, free), np.zeros_like(fit.information)
     bread[block] = pseudo_inverse((fit.information + np.diag(design.var(axis=0)))[block])
-    parts = fit.contributions / np.sqrt(1 - fit.leverage(bread))[:, None]
-    meat = replace(fit, contributions=parts).meat(None)
+    meat = replace(fit, parts=fit.parts / np.sqrt(1 - fit.leverage(bread))).meat(None)
     products = expand(design, outcomes, np.zeros(len(main))).products()
     return np.stack([products, np.pad(meat, (0, 1))])
 

@@ -24,9 +24,6 @@ from trialweave_tables.keyfiles import read_keys
 
 Source = Any  # a path, or a pandas DataFrame
 
-_BYTES_PER_CELL = 5
-_SMALL_SITE_CELLS = 100_000  # the work on this many equals what a site does whatever its size
-
 
 @dataclass(frozen=True)
 class SimulatedSite:
@@ -38,14 +35,12 @@ class SimulatedSite:
     state: Path  # where its keys and ledger are kept
 
     @property
-    def work(self) -> float:
-        """A rough measure of its share of a run, in which a small site's permit counts as 1."""
-        if isinstance(self.source, Path):
-            files = self.source.iterdir() if self.source.is_dir() else [self.source]
-            cells = sum(file.stat().st_size for file in files if file.is_file()) / _BYTES_PER_CELL
-        else:
-            cells = getattr(self.source, "size", 0)
-        return len(self.contract.permits_of(self.name)) * (1 + cells / _SMALL_SITE_CELLS)
+    def size(self) -> int:
+        """Roughly its data's bytes."""
+        if not isinstance(self.source, Path):
+            return 8 * getattr(self.source, "size", 0)
+        files = self.source.iterdir() if self.source.is_dir() else [self.source]
+        return sum(file.stat().st_size for file in files if file.is_file())
 
     def approved(self) -> Study:
         expires = datetime.now(UTC) + timedelta(days=30)

@@ -22,7 +22,7 @@ def workers(monkeypatch):
     """Those that runs have started, with two cores and no least amount of work."""
     started = []
     monkeypatch.setattr(simulation, "usable_cores", lambda: 2)
-    monkeypatch.setattr(simulation, "_WORK_PER_PROCESS", 1)
+    monkeypatch.setattr(simulation, "_PERMITS_PER_PROCESS", 1)
     monkeypatch.setattr(simulation, "Worker", lambda g: started.append(Worker(g)) or started[-1])
     return started
 

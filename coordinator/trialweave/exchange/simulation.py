@@ -28,7 +28,7 @@ from trialweave_tables.keyfiles import create_keys, read_keys
 Local = str | PathLike[str] | Mapping[str, Any]
 Over = Literal["in-process", "flower"]
 
-_WORK_PER_PROCESS = 150  # about twice what it takes to start one, in `SimulatedSite.work`'s units
+_PERMITS_PER_PROCESS = 150  # of small sites; they take about twice as long as its start
 
 
 class Simulation:
@@ -120,15 +120,17 @@ class _Group:
 class _Groups:
     """All sites: a group in this process and, where the work repays their start, in others.
 
-    Threads alone would leave cores idle, since small sites mostly hold the interpreter's lock.
+    Threads are enough for a few large sites, whose time goes to arrays, and they take less memory.
+    With many sites they would leave cores idle, waiting for the interpreter's lock.
     """
 
     def __init__(self, sites: Mapping[str, SimulatedSite]) -> None:
-        cores, work = usable_cores(), {name: site.work for name, site in sites.items()}
-        processes = max(1, min(cores, len(sites), int(sum(work.values()) / _WORK_PER_PROCESS)))
-        shares: list[list[str]] = [[] for _ in range(processes)]
-        for name in sorted(sites, key=lambda name: -work[name]):
-            min(reversed(shares), key=lambda share: sum(work[each] for each in share)).append(name)
+        cores = usable_cores()
+        permits = sum(len(site.contract.permits_of(name)) for name, site in sites.items())
+        processes = max(1, min(cores, len(sites), permits // _PERMITS_PER_PROCESS))
+        # Dealt by size, with the least for this process, which is the coordinator's as well.
+        ordered = sorted(sites, key=lambda name: -sites[name].size)
+        shares = [ordered[first::processes] for first in reversed(range(processes))]
         threads = -(-cores // processes)
         self._own, *others = (_Group({n: sites[n] for n in share}, threads) for share in shares)
         self._workers = {Worker(group): set(group.sites) for group in others}

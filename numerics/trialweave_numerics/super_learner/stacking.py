@@ -18,7 +18,9 @@ class Stack(NamedTuple):
 def stack(library: Library, names: tuple[str, ...], fold: Integers, cross_fitted: bool) -> Stack:
     """`fold` is for cross-validation and, if `cross_fitted`, for the models that come of it too."""
     trainings = training_sets(fold)
-    predictions = np.stack([library.predict(names, training) for training in trainings])
+    predictions = np.empty((len(trainings), len(fold), 2, len(names)))
+    for predicted, training in zip(predictions, trainings, strict=True):
+        predicted[:] = library.predict(names, training)
     held_out = predictions[fold, np.arange(len(fold)), np.where(library.treated, 0, 1)]
     errors = held_out - library.outcome[:, None]
     if not cross_fitted:
