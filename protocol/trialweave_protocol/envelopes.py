@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
@@ -96,10 +96,14 @@ def read(kind: type[Message], text: bytes | str) -> Message:
         raise Refusal(Code.BAD_MESSAGE, problem) from None
 
 
-@lru_cache(maxsize=16)
+# Every trial's model may be relayed at once, but an agent should not keep many long texts.
+_read_short, _read_long = lru_cache(256)(read), lru_cache(16)(read)
+_SHORT = 100_000
+
+
 def read_repeated(kind: type[Message], text: str) -> Message:
     """`read`, for a text that every trial in the process is sent. Callers share the result."""
-    return read(kind, text)
+    return cast(Message, (_read_short if len(text) < _SHORT else _read_long)(kind, text))
 
 
 def fingerprint(content: bytes) -> str:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from typing import Annotated, Any
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +38,19 @@ class Wire(BaseModel):
         return self.model_dump_json(exclude_defaults=True).encode()
 
     def digest(self, exclude: Any = None) -> str:
+        return self._whole_digest if exclude is None else self._digest_without(exclude)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        # pydantic copies cached values too.
+        copy.__dict__.pop("_whole_digest", None)
+        return copy
+
+    @cached_property
+    def _whole_digest(self) -> str:
+        return self._digest_without(None)
+
+    def _digest_without(self, exclude: Any) -> str:
         # Parties compare these, and versions of pydantic differ in how they spell 1e16.
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
         text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
