@@ -13,8 +13,10 @@ import numpy as np
 import pandas as pd
 
 from designs import DESIGNS, PROFILES_PER_SITE, Design, trial_rows
-from trialweave_numerics.distillation import LEARNERS, ModelLimits, Sample, fit_portable
+from trialweave_numerics.distillation.factors import ModelLimits
+from trialweave_numerics.distillation.local import LEARNERS, fit_portable
 from trialweave_numerics.ensembles import borrow
+from trialweave_numerics.samples import Sample
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, get_args
 
 from trialweave_protocol.operations.learn import Learner
 from trialweave_protocol.plan.cate import Aggregation
+from trialweave_protocol.plan.fusion import Estimator
 
 PROFILES = 1_000_000
 
@@ -41,10 +42,6 @@ SURVIVAL = {
 }
 _TRANSPORT = {"method": "transport", "target": "target"}
 _FUSION = {"method": "fusion", "observational": "observational"}
-_ESTIMATORS = (
-    *("shrinkage", "propensity-strata", "adaptive", "elastic"),
-    *("confounding-function", "kallus", "r-learner", "cornet"),
-)
 
 METHODS = {
     "two-stage": {"method": "two-stage"},
@@ -70,7 +67,11 @@ VARIANTS = {
     "transport/parametric": _TRANSPORT | {"nuisance": "parametric"},
     "transport/logistic": _TRANSPORT | {"weights": "logistic"},
     "transport/flexible": _TRANSPORT | {"weights": "flexible"},
-    **{f"fusion/{name}": _FUSION | {"estimator": name} for name in _ESTIMATORS},
+    **{
+        f"fusion/{name}": _FUSION | {"estimator": name}
+        for name in get_args(Estimator)
+        if name != "auto"
+    },
     # With no pooling, the time is that of each site's learner and its distillation.
     **{
         f"cate/none/{name}": {"method": "cate", "aggregation": "none", "learner": name}

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation import ModelLimits, Sample
+from trialweave_numerics.distillation.factors import ModelLimits
 from trialweave_numerics.grids import public_grid
+from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Ramp
 
 PROFILES = np.random.default_rng(0).normal(size=(1000, 3))

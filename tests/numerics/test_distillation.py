@@ -15,7 +15,8 @@ from numerics.portable_checks import (
     untidy_site,
 )
 from trialweave.learners import AutoLearner
-from trialweave_numerics.distillation import LEARNERS, ModelLimits, fit_portable
+from trialweave_numerics.distillation.factors import ModelLimits
+from trialweave_numerics.distillation.local import LEARNERS, fit_portable
 from trialweave_numerics.distillation.projection import MOST_ROWS, _within_leverage
 from trialweave_protocol.bases import Basis, Ramp
 from trialweave_protocol.models import PortableModel

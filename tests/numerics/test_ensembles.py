@@ -12,7 +12,7 @@ from numerics.portable_checks import (
     squared_error,
     untidy_site,
 )
-from trialweave_numerics.distillation import fit_portable
+from trialweave_numerics.distillation.local import fit_portable
 from trialweave_numerics.ensembles import borrow
 
 KINDS = ["tan-forest", "tan-tree"]

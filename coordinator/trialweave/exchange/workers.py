@@ -4,6 +4,7 @@ The process is started afresh: a fork is unsafe beside threads, and multiprocess
 methods would run the user's script again. It ends when its input closes, however its parent ended.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -91,6 +92,7 @@ def _serve(calls: IO[bytes], outcomes: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # most objects are the libraries', and are never garbage
     # Whatever a library prints must stay out of the pipe.
     private_output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
