@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from trialweave_numerics import ensembles
-from trialweave_numerics.distillation import LocalFit, ModelLimits, fit_portable
-from trialweave_numerics.distillation.local import Fitted, held_out_effects
+from trialweave_numerics.distillation.factors import ModelLimits
+from trialweave_numerics.distillation.local import Fitted, LocalFit, fit_portable, held_out_effects
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.learn import (
     Borrow,
