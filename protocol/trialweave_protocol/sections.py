@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from unicodedata import normalize
 
 from pydantic import BeforeValidator, GetJsonSchemaHandler, ValidationError, model_validator
 
@@ -31,7 +32,7 @@ OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list), _OrItsItem]
 
 
 def _loosely(word: object) -> str:
-    return re.sub(r"[\s_\u2010-\u2014-]+", " ", str(word)).strip().casefold()
+    return re.sub(r"[\s_\u2010-\u2014-]+", " ", normalize("NFKC", str(word))).strip().casefold()
 
 
 def spelt(word: Any, known: Collection[Any], taken: Collection[Any] = ()) -> Any:

@@ -53,7 +53,10 @@ def init(
     # A mistake in the settings must come to light before there are keys.
     Settings.read(folder)
     set_up(folder)
-    _show(f"The site is set up in {folder}. Read {SETTINGS}, then run: trialweave-site check PLAN")
+    _show(
+        f"The site is set up in {folder.resolve()}.",
+        f"Read {SETTINGS}, then run: trialweave-site check PLAN",
+    )
     enrol(folder)
 
 
@@ -224,7 +227,8 @@ def status(folder: Folder = Path()) -> None:
     from trialweave_site.serve.health import is_serving
 
     serving = is_serving(folder)
-    _show("The agent is serving." if serving else f"No agent in {folder} is in touch with a link.")
+    idle = f"No agent in {folder.resolve()} is in touch with a link."
+    _show("The agent is serving." if serving else idle)
     raise typer.Exit(0 if serving else 1)
 
 

@@ -76,7 +76,7 @@ class Body:
         """Each row's line, the columns, and the last row, all without the notes below."""
         if not self._closing:
             raise no_rows(self._name)
-        n_notes = count_notes(self._closing, len(list(filter(None, self._header))))
+        n_notes = count_notes(list(self._closing), len(list(filter(None, self._header))))
         last = self._closing[-1 - n_notes]
         if self._ragged and self._ragged[0].position <= last.position:
             raise self._wrong_length()

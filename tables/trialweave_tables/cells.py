@@ -40,6 +40,11 @@ def fold(text: str) -> str:
     return (text if text.isascii() else text.translate(_FULL_WIDTH)).casefold()
 
 
+def fold_name(name: str) -> str:
+    """Of a column: R and most databases put a point or an underscore where a sheet has a space."""
+    return fold(name).replace("_", " ").replace(".", " ")
+
+
 def text_of(cell: object) -> str:
     if isinstance(cell, str):
         return tidy(cell)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from trialweave_protocol.errors import InputError
 from trialweave_tables.body import Body, NotPlain, plain_or_blank
-from trialweave_tables.cells import fold, shared_mark
+from trialweave_tables.cells import fold_name, shared_mark
 from trialweave_tables.column import Column, Origin
 from trialweave_tables.files import check_shape, not_text
 from trialweave_tables.footer import data_columns
@@ -64,6 +64,8 @@ def _read(
     _, separator, header, sample = _layout(name, top, expected)
     number, titles = sample[header.row]
     names, rows = column_names(name, titles, header), [row for _, row in sample[header.row + 1 :]]
+    if separator != "," and _has_row_names(names, rows):
+        names.insert(0, "")
     check_shape(name, n_lines - number, len(names))
     first = top.after(number + "".join(titles).count("\n"))
     mark = cache(partial(_mark_of_file, name, first, separator))
@@ -75,16 +77,22 @@ def _read(
         columns = enumerate(
             zip(names, *(row for row in rows if len(row) >= len(names)), strict=False)
         )
-        wanted = set(map(fold, numbers))
+        wanted = set(map(fold_name, numbers))
         plain = [
             index
             for index, (title, *texts) in columns
-            if fold(title) in wanted and plain_or_blank(texts, settled) is not None
+            if fold_name(title) in wanted and plain_or_blank(texts, settled) is not None
         ]
         body.keep_as_numbers(plain, settled)
     body.read(chain([first], blocks))
     positions, cells, last = body.finish()
     return data_columns(Origin(name, names, "line", positions, mark, assumed), cells, last)
+
+
+def _has_row_names(names: list[str], rows: list[list[str]]) -> bool:
+    """R's write.table numbers the rows in a column for which the header has no cell."""
+    numbered = (len(row) == len(names) + 1 and row[0] == str(n) for n, row in enumerate(rows, 1))
+    return len(rows) > 1 and all(numbered) and any(row[-1].strip() for row in rows)
 
 
 def _sample(name: str, block: Block, separator: str, most: int) -> list[tuple[int, list[str]]]:
@@ -108,7 +116,15 @@ def _layout(name: str, top: Block, expected: Collection[str]) -> _Layout:
         # A lone column can hold decimal commas, so having no separator is a candidate too.
         if "," in separators or not separators:
             separators.insert(0, _NO_SEPARATOR)
-    layouts = (_fit(name, top, separator, expected) for separator in separators)
+    layouts, faults = [], []
+    for separator in separators:
+        try:
+            layouts.append(_fit(name, top, separator, expected))
+        except InputError as fault:
+            # Under the wrong separator, a quoted cell of two lines seems to be left open.
+            faults.append(fault)
+    if not layouts or (faults and layouts[-1].separator == _NO_SEPARATOR):
+        raise faults[-1]
     return max(layouts, key=lambda layout: layout.merit)
 
 

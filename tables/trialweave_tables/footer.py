@@ -27,17 +27,38 @@ class Row(NamedTuple):
 
 def count_notes(closing: Sequence[Row], width: int) -> int:
     """How many of the last rows are notes: too bare to be data, and worded or placed as a note."""
-    count = 0
-    for index in range(len(closing) - 1, 0, -1):
-        row = closing[index]
-        texts = list(filter(None, map(text_of, row.cells)))
-        marked, lone = bool(_NOTE.match(texts[0])), len(texts) == 1 < width
-        if readings(texts[0]) or not (lone or row.ragged or (marked and 2 * len(texts) <= width)):
-            break
-        apart = row.position > closing[index - 1].position + 1
-        if marked or (lone and texts[0].count(" ") > 1) or (apart and 2 * len(texts) <= width):
-            count = len(closing) - index
-    return count
+    start = len(closing)
+    while start > 1 and _is_bare(closing[start - 1], width):
+        start -= 1
+    for index in range(start, len(closing)):
+        if _is_note(closing[index], closing[:index], width):
+            return len(closing) - index
+    return 0
+
+
+def _is_note(row: Row, above: Sequence[Row], width: int) -> bool:
+    """A person with one filled cell looks like the people above, in a way that a note does not."""
+    (place, text), n_filled = _first_cell(row), len(_filled(row))
+    column = [text_of(cell) for each in above for cell in each.cells[place : place + 1]]
+    most_spaces = 0 if row.ragged else max((cell.count(" ") for cell in column), default=0)
+    marked = _NOTE.match(text) and not any(map(_NOTE.match, column))
+    wordy = n_filled == 1 and text.count(" ") > most_spaces + 1
+    apart = row.position > above[-1].position + 1 and 2 * n_filled <= width
+    return bool(marked or wordy or (apart and text not in column))
+
+
+def _filled(row: Row) -> list[str]:
+    return list(filter(None, map(text_of, row.cells)))
+
+
+def _first_cell(row: Row) -> tuple[int, str]:
+    return next(found for found in enumerate(map(text_of, row.cells)) if found[1])
+
+
+def _is_bare(row: Row, width: int) -> bool:
+    first, *rest = _filled(row)
+    sparse = 2 * len(rest) + 2 <= width and (not rest or bool(_NOTE.match(first)))
+    return (sparse or row.ragged) and not readings(first)
 
 
 def data_columns(origin: Origin, cells: Mapping[int, Cells], last: Row) -> list[Column]:
@@ -54,7 +75,7 @@ def data_columns(origin: Origin, cells: Mapping[int, Cells], last: Row) -> list[
 
 
 def _ends_in_totals(origin: Origin, cells: Mapping[int, Cells], last: Row) -> bool:
-    first, text = next(found for found in enumerate(map(text_of, last.cells)) if found[1])
+    first, text = _first_cell(last)
     rows = np.arange(len(origin.positions))
     if len(rows) < 3 or not _TOTAL.fullmatch(fold(text)):
         return False

@@ -6,7 +6,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.cells import fold, readings, tidy
+from trialweave_tables.cells import fold, fold_name, readings, tidy
 
 SEARCHED_ROWS = 60
 _ID = re.compile(
@@ -25,11 +25,11 @@ def find_header(rows: Sequence[Sequence[str]], expected: Collection[str]) -> Hea
 
     No row may be empty.
     """
-    wanted = {fold(name) for name in expected}
+    wanted = set(map(fold_name, expected))
     folded = [list(map(fold, row)) for row in rows]
     filled = [len(row) - row.count("") for row in folded]
     typical = median_high(filled[len(rows) // 2 :])
-    hits = [len(wanted.intersection(row)) for row in folded]
+    hits = [len(wanted.intersection(map(fold_name, row))) for row in folded]
 
     def merit(index: int) -> tuple[int, bool]:
         row = folded[index]
@@ -59,8 +59,8 @@ def chosen(names: Sequence[str], only: Collection[str] | None) -> list[int]:
         return list(range(len(names)))
     # The first column tells data from totals, and an id shows whether people have several rows.
     extras = [next(filter(None, names), ""), next(filter(names_an_id, names), "")]
-    wanted = {fold(name) for name in [*only, *extras]}
-    return [index for index, name in enumerate(names) if name and fold(name) in wanted]
+    wanted = set(map(fold_name, [*only, *extras]))
+    return [index for index, name in enumerate(names) if name and fold_name(name) in wanted]
 
 
 def no_rows(source: str) -> InputError:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Flags, Floats, Integers
-from trialweave_tables.cells import Value, fold, is_missing, readings, text_of, tidy
+from trialweave_tables.cells import Value, fold, fold_name, is_missing, readings, text_of, tidy
 from trialweave_tables.column import NOT_LISTED, Column, Objects
 from trialweave_tables.dates import day_of, serial_of
 from trialweave_tables.storage import Distinct
@@ -66,7 +66,7 @@ class Table:
         self._length = length
         self._by_name: dict[str, list[_View]] = {}
         for view in views:
-            self._by_name.setdefault(fold(view.name), []).append(view)
+            self._by_name.setdefault(fold_name(view.name), []).append(view)
 
     @classmethod
     def of(cls, columns: Sequence[Column]) -> "Table":
@@ -80,7 +80,7 @@ class Table:
 
     def has(self, column: str) -> bool:
         """Whether some column answers to the name. Using it still fails if several do."""
-        return fold(column) in self._by_name
+        return fold_name(column) in self._by_name
 
     def require(self, column: str) -> None:
         self._find(column)
@@ -194,7 +194,8 @@ class Table:
 
     def beside(self, other: "Table") -> "Table":
         """The columns of two tables of the same rows. A name that both have is this one's."""
-        views = [*self._views, *(view for view in other._views if not self.has(view.name))]
+        own = set(map(fold, self.columns))
+        views = [*self._views, *(view for view in other._views if fold(view.name) not in own)]
         name = self.name if self.name == other.name else f"{self.name} joined to {other.name}"
         return Table(name, views, len(self), [*self._titles, *other._titles])
 
@@ -204,7 +205,7 @@ class Table:
         return pd.DataFrame(cells, index=range(len(self))).set_axis(list(self.columns), axis=1)
 
     def _find(self, column: str) -> _View:
-        views = self._by_name.get(fold(column))
+        views = self._by_name.get(fold_name(column))
         if not views:
             titles = {fold(title): title for title in self._titles if title}
             near = get_close_matches(fold(column), titles, n=1)
@@ -216,7 +217,11 @@ class Table:
             raise InputError(
                 f"{self.name} has no column {column!r}: it is not collected there. {hint}"
             )
-        exact = [view for view in views if tidy(view.name) == tidy(column)] or views
+        exact = (
+            [view for view in views if tidy(view.name) == tidy(column)]
+            or [view for view in views if fold(view.name) == fold(column)]
+            or views
+        )
         if len(exact) > 1:
             raise InputError(
                 f"{self.name} has {len(exact)} columns named {column!r}. "

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from simulated import analyse, trials
+from trialweave import InputError
 
 BY_AGE = {"method": "two-stage", "moderators": ["age", "sex"]}
 MAPPED = """
@@ -55,3 +56,37 @@ def test_a_file_that_holds_several_trials(tmp_path):
             estimate["estimate"],
             abs=0.1 * estimate["se"],  # the anchor's secret noise differs
         )
+
+
+def test_a_cohort_filter_is_in_the_plans_unit(tmp_path):
+    sites = trials([200])
+    sites["s00"].assign(age=sites["s00"].age * 8).to_csv(tmp_path / "a.csv")
+    variables = "arm = {}\ny = {}\nsex = {}\nage = { multiply = 0.125 }"
+    (tmp_path / "site.toml").write_text(
+        f'name="s00"\n[data]\nfile="a.csv"\n[variables]\n{variables}'
+    )
+    older = BY_AGE | {"cohort": {"age": {"min": 60}}}
+    assert analyse(tmp_path, **older) == analyse(sites, **older)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ('trial = "study"', "'LEEDS' and 'Leeds' look like one trial"),
+        ('keep = { study = "York" }', "no row passes `keep`"),
+    ],
+)
+def test_slips_in_trials_and_filters_are_named(tmp_path, data, message):
+    (tmp_path / "a.csv").write_text("study,y\nLeeds,1\nLEEDS,2\n")
+    (tmp_path / "site.toml").write_text(f'name = "a"\n[data]\nfile = "a.csv"\n{data}')
+    with pytest.raises(InputError, match=message):
+        analyse(tmp_path, **BY_AGE)
+
+
+def test_an_id_that_is_read_for_checks_is_not_on_offer(tmp_path):
+    trials([200])["s00"].to_csv(tmp_path / "a.csv", index_label="id")
+    (tmp_path / "site.toml").write_text('name="a"\n[data]\nfile="a.csv"\n[variables]\narm={}\ny={}')
+    result = analyse(
+        tmp_path, covariates={"id": {"type": "number"}}, method="two-stage", adjust="id"
+    )
+    assert "not collected" in result["error"]

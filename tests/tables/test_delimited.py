@@ -40,6 +40,7 @@ SAVED = {
     "unicode minus": CLEAN.replace("-", "−"),
     "full-width minus": CLEAN.replace("-", "－"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "wrapped heading": CLEAN.replace("town", '"town\n"'),
     "note below": CLEAN + "\nConfidential\n",
     "padded notes": CLEAN + "Source: the registry,,\n* Age at entry,,\n",
     "note with separators": CLEAN + "Note: ages, towns, and changes, as of May\n",
@@ -126,6 +127,24 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path):
 def test_data_is_not_taken_for_a_header_or_for_totals(read):
     table = read("knee,arm,age\ntotal,treatment,50\npart,control,60\ntotal,,70\n", ["treatment"])
     assert table.numbers("age").tolist() == [50, 60, 70]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "Smith et al 2004,1,2\nJones et al 2010,,\n",
+        "F,1,2\nM,3,4\n\nF,,\n",
+        "(none),1,2\n(other),,\n",
+        "a,1,2\n\n7,,\n",
+    ],
+)
+def test_a_last_row_with_one_cell_is_not_taken_for_a_note(read, rows):
+    assert np.isnan(read("name,x,y\n" + rows).numbers("x")[-1])
+
+
+def test_the_row_numbers_of_r_have_no_heading(read):
+    assert read('"x"\t"y"\n"1"\t5\t7\n"2"\t6\t8\n', ["x"]).numbers("x").tolist() == [5, 6]
+    assert read("id;x\n1;5;\n2;6;\n", ["x"]).numbers("x").tolist() == [5, 6]
 
 
 def test_accents_far_down_a_file_decide_its_encoding(read):

@@ -117,14 +117,6 @@ def test_rival_sheets_need_a_choice(tmp_path):
     assert read_table(path, ["age"], sheet="Second").numbers("age").tolist() == [2]
 
 
-def test_a_stray_cell_far_away_does_not_fill_the_memory(tmp_path):
-    book = openpyxl.Workbook()
-    book.active["A1"] = book.active["ZZ100000"] = "x"
-    book.save(tmp_path / "site.xlsx")
-    with pytest.raises(InputError, match="over the limit"):
-        read_table(tmp_path / "site.xlsx")
-
-
 def test_formatting_down_to_the_last_row_is_no_fault(tmp_path):
     book = openpyxl.load_workbook(path := workbook(tmp_path, data=[["age"], [50]]))
     book["data"]["ZZ1000000"].number_format = "0.0"

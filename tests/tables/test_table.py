@@ -72,6 +72,13 @@ def test_names_ignore_case_unless_two_collide(read):
         table.require("ages")
 
 
+def test_spaces_points_and_underscores_in_names_are_alike_unless_two_collide(read):
+    table = read("Title\nBody Mass,a.b,A_b\n1,2,3\n", ["body_mass"])
+    assert [table.numbers(name)[0] for name in ["body_mass", "a.b", "a_b"]] == [1, 2, 3]
+    with pytest.raises(InputError, match="2 columns named 'a b'"):
+        table.require("a b")
+
+
 def test_labels_are_canonical_but_keep_the_digits_of_ids():
     table = column(7.0, "7.0", " a  b", None, "NA", "007", "1.10", "1E5", 2**60 + 1)
     expected = ["7", "7", "a b", "", "", "007", "1.10", "1E5", str(2**60 + 1)]

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from trialweave.drafting import words
 from trialweave.drafting.samples import MOST_LEVELS, Kind, Summary
-from trialweave_tables.cells import Value, fold, number_of
+from trialweave_tables.cells import Value, fold, fold_name, number_of
 
 _MOST_CODES = 5  # a number with more values than this is a measurement
 _ENOUGH = 30  # rows, below which a file may lack a code or a spread by chance
@@ -177,9 +177,9 @@ def columns_of(samples: Mapping[str, Mapping[str, Summary]]) -> list[Column]:
     """In the order of the widest file, under the first spelling met."""
     found: dict[str, tuple[str, dict[str, Summary]]] = {}
     for site in sorted(samples, key=lambda site: -len(samples[site])):
-        spellings = Counter(map(fold, samples[site]))
+        spellings = Counter(map(fold_name, samples[site]))
         for name, summary in samples[site].items():
-            key = fold(name) if spellings[fold(name)] == 1 else name
+            key = fold_name(name) if spellings[fold_name(name)] == 1 else name
             found.setdefault(key, (name, {}))[1][site] = summary
     return [Column(name, dict(sorted(files.items()))) for name, files in found.values()]
 

@@ -16,7 +16,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
-from trialweave_tables.cells import fold
+from trialweave_tables.cells import fold_name
 from trialweave_tables.coding import classify, covariate_matrix, selected
 
 # In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
@@ -38,7 +38,7 @@ class Dataset:
         self.trials = trials or {"": np.arange(len(table))}
         self.ids = undeclared_id(table)
         self._variables = variables
-        self._folded = {fold(name): variable for name, variable in (variables or {}).items()}
+        self._folded = {fold_name(name): variable for name, variable in (variables or {}).items()}
         self._unjoined = unjoined
         # Analyses of the same people and variables share their arrays.
         self._drawn: WeakValueDictionary[tuple[object, ...], Cohort] = WeakValueDictionary()
@@ -53,17 +53,19 @@ class Dataset:
         """A file or data frame with no site.toml, and only the columns that are read."""
         columns = sorted({column for rows in read for column in rows.columns})
         # The spelling of a code matters: 250.0 and 250.00 can be two diagnoses.
-        coded = {fold(name) for rows in read for name in rows.columns if name not in rows.numbers}
-        numbers = [column for column in columns if fold(column) not in coded]
+        coded = {
+            fold_name(name) for rows in read for name in rows.columns if name not in rows.numbers
+        }
+        numbers = [column for column in columns if fold_name(column) not in coded]
         return cls(read_table(source, columns, name=name, only=True, numbers=numbers))
 
     def variable(self, name: str) -> Variable:
-        return (self._variables or {}).get(name) or self._folded.get(fold(name), _AS_IT_IS)
+        return (self._variables or {}).get(name) or self._folded.get(fold_name(name), _AS_IT_IS)
 
     def require(self, rows: Rows) -> None:
         """Raise unless every variable is on offer, in the plan's unit."""
         for column in rows.columns:
-            if self._variables is not None and fold(column) not in self._folded:
+            if self._variables is not None and fold_name(column) not in self._folded:
                 raise Refusal(
                     Code.NOT_COLLECTED, f"{column} is not under [variables] in {SETTINGS}"
                 )

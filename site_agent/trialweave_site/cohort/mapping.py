@@ -11,7 +11,7 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Integers
 from trialweave_site.settings import SETTINGS, Data, Settings, Source, Variable
 from trialweave_tables import Table, read_table
-from trialweave_tables.cells import fold
+from trialweave_tables.cells import fold, fold_name
 from trialweave_tables.coding import selected
 from trialweave_tables.header import names_an_id
 
@@ -86,7 +86,7 @@ def _mapped(
     if (
         not data.id
         and (column := undeclared_id(table))
-        and fold(column) not in map(fold, variables)
+        and fold_name(column) not in map(fold_name, variables)
     ):
         parts.append(table.select({column: column}))
     trials = _trials(table, data.trial) if data.trial else {"": np.arange(len(table))}
