@@ -1,5 +1,7 @@
 """The analyst's command. Each subcommand imports what it needs, so that --help is quick."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -190,6 +192,10 @@ def report(folder: RunFolder) -> None:
 
 
 def main() -> None:
+    # The libraries' objects live as long as the process, so searching them for garbage, during
+    # imports and again at exit, would take a quarter of a small run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # What is printed is also saved as plans and tables, whatever the system's own encoding.
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

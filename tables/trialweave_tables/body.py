@@ -90,13 +90,8 @@ class Body:
 
     def _add_regular(self, block: Block) -> bool:
         separator, content = self._separator, block.content
-        # Arrow takes a quotation mark after a space for part of the cell.
-        if (
-            b'"' in content
-            and b" " in content
-            and f"{separator} ".encode() in content
-            and b' "' in content
-        ):
+        # Arrow takes a quotation mark after a space for text. The quickest searches come first.
+        if all(sign.encode() in content for sign in ['"', " ", f"{separator} ", ' "']):
             return False
         spare = range(self._width, self._usual)
         types = {

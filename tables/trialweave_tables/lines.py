@@ -63,10 +63,8 @@ def blocks_of(path: Path, encoding: str) -> Generator[Block, None, None]:
                 part += b"\n"
             # A carriage return at the end may be half of a Windows line end.
             end = (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1)
-            if (
-                len(rest) + (part.find(b"\n") if b"\n" in part else len(part) - end)
-                > MOST_LINE_BYTES
-            ):
+            first_end = part.find(b"\n") if b"\n" in part else len(part) - end
+            if len(rest) + first_end > MOST_LINE_BYTES:
                 raise InputError(
                     f"{path}, line {start}: the line is over the limit of "
                     f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"

@@ -28,7 +28,9 @@ def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None
     for name, variable in variables.items():
         expected += _columns_of(name, variable)
     numbers = [
-        each.column or name for name, each in variables.items() if each.unit and not each.since
+        each.column or name
+        for name, each in variables.items()
+        if each.unit and not (each.since or each.recode)
     ]
     first = _read(folder, data, expected, numbers)
     if not (data.id and data.join):
