@@ -47,8 +47,9 @@ class Variable(Section):
     """A variable that plans may use, and how it follows from the site's own column."""
 
     column: str | None = Field(default=None, description="The file's own name for it.")
-    joined: bool = Field(
-        default=False, description="Take the column from the joined table, where both have it."
+    joined: bool | None = Field(
+        default=None,
+        description="Where both tables have the column: whether it is the joined one's.",
     )
     since: str | None = Field(
         default=None, description="A column of dates. The variable is the days from it to `column`."

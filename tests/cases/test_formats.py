@@ -193,6 +193,8 @@ def test_redcap_events_and_repeating_forms_as_codes_or_labels(tmp_path, labelled
     assert result["estimates"] == clean()["estimates"]
     low, high = result["trials"]["a"]["lost_treated"]
     assert 0 < low <= 12 <= high
+    with pytest.raises(InputError, match="the joined rows have it too, with other values"):
+        analyse(site(tmp_path, data + events, variables.replace(", joined = true", "")), **BY_AGE)
     with pytest.raises(InputError, match=r"is a duplicate.*`keep`"):
         analyse(site(tmp_path, data), **BY_AGE)
 

@@ -11,7 +11,7 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Integers
 from trialweave_site.settings import SETTINGS, Data, Settings, Source, Variable
 from trialweave_tables import Table, read_table
-from trialweave_tables.cells import fold, fold_name
+from trialweave_tables.cells import fold, fold_name, number_of
 from trialweave_tables.coding import selected
 from trialweave_tables.header import names_an_id
 
@@ -41,6 +41,9 @@ def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None
     second = _read(folder, data.join, expected, numbers)
     own, others = first.pairs(second, on=data.id)
     left, right = first.take(own), second.take(others)
+    for name, variable in variables.items():
+        if variable.joined is None:
+            _require_agreement(left, right, name, variable.column or name, data.id)
     people = _mapped(left.beside(right), data, variables, right)
     rest = first.take(np.setdiff1d(np.arange(len(first)), own))
     if not len(rest) or (data.trial and not rest.has(data.trial)):
@@ -108,6 +111,21 @@ def _variable(table: Table, home: Table, name: str, variable: Variable, data: Da
         days = column.days(name, start, data.date_format)
         column = read_table(pd.DataFrame({name: days}), name=table.name)
     return column
+
+
+def _require_agreement(left: Table, right: Table, name: str, column: str, id_column: str) -> None:
+    """A score at baseline must not pass for the outcome because both files call it the same."""
+    if left.has(column) and right.has(column) and fold_name(column) != fold_name(id_column):
+        pairs = set(zip(left.labels(column), right.labels(column), strict=True))
+        if any(theirs and not _alike(ours, theirs) for ours, theirs in pairs):
+            raise InputError(
+                f"{left.name}, column {column!r}: the joined rows have it too, with other values. "
+                f"In {SETTINGS}, give {name} joined = true for theirs, or joined = false."
+            )
+
+
+def _alike(first: str, second: str) -> bool:
+    return fold(first) == fold(second) or number_of(first, ".") == number_of(second, ".")
 
 
 def _require_one_row_each(table: Table, column: str, trial: str | None) -> None:
