@@ -1,7 +1,7 @@
-"""Synthetic pairs of a trial and a registry. Two functions give published ones.
+"""Synthetic pairs of a trial and a registry. Two functions give published designs.
 
-Each of the project's own designs gives the covariates, the untreated outcome and the effect. A kind of confounding is then
-laid over it: none that is hidden, a constant bias, or a strong one that is not linear.
+Each of the project's own designs has covariates, an untreated outcome and an effect. A kind of
+confounding is laid over it: none that is hidden, a constant bias, or a strong non-linear one.
 """
 
 from collections.abc import Callable

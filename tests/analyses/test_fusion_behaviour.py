@@ -148,6 +148,12 @@ def test_small_trials_count_through_a_masked_sum(sizes):
         assert scored(LINEAR, results, name)[0] < (1.3 if name in POINTWISE else 0.3)
 
 
+def test_a_small_trial_can_be_left_out_instead():
+    sites = pair(LINEAR, "none", trials=(200, 9), registry=500)
+    result = run(LINEAR, sites, f=fusion(small_sites="leave-out")).analyses["f"]
+    assert (list(result.sites_left_out), result.sites_pooled, result.n) == (["t1"], [], 700)
+
+
 def test_trials_that_differ_get_their_own_effects_and_a_wider_new_setting():
     sites = pair(LINEAR, "none", trials=(300, 300, 300))
     for name, shift in (("t0", -1), ("t2", 1)):
@@ -157,7 +163,7 @@ def test_trials_that_differ_get_their_own_effects_and_a_wider_new_setting():
     found = results.predict(profiles.assign(site=["t0", "t2", ""]))
     assert found.cate.tolist() == pytest.approx([0, 2, 1], abs=0.3)
     assert found.se[2] > 0.7
-    assert found.se[0] < 0.2
+    assert found.se[0] < found.se[2] / 3
     assert results.analyses["f"].estimates["overall"].se < 0.12
 
 

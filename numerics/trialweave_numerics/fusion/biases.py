@@ -18,20 +18,20 @@ from trialweave_protocol.wire import Floats
 # A candidate that takes the observational surface whole has so few coefficients that weak data
 # favour it. So it starts far behind, and the wary candidates keep a share whatever the data say.
 PRIOR = {
-    "no-bias": 0.04,
+    "no-bias": 0.05,
     "constant-bias": 0.04,
     "linear-bias": 0.01,
     "sparse-bias": 0.01,
-    "shapes-only": 0.75,
+    "shapes-only": 0.74,
     "trials-alone": 0.15,
 }
 WARY, WARY_SHARE = ("shapes-only", "trials-alone"), 0.3
 BIAS_SIZES = np.array([0.2, 0.6, 2.0])  # likely SDs of the average bias, in residual SDs
 # A free coefficient's prior variance is one of these multiples of its sampling variance.
 FREE = np.array([2.0, 10.0, 100.0, 5000.0])
-FREE_SHARES = np.array([0.45, 0.35, 0.17, 0.03])
-COUNTS = np.array([2.5, 6.0, 1.0])  # with which lines, other terms and parts start
-ANOTHER_BIAS, ANOTHER_TERM, ANOTHER_PART = 0.5, 0.7, 0.6  # the odds that each kind shares
+FREE_SHARES = np.array([0.38, 0.35, 0.23, 0.04])
+COUNTS = np.array([3.0, 2.5, 0.6])  # with which lines, other terms and parts start
+ANOTHER_BIAS, ANOTHER_TERM, ANOTHER_PART = 0.5, 0.7, 0.65  # the odds that each kind shares
 HINTED = 0.8  # the share of the prior that goes to covariates which the observational site shows
 # Intervals allow for so many coefficients' worth of what is too faint to find, set by simulation.
 UNSEEN = {"linear-bias": 2.0, "sparse-bias": 3.0, "shapes-only": 4.5, "trials-alone": 5.0}

@@ -44,6 +44,9 @@ class Fusion(Options):
         default=None, description="The covariates to adjust for, beside the moderators; else all."
     )
     estimator: Estimator = Field(default="auto", description="How the two sources are combined.")
+    small_sites: Literal["pool", "leave-out"] = Field(
+        default="pool", description="What becomes of trials too small to answer alone."
+    )
     bias_varies_with: Names | None = Field(
         default=None,
         description="For confounding-function: the bias is linear in these, or else constant.",

@@ -15,7 +15,7 @@ import numpy as np
 
 from trialweave_numerics.fusion.variation import scatters, shape_moments
 from trialweave_numerics.hierarchical import moments
-from trialweave_numerics.hierarchical.moments import Averages, Moments
+from trialweave_numerics.hierarchical.moments import SMALLEST_ARM, Averages, Moments
 from trialweave_numerics.hierarchical.people import Columns
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
 from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
@@ -27,7 +27,7 @@ from trialweave_protocol.operations.contrasts import Comparing, Contrast, Contra
 from trialweave_protocol.wire import Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.operations.observational import clamped_sample, nuisances
-from trialweave_site.operations.surfaces import SMALLEST_ARM, _own_fit
+from trialweave_site.operations.surfaces import own_fit
 from trialweave_site.release.bases import thin_terms
 from trialweave_site.release.cells import cell_counts
 from trialweave_site.release.coarsening import coarse_means
@@ -146,7 +146,7 @@ def _adjusted(
 
     Treatment was randomised, so however confounded a predictor is, it cannot bias the effect.
     """
-    working = context.remember(_own_fit, axes)
+    working = context.remember(own_fit, axes)
     people, contrast = working.people, working.people.contrast
     values = [each.evaluate(people.covariates) for each in predictors]
     values = [each for each in values if not singles_out(each[:, None], context.policy)[0]]

@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 
 from trialweave_numerics.fusion.difference import fit_difference
-from trialweave_numerics.fusion.network import fit_network
 from trialweave_numerics.fusion.nuisances import Fitted, Nuisances, fit_nuisances, plain_terms
 from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
@@ -144,6 +143,8 @@ def _with_noise(
 
 def _network(request: FitObservational, fit: Nuisances, context: Context) -> tuple[Basis, Network]:
     """It learns from perturbed outcomes, and loses any unit that is mostly about one person."""
+    from trialweave_numerics.fusion.network import fit_network
+
     sample, policy, rows = (
         context.remember(clamped_sample, request.axes),
         context.policy,
@@ -189,21 +190,23 @@ def _overlap(fit: Nuisances, context: Context) -> Overlap:
 def _balance(fit: Nuisances, covariates: Floats, context: Context) -> dict[str, Balance]:
     cohort, policy, found = context.cohort, context.policy, {}
     columns = cohort.rows.expand(covariates)
-    for term, values in zip(cohort.rows.terms, columns.T, strict=True):
-        known = ~np.isnan(values)
-        values, treated = values[known], cohort.treated[known]
-        arms, weights = (treated, ~treated), np.abs(fit.contrast[known])
+    arms = np.array([cohort.treated, ~cohort.treated], dtype=np.float64)
+    weights = np.array([arms, arms * np.abs(fit.contrast)])  # before and after × arm × people
+    squared = np.square(weights)
+    for term, column in zip(cohort.rows.terms, columns.T, strict=True):
+        known = ~np.isnan(column)
+        values, totals = column[known], weights @ known
         # Weights are at most 1, so an arm's total counts people.
-        if min(weights[arm].sum() for arm in arms) < policy.smallest_cell or not np.ptp(values):
+        if totals.min() < policy.smallest_cell or not np.ptp(values):
             continue
-        if thin_terms(values[:, None], treated, policy)[0]:
+        if thin_terms(values[:, None], cohort.treated[known], policy)[0]:
             continue
-        spread = np.sqrt(np.mean([values[arm].var() for arm in arms])) or values.std()
-        random, gaps = context.random(f"balance {term}"), []
-        for each in (np.ones(len(values)), weights):
-            first, second = (np.average(values[arm], weights=each[arm]) for arm in arms)
-            person = max(each[arm] @ each[arm] / each[arm].sum() ** 2 for arm in arms)
-            noise = hiding_noise(person, random) * policy.guarded
-            gaps.append(round((first - second) / spread + noise, 3))
-        found[term] = Balance(before=gaps[0], after=gaps[1])
+        centred = np.where(known, column - values.mean(), 0)
+        means = weights @ centred / totals
+        within = np.mean(arms @ centred**2 / totals[0] - means[0] ** 2)
+        gaps = means @ [1, -1] / np.sqrt(max(within, 1e-4 * values.var()))
+        if policy.guarded:
+            random = context.random(f"balance {term}")
+            gaps += [hiding_noise(part, random) for part in (squared @ known / totals**2).max(1)]
+        found[term] = Balance(before=round(gaps[0], 3), after=round(gaps[1], 3))
     return found

@@ -1,5 +1,7 @@
 """From an estimator's fit, and the comparison of the two sources, to the result."""
 
+from typing import Any
+
 import numpy as np
 
 from trialweave.analyses.fusion.auto import Compared, confounding_test
@@ -16,10 +18,10 @@ from trialweave.analyses.results import (
 )
 from trialweave_numerics.hierarchical.moments import Averages
 from trialweave_protocol.errors import Code
-from trialweave_protocol.models import PortableModel
 
 LEVEL = 0.05
 POOR_OVERLAP = 0.25  # the effective size, as a share of what arms of these sizes could give
+_UNCOUNTED = "Leaving out trials for few people or events may bias the overall effect"
 
 
 def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
@@ -48,9 +50,7 @@ def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
         sites_pooled=trials.federation.sites_of(trials.members),
         sites_left_out=left_out,
         warnings=[],
-        estimates={"overall": alone},
         trials=found,
-        intervals=isinstance(fit.effect, PortableModel),
         fused_average=float(fit.means @ fit.effect.coefficients),
         trials_alone=alone,
         observational=ObservationalSite(
@@ -68,8 +68,9 @@ def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
         profile_rows=trials.rows.model_copy(
             update={"covariates": dict(list(trials.rows.covariates.items())[:count])}
         ),
+        **_effect(sources, compared, fit, alone),
     )
-    result = _with_bias(_with_effect(result, sources, compared, fit), compared)
+    result = _with_bias(result, compared)
     return result.model_copy(update={"warnings": _warnings(result, sources)})
 
 
@@ -83,22 +84,27 @@ def _average(sums: Averages, spread: float) -> Estimate:
     return Estimate.of(sums.effect / people, sums.variance / people**2 + spread / people)
 
 
-def _with_effect(result: Result, sources: Sources, compared: Compared, fit: Fit) -> Result:
-    if isinstance(fit.effect, Pointwise):
-        return result.model_copy(update={"surface": fit.effect})
-    shared, alone = fit.effect, result.trials_alone
+def _effect(sources: Sources, compared: Compared, fit: Fit, alone: Estimate) -> dict[str, Any]:
+    """The result's fields that depend on whether the estimator has intervals."""
+    shared = fit.effect
+    if isinstance(shared, Pointwise):
+        return {"intervals": False, "estimates": {"overall": alone}, "surface": shared}
     variance = np.square(fit.means @ shared.covariance_root).sum()
     variance += _spread(compared) / compared.sums.total.averages.people
     # Where trials differ, their own participants' average is not the shared one.
     own = float(compared.pooled_error[0] / compared.evidence.variance)
     overall = Estimate.of(
-        (1 - own) * result.fused_average + own * alone.estimate,
+        (1 - own) * float(fit.means @ shared.coefficients) + own * alone.estimate,
         (1 - own) ** 2 * variance + own * alone.se**2,
     )
-
     model, models = setting_models(shared, fit.means, compared, sources.trials.reference)
-    update = {"estimates": {"overall": overall}, "model": model, "models": models}
-    return result.model_copy(update={**update, "curves": effect_curves(sources, shared, fit.means)})
+    return {
+        "intervals": True,
+        "estimates": {"overall": overall},
+        "model": model,
+        "models": models,
+        "curves": effect_curves(sources, shared, fit.means),
+    }
 
 
 def _with_bias(result: Result, compared: Compared) -> Result:
@@ -138,12 +144,9 @@ def _warnings(result: Result, sources: Sources) -> list[str]:
             )
     if result.confounding and result.confounding.p < LEVEL and estimator != "auto":
         notes.append(
-            f"{site.name} disagrees with the trials (p = {result.confounding.p:.2g}). Unless the "
+            f"{site.name} disagrees with the trials at the 5% level. Unless the "
             f'assumptions of {estimator} allow for that, use estimator = "auto".'
         )
     refused = [name for name, why in result.sites_left_out.items() if why == Code.TOO_SMALL.meaning]
-    notes += grouped(
-        (name, "The overall effect may be biased, since no masked sum could include")
-        for name in refused
-    )
+    notes += grouped((name, _UNCOUNTED) for name in refused)
     return notes + alterations(sources.trials.participants | {site.name: site.participants})

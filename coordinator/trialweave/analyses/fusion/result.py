@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
+from pydantic import model_validator
 
 from trialweave.analyses.cate.findings import Curve
 from trialweave.analyses.results import AnalysisResult, Estimate, critical_value
@@ -87,7 +89,13 @@ class Result(AnalysisResult):
     profile_rows: Rows
     model: PortableModel | None = None  # for a new setting
     models: dict[str, PortableModel] = {}  # by trial, where the trials differ
-    surface: Pointwise | None = None
+    surface: Pointwise | None = None  # in place of both, where there are no intervals
+
+    @model_validator(mode="after")
+    def _has_an_effect(self) -> Self:
+        if (self.model if self.intervals else self.surface) is None:
+            raise ValueError("a result needs a model, or without intervals a surface")
+        return self
 
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:

@@ -264,7 +264,8 @@ def gather(options: Fusion, plan: Plan, federation: Federation) -> Steps[Sources
             left_out, "Fusion needs a randomised trial beside the observational site."
         )
     participants = {trial: each.participants for trial, each in described.given.items()}
-    pool = _pool(federation, rows, present, participants)
+    willing = present if options.small_sites == "pool" else list(participants)
+    pool = _pool(federation, rows, willing, participants)
     trials = Trials(federation, rows, _axes(described.given, rows), participants, left_out, pool)
 
     axes, units = _axes(own.given, own_rows), min(max(trials.room // 2 - 1, 1), MOST_HIDDEN_UNITS)

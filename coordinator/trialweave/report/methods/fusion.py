@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from trialweave.report.account import Account, evidence
-from trialweave.report.calculator import Setting
+from trialweave.report.calculator import Setting, Surface
 from trialweave.report.figures.balance import OverlapPlot, love_plot
 from trialweave.report.figures.curves import curve_parts
 from trialweave.report.figures.intervals import interval_plot
@@ -35,7 +35,7 @@ _CANDIDATES = {
 _ESTIMATORS = {
     "auto": (
         "averaging models of the observational bias (none, constant, linear, sparse or arbitrary), "
-        "each weighted by a prior and its sequential held-out loss in the trials",
+        "weighted by a wary prior and their sequential held-out loss in the trials",
         "A bias too small for the trials to detect is partly taken for an effect.",
     ),
     "shrinkage": (
@@ -110,7 +110,8 @@ class FusionAccount(Account):
             estimates[f"{site.name} alone, adjusted"] = site.effect
         if result.intervals:
             estimates["Combined"] = result.estimates["overall"]
-        plot = interval_plot("Source", estimates, self.measure, main=list(estimates)[-1])
+        main = "Combined" if result.intervals else "Trials alone"
+        plot = interval_plot("Source", estimates, self.measure, main=main)
         caption = f"Each is an average over {result.population}."
         if not result.intervals:
             point = self.measure.value(
@@ -226,10 +227,9 @@ class FusionAccount(Account):
 
     def settings(self) -> dict[str | None, Setting]:
         result = self.result
-        if result.model is None:
-            return {}
+        if surface := result.surface:
+            return {None: Setting([Surface.pointwise(surface.columns, surface.coefficients)])}
+        predictive = bool(result.between_trials_variance)
         own = {name: Setting([model]) for name, model in result.models.items()}
-        return {
-            None: Setting([result.model], predictive=bool(result.between_trials_variance)),
-            **own,
-        }
+        shared = Setting(list(filter(None, [result.model])), predictive=predictive)
+        return dict[str | None, Setting]([(None, shared), *own.items()])
