@@ -6,7 +6,6 @@ Every site of every design in designs.py is scored on fresh rows of its own popu
 """
 
 import argparse
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -46,15 +45,11 @@ def site_results(name: str, learner: str, seed: int) -> Iterator[list[float]]:
     design = DESIGNS[name](rng)
     sites = [simulate(design, rng, site) for site in range(len(design.sizes))]
     limits = [ModelLimits(size // 10, 5) for size in design.sizes]
-    start = time.process_time()
     models = [fit_portable(s[0], learner, limits[k], seed).model for k, s in enumerate(sites)]
-    fitting = (time.process_time() - start) / len(sites)
     for k, (sample, *fresh) in enumerate(sites):
-        start = time.process_time()
         others = models[:k] + models[k + 1 :]
         model = borrow(sample, models[k], others, "tan-forest", limits[k], seed).model
-        borrowing = time.process_time() - start
-        yield [*score(models[k], *fresh), fitting, *score(model, *fresh), borrowing]
+        yield [*score(models[k], *fresh), *score(model, *fresh)]
 
 
 def main() -> None:
@@ -62,16 +57,14 @@ def main() -> None:
     parser.add_argument("--learner", choices=LEARNERS, default="auto")
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
     options = parser.parse_args()
-    list(site_results("weak", options.learner, 0))  # compiles or loads the kernels
 
-    print("| Design | Own MSE | Coverage | Seconds | Borrowed / own MSE | Coverage | Seconds |")
-    print("| --- " + "| ---: " * 6 + "|")
+    print("| Design | Own MSE | Coverage | Borrowed / own MSE | Coverage |")
+    print("| --- " + "| ---: " * 4 + "|")
     for name in DESIGNS:
         rows = [row for seed in options.seeds for row in site_results(name, options.learner, seed)]
-        own, covered, fitting, borrowed, still_covered, borrowing = np.mean(rows, axis=0)
+        own, covered, borrowed, still_covered = np.mean(rows, axis=0)
         print(
-            f"| {name} | {own:.4f} | {covered:.0%} | {fitting:.2f}"
-            f" | {borrowed / own:.2f} | {still_covered:.0%} | {borrowing:.2f} |",
+            f"| {name} | {own:.4f} | {covered:.0%} | {borrowed / own:.2f} | {still_covered:.0%} |",
             flush=True,
         )
 

@@ -84,6 +84,7 @@ ANALYSES = {
     **AGGREGATIONS,
     **VARIANTS,
     "transport/registry": _TRANSPORT | {"target": "registry"},
+    "fusion/registry": _FUSION | {"observational": "claims"},
     "aggregate": {"method": "aggregate", "table": "published.csv", "moderators": ["year"]},
 }
 LEARNERS = [f"learner/{name}" for name in get_args(Learner)]
@@ -130,6 +131,7 @@ def ordered_cells():
         (PREDICTIONS, [USUAL], command),
         ([*METHODS, "aggregate", "report"], few, both),
         (["transport/registry"], [Shape(1, 600)], command),
+        (["fusion/registry"], [Shape(1, 300)], command),
         (["first-use"], [USUAL], command),
         (METHODS, [*tenfold, WIDE[0]], command),
         ([*METHODS, "aggregate"], [USUAL], None),

@@ -62,8 +62,8 @@ def table(name, shape):
     others = min(4 * shape.rows, _MOST_OTHERS)
     if name in ("target", "registry"):
         return people(others if name == "target" else _MOST_OTHERS, width, random, 0.2)
-    if name == "observational":
-        return study(others, width, random, confounding=0.5)
+    if name in ("observational", "claims"):
+        return study(others if name == "observational" else 500_000, width, random, confounding=0.5)
     if name == "published":
         errors = random.uniform(0.05, 0.2, shape.sites)
         columns = {"estimate": random.normal(0.3, np.hypot(errors, 0.1)), "se": errors}

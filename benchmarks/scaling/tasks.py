@@ -42,7 +42,7 @@ def api_call(job, shape):
         results = trialweave.Results.load("out")
         return partial(results.predict, inputs.profiles(PROFILES, shape))
     if kind == "report":
-        return partial(trialweave.Results.load("out").report, "again.html")
+        return partial(trialweave.Results.load("out").save, "out")
     if kind == "read":
         return partial(read, Path(f"../pooled.{name}"), inputs.covariate_types(shape.covariates))
     if kind == "learner":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.regression import squared_lengths, standardise, weighted_products
+from trialweave_numerics.tall_matrices import squared_lengths, standardise, weighted_products
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 200

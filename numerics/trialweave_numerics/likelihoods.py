@@ -7,15 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialweave_numerics.regression import (
-    NotEstimable,
-    expit,
-    row_blocks,
-    softplus,
-    weighted_products,
-    with_intercept,
-)
+from trialweave_numerics.regression import NotEstimable, expit, softplus, with_intercept
 from trialweave_numerics.survival import partial_likelihood
+from trialweave_numerics.tall_matrices import row_blocks, weighted_products
 from trialweave_protocol.regression_models import Family
 from trialweave_protocol.wire import Flags, Floats, Integers
 

@@ -12,7 +12,8 @@ from trialweave_numerics.likelihoods import (
     maximise,
     pseudo_inverse,
 )
-from trialweave_numerics.regression import NotEstimable, expit, weighted_products, with_intercept
+from trialweave_numerics.regression import NotEstimable, expit, with_intercept
+from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 2000

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from trialweave_numerics.tall_matrices import squared_lengths, standardise, weighted_products
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
-_BLOCK = 2048
 _LARGEST_VARIANCE = 1e6  # of a standardised log odds ratio; beyond it the outcome is separated
 _SMALLEST_EIGENVALUE = 1e-11
 _LARGEST_EXPONENT = 700.0
@@ -31,57 +31,6 @@ def with_intercept(*columns: Floats) -> Floats:
     return np.vstack([np.ones(len(columns[0])), *map(np.transpose, columns)]).T
 
 
-def row_blocks(count: int) -> list[slice]:
-    """Few enough rows at a time that their columns stay in the processor's cache."""
-    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
-
-
-def squared_lengths(columns: Floats, transform: Floats) -> Floats:
-    """Of each row of `columns @ transform`, which is never held whole."""
-    lengths = np.empty(len(columns))
-    for rows in row_blocks(len(columns)):
-        block = transform.T @ columns[rows].T
-        lengths[rows] = np.einsum("ij,ij->j", block, block)
-    return lengths
-
-
-def highest_leverages(design: Floats) -> Floats:
-    """The largest leverage in a regression on the first column, on the first two, and so on."""
-    products = design.T @ design
-    # With this, a column that earlier ones span adds nothing, where it would stop the factoring.
-    products += np.diag(1e-12 * products.diagonal() + np.finfo(float).tiny)
-    whitening = np.linalg.inv(np.linalg.cholesky(products))
-    blocks = (np.square(whitening @ design[rows].T) for rows in row_blocks(len(design)))
-    return np.max([block.cumsum(axis=0).max(axis=1) for block in blocks], axis=0)
-
-
-def weighted_products(columns: Floats, weights: Floats) -> Floats:
-    """X′WX for weights that are not negative, a block at a time so that X is never copied."""
-    products, roots = np.zeros((columns.shape[1],) * 2), np.sqrt(weights)[:, None]
-    for rows in row_blocks(len(columns)):
-        block = columns[rows] * roots[rows]
-        products += block.T @ block
-    return products
-
-
-def signed_products(columns: Floats, weights: Floats) -> Floats:
-    """X′WX for weights of either sign, at twice the cost."""
-    products = np.zeros((columns.shape[1],) * 2)
-    for rows in row_blocks(len(columns)):
-        products += (columns[rows].T * weights[rows]) @ columns[rows]
-    return products
-
-
-def standardise(columns: Floats) -> tuple[Floats, Floats]:
-    """Centre and scale in place. Gives the means, and the spreads: infinite for a constant."""
-    centres, varies = columns.mean(axis=0), np.ptp(columns, axis=0) > 0
-    columns -= centres
-    squares = np.einsum("ij,ij->j", columns, columns)
-    spreads = np.where(varies, np.sqrt(squares / len(columns)), np.inf)
-    columns /= spreads
-    return centres, spreads
-
-
 def mean_outcome(coefficients: Floats, columns: Floats, logistic: bool) -> Floats:
     linear = coefficients[0] + columns @ coefficients[1:]
     return expit(linear) if logistic else linear
@@ -94,7 +43,6 @@ class Regression:
     weights: Floats  # the variance function at each row
     leverage: Floats
     logistic: bool
-    exact: bool  # no residual is left to estimate a variance from
     design: Floats  # standardised
     solver: Floats
 
@@ -102,21 +50,6 @@ class Regression:
     def sensitivity(self) -> Floats:
         """Rows × coefficients: their change per unit of a row's residual."""
         return self.design @ self.solver
-
-    def covariance(self, robust: bool) -> Floats:
-        """HC3, or the model's own."""
-        n, width = self.sensitivity.shape
-        if self.exact:
-            raise NotEstimable("the model fits the outcome exactly")
-        if robust:
-            if self.leverage.max() > 1 - 1e-10:
-                raise NotEstimable("a row has leverage 1")
-            variances = np.square(self.residuals / (1 - self.leverage))
-        elif self.logistic:
-            variances = self.weights
-        else:
-            variances = np.full(n, self.residuals @ self.residuals / (n - width))
-        return weighted_products(self.sensitivity, variances)
 
 
 def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0) -> Regression:
@@ -151,7 +84,6 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
         design=design,
         solver=whitening @ (to_original @ whitening).T,
         logistic=logistic,
-        exact=bool(np.std(outcome - fitted) < 1e-9 * outcome.std()),
     )
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.learners.linear import Imputer
-from trialweave_numerics.regression import row_blocks
 from trialweave_numerics.samples import Sample
+from trialweave_numerics.tall_matrices import row_blocks
 from trialweave_protocol.wire import Floats, Integers
 
 PARTS = 5

@@ -4,8 +4,8 @@ import numpy as np
 
 from trialweave_numerics.distillation.factors import Factor, ModelLimits
 from trialweave_numerics.distillation.selection import MOST_LEVERAGE, select_terms
-from trialweave_numerics.regression import highest_leverages
 from trialweave_numerics.samples import Sample
+from trialweave_numerics.tall_matrices import highest_leverages
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats, Integers

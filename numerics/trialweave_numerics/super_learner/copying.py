@@ -5,21 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.arm_models import training_sets
+from trialweave_numerics.distillation.factors import ModelLimits, public_factors
+from trialweave_numerics.distillation.selection import MOST_LEVERAGE, select_terms
 from trialweave_numerics.likelihoods import pseudo_inverse
-from trialweave_numerics.regression import (
-    highest_leverages,
-    signed_products,
-    standardise,
-    with_intercept,
-)
+from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.samples import Sample
+from trialweave_numerics.tall_matrices import highest_leverages, signed_products, standardise
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_PRODUCTS = 6  # for the effect, and as many for the baseline
 MOST_TERMS = (10, 4)
 MOST_ROWS = 3000
-_MOST_LEVERAGE = 0.75  # below the gate's limit, so that rounding cannot decide
 # In people. A term that is tiny throughout the trial may be at its full height in the target,
 # where a huge coefficient would do harm that no residual could show.
 _RIDGE = 0.1
@@ -72,7 +69,7 @@ def copy_surfaces(
     )
     width = 1 + lines.shape[1]
     leverage = highest_leverages(design)
-    kept = int(np.count_nonzero(leverage[width:] <= _MOST_LEVERAGE))
+    kept = int(np.count_nonzero(leverage[width:] <= MOST_LEVERAGE))
     pairs, terms = pairs[:kept], terms[: max(kept - len(pairs), 0)]
     design = design[:, : width + kept]
 
@@ -133,9 +130,6 @@ def _terms(
 ) -> list[Term]:
     if most < 1 or np.mean(np.square(surface)) <= tolerance:
         return []
-    from trialweave_numerics.distillation.factors import ModelLimits, public_factors
-    from trialweave_numerics.distillation.selection import select_terms
-
     factors, rows = public_factors(sample, smallest_cell), sample.some_rows(MOST_ROWS, seed=0)
     limits = ModelLimits(1 + most, max(smallest_cell, len(rows) // 50))
     covariates, treatment = sample.covariates[rows], sample.treatment[rows]

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_numerics.learners.expansion import expansions
-from trialweave_numerics.regression import row_blocks, signed_products, standardise
+from trialweave_numerics.tall_matrices import row_blocks, signed_products, standardise
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_CURVES = 5

@@ -17,10 +17,11 @@ from trialweave.analyses.transport.result import Agreement, ArmsEstimate, Ratio
 from trialweave.analyses.transport.target import Description
 from trialweave_numerics.meta_analysis import restricted_maximum_likelihood
 from trialweave_protocol.operations.weigh import Contrast, Weighing
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 
 DIFFERENCE, LEVEL = np.array([1.0, -1.0]), np.array([0.5, 0.5])
 SIGNIFICANCE = 0.05
+_ALL = slice(None)
 # Prior variances of a slope per standard deviation, in units of one person's noise variance. They
 # count only where the trials say next to nothing, and then widen the interval.
 _TERM_PRIOR, _FEATURE_PRIOR = 1.0, 0.02
@@ -81,12 +82,16 @@ class Estimator:
     def variances(self, contrast: Floats) -> Floats:
         return (contrast @ self._own @ contrast).clip(min=0)
 
-    def shared(self, contrast: Floats) -> Floats:
+    def shared(self, contrast: Floats, trials: Integers | slice = _ALL) -> Floats:
         """The trials share one target and one bridge, so this does not shrink as they are added."""
-        loadings = self.loadings @ contrast
-        shared = loadings @ self.target_covariance @ loadings.T
+        loadings = self.loadings[trials] @ contrast
+        # Each trial brings averages of its own, on which no other trial loads.
+        used = np.flatnonzero(loadings.any(axis=0))
+        loadings = loadings[:, used]
+        shared = loadings @ self.target_covariance[np.ix_(used, used)] @ loadings.T
         if self.bridge:
-            shared += self.bridge.covariance * (contrast @ self.bridge.noise @ contrast)
+            noise = contrast @ self.bridge.noise @ contrast
+            shared += noise * self.bridge.covariance[trials][:, trials]
         return shared
 
     def steady_variances(self, contrast: Floats) -> Floats:
@@ -134,7 +139,7 @@ class Estimator:
         return weights / weights.sum()
 
     def in_trial(self, position: int, ratio: bool) -> ArmsEstimate:
-        return self.combined(np.eye(len(self.arms))[position], ratio)
+        return self.combined(1.0 * (np.arange(len(self.arms)) == position), ratio)
 
     def combined(
         self, weights: Floats, ratio: bool, tau2: float = 0.0, level: float = 0.0
@@ -142,10 +147,12 @@ class Estimator:
         """Trials' effects have the variance `tau2`, and the mean of their two arms has `level`."""
         between = tau2 * np.outer(DIFFERENCE, DIFFERENCE) / 4 + level
         squares, means = np.square(weights), weights @ self.arms
+        trials = np.flatnonzero(weights)
 
         def variance(contrast: Floats) -> float:
             own = squares @ (self.variances(contrast) + contrast @ between @ contrast)
-            total = max(own + weights @ self.shared(contrast) @ weights, own / 4)
+            shared = weights[trials] @ self.shared(contrast, trials) @ weights[trials]
+            total = max(own + shared, own / 4)
             # An arm without events has no spread, and an interval still needs some width.
             return float(max(total, 1e-12 * self._own.max(), 1e-300))
 
