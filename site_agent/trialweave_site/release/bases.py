@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from trialweave_numerics.grids import finest_step, public_grid
-from trialweave_numerics.regression import squared_lengths
+from trialweave_numerics.tall_matrices import squared_lengths
 from trialweave_protocol.bases import Basis, Curve, Ramp
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
