@@ -176,6 +176,17 @@ def test_profiles_need_the_moderators_alone_and_the_plans_probability_is_the_tri
     assert results.predict(pd.DataFrame({"x1": [-1, 1]}), "flat").cate.nunique() == 1
 
 
+def test_a_moderator_that_is_constant_in_the_trial_keeps_its_place():
+    design = replace(LINEAR, effect=lambda x: x[:, 1])
+    sites = pair(design, "none", registry=1500)
+    trial = sites["t0"]
+    trial["y"] += trial.arm * (1.5 - trial.x1) - 0.5 * trial.x1
+    trial["x1"] = 1.5
+    results = run(design, sites)
+    assert results.predict(trial).cate.mean() == pytest.approx(1.5, abs=0.25)
+    assert results.analyses["f"].confounding.p > 0.01
+
+
 def test_arms_that_do_not_overlap_lend_their_outcome_model_alone():
     sites = pair(LINEAR, "none")
     sites["registry"]["arm"] = (sites["registry"].x0 > 0).astype(int)

@@ -1,7 +1,6 @@
 """Each estimator against its formula on the pooled rows, under the open policy.
 
-The rows' cross-fitted residuals are inputs to both. A released regression keeps a ridge of one
-person's worth in its root, which moves estimates by about 1e-5, so they agree to 1e-4.
+The rows' cross-fitted residuals, and the observational site's models, are inputs to both.
 """
 
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from trialweave_numerics.fusion.nuisances import fit_nuisances
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_numerics.samples import Sample
 
-CLOSE = {"abs": 1e-4}
+CLOSE = {"abs": 1e-7}
 ANALYSES = {
     "shrinkage": fusion("shrinkage"),
     "adaptive": fusion("adaptive"),
@@ -141,9 +140,7 @@ def test_propensity_strata(run, combination):
         "weighted": own + sizes[1] / sum(sizes) * (other - own),
         "dynamic": own + here / (here + there + left**2) * (other - own),
     }
-    # The residual sum of squares leaves as a whole number, which moves a variance by up to 0.3%.
-    tolerance = 1e-3 if combination == "dynamic" else 1e-4
-    assert surface.coefficients == pytest.approx(expected[combination].to_numpy(), abs=tolerance)
+    assert surface.coefficients == pytest.approx(expected[combination].to_numpy(), **CLOSE)
 
 
 def test_elastic(run):
@@ -152,7 +149,7 @@ def test_elastic(run):
     own, other = (np.linalg.lstsq(*pair)[0] for pair in zip(designs, outcomes, strict=True))
     spread = sum(np.linalg.inv(each.T @ each) for each in designs)
     statistic = (other - own) @ np.linalg.solve(spread, other - own)
-    assert details["statistic"] == pytest.approx(statistic, rel=3e-3)
+    assert details["statistic"] == pytest.approx(statistic, **CLOSE)
     assert statistic < details["threshold"] <= chi2.ppf(0.99, 3) + 1e-9
     pooled = np.linalg.lstsq(np.vstack(designs), np.hstack(outcomes))[0]
     assert run.effect("elastic") == pytest.approx(run.trial.z @ pooled, **CLOSE)
@@ -166,7 +163,7 @@ def test_confounding_function(run):
     covariance = np.linalg.inv(design.T @ design)[:3, :3]
     variances = np.sum(run.trial.z @ covariance * run.trial.z, axis=1)
     variances += run.models.difference.approximation_variance
-    assert run.se("function") == pytest.approx(np.sqrt(variances), rel=2e-3)
+    assert run.se("function") == pytest.approx(np.sqrt(variances), **CLOSE)
 
 
 def test_kallus(run):
@@ -196,6 +193,7 @@ def test_r_learner(run):
             slope = min(level, max(3.7 * level - abs(fit[j]), 0) / 2.7)
             score = cross[j] - gram[j] @ fit + gram[j, j] * fit[j]
             fit[j] = np.sign(score) * max(abs(score) - slope, 0) / gram[j, j]
+    # Both are iterative, and stop short of the minimum.
     assert result.surface.coefficients == pytest.approx(fit[:width], abs=1e-3)
 
 
@@ -207,4 +205,4 @@ def test_cornet(run):
     for arm, head in enumerate([network.control, network.treated]):
         start, rows = head[0] + hidden @ head[1:], trial.arm == arm
         arms.append(start + lasso.fit(hidden[rows], (trial.y - start)[rows]).predict(hidden))
-    assert run.effect("cornet") == pytest.approx(arms[1] - arms[0], abs=1e-3)
+    assert run.effect("cornet") == pytest.approx(arms[1] - arms[0], **CLOSE)

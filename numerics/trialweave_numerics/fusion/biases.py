@@ -86,15 +86,10 @@ class Observed(NamedTuple):
 
 
 class Averaged(NamedTuple):
-    beliefs: dict[str, Belief]
     weights: dict[str, float]
     mean: Floats
     covariance: Floats
     unseen: float  # the variance, per profile, of what no candidate has found
-
-    @property
-    def alone(self) -> Belief:
-        return self.beliefs["trials-alone"]
 
 
 def average_over_biases(
@@ -123,7 +118,7 @@ def average_over_biases(
     named = dict(zip(beliefs, weights.tolist(), strict=True))
     unseen = sum(UNSEEN.get(name, 0) * weight for name, weight in named.items()) * trials.resolution
     unseen += (1 - named["trials-alone"]) * unseen_there
-    return Averaged(beliefs, named, *mixture(list(beliefs.values()), weights), unseen)
+    return Averaged(named, *mixture(list(beliefs.values()), weights), unseen)
 
 
 def _unbiased(trials: TrialEvidence, same: Belief) -> Belief:

@@ -15,7 +15,8 @@ def fit_network(
     design: Floats, treatment: Floats, outcome: Floats, units: int, rng: np.random.Generator
 ) -> Network:
     """By penalised least squares. The design's first column is the intercept."""
-    standardise = np.diag(np.append(1, 1 / (design[:, 1:].std(axis=0) + 1e-9)))
+    spreads = np.where(np.ptp(design, axis=0) > 0, design.std(axis=0), np.inf)
+    standardise = np.diag(np.append(1, 1 / spreads[1:]))
     standardise[0, 1:] = -design[:, 1:].mean(axis=0) * np.diag(standardise)[1:]
     inputs, centre, scale = design @ standardise, outcome.mean(), outcome.std() or 1.0
     target, arms = (outcome - centre) / scale, np.column_stack([1 - treatment, treatment])

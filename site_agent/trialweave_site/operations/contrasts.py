@@ -52,7 +52,8 @@ def contrast(request: Contrast, context: Context) -> Contrasted:
     cohort, policy, by_arm = context.cohort, context.policy, request.comparison.loss == "arms"
     regression = _regression(request, context, hidden=False)
     room = min(policy.most_columns(len(cohort)), len(cohort) // 2)
-    policy.require(room, "too few people for one column")
+    thin = thin_terms(regression.columns, cohort.treated, policy)
+    policy.require(not thin.all(), "every column rests on too few people")
     kept = releasable_columns(regression.columns, cohort.treated, policy, room)
     policy.require(kept.any(), "every column rests on too few people")
     part = regression.moments.combined(np.eye(len(kept))[:, kept])

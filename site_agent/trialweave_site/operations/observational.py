@@ -176,8 +176,8 @@ def _overlap(fit: Nuisances, context: Context) -> Overlap:
 
     def shares(propensity: Floats) -> tuple[float, ...]:
         steps = min(len(propensity) // (2 * k), FINEST_SHARES) or 1
-        counts = np.histogram(propensity, BANDS, (0, 1))[0]
-        return tuple((np.round(counts / len(propensity) * steps) / steps).round(3).tolist())
+        below = np.histogram(propensity, BANDS, (0, 1))[0].cumsum() / len(propensity)
+        return tuple((np.diff(np.round(below * steps), prepend=0) / steps).round(3).tolist())
 
     size = float(f"{4 * fit.contrast @ fit.contrast:.2g}")
     return Overlap(

@@ -15,6 +15,7 @@ from trialweave.analyses.fusion.sources import Sources, Sums, TrialSums
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.fusion import variation
 from trialweave_numerics.fusion.biases import (
+    WARY,
     Averaged,
     Candidates,
     Observed,
@@ -50,15 +51,10 @@ class Compared:
 
     @property
     def fit(self) -> Fit:
-        averaged, trials = self.averaged, self.evidence
-
-        def error(covariance: Floats) -> float:
-            return float(np.sum(covariance * self.frame.gram))
-
-        saved = 1 - error(averaged.covariance) / error(averaged.alone.covariance)
+        averaged = self.averaged
         effect = portable(self.frame.basis, averaged.mean, averaged.covariance, averaged.unseen)
-        borrowed = 0.0 if self.observed is None else max(saved, 0)
-        return Fit(effect, trials.means, borrowed)
+        trusting = sum(weight for name, weight in averaged.weights.items() if name not in WARY)
+        return Fit(effect, self.evidence.means, trusting)
 
 
 def compare(sources: Sources) -> Steps[Compared]:
@@ -158,7 +154,7 @@ def _evidence(frame: Frame, sums: TrialSums, errors: Floats) -> TrialEvidence:
 def _candidates(
     sources: Sources, frame: Frame, lines: list[Term], others: list[Term]
 ) -> tuple[Candidates, Candidates]:
-    vocabulary = vocabulary_of(sources.trials.axes[: sources.moderators])
+    vocabulary = vocabulary_of(sources.trials.reference.vocabulary.axes[: sources.moderators])
 
     active = {at for part in shapes.parts(sources) for term in part for at in covariates_of(term)}
 

@@ -98,14 +98,11 @@ class Trials:
     federation: Federation
     rows: Rows
     axes: tuple[Axis, ...]
+    reference: Reference
     participants: dict[str, Participants]  # of those that are large enough to say
     left_out: dict[str, str]
     pool: Pool | None
     proposed: list[list[Term]] = field(default_factory=list)  # each one's likeliest modifiers
-
-    @property
-    def reference(self) -> Reference:
-        return reference_of(vocabulary_of(self.axes))
 
     @property
     def members(self) -> Sequence[str]:
@@ -266,9 +263,13 @@ def gather(options: Fusion, plan: Plan, federation: Federation) -> Steps[Sources
     participants = {trial: each.participants for trial, each in described.given.items()}
     willing = present if options.small_sites == "pool" else list(participants)
     pool = _pool(federation, rows, willing, participants)
-    trials = Trials(federation, rows, _axes(described.given, rows), participants, left_out, pool)
+    here, axes = _axes(described.given, rows), _axes(own.given, own_rows)
+    # A number that is constant in the trials has no axis there, yet the other site's models use it.
+    filled = (a if a.levels or a.quantiles else b for a, b in zip(here, axes, strict=True))
+    reference = reference_of(vocabulary_of(tuple(filled)))
+    trials = Trials(federation, rows, here, reference, participants, left_out, pool)
 
-    axes, units = _axes(own.given, own_rows), min(max(trials.room // 2 - 1, 1), MOST_HIDDEN_UNITS)
+    units = min(max(trials.room // 2 - 1, 1), MOST_HIDDEN_UNITS)
     fitting = FitObservational(
         rows=own_rows,
         axes=axes,

@@ -161,8 +161,8 @@ class FusionAccount(Account):
         caption = "The share runs from 0 for the trials alone to 100% for the observational site."
         if result.weights:
             caption = (
-                "The share is how much of the trials' own expected error was removed. Below it is "
-                "the weight that the trials give each account of the observational site."
+                "The weight that the trials give each account of the observational site. The share "
+                "borrowed is that of the accounts that use its whole estimate, and is at most 70%."
             )
         return Part(
             f"Borrowed from {result.observational.name}",
