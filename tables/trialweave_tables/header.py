@@ -26,6 +26,9 @@ def find_header(rows: Sequence[Sequence[str]], expected: Collection[str]) -> Hea
     No row may be empty.
     """
     wanted = set(map(fold_name, expected))
+    # No other row could do better, and folding them all takes longer than parsing a small file.
+    if len(wanted) > 1 and all(rows[0]) and wanted <= set(map(fold_name, rows[0])):
+        return Header(0, len(wanted), has_words=True)
     folded = [list(map(fold, row)) for row in rows]
     filled = [len(row) - row.count("") for row in folded]
     typical = median_high(filled[len(rows) // 2 :])
