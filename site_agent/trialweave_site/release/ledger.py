@@ -230,7 +230,7 @@ class Ledger:
         # Opened afresh and never created, so that a ledger that has gone stops the site at once.
         address = f"{self.path.resolve().as_uri()}?mode=rw"
         try:
-            connection = sqlite3.connect(address, _PATIENCE, isolation_level=None, uri=True)
+            connection = sqlite3.connect(address, timeout=_PATIENCE, isolation_level=None, uri=True)
             with closing(connection) as database:
                 database.executescript(_DURABLE if self.durable else _QUICK)
                 database.execute("BEGIN IMMEDIATE")
