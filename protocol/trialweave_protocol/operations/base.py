@@ -41,6 +41,11 @@ class Request(Wire, Generic[Answer]):
 
     rows: Rows
 
+    def question(self) -> str:
+        """A digest of what is asked, whoever vouches for its parts. Secret noise is keyed by it."""
+        vouching = {"contract", "request", "signature"}
+        return self.digest(exclude={"anchor": True, "models": {"__all__": vouching}})
+
     def public_bases(self) -> Sequence[Basis]:
         """The bases in this request, whose knots an answer may repeat."""
         return ()
