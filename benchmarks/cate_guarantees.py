@@ -1,6 +1,6 @@
 """The hierarchical learner's false alarms, harm to an odd site, and prediction intervals.
 
-    python benchmarks/cate_guarantees.py [--replicates 60]
+    python benchmarks/cate_guarantees.py [harm] [new-settings] [false-alarms] [--replicates 100]
 
 Every replicate is a whole analysis under the standard policy.
 """
@@ -29,11 +29,37 @@ NULLS = {
     "five sites of 60": null_design([60] * 5, lambda x, k: k + x.x1, normal_noise(1)),
     "two sites": null_design([300, 200], lambda x, k: np.sin(x.x1), normal_noise(1)),
 }
-# The first site's effect, where the other four have x1 + |x2|.
-ODD_EFFECTS = {
-    "opposite": lambda x: -x.x1 - x.x2.abs(),
-    "unrelated": lambda x: 1.2 * (x.x3 > 0),
-    "none": lambda x: 0 * x.x1,
+
+
+def usual_effect(x):
+    return x.x1 + x.x2.abs()
+
+
+def odd_design(odd, size: int = 400, binary: bool = False) -> Design:
+    """The first site has the `odd` effect, and four sites of 400 the usual one."""
+
+    def effect(x, k):
+        value = odd(x) if k == 0 else usual_effect(x)
+        return 0.4 * np.tanh(value / 2) if binary else value
+
+    if binary:
+        return Design(
+            [size, *[400] * 4], COVARIATES, lambda x, k: 0.3 + 0.4 * logistic(x.x3), effect, None
+        )
+    return Design([size, *[400] * 4], COVARIATES, lambda x, k: x.x1 + x.x3, effect, normal_noise(1))
+
+
+ODD_SITES = {
+    "reversed sign": odd_design(lambda x: -usual_effect(x)),
+    "unrelated step": odd_design(lambda x: 1.2 * (x.x3 > 0)),
+    "unrelated line": odd_design(lambda x: 0.5 * x.x3),
+    "no effect": odd_design(lambda x: 0 * x.x1),
+    "constant effect": odd_design(lambda x: 0.5 + 0 * x.x1),
+    "half the effect": odd_design(lambda x: usual_effect(x) / 2),
+    "one more moderator": odd_design(lambda x: usual_effect(x) + 0.6 * x.x3),
+    "reversed, 100 people": odd_design(lambda x: -usual_effect(x), size=100),
+    "unrelated, 2,000 people": odd_design(lambda x: 1.2 * (x.x3 > 0), size=2000),
+    "reversed, binary": odd_design(lambda x: -usual_effect(x), binary=True),
 }
 
 
@@ -60,29 +86,31 @@ def false_alarms(replicates: int, rng) -> None:
 
 
 def harm(replicates: int, rng) -> None:
-    print('\n| Odd site | MSE | ÷ this learner alone | ÷ `aggregation = "none"` |')
-    print("| --- " * 4 + "|")
-    for name, odd in ODD_EFFECTS.items():
-        design = Design(
-            [400] * 5,
-            COVARIATES,
-            lambda x, k: x.x1 + x.x3,
-            lambda x, k, odd=odd: x.x1 + x.x2.abs() if k else odd(x),
-            normal_noise(1),
-        )
+    print('| Odd site | Its MSE | ÷ `aggregation = "none"` | Standard error | The others\' MSE |')
+    print("| --- " * 5 + "|")
+    for name, design in ODD_SITES.items():
         errors = []
         for _ in range(replicates):
-            sites, profiles = draw(design, rng), COVARIATES(rng, 500, 0).assign(site="s0")
-            runs = [analyse(design, sites), analyse(design, sites[:1])]
-            runs.append(analyse(design, sites[:1], aggregation="none"))
-            found = [run.predict(profiles, analysis="effects").cate for run in runs]
-            errors.append([np.mean((each - odd(profiles)) ** 2) for each in found])
-        ours, alone, local = np.mean(errors, axis=0)
-        print(f"| {name} | {ours:.3f} | {ours / alone:.2f} | {ours / local:.2f} |", flush=True)
+            sites, profiles = draw(design, rng), COVARIATES(rng, 500, 0)
+            together, alone = analyse(design, sites), analyse(design, sites[:1], aggregation="none")
+            runs = [(together, 0), (alone, 0), (together, 1)]
+            errors.append([squared_error(design, *run, profiles) for run in runs])
+        ours, local, others = np.transpose(errors)
+        ratio = ours.mean() / local.mean()
+        spread = (ours - ratio * local).std() / local.mean() / np.sqrt(max(replicates - 1, 1))
+        print(
+            f"| {name} | {ours.mean():.2g} | {ratio:.2f} | {spread:.2f} | {others.mean():.2g} |",
+            flush=True,
+        )
+
+
+def squared_error(design: Design, results, site: int, profiles) -> float:
+    found = results.predict(profiles.assign(site=f"s{site}"), analysis="effects")
+    return np.mean((found.cate - design.effect(profiles, site)) ** 2)
 
 
 def new_settings(replicates: int, rng) -> None:
-    print("\n| Trials | Prediction intervals' coverage |\n| --- | --- |")
+    print("| Trials | Prediction intervals' coverage |\n| --- | --- |")
     for count in (3, 8):
         covered = []
         for _ in range(replicates):
@@ -101,11 +129,19 @@ def new_settings(replicates: int, rng) -> None:
         print(f"| {count} | {np.mean(covered):.1%} |", flush=True)
 
 
+# Each with its share of the replicates.
+PARTS = {
+    "harm": (harm, 0.1),
+    "new-settings": (new_settings, 0.1),
+    "false-alarms": (false_alarms, 1),
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--replicates", type=int, default=60, help="of each null design")
-    replicates = parser.parse_args().replicates
-    harm(max(replicates // 6, 1), np.random.default_rng(1))
-    new_settings(max(replicates // 5, 1), np.random.default_rng(2))
-    print()
-    false_alarms(replicates, np.random.default_rng(3))
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--replicates", type=int, default=100, help="of each null design")
+    arguments = parser.parse_args()
+    for seed, (name, (part, share)) in enumerate(PARTS.items(), 1):
+        if name in arguments.parts or not arguments.parts:
+            part(max(round(share * arguments.replicates), 1), np.random.default_rng(seed))
+            print()

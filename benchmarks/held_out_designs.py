@@ -9,7 +9,7 @@ from further_designs import clinic_covariates, named, uniform_covariates
 
 
 def genotypes(rng: Generator) -> Design:
-    """Twenty allele counts and a tumour type of nine levels; two variants and three types matter."""
+    """Twenty allele counts and nine tumour types, of which two and three matter."""
     frequency, shift = rng.uniform(0.15, 0.5, 20), rng.normal(0, 0.2, 5)
     prognosis = rng.normal(0, 0.15, 20)
     genes = [f"g{j + 1}" for j in range(20)]

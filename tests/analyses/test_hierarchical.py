@@ -81,15 +81,21 @@ def test_a_constant_effect_is_fitted_as_nearly_constant():
     assert results.analyses["only"].heterogeneity.p > 0.05
 
 
-def test_an_odd_site_is_not_pulled_toward_the_others():
+def test_an_odd_site_is_not_harmed_by_borrowing_and_does_not_stop_the_others():
     def effect(x, site):
         return x.a + x.b.abs() if site else -x.c
 
-    fits = [fit(federation([400] * 5, effect, seed)) for seed in (4, 5, 6)]
-    assert min(each.analyses["only"].trials["s0"].unusual for each in fits) > 0.5
-    assert max(errors(each, effect, 0)[0] for each in fits) < 0.15  # the shared effect is off by 3
-    # Now and then the odd site passes for variation among all, and the others then borrow less.
-    assert np.median([errors(each, effect, 1)[0] for each in fits]) < 0.05
+    together, alone = [], []
+    for seed in (4, 5, 6):
+        sites = federation([400] * 5, effect, seed)
+        whole = fit(sites)
+        unusual = [trial.unusual for trial in whole.analyses["only"].trials.values()]
+        assert unusual[0] > 0.9 > 0.3 > max(unusual[1:])
+        together.append([errors(whole, effect, site)[0] for site in (0, 1)])
+        alone.append([errors(fit({f"s{k}": sites[f"s{k}"]}), effect, k)[0] for k in (0, 1)])
+    odd, usual = np.sum(together, axis=0) / np.sum(alone, axis=0)
+    assert odd < 1.1
+    assert usual < 0.6
 
 
 @pytest.mark.parametrize("sizes", [[1200], [800, 400]])
@@ -102,6 +108,41 @@ def test_sites_too_small_to_answer_alone_count_through_the_masked_sums():
     result = fit(sites).analyses["only"]
     assert (len(result.sites_pooled), result.sites_left_out) == (12, {})
     assert result.estimates["overall"].estimate > 2
+
+
+def test_trials_with_one_or_two_people_in_an_arm_count_too():
+    sites = federation([60, 60, *[3] * 20], lambda x, site: 6.0 * (site > 1), 6)
+    result = fit(sites).analyses["only"]
+    assert result.n > 155  # of 180, less the few whom the anchor holds back
+    assert result.estimates["overall"].estimate == pytest.approx(6 * 60 / result.n, abs=0.7)
+
+
+def test_small_trials_can_be_left_out_of_every_sum():
+    sites = federation([60, 60, 60, *[8] * 6], lambda x, site: 6.0 * (site > 2), 6)
+    result = fit(sites, small_sites="leave-out", diagnostics=True).analyses["only"]
+    assert (result.n, result.sites_pooled, len(result.sites_left_out)) == (180, [], 6)
+    assert abs(result.estimates["overall"].estimate) < 0.5
+
+
+def test_blocks_of_rows_give_the_same_model_as_all_rows_at_once(monkeypatch):
+    sites, profiles = federation([300, 200], box, 14), people(50, np.random.default_rng(0))
+    whole = fit(sites).predict(profiles.assign(site="s0"), analysis="only")
+    for module in ("people", "working"):
+        monkeypatch.setattr(f"trialweave_numerics.hierarchical.{module}.BLOCK_ROWS", 70)
+    blocked = fit(sites).predict(profiles.assign(site="s0"), analysis="only")
+    assert blocked.cate.tolist() == pytest.approx(whole.cate.tolist(), abs=1e-3)
+
+
+def test_long_tails_in_the_outcome_and_covariates_make_no_site_wild():
+    rng, sites = np.random.default_rng(15), {}
+    for site in range(4):
+        x = np.exp(1.3 * people(300, rng)).assign(arm=np.arange(300) % 2)
+        effect = 0.5 * np.log(x.b)
+        sites[f"s{site}"] = x.assign(y=0.3 * x.a + x.arm * effect + rng.standard_t(2.5, 300))
+    profiles = np.exp(1.3 * people(2000, rng)).assign(site=list(sites) * 500)
+    found = fit(sites).predict(profiles, analysis="only")
+    # The effect has a variance of 0.42.
+    assert np.square(found.cate - 0.5 * np.log(found.b)).groupby(found.site).mean().max() < 0.15
 
 
 def test_many_sites_of_forty_give_finite_and_useful_models():

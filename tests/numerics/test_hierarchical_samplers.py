@@ -7,12 +7,14 @@ import pytest
 
 from trialweave_numerics.hierarchical import averaging
 from trialweave_numerics.hierarchical.axes import describe, pool_axis, recentre_tails
-from trialweave_numerics.hierarchical.deviations import Priors, fit_deviations
-from trialweave_numerics.hierarchical.dictionary import Dictionary
+from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
+from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened
 from trialweave_numerics.hierarchical.moments import Moments, with_stand_ins
 from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
+from trialweave_numerics.hierarchical.screening import evidence
 from trialweave_numerics.hierarchical.search import Choice, Search
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
+from trialweave_protocol.axes import Axis
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,7 @@ def test_model_averaging_equals_enumeration(vocabulary):
         means.append(np.zeros(4))
         means[-1][active] = np.linalg.solve(precision, cross[active])
         prior = np.prod((averaging.PRIOR_LINES + np.arange(len(active))) / 4)
+        prior *= averaging.FIRST_TERM if len(active) else 1
         prior *= np.prod(averaging.SLAB_SHARES[chosen] / np.sqrt(averaging.SLABS[chosen]))
         weights.append(prior * np.exp(means[-1] @ cross / 2) / np.sqrt(np.linalg.det(precision)))
     # The tolerances are Monte Carlo error, against posterior SDs of about 1.
@@ -51,12 +54,36 @@ def test_model_averaging_equals_enumeration(vocabulary):
     assert found.inclusion[1:] == pytest.approx(included, abs=0.04)
 
 
+def test_the_evidence_for_sparse_models_is_near_their_exact_bayes_factor(vocabulary):
+    terms, scores = [(), *vocabulary.lines], np.array([0, 6.0, 1.0, -0.5, 0])
+    moments = Moments(np.eye(5), scores, 100.0, 400)
+    slabs = averaging.SLABS[:, None]
+    factors = averaging.SLAB_SHARES @ (
+        np.exp(scores[1:] ** 2 / 2 * slabs / (1 + slabs)) / np.sqrt(1 + slabs)
+    )
+    exact = 1.0
+    for chosen in map(np.flatnonzero, list(product([0, 1], repeat=4))[1:]):
+        prior = np.prod((averaging.PRIOR_LINES + np.arange(len(chosen))) / 4)
+        exact += averaging.FIRST_TERM * prior * np.prod(factors[chosen])
+    found = averaging.log_evidence(vocabulary, terms, moments, np.full(5, 1e-9))
+    assert found == pytest.approx(np.log(exact), abs=0.3)
+
+
+def test_a_category_is_split_by_its_levels_effects():
+    vocabulary, slopes = Vocabulary([Axis(levels=8)]), np.array([1, -1, -1, 1, -1, 1, 1, -1])
+    scatters = np.zeros((5, len(vocabulary.singles)))
+    scatters[0, :8], scatters[1, :8] = 2 * slopes, 1
+    assert Screened(vocabulary, evidence(scatters), scatters).cuts[0].levels == (0, 3, 5, 6)
+
+
 def deviations_of(truth, seed):
     rng = np.random.default_rng(seed)
     estimates = truth + rng.normal(0, 0.1, truth.shape)
     information = np.tile(100 * np.eye(3), (len(truth), 1, 1))
-    priors = Priors(np.array([1.5, 0.3, 0.3]), np.array([1.0, 0, 0]), np.zeros(3))
-    return estimates, fit_deviations(information, 100 * estimates, priors, rng)
+    priors = Priors(np.array([1.5, 0.3, 0.3]), np.array([1.0, 0, 0]))
+    # Apart, a site's three coefficients are standard normal.
+    apart = 0.5 * (np.square(100 * estimates) / 101 - np.log(101)).sum(axis=1)
+    return estimates, fit_deviations(Evidence(information, 100 * estimates, apart), priors, rng)
 
 
 def test_deviations_shrink_to_nothing_where_sites_agree_and_not_where_they_differ():
@@ -68,13 +95,12 @@ def test_deviations_shrink_to_nothing_where_sites_agree_and_not_where_they_diffe
     assert fit.between[1, 1] == pytest.approx(truth[:, 1].var(), rel=0.6)
 
 
-def test_one_outlying_site_keeps_its_estimate_and_leaves_the_others_pooled():
+def test_one_outlying_site_stands_apart_and_leaves_the_others_pooled():
     truth = np.zeros((20, 3))
     truth[0, 2] = 1.5
-    estimates, fit = deviations_of(truth, 4)
-    assert fit.means[0, 2] == pytest.approx(estimates[0, 2], abs=0.05)
+    fit = deviations_of(truth, 4)[1]
     assert np.abs(fit.means[1:, 2]).max() < 0.06
-    assert fit.unusual[0] > 0.9 > 0.2 > fit.unusual[1:].mean()
+    assert fit.apart[0] > 0.9 > 0.05 > fit.apart[1:].mean()
 
 
 def test_the_search_tells_a_box_of_effect_from_the_prognosis(vocabulary):

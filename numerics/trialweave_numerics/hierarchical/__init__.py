@@ -2,5 +2,6 @@
 
 Public, so known to both sides: `axes`, `shapes`, `vocabulary` and `reference`.
 At a site: `people`, `search`, `working`, `noise`, `screening` and `moments`.
-At the coordinator: `dictionary`, `averaging`, `surface`, `deviations`, `assembly`, `moderation`.
+At the coordinator: `dictionary`, `averaging`, `surface`, `deviations`, `apart`,
+`assembly` and `moderation`.
 """

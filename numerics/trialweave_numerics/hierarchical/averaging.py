@@ -18,11 +18,13 @@ from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
-MOST_ACTIVE = 70
+MOST_ACTIVE, LONGEST_CLIMB = 70, 15
 IDLE = 2.0
 # Prior counts of lines and of other terms, most of which are too faint ever to be noticed.
 # Each term in the model adds one to its count, so the prior follows the data.
-PRIOR_LINES, PRIOR_OTHERS = 0.8, 4.0
+PRIOR_LINES, PRIOR_OTHERS = 0.8, 1.5
+FIRST_TERM = 0.5  # times the odds of the first term, since often no covariate matters at all
+SAME_CUT = 2.0  # log odds for a product that cuts a covariate where a term in the model does
 ORDER_SHARES = (0.4, 0.4, 0.2)  # of the other terms, those of one, two and three shapes
 SUM_WEIGHT = 0.4  # of a candidate that sums several terms, counted among the lines
 # A coefficient's prior variance is one of these multiples of its sampling variance.
@@ -57,6 +59,43 @@ def average_models(
     """
     width = len(moments.cross)
     extra = np.zeros((width, 0)) if composites is None else composites
+    candidates, chain = _prepared(vocabulary, terms, moments, variances, extra)
+    mean, spread, inclusion, dispersion = chain.sample(steps, rng)
+    seen = np.flatnonzero(np.diag(spread))
+    spread = spread[np.ix_(seen, seen)]
+    covariance = candidates[:, seen] @ spread @ candidates[:, seen].T
+    covariance[0, 0] += 1 / moments.gram[0, 0]
+    coefficients = candidates @ mean
+    coefficients[0] += moments.cross[0] / moments.gram[0, 0]
+    # A composite's inclusion is shared among its terms.
+    parts = (extra != 0) / np.maximum(np.count_nonzero(extra, axis=0), 1)
+    included = np.append(1, inclusion[: width - 1]) + parts @ inclusion[width - 1 :]
+    return Posterior(
+        list(terms),
+        coefficients,
+        covariance,
+        np.minimum(included, 1).round(3),
+        moments.gram,
+        dispersion,
+    )
+
+
+def log_evidence(
+    vocabulary: Vocabulary, terms: Sequence[Term], moments: Moments, variances: Floats
+) -> float:
+    """Roughly, the log Bayes factor of all the sparse models together against the intercept."""
+    return _prepared(vocabulary, terms, moments, variances, np.zeros((len(terms), 0)))[1].climb()
+
+
+def _prepared(
+    vocabulary: Vocabulary,
+    terms: Sequence[Term],
+    moments: Moments,
+    variances: Floats,
+    extra: Floats,
+) -> tuple[Floats, "_Chain"]:
+    """The candidates, as combinations of the columns, and a sampler over them."""
+    width = len(moments.cross)
     if not moments.gram[0, 0] > 0:
         raise NotEstimable("the outcome does not vary")
     # Candidates are taken beyond the intercept, and scaled to about unit information.
@@ -82,24 +121,7 @@ def average_models(
         moments.freedom - 1,
     )
     prior = _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable)
-    mean, spread, inclusion, dispersion = _Chain(scaled, prior).sample(steps, rng)
-    seen = np.flatnonzero(np.diag(spread))
-    spread = spread[np.ix_(seen, seen)]
-    covariance = candidates[:, seen] @ spread @ candidates[:, seen].T
-    covariance[0, 0] += 1 / moments.gram[0, 0]
-    coefficients = candidates @ mean
-    coefficients[0] += level
-    # A composite's inclusion is shared among its terms.
-    parts = (extra != 0) / np.maximum(np.count_nonzero(extra, axis=0), 1)
-    included = np.append(1, inclusion[: width - 1]) + parts @ inclusion[width - 1 :]
-    return Posterior(
-        list(terms),
-        coefficients,
-        covariance,
-        np.minimum(included, 1).round(3),
-        moments.gram,
-        dispersion,
-    )
+    return candidates, _Chain(scaled, prior)
 
 
 class _Prior:
@@ -117,11 +139,23 @@ class _Prior:
         for family, rows in families.items():
             share = factorial(len(family)) / len(vocabulary.axes) ** len(family)
             self.log_weights[rows] -= np.log(max(np.exp(self.log_weights[rows]).sum() / share, 1))
-        self.uses = np.zeros((len(usable), len(vocabulary.axes)))
-        # A line says less than other terms about whether its covariate will matter again.
+        # A term in the model makes its traits familiar, and candidates that share them likelier.
+        traits: dict[tuple[int, ...], int] = {}
+        entries = []
         for row, term in enumerate(terms):
-            self.uses[row, covariates_of(term)] = 1 if self.kinds[row] else 0.5
-        self.log_familiarity = vocabulary.log_familiarity
+            for factor in term:
+                # A line says less than other terms about whether its covariate will matter again.
+                use = 1 if self.kinds[row] else 0.5
+                found: dict[tuple[int, ...], float] = {
+                    (factor.covariate,): use * vocabulary.log_familiarity
+                }
+                for band in vocabulary.shapes[factor.covariate].bands(factor):
+                    found[factor.covariate, band] = SAME_CUT / 2 * (len(term) > 1)
+                for trait, gain in found.items():
+                    entries.append((row, traits.setdefault(trait, len(traits)), use, gain))
+        self.uses, self.gains = np.zeros((2, len(terms), len(traits)))
+        for row, column, use, gain in entries:
+            self.uses[row, column], self.gains[row, column] = use, gain
 
     def log_odds(self, active: Integers) -> Floats:
         """For adding each candidate to the `active` ones."""
@@ -129,8 +163,8 @@ class _Prior:
         counts = np.array(
             [PRIOR_LINES + len(active) - others, *np.multiply(ORDER_SHARES, PRIOR_OTHERS + others)]
         )
-        familiar = self.uses @ self.uses[active].max(axis=0, initial=0)
-        odds = self.log_weights + np.log(counts)[self.kinds] + self.log_familiarity * familiar
+        odds = self.log_weights + np.log(counts * (1 if len(active) else FIRST_TERM))[self.kinds]
+        odds += self.gains @ self.uses[active].max(axis=0, initial=0)
         odds[active] = -np.inf
         return odds
 
@@ -166,6 +200,32 @@ class _Chain:
         covariance = (second - np.outer(first, first) / len(dispersions)) / len(dispersions)
         return mean, covariance, inclusion, float(np.mean(dispersions))
 
+    def climb(self) -> float:
+        """The log of the sum, over the models beside a greedy path, of prior odds × likelihood."""
+        total = along = 0.0
+        while len(self.active) < min(len(self.lengths), LONGEST_CLIMB):
+            log_odds = self._offers(*self._fit())[1]
+            along += float(np.logaddexp.reduce(log_odds, axis=None))
+            total = float(np.logaddexp(total, along))
+            if log_odds.max() < 0:
+                break
+            slab, term = divmod(int(log_odds.round(3).argmax()), len(self.lengths))
+            self.active, self.slabs = (
+                np.append(self.active, term),
+                np.append(self.slabs, SLABS[slab]),
+            )
+        return total
+
+    def _offers(self, rows: Floats, inverse: Floats, coefficients: Floats) -> tuple[Floats, Floats]:
+        """By slab and candidate: its coefficient if it were added, and the log odds of that."""
+        score = self.moments.cross - coefficients @ rows
+        information = np.maximum(self.lengths - np.einsum("ij,ij->j", rows, inverse @ rows), 0)
+        growth = 1 + SLABS[:, None] * information
+        entering = SLABS[:, None] * score / growth
+        log_odds = entering * (score / (2 * self.dispersion)) - 0.5 * np.log(growth)
+        log_odds += np.log(SLAB_SHARES)[:, None] + self.prior.log_odds(self.active)
+        return entering, log_odds
+
     def _move(self, idle: float, which: float, draw: float) -> Floats:
         """One step, in which setting nothing aside is as likely as `idle` terms are.
 
@@ -176,18 +236,15 @@ class _Chain:
         active = self.active = self.active[stays]
         self.slabs = self.slabs[stays]
         rows, inverse, coefficients = self._fit()
-        score = self.moments.cross - coefficients @ rows
-        information = np.maximum(self.lengths - np.einsum("ij,ij->j", rows, inverse @ rows), 0)
-        growth = 1 + SLABS[:, None] * information
-        entering = SLABS[:, None] * score / growth
-        log_odds = entering * (score / (2 * self.dispersion)) - 0.5 * np.log(growth)
-        log_odds += np.log(SLAB_SHARES)[:, None] + self.prior.log_odds(active)
+        entering, log_odds = self._offers(rows, inverse, coefficients)
         log_none = np.log(idle * (len(active) + 1 + idle) / (len(active) + idle))
         top = max(log_odds.max(initial=-np.inf), log_none)
         chances = np.exp(np.maximum(log_odds - top, -60))
         chances /= chances.sum() + np.exp(log_none - top)
-        slab, term = divmod(int(np.searchsorted(np.cumsum(chances), draw)), max(len(score), 1))
-        if slab < len(SLABS) and len(score) and len(active) < MOST_ACTIVE:
+        slab, term = divmod(
+            int(np.searchsorted(np.cumsum(chances), draw)), max(len(self.lengths), 1)
+        )
+        if slab < len(SLABS) and len(self.lengths) and len(active) < MOST_ACTIVE:
             self.active, self.slabs = np.append(active, term), np.append(self.slabs, SLABS[slab])
         expected = np.array([(chances * entering).sum(axis=0), chances.sum(axis=0)])
         expected[0, active] = coefficients - inverse @ (rows @ expected[0])

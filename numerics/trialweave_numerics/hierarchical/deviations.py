@@ -1,25 +1,28 @@
 """How sites differ from the shared surface, along a few columns: a sparse random-effects model.
 
 Site k's coefficient on column j is  γ_j + s_j·(ρ_j·η_k + sqrt(1 − ρ_j²)·ε_kj),  where s_j may be
-exactly zero and the one factor η lets deviations move together. Any coefficient may instead be an
-outlier, and a site may lack a shared feature altogether, so that an odd site is not pulled toward
-the rest. The Gibbs sampler integrates the coefficients out.
+exactly zero and the one factor η lets deviations move together. A site may instead stand apart,
+and then neither borrows nor counts toward γ or s.
+The Gibbs sampler integrates the coefficients out.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trialweave_protocol.wire import Floats
+from trialweave_numerics.regression import expit
+from trialweave_protocol.wire import Flags, Floats
 
 SWEEPS, BURN_IN = 60, 12
 # Relative to the spread of the sites' raw estimates.
 SPREADS = np.geomspace(0.25, 2.5, 9)
 CORRELATIONS = np.array([0.0, 0.75, -0.75, 0.98, -0.98])
 CORRELATION_SHARES = np.array([0.6, 0.1, 0.1, 0.1, 0.1])
-# The chance that a site's coefficient is an outlier, before and after another of its own is.
-OUTLIER_CHANCE, REPEAT_CHANCE = 0.01, 0.15
+# A beta prior for the share of sites that stand apart, as counts of such sites and of others.
+PRIOR_APART, PRIOR_USUAL = 0.25, 5.0
+SUSPECT = 3.0  # times the median site's misfit: such a site starts apart
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,19 @@ class Priors:
 
     odds: Floats  # that the coefficient varies at all
     correction_variances: Floats  # of γ, the common correction to the shared surface
-    sizes: Floats  # the coefficient in the shared surface, which a site may lack; else 0
+
+
+class Evidence(NamedTuple):
+    """Each site's likelihood, relative to that of the shared surface."""
+
+    information: Floats  # sites × columns × columns
+    scores: Floats
+    apart: Floats  # the log of its marginal likelihood with an effect of its own
 
 
 @dataclass(frozen=True)
 class Deviations:
-    means: Floats  # sites × columns
+    means: Floats  # sites × columns, if the site does not stand apart
     covariances: Floats
     responses: Floats  # how a site's coefficients follow an error in the shared surface
     common: Floats
@@ -41,27 +51,29 @@ class Deviations:
     common_response: Floats
     between: Floats  # the covariance of a new site's deviation
     varies: Floats  # each column's posterior probability of varying
-    unusual: Floats  # each site's posterior probability of having an outlier
+    apart: Floats  # each site's posterior probability of standing apart
 
 
-def fit_deviations(
-    information: Floats, scores: Floats, priors: Priors, rng: np.random.Generator
-) -> Deviations:
-    """From each site's information matrix and its scores about the shared surface."""
-    sampler = _Sampler(information, scores, priors, rng)
+def fit_deviations(evidence: Evidence, priors: Priors, rng: np.random.Generator) -> Deviations:
+    sampler = _Sampler(evidence, priors, rng)
     draws = []
     for sweep in range(SWEEPS):
-        sampler.sweep()
+        sampler.sweep(settled=sweep > 2)
         if sweep >= BURN_IN:
             draws.append(sampler.conditional())
     means, covariances, responses, common, common_covariance, common_response, *rest = (
         np.array(each) for each in zip(*draws, strict=True)
     )
-    scatter, common_scatter = means - means.mean(axis=0), common - common.mean(axis=0)
+    # Draws count for a site as far as it shares the surface in them.
+    weights = 1 - rest[-1] + 1e-9
+    weights /= weights.sum(axis=0)
+    centres = np.einsum("dk,dki->ki", weights, means)
+    scatter, common_scatter = means - centres, common - common.mean(axis=0)
+    covariances += scatter[..., None] * scatter[..., None, :]
     return Deviations(
-        means.mean(axis=0),
-        covariances.mean(axis=0) + np.einsum("dki,dkj->kij", scatter, scatter) / len(draws),
-        responses.mean(axis=0),
+        centres,
+        np.einsum("dk,dkij->kij", weights, covariances),
+        np.einsum("dk,dkij->kij", weights, responses),
         common.mean(axis=0),
         common_covariance.mean(axis=0) + common_scatter.T @ common_scatter / len(draws),
         common_response.mean(axis=0),
@@ -70,10 +82,9 @@ def fit_deviations(
 
 
 class _Sampler:
-    def __init__(
-        self, information: Floats, scores: Floats, priors: Priors, rng: np.random.Generator
-    ) -> None:
-        self.information, self.scores, self.priors, self.rng = information, scores, priors, rng
+    def __init__(self, evidence: Evidence, priors: Priors, rng: np.random.Generator) -> None:
+        self.evidence, self.priors, self.rng = evidence, priors, rng
+        information, scores, _ = evidence
         sites, width = scores.shape
         self.identity = np.eye(width)
         own = np.einsum("kjj->kj", information)
@@ -83,8 +94,9 @@ class _Sampler:
         typical = np.maximum(typical, 0.25 * typical[0])
         raw = scores / np.where(known, own, np.inf)
         self.odds = np.where(known.any(axis=0), priors.odds, 1e-9)
-        self.common = np.median(raw, axis=0) * (priors.correction_variances > 0)
-        variance = (own * (raw - self.common) ** 2).sum(axis=0) / typical / sites
+        middle = np.median(raw, axis=0) * (priors.correction_variances > 0)
+        squares = own * (raw - middle) ** 2
+        variance = squares.sum(axis=0) / typical / sites
         spreads = np.sqrt(np.maximum(variance, 1 / typical))[:, None, None] * SPREADS[:, None]
         none = np.zeros((width, 1))
         self.loading_grid = np.hstack([none, (spreads * CORRELATIONS).reshape(width, -1)])
@@ -92,127 +104,106 @@ class _Sampler:
             [none, (spreads**2 * (1 - CORRELATIONS**2)).reshape(width, -1)]
         )
         self.log_shares = np.log(np.tile(CORRELATION_SHARES, len(SPREADS)) / len(SPREADS))
-        self.outlier_variances = sites * variance + 9 / typical + priors.sizes**2
         self.factor = (raw[:, 0] - raw[:, 0].mean()) / (raw[:, 0].std() + 1e-100)
         self.loadings, self.variances = np.zeros(width), np.zeros(width)
-        self.outlying = np.zeros((sites, width), dtype=bool)
-        self.lacking = np.zeros((sites, width), dtype=bool)
-
-    def _prior(self) -> tuple[Floats, Floats, Floats]:
-        """Per site and column: 1 where γ applies, the loading on η, and the remaining variance."""
-        present = 1.0 - self.lacking
-        variances = present * self.variances + self.outlying * self.outlier_variances
-        return present, present * self.loadings, variances
+        ridge = 0.1 * own[:, :1, None] * self.identity
+        self.departures = np.linalg.solve(information + ridge, scores[..., None])[..., 0]
+        self.shares = own[:, 0] / own[:, 0].sum()
+        misfits = squares.sum(axis=1)
+        self.apart: Flags = misfits > SUSPECT * max(float(np.median(misfits)), width)
+        self.chances = self.apart.astype(np.float64)
+        self.common = middle
 
     def _integrated(self, covariance: Floats, means: Floats) -> tuple[Floats, Floats, Floats]:
         """The information and scores for the prior means, and what stays of an error in them."""
-        kept = np.asarray(np.linalg.inv(self.identity + self.information @ covariance))
-        residual = self.scores - np.einsum("kij,kj->ki", self.information, means)
-        return kept @ self.information, np.einsum("kij,kj->ki", kept, residual), kept
+        information, scores, _ = self.evidence
+        kept = np.asarray(np.linalg.inv(self.identity + information @ covariance))
+        residual = scores - np.einsum("kij,kj->ki", information, means)
+        return kept @ information, np.einsum("kij,kj->ki", kept, residual), kept
 
-    def sweep(self) -> None:
-        present, loadings, variances = self._prior()
-        means = (
-            present * self.common
-            + loadings * self.factor[:, None]
-            - self.lacking * self.priors.sizes
-        )
-        information, scores, _ = self._integrated(variances[:, :, None] * self.identity, means)
+    def sweep(self, settled: bool) -> None:
+        """Until the spreads have `settled`, no site changes sides."""
+        means = self.common + self.loadings * self.factor[:, None]
+        information, scores, _ = self._integrated(np.diag(self.variances), means)
+        information[self.apart], scores[self.apart] = 0, 0
         for column in range(len(self.common)):
-            self._draw_column(column, information, scores, means[:, column], variances[:, column])
-        loadings = self._prior()[1]
-        along = np.einsum("kij,kj->ki", information, loadings)
-        held = (along * loadings).sum(axis=1)
-        centre = ((scores * loadings).sum(axis=1) + held * self.factor) / (1 + held)
-        self.factor = centre + self.rng.standard_normal(len(held)) / np.sqrt(1 + held)
+            self._draw_column(column, information, scores, means[:, column])
+        self._covariance = np.outer(self.loadings, self.loadings) + np.diag(self.variances)
+        self._state = self._integrated(self._covariance, np.zeros_like(means))
+        if settled:
+            self._draw_sides()
         self._draw_common()
+        information, scores, _ = self._state
+        centre = (scores - information @ self.common) @ self.loadings
+        variance = np.maximum(1 - information @ self.loadings @ self.loadings, 0)
+        self.factor = centre + np.sqrt(variance) * self.rng.standard_normal(len(centre))
 
-    def _draw_column(
-        self, column: int, information: Floats, scores: Floats, means: Floats, variances: Floats
-    ) -> None:
-        """Draw a column's spread and outliers; update `information` and `scores` in place."""
-        along = information[:, column].copy()
-        released = 1 / np.maximum(1 - variances * along[:, column], 1e-12)
+    def _draw_column(self, column: int, information: Floats, scores: Floats, means: Floats) -> None:
+        """Draw a column's spread and loading; update `information` and `scores` in place."""
+        along, before = information[:, column].copy(), self.variances[column]
+        released = 1 / np.maximum(1 - before * along[:, column], 1e-12)
         precision = np.maximum(along[:, column] * released, 0)
         pull = scores[:, column] * released + precision * means
-
-        def likelihood(mean: Floats | float, variance: Floats | float) -> Floats:
-            growth = 1 + variance * precision
-            return (
-                0.5 * variance * pull**2 + pull * mean - 0.5 * precision * mean**2
-            ) / growth - 0.5 * np.log(growth)
-
-        unusual = self.outlying | self.lacking
-        repeat = unusual.sum(axis=1) > unusual[:, column]
-        chance = np.where(repeat, REPEAT_CHANCE, OUTLIER_CHANCE * min(self.odds[column], 1))
-        common, size = self.common[column], self.priors.sizes[column]
-        centres = common + self.loading_grid[column][:, None] * self.factor
+        centres = self.common[column] + self.loading_grid[column][:, None] * self.factor
         spread = self.variance_grid[column][:, None]
-        usual = likelihood(centres, spread)
-        outlying = np.log(chance) + likelihood(centres, spread + self.outlier_variances[column])
-        lacking = np.log(chance) + likelihood(-size, 0.0) if size else np.full(len(pull), -np.inf)
-        either = np.logaddexp(np.logaddexp(usual, outlying), lacking)
-        others = np.count_nonzero(self.variances[1:]) - bool(column and self.variances[column])
-        weights = either.sum(axis=1)
+        growth = 1 + spread * precision
+        fits = (spread * pull**2 + (2 * pull - precision * centres) * centres) / growth
+        weights = 0.5 * (fits - np.log(growth)).sum(axis=1)
+        others = np.count_nonzero(self.variances[1:]) - bool(column and before)
         weights[1:] += self.log_shares + np.log(self.odds[column] * (1 + others))
         pick = int(np.argmax(weights + self.rng.gumbel(size=len(weights))))
-        states = np.array([usual[pick], outlying[pick], lacking])
-        state = np.argmax(states + self.rng.gumbel(size=states.shape), axis=0)
-        self.loadings[column], self.variances[column] = (
-            self.loading_grid[column, pick],
-            spread[pick, 0],
-        )
-        self.outlying[:, column], self.lacking[:, column] = state == 1, state == 2
+        self.loadings[column] = self.loading_grid[column, pick]
+        self.variances[column] = spread[pick, 0]
 
-        scores -= along * (np.where(state == 2, -size, centres[pick]) - means)[:, None]
-        change = (
-            (state != 2) * spread[pick, 0]
-            + (state == 1) * self.outlier_variances[column]
-            - variances
-        )
-        if change.any():
+        scores -= along * (centres[pick] - means)[:, None]
+        if change := spread[pick, 0] - before:
             step = along * (change / (1 + change * along[:, column]))[:, None]
             scores -= step * scores[:, column, None].copy()
             information -= step[:, :, None] * along[:, None, :]
 
+    def _draw_sides(self) -> None:
+        """Whether each site stands apart, with its coefficients and η integrated out."""
+        information, scores, kept = self._state
+        usual = 0.5 * np.einsum("ki,ki->k", self.evidence.scores @ self._covariance, scores)
+        usual += (scores - 0.5 * information @ self.common) @ self.common
+        usual += 0.5 * np.linalg.slogdet(kept)[1]
+        for site, draw in enumerate(self.rng.random(len(usual))):
+            others = np.count_nonzero(self.apart) - self.apart[site]
+            odds = (PRIOR_APART + others) / (PRIOR_USUAL + len(usual) - 1 - others)
+            self.chances[site] = expit(self.evidence.apart[site] - usual[site] + np.log(odds))
+            self.apart[site] = draw < self.chances[site]
+
     def _draw_common(self) -> None:
-        present, loadings, variances = self._prior()
-        self._covariance = (
-            loadings[:, :, None] * loadings[:, None, :] + variances[:, :, None] * self.identity
-        )
-        self._state = self._integrated(self._covariance, -(self.lacking * self.priors.sizes))
         information, scores, _ = self._state
-        root = np.sqrt(self.priors.correction_variances)
-        pooled = (present[:, :, None] * information * present[:, None, :]).sum(axis=0)
-        lower = np.linalg.cholesky(
-            np.eye(len(root)) + root[:, None] * (pooled + pooled.T) / 2 * root
-        )
+        usual, variances = ~self.apart, self.priors.correction_variances
+        # Sites that stand apart have pulled the shared surface their way, and γ may undo that.
+        pull = (self.shares * self.apart) @ self.departures / max(self.shares @ usual, 0.1)
+        root = np.sqrt(variances + (variances > 0) * pull**2)
+        pooled = information[usual].sum(axis=0)
+        lower = np.linalg.cholesky(self.identity + root[:, None] * (pooled + pooled.T) / 2 * root)
         self._root = root[:, None] * np.linalg.inv(lower).T
-        self._centre = self._root @ (self._root.T @ (present * scores).sum(axis=0))
+        self._centre = self._root @ (self._root.T @ scores[usual].sum(axis=0))
         self.common = self._centre + self._root @ self.rng.standard_normal(len(root))
 
     def conditional(self) -> tuple[ArrayLike, ...]:
-        """The fields of `Deviations` given the spreads and outliers, but not γ or η."""
+        """The fields of `Deviations` given the spreads and the sides, but not γ or η."""
         information, scores, kept = self._state
-        present = self._prior()[0]
-        follows = kept.transpose(0, 2, 1) * present[:, None, :]
+        follows = kept.transpose(0, 2, 1)
         common_covariance = self._root @ self._root.T
-        means = np.einsum("kij,kj->ki", self._covariance, scores) - self.lacking * self.priors.sizes
-        common_response = common_covariance @ (present[:, :, None] * information).sum(axis=0)
-        unusual = self.outlying | self.lacking
-        surprises = (
-            self.outlying * self.outlier_variances / len(scores)
-            + self.lacking * self.priors.sizes**2
-        )
+        common_response = common_covariance @ information[~self.apart].sum(axis=0)
+        # γ is uncertain enough for the intercept, but the other means are these sites' own.
+        between = self._covariance + np.diag(
+            np.diag(self._covariance) * (1 - self.identity[0])
+        ) / len(scores)
+        surprises = self.departures[self.apart] - self._centre
         return (
-            means + follows @ self._centre,
-            self._covariance @ kept + follows @ common_covariance @ follows.transpose(0, 2, 1),
+            scores @ self._covariance + follows @ self._centre,
+            self._covariance @ kept + follows @ common_covariance @ kept,
             self._covariance @ information + follows @ common_response,
             self._centre,
             common_covariance,
             common_response,
-            np.outer(self.loadings, self.loadings)
-            + np.diag(self.variances + surprises.mean(axis=0)),
-            (self.variances > 0) | unusual.any(axis=0),
-            unusual.any(axis=1),
+            between + surprises.T @ surprises / len(scores),
+            self.variances > 0,
+            self.chances.copy(),
         )

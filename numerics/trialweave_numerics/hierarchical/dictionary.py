@@ -4,17 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, combinations, zip_longest
+from itertools import chain, combinations, compress, zip_longest
 
 import numpy as np
 
 from trialweave_numerics.hierarchical.averaging import Posterior
+from trialweave_numerics.hierarchical.noise import effective_people
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import (
     dispersion,
     screened_terms,
     variation_evidence,
 )
+from trialweave_numerics.hierarchical.search import FEW_PEOPLE
 from trialweave_numerics.hierarchical.vocabulary import (
     HIGHEST_ORDER,
     Vocabulary,
@@ -66,11 +68,17 @@ def interleave(lists: Sequence[Sequence[Term]], first: Sequence[Term] = ()) -> l
 class Screened:
     """The screened terms in order of merit, and each covariate's best shapes among them."""
 
-    def __init__(self, vocabulary: Vocabulary, evidence: Floats) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, evidence: Floats, scatters: Floats | None = None
+    ) -> None:
         terms, log_weights = _screened(vocabulary)
-        self.ranked = [
-            terms[j] for j in np.argsort(-(evidence / 2 + log_weights).round(3), kind="stable")
-        ]
+        merits = evidence / 2 + log_weights
+        if scatters is not None:
+            groups = _level_groups(vocabulary, scatters)
+            terms, merits = [*terms, *groups], np.append(merits, list(groups.values()))
+        self.ranked = list(
+            dict.fromkeys(terms[j] for j in np.argsort(-merits.round(3), kind="stable"))
+        )
         self.singles: list[Term] = []
         self.corners: dict[int, Factor] = {}  # shapes that are zero somewhere
         self.cuts: dict[int, Factor] = {}  # shapes that are only zero or one
@@ -83,6 +91,23 @@ class Screened:
                 if not isinstance(shape, Ramp) or shape.low == shape.high:
                     self.cuts.setdefault(shape.covariate, shape)
         self.leading = [covariate for covariate in seen if covariate in self.cuts]
+
+
+def _level_groups(vocabulary: Vocabulary, scatters: Floats) -> dict[Term, float]:
+    """Each category split as a tree would, with its levels in order of effect, and the merits."""
+    groups: dict[Term, float] = {}
+    starts = np.cumsum([0, *(len(shapes.catalogue) for shapes in vocabulary.shapes)])
+    for start, shapes in zip(starts, vocabulary.shapes, strict=False):
+        if shapes.axis.levels > 3:
+            score, information = scatters[:2, start : start + shapes.axis.levels]
+            order = np.argsort(-(score / (information + 1e-100)).round(9), kind="stable")
+            inside = np.cumsum(information[order])
+            spread = inside * (1 - inside / (inside[-1] + 1e-100))
+            squares = np.cumsum(score[order]) ** 2 / np.where(spread > 0, spread, np.inf)
+            for end in range(2, len(order) - 1):
+                term = (shapes.levels(order[:end].tolist()),)
+                groups[term] = squares[end - 1] / 2 + vocabulary.log_weight(term)
+    return groups
 
 
 def evidence_of_proposals(vocabulary: Vocabulary, proposals: Sequence[Sequence[Term]]) -> Floats:
@@ -260,4 +285,8 @@ def own_terms(working: Working, modifies: bool, evidence: Floats, most: int) -> 
     vocabulary, found = working.people.vocabulary, working.terms(modifies)
     variants = [vocabulary.variants(term, place) for term in found for place in range(len(term))]
     favoured = Screened(vocabulary, evidence).ranked[:most]
-    return interleave([interleave(variants), favoured], first=found)[:most]
+    wanted = interleave([interleave(variants), favoured], first=found)[: 2 * most]
+    design = working.people.searched_heights().design(wanted)
+    # A term that a few people here decide would be wild for the like of them elsewhere.
+    broad = effective_people(design - design.mean(axis=0)) > min(FEW_PEOPLE, len(design) / 8)
+    return list(compress(wanted, broad))[:most]

@@ -20,9 +20,9 @@ MOST_PAIRED_LINES = 12
 
 def tested_terms(vocabulary: Vocabulary, most: int) -> list[Term]:
     """The intercept, then lines, bows and products of two lines."""
-    pairs = combinations([line for (line,) in vocabulary.lines[:MOST_PAIRED_LINES]], 2)
+    pairs = combinations([line for (line,) in vocabulary.plain[:MOST_PAIRED_LINES]], 2)
     products = [pair for pair in pairs if len(set(covariates_of(pair))) == 2]
-    return [(), *vocabulary.lines, *vocabulary.bows, *products][:most]
+    return [(), *vocabulary.plain, *vocabulary.bows, *products][:most]
 
 
 def score_regression(working: Working, columns: Columns, smallest_cell: int) -> Moments:

@@ -4,7 +4,7 @@ Rows are scaled to unit noise. Only sums over them ever leave the site.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ from trialweave_numerics.regression import expit
 from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.wire import Flags, Floats
 
+SMALLEST_ARM = 3  # below this an arm has no variance to speak of, and takes the pooled noise
 BORROWED_FREEDOM = 15  # how many rows' worth of the pooled noise steadies a site's own
 
 
@@ -80,16 +81,17 @@ class Averages(NamedTuple):
         return self.squares / max(self.freedom, 1)
 
 
-def averages(working: Working) -> Averages:
+def averages(working: Working, pooled_noise: float = 0.0) -> Averages:
     people = working.people
     count, arms = len(people.contrast), (people.contrast > 0, people.contrast < 0)
     inflation = _inflation(working)
     sums = []
-    for values in (people.observed - working.prognosis, people.measured - working.outcome):
-        variance = (
-            sum(values[arm].var(ddof=1) / arm.sum() for arm in arms)
-            * inflation**2
-            * working.design_effect
+    parts = (people.observed - working.prognosis, people.measured - working.outcome)
+    for values, noise in zip(parts, (pooled_noise or working.noise, 0.0), strict=True):
+        variance = working.design_effect * sum(
+            (values[arm].var(ddof=1) * inflation**2 if arm.sum() >= SMALLEST_ARM else noise)
+            / arm.sum()
+            for arm in arms
         )
         sums += [count * (values[arms[0]].mean() - values[arms[1]].mean()), count**2 * variance]
     squares = [
@@ -179,15 +181,35 @@ def deviation_columns(
     return columns.combined(weights * [spread for _, spread in varying])
 
 
+def without_deviations(
+    working: Working, deviations: Columns, surface: Floats, pooled_noise: float
+) -> Working:
+    """With the site's likeliest deviation from the `surface` taken out, but for its average.
+
+    The surface is the sites' mean, so these deviations cancel in the sum. Integrating them out
+    instead would let one odd site hide from the shared fit what all the others have in common.
+    """
+    people, scale = working.people, _scale(working, pooled_noise)
+    design = people.design(*deviations) * people.multiplier[:, None]
+    scaled = design * scale[:, None]
+    gram = scaled.T @ scaled + np.eye(deviations.width)
+    own = np.linalg.solve(gram, (_beyond(working, surface) * scale) @ scaled)
+    return replace(working, outcome=working.outcome - design[:, 1:] @ own[1:])
+
+
+def _beyond(working: Working, surface: Floats) -> Floats:
+    """The outcome less the prognosis and the `surface`."""
+    outcome = working.outcome - working.prognosis
+    # The surface is the coordinator's word, so it may not outweigh the site's own outcomes.
+    limit = 4 * np.quantile(np.abs(outcome * working.precision), 0.95) / working.precision
+    return outcome - np.clip(working.people.contrast * surface, -limit, limit)
+
+
 def variation(working: Working, columns: Columns, surface: Floats, pooled_noise: float) -> Floats:
     """Scatters for how the columns' coefficients differ among sites, beyond the `surface`."""
     people, part = working.people, working.people.searched
     multiplier = people.multiplier * working.precision
-    outcome = (working.outcome - working.prognosis) * working.precision
-    offset = people.contrast * surface * working.precision
-    # The surface is the coordinator's word, so it may not outweigh the site's own outcomes.
-    limit = 4 * np.quantile(np.abs(outcome), 0.95)
-    outcome -= np.clip(offset, -limit, limit)
+    outcome = _beyond(working, surface) * working.precision
     level = float(multiplier @ outcome / (multiplier @ multiplier))
     inflation = _inflation(working)
     residual = (outcome - level * multiplier) * np.sqrt(inflation)
@@ -208,7 +230,7 @@ def variation(working: Working, columns: Columns, surface: Floats, pooled_noise:
 
 def _inflation(working: Working) -> float:
     """Residuals are too small by this factor, and adjusting for them costs as much again."""
-    freedom = len(working.outcome) - 2
+    freedom = max(len(working.outcome) - 2, 1)
     return freedom / min(working.freedom + len(working.terms(True)), freedom)
 
 

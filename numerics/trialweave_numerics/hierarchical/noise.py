@@ -8,6 +8,20 @@ CLIPS = (6.0, 4.0, 3.0, 2.0, 1.5)  # in robust standard deviations
 FEWEST_CLUSTERS = 6
 
 
+def winsorised(residual: Floats) -> Floats:
+    """Clipped where normal noise ends, but never for more than one person in twenty."""
+    sizes = np.sort(np.abs(residual))
+    limit = max(3 * 1.4826 * sizes[len(sizes) // 2], sizes[int(0.95 * len(sizes))])
+    # Where nearly all residuals vanish, the few that do not are all there is to explain.
+    return np.clip(residual, -limit, limit) if limit > 1e-3 * sizes[-1] else residual
+
+
+def effective_people(centred: Floats) -> Floats:
+    """On how many people each column's variation rests."""
+    squares = np.square(centred)
+    return np.asarray(squares.sum(axis=0) ** 2 / (np.einsum("ij,ij->j", squares, squares) + 1e-200))
+
+
 def pulled_in(residual: Floats, contrast: Floats, smallest_cell: int) -> Floats:
     """Huber's pseudo-residuals, at the clip that makes effects most precise, if any clearly does.
 

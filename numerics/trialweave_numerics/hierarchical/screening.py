@@ -23,7 +23,7 @@ Withhold = Callable[[Floats], Flags]  # from a design to the columns that too fe
 @lru_cache(maxsize=4)
 def screened_products(vocabulary: Vocabulary) -> list[Term]:
     """Products of the plainest shapes, as many kinds as the number of covariates allows."""
-    lines = [term[0] for term in vocabulary.lines]
+    lines = [term[0] for term in vocabulary.plain]
     plain = sorted([*lines, *(term[0] for term in vocabulary.bows)], key=lambda f: f.covariate)
     paired = plain if comb(len(plain), 2) <= MOST_BOWED_PAIRS else lines
     terms: list[Term] = list(combinations(paired[: int((2 * MOST_PAIRS) ** 0.5)], 2))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.noise import effective_people, winsorised
 from trialweave_numerics.hierarchical.vocabulary import (
     HIGHEST_ORDER,
     Heights,
@@ -20,7 +21,8 @@ from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
 ROWS_PER_TERM = 10
-SHORTLIST = 6
+SHORTLIST, HUBER_STEPS = 6, 3
+FEW_PEOPLE = 12  # a term that rests on fewer has its evidence discounted in proportion
 MOST_LINE_PARENTS = 12
 # Beyond the prior weight, in units of chi-squared: the price of fitting one more coefficient.
 ENTRY_PRICE = 2.0
@@ -70,6 +72,7 @@ class Search:
         """
         self.outcome, self.fixed = outcome, orthonormal(fixed)
         self.least_variance = len(outcome) * (noise + 1e-10 * float(outcome.var()) + 1e-100)
+        self.long_tailed = len(np.unique(outcome)) > 2
         self.chosen = list(start)
         self._prune()
         for _ in range(2):
@@ -97,17 +100,26 @@ class Search:
     def _context(self, choices: Sequence[Choice]) -> "_Context":
         span = orthonormal(np.column_stack([self.fixed, self.columns(choices)]))
         residual = self.outcome - span @ (span.T @ self.outcome)
+        if self.long_tailed:
+            # Otherwise a narrow term would be chosen to fit each outlier, or to undo its pull.
+            for _ in range(HUBER_STEPS):
+                clipped = winsorised(residual)
+                correction = span @ (span.T @ clipped)
+                residual = residual - correction
+            residual = clipped - correction
         return _Context(span, residual, _familiar(choices))
 
     def _best(self, candidates: Sequence[Choice], context: "_Context") -> tuple[Choice, float]:
         """The candidate whose likelihood ratio most exceeds its price, and by how much."""
         design = self.columns(candidates)
         lengths = np.einsum("ij,ij->j", design, design)
-        new = lengths - np.square(context.span.T @ design).sum(axis=0)
+        design -= context.span @ (context.span.T @ design)
+        new = np.einsum("ij,ij->j", design, design)
         explained = np.square(context.residual @ design) / np.maximum(new, 1e-7 * lengths + 1e-12)
         freedom = max(len(design) - context.span.shape[1] - 1, 1)
         total = context.residual @ context.residual + self.least_variance
         ratio = -freedom * np.log(np.maximum(1 - explained / total, 1e-9))
+        ratio *= np.minimum(effective_people(design) / FEW_PEOPLE, 1)
         profit = ratio - [self._price(c.term, context.familiar[c.modifies]) for c in candidates]
         # Rounding makes the first of equal terms win, whatever the machine's last digits are.
         return candidates[int(profit.round(3).argmax())], float(profit.max())
@@ -142,7 +154,7 @@ class Search:
             return []
         terms = [choice.term for choice in self.chosen if choice.modifies == modifies]
         parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
-        candidates = [(), *terms, *parts, *self.vocabulary.lines[:MOST_LINE_PARENTS]]
+        candidates = [(), *terms, *parts, *self.vocabulary.plain[:MOST_LINE_PARENTS]]
         parents = [term for term in dict.fromkeys(candidates) if len(term) < HIGHEST_ORDER]
         columns, means, spreads = (
             np.array(each)
@@ -164,7 +176,8 @@ class Search:
             if len(set(covariates_of(term))) == len(term):
                 found += self.vocabulary.orientations(term)
         # A line costs little, and the screen underrates one whose neighbours are in the model.
-        return [Choice(modifies, term) for term in [*found, *self.vocabulary.lines]]
+        found += [*self.vocabulary.lines, *self.vocabulary.scores]
+        return [Choice(modifies, term) for term in found]
 
     def _spread(self, parent: Choice) -> tuple[Floats, Floats, Floats]:
         """The parent's column, and each shape's mean and sum of squares when weighted by it."""
@@ -191,7 +204,9 @@ class Search:
             design -= self.fixed @ (self.fixed.T @ design)
             inverse = np.linalg.inv(design.T @ design + np.diag(ridge))
             coefficients = inverse @ (design.T @ outcome)
-            total = np.square(outcome - design @ coefficients).sum() + self.least_variance
+            residual = outcome - design @ coefficients
+            residual = winsorised(residual) if self.long_tailed else residual
+            total = residual @ residual + self.least_variance
             freedom = max(len(design) - design.shape[1] - self.fixed.shape[1], 1)
             profit = freedom * np.log1p(coefficients**2 / np.abs(np.diag(inverse)) / total)
             for place, choice in enumerate(self.chosen):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import combinations
+from statistics import NormalDist
 
 import numpy as np
 
@@ -15,6 +16,7 @@ BENDS = (0.15, 0.32, 0.5, 0.68, 0.85)
 SLOPES = ((0.05, 0.35), (0.2, 0.5), (0.35, 0.65), (0.5, 0.8), (0.65, 0.95), (0.15, 0.85))
 WINDOWS = ((0.12, 0.88), (0.25, 0.75), (0.37, 0.63), (0.15, 0.5), (0.5, 0.85))
 CURVE_KNOTS = (0, 0.02, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1)
+TAIL = 1.5  # where a long one starts, in spans of the middle 70%: three SDs of a normal covariate
 WINDOW = (0.0, 1.0, 1.0, 0.0)
 # A shape's share of its covariate's prior weight.
 LINE_WEIGHT, CURVE_WEIGHT, BLANK_WEIGHT = 0.3, 0.04, 0.1
@@ -30,23 +32,24 @@ class Shapes:
         self.knots: list[float] = sorted(set(axis.quantiles))
         self.lines: list[Factor] = []
         self.bows: list[Factor] = []
+        self.scores: list[Factor] = []  # normal scores, for a number with a long tail
         self._variants: dict[Factor, list[Factor]] = {}
         self._ramps: dict[tuple[float, float, bool], Ramp] = {}
         others = self._category_shapes() if axis.levels else self._number_shapes()
         if axis.blanks:
             others.append(Levels(covariate=covariate, levels=(), blank=True))
-        self.catalogue = list(dict.fromkeys([*self.lines, *self.bows, *others]))
+        self.catalogue = list(dict.fromkeys([*self.lines, *self.scores, *self.bows, *others]))
 
     def _category_shapes(self) -> list[Factor]:
         count = self.axis.levels
         if count == 2:
             self.lines = [Curve(covariate=self.covariate, knots=(0, 1), heights=(-1, 1))]
-            return [self._levels([1])]
-        self.lines = [self._levels([level]) for level in range(count if count > 1 else 0)]
+            return [self.levels([1])]
+        self.lines = [self.levels([level]) for level in range(count if count > 1 else 0)]
         # Levels are often listed in order, so runs of them are worth a look.
         groups = [tuple(range(end)) for end in range(2, count - 1)]
         groups += list(combinations(range(count), 2)) if 3 < count <= 7 else []
-        return [self._levels(group) for group in groups]
+        return [self.levels(group) for group in groups]
 
     def _number_shapes(self) -> list[Factor]:
         if not self.knots:
@@ -64,8 +67,15 @@ class Shapes:
         knots = np.unique([self._at(share) for share in CURVE_KNOTS])
         ranks = np.interp(knots, self.typical, np.linspace(0, 1, len(self.typical)))
         centred = knots - self.typical.mean()
-        self.bows = [self._curve(knots, centred**2)]
-        curves = [ranks, np.abs(centred), centred**3, np.sin(2 * np.pi * ranks)]
+        # Powers of a skewed number would describe only its few largest values.
+        reach = TAIL * (self._at(0.85) - self._at(0.15)) or np.inf
+        if np.abs(np.quantile(self.typical, [0.02, 0.98]) - self._at(0.5)).max() > reach:
+            normal = NormalDist().inv_cdf
+            heights = [normal(rank) for rank in np.clip(ranks, 0.005, 0.995)]
+            self.scores = [self._curve(knots, np.array(heights))]
+        tempered = np.clip(centred, -reach, reach)
+        self.bows = [self._curve(knots, tempered**2)]
+        curves = [ranks, np.abs(centred), tempered**3, np.sin(2 * np.pi * ranks)]
         curves += [np.cos(waves * np.pi * ranks) for waves in (2, 3, 4)]
         if self.typical[0] > 0:
             curves.append(np.log(np.maximum(knots, self.typical[0])))
@@ -96,7 +106,7 @@ class Shapes:
     def _at(self, share: float) -> float:
         return self.axis.quantiles[round(share * (len(self.axis.quantiles) - 1))]
 
-    def _levels(self, levels: Iterable[int], blank: bool = False) -> Levels:
+    def levels(self, levels: Iterable[int], blank: bool = False) -> Levels:
         return Levels(covariate=self.covariate, levels=tuple(sorted(levels)), blank=blank)
 
     def _curve(self, knots: Floats, heights: Floats) -> Curve:
@@ -128,12 +138,19 @@ class Shapes:
         cuts = [self._at(share) for share in (0.5, 0.27, 0.73) if self.knots]
         return [self.ramp(cut, cut) for cut in dict.fromkeys(cuts)]
 
+    def bands(self, factor: Factor) -> tuple[int, ...]:
+        """The two overlapping fifths of the axis in which a step lies; none for another shape."""
+        if not isinstance(factor, Ramp) or factor.low < factor.high:
+            return ()
+        tenth = int(10 * np.searchsorted(self.typical, factor.low, "right") / len(self.typical))
+        return tenth, tenth + 1
+
     def complement(self, factor: Factor) -> Factor:
         if isinstance(factor, Ramp):
             return self.ramp(factor.low, factor.high, not factor.falling)
         if isinstance(factor, Levels) and self.axis.levels:
             others = set(range(self.axis.levels)) - set(factor.levels)
-            return self._levels(others, self.axis.blanks and not factor.blank)
+            return self.levels(others, self.axis.blanks and not factor.blank)
         return factor
 
     def variants(self, factor: Factor) -> list[Factor]:
@@ -143,7 +160,7 @@ class Shapes:
                 found = self._ramp_variants(factor)
             elif isinstance(factor, Levels) and self.axis.levels:
                 toggled = (set(factor.levels) ^ {level} for level in range(self.axis.levels))
-                found = [self._levels(s) for s in toggled if 0 < len(s) < self.axis.levels]
+                found = [self.levels(s) for s in toggled if 0 < len(s) < self.axis.levels]
                 found += self.lines[: self.axis.levels == 2]
             elif isinstance(factor, Curve) and factor.heights == WINDOW:
                 found = self._window_variants(factor)
@@ -154,7 +171,7 @@ class Shapes:
 
     def _curve_variants(self) -> list[Factor]:
         if not self.knots:
-            return [self._levels([level]) for level in range(self.axis.levels)]
+            return [self.levels([level]) for level in range(self.axis.levels)]
         spans = [(0, 1), (0.5, 1), (0, 0.5), (0.15, 0.85), (0.5, 0.5)]
         ramps = [
             self.ramp(self._at(low), self._at(high), falling)
@@ -197,7 +214,7 @@ class Shapes:
         if isinstance(factor, Curve):
             if factor.heights == WINDOW:
                 return RAMP_WEIGHT
-            return LINE_WEIGHT if len(factor.knots) == 2 else CURVE_WEIGHT
+            return LINE_WEIGHT if factor in (self.scores or self.lines) else CURVE_WEIGHT
         if factor.low == factor.high:
             return max(STEP_WEIGHT, 0.5 / len(self.knots))
         inside = self.knots[0] < factor.low and factor.high < self.knots[-1]

@@ -20,6 +20,9 @@ MOST_COMPONENTS = 6
 MOST_LINES = 10
 # The chi-squared below which the sites together barely show a feature, so cannot differ in it.
 FAINT = 12.0
+INTRICATE = (
+    0.25  # times the odds that a term varies, for each shape of a covariate new to the model
+)
 
 
 class Column(NamedTuple):
@@ -28,7 +31,6 @@ class Column(NamedTuple):
     odds: float  # that its coefficient varies among sites
     correction: float = 0.0  # the SD of the sites' common correction, as a multiple of the column
     term: Term = ()  # where the column is one term
-    may_lack: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,7 @@ def condense(posterior: Posterior, needed: Sequence[Term] = ()) -> Posterior:
     )
 
 
-def shared_surface(
-    vocabulary: Vocabulary, full: Posterior, varying: Varying, sites: int
-) -> Surface:
+def shared_surface(vocabulary: Vocabulary, full: Posterior, varying: Varying) -> Surface:
     """The most needed columns come first, since a small site reports on only a few."""
     seen = [term for term, inclusion in zip(full.terms, full.inclusion, strict=True) if inclusion]
     lines = [term for term in seen if vocabulary.kind(term) == 0][:MOST_LINES]
@@ -90,16 +90,19 @@ def shared_surface(
         known = len(familiar.intersection(covariates_of(term)))
         weight = np.exp(vocabulary.log_weight(term) + known * vocabulary.log_familiarity)
         odds = (0.3 if known else 0.1) * min(weight * (3 if term in varying else 1), 1)
-        correction = varying.get(term, 0) / np.sqrt(sites)
-        return Column(
-            unit[posterior.terms.index(term)], covariates_of(term), odds, correction, term
+        odds *= INTRICATE ** max(len(term) - known - (vocabulary.kind(term) == 0), 0)
+        place = posterior.terms.index(term)
+        # A term that only varies has had no say in the surface, so γ must not bring it in.
+        correction = (
+            0.1 * abs(posterior.mean[place]) + 1e-3 * varying[term] if term in varying else 0
         )
+        return Column(unit[place], covariates_of(term), odds, correction, term)
 
     whole = posterior.mean * (1 - unit[0])
     strong = strength(whole) > FAINT
     columns = [
         Column(unit[0], (), 1.5, float(np.sqrt(level @ posterior.covariance @ level))),
-        Column(whole, tuple(sorted(familiar)), 0.4 if strong else 1e-9, 0.15 * strong, (), strong),
+        Column(whole, tuple(sorted(familiar)), 0.4 if strong else 1e-9, 0.15 * strong),
         *(single(term) for term in varying if term),
         *(
             Column(families[family], family, 0.4 / len(evident), 0.1)
@@ -116,7 +119,6 @@ def shared_surface(
     priors = Priors(
         np.array([column.odds for column in columns]),
         np.square(sizes * [column.correction for column in columns]),
-        sizes * [column.may_lack for column in columns],
     )
     lost = np.sum(full.covariance * full.gram) - np.sum(posterior.covariance * posterior.gram)
     lost_variance = max(lost, 0) * np.trace(people) / (np.trace(centred) + 1e-100)

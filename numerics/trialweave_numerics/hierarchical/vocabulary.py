@@ -15,7 +15,7 @@ HIGHEST_ORDER = 3
 
 
 class Vocabulary:
-    """All covariates' shapes. A term's kind is 0 for a line, and otherwise its order."""
+    """All covariates' shapes. A term's kind is 0 for a line or normal scores, else its order."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes = tuple(axes)
@@ -23,8 +23,14 @@ class Vocabulary:
         self.lines: list[Term] = [(line,) for each in self.shapes for line in each.lines]
         self.bows: list[Term] = [(bow,) for each in self.shapes for bow in each.bows]
         self.singles: list[Term] = [(shape,) for each in self.shapes for shape in each.catalogue]
-        self._lines = set(self.lines)
-        self._log_weights = {line: -log(len(self.lines)) for line in self.lines}
+        self.scores: list[Term] = [(score,) for each in self.shapes for score in each.scores]
+        # In a product, the line of a long-tailed number would rest on its few extreme values.
+        self.plain: list[Term] = [(f,) for each in self.shapes for f in each.scores or each.lines]
+        self._lines = {*self.lines, *self.scores}
+        self._log_weights = {
+            line: -log(len(self.lines) * (1 + len(self.shapes[line[0].covariate].scores)))
+            for line in self._lines
+        }
         # A covariate that already matters is this much likelier to matter again.
         self.log_familiarity = log(1 + len(axes) / 6)
 

@@ -69,8 +69,11 @@ def prepare(
     contrast = sample.treatment - sample.propensity
     size = int(np.clip(SEARCH_CELLS // (len(vocabulary.singles) + 1), *SEARCH_ROWS))
     searched = sample.some_rows(size, seed)
+    excess = _beyond_the_axes(vocabulary, covariates)[:, : 0 if binary else None]
     chosen = _own_search(
-        Search(vocabulary, Heights(covariates[searched]), contrast[searched]), outcome[searched]
+        Search(vocabulary, Heights(covariates[searched]), contrast[searched]),
+        outcome[searched],
+        excess[searched],
     )
 
     clamped = np.array(clamped, order="F")
@@ -80,9 +83,10 @@ def prepare(
     if not binary:
         # A clamped person's outcome moves with them, so that they do not bend the fit at the ends.
         columns = [Choice(False, ()), Choice(True, ()), *chosen]
-        before = _columns(covariates, contrast, columns)
-        coefficients = _solve(before.T @ before, outcome @ before)
-        measured = outcome + (_columns(clamped, contrast, columns) - before) @ coefficients
+        design = np.hstack([_columns(covariates, contrast, columns), excess])
+        coefficients = _solve(design.T @ design, outcome @ design)
+        after = _columns(clamped, contrast, columns)
+        measured = outcome + after @ coefficients[: len(columns)] - design @ coefficients
     people = People(
         vocabulary,
         clamped,
@@ -145,11 +149,21 @@ def null_residual(working: Working) -> Floats:
     return residual - design @ _solve(gram, residual @ design)
 
 
-def _own_search(search: Search, outcome: Floats) -> list[Choice]:
-    intercepts = with_intercept(search.contrast)
-    chosen = search.run(outcome, intercepts, (False, True))
-    hints = _hints(search, chosen, outcome, intercepts)
-    return search.run(outcome, intercepts, (False, True), chosen, hints) if hints else chosen
+def _beyond_the_axes(vocabulary: Vocabulary, covariates: Floats) -> Floats:
+    """How far long-tailed numbers pass their axes' ends, where every shape is level."""
+    columns = [np.zeros((len(covariates), 0))]
+    for values, shapes in zip(covariates.T, vocabulary.shapes, strict=True):
+        if shapes.scores:
+            inside = np.clip(values, shapes.knots[0], shapes.knots[-1])
+            columns.append(np.nan_to_num(values - inside)[:, None])
+    return np.hstack(columns)
+
+
+def _own_search(search: Search, outcome: Floats, given: Floats) -> list[Choice]:
+    fixed = with_intercept(search.contrast, given)
+    chosen = search.run(outcome, fixed, (False, True))
+    hints = _hints(search, chosen, outcome, fixed)
+    return search.run(outcome, fixed, (False, True), chosen, hints) if hints else chosen
 
 
 def _terms(choices: Sequence[Choice], modifies: bool) -> list[Term]:
@@ -162,7 +176,7 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     residual = outcome - span @ (span.T @ outcome)
     products = screened_products(search.vocabulary)
     hints = []
-    for modifies, multiplier in enumerate(fixed.T):
+    for modifies, multiplier in enumerate(fixed.T[:2]):
         strength = evidence(
             screen(search.heights, products, multiplier, residual, _keep_all, 1e-8 * outcome.var())
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Generic, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from trialweave_protocol.axes import Axis, Marginal
 from trialweave_protocol.bases import Basis, Combination, Ramp
@@ -98,7 +98,7 @@ class Question(Wire):
     basis: Basis
     adjustment: Adjustment = Adjustment()
     # The places of the terms whose effects differ among trials, and their SDs.
-    varying: tuple[tuple[NonNegativeInt, NonNegativeFloat], ...] = ()
+    varying: tuple[tuple[NonNegativeInt, NonNegativeFloat], ...] = Field((), max_length=12)
     surface: Combination | None = None  # the effect so far, beyond which to look for variation
 
     @model_validator(mode="after")

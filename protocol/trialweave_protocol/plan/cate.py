@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, Literal, Self, get_args
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from trialweave_protocol.operations.appraise import Sketch, Stratify
 from trialweave_protocol.operations.average import SumAverage
@@ -53,11 +53,24 @@ _OWN_ROUTES: dict[str, tuple[int, Calls]] = {
 
 class Cate(Options):
     method: Literal["cate"]
-    covariates: Names | None = None
-    aggregation: Aggregation = "hierarchical"
-    learner: Learner = "auto"
-    borrowers: Names | None = None
-    diagnostics: bool = True
+    covariates: Names | None = Field(
+        default=None, description="Those that the effect may depend on; by default all."
+    )
+    aggregation: Aggregation = Field(
+        default="hierarchical", description="How the trials' information is combined."
+    )
+    learner: Learner = Field(
+        default="auto", description="Each trial's own model, where the aggregation has one."
+    )
+    borrowers: Names | None = Field(
+        default=None, description="The sites that get an ensemble of their own; by default all."
+    )
+    diagnostics: bool = Field(
+        default=True, description="Whether to validate and interpret the model."
+    )
+    small_sites: Literal["pool", "leave-out"] = Field(
+        default="pool", description="What becomes of trials too small to answer alone."
+    )
 
     @model_validator(mode="after")
     def _every_option_has_a_use(self) -> Self:
@@ -130,7 +143,8 @@ class Cate(Options):
 
     def _calls(self) -> Calls:
         calls: Counter[type[Request[Any]]] = Counter()
-        calls[SumAverage] = 1
+        if self.small_sites == "pool":
+            calls[SumAverage] = 1
         if not self.fits_locally:
             calls.update(_OWN_ROUTES[self.aggregation][1])
         elif self.borrows:

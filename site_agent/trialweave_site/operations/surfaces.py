@@ -37,14 +37,13 @@ from trialweave_protocol.operations.surfaces import (
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.bases import clamped, thin_terms
-from trialweave_site.release.cells import cell_counts, participants
+from trialweave_site.release.cells import participants
 from trialweave_site.release.steering import require_spread_weights, singles_out
 from trialweave_site.release.surfaces import coarsened, releasable_columns
 
 MOST_PROPOSED = 80
 MOST_OWN_TERMS = 40
 SHARED_PART = 0.6  # of a deviation's columns, where there is no room for all
-SMALLEST_ARM = 3  # below this a trial has no residual variance to speak of, and adds zeros
 
 
 def describe(request: Describe, context: Context) -> Marginals:
@@ -59,7 +58,7 @@ def describe(request: Describe, context: Context) -> Marginals:
 
 
 def propose(request: Propose, context: Context) -> Proposals:
-    working = context.remember(_own_fit, request.axes)
+    working = context.remember(own_fit, request.axes)
 
     def proposed(modifies: bool) -> Basis:
         terms = working.terms(modifies)
@@ -73,7 +72,7 @@ def propose(request: Propose, context: Context) -> Proposals:
 
 def screen(request: Screen, context: Context) -> Summands:
     width = len(screened_terms(vocabulary_of(request.axes)))
-    if _too_few(context):
+    if context.cohort.one_armed:
         return Summands(np.zeros(2 * SCATTER_ROWS * width), width)
     return Summands(context.remember(_screens, request.axes).ravel(), width)
 
@@ -81,17 +80,17 @@ def screen(request: Screen, context: Context) -> Summands:
 def sum_surface(request: SumSurface, context: Context) -> Summands:
     question, terms = request.question, request.question.basis.terms
     width = len(terms)
-    if _too_few(context):
+    if context.cohort.one_armed:
         nothing = Moments.of(np.zeros((width + 1, width + 1)), 0)
         averages, packed, scatters = Averages(), nothing.pack(), np.zeros((SCATTER_ROWS, width))
     else:
         working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
         columns = _columns(working, terms, context)
-        averages = moments.averages(working)
-        packed = _regression(question, working, columns, context).pack()
+        averages = moments.averages(working, question.adjustment.noise)
+        surface = _surface(question, working, context)
+        packed = _regression(question, working, columns, surface, context).pack()
         scatters = np.zeros((SCATTER_ROWS, width))
         if question.target == "effect":
-            surface = _evaluate(question.surface, working)
             scatters = moments.variation(working, columns, surface, question.adjustment.noise)
     return Summands(np.concatenate([averages, scatters.ravel(), packed]), width)
 
@@ -101,7 +100,9 @@ def report_surface(request: ReportSurface, context: Context) -> CoarseRegression
     working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
     columns = _columns(working, question.basis.terms, context)
     kept = _releasable(working, columns, context)
-    return _coarsened(_regression(question, working, columns, context), kept, working, context)
+    surface = _surface(question, working, context)
+    regression = _regression(question, working, columns, surface, context)
+    return _coarsened(regression, kept, working, context)
 
 
 def deviate(request: Deviate, context: Context) -> Deviation:
@@ -122,7 +123,7 @@ def deviate(request: Deviate, context: Context) -> Deviation:
     )
 
 
-def _own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
+def own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
     cohort, policy = context.cohort, context.policy
     return prepare(
         vocabulary_of(public_axes),
@@ -143,7 +144,7 @@ def _adjusted(
     A prognosis that would single anyone out is replaced by a constant.
     """
     working, cohort, policy = (
-        context.remember(_own_fit, public_axes),
+        context.remember(own_fit, public_axes),
         context.cohort,
         context.policy,
     )
@@ -162,7 +163,7 @@ def _adjusted(
 
 
 def _screens(context: Context, public_axes: tuple[Axis, ...]) -> Floats:
-    working = context.remember(_own_fit, public_axes)
+    working = context.remember(own_fit, public_axes)
     treated = context.cohort.treated[working.people.searched]
     return moments.screens(working, partial(thin_terms, treated=treated, policy=context.policy))
 
@@ -182,7 +183,7 @@ def _columns(working: Working, terms: Sequence[Term], context: Context) -> Colum
 
 
 def _regression(
-    question: Question, working: Working, columns: Columns, context: Context
+    question: Question, working: Working, columns: Columns, surface: Floats, context: Context
 ) -> Moments:
     noise = question.adjustment.noise
     if question.target == "moderation":
@@ -190,6 +191,9 @@ def _regression(
     if question.target == "prognosis":
         return moments.prognosis_regression(working, columns, noise)
     deviations = moments.deviation_columns(working, columns, question.varying)
+    if deviations.width > 1:
+        working = moments.without_deviations(working, deviations, surface, noise)
+        deviations = deviations.combined(np.eye(deviations.width, 1))
     return moments.effect_regression(working, columns, noise, deviations)
 
 
@@ -213,6 +217,14 @@ def _safe_basis(terms: Sequence[Term], context: Context, most: int) -> Basis:
     return Basis(terms=tuple(term for term, keep in zip(terms, kept, strict=True) if keep))
 
 
+def _surface(question: Question, working: Working, context: Context) -> Floats:
+    """The effect so far, or a constant in its place if it would single anyone out."""
+    surface = _evaluate(question.surface, working)
+    if singles_out(surface[:, None], context.policy).any():
+        return np.full(len(surface), np.median(surface))
+    return surface
+
+
 def _evaluate(combination: Combination | None, working: Working) -> Floats:
     if combination is None:
         return np.zeros(len(working.outcome))
@@ -222,7 +234,3 @@ def _evaluate(combination: Combination | None, working: Working) -> Floats:
 def _room(context: Context) -> int:
     people = len(context.cohort)
     return min(context.policy.most_columns(people), people // 2)
-
-
-def _too_few(context: Context) -> bool:
-    return bool(cell_counts(context.cohort.treated).min() < SMALLEST_ARM)

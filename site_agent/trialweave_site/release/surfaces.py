@@ -47,15 +47,16 @@ def coarsened(
     root = coarse_root(np.pad(rows, ((0, len(gram) - len(rows)), (0, 0))), policy)
     # The rounded root must give the same fit as the exact one, or rounding would act as noise in
     # proportion to the signal. The ridge is one person's worth.
-    fit = np.linalg.solve(gram + np.eye(len(gram)), cross)
-    left = np.linalg.solve(root @ root.T + np.eye(len(root)), root @ (cross - gram @ fit))
+    ridge = (1.0 if policy.guarded else 1e-8) * np.eye(len(gram))
+    fit = np.linalg.solve(gram + ridge, cross)
+    left = np.linalg.solve(root @ root.T + ridge, root @ (cross - gram @ fit))
     projection = root @ fit + left
-    residual_squares = moments.total - fit @ (2 * cross - gram @ fit)
+    residual_squares = max(float(moments.total - fit @ (2 * cross - gram @ fit) - left @ left), 0)
     return CoarseRegression(
         columns=tuple(np.flatnonzero(columns).tolist()),
         root=root * scales,
         projection=projection.round(1) if policy.guarded else projection,
-        residual_squares=max(round(float(residual_squares - left @ left)), 0),
+        residual_squares=round(residual_squares) if policy.guarded else residual_squares,
         freedom=moments.freedom,
         averages=tuple(averages),
     )

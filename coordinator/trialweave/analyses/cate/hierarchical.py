@@ -15,7 +15,8 @@ from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps, ask, together
 from trialweave_numerics.hierarchical import dictionary as terms
-from trialweave_numerics.hierarchical.assembly import SiteAnswer, site_effects
+from trialweave_numerics.hierarchical.apart import SiteAnswer
+from trialweave_numerics.hierarchical.assembly import site_effects
 from trialweave_numerics.hierarchical.averaging import Posterior, average_models
 from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened, Varying
 from trialweave_numerics.hierarchical.moderation import moderation_p, tested_terms
@@ -56,12 +57,9 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
         for role in ("prognosis", "effect")
     ]
     screened = [
-        Screened(
-            vocabulary,
-            evidence(screens[role])
-            if pool
-            else terms.evidence_of_proposals(vocabulary, proposed[role]),
-        )
+        Screened(vocabulary, evidence(screens[role]), screens[role])
+        if pool
+        else Screened(vocabulary, terms.evidence_of_proposals(vocabulary, proposed[role]))
         for role in range(2)
     ]
     adjustment = Adjustment(noise=scores.averages.noise)
@@ -86,7 +84,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
 
     earlier = [term for term in list(varying)[1:3] if term not in still_varying]
     varying = still_varying | {term: varying[term] for term in earlier if term in final.terms}
-    surface = shared_surface(vocabulary, final, varying, len(pooled.trials))
+    surface = shared_surface(vocabulary, final, varying)
     request = Deviate(
         rows=rows,
         axes=axes,

@@ -9,12 +9,14 @@ from scipy.special import chdtrc
 from trialweave.analyses.cate.pooled_regressions import Pooled, Trials
 from trialweave.analyses.cate.result import CateTrial, Heterogeneity, Result
 from trialweave.analyses.results import Estimate, alterations, difference_measure, grouped
-from trialweave_numerics.hierarchical.assembly import Effect, Effects, portable, unseen_coefficients
+from trialweave_numerics.hierarchical.apart import Effect
+from trialweave_numerics.hierarchical.assembly import Effects, portable, unseen_coefficients
 from trialweave_numerics.hierarchical.moments import Averages
 from trialweave_numerics.hierarchical.screening import dispersion
 from trialweave_numerics.hierarchical.surface import Surface
 from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
 from trialweave_protocol.bases import Combination
+from trialweave_protocol.errors import Code
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import Participants
 from trialweave_protocol.operations.surfaces import Deviation
@@ -70,7 +72,7 @@ def hierarchical_result(
 
     new_setting = model(effects.new_setting)
     notes = [
-        (name, "Too small to release a deviation, so given the effect in a new setting")
+        (name, f"{_cause(reasons.get(name))}, so given the effect in a new setting")
         for name in silent
     ]
     named = {name: people for name, people in participants.items() if name in used}
@@ -106,6 +108,12 @@ def hierarchical_result(
         shared=model(effects.shared),
         heterogeneity=_heterogeneity(findings, list(trials.rows.covariates)),
     )
+
+
+def _cause(reason: str | None) -> str:
+    if reason in (None, Code.TOO_SMALL.meaning):
+        return "Too small to release a deviation"
+    return f"Released no deviation ({reason})"
 
 
 def _overall(averages: Averages) -> Estimate:

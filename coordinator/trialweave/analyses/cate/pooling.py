@@ -13,9 +13,10 @@ from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate, alterations, difference_measure
 from trialweave.analyses.steps import Steps, ask, together
-from trialweave_numerics.hierarchical.assembly import Effect, portable
+from trialweave_numerics.hierarchical.apart import Effect
+from trialweave_numerics.hierarchical.assembly import portable, unseen_shared
 from trialweave_numerics.hierarchical.averaging import average_models
-from trialweave_numerics.hierarchical.dictionary import Dictionary, interleave
+from trialweave_numerics.hierarchical.dictionary import Dictionary, interleave, varying_terms
 from trialweave_numerics.hierarchical.screening import dispersion
 from trialweave_numerics.hierarchical.surface import condense
 from trialweave_numerics.meta_analysis import pool
@@ -80,14 +81,17 @@ def _one_surface(options: Cate, survey: Survey) -> Steps[Result]:
     pooled = yield from trials.regress(Question(target="effect", basis=basis))
 
     moments, random = pooled.moments.combined(dictionary.weights), np.random.default_rng(0)
-    posterior = condense(
-        average_models(
-            vocabulary, dictionary.candidates, moments, dictionary.variances, STEPS, random
-        )
+    fit = average_models(
+        vocabulary, dictionary.candidates, moments, dictionary.variances, STEPS, random
     )
+    posterior = condense(fit)
     effect = Effect(posterior.terms, posterior.mean, posterior.covariance)
     shared = portable(vocabulary, effect, 0.0, None)
-    model, sums = _widened(shared, _between_trials(pooled.scatters[:, 0])), pooled.averages
+    spreads = varying_terms(vocabulary, fit, pooled.scatters)
+    slopes = survey.reference.variances(list(spreads)) @ np.square(list(spreads.values()))
+    sums = pooled.averages
+    unseen = unseen_shared(vocabulary, posterior) * sums.noise / sums.contrast_squares
+    model = _widened(shared, _between_trials(pooled.scatters[:, 0]) + float(slopes) + unseen)
     alone = {name: people for name, people in survey.participants.items() if name in pooled.trials}
     reasons = survey.left_out | proposals.reasons
     sites_of = trials.federation.sites_of

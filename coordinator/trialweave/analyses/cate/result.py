@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from trialweave.analyses.cate.findings import Diagnostics
 from trialweave.analyses.results import AnalysisResult, TrialResult
@@ -37,7 +38,7 @@ class Result(AnalysisResult):
     trials: Mapping[str, CateTrial]
     models: dict[str, PortableModel]  # by trial
     # One model whose variance is that of a new setting, or several to meta-analyse per profile.
-    new_setting: list[PortableModel]
+    new_setting: list[PortableModel] = Field(min_length=1)
     new_setting_df: int | None = None  # below 1, the trials are too few for a prediction interval
     shared: PortableModel | None = None  # the effect in the average trial
     heterogeneity: Heterogeneity | None = None

@@ -19,7 +19,7 @@ from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
 _COUNTED = "Counted in the overall effect only, and given the effect in a new setting"
-_UNCOUNTED = "The overall effect may be biased, since no masked sum could include"
+_UNCOUNTED = "The overall effect may be biased, since it leaves out"
 
 
 class PooledAverage(NamedTuple):
@@ -31,6 +31,8 @@ def pool_small_trials(
     options: Cate, rows: Rows, federation: Federation
 ) -> Steps[PooledAverage | None]:
     """A trial that cannot anchor may be refused. Asking before that is known saves a round."""
+    if options.small_sites == "leave-out":
+        return None
     present, standings = federation.taking_part(rows, options.trial_sites)[0], federation.standings
     anchors = [name for name in present if rows.digest() in standings[name].anchors]
     # A trial joins one roster for these rows, so this is the regressions' roster too.

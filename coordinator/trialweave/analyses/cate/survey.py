@@ -52,6 +52,6 @@ def take_survey(options: Cate, rows: Rows, federation: Federation) -> Steps[Surv
         pool_axis([answer.marginals[place] for answer in given.values()], sizes, levels)
         for place, levels in enumerate(rows.levels)
     )
-    pool = masking_pool(federation, rows, present)
+    pool = masking_pool(federation, rows, present if options.small_sites == "pool" else list(given))
     trials = Trials(federation, rows, vocabulary_of(axes), list(given), pool)
     return Survey(trials, {name: answer.participants for name, answer in given.items()}, left_out)
