@@ -62,6 +62,8 @@ def real_plans() -> Iterator[tuple[str, str, dict[str, Any]]]:
     pupils = {"gender": _category("male", "female"), "lunchk": _category("non-free", "free")}
     yield "STAR, reading", "star", _plan(small, _continuous("readk"), **pupils)
     yield "STAR, maths", "star", _plan(small, _continuous("mathk"), **pupils)
+    # A school has three or four teachers, each of one arm, so the arms do differ in this.
+    yield "STAR, teachers", "star", _plan(small, _continuous("mathk"), experiencek=_NUMBER)
     drug, pancreatitis = ("rx", "1_indomethacin", "0_placebo"), _binary("outcome", "1_yes", "0_no")
     patients = {"age": _NUMBER, "risk": _NUMBER, "gender": _category("1_female", "2_male")}
     yield "Indomethacin", "indo_rct", _plan(drug, pancreatitis, **patients)

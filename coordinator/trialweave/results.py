@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from html import escape
 from importlib.metadata import version
 from os import PathLike
@@ -36,6 +37,7 @@ _PARTS: dict[str, Any] = {
 }
 
 
+@cache
 def _software() -> dict[str, str]:
     libraries = {name: version(name) for name in ("trialweave", *_LIBRARIES)}
     return {"Python": platform.python_version(), **libraries}
@@ -65,6 +67,8 @@ class Results:
                 raise later_version(path)
             plan = Plan.model_validate(stored.pop("plan"))
             analyses = {name: parse_result(each) for name, each in stored.pop("analyses").items()}
+            if any(plan.analyses[name].method != each.method for name, each in analyses.items()):
+                raise ValueError("the plan is another's")
             parts = {
                 name: TypeAdapter(kind).validate_python(stored.pop(name))
                 for name, kind in _PARTS.items()

@@ -257,4 +257,4 @@ class Rows(Wire):
             blocks.append(covariate.expand(values))
             if knots := self.model.knots.get(name):
                 blocks.append(spline_columns(values, knots) / covariate.scale)
-        return np.hstack(blocks)
+        return np.vstack([block.T for block in blocks]).T  # each column's values stay together

@@ -85,8 +85,8 @@ def test_people_who_are_alike_by_chance_are_no_duplicates():
     sites = trials([600] * 2, binary=True)
     sites = {name: d.assign(age=d.age // 10, label=d.arm + 1) for name, d in sites.items()}
     assert not found(sites, binary=True)
-    doubled = spoilt(lambda d: pd.concat([d, d]), sites)
-    assert found(doubled, binary=True) == [("duplicates", None, ["s01"])]
+    for spoil in lambda d: pd.concat([d, d]).sort_values("y"), lambda d: pd.concat([d, d[:100]]):
+        assert found(spoilt(spoil, sites), binary=True) == [("duplicates", None, ["s01"])]
 
 
 def test_a_range_a_missing_code_and_the_planned_allocation():

@@ -96,3 +96,10 @@ def test_modifiers_are_marked_as_the_plan_says(results):
 def test_mistakes_in_those_keys(options, cure):
     with pytest.raises(trialweave.InputError, match=cure):
         read_plan(plan(a=ANALYSES["by_age"] | options))
+
+
+def test_a_plan_built_in_python_may_hold_numpys_values():
+    levels = {"stage": {"type": "category", "levels": list(pd.Series([1, 2, 1]).unique())}}
+    options = {"method": "Two_Stage", "moderators": pd.Index(["Stage"])}
+    parsed = read_plan(plan(covariates=levels, a=options | {"expected": {"stage": "Increases"}}))
+    assert parsed.analyses["a"].modifiers(parsed) == [("stage", "stage[2]", None, "increases")]

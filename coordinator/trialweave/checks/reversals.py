@@ -42,7 +42,7 @@ def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
             shares[name] = mirrored(partial(_log_odds, last, first), _LEVEL_LEEWAY)
         links[name] = mirrored(partial(_correlation, last), _CORRELATION_LEEWAY)
 
-    found = defaultdict(list)
+    found: dict[tuple[str, str], list[str]] = defaultdict(list)
     for index, trial in enumerate(trials):
         own_shares = [name for name in shares if index in shares[name]]
         own_links = [name for name in links if index in links[name] and name not in own_shares]
@@ -92,7 +92,7 @@ def _log_odds(item: Item, against: Item | None, trial: Description) -> Signed | 
 
 def _correlation(item: Item, trial: Description) -> Signed | None:
     correlation = trial.told.correlations.get(item.key)
-    return correlation and (correlation.estimate, correlation.se**2)
+    return (correlation.estimate, correlation.se**2) if correlation else None
 
 
 def _mirrored(

@@ -17,6 +17,7 @@ _GROSS, _ODD, _PROPORTIONAL = math.log(7), math.log(3), math.log(1.8)
 _SURE = 3  # standard errors
 _OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
 _POOL_FALSE_ALARMS, _GROSS_DISCORD = 1e-3, 25
+_MANY, _OUTLYING = 10, 9  # sites, and median distances between them
 _MOST_NAMED = 8
 _CONVERT = "Convert it with `multiply` in each site.toml"
 
@@ -26,6 +27,7 @@ class _Scale(NamedTuple):
     sd: float
     spread: float  # the logarithm of a robust one
     variance: float  # of that
+    size: float  # the logarithm of the root mean square, which any change of unit changes too
 
 
 def scale_findings(
@@ -54,7 +56,11 @@ def _between(
         spread, moments = each.told.spreads.get(name), each.moments(name)
         if spread and moments and moments.sd:
             scales[index] = _Scale(
-                moments.mean, moments.sd, math.log(spread.distance), spread.variance
+                moments.mean,
+                moments.sd,
+                math.log(spread.distance),
+                spread.variance,
+                math.log(math.hypot(moments.mean, moments.sd)),
             )
     if len(scales) < 2:
         return
@@ -67,6 +73,9 @@ def _between(
         return  # Follow-up is as long as each trial made it.
     else:
         odd = [index for index, each in scales.items() if _is_odd(each, usual)]
+    if len(scales) >= _MANY and variable.type == "number":
+        # Many sites show how far they really differ, as schools do in their teachers' experience.
+        odd = [index for index in odd if _stands_out(scales[index], list(scales.values()), usual)]
     if not odd:
         return
     # With few sites, or none in the majority, nothing says which are wrong.
@@ -85,16 +94,20 @@ def _between(
 
 def _gross_ends(scales: Mapping[int, _Scale]) -> list[int]:
     """Those in some pair whose spreads, robust and plain, are many times apart."""
-    _, sds, spreads, variances = np.array(list(scales.values())).T
+    _, sds, spreads, variances, sizes = np.array(list(scales.values())).T
     gaps, errors = spreads[:, None] - spreads, np.sqrt(variances[:, None] + variances)
     gross = (gaps > np.maximum(_GROSS, _ODD + _SURE * errors)) & (sds[:, None] > 4 * sds)
+    gross &= sizes[:, None] - sizes > _ODD
     return [index for index, end in zip(scales, (gross | gross.T).any(axis=0), strict=True) if end]
 
 
 def _is_odd(scale: _Scale, usual: _Scale) -> bool:
     gap, error = scale.spread - usual.spread, math.sqrt(scale.variance + usual.variance)
     plain = math.log(scale.sd / usual.sd)
-    if abs(gap) > max(_ODD, _PROPORTIONAL + _SURE * error) and plain / gap > 0.6:
+    if (
+        abs(gap) > max(_ODD, _PROPORTIONAL + _SURE * error)
+        and min(plain / gap, (scale.size - usual.size) / gap) > 0.6
+    ):
         return True
     apart = abs(scale.mean - usual.mean) / max(scale.sd, usual.sd)
     if apart > _OTHER_ORIGIN:
@@ -104,6 +117,13 @@ def _is_odd(scale: _Scale, usual: _Scale) -> bool:
         return False
     factor = math.log(scale.mean / usual.mean)
     return abs(factor) > _PROPORTIONAL and 0.6 < plain / factor < 1.5
+
+
+def _stands_out(scale: _Scale, scales: Sequence[_Scale], usual: _Scale) -> bool:
+    distances = np.abs(
+        [(each.mean - usual.mean, each.size - usual.size) for each in (scale, *scales)]
+    )
+    return bool((distances[0] > _OUTLYING * np.median(distances[1:], axis=0)).any())
 
 
 def _within_pool(

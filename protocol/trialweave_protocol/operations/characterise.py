@@ -24,11 +24,9 @@ class Item(NamedTuple):
 
 
 def items_of(rows: Rows) -> list[Item]:
-    items = [
-        Item(name, level)
-        for name, covariate in rows.covariates.items()
-        for level in covariate.level_names or [None]
-    ]
+    items = []
+    for name, covariate in rows.covariates.items():
+        items += [Item(name, level) for level in covariate.level_names] or [Item(name)]
     if rows.outcome and not rows.binary:
         items.append(Item(rows.outcome.column, outcome=True))
     if rows.outcome and rows.outcome.type != "continuous":
@@ -53,7 +51,7 @@ class Spread(Wire):
     """The typical distance from the median, leaving out people at it or in a heap."""
 
     distance: float
-    people: int  # to a power of two
+    people: int  # in effect, and to a power of two
 
     @property
     def variance(self) -> float:

@@ -23,6 +23,15 @@ AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport | Fusion
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
 
 
+def _plain(given: Any) -> Any:
+    """A plan built in Python may hold NumPy's values, whose 1 would be named 1.0 in results."""
+    if isinstance(given, dict):
+        return {key: _plain(value) for key, value in given.items()}
+    if isinstance(given, list | tuple):
+        return [_plain(value) for value in given]
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def _known_method(given: Any) -> Any:
     if isinstance(given, dict):
         given = {spelt(key, ["method"]): value for key, value in given.items()}
@@ -54,8 +63,8 @@ class Plan(Variables):
 
     @model_validator(mode="before")
     @classmethod
-    def _covariates_in_any_case(cls, given: Any) -> Any:
-        return with_covariates_spelt(given)
+    def _as_people_write_it(cls, given: Any) -> Any:
+        return with_covariates_spelt(_plain(given))
 
     @model_validator(mode="after")
     def _analyses_fit_the_variables(self) -> Self:

@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
-from pydantic import Field, PrivateAttr, StrictBool
+from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool
 
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.regression_models import Model
-from trialweave_protocol.sections import OneOrMore, Section, suggest
+from trialweave_protocol.sections import OneOrMore, Section, spelt, suggest
 from trialweave_protocol.variables import (
     MOST_COVARIATES,
     Covariate,
@@ -21,6 +21,10 @@ from trialweave_protocol.variables import (
 
 Names = OneOrMore[str]
 Direction = Literal["increases", "decreases", "none"]
+
+
+def _in_any_case(given: Any) -> Any:
+    return spelt(given, get_args(Direction))
 
 
 class Modifier(NamedTuple):
@@ -61,7 +65,7 @@ class Options(Section):
         default=None,
         description="Whether it was chosen before the data were seen, or the modifiers that were.",
     )
-    expected: dict[str, Direction] = Field(
+    expected: dict[str, Annotated[Direction, BeforeValidator(_in_any_case)]] = Field(
         default={},
         description="By modifier or term, how treated minus control should move as it rises.",
     )

@@ -11,7 +11,7 @@ def item_columns(cohort: Cohort) -> dict[Item, Floats]:
     """Each number as measured and each level as 0 or 1, with NaN where missing."""
     rows = cohort.rows
     covariates = dict(zip(rows.covariates, cohort.covariates.T, strict=True))
-    columns = {}
+    columns: dict[Item, Floats] = {}
     for item in items_of(rows):
         if item.outcome:
             columns[item] = cohort.event * 1.0 if item.level else cohort.outcome

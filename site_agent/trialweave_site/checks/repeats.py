@@ -1,6 +1,5 @@
 """People who are in a file twice, told apart from people who happen to be alike."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,20 @@ from trialweave_protocol.wire import Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.dataset import Dataset
 
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _LEAST_SHARE = 0.02
 # By chance, this many patterns all have an even number of people once in a million times.
 _EVEN_PATTERNS = 20
+_CHANGES = 30  # of outcome from row to row, which chance does not repeat in the same places
 
 
-def patterns(columns: Iterable[NDArray[Any]], start: Integers | None = None) -> Integers:
+def patterns(*columns: NDArray[Any]) -> Integers:
     """A number from 0 for each person, the same for those who are alike in every column."""
-    codes: Any = 0 if start is None else start
+    mixed = np.zeros(len(columns[0]), dtype=np.uint64)
     for column in columns:
-        own, distinct = pd.factorize(column, use_na_sentinel=False)
-        codes = pd.factorize(codes * len(distinct) + own)[0]
-    return np.asarray(codes)
+        mixed += np.where(np.isnan(column), np.inf, column + 0.0).view(np.uint64)
+        mixed = (mixed ^ (mixed >> np.uint64(31))) * _MIXER
+    return np.asarray(pd.factorize(mixed)[0])
 
 
 def repeated_ids(cohort: Cohort, dataset: Dataset) -> int:
@@ -30,7 +31,7 @@ def repeated_ids(cohort: Cohort, dataset: Dataset) -> int:
     if dataset.ids is None:
         return 0
     ids = dataset.table.codes(dataset.ids)[cohort.people]
-    counts = np.bincount(patterns([ids]))
+    counts = np.bincount(patterns(ids))
     # Blanks, or a column that numbers something larger than a person, repeat many times over.
     return int((counts[counts <= 4] - 1).sum()) if counts.size > len(cohort) / 4 else 0
 
@@ -44,27 +45,39 @@ def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
     if not cohort.rows.outcome:
         return 0
     n, arm = len(cohort), cohort.treated.astype(np.intp)
-    outcome = patterns([cohort.outcome, cohort.event])
+    outcome = patterns(cohort.outcome, cohort.event)
     if n - outcome.max(initial=0) - 1 < max(_LEAST_SHARE * n, 1):
         return 0
-    table, rest = dataset.table, patterns(cohort.covariates.T, np.zeros(n, dtype=np.intp))
-    if n - patterns([arm, outcome], rest).max() - 1 < max(_LEAST_SHARE * n, 1):
+    table, rest = dataset.table, patterns(np.zeros(n), *cohort.covariates.T)
+    if n - patterns(arm, outcome, rest).max() - 1 < max(_LEAST_SHARE * n, 1):
         return 0
     read = {name.casefold() for name in (cohort.rows.outcome.column, *cohort.rows.covariates)}
     others = (table.codes(c)[cohort.people] for c in table.columns if c.casefold() not in read)
     # A column that only restates the arm would make every chance match share its arm.
-    rest = patterns((each for each in others if patterns([each], arm).max() > 1), rest)
-    counts = np.bincount(patterns([arm, outcome], rest))
+    rest = patterns(rest, *(each for each in others if patterns(each, arm).max() > 1))
+    whole = patterns(arm, outcome, rest)
+    if appended := _appended(whole, outcome):
+        return appended
+    counts = np.bincount(whole)
     repeats, pairs = n - len(counts), _pairs(counts)
     if len(counts) >= _EVEN_PATTERNS and not (counts % 2).any():
         return n // 2
     by_chance = 0.0
     for freed, held in (arm, outcome), (outcome, arm):
         alike = _pairs(np.bincount(freed)) / _pairs(np.array([n]))
-        differing = _pairs(np.bincount(patterns([held], rest))) - pairs
+        differing = _pairs(np.bincount(patterns(held, rest))) - pairs
         by_chance = max(by_chance, (differing + 1) * alike / (1 - alike) if alike < 1 else 0)
     beyond_chance = pairs > 2 * by_chance + 6 * np.sqrt(by_chance) + 2
     return repeats if beyond_chance and repeats >= _LEAST_SHARE * n else 0
+
+
+def _appended(whole: Integers, outcome: Integers) -> int:
+    """The length of a closing stretch that also occurs earlier, as when a file is pasted twice."""
+    changes = np.flatnonzero(np.diff(outcome))
+    if len(changes) < 2 * _CHANGES:
+        return 0
+    start = changes[-_CHANGES]
+    return int(len(whole) - start) * (whole[start:].tobytes() in whole[:start].tobytes())
 
 
 def _pairs(counts: Integers) -> float:

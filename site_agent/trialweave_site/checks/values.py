@@ -16,7 +16,7 @@ MISSING_CODES = np.array(
 _FALSE_ALARMS = 1e-4  # in a trial, so that a hundred trials raise one in a hundred plans
 _LEAST_IMBALANCE = 0.2  # standard deviations
 _LEAST_MISALLOCATION = 0.05
-_FEWEST_FOR_A_TEST = 10
+_FEWEST_FOR_A_TEST = 11  # which is also the largest k
 
 
 def out_of_range(values: Floats, plausible: Range | None) -> int:
@@ -34,15 +34,18 @@ def missing_code(values: Floats, multiply: float) -> tuple[int, int]:
     if not len(values) or not np.isin([values.min(), values.max()], codes).any():
         return 0, 0
     others = values[~np.isin(values, codes)]
-    if len(np.unique(others)) < 2:
+    distinct = len(np.unique(others))
+    if distinct < 2:
         return 0, 0
     low, high = others.min(), others.max()
     gaps = np.maximum(low - codes, codes - high)
     # Below a scale that has no negative values, a smaller gap is enough, but not a single step.
     apart = (gaps > 0.75 * (high - low)) | ((codes < 0) & (low >= 0))
     apart &= gaps > 1.5 * abs(multiply)
-    counts = [np.count_nonzero(values == c) if a else 0 for c, a in zip(codes, apart, strict=True)]
-    return int(MISSING_CODES[np.argmax(counts)]), int(max(counts))
+    # Beside two or three small values, as where a few teachers have all the pupils, 9 is a value.
+    apart &= (MISSING_CODES != 9) | (distinct > 3)
+    counts = [int(a and np.sum(values == c)) for c, a in zip(codes, apart, strict=True)]
+    return int(MISSING_CODES[np.argmax(counts)]), max(counts)
 
 
 def imbalanced(cohort: Cohort, columns: dict[Item, Floats]) -> list[str]:

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.checks.columns import item_columns, known
 from trialweave_site.checks.suspicions import suspicions
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.coarsening import hiding_noise
 from trialweave_site.release.figures import Roughener, Scale, rough_spread
@@ -55,7 +57,10 @@ class _Table:
         return [~treated, treated] if self.context.cohort.rows.treatment else [~treated]
 
     def roughener(self, *purpose: str) -> Roughener:
-        return Roughener(self.context.policy, partial(self.context.lasting_random, *purpose))
+        return Roughener(self.context.policy, partial(self.random, *purpose))
+
+    def random(self, *purpose: str) -> np.random.Generator:
+        return cast(Callable[..., np.random.Generator], self.context.lasting_random)(*purpose)
 
     def spread(self, item: Item, fewest: int) -> Spread | None:
         return rough_spread(known(self.columns[item]), self.scales[item], fewest)
@@ -87,7 +92,9 @@ def characterise(request: Characterise, context: Context) -> Characteristics:
         ),
         spreads={i.key: own for i in table.scales if (own := table.spread(i, fewest))},
         correlations=_correlations(table, fewest),
-        suspicions=suspicions(cohort, columns, context.dataset, policy.smallest_cell),
+        suspicions=suspicions(
+            cohort, columns, cast(Dataset, context.dataset), policy.smallest_cell
+        ),
         blur=table.roughener().blur,
         mark=_mark(cohort),
     )
@@ -157,7 +164,7 @@ def _spread_sums(table: _Table, item: Item) -> Floats:
     members = [(spread.weight, math.log(spread.distance))]
     if table.context.anchoring:
         # A made-up member keeps secret whether any real one had people enough to add its spread.
-        random = table.context.lasting_random("made-up member", item.key)
+        random = table.random("made-up member", item.key)
         weight = random.uniform(1, spread.weight + 1)
         members.append((weight, random.normal(members[0][1], 1 / math.sqrt(weight))))
     return np.sum([weight * logarithm ** np.arange(3) for weight, logarithm in members], axis=0)

@@ -59,7 +59,9 @@ def rough_spread(values: Floats, scale: Scale, fewest: int) -> Spread | None:
         return None
     steps = round(_STEPS_PER_DOUBLING * math.log2(scale.distance))
     distance = float(f"{2 ** (steps / _STEPS_PER_DOUBLING):.2g}")
-    return Spread(distance=distance, people=2 ** round(math.log2(scale.people)))
+    # A spread of a few values, each perhaps a whole cluster's, is unsure however many share them.
+    people = min(scale.people, len(distinct) ** 2)
+    return Spread(distance=distance, people=2 ** round(math.log2(people)))
 
 
 @dataclass(frozen=True)
