@@ -17,19 +17,12 @@ from trialweave.exchange.certificates import new_authority, new_link_certificate
 from trialweave.exchange.door import Roll
 from trialweave.exchange.flower import WAIT_SECONDS, FlowerExchange
 from trialweave.exchange.grid import Access, LinkError, connect, nodes_of
+from trialweave.exchange.workers import child_settings
 from trialweave_protocol.flower import token_digest
 from trialweave_protocol.keys import PrivateKeys
 
 # The lower-case name overrides the upper-case one.
 NO_PROXY = "no_proxy"
-# The sites already fill the cores, and a thread pool does not survive a fork.
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMBA_NUM_THREADS",
-)
 
 
 @contextmanager
@@ -103,10 +96,7 @@ def _process(module: str) -> Iterator[Connection]:
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith("FLWR_")
     }
-    environment |= dict.fromkeys(THREAD_VARIABLES, "1")
-    environment["FLWR_LOG_LEVEL"] = "CRITICAL"
-    # Whatever can be imported here must be importable there.
-    environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    environment |= child_settings() | {"FLWR_LOG_LEVEL": "CRITICAL"}
     ours, theirs = multiprocessing.Pipe()
     with theirs:
         # Unlike multiprocessing's start methods, this never imports the user's script again.
