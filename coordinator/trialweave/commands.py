@@ -42,11 +42,6 @@ class Over(StrEnum):
     flower = "flower"
 
 
-class Written(StrEnum):
-    plan = "plan"
-    site = "site"
-
-
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a TOML file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `run` wrote.")]
 Local = Annotated[
@@ -106,14 +101,12 @@ def init(
 
 
 @app.command()
-def schema(
-    kind: Annotated[Written, typer.Argument(help="The plan, or site.toml.")] = Written.plan,
-) -> None:
-    """Print a JSON Schema, with which an editor completes and checks the file."""
-    from trialweave.schemas import WRITTEN_BY_HAND
+def schema() -> None:
+    """Print the plan's JSON Schema, with which an editor completes and checks it."""
+    from trialweave_protocol.plan import Plan
     from trialweave_protocol.schemas import schema_text
 
-    sys.stdout.write(schema_text(WRITTEN_BY_HAND[kind]))
+    sys.stdout.write(schema_text(Plan))
 
 
 @app.command()

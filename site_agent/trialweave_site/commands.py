@@ -61,6 +61,15 @@ def init(
 
 
 @app.command()
+def schema() -> None:
+    """Print site.toml's JSON Schema, with which an editor completes and checks it."""
+    from trialweave_protocol.schemas import schema_text
+    from trialweave_site.settings import Settings
+
+    sys.stdout.write(schema_text(Settings))
+
+
+@app.command()
 def check(plan: PlanFile, folder: Folder = Path()) -> None:
     """On your own data: what would leave, to whom, what would be withheld, and the cure."""
     from trialweave_protocol.disclosure import disclosures

@@ -26,7 +26,7 @@ WEIGHT = { column = "WT_LB", multiply = 0.45, unit = "kg", missing = 999 }
 
 @cache
 def validator(kind):
-    schema = json.loads(trialweave("schema", kind).out)
+    schema = json.loads({"plan": trialweave, "site": trialweave_site}[kind]("schema").out)
     Draft202012Validator.check_schema(schema)
     return Draft202012Validator(schema)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from trialweave.drafting import roles, words
 from trialweave.drafting.columns import Column, columns_of, named, values_of
 from trialweave.drafting.roles import Guess
-from trialweave.drafting.samples import read_samples
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.variables import MOST_COVARIATES
+from trialweave_site.samples import read_samples
 from trialweave_tables.drafts import assignment, comment
 from trialweave_tables.header import names_an_id
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trialweave.drafting import words
-from trialweave.drafting.samples import MOST_LEVELS, Kind, Summary
 from trialweave_tables.cells import Value, fold, fold_name, number_of
+from trialweave_tables.summaries import MOST_LEVELS, Kind, Summary
 
 _MOST_CODES = 5  # a number with more values than this is a measurement
 _ENOUGH = 30  # rows, below which a file may lack a code or a spread by chance

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from trialweave.drafting import words
 from trialweave.drafting.columns import Column, Level
-from trialweave.drafting.samples import MOST_LEVELS
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.sections import spelt, suggest
 from trialweave_tables.cells import fold
+from trialweave_tables.summaries import MOST_LEVELS
 
 _MOST_ARMS = 6
 _LEADING = 3  # a file may open with ids, the arm and the outcome, and then list covariates

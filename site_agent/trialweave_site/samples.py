@@ -1,10 +1,8 @@
-"""Reading sample files, as --local finds them, and summing up each column."""
+"""Reading sample files, as --local finds them, and summing up each column for a draft."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -18,25 +16,9 @@ from trialweave_site.simulated import find_sites
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, readings
 from trialweave_tables.dates import looks_like_a_date
+from trialweave_tables.summaries import MOST_LEVELS, Summary
 
-MOST_LEVELS = 12
 _MOST_STRAY_WORDS = 5
-
-Kind = Literal["blank", "number", "text", "date", "unclear"]
-
-
-@dataclass(frozen=True)
-class Summary:
-    """One column of one file."""
-
-    kind: Kind
-    n: int  # cells that are not missing
-    n_distinct: int
-    counts: Counter[str] = field(default_factory=Counter)  # by label, where they are few
-    missing: tuple[Value, ...] = ()  # among numbers, the words and codes that may stand for none
-    spread: float = 0
-    least: float = 0
-    most: float = 0
 
 
 def read_samples(paths: Sequence[Path]) -> Iterator[tuple[str, dict[str, Summary]]]:
