@@ -3,6 +3,7 @@
 import json
 import logging
 import traceback
+import warnings
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -37,6 +38,13 @@ def log_as_json() -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     for package in ("trialweave", "trialweave_site"):
         logging.getLogger(package).setLevel(logging.INFO)
+    warnings.showwarning = _log_warning  # type: ignore[assignment]
+
+
+def _log_warning(_text: object, category: type[Warning], file: str, line: int, *_: object) -> None:
+    """Like an exception, a library's warning can quote a value."""
+    fields = {"warning": category.__name__, "at": f"{Path(file).name}:{line}"}
+    logging.getLogger("py.warnings").warning("%(warning)s at %(at)s.", fields)
 
 
 def _without_text(value: object) -> object:

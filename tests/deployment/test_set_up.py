@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 import stat
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -145,3 +146,10 @@ def test_a_log_line_has_an_exceptions_type_and_place_but_not_its_text():
     assert value not in line
     assert json.loads(line)["message"] == "regress failed: 'ValueError'"
     assert json.loads(line)["at"][0].startswith("test_set_up.py:")
+
+
+def test_a_warning_is_logged_without_its_text():
+    script = "import warnings, trialweave_tables.logs as l; l.log_as_json(); warnings.warn('93 kg')"
+    line = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert json.loads(line)["warning"] == "UserWarning"
+    assert "93 kg" not in line
