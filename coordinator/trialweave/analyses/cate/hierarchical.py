@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from trialweave.analyses.cate.hierarchical_result import Findings, hierarchical_result
-from trialweave.analyses.cate.pooled_regressions import Pooled, Trials, moments_of
+from trialweave.analyses.cate.pooled_regressions import Pooled, Trials, site_answer
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps, ask, together
 from trialweave_numerics.hierarchical import dictionary as terms
-from trialweave_numerics.hierarchical.apart import SiteAnswer
 from trialweave_numerics.hierarchical.assembly import site_effects
 from trialweave_numerics.hierarchical.averaging import Posterior, average_models
 from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened, Varying
@@ -27,7 +26,6 @@ from trialweave_protocol.bases import Basis, Combination, Term, risk_scale
 from trialweave_protocol.operations.surfaces import (
     Adjustment,
     Deviate,
-    Deviation,
     Propose,
     Question,
 )
@@ -94,7 +92,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
     )
     deviations = yield from ask(dict.fromkeys(participants, request))
 
-    answers = {name: _site_answer(answer) for name, answer in deviations.given.items()}
+    answers = {name: site_answer(answer) for name, answer in deviations.given.items()}
     answers = {name: answer for name, answer in answers.items() if answer.moments.gram[0, 0] > 0}
     heard = sum(participants[name].n for name in answers) / pooled.averages.people
     silent_share = max(1 - heard, 0) if set(pooled.trials) - answers.keys() else 0.0
@@ -167,10 +165,3 @@ class _Learner:
 
 def _combination(posterior: Posterior) -> Combination:
     return Combination(terms=tuple(posterior.terms), coefficients=tuple(posterior.mean.tolist()))
-
-
-def _site_answer(answer: Deviation) -> SiteAnswer:
-    """With zeros for the columns that the trial withheld."""
-    own = answer.own.terms[1:]
-    places = np.eye(answer.shared + len(own))[list(answer.regression.columns)]
-    return SiteAnswer(moments_of(answer.regression).combined(places), own)

@@ -10,12 +10,14 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.pools import Pool, masked_sum, widest_pool
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Steps, ask
+from trialweave_numerics.hierarchical.apart import SiteAnswer
 from trialweave_numerics.hierarchical.moments import Averages, Moments
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, level_scatter
 from trialweave_numerics.hierarchical.vocabulary import Vocabulary
 from trialweave_protocol.operations.surfaces import (
     CoarseRegression,
+    Deviation,
     Question,
     ReportSurface,
     Screen,
@@ -101,3 +103,10 @@ def moments_of(answer: CoarseRegression) -> Moments:
     root, projection = answer.root, answer.projection
     total = answer.residual_squares + float(projection @ projection)
     return Moments(root.T @ root, projection @ root, total, answer.freedom)
+
+
+def site_answer(answer: Deviation) -> SiteAnswer:
+    """With zeros for the columns that the trial withheld."""
+    own = answer.own.terms[1:]
+    places = np.eye(answer.shared + len(own))[list(answer.regression.columns)]
+    return SiteAnswer(moments_of(answer.regression).combined(places), own)
