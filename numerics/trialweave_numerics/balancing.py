@@ -66,7 +66,8 @@ def tilt(gaps: Floats, penalties: Floats) -> Floats:
         if value < -1e-8 and not ridge.any():
             break
         hessian = weighted_products(scaled, weights) - np.outer(means, means)
-        step = np.linalg.lstsq(hessian + np.diag(ridge + 1e-13), gradient, rcond=1e-15)[0]
+        hessian += np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))
+        step = np.linalg.solve(hessian, gradient)
         while (reached := dual(slopes - step))[0] > value + 1e-13 * (1 + abs(value)):
             step /= 2
         slopes, (value, weights) = slopes - step, reached

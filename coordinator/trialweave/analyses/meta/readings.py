@@ -122,7 +122,7 @@ class Reading:
         """From a trial's own coefficients to its effect at the centres, and its slopes."""
         stack, own = self.stack, np.eye(len(self.stack.level))
         means = {**stack.means, **stack.trial_means.get(name or "", {})}
-        effects = own[[1, *map(stack.interaction_column, self._terms)]]
+        effects = own[[1, *(stack.interaction_columns[term] for term in self._terms)]]
         effects[0] += [stack.origin[term] - means[term] for term in self._terms] @ effects[1:]
         return effects
 
@@ -185,7 +185,8 @@ class Reading:
         """The controls' mean where every term is 0, in a trial of average mix."""
         stack = self.stack
         contrast = self._unit(INTERCEPT) - sum(
-            stack.level[stack.main_column(term) - 1] * self._unit(term) for term in stack.rows.terms
+            stack.level[stack.main_columns[term] - 1] * self._unit(term)
+            for term in stack.rows.terms
         )
         return self._estimate(contrast, self._df(INTERCEPT), stack.level[-1])
 

@@ -97,22 +97,25 @@ class Stack:
         level[: 1 + len(self.rows.moderating_terms)] = 0
         return level
 
-    def main_column(self, term: str) -> int:
-        """Among a trial's own columns."""
-        return 2 + len(self.rows.moderating_terms) + self.rows.terms.index(term)
+    @cached_property
+    def main_columns(self) -> dict[str, int]:
+        """Each term's place among a trial's own columns."""
+        first = 2 + len(self.interaction_columns)
+        return {term: place for place, term in enumerate(self.rows.terms, first)}
 
-    def interaction_column(self, term: str) -> int:
-        return 2 + self.rows.moderating_terms.index(term)
+    @cached_property
+    def interaction_columns(self) -> dict[str, int]:
+        return {term: place for place, term in enumerate(self.rows.moderating_terms, 2)}
 
     def maps(self, means: Mapping[str, float]) -> tuple[Floats, Floats]:
         """From the fixed and the random effects to the coefficients of a trial with these means."""
         own = np.eye(1 + width_of(self.rows))
         intercept, treatment = own[:2]
         fixed = {INTERCEPT: intercept, TREATMENT: treatment}
-        fixed |= {term: own[self.main_column(term)] for term in self.rows.terms}
+        fixed |= {term: own[place] for term, place in self.main_columns.items()}
         random = dict(fixed)
         for term in self.terms:
-            interaction, mean = own[self.interaction_column(term)], means[term]
+            interaction, mean = own[self.interaction_columns[term]], means[term]
             offset, centre = mean - self.means[term], mean if self.within else self.origin[term]
             fixed[key_of(term)] = interaction + (not self.within) * offset * treatment
             fixed[across_key(term)], fixed[f"{term} (mean)"] = (
@@ -121,7 +124,7 @@ class Stack:
             )
             random[key_of(term)] = interaction + (mean - centre) * treatment
             random[term] = (
-                fixed[term] + (self.level[self.main_column(term) - 1] - centre) * intercept
+                fixed[term] + (self.level[self.main_columns[term] - 1] - centre) * intercept
             )
         return (
             np.array([fixed[name] for name in self.fixed]).T,
@@ -144,7 +147,7 @@ class Stack:
 
     def _of_study(self, study: Study) -> Block | None:
         """Its overall effect is that at its own means, so with moderators it needs these."""
-        columns = {key_of(term): self.interaction_column(term) for term in self.terms}
+        columns = {key_of(term): self.interaction_columns[term] for term in self.terms}
         if study.means.keys() >= set(self.terms):
             columns[OVERALL] = 1
         used = [position for position, key in enumerate(study.estimates) if key in columns]
