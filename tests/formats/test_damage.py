@@ -1,5 +1,6 @@
 """Whatever befalls a file or a message, it is used or refused with advice, never a traceback."""
 
+import json
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -9,18 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commandline import trialweave, trialweave_site
-from formats.damage import corrupted, damaged_json, damaged_toml, fuzzing
+from formats.damage import altered, corrupted, damaged_json, damaged_toml, fuzzing
 from formats.sample import FEDERATION
 from simulated import plan, trials
 from trialweave import InputError, Waiting, run
+from trialweave.analyses import steps
 from trialweave.deployment.folder import read_coordinator
 from trialweave.exchange.mailbox import Mailbox
 from trialweave.rounds.journal import open_journal
 from trialweave.rounds.runner import Runner
 from trialweave_protocol.charter import Letter
-from trialweave_protocol.envelopes import seal, unseal
+from trialweave_protocol.envelopes import read, seal, unseal
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Query, Reply
+from trialweave_protocol.operations.regress import Regress
 from trialweave_site.release.ledger import Book
 from trialweave_site.serve.agent import Agent
 from trialweave_tables.keyfiles import read_keys
@@ -120,6 +123,33 @@ def test_a_gate_replies_to_any_envelope_and_any_signed_request(sample, monkeypat
             seal(query.model_copy(update={"calls": calls}), keys, oslo)
         ).statements
         assert bool(statement.refusal) != bool(statement.answer)
+
+    check()
+
+
+def test_a_faulty_answer_costs_only_the_analysis_that_asked(tmp_path, monkeypatch):
+    analyses = plan(
+        asks={"method": "two-stage", "moderators": ["age", "sex"]},
+        other={"method": "one-stage", "effects": "common"},
+    )
+    run(analyses, local=trials([80, 90, 100]), out=tmp_path)
+
+    @fuzzing
+    @given(st.data())
+    def check(data):
+        faults = [data]
+
+        def faulty(kind, text):
+            if kind is Regress.answer and faults:
+                text = json.dumps(faults.pop().draw(altered(json.loads(text))))
+            return read(kind, text)
+
+        monkeypatch.setattr(steps, "read", faulty)
+        with closing(sqlite3.connect(tmp_path / "journal/journal.sqlite")) as database, database:
+            database.execute("DELETE FROM records")
+        with open_journal(tmp_path) as journal:
+            assert "other" in Runner(journal).run().succeeded
+        assert not faults
 
     check()
 
