@@ -208,8 +208,7 @@ class Results:
         """Write results.json, the report, and its figures and tables."""
         from trialweave.report.exports import write_all
 
-        text = json.dumps(self.to_dict(), indent=1, ensure_ascii=False, allow_nan=False)
-        Path(folder, RESULTS).write_text(text, encoding="utf-8")
+        Path(folder, RESULTS).write_bytes(TypeAdapter(dict).dump_json(self.to_dict(), indent=1))
         write_all(self, Path(folder))
 
     def __repr__(self) -> str:

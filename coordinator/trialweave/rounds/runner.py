@@ -5,9 +5,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import count
 
-import numpy as np
-from pydantic import ValidationError
-
 from trialweave.analyses import method_module
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, Failed
@@ -22,6 +19,9 @@ from trialweave.rounds.releases import releases
 from trialweave_protocol.envelopes import first_part
 from trialweave_protocol.errors import Refusal
 from trialweave_protocol.messages import Call, Query, Statement
+
+# A faulty site's answer can parse and still have the wrong shape.
+_UNUSABLE = ArithmeticError, LookupError, TypeError, ValueError, Refusal
 
 Progress = Callable[[int, int, int], None]  # the round (0 is approval), sites answered, sites asked
 
@@ -139,7 +139,7 @@ class Runner:
                 examinations[name].send(list(map(self._answer, asked)))
             except StopIteration as stop:
                 self._checks[name] = stop.value
-            except (ArithmeticError, ValueError, Refusal) as error:
+            except _UNUSABLE as error:
                 reason = f"the sites' descriptions could not be compared ({error})"
                 self._checks[name] = Checks(unchecked=dict.fromkeys(federation.trials, reason))
 
@@ -160,7 +160,7 @@ class Runner:
             return stop.value
         except Failure as failure:
             return Failed(method=method, error=str(failure), sites_left_out=failure.left_out)
-        except (ArithmeticError, np.linalg.LinAlgError, Refusal, ValidationError) as error:
+        except _UNUSABLE as error:
             return Failed(method=method, error=f"The sites' answers give no estimate: {error}")
 
     def _questions(self, name: str, asks: list[Ask], federation: Federation) -> list[Question]:

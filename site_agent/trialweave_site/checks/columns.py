@@ -14,7 +14,7 @@ def item_columns(cohort: Cohort) -> dict[Item, Floats]:
     columns: dict[Item, Floats] = {}
     for item in items_of(rows):
         if item.outcome:
-            columns[item] = cohort.event * 1.0 if item.level else cohort.outcome
+            columns[item] = cohort.event.astype(np.float64) if item.level else cohort.outcome
             continue
         columns[item] = values = covariates[item.variable]
         if item.level is not None:

@@ -35,7 +35,7 @@ def missing_code(values: Floats, multiply: float) -> tuple[int, int]:
         return 0, 0
     others = values[~np.isin(values, codes)]
     distinct = len(np.unique(others))
-    if distinct < 2:
+    if distinct < 2 or len(others) < _FEWEST_FOR_A_TEST:
         return 0, 0
     low, high = others.min(), others.max()
     gaps = np.maximum(low - codes, codes - high)
