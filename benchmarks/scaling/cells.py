@@ -141,8 +141,8 @@ def ordered_cells():
         ([*AGGREGATIONS, *VARIANTS], [USUAL], command),
         (["report"], [MANY], command),
         (["defaults"], tenfold, api),
-        (["two-stage", "one-stage"], [MANY, LONG], None),
         (AGGREGATIONS, [WIDE[0], TENTHS[MANY], MANY], command),
+        (["two-stage", "one-stage"], [MANY, LONG], None),
     ]
     runs = ["defaults", *METHODS, "aggregate", "report", *AGGREGATIONS, *VARIANTS]
     for shape in sorted([*NARROW, *WIDE, *TENTHS.values()], key=_cost):

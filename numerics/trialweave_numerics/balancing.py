@@ -133,7 +133,10 @@ def nearest_balance(gaps: Floats, terms: int, acceptable: Acceptable) -> Balance
     """As near the target's means as a trial gets with half of its effective size."""
     movable = (np.arange(gaps.shape[1]) < terms) & (np.ptp(gaps, axis=0) > 0)
     for penalty in _SHORTFALL_PENALTIES:
-        found = balance(gaps, np.where(movable, penalty * gaps.var(axis=0), np.inf))
+        try:
+            found = balance(gaps, np.where(movable, penalty * gaps.var(axis=0), np.inf))
+        except NoOverlap:
+            continue  # so far off, a slight penalty leaves one person all the weight
         if effective_size(found.weights) >= len(gaps) / 2 and acceptable(found.weights):
             return found
     return balance_terms(gaps, 0)

@@ -45,7 +45,8 @@ def joint_fit(
 
 def _variances(columns: Floats) -> Floats:
     means, blocks = columns.mean(axis=0), row_blocks(len(columns))
-    return sum(np.square(columns[rows] - means).sum(axis=0) for rows in blocks) / len(columns)
+    squares = [np.square(columns[rows] - means).sum(axis=0) for rows in blocks]
+    return np.sum(squares, axis=0) / len(columns)
 
 
 def sequential_scores(

@@ -127,3 +127,10 @@ def test_horizon_values_allow_for_censoring_that_goes_with_risk(random):
     assert horizon_values(time, event, frailty[:, None], 1, False).mean() == pytest.approx(
         truth, abs=0.006
     )
+
+
+@pytest.mark.parametrize("distance", [30, 300])
+def test_a_trial_far_from_the_target_still_gets_spread_weights(random, distance):
+    gaps = random.normal(size=(200, 3)) - [distance, 0, distance / 2]
+    found = balancing.nearest_balance(gaps, 3, lambda weights: True)
+    assert balancing.effective_size(found.weights) >= 100

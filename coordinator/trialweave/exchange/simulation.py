@@ -130,7 +130,7 @@ class _Groups:
         processes = max(1, min(cores, len(sites), permits // _PERMITS_PER_PROCESS))
         # Dealt by size, with the least for this process, which is the coordinator's as well.
         ordered = sorted(sites, key=lambda name: -sites[name].size)
-        shares = [ordered[first::processes] for first in reversed(range(processes))]
+        shares = [sorted(ordered[first::processes]) for first in reversed(range(processes))]
         threads = -(-cores // processes)
         self._own, *others = (_Group({n: sites[n] for n in share}, threads) for share in shares)
         self._workers = {Worker(group): set(group.sites) for group in others}

@@ -81,7 +81,7 @@ def fit_surfaces(
         products += block.T @ block
     coefficients = scale * _posterior_mean(
         products,
-        np.count_nonzero(training),
+        int(training.sum()),
         owner,
         np.array([group.sparsity for group in groups]),
         np.array([group is constant for group in groups]),
