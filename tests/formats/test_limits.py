@@ -80,10 +80,12 @@ def test_a_site_with_many_trials_answers_in_several_messages(tmp_path, monkeypat
     replies, verified = [], courier.verified
     monkeypatch.setattr(courier, "verified", lambda *a: replies.append(len(a[1])) or verified(*a))
     expected = trialweave.run(whole, local=sites).to_dict()
-    assert len(replies) == 2
-    monkeypatch.setattr(envelopes, "MOST_BYTES", replies[1] // 2)
+    _standings, in_one = replies
+    replies.clear()
+    monkeypatch.setattr(envelopes, "MOST_BYTES", in_one // 2)
     assert trialweave.run(whole, local=sites).to_dict() == expected
-    assert len(replies) > 6
+    _standings, *parts = replies
+    assert max(parts) <= in_one // 2 < sum(parts)
 
 
 def test_a_call_that_no_message_can_hold_is_refused_with_the_cure(monkeypatch):
