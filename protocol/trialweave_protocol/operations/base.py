@@ -41,7 +41,7 @@ class Request(Wire, Generic[Answer]):
 
     rows: Rows
 
-    def question(self) -> str:
+    def substance(self) -> str:
         """A digest of what is asked, whoever vouches for its parts. Secret noise is keyed by it."""
         vouching = {"contract", "request", "signature"}
         return self.digest(exclude={"anchor": True, "models": {"__all__": vouching}})

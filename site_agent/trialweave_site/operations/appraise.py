@@ -42,7 +42,7 @@ def sketch(request: Sketch, context: Context) -> Sketches:
     # The treatment itself, not its contrast, so that the first model is of the controls' outcome.
     design = np.hstack([baseline, cohort.treatment[:, None] * effect])
     outcome = perturbed(
-        cohort.outcome, design, policy, context.random(f"sketch {request.question()}")
+        cohort.outcome, design, policy, context.random(f"sketch {request.substance()}")
     )
     fit = joint_fit(baseline, effect, cohort.treatment, outcome)
     models = [
@@ -82,7 +82,7 @@ def stratify(request: Stratify, context: Context) -> Stratified:
     contrast = cohort.treatment - cohort.probability
     fit = joint_fit(with_intercept(adjusters), with_intercept(adjusters), contrast, cohort.outcome)
     residual = cohort.outcome - adjusters @ fit.baseline[1:]
-    random = context.random(f"stratify {request.question()}")
+    random = context.random(f"stratify {request.substance()}")
     by_effect, by_baseline = (
         strata(cohort, ranked_groups(score, part, random), score, residual, policy, random)
         for score in (effect, baseline)

@@ -110,7 +110,7 @@ def _regression(request: Comparing[Any], context: Context, hidden: bool) -> _Reg
         columns = (columns[:, :, None] * arms[:, None]).reshape(len(cohort), -1)
     design, outcome = columns * multiplier[:, None], outcome / unit
     if not hidden and (comparison.loss == "arms" or comparison.columns.link != "line"):
-        random = context.random(f"contrast {request.digest()}")
+        random = context.random(f"contrast {request.substance()}")
         outcome = perturbed(outcome, design, context.policy, random)
     sums = Moments(design.T @ design, outcome @ design, float(outcome @ outcome), len(cohort))
     return _Regression(sums, columns, unit=unit)

@@ -159,7 +159,7 @@ def _network(request: FitObservational, fit: Nuisances, context: Context) -> tup
         raise Refusal(Code.TOO_SMALL, "a network would have over one weight per 10 people")
     design, treatment = inputs.evaluate(sample.covariates[rows]), sample.treatment[rows]
     by_arm = np.hstack([design, treatment[:, None] * design])
-    random = context.random(f"network {request.digest()}")
+    random = context.random(f"network {request.substance()}")
     outcome = perturbed(sample.outcome[rows], by_arm, policy, random)
     network = fit_network(design, treatment, outcome, units, random)
     hidden = np.column_stack([design[:, 0], np.tanh(design @ network.loadings)])

@@ -67,7 +67,7 @@ def cross_products(request: CrossProducts, context: Context) -> Summaries:
         at = _expansion(design, name, point, context)
         products = _products(at, point, request.robust)
         if context.policy.guarded:
-            random = context.random(f"coarsen {name} {request.question()}")
+            random = context.random(f"coarsen {name} {request.substance()}")
             products = _coarsened(products, design, random, exact)
         if not rows.model.intercept:
             products = products.model_copy(update={"weight": 0.0, "level": None})
@@ -94,7 +94,7 @@ def pooled_products(request: PooledProducts, context: Context) -> Summands:
         at = conditioned(_expansion(design, name, point, context, check=context.anchoring))
         products = _products(at, point, request.robust)
         if context.anchoring and context.policy.guarded:
-            random = context.random(f"coarsen {name} {request.question()}")
+            random = context.random(f"coarsen {name} {request.substance()}")
             products = _coarsened(products, design, random, exact=False)
         share[0], share[1, :-1, :-1] = (
             products.within,

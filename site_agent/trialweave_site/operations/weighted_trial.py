@@ -211,7 +211,7 @@ class WeightedTrial:
         df = 2 * squares.sum() ** 2 / unevenness if unevenness else len(units)
         covariance = units.T @ units
         if self.whole.rows.cluster and self.context.policy.guarded:
-            random = self.context.random(f"coarsen contrast {self.request.question()}")
+            random = self.context.random(f"coarsen contrast {self.request.substance()}")
             covariance = coarse_products(covariance, len(units), random)
             variance = np.array([1, -1]) @ covariance @ [1, -1]
         else:
