@@ -17,6 +17,7 @@ class Evaluation(NamedTuple):
     parameters: Floats
     root: Floats
     criterion: float
+    rounding: float  # a bound on the criterion's error
     gradient: Floats
     coefficients: Floats
     covariance: Floats
@@ -70,8 +71,11 @@ class Criterion:
         gradient = np.append((2 * slopes @ root)[self._entries], self._contrasts - explained)
         criterion = unexplained + self._contrasts * parameters[-1]
         criterion += np.linalg.slogdet(inner)[1].sum() - np.linalg.slogdet(covariance)[1]
+        # Where trials differ far more than they err, `total` is a small difference of large sums.
+        cancelled = np.vdot(np.abs(precision * self._fixed[0] + self._fixed[1]), np.abs(moments))
+        rounding = 1e-11 * (1 + abs(criterion)) + 1e-15 * cancelled
         fit = coefficients, covariance, unexplained
-        return Evaluation(parameters, root, criterion, gradient, *fit, marginal, slopes)
+        return Evaluation(parameters, root, criterion, rounding, gradient, *fit, marginal, slopes)
 
     def curvature(self, at: Evaluation) -> Floats:
         """Second derivatives: exact in the root's entries, and by a difference in log σ²."""
@@ -131,8 +135,7 @@ def minimise(criterion: Criterion, parameters: Floats) -> Floats:
         if -at.gradient @ step < 1e-12:
             return at.parameters + step
         # Close to the minimum, rounding hides the gain that a step makes.
-        highest = at.criterion + 1e-11 * (1 + abs(at.criterion))
-        while (reached := criterion(at.parameters + step)).criterion > highest:
+        while (reached := criterion(at.parameters + step)).criterion > at.criterion + at.rounding:
             step /= 3
             if -at.gradient @ step < 1e-12:
                 return at.parameters
