@@ -148,3 +148,26 @@ def test_a_sites_own_names_and_codes_stay_with_it(tmp_path):
     assert list(told.index) == ["age", "sex"]
     assert list(told.loc["age", ["renamed", "multiply", "missing_codes"]]) == [True, 0.5, 1]
     assert told.recoded["sex"] == 2
+
+
+def test_a_pool_tells_neither_a_members_rare_level_nor_its_size(tmp_path):
+    """The anchor has nobody at the level, so its share is 0, and its size is a multiple of k."""
+    staged = COVARIATES | {"stage": {"type": "category", "levels": ["I", "II"]}}
+    small = trial(9, 5).assign(stage=["II"] + ["I"] * 8, arm=[0, 1] * 4 + [0])
+    sites = Consortium(tmp_path, {"small": small, "large": SITES["s00"].assign(stage="I")})
+    sites.approve(plan(a={"method": "two-stage", "adjust": "stage"}, covariates=staged))
+    request = CharacterisePool(rows=sites.rows("a"), **sites.pool("small", "large"))
+    sums = total([sites.answer(name, request).masked for name in sites.sites])
+    size, first, first_squares, second, second_squares = sums[:5]
+    counts = np.array([size, first, second, size - first, first + second])
+    assert (np.abs(counts - counts.round()) > 1e-6).all()
+    assert first_squares == second_squares == 0
+
+
+def test_a_pool_does_not_describe_a_number_that_only_one_person_has():
+    sites = {name: frame.assign(cost=0.0) for name, frame in SITES.items()}
+    sites["s03"].loc[0, "cost"] = 5123
+    costed = COVARIATES | {"cost": {"type": "number"}}
+    options = {"method": "two-stage", "adjust": ["age", "cost"]}
+    baseline = trialweave.run(plan(a=options, covariates=costed), local=sites).baseline()
+    assert set(baseline.variable[baseline.role == "pool"]) == {"age", "y"}

@@ -26,7 +26,7 @@ from trialweave_protocol.permits import Permit
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
-_POOL_BLUR = 6  # people, as under the strictest policy
+_POOL_BLUR = 8  # people, as under the strictest policy
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,15 @@ def _population(
 def _pool(
     rows: Rows, pool: Pool | None, members: list[str], federation: Federation
 ) -> Steps[list[Description]]:
-    if pool and members and rows.digest() in federation.standings[pool.anchor].anchors:
+    anchors = federation.standings[pool.anchor].anchors if pool else {}
+    if pool and members and rows.digest() in anchors:
         with suppress(Failure):
             sums = yield from masked_sum(CharacterisePool, pool, federation, rows=rows)
-            return [_unpacked(sums, rows, members)]
+            return [_unpacked(sums, rows, members, anchors[rows.digest()].main)]
     return []
 
 
-def _unpacked(sums: Floats, rows: Rows, members: list[str]) -> Description:
+def _unpacked(sums: Floats, rows: Rows, members: list[str], withheld: Sequence[str]) -> Description:
     items = items_of(rows)
     by_arm, by_number = np.split(sums, [2 * (1 + 2 * len(items))])
     arms = []
@@ -110,13 +111,12 @@ def _unpacked(sums: Floats, rows: Rows, members: list[str]) -> Description:
         for item, (mean, square) in zip(
             items, np.reshape(totals, (-1, 2)) / max(n, 1), strict=True
         ):
-            sd = math.sqrt(max(square - mean**2, 0))
-            digits = 2 - math.floor(math.log10(sd)) if sd else 6
-            moments[item.key] = (
-                Moments(mean=round(mean, digits), sd=round(sd, digits))
-                if item.level is None
-                else Moments(mean=round(mean, 2))
-            )
+            if item.level is not None:
+                moments[item.key] = Moments(mean=round(min(max(mean, 0), 1), 2))
+            elif item.key not in withheld:
+                sd = math.sqrt(max(square - mean**2, 0))
+                digits = 2 - math.floor(math.log10(sd)) if sd else 6
+                moments[item.key] = Moments(mean=round(mean, digits), sd=round(sd, digits))
         arms.append(ArmFigures(n=round(n), moments=moments if n else {}))
     spreads, discord = {}, {}
     numbers = [item.key for item in items if item.level is None]

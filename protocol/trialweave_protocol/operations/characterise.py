@@ -91,8 +91,8 @@ class Characterise(Request[Characteristics]):
 
 
 class CharacterisePool(MaskedRequest):
-    """The sum holds each arm's size and its items' sums of values and squares; and then, for each
-    number, the members' weighted sums of 1, the log spread and its square."""
+    """The sum holds each arm's size and its items' sums of values and, for numbers, of squares; and
+    then, for each number, the members' weighted sums of 1, the log spread and its square."""
 
     operation = "characterise-pool"
     family = FAMILY  # so it goes to the regressions' roster, and to no other

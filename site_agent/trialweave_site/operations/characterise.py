@@ -133,20 +133,36 @@ def _mark(cohort: Cohort) -> str | None:
 def characterise_pool(request: CharacterisePool, context: Context) -> Summands:
     """The anchor's rough figures hide the others' exact counts. The tiniest members add zeros."""
     table = _Table.of(context, item_columns(context.cohort))
-    sums = np.array([_arm_sums(table, index, arm) for index, arm in enumerate(table.arms())])
+    share = _anchor_sums if context.anchoring else _member_sums
+    sums = np.array([share(table, index, arm) for index, arm in enumerate(table.arms())])
+    by_item = sums[:, 1:].reshape(len(sums), -1, 2).copy()
+    for position, item in enumerate(table.columns):
+        if item.level is not None:
+            # A member's count would be in both sums, and their difference would be the anchor's.
+            by_item[:, position, 1] = 0
+        elif item.key in context.anchor.main:
+            # The anchor has too few people who differ in it to hide a member's one.
+            by_item[:, position] = 0
     spreads = [_spread_sums(table, item) for item in table.scales]
     enough = len(context.cohort) >= context.policy.smallest_cell
+    sums[:, 1:] = by_item.reshape(len(sums), -1)
     return Summands(enough * np.concatenate([sums.ravel(), *spreads]), columns=1)
 
 
-def _arm_sums(table: _Table, index: int, arm: Flags) -> Floats:
+def _anchor_sums(table: _Table, index: int, arm: Flags) -> Floats:
     """The arm's size, and for each item the sums of its values and of their squares."""
+    rough = table.roughener("anchor", str(index))
+    figures, sums = table.figures(arm, rough, fewest=1), [1.0]
+    for item in table.columns:
+        moments, part = figures.moments[item.key], table.parts.get(item, 1)
+        mean = rough.unrounded(moments.mean, part / figures.n, f"mean {item.key}")
+        variance = rough.unrounded((moments.sd or 0) ** 2, part**2 / figures.n, f"sd {item.key}")
+        sums += mean, mean**2 + variance
+    return max(rough.unrounded(figures.n, 1, "size"), figures.n / 2) * np.array(sums)
+
+
+def _member_sums(table: _Table, index: int, arm: Flags) -> Floats:
     sums = np.zeros((len(table.columns), 2))
-    if table.context.anchoring:
-        figures = table.figures(arm, table.roughener("anchor", str(index)), fewest=1)
-        for row, moments in zip(sums, figures.moments.values(), strict=True):
-            row[:] = moments.mean, moments.mean**2 + (moments.sd or 0) ** 2
-        return figures.n * np.append(1, sums)
     random = table.context.random(f"characterise {index}")
     for row, (item, column) in zip(sums, table.columns.items(), strict=True):
         row[:] = column[arm].sum(), np.square(column[arm]).sum()

@@ -101,6 +101,13 @@ class Roughener:
         se = math.sqrt(1 / n + (self.blur * person / n) ** 2)
         return Correlation(estimate=round(estimate, 2), se=float(f"{se:.1g}"))
 
+    def unrounded(self, figure: float, person: float, name: str) -> float:
+        """For a figure that is added to other trials' exact ones.
+
+        They could be read off beside a round figure, or one that shows few people as none.
+        """
+        return figure + person * self._noise(self.random("unrounded", name))
+
     def _mean(self, mean: float, person: float, n: int, random: np.random.Generator) -> float:
         if not self.policy.guarded or not person:
             return float(mean)
