@@ -3,18 +3,20 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime, time
 
 Value = str | int | float | bool
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "."})
+MISSING = frozenset({"", "na", "n/a", "#n/a", "#null!", "<na>", "nan", "."})
 
 INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 
 _INVISIBLE = dict.fromkeys(map(ord, INVISIBLE))
 _MINUS = dict.fromkeys(map(ord, "\u2212\u2013\u2010\u2011"), "-")
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+_UNGROUPED = re.compile(r"-?[1-9]\d\d")
+_PADDED = re.compile(r"-?[1-9]\d{0,2}[.,]\d\d0")
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -100,6 +102,13 @@ def marks_shown(cells: Iterable[object]) -> set[str]:
     return proven
 
 
+def _marks_by_grouping(texts: Collection[str]) -> set[str]:
+    """Beside 950, 1,200 is no decimal: a format would pad the one, or else trim the other."""
+    if not any(map(_UNGROUPED.fullmatch, texts)):
+        return set()
+    return {"," if "." in text else "." for text in texts if _PADDED.fullmatch(text)}
+
+
 def shared_mark(columns: Iterable[Iterable[object]]) -> str | None:
     """The decimal mark of a file, from a sample of the columns that hold only numbers."""
     proven: set[str] = set()
@@ -107,7 +116,7 @@ def shared_mark(columns: Iterable[Iterable[object]]) -> str | None:
         texts = {cell for cell in column if isinstance(cell, str)}
         if not any(sign in "".join(texts) for sign in {".", ","} - proven):
             continue
-        marks = marks_shown(texts)
+        marks = marks_shown(texts) or _marks_by_grouping(texts)
         if marks - proven and all(is_missing(text) or readings(text) for text in texts):
             proven |= marks
     return proven.pop() if len(proven) == 1 else None

@@ -3,22 +3,30 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from trialweave_protocol.variables import Covariate, Range, Selection, Value
 from trialweave_protocol.wire import Flags, Floats, Integers
-from trialweave_tables.cells import number_of
+from trialweave_tables.reading import read_table
 from trialweave_tables.table import Table
 
 
-def covariate_matrix(table: Table, covariates: Mapping[str, Covariate]) -> Floats:
-    """A column per covariate: numbers as measured, levels by index, NaN where missing."""
+def covariate_matrix(
+    table: Table, covariates: Mapping[str, Covariate], factors: Mapping[str, float] | None = None
+) -> Floats:
+    """A column per covariate: numbers as measured, levels by index, NaN where missing.
+
+    `factors` convert columns to the plan's units.
+    """
     matrix = np.empty((len(table), len(covariates)), order="F")
     for position, (name, covariate) in enumerate(covariates.items()):
+        factor = (factors or {}).get(name, 1)
         if covariate.type == "number":
-            matrix[:, position] = table.numbers(name, covariate.missing)
+            matrix[:, position] = table.numbers(name, covariate.missing) * factor
         else:
             cure = f"Add it to the `levels` or `missing` of {name} in the plan."
-            levels = table.classify(name, covariate.levels, covariate.missing, unlisted=cure)
+            own = converted(table, name, factor, covariate.missing)
+            levels = own.classify(name, covariate.levels, covariate.missing, unlisted=cure)
             matrix[:, position] = np.where(levels < 0, np.nan, levels)
     return matrix
 
@@ -32,19 +40,18 @@ def selected(
     """
     passed = np.ones(len(table), dtype=bool)
     for column, selection in filters.items():
-        if (factor := (factors or {}).get(column, 1)) == 1:
-            passed &= classify(table, column, [selection]) == 0
-        elif isinstance(selection, Range):
-            passed &= _within(_converted(table, column, factor), selection)
-        else:
-            listed = [number_of(value, ".") for value in selection]
-            passed &= np.isin(_converted(table, column, factor), listed)
+        own = converted(table, column, (factors or {}).get(column, 1))
+        passed &= classify(own, column, [selection]) == 0
     return passed
 
 
-def _converted(table: Table, column: str, factor: float) -> Floats:
+def converted(table: Table, column: str, factor: float, missing: Sequence[Value] = ()) -> Table:
+    """A table with the column in the plan's unit, to be compared with the plan's values."""
+    if factor == 1 or not len(table):
+        return table
     # 3 × 0.1 must not fall outside a range that ends at 0.3.
-    return (table.numbers(column) * factor).round(10)
+    numbers = (table.numbers(column, missing) * factor).round(10)
+    return read_table(pd.DataFrame({column: numbers}), name=table.name)
 
 
 def _within(numbers: Floats, limits: Range) -> Flags:

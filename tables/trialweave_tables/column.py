@@ -1,7 +1,7 @@
 """One column of a source, and what its cells mean under its decimal mark, labels and recodes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -29,7 +29,7 @@ class Origin:
     unit: str
     positions: Integers
     mark: Callable[[], str | None]
-    assumed_mark: str | None = "."
+    assumed_mark: str = "."  # for a column that has only this sign, where nothing shows more
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,16 @@ class Column:
     def mark(self) -> str | None:
         """The decimal mark, from the column if it shows one, and else from the file."""
         signs = self.cells.signs
+        return self._shown_mark or (signs if signs == self.origin.assumed_mark else None)
+
+    @cached_property
+    def _shown_mark(self) -> str | None:
+        signs = self.cells.signs
         if "." not in signs and "," not in signs:
             return "."
         if proven := self.cells.marks_shown():
             return proven.pop() if len(proven) == 1 else None
-        return self.origin.mark() or (None if "," in signs else self.origin.assumed_mark)
+        return self.origin.mark()
 
     def distinct(self, rows: Integers) -> Distinct:
         if self.blanked is not None and (blank := self.blanked[rows]).any():
@@ -91,8 +96,12 @@ class Column:
     def number(self, cell: object) -> float:
         return number_of(cell, self.mark)
 
-    def is_ambiguous(self, cell: object) -> bool:
-        return math.isnan(self.number(cell)) and bool(readings(text_of(cell)))
+    def is_ambiguous(self, cell: object, listed: Collection[float] = ()) -> bool:
+        """Also where the mark is only assumed, and the other would give a `listed` number."""
+        found = readings(text_of(cell)).values()
+        if math.isnan(number := self.number(cell)):
+            return bool(found)
+        return any(other != number and other in listed for other in found) and not self._shown_mark
 
     def text(self, cell: object) -> str:
         """A cell's canonical text. Ids such as 007 and 1.10 keep their digits."""

@@ -69,8 +69,8 @@ def _read(
     check_shape(name, n_lines - number, len(names))
     first = top.after(number + "".join(titles).count("\n"))
     mark = cache(partial(_mark_of_file, name, first, separator))
-    # Semicolons are the habit of countries where 1.234 is a thousand and more.
-    assumed = None if separator == ";" else "."
+    # Semicolons are the habit of countries where the comma is the decimal mark.
+    assumed = "," if separator == ";" else "."
 
     body = Body(name, names, mode(map(len, rows or [names])), chosen(names, only), separator)
     if numbers and n_lines > top.n_lines and (settled := mark() or assumed):

@@ -11,6 +11,9 @@ MOST_ROWS = 20_000_000
 MOST_COLUMNS = 20_000
 MOST_CELLS = 500_000_000
 
+# Excel's for Macintosh and MS-DOS, Windows's outside Western Europe, and part of a joined file's.
+_OTHER_ENCODINGS = ("mac_roman", "cp850", "cp1250", "cp1251", "cp932", "gbk", "utf_8")
+
 
 @contextmanager
 def opening(path: Path, most_bytes: int) -> Iterator[None]:
@@ -46,7 +49,7 @@ def check_shape(name: str, n_rows: int, n_columns: int, most_cells: int = MOST_C
             )
 
 
-def encoding_of(path: Path, content: bytes) -> str:
+def encoding_of(content: bytes) -> str:
     from charset_normalizer import from_bytes
 
     # Codes and numbers look like noise to a model of prose, so its sample is kept to nothing
@@ -59,9 +62,14 @@ def encoding_of(path: Path, content: bytes) -> str:
         threshold=10,
         preemptive_behaviour=False,
     ).best()
-    if match is None:
-        raise not_text(path)
-    return match.encoding
+    # Windows-1252 lacks five bytes that other code pages use, often only in a column of notes.
+    return match.encoding if match else "latin_1"
+
+
+def other_readings(text: str) -> set[str]:
+    """What a text would be had its file been in another encoding than it was taken for."""
+    saved = {text.encode(taken, "replace") for taken in ("cp1252", "latin_1")}
+    return {each.decode(other, "replace") for each in saved for other in _OTHER_ENCODINGS}
 
 
 def not_text(path: Path) -> InputError:

@@ -40,9 +40,12 @@ def _is_note(row: Row, above: Sequence[Row], width: int) -> bool:
     """A person with one filled cell looks like the people above, in a way that a note does not."""
     (place, text), n_filled = _first_cell(row), len(_filled(row))
     column = [text_of(cell) for each in above for cell in each.cells[place : place + 1]]
-    most_spaces = 0 if row.ragged else max((cell.count(" ") for cell in column), default=0)
+    most_spaces = max((cell.count(" ") for cell in column), default=0)
     marked = _NOTE.match(text) and not any(map(_NOTE.match, column))
-    wordy = n_filled == 1 and text.count(" ") > most_spaces + 1
+    # A row that was cut short would have no more words than those above it.
+    wordy = n_filled == 1 and text.count(" ") > (
+        min(most_spaces, 1) if row.ragged else most_spaces + 1
+    )
     apart = row.position > above[-1].position + 1 and 2 * n_filled <= width
     return bool(marked or wordy or (apart and text not in column))
 

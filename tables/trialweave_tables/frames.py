@@ -79,15 +79,15 @@ def read_statistical(path: Path, only: Collection[str] | None) -> list[Column]:
     ) as error:
         raise unreadable(path, kind, error) from None
     if is_transport:
-        _decode(path, frame)
+        _decode(frame)
     return _columns(frame, str(path), titles, metadata.variable_value_labels)
 
 
-def _decode(path: Path, frame: pd.DataFrame) -> None:
+def _decode(frame: pd.DataFrame) -> None:
     columns = frame.select_dtypes(exclude="number").items()
     found = {cell for _, cells in columns for cell in cells.unique() if isinstance(cell, str)}
     if raw := {text: text.encode("latin-1") for text in found if not text.isascii()}:
-        encoding = encoding_of(path, b"\n".join(sorted(raw.values())))
+        encoding = encoding_of(b"\n".join(sorted(raw.values())))
         frame.replace({text: cell.decode(encoding) for text, cell in raw.items()}, inplace=True)
 
 

@@ -48,7 +48,7 @@ def survey(path: Path) -> tuple[str, int]:
             # ASCII says nothing of the encoding, and a sample must not end inside a letter.
             if not (telling[-1:] if telling else part).isascii():
                 telling += part
-    return encoding_of(path, bytes(telling) or b" "), n_lines
+    return encoding_of(bytes(telling) or b" "), n_lines
 
 
 def blocks_of(path: Path, encoding: str) -> Generator[Block, None, None]:

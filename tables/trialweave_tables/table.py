@@ -14,6 +14,7 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_tables.cells import Value, fold, fold_name, is_missing, readings, text_of, tidy
 from trialweave_tables.column import NOT_LISTED, Column, Objects
 from trialweave_tables.dates import day_of, serial_of
+from trialweave_tables.files import other_readings
 from trialweave_tables.storage import Distinct
 
 _AMBIGUOUS = (
@@ -28,6 +29,7 @@ _NOT_A_DATE = (
     'under [data], such as date_format = "%d/%m/%Y".'
 )
 _MIXED_DATES = "are a date and a bare count of days. Format both columns as dates, and save again."
+_GARBLED = "is a listed value with its letters garbled. Save the file as UTF-8."
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -119,14 +121,17 @@ class Table:
         found = source.match([missing, *groups], cells)
         classes = np.where(found == NOT_LISTED, NOT_LISTED, found - 1)
         listed = [text_of(value) for group in groups for value in group]
-        numeric, dated = any(map(readings, listed)), any(map(_ISO_DATE.fullmatch, listed))
+        numeric = {number for text in listed for number in readings(text).values()}
+        dated = any(map(_ISO_DATE.fullmatch, listed))
         for index in np.flatnonzero(found == NOT_LISTED):
             if is_missing(cells[index]):
                 classes[index] = -1
-            elif numeric and source.is_ambiguous(cells[index]):
+            elif numeric and source.is_ambiguous(cells[index], numeric):
                 raise view.error(codes == index, _AMBIGUOUS)
             elif dated and not _ISO_DATE.fullmatch(text_of(cells[index])):
                 raise view.error(codes == index, _ANOTHER_DATE)
+            elif _is_garbled(text_of(cells[index]), listed):
+                raise view.error(codes == index, _GARBLED)
             elif unlisted is not None:
                 complaint = f"is not a listed value ({_list(listed)}). {unlisted}"
                 raise view.error(codes == index, complaint)
@@ -228,6 +233,12 @@ class Table:
                 "Rename or delete the duplicates."
             )
         return exact[0]
+
+
+def _is_garbled(text: str, listed: Sequence[str]) -> bool:
+    """A filter would silently pass over such a cell."""
+    foreign = set() if text.isascii() else {fold(each) for each in listed if not each.isascii()}
+    return bool(foreign and foreign.intersection(map(fold, other_readings(text))))
 
 
 def _numbers_by_cell(view: _View, missing: Sequence[Value]) -> Floats:

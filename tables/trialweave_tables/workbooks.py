@@ -46,9 +46,11 @@ def read_workbook(
     path: Path, expected: Collection[str], only: Collection[str] | None, sheet: str | None
 ) -> list[Column]:
     sheets = _sheets(path, expected, sheet)
+    # An empty form has the data's header, and a codebook may have more rows than the data.
+    sheets = [found for found in sheets if found.rows[found.header.row + 1 :]]
     if not sheets:
         raise no_rows(str(path))
-    best = max(sheets, key=lambda found: (found.header.hits, len(found.rows)))
+    best = max(sheets, key=lambda found: (found.header.hits, _n_numbers(found), len(found.rows)))
     rivals = [repr(found.name) for found in sheets if found.header.hits == best.header.hits > 0]
     if len(rivals) > 1:
         raise InputError(
@@ -75,6 +77,10 @@ def read_workbook(
         for index in chosen(names, only)
     }
     return data_columns(origin, cells, Row(*body[-1]))
+
+
+def _n_numbers(sheet: _Sheet) -> int:
+    return sum(isinstance(cell, float | int) for _, row in sheet.rows[:1000] for cell in row)
 
 
 def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_Sheet]:

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from simulated import analyse, trials
-from trialweave import InputError
+from trialweave import InputError, run
 
 BY_AGE = {"method": "two-stage", "moderators": ["age", "sex"]}
 MAPPED = """
@@ -90,3 +90,27 @@ def test_an_id_that_is_read_for_checks_is_not_on_offer(tmp_path):
         tmp_path, covariates={"id": {"type": "number"}}, method="two-stage", adjust="id"
     )
     assert "not collected" in result["error"]
+
+
+def test_a_unit_is_converted_before_any_of_the_plans_values_is_compared(tmp_path):
+    frame = trials([300])["s00"]
+    frame = frame.assign(dose=20 * frame.arm, tablets=1 + frame.index % 2)
+    own = frame.assign(y=frame.y * 4, dose=frame.dose / 1000, tablets=frame.tablets * 7)
+    own.to_csv(tmp_path / "rows.csv", index=False)
+    (tmp_path / "site.toml").write_text("""name = "s00"
+        [data]
+        file = "rows.csv"
+        [variables]
+        y = { multiply = 0.25 }
+        dose = { multiply = 1000 }
+        tablets = { multiply = 0.14285714285714285 }
+    """)
+    plan = {
+        "treatment": {"column": "dose", "treated": 20, "control": 0},
+        "outcome": {"column": "y", "type": "binary", "event": {"min": 1}, "no_event": {"max": 1}},
+        "covariates": {"tablets": {"type": "category", "levels": [1, 2]}},
+        "analyses": {"only": {"method": "two-stage", "moderators": "tablets"}},
+    }
+    mapped, clean = (run(plan, local={"s00": each}).estimates() for each in (tmp_path, frame))
+    assert len(clean)
+    pd.testing.assert_frame_equal(mapped, clean)

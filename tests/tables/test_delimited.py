@@ -44,6 +44,8 @@ SAVED = {
     "note below": CLEAN + "\nConfidential\n",
     "padded notes": CLEAN + "Source: the registry,,\n* Age at entry,,\n",
     "note with separators": CLEAN + "Note: ages, towns, and changes, as of May\n",
+    "stamp below": CLEAN + "Exported 2024-03-01\n",
+    "spreadsheet's null": CLEAN.replace(",,", ",#NULL!,"),
     "row count": CLEAN + "\n(3 rows affected)\n",
     "totals": CLEAN + "Total,108,1232.75\n\nExported by the trial office\n",
     "repeated header": HEADER + ROWS[0] + "\ufeff" + HEADER + "".join(ROWS[1:]),
@@ -72,6 +74,10 @@ def test_every_way_of_saving_gives_the_clean_result(read, form, expected):
         ("x;y\n1.234;a\n1.234.567;b\n", [1234, 1234567]),
         ("x,y\n1.234,01.02.2024\n", [1.234]),
         ("x;y\n12,34,567;a\n1'000;b\n", [1234567, 1000]),
+        ("x;y\n27,125;a\n", [27.125]),
+        ('x,y\n"1,234",a\n950,b\n"12,000",c\n', [1234, 950, 12000]),
+        ("x\ty\n1.234\ta\n950\tb\n12.500\tc\n", [1234, 950, 12500]),
+        ("x,y\n1.230,a\n0,b\n12.500,c\n", [1.23, 0, 12.5]),
         ("x\n1,5\n2,5\n", [1.5, 2.5]),
         ("x,y\n1E-3,a\n+.5,b\nTRUE,c\n", [0.001, 0.5, 1]),
     ],
@@ -252,3 +258,15 @@ def test_damage_gives_an_input_error_and_never_a_crash(read):
         except InputError:
             refused += 1
     assert 0 < refused < 500
+
+
+@pytest.mark.parametrize(
+    ("encoding", "town"),
+    [("mac_roman", "Genève"), ("cp850", "Zürich"), ("cp1250", "Łódź"), ("shift_jis", "東京")],
+)
+def test_another_encoding_matters_only_where_its_letters_are_used(read, encoding, town):
+    table = read(f"town,age\n{town},61\nBern,47\n".encode(encoding))
+    assert table.numbers("age").tolist() == [61, 47]
+    assert table.classify("town", [["Bern"]]).tolist() == [-2, 0]
+    with pytest.raises(InputError, match=r"line 2: .* garbled. Save the file as UTF-8"):
+        table.classify("town", [["Bern", town]])

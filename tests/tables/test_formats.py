@@ -130,3 +130,16 @@ def test_only_the_columns_in_use_are_kept(tmp_path, suffix):
     WRITERS[suffix](pd.DataFrame({"a": [1.0], "name": ["x"], "AGE": [2.0], "ID": [3.0]}), path)
     table = read_table(path, ["age"], only=True)
     assert (table.columns, table.numbers("age")[0]) == (("a", "AGE", "ID"), 2)
+
+
+@pytest.mark.parametrize("expected", [(), ("age", "weight")])
+def test_an_empty_form_and_a_long_codebook_are_not_the_data(tmp_path, expected):
+    book = openpyxl.Workbook()
+    book.active.append(["age", "weight"])
+    notes = [["Variable", "Meaning"], *([name, "as measured"] for name in "abcde")]
+    for name, rows in {"Codebook": notes, "Data": [["age", "weight"], [61, 80], [47, 65]]}.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(tmp_path / "site.xlsx")
+    assert read_table(tmp_path / "site.xlsx", expected).numbers("age").tolist() == [61, 47]

@@ -17,11 +17,14 @@ from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import fold_name
-from trialweave_tables.coding import classify, covariate_matrix, selected
+from trialweave_tables.coding import classify, converted, covariate_matrix, selected
 
 # In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
 _ENOUGH_TO_SAY_NOBODY = 11
 _AS_IT_IS = Variable()
+_LIST_THE_ARM = (
+    "List it under `treated`, `control`, `ignore` or `missing` in the plan's [treatment]."
+)
 
 
 class Dataset:
@@ -97,17 +100,14 @@ class Dataset:
             raise Refusal(Code.NOBODY, f"nobody passes the filters on {', '.join(rows.cohort)}")
         treatment = outcome = status = np.zeros(len(people))
         if rows.treatment and rows.outcome:
-            arms = _arms(self.table.take(people), rows.treatment)
+            arms = self._arms(self.table.take(people), rows.treatment, _LIST_THE_ARM)
             randomised = (arms == 0) | (arms == 1)
             people, treatment = people[randomised], arms[randomised].astype(np.float64)
             outcome, status = self._outcome(self.table.take(people), rows.outcome)
             if horizon := rows.model.horizon:
                 # The cell rules must count only the events that a result rests on.
                 status, outcome = status * (outcome < horizon), np.minimum(outcome, horizon)
-        covariates = covariate_matrix(self.table.take(people), rows.covariates)
-        for position, (name, covariate) in enumerate(rows.covariates.items()):
-            if covariate.type == "number" and (factor := self.variable(name).multiply) != 1:
-                covariates[:, position] *= factor
+        covariates = covariate_matrix(self.table.take(people), rows.covariates, self._factors(rows))
 
         needed = {rows.outcome.column: outcome} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
@@ -129,8 +129,15 @@ class Dataset:
         return replace(everyone.take(usable), randomised=(int(control), int(treated)))
 
     def _selected(self, table: Table, rows: Rows) -> Flags:
-        factors = {name: self.variable(name).multiply for name in rows.cohort}
-        return selected(table, rows.cohort, factors)
+        return selected(table, rows.cohort, self._factors(rows))
+
+    def _factors(self, rows: Rows) -> dict[str, float]:
+        return {name: self.variable(name).multiply for name in rows.columns}
+
+    def _arms(self, table: Table, treatment: Treatment, unlisted: str | None) -> Integers:
+        column, groups = treatment.column, [treatment.control, treatment.treated, treatment.ignore]
+        table = converted(table, column, self.variable(column).multiply, treatment.missing)
+        return table.classify(column, groups, treatment.missing, unlisted=unlisted)
 
     def _lost(self, rows: Rows, label: str) -> Integers:
         """By arm, the people who were randomised but have no row in the joined file."""
@@ -142,8 +149,8 @@ class Dataset:
             return np.zeros(2, dtype=np.intp)
         table = table.take(trials[label])
         table = table.take(self._selected(table, rows))
-        arms = table.classify(treatment.column, [treatment.control, treatment.treated])
-        return np.bincount(arms[arms >= 0], minlength=2)
+        arms = self._arms(table, treatment, None)
+        return np.bincount(arms[arms >= 0], minlength=2)[:2]
 
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
         """The outcome or time, and whether the event happened."""
@@ -151,7 +158,8 @@ class Dataset:
         if outcome.event is not None and outcome.no_event is not None:
             cure = "List it under `event`, `no_event` or `missing` in the plan's outcome."
             column, selections = outcome.status or outcome.column, [outcome.event, outcome.no_event]
-            classes = classify(table, column, selections, outcome.missing, cure)
+            own = converted(table, column, self.variable(column).multiply, outcome.missing)
+            classes = classify(own, column, selections, outcome.missing, cure)
             status = np.where(classes < 0, np.nan, classes == 0)
         if outcome.type == "binary":
             return status, status
@@ -164,9 +172,3 @@ class Dataset:
                 f"it under the variable's `missing` in {SETTINGS}."
             )
         return np.clip(values, *outcome.clip) if outcome.clip else values, status
-
-
-def _arms(table: Table, treatment: Treatment) -> Integers:
-    cure = "List it under `treated`, `control`, `ignore` or `missing` in the plan's [treatment]."
-    groups = [treatment.control, treatment.treated, treatment.ignore]
-    return table.classify(treatment.column, groups, treatment.missing, unlisted=cure)
