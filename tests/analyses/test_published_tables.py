@@ -159,3 +159,34 @@ def test_a_bad_table_gets_one_message_with_its_file(tmp_path, text, options, mes
 def test_a_plan_that_reads_rows_still_needs_sites():
     with pytest.raises(trialweave.InputError, match="--local"):
         trialweave.run(plan(only={"method": "one-stage"}))
+
+
+RATIOS = pd.DataFrame(
+    {"estimate": [0.8, 0.7, 0.9], "lower": [0.64, 0.49, 0.6], "upper": [1, 1, 1.35]}
+)
+
+
+@pytest.mark.parametrize("options", [{}, {"measure": "odds-ratio"}])
+def test_ratios_are_not_taken_for_their_logarithms(options):
+    with pytest.raises(trialweave.InputError, match="name this column as `ratio`"):
+        aggregate(RATIOS, **options)
+    named = aggregate(RATIOS, columns={"ratio": "estimate"}, **options)
+    # Logarithms that are all positive, and rounded as a paper prints them, are not suspected.
+    logs = aggregate((np.log(RATIOS) + 1).round(2), **options)
+    assert logs["estimates"]["overall"]["estimate"] - 1 == pytest.approx(
+        named["estimates"]["overall"]["estimate"], abs=0.01
+    )
+
+
+@pytest.mark.parametrize("name", ["Subtotal (95% CI)", "Random effects model", "Overall"])
+def test_a_forest_plots_diamond_is_not_a_study(name):
+    table = pd.DataFrame({"study": ["Ames", name, "TOTAL 2015"], "estimate": 0.2, "se": 0.1})
+    with pytest.raises(trialweave.InputError, match="sum up other studies"):
+        aggregate(table)
+    assert len(aggregate(table.drop(1))["trials"]) == 2
+
+
+def test_counts_may_have_thousands_separators(tmp_path):
+    header = "study,events_treated,n_treated,events_control,n_control\n"
+    (tmp_path / "t.csv").write_text(header + 'A,12,"1,234",20,"1,198"\nB,5,123,9,139\n')
+    assert aggregate(tmp_path / "t.csv")["n"] == 1234 + 1198 + 123 + 139

@@ -1,5 +1,6 @@
 """An effect and its variance for each row of a published table."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -21,6 +22,13 @@ _NORMAL_95 = 1.959963984540054
 _OF_COUNTS = ("log-odds-ratio", "log-risk-ratio", "risk-difference")
 _OF_MEANS = ("mean-difference", "standardised-mean-difference")
 _UNNAMED = "effect"
+_ROUNDING = 0.02  # of an interval's width
+_RATIOS = (
+    "the limits are those of a ratio, and `estimate` is for its logarithm. Under `columns`, name "
+    "this column as `ratio`"
+)
+# A count has no decimals, so this is a thousand and more whatever the file's decimal mark.
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,11 @@ class Sheet:
         return bool(getattr(self.columns, role)) or (self.table.has(role) and role not in taken)
 
     def numbers(self, role: str) -> Floats:
-        return self.table.numbers(self.column(role))
+        table, column = self.table, self.column(role)
+        if role.partition("_")[0] in ("n", "events", "non"):
+            grouped = filter(_THOUSANDS.fullmatch, table.labels(column))
+            table = table.recode(column, {text: int(text.replace(",", "")) for text in grouped})
+        return table.numbers(column)
 
     def by_arm(self, role: str) -> Floats:
         return np.array([self.numbers(f"{role}_{arm}") for arm in ("treated", "control")])
@@ -80,6 +92,7 @@ class RowEffects(NamedTuple):
     values: Floats
     variances: Floats
     sizes: Floats
+    corrected: Flags | bool = False  # for an empty cell
 
 
 def row_effects(sheet: Sheet, measure: str | None) -> RowEffects:
@@ -120,9 +133,10 @@ def _of_counts(sheet: Sheet, form: str, measure: str) -> RowEffects:
     sheet.refuse(sizes == 0, "events", "the arm has nobody in it. Remove the study")
     values, variances = from_counts(events, sizes, measure)
     # With no event in either arm, a ratio would come from the correction alone.
-    silent = (events == 0).all(axis=0) | (events == sizes).all(axis=0)
+    none, every = events == 0, events == sizes
+    silent = none.all(axis=0) | every.all(axis=0)
     values[silent & (measure != "risk-difference")] = np.nan
-    return RowEffects(measure, values, variances, sizes.sum(axis=0))
+    return RowEffects(measure, values, variances, sizes.sum(axis=0), (none | every).any(axis=0))
 
 
 def _of_means(sheet: Sheet, measure: str) -> RowEffects:
@@ -130,6 +144,19 @@ def _of_means(sheet: Sheet, measure: str) -> RowEffects:
     sheet.refuse(deviations <= 0, "sd", "a standard deviation must be above 0. Correct it")
     effects = from_means(sheet.by_arm("mean"), deviations, sizes, measure)
     return RowEffects(measure, *effects, sizes.sum(axis=0))
+
+
+def _are_ratios(given: Floats) -> Flags:
+    """All rows, if their limits lie evenly about the estimates only once logarithms are taken."""
+    known = ~np.isnan(given).any(axis=0)
+    if not known.any() or (given[:, known] <= 0).any():
+        return np.zeros_like(known)
+
+    def lopsidedness(estimates: Floats, lower: Floats, upper: Floats) -> float:
+        return float(np.abs(upper + lower - 2 * estimates).sum() / (upper - lower).sum())
+
+    plain, logged = lopsidedness(*given[:, known]), lopsidedness(*np.log(given[:, known]))
+    return known if plain > 3 * logged + _ROUNDING else np.zeros_like(known)
 
 
 def _as_given(sheet: Sheet, form: str, measure: str) -> RowEffects:
@@ -147,6 +174,8 @@ def _as_given(sheet: Sheet, form: str, measure: str) -> RowEffects:
                 raise InputError(f"{sheet.table.name}: a ratio is no {measure}. Change `measure`.")
             sheet.refuse(given[1] <= 0, "lower", "a ratio must be above 0. Use `estimate` for logs")
             given = np.log(given)
+        elif measure.startswith("log-") or measure == _UNNAMED:
+            sheet.refuse(_are_ratios(given), "estimate", _RATIOS)
         variances = np.square((given[2] - given[1]) / (2 * _NORMAL_95))
     sizes = np.zeros(len(variances))
     if sheet.has("n"):

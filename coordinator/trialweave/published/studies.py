@@ -1,5 +1,6 @@
 """From a published table's rows to its studies, each with its estimates and moderators."""
 
+import re
 from unicodedata import normalize
 
 import numpy as np
@@ -14,8 +15,15 @@ from trialweave_protocol.plan.published import Published, Study
 from trialweave_protocol.sections import parse, suggest
 from trialweave_protocol.variables import Covariate, Rows
 from trialweave_protocol.wire import Floats, Integers
+from trialweave_tables.cells import fold
 from trialweave_tables.coding import covariate_matrix
 from trialweave_tables.column import Objects
+
+# As the software of systematic reviews names the diamonds of a forest plot.
+_SUMMARY = re.compile(
+    r"(sub[ -]?total|total|overall|summary|combined|pooled|all (studies|trials)|[rf]e model"
+    r"|(random|fixed|common)[ -]effects?)( (effect|estimate|model|result))?( ?\(.*\))?:?"
+)
 
 
 def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
@@ -26,6 +34,9 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
         raise InputError(f"{sheet.table.name}: no study has a usable effect. Check `columns`.")
     names, keys = sheet.studies, _keys(sheet, rows)
     sheet.refuse(usable & (names == ""), "study", "the study has no name. Fill it in")
+    summing = np.array([bool(_SUMMARY.fullmatch(fold(name))) for name in names])
+    cure = "Delete the row or, if it is a study, rename it"
+    sheet.refuse(usable & summing, "study", f"the row seems to sum up other studies. {cure}")
     repeated = pd.DataFrame({"study": names, "key": keys}).duplicated().to_numpy()
     cure = "Give each study its own name, or name the column that tells its rows apart as `term`"
     sheet.refuse(usable & repeated, "study", f"it is listed twice. {cure} or `subgroup`")
@@ -58,8 +69,14 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
     lost = ", ".join(dict.fromkeys(filter(None, names[~usable])))
     note = f"Published rows with a blank cell, or no events to compare, are left out: {lost}"
     terms = {name: own for name, own in terms.items() if own}
-    notes = (note,) if lost else ()
-    return Published(measure=effects.measure, studies=studies, terms=terms, at=at, notes=notes)
+    return Published(
+        measure=effects.measure,
+        studies=studies,
+        terms=terms,
+        at=at,
+        notes=(note,) if lost else (),
+        corrected=len(set(names[usable & effects.corrected])),
+    )
 
 
 def _keys(sheet: Sheet, rows: Rows | None) -> Objects:

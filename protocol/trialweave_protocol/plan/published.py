@@ -101,3 +101,4 @@ class Published(Wire):
     terms: dict[str, tuple[str, ...]] = {}  # of each moderator that the table has
     at: dict[str, float | str] = {}  # the point at which an aggregate analysis's terms are 0
     notes: tuple[str, ...] = ()
+    corrected: int = 0  # the studies whose counts had an empty cell
