@@ -208,6 +208,7 @@ class Results:
         """Write results.json, the report, and its figures and tables."""
         from trialweave.report.exports import write_all
 
+        Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, RESULTS).write_bytes(TypeAdapter(dict).dump_json(self.to_dict(), indent=1))
         write_all(self, Path(folder))
 

@@ -1,10 +1,12 @@
 """The methods paragraph says what ran, and nothing that did not."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import simulated
 import trialweave
+from report.examples import parts_of
 from trialweave.report.methods import account_of
 from trialweave.report.paper import methods_paragraph
 
@@ -27,6 +29,11 @@ CASES = [
         {"method": "two-stage", "moderators": "age", "splines": {"age": [50, 60, 70]}},
         ["knots at 50, 60 and 70", "multivariate", "interaction of treatment with age"],
         [],
+    ),
+    (
+        {"method": "two-stage", "outcome": _TIMES, "measure": "hazard-ratio", "horizon": 0.5},
+        ["Cox regression", "censored at time 0.5"],
+        ["pseudo-values"],
     ),
     ({"method": "two-stage", "sites": "s00", "cohort": {"sex": "F"}}, ["sex was F"], ["pooled"]),
     (
@@ -76,3 +83,20 @@ def test_the_paragraph_follows_the_options(results, index):
     _, present, absent = CASES[index]
     paragraph = methods_paragraph(account_of(str(index), results), results.policies, "1.0")
     assert [words for words in present + absent if words in paragraph] == present
+
+
+def test_published_people_are_not_at_the_sites_and_departures_are_told():
+    sites = simulated.trials([300, 300, 12], binary=True)
+    sites["s01"] = sites["s01"].assign(sex=["M"] * 2 + ["F"] * 298)
+    table = pd.DataFrame(
+        {"study": ["P", "Q"], "events_treated": [0, 9], "events_control": [4, 12]}
+    ).assign(n_treated=50, n_control=50)
+    options = {"method": "two-stage", "adjust": "sex", "table": table}
+    results = trialweave.run(simulated.plan(binary=True, only=options), local=sites)
+    account = account_of("only", results)
+    assert account.description == "two-stage, 612 people at 3 sites and 2 published trials"
+    paragraph = methods_paragraph(account, results.policies, "1.0")
+    for words in "in 612 people at 3", "In 1 trial with an empty", "left out a term", "replaced":
+        assert words in paragraph
+    assert "for scale and codes only" in parts_of(results, "Integrity")[0].caption
+    assert "were analysed" not in parts_of(results, "Baseline")[0].caption

@@ -15,7 +15,9 @@ from trialweave.report.contents import Contents
 from trialweave.report.page import render
 from trialweave.results import Results
 from trialweave.rounds.releases import Release
+from trialweave_protocol.bases import Basis
 from trialweave_protocol.harmonisation import Harmonisation
+from trialweave_protocol.models import PortableModel
 
 
 def cate_result(trials, **fields):
@@ -24,8 +26,9 @@ def cate_result(trials, **fields):
     )
     general["estimates"] = {"overall": Estimate.of(1, 1)}
     del general["trials"]
+    flat = PortableModel(basis=Basis(terms=[()]), coefficients=[1.0], covariance_root=[[1.0]])
     return cate.Result(
-        **general, aggregation="tan-tree", trials=trials, models={}, new_setting=[], **fields
+        **general, aggregation="tan-tree", trials=trials, models={}, new_setting=[flat], **fields
     )
 
 
@@ -57,6 +60,18 @@ def test_baseline_totals_weigh_the_people_who_have_the_variable():
     checks = Checks(baseline=[group("a", 100, 50, 0), group("b", 200, 58, 0.5)])
     rows = rows_of(results_of(meta_analysis(), checks={"only": checks}), "Baseline")
     assert rows[1:] == ["age, mean (SD) 54.0 (5.0) – 54.0 (5.0)", "age missing 33% – 33%"]
+
+
+def test_a_share_of_many_people_does_not_read_as_none():
+    figures = [Figure(variable="sex", level="M", mean=0.004, missing=0.003)]
+    group = Group(trial="a", role="trial", arm="treated", n=20_000, exact=True, figures=figures)
+    results = results_of(meta_analysis(), checks={"only": Checks(baseline=[group])})
+    assert rows_of(results, "Baseline")[1:] == ["sex: M 0.40% – 0.40%", "sex missing 0.30% – 0.30%"]
+
+
+def test_results_are_saved_in_a_new_folder(tmp_path):
+    results_of(meta_analysis()).save(tmp_path / "new" / "folder")
+    assert (tmp_path / "new/folder/report.html").exists()
 
 
 def test_transport_shows_its_diagnostics(run):

@@ -1,5 +1,7 @@
+import pandas as pd
 import pytest
 
+import trialweave
 from report.examples import meta_analysis, results_of
 from trialweave.analyses.meta.result import JointTest
 from trialweave.analyses.results import Estimate
@@ -102,3 +104,22 @@ def test_digits_follow_precision(measure, estimate, se, phrase):
 )
 def test_p_values(p, clause):
     assert formats.p_clause(p) == clause
+
+
+def published_findings(**columns):
+    table = pd.DataFrame({"study": list("AABBCC"), "estimate": [0, 1, 0.1, 1.1, 0, 1], "se": 0.1})
+    options = {"method": "aggregate", "table": table.assign(**columns)}
+    return " ".join(account_of("a", trialweave.run({"analyses": {"a": options}})).findings())
+
+
+def test_the_first_of_a_tables_outcomes_is_not_called_the_overall_one():
+    text = published_findings(term=["pain", "sleep"] * 3)
+    assert "For pain, there is no clear" in text
+    assert "For sleep, the outcome was higher" in text
+    assert "Overall" not in text
+
+
+def test_a_tables_subgroup_is_a_level_and_not_a_unit():
+    text = published_findings(subgroup=["F", "M"] * 3)
+    assert "varies with subgroup (p" in text
+    assert "for subgroup = M against the first," in text

@@ -87,14 +87,24 @@ class Account:
     def description(self) -> str:
         """The method, and how many people and sites it drew on."""
         result = self.result
-        parts = [counted(result.n, "person", "people")] if result.n else []
-        sites, trials = len(result.sites_used), len(result.trials)
+        sites = len(result.sites_used)
+        published = (extra(result, "published") or []) if sites else []
+        people, trials = self.at_sites if sites else result.n, len(result.trials) - len(published)
+        parts = [counted(people, "person", "people")] if people else []
         # Trials are worth counting apart only where sites hold several, or there are no sites.
         if trials > sites:
             parts.append(("in " if parts else "") + counted(trials, "trial"))
         if sites:
             parts.append(("at " if parts else "") + counted(sites, "site"))
+        if published:
+            parts.append(f"and {counted(len(published), 'published trial')}")
         return f"{self.method}, {' '.join(parts)}" if parts else self.method
+
+    @property
+    def at_sites(self) -> int:
+        """The people analysed, less those of published trials."""
+        result = self.result
+        return result.n - sum(result.trials[name].n for name in extra(result, "published") or ())
 
     @property
     def byline(self) -> str:
@@ -141,8 +151,16 @@ class Account:
         """Sentences for a reader in a hurry. None of them says which direction is good."""
         if self.headline is None:
             return []
-        estimate = self.result.estimates[self.headline]
-        return [self.effect(estimate, self.setting), *self.spread(estimate), *self.variation()]
+        sentences = [
+            sentence
+            for setting, estimate in self.effects(self.headline).items()
+            for sentence in (self.effect(estimate, setting), *self.spread(estimate))
+        ]
+        return sentences + self.variation()
+
+    def effects(self, headline: str) -> dict[str, Estimate]:
+        """Those that the findings state, by the words that open each."""
+        return {self.setting: self.result.estimates[headline]}
 
     @property
     def setting(self) -> str:
@@ -181,7 +199,7 @@ class Account:
             "survival difference": f"the chance of being free of the event at {self.horizon} was",
             "restricted mean difference": f"the mean event-free time up to {self.horizon} was",
         }
-        column = self.outcome.column if self.outcome else "the outcome"
+        column = self.outcome.column if self.outcome and self.result.sites_used else "the outcome"
         return quantities.get(self.measure.name, f"{column} was")
 
     def forests(self) -> Iterator[Part]:

@@ -12,9 +12,10 @@ from trialweave.report.tables import Aside, Table
 _MOST_BY_TRIAL = 6  # columns; tables/tidy-baseline.csv has them all
 _ABSENT = "–"
 COARSE = (
-    "Sites round these figures and add noise of a few people, so 0% means none or few. "
-    "A dash was not released."
+    "Except under the open policy, sites round these figures, add noise of a few people and draw "
+    "in a few far values, so 0% means none or few. A dash was not released."
 )
+_RARE = 0.01
 
 
 class Summary(NamedTuple):
@@ -59,14 +60,19 @@ class Column:
         if (summary := self.summary(name, level, outcome)) is None:
             return Shown(_ABSENT)
         if level is not None:
-            return percent(summary.mean)
+            return _share(summary.mean)
         decimals = decimals_for(summary.sd / 3)
         mean, sd = number(summary.mean, decimals), number(summary.sd, decimals)
         return Shown(f"{mean} ({sd})", summary.mean, sd=summary.sd)
 
     def missing(self, name: str, level: str | None) -> str:
         summary = self.summary(name, level)
-        return percent(summary.missing) if summary else Shown(_ABSENT)
+        return _share(summary.missing) if summary else Shown(_ABSENT)
+
+
+def _share(share: float) -> Shown:
+    """In a large trial, what rounds to 0% or 100% may be many people."""
+    return percent(share, 2 if 0 < round(min(share, 1 - share), 4) < _RARE else 0)
 
 
 def randomised(checks: Checks, arm: str | None = None, trial: str | None = None) -> Column:
@@ -95,8 +101,8 @@ def baseline_parts(checks: Checks, analysis: str, analysed: int) -> Iterator[Par
         lacking = [each.missing(name, level) for each in columns.values()]
         if last and set(lacking) - {"0%", _ABSENT}:
             rows.append([Aside(f"{name} missing"), *lacking])
-    lacking_some = sum(group.n for group in everyone.groups) < analysed
-    rest = f", as far as trials described them ({analysed:,} were analysed)" * lacking_some
+    described = sum(group.n for group in checks.baseline if group.role != "target")
+    rest = f", as trials described them ({analysed:,} were analysed)" * (described != analysed)
     caption = f"The people of the analysis {analysis}{rest}. {COARSE}"
     yield Part("Baseline characteristics", Table(["Variable", *columns], rows), caption)
     yield from _by_trial(checks, keys, analysis)

@@ -15,6 +15,7 @@ def integrity(by_analysis: Mapping[str, Checks]) -> Iterator[Part]:
     unchecked = {t: why for c in every for t, why in c.unchecked.items() if t not in checked}
     if not checked and not unchecked:
         return
+    pooled = any(group.role == "pool" for checks in every for group in checks.baseline)
     rows = []
     for check, claim in CHECKS.items():
         found = dict.fromkeys(f.message for c in every for f in c.findings if f.check == check)
@@ -22,6 +23,7 @@ def integrity(by_analysis: Mapping[str, Checks]) -> Iterator[Part]:
         rows.append([claim, outcome, " ".join(f"{each.removesuffix('.')}." for each in found)])
     caption = [
         f"The checks covered {counted(len(checked), 'data set')}.",
+        *["Those in a pool were checked together, and for scale and codes only."] * pooled,
         *(f"Not checked, since {line}." for line in grouped(unchecked.items())),
         "They rest on coarse summaries, so they catch gross mistakes and can miss slight ones.",
     ]

@@ -30,13 +30,18 @@ _ITEMS = [
     ("16, 23", "Sensitivity analyses", ["each trial left out", "Sensitivity"], "add any others"),
     ("24–27", "Discussion and funding", [], "write these"),
 ]
+# What the release rules did to an analysis, by the opening of the warning that names the trials.
+_DEPARTURES = {
+    "Not adjusted for": "Some trials' models left out a term that too few of their people had.",
+    "A few rare or extreme": "A few rare or extreme values were replaced, to protect those people.",
+}
 
 
 def methods_paragraph(account: Account, policies: Mapping[str, str], version: str) -> str:
     result, plan = account.result, account.plan
     sentences = []
     if result.sites_used and plan.treatment:
-        people, sites = counted(result.n, "person", "people"), len(result.sites_used)
+        people, sites = counted(account.at_sites, "person", "people"), len(result.sites_used)
         sentences += [
             f"We compared {contrast(plan.treatment)} in {people} at {counted(sites, 'site')}.",
             account.outcome_definition.replace(" is ", " was "),
@@ -44,9 +49,14 @@ def methods_paragraph(account: Account, policies: Mapping[str, str], version: st
         if cohort := plan.cohort | account.options.cohort:
             sentences.append(f"People were included if {filters(cohort).replace(' is ', ' was ')}.")
     sentences += account.methods()
+    sentences += [
+        departure
+        for opening, departure in _DEPARTURES.items()
+        if any(warning.startswith(opening) for warning in result.warnings)
+    ]
     if pooled := len(result.sites_pooled):
         as_one = ", which counted as one trial" * (POOL in result.trials)
-        sentences.append(f"Of the sites, {pooled} were pooled in a masked sum{as_one}.")
+        sentences.append(f"A masked sum pooled {counted(pooled, 'site')}{as_one}.")
     if left_out := result.sites_left_out:
         reasons = "; ".join(dict.fromkeys(left_out.values()))
         sentences.append(f"We left out {counted(len(left_out), 'trial')} ({reasons}).")

@@ -44,6 +44,20 @@ class RegressionAccount(Account):
         few = sum(map(self.is_change, self.result.estimates)) <= _FEW_INTERACTIONS
         return few or self.result.estimates[key].p < 2 * LEVEL
 
+    def effects(self, headline: str) -> dict[str, Estimate]:
+        """A published table may give several outcomes, none of which is the overall one."""
+        if headline == "overall" or self.result.method != "aggregate":
+            return super().effects(headline)
+        estimates = self.result.estimates
+        return {f"For {key}": each for key, each in estimates.items() if not self.is_change(key)}
+
+    def step(self, term: str) -> str:
+        name = self._variable(term)
+        if term in self.terms or not term.startswith(f"{name}["):
+            return super().step(term)
+        first = self.options.published.at.get(name, "the first")
+        return f"for {name} = {term[len(name) + 1 : -1]} against {first}"
+
     def is_change(self, key: str) -> bool:
         return key.startswith(_INTERACTION)
 
@@ -117,7 +131,8 @@ class RegressionAccount(Account):
         if term.rstrip("'") in self._splines:
             return term.rstrip("'")
         # A published table's categories need not be in the plan.
-        return next((n for n in self.options.moderators if term.startswith(f"{n}[")), term)
+        published = self.options.published.terms if self.options.published else {}
+        return next((name for name, own in published.items() if term in own), term)
 
     @property
     def _splines(self) -> dict[str, tuple[float, ...]]:

@@ -17,16 +17,29 @@ def methods(account: "RegressionAccount") -> list[str]:
     if result.method == "aggregate":
         source = counted(len(result.trials), "trial")
         sentences = [f"We took {account.measure.name}s from a published table of {source}."]
+        sentences += _corrections(account)
         return [*sentences, *_pooling(account), *_meta_regression(options.moderators)]
     sentences = _one_stage(account) if result.method == "one-stage" else _two_stage(account)
     for name, knots in options.splines.items():
         places = listed([significant(knot, 6) for knot in knots])
         sentences.append(f"We gave {name} a restricted cubic spline with knots at {places}.")
     if result.published:
-        sentences.append(
-            f"We added the results of {counted(len(result.published), 'published trial')}."
-        )
+        sentences += [
+            f"We added the results of {counted(len(result.published), 'published trial')}.",
+            *_corrections(account),
+        ]
+    if result.horizon and account.measure.name == "hazard ratio":
+        sentences.append(f"Follow-up was censored at {account.horizon}.")
     return [*sentences, "People who lacked any of the model's variables were excluded."]
+
+
+def _corrections(account: "RegressionAccount") -> list[str]:
+    if not (corrected := extra(account.options.published, "corrected")):
+        return []
+    purpose = ", for the variance alone" * (account.measure.name == "risk difference")
+    return [
+        f"In {counted(corrected, 'trial')} with an empty cell, each count had ½ added{purpose}."
+    ]
 
 
 def _model(account: "RegressionAccount") -> str:
