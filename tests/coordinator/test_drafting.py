@@ -181,3 +181,26 @@ def test_a_draft_of_any_small_table_is_a_valid_plan_or_a_refusal(tmp_path):
         if ran.status == 0:
             read_plan(tomllib.loads(ran.out))
     assert set(statuses) == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("columns", "outcome", "covariates"),
+    [
+        ({"outcome": [1, 2, 3, 4, 5], "bmi": None}, ("outcome", "continuous"), ["age", "bmi"]),
+        ({"time": None, "status": [0, 1, 2]}, ("time", "survival"), ["age"]),
+        (
+            {"years_since_onset": None, "status": ["married", "single"], "y": None},
+            ("y", "continuous"),
+            ["age", "years_since_onset", "status"],
+        ),
+    ],
+)
+def test_scores_competing_events_and_doses(tmp_path, columns, outcome, covariates):
+    random = np.random.default_rng(0)
+    frame = trial(201, 0)[["arm", "age"]].assign(dose=lambda each: 10 * each.arm)
+    for name, values in columns.items():
+        frame[name] = random.choice(values, 201) if values else random.exponential(size=201)
+    plan, _ = draft(save(tmp_path, {"a": frame}))
+    assert (plan["outcome"]["column"], plan["outcome"]["type"]) == outcome
+    assert list(plan["covariates"]) == covariates
+    assert first_analysis(plan, tmp_path)["status"] == "ok"

@@ -128,11 +128,11 @@ def _outcome(guess: Guess) -> Iterator[str]:
             f"CHECK: {column.name} holds {codes}. List any missing code in a site.toml."
         )
     yield assignment("column", column.name)
-    kind = "survival" if guess.status else "continuous" if column.is_number else "binary"
+    kind = "survival" if guess.status else "continuous" if column.is_score else "binary"
     yield from _guessed("type", kind)
     if guess.status:
         yield from _guessed("status", coded.name)
-    if not coded.is_number:
+    if kind != "continuous":
         for key, levels in zip(["event", "no_event"], roles.events_of(coded), strict=True):
             yield from _guessed(key, values_of(levels))
     yield from _guessed("missing", coded.missing)

@@ -102,6 +102,11 @@ class Column:
         return numeric and self.kinds == {"number", "text"} and worded <= set(self._stray)
 
     @property
+    def is_score(self) -> bool:
+        """As an outcome, a few numbers in order are better averaged than cut in two."""
+        return self.is_number or (self.kinds == {"number"} and len(self.levels) > 2)
+
+    @property
     def is_category(self) -> bool:
         return not self.is_number and len(self.levels) > 1
 

@@ -11,6 +11,7 @@ from trialweave_tables.cells import fold
 from trialweave_tables.summaries import MOST_LEVELS
 
 _MOST_ARMS = 6
+_MOST_STATUSES = 3  # censored, the event and one that competes with it
 _LEADING = 3  # a file may open with ids, the arm and the outcome, and then list covariates
 
 
@@ -87,7 +88,11 @@ def outcome_among(columns: Sequence[Column], treatment: Column) -> Guess | None:
         hinted = bool(words.PERHAPS_OUTCOME.search(column.words))
         return (named or hinted) or -bool(words.BASELINE.search(column.words))
 
-    able = [each for each in others if each.is_number or len(each.levels) == 2]
+    able = [
+        each
+        for each in others
+        if each.is_number or len(each.levels) == 2 or (each.is_score and clues(each) > 1)
+    ]
     if not able:
         return None
     position = columns.index(treatment)
@@ -119,7 +124,7 @@ def _survival(columns: Sequence[Column]) -> Guess | None:
         and not words.BASELINE.search(each.words)
         and (
             words.CENSORED.search(each.words)
-            or (words.STATUS.search(each.words) and len(each.levels) == 2)
+            or (words.STATUS.search(each.words) and len(each.levels) <= _MOST_STATUSES)
         )
     ]
     if not (times and statuses) or any(each.words == "outcome" for each in columns):
@@ -143,12 +148,19 @@ def seems_baseline(column: Column, columns: Sequence[Column], roles: Sequence[Gu
         return True
     if words.TREATMENT.search(column.words) or words.TIME.search(column.words):
         return False
+    # Such as a dose, which only restates the arm.
+    if _splits(column) == _splits(roles[0].column):
+        return False
     treatment, outcome = (columns.index(role.column) for role in roles)
     if max(treatment, outcome) <= _LEADING:
         return True
     # Only a file that runs from baseline to outcomes tells by its order.
     ends = [end for end in (treatment, outcome) if 3 * end >= len(columns)]
     return treatment < outcome and bool(ends) and columns.index(column) < ends[0]
+
+
+def _splits(column: Column) -> dict[str, list[int]]:
+    return {site: sorted(each.counts.values()) for site, each in column.files.items()}
 
 
 def as_told(columns: Sequence[Column], name: str, role: str) -> Guess:

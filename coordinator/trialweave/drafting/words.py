@@ -41,7 +41,8 @@ CENSORED = _any_word(r"cnsr cens\w*")
 AGE_OR_SEX = _any_word("age sex gender female male")
 BASELINE = _any_word(
     r"age sex gender female male race ethnic\w* black hisp\w* educ\w* marr\w* bmi\w* weight\w* "
-    r"height\w* smok\w* diabet\w* stage severity risk base\w* bl pre prior history ^x\s\d+$"
+    r"height\w* smok\w* diabet\w* stage severity risk base\w* bl pre prior history since "
+    r"^x\s\d+$"
 )
 ID = _any_word(r"id\w? \w*subjid \w*(pat|patient|record)id seqn mrn name initials email phone")
 ROW_NUMBER = re.compile(r"(id|\bno|nr|num|number|subject|patient|^column 1|^unnamed 0)$")
