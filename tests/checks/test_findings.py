@@ -178,3 +178,24 @@ def test_real_trials_raise_no_alarm_but_for_microcredits_currencies(shared_data)
     for name, frame in sites.items():
         frame["consumption"] *= DOLLARS[name]
     assert not findings(whole, sites)
+
+
+def test_a_range_of_spreads_with_no_break_in_it_fails_nothing():
+    def status(*factors):
+        sites = {
+            name: d.assign(y=f * d.y) for (name, d), f in zip(CLEAN.items(), factors, strict=True)
+        }
+        return analyse(sites, method="two-stage")["status"]
+
+    assert status(1, 2.5, 5, 12) == "ok"
+    assert status(1, 1, 12, 12) == "failed"
+
+
+@pytest.mark.parametrize("amount", ["profit", "revenues"])
+def test_microcredit_runs_once_every_site_converts(shared_data, tmp_path, amount):
+    whole, folder = next((p, f) for name, f, p in real_plans() if name.endswith(amount))
+    assert trialweave.run(whole, local=shared_data / folder).failed
+    for name, rate in DOLLARS.items():
+        frame = pd.read_csv(shared_data / folder / f"{name}.csv", usecols=["treatment", amount])
+        site_folder(tmp_path / name, frame, f"{amount} = {{ multiply = {rate} }}")
+    assert not trialweave.run(whole, local=tmp_path).failed

@@ -22,7 +22,7 @@ def examine(name: str, plan: Plan, federation: Federation) -> Steps[Checks]:
     regression = isinstance(plan.analyses[name], Regression)
     described, unchecked = yield from describe(permits, federation, regression)
     confirmed = {
-        trial: {variable for variable, each in standing.harmonised.items() if each.unit}
+        trial: {key for key, each in standing.harmonised.items() if each.unit or each.multiply != 1}
         for trial, standing in federation.standings.items()
     }
     findings = [

@@ -14,6 +14,7 @@ from trialweave_protocol.variables import Covariate, Outcome
 
 # Ratios of spreads. A tenfold unit must count as gross even when rounding and chance shrink it.
 _GROSS, _ODD, _PROPORTIONAL = math.log(7), math.log(3), math.log(1.8)
+_BREAK, _VAST = math.log(4.5), math.log(100)
 _SURE = 3  # standard errors
 _OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
 _POOL_FALSE_ALARMS, _GROSS_DISCORD = 1e-3, 25
@@ -33,15 +34,13 @@ class _Scale(NamedTuple):
 def scale_findings(
     described: Sequence[Description], confirmed: Mapping[str, set[str]]
 ) -> Iterator[Finding]:
-    """`confirmed` has, by trial, the variables whose unit its site.toml confirms."""
+    """`confirmed` has, by trial, the variables whose unit its site.toml confirms or converts."""
     numbers = {name: v for each in described for name, v in each.rows.numbers.items()}
     for name, variable in numbers.items():
         if variable.scales_differ:
             continue
         having = [each for each in described if name in each.rows.numbers]
-        vouched = bool(variable.unit) and all(
-            name in confirmed[trial] for each in having for trial in each.trials
-        )
+        vouched = all(name in confirmed[trial] for each in having for trial in each.trials)
         decisive = variable.type == "continuous" and not vouched
         yield from _between(name, variable, having, decisive)
         for pool in having:
@@ -98,6 +97,10 @@ def _gross_ends(scales: Mapping[int, _Scale]) -> list[int]:
     gaps, errors = spreads[:, None] - spreads, np.sqrt(variances[:, None] + variances)
     gross = (gaps > np.maximum(_GROSS, _ODD + _SURE * errors)) & (sds[:, None] > 4 * sds)
     gross &= sizes[:, None] - sizes > _ODD
+    # Populations that differ fill the range between its ends, where another unit leaves a break.
+    ordered = np.sort(spreads)
+    clusters = np.searchsorted(ordered[1:][np.diff(ordered) > _BREAK], spreads, side="right")
+    gross &= (clusters[:, None] != clusters) | (gaps > _VAST)
     return [index for index, end in zip(scales, (gross | gross.T).any(axis=0), strict=True) if end]
 
 
