@@ -64,8 +64,8 @@ def test_the_evidence_for_sparse_models_is_near_their_exact_bayes_factor(vocabul
     exact = 1.0
     for chosen in map(np.flatnonzero, list(product([0, 1], repeat=4))[1:]):
         prior = np.prod((averaging.PRIOR_LINES + np.arange(len(chosen))) / 4)
-        exact += averaging.FIRST_TERM * prior * np.prod(factors[chosen])
-    found = averaging.log_evidence(vocabulary, terms, moments, np.full(5, 1e-9))
+        exact += 0.2 * prior * np.prod(factors[chosen])
+    found = averaging.log_evidence(vocabulary, terms, moments, np.full(5, 1e-9), 0.2)
     assert found == pytest.approx(np.log(exact), abs=0.3)
 
 
@@ -80,7 +80,7 @@ def deviations_of(truth, seed):
     rng = np.random.default_rng(seed)
     estimates = truth + rng.normal(0, 0.1, truth.shape)
     information = np.tile(100 * np.eye(3), (len(truth), 1, 1))
-    priors = Priors(np.array([1.5, 0.3, 0.3]), np.array([1.0, 0, 0]))
+    priors = Priors(np.array([1.5, 0.3, 0.3]), np.array([1.0, 0, 0]), 20)
     # Apart, a site's three coefficients are standard normal.
     apart = 0.5 * (np.square(100 * estimates) / 101 - np.log(101)).sum(axis=1)
     return estimates, fit_deviations(Evidence(information, 100 * estimates, apart), priors, rng)
@@ -111,6 +111,18 @@ def test_the_search_tells_a_box_of_effect_from_the_prognosis(vocabulary):
     found = Search(vocabulary, Heights(x), contrast).run(outcome, fixed, (False, True))
     assert Choice(False, vocabulary.lines[3]) in found
     assert [covariates_of(choice.term) for choice in found if choice.modifies] == [(0, 1)]
+
+
+def test_the_search_finds_an_effect_that_reverses_as_one_term(vocabulary):
+    rng = np.random.default_rng(12)
+    x, contrast = rng.normal(size=(1500, 4)), rng.choice([-0.5, 0.5], 1500)
+    effect = np.sign((x[:, 0] - 0.3) * x[:, 2])
+    fixed = np.column_stack([np.ones(1500), contrast])
+    search = Search(vocabulary, Heights(x), contrast)
+    found = search.run(contrast * effect + rng.normal(0, 0.5, 1500), fixed, (False, True))
+    design = Heights(x).design([choice.term for choice in found if choice.modifies])
+    # A product of lines has a correlation of 0.65, and a box one of 0.6.
+    assert max(abs(np.corrcoef(column, effect)[0, 1]) for column in design.T) > 0.9
 
 
 def test_a_dictionary_asks_only_for_terms_that_do_not_follow_from_others(vocabulary):

@@ -18,6 +18,7 @@ from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
 STEPS = 300
+FIRST_TERM = 0.2  # lower than for the shared surface: a site often stands apart by lacking it
 LEVEL_SPREAD = 4.0  # the least prior SD of such a site's average effect, in standard errors
 # The odds that the treatment does nothing there, against a constant effect that is estimated at
 # zero. More would add over 6% to the mean squared error of a small constant effect.
@@ -73,7 +74,7 @@ class Apart:
         level_spread = LEVEL_SPREAD**2 + information * np.sum(surface.offset[:2] ** 2)
         distance = (score - information * surface.offset[0]) ** 2 / information
         log_level = -0.5 * (np.log1p(level_spread) + distance / (1 + level_spread))
-        sparse = log_evidence(vocabulary, self.terms, self.moments, self.variances)
+        sparse = log_evidence(vocabulary, self.terms, self.moments, self.variances, FIRST_TERM)
         active = sparse + 0.5 * score**2 / information
         either = np.logaddexp(active, np.log(INACTIVE_ODDS))
         self.active_share = float(np.exp(active - either))
@@ -82,7 +83,13 @@ class Apart:
     def effect(self, shape_covariance: Floats, rng: np.random.Generator) -> Effect:
         surface, count, own = self.surface, self.answer.shared, len(self.answer.own_terms)
         fit = average_models(
-            self.vocabulary, self.terms, self.answer.moments, self.variances, STEPS, rng
+            self.vocabulary,
+            self.terms,
+            self.answer.moments,
+            self.variances,
+            STEPS,
+            rng,
+            first_term=FIRST_TERM,
         )
         expand = np.pad(surface.loadings[:, :count], (0, own))
         expand[len(surface.loadings) :, count:] = np.eye(own)

@@ -19,7 +19,7 @@ FEW_COVARIATES = 8
 LEAST_APART = 0.04  # a smaller chance of standing apart is not worth a fit of the site's own
 # A sparse posterior overlooks terms too faint to find, and the more it finds, the more of those
 # there tend to be. Intervals allow for so many coefficients' worth of them, set by simulation.
-UNSEEN_ALWAYS, UNSEEN_PER_SHAPE, UNSEEN_PER_DEVIATION = 3.5, 1.5, 2.0
+UNSEEN_ALWAYS, UNSEEN_PER_SHAPE, UNSEEN_PER_DEVIATION = 3.5, 2.2, 2.0
 UNSEEN_GROWTH = 0.25  # each shape found adds this much to the next one's allowance
 
 

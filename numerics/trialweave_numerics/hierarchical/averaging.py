@@ -50,6 +50,7 @@ def average_models(
     steps: int,
     rng: np.random.Generator,
     composites: Floats | None = None,
+    first_term: float = FIRST_TERM,
 ) -> Posterior:
     """The posterior of all coefficients. The first column, the intercept, is in every model.
 
@@ -59,7 +60,7 @@ def average_models(
     """
     width = len(moments.cross)
     extra = np.zeros((width, 0)) if composites is None else composites
-    candidates, chain = _prepared(vocabulary, terms, moments, variances, extra)
+    candidates, chain = _prepared(vocabulary, terms, moments, variances, extra, first_term)
     mean, spread, inclusion, dispersion = chain.sample(steps, rng)
     seen = np.flatnonzero(np.diag(spread))
     spread = spread[np.ix_(seen, seen)]
@@ -81,10 +82,15 @@ def average_models(
 
 
 def log_evidence(
-    vocabulary: Vocabulary, terms: Sequence[Term], moments: Moments, variances: Floats
+    vocabulary: Vocabulary,
+    terms: Sequence[Term],
+    moments: Moments,
+    variances: Floats,
+    first_term: float,
 ) -> float:
     """Roughly, the log Bayes factor of all the sparse models together against the intercept."""
-    return _prepared(vocabulary, terms, moments, variances, np.zeros((len(terms), 0)))[1].climb()
+    no_composites = np.zeros((len(terms), 0))
+    return _prepared(vocabulary, terms, moments, variances, no_composites, first_term)[1].climb()
 
 
 def _prepared(
@@ -93,6 +99,7 @@ def _prepared(
     moments: Moments,
     variances: Floats,
     extra: Floats,
+    first_term: float,
 ) -> tuple[Floats, "_Chain"]:
     """The candidates, as combinations of the columns, and a sampler over them."""
     width = len(moments.cross)
@@ -120,12 +127,15 @@ def _prepared(
         moments.total - level * moments.cross[0],
         moments.freedom - 1,
     )
-    prior = _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable)
+    prior = _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable, first_term)
     return candidates, _Chain(scaled, prior)
 
 
 class _Prior:
-    def __init__(self, vocabulary: Vocabulary, terms: Sequence[Term], usable: Flags) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, terms: Sequence[Term], usable: Flags, first_term: float
+    ) -> None:
+        self.first_term = first_term
         self.kinds = np.array([vocabulary.kind(term) for term in terms], dtype=np.intp)
         # Several sums are mostly parts of one another, so together they get less than one would.
         sum_weight = np.log(SUM_WEIGHT / max(sum(not term for term in terms), 1) ** 2)
@@ -163,7 +173,9 @@ class _Prior:
         counts = np.array(
             [PRIOR_LINES + len(active) - others, *np.multiply(ORDER_SHARES, PRIOR_OTHERS + others)]
         )
-        odds = self.log_weights + np.log(counts * (1 if len(active) else FIRST_TERM))[self.kinds]
+        odds = (
+            self.log_weights + np.log(counts * (1 if len(active) else self.first_term))[self.kinds]
+        )
         odds += self.gains @ self.uses[active].max(axis=0, initial=0)
         odds[active] = -np.inf
         return odds

@@ -20,8 +20,6 @@ SWEEPS, BURN_IN = 60, 12
 SPREADS = np.geomspace(0.25, 2.5, 9)
 CORRELATIONS = np.array([0.0, 0.75, -0.75, 0.98, -0.98])
 CORRELATION_SHARES = np.array([0.6, 0.1, 0.1, 0.1, 0.1])
-# A beta prior for the share of sites that stand apart, as counts of such sites and of others.
-PRIOR_APART, PRIOR_USUAL = 0.25, 5.0
 SUSPECT = 3.0  # times the median site's misfit: such a site starts apart
 
 
@@ -31,6 +29,7 @@ class Priors:
 
     odds: Floats  # that the coefficient varies at all
     correction_variances: Floats  # of γ, the common correction to the shared surface
+    usual_sites: float  # for each one that stands apart, as counts in a beta prior
 
 
 class Evidence(NamedTuple):
@@ -169,7 +168,7 @@ class _Sampler:
         usual += 0.5 * np.linalg.slogdet(kept)[1]
         for site, draw in enumerate(self.rng.random(len(usual))):
             others = np.count_nonzero(self.apart) - self.apart[site]
-            odds = (PRIOR_APART + others) / (PRIOR_USUAL + len(usual) - 1 - others)
+            odds = (1 + others) / (self.priors.usual_sites + len(usual) - 1 - others)
             self.chances[site] = expit(self.evidence.apart[site] - usual[site] + np.log(odds))
             self.apart[site] = draw < self.chances[site]
 

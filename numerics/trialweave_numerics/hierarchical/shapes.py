@@ -138,6 +138,35 @@ class Shapes:
         cuts = [self._at(share) for share in (0.5, 0.27, 0.73) if self.knots]
         return [self.ramp(cut, cut) for cut in dict.fromkeys(cuts)]
 
+    def sign(self, cut: float) -> list[Factor]:
+        """−1 up to a knot and 1 from the next, if there is room for that.
+
+        A product of two is an effect that reverses, for which steps would need three terms.
+        """
+        place = int(np.searchsorted(self.knots, cut))
+        if not 0 < place < len(self.knots) - 2:
+            return []
+        knots = tuple(self.knots[place : place + 2])
+        return [Curve(covariate=self.covariate, knots=knots, heights=(-1, 1))]
+
+    def signs_near(self, factor: Factor) -> list[Factor]:
+        """Those that a factor of a product may stand for."""
+        if not self.knots or isinstance(factor, Levels) or self._is_sign(factor):
+            return []
+        if isinstance(factor, Ramp):
+            return self.sign((factor.low + factor.high) / 2)
+        return [sign for share in (0.5, 0.38, 0.62) for sign in self.sign(self._at(share))]
+
+    def _is_sign(self, factor: Factor) -> bool:
+        return isinstance(factor, Curve) and factor.heights == (-1, 1) and factor not in self.lines
+
+    def _sign_variants(self, sign: Curve) -> list[Factor]:
+        place = int(np.searchsorted(self.knots, sign.knots[0]))
+        moved = [place + way * move for move in self._moves() for way in (-1, 1)]
+        cuts = [self.knots[each] for each in moved if 0 < each < len(self.knots)]
+        steps = [self.ramp(sign.knots[0], sign.knots[0], falling) for falling in (False, True)]
+        return [*(each for cut in cuts for each in self.sign(cut)), *steps, *self.lines]
+
     def bands(self, factor: Factor) -> tuple[int, ...]:
         """The two overlapping fifths of the axis in which a step lies; none for another shape."""
         if not isinstance(factor, Ramp) or factor.low < factor.high:
@@ -164,6 +193,8 @@ class Shapes:
                 found += self.lines[: self.axis.levels == 2]
             elif isinstance(factor, Curve) and factor.heights == WINDOW:
                 found = self._window_variants(factor)
+            elif isinstance(factor, Curve) and self._is_sign(factor):
+                found = self._sign_variants(factor)
             else:
                 found = self._curve_variants()
             self._variants[factor] = [each for each in dict.fromkeys(found) if each != factor]

@@ -20,6 +20,8 @@ MOST_COMPONENTS = 6
 MOST_LINES = 10
 # The chi-squared below which the sites together barely show a feature, so cannot differ in it.
 FAINT = 12.0
+# Where the sites together show no moderator, a site with one of its own is the more surprising.
+USUAL_SITES, USUAL_SITES_IF_FLAT = 20.0, 120.0
 INTRICATE = (
     0.25  # times the odds that a term varies, for each shape of a covariate new to the model
 )
@@ -119,6 +121,7 @@ def shared_surface(vocabulary: Vocabulary, full: Posterior, varying: Varying) ->
     priors = Priors(
         np.array([column.odds for column in columns]),
         np.square(sizes * [column.correction for column in columns]),
+        USUAL_SITES if strong else USUAL_SITES_IF_FLAT,
     )
     lost = np.sum(full.covariance * full.gram) - np.sum(posterior.covariance * posterior.gram)
     lost_variance = max(lost, 0) * np.trace(people) / (np.trace(centred) + 1e-100)

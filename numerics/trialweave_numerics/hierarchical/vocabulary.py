@@ -49,15 +49,22 @@ class Vocabulary:
         factor, others = term[place], term[:place] + term[place + 1 :]
         shapes = self.shapes[factor.covariate]
         found = [product(others, each) for each in shapes.variants(factor)]
-        return [product(others, shapes.complement(factor)), others, *found] if others else found
+        if not others:
+            return found
+        turned = [shapes.complement(factor), *shapes.signs_near(factor)]
+        return [*(product(others, each) for each in turned), others, *found]
 
     def boxes(self, term: Term) -> list[Term]:
-        """Products of steps, on a coarse grid, that may be what a smooth product stands for."""
+        """Products of signs or steps, on a coarse grid, that may be what a smooth product stands for."""
         found: list[Term] = [()]
         for factor in term:
             cuts = self.shapes[factor.covariate].quartile_cuts()[: 3 if len(term) == 2 else 1]
             found = [(*start, cut) for start in found for cut in cuts or [factor]]
-        return [each for box in found for each in self.orientations(box)]
+        signs = [self.shapes[factor.covariate].signs_near(factor) or [factor] for factor in term]
+        reversing: list[Term] = (
+            [(a, b) for a in signs[0] for b in signs[1]] if len(term) == 2 else []
+        )
+        return [*reversing, *(each for box in found for each in self.orientations(box))]
 
     def orientations(self, term: Term) -> list[Term]:
         """The term with each factor either way up."""
