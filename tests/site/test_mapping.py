@@ -114,3 +114,11 @@ def test_a_unit_is_converted_before_any_of_the_plans_values_is_compared(tmp_path
     mapped, clean = (run(plan, local={"s00": each}).estimates() for each in (tmp_path, frame))
     assert len(clean)
     pd.testing.assert_frame_equal(mapped, clean)
+
+
+def test_a_plans_missing_code_blanks_a_time_only_where_it_could_not_be_one():
+    frame = trials([300], binary=True)["s00"]
+    frame["time"] = [9999] * 6 + [-1] * 5 + ["unknown"] * 4 + [1 + row % 40 for row in range(285)]
+    outcome = {"column": "time", "type": "survival", "status": "y", "event": 1, "no_event": 0}
+    outcome["missing"] = [9, 9999, -1, "unknown"]
+    assert analyse({"s00": frame}, method="two-stage", outcome=outcome)["n"] == 285

@@ -99,7 +99,7 @@ def _gross_ends(scales: Mapping[int, _Scale]) -> list[int]:
     gross &= sizes[:, None] - sizes > _ODD
     # Populations that differ fill the range between its ends, where another unit leaves a break.
     ordered = np.sort(spreads)
-    clusters = np.searchsorted(ordered[1:][np.diff(ordered) > _BREAK], spreads, side="right")
+    clusters = (spreads[:, None] >= ordered[1:][np.diff(ordered) > _BREAK]).sum(axis=1)
     gross &= (clusters[:, None] != clusters) | (gaps > _VAST)
     return [index for index, end in zip(scales, (gross | gross.T).any(axis=0), strict=True) if end]
 

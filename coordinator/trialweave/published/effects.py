@@ -148,7 +148,7 @@ def _of_means(sheet: Sheet, measure: str) -> RowEffects:
 
 def _are_ratios(given: Floats) -> Flags:
     """All rows, if their limits lie evenly about the estimates only once logarithms are taken."""
-    known = ~np.isnan(given).any(axis=0)
+    known: Flags = ~np.isnan(given.sum(axis=0))
     if not known.any() or (given[:, known] <= 0).any():
         return np.zeros_like(known)
 

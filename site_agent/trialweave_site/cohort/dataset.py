@@ -12,11 +12,12 @@ import pandas as pd
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
-from trialweave_tables.cells import fold_name
+from trialweave_tables.cells import Value, fold_name, number_of
 from trialweave_tables.coding import classify, converted, covariate_matrix, selected
 
 # In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
@@ -163,12 +164,21 @@ class Dataset:
             status = np.where(classes < 0, np.nan, classes == 0)
         if outcome.type == "binary":
             return status, status
-        # A survival outcome's missing codes are its status's: 9 days is a time like any other.
-        values = table.numbers(outcome.column, () if outcome.status else outcome.missing)
-        values = values * self.variable(outcome.column).multiply
+        missing = _of_times(table, outcome) if outcome.status else outcome.missing
+        values = table.numbers(outcome.column, missing) * self.variable(outcome.column).multiply
         if outcome.status and (values < 0).any():
             raise InputError(
                 f"{table.name}, column {outcome.column!r}: a time is negative. Correct it, or list "
-                f"it under the variable's `missing` in {SETTINGS}."
+                "it under the outcome's `missing` in the plan."
             )
         return np.clip(values, *outcome.clip) if outcome.clip else values, status
+
+
+def _of_times(table: Table, outcome: Outcome) -> list[Value]:
+    """The missing codes that are no time. 9 may be the status's code, and 9 days a time."""
+    codes = {code: number_of(code, ".") for code in outcome.missing}
+    impossible = [code for code, number in codes.items() if not number >= 0]
+    if len(impossible) == len(codes):
+        return impossible
+    apart, count = missing_code(table.numbers(outcome.column, impossible), 1)
+    return impossible + [code for code, number in codes.items() if count and number == apart]
