@@ -55,7 +55,7 @@ class Vocabulary:
         return [*(product(others, each) for each in turned), others, *found]
 
     def boxes(self, term: Term) -> list[Term]:
-        """Products of signs or steps, on a coarse grid, that may be what a smooth product stands for."""
+        """Products of signs or steps, on a coarse grid, for which a smooth product may stand."""
         found: list[Term] = [()]
         for factor in term:
             cuts = self.shapes[factor.covariate].quartile_cuts()[: 3 if len(term) == 2 else 1]
