@@ -129,10 +129,10 @@ def test_the_bias_is_estimated_and_weighting_balances_the_arms():
 @pytest.mark.parametrize("policy", ["open", "strict"])
 def test_messy_covariates_and_a_binary_outcome(policy):
     design = replace(DESIGNS["clinic"], binary=True, baseline=lambda x: x[:, 0] / 2 - 0.5)
-    results = run(design, pair(design, "none"), policy, f=fusion(), alone=CATE)
+    results = run(design, pair(design, "none", registry=8000), policy, f=fusion(), alone=CATE)
     error, coverage = scored(design, results)
     assert results.analyses["f"].measure == "risk-difference"
-    assert error < 0.6 * scored(design, results, "alone")[0]
+    assert error < 0.5 * scored(design, results, "alone")[0]
     assert coverage > 0.85
 
 

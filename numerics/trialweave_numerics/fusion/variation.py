@@ -25,7 +25,7 @@ def scatters(shape: Moments, averages: Averages, means: Floats, around: Floats) 
         found[:, column] = level_scatter(scores[column] / information[column], information[column])
     if averages.variance > 0:
         gap = averages.effect / averages.people - means @ around
-        found[:, 0] = level_scatter(gap, averages.people**2 / averages.variance)
+        found[:, 0] = level_scatter(float(gap), averages.people**2 / averages.variance)
     return found
 
 

@@ -155,7 +155,6 @@ def _candidates(
     sources: Sources, frame: Frame, lines: list[Term], others: list[Term]
 ) -> tuple[Candidates, Candidates]:
     vocabulary = vocabulary_of(sources.trials.reference.vocabulary.axes[: sources.moderators])
-
     active = {at for part in shapes.parts(sources) for term in part for at in covariates_of(term)}
 
     def of(terms: list[Term], shares: list[float]) -> Candidates:

@@ -7,7 +7,7 @@ import numpy as np
 from trialweave.analyses.fusion.auto import Compared, confounding_test
 from trialweave.analyses.fusion.curves import effect_curves
 from trialweave.analyses.fusion.result import Fit, ObservationalSite, Pointwise, Result
-from trialweave.analyses.fusion.settings import setting_models
+from trialweave.analyses.fusion.settings import differences_among_trials
 from trialweave.analyses.fusion.sources import Sources, why_incomparable
 from trialweave.analyses.results import (
     Estimate,
@@ -97,12 +97,12 @@ def _effect(sources: Sources, compared: Compared, fit: Fit, alone: Estimate) -> 
         (1 - own) * float(fit.means @ shared.coefficients) + own * alone.estimate,
         (1 - own) ** 2 * variance + own * alone.se**2,
     )
-    model, models = setting_models(shared, fit.means, compared, sources.trials.reference)
+    reference = sources.trials.reference
     return {
         "intervals": True,
         "estimates": {"overall": overall},
-        "model": model,
-        "models": models,
+        "model": shared,
+        "differences": differences_among_trials(shared, fit.means, compared, reference),
         "curves": effect_curves(sources, shared, fit.means),
     }
 

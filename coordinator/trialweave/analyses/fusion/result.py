@@ -72,6 +72,31 @@ class ObservationalSite(Wire):
     effect: Estimate | None = None  # the average of that among the trials' participants
 
 
+class Differences(Wire):
+    """Each trial's effect is the shared one, plus a normal draw along each of a few directions."""
+
+    basis: Basis
+    directions: Array  # its terms × directions
+    reach: Array  # directions × the shared model's terms: how far each term goes along them
+    variances: Array
+    trials: dict[str, tuple[Array, Array]]  # its own estimate times its information, and the latter
+
+    def model(self, shared: PortableModel, trial: str | None) -> PortableModel:
+        """For a trial that answered alone, or else for a new setting."""
+        score, information = self.trials.get(trial or "", (0, 0))
+        variances = self.variances / (1 + self.variances * information)
+        terms = list(dict.fromkeys([*shared.basis.terms, *self.basis.terms]))
+        unit = np.eye(len(terms))
+        directions = unit[:, [terms.index(term) for term in self.basis.terms]] @ self.directions
+        kept = unit[:, : self.reach.shape[1]] - directions * (variances * information) @ self.reach
+        return PortableModel(
+            basis=Basis(terms=tuple(terms)),
+            coefficients=kept @ shared.coefficients + directions @ (variances * score),
+            covariance_root=np.hstack([kept @ shared.covariance_root, directions * variances**0.5]),
+            approximation_variance=shared.approximation_variance,
+        )
+
+
 class Result(AnalysisResult):
     estimator: Estimator
     population: str = "the trials' participants"  # over whom every average is taken
@@ -87,8 +112,8 @@ class Result(AnalysisResult):
     between_trials_variance: float | None = None  # of the average effect
     curves: dict[str, Curve] = {}  # by moderator, where there are intervals
     profile_rows: Rows
-    model: PortableModel | None = None  # for a new setting
-    models: dict[str, PortableModel] = {}  # by trial, where the trials differ
+    model: PortableModel | None = None  # of the effect that the sources share
+    differences: Differences | None = None
     surface: Pointwise | None = None  # in place of both, where there are no intervals
 
     @model_validator(mode="after")
@@ -97,9 +122,14 @@ class Result(AnalysisResult):
             raise ValueError("a result needs a model, or without intervals a surface")
         return self
 
+    def model_at(self, trial: str | None) -> PortableModel | None:
+        if self.model and self.differences:
+            return self.differences.model(self.model, trial)
+        return self.model
+
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:
     """The effect, its variance, and the multiple of its standard error that gives 95% limits."""
-    model = result.models.get(trial or "") or result.model or result.surface
+    model = result.model_at(trial) or result.surface
     assert model is not None
     return *model.effect_and_variance(covariates), critical_value()

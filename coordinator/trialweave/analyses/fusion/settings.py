@@ -1,43 +1,40 @@
-"""Where the trials' effects differ: each trial's own model, and the one for a new setting."""
+"""Where the trials' effects differ: in which directions, and how far each trial goes in them."""
 
 import numpy as np
 
 from trialweave.analyses.fusion.auto import Compared
+from trialweave.analyses.fusion.result import Differences
 from trialweave_numerics.hierarchical.reference import Reference
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 
 
-def setting_models(
+def differences_among_trials(
     shared: PortableModel, means: Floats, compared: Compared, reference: Reference
-) -> tuple[PortableModel, dict[str, PortableModel]]:
+) -> Differences | None:
     """`means` are of the shared model's terms, among the trials' participants."""
     frame, varies = compared.frame, compared.between > 0
     if not varies.any():
-        return shared, {}
-    terms = list(dict.fromkeys([*shared.basis.terms, *frame.terms]))
-    places = np.eye(len(terms))[:, : len(means)]
-    directions = np.eye(len(terms))[:, [terms.index(t) for t in frame.terms]] @ frame.loadings
-    design = reference.design(terms)
-    # How far a surface goes along each direction; for the first, that is its average.
-    reach = (design @ directions).T @ design[:, : len(means)] / len(design)
-    reach[0] = means
+        return None
+    directions = frame.loadings[:, varies]
+    used = np.flatnonzero(directions.any(axis=1)).tolist()
+    basis = Basis(terms=tuple(frame.terms[place] for place in used))
+    directions = directions[used]
+    along = reference.design(basis.terms) @ directions
+    reach = along.T @ reference.design(shared.basis.terms) / len(along)
     centre = frame.weights @ compared.averaged.mean
+    # The first direction is the average, which is the trials' own and not the made-up people's.
     centre[0] = compared.evidence.means @ compared.averaged.mean
-
-    def model(score: Floats, information: Floats) -> PortableModel:
-        variances = compared.between / (1 + compared.between * information)
-        kept = places - directions * (variances * information) @ reach
-        own = directions @ (variances * (score + information * centre))
-        spread = (directions * np.sqrt(variances))[:, varies]
-        return PortableModel(
-            basis=Basis(terms=tuple(terms)),
-            coefficients=kept @ shared.coefficients + own,
-            covariance_root=np.hstack([kept @ shared.covariance_root, spread]),
-            approximation_variance=shared.approximation_variance,
-        )
-
-    unknown = np.zeros(len(varies))
-    own_models = {name: model(*each[:2]) for name, each in compared.scatters.items()}
-    return model(unknown, unknown), own_models
+    if varies[0]:
+        reach[0] = means
+    return Differences(
+        basis=basis,
+        directions=directions,
+        reach=reach,
+        variances=compared.between[varies],
+        trials={
+            name: ((score + information * centre)[varies], information[varies])
+            for name, (score, information, *_) in compared.scatters.items()
+        },
+    )

@@ -229,7 +229,9 @@ class FusionAccount(Account):
         result = self.result
         if surface := result.surface:
             return {None: Setting([Surface.pointwise(surface.columns, surface.coefficients)])}
-        predictive = bool(result.between_trials_variance)
-        own = {name: Setting([model]) for name, model in result.models.items()}
-        shared = Setting(list(filter(None, [result.model])), predictive=predictive)
-        return dict[str | None, Setting]([(None, shared), *own.items()])
+        differing = result.differences
+        return {
+            name: Setting([model], predictive=differing is not None and name is None)
+            for name in (None, *(differing.trials if differing else ()))
+            if (model := result.model_at(name))
+        }
