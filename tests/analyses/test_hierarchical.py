@@ -199,6 +199,14 @@ def test_randomising_clusters_widens_the_intervals():
     assert 1.8 < clustered.estimates["overall"].se / naive.estimates["overall"].se < 3
 
 
+def test_a_covariate_that_gives_away_the_arm_does_not_move_the_overall_effect():
+    rng, sites = np.random.default_rng(16), federation([60] * 4, lambda x, site: 0, 16)
+    for x in sites.values():
+        x["c"] = x.arm + rng.normal(0, 0.02, 60)
+        x["y"] = x.arm + 40 * (x.c - x.arm) + rng.normal(0, 0.5, 60)
+    assert fit(sites).analyses["only"].estimates["overall"].estimate == pytest.approx(1, abs=0.4)
+
+
 def test_the_journal_alone_gives_the_same_models(tmp_path):
     results = fit(trials([150] * 3), plan()["covariates"], out=tmp_path)
     assert rebuild(tmp_path).to_dict() == results.to_dict()

@@ -26,6 +26,7 @@ from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.wire import Flags, Floats
 
 SMALLEST_ARM = 3  # below this an arm has no variance to speak of, and takes the pooled noise
+IMBALANCE = 14.0  # a chi-squared that randomising people passes once in 5,000 trials
 BORROWED_FREEDOM = 15  # how many rows' worth of the pooled noise steadies a site's own
 
 
@@ -86,7 +87,10 @@ def averages(working: Working, pooled_noise: float = 0.0) -> Averages:
     count, arms = len(people.contrast), (people.contrast > 0, people.contrast < 0)
     inflation = _inflation(working)
     sums = []
-    parts = (people.observed - working.prognosis, people.measured - working.outcome)
+    prognosis = (
+        0.0 if _predicts_treatment(working.prognosis, people.contrast) else working.prognosis
+    )
+    parts = (people.observed - prognosis, people.measured - working.outcome)
     for values, noise in zip(parts, (pooled_noise or working.noise, 0.0), strict=True):
         variance = working.design_effect * sum(
             (values[arm].var(ddof=1) * inflation**2 if arm.sum() >= SMALLEST_ARM else noise)
@@ -100,6 +104,16 @@ def averages(working: Working, pooled_noise: float = 0.0) -> Averages:
         people.contrast @ people.contrast / working.design_effect,
     ]
     return Averages(count, *sums, *squares)
+
+
+def _predicts_treatment(prognosis: Floats, contrast: Floats) -> bool:
+    """Beyond chance, as where classes were randomised and a covariate tells them apart.
+
+    Adjusting for such a prognosis could move the effect by any amount.
+    """
+    first, second = prognosis - prognosis.mean(), contrast - contrast.mean()
+    most = min(IMBALANCE / len(first), 0.5)
+    return bool((first @ second) ** 2 > most * (first @ first) * (second @ second))
 
 
 def screens(working: Working, withhold: Withhold) -> Floats:
