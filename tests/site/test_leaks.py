@@ -154,10 +154,14 @@ def test_basis_statistics_do_not_tell_any_sites_oldest_age(shared_data, tmp_path
     axes = (Axis(quantiles=tuple(range(30, 105, 5))),)
     ramps = [(Ramp(covariate=0, low=year, high=110),) for year in range(70, 104)]
     question = Question(target="effect", basis=Basis(terms=((), *ramps)))
-    designs, design = [], surfaces._design
-    monkeypatch.setattr(
-        surfaces, "_design", lambda *given: designs.append(design(*given)) or designs[-1]
-    )
+    designs, columns_of = [], surfaces._columns
+
+    def overheard(working, *given):
+        columns = columns_of(working, *given)
+        designs.append(working.people.design(*columns))
+        return columns
+
+    monkeypatch.setattr(surfaces, "_columns", overheard)
 
     sites = {path.stem: pd.read_csv(path) for path in sorted((shared_data / "ist").glob("*.csv"))}
     for years in (0, 3):
@@ -170,6 +174,6 @@ def test_basis_statistics_do_not_tell_any_sites_oldest_age(shared_data, tmp_path
         for name in sites:
             federation.answer(name, request)
     half = len(designs) // 2
-    assert half >= 35  # a site of two people adds zeros
+    assert half == 36
     for before, after in zip(designs[:half], designs[half:], strict=True):
         np.testing.assert_array_equal(before, after)

@@ -24,12 +24,17 @@ def clamped(cohort: Cohort, policy: Policy) -> Floats:
         grid = np.empty(0) if levels else public_grid(values, policy.smallest_cell)
         if len(grid) > 1:
             np.clip(values, grid[0], grid[-1], out=values)
-        elif not levels and len(np.unique(values[~np.isnan(values)])) > 2:
+        elif not levels and not _two_groups(values[~np.isnan(values)], policy):
             # Two values are a category, which the cell rules cover. Of more, only the side of the
             # one public point may show, and with no such point nothing may.
             step = finest_step(values)
             values[:] = grid[0] + step * np.sign(values - grid[0]) if len(grid) else np.nan
     return covariates
+
+
+def _two_groups(values: Floats, policy: Policy) -> bool:
+    """Two people have two values too, but theirs are measurements."""
+    return not len(values) or (len(values) >= policy.smallest_cell and len(np.unique(values)) <= 2)
 
 
 def thin_terms(design: Floats, treated: Flags, policy: Policy) -> Flags:
