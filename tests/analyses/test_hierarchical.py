@@ -117,6 +117,11 @@ def test_trials_with_one_or_two_people_in_an_arm_count_too():
     assert result.estimates["overall"].estimate == pytest.approx(6 * 60 / result.n, abs=0.7)
 
 
+def test_trials_of_two_disturb_neither_test():
+    result = fit(federation([200, 200, 200, 2, 2, 3], lambda x, site: x.a, 17)).analyses["only"]
+    assert result.heterogeneity.p < 0.001 < result.heterogeneity.between_trials_p
+
+
 def test_small_trials_can_be_left_out_of_every_sum():
     sites = federation([60, 60, 60, *[8] * 6], lambda x, site: 6.0 * (site > 2), 6)
     result = fit(sites, small_sites="leave-out", diagnostics=True).analyses["only"]

@@ -37,7 +37,7 @@ from trialweave_protocol.operations.surfaces import (
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.bases import clamped, thin_terms
-from trialweave_site.release.cells import participants
+from trialweave_site.release.cells import cell_counts, participants
 from trialweave_site.release.steering import require_spread_weights, singles_out
 from trialweave_site.release.surfaces import coarsened, releasable_columns
 
@@ -72,7 +72,7 @@ def propose(request: Propose, context: Context) -> Proposals:
 
 def screen(request: Screen, context: Context) -> Summands:
     width = len(screened_terms(vocabulary_of(request.axes)))
-    if context.cohort.one_armed:
+    if _noise_unknown(context):
         return Summands(np.zeros(2 * SCATTER_ROWS * width), width)
     return Summands(context.remember(_screens, request.axes).ravel(), width)
 
@@ -80,18 +80,18 @@ def screen(request: Screen, context: Context) -> Summands:
 def sum_surface(request: SumSurface, context: Context) -> Summands:
     question, terms = request.question, request.question.basis.terms
     width = len(terms)
-    if context.cohort.one_armed:
-        nothing = Moments.of(np.zeros((width + 1, width + 1)), 0)
-        averages, packed, scatters = Averages(), nothing.pack(), np.zeros((SCATTER_ROWS, width))
-    else:
+    averages, scatters = Averages(), np.zeros((SCATTER_ROWS, width))
+    packed = Moments.of(np.zeros((width + 1, width + 1)), 0).pack()
+    if not context.cohort.one_armed and len(context.cohort):
+        noise, tiny = question.adjustment.noise, _noise_unknown(context)
         working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
-        columns = _columns(working, terms, context)
-        averages = moments.averages(working, question.adjustment.noise)
-        surface = _surface(question, working, context)
-        packed = _regression(question, working, columns, surface, context).pack()
-        scatters = np.zeros((SCATTER_ROWS, width))
-        if question.target == "effect":
-            scatters = moments.variation(working, columns, surface, question.adjustment.noise)
+        columns, surface = _columns(working, terms, context), _surface(question, working, context)
+        averages = moments.averages(working, noise)
+        # A tiny trial's rows can be weighed only by the other trials' noise.
+        if not tiny or (noise and question.target != "moderation"):
+            packed = _regression(question, working, columns, surface, context).pack()
+        if not tiny and question.target == "effect":
+            scatters = moments.variation(working, columns, surface, noise)
     return Summands(np.concatenate([averages, scatters.ravel(), packed]), width)
 
 
@@ -234,3 +234,7 @@ def _evaluate(combination: Combination | None, working: Working) -> Floats:
 def _room(context: Context) -> int:
     people = len(context.cohort)
     return min(context.policy.most_columns(people), people // 2)
+
+
+def _noise_unknown(context: Context) -> bool:
+    return bool(cell_counts(context.cohort.treated).min() < moments.SMALLEST_ARM)
