@@ -1,4 +1,4 @@
-"""Designs that were written before the learner last changed, and scored only afterwards."""
+"""Designs kept out of development; docs/hierarchical.md tells what followed their first scoring."""
 
 import numpy as np
 import pandas as pd
