@@ -1,6 +1,7 @@
 """CSV that is safe to open in a spreadsheet."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TextIO
 
@@ -20,10 +21,11 @@ _BLOCK_ROWS = 100_000
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
     """Write the columns without the index. Text that would run as a formula gets an apostrophe."""
     write_rows([list(frame.columns)], stream)
-    for start in range(0, len(frame), _BLOCK_ROWS):
-        fields = [_fields(cells) for _, cells in frame.iloc[start : start + _BLOCK_ROWS].items()]
-        lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace").to_pylist()
-        stream.write("".join((line or '""') + "\n" for line in lines))
+    blocks = (
+        frame.iloc[start : start + _BLOCK_ROWS] for start in range(0, len(frame), _BLOCK_ROWS)
+    )
+    with ThreadPoolExecutor(pa.cpu_count()) as threads:
+        stream.writelines(threads.map(_lines, blocks))
 
 
 def write_rows(rows: Sequence[Sequence[object]], stream: TextIO) -> None:
@@ -33,6 +35,12 @@ def write_rows(rows: Sequence[Sequence[object]], stream: TextIO) -> None:
     stream.write("".join((",".join(islice(fields, len(row))) or '""') + "\n" for row in rows))
 
 
+def _lines(block: pd.DataFrame) -> str:
+    fields = [_fields(cells) for _, cells in block.items()]
+    lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace").to_pylist()
+    return "".join((line or '""') + "\n" for line in lines)
+
+
 def _as_text(cells: pd.Series) -> pa.Array:
     return pa.table({"cells": cells})[0].combine_chunks().cast(pa.string())
 
@@ -40,13 +48,15 @@ def _as_text(cells: pd.Series) -> pa.Array:
 def _fields(cells: pd.Series) -> pa.Array:
     if cells.dtype.kind in "iuf":
         return _as_text(cells)
-    texts = _as_text(cells.astype("string"))
+    coded = _as_text(cells.astype("string")).dictionary_encode()
+    return _guarded(coded.dictionary).take(coded.indices)
+
+
+def _guarded(texts: pa.Array) -> pa.Array:
     suspect = pc.and_not(
         pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NEGATIVE)
     )
-    if formulas := [
-        text for text in texts.filter(suspect).unique().to_pylist() if not readings(text)
-    ]:
+    if formulas := [text for text in texts.filter(suspect).to_pylist() if not readings(text)]:
         marked = pc.binary_join_element_wise("'", texts, "")
         texts = pc.if_else(pc.is_in(texts, pa.array(formulas)), marked, texts)
     if pc.any(awkward := pc.match_substring_regex(texts, _NEEDS_QUOTES)).as_py():
