@@ -235,7 +235,8 @@ def variation(working: Working, columns: Columns, surface: Floats, pooled_noise:
     scatters = scatter(design, residual[part], working.noise / 2)
     # The first column is the intercept, whose coefficient is the site's average effect.
     noise = float(np.average(residual**2, weights=multiplier**2)) * inflation
-    information = np.sum(multiplier**2) / max(_steadied(noise, working, pooled_noise), 1e-30)
+    noise = max(_steadied(noise, working, pooled_noise), working.noise / 2, 1e-30)
+    information = np.sum(multiplier**2) / noise
     information *= max(1 - 2 / working.freedom, 0.25)  # as the square of a t statistic runs large
     scatters[:, 0] = level_scatter(level, information)
     scatters[:4] /= working.design_effect ** np.array([[1], [1], [1], [2]])
