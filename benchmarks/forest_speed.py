@@ -1,14 +1,16 @@
-"""CausalForest against grf: error and coverage on the same simulated trials.
+"""CausalForest against grf: CPU seconds, error and coverage on the same simulated trials.
 
-    python benchmarks/forest_accuracy.py [--rscript PATH] [--replicates N] [--rows N ...]
+    python benchmarks/forest_speed.py [--rscript PATH] [--replicates N] [--rows N ...]
 
-Each fits its nuisance forests and the causal forest, then predicts 1,000 new rows with variances.
+Each fits its nuisance forests and the causal forest on one thread, then predicts 1,000 new rows
+with variances. Starting up, compiling and reading files are not timed.
 """
 
 import argparse
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -34,23 +36,27 @@ def simulate(n: int, width: int, seed: int) -> tuple[Floats, Floats]:
     return np.column_stack([outcome, treatment, x]), covariates[n:]
 
 
-def run_ours(rows: Floats, profiles: Floats, trees: int) -> tuple[Floats, Floats]:
+def run_ours(rows: Floats, profiles: Floats, trees: int) -> tuple[float, Floats, Floats]:
+    start = time.process_time()
     forest = CausalForest(trees).fit(rows[:, 2:], rows[:, 1], rows[:, 0])
-    return forest.predict(profiles, return_std=True)
+    effect, error = forest.predict(profiles, return_std=True)
+    return time.process_time() - start, effect, error
 
 
-def run_grf(rows: Floats, profiles: Floats, trees: int, rscript: str) -> tuple[Floats, Floats]:
+def run_grf(
+    rows: Floats, profiles: Floats, trees: int, rscript: str
+) -> tuple[float, Floats, Floats]:
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(Path(folder, "rows.csv"), rows, delimiter=",")
         np.savetxt(Path(folder, "profiles.csv"), profiles, delimiter=",")
         command = [rscript, str(Path(__file__).with_suffix(".R")), folder, str(trees)]
-        subprocess.run(command, check=True)
+        seconds = float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         effect, variance = np.loadtxt(Path(folder, "grf.csv"), delimiter=",").T
-    return effect, np.sqrt(variance)
+    return seconds, effect, np.sqrt(variance)
 
 
-def measures(truth: Floats, effect: Floats, error: Floats) -> list[float]:
-    return [np.mean((effect - truth) ** 2), np.mean(np.abs(effect - truth) < 1.96 * error)]
+def measures(truth: Floats, seconds: float, effect: Floats, error: Floats) -> list[float]:
+    return [seconds, np.mean((effect - truth) ** 2), np.mean(np.abs(effect - truth) < 1.96 * error)]
 
 
 def main() -> None:
@@ -61,9 +67,10 @@ def main() -> None:
     options = parser.parse_args()
     if not shutil.which(options.rscript):
         parser.error(f"{options.rscript} not found; install r-grf from conda-forge")
+    run_ours(*simulate(100, 5, 0), trees=10)  # compiles or loads the kernels
 
-    print("| Rows | Covariates | Trees | MSE | grf | Coverage | grf |")
-    print("| ---: " * 7 + "|")
+    print("| Rows | Covariates | Trees | Seconds | grf | Speed-up | MSE | grf | Coverage | grf |")
+    print("| ---: " * 10 + "|")
     for n in options.rows:
         width, trees = SIZES[n]
         results = []
@@ -73,8 +80,8 @@ def main() -> None:
             results.append([measures(true_effect(profiles), *run) for run in runs])
         ours, grf = np.mean(results, axis=0)
         print(
-            f"| {n:,} | {width} | {trees:,}"
-            f" | {ours[0]:.4f} | {grf[0]:.4f} | {ours[1]:.0%} | {grf[1]:.0%} |",
+            f"| {n:,} | {width} | {trees:,} | {ours[0]:.2f} | {grf[0]:.1f} | {grf[0] / ours[0]:.0f}"
+            f" | {ours[1]:.4f} | {grf[1]:.4f} | {ours[2]:.0%} | {grf[2]:.0%} |",
             flush=True,
         )
 
