@@ -81,7 +81,7 @@ def test_check_names_what_would_be_withheld_and_the_cure():
 
 
 def test_a_plan_may_use_only_the_listed_variables():
-    edit("site.toml", 'sex = {}\n', "")
+    edit("site.toml", "sex = {}\n", "")
     out = trialweave_site("check", "plan.toml").out
     assert "left out" in out
     assert "not under [variables]" in out
@@ -136,7 +136,7 @@ def test_log_reports_tampering():
         ("review =", "reveiw =", "did you mean 'review'"),
         ('"rows.csv"', '"gone.csv"', "gone.csv"),
         ('# id = "USUBJID"', 'id = "arm"', "duplicate"),
-        ('age = {}', 'age = { column = "AEG" }', "no column 'AEG'"),
+        ("age = {}", 'age = { column = "AEG" }', "no column 'AEG'"),
     ],
 )
 def test_mistakes_in_the_settings(old, new, message):
@@ -149,5 +149,5 @@ def test_mistakes_in_the_settings(old, new, message):
 def test_a_unit_must_be_confirmed():
     edit("plan.toml", "center = 60", 'unit = "years", center = 60')
     assert 'unit = "years"' in trialweave_site("approve", "plan.toml").err
-    edit("site.toml", 'age = {}', 'age = { unit = "years" }')
+    edit("site.toml", "age = {}", 'age = { unit = "years" }')
     assert trialweave_site("approve", "plan.toml").status == 0
