@@ -1,6 +1,8 @@
 """The gate's share of a run's CPU time.
 
-python benchmarks/gate_cost.py PLAN SITES
+taskset -c 0 python benchmarks/gate_cost.py PLAN SITES
+
+One core keeps the sites in this process, where their time can be counted.
 
 The gate's time is all that sites spend on approving and answering, less what it takes to read
 their files and to compute the operations: keys, envelopes, row sets, checks and the ledger.
