@@ -39,7 +39,8 @@ def without_rarities(cohort: Cohort, policy: Policy, *, hidden: bool = False) ->
         and _clamp_outliers(outcome, k, _OVERWHELMING)
     ):
         altered.append(rows.outcome.column)
-    if not altered:
+    # Filled values are not named among the altered, so the names cannot say whether any changed.
+    if not altered and np.array_equal(covariates, cohort.covariates, equal_nan=True):
         return cohort
     return replace(cohort, covariates=covariates, outcome=outcome, altered=tuple(altered))
 
