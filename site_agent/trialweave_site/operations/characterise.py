@@ -69,7 +69,8 @@ class _Table:
         n, moments, missing = int(arm.sum()), {}, {}
         for item, column in self.columns.items():
             values = known(column[arm])
-            if n and not (item.outcome or self.context.cohort.rows.complete):
+            # The gate has filled in 1 to k−1 missing values, so "none" stands for those too.
+            if n and np.isnan(column).any():
                 name = item.variable
                 missing[name] = rough.share(n - len(values), n, f"missing {name}")
             if len(values) < fewest:
