@@ -112,8 +112,10 @@ def require_company(study: Study, members: Collection[str], rows: Rows | None = 
         for permit in study.permits
         if permit.sites.includes(study.site.name) and rows in (None, permit.rows)
     }
-    read: dict[str, set[str]] = {analysis: set() for analysis in own}
-    for permit in study.contract.permits:
-        read.get(permit.analysis, set()).update(filter(permit.sites.includes, members))
-    if read and max(map(len, read.values())) < fewest:
+
+    def sites_read(analysis: str) -> int:
+        permits = [permit for permit in study.contract.permits if permit.analysis == analysis]
+        return sum(any(permit.sites.includes(site) for permit in permits) for site in members)
+
+    if own and max(map(sites_read, own)) < fewest:
         raise Refusal(Code.TOO_FEW_SITES, f"the steward demands {fewest} sites")

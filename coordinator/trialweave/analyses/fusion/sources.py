@@ -1,7 +1,7 @@
 """The two sources as every estimator sees them, and the regressions that it can ask of each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -102,7 +102,7 @@ class Trials:
     participants: dict[str, Participants]  # of those that are large enough to say
     left_out: dict[str, str]
     pool: Pool | None
-    proposed: list[list[Term]] = field(default_factory=list)  # each one's likeliest modifiers
+    proposed: Sequence[list[Term]] = ()  # each one's likeliest modifiers
 
     @property
     def members(self) -> Sequence[str]:
@@ -282,9 +282,9 @@ def gather(options: Fusion, plan: Plan, federation: Federation) -> Steps[Sources
     )
     for reason in fitted.reasons.values():
         raise unusable(name, reason)
-    trials.proposed.extend(list(each.effect.terms[1:]) for each in proposals.given.values())
+    proposed = [list(each.effect.terms[1:]) for each in proposals.given.values()]
     site = Observational(name, own_rows, axes, own.given[name].participants, fitted.given[name])
-    return Sources(options, trials, site)
+    return Sources(options, replace(trials, proposed=proposed), site)
 
 
 def _observational_name(options: Fusion, rows: Rows, federation: Federation) -> str:
