@@ -77,6 +77,9 @@ class _Table:
                 continue
             if item in self.parts:
                 moments[item.key] = rough.moments(values, self.parts[item], item.key)
+            elif not np.ptp(known(column)):
+                # Nor does a level of 1 to k−1 people reach here: it is counted as the commonest.
+                moments[item.key] = Moments(mean=values[0])
             else:
                 moments[item.key] = Moments(mean=rough.share(values.sum(), len(values), item.key))
         missing = {name: share for name, share in missing.items() if share}
