@@ -7,6 +7,7 @@ import trialweave
 from analyses.real_trials import assert_matches
 from analyses.site_folders import site_folder
 from consortium import Consortium, numbers_in
+from coordinator.test_later_plans import run
 from simulated import COVARIATES, analyse, plan, trial, trials
 from trialweave_protocol.errors import Code
 from trialweave_protocol.masks import total
@@ -268,3 +269,53 @@ def test_a_trial_with_two_clusters_an_arm_is_pooled():
     sites = {name: frame.assign(ward=frame.index % 20) for name, frame in trials([200] * 3).items()}
     sites["s00"]["ward"] = 2 * sites["s00"].arm + sites["s00"].index % 2
     assert "s00" in analyse(sites, method="two-stage", cluster="ward")["sites_pooled"]
+
+
+@pytest.mark.parametrize("method", ["two-stage", "one-stage"])
+def test_an_anchor_named_without_its_small_trials_answers_alone(method):
+    sites, options = trials([300, 200, 100, 7, 8], binary=True), {"method": method}
+    large = {name: sites[name] for name in ("s00", "s01", "s02")}
+    whole = plan(binary=True, every=options, large=options | {"sites": list(large)})
+    results = trialweave.run(whole, local=sites)
+    every, named = results.analyses.values()
+    assert (every.sites_pooled, named.sites_pooled) == (["s02", "s03", "s04"], [])
+    assert {name: each.n for name, each in named.trials.items()} == {
+        name: len(frame) for name, frame in large.items()
+    }
+    assert {group.trial for group in results.checks["large"].baseline} == set(large)
+    # It holds k of each arm back from the pool, or the small trials would be the difference.
+    assert every.trials["(pool)"].n <= 100 + 7 + 8 - 10
+
+
+@pytest.mark.parametrize("method", ["two-stage", "one-stage"])
+def test_a_sum_with_only_the_anchors_people_goes_by_the_anchors_name(method):
+    sites, options = trials([300, 200, 100, 7, 8], binary=True), {"method": method}
+    sites |= {name: sites[name].assign(age=np.nan) for name in ("s03", "s04")}
+    whole = plan(binary=True, every=options, by_age=options | {"moderators": "age"})
+    results = trialweave.run(whole, local=sites)
+    by_age = results.analyses["by_age"]
+    assert (list(by_age.trials), by_age.sites_pooled) == (["s00", "s01", "s02"], [])
+    assert {group.role for group in results.checks["by_age"].baseline} == {"trial"}
+    assert "s02" in by_age.effect_models.trials
+    assert results.summary().count("Pooled in a masked sum") == 1
+
+
+def test_a_list_of_sites_cannot_thin_a_pool_below_what_a_member_demands(tmp_path):
+    for name, frame in trials([300, 100, 7, 8]).items():
+        settings = site_folder(tmp_path, name, frame, "standard") / "site.toml"
+        settings.write_text("smallest_pool = 3\n" * (name == "s02") + settings.read_text())
+    options = {"method": "two-stage"}
+    lists = {"wary": ["s00", "s01", "s02"], "willing": ["s00", "s01", "s03"]}
+    whole = plan(every=options, **{name: options | {"sites": s} for name, s in lists.items()})
+    every, wary, willing = trialweave.run(whole, local=tmp_path).analyses.values()
+    assert (every.sites_pooled, willing.sites_pooled) == (["s01", "s02", "s03"], ["s01", "s03"])
+    assert (list(wary.trials), list(wary.sites_left_out)) == (["s00", "s01"], ["s02"])
+
+
+def test_an_anchor_that_held_nobody_back_before_still_answers_a_list_of_sites(tmp_path):
+    sites, options = Consortium(tmp_path, trials([300, 100, 7, 8])), {"method": "two-stage"}
+    run(sites, plan(every=options), tmp_path / "first")
+    later = plan(every=options, large=options | {"sites": ["s00", "s01"]})
+    large = run(sites, later, tmp_path / "second").analyses["large"]
+    assert (list(large.trials), large.sites_pooled) == (["s00", "s01"], [])
+    assert large.trials["s01"].n <= 100 - 10

@@ -10,6 +10,7 @@ from trialweave_protocol.layout import pooled_rows
 from trialweave_protocol.masks import total
 from trialweave_protocol.operations.base import MaskedRequest
 from trialweave_protocol.operations.standing import Standing
+from trialweave_protocol.permits import Sites
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
@@ -89,6 +90,19 @@ def regression_pool(federation: Federation) -> Pool | None:
             if anchor and len(members) == len(standing.earlier_pool):
                 return Pool(members, anchor)
     return _new_pool({name: s for name, s in willing.items() if not s.earlier_pool}, pooled)
+
+
+def too_few_named(pool: Pool, sites: Sites, federation: Federation) -> bool:
+    """Whether an analysis's `sites` leave fewer members than one of them demands of a sum.
+
+    The others would add zeros, which hide nobody. An anchor that serves several lists of sites
+    holds people back from its shares, so it may answer this analysis alone.
+    """
+    named = [name for name in pool.members if sites.includes(federation.trials[name].site)]
+    demanded = max((federation.standings[name].smallest_pool for name in named), default=0)
+    # In an earlier plan it may have held nobody back. Then a share is all that it can still give.
+    bound = named == [pool.anchor] and federation.standings[pool.anchor].earlier_pool
+    return len(named) < demanded and not (bound and demanded == 2)
 
 
 def _new_pool(willing: Mapping[str, Standing], pooled: Mapping[str, Rows]) -> Pool | None:

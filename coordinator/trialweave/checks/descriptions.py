@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.seating import POOL
-from trialweave.analyses.pools import Pool, masked_sum, regression_pool
+from trialweave.analyses.meta.seating import POOL, name_of_sum
+from trialweave.analyses.pools import Pool, masked_sum, regression_pool, too_few_named
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave.checks.results import Role
 from trialweave_protocol.errors import Code
@@ -75,8 +75,9 @@ def _population(
     rows = permit.rows
     present, _ = federation.taking_part(rows, permit.sites)
     members = [name for name in present if pool and name in pool.members]
+    pooling = pooling and not (pool and too_few_named(pool, permit.sites, federation))
     if pool and not pooling:
-        # Beside an analysis that leaves small sites out, the anchor answers alone.
+        # Beside an analysis that takes no sum, the anchor answers alone.
         members = [name for name in members if name != pool.anchor]
     alone = [name for name in present if name not in members]
     answers, pooled = yield from together(
@@ -126,4 +127,6 @@ def _unpacked(sums: Floats, rows: Rows, members: list[str], withheld: Sequence[s
             spreads[key] = Spread(distance=math.exp(first / weight), people=math.ceil(2 * weight))
             discord[key] = second - first**2 / weight
     told = Characteristics(arms=tuple(arms), spreads=spreads, blur=_POOL_BLUR)
+    if (name := name_of_sum(members)) != POOL:
+        return Description(name, "trial", members, rows, told)
     return Description(POOL, "pool", members, rows, told, discord)

@@ -7,7 +7,7 @@ import numpy as np
 
 from trialweave.analyses.meta.extrapolation import Path, extrapolated
 from trialweave.analyses.meta.result import centres
-from trialweave.analyses.meta.seating import POOL, Seating
+from trialweave.analyses.meta.seating import Seating
 from trialweave.analyses.meta.sources import pooled_means
 from trialweave.analyses.meta.stacking import Source, Stack
 from trialweave.analyses.pools import masked_sum
@@ -112,7 +112,8 @@ class Iteration:
             name: CrossProducts(rows=self.rows, robust=robust, points=points.get(name, {}))
             for name in seating.alone
         }
-        answers, pool = yield from together(ask(requests), self._ask_pool(points.get(POOL, {})))
+        pooled = self._ask_pool(points.get(seating.pool_name, {}))
+        answers, pool = yield from together(ask(requests), pooled)
         if points:
             self._keep_earlier(answers.reasons)
         else:
@@ -136,7 +137,7 @@ class Iteration:
             seating.require_own_members(tally.trials)
         except Failure as error:
             if points:
-                self._keep_earlier({POOL: str(error)})
+                self._keep_earlier({seating.pool_name: str(error)})
             else:
                 seating.lose_pool(error)
             return {}
@@ -148,7 +149,7 @@ class Iteration:
             for name, (within, meat) in zip(names, shares, strict=True)
             if name == OVERALL or not seating.withheld.lost_moderators(rows)
         }
-        self.intercepts[POOL] = tally.trials
+        self.intercepts[seating.pool_name] = tally.trials
         summaries = Summaries(
             participants=Participants(n=tally.n, treated=tally.treated),
             models=models,
@@ -156,7 +157,7 @@ class Iteration:
             unadjusted_for=seating.withheld.main,
             clusters=tally.clusters if rows.cluster else None,
         )
-        return {POOL: summaries}
+        return {seating.pool_name: summaries}
 
     def _keep_earlier(self, refusals: Mapping[str, str]) -> None:
         """Leaving a trial out for its answer would bias the estimate more than this does."""

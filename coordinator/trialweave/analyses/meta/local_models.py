@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from trialweave.analyses.meta.seating import POOL, Seating
+from trialweave.analyses.meta.seating import Seating
 from trialweave.analyses.pools import masked_sum
 from trialweave.analyses.steps import Failure, Steps, ask, together
 from trialweave_numerics import small_trials
@@ -31,7 +31,7 @@ def _pooled(rows: Rows, robust: bool, seating: Seating) -> Steps[dict[str, Regre
         try:
             sums = yield from masked_sum(Score, seating.pool, seating.federation, rows=rows)
             seating.require_own_members(Tally.unpack(sums, rows)[0].trials)
-            return {POOL: solve_pool(sums, rows, seating.withheld, robust)}
+            return {seating.pool_name: solve_pool(sums, rows, seating.withheld, robust)}
         except (Failure, NotEstimable) as error:
             seating.lose_pool(error)
     return {}

@@ -7,7 +7,7 @@ from trialweave.analyses.meta import result as shared
 from trialweave.analyses.meta.iteration import Iteration
 from trialweave.analyses.meta.readings import Reading
 from trialweave.analyses.meta.result import OVERALL, TREATMENT, Across, joint_tests, predict
-from trialweave.analyses.meta.seating import POOL, seat
+from trialweave.analyses.meta.seating import seat
 from trialweave.analyses.meta.sources import published_beside, source_warnings
 from trialweave.analyses.results import Estimate, TrialResult, grouped
 from trialweave.analyses.steps import Failure, Steps
@@ -74,7 +74,7 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
         }
         | {name: TrialResult(n=s.n, estimates=own.get(name, {})) for name, s in studies.items()},
         published=list(studies),
-        effect_models=predicting and predicting.effect_models(dict.fromkeys(seating.members, POOL)),
+        effect_models=predicting and predicting.effect_models(seating.pooled),
         **seating.sites(),
         **fields,
     )

@@ -1,11 +1,11 @@
 """Who answers a regression alone, who answers in the pool, and who is left out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.pools import Pool, regression_pool
+from trialweave.analyses.pools import Pool, regression_pool, too_few_named
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.errors import Code
@@ -16,6 +16,11 @@ from trialweave_protocol.variables import Rows
 POOL = "(pool)"
 
 
+def name_of_sum(members: Sequence[str]) -> str:
+    """Where the others have nobody to add, the sum is the anchor's own answer."""
+    return members[0] if len(members) == 1 else POOL
+
+
 @dataclass
 class Seating:
     federation: Federation
@@ -24,6 +29,15 @@ class Seating:
     pool: Pool | None = None
     members: list[str] = field(default_factory=list)  # those of the pool's that have these rows
     withheld: Withheld = field(default_factory=Withheld)  # by the pool's anchor
+
+    @property
+    def pool_name(self) -> str:
+        return name_of_sum(self.members)
+
+    @property
+    def pooled(self) -> dict[str, str]:
+        """The name under which each trial that shares a sum with another is found."""
+        return dict.fromkeys(self.members, POOL) if self.pool_name == POOL else {}
 
     def leave_out(self, reasons: Mapping[str, str]) -> None:
         self.alone = [name for name in self.alone if name not in reasons]
@@ -47,7 +61,7 @@ class Seating:
         """The fields of a result that name sites."""
         return {
             "sites_used": self.federation.sites_of([*self.alone, *self.members]),
-            "sites_pooled": self.federation.sites_of(self.members),
+            "sites_pooled": self.federation.sites_of(self.pooled),
             "sites_left_out": self.left_out,
         }
 
@@ -62,13 +76,16 @@ def seat(options: Regression, rows: Rows, federation: Federation) -> Seating:
     if pool is None or not members:
         return Seating(federation, present, absent)
     withheld = federation.standings[pool.anchor].anchors.get(rows.digest())
-    if options.small_sites == "pool" and withheld is not None:
+    apart = options.small_sites == "leave-out" or too_few_named(
+        pool, options.trial_sites, federation
+    )
+    if not apart and withheld is not None:
         alone = [name for name in present if name not in members]
         return Seating(federation, alone, absent, pool, members, withheld)
     # The plan's other regressions pool these trials, so they cannot answer this one alone.
     seating = Seating(federation, present, absent)
-    # Only beside an analysis that leaves small sites out does the anchor keep its share apart.
-    exempt = pool.anchor if options.small_sites == "leave-out" else None
+    # Only beside an analysis that takes no sum does the anchor keep its share apart.
+    exempt = pool.anchor if apart else None
     seating.leave_out({name: Code.TOO_SMALL.meaning for name in members if name != exempt})
     return seating
 

@@ -30,7 +30,7 @@ from trialweave.analyses.meta.result import (
     moderators_only,
     predict,
 )
-from trialweave.analyses.meta.seating import POOL, Seating, seat
+from trialweave.analyses.meta.seating import Seating, seat
 from trialweave.analyses.meta.sources import pooled_means, published_beside, source_warnings
 from trialweave.analyses.results import TrialResult, grouped
 from trialweave.analyses.steps import Failure, Steps
@@ -201,5 +201,5 @@ def _effect_models(
             df=df if options.pooling == "common" else count - 2,
         ),
         trials=lines,
-        pooled=dict.fromkeys(seating.members, POOL),
+        pooled=seating.pooled,
     )
