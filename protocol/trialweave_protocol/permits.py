@@ -9,6 +9,12 @@ from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
 
 PolicyName = Literal["open", "standard", "strict"]
+SMALLEST_CELLS: dict[PolicyName, int] = {"open": 1, "standard": 5, "strict": 11}
+
+
+def most_held_back(policy: PolicyName) -> int:
+    """From its share of a pool, an anchor may keep up to 2k − 1 people of each arm."""
+    return 0 if policy == "open" else 2 * (2 * SMALLEST_CELLS[policy] - 1)
 
 
 class Sites(Wire):

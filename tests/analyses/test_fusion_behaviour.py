@@ -111,7 +111,7 @@ def test_the_default_borrows_as_much_as_the_registry_deserves(kind, most, leadin
     assert coverage > 0.9
     for each in runs:
         result = each.analyses["f"]
-        assert max(result.weights, key=result.weights.get) in leading
+        assert max(result.accounts, key=result.accounts.get) in leading
         assert (result.confounding.p < 0.01) == (kind != "none")
         assert each.analyses["alone"].sites_used == ["t0"]
 
@@ -191,7 +191,7 @@ def test_arms_that_do_not_overlap_lend_their_outcome_model_alone():
     sites = pair(LINEAR, "none")
     sites["registry"]["arm"] = (sites["registry"].x0 > 0).astype(int)
     results = run(LINEAR, sites, f=fusion(), kallus=fusion("kallus"))
-    assert results.analyses["f"].weights == {"trials-alone": 1}
+    assert list(results.analyses["f"].candidates) == ["trials-alone"]
     assert "hardly overlap" in results.failed["kallus"].error
 
 

@@ -1,6 +1,6 @@
-"""The default: an average over what the observational site's bias may be like.
+"""A Bayesian model of the effect: an average over what the observational bias may be like.
 
-Each candidate predicts the trials' people one after another, from those before. The total of these
+Each account predicts the trials' people one after another, from those before. The total of these
 held-out losses is the same in any order, and follows from the trials' sums: it is minus the log
 evidence. So nothing need leave a site per fold.
 """
@@ -15,8 +15,8 @@ from scipy.special import logsumexp, softmax
 from trialweave_numerics.fusion.subsets import Belief, Slabs, mixture, sparse_belief
 from trialweave_protocol.wire import Floats
 
-# A candidate that takes the observational surface whole has so few coefficients that weak data
-# favour it. So it starts far behind, and the wary candidates keep a share whatever the data say.
+# An account that takes the observational surface whole has so few coefficients that weak data
+# favour it. So it starts far behind, and the wary accounts keep a share whatever the data say.
 PRIOR = {
     "no-bias": 0.05,
     "constant-bias": 0.04,
@@ -89,7 +89,12 @@ class Averaged(NamedTuple):
     weights: dict[str, float]
     mean: Floats
     covariance: Floats
-    unseen: float  # the variance, per profile, of what no candidate has found
+    unseen: float  # the variance, per profile, of what no account has found
+    alone: Belief  # the trial-only learner's
+
+    @property
+    def borrowed(self) -> float:
+        return sum(weight for name, weight in self.weights.items() if name not in WARY)
 
 
 def average_over_biases(
@@ -118,11 +123,12 @@ def average_over_biases(
     named = dict(zip(beliefs, weights.tolist(), strict=True))
     unseen = sum(UNSEEN.get(name, 0) * weight for name, weight in named.items()) * trials.resolution
     unseen += (1 - named["trials-alone"]) * unseen_there
-    return Averaged(named, *mixture(list(beliefs.values()), weights), unseen)
+    mean, covariance = mixture(list(beliefs.values()), weights)
+    return Averaged(named, mean, covariance, unseen, beliefs["trials-alone"])
 
 
 def _unbiased(trials: TrialEvidence, same: Belief) -> Belief:
-    """The other candidates share one prior for the average bias, so only this one needs it."""
+    """The other accounts share one prior for the average bias, so only this one needs it."""
     gap, gain = trials.average - trials.means @ same.mean, same.covariance @ trials.means
     variance = trials.variance + trials.means @ gain
     variances = variance + np.append(0, BIAS_SIZES**2 * trials.noise)

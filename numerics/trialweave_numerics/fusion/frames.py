@@ -13,6 +13,7 @@ from trialweave_protocol.wire import Floats
 Shape = Mapping[Term, float]  # a sum of terms, each times its coefficient
 
 _LEAST_NOVELTY = 1e-5  # the share of a shape's variance that earlier ones must leave unexplained
+_RIDGE = 0.01  # over the room for columns: a tenth of a person at the far end of each term
 
 
 def shape_of(model: PortableModel) -> Shape:
@@ -36,6 +37,7 @@ class Frame:
     def __init__(self, reference: Reference, shapes: Sequence[Shape], room: int) -> None:
         self.terms: list[Term] = list(dict.fromkeys([(), *(t for each in shapes for t in each)]))
         self._places = {term: place for place, term in enumerate(self.terms)}
+        self._reference, self._ridge = reference, _RIDGE / room
         design = reference.design(self.terms)
         self.gram = design.T @ design / len(design)
         loadings, self.spanned = np.eye(len(self.terms), 1), list[Shape]()
@@ -81,6 +83,17 @@ class Frame:
     def explained(self, vectors: Floats) -> Floats:
         """The share of each standardised vector's variance that the columns hold."""
         return np.square(self.weights @ vectors).sum(axis=0)
+
+    def imitation(self, values: Floats) -> tuple[Floats, Floats]:
+        """The weights on the columns that best match each column of values, and what is left.
+
+        Values are those of the made-up people. Some columns are the small difference between two
+        terms, and are vast beyond those people's range, so a ridge keeps their weights small.
+        """
+        columns = self._reference.design(self.terms) @ self.loadings
+        gram = np.eye(columns.shape[1]) + self._ridge * self.loadings[1:].T @ self.loadings[1:]
+        weights = np.asarray(np.linalg.solve(gram, columns.T @ values / len(values)))
+        return weights, values - columns @ weights
 
     def means(self, of_columns: Floats) -> Floats:
         """The terms', from the columns'."""

@@ -1,40 +1,31 @@
-"""Penalised regression and its cross-validation, from cross-products alone."""
-
-from collections.abc import Iterator
+"""Penalised regression from cross-products alone."""
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.likelihoods import square_root
 from trialweave_protocol.wire import Floats
 
-FOLDS = 5
 SCAD_SHAPE = 3.7
-STEPS = 60
-_VANISHED = 1e-3  # of a coefficient's threshold
+_SETTLED = 1e-4  # of the largest threshold
 
 
-def simulated_folds(
-    gram: Floats, cross: Floats, rng: np.random.Generator
-) -> Iterator[tuple[Moments, Moments]]:
-    """Training and held-out sums, at unit noise, drawn as real folds' are, given their total."""
-    root = square_root(gram)
-    noise = rng.standard_normal((FOLDS, len(root))) @ root / np.sqrt(FOLDS)
-    for part in cross / FOLDS + noise - noise.mean(axis=0):
-        yield Moments(gram - gram / FOLDS, cross - part, 0, 0), Moments(gram / FOLDS, part, 0, 0)
+def scad(gram: Floats, cross: Floats, thresholds: Floats, most_steps: int) -> Floats:
+    """For each row of thresholds and of `cross`, a minimum of β'Gβ/2 − β'c + Σ SCAD(β).
 
-
-def scad(gram: Floats, cross: Floats, thresholds: Floats) -> Floats:
-    """For each row of thresholds, a minimum of β'Gβ/2 − β'c + Σ SCAD(β), by repeated ridge fits."""
-    unit = np.eye(len(cross))
-
-    def ridge(weights: Floats) -> Floats:
-        penalised = gram + (weights + 1e-9)[:, :, None] * unit
-        return np.asarray(np.linalg.solve(penalised, cross[:, None]))[:, :, 0]
-
-    fits = ridge(np.zeros_like(thresholds))
-    for _ in range(STEPS):
-        size = np.abs(fits)
-        slopes = np.clip((SCAD_SHAPE * thresholds - size) / (SCAD_SHAPE - 1), 0, thresholds)
-        fits = ridge(slopes / (size + 1e-6 * thresholds + 1e-300))
-    return np.where(np.abs(fits) < _VANISHED * thresholds, 0, fits)
+    By alternating directions from the unpenalised fit, so that all rows share one inverse. The
+    steps suit a Gram matrix whose smaller diagonal entries are about 1.
+    """
+    unit = np.eye(len(gram))
+    inverse = np.linalg.inv(gram + unit)
+    fits = cross @ np.linalg.inv(gram + 1e-9 * unit) + 0 * thresholds
+    start, pulls, reach = cross @ inverse, 0 * fits, SCAD_SHAPE * thresholds
+    before, settled = fits + np.inf, _SETTLED * thresholds.max()
+    for _ in range(most_steps):
+        free = start + (fits - pulls) @ inverse + pulls
+        size = np.abs(free)
+        limit = np.minimum(np.maximum(reach - size, 0) / (SCAD_SHAPE - 2), thresholds)
+        pulls = np.copysign(np.minimum(limit, size), free)
+        fits = free - pulls
+        if np.abs(free - before).max() < settled:
+            break
+        before = free
+    return fits

@@ -1,6 +1,6 @@
 """Options and permits of combining trials with an observational site."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -30,8 +30,9 @@ _OWN_KEYS: dict[str, Estimator] = {
     "bias_varies_with": "confounding-function",
     "combination": "propensity-strata",
 }
+_UNCLUSTERED = ("propensity-strata", "cornet")
 # How many regressions an estimator asks of the observational site, where that is not one.
-_OBSERVATIONAL_REGRESSIONS = {"auto": 0, "kallus": 0, "cornet": 0, "propensity-strata": 2}
+_OBSERVATIONAL_REGRESSIONS = {"kallus": 0, "cornet": 0, "propensity-strata": 2}
 
 
 class Fusion(Options):
@@ -65,12 +66,20 @@ class Fusion(Options):
         for key, estimator in _OWN_KEYS.items():
             if getattr(self, key) is not None and self.estimator != estimator:
                 raise ValueError(f'{key} needs estimator = "{estimator}"')
-        if self.cluster and self.estimator in ("propensity-strata", "cornet"):
+        if self.cluster and self.estimator in _UNCLUSTERED:
             raise ValueError(
                 f'estimator = "{self.estimator}" takes people to be independent, so it cannot '
                 'honour cluster; use "auto"'
             )
         return self
+
+    @property
+    def fitted(self) -> list[Estimator]:
+        """The published estimators that the analysis needs."""
+        if self.estimator != "auto":
+            return [self.estimator]
+        unfit = ("auto", *(_UNCLUSTERED if self.cluster else ()))
+        return [name for name in get_args(Estimator) if name not in unfit]
 
     @property
     def most_rounds(self) -> int:
@@ -120,7 +129,7 @@ class Fusion(Options):
         own, nobody = int(self.estimator != "auto"), Sites(only=())
         trials: Calls = {Describe: 1, Propose: 1, Contrast: 1 + own, SumContrast: 2 + own}
         observational: Calls = {Describe: 1, FitObservational: 1}
-        if regressions := _OBSERVATIONAL_REGRESSIONS.get(self.estimator, 1):
+        if regressions := sum(_OBSERVATIONAL_REGRESSIONS.get(name, 1) for name in self.fitted):
             observational[Contrast] = regressions
         return [
             Permit.of(

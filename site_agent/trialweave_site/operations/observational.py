@@ -74,8 +74,8 @@ def fit_observational(request: FitObservational, context: Context) -> Observatio
         update["propensity"] = _model(
             fit.log_odds, noise, covariates[fit.searched], context, "propensity"
         )
-    if request.hidden_units:
-        update["inputs"], update["network"] = _network(request, fit, context)
+    if request.hidden_units and (network := _network(request, fit, context)):
+        update["inputs"], update["network"] = network
     return answer.model_copy(update=update)
 
 
@@ -141,7 +141,9 @@ def _with_noise(
     return model.model_copy(update={"coefficients": values})
 
 
-def _network(request: FitObservational, fit: Nuisances, context: Context) -> tuple[Basis, Network]:
+def _network(
+    request: FitObservational, fit: Nuisances, context: Context
+) -> tuple[Basis, Network] | None:
     """It learns from perturbed outcomes, and loses any unit that is mostly about one person."""
     from trialweave_numerics.fusion.network import fit_network
 
@@ -156,7 +158,8 @@ def _network(request: FitObservational, fit: Nuisances, context: Context) -> tup
         request.hidden_units, (len(rows) // ROWS_PER_MODEL_TERM - 2) // (len(inputs.terms) + 2)
     )
     if units < 1:
-        raise Refusal(Code.TOO_SMALL, "a network would have over one weight per 10 people")
+        context.withheld.append("a network would have over one weight per 10 people")
+        return None
     design, treatment = inputs.evaluate(sample.covariates[rows]), sample.treatment[rows]
     by_arm = np.hstack([design, treatment[:, None] * design])
     random = context.random(f"network {request.substance()}")

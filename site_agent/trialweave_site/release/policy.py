@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.base import Band
-from trialweave_protocol.permits import PolicyName
+from trialweave_protocol.permits import SMALLEST_CELLS, PolicyName
 
 MOST_LEVERAGE = 0.8
 ROWS_PER_MODEL_TERM = 10
@@ -42,9 +42,6 @@ class Policy:
         return low, high - 1
 
 
-_SMALLEST_CELLS: dict[PolicyName, int] = {"open": 1, "standard": 5, "strict": 11}
-
-
 def tightest(*names: PolicyName) -> Policy:
-    name = max(names, key=_SMALLEST_CELLS.__getitem__)
-    return Policy(name, _SMALLEST_CELLS[name])
+    name = max(names, key=SMALLEST_CELLS.__getitem__)
+    return Policy(name, SMALLEST_CELLS[name])

@@ -1,174 +1,107 @@
-"""The default, and the comparison of the two sources that every estimator reports.
+"""The default: the eight estimators and the trial-only learner, weighted by held-out loss.
 
-One regression at the trials has the observational difference, its parts and the trials' own
-favourite terms as columns. The candidates of `biases` are weighted by their held-out loss on it.
+Every candidate is fitted to, and judged on, the one regression that the trials answer. A Bayesian
+model of the bias is a tenth candidate, and gives the intervals.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import softmax
 
-from trialweave.analyses.fusion import shapes
-from trialweave.analyses.fusion.result import ConfoundingTest, Fit, portable
-from trialweave.analyses.fusion.sources import Sources, Sums, TrialSums
-from trialweave.analyses.steps import Failure, Steps
-from trialweave_numerics.fusion import variation
-from trialweave_numerics.fusion.biases import (
-    WARY,
-    Averaged,
-    Candidates,
-    Observed,
-    TrialEvidence,
-    average_over_biases,
-)
-from trialweave_numerics.fusion.frames import Frame, Shape, is_curved, shape_of
-from trialweave_numerics.hierarchical.dictionary import interleave
-from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
-from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
-from trialweave_numerics.likelihoods import pseudo_inverse
-from trialweave_protocol.bases import Term
+from trialweave.analyses.fusion.comparison import Compared, compare
+from trialweave.analyses.fusion.implied import Implied
+from trialweave.analyses.fusion.linear import about
+from trialweave.analyses.fusion.recipes import Evidence, Recipe, recipe_of
+from trialweave.analyses.fusion.result import Candidate, Fit, Pointwise, portable
+from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.fusion.sums import Sums
+from trialweave.analyses.steps import Failure, Steps, together
+from trialweave_numerics.fusion.folds import simulated_folds, squared_loss
+from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_protocol.plan.fusion import Estimator
 from trialweave_protocol.wire import Floats
 
-ORDER_SHARES = (0.5, 0.4, 0.1)  # of the prior on terms other than lines
-LEADING_PROPOSALS = 4
-MOST_TESTED = 6
-LEAST_EXPLAINED = 0.8
-_DOUBT = 2.0  # a part's error, in coefficients: its size, and as much again for its shape
+FOLDS = 10
+BAYESIAN_SHARE = 0.5  # of the prior weight; the other candidates share the rest equally
+# In residual variances. Dalalyan and Salmon's bound for averages of affine estimators needs 8.
+TEMPERATURE = 8.0
 
 
-@dataclass(frozen=True)
-class Compared:
-    frame: Frame
-    tested: int  # columns after the first that were fixed before the trials' outcomes were read
-    sums: TrialSums
-    evidence: TrialEvidence
-    averaged: Averaged
-    observed: Observed | None
-    between: Floats  # the variance among trials of each column's coefficient
-    pooled_error: Floats  # the part of that which is left in the trials' mean
-    scatters: dict[str, Floats]  # of the trials that answered alone
-
-    @property
-    def fit(self) -> Fit:
-        averaged = self.averaged
-        effect = portable(self.frame.basis, averaged.mean, averaged.covariance, averaged.unseen)
-        trusting = sum(weight for name, weight in averaged.weights.items() if name not in WARY)
-        return Fit(effect, self.evidence.means, trusting)
+class Scored(NamedTuple):
+    coefficients: Floats  # on the frame's terms
+    loss: float  # held out, summed over the trials' people, in residual variances
+    borrowed: float
 
 
-def compare(sources: Sources) -> Steps[Compared]:
-    trials, model = sources.trials, sources.observational.models.difference
-    lines, parts = shapes.lines(sources), shapes.parts(sources)
-    frame, tested, others = _frame(sources, lines, parts)
-    comparison = sources.comparison("efficient", frame.columns)
-    sums = yield from trials.regress(comparison)
-    if not sums.total.averages.variance > 0:
-        raise Failure(
-            "The outcome does not vary in the trials, so they tell nothing of the effect."
-        )
-
-    observed = None
-    if model is not None:
-        vectors = frame.vectors([*parts, *shapes.pieces(sources)])
-        doubts = _DOUBT * sources.resolution / frame.variances(vectors)
-        observed = Observed(*frame.embedded(model), vectors, doubts)
-
-    def averaged_with(errors: Floats) -> tuple[TrialEvidence, Averaged]:
-        evidence = _evidence(frame, sums, errors)
-        own = _candidates(sources, frame, lines, others)
-        unseen = model.approximation_variance if model else 0.0
-        return evidence, average_over_biases(evidence, *own, observed, unseen)
-
-    errors = np.zeros(comparison.width)
-    evidence, averaged = averaged_with(errors)
-    around = frame.weights @ averaged.mean
-    scatters = {name: _scatters(each, around) for name, each in sums.alone.items()}
-    summed = sum(scatters.values(), np.zeros((SCATTER_ROWS, comparison.width)))
-    masked = yield from trials.masked(comparison, around.tolist())
-    if masked is not None:
-        summed += masked.reshape(summed.shape)
-    if (between := variation.between_variances(summed, tested)).any():
-        errors = between * variation.concentration(summed)
-        evidence, averaged = averaged_with(errors)
-        around = frame.weights @ averaged.mean
-        scatters = {name: _scatters(each, around) for name, each in sums.alone.items()}
-    return Compared(frame, tested, sums, evidence, averaged, observed, between, errors, scatters)
-
-
-def confounding_test(compared: Compared, observed: Observed) -> ConfoundingTest:
-    trials, frame = compared.evidence, compared.frame
-    gap = trials.means @ observed.mean - trials.average
-    variance = trials.variance + np.square(trials.means @ observed.root).sum()
-    average_p = float(chdtrc(1, gap**2 / variance))
-    directions = frame.loadings[:, 1 : 1 + compared.tested]
-    reach = directions.T @ trials.gram
-    score = directions.T @ trials.cross - reach @ observed.mean
-    covariance = reach @ directions + (reach @ observed.root) @ (reach @ observed.root).T
-    if not (freedom := int(np.linalg.matrix_rank(covariance, rtol=1e-6)) if len(score) else 0):
-        return ConfoundingTest(p=average_p, average_p=average_p)
-    shape_p = float(chdtrc(freedom, score @ pseudo_inverse(covariance) @ score))
-    # Simes's rule for two independent tests.
-    either = min(2 * min(average_p, shape_p), max(average_p, shape_p))
-    return ConfoundingTest(p=either, average_p=average_p, shape_p=shape_p, shape_df=freedom)
-
-
-def _frame(
-    sources: Sources, lines: list[Term], parts: list[Shape]
-) -> tuple[Frame, int, list[Term]]:
-    """With the terms, other than lines, that may enter. A small trial keeps the first columns."""
-    trials, model = sources.trials, sources.observational.models.difference
-    vocabulary, room = vocabulary_of(trials.axes), trials.room
-    proposed = shapes.proposals(sources)
-    favoured = [at for term in proposed if not vocabulary.kind(term) for at in covariates_of(term)]
-    others = [term for term in proposed if vocabulary.kind(term)]
-    wanted = [line for at in favoured for line in lines if covariates_of(line) == (at,)]
-    fixed = [*([shape_of(model)] if model else []), *parts[: room // 3]]
-    fixed += shapes.singly(lines[: min(room // 5, MOST_TESTED)])
-    later = interleave([wanted[:8], others[:LEADING_PROPOSALS]])
-    later += interleave([lines, others])
-    borrowed = [term for term in (model.basis.terms if model else ()) if term][: room // 2]
-    others = list(dict.fromkeys([*others, *filter(is_curved, borrowed)]))
-    frame = Frame(trials.reference, [*fixed, *shapes.singly(later + others), *parts], room)
-    tested = sum(any(shape is each for each in fixed) for shape in frame.spanned)
-    return frame, min(tested, MOST_TESTED), others
-
-
-def _evidence(frame: Frame, sums: TrialSums, errors: Floats) -> TrialEvidence:
-    """Each trial's average is left to its difference in means, which no model can bias."""
-    total = sums.total
-    within = [replace(each, moments=variation.shape_moments(each.moments)) for each in sums.parts]
-    people, shape = total.averages.people, Sums.added(within).moments
-    shape = variation.widened(shape, np.diag(np.sqrt(errors))).combined(frame.weights)
-    return TrialEvidence(
-        shape.gram,
-        shape.cross,
-        frame.means(total.means),
-        total.averages.effect / people,
-        total.averages.variance / people**2 + errors[0],
-        total.averages.noise,
-        total.averages.variance / people**2,
+def combine(sources: Sources) -> Steps[tuple[Compared, Fit]]:
+    recipes: dict[Estimator, Recipe] = {}
+    for name in sources.options.fitted:
+        with suppress(Failure):
+            recipes[name] = recipe_of(name, sources)
+    regress = sources.observational.regress
+    compared, *answers = yield from together(
+        compare(sources),
+        *(together(*map(regress, recipe.observational)) for recipe in recipes.values()),
     )
+    averaged, alone = compared.averaged, compared.averaged.alone
+    scored = {"trials-alone": _posterior(compared, alone.mean, alone.covariance, 0.0)}
+    if compared.observed is not None:
+        posterior = averaged.mean, averaged.covariance
+        scored["bayesian"] = _posterior(compared, *posterior, averaged.borrowed)
+    for (name, recipe), sums in zip(recipes.items(), answers, strict=True):
+        # One that these data cannot support is left out, as it would fail by itself.
+        if all(isinstance(each, Sums) for each in sums):
+            with suppress(Failure):
+                scored[name] = _cross_validated(recipe, sums, sources, compared)
+    return compared, _weighted(scored, compared)
 
 
-def _candidates(
-    sources: Sources, frame: Frame, lines: list[Term], others: list[Term]
-) -> tuple[Candidates, Candidates]:
-    vocabulary = vocabulary_of(sources.trials.reference.vocabulary.axes[: sources.moderators])
-    active = {at for part in shapes.parts(sources) for term in part for at in covariates_of(term)}
+def _cross_validated(
+    recipe: Recipe, observational: Sequence[Sums], sources: Sources, compared: Compared
+) -> Scored:
+    """Only so much of a fit as the trials' columns can check is kept."""
+    implied, whole = Implied(recipe.trials, sources, compared), compared.moments
 
-    def of(terms: list[Term], shares: list[float]) -> Candidates:
-        hinted = np.array([active.issuperset(covariates_of(term)) for term in terms], dtype=float)
-        hinted *= [(sources.moderators / max(len(active), 1)) ** len(term) for term in terms]
-        vectors = frame.standardised(shapes.singly(terms))
-        seen = frame.explained(vectors) > LEAST_EXPLAINED
-        return Candidates(vectors[:, seen], np.array(shares)[seen], hinted[seen])
+    def fitted(moments: Moments) -> Fit:
+        between = float(compared.pooled_error[0])
+        return recipe.fit(Evidence(implied.sums(moments), observational, between))
 
-    return (
-        of(lines, [1 / len(lines) for _ in lines]),
-        of(others, [ORDER_SHARES[len(t) - 1] * np.exp(vocabulary.log_weight(t)) for t in others]),
+    fit = fitted(whole)
+    columns = fit.effect.columns if isinstance(fit.effect, Pointwise) else fit.effect.basis
+    weights = compared.frame.imitation(columns.evaluate(sources.trials.reference.rows))[0]
+    loss = sum(
+        squared_loss(held_out, weights @ fitted(training).effect.coefficients)
+        for training, held_out in simulated_folds(whole, FOLDS)
     )
+    return Scored(compared.frame.loadings @ weights @ fit.effect.coefficients, loss, fit.borrowed)
 
 
-def _scatters(own: Sums, around: Floats) -> Floats:
-    return variation.scatters(variation.shape_moments(own.moments), own.averages, own.means, around)
+def _posterior(compared: Compared, mean: Floats, covariance: Floats, borrowed: float) -> Scored:
+    """A posterior mean needs no refits: its covariance says how far each person moves it."""
+    moments = compared.moments.combined(compared.frame.weights)
+    optimism = 2 * float(np.sum(moments.gram * covariance))
+    return Scored(mean, squared_loss(moments, mean) + optimism, borrowed)
+
+
+def _weighted(scored: dict[str, Scored], compared: Compared) -> Fit:
+    coefficients, losses, borrowed = map(np.array, zip(*scored.values(), strict=True))
+    others = (1 - BAYESIAN_SHARE) / max(len(scored) - 1, 1)
+    prior = np.array([BAYESIAN_SHARE if name == "bayesian" else others for name in scored])
+    weights = softmax(np.log(prior) - losses / TEMPERATURE)
+    mean, averaged, trials = weights @ coefficients, compared.averaged, compared.evidence
+    covariance = about(mean, (averaged.mean, averaged.covariance))
+    excesses = (losses - scored["trials-alone"].loss) * trials.resolution
+    return Fit(
+        portable(compared.frame.basis, mean, covariance, averaged.unseen),
+        trials.means,
+        float(weights @ borrowed.clip(0, 1)),
+        candidates={
+            name: Candidate(weight=weight, held_out_loss=excess, average=average)
+            for name, weight, excess, average in zip(
+                scored, weights, excesses, coefficients @ trials.means, strict=True
+            )
+        },
+    )

@@ -3,29 +3,28 @@
 import numpy as np
 
 from trialweave.analyses.fusion import shapes
-from trialweave.analyses.fusion.linear import paired, solved
-from trialweave.analyses.fusion.result import Finish, Fit
+from trialweave.analyses.fusion.linear import Paired, paired, solved
+from trialweave.analyses.fusion.recipes import Recipe
+from trialweave.analyses.fusion.result import Fit
 from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.steps import Steps
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.vocabulary import covariates_of
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
+def recipe(sources: Sources) -> Recipe:
     names = list(sources.trials.rows.covariates)
     places = [names.index(name) for name in sources.options.bias_varies_with or ()]
     biased = shapes.singly(shapes.lines(sources, places))
     curved = shapes.curved_parts(sources)
-    pair = yield from paired(sources, [*biased, *shapes.singly(shapes.lines(sources)), *curved])
 
-    def finish(between: float) -> Fit:
+    def fit(pair: Paired) -> Fit:
         # The unknowns are the effect's coefficients and then the bias's.
         unit = np.eye(1 + len(pair.shapes))
         moderates = [max(covariates_of(next(iter(s)))) < sources.moderators for s in pair.shapes]
         effect = unit[:, [True, *moderates]]
         bias = unit[:, [True, *(shape in biased for shape in pair.shapes)]]
         only_effect = np.hstack([effect, 0 * bias])
-        here = pair.trials(between).combined(only_effect)
+        here = pair.trials.combined(only_effect)
         there = pair.observational.combined(np.hstack([effect, bias]))
         mean, covariance = solved(Moments(here.gram + there.gram, here.cross + there.cross, 0, 0))
         borrowed = 1 - np.sum(covariance * here.gram) / effect.shape[1]
@@ -34,4 +33,4 @@ def estimate(sources: Sources) -> Steps[Finish]:
         unseen = sources.difference.approximation_variance
         return pair.fit(only_effect @ mean, covariance, borrowed, details, unseen)
 
-    return finish
+    return paired(sources, [*biased, *shapes.singly(shapes.lines(sources)), *curved], fit)

@@ -1,22 +1,29 @@
 """Hatt and others' CorNet: the observational site's network, with heads that the trials correct."""
 
 import numpy as np
-from sklearn.linear_model import lars_path_gram
+from scipy.optimize import lsq_linear
 
-from trialweave.analyses.fusion.result import Finish, Fit, Pointwise
+from trialweave.analyses.fusion.recipes import Evidence, Recipe
+from trialweave.analyses.fusion.result import Fit, Pointwise
 from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.steps import Failure, Steps
+from trialweave.analyses.fusion.sums import Regression
+from trialweave.analyses.steps import Failure
 from trialweave_protocol.regressors import Regressors
 from trialweave_protocol.wire import Floats
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
+def recipe(sources: Sources) -> Recipe:
     models, centre = sources.observational.models, sources.typical_outcome
+    if models.difference and not models.network:
+        raise Failure(
+            f"{sources.observational.name} has too few people for a network on these covariates. "
+            'Name fewer confounders, or use estimator = "auto".'
+        )
     network, inputs = sources.needing(models.network), sources.needing(models.inputs)
     columns = Regressors(basis=inputs, loadings=network.loadings, link="tanh")
-    moments = (yield from sources.of_trials("arms", columns, centre)).moments
 
-    def finish(between: float) -> Fit:
+    def fit(evidence: Evidence) -> Fit:
+        moments = evidence.trials.moments
         if not moments.gram[0, 0] * moments.gram[1, 1]:
             raise Failure('The trials are too small to correct a network. Use estimator = "auto".')
         heads = np.column_stack([network.control, network.treated])
@@ -36,17 +43,16 @@ def estimate(sources: Sources) -> Steps[Finish]:
         details = {"hidden_units": units, "penalty": penalty}
         return Fit(surface, totals / totals[0], borrowed, details, reads_confounders=True)
 
-    return finish
+    return Recipe(Regression("arms", columns, centre), [], fit)
 
 
 def _lasso(gram: Floats, cross: Floats, penalty: float) -> Floats:
     """The first column is the intercept, which is free."""
     people, means = gram[0, 0], gram[0, 1:] / gram[0, 0]
-    slopes = lars_path_gram(
-        (cross[1:] - means * cross[0]) / people,
-        gram[1:, 1:] / people - np.outer(means, means),
-        n_samples=1,
-        alpha_min=penalty,
-        method="lasso",
-    )[2][:, -1]
+    covariances = gram[1:, 1:] / people - np.outer(means, means) + 1e-12 * np.eye(len(means))
+    scores = (cross[1:] - means * cross[0]) / people
+    # The dual problem is least squares in a box, and a slope is zero unless its side is reached.
+    whitener = np.linalg.inv(np.linalg.cholesky(covariances))
+    dual = lsq_linear(whitener, whitener @ scores, (-penalty, penalty), "bvls")
+    slopes = np.linalg.solve(covariances, scores - dual.x) * (dual.active_mask != 0)
     return np.append(cross[0] / people - means @ slopes, slopes)

@@ -4,21 +4,19 @@ import numpy as np
 from scipy.special import chdtri
 
 from trialweave.analyses.fusion import shapes
-from trialweave.analyses.fusion.linear import about, paired, solved
-from trialweave.analyses.fusion.result import Finish, Fit
+from trialweave.analyses.fusion.linear import Paired, about, paired, solved
+from trialweave.analyses.fusion.recipes import Recipe
+from trialweave.analyses.fusion.result import Fit
 from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.steps import Steps
 from trialweave_protocol.wire import Floats
 
 LEVELS = np.linspace(0.01, 0.99, 50)
 DRAWS = 4000
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
-    pair = yield from paired(sources, shapes.singly(shapes.lines(sources)))
-
-    def finish(between: float) -> Fit:
-        trials = pair.trials(between)
+def recipe(sources: Sources) -> Recipe:
+    def fit(pair: Paired) -> Fit:
+        trials = pair.trials
         alone, other = solved(trials), solved(pair.observational)
         gap, spread = other[0] - alone[0], alone[1] + other[1]
         pull = alone[1] @ np.linalg.inv(spread)
@@ -32,7 +30,7 @@ def estimate(sources: Sources) -> Steps[Finish]:
         details = {"statistic": statistic, "df": len(gap), "threshold": threshold}
         return pair.fit(mean, about(mean, alone), pools * np.trace(pull) / len(gap), details)
 
-    return finish
+    return paired(sources, shapes.singly(shapes.lines(sources)), fit)
 
 
 def _threshold(bias: Floats, spread: Floats, loss: Floats) -> float:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trialweave.analyses.fusion.auto import Compared, confounding_test
+from trialweave.analyses.fusion.comparison import Compared, confounding_test
 from trialweave.analyses.fusion.curves import effect_curves
 from trialweave.analyses.fusion.result import Fit, ObservationalSite, Pointwise, Result
 from trialweave.analyses.fusion.settings import differences_among_trials
@@ -62,7 +62,8 @@ def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
             difference=site.models.difference,
         ),
         borrowed=float(np.clip(fit.borrowed, 0, 1)),
-        weights=compared.averaged.weights if sources.options.estimator == "auto" else {},
+        candidates=fit.candidates,
+        accounts=compared.averaged.weights if "bayesian" in fit.candidates else {},
         details=fit.details,
         between_trials_variance=float(compared.between[0]) if len(heard) > 1 else None,
         profile_rows=trials.rows.model_copy(

@@ -4,9 +4,11 @@ import numpy as np
 
 from trialweave.analyses.fusion import shapes
 from trialweave.analyses.fusion.linear import about, on_terms, solved
-from trialweave.analyses.fusion.result import Finish, Fit, portable
+from trialweave.analyses.fusion.recipes import Evidence, Recipe
+from trialweave.analyses.fusion.result import Fit, portable
 from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.steps import Steps
+from trialweave.analyses.fusion.sums import Regression
+from trialweave_numerics.fusion.folds import squared_loss
 from trialweave_numerics.fusion.frames import Frame, shape_of
 from trialweave_numerics.fusion.variation import widened
 from trialweave_numerics.hierarchical.moments import Moments
@@ -15,33 +17,33 @@ from trialweave_numerics.likelihoods import pseudo_inverse
 RIDGES = np.append(0, np.geomspace(0.03, 100, 15))  # as multiples of the trials' information
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
+def recipe(sources: Sources) -> Recipe:
     model, lines = sources.difference, shapes.singly(shapes.lines(sources))
     frame = Frame(sources.trials.reference, [shape_of(model), *lines], sources.trials.room)
-    sums = yield from sources.of_trials("residual", frame.columns)
+    constant, (start, root) = np.eye(len(frame.terms), 1), frame.embedded(model)
+    slopes = frame.standardised(lines)
+    vectors = np.hstack([constant, slopes[:, frame.explained(slopes) > 0.999]])
 
-    def finish(between: float) -> Fit:
-        constant, (start, root) = np.eye(len(frame.terms), 1), frame.embedded(model)
-        trials = widened(on_terms(frame, sums), np.sqrt(between) * constant)
-        slopes = frame.standardised(lines)
-        vectors = np.hstack([constant, slopes[:, frame.explained(slopes) > 0.999]])
+    def fit(evidence: Evidence) -> Fit:
+        sums = evidence.trials
+        trials = widened(on_terms(frame, sums), np.sqrt(evidence.between) * constant)
         left = Moments(trials.gram, trials.cross - trials.gram @ start, 0, 0).combined(vectors)
         penalty = np.diag(np.arange(len(left.cross)) > 0) * left.gram[0, 0]
         inverses = [pseudo_inverse(left.gram + ridge * penalty) for ridge in RIDGES]
 
         def held_out_loss(place: int) -> float:
             """Mallows's estimate of it, which needs no folds."""
-            fit, freedom = inverses[place] @ left.cross, np.sum(inverses[place] * left.gram)
-            return float(fit @ (left.gram @ fit - 2 * left.cross) + 2 * freedom)
+            freedom = float(np.sum(inverses[place] * left.gram))
+            return squared_loss(left, inverses[place] @ left.cross) + 2 * freedom
 
         best = min(range(len(RIDGES)), key=held_out_loss)
         correction, plain = inverses[best] @ left.cross, solved(left)
         # The trials correct the observational model's error along the lines, and nowhere else.
-        root = root - vectors @ plain[1] @ vectors.T @ trials.gram @ root
-        covariance = vectors @ about(correction, plain) @ vectors.T + root @ root.T
+        missed = root - vectors @ plain[1] @ vectors.T @ trials.gram @ root
+        covariance = vectors @ about(correction, plain) @ vectors.T + missed @ missed.T
         mean = start + vectors @ correction
         effect = portable(frame.basis, mean, covariance, model.approximation_variance)
         borrowed = 1 - np.sum(inverses[best] * left.gram) / (len(correction) + 1)
         return Fit(effect, frame.means(sums.means), borrowed, {"ridge": float(RIDGES[best])})
 
-    return finish
+    return Recipe(Regression("residual", frame.columns), [], fit)

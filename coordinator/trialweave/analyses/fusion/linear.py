@@ -1,13 +1,14 @@
 """What the estimators share whose effect is linear in a few shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, portable
-from trialweave.analyses.fusion.sources import Sources, Sums
-from trialweave.analyses.steps import Steps
+from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.fusion.sums import Regression, Sums
 from trialweave_numerics.fusion.frames import Frame, Shape
 from trialweave_numerics.fusion.variation import widened
 from trialweave_numerics.hierarchical.moments import Moments
@@ -22,12 +23,9 @@ class Paired:
     frame: Frame
     shapes: list[Shape]
     vectors: Floats  # the frame's terms × the constant and those shapes, standardised
-    own: Moments
+    trials: Moments
     observational: Moments
     means: Floats  # of the terms, among the trials' participants
-
-    def trials(self, between: float) -> Moments:
-        return widened(self.own, np.sqrt(between) * np.eye(len(self.own.cross), 1))
 
     def fit(
         self,
@@ -42,24 +40,29 @@ class Paired:
         return Fit(effect, self.means, borrowed, details)
 
 
-def paired(sources: Sources, shapes: Sequence[Shape]) -> Steps[Paired]:
+def paired(sources: Sources, shapes: Sequence[Shape], fit: Callable[[Paired], Fit]) -> Recipe:
     sources.needing(sources.observational.models.difference)
     room = min(sources.trials.room, sources.observational.room)
     frame = Frame(sources.trials.reference, shapes, room)
-    sums = yield from sources.of_both("residual", frame.columns)
     vectors = np.hstack([np.eye(len(frame.terms), 1), frame.standardised(frame.spanned)])
-    own, other = (on_terms(frame, each).combined(vectors) for each in sums)
-    kept = independent_columns(own.gram)
-    kept[kept] = independent_columns(other.gram[np.ix_(kept, kept)])
-    places = np.eye(len(kept))[:, kept]
-    return Paired(
-        frame,
-        [shape for shape, keep in zip(frame.spanned, kept[1:], strict=True) if keep],
-        vectors @ places,
-        own.combined(places),
-        other.combined(places),
-        frame.means(sums[0].means),
-    )
+
+    def pair(evidence: Evidence) -> Paired:
+        sums = evidence.trials, *evidence.observational
+        own, other = (on_terms(frame, each).combined(vectors) for each in sums)
+        kept = independent_columns(own.gram)
+        kept[kept] = independent_columns(other.gram[np.ix_(kept, kept)])
+        places = np.eye(len(kept))[:, kept]
+        return Paired(
+            frame,
+            [shape for shape, keep in zip(frame.spanned, kept[1:], strict=True) if keep],
+            vectors @ places,
+            widened(own.combined(places), np.sqrt(evidence.between) * np.eye(kept.sum(), 1)),
+            other.combined(places),
+            frame.means(evidence.trials.means),
+        )
+
+    regression = Regression("residual", frame.columns)
+    return Recipe(regression, [regression], lambda evidence: fit(pair(evidence)))
 
 
 def on_terms(frame: Frame, sums: Sums) -> Moments:

@@ -3,24 +3,23 @@
 import numpy as np
 
 from trialweave.analyses.fusion import strata
-from trialweave.analyses.fusion.result import Finish, Fit, Pointwise
-from trialweave.analyses.fusion.sources import Sources, Sums
+from trialweave.analyses.fusion.recipes import Evidence, Recipe
+from trialweave.analyses.fusion.result import Fit, Pointwise
+from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.fusion.strata import Effects
-from trialweave.analyses.steps import Steps, together
+from trialweave.analyses.fusion.sums import Regression, Sums
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.wire import Floats
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
+def recipe(sources: Sources) -> Recipe:
     score = sources.needing(sources.observational.models.propensity)
     columns = strata.along(sources, score, "strata", strata.stratum_count(sources))
-    (trials, observational), adjusted = yield from together(
-        sources.of_both("arms", columns, sources.typical_outcome),
-        sources.observational.regress("residual", columns),
-    )
+    by_arm = Regression("arms", columns, sources.typical_outcome)
     combination = sources.options.combination or "dynamic"
 
-    def finish(between: float) -> Fit:
+    def fit(evidence: Evidence) -> Fit:
+        trials, (observational, adjusted), between = evidence
         here, there = _contrasts(trials).widened(between), _contrasts(observational)
         sizes = [_counts(each).sum(axis=1) for each in (trials, observational)]
         shares = sizes[1] / np.maximum(sizes[0] + sizes[1], 1)
@@ -41,7 +40,7 @@ def estimate(sources: Sources) -> Steps[Finish]:
         surface = Pointwise(columns=columns, coefficients=effects)
         return Fit(surface, means, means @ shares, details, reads_confounders=True)
 
-    return finish
+    return Recipe(by_arm, [by_arm, Regression("residual", columns)], fit)
 
 
 def _counts(sums: Sums) -> Floats:

@@ -5,29 +5,32 @@ from itertools import combinations, product
 import numpy as np
 
 from trialweave.analyses.fusion import shapes
-from trialweave.analyses.fusion.linear import paired
-from trialweave.analyses.fusion.result import Finish, Fit, Pointwise
+from trialweave.analyses.fusion.linear import Paired, paired
+from trialweave.analyses.fusion.recipes import Recipe
+from trialweave.analyses.fusion.result import Fit, Pointwise
 from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.steps import Steps
-from trialweave_numerics.fusion.penalties import scad, simulated_folds
+from trialweave_numerics.fusion.folds import simulated_folds
+from trialweave_numerics.fusion.penalties import scad
+from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
 from trialweave_protocol.regressors import Regressors
 
 PENALTIES = np.geomspace(0.25, 8, 8)  # in standard errors of a coefficient in the trials
 RATIOS = (0, 0.5, 1, 1.5)  # of the effect's penalty to the bias's
 MOST_SHAPES = 40
+FOLDS = 5
+ROUGH_STEPS, FINAL_STEPS = 100, 2000
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
+def recipe(sources: Sources) -> Recipe:
     vocabulary = vocabulary_of(sources.observational.axes[: sources.moderators])
     lines = shapes.lines(sources)
     order = list(dict.fromkeys(at for line in lines for at in covariates_of(line)))
     squares = [bow for at in order for bow in vocabulary.bows if covariates_of(bow) == (at,)]
     pairs = [a + b for a, b in combinations(lines, 2) if covariates_of(a) != covariates_of(b)]
-    pair = yield from paired(sources, shapes.singly([*lines, *squares, *pairs][:MOST_SHAPES]))
 
-    def finish(between: float) -> Fit:
-        trials, width = pair.trials(between), len(pair.own.cross)
+    def fit(pair: Paired) -> Fit:
+        trials, width = pair.trials, len(pair.trials.cross)
         here = trials.combined(np.eye(width, 2 * width))
         there = pair.observational.combined(np.tile(np.eye(width), 2))
         gram, cross = here.gram + there.gram, here.cross + there.cross
@@ -37,12 +40,12 @@ def estimate(sources: Sources) -> Steps[Finish]:
         unit = trials.gram[0, 0]
         thresholds /= np.sqrt(unit)
 
-        losses = np.zeros(len(grid))
-        for training, held_out in simulated_folds(gram, cross, np.random.default_rng(0)):
-            fits = scad(training.gram / unit, training.cross / unit, thresholds)
-            losses += np.sum(fits * (fits @ held_out.gram - 2 * held_out.cross), axis=1)
-        best = int(losses.argmin())
-        effect, bias = np.split(scad(gram / unit, cross / unit, thresholds[[best]])[0], 2)
+        training, held_out = zip(*simulated_folds(Moments(gram, cross, 0, 0), FOLDS), strict=True)
+        scores = np.array([[each.cross for each in side] for side in (training, held_out)])
+        fits = scad(training[0].gram / unit, scores[0][:, None] / unit, thresholds, ROUGH_STEPS)
+        losses = np.sum(fits * (fits @ held_out[0].gram - 2 * scores[1][:, None]), axis=(0, 2))
+        best = int(losses.round(6).argmin())
+        effect, bias = np.split(scad(gram / unit, cross / unit, thresholds[best], FINAL_STEPS), 2)
         columns = Regressors(basis=pair.frame.basis, loadings=pair.vectors)
         used = effect != 0
         details = dict(zip(("penalty", "ratio"), map(float, grid[best]), strict=True))
@@ -50,4 +53,4 @@ def estimate(sources: Sources) -> Steps[Finish]:
         surface = Pointwise(columns=columns, coefficients=effect)
         return Fit(surface, pair.means @ pair.vectors, np.mean(bias[used] == 0), details)
 
-    return finish
+    return paired(sources, shapes.singly([*lines, *squares, *pairs][:MOST_SHAPES]), fit)

@@ -1,6 +1,5 @@
 """What every fusion estimator returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -40,6 +39,14 @@ def portable(basis: Basis, mean: Floats, covariance: Floats, unseen: float = 0.0
     )
 
 
+class Candidate(Wire):
+    """One of the fits that the default combines."""
+
+    weight: float
+    held_out_loss: float  # the effect's mean squared error, less the trial-only learner's
+    average: float
+
+
 @dataclass(frozen=True)
 class Fit:
     effect: PortableModel | Pointwise
@@ -47,10 +54,7 @@ class Fit:
     borrowed: float
     details: dict[str, float] = field(default_factory=dict)
     reads_confounders: bool = False  # so that profiles need them too
-
-
-# An estimator's last step, given the variance that differences among trials leave in their mean.
-Finish = Callable[[float], Fit]
+    candidates: dict[str, Candidate] = field(default_factory=dict)
 
 
 class ConfoundingTest(Wire):
@@ -107,7 +111,8 @@ class Result(AnalysisResult):
     bias: Estimate | None = None  # the observational difference less the trials' effect
     confounding: ConfoundingTest | None = None
     borrowed: float  # from 0 to 1
-    weights: dict[str, float] = {}  # of the default's candidates
+    candidates: dict[str, Candidate] = {}
+    accounts: dict[str, float] = {}  # of the bias, by their weights in the Bayesian candidate
     details: dict[str, float] = {}  # what the estimator chose from the data
     between_trials_variance: float | None = None  # of the average effect
     curves: dict[str, Curve] = {}  # by moderator, where there are intervals

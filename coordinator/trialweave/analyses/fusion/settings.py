@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trialweave.analyses.fusion.auto import Compared
+from trialweave.analyses.fusion.comparison import Compared
 from trialweave.analyses.fusion.result import Differences
 from trialweave_numerics.hierarchical.reference import Reference
 from trialweave_protocol.bases import Basis

@@ -3,18 +3,20 @@
 import numpy as np
 
 from trialweave.analyses.fusion import strata
-from trialweave.analyses.fusion.result import Finish, Fit, Pointwise
+from trialweave.analyses.fusion.recipes import Evidence, Recipe
+from trialweave.analyses.fusion.result import Fit, Pointwise
 from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.fusion.strata import Effects
-from trialweave.analyses.steps import Steps
+from trialweave.analyses.fusion.sums import Regression
 
 
-def estimate(sources: Sources) -> Steps[Finish]:
+def recipe(sources: Sources) -> Recipe:
     score, count = sources.difference, strata.stratum_count(sources)
     columns = strata.crossed(sources) or strata.along(sources, score, "strata", count)
-    trials, observational = yield from sources.of_both("residual", columns)
+    regression = Regression("residual", columns)
 
-    def finish(between: float) -> Fit:
+    def fit(evidence: Evidence) -> Fit:
+        trials, (observational,), between = evidence
         here, there = Effects.of(trials).widened(between), Effects.of(observational)
         both = np.isfinite(here.variances + there.variances)
         sizes, gaps = trials.shares[both], (there.estimates - here.estimates)[both]
@@ -25,4 +27,4 @@ def estimate(sources: Sources) -> Steps[Finish]:
         details = {"strata": columns.width, "shrinkage": factor}
         return Fit(surface, trials.shares, float(trials.shares @ shares), details)
 
-    return finish
+    return Recipe(regression, [regression], fit)

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trialweave.analyses.fusion.sources import Sources, Sums
+from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.fusion.sums import Sums
 from trialweave.analyses.steps import Failure
 from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_protocol.axes import Axis

@@ -23,7 +23,8 @@ from trialweave.report.tables import Table
 if TYPE_CHECKING:
     from trialweave.analyses.fusion.result import Result
 
-_CANDIDATES = {
+_CANDIDATES = {"trials-alone": "The trials alone", "bayesian": "The Bayesian model of the bias"}
+_ACCOUNTS = {
     "no-bias": "It has no bias",
     "constant-bias": "Its bias is the same for everyone",
     "linear-bias": "Its bias is linear in the moderators",
@@ -34,8 +35,8 @@ _CANDIDATES = {
 # What each estimator did, and what it needs to be true.
 _ESTIMATORS = {
     "auto": (
-        "averaging models of the observational bias (none, constant, linear, sparse or arbitrary), "
-        "weighted by a wary prior and their sequential held-out loss in the trials",
+        "averaging published estimators, a trial-only learner and a Bayesian model of the bias, "
+        "with weights that fall exponentially with each one's held-out loss in the trials",
         "A bias too small for the trials to detect is partly taken for an effect.",
     ),
     "shrinkage": (
@@ -129,7 +130,7 @@ class FusionAccount(Account):
         )
         yield from curve_parts("The combined effect", self.result.curves, self.measure, caption)
         yield from self._confounding()
-        yield self._borrowing()
+        yield from self._borrowing()
         yield from self._comparability()
 
     def _confounding(self) -> Iterator[Part]:
@@ -150,24 +151,38 @@ class FusionAccount(Account):
             "bias within the interval.",
         )
 
-    def _borrowing(self) -> Part:
-        result = self.result
+    def _borrowing(self) -> Iterator[Part]:
+        result, name = self.result, self.result.observational.name
+        if len(result.candidates) > 1:
+            yield self._candidates()
         rows = [["Share borrowed", percent(result.borrowed)]]
-        rows += [[_CANDIDATES[key], percent(weight)] for key, weight in result.weights.items()]
+        rows += [[_ACCOUNTS[key], percent(weight)] for key, weight in result.accounts.items()]
         rows += [
             [capitalised(key.replace("_", " ")), significant(value)]
             for key, value in result.details.items()
         ]
         caption = "The share runs from 0 for the trials alone to 100% for the observational site."
-        if result.weights:
-            caption = (
-                "The weight that the trials give each account of the observational site. The share "
-                "borrowed is that of the accounts that use its whole estimate, and is at most 70%."
-            )
+        if result.accounts:
+            caption += f" The other rows are the Bayesian model's weights on accounts of {name}."
+        yield Part(f"Borrowed from {name}", Table.of(["Quantity", "Value"], rows), caption)
+
+    def _candidates(self) -> Part:
+        precision = self.measure.precision(self.result.trials_alone)
+        rows = [
+            [
+                _CANDIDATES.get(key, key),
+                percent(each.weight),
+                significant(each.held_out_loss),
+                self.measure.value(each.average, precision),
+            ]
+            for key, each in sorted(self.result.candidates.items(), key=lambda c: -c[1].weight)
+        ]
         return Part(
-            f"Borrowed from {result.observational.name}",
-            Table.of(["Quantity", "Value"], rows),
-            caption,
+            "What was combined",
+            Table.of(["Candidate", "Weight", "Held-out loss", "Average effect"], rows),
+            "The loss estimates a candidate's squared error in the effect, less that of the trials "
+            "alone, so lower is better. The Bayesian model starts with half of the weight. An "
+            "estimator that these data cannot support is not listed.",
         )
 
     def _comparability(self) -> Iterator[Part]:
