@@ -255,7 +255,7 @@ def test_a_term_whose_products_imply_a_small_cell_is_withheld(awkward):
         {"a": frame}, covariates=covariates, method="one-stage", adjust=["sex", "stage"]
     )
     withheld = [each for each in result["warnings"] if each.startswith("Not adjusted")]
-    assert withheld == [f"Not adjusted for {term} at: a"]
+    assert withheld == [f"Not adjusted for {term} (constant there, or withheld) at: a"]
 
 
 def test_an_arm_in_which_one_outcome_is_not_zero_does_not_answer_alone():

@@ -32,7 +32,7 @@ _ITEMS = [
 ]
 # What the release rules did to an analysis, by the opening of the warning that names the trials.
 _DEPARTURES = {
-    "Not adjusted for": "Some trials' models left out a term that too few of their people had.",
+    "Not adjusted for": "Some trials' models left out a term in which too few people differed.",
     "A few rare or extreme": "A few rare or extreme values were replaced, to protect those people.",
 }
 

@@ -8,7 +8,7 @@ from trialweave.analyses.meta.iteration import Iteration
 from trialweave.analyses.meta.readings import Reading
 from trialweave.analyses.meta.result import OVERALL, TREATMENT, Across, joint_tests, predict
 from trialweave.analyses.meta.seating import seat
-from trialweave.analyses.meta.sources import published_beside, source_warnings
+from trialweave.analyses.meta.sources import published_beside, source_warnings, unestimated
 from trialweave.analyses.results import Estimate, TrialResult, grouped
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_differences
@@ -53,7 +53,8 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
         terms = {name: rows.terms_of([name]) for name in rows.moderators}
         fields = full.details() | {"tests": joint_tests(terms, estimates, full.covariance)}
     predicting = readings.get(DIFFERENCES) if has_differences(rows) else full
-    warnings = source_warnings(options, answers, options.effects == "random")
+    warnings = unestimated(rows, estimates)
+    warnings += source_warnings(options, answers, options.effects == "random")
     warnings += iteration.warnings + _warnings(iteration, full)
     if (average := fields.get("average_trial")) and estimates[TREATMENT].se > 1.5 * average.se:
         warnings.append(
@@ -92,9 +93,16 @@ def _warnings(iteration: Iteration, full: Reading | None) -> list[str]:
     stack = full.stack
     lacking = "In the overall estimate only, as the table lacks the moderators' means"
     notes += [(name, lacking) for name in stack.studies if name not in stack.blocks]
-    unknown = [term for term in stack.terms if shared.key_of(term) not in full.estimates]
-    notes += [(term, "No trial shows within itself how the effect varies with") for term in unknown]
-    if stack.within and not stack.across:
-        too_few = "Trials are too few or too alike to estimate the interaction across them with"
-        notes += [(name, too_few) for name in rows.moderators]
+    unshown = "No trial shows within itself how the effect varies with"
+    uncompared = (
+        "Interactions are within trials as usual, but the trials are too few or too alike to "
+        "estimate one across them as well, for"
+    )
+    for name in rows.moderators:
+        terms = rows.terms_of([name])
+        unknown = [term for term in terms if shared.key_of(term) not in full.estimates]
+        if unknown != terms:
+            notes += [(term, unshown) for term in unknown]
+            if stack.within and not stack.across and len(stack.trial_means) > 1:
+                notes.append((name, uncompared))
     return grouped(notes)

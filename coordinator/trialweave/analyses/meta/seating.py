@@ -95,7 +95,9 @@ def require_horizon(rows: Rows, trials: Iterable[str], federation: Federation) -
     reaches = {name: federation.standings[name].horizons.get(digest) for name in trials}
     if short := {name: reach for name, reach in reaches.items() if reach is not None}:
         usable = min(short.values())
-        shorten = f"Use horizon = {usable:g} or less, or leave" if usable else "Leave"
+        shorten = (
+            f"Shorten it (horizon = {usable:g} is sure to do), or leave" if usable else "Leave"
+        )
         raise Failure(
             f"The horizon of {rows.model.horizon:g} is beyond the follow-up of {', '.join(short)}. "
             f"{shorten} these trials out with `sites`."

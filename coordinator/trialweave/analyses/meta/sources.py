@@ -1,10 +1,11 @@
 """What the regression methods say about their sources: trials' answers and published studies."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.meta.result import key_of
 from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import alterations, grouped
 from trialweave.analyses.steps import Failure
@@ -12,6 +13,7 @@ from trialweave_protocol.operations.products import Summaries
 from trialweave_protocol.operations.regress import Regressions
 from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.plan.published import Study
+from trialweave_protocol.variables import Rows
 
 _LARGE_POOL = 1 / 3
 
@@ -39,9 +41,19 @@ def pooled_means(answers: Answers) -> dict[str, float]:
     return means
 
 
+def unestimated(rows: Rows, keys: Collection[str]) -> list[str]:
+    """About the moderators that have none of their interactions among these keys."""
+    return [
+        f"No trial shows within itself how the effect varies with {name}. If each trial has one "
+        "value of it, use two-stage with `trial_moderators`; otherwise its groups may be too small"
+        for name in rows.moderators
+        if not any(key_of(term) in keys for term in rows.terms_of([name]))
+    ]
+
+
 def source_warnings(options: Regression, answers: Answers, random: bool) -> list[str]:
     unadjusted = grouped(
-        (name, f"Not adjusted for {term} at")
+        (name, f"Not adjusted for {term} (constant there, or withheld) at")
         for name, answer in answers.items()
         for term in answer.unadjusted_for
     )
@@ -51,6 +63,7 @@ def source_warnings(options: Regression, answers: Answers, random: bool) -> list
     if random and (share := sizes.get(POOL, 0) / sum(sizes.values())) > _LARGE_POOL:
         warnings.append(
             f"The pool holds {share:.0%} of the people and counts as one trial, so variation "
-            "between its members is not measured. Fewer variables let more trials answer alone"
+            "between its members is not measured. A trial that is too small for one of the plan's "
+            "regressions is pooled in all, so rare outcomes and many variables enlarge the pool"
         )
     return warnings

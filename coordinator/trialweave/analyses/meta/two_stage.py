@@ -1,6 +1,6 @@
 """Two-stage meta-analysis: a regression in each trial, and then its coefficients pooled."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,12 @@ from trialweave.analyses.meta.result import (
     predict,
 )
 from trialweave.analyses.meta.seating import Seating, seat
-from trialweave.analyses.meta.sources import pooled_means, published_beside, source_warnings
+from trialweave.analyses.meta.sources import (
+    pooled_means,
+    published_beside,
+    source_warnings,
+    unestimated,
+)
 from trialweave.analyses.results import TrialResult, grouped
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_protocol.layout import has_differences
@@ -60,12 +65,9 @@ def analyse(options: TwoStage, plan: Plan, federation: Federation) -> Steps[Resu
     } | {name: TrialEffects.published(study) for name, study in studies.items()}
     estimates = {OVERALL: pool_alone(trials, OVERALL, options)}
     fields: dict[str, Any] = {"tests": {}}
-    warnings = source_warnings(options, fits, options.pooling != "common") + grouped(
-        (name, f"No estimate of {key} (withheld or not estimable) from")
-        for key in _keys(rows)
-        for name in fits
-        if key not in trials[name].values
-    )
+    warnings = unestimated(rows, [key for key in _keys(rows) if having(trials, key)])
+    warnings += source_warnings(options, fits, options.pooling != "common")
+    warnings += grouped(_gaps({name: trials[name] for name in fits}, rows))
     if model := _pooled(trials, rows, options):
         estimates |= model.estimates
         warnings += filter(None, [model.note])
@@ -116,6 +118,16 @@ def analyse(options: TwoStage, plan: Plan, federation: Federation) -> Steps[Resu
 
 def _keys(rows: Rows) -> list[str]:
     return [TREATMENT, *map(key_of, rows.moderating_terms)]
+
+
+def _gaps(trials: Trials, rows: Rows) -> Iterator[tuple[str, str]]:
+    for name, trial in trials.items():
+        lacking = [key for key in _keys(rows) if key not in trial.values]
+        if lacking == _keys(rows):
+            yield name, "In the overall estimate only, with interactions withheld or not estimable"
+        else:
+            for key in lacking:
+                yield name, f"No estimate of {key} (withheld or not estimable) from"
 
 
 def _pooled(trials: Trials, rows: Rows, options: TwoStage) -> PooledModel | None:

@@ -1,0 +1,46 @@
+"""A warning says what happened, and any cure that it offers applies."""
+
+import numpy as np
+import pytest
+
+from simulated import COVARIATES, analyse, trials
+
+EITHER = pytest.mark.parametrize("method", ["two-stage", "one-stage"])
+
+
+@EITHER
+def test_a_moderator_that_is_constant_in_each_trial_is_sent_to_meta_regression(method):
+    sites = {
+        name: frame.assign(sex="MF"[index % 2])
+        for index, (name, frame) in enumerate(trials([200] * 6).items())
+    }
+    first = analyse(sites, method=method, moderators="sex")["warnings"][0]
+    assert "varies with sex" in first
+    assert "trial_moderators" in first
+    cured = analyse(sites, method="two-stage", trial_moderators="sex")
+    assert "treatment:sex[M]" in cured["estimates"]
+
+
+def test_a_trial_without_interactions_is_not_said_to_lack_a_treatment_effect():
+    sites = trials([200] * 3)
+    sites["s01"]["sex"] = "F"
+    assert analyse(sites, method="two-stage", moderators="sex")["warnings"] == [
+        "Not adjusted for sex[M] (constant there, or withheld) at: s01",
+        "In the overall estimate only, with interactions withheld or not estimable: s01",
+    ]
+
+
+@EITHER
+def test_a_level_that_no_trial_has_is_named_without_doubting_the_others(method):
+    stage = COVARIATES | {"stage": {"type": "category", "levels": ["I", "II", "III"]}}
+    sites = {n: d.assign(stage=np.resize(["I", "II"], 200)) for n, d in trials([200] * 3).items()}
+    warnings = analyse(sites, covariates=stage, method=method, moderators="stage")["warnings"]
+    assert any("stage[III]" in each and "adjusted" not in each for each in warnings)
+    assert not any("trial_moderators" in each for each in warnings)
+
+
+def test_too_few_trials_to_compare_casts_no_doubt_on_the_interaction():
+    options = {"method": "one-stage", "moderators": "age"}
+    assert not analyse(trials([200]), **options)["warnings"]
+    [warning] = analyse(trials([200] * 3), **options)["warnings"]
+    assert warning.startswith("Interactions are within trials as usual")
