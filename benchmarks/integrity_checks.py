@@ -73,6 +73,8 @@ def real_plans() -> Iterator[tuple[str, str, dict[str, Any]]]:
             "microcredit",
             _plan(("treatment", 1, 0), _continuous(amount)),
         )
+    trading = _binary("revenues", {"min": 1e-6}, 0)
+    yield "Microcredit, any revenue", "microcredit", _plan(("treatment", 1, 0), trading)
 
 
 def federation(random: np.random.Generator, kind: str, smallest: int) -> Sites:

@@ -26,11 +26,12 @@ class Suspicion(NamedTuple):
 
 
 def worded(found: Suspicions, rows: Rows) -> Iterator[Suspicion]:
-    once = "Keep one row per person, and declare `id` in site.toml"
     if found.repeated_ids:
+        once = "Keep one row per person, and declare `id` in site.toml"
         yield Suspicion("duplicates", None, "Some ids are duplicates", once)
     elif found.repeated_rows:
-        yield Suspicion("duplicates", None, "More rows are duplicates than chance explains", once)
+        cure = "If they are copies, keep one row per person"
+        yield Suspicion("duplicates", None, "More rows are duplicates than chance explains", cure)
     for name, code in found.missing_codes.items():
         problem = f"{name} has the value {code}, which looks like an undeclared missing code"
         yield Suspicion("range", name, problem, "If it is one, list it under `missing`")

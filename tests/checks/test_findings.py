@@ -9,6 +9,7 @@ from analyses.real_trials import DOLLARS
 from commandline import PLAN, trialweave_site
 from commandline import trialweave as command
 from integrity_checks import federation, findings, real_plans, synthetic_plan
+from reversed_arms import Effects
 from simulated import COVARIATES, analyse, plan, trials
 
 ADJUSTED = {"method": "two-stage", "adjust": ["age", "sex"]}
@@ -199,3 +200,15 @@ def test_microcredit_runs_once_every_site_converts(shared_data, tmp_path, amount
         frame = pd.read_csv(shared_data / folder / f"{name}.csv", usecols=["treatment", amount])
         site_folder(tmp_path / name, frame, f"{amount} = {{ multiply = {rate} }}")
     assert not trialweave.run(whole, local=tmp_path).failed
+
+
+def test_reversed_arms_are_found_as_often_as_the_effect_is_clear_and_steady():
+    random = np.random.default_rng(8)
+
+    def federations(*design):
+        return [Effects.drawn(random, *design) for _ in range(200)]
+
+    assert sum(bool(each.named()) for each in federations(0.5, 0.15)) <= 1
+    assert sum(bool(each.named()) for each in federations(0.3, 0.2)) <= 6
+    assert sum("0" in each.reversed().named() for each in federations(0.5, 0.15)) >= 120
+    assert sum("0" in each.reversed().named() for each in federations(1, 0.15)) >= 190

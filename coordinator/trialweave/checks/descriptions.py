@@ -49,6 +49,11 @@ class Description:
         return Moments(mean=mean, sd=math.sqrt(np.average(sds**2, weights=sizes)))
 
     @property
+    def randomised(self) -> bool:
+        """A target or an observational cohort is not, and is expected to differ from the trials."""
+        return self.role in ("trial", "pool")
+
+    @property
     def n(self) -> int:
         return sum(arm.n for arm in self.told.arms)
 

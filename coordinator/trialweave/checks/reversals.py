@@ -22,12 +22,13 @@ _CLOSER = 0.4  # the mirror image's distance from the others, as a share of the 
 # figure, and for shares and correlations also outright.
 _LEEWAY, _EVENT_LEEWAY, _LEVEL_LEEWAY, _CORRELATION_LEEWAY = 0.25, 0.4, 0.3, 0.05
 _SMALL = 40  # people; at this size the variance is doubled, since skew defeats the normal curve
-_CURE = "Check the site's codes, and `recode` them in its site.toml if so"
+_CURE = (
+    "Trials can also really differ so. Check the codes, and `recode` any wrong ones in site.toml"
+)
 
 
 def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
-    # A target or an observational cohort is expected to differ.
-    trials = [each for each in described if each.role in ("trial", "pool")]
+    trials = [each for each in described if each.randomised]
     if len(trials) < 2 or not (treatment := trials[0].rows.treatment):
         return
     rows, mirrored = trials[0].rows, partial(_mirrored, trials)

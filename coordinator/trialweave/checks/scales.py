@@ -15,6 +15,8 @@ from trialweave_protocol.variables import Covariate, Outcome
 # Ratios of spreads. A tenfold unit must count as gross even when rounding and chance shrink it.
 _GROSS, _ODD, _PROPORTIONAL = math.log(7), math.log(3), math.log(1.8)
 _BREAK, _VAST = math.log(4.5), math.log(100)
+# Another population may be wider or narrower, and may hide a part of a unit's factor.
+_ODD_OUTSIDE, _PROPORTIONAL_OUTSIDE, _RESHAPED = math.log(4), math.log(1.6), math.log(2)
 _SURE = 3  # standard errors
 _OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
 _POOL_FALSE_ALARMS, _GROSS_DISCORD = 1e-3, 25
@@ -61,24 +63,30 @@ def _between(
                 spread.variance,
                 math.log(math.hypot(moments.mean, moments.sd)),
             )
-    if len(scales) < 2:
+    of_trials = {index: each for index, each in scales.items() if described[index].randomised}
+    if len(scales) < 2 or not of_trials:
         return
-    usual = _Scale(*map(median_low, zip(*scales.values(), strict=True)))
-    ends = _gross_ends(scales)
+    usual = _Scale(*map(median_low, zip(*of_trials.values(), strict=True)))
+    # An outcome in another unit spoils an estimate wherever it is measured.
+    comparable = of_trials if variable.type == "number" else scales
+    ends = _gross_ends(comparable)
     if ends:
-        odd = [i for i, each in scales.items() if abs(each.spread - usual.spread) > _ODD]
+        odd = [i for i, each in comparable.items() if abs(each.spread - usual.spread) > _ODD]
         odd = odd or [max(ends, key=lambda end: abs(scales[end].spread - usual.spread))]
     elif variable.type == "survival":
         return  # Follow-up is as long as each trial made it.
     else:
-        odd = [index for index, each in scales.items() if _is_odd(each, usual)]
+        odd = [index for index, each in of_trials.items() if _is_odd(each, usual)]
+    outside = scales.keys() - of_trials.keys()
+    odd = sorted({*odd, *(index for index in outside if _is_odd_outside(scales[index], usual))})
     if len(scales) >= _MANY and variable.type == "number":
         # Many sites show how far they really differ, as schools do in their teachers' experience.
         odd = [index for index in odd if _stands_out(scales[index], list(scales.values()), usual)]
     if not odd:
         return
     # With few sites, or none in the majority, nothing says which are wrong.
-    shown = list(scales) if len(scales) <= _MOST_NAMED and 2 * len(odd) >= len(scales) else odd
+    undecided = any(2 * len(each.keys() & odd) >= len(each) for each in (scales, of_trials))
+    shown = list(scales) if len(scales) <= _MOST_NAMED and undecided else odd
     figures = [_figures(scales[i], f"at {described[i].name}") for i in shown[:_MOST_NAMED]]
     if rest := [each for index, each in scales.items() if index not in shown]:
         typical = _Scale(*map(median_low, zip(*rest, strict=True)))
@@ -112,14 +120,36 @@ def _is_odd(scale: _Scale, usual: _Scale) -> bool:
         and min(plain / gap, (scale.size - usual.size) / gap) > 0.6
     ):
         return True
-    apart = abs(scale.mean - usual.mean) / max(scale.sd, usual.sd)
-    if apart > _OTHER_ORIGIN:
-        return True
     # Pounds for kilograms multiply the mean and the spread alike, as a different population won't.
-    if apart < _APART or scale.mean * usual.mean <= 0:
-        return False
-    factor = math.log(scale.mean / usual.mean)
-    return abs(factor) > _PROPORTIONAL and 0.6 < plain / factor < 1.5
+    factor = _factor(scale, usual)
+    proportional = abs(factor) > _PROPORTIONAL and 0.6 < plain / factor < 1.5
+    return proportional or _apart(scale, usual) > _OTHER_ORIGIN
+
+
+def _is_odd_outside(scale: _Scale, usual: _Scale) -> bool:
+    """Of people whom the trials' entry criteria did not choose.
+
+    Choosing can change a skewed number's mean or its spread several times over. But it changes
+    them unequally, and leaves the means within the wider population's reach. A unit does neither.
+    """
+    gap, error = scale.spread - usual.spread, math.sqrt(scale.variance + usual.variance)
+    plain = math.log(scale.sd / usual.sd)
+    least = min(math.copysign(1, gap) * each for each in (gap, plain, scale.size - usual.size))
+    if least > _ODD_OUTSIDE and abs(gap) > _PROPORTIONAL + _SURE * error:
+        return True
+    factor = _factor(scale, usual)
+    proportional = abs(factor) > _PROPORTIONAL_OUTSIDE and abs(plain - factor) < _RESHAPED
+    return proportional or _apart(scale, usual) > _OTHER_ORIGIN
+
+
+def _apart(scale: _Scale, usual: _Scale) -> float:
+    return abs(scale.mean - usual.mean) / max(scale.sd, usual.sd)
+
+
+def _factor(scale: _Scale, usual: _Scale) -> float:
+    """The log ratio of two means that are far apart, and otherwise 0."""
+    telling = _apart(scale, usual) >= _APART and scale.mean * usual.mean > 0
+    return math.log(scale.mean / usual.mean) if telling else 0
 
 
 def _stands_out(scale: _Scale, scales: Sequence[_Scale], usual: _Scale) -> bool:

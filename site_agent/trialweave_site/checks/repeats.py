@@ -15,6 +15,8 @@ _LEAST_SHARE = 0.02
 # By chance, this many patterns all have an even number of people once in a million times.
 _EVEN_PATTERNS = 20
 _CHANGES = 30  # of outcome from row to row, which chance does not repeat in the same places
+_MOST_FREED, _TOO_ALIKE = 8, 0.7  # covariates, and the share of pairs of people who agree in one
+_HEAP = 10  # times as many people as the usual value has
 
 
 def patterns(*columns: NDArray[Any]) -> Integers:
@@ -39,8 +41,8 @@ def repeated_ids(cohort: Cohort, dataset: Dataset) -> int:
 def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
     """The rows that repeat another, if chance cannot explain so many.
 
-    People who are alike by chance are as often in different arms, or have different outcomes, as
-    those columns' own frequencies suggest. A copy never does.
+    Where people are alike by chance, others differ from them in one column only, about as often as
+    that column's own frequencies suggest. A copy never differs.
     """
     if not cohort.rows.outcome:
         return 0
@@ -48,27 +50,47 @@ def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
     outcome = patterns(cohort.outcome, cohort.event)
     if n - outcome.max(initial=0) - 1 < max(_LEAST_SHARE * n, 1):
         return 0
-    table, rest = dataset.table, patterns(np.zeros(n), *cohort.covariates.T)
-    if n - patterns(arm, outcome, rest).max() - 1 < max(_LEAST_SHARE * n, 1):
+    table, planned = dataset.table, patterns(arm, outcome, *cohort.covariates.T)
+    if n - planned.max() - 1 < max(_LEAST_SHARE * n, 1):
         return 0
     read = {name.casefold() for name in (cohort.rows.outcome.column, *cohort.rows.covariates)}
     others = (table.codes(c)[cohort.people] for c in table.columns if c.casefold() not in read)
     # A column that only restates the arm would make every chance match share its arm.
-    rest = patterns(rest, *(each for each in others if patterns(each, arm).max() > 1))
-    whole = patterns(arm, outcome, rest)
+    rest = patterns(np.zeros(n), *(each for each in others if patterns(each, arm).max() > 1))
+    whole = patterns(planned, rest)
     if appended := _appended(whole, outcome):
         return appended
     counts = np.bincount(whole)
-    repeats, pairs = n - len(counts), _pairs(counts)
     if len(counts) >= _EVEN_PATTERNS and not (counts % 2).any():
         return n // 2
-    by_chance = 0.0
-    for freed, held in (arm, outcome), (outcome, arm):
-        alike = _pairs(np.bincount(freed)) / _pairs(np.array([n]))
-        differing = _pairs(np.bincount(patterns(held, rest))) - pairs
-        by_chance = max(by_chance, (differing + 1) * alike / (1 - alike) if alike < 1 else 0)
-    beyond_chance = pairs > 2 * by_chance + 6 * np.sqrt(by_chance) + 2
-    return repeats if beyond_chance and repeats >= _LEAST_SHARE * n else 0
+    covariates = sorted(map(patterns, cohort.covariates.T), key=_alike)
+    rest = patterns(rest, *covariates[_MOST_FREED:])
+    columns = np.array([rest, arm, outcome, *covariates[:_MOST_FREED]])
+    # Chance matches gather at a floor or a ceiling, where they would drown the copies elsewhere.
+    finest = max(columns[2:], key=np.max)
+    sharing = np.bincount(finest)
+    unheaped = sharing[finest] <= _HEAP * np.median(sharing)
+    return _beyond_chance(columns) or _beyond_chance(columns[:, unheaped])
+
+
+def _beyond_chance(columns: Integers) -> int:
+    """The repeats, or 0. After the first column, which always counts, come arm and outcome."""
+    counts = np.bincount(patterns(*columns))
+    repeats, pairs, by_chance = int((counts - 1).sum()), _pairs(counts), 0.0
+    if repeats < _LEAST_SHARE * columns.shape[1]:
+        return 0
+    for index, freed in enumerate(columns[1:], 1):
+        # Outside a trial, arm and outcome may follow from the rest, so covariates are freed too.
+        # One that nearly everyone shares would only add noise.
+        if (alike := _alike(freed)) < (1 if index < 3 else _TOO_ALIKE):
+            differing = _pairs(np.bincount(patterns(*np.delete(columns, index, axis=0)))) - pairs
+            by_chance = max(by_chance, (differing + 1) * alike / (1 - alike))
+    return repeats if pairs > 2 * by_chance + 6 * np.sqrt(by_chance) + 2 else 0
+
+
+def _alike(column: Integers) -> float:
+    """The chance that two people share a value."""
+    return _pairs(np.bincount(column)) / _pairs(np.array([len(column)]))
 
 
 def _appended(whole: Integers, outcome: Integers) -> int:
