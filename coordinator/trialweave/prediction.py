@@ -17,6 +17,7 @@ from trialweave_tables import read_table
 from trialweave_tables.coding import covariate_matrix
 
 SITE = "site"
+_PART_CELLS = 10_000_000  # profiles × covariates that a thread holds as numbers at a time
 _BLOCK = 16_384  # profiles at a time, which bounds the memory of a wide basis
 
 
@@ -35,7 +36,6 @@ def predict_profiles(
     else:
         table = read_table(profiles, expected, name="the profiles")
         frame = profiles if len(profiles) == len(table) else table.to_frame()
-    covariates = covariate_matrix(table, rows.covariates)
 
     names = list(dict.fromkeys([*result.trials, *result.sites_used, *result.sites_left_out]))
     settings = np.full(len(table), -1)
@@ -47,18 +47,18 @@ def predict_profiles(
     predict = method_module(result.method).predict
     effect, se, margin = np.empty((3, len(table)))
 
-    def fill(block: Integers) -> None:
-        trial = names[settings[block[0]]] if settings[block[0]] >= 0 else None
-        chosen = covariates.T.take(block, axis=1).T  # each covariate's values stay together
-        effect[block], variance, multiple = predict(result, chosen, trial)
-        se[block] = np.sqrt(variance)
-        margin[block] = multiple * se[block]
+    def fill(part: Integers) -> None:
+        covariates = covariate_matrix(table.take(part), rows.covariates)
+        for setting, people in pd.Series(part).groupby(settings[part]).indices.items():
+            for block in np.split(people, range(_BLOCK, len(people), _BLOCK)):
+                chosen = covariates.T.take(block, axis=1).T  # each covariate's values stay together
+                trial, places = names[setting] if setting >= 0 else None, part[block]
+                effect[places], variance, multiple = predict(result, chosen, trial)
+                se[places] = np.sqrt(variance)
+                margin[places] = multiple * se[places]
 
-    blocks = [
-        block
-        for people in pd.Series(settings).groupby(settings).indices.values()
-        for block in np.split(people, range(_BLOCK, len(people), _BLOCK))
-    ]
-    with threadpool_limits(1), ThreadPoolExecutor(usable_cores()) as threads:
-        list(threads.map(fill, blocks))
+    cores = usable_cores()
+    parts = cores * (len(table) * len(rows.covariates) // (cores * _PART_CELLS) + 1)
+    with threadpool_limits(1), ThreadPoolExecutor(cores) as threads:
+        list(threads.map(fill, np.array_split(np.arange(len(table)), parts)))
     return frame.assign(cate=effect, se=se, lower=effect - margin, upper=effect + margin)

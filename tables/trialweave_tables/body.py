@@ -6,6 +6,7 @@ empty row or a cell of several lines, is taken a record at a time, so that fault
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,10 @@ from trialweave_tables.header import no_rows
 from trialweave_tables.lines import Block, Line, records
 from trialweave_tables.storage import BLANK_NUMBERS, Cells, NumberCells, TextCells
 
+_TEXT = pa.large_string()  # as pandas has it, so that a frame of the cells is no copy
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
+
+_Parsing = tuple[Block, Future[pa.Table | None]]
 
 
 class NotPlain(Exception):
@@ -56,19 +60,22 @@ class Body:
 
     def read(self, blocks: Iterator[Block]) -> None:
         waiting: deque[Line] = deque()
+        parsings = self._parsed_ahead(blocks)
 
         def lines() -> Iterator[Line]:
             while waiting:
                 yield waiting.popleft()
 
         def following() -> Iterator[Line]:
-            for block in blocks:
+            for block, _ in parsings:
                 waiting.extend(block.lines())
                 yield from lines()
 
-        for block in blocks:
-            if not self._add_regular(block):
+        for block, parsing in parsings:
+            if (parsed := parsing.result()) is None:
                 waiting.extend(block.lines())
+            else:
+                self._add_regular(block, parsed)
             while waiting:
                 self._add_records(records(self._name, lines(), self._separator, following()))
 
@@ -88,14 +95,25 @@ class Body:
             cells[index] = kind(pa.chunked_array(chunks)[:n_rows])
         return positions[:n_rows], cells, last
 
-    def _add_regular(self, block: Block) -> bool:
+    def _parsed_ahead(self, blocks: Iterator[Block]) -> Iterator[_Parsing]:
+        """With a block in hand for each core, but not the whole file."""
+        ahead: deque[_Parsing] = deque()
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            for block in blocks:
+                ahead.append((block, threads.submit(self._parsed, block)))
+                if len(ahead) > pa.cpu_count():
+                    yield ahead.popleft()
+            yield from ahead
+
+    def _parsed(self, block: Block) -> pa.Table | None:
+        """None unless the block is regular."""
         separator, content = self._separator, block.content
         # Arrow takes a quotation mark after a space for text. The quickest searches come first.
         if all(sign.encode() in content for sign in ['"', " ", f"{separator} ", ' "']):
-            return False
+            return None
         spare = range(self._width, self._usual)
         types = {
-            str(index): pa.float64() if index in self._numbers else pa.string()
+            str(index): pa.float64() if index in self._numbers else _TEXT
             for index in [*self._chunks, *spare]
         }
         # A quotation mark left open at the block's end swallows this row, and so is noticed.
@@ -118,22 +136,22 @@ class Body:
                 ),
             )
         except pa.ArrowInvalid:
-            return False
+            return None
         if not 1 < len(parsed) == block.n_lines + 1:
-            return False
+            return None
         parsed = parsed[:-1]
         if any(any(parsed[str(index)].unique().to_pylist()) for index in spare):
-            return False
-        if self._may_hold_filler(parsed):
-            return False
+            return None
+        return None if self._may_hold_filler(parsed) else parsed
+
+    def _add_regular(self, block: Block, parsed: pa.Table) -> None:
         for index, chunks in self._chunks.items():
             chunks += parsed[str(index)].chunks
         stop = block.start + block.n_lines
         self._positions.append(np.arange(block.start, stop))
         closing = block.content.rsplit(b"\n", CLOSING_ROWS + 1)[-CLOSING_ROWS - 1 : -1]
         numbered = enumerate(map(bytes.decode, closing), stop - len(closing))
-        self._closing += (Row(*row) for row in records(self._name, numbered, separator))
-        return True
+        self._closing += (Row(*row) for row in records(self._name, numbered, self._separator))
 
     def _may_hold_filler(self, parsed: pa.Table) -> bool:
         """Whether some row is blank, or repeats the header, in every column that is read."""
@@ -165,7 +183,7 @@ class Body:
         for index, chunks in self._chunks.items():
             texts = [cells[index] for cells in rows]
             if index not in self._numbers:
-                chunks.append(pa.array(texts, pa.string()))
+                chunks.append(pa.array(texts, _TEXT))
             elif (numbers := plain_or_blank(texts, self._mark)) is not None:
                 chunks.append(pa.array(numbers, from_pandas=True))
             else:

@@ -48,8 +48,10 @@ def _as_text(cells: pd.Series) -> pa.Array:
 def _fields(cells: pd.Series) -> pa.Array:
     if cells.dtype.kind in "iuf":
         return _as_text(cells)
-    coded = _as_text(cells.astype("string")).dictionary_encode()
-    return _guarded(coded.dictionary).take(coded.indices)
+    texts = _as_text(cells.astype("string"))
+    distinct = texts.unique()
+    guarded = _guarded(distinct)
+    return texts if guarded.equals(distinct) else guarded.take(pc.index_in(texts, distinct))
 
 
 def _guarded(texts: pa.Array) -> pa.Array:
