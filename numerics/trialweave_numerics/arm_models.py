@@ -11,6 +11,7 @@ from trialweave_numerics.regression import (
     regress,
     with_intercept,
 )
+from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 
@@ -76,7 +77,7 @@ def arm_coefficients(
     coefficients = np.zeros((1 + columns.shape[1], 2))
     for arm, rows in enumerate(arms(treated)):
         seen = outcome[rows & training]
-        if fit := _regress(columns[rows & training], seen, logistic, ridge):
+        if fit := _regress(take_rows(columns, rows & training), seen, logistic, ridge):
             coefficients[:, arm] = fit.coefficients
         else:
             # Half an event keeps the log odds finite.
@@ -93,7 +94,7 @@ def _regress(
         return None
     try:
         fit = regress(columns, outcome, logistic, ridge)
-        if fit.leverage.max() < 0.999:
+        if not fit.has_leverage(0.999):
             return fit
     except NotEstimable:
         pass

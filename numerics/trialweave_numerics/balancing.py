@@ -4,16 +4,19 @@ All are exponential tilts: the weights nearest to equal, in entropy, that meet t
 A column's penalty lets its mean miss the target's by the penalty times its tilt; 0 is exact.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.tall_matrices import squared_lengths, standardise, weighted_products
+from trialweave_numerics.tall_matrices import row_blocks, squared_lengths, weighted_products
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 200
 _TOLERANCE = 1e-11  # in standard deviations
+_BRISK = 0.3  # the most that a step may leave of the gradient, for its Hessian to be kept
 # The prior variance of the log density ratio beyond its linear part, shared among the features.
 _CURVATURE = 0.1
 _TUNING_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03, 0.01)
@@ -45,7 +48,7 @@ def tilt(gaps: Floats, penalties: Floats) -> Floats:
     """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
     active = np.isfinite(penalties)
     scaled = np.asfortranarray(gaps[:, active], dtype=np.float64)
-    spreads = np.where(np.ptp(scaled, axis=0) > 0, scaled.std(axis=0), 1)
+    spreads = np.array([column.std() if np.ptp(column) else 1 for column in scaled.T])
     scaled /= spreads
     ridge = penalties[active] / spreads**2
 
@@ -55,9 +58,11 @@ def tilt(gaps: Floats, penalties: Floats) -> Floats:
 
     slopes = np.zeros(len(spreads))
     value, weights = dual(slopes)
+    gradient = step = np.zeros(len(spreads))
+    hessian = np.eye(len(spreads))
     for _ in range(_MOST_STEPS):
         means = weights @ scaled
-        gradient = means + ridge * slopes
+        earlier, gradient = gradient, means + ridge * slopes
         if np.abs(gradient).max(initial=0) < _TOLERANCE:
             found = np.zeros(len(penalties))
             found[active] = slopes / spreads
@@ -65,8 +70,14 @@ def tilt(gaps: Floats, penalties: Floats) -> Floats:
         # Where exact weights exist, the dual's least value is their entropy, which is not negative.
         if value < -1e-8 and not ridge.any():
             break
-        hessian = weighted_products(scaled, weights) - np.outer(means, means)
-        hessian += np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))
+        if np.abs(gradient).max() < _BRISK * np.abs(earlier).max():
+            # With many columns a Hessian costs as much as many steps, so BFGS corrects the last.
+            change, expected = earlier - gradient, hessian @ step
+            hessian += np.outer(change, change) / (change @ step)
+            hessian -= np.outer(expected, expected) / (expected @ step)
+        else:
+            hessian = weighted_products(scaled, weights) - np.outer(means, means)
+            hessian += np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))
         step = np.linalg.solve(hessian, gradient)
         while (reached := dual(slopes - step))[0] > value + 1e-13 * (1 + abs(value)):
             step /= 2
@@ -90,9 +101,9 @@ def adaptive_penalties(gaps: Floats, linear: Balance, target_size: int) -> Float
     differ much. Only a feature that does neither is missed, and its bias is the product of both.
     """
     weights, features = linear.weights, np.isinf(linear.penalties)
-    novel, variances = _beyond_terms(gaps, linear)
-    noise = np.square(weights) @ np.square(novel) + variances / target_size
-    excess = np.maximum(np.square(weights @ gaps[:, features]) - 2 * noise, 0) / variances
+    squares, variances = _beyond_terms(gaps, linear)
+    noise = np.square(weights) @ squares + variances / target_size
+    excess = np.maximum(np.square((weights @ gaps)[features]) - 2 * noise, 0) / variances
     prior = excess + _CURVATURE / features.sum()
     return _with_features(linear, variances / (effective_size(weights) * prior))
 
@@ -145,37 +156,57 @@ def nearest_balance(gaps: Floats, terms: int, acceptable: Acceptable) -> Balance
 class Projection(NamedTuple):
     slopes: Floats  # columns × responses
     residuals: Floats
-    leverage: Floats
 
 
-def project(responses: Floats, columns: Floats, weights: Floats, penalties: Floats) -> Projection:
-    """A weighted ridge regression of each response, with an intercept.
+class Projector:
+    """Weighted ridge regressions on the same columns, with an intercept.
 
-    With a balance's own weights and penalties it is that balance's linearisation: the slopes hand
-    on the target's sampling error, and the residuals are what is left of the trial's.
+    With a balance's own weights and penalties they are that balance's linearisation: the slopes
+    hand on the target's sampling error, and the residuals are what is left of the trial's.
     """
-    active = np.isfinite(penalties) & (columns != columns[:1]).any(axis=0)
-    design = np.asfortranarray(columns[:, active], dtype=np.float64)
-    spreads = standardise(design)[1]
-    design -= weights @ design
-    gram = weighted_products(design, weights) + np.diag(penalties[active] / spreads**2)
-    values, vectors = np.linalg.eigh(gram)
-    spanned = values > 1e-9 * values.max(initial=0)
-    whitening = vectors[:, spanned] / np.sqrt(values[spanned])
-    centred = responses - weights @ responses
-    standardised = whitening @ (whitening.T @ (design.T @ (weights[:, None] * centred)))
-    slopes = np.zeros((len(penalties), responses.shape[1]))
-    slopes[active] = standardised / spreads[:, None]
-    leverage = weights * (1 + squared_lengths(design, whitening))
-    return Projection(slopes, centred - design @ standardised, leverage)
+
+    def __init__(self, columns: Floats, weights: Floats, penalties: Floats) -> None:
+        self._columns, self._weights = columns, weights
+        self._active = np.isfinite(penalties) & (columns != columns[:1]).any(axis=0)
+        self._centres = (weights @ columns)[self._active]
+        gram, roots = np.diag(penalties[self._active]).astype(np.float64), np.sqrt(weights)[:, None]
+        for rows, block in self._blocks():
+            block *= roots[rows]
+            gram += block.T @ block
+        spreads = np.array([column.std() for column in compress(columns.T, self._active)])
+        values, vectors = np.linalg.eigh(gram / np.outer(spreads, spreads))
+        spanned = values > 1e-9 * values.max(initial=0)
+        self._whitening = vectors[:, spanned] / np.sqrt(values[spanned]) / spreads[:, None]
+
+    def fit(self, responses: Floats) -> Projection:
+        residuals = responses - self._weights @ responses
+        weights = self._weights[:, None]
+        cross = sum(block.T @ (weights[rows] * residuals[rows]) for rows, block in self._blocks())
+        slopes = np.zeros((len(self._active), responses.shape[1]))
+        slopes[self._active] = found = self._whitening @ (self._whitening.T @ cross)
+        for rows, block in self._blocks():
+            residuals[rows] -= block @ found
+        return Projection(slopes, residuals)
+
+    @cached_property
+    def leverage(self) -> Floats:
+        lengths = [squared_lengths(block, self._whitening) for _, block in self._blocks()]
+        return self._weights * (1 + np.concatenate(lengths))
+
+    def _blocks(self) -> Iterator[tuple[slice, Floats]]:
+        for rows in row_blocks(len(self._columns)):
+            block = self._columns[rows, self._active]
+            block -= self._centres
+            yield rows, block
 
 
 def _beyond_terms(gaps: Floats, linear: Balance) -> tuple[Floats, Floats]:
-    """What the terms leave of each feature, and its variance: NaN if they leave nothing."""
+    """The squares of what the terms leave of each feature, and their means: NaN for nothing."""
     features = gaps[:, np.isinf(linear.penalties)]
-    novel = project(features, gaps, *linear).residuals
-    variances = linear.weights @ np.square(novel)
-    return novel, np.where(variances > 1e-8, variances, np.nan)
+    novel = Projector(gaps, *linear).fit(features).residuals
+    squares = np.square(novel, out=novel)
+    variances = linear.weights @ squares
+    return squares, np.where(variances > 1e-8, variances, np.nan)
 
 
 def _with_features(linear: Balance, penalties: Floats) -> Floats:

@@ -4,6 +4,7 @@ Expansions of several trials therefore add up to that of a model stratified by t
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -63,9 +64,16 @@ class Expansion:
             squares = slopes @ pseudo_inverse(self.information) @ slopes + len(self.weights)
         return np.block([[self.information, slopes[:, None]], [slopes, squares]])
 
+    @cached_property
+    def _own_leverage(self) -> Floats:
+        cox = self.outcomes.family == "cox"
+        products = weighted_products(self.centred, self.weights) if cox else self.information
+        return self.leverage(pseudo_inverse(products))
+
     def leverage(self, bread: Floats | None = None) -> Floats:
+        """By default in a fit to these rows alone."""
         if bread is None:
-            bread = pseudo_inverse(weighted_products(self.centred, self.weights))
+            return self._own_leverage
         spread = np.empty(len(self.weights))
         for rows in row_blocks(len(spread)):
             block = self.centred[rows].T
@@ -197,7 +205,7 @@ def maximise(
     Slopes that are not `free`, and those of constant columns, stay at their `start`.
     """
     design = np.asfortranarray(design)
-    spreads = design.std(axis=0)
+    spreads = np.array([column.std() for column in design.T])
     varies = np.ptp(design, axis=0) > 0
     if not outcomes.informative or not (ridge or varies.all()):
         raise NotEstimable("the outcome or a variable is constant")

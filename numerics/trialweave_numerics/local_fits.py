@@ -35,7 +35,7 @@ class LocalFit:
             raise NotEstimable("the model fits the outcome exactly")
         if not robust:
             return bread * (at.residuals @ at.residuals / (n - width - 1) if linear else 1)
-        if at.outcomes.family != "cox" and at.leverage(bread).max() > 1 - 1e-10:
+        if at.outcomes.family != "cox" and at.leverage().max() > 1 - 1e-10:
             raise NotEstimable("a row has leverage 1")
         return bread @ at.meat(bread) @ bread
 

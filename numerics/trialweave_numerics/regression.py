@@ -5,7 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from trialweave_numerics.tall_matrices import squared_lengths, standardise, weighted_products
+from trialweave_numerics.tall_matrices import (
+    may_exceed,
+    squared_lengths,
+    standardise,
+    weighted_products,
+)
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
@@ -41,10 +46,19 @@ class Regression:
     coefficients: Floats  # the intercept comes first
     residuals: Floats
     weights: Floats  # the variance function at each row
-    leverage: Floats
     logistic: bool
     design: Floats  # standardised
+    whitening: Floats
     solver: Floats
+
+    @cached_property
+    def leverage(self) -> Floats:
+        return self.weights * squared_lengths(self.design, self.whitening)
+
+    def has_leverage(self, limit: float) -> bool:
+        """Whether some row's reaches the limit."""
+        suspects = may_exceed(self.design, self.whitening, limit / self.weights.max())
+        return bool(suspects.any() and self.leverage.max() >= limit)
 
     @cached_property
     def sensitivity(self) -> Floats:
@@ -80,8 +94,8 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
         coefficients=to_original @ standardised,
         residuals=outcome - fitted,
         weights=weights,
-        leverage=weights * squared_lengths(design, whitening),
         design=design,
+        whitening=whitening,
         solver=whitening @ (to_original @ whitening).T,
         logistic=logistic,
     )

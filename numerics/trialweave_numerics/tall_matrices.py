@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats
 
 _BLOCK = 2048
 
@@ -10,6 +10,11 @@ _BLOCK = 2048
 def row_blocks(count: int) -> list[slice]:
     """Few enough rows at a time that their columns stay in the processor's cache."""
     return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
+
+
+def take_rows(columns: Floats, chosen: Flags) -> Floats:
+    """Unlike plain indexing, this keeps each column's values together, and may be no copy."""
+    return columns if chosen.all() else columns.T.compress(chosen, axis=1).T
 
 
 def weighted_products(columns: Floats, weights: Floats) -> Floats:
@@ -22,10 +27,13 @@ def weighted_products(columns: Floats, weights: Floats) -> Floats:
 
 
 def signed_products(columns: Floats, weights: Floats) -> Floats:
-    """X′WX for weights of either sign, at twice the cost."""
-    products = np.zeros((columns.shape[1],) * 2)
+    """X′WX for weights of either sign. Rows of no weight cost nothing."""
+    products, roots = np.zeros((columns.shape[1],) * 2), np.sqrt(np.abs(weights))[:, None]
     for rows in row_blocks(len(columns)):
-        products += (columns[rows].T * weights[rows]) @ columns[rows]
+        block = columns[rows] * roots[rows]
+        for sign in (1, -1):
+            part = take_rows(block, sign * weights[rows] > 0)
+            products += sign * (part.T @ part)
     return products
 
 
@@ -38,14 +46,29 @@ def squared_lengths(columns: Floats, transform: Floats) -> Floats:
     return lengths
 
 
-def highest_leverages(design: Floats) -> Floats:
-    """The largest leverage in a regression on the first column, on the first two, and so on."""
+def may_exceed(columns: Floats, transform: Floats, limits: Floats | float) -> Flags:
+    """The rows whose `squared_lengths` may reach their limits. Of many, that is seldom any."""
+    # Gershgorin's bound on how far the transform can stretch a row.
+    stretch = np.abs(transform.T @ transform).sum(axis=0).max(initial=0)
+    return np.asarray(stretch * np.einsum("ij,ij->i", columns, columns) >= limits)
+
+
+def highest_leverages(design: Floats, least: float = 0.0) -> Floats:
+    """The largest leverage in a regression on the first column, on the first two, and so on.
+
+    One below `least` is given as that, which spares most of the work.
+    """
     products = design.T @ design
+    varies = products.diagonal() > 0
     # With this, a column that earlier ones span adds nothing, where it would stop the factoring.
     products += np.diag(1e-12 * products.diagonal() + np.finfo(float).tiny)
     whitening = np.linalg.inv(np.linalg.cholesky(products))
-    blocks = (np.square(whitening @ design[rows].T) for rows in row_blocks(len(design)))
-    return np.max([block.cumsum(axis=0).max(axis=1) for block in blocks], axis=0)
+    highest = np.full(len(products), least)
+    suspects = take_rows(design, may_exceed(design, whitening.T * varies, least))
+    for rows in row_blocks(len(suspects)):
+        leverages = np.square(whitening @ suspects[rows].T).cumsum(axis=0)
+        highest = np.maximum(highest, leverages.max(axis=1))
+    return highest
 
 
 def standardise(columns: Floats) -> tuple[Floats, Floats]:

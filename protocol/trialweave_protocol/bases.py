@@ -17,6 +17,7 @@ from trialweave_protocol.wire import Floats, Integers, Wire
 MOST_TERMS = 2000
 MOST_FACTORS = 6
 MOST_KNOTS = 20
+_CACHED_ROWS = 16_384
 
 
 class Ramp(Wire):
@@ -76,22 +77,31 @@ class Curve(Wire):
 
     def evaluate(self, values: Floats) -> Floats:
         knots, heights = np.array(self.knots), np.array(self.heights)
-        # With a level piece from the last knot on, every knot has exactly its height.
-        slopes = np.zeros(len(knots))
-        slopes[:-1] = (heights[1:] - heights[:-1]) / (knots[1:] - knots[:-1])
         height = values.clip(knots[0], knots[-1])
-        piece = knots_reached(height, knots[1:])
-        height -= knots.take(piece)
-        height *= slopes.take(piece)
-        height += heights.take(piece)
+        if len(knots) == 2:  # a line, the commonest of all factors, has no pieces to look up
+            height -= knots[0]
+            height /= knots[1] - knots[0]
+            height *= heights[1] - heights[0]
+            height += heights[0]
+        else:
+            # With a level piece from the last knot on, every knot has exactly its height.
+            slopes = np.zeros(len(knots))
+            slopes[:-1] = (heights[1:] - heights[:-1]) / (knots[1:] - knots[:-1])
+            piece = knots_reached(height, knots[1:])
+            height -= knots.take(piece)
+            height *= slopes.take(piece)
+            height += heights.take(piece)
         height[np.isnan(values)] = 0
         return height
 
 
 def knots_reached(values: Floats, knots: Floats) -> Integers:
     """How many of up to 255 knots each value has reached. A search is far slower."""
-    reached = values >= knots[:, None]
-    return reached.view(np.uint8).sum(axis=0, dtype=np.uint8).astype(np.intp)
+    counts = np.empty(len(values), dtype=np.uint8)
+    for start in range(0, len(values), _CACHED_ROWS):
+        rows = slice(start, start + _CACHED_ROWS)
+        np.add.reduce((values[rows] >= knots[:, None]).view(np.uint8), axis=0, out=counts[rows])
+    return counts.astype(np.intp)
 
 
 Factor = Ramp | Levels | Curve

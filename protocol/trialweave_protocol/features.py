@@ -1,6 +1,7 @@
 """Public functions of the terms, beyond the terms themselves, on which populations are matched."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -42,11 +43,15 @@ class Features(Wire):
 
     def evaluate(self, columns: Floats) -> Floats:
         """A column per feature, from a column per term."""
-        terms = np.asfortranarray(self.standardised(columns))
+
+        @cache
+        def term(place: int) -> Floats:
+            return (columns[:, place] - self.centres[place]) / self.scales[place]
+
         values = np.empty((len(columns), len(self.listed)), order="F")
         for column, (kind, first, second) in zip(values.T, self.listed, strict=True):
             if kind == "product":
-                column[:] = terms[:, first] * terms[:, second]
+                column[:] = term(first) * term(second)
             else:
-                column[:] = (np.sin if kind == "sine" else np.cos)(_FREQUENCY * terms[:, first])
+                column[:] = (np.sin if kind == "sine" else np.cos)(_FREQUENCY * term(first))
         return values

@@ -33,7 +33,7 @@ def test_the_projections_slopes_are_the_weighted_means_derivatives(random):
     columns = random.normal(size=(200, 3))
     response, penalties = np.exp(columns[:, :1]) + columns[:, 1:2] ** 2, np.array([0, 0.3, np.inf])
     found = balancing.balance(columns - 0.3, penalties)
-    slopes = balancing.project(response, columns, *found).slopes
+    slopes = balancing.Projector(columns, *found).fit(response).slopes
     for column, nudge in enumerate(1e-6 * np.eye(3)):
         change = balancing.balance(columns - 0.3 - nudge, penalties).weights - found.weights
         assert change @ response / 1e-6 == pytest.approx(slopes[column], abs=1e-4)

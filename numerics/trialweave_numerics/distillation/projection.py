@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import Factor, ModelLimits
+from trialweave_numerics.distillation.factors import Factor, ModelLimits, heights
 from trialweave_numerics.distillation.selection import MOST_LEVERAGE, select_terms
 from trialweave_numerics.samples import Sample
 from trialweave_numerics.tall_matrices import highest_leverages
@@ -34,7 +34,8 @@ def distil(
     covariates = sample.covariates[rows]
     error = np.square(error_root).sum() / len(rows) + unexplained
     tolerance = max(TOLERANCE * error, 1e-20 * np.mean(surface**2), 1e-300)
-    terms = select_terms(factors, covariates, sample.treatment[rows], surface, limits, tolerance)
+    values = heights(factors, covariates)
+    terms = select_terms(factors, values, sample.treatment[rows], surface, limits, tolerance)
     basis = Basis(terms=tuple(terms))
     if len(rows) < len(sample):
         basis = _within_leverage(basis, sample.covariates)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import Factor, ModelLimits, heights, well_supported
+from trialweave_numerics.distillation.factors import Factor, ModelLimits, well_supported
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -13,11 +13,12 @@ MOST_FACTORS = 3
 SIMPLICITY = 0.9
 # Below the gate's 0.8, so that rounding cannot decide.
 MOST_LEVERAGE = 0.75
+_BLOCK = 32
 
 
 def select_terms(
     factors: list[Factor],
-    covariates: Floats,
+    values: Floats,
     treatment: Floats,
     surface: Floats,
     limits: ModelLimits,
@@ -25,11 +26,10 @@ def select_terms(
 ) -> list[Term]:
     """Add the term that most lowers the mean squared error, until that is within `tolerance`.
 
-    As in MARS, a candidate is any factor times the intercept or an earlier term.
+    As in MARS, a candidate is any factor times the intercept or an earlier term. `values` are the
+    factors' `heights`.
     """
     n, most = len(surface), min(limits.most_terms, MOST_TERMS)
-    values = heights(factors, covariates)
-    squares = np.square(values)
     owners = np.array([factor.covariate for factor in factors])
     terms: list[Term] = [()]
     directions = np.full((max(most, 1), n), n**-0.5)  # an orthonormal basis of the terms so far
@@ -41,7 +41,9 @@ def select_terms(
 
     def adopt(term: Term, column: Floats) -> None:
         nonlocal parent_values, lengths, worth
-        whole = squares @ np.square(column)
+        # A few factors at a time, as the squares of all would be as large again.
+        blocks = (np.square(values[at : at + _BLOCK]) for at in range(0, len(values), _BLOCK))
+        whole = np.concatenate([[], *(block @ np.square(column) for block in blocks)])
         beyond = whole - np.square((directions[: len(terms)] * column) @ values.T).sum(axis=0)
         fresh = ~np.isin(owners, [factor.covariate for factor in term])
         parents.append(term)

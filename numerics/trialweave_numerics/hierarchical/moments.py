@@ -15,7 +15,7 @@ from trialweave_numerics.hierarchical.screening import (
     Withhold,
     level_scatter,
     scatter,
-    screen,
+    screen_roles,
     screened_products,
 )
 from trialweave_numerics.hierarchical.search import orthonormal, whitener
@@ -122,19 +122,23 @@ def screens(working: Working, withhold: Withhold) -> Floats:
     contrast, vocabulary = working.people.contrast[rows], working.people.vocabulary
     parts = (working.prognosis[rows], contrast * working.effect[rows])
     noise = working.outcome[rows] - parts[0] - parts[1]
-    found = []
-    for modifies, multiplier in enumerate((np.ones(len(rows)), contrast)):
+    multipliers = (np.ones(len(rows)), contrast)
+
+    def role(modifies: bool, beyond_singles: bool) -> tuple[Floats, Floats]:
+        given = [term for term in working.terms(modifies) if beyond_singles and len(term) == 1]
+        span = orthonormal(multipliers[modifies][:, None] * heights.design([(), *given]))
         signal = noise + parts[modifies]
-        # Products are judged beyond the terms of one covariate, which they would otherwise echo.
-        singles = [term for term in working.terms(bool(modifies)) if len(term) == 1]
-        stages = ((vocabulary.singles, singles[:0]), (screened_products(vocabulary), singles))
-        blocks = []
-        for terms, given in stages:
-            span = orthonormal(multiplier[:, None] * heights.design([(), *given]))
-            residual = signal - span @ (span.T @ signal)
-            blocks.append(screen(heights, terms, multiplier, residual, withhold, working.noise / 2))
-        found.append(np.hstack(blocks))
-    return np.array(found)
+        return multipliers[modifies], signal - span @ (span.T @ signal)
+
+    # Products are judged beyond the terms of one covariate, which they would otherwise echo.
+    found = [
+        screen_roles(
+            heights, terms, [role(False, beyond), role(True, beyond)], withhold, working.noise / 2
+        )
+        for terms, beyond in ((vocabulary.singles, False), (screened_products(vocabulary), True))
+    ]
+    working.people.forget_heights()
+    return np.concatenate(found, axis=2)
 
 
 def with_stand_ins(vocabulary: Vocabulary, terms: Sequence[Term], withheld: Flags) -> Columns:

@@ -58,13 +58,22 @@ class People:
     def searched_heights(self) -> Heights:
         return self.remembered or Heights(self.covariates[self.searched])
 
+    def forget_heights(self) -> None:
+        """Those of a whole catalogue take many times the room of the rows."""
+        if self.remembered:
+            self.remembered.known.clear()
+
     def search(self) -> Search:
         return Search(self.vocabulary, self.searched_heights(), self.multiplier[self.searched])
 
     def design(self, terms: Sequence[Term], weights: Floats | None = None) -> Floats:
         """On all rows, so for a few terms or a few combinations of many."""
         columns = Columns(terms, weights)
-        return np.concatenate([columns.on(heights) for _, heights in self.blocks()])
+        shape = (len(terms),) if weights is None else weights.shape[1:]
+        design = np.empty((len(self.covariates), *shape), order="F")
+        for rows, heights in self.blocks():
+            design[rows] = columns.on(heights)
+        return design
 
     def products(self, block: Callable[[slice, Heights], Floats]) -> Floats:
         """The cross-products of the matrix that `block` gives a few rows at a time."""

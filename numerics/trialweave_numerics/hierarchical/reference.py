@@ -33,7 +33,7 @@ class Reference:
     def gram(self, terms: Sequence[Term]) -> Floats:
         """Mean cross-products."""
         known, gram = self._last
-        if known != terms:
+        if known != list(terms):
             design = self.design(terms)
             gram = design.T @ design / ROWS
             self._last = (list(terms), gram)

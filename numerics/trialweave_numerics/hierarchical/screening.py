@@ -1,6 +1,6 @@
 """A cheap look at many terms, one at a time, to decide which deserve a place in a dictionary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import combinations
 from math import comb
@@ -14,7 +14,8 @@ from trialweave_protocol.wire import Flags, Floats
 MOST_PAIRS = 5000
 MOST_BOWED_PAIRS = 800
 MOST_TRIPLES = 1200
-BLOCK = 500
+BLOCK_CELLS = 50_000  # which stay in the processor's cache
+FEWEST_IN_A_BLOCK = 12
 SCATTER_ROWS = 5
 
 Withhold = Callable[[Floats], Flags]  # from a design to the columns that too few people support
@@ -46,12 +47,30 @@ def scatter(design: Floats, residual: Floats, least_noise: float) -> Floats:
 
     Summed over sites, these give a column's mean coefficient and how much it varies among them.
     """
-    squares = np.square(design)
-    lengths = squares.sum(axis=0)
-    slopes = residual @ design / np.maximum(lengths, 1e-100)
-    sandwich = residual**2 @ squares - slopes * (
-        2 * residual @ (squares * design) - slopes * np.einsum("ij,ij->j", squares, squares)
+    return _scatter(
+        _sums(design.copy(order="K"), _weights(np.ones(len(design)), residual)),
+        residual,
+        least_noise,
     )
+
+
+def _weights(multiplier: Floats, residual: Floats) -> tuple[Floats, ...]:
+    """Of the rows, for the first to fourth powers of a column that is yet to be multiplied."""
+    scores, squares = residual * multiplier, np.square(multiplier)
+    return scores, np.array([squares, np.square(scores)]), scores * squares, np.square(squares)
+
+
+def _sums(design: Floats, weights: Sequence[Floats]) -> Floats:
+    """Of each column's powers. The design is overwritten."""
+    first, squares = weights[0] @ design, np.square(design)
+    second, third = weights[1] @ squares, weights[2] @ np.multiply(design, squares, out=design)
+    return np.array([first, *second, third, weights[3] @ np.square(squares, out=squares)])
+
+
+def _scatter(sums: Floats, residual: Floats, least_noise: float) -> Floats:
+    cross, lengths, unfitted, third, fourth = sums
+    slopes = cross / np.maximum(lengths, 1e-100)
+    sandwich = unfitted - slopes * (2 * third - slopes * fourth)
     # The larger of the sandwich and the plain variance, so that no few rows pass for a signal.
     variance = np.maximum(sandwich, lengths * max(np.mean(residual**2), least_noise))
     informative = (lengths > 1e-10 * lengths.max(initial=0)) & (variance > 0)
@@ -70,15 +89,28 @@ def screen(
     least_noise: float,
 ) -> Floats:
     """The scatter of each term times `multiplier`, beyond the multiplier itself."""
-    blocks = [np.zeros((SCATTER_ROWS, 0))]
-    weights = multiplier**2 / np.sum(multiplier**2)
-    for start in range(0, len(terms), BLOCK):
-        design = heights.design(terms[start : start + BLOCK])
-        design[:, withhold(design)] = 0
-        design -= weights @ design
-        design *= multiplier[:, None]
-        blocks.append(scatter(design, residual, least_noise))
-    return np.hstack(blocks)
+    return screen_roles(heights, terms, [(multiplier, residual)], withhold, least_noise)[0]
+
+
+def screen_roles(
+    heights: Heights,
+    terms: list[Term],
+    roles: Sequence[tuple[Floats, Floats]],
+    withhold: Withhold | None,
+    least_noise: float,
+) -> Floats:
+    """The same for several multipliers, each with its residual, which share the terms' columns."""
+    weights = [_weights(*role) for role in roles]
+    shares = [multiplier**2 / np.sum(multiplier**2) for multiplier, _ in roles]
+    sums = np.empty((len(roles), SCATTER_ROWS, len(terms)))
+    width = max(BLOCK_CELLS // len(heights.covariates), FEWEST_IN_A_BLOCK)
+    for start in range(0, len(terms), width):
+        design = heights.design(terms[start : start + width])
+        if withhold:
+            design[:, withhold(design)] = 0
+        for own, share, weight in zip(sums, shares, weights, strict=True):
+            own[:, start : start + width] = _sums(design - share @ design, weight)
+    return np.array([_scatter(s, r, least_noise) for s, (_, r) in zip(sums, roles, strict=True)])
 
 
 def dispersion(scatters: Floats) -> tuple[Floats, Floats]:

@@ -94,7 +94,7 @@ class Heights:
 
     def __init__(self, covariates: Floats) -> None:
         self.covariates = np.asfortranarray(covariates)
-        self._known: dict[Factor, Floats] = {}
+        self.known: dict[Factor, Floats] = {}
 
     def design(self, terms: Sequence[Term]) -> Floats:
         design = np.empty((len(self.covariates), len(terms)), order="F")
@@ -105,8 +105,8 @@ class Heights:
         return design
 
     def _height(self, factor: Factor) -> Floats:
-        height = self._known.get(factor)
+        height = self.known.get(factor)
         if height is None:
             height = factor.evaluate(self.covariates[:, factor.covariate])
-            self._known[factor] = height
+            self.known[factor] = height
         return height

@@ -12,13 +12,13 @@ import numpy as np
 from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
 from trialweave_numerics.hierarchical.people import BLOCK_ROWS, People, row_blocks
-from trialweave_numerics.hierarchical.screening import evidence, screen, screened_products
+from trialweave_numerics.hierarchical.screening import evidence, screen_roles, screened_products
 from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_numerics.regression import NotEstimable, expit, regress, with_intercept
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.bases import Term, risk_scale
-from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_protocol.wire import Floats, Integers
 
 SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger site searches on a random part
 SEARCH_ROWS = (BLOCK_ROWS, 12_000)
@@ -118,7 +118,9 @@ def with_shared_prognosis(working: Working, shared: Floats, shift: float = 0.0) 
     fixed = with_intercept(given, people.multiplier)[part]
     search = people.search()
     chosen = search.run(working.outcome[part], fixed, (False, True), working.chosen)
-    return _fit(people, search, chosen, shared[:, None])
+    refitted = _fit(people, search, chosen, shared[:, None])
+    people.forget_heights()
+    return refitted
 
 
 def risk_shift(events: Floats, shared: Floats, smallest_cell: int) -> float:
@@ -135,10 +137,9 @@ def risk_shift(events: Floats, shared: Floats, smallest_cell: int) -> float:
 def null_residual(working: Working) -> Floats:
     """Weighted residuals from a constant effect, which owe nothing to the effect terms found."""
     people, precision = working.people, working.precision
-    terms, lines = [(), *working.terms(False)], len(working.line_scales)
-    design = np.column_stack(
-        [working.given, people.contrast, people.design([*terms, *people.vocabulary.lines[:lines]])]
-    )
+    given, lines = np.column_stack([working.given, people.contrast]), len(working.line_scales)
+    terms = [(), *working.terms(False), *people.vocabulary.lines[:lines]]
+    design = _beside(given, people, terms)
     design *= precision[:, None]
     gram = design.T @ design
     gram += np.diag(np.pad(working.line_scales**-2, (len(gram) - lines, 0)))
@@ -176,17 +177,19 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     residual = outcome - span @ (span.T @ outcome)
     products = screened_products(search.vocabulary)
     hints = []
-    for modifies, multiplier in enumerate(fixed.T[:2]):
-        strength = evidence(
-            screen(search.heights, products, multiplier, residual, _keep_all, 1e-8 * outcome.var())
-        )
+    roles = [(multiplier, residual) for multiplier in fixed.T[:2]]
+    scatters = screen_roles(search.heights, products, roles, None, 1e-8 * outcome.var())
+    for modifies, strength in enumerate(map(evidence, scatters)):
         best = np.argsort(-strength)[:MOST_HINTS]
         hints += [Choice(bool(modifies), products[j]) for j in best if strength[j] > 12]
     return hints
 
 
-def _keep_all(design: Floats) -> Flags:
-    return np.zeros(design.shape[1], dtype=bool)
+def _beside(given: Floats, people: People, terms: Sequence[Term]) -> Floats:
+    """The given columns and then the terms', with no second copy of so many."""
+    design = people.design([*[()] * given.shape[1], *terms])
+    design[:, : given.shape[1]] = given
+    return design
 
 
 def _columns(covariates: Floats, contrast: Floats, choices: Sequence[Choice]) -> Floats:
@@ -217,7 +220,7 @@ def _fit(people: People, search: Search, chosen: list[Choice], predictors: Float
     given = predictors if log_odds is None else expit(log_odds)[:, None]
     given = (given - given.mean(axis=0)) * (np.ptp(given, axis=0) > 0)
     adjusters, modifiers = ([(), *_terms(chosen, modifies)] for modifies in (False, True))
-    design = np.hstack([given, people.design([*adjusters, *modifiers, *people.vocabulary.lines])])
+    design = _beside(given, people, [*adjusters, *modifiers, *people.vocabulary.lines])
     free = given.shape[1] + len(adjusters) + len(modifiers)
     modifying = slice(free - len(modifiers), free)
     design[:, modifying] *= multiplier[:, None]

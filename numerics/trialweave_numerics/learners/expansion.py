@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
+from numpy.typing import NDArray
 
+from trialweave_numerics.tall_matrices import row_blocks
 from trialweave_protocol.bases import knots_reached
-from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_protocol.wire import Flags, Floats
 
 WAVES = 10
 BENDS = 4
@@ -47,6 +49,14 @@ class Columns:
         return [(Shape.PRODUCT, self.line * other.line), *(surface if len(first) > 1 else [])]
 
 
+class Places(NamedTuple):
+    """Where rows lie among a feature's knots."""
+
+    below: NDArray[np.uint8]
+    share: Floats  # of the way to the next knot
+    missing: Flags
+
+
 @dataclass(frozen=True)
 class Expansion:
     """One feature's columns as a table, interpolated linearly and held constant outside."""
@@ -58,28 +68,29 @@ class Expansion:
     n_bends: int
 
     def at(self, features: Floats) -> Columns:
-        below, share, missing = self._places(features)
+        below, share, missing = self.places(features)
         columns = np.diff(self.table, axis=0).take(below, axis=0)
-        columns *= share[:, None]
-        columns += self.table.take(below, axis=0)
+        for rows in row_blocks(len(columns)):
+            columns[rows] *= share[rows, None]
+            columns[rows] += self.table.take(below[rows], axis=0)
         columns[missing] = 0
         return self._split(columns)
 
-    def sums(self, features: Floats, weights: Floats) -> Columns:
+    def sums(self, places: Places, weights: Floats) -> Columns:
         """`weights @ column` for each of the columns, which are never formed, as a single row."""
-        below, share, missing = self._places(features)
-        weights, count = np.where(missing, 0, weights), len(self.knots)
-        masses = np.bincount(below + 1, weights * share, count)
-        masses += np.bincount(below, weights * (1 - share), count)
+        below, count = places.below.astype(np.intp), len(self.knots)
+        weights = np.where(places.missing, 0, weights) if places.missing.any() else weights
+        moved = np.bincount(below, weights * places.share, count)
+        masses = np.bincount(below, weights, count) - moved
+        masses[1:] += moved[:-1]
         return self._split(masses[None] @ self.table)
 
-    def _places(self, features: Floats) -> tuple[Integers, Floats, Flags]:
-        """Each row's knot below, its share of the way to the next, and whether it has no value."""
+    def places(self, features: Floats) -> Places:
         values = _values(features, self.feature, self.of_missingness)
         within = np.fmin(np.fmax(values, self.knots[0]), self.knots[-1])
         below = knots_reached(within, self.knots[1:-1])
         share = (within - self.knots.take(below)) / np.diff(self.knots).take(below)
-        return below, share, np.isnan(values)
+        return Places(below.astype(np.uint8), share, np.isnan(values))
 
     def _split(self, columns: Floats) -> Columns:
         waves = 1 + self.n_bends
@@ -90,7 +101,7 @@ def expansions(features: Floats) -> list[Expansion]:
     """An expansion for each feature that varies, and for its missingness if that varies."""
     found = []
     for feature in range(features.shape[1]):
-        for of_missingness in (False, True):
+        for of_missingness in (False, True)[: 1 + np.isnan(features[:, feature]).any()]:
             values = _values(features, feature, of_missingness)
             known = np.sort(values[~np.isnan(values)])
             if len(known) and known[0] < known[-1]:

@@ -24,14 +24,13 @@ class Library:
 
     def predict(self, names: tuple[str, ...], training: Flags) -> Floats:
         """Rows × arms × candidates."""
-        lines = self._dictionary.linear()
-        ridge = fit_surfaces(lines, lines, self.treated, self.outcome, training)
+        ridge = fit_surfaces(self._dictionary.lines, {}, {}, self.treated, self.outcome, training)
         predictions = np.stack([self._one(name, training, ridge) for name in names], axis=2)
         return predictions.clip(0, 1) if self.binary else predictions
 
     @cached_property
     def _dictionary(self) -> Dictionary:
-        return Dictionary(self.columns)
+        return Dictionary(self.columns, self.treated)
 
     def _one(self, name: str, training: Flags, ridge: Floats) -> Floats:
         lines, treated, outcome = self._dictionary.lines, self.treated, self.outcome
@@ -40,11 +39,8 @@ class Library:
             return mean_outcome(fit, lines, self.binary)
         residual = outcome - np.where(treated, *ridge.T)
         if name == "splines":
-            main, effect = (
-                [*self._dictionary.linear(), *self._dictionary.curved(training * signal)]
-                for signal in (residual, (treated - treated.mean()) * residual)
-            )
-            return fit_surfaces(main, effect, treated, outcome, training)
+            main, effect = self._dictionary.curved(training * residual)
+            return fit_surfaces(lines, main, effect, treated, outcome, training)
         groups = [rows & training for rows in arms(treated)]
         if name == "ridge" or not lines.size or min(map(np.sum, groups)) < _FEWEST_ROWS:
             return ridge

@@ -3,15 +3,14 @@
 Every group has its own prior variance, found by MacKay's fixed point for the marginal likelihood.
 """
 
-from collections.abc import Iterator
-from functools import cache
-from typing import NamedTuple
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
-from trialweave_numerics.learners.expansion import expansions
-from trialweave_numerics.tall_matrices import row_blocks, signed_products, standardise
+from trialweave_numerics.arm_models import arms
+from trialweave_numerics.learners.expansion import Places, expansions
+from trialweave_numerics.tall_matrices import row_blocks, signed_products, standardise, take_rows
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_CURVES = 5
@@ -21,76 +20,105 @@ _SWEEPS = 12
 # Added to a curved group's degrees of freedom. One column then needs two standard errors to stay.
 _SPARSITY = 0.5
 
-
-class Group(NamedTuple):
-    columns: Floats
-    sparsity: float = _SPARSITY
+Groups = dict[tuple[str | int, ...], Floats]  # by a name, so that m and τ can share the columns
 
 
 class Dictionary:
     """The columns on offer. They follow the rows' ranks, so they never leave a site."""
 
-    def __init__(self, columns: Floats) -> None:
+    def __init__(self, columns: Floats, treated: Flags) -> None:
         self._columns = columns = np.asfortranarray(columns)
         self._parts = parts = expansions(columns)
+        self._treated = treated
         self.lines = columns[:, [part.feature for part in parts]]
         standardise(self.lines)
-        # A curve has 15 columns, so only those that a fold has chosen are formed.
-        self._curves = cache(lambda index: parts[index].at(columns))
+        # A curve has 15 columns, so only those that the latest folds have chosen are formed.
+        self._curves = lru_cache(2 * MOST_CURVES)(lambda index: parts[index].at(columns))
 
-    def linear(self) -> list[Group]:
-        return [Group(line[:, None], sparsity=0) for line in self.lines.T]
+    def curved(self, residual: Floats) -> tuple[Groups, Groups]:
+        """The curves and interactions for m and for τ. `residual` is 0 in held-out rows."""
+        share = self._treated.mean()
+        treated, control = (signed_products(self.lines, residual * a) for a in arms(self._treated))
+        return (
+            self._best(residual, treated + control),
+            self._best(residual * (self._treated - share), (1 - share) * treated - share * control),
+        )
 
-    def curved(self, signal: Floats) -> Iterator[Group]:
-        """The curves and interactions that go best with `signal`, which is 0 in held-out rows."""
-        lines, parts, curves = self.lines, self._parts, self._curves
-        bendable = [index for index, part in enumerate(parts) if part.n_bends]
-        bendable.sort(key=lambda at: -np.square(parts[at].sums(self._columns, signal).waves).sum())
-        for index in bendable[:MOST_CURVES]:
-            yield Group((lines[:, [index]] ** 2 - 1) / 2)
-            yield Group(curves(index).bends)
-            yield Group(curves(index).waves[:, :8])
-        first, second = np.triu_indices(len(parts), 1)
-        scores = np.abs(signed_products(lines, signal))[first, second]
-        for rank, pair in enumerate(np.argsort(-scores)[:MOST_PRODUCTS]):
+    @cached_property
+    def _bendable(self) -> dict[int, Places]:
+        return {
+            at: part.places(self._columns) for at, part in enumerate(self._parts) if part.n_bends
+        }
+
+    def _best(self, signal: Floats, products: Floats) -> Groups:
+        lines, curves, groups = self.lines, self._curves, Groups()
+
+        def strength(index: int) -> float:
+            return np.square(self._parts[index].sums(self._bendable[index], signal).waves).sum()
+
+        for index in sorted(self._bendable, key=strength, reverse=True)[:MOST_CURVES]:
+            groups["square", index] = (lines[:, [index]] ** 2 - 1) / 2
+            groups["bends", index] = curves(index).bends
+            groups["waves", index] = curves(index).waves[:, :8]
+        first, second = np.triu_indices(len(products), 1)
+        for rank, pair in enumerate(np.argsort(-np.abs(products[first, second]))[:MOST_PRODUCTS]):
             one, other = first[pair], second[pair]
-            yield Group(lines[:, [one]] * lines[:, [other]])
+            groups["product", pair] = lines[:, [one]] * lines[:, [other]]
             if rank < MOST_SURFACES:
                 waves = curves(one).waves[:, :3, None] * curves(other).waves[:, None, :3]
-                yield Group(waves.reshape(len(signal), -1))
+                groups["surface", pair] = waves.reshape(len(signal), -1)
+        return groups
 
 
 def fit_surfaces(
-    main: list[Group], effect: list[Group], treated: Flags, outcome: Floats, training: Flags
+    lines: Floats, main: Groups, effect: Groups, treated: Flags, outcome: Floats, training: Flags
 ) -> Floats:
-    """Every row's predictions under treatment and control, from the training rows."""
+    """Every row's predictions under treatment and control, from the training rows.
+
+    Both m and τ have a constant and each of the `lines`, and then their own groups.
+    """
     share = treated[training].mean()
     centre, scale = outcome[training].mean(), outcome[training].std() or 1.0
-    constant = Group(np.ones((len(outcome), 1)), sparsity=0)
-    groups = [constant, *main, constant, *effect]
-    owner = np.repeat(np.arange(len(groups)), [group.columns.shape[1] for group in groups])
-    first_of_effect = np.count_nonzero(owner <= len(main))
-    response = (outcome[:, None] - centre) / scale
-    products = np.zeros((len(owner) + 1, len(owner) + 1))
+    curved, plain = main | effect, 1 + lines.shape[1]
+    matrices = [
+        np.ones((len(lines), 1)),
+        lines,
+        *curved.values(),
+        (outcome[:, None] - centre) / scale,
+    ]
+    ends = np.cumsum([matrix.shape[1] for matrix in matrices])
+    places = dict(zip(curved, map(range, ends[1:], ends[2:]), strict=False))
+    sides = [
+        [*([at] for at in range(plain)), *map(places.__getitem__, own)] for own in (main, effect)
+    ]
+    groups = [*sides[0], *sides[1]]
+    owner = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    source = np.array([*(at for group in groups for at in group), ends[-1] - 1])
+    modifies = np.append(owner >= len(sides[0]), False)
+
+    # The contrast is constant within an arm, so a column is multiplied once for both m and τ.
+    by_arm = np.zeros((2, ends[-1], ends[-1]))
     for rows in row_blocks(len(outcome)):
-        parts = [*(group.columns[rows] for group in groups), response[rows]]
-        block = np.concatenate(parts, axis=1, out=np.empty((len(products), len(parts[0]))).T)
-        block[:, :first_of_effect] *= training[rows, None]
-        block[:, first_of_effect:-1] *= (training[rows] * (treated[rows] - share))[:, None]
-        block[:, -1] *= training[rows]
-        products += block.T @ block
-    coefficients = scale * _posterior_mean(
-        products,
-        int(training.sum()),
-        owner,
-        np.array([group.sparsity for group in groups]),
-        np.array([group is constant for group in groups]),
+        block = np.empty((len(training[rows]), ends[-1]), order="F")
+        np.concatenate([matrix[rows] for matrix in matrices], axis=1, out=block)
+        for within, arm in zip(by_arm, arms(treated[rows]), strict=True):
+            part = take_rows(block, arm & training[rows])
+            within += part.T @ part
+    products = np.zeros((len(source), len(source)))
+    for within, contrast in zip(by_arm, (1 - share, -share), strict=True):
+        multiples = np.where(modifies, contrast, 1)
+        products += within[source].take(source, axis=1) * np.outer(multiples, multiples)
+    first = np.array([group[0] for group in groups])
+    sparsity = _SPARSITY * (first >= plain)
+    coefficients = np.zeros((ends[-1], 2))
+    coefficients[source[:-1], 1 * modifies[:-1]] = scale * _posterior_mean(
+        products, int(training.sum()), owner, sparsity, first == 0
     )
-    baseline, difference = np.zeros((2, len(outcome)))
-    for index in np.unique(owner[coefficients != 0]):
-        surface = difference if index > len(main) else baseline
-        surface += np.dot(groups[index].columns, coefficients[owner == index])
-    return centre + baseline[:, None] + np.outer(difference, [1 - share, -share])
+    surfaces = np.full((len(outcome), 2), [centre, 0])
+    for matrix, own in zip(matrices, np.split(coefficients, ends[:-1]), strict=True):
+        if own.any():
+            surfaces += matrix @ own
+    return surfaces @ np.array([[1, 1], [1 - share, -share]])
 
 
 def _posterior_mean(

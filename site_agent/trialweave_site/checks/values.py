@@ -54,9 +54,9 @@ def imbalanced(cohort: Cohort, columns: dict[Item, Floats]) -> list[str]:
     if not baseline or not _randomised(cohort):
         return []
     critical, found = -ndtri(_FALSE_ALARMS / 2 / len(baseline)), []
-    units = _units(cohort)
+    units, members = _units(cohort), [np.flatnonzero(cohort.treatment == arm) for arm in (0, 1)]
     for item, values in baseline.items():
-        arms = [known(values[arm]) for arm in (~cohort.treated, cohort.treated)]
+        arms = [known(values[arm]) for arm in members]
         both = np.concatenate(arms)
         # A few people with a rare level, or far out in a tail, are no normal sample.
         if min(map(len, arms)) < _FEWEST_FOR_A_TEST or not (spread := both.std()):

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from trialweave_numerics.samples import Sample
+from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -39,7 +40,7 @@ class Cohort:
             people=self.people[kept],
             treatment=self.treatment[kept],
             outcome=self.outcome[kept],
-            covariates=self.covariates[kept],
+            covariates=take_rows(self.covariates, kept),
             event=self.event[kept],
             cluster=self.cluster[kept],
         )

@@ -1,5 +1,6 @@
 """A site's table under the plans' variable names, and the cohorts that plans draw from it."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +47,7 @@ class Dataset:
         self._unjoined = unjoined
         # Analyses of the same people and variables share their arrays.
         self._drawn: WeakValueDictionary[tuple[object, ...], Cohort] = WeakValueDictionary()
+        self._matrices: WeakValueDictionary[tuple[bytes, str], Floats] = WeakValueDictionary()
 
     @classmethod
     def read(cls, folder: Path, settings: Settings) -> Self:
@@ -57,9 +59,7 @@ class Dataset:
         """A file or data frame with no site.toml, and only the columns that are read."""
         columns = sorted({column for rows in read for column in rows.columns})
         # The spelling of a code matters: 250.0 and 250.00 can be two diagnoses.
-        coded = {
-            fold_name(name) for rows in read for name in rows.columns if name not in rows.numbers
-        }
+        coded = {fold_name(name) for rows in read for name in {*rows.columns} - rows.numbers.keys()}
         numbers = [column for column in columns if fold_name(column) not in coded]
         return cls(read_table(source, columns, name=name, only=True, numbers=numbers))
 
@@ -108,7 +108,7 @@ class Dataset:
             if horizon := rows.model.horizon:
                 # The cell rules must count only the events that a result rests on.
                 status, outcome = status * (outcome < horizon), np.minimum(outcome, horizon)
-        covariates = covariate_matrix(self.table.take(people), rows.covariates, self._factors(rows))
+        covariates = self._covariates(people, rows)
 
         needed = {rows.outcome.column: outcome} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
@@ -128,6 +128,16 @@ class Dataset:
         everyone = Cohort(rows, people, treatment, outcome, covariates, status == 1, cluster)
         control, treated = np.bincount(treatment.astype(int), minlength=2) + self._lost(rows, label)
         return replace(everyone.take(usable), randomised=(int(control), int(treated)))
+
+    def _covariates(self, people: Integers, rows: Rows) -> Floats:
+        key = (
+            hashlib.sha256(people.tobytes()).digest(),
+            rows.model_dump_json(include={"covariates"}),
+        )
+        if (matrix := self._matrices.get(key)) is None:
+            matrix = covariate_matrix(self.table.take(people), rows.covariates, self._factors(rows))
+            self._matrices[key] = matrix
+        return matrix
 
     def _selected(self, table: Table, rows: Rows) -> Flags:
         return selected(table, rows.cohort, self._factors(rows))

@@ -27,8 +27,9 @@ class Design:
     def of(cls, cohort: Cohort, withheld: Withheld) -> Self:
         rows, main, treatment = cohort.rows, cohort.columns(), cohort.treatment[:, None]
         means = main.sum(axis=0) / max(len(cohort), 1)
-        centred = (main - means) * (main != main[:1]).any(axis=0)
-        moderating = centred[:, [rows.terms.index(term) for term in rows.moderating_terms]]
+        places = list(map(rows.terms.index, rows.moderating_terms))
+        moderating = main[:, places]
+        moderating = (moderating - means[places]) * (moderating != moderating[:1]).any(axis=0)
         values = cohort.outcome
         if rows.survival and rows.family == "linear" and rows.model.horizon:
             values = pseudo_values_by_arm(values, cohort.event, cohort.treated, rows.model.horizon)
@@ -36,7 +37,7 @@ class Design:
         return cls(
             cohort,
             withheld,
-            np.hstack([treatment, treatment * moderating, main]),
+            np.vstack([treatment.T, (treatment * moderating).T, main.T]).T,
             dict(zip(rows.terms, means.tolist(), strict=True)),
             Outcomes(rows.family, values, cohort.event, cluster, rows.model.efron),
         )

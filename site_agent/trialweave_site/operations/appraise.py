@@ -1,6 +1,7 @@
 """A trial's part in the diagnostics: two small models, then effects in groups that others rank."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -31,10 +32,14 @@ def sketch(request: Sketch, context: Context) -> Sketches:
     def releasable(own: Sequence[Term]) -> Basis:
         terms = list(dict.fromkeys([*own, *vocabulary_of(request.axes).lines]))
         for values in (cohort.covariates, covariates):
-            design = Basis(terms=tuple(terms)).evaluate(values)
-            kept = releasable_columns(design, cohort.treated, policy, most)
+            # Later terms are needed only in place of earlier ones.
+            for count in (most, len(terms)):
+                design = Basis(terms=tuple(terms[:count])).evaluate(values)
+                kept = releasable_columns(design, cohort.treated, policy, most)
+                if kept.all() or count >= len(terms):
+                    break
             kept[1:] &= np.ptp(design[:, 1:], axis=0) > 0
-            terms = [term for term, keep in zip(terms, kept, strict=True) if keep]
+            terms = list(compress(terms, kept))
         return Basis(terms=tuple(terms))
 
     bases = releasable(proposed.prognosis.terms), releasable(proposed.effect.terms)

@@ -43,10 +43,5 @@ class Context:
             self.memory[key] = compute(self, *arguments)
         return self.memory[key]
 
-    def recall(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
-        """As `remember`, for the last time, so that what is as large as the cohort is let go."""
-        self.remember(compute, *arguments)
-        return self.memory.pop((compute, arguments))
-
     def seed(self, purpose: str) -> int:
         return int(self.random(purpose).integers(2**31))

@@ -1,19 +1,20 @@
 """The outcome models behind a trial's part in transport, and the small one that may leave."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trialweave_numerics.arm_models import ArmRegressions, arms, deal, fit_arms
 from trialweave_numerics.horizons import horizon_values
+from trialweave_numerics.regression import with_intercept
+from trialweave_numerics.tall_matrices import highest_leverages, standardise
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.features import Feature, Features
 from trialweave_protocol.operations.weigh import ArmModels
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
-from trialweave_site.release.bases import leverage
 from trialweave_site.release.blurring import blurred_outcome
 from trialweave_site.release.cells import cell_counts, division, few_valued, outcome_division
 from trialweave_site.release.coarsening import hiding_noise
@@ -76,8 +77,9 @@ def outcome_models(
     context: Context, folds: int, learners: tuple[str, ...], restricted_mean: bool
 ) -> OutcomeModels:
     cohort, policy = context.remember(analysed, restricted_mean), context.policy
-    per_term = ROWS_PER_MODEL_TERM if learners else ROWS_PER_COEFFICIENT
-    used, columns = modelled_terms(cohort, policy, per_term), cohort.columns()
+    used, columns = context.remember(terms_of_whole, restricted_mean), cohort.columns()
+    if learners and policy.guarded:
+        used = used & (np.cumsum(used) <= _most_terms(cohort, ROWS_PER_MODEL_TERM))
     fold = folds_of(cohort, folds, context)
 
     def released(coefficients: Floats, **fields: object) -> ArmModels:
@@ -102,8 +104,9 @@ def outcome_models(
     library = Library(columns, cohort.treated, cohort.outcome, cohort.rows.binary, seed)
     validation = fold if folds > 1 else folds_of(cohort, VALIDATION_FOLDS, context)
     surfaces, shares = stack(library, learners, validation, cross_fitted=folds > 1)
+    del library  # which holds several times as much as the columns
     spare = len(cohort) // ROWS_PER_MODEL_TERM - 2 * (1 + int(used.sum()))
-    lines, k = columns[:, used], policy.smallest_cell
+    lines, k = columns if used.all() else columns[:, used], policy.smallest_cell
     copy = copy_surfaces(cohort.sample(), lines, ~few_valued(lines), surfaces, fold, spare, k)
     places = np.flatnonzero(used).tolist()
     listed = tuple(Feature("product", places[i], places[j]) for i, j in copy.products)
@@ -126,7 +129,15 @@ def folds_of(cohort: Cohort, folds: int, context: Context) -> Integers:
     return deal(strata, cohort.cluster, folds, context.random("folds"))
 
 
-def modelled_terms(cohort: Cohort, policy: Policy, rows_per_term: int) -> Flags:
+def terms_of_whole(context: Context, restricted_mean: bool) -> Flags:
+    return modelled_terms(context.remember(analysed, restricted_mean), context.policy)
+
+
+def _most_terms(cohort: Cohort, rows_per_term: int) -> int:
+    return max(int(cell_counts(cohort.treated).min()) // rows_per_term - 1, 0)
+
+
+def modelled_terms(cohort: Cohort, policy: Policy) -> Flags:
     """The terms whose slopes may leave. The weights balance the others all the same."""
     columns = dict(zip(cohort.rows.terms, cohort.columns().T, strict=True))
     margins = [[cohort.treated]]
@@ -139,23 +150,25 @@ def modelled_terms(cohort: Cohort, policy: Policy, rows_per_term: int) -> Flags:
         if not (groups := division(values))
         or all(cell_counts(*margin, *groups).min() >= policy.smallest_cell for margin in margins)
     ]
-    for arm in arms(cohort.treated):
+    members = list(map(np.flatnonzero, arms(cohort.treated)))
+    for arm in members:
         terms = independent({term: columns[term][arm] for term in terms})
     if policy.guarded:
-        del terms[max(cell_counts(cohort.treated).min() // rows_per_term - 1, 0) :]
-        while terms and any(
-            most_leverage(np.array([columns[term][arm] for term in terms]).T) > MOST_LEVERAGE
-            for arm in arms(cohort.treated)
-        ):
-            terms.pop()
+        del terms[_most_terms(cohort, ROWS_PER_COEFFICIENT) :]
+        for arm in members:
+            del terms[low_leverage_width([columns[term][arm] for term in terms]) :]
     return np.isin(cohort.rows.terms, terms)
 
 
 def all_discrete(cohort: Cohort) -> bool:
-    return bool(few_valued(cohort.columns()).all())
+    numbers = np.equal(cohort.rows.levels, 0)
+    return bool(few_valued(cohort.covariates)[numbers].all())
 
 
-def most_leverage(columns: Floats) -> float:
-    """In a regression on the columns, which must vary, and an intercept."""
-    standardised = (columns - columns.mean(axis=0)) / columns.std(axis=0)
-    return float(leverage(standardised).max() + 1 / len(columns))
+def low_leverage_width(columns: Sequence[Floats]) -> int:
+    """How many of the first columns keep everyone's leverage low, beside an intercept."""
+    if not columns:
+        return 0
+    design = with_intercept(*columns)
+    standardise(design[:, 1:])
+    return int(np.count_nonzero(highest_leverages(design, MOST_LEVERAGE)[1:] <= MOST_LEVERAGE))

@@ -27,9 +27,10 @@ from trialweave_site.release.terms import with_splines_clamped, withheld_terms
 
 @dataclass(frozen=True)
 class Models:
-    design: Design
-    overall: LocalFit
-    moderated: LocalFit | None
+    """Nothing with a row per person, since a trial keeps this from its standing to its answer."""
+
+    withheld: Withheld
+    answer: Regressions | None  # None where the overall effect has no variance
 
 
 def design_for_release(cohort: Cohort, withheld: Withheld, context: Context) -> Design:
@@ -44,26 +45,36 @@ def design_for_release(cohort: Cohort, withheld: Withheld, context: Context) -> 
     return replace(design, means=means)
 
 
-def fit_models(context: Context) -> Models:
-    cohort = with_splines_clamped(context.cohort, context.policy)
+def fit_models(context: Context, robust: bool) -> Models:
+    rows, cohort = context.cohort.rows, with_splines_clamped(context.cohort, context.policy)
     design = design_for_release(cohort, withheld_terms(cohort, context.policy), context)
-    overall = _fit(design, False, context)
-    if design.withheld.kept_interactions(cohort.rows):
-        with suppress(Refusal):
-            return Models(design, overall, _fit(design, True, context))
-    withheld = design.withheld.model_copy(
-        update={"interactions": tuple(cohort.rows.moderating_terms)}
-    )
-    return Models(replace(design, withheld=withheld), overall, None)
+    overall = moderated = None
+    with suppress(NotEstimable):
+        overall = _effects(_fit(design, False, context), (), robust, context)
+    try:
+        if terms := design.withheld.kept_interactions(rows):
+            with suppress(NotEstimable):
+                moderated = _effects(_fit(design, True, context), terms, robust, context)
+    except Refusal:
+        terms = ()
+    if not terms:
+        lost = {"interactions": tuple(rows.moderating_terms)}
+        design = replace(design, withheld=design.withheld.model_copy(update=lost))
+    answer = _answer(design, overall, moderated, context) if overall else None
+    return Models(design.withheld, answer)
 
 
 def regress(request: Regress, context: Context) -> Regressions:
-    rows, models = request.rows, context.recall(fit_models)
-    design, terms = models.design, models.design.withheld.kept_interactions(rows)
-    moderated = differences = None
-    if models.moderated:
-        with suppress(NotEstimable):
-            moderated = _effects(models.moderated, terms, request.robust, context)
+    if (answer := context.remember(fit_models, request.robust).answer) is None:
+        raise NotEstimable("the model fits the outcome exactly, or a row has leverage 1")
+    return answer
+
+
+def _answer(
+    design: Design, overall: Effects, moderated: Effects | None, context: Context
+) -> Regressions:
+    rows, differences = context.cohort.rows, None
+    terms = design.withheld.kept_interactions(rows)
     if has_differences(rows):
         with suppress(NotEstimable):
             linear = fit_alone(design.columns[:, design.kept(True)], design.linear_outcomes)
@@ -71,7 +82,7 @@ def regress(request: Regress, context: Context) -> Regressions:
     averaged = rows.terms_of(rows.model.averaged)
     return Regressions(
         participants=participants(context.cohort, context.policy),
-        overall=_effects(models.overall, (), request.robust, context),
+        overall=overall,
         moderated=moderated,
         differences=differences,
         means={term: design.means[term] for term in [*terms, *averaged]},

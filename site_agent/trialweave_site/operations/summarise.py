@@ -6,6 +6,7 @@ from trialweave_numerics.regression import expit, mean_outcome, with_intercept
 from trialweave_protocol.operations.summarise import Evaluate, Evaluation, Summarise, Summary
 from trialweave_protocol.operations.weigh import ArmModels
 from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.checks.columns import known
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.release.bases import thin_terms
@@ -25,12 +26,12 @@ from trialweave_site.release.subgroups import members, unlinked
 def summarise(request: Summarise, context: Context) -> Summary:
     columns = context.cohort.columns()
     fewest = 2 * context.policy.smallest_cell
-    withheld = np.count_nonzero(~np.isnan(columns), axis=0) < fewest
+    withheld = len(columns) - np.isnan(columns).sum(axis=0) < fewest
     columns[:, withheld] = 0
     return Summary(
         participants=participants(context.cohort, context.policy),
-        means=np.nanmean(columns, axis=0),
-        deviations=np.nanstd(columns, axis=0),
+        means=np.array([known(values).mean() for values in columns.T]),
+        deviations=np.array([known(values).std() for values in columns.T]),
         withheld=tuple(np.compress(withheld, request.rows.terms)),
     )
 

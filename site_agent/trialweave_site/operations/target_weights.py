@@ -10,6 +10,7 @@ from trialweave_numerics import balancing
 from trialweave_numerics.arm_models import arms
 from trialweave_numerics.balancing import Balance, NoOverlap
 from trialweave_numerics.regression import expit, with_intercept
+from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.weigh import Weigh
 from trialweave_protocol.wire import Flags, Floats
@@ -53,7 +54,7 @@ def target_weights(request: Weigh, cohort: Cohort, gaps: Floats, context: Contex
             nearest = _balanced(request, cohort, gaps, partial(_nearest, context))
             found = replace(nearest, reaches=False)
     require_spread_weights(found.weights, cohort, policy)
-    if not (all_discrete(cohort) and (outcome := outcome_division(cohort))):
+    if not ((outcome := outcome_division(cohort)) and all_discrete(cohort)):
         return found
     # Plain and weighted risks together would give the events in each of so few groups.
     cells = np.column_stack([cohort.treated, *outcome, cohort.covariates])
@@ -76,7 +77,7 @@ def _balanced(
     """Balanced by itself, an arm's people also stand in for those whose outcome is missing."""
     weights, strata = np.empty(len(cohort)), []
     for people in arms(cohort.treated) if request.by_arm else [np.ones(len(cohort), dtype=bool)]:
-        found = solve(cohort.take(people), gaps[people])
+        found = solve(cohort.take(people), take_rows(gaps, people))
         weights[people] = found.weights * people.mean()
         strata.append((people, found.penalties))
     return TargetWeights(weights, strata, reaches=True)

@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from trialweave_numerics.arm_models import arms
-from trialweave_numerics.balancing import effective_size, project
+from trialweave_numerics.balancing import Projector, effective_size
 from trialweave_numerics.regression import with_intercept
+from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.operations.weigh import (
     Contrast,
     Trend,
@@ -21,8 +22,9 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.outcome_models import (
     OutcomeModels,
+    low_leverage_width,
     modelled_terms,
-    most_leverage,
+    terms_of_whole,
 )
 from trialweave_site.operations.target_weights import TargetWeights, target_weights
 from trialweave_site.release.coarsening import (
@@ -32,7 +34,7 @@ from trialweave_site.release.coarsening import (
     rounded_spreads,
 )
 from trialweave_site.release.features import releasable_features
-from trialweave_site.release.policy import MOST_LEVERAGE, ROWS_PER_COEFFICIENT, ROWS_PER_MODEL_TERM
+from trialweave_site.release.policy import ROWS_PER_MODEL_TERM
 
 _THIN = 30  # an effective sample size
 
@@ -68,7 +70,10 @@ class WeightedTrial:
     def shown(self) -> Flags:
         """The terms and features whose slopes may leave."""
         policy, features = self.context.policy, self.request.features
-        shown = modelled_terms(self.cohort, policy, ROWS_PER_COEFFICIENT)
+        if self.people.all():
+            shown = self.context.remember(terms_of_whole, self.request.restricted_mean)
+        else:
+            shown = modelled_terms(self.cohort, policy)
         if not features:
             return shown
         terms, values = np.hsplit(self.columns, [len(shown)])
@@ -76,8 +81,10 @@ class WeightedTrial:
         extra = releasable_features(features, terms, values, policy, room)
         extra &= np.ptp(values, axis=0) > 0
         wider = np.append(shown, extra & (np.cumsum(extra) <= room))
-        while wider[len(shown) :].any() and most_leverage(self.columns[:, wider]) > MOST_LEVERAGE:
-            wider[np.flatnonzero(wider)[-1]] = False
+        places = np.flatnonzero(wider)
+        if len(places) > shown.sum():
+            width = low_leverage_width([self.columns[:, place] for place in places])
+            wider[places[max(width, shown.sum()) :]] = False
         return wider
 
     @cached_property
@@ -105,7 +112,7 @@ class WeightedTrial:
         # Against the very model that the target averages, so that the copy's error cancels.
         rest = best - relayed * models.portable[self.people]
         # As much of the rest as the columns explain has a known mean in the target.
-        fit = project(rest, self.columns, weights, np.where(self.shown, 0, np.inf))
+        fit = self._unpenalised(weights).fit(rest)
         missed = (request.target_means - weights @ self.columns) * self.found.reaches
         known, slopes = weights @ rest + missed @ fit.slopes, self._no_slopes()
         slopes[: len(fit.slopes)] = fit.slopes
@@ -126,13 +133,13 @@ class WeightedTrial:
     def trend(self, models: OutcomeModels) -> Trend:
         policy, best, n = self.context.policy, models.best[self.people], len(self.cohort)
         scores, equal = best + self._errors(best, self.cohort.treatment.mean()), np.full(n, 1 / n)
-        columns = self.columns * self.shown
+        columns = self.columns if self.shown.all() else self.columns * self.shown
         deviations, root = coarse_spread(columns, policy, self.context.random("scramble"))
         reached, own = (
             coarse_means(columns, weights, policy) for weights in (self.found.weights, equal)
         )
         return Trend(
-            slopes=project(scores, columns, equal, np.zeros(len(deviations))).slopes,
+            slopes=self._unpenalised(equal).fit(scores).slopes,
             root=root * rounded_spreads(deviations, policy),
             shift=reached - own,
         )
@@ -146,6 +153,19 @@ class WeightedTrial:
         means = (weights * self.cohort.outcome) @ self.in_arm / shares
         return means, self._errors(means, shares[0])
 
+    def _unpenalised(self, weights: Floats) -> Projector:
+        return Projector(self.columns, weights, np.where(self.shown, 0, np.inf))
+
+    @cached_property
+    def _strata(self) -> list[tuple[Flags, Projector]]:
+        found, strata = self.found, []
+        for people, penalties in found.strata:
+            # The rest of a short trial's way is made up along every column.
+            penalties = np.where(self.shown, penalties if found.reaches else 0, np.inf)
+            weights = found.weights[people] / found.weights[people].sum()
+            strata.append((people, Projector(take_rows(self.columns, people), weights, penalties)))
+        return strata
+
     def _linearised(self, scores: Floats, fitted: bool) -> tuple[Floats, Floats]:
         """Each person's influence on the scores' weighted means, and those means' slopes.
 
@@ -154,17 +174,13 @@ class WeightedTrial:
         found, influence, slopes = self.found, np.empty_like(scores), self._no_slopes()
         if found.chances is not None and found.reaches:
             return self._stacked(scores, found.chances)
-        for people, penalties in found.strata:
-            share = found.weights[people].sum()
-            # The rest of a short trial's way is made up along every column.
-            penalties = np.where(self.shown, penalties if found.reaches else 0, np.inf)
-            weights = found.weights[people]
-            fit = project(scores[people], self.columns[people], weights / share, penalties)
+        for people, projector in self._strata:
+            weights, fit = found.weights[people], projector.fit(scores[people])
             # Heavy rows pull a fit towards themselves. A power of a half undoes that; the rest is
             # for the models' own noise, which only held-out residuals show, and only in part.
-            inflation = (1 - np.minimum(fit.leverage, 0.9)) ** (-1 if fitted else -2 / 3)
+            inflation = (1 - np.minimum(projector.leverage, 0.9)) ** (-1 if fitted else -2 / 3)
             influence[people] = (weights * inflation)[:, None] * fit.residuals
-            slopes[: len(fit.slopes)] += share * fit.slopes
+            slopes[: len(fit.slopes)] += weights.sum() * fit.slopes
         return self._padded(influence * self._thin_allowance(scores, influence)), slopes
 
     def _thin_allowance(self, scores: Floats, influence: Floats) -> float:
@@ -173,7 +189,7 @@ class WeightedTrial:
         own = np.square(influence @ [1, -1]).sum()
         if size >= min(_THIN, n / 2) or not own:
             return 1.0
-        fit = project(scores, self.columns, np.full(n, 1 / n), np.where(self.shown, 0, np.inf))
+        fit = self._unpenalised(np.full(n, 1 / n)).fit(scores)
         return float(np.sqrt(max(np.mean(np.square(fit.residuals @ [1, -1])) / size / own, 1)))
 
     def _stacked(self, scores: Floats, chances: Floats) -> tuple[Floats, Floats]:

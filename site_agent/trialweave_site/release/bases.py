@@ -5,11 +5,12 @@ from collections.abc import Collection
 import numpy as np
 
 from trialweave_numerics.grids import finest_step, public_grid
-from trialweave_numerics.tall_matrices import squared_lengths
+from trialweave_numerics.tall_matrices import may_exceed, squared_lengths, take_rows
 from trialweave_protocol.bases import Basis, Curve, Ramp
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.policy import Policy
+from trialweave_site.release.cells import overlaps, packed
+from trialweave_site.release.policy import MOST_LEVERAGE, Policy
 from trialweave_site.release.steering import require_low_leverage
 
 Knot = tuple[int, float]  # a covariate and a point on it
@@ -39,18 +40,27 @@ def _two_groups(values: Floats, policy: Policy) -> bool:
 
 def thin_terms(design: Floats, treated: Flags, policy: Policy) -> Flags:
     """Columns in which 1 to k−1 people of an arm stand above the floor or below the ceiling."""
-    thin = np.zeros(design.shape[1], dtype=bool)
+    thin, arms = np.zeros(design.shape[1], dtype=bool), packed(np.array([treated, ~treated]))
     for apart in (design > design.min(axis=0), design < design.max(axis=0)):
-        for arm in (treated, ~treated):
-            counts = np.count_nonzero(apart[arm], axis=0)
-            thin |= (counts > 0) & (counts < policy.smallest_cell)
+        counts = overlaps(arms, packed(apart.T))
+        thin |= ((counts > 0) & (counts < policy.smallest_cell)).any(axis=0)
     return thin
 
 
 def leverage(design: Floats) -> Floats:
+    return squared_lengths(design, _whitening(design))
+
+
+def high_leverages(design: Floats, least: float) -> Floats:
+    """All those of `least` or more, and perhaps others."""
+    whitening = _whitening(design)
+    return squared_lengths(take_rows(design, may_exceed(design, whitening, least)), whitening)
+
+
+def _whitening(design: Floats) -> Floats:
     values, vectors = np.linalg.eigh(design.T @ design)
     spanned = values > 1e-10 * values[-1]
-    return squared_lengths(design, vectors[:, spanned] / np.sqrt(values[spanned]))
+    return np.asarray(vectors[:, spanned] / np.sqrt(values[spanned]))
 
 
 def knots(basis: Basis) -> set[Knot]:
@@ -85,4 +95,4 @@ def require_safe_basis(
     design = basis.evaluate(cohort.covariates)
     thin = thin_terms(design, cohort.treated, policy)
     policy.require(not thin.any(), f"a term rests on fewer than {k} people of an arm")
-    require_low_leverage(leverage(design), policy)
+    require_low_leverage(high_leverages(design, MOST_LEVERAGE), policy)

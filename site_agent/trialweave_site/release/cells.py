@@ -1,6 +1,7 @@
 """No count from 1 to k−1 may be shown, or follow from what is."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.base import Participants
@@ -9,9 +10,12 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.policy import ROWS_PER_COEFFICIENT, Policy
 
+Bits = NDArray[np.uint8]
+
 _FEWEST_CLUSTERS = 3
 # With this few values, a column's means and spreads of features would give its histogram.
 FEW_VALUES = 8
+_FIRST_ROWS = 32  # settle that nearly any measurement has many values, and spare reading the rest
 
 
 def cell_counts(*divisions: Flags) -> Integers:
@@ -22,12 +26,26 @@ def cell_counts(*divisions: Flags) -> Integers:
     return np.bincount(cell, minlength=2 ** len(divisions))
 
 
+def packed(groups: Flags) -> Bits:
+    """Groups × people, with eight people to a byte."""
+    return np.packbits(groups, axis=1)
+
+
+def overlaps(first: Bits, second: Bits) -> Integers:
+    """How many people each of the first groups has in common with each of the second."""
+    return np.array(
+        [np.bitwise_count(group & second).sum(axis=1, dtype=np.intp) for group in first]
+    )
+
+
 def has_small(counts: Integers, policy: Policy) -> bool:
     return bool(((counts > 0) & (counts < policy.smallest_cell)).any())
 
 
 def division(values: Floats) -> list[Flags]:
     """How a variable with just two values divides people, whatever its declared type."""
+    if len(set(values[:_FIRST_ROWS].tolist())) > 2:
+        return []
     higher = values == values.max(initial=-np.inf)
     lower = values == values.min(initial=np.inf)
     return [higher] if (higher ^ lower).all() else []
@@ -35,8 +53,7 @@ def division(values: Floats) -> list[Flags]:
 
 def few_valued(columns: Floats, most: int = FEW_VALUES) -> Flags:
     def few(values: Floats) -> bool:
-        # The first rows settle it for nearly every measurement, and spare sorting the rest.
-        return len(np.unique(values[: 4 * most])) <= most and len(np.unique(values)) <= most
+        return all(len(np.unique(part)) <= most for part in (values[:_FIRST_ROWS], values))
 
     return np.array([few(values) for values in columns.T], dtype=bool)
 
@@ -44,7 +61,8 @@ def few_valued(columns: Floats, most: int = FEW_VALUES) -> Flags:
 def small_pairs(columns: Floats, policy: Policy) -> Flags:
     """Columns × columns: whether both have two values and their table has a small cell."""
     small, paired = np.zeros((columns.shape[1],) * 2, dtype=bool), few_valued(columns, 2)
-    higher = (columns[:, paired] == columns[:, paired].max(axis=0)).astype(np.float64)
+    higher = columns[:, paired]
+    np.equal(higher, higher.max(axis=0), out=higher)
     both, each = higher.T @ higher, higher.sum(axis=0)
     cells = np.array(
         [both, each - both, each[:, None] - both, len(columns) - each - each[:, None] + both]

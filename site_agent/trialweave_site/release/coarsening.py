@@ -73,7 +73,8 @@ def coarse_means(columns: Floats, weights: Floats, policy: Policy) -> Floats:
     means = weights @ columns
     if not policy.guarded:
         return means
-    person = np.where(few_valued(columns, 2), np.ptp(columns, axis=0), columns.std(axis=0))
+    two_valued = zip(columns.T, few_valued(columns, 2), strict=True)
+    person = np.array([np.ptp(values) if two else values.std() for values, two in two_valued])
     steps = 2 ** np.floor(np.log2(np.maximum(policy.smallest_cell * person / len(columns), 1e-12)))
     return np.round(means / steps) * steps + 0.0
 
@@ -82,9 +83,12 @@ def coarse_spread(
     columns: Floats, policy: Policy, random: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """Standard deviations, and a root R of the standardised cross-products R'R that is not wide."""
-    varies = np.ptp(columns, axis=0) > 1e-13 * np.abs(columns).max(axis=0)
-    deviations = np.where(varies, columns.std(axis=0, ddof=1), 0)
-    standardised = (columns - columns.mean(axis=0)) / np.where(varies, deviations, np.inf)
+    highest, lowest = columns.max(axis=0), columns.min(axis=0)
+    varies = highest - lowest > 1e-13 * np.maximum(highest, -lowest)
+    standardised = columns - columns.mean(axis=0)
+    squares = np.einsum("ij,ij->j", standardised, standardised)
+    deviations = np.where(varies, np.sqrt(squares / (len(columns) - 1)), 0)
+    standardised /= np.where(varies, deviations, np.inf)
     # A cross-product of two indicators is their table, so a table with a small cell is scrambled.
     for column in np.flatnonzero(np.tril(small_pairs(columns, policy)).any(axis=1)):
         standardised[:, column] = random.permutation(standardised[:, column])

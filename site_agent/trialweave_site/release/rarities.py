@@ -26,21 +26,26 @@ def without_rarities(cohort: Cohort, policy: Policy, *, hidden: bool = False) ->
     if not policy.guarded or not len(cohort):
         return cohort
     k, rows = policy.smallest_cell, cohort.rows
-    covariates, outcome, altered = cohort.covariates.copy(order="F"), cohort.outcome.copy(), []
-    for values, (name, covariate) in zip(covariates.T, rows.covariates.items(), strict=True):
+    covariates, outcome, altered = cohort.covariates, cohort.outcome.copy(), []
+    for place, (name, covariate) in enumerate(rows.covariates.items()):
+        values = covariates[:, place].copy()
         changed = not hidden and _merge_rare(values, k, bool(covariate.levels))
         if not covariate.levels:
             changed |= _clamp_outliers(values, k, _OVERWHELMING if hidden else _DOMINANT)
         if changed:
             altered.append(name)
+        # Filled values are not named among the altered, so `changed` cannot say whether any did.
+        if values.tobytes() != covariates[:, place].tobytes():
+            if covariates is cohort.covariates:
+                covariates = covariates.copy(order="F")
+            covariates[:, place] = values
     if (
         rows.outcome
         and rows.outcome.type == "continuous"
         and _clamp_outliers(outcome, k, _OVERWHELMING)
     ):
         altered.append(rows.outcome.column)
-    # Filled values are not named among the altered, so the names cannot say whether any changed.
-    if not altered and np.array_equal(covariates, cohort.covariates, equal_nan=True):
+    if not altered and covariates is cohort.covariates:
         return cohort
     return replace(cohort, covariates=covariates, outcome=outcome, altered=tuple(altered))
 
@@ -51,12 +56,15 @@ def _merge_rare(values: Floats, k: int, categorical: bool) -> bool:
     if np.count_nonzero(~missing) < k:
         values[:] = np.nan
         return not missing.all()
+    # The first rows of nearly any measurement show that it has many values, and spare a sort.
+    if not (categorical or missing.any()) and len(np.unique(values[: 4 * k])) > k + _FEW_VALUES:
+        return False
     distinct, counts = np.unique(values[~missing], return_counts=True)
     few = (
         categorical or len(distinct) <= _FEW_VALUES or np.count_nonzero(~missing) - counts.max() < k
     )
     commonest = distinct[counts.argmax()]
-    rare = np.isin(values, distinct[counts < k]) & (values != commonest) & few
+    rare = np.isin(values, distinct[(counts < k) & (distinct != commonest) & few])
     values[rare] = commonest
     fill = 0 < missing.sum() < k
     if fill:
@@ -80,7 +88,8 @@ def _clamp_outliers(values: Floats, k: int, multiple: float) -> bool:
 def _outliers(values: Floats, k: int, multiple: float) -> Flags:
     """Up to k−1 people, each further out than `multiple` times all the others together."""
     known = values[~np.isnan(values)]
-    if len(known) < 4:
+    # No square about the median passes the range's, and their sum is least about the mean.
+    if len(known) < 4 or (k + 1 / multiple) * np.ptp(known) ** 2 < len(known) * known.var():
         return np.zeros(len(values), dtype=bool)
     centre = np.median(known)
     squares = np.sort(np.square(known - centre))

@@ -44,11 +44,13 @@ def standing(study: Study, label: str, book: Book) -> Standing:
 
     summed = {permit.rows.digest() for permit in study.permits if permit.masked}
     pooled = set(pooled_rows(study.permits))
-    anchors = {}
+    anchors, sizes = {}, {}
     for rows in sorted(summed - absent.keys()):
         if policy.guarded or rows not in pooled:
             with suppress(Refusal):
-                anchors[rows] = _as_anchor(study, label, rows, regression=rows in pooled)
+                cohort = study.anchor_cohort(label, rows)
+                anchors[rows] = _as_anchor(cohort, policy, regression=rows in pooled)
+                sizes[rows] = len(cohort)
 
     needs = {rows: role_in(study, label, rows) for rows in sorted(pooled - absent.keys())}
     earlier_pool: tuple[Trial, ...] = ()
@@ -59,8 +61,7 @@ def standing(study: Study, label: str, book: Book) -> Standing:
             needs = {}
     largest = max((len(study.cohort(label, rows)) for rows in anchors), default=0)
     wide = any(
-        anchors[rows].width(study.rows[rows])
-        > policy.most_columns(len(study.anchor_cohort(label, rows)))
+        anchors[rows].width(study.rows[rows]) > policy.most_columns(sizes[rows])
         for rows in pooled & anchors.keys()
     )
     return Standing(
@@ -94,7 +95,7 @@ def withheld_alone(context: Context) -> Withheld:
     """What a regression in the clear would leave out. Raises if it would be refused."""
     if context.cohort.rows.model.one_stage:
         return context.remember(clear_design).withheld
-    return context.remember(fit_models).design.withheld
+    return context.remember(fit_models, True).withheld
 
 
 def shorter_horizon(cohort: Cohort, policy: Policy) -> float | None:
@@ -110,8 +111,7 @@ def shorter_horizon(cohort: Cohort, policy: Policy) -> float | None:
     return None if share == 1 else share * horizon
 
 
-def _as_anchor(study: Study, label: str, rows: str, regression: bool) -> Withheld:
-    cohort, policy = study.anchor_cohort(label, rows), study.policy
+def _as_anchor(cohort: Cohort, policy: Policy, regression: bool) -> Withheld:
     require_cells(cohort, policy)
     if not regression:
         return Withheld()

@@ -45,5 +45,12 @@ def require_low_leverage(leverage: Floats, policy: Policy) -> None:
 
 def singles_out(columns: Floats, policy: Policy) -> Flags:
     """The columns whose variation is mostly one person's, so that their sums are about them."""
-    squares = np.square(columns - np.median(columns, axis=0))
-    return policy.guarded & (squares.max(axis=0) > MOST_LEVERAGE * squares.sum(axis=0))
+
+    def dominated(values: Floats) -> bool:
+        # No square about the median passes the range's, and their sum is least about the mean.
+        if np.ptp(values) ** 2 < MOST_LEVERAGE * len(values) * values.var():
+            return False
+        squares = np.square(values - np.median(values))
+        return bool(squares.max() > MOST_LEVERAGE * squares.sum())
+
+    return np.array([policy.guarded and dominated(values) for values in columns.T], dtype=bool)

@@ -6,6 +6,7 @@ person's part in a sum is bounded, and each sum gets secret noise the size of th
 
 import numpy as np
 
+from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.operations.appraise import GROUPS, Strata
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
@@ -37,7 +38,7 @@ def perturbed(
     if not policy.guarded:
         return outcome
     outcome = bounded(outcome, policy)[0]
-    residual = outcome - design @ np.linalg.lstsq(design, outcome)[0]
+    residual = outcome - design @ (pseudo_inverse(design.T @ design) @ (outcome @ design))
     part = np.ptp(outcome) if division(outcome) else residual.std()
     return outcome + part * np.sqrt(leverage(design)) * random.standard_normal(len(outcome))
 

@@ -107,17 +107,18 @@ class Study:
         return self._releasable("member", label, rows)
 
     def anchor_cohort(self, label: str, rows: str) -> Cohort:
-        """Less a secret few where its other answers would let its share of a sum be subtracted."""
+        """Less a secret few where its other answers would let its share of a sum be subtracted.
+
+        Every trial offers to anchor, and few do, so this copy of the rows is not kept.
+        """
         if not self.anchor_holds_back:
             return self.clear_cohort(label, rows)
-        return self._releasable("anchor", label, rows)
+        return without_rarities(self._less_a_few(label, rows), self.policy)
 
-    def _releasable(
-        self, role: Literal["clear", "member", "anchor"], label: str, rows: str
-    ) -> Cohort:
+    def _releasable(self, role: Literal["clear", "member"], label: str, rows: str) -> Cohort:
         key = role, label, rows
         if key not in self.memory:
-            cohort = (self._less_a_few if role == "anchor" else self.cohort)(label, rows)
+            cohort = self.cohort(label, rows)
             self.memory[key] = without_rarities(cohort, self.policy, hidden=role == "member")
         return self.memory[key]
 

@@ -12,10 +12,13 @@ from trialweave_protocol.operations.standing import Withheld
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.cells import (
+    Bits,
     cell_counts,
     division,
     has_small,
     outcome_division,
+    overlaps,
+    packed,
     standing_apart,
     varied,
 )
@@ -145,19 +148,20 @@ def _with_safe_products(
 
     The tables include reference levels, which follow by subtraction, and a moderator's are by arm.
     """
-    rows, arm = cohort.rows, cohort.treated.astype(np.intp)
-    margins = [cohort.treated, *outcome_division(cohort)]
-    groups: list[tuple[Integers, bool]] = []  # each earlier variable's, and whether it moderates
+    rows, divisions = cohort.rows, np.array([cohort.treated, *outcome_division(cohort)])
+    margins, arms = (
+        packed(np.vstack([divisions, ~divisions])),
+        packed(np.array([cohort.treated, ~cohort.treated])),
+    )
+    earlier = arms[:0]  # the groups of each earlier variable
+
+    def groups(levels: Integers, moderates: bool) -> Bits:
+        own = packed(levels == np.arange(levels.max() + 1)[:, None])
+        return np.vstack([own & arm for arm in arms]) if moderates else own
 
     def safe(levels: Integers, moderates: bool) -> bool:
-        count = levels.max() + 1
-        by_margin = (np.bincount(2 * levels + each, minlength=2 * count) for each in margins)
-        by_variable = (
-            np.bincount(2 * (count * other + levels) + arm * (moderates or by_arm))
-            for other, by_arm in groups
-        )
-        full = min(cells.min() for cells in by_margin) >= policy.smallest_cell
-        return bool(full) and not any(has_small(cells, policy) for cells in by_variable)
+        full = overlaps(groups(levels, False), margins).min() >= policy.smallest_cell
+        return bool(full) and not has_small(overlaps(groups(levels, moderates), earlier), policy)
 
     kept = []
     for name in rows.covariates:
@@ -174,5 +178,5 @@ def _with_safe_products(
                 levels = finer
                 kept.append(term)
         if levels.any():
-            groups.append((levels, moderates))
+            earlier = np.vstack([earlier, groups(levels, moderates)])
     return kept

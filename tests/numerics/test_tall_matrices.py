@@ -1,0 +1,92 @@
+"""The quick ways with many rows and columns give what the plain formulas give."""
+
+import numpy as np
+import pytest
+
+from trialweave_numerics import balancing
+from trialweave_numerics.hierarchical.screening import screen_roles
+from trialweave_numerics.hierarchical.vocabulary import Heights
+from trialweave_numerics.regression import regress, with_intercept
+from trialweave_numerics.super_learner.sparse_ridge import fit_surfaces
+from trialweave_numerics.tall_matrices import highest_leverages, signed_products
+from trialweave_protocol.bases import Ramp
+
+
+def leverages(design):
+    return np.square(np.linalg.qr(design)[0]).cumsum(axis=1).max(axis=0)
+
+
+def test_signed_products_span_several_blocks():
+    random = np.random.default_rng(0)
+    columns, weights = random.normal(size=(5000, 7)), random.integers(-2, 3, 5000) / 3
+    assert signed_products(columns, weights) == pytest.approx((columns.T * weights) @ columns)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_high_leverage_is_never_passed_over(seed):
+    random = np.random.default_rng(seed)
+    columns = random.normal(size=(3000, 6)) @ random.normal(size=(6, 6))
+    # An ordinary value in each column, but far from where the other columns would put it.
+    columns[:, 4] = columns[:, 3] + 1e-3 * random.normal(size=3000)
+    columns[seed, 4] += 0.01 * 1.4**seed
+    expected = leverages(with_intercept(columns))
+    found = highest_leverages(with_intercept(columns, np.zeros(3000)), 0.5)
+    assert found[:-1] == pytest.approx(np.maximum(expected, 0.5), abs=1e-3)
+    fit = regress(columns, random.normal(size=3000), logistic=False)
+    assert fit.has_leverage(0.8) == (expected[-1] >= 0.8)
+
+
+@pytest.mark.parametrize("shift", [0.02, 0.2, 0.35])
+def test_many_columns_are_balanced_exactly(shift):
+    gaps = np.random.default_rng(1).exponential(size=(4000, 60)) - 1 - shift * np.sin(range(60))
+    weights = balancing.balance_terms(gaps, 60).weights
+    assert np.abs(weights @ gaps).max() < 1e-10
+    # Of all weights that balance, the nearest to equal have a logarithm linear in the columns.
+    assert np.linalg.lstsq(with_intercept(gaps), np.log(weights))[1] < 1e-12
+
+
+def test_a_projector_is_weighted_least_squares_on_its_active_columns():
+    random = np.random.default_rng(2)
+    columns, responses = random.normal(size=(5000, 4)), random.normal(size=(5000, 2))
+    weights = random.dirichlet(np.ones(5000))
+    roots, design = np.sqrt(weights)[:, None], with_intercept(columns[:, [0, 1, 3]])
+    expected = np.linalg.lstsq(roots * design, roots * responses)[0]
+    projector = balancing.Projector(columns + 1e7, weights, np.array([0, 0, np.inf, 0]))
+    fit = projector.fit(responses)
+    assert fit.slopes == pytest.approx(np.insert(expected[1:], 2, 0, axis=0), abs=1e-7)
+    assert fit.residuals == pytest.approx(responses - design @ expected, abs=1e-6)
+    hat = np.square(np.linalg.qr(roots * design)[0]).sum(axis=1)
+    assert projector.leverage == pytest.approx(hat, rel=1e-5)
+
+
+def test_a_group_may_serve_the_baseline_the_effect_or_both():
+    random = np.random.default_rng(3)
+    lines, treated = random.normal(size=(5000, 3)), random.random(5000) < 0.3
+    first, second, third = np.hsplit(random.normal(size=(5000, 6)), 3)
+    control = 1 + lines[:, 0] + first @ [1, 2] + second @ [1, -1]
+    effect = 2 - lines[:, 1] + second @ [3, 1] + third @ [2, 2]
+    truth = control[:, None] + np.outer(effect, [0.7, -0.3])
+    training = np.arange(5000) % 5 > 0
+    truth += np.outer(effect, [0.3 - treated[training].mean()] * 2)
+    main, moderating = {("a",): first, ("b",): second}, {("c",): third, ("b",): second}
+    outcome = np.where(training, np.where(treated, *truth.T), 100)
+    found = fit_surfaces(lines, main, moderating, treated, outcome, training)
+    assert found == pytest.approx(truth, abs=1e-3)
+
+
+def test_a_screen_gives_each_terms_score_with_its_sandwich_variance():
+    random = np.random.default_rng(4)
+    covariates = random.normal(size=(3000, 2))
+    terms = [(Ramp(covariate=0, low=cut, high=cut + 1),) for cut in np.linspace(-2, 1.5, 40)]
+    heights, residual = Heights(covariates), random.normal(size=3000) * (1 + covariates[:, 0] ** 2)
+    multipliers = np.ones(3000), (random.random(3000) < 0.3) - 0.3
+    found = screen_roles(heights, terms, [(each, residual) for each in multipliers], None, 0)
+    for multiplier, (scores, information, *_) in zip(multipliers, found, strict=True):
+        design = heights.design(terms)
+        design = (design - np.average(design, 0, multiplier**2)) * multiplier[:, None]
+        lengths = np.square(design).sum(axis=0)
+        slopes = residual @ design / lengths
+        sandwich = np.square(design * (residual[:, None] - design * slopes)).sum(axis=0)
+        variances = np.maximum(sandwich, lengths * np.mean(residual**2)) / lengths**2
+        assert scores / information == pytest.approx(slopes)
+        assert 1 / information == pytest.approx(variances)
