@@ -61,7 +61,7 @@ def _of_trial(study: Study, label: str, book: Book) -> Iterator[Forecast]:
         if (shorter := stance.horizons.get(permits[0].rows.digest())) is not None:
             result.notes.append(
                 "Too few people were followed to the horizon, so the analysis would fail. Ask for "
-                f"horizon = {shorter:g} or less."
+                f"a shorter one: horizon = {shorter:g} would work here."
             )
         yield result
 

@@ -14,11 +14,13 @@ from trialweave_protocol.errors import Code, InputError
 from trialweave_protocol.keys import PrivateKeys
 from trialweave_protocol.masks import total
 from trialweave_protocol.messages import Call
+from trialweave_protocol.operations.contrasts import Comparison, SumContrast
 from trialweave_protocol.operations.learn import Borrow, FitEffect
 from trialweave_protocol.operations.regress import Regress, Score
 from trialweave_protocol.operations.summarise import Evaluate, Summarise
 from trialweave_protocol.operations.surfaces import Question, ReportSurface
 from trialweave_protocol.operations.weigh import ArmModels, FitArms, SumArms, Weigh
+from trialweave_protocol.regressors import Regressors
 from trialweave_site.release.approval import approve, revoke
 from trialweave_site.release.review import decide
 
@@ -244,6 +246,30 @@ def test_a_site_that_demands_three_refuses_a_pool_of_two(approved):
     approved.restart("tiny", smallest_pool=3)
     outcome = approved.ask("tiny", score(approved, "tiny", "b"))
     approved.assert_refused("tiny", outcome, Code.NOT_PERMITTED)
+
+
+def test_a_member_that_adds_zeros_does_not_count_toward_a_pool_of_three(sites):
+    sites.restart("tiny", smallest_pool=3)
+    sites.approve(plan(by_age=BY_AGE | {"sites": ["tiny", "b"]}))
+    outcome = sites.ask("tiny", score(sites, "tiny", "wee", "b"))
+    sites.assert_refused("tiny", outcome, Code.NOT_PERMITTED)
+
+
+@pytest.mark.parametrize(
+    ("named", "refusal"), [(["tiny", "b"], Code.TOO_SMALL), (["tiny", "wee", "b"], None)]
+)
+def test_nor_toward_the_three_that_a_wide_sum_needs(sites, named, refusal):
+    sites.approve(plan(fused={"method": "fusion", "observational": "a", "sites": named}))
+    steps = [(Ramp(covariate=0, low=age, high=age + 1),) for age in range(50, 70)]
+    columns = Regressors(basis=Basis(terms=((), *steps)), loadings=np.eye(21))
+    rows = sites.rows("fused")
+    request = SumContrast(
+        rows=rows,
+        axes=tuple(Axis(levels=n) if n else Axis(quantiles=(30, 60, 90)) for n in rows.levels),
+        comparison=Comparison(loss="residual", columns=columns),
+        **sites.pool("tiny", "wee", "b"),
+    )
+    assert sites.ask("b", request).refusal == refusal
 
 
 def test_an_anchor_with_a_looser_policy(sites):

@@ -25,7 +25,13 @@ from trialweave_site.release.cells import require_cells
 from trialweave_site.release.coarsening import coarse_model
 from trialweave_site.release.ledger import Book, State
 from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER
-from trialweave_site.release.routes import anchoring, require_roster, require_same_routes, routes
+from trialweave_site.release.routes import (
+    anchoring,
+    contributors,
+    require_roster,
+    require_same_routes,
+    routes,
+)
 from trialweave_site.release.standing import standing
 from trialweave_site.release.study import Study
 from trialweave_site.release.whole_site import within_site
@@ -175,7 +181,7 @@ class Gate:
             study.context(trial.label, blank.rows, cohort), anchor=withheld, anchoring=is_anchor
         )
         values, columns = computation(request.operation)(request, context)
-        if is_anchor and len(request.roster) < SMALLEST_WIDE_ROSTER:
+        if is_anchor and len(contributors(request, study)) < SMALLEST_WIDE_ROSTER:
             narrow = columns <= study.policy.most_columns(len(cohort))
             study.policy.require(narrow, "wide statistics need a sum over three or more trials")
         once = f"{study.digest} {blank.request}"

@@ -30,8 +30,11 @@ def require_roster(request: MaskedRequest, member: Trial, study: Study, keys: Ma
         raise Refusal(Code.NOT_PERMITTED, "the anchor's standing is not for this plan")
     if member not in request.roster or anchor.trial not in request.roster:
         raise Refusal(Code.NOT_PERMITTED, "the roster lacks this trial or its anchor")
-    if len(request.roster) < study.site.smallest_pool:
-        raise Refusal(Code.NOT_PERMITTED, f"a pool needs {study.site.smallest_pool} trials here")
+    read, fewest = contributors(request, study), study.site.smallest_pool
+    # A pool of 2 asks only for an anchor, whose share is safe even where it stands alone.
+    counted = read if member in read and fewest > 2 else request.roster
+    if len(counted) < fewest:
+        raise Refusal(Code.NOT_PERMITTED, f"a pool needs {fewest} trials here")
     standing = read_repeated(Standing, anchor.answer)
     if not standing.shelters(study.policy.name):
         raise Refusal(Code.NOT_PERMITTED, "the anchor's policy is looser than this site's")
@@ -39,6 +42,12 @@ def require_roster(request: MaskedRequest, member: Trial, study: Study, keys: Ma
     if withheld is None:
         raise Refusal(Code.NOT_PERMITTED, "the anchor did not offer to anchor these rows")
     return withheld
+
+
+def contributors(request: MaskedRequest, study: Study) -> tuple[Trial, ...]:
+    """The members whose people the plan reads. The others add zeros, which hide nobody."""
+    read = [permit.sites for permit in study.permits if permit.rows == request.rows]
+    return tuple(each for each in request.roster if any(s.includes(each.site) for s in read))
 
 
 def anchoring(request: Request[Any], member: Trial) -> bool:
