@@ -91,11 +91,6 @@ def warnings(
     people = {name: each.participants for name, each in carried.weighings.items()}
     people |= {name: each.participants for name, each in setting.parts.items()}
     notes = [(name, note) for name in carried.weighings for note in _notes(name, setting, carried)]
-    notes += [
-        (name, "The released models lack some terms, which the weights still balance, at")
-        for name, model in setting.models.given.items()
-        if model.withheld and name in carried.weighings
-    ]
     return lines + grouped(notes) + alterations(people)
 
 
@@ -104,10 +99,13 @@ def _notes(trial: str, setting: Setting, carried: Carried) -> list[str]:
     if not carried.weighings[trial].reaches and not setting.membership:
         notes.append("These trials cannot reach the target alone, and count with the others' help")
     if setting.by_arm(trial):
-        notes.append("Each arm was weighted by itself, to make up for missing outcomes, at")
+        notes.append("Each arm was weighted by itself, to make up for missing values, at")
     elif loses_many(setting.trials[trial]) and setting.options.missing_outcomes == "auto":
         notes.append(
             'People with missing values are left out, which missing_outcomes = "weight" would '
             "make up for, at"
         )
+    if trial in setting.models.given and setting.models.given[trial].withheld:
+        balanced = ", which the weights still balance," * carried.weighings[trial].reaches
+        notes.append(f"The released models lack some terms{balanced} at")
     return notes
