@@ -262,3 +262,14 @@ def test_the_stroke_trials_small_countries_are_pooled_and_none_is_lost(shared_da
     overall = result.estimates["overall"]
     assert result.sites_pooled == ["FRAN", "JAPA", "SRI"]
     assert overall.estimate == pytest.approx(risks.Y - risks.N, abs=overall.se)
+
+
+@pytest.mark.parametrize("aggregation", ["hierarchical", "none"])
+def test_a_category_of_many_levels_does_not_crowd_a_moderator_out_of_the_test(aggregation):
+    sites, rng = federation([300] * 2, lambda x, site: 1.5 * x.b, 3), np.random.default_rng(0)
+    sites = {name: x.assign(ward=rng.permutation(300) % 30) for name, x in sites.items()}
+    covariates = {"ward": {"type": "category", "levels": list(range(30))}, **NUMBERS}
+    options = {"aggregation": aggregation, "diagnostics": aggregation == "none"}
+    result = fit(sites, covariates, **options).analyses["only"]
+    assert result.heterogeneity.p < 0.01
+    assert [each[-15:] for each in result.warnings if "has room" in each] == ["levels of: ward"]

@@ -3,7 +3,7 @@
 Scores are taken within sites, so differences between the sites' average effects do not count.
 """
 
-from itertools import combinations
+from itertools import combinations, groupby, zip_longest
 
 import numpy as np
 
@@ -22,7 +22,18 @@ def tested_terms(vocabulary: Vocabulary, most: int) -> list[Term]:
     """The intercept, then lines, bows and products of two lines."""
     pairs = combinations([line for (line,) in vocabulary.plain[:MOST_PAIRED_LINES]], 2)
     products = [pair for pair in pairs if len(set(covariates_of(pair))) == 2]
-    return [(), *vocabulary.plain, *vocabulary.bows, *products][:most]
+    lines = vocabulary.plain
+    if len(lines) >= most:
+        # Each covariate has a turn before any category has a second, whatever the plan's order.
+        turns = zip_longest(*(list(own) for _, own in groupby(lines, covariates_of)))
+        lines = [line for turn in turns for line in turn if line]
+    return [(), *lines, *vocabulary.bows, *products][:most]
+
+
+def untested_covariates(vocabulary: Vocabulary, most: int) -> list[int]:
+    """Those with a line or level for which the test has no room."""
+    tested = set(tested_terms(vocabulary, most))
+    return sorted({line[0].covariate for line in vocabulary.plain if line not in tested})
 
 
 def score_regression(working: Working, columns: Columns, smallest_cell: int) -> Moments:

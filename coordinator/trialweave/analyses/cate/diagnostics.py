@@ -91,7 +91,9 @@ def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
         spread = pooled.variance + pooled.tau2
         new_setting = prediction_interval(pooled.estimate, spread, len(effects) - 1)
     described = interpret(result, evidence.survey, evidence.points)
+    untested = [] if result.heterogeneity else evidence.survey.test_warnings()
     return result.but(
+        warnings=[*untested, *result.warnings],
         heterogeneity=result.heterogeneity
         or Heterogeneity(p=evidence.moderation_p, between_trials_p=between_trials_p),
         diagnostics=evidence.diagnostics.model_copy(

@@ -107,7 +107,8 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
         moderation_p=moderation_p(vocabulary, tested, scores.moments, rng),
     )
     reasons = survey.left_out | deviations.reasons
-    return hierarchical_result(options, trials, participants, reasons, findings)
+    result = hierarchical_result(options, trials, participants, reasons, findings)
+    return result.but(warnings=[*survey.test_warnings(), *result.warnings])
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Steps, ask
 from trialweave_numerics.hierarchical.axes import pool_axis
+from trialweave_numerics.hierarchical.moderation import untested_covariates
 from trialweave_numerics.hierarchical.reference import Reference, reference_of
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_protocol.axes import Axis
@@ -39,6 +40,16 @@ class Survey:
         sizes = [people.n for people in self.participants.values()]
         people = sum(sizes) if self.trials.pool else max(sizes)
         return min(max(people // PEOPLE_PER_TERM, 2), MOST_TERMS)
+
+    def test_warnings(self) -> list[str]:
+        names = list(self.trials.rows.covariates)
+        missed = [names[place] for place in untested_covariates(self.trials.vocabulary, self.room)]
+        if not missed:
+            return []
+        return [
+            f"The test of whether the effect varies has room for {self.room - 1} terms, taken in "
+            f"the plan's order, so it misses all or some levels of: {', '.join(missed)}"
+        ]
 
 
 def take_survey(options: Cate, rows: Rows, federation: Federation) -> Steps[Survey]:
