@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.regression import corrected_hessian
 from trialweave_numerics.tall_matrices import row_blocks, squared_lengths, weighted_products
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 200
 _TOLERANCE = 1e-11  # in standard deviations
-_BRISK = 0.3  # the most that a step may leave of the gradient, for its Hessian to be kept
 # The prior variance of the log density ratio beyond its linear part, shared among the features.
 _CURVATURE = 0.1
 _TUNING_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03, 0.01)
@@ -70,11 +70,8 @@ def tilt(gaps: Floats, penalties: Floats) -> Floats:
         # Where exact weights exist, the dual's least value is their entropy, which is not negative.
         if value < -1e-8 and not ridge.any():
             break
-        if np.abs(gradient).max() < _BRISK * np.abs(earlier).max():
-            # With many columns a Hessian costs as much as many steps, so BFGS corrects the last.
-            change, expected = earlier - gradient, hessian @ step
-            hessian += np.outer(change, change) / (change @ step)
-            hessian -= np.outer(expected, expected) / (expected @ step)
+        if (corrected := corrected_hessian(hessian, step, earlier, gradient)) is not None:
+            hessian = corrected
         else:
             hessian = weighted_products(scaled, weights) - np.outer(means, means)
             hessian += np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))

@@ -17,6 +17,8 @@ _MOST_STEPS = 60
 _LARGEST_VARIANCE = 1e6  # of a standardised log odds ratio; beyond it the outcome is separated
 _SMALLEST_EIGENVALUE = 1e-11
 _LARGEST_EXPONENT = 700.0
+_MANY_COLUMNS = 40
+_BRISK = 0.3  # the most that a step may leave of the gradient, for its Hessian to be kept
 
 
 class NotEstimable(ArithmeticError):
@@ -74,12 +76,13 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
     design[:, 1:] = columns
     centres, spreads = standardise(design[:, 1:])
     penalty = np.diag([0.0] + [ridge] * columns.shape[1])
-    information = design.T @ design + penalty
+    gram = design.T @ design
+    information = gram + penalty
     if np.linalg.eigvalsh(information)[0] < _SMALLEST_EIGENVALUE * len(design):
         raise NotEstimable("the design is not of full rank")
 
     if logistic:
-        standardised = _maximise_likelihood(design, outcome, penalty)
+        standardised = _maximise_likelihood(design, outcome, penalty, gram)
         fitted = expit(design @ standardised)
         weights = fitted * (1 - fitted)
         information = weighted_products(design, weights) + penalty
@@ -101,22 +104,41 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
     )
 
 
-def _maximise_likelihood(design: Floats, outcome: Floats, penalty: Floats) -> Floats:
-    def loss(coefficients: Floats) -> float:
-        margins = (1 - 2 * outcome) * (design @ coefficients)
-        return float(softplus(margins).sum() + coefficients @ penalty @ coefficients / 2)
+def corrected_hessian(
+    hessian: Floats, step: Floats, before: Floats, after: Floats
+) -> Floats | None:
+    """BFGS's update for a step that took the gradient from `before` to `after`, if it was brisk.
 
-    coefficients = np.zeros(design.shape[1])
-    current = loss(coefficients)
+    With many columns, forming a Hessian afresh costs as much as many steps. None says to do so.
+    """
+    if len(step) < _MANY_COLUMNS:
+        return None
+    change, expected = before - after, hessian @ step
+    if not (np.abs(after).max() < _BRISK * np.abs(before).max() and change @ step > 0):
+        return None
+    gained = np.outer(change, change) / (change @ step)
+    return np.asarray(hessian + gained - np.outer(expected, expected) / (expected @ step))
+
+
+def _maximise_likelihood(design: Floats, outcome: Floats, penalty: Floats, gram: Floats) -> Floats:
+    def loss(coefficients: Floats) -> tuple[float, Floats]:
+        log_odds = design @ coefficients
+        misfit = softplus((1 - 2 * outcome) * log_odds).sum()
+        return float(misfit + coefficients @ penalty @ coefficients / 2), log_odds
+
+    coefficients, information = np.zeros(design.shape[1]), gram / 4 + penalty
+    current, score = loss(coefficients)[0], design.T @ (outcome - 0.5)
     for _ in range(_MOST_STEPS):
-        fitted = expit(design @ coefficients)
-        information = weighted_products(design, fitted * (1 - fitted)) + penalty
         if np.linalg.eigvalsh(information)[0] < 1 / _LARGEST_VARIANCE:
             break
-        step = np.linalg.solve(information, design.T @ (outcome - fitted) - penalty @ coefficients)
+        step = np.asarray(np.linalg.solve(information, score), dtype=np.float64)
         if np.abs(step).max() < 1e-8:
             return coefficients + step
-        while (reached := loss(coefficients + step)) > current * (1 + 1e-12):
+        while (reached := loss(coefficients + step))[0] > current * (1 + 1e-12):
             step /= 2
-        coefficients, current = coefficients + step, reached
+        coefficients, current, fitted = coefficients + step, reached[0], expit(reached[1])
+        before, score = score, design.T @ (outcome - fitted) - penalty @ coefficients
+        if (corrected := corrected_hessian(information, step, before, score)) is None:
+            corrected = weighted_products(design, fitted * (1 - fitted)) + penalty
+        information = corrected
     raise NotEstimable("the outcome is separated")

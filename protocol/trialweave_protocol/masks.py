@@ -56,8 +56,14 @@ def mask(
 
 def total(shares: Sequence[str]) -> Floats:
     """The sum of every member's values."""
-    parts = [_from_bytes(base64.b64decode(share)) for share in shares]
-    limbs = _carry(np.sum(parts, axis=0, dtype=np.int64))
+    # One at a time, since a hundred sites' wide shares come to hundreds of megabytes.
+    parts = (_from_bytes(base64.b64decode(share)) for share in shares)
+    limbs = next(parts).astype(np.int64)
+    for part in parts:
+        if part.shape != limbs.shape:
+            raise ValueError("the shares differ in length")
+        limbs += part
+    limbs = _carry(limbs)
     sign = np.where(limbs[:, -1] >= 2**31, -1, 1)
     return sign * (_carry(sign[:, None] * limbs) @ _PLACES)
 

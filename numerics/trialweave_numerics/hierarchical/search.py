@@ -156,10 +156,7 @@ class Search:
         parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
         candidates = [(), *terms, *parts, *self.vocabulary.plain[:MOST_LINE_PARENTS]]
         parents = [term for term in dict.fromkeys(candidates) if len(term) < HIGHEST_ORDER]
-        columns, means, spreads = (
-            np.array(each)
-            for each in zip(*(self._spread(Choice(modifies, t)) for t in parents), strict=True)
-        )
+        columns, means, spreads = self._spreads_of([Choice(modifies, term) for term in parents])
         scaled = context.residual / np.sqrt(np.mean(context.residual**2) + self.least_variance)
         weighted = (columns * scaled).astype(np.float32)
         scores = weighted @ self.singles - means * weighted.sum(axis=1, keepdims=True)
@@ -179,17 +176,18 @@ class Search:
         found += [*self.vocabulary.lines, *self.vocabulary.scores]
         return [Choice(modifies, term) for term in found]
 
-    def _spread(self, parent: Choice) -> tuple[Floats, Floats, Floats]:
-        """The parent's column, and each shape's mean and sum of squares when weighted by it."""
-        if parent not in self._spreads:
-            column = self.columns([parent])[:, 0]
-            weights = np.square(column).astype(np.float32)
-            total = float(weights.sum()) + 1e-12
-            means = weights @ self.singles / total
-            spreads = np.maximum(weights @ self.squares - total * means**2, 1e-4 * total)
-            spreads[np.isin(self.single_covariates, covariates_of(parent.term))] = np.inf
-            self._spreads[parent] = column, means, spreads
-        return self._spreads[parent]
+    def _spreads_of(self, parents: Sequence[Choice]) -> list[Floats]:
+        """The parents' columns, and each shape's mean and sum of squares when weighted by each."""
+        if new := [parent for parent in parents if parent not in self._spreads]:
+            columns = self.columns(new).T
+            weights = np.square(columns).astype(np.float32)
+            totals = weights.sum(axis=1, keepdims=True) + 1e-12
+            means = weights @ self.singles / totals
+            spreads = np.maximum(weights @ self.squares - totals * means**2, 1e-4 * totals)
+            for parent, column, mean, spread in zip(new, columns, means, spreads, strict=True):
+                spread[np.isin(self.single_covariates, covariates_of(parent.term))] = np.inf
+                self._spreads[parent] = column, mean, spread
+        return list(map(np.array, zip(*(self._spreads[each] for each in parents), strict=True)))
 
     def _polish(self) -> None:
         for place, choice in enumerate(self.chosen):
