@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
 import pandas as pd
@@ -16,6 +16,7 @@ _PLAIN_NEGATIVE = r"^-\d+(\.\d+)?$"
 # Spreadsheets in some countries split on semicolons or tabs, which would start a new cell.
 _NEEDS_QUOTES = r'[",;\t\r\n]'
 _BLOCK_ROWS = 100_000
+_JOINED_CELLS = 100_000  # at a time, which stay in the processor's cache
 
 
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
@@ -25,7 +26,7 @@ def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
         frame.iloc[start : start + _BLOCK_ROWS] for start in range(0, len(frame), _BLOCK_ROWS)
     )
     with ThreadPoolExecutor(pa.cpu_count()) as threads:
-        stream.writelines(threads.map(_lines, blocks))
+        stream.writelines(chain.from_iterable(threads.map(_lines, blocks)))
 
 
 def write_rows(rows: Sequence[Sequence[object]], stream: TextIO) -> None:
@@ -35,23 +36,28 @@ def write_rows(rows: Sequence[Sequence[object]], stream: TextIO) -> None:
     stream.write("".join((",".join(islice(fields, len(row))) or '""') + "\n" for row in rows))
 
 
-def _lines(block: pd.DataFrame) -> str:
-    fields = [_fields(cells) for _, cells in block.items()]
-    lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace").to_pylist()
-    return "".join((line or '""') + "\n" for line in lines)
+def _lines(block: pd.DataFrame) -> list[str]:
+    fields = pa.record_batch([_fields(cells) for _, cells in block.items()], [""] * block.shape[1])
+    comma, texts = pa.scalar(",", pa.large_string()), []
+    for part in pa.table(fields).to_batches(_JOINED_CELLS // len(fields.columns) + 1):
+        lines = pc.binary_join_element_wise(*part.columns, comma, null_handling="replace")
+        texts.append("".join((line or '""') + "\n" for line in lines.to_pylist()))
+    return texts
 
 
 def _as_text(cells: pd.Series) -> pa.Array:
-    return pa.table({"cells": cells})[0].combine_chunks().cast(pa.string())
+    return pa.table({"cells": cells})[0].combine_chunks().cast(pa.large_string())
 
 
 def _fields(cells: pd.Series) -> pa.Array:
     if cells.dtype.kind in "iuf":
         return _as_text(cells)
     texts = _as_text(cells.astype("string"))
-    distinct = texts.unique()
+    distinct = texts.unique().cast(pa.string())
     guarded = _guarded(distinct)
-    return texts if guarded.equals(distinct) else guarded.take(pc.index_in(texts, distinct))
+    if guarded.equals(distinct):
+        return texts
+    return guarded.cast(texts.type).take(pc.index_in(texts, distinct.cast(texts.type)))
 
 
 def _guarded(texts: pa.Array) -> pa.Array:

@@ -26,3 +26,11 @@ def test_numbers_and_ordinary_text_are_untouched():
         ["", 'a "b"\nc'],
         ["-1e-9", ""],
     ]
+
+
+def test_a_wide_table_keeps_its_order_and_guards_a_late_cell():
+    frame = pd.DataFrame(np.arange(-100_000, 140_000).reshape(-1, 60)).astype(str)
+    frame.iloc[-1, 7] = "=A1"
+    expected = frame.to_numpy().tolist()
+    expected[-1][7] = "'=A1"
+    assert written(frame)[1:] == expected
