@@ -176,8 +176,8 @@ class Covariate(Section):
         """Those columns, NaN where the value is missing."""
         if self.type == "number":
             return ((values - (self.center or 0)) / self.scale)[:, None]
-        indicators = values[:, None] == np.arange(1, len(self.levels))
-        return np.where(np.isnan(values)[:, None], np.nan, indicators)
+        indicators = values == np.arange(1, len(self.levels))[:, None]
+        return np.where(np.isnan(values), np.nan, indicators).T
 
 
 class Rows(Wire):
@@ -252,9 +252,11 @@ class Rows(Wire):
 
     def expand(self, covariates: Floats) -> Floats:
         """A column per term, from a column per covariate."""
-        blocks = [covariates[:, :0]]
+        columns, start = np.empty((len(covariates), len(self.terms)), order="F"), 0
         for (name, covariate), values in zip(self.covariates.items(), covariates.T, strict=False):
-            blocks.append(covariate.expand(values))
+            blocks = [covariate.expand(values)]
             if knots := self.model.knots.get(name):
                 blocks.append(spline_columns(values, knots) / covariate.scale)
-        return np.vstack([block.T for block in blocks]).T  # each column's values stay together
+            for block in blocks:
+                columns[:, start : (start := start + block.shape[1])] = block
+        return columns[:, :start]

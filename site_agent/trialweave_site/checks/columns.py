@@ -24,4 +24,4 @@ def item_columns(cohort: Cohort) -> dict[Item, Floats]:
 
 
 def known(values: Floats) -> Floats:
-    return values[~np.isnan(values)]
+    return values[~missing] if (missing := np.isnan(values)).any() else values

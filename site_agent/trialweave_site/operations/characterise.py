@@ -67,8 +67,9 @@ class _Table:
 
     def figures(self, arm: Flags, rough: Roughener, fewest: int) -> ArmFigures:
         n, moments, missing = int(arm.sum()), {}, {}
+        members = np.flatnonzero(arm)  # far quicker to index by than flags
         for item, column in self.columns.items():
-            values = known(column[arm])
+            values = known(column[members])
             # The gate has filled in 1 to k−1 missing values, so "none" stands for those too.
             if n and np.isnan(column).any():
                 name = item.variable
