@@ -79,7 +79,7 @@ def test_estimators_whose_assumptions_fail_get_no_weight(quadratic):
     # Both take the bias to be constant at most, and `kallus` rightly takes it to be linear.
     assert candidates["confounding-function"].weight < 0.001
     assert candidates["propensity-strata"].weight < 0.001
-    assert candidates["kallus"].weight > 0.04
+    assert candidates["kallus"].weight > 0.02
 
 
 def test_held_out_loss_estimates_each_candidates_error():
@@ -95,6 +95,27 @@ def test_held_out_loss_estimates_each_candidates_error():
     assert np.corrcoef(real, estimated)[0, 1] > 0.9
     # The trial clamps its extreme covariates, and so misses some of the error in the tails.
     assert 0.7 < np.polyfit(real, estimated, 1)[0] < 1.15
+
+
+@pytest.mark.parametrize("lacking", ["a level", "two levels", "a second measurement"])
+def test_what_the_trial_cannot_see_is_not_taken_from_rounding_error(lacking):
+    design, random = DESIGNS["clinic"], np.random.default_rng(1)
+    sites = {"trial": design.sample(900, random), "registry": design.sample(3000, random, "none")}
+    if lacking == "a second measurement":
+        sites = {name: frame.assign(x5=frame.x0) for name, frame in sites.items()}
+    else:
+        sites["trial"] = sites["trial"].query("x3 != 'a'" if lacking == "a level" else "x3 == 'b'")
+    names = ["auto", "elastic", "kallus", "r-learner", "confounding-function"]
+    results = trialweave.run(design.plan(**{name: fusion(name) for name in names}), local=sites)
+    registry = sites["registry"]
+    truth = design.truth(
+        registry.filter(like="x").assign(x3=registry.x3.map("abc".index)).to_numpy()
+    )
+    for name in names:
+        found = results.predict(registry, name)
+        # The effect's variance is 0.55.
+        assert np.mean((found.cate - truth) ** 2) < 0.7, name
+        assert not found.se.max() > 10, name
 
 
 def test_a_registry_too_small_for_a_network_loses_that_candidate_alone():

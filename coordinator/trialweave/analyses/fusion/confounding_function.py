@@ -19,10 +19,11 @@ def recipe(sources: Sources) -> Recipe:
 
     def fit(pair: Paired) -> Fit:
         # The unknowns are the effect's coefficients and then the bias's.
-        unit = np.eye(1 + len(pair.shapes))
-        moderates = [max(covariates_of(next(iter(s)))) < sources.moderators for s in pair.shapes]
+        spanned = pair.frame.spanned
+        unit = np.eye(1 + len(spanned))
+        moderates = [max(covariates_of(next(iter(s)))) < sources.moderators for s in spanned]
         effect = unit[:, [True, *moderates]]
-        bias = unit[:, [True, *(shape in biased for shape in pair.shapes)]]
+        bias = unit[:, [True, *(shape in biased for shape in spanned)]]
         only_effect = np.hstack([effect, 0 * bias])
         here = pair.trials.combined(only_effect)
         there = pair.observational.combined(np.hstack([effect, bias]))

@@ -1,9 +1,11 @@
 """Kallus, Puli and Shalit's correction: the observational model, plus a line from the trials."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from trialweave.analyses.fusion import shapes
-from trialweave.analyses.fusion.linear import about, on_terms, solved
+from trialweave.analyses.fusion.linear import about, on_terms, solved, steadied
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, portable
 from trialweave.analyses.fusion.sources import Sources
@@ -11,7 +13,6 @@ from trialweave.analyses.fusion.sums import Regression
 from trialweave_numerics.fusion.folds import squared_loss
 from trialweave_numerics.fusion.frames import Frame, shape_of
 from trialweave_numerics.fusion.variation import widened
-from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import pseudo_inverse
 
 RIDGES = np.append(0, np.geomspace(0.03, 100, 15))  # as multiples of the trials' information
@@ -27,7 +28,7 @@ def recipe(sources: Sources) -> Recipe:
     def fit(evidence: Evidence) -> Fit:
         sums = evidence.trials
         trials = widened(on_terms(frame, sums), np.sqrt(evidence.between) * constant)
-        left = Moments(trials.gram, trials.cross - trials.gram @ start, 0, 0).combined(vectors)
+        left = steadied(replace(trials, cross=trials.cross - trials.gram @ start).combined(vectors))
         penalty = np.diag(np.arange(len(left.cross)) > 0) * left.gram[0, 0]
         inverses = [pseudo_inverse(left.gram + ridge * penalty) for ridge in RIDGES]
 
@@ -43,7 +44,7 @@ def recipe(sources: Sources) -> Recipe:
         covariance = vectors @ about(correction, plain) @ vectors.T + missed @ missed.T
         mean = start + vectors @ correction
         effect = portable(frame.basis, mean, covariance, model.approximation_variance)
-        borrowed = 1 - np.sum(inverses[best] * left.gram) / (len(correction) + 1)
+        borrowed = 1 - np.sum(inverses[best] * left.gram) / len(correction)
         return Fit(effect, frame.means(sums.means), borrowed, {"ridge": float(RIDGES[best])})
 
     return Recipe(Regression("residual", frame.columns), [], fit)

@@ -1,7 +1,7 @@
 """What the estimators share whose effect is linear in a few shapes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -12,16 +12,15 @@ from trialweave.analyses.fusion.sums import Regression, Sums
 from trialweave_numerics.fusion.frames import Frame, Shape
 from trialweave_numerics.fusion.variation import widened
 from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.likelihoods import independent_columns, pseudo_inverse
+from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.wire import Floats
 
 
 @dataclass(frozen=True)
 class Paired:
-    """Both sources' estimating equations, for the constant and the shapes that both can judge."""
+    """Both sources' estimating equations, for the constant and the shapes that the frame spans."""
 
     frame: Frame
-    shapes: list[Shape]
     vectors: Floats  # the frame's terms × the constant and those shapes, standardised
     trials: Moments
     observational: Moments
@@ -48,18 +47,9 @@ def paired(sources: Sources, shapes: Sequence[Shape], fit: Callable[[Paired], Fi
 
     def pair(evidence: Evidence) -> Paired:
         sums = evidence.trials, *evidence.observational
-        own, other = (on_terms(frame, each).combined(vectors) for each in sums)
-        kept = independent_columns(own.gram)
-        kept[kept] = independent_columns(other.gram[np.ix_(kept, kept)])
-        places = np.eye(len(kept))[:, kept]
-        return Paired(
-            frame,
-            [shape for shape, keep in zip(frame.spanned, kept[1:], strict=True) if keep],
-            vectors @ places,
-            widened(own.combined(places), np.sqrt(evidence.between) * np.eye(kept.sum(), 1)),
-            other.combined(places),
-            frame.means(evidence.trials.means),
-        )
+        own, other = (steadied(on_terms(frame, each).combined(vectors)) for each in sums)
+        own = widened(own, np.sqrt(evidence.between) * np.eye(len(own.cross), 1))
+        return Paired(frame, vectors, own, other, frame.means(evidence.trials.means))
 
     regression = Regression("residual", frame.columns)
     return Recipe(regression, [regression], lambda evidence: fit(pair(evidence)))
@@ -71,6 +61,23 @@ def on_terms(frame: Frame, sums: Sums) -> Moments:
     left = (total - cross @ pseudo_inverse(gram) @ cross) / (freedom - len(cross))
     noise = max(left, 1.0)
     return Moments(gram / noise, cross / noise, total / noise, freedom).combined(frame.weights)
+
+
+def steadied(moments: Moments) -> Moments:
+    """Where a source has under one person's worth of information, it gets that much, about zero.
+
+    Such a direction, like sex in a trial of women, holds only the gate's rounding. The columns are
+    the constant and then standardised shapes.
+    """
+    gram, cross = moments.gram, moments.cross
+    means, person = gram[0, 1:] / gram[0, 0], gram[0, 0] / moments.freedom
+    values, vectors = np.linalg.eigh(gram[1:, 1:] - np.outer(means, gram[0, 1:]))
+    faint = np.pad(vectors[:, values < person], ((1, 0), (0, 0)))
+    return replace(
+        moments,
+        gram=gram + faint * (person - values[values < person]) @ faint.T,
+        cross=cross - faint @ ((cross[1:] - means * cross[0]) @ faint[1:]),
+    )
 
 
 def solved(moments: Moments) -> tuple[Floats, Floats]:
