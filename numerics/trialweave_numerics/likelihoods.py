@@ -124,6 +124,14 @@ def square_root(products: Floats) -> Floats:
     return (vectors[:, spanned] * np.sqrt(values[spanned])).T * scales
 
 
+def repeatable_root(products: Floats) -> Floats:
+    """That root, turned one way whichever eigenvectors a machine's LAPACK happens to choose."""
+    root = square_root(products)
+    guide = np.random.default_rng(0).standard_normal(root.T.shape)
+    left, _, right = np.linalg.svd(root / np.linalg.norm(root, axis=0).clip(1e-150) @ guide)
+    return np.asarray(root.T @ left @ right).T
+
+
 def pseudo_inverse(products: Floats) -> Floats:
     """A generalised inverse that does not depend on the columns' scales."""
     diagonal = np.diag(products)

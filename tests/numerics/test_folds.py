@@ -26,6 +26,14 @@ def test_held_out_parts_add_up_to_the_whole_and_vary_as_real_ones(width, count):
     assert spread == pytest.approx(width * (count - 1) / count)
 
 
+def test_folds_do_not_depend_on_which_eigenvectors_are_found():
+    random = np.random.default_rng(0)
+    # With equal eigenvalues, rounding error alone chooses the eigenvectors.
+    designs = [np.linalg.qr(random.normal(size=(50, 6)))[0] for _ in range(2)]
+    first, second = (simulated_folds(sums(each, each.sum(axis=1)), 5) for each in designs)
+    assert first[0][1].cross == pytest.approx(second[0][1].cross)
+
+
 @pytest.mark.parametrize("width", [4, 14])
 @pytest.mark.parametrize("threshold", [0, 2])
 def test_the_loss_is_that_of_real_folds_on_average(width, threshold):

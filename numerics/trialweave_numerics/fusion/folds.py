@@ -7,13 +7,13 @@ So they can be drawn here, and are then distributed as those of a random split o
 import numpy as np
 
 from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.likelihoods import square_root
+from trialweave_numerics.likelihoods import repeatable_root
 from trialweave_protocol.wire import Floats
 
 
 def simulated_folds(whole: Moments, count: int) -> list[tuple[Moments, Moments]]:
     """Each fold's training and held-out sums, for a regression at unit noise."""
-    root = square_root(whole.gram)
+    root = repeatable_root(whole.gram)
     draws = np.random.default_rng(0).standard_normal((count, len(root)))
     left, _, right = np.linalg.svd(draws - draws.mean(axis=0), full_matrices=False)
     # Departures of one size at right angles to each other make the loss depend less on the draw.

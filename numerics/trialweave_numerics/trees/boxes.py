@@ -33,7 +33,8 @@ def grow_boxes(
         size, whole = side.sum(axis=1), side.shape[1]
         sums = side @ (values[inside] - values[inside].mean(axis=0))
         gains = allowed * np.square(sums).sum(axis=1) * whole / (size * (whole - size)).clip(min=1)
-        return float(gains.max()) / len(values), int(gains.argmax())
+        # Mirror cuts tie, and rounding error would choose between them anew on each machine.
+        return float(gains.max()) / len(values), int((gains >= gains.max() * (1 - 1e-9)).argmax())
 
     leaves: list[tuple[Term, Flags]] = [((), np.ones(len(values), dtype=bool))]
     while cuts and len(leaves) < most_boxes:

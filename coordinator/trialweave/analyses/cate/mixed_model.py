@@ -14,7 +14,7 @@ from trialweave.analyses.steps import Steps, ask
 from trialweave_numerics.hierarchical.apart import UNSEEN
 from trialweave_numerics.hierarchical.averaging import average_models
 from trialweave_numerics.hierarchical.moments import Averages
-from trialweave_numerics.likelihoods import pseudo_inverse, square_root
+from trialweave_numerics.likelihoods import pseudo_inverse, repeatable_root
 from trialweave_numerics.mixed_models import Block, fit_mixed
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.models import PortableModel
@@ -48,7 +48,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
     fit = fit_mixed([block for block, _ in parts.values()])
 
     def model(coefficients: Floats, covariance: Floats, misfit: float) -> PortableModel:
-        root = np.vstack([square_root(covariance), 0 * coefficients]).T
+        root = np.vstack([repeatable_root(covariance), 0 * coefficients]).T
         return PortableModel(
             basis=basis,
             coefficients=coefficients,

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from trialweave.analyses.cate.findings import Curve
 from trialweave.analyses.results import AnalysisResult, Estimate, critical_value
-from trialweave_numerics.likelihoods import square_root
+from trialweave_numerics.likelihoods import repeatable_root
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.observational import Balance, Overlap
@@ -30,7 +30,7 @@ class Pointwise(Wire):
 
 
 def portable(basis: Basis, mean: Floats, covariance: Floats, unseen: float = 0.0) -> PortableModel:
-    root = square_root(covariance).T
+    root = repeatable_root(covariance).T
     return PortableModel(
         basis=basis,
         coefficients=mean,
