@@ -142,5 +142,7 @@ def test_ties_still_give_equal_groups_in_each_part():
 def test_a_sketch_blurs_a_small_cell_by_a_whole_event():
     cell, events = np.arange(500) < 10, np.arange(500) % 5 == 0
     design, policy = np.column_stack([cell, ~cell]) * 1.0, tightest("standard")
-    draws = [perturbed(events * 1.0, design, policy, np.random.default_rng(s)) for s in range(200)]
+    draws = [
+        perturbed(events * 1.0, design, 1, policy, np.random.default_rng(s)) for s in range(200)
+    ]
     assert np.std([draw[cell].sum() for draw in draws]) == pytest.approx(1, abs=0.2)

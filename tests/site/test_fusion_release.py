@@ -57,6 +57,19 @@ def test_a_group_of_three_people_is_withheld(link):
     assert answer(*site(300, policy="open"), "residual", columns).columns == (0, 1, 2)
 
 
+def test_a_withheld_group_cannot_be_counted_from_the_others():
+    def implied_sizes(seed):
+        context, fields = site(300, observational=True, seed=seed)
+        points = around_three_people(context)
+        columns = Regressors(basis=LINE, loadings=FIRST, link="strata", points=points)
+        root = answer(context, fields, "arms", columns).root
+        return 300 - np.square(root).sum()
+
+    sizes = [implied_sizes(seed) for seed in range(30)]
+    assert np.std(sizes) > 2
+    assert np.mean(sizes) == pytest.approx(3, abs=2.5)
+
+
 @pytest.mark.parametrize("loss", ["residual", "efficient"])
 def test_a_term_of_three_people_is_replaced_however_it_is_mixed_in(loss):
     context, fields = site(300)

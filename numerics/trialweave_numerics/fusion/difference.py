@@ -67,7 +67,8 @@ def _moments(
     terms: Sequence[Term], moderators: Floats, nuisances: Nuisances, people: Integers
 ) -> Moments:
     """A block at a time, since a large site's whole design would not fit in memory."""
-    contrast, residual = nuisances.scaled()
+    scale = nuisances.scale()
+    contrast, residual = scale * nuisances.contrast, scale * nuisances.residual
     gram, cross = np.zeros((len(terms),) * 2), np.zeros(len(terms))
     for block in np.array_split(people, 1 + len(people) // BLOCK_ROWS):
         design = Heights(moderators[block]).design(terms)

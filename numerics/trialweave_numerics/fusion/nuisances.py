@@ -46,15 +46,14 @@ class Nuisances:
     modifiers: list[Term]
     searched: Integers
 
-    def scaled(self, typical_noise: float = 0.0) -> tuple[Floats, Floats]:
-        """The contrast and residual at unit noise, for Robinson's regression of one on the other.
+    def scale(self, typical_noise: float = 0.0) -> float:
+        """It brings the contrast and residual to unit noise, for Robinson's regression.
 
-        It gives the difference between the arms if the model of treatment or of outcome holds.
+        That gives the difference between the arms if the model of treatment or of outcome holds.
         """
         people, borrowed = len(self.contrast), BORROWED_FREEDOM * (typical_noise > 0)
         noise = (people * self.noise + borrowed * typical_noise) / (people + borrowed)
-        scale = 1 / np.sqrt(noise * self.design_effect or np.inf)
-        return scale * self.contrast, scale * self.residual
+        return float(1 / np.sqrt(noise * self.design_effect or np.inf))
 
 
 def plain_terms(vocabulary: Vocabulary) -> list[Term]:

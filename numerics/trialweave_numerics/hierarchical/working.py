@@ -6,6 +6,7 @@ prognostic model is; a better one only makes them more precise.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -100,8 +101,18 @@ def prepare(
         searched,
         Heights(clamped) if len(clamped) <= BLOCK_ROWS else None,
     )
-    predictors = people.design([*vocabulary.lines, *_terms(chosen, False)] if binary else [])
+    predictors = people.design([*vocabulary.lines, *_eventful(people, chosen)] if binary else [])
     return _fit(people, people.search(), chosen, predictors)
+
+
+def _eventful(people: People, chosen: Sequence[Choice]) -> list[Term]:
+    """Prognostic terms, less those whose few events the sum of the fit's weights would count."""
+    terms = _terms(chosen, False)
+    design, outcomes = people.design(terms), np.array([people.observed, 1 - people.observed])
+    higher, lower = design == design.max(axis=0), design == design.min(axis=0)
+    counts = np.vstack([outcomes @ higher, outcomes @ lower])
+    few = (higher | lower).all(axis=0) & ((counts > 0) & (counts < people.smallest_cell)).any(0)
+    return list(compress(terms, ~few))
 
 
 def with_shared_prognosis(working: Working, shared: Floats, shift: float = 0.0) -> Working:

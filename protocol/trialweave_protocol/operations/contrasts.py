@@ -58,8 +58,9 @@ class Contrast(Comparing[Contrasted]):
     answer = Contrasted
     discloses = (
         "A regression of the outcome on treatment and at most one public column per 10 people, "
-        "rounded so coarsely that no one person shows; the columns' coarsened means; in a trial, "
-        "the average effect and its variance, and the residual variance."
+        "rounded so coarsely that no one person shows; the columns' coarsened means; where the "
+        "columns are groups, their sizes and blurred mean outcomes, which may be by arm; in a "
+        "trial, the average effect and its variance, and the residual variance."
     )
 
 

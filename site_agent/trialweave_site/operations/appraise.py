@@ -16,6 +16,7 @@ from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.surfaces import propose
 from trialweave_site.release.bases import clamped
+from trialweave_site.release.cells import event_size
 from trialweave_site.release.strata import bounded, perturbed, ranked_groups, strata
 from trialweave_site.release.surfaces import releasable_columns
 from trialweave_site.release.whole_site import most_terms
@@ -46,9 +47,8 @@ def sketch(request: Sketch, context: Context) -> Sketches:
     baseline, effect = (basis.evaluate(covariates) for basis in bases)
     # The treatment itself, not its contrast, so that the first model is of the controls' outcome.
     design = np.hstack([baseline, cohort.treatment[:, None] * effect])
-    outcome = perturbed(
-        cohort.outcome, design, policy, context.random(f"sketch {request.substance()}")
-    )
+    random = context.random(f"sketch {request.substance()}")
+    outcome = perturbed(cohort.outcome, design, event_size(cohort), policy, random)
     fit = joint_fit(baseline, effect, cohort.treatment, outcome)
     models = [
         PortableModel(basis=basis, coefficients=part, covariance_root=np.zeros((len(part), 1)))

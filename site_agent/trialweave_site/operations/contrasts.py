@@ -4,8 +4,10 @@ Why this is safe. Numbers are clamped, and a term that 1 to k−1 people of an a
 before any column is made of it. In the clear there is at most one column per 10 people, none thin,
 nobody's leverage is high, and the cross-products leave as a rounded root. Strata, kernels and
 networks can pick out groups that no term does, and a sum by arm could give a count of events, so
-those regressions are on outcomes with secret noise of one person's part in any cell. A predictor
-that would single someone out is ignored. Folds stay here: only sums over all of them leave.
+those regressions are on outcomes with secret noise of one person's part in any cell; the others
+have it in cells with few events. Where a group is small, all groups have secret weights, so that
+its size does not follow from theirs. A predictor that would single someone out is ignored. Folds
+stay here: only sums over all of them leave.
 """
 
 from dataclasses import replace
@@ -27,9 +29,10 @@ from trialweave_protocol.operations.contrasts import Comparing, Contrast, Contra
 from trialweave_protocol.wire import Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.operations.observational import clamped_sample, nuisances
-from trialweave_site.operations.surfaces import own_fit
+from trialweave_site.operations.surfaces import own_fit, with_cell_noise
 from trialweave_site.release.bases import thin_terms
-from trialweave_site.release.cells import cell_counts
+from trialweave_site.release.blurring import blurring_weights, cell_noise
+from trialweave_site.release.cells import cell_counts, event_size
 from trialweave_site.release.coarsening import coarse_means
 from trialweave_site.release.steering import singles_out
 from trialweave_site.release.strata import perturbed
@@ -46,6 +49,7 @@ class _Regression(NamedTuple):
     columns: Floats
     averages: Averages = Averages()
     unit: float = 1.0  # of the outcome, where its noise is not 1
+    weights: Floats | float = 1.0  # of the people
 
 
 def contrast(request: Contrast, context: Context) -> Contrasted:
@@ -63,7 +67,7 @@ def contrast(request: Contrast, context: Context) -> Contrasted:
         "residual_squares": coarse.residual_squares * regression.unit**2,
     }
     columns = regression.columns[:, kept & (not by_arm)]
-    means = coarse_means(columns, np.full(len(cohort), 1 / len(cohort)), policy)
+    means = coarse_means(columns, regression.weights * np.ones(len(cohort)) / len(cohort), policy)
     return Contrasted(regression=coarse.model_copy(update=in_units), means=means)
 
 
@@ -73,7 +77,7 @@ def sum_contrast(request: SumContrast, context: Context) -> Summands:
     regression = _Regression(nothing, np.zeros((0, width)))
     if cell_counts(cohort.treated).min() >= SMALLEST_ARM:
         regression = _regression(request, context, hidden=not context.anchoring)
-    sums, columns, averages, unit = regression
+    sums, columns, averages, unit, weights = regression
     if request.around:
         found = np.zeros((SCATTER_ROWS, width))
         if len(columns):
@@ -88,32 +92,52 @@ def sum_contrast(request: SumContrast, context: Context) -> Summands:
         )
     sums = Moments(sums.gram, sums.cross * unit, sums.total * unit**2, sums.freedom)
     packed = sums.combined(np.diag(kept * 1.0)).pack()
-    return Summands(np.concatenate([averages, columns.sum(axis=0) * kept, packed]), width)
+    totals = (weights * columns.T).sum(axis=1)
+    return Summands(np.concatenate([averages, totals * kept, packed]), width)
 
 
 def _regression(request: Comparing[Any], context: Context, hidden: bool) -> _Regression:
     """`hidden` is for a share of a masked sum that the anchor's noise covers."""
     comparison, cohort, unit = request.comparison, context.cohort, 1.0
     if comparison.loss == "efficient":
-        return _efficient(request, context)
+        return _efficient(request, context, hidden)
     heights = Heights(context.remember(clamped_sample, request.axes).covariates)
-    columns = comparison.columns.of_terms(_supported(request, heights, context).on(heights))
+    terms = _supported(request, heights, context)
+    columns = comparison.columns.of_terms(terms.on(heights))
+    weights = _group_weights(request, columns, context)
     if comparison.loss == "residual":
-        multiplier, outcome = context.remember(nuisances, request.axes).scaled(comparison.noise)
+        fit = context.remember(nuisances, request.axes)
+        scale = fit.scale(comparison.noise)
+        multiplier, outcome = scale * fit.contrast, scale * fit.residual
     else:
         # Trials are added up, so each one's arms must weigh alike, or trials would confound.
         chance = 0.5 if cohort.rows.observational else cohort.probability
         multiplier = np.sqrt(0.5 / np.where(cohort.treated, chance, 1 - chance))
         outcome = multiplier * (cohort.outcome - comparison.centre)
         unit = 2.0 ** np.round(np.log2(np.sqrt(np.mean(outcome**2)) or 1))
+        outcome, scale = outcome / unit, multiplier.max() / unit
         arms = np.column_stack([~cohort.treated, cohort.treated])
         columns = (columns[:, :, None] * arms[:, None]).reshape(len(cohort), -1)
-    design, outcome = columns * multiplier[:, None], outcome / unit
+    design, policy = columns * (multiplier * np.sqrt(weights))[:, None], context.policy
+    outcome = outcome * np.sqrt(weights)
     if not hidden and (comparison.loss == "arms" or comparison.columns.link != "line"):
         random = context.random(f"contrast {request.substance()}")
-        outcome = perturbed(outcome, design, context.policy, random)
+        outcome = perturbed(outcome, design, scale * event_size(cohort), policy, random)
+    elif not hidden:
+        noise = cell_noise(terms.terms, heights.covariates, cohort, policy, context.random)
+        outcome += scale * noise
     sums = Moments(design.T @ design, outcome @ design, float(outcome @ outcome), len(cohort))
-    return _Regression(sums, columns, unit=unit)
+    return _Regression(sums, columns, unit=unit, weights=weights)
+
+
+def _group_weights(request: Comparing[Any], columns: Floats, context: Context) -> Floats | float:
+    """Strata and kernels add up to 1, so a withheld one's size is the total less the others'."""
+    treated, policy = context.cohort.treated, context.policy
+    grouped = request.comparison.columns.link in ("strata", "kernels")
+    if not grouped or not thin_terms(columns, treated, policy).any():
+        return 1.0
+    cells = np.column_stack([columns > 0, treated]).astype(float)
+    return blurring_weights(cells, policy, context.random("group sizes"))
 
 
 def _supported(request: Comparing[Any], heights: Heights, context: Context) -> Columns:
@@ -124,12 +148,13 @@ def _supported(request: Comparing[Any], heights: Heights, context: Context) -> C
     return moments.with_stand_ins(vocabulary_of(request.axes), terms, thin)
 
 
-def _efficient(request: Comparing[Any], context: Context) -> _Regression:
+def _efficient(request: Comparing[Any], context: Context, hidden: bool) -> _Regression:
     comparison = request.comparison
     working = context.remember(_adjusted, request.axes, comparison.predictors)
     people, heights = working.people, Heights(working.people.covariates)
     columns = _supported(request, heights, context).combined(comparison.columns.loadings)
-    sums = moments.effect_regression(working, columns, comparison.noise)
+    blurred = working if hidden else with_cell_noise(working, columns, context)
+    sums = moments.effect_regression(blurred, columns, comparison.noise)
     # Taking out how the effect varies leaves the average among these very people.
     varying = people.contrast * (working.effect - working.effect.mean())
     level = replace(

@@ -2,9 +2,10 @@
 
 Why this is safe. The fitted rows' propensities and residuals stay here. Each model that leaves is
 on the public axes, has at most one term per 10 people, none of them thin or with high leverage, is
-the average of the folds' models, and has secret noise. The gate checks each basis again. Shares are
-in steps of at least 2k people of an arm. A balance is withheld where its term is thin, is taken on
-clamped numbers with weights of at most 1, and has noise of more than one person's part.
+the average of the folds' models, and has secret noise, which is a whole event in a cell with few.
+The gate checks each basis again. Shares are in steps of at least 2k people of an arm. A balance is
+withheld where its term is thin, is taken on clamped numbers with weights of at most 1, and has
+noise of more than one person's part.
 """
 
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ from trialweave_protocol.operations.observational import (
 from trialweave_protocol.wire import Floats
 from trialweave_site.operations.context import Context
 from trialweave_site.release.bases import clamped, thin_terms
+from trialweave_site.release.blurring import cell_noise
+from trialweave_site.release.cells import event_size
 from trialweave_site.release.coarsening import coarse_values, hiding_noise
 from trialweave_site.release.policy import ROWS_PER_MODEL_TERM
 from trialweave_site.release.steering import are_spread
@@ -54,8 +57,9 @@ def fit_observational(request: FitObservational, context: Context) -> Observatio
     if not fit.noise > 1e-20 * cohort.outcome.var():
         raise Refusal(Code.NOT_ESTIMABLE, "the outcome has no noise")
     covariates = context.remember(clamped_sample, request.axes).covariates
+    prognosis = _model(fit.prognosis, fit.noise, covariates[fit.searched], context, "prognosis")
     answer = ObservationalModels(
-        prognosis=_model(fit.prognosis, fit.noise, covariates[fit.searched], context, "prognosis"),
+        prognosis=_with_cell_noise(prognosis, np.ones(len(cohort)), covariates, context),
         noise=float(f"{fit.noise:.2g}"),
     )
     if fit.log_odds is None:
@@ -109,14 +113,16 @@ def _usable(terms: Sequence[Term], context: Context) -> list[Term]:
 
 def _difference(request: FitObservational, fit: Nuisances, context: Context) -> PortableModel:
     count, treated = len(request.rows.moderators), context.cohort.treated
+    moderators = context.remember(clamped_sample, request.axes).covariates[:, :count]
     model = fit_difference(
         vocabulary_of(request.axes[:count]),
-        context.remember(clamped_sample, request.axes).covariates[:, :count],
+        moderators,
         fit,
         partial(thin_terms, treated=treated[fit.searched], policy=context.policy),
         partial(_usable, context=context),
         context.random("difference"),
     )
+    model = _with_cell_noise(model, fit.contrast, moderators, context)
     return _with_noise(model, model.covariance_root @ model.covariance_root.T, context, "effect")
 
 
@@ -129,6 +135,20 @@ def _model(
     covariance = noise * pseudo_inverse(design.T @ design) * len(design) / len(context.cohort)
     model = PortableModel(basis=basis, coefficients=fitted.coefficients, covariance_root=root)
     return _with_noise(model, covariance, context, purpose)
+
+
+def _with_cell_noise(
+    model: PortableModel, multiplier: Floats, covariates: Floats, context: Context
+) -> PortableModel:
+    """Moved as least squares would be, since the terms are known only after the fit."""
+    noise = cell_noise(
+        model.basis.terms, covariates, context.cohort, context.policy, context.random
+    )
+    if not noise.any():
+        return model
+    design = model.basis.evaluate(covariates) * multiplier[:, None]
+    shift = pseudo_inverse(design.T @ design) @ (noise @ design)
+    return model.model_copy(update={"coefficients": model.coefficients + shift})
 
 
 def _with_noise(
@@ -163,7 +183,7 @@ def _network(
     design, treatment = inputs.evaluate(sample.covariates[rows]), sample.treatment[rows]
     by_arm = np.hstack([design, treatment[:, None] * design])
     random = context.random(f"network {request.substance()}")
-    outcome = perturbed(sample.outcome[rows], by_arm, policy, random)
+    outcome = perturbed(sample.outcome[rows], by_arm, event_size(context.cohort), policy, random)
     network = fit_network(design, treatment, outcome, units, random)
     hidden = np.column_stack([design[:, 0], np.tanh(design @ network.loadings)])
     kept = releasable_columns(hidden, treatment == 1, policy, units + 1)

@@ -1,6 +1,7 @@
 """The hierarchical learner's side of a trial: marginals, proposals, screens and regressions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -37,6 +38,7 @@ from trialweave_protocol.operations.surfaces import (
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.bases import clamped, thin_terms
+from trialweave_site.release.blurring import cell_noise
 from trialweave_site.release.cells import cell_counts, participants
 from trialweave_site.release.steering import require_spread_weights, singles_out
 from trialweave_site.release.surfaces import coarsened, releasable_columns
@@ -101,7 +103,8 @@ def report_surface(request: ReportSurface, context: Context) -> CoarseRegression
     columns = _columns(working, question.basis.terms, context)
     kept = _releasable(working, columns, context)
     surface = _surface(question, working, context)
-    regression = _regression(question, working, columns, surface, context)
+    blurred = with_cell_noise(working, columns, context)
+    regression = _regression(question, blurred, columns, surface, context)
     return _coarsened(regression, kept, working, context)
 
 
@@ -114,7 +117,8 @@ def deviate(request: Deviate, context: Context) -> Deviation:
     own = _safe_basis(own_terms(working, True, strength, most), context, most + 1)
     surface = _columns(working, request.basis.terms, context)
     columns = surface.combined(request.loadings[:, :shared]).beside(own.terms[1:])
-    regression = moments.effect_regression(working, columns, request.adjustment.noise)
+    blurred = with_cell_noise(working, columns, context)
+    regression = moments.effect_regression(blurred, columns, request.adjustment.noise)
     return Deviation(
         regression=_coarsened(regression, _releasable(working, columns, context), working, context),
         shared=shared,
@@ -134,6 +138,16 @@ def own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
         policy.smallest_cell,
         context.seed("hierarchical"),
     )
+
+
+def with_cell_noise(working: Working, columns: Columns, context: Context) -> Working:
+    """For a regression on these columns that leaves in the clear."""
+    people = working.people
+    noise = cell_noise(
+        columns.terms, people.covariates, context.cohort, context.policy, context.random
+    )
+    people = replace(people, observed=people.observed + noise)
+    return replace(working, people=people, outcome=working.outcome + noise)
 
 
 def _adjusted(

@@ -1,14 +1,28 @@
 """Secret noise on people before they are summed, so that many sums still agree with each other."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.vocabulary import Heights
+from trialweave_protocol.bases import Levels, Term
 from trialweave_protocol.wire import Flags, Floats
-from trialweave_site.release.cells import FEW_VALUES, has_small
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.cells import (
+    FEW_VALUES,
+    cell_counts,
+    division,
+    event_size,
+    few_valued,
+    has_small,
+    outcome_division,
+)
 from trialweave_site.release.policy import Policy
 
 _BLUR = 1.5  # people
+_FIRST_ROWS = 200  # show most terms to have more than two values
 
 
 def blurred_outcome(
@@ -26,6 +40,42 @@ def blurred_outcome(
             chosen = random.permutation(np.flatnonzero(people))[:3]
             blurred[chosen] += random.normal(0, np.ptp(outcome[people]) / 2, len(chosen))
     return blurred
+
+
+def cell_noise(
+    terms: Sequence[Term],
+    covariates: Floats,
+    cohort: Cohort,
+    policy: Policy,
+    random: Callable[[str], np.random.Generator],
+) -> Floats:
+    """To add to the outcome: an event's worth for each cell of a term and an arm that has few.
+
+    The rest of the arm makes up for it, so the average effect is untouched.
+    """
+    noise = np.zeros(len(cohort))
+    if not policy.guarded or not (size := event_size(cohort)):
+        return noise
+    events, treated, seen = outcome_division(cohort)[0], cohort.treated, set[str]()
+    for side in _divisions(terms, covariates):
+        for arm, table in enumerate(cell_counts(treated, side, events).reshape(2, 2, 2)):
+            if has_small(table, policy) and table.any(axis=1).all():
+                # Named by its people, so that other terms for one cell cannot average its noise.
+                people = side[treated == arm]
+                people = people == people[0]
+                name = hashlib.sha256(np.packbits(people).tobytes()).hexdigest() + str(arm)
+                if name not in seen:
+                    seen.add(name)
+                    shares = np.where(people, 1 / people.sum(), -1 / (~people).sum())
+                    noise[treated == arm] += random(f"cell {name}").normal(0, size) * shares
+    return noise
+
+
+def _divisions(terms: Sequence[Term], covariates: Floats) -> Iterator[Flags]:
+    """Of the terms with two values, other than a category's levels, which the swaps cover."""
+    terms = [t for t in terms if len(t) > 1 or (t and not isinstance(t[0], Levels))]
+    for term in compress(terms, few_valued(Heights(covariates[:_FIRST_ROWS]).design(terms), 2)):
+        yield from division(Heights(covariates).design([term])[:, 0])
 
 
 def blurring_weights(divisions: Floats, policy: Policy, random: np.random.Generator) -> Floats:

@@ -88,6 +88,14 @@ def outcome_division(cohort: Cohort) -> list[Flags]:
     return standing_apart(cohort.outcome)
 
 
+def event_size(cohort: Cohort) -> float:
+    """What one person who stands apart adds to a sum of outcomes, or 0 where nobody does."""
+    if not (groups := outcome_division(cohort)) or not 0 < groups[0].sum() < len(cohort):
+        return 0.0
+    apart, usual = cohort.outcome[groups[0]], cohort.outcome[~groups[0]][0]
+    return float(np.sqrt(np.mean(np.square(apart - usual))))
+
+
 def varied(values: Floats, policy: Policy) -> bool:
     """Whether k people differ from the commonest value. That value, if so common, is the median."""
     return bool(np.count_nonzero(values != np.median(values)) >= policy.smallest_cell)

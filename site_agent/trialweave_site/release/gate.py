@@ -14,6 +14,7 @@ from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.base import MaskedRequest, RelayRequest, Request, Share
+from trialweave_protocol.operations.characterise import Characterise
 from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.wire import Wire
@@ -159,7 +160,8 @@ class Gate:
 
     def _clear(self, request: Request[Any], blank: Statement, study: Study) -> Wire:
         label = blank.trial.label
-        context = study.context(label, blank.rows, study.clear_cohort(label, blank.rows))
+        people = study.checked_cohort if isinstance(request, Characterise) else study.clear_cohort
+        context = study.context(label, blank.rows, people(label, blank.rows))
         if isinstance(request, RelayRequest):
             context = replace(context, received=self._received(request, study))
         require_cells(context.cohort, study.policy, outcome=request.reads_outcome)

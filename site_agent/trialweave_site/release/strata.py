@@ -11,7 +11,6 @@ from trialweave_protocol.operations.appraise import GROUPS, Strata
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.bases import leverage
-from trialweave_site.release.cells import division
 from trialweave_site.release.policy import Policy
 
 _REACH = 1.5  # times the k-th largest distance from the median
@@ -28,18 +27,18 @@ def bounded(values: Floats, policy: Policy) -> tuple[Floats, float]:
 
 
 def perturbed(
-    outcome: Floats, design: Floats, policy: Policy, random: np.random.Generator
+    outcome: Floats, design: Floats, event: float, policy: Policy, random: np.random.Generator
 ) -> Floats:
     """For a regression whose coefficients leave with no check of its cells' outcomes.
 
-    Noise follows leverage, so the sum over any cell, of whatever size, is out by a whole event or,
-    if the outcome has more than two values, by a residual standard deviation.
+    Noise follows leverage, so the sum over any cell, of whatever size, is out by a whole `event`,
+    and by at least a residual standard deviation.
     """
     if not policy.guarded:
         return outcome
     outcome = bounded(outcome, policy)[0]
     residual = outcome - design @ (pseudo_inverse(design.T @ design) @ (outcome @ design))
-    part = np.ptp(outcome) if division(outcome) else residual.std()
+    part = max(event, float(residual.std()))
     return outcome + part * np.sqrt(leverage(design)) * random.standard_normal(len(outcome))
 
 

@@ -20,6 +20,7 @@ from trialweave_site.release.overlaps import NO_ARM, Overlaps
 from trialweave_site.release.policy import Policy
 from trialweave_site.release.rarities import without_rarities
 from trialweave_site.release.row_sets import Hashes, a_few, keep_apart, row_hashes
+from trialweave_site.release.swapping import with_swaps
 from trialweave_site.site import Site
 
 
@@ -98,10 +99,18 @@ class Study:
         trial = self.trials[label]
         return trial.usable[rows].take(trial.kept[rows][trial.usable[rows].people])
 
-    def clear_cohort(self, label: str, rows: str) -> Cohort:
+    def checked_cohort(self, label: str, rows: str) -> Cohort:
+        """Without the swaps, which would hide copied rows from the integrity checks."""
         if refusal := self.trials[label].absent.get(rows):
             raise refusal
-        return self._releasable("clear", label, rows)
+        return self._releasable("checked", label, rows)
+
+    def clear_cohort(self, label: str, rows: str) -> Cohort:
+        key = "clear", label, rows
+        if key not in self.memory:
+            self.memory[key] = self._swapped(label, self.checked_cohort(label, rows))
+        cohort: Cohort = self.memory[key]
+        return cohort
 
     def member_cohort(self, label: str, rows: str) -> Cohort:
         return self._releasable("member", label, rows)
@@ -113,9 +122,13 @@ class Study:
         """
         if not self.anchor_holds_back:
             return self.clear_cohort(label, rows)
-        return without_rarities(self._less_a_few(label, rows), self.policy)
+        return self._swapped(label, without_rarities(self._less_a_few(label, rows), self.policy))
 
-    def _releasable(self, role: Literal["clear", "member"], label: str, rows: str) -> Cohort:
+    def _swapped(self, label: str, cohort: Cohort) -> Cohort:
+        # The same draws under every plan, so that several plans' answers cannot be averaged.
+        return with_swaps(cohort, self.policy, partial(self.site.random, "swaps", label))
+
+    def _releasable(self, role: Literal["checked", "member"], label: str, rows: str) -> Cohort:
         key = role, label, rows
         if key not in self.memory:
             cohort = self.cohort(label, rows)
