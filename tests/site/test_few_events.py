@@ -17,7 +17,7 @@ from trialweave_site.operations import surfaces
 from trialweave_site.operations.context import Context
 from trialweave_site.operations.contrasts import contrast
 from trialweave_site.operations.observational import fit_observational
-from trialweave_site.release.blurring import cell_noise
+from trialweave_site.release.blurring import cell_noise, noisy_cells
 from trialweave_site.release.policy import tightest
 from trialweave_site.release.swapping import with_swaps
 
@@ -69,6 +69,19 @@ def test_swaps_blur_a_levels_events_without_bias_and_change_no_margin(events):
     assert 1 not in counts
 
 
+@pytest.mark.parametrize("events", [(1, 2, 4), (0, 2, 3), (1, 1, 9), (2, 19, 18)])
+def test_events_do_not_drift_among_several_levels(events):
+    cohort, sizes = cohort_with(0, 0), (200, 80, 20)
+    cohort.covariates[:, 0] = np.repeat([0, 1, 2], sizes).repeat(2)
+    in_an_arm = np.hstack([np.arange(n) < k for n, k in zip(sizes, events, strict=True)])
+    cohort.outcome[:] = cohort.event[:] = in_an_arm.repeat(2)
+    swapped = [with_swaps(cohort, STANDARD, streams(seed)).covariates[:, 0] for seed in range(300)]
+    counts = np.array([np.bincount(each[::2].astype(int), cohort.outcome[::2]) for each in swapped])
+    assert counts.mean(axis=0) == pytest.approx(events, abs=0.2)
+    assert 1 not in counts
+    assert all(np.std(found) > 0.6 for found, k in zip(counts.T, events, strict=True) if 0 < k < 5)
+
+
 @pytest.mark.parametrize(("events", "policy"), [(0, "standard"), (5, "standard"), (2, "open")])
 def test_nothing_is_swapped_without_need(events, policy):
     cohort = cohort_with(events, 0)
@@ -107,7 +120,8 @@ def test_a_cells_noise_is_one_event_however_it_is_named_and_spares_the_arms():
     cohort, again = cohort_with(2, 1), (Ramp(covariate=1, low=79.5, high=79.5, falling=True),)
 
     def noise(terms, seed):
-        return cell_noise(terms, cohort.covariates, cohort, STANDARD, streams(seed))
+        cells = noisy_cells(terms, cohort.covariates, cohort, STANDARD, streams(seed))
+        return cell_noise(cells, len(cohort))
 
     draws = np.array([noise([OLD], seed) for seed in range(200)])
     assert draws[:, :CELL].sum(axis=1).std() == pytest.approx(1, abs=0.15)
@@ -140,6 +154,21 @@ def test_a_contrast_does_not_count_them_either(loss):
         answer = contrast(request, context).regression
         differences.append(np.linalg.solve(answer.root, answer.projection).sum() * CELL / 2)
     assert np.std(differences) > 0.5
+
+
+@pytest.mark.parametrize("loss", ["residual", "efficient"])
+def test_noise_that_piles_up_in_overlapping_cells_is_not_taken_for_an_effect(loss):
+    cuts = [(Ramp(covariate=1, low=at, high=at),) for at in np.arange(81, 85, 0.2).tolist()]
+    loadings = np.eye(2 + len(cuts), 2)
+    loadings[2:, 1] = 0.01
+    columns = Regressors(basis=Basis(terms=((), OLD, *cuts)), loadings=loadings)
+    cohort, scores = cohort_with(4, 1), []
+    cohort.covariates[:8:2, 1] = 89
+    for seed in range(12):
+        context, fields = asked(cohort, seed)
+        request = Contrast(**fields, comparison=Comparison(loss=loss, columns=columns))
+        scores.append(contrast(request, context).regression.projection)
+    assert np.var(scores, axis=0).sum() < 1.2
 
 
 def test_nor_does_an_observational_model():

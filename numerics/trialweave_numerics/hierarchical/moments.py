@@ -181,11 +181,12 @@ def effect_regression(
             working.adjusters(rows, heights),
             working.lines(heights) * np.sqrt(working.noise),
             deviations.on(heights) * multiplier,
+            *(column[rows] for column in working.added_noise),
             columns.on(heights) * multiplier,
         ]
 
     free = working.given.shape[1] + 1 + len(working.terms(False))
-    shrunken = len(working.line_scales) + deviations.width
+    shrunken = len(working.line_scales) + deviations.width + len(working.added_noise)
     return _absorb(working, parts, working.outcome, _scale(working, pooled_noise), free, shrunken)
 
 
@@ -263,6 +264,12 @@ def _scale(working: Working, pooled_noise: float) -> Floats:
     return working.precision / np.sqrt(noise or np.inf)
 
 
+def integrated(products: Floats, count: int) -> Floats:
+    """The later columns' cross-products, where the first have standard normal coefficients."""
+    along = whitener(products[:count, :count] + np.eye(count)).T @ products[:count, count:]
+    return products[count:, count:] - along.T @ along
+
+
 def _absorb(
     working: Working,
     parts: Callable[[slice, Heights], list[Floats]],
@@ -283,9 +290,7 @@ def _absorb(
 
     products = working.people.products(block)
     whitened = whitener(products[:free, :free]).T @ products[:free, free:]
-    left = products[free:, free:] - whitened.T @ whitened
-    along = whitener(left[:shrunken, :shrunken] + np.eye(shrunken)).T @ left[:shrunken, shrunken:]
-    left = left[shrunken:, shrunken:] - along.T @ along
+    left = integrated(products[free:, free:] - whitened.T @ whitened, shrunken)
     # A column that the site's own adjustment wiped out holds only rounding error.
     live = np.diag(left) > 1e-12 * np.diag(products)[free + shrunken :]
     return Moments.of(left * live * live[:, None], len(outcome) - len(whitened))

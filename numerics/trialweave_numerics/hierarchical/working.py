@@ -42,6 +42,7 @@ class Working:
     noise: float
     freedom: float
     design_effect: float  # how many times the variances are what independent people would give
+    added_noise: Sequence[Floats] = ()  # columns that `outcome` has standard normal multiples of
 
     def terms(self, modifies: bool) -> list[Term]:
         return _terms(self.chosen, modifies)

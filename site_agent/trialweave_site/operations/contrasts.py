@@ -31,7 +31,7 @@ from trialweave_site.operations.context import Context, Summands
 from trialweave_site.operations.observational import clamped_sample, nuisances
 from trialweave_site.operations.surfaces import own_fit, with_cell_noise
 from trialweave_site.release.bases import thin_terms
-from trialweave_site.release.blurring import blurring_weights, cell_noise
+from trialweave_site.release.blurring import blurring_weights, cell_noise, noisy_cells
 from trialweave_site.release.cells import cell_counts, event_size
 from trialweave_site.release.coarsening import coarse_means
 from trialweave_site.release.steering import singles_out
@@ -119,14 +119,16 @@ def _regression(request: Comparing[Any], context: Context, hidden: bool) -> _Reg
         arms = np.column_stack([~cohort.treated, cohort.treated])
         columns = (columns[:, :, None] * arms[:, None]).reshape(len(cohort), -1)
     design, policy = columns * (multiplier * np.sqrt(weights))[:, None], context.policy
-    outcome = outcome * np.sqrt(weights)
+    outcome, added = outcome * np.sqrt(weights), list[Floats]()
     if not hidden and (comparison.loss == "arms" or comparison.columns.link != "line"):
         random = context.random(f"contrast {request.substance()}")
         outcome = perturbed(outcome, design, scale * event_size(cohort), policy, random)
     elif not hidden:
-        noise = cell_noise(terms.terms, heights.covariates, cohort, policy, context.random)
-        outcome += scale * noise
-    sums = Moments(design.T @ design, outcome @ design, float(outcome @ outcome), len(cohort))
+        cells = [*noisy_cells(terms.terms, heights.covariates, cohort, policy, context.random)]
+        outcome += scale * cell_noise(cells, len(cohort))
+        added = [scale * cell.direction for cell in cells]
+    matrix = np.vstack([*added, design.T, outcome])
+    sums = Moments.of(moments.integrated(matrix @ matrix.T, len(added)), len(cohort))
     return _Regression(sums, columns, unit=unit, weights=weights)
 
 

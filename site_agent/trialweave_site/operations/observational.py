@@ -18,7 +18,7 @@ from trialweave_numerics.fusion.difference import fit_difference
 from trialweave_numerics.fusion.nuisances import Fitted, Nuisances, fit_nuisances, plain_terms
 from trialweave_numerics.hierarchical.axes import recentre_tails
 from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
-from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.likelihoods import pseudo_inverse, square_root
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Basis, Term
@@ -35,7 +35,7 @@ from trialweave_protocol.operations.observational import (
 from trialweave_protocol.wire import Floats
 from trialweave_site.operations.context import Context
 from trialweave_site.release.bases import clamped, thin_terms
-from trialweave_site.release.blurring import cell_noise
+from trialweave_site.release.blurring import noisy_cells
 from trialweave_site.release.cells import event_size
 from trialweave_site.release.coarsening import coarse_values, hiding_noise
 from trialweave_site.release.policy import ROWS_PER_MODEL_TERM
@@ -141,14 +141,17 @@ def _with_cell_noise(
     model: PortableModel, multiplier: Floats, covariates: Floats, context: Context
 ) -> PortableModel:
     """Moved as least squares would be, since the terms are known only after the fit."""
-    noise = cell_noise(
-        model.basis.terms, covariates, context.cohort, context.policy, context.random
-    )
-    if not noise.any():
+    terms, root = model.basis.terms, model.covariance_root
+    cells = [*noisy_cells(terms, covariates, context.cohort, context.policy, context.random)]
+    if not cells:
         return model
     design = model.basis.evaluate(covariates) * multiplier[:, None]
-    shift = pseudo_inverse(design.T @ design) @ (noise @ design)
-    return model.model_copy(update={"coefficients": model.coefficients + shift})
+    shifts = np.array([cell.direction @ design for cell in cells])
+    shifts = shifts @ pseudo_inverse(design.T @ design)
+    values = model.coefficients + np.array([cell.draw for cell in cells]) @ shifts
+    if root.any():
+        root = square_root(root @ root.T + shifts.T @ shifts).T
+    return model.model_copy(update={"coefficients": values, "covariance_root": root})
 
 
 def _with_noise(

@@ -38,7 +38,7 @@ from trialweave_protocol.operations.surfaces import (
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.operations.context import Context, Summands
 from trialweave_site.release.bases import clamped, thin_terms
-from trialweave_site.release.blurring import cell_noise
+from trialweave_site.release.blurring import cell_noise, noisy_cells
 from trialweave_site.release.cells import cell_counts, participants
 from trialweave_site.release.steering import require_spread_weights, singles_out
 from trialweave_site.release.surfaces import coarsened, releasable_columns
@@ -141,13 +141,12 @@ def own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
 
 
 def with_cell_noise(working: Working, columns: Columns, context: Context) -> Working:
-    """For a regression on these columns that leaves in the clear."""
-    people = working.people
-    noise = cell_noise(
-        columns.terms, people.covariates, context.cohort, context.policy, context.random
-    )
+    """For a regression on these columns that leaves in the clear, and that allows for the noise."""
+    people, cohort = working.people, context.cohort
+    cells = [*noisy_cells(columns.terms, people.covariates, cohort, context.policy, context.random)]
+    noise, directions = cell_noise(cells, len(cohort)), [cell.direction for cell in cells]
     people = replace(people, observed=people.observed + noise)
-    return replace(working, people=people, outcome=working.outcome + noise)
+    return replace(working, people=people, outcome=working.outcome + noise, added_noise=directions)
 
 
 def _adjusted(

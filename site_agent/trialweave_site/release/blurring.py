@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,20 +43,24 @@ def blurred_outcome(
     return blurred
 
 
-def cell_noise(
+class NoisyCell(NamedTuple):
+    direction: Floats  # each person's part of one event
+    draw: float  # standard normal
+
+
+def noisy_cells(
     terms: Sequence[Term],
     covariates: Floats,
     cohort: Cohort,
     policy: Policy,
     random: Callable[[str], np.random.Generator],
-) -> Floats:
-    """To add to the outcome: an event's worth for each cell of a term and an arm that has few.
+) -> Iterator[NoisyCell]:
+    """An event's worth of noise for each cell of a term and an arm that has few.
 
     The rest of the arm makes up for it, so the average effect is untouched.
     """
-    noise = np.zeros(len(cohort))
     if not policy.guarded or not (size := event_size(cohort)):
-        return noise
+        return
     events, treated, seen = outcome_division(cohort)[0], cohort.treated, set[str]()
     for side in _divisions(terms, covariates):
         for arm, table in enumerate(cell_counts(treated, side, events).reshape(2, 2, 2)):
@@ -66,9 +71,14 @@ def cell_noise(
                 name = hashlib.sha256(np.packbits(people).tobytes()).hexdigest() + str(arm)
                 if name not in seen:
                     seen.add(name)
-                    shares = np.where(people, 1 / people.sum(), -1 / (~people).sum())
-                    noise[treated == arm] += random(f"cell {name}").normal(0, size) * shares
-    return noise
+                    shares = np.zeros(len(cohort))
+                    shares[treated == arm] = 1 / np.where(people, people.sum(), -(~people).sum())
+                    yield NoisyCell(size * shares, random(f"cell {name}").normal())
+
+
+def cell_noise(cells: Iterable[NoisyCell], people: int) -> Floats:
+    """To add to the outcome."""
+    return sum((cell.draw * cell.direction for cell in cells), np.zeros(people))
 
 
 def _divisions(terms: Sequence[Term], covariates: Floats) -> Iterator[Flags]:

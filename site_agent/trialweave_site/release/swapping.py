@@ -2,7 +2,7 @@
 
 Two people of one arm, one with the event and one without, exchange their values of one covariate.
 The arms' sizes and events, each covariate's distribution in them, and every other covariate's
-relation to the outcome stay exactly as they were. The level's count stays right on average.
+relation to the outcome stay exactly as they were. Every level's count stays right on average.
 """
 
 from collections.abc import Callable
@@ -36,30 +36,45 @@ def with_swaps(
                 if covariates is cohort.covariates:
                     covariates = covariates.copy(order="F")
                 stream = random(name, str(arm), str(distinct[level]))
-                rarer = events == counts[level].argmin()
-                first, second = _partners(treated == arm, levels == level, rarer, stream)
+                first, second = _partners(treated == arm, levels, level, events, stream)
                 for column in (covariates[:, place], levels):
                     column[first], column[second] = column[second], column[first]
     return cohort if covariates is cohort.covariates else replace(cohort, covariates=covariates)
 
 
 def _exposed(counts: Integers, policy: Policy) -> list[int]:
-    """The levels with few events or few non-events. The last of all moves with the others."""
+    """The levels with few events or few non-events. Of two levels, one moves with the other."""
     fewest = counts.min(axis=1)
     order = [level for level in np.argsort(fewest, kind="stable").tolist() if counts[level].any()]
     exposed = [level for level in order if 0 < fewest[level] < policy.smallest_cell]
-    return exposed[: len(order) - 1]
+    return exposed if len(order) > 2 else exposed[: len(order) - 1]
 
 
 def _partners(
-    arm: Flags, inside: Flags, rarer: Flags, random: np.random.Generator
+    arm: Flags, levels: Integers, level: int, events: Flags, random: np.random.Generator
 ) -> tuple[Integers, Integers]:
-    """Who leaves the level, and who joins it."""
-    count = int(np.count_nonzero(arm & inside & rarer))
-    step, further = int(random.integers(-1, 2)), int(random.choice([-1, 1]))
-    # With one left, the level's sum of a mostly zero outcome would be that person's value.
-    step += further * (count + step == 1)
-    leaves = rarer if step < 0 else ~rarer
-    sides = [np.flatnonzero(arm & side) for side in (inside & leaves, ~inside & ~leaves)]
-    pairs = min(abs(step), *map(len, sides))
-    return random.permutation(sides[0])[:pairs], random.permutation(sides[1])[:pairs]
+    """Who leaves the level, and who joins it.
+
+    The other level is drawn before the direction, or events would drift to where there are fewest.
+    """
+    counts = np.bincount(2 * levels[arm] + events[arm], minlength=2 * levels.max() + 2)
+    counts = counts.reshape(-1, 2)
+    odds = counts.min(axis=1) + 1e-6 * counts.any(axis=1)
+    odds[level] = 0
+    other = int(random.choice(len(odds), p=odds / odds.sum()))
+    step = _step(counts[level], counts[other], random)
+    leaves = events if step < 0 else ~events
+    leaving, joining = arm & (levels == level) & leaves, arm & (levels == other) & ~leaves
+    first, second = (random.permutation(np.flatnonzero(side)) for side in (leaving, joining))
+    return first[: abs(step)], second[: abs(step)]
+
+
+def _step(own: Integers, other: Integers, random: np.random.Generator) -> int:
+    """The change in the level's events, with mean zero if both levels have both outcomes."""
+    steps = np.arange(-min(own[1], other[0]), min(own[0], other[1]) + 1)
+    # With one left, a level's sum of a mostly zero outcome would be that person's value.
+    allowed = steps[(own[1] + steps != 1) & (other[1] - steps != 1)]
+    allowed = allowed if len(allowed) else steps
+    wanted = np.clip(random.integers(-1, 2), allowed[0], allowed[-1])
+    below, above = allowed[allowed <= wanted][-1], allowed[allowed >= wanted][0]
+    return int(above if random.uniform(below, above) < wanted else below)
