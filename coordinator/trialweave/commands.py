@@ -166,8 +166,12 @@ def predict(
     from trialweave.results import Results
     from trialweave_tables import write_csv
 
-    effects = Results.load(folder).predict(profiles, analysis, sheet=sheet)
-    if effects["lower"].isna().any():
+    results = Results.load(folder)
+    effects = results.predict(profiles, analysis, sheet=sheet)
+    named = (result for name, result in results.succeeded.items() if analysis in (None, name))
+    if not all(getattr(result, "intervals", True) for result in named):
+        _say('The limits are blank: this estimator has no valid interval. "auto" has one.')
+    elif effects["lower"].isna().any():
         _say(
             "Some limits are blank. A new setting's need three trials, and a regression's need "
             "every moderator, at a level that some trial could estimate."

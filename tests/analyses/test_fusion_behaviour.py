@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import commandline
 import trialweave
 from fusion_designs import DESIGNS, fusion, wu_yang
 from trialweave.results import Results
@@ -93,6 +94,12 @@ def test_results_survive_saving_and_every_estimator_has_a_report(confounded, tmp
     page = (tmp_path / "report.html").read_text()
     for words in ("Overlap", "Balance", "Hidden confounding", "Borrowed", "no valid interval"):
         assert words in page
+    profiles.to_csv(tmp_path / "profiles.csv")
+    for name in ("auto", "shrinkage"):
+        ran = commandline.trialweave(
+            "predict", tmp_path, tmp_path / "profiles.csv", "--analysis", name
+        )
+        assert ("no valid interval" in ran.err) == (name in POINTWISE)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +131,32 @@ def test_the_bias_is_estimated_and_weighting_balances_the_arms():
     assert max(abs(each.after) for each in site.balance.values()) < 0.02
     assert np.argmax(site.overlap.treated) > np.argmax(site.overlap.control)
     assert result.n == 3300
+
+
+def test_moderation_too_faint_for_a_small_registry_is_not_called_confounding():
+    design = replace(LINEAR, effect=lambda x: 1 + 0.25 * x[:, :3].sum(axis=1), width=3)
+    sites = [pair(design, "none", seed, (1500,), registry=150) for seed in range(8)]
+    tests = [run(design, each, f=fusion("kallus")).analyses["f"].confounding for each in sites]
+    assert sum(test.shape_p < 0.05 for test in tests) <= 1
+
+
+def test_a_registry_of_other_people_is_named_and_its_effect_is_doubted():
+    design = replace(LINEAR, effect=lambda x: 1 + 0.2 * x[:, 1], width=3)
+    near, far = (
+        run(design, pair(replace(design, shift=shift), "none"), f=fusion("kallus")).analyses["f"]
+        for shift in (0, 4)
+    )
+    assert not any("few people" in each for each in near.warnings)
+    assert any("few people like the trials' in x0, x1," in each for each in far.warnings)
+    assert far.observational.effect.lower < 1.8 < far.observational.effect.upper
+
+
+def test_the_r_learner_claims_no_borrowing_of_moderation_that_it_took_for_bias():
+    design = replace(LINEAR, noise=4.5)
+    sites = pair(design, "none", seed=2, registry=6000)
+    result = run(design, sites, f=fusion("r-learner")).analyses["f"]
+    assert result.details["effect_terms"] < result.details["bias_terms"]
+    assert result.borrowed <= 0.5
 
 
 @pytest.mark.parametrize("policy", ["open", "strict"])

@@ -97,6 +97,17 @@ def test_held_out_loss_estimates_each_candidates_error():
     assert 0.7 < np.polyfit(real, estimated, 1)[0] < 1.15
 
 
+def test_kallus_reads_no_rounding_error_where_trials_of_one_level_differ():
+    design, random = DESIGNS["clinic"], np.random.default_rng(1)
+    sites = {"registry": design.sample(3000, random, "none")}
+    for name, shift in (("low", -2), ("middle", 0), ("high", 2)):
+        trial = design.sample(900, random).query("x3 == 'b'")
+        sites[name] = trial.assign(y=trial.y + shift * trial.arm)
+    found = trialweave.run(design.plan(f=fusion("kallus")), local=sites).predict(sites["registry"])
+    assert found.cate.abs().max() < 6
+    assert found.se.max() < 10
+
+
 @pytest.mark.parametrize("lacking", ["a level", "two levels", "a second measurement"])
 def test_what_the_trial_cannot_see_is_not_taken_from_rounding_error(lacking):
     design, random = DESIGNS["clinic"], np.random.default_rng(1)

@@ -1,10 +1,11 @@
 """From an estimator's fit, and the comparison of the two sources, to the result."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from trialweave.analyses.fusion.comparison import Compared, confounding_test
+from trialweave.analyses.fusion.comparison import Compared, confounding_test, observed_average
 from trialweave.analyses.fusion.curves import effect_curves
 from trialweave.analyses.fusion.result import Fit, ObservationalSite, Pointwise, Result
 from trialweave.analyses.fusion.settings import differences_among_trials
@@ -21,6 +22,7 @@ from trialweave_protocol.errors import Code
 
 LEVEL = 0.05
 POOR_OVERLAP = 0.25  # the effective size, as a share of what arms of these sizes could give
+FAR = 1.5  # SDs between the sources' means
 _UNCOUNTED = "Leaving out trials for few people or events may bias the overall effect"
 
 
@@ -71,7 +73,7 @@ def fusion_result(sources: Sources, compared: Compared, fit: Fit) -> Result:
         ),
         **_effect(sources, compared, fit, alone),
     )
-    result = _with_bias(result, compared)
+    result = _with_bias(result, sources, compared)
     return result.model_copy(update={"warnings": _warnings(result, sources)})
 
 
@@ -108,18 +110,17 @@ def _effect(sources: Sources, compared: Compared, fit: Fit, alone: Estimate) -> 
     }
 
 
-def _with_bias(result: Result, compared: Compared) -> Result:
+def _with_bias(result: Result, sources: Sources, compared: Compared) -> Result:
     observed, trials = compared.observed, compared.evidence
     if observed is None:
         return result
-    mean = float(trials.means @ observed.mean)
-    variance = float(np.square(trials.means @ observed.root).sum())
-    site = result.observational.model_copy(update={"effect": Estimate.of(mean, variance)})
+    there = observed_average(sources, compared, observed)
+    site = result.observational.model_copy(update={"effect": there})
     return result.model_copy(
         update={
             "observational": site,
-            "bias": Estimate.of(mean - trials.average, variance + trials.variance),
-            "confounding": confounding_test(compared, observed),
+            "bias": Estimate.of(there.estimate - trials.average, there.se**2 + trials.variance),
+            "confounding": confounding_test(sources, compared, observed),
         }
     )
 
@@ -143,6 +144,12 @@ def _warnings(result: Result, sources: Sources) -> list[str]:
                 f"The arms of {site.name} overlap poorly: they tell as much as a trial of about "
                 f"{overlap.effective_size:,}."
             )
+    distant = list(compress(site.rows.covariates, np.abs(sources.shifts) > FAR))
+    if distant and site.models.difference is not None:
+        notes.append(
+            f"{site.name} has few people like the trials' in {', '.join(distant)}, so its effect "
+            "for them is extrapolated, and a disagreement need not be confounding."
+        )
     if result.confounding and result.confounding.p < LEVEL and estimator != "auto":
         notes.append(
             f"{site.name} disagrees with the trials at the 5% level. Unless the "

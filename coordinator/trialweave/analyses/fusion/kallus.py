@@ -27,8 +27,10 @@ def recipe(sources: Sources) -> Recipe:
 
     def fit(evidence: Evidence) -> Fit:
         sums = evidence.trials
-        trials = widened(on_terms(frame, sums), np.sqrt(evidence.between) * constant)
-        left = steadied(replace(trials, cross=trials.cross - trials.gram @ start).combined(vectors))
+        own, between = on_terms(frame, sums), np.sqrt(evidence.between)
+        left = steadied(replace(own, cross=own.cross - own.gram @ start).combined(vectors))
+        left = widened(left, between * np.eye(len(left.cross), 1))
+        trials = widened(own, between * constant)
         penalty = np.diag(np.arange(len(left.cross)) > 0) * left.gram[0, 0]
         inverses = [pseudo_inverse(left.gram + ridge * penalty) for ridge in RIDGES]
 

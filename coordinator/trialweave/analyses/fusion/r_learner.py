@@ -11,7 +11,6 @@ from trialweave.analyses.fusion.result import Fit, Pointwise
 from trialweave.analyses.fusion.sources import Sources
 from trialweave_numerics.fusion.folds import simulated_folds
 from trialweave_numerics.fusion.penalties import scad
-from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
 from trialweave_protocol.regressors import Regressors
 
@@ -40,17 +39,20 @@ def recipe(sources: Sources) -> Recipe:
         unit = trials.gram[0, 0]
         thresholds /= np.sqrt(unit)
 
-        training, held_out = zip(*simulated_folds(Moments(gram, cross, 0, 0), FOLDS), strict=True)
+        # Only the trials can tell effect from bias, and the other site's loss would drown theirs.
+        training, held_out = zip(*simulated_folds(trials, FOLDS), strict=True)
         scores = np.array([[each.cross for each in side] for side in (training, held_out)])
-        fits = scad(training[0].gram / unit, scores[0][:, None] / unit, thresholds, ROUGH_STEPS)
+        left = there.gram + np.pad(training[0].gram, (0, width))
+        right = there.cross + scores[0][:, None] @ np.eye(width, 2 * width)
+        fits = scad(left / unit, right / unit, thresholds, ROUGH_STEPS)[..., :width]
         losses = np.sum(fits * (fits @ held_out[0].gram - 2 * scores[1][:, None]), axis=(0, 2))
         best = int(losses.round(6).argmin())
         effect, bias = np.split(scad(gram / unit, cross / unit, thresholds[best], FINAL_STEPS), 2)
         columns = Regressors(basis=pair.frame.basis, loadings=pair.vectors)
-        used = effect != 0
+        used, biased = effect != 0, bias != 0
         details = dict(zip(("penalty", "ratio"), map(float, grid[best]), strict=True))
-        details |= {"effect_terms": used.sum(), "bias_terms": float(np.count_nonzero(bias))}
+        details |= {"effect_terms": used.sum(), "bias_terms": biased.sum()}
         surface = Pointwise(columns=columns, coefficients=effect)
-        return Fit(surface, pair.means @ pair.vectors, np.mean(bias[used] == 0), details)
+        return Fit(surface, pair.means @ pair.vectors, np.mean(~biased[used | biased]), details)
 
     return paired(sources, shapes.singly([*lines, *squares, *pairs][:MOST_SHAPES]), fit)

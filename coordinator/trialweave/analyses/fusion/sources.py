@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from trialweave.analyses.cate.pooled_regressions import SMALLEST_ROSTER
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.fusion.sums import Regression, Sums, TrialSums
 from trialweave.analyses.pools import Pool, masked_sum
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Failure, Steps, ask, together
+from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_numerics.hierarchical.reference import Reference
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Combination, Term
@@ -127,6 +130,20 @@ class Sources:
         """The sampling variance of one standardised coefficient of the observational difference."""
         models = self.observational.models
         return 4 * models.noise / self.needing(models.overlap).effective_size
+
+    @property
+    def shifts(self) -> Floats:
+        """Each moderator's mean in the trials less the other site's, in that site's SDs.
+
+        It is 0 for a category, whose shares are not described.
+        """
+        shifts = np.zeros(self.moderators)
+        for at in range(self.moderators):
+            here, there = self.trials.axes[at], self.observational.axes[at]
+            if here.quantiles and there.quantiles:
+                values = typical_values(there)
+                shifts[at] = (typical_values(here).mean() - values.mean()) / (values.std() or 1)
+        return shifts
 
     @property
     def typical_outcome(self) -> float:
