@@ -18,7 +18,7 @@ import numpy as np
 from trialweave_numerics.fusion.variation import scatters, shape_moments
 from trialweave_numerics.hierarchical import moments
 from trialweave_numerics.hierarchical.moments import SMALLEST_ARM, Averages, Moments
-from trialweave_numerics.hierarchical.people import Columns
+from trialweave_numerics.hierarchical.people import Columns, row_blocks
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
 from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
 from trialweave_numerics.hierarchical.working import Working, with_shared_prognosis
@@ -127,8 +127,10 @@ def _regression(request: Comparing[Any], context: Context, hidden: bool) -> _Reg
         cells = [*noisy_cells(terms.terms, heights.covariates, cohort, policy, context.random)]
         outcome += scale * cell_noise(cells, len(cohort))
         added = [scale * cell.direction for cell in cells]
-    matrix = np.vstack([*added, design.T, outcome])
-    sums = Moments.of(moments.integrated(matrix @ matrix.T, len(added)), len(cohort))
+    parts = [*added, design, outcome]
+    blocks = (np.column_stack([part[rows] for part in parts]) for rows in row_blocks(len(cohort)))
+    products = np.asarray(sum(block.T @ block for block in blocks))
+    sums = Moments.of(moments.integrated(products, len(added)), len(cohort))
     return _Regression(sums, columns, unit=unit, weights=weights)
 
 

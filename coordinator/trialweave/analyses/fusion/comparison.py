@@ -13,7 +13,6 @@ from trialweave.analyses.fusion import shapes
 from trialweave.analyses.fusion.result import ConfoundingTest
 from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.fusion.sums import Regression, Sums, TrialSums
-from trialweave.analyses.results import Estimate
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.fusion import variation
 from trialweave_numerics.fusion.biases import (
@@ -100,26 +99,17 @@ def compare(sources: Sources) -> Steps[Compared]:
     return Compared(frame, tested, sums, evidence, averaged, observed, between, errors, scatters)
 
 
-def observed_average(sources: Sources, compared: Compared, observed: Observed) -> Estimate:
-    """Among the trials' people. Slopes too faint to find count as far as those lie elsewhere."""
-    means = compared.evidence.means
-    unseen = sources.difference.approximation_variance * np.square(sources.shifts).sum()
-    variance = np.square(means @ observed.root).sum() + unseen
-    return Estimate.of(float(means @ observed.mean), float(variance))
-
-
-def confounding_test(sources: Sources, compared: Compared, observed: Observed) -> ConfoundingTest:
+def confounding_test(
+    sources: Sources, compared: Compared, observed: Observed, average_p: float
+) -> ConfoundingTest:
     trials, frame = compared.evidence, compared.frame
-    there = observed_average(sources, compared, observed)
-    gap, variance = there.estimate - trials.average, trials.variance + there.se**2
-    average_p = float(chdtrc(1, gap**2 / variance))
     directions = frame.loadings[:, 1 : 1 + compared.tested]
     reach = directions.T @ trials.gram
     score = directions.T @ trials.cross - reach @ observed.mean
-    covariance = reach @ directions + (reach @ observed.root) @ (reach @ observed.root).T
+    information, error = reach @ directions, reach @ observed.root
+    covariance = information + error @ error.T
     # The sparse model lacks terms too faint for its site, and the trials may well see them.
-    response = reach @ directions
-    covariance += sources.difference.approximation_variance * response @ response
+    covariance += sources.difference.approximation_variance * information @ information
     if not (freedom := int(np.linalg.matrix_rank(covariance, rtol=1e-6)) if len(score) else 0):
         return ConfoundingTest(p=average_p, average_p=average_p)
     shape_p = float(chdtrc(freedom, score @ pseudo_inverse(covariance) @ score))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trialweave.analyses.fusion.comparison import Compared, confounding_test, observed_average
+from trialweave.analyses.fusion.comparison import Compared, confounding_test
 from trialweave.analyses.fusion.curves import effect_curves
 from trialweave.analyses.fusion.result import Fit, ObservationalSite, Pointwise, Result
 from trialweave.analyses.fusion.settings import differences_among_trials
@@ -114,13 +114,17 @@ def _with_bias(result: Result, sources: Sources, compared: Compared) -> Result:
     observed, trials = compared.observed, compared.evidence
     if observed is None:
         return result
-    there = observed_average(sources, compared, observed)
-    site = result.observational.model_copy(update={"effect": there})
+    # Slopes too faint for the site to find count as far as the trials' people lie elsewhere.
+    unseen = sources.difference.approximation_variance * np.square(sources.shifts).sum()
+    mean = float(trials.means @ observed.mean)
+    variance = float(np.square(trials.means @ observed.root).sum() + unseen)
+    site = result.observational.model_copy(update={"effect": Estimate.of(mean, variance)})
+    bias = Estimate.of(mean - trials.average, variance + trials.variance)
     return result.model_copy(
         update={
             "observational": site,
-            "bias": Estimate.of(there.estimate - trials.average, there.se**2 + trials.variance),
-            "confounding": confounding_test(sources, compared, observed),
+            "bias": bias,
+            "confounding": confounding_test(sources, compared, observed, bias.p),
         }
     )
 
