@@ -75,11 +75,20 @@ def test_events_do_not_drift_among_several_levels(events):
     cohort.covariates[:, 0] = np.repeat([0, 1, 2], sizes).repeat(2)
     in_an_arm = np.hstack([np.arange(n) < k for n, k in zip(sizes, events, strict=True)])
     cohort.outcome[:] = cohort.event[:] = in_an_arm.repeat(2)
-    swapped = [with_swaps(cohort, STANDARD, streams(seed)).covariates[:, 0] for seed in range(300)]
+    swapped = [with_swaps(cohort, STANDARD, streams(seed)).covariates[:, 0] for seed in range(999)]
     counts = np.array([np.bincount(each[::2].astype(int), cohort.outcome[::2]) for each in swapped])
     assert counts.mean(axis=0) == pytest.approx(events, abs=0.2)
     assert 1 not in counts
     assert all(np.std(found) > 0.6 for found, k in zip(counts.T, events, strict=True) if 0 < k < 5)
+
+
+def test_a_level_that_lost_its_event_to_another_is_not_given_one_back():
+    cohort = cohort_with(0, 0)
+    cohort.covariates[:, 1] = np.arange(6).repeat(100)
+    cohort.outcome[:] = cohort.event[:] = np.arange(600) % 100 < 2
+    for seed in range(100):
+        grades = with_swaps(cohort, STANDARD, streams(seed)).covariates[:, 1].astype(int)
+        assert 1 not in np.bincount(2 * grades + cohort.treated, cohort.outcome)
 
 
 @pytest.mark.parametrize(("events", "policy"), [(0, "standard"), (5, "standard"), (2, "open")])

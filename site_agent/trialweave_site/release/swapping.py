@@ -71,6 +71,8 @@ def _partners(
 
 def _step(own: Integers, other: Integers, random: np.random.Generator) -> int:
     """The change in the level's events, with mean zero if both levels have both outcomes."""
+    if not own.all():
+        return 0  # An earlier swap has moved it as far as it goes, so it could only move back.
     steps = np.arange(-min(own[1], other[0]), min(own[0], other[1]) + 1)
     # With one left, a level's sum of a mostly zero outcome would be that person's value.
     allowed = steps[(own[1] + steps != 1) & (other[1] - steps != 1)]
