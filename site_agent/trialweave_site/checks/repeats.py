@@ -17,6 +17,7 @@ _EVEN_PATTERNS = 20
 _CHANGES = 30  # of outcome from row to row, which chance does not repeat in the same places
 _MOST_FREED, _TOO_ALIKE = 8, 0.7  # covariates, and the share of pairs of people who agree in one
 _HEAP = 10  # times as many people as the usual value has
+_MOST_COPIES = 20  # of a person on average. A row that is commoner is a kind of person
 
 
 def patterns(*columns: NDArray[Any]) -> Integers:
@@ -77,13 +78,14 @@ def _beyond_chance(columns: Integers) -> int:
     """The repeats, or 0. After the first column, which always counts, come arm and outcome."""
     counts = np.bincount(patterns(*columns))
     repeats, pairs, by_chance = int((counts - 1).sum()), _pairs(counts), 0.0
-    if repeats < _LEAST_SHARE * columns.shape[1]:
+    if repeats < _LEAST_SHARE * columns.shape[1] or 2 * pairs > _MOST_COPIES * columns.shape[1]:
         return 0
-    for index, freed in enumerate(columns[1:], 1):
-        # Outside a trial, arm and outcome may follow from the rest, so covariates are freed too.
-        # One that nearly everyone shares would only add noise.
-        if (alike := _alike(freed)) < (1 if index < 3 else _TOO_ALIKE):
-            differing = _pairs(np.bincount(patterns(*np.delete(columns, index, axis=0)))) - pairs
+    # Under a large effect the outcome follows from the arm, so the two are also freed as one.
+    # Outside a trial, both may follow from the rest, so covariates are freed too.
+    for freed in [[1, 2], *([index] for index in range(1, len(columns)))]:
+        # A covariate that nearly everyone shares would only add noise.
+        if (alike := _alike(patterns(*columns[freed]))) < (1 if freed[0] < 3 else _TOO_ALIKE):
+            differing = _pairs(np.bincount(patterns(*np.delete(columns, freed, axis=0)))) - pairs
             by_chance = max(by_chance, (differing + 1) * alike / (1 - alike))
     return repeats if pairs > 2 * by_chance + 6 * np.sqrt(by_chance) + 2 else 0
 

@@ -1,0 +1,30 @@
+"""People who are alike by chance are no copies, however strongly their columns go together."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from simulated import plan
+from trialweave.running import read_plan
+from trialweave_site.checks.repeats import repeated_rows
+from trialweave_site.cohort.dataset import Dataset
+from trialweave_tables import read_table
+
+
+def repeats(frame):
+    parsed = read_plan(plan(binary=True, a={"method": "two-stage"}))
+    dataset = Dataset(read_table(frame))
+    return repeated_rows(dataset.cohort(parsed.analyses["a"].rows(parsed), ""), dataset)
+
+
+@pytest.mark.parametrize(("n", "thresholds"), [(30, 1), (80, 1), (900, 1), (300, 3), (900, 3)])
+def test_a_very_large_effect_makes_no_duplicates(n, thresholds):
+    random = np.random.default_rng(n)
+    for _ in range(10):
+        arm = random.integers(0, 2, n)
+        response = random.normal(3.5 * arm - 1.75)
+        cut = {name: 1 * (response > at) for at, name in enumerate(["y", "y2", "y3"][:thresholds])}
+        frame = pd.DataFrame({"arm": arm, **cut})
+        assert repeats(frame) == 0
+    frame["weight"] = random.normal(80, 15, n)
+    assert repeats(pd.concat([frame, frame[: n // 3]]).sample(frac=1, random_state=0)) == n // 3
