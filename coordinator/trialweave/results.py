@@ -9,7 +9,7 @@ from html import escape
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 from pydantic import TypeAdapter
@@ -25,6 +25,9 @@ from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.base import Modifier
 from trialweave_protocol.sections import suggest
 from trialweave_protocol.wire import Wire
+
+if TYPE_CHECKING:
+    import matplotlib.figure
 
 FORMAT = 1
 RESULTS = "results.json"
@@ -194,6 +197,21 @@ class Results:
         return predict_profiles(
             able[analysis], self.plan.analyses[analysis].rows(self.plan), profiles, sheet=sheet
         )
+
+    def figures(self) -> list[str]:
+        """The names of the report's figures, which are those of their files."""
+        from trialweave.report.plates import figures_of
+
+        return list(figures_of(self))
+
+    def figure(self, name: str, *, caption: bool = True) -> "matplotlib.figure.Figure":
+        """A new matplotlib figure. Without `caption` it has no title or notes."""
+        from trialweave.report.plates import figures_of
+
+        figures = figures_of(self)
+        if name not in figures:
+            raise InputError(f"There is no figure {name!r}; {suggest(str(name), figures)}")
+        return figures[name].figure(caption)
 
     def summary(self) -> str:
         from trialweave.report.summary import summary_text

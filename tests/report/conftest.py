@@ -31,19 +31,19 @@ def run(sites):
 @pytest.fixture(scope="package")
 def hostile():
     """A run in which every name that a user gives is markup, a formula, long or not Latin."""
-    script, formula, typst, long, foreign = LABELS
+    script, formula, markup, long, foreign = LABELS
     levels = {"F": formula, "M": script}
     frames = simulated.trials([300] * 3, slope=0.8).values()
     sites = {
-        name: frame.replace({"sex": levels}).rename(columns={"age": typst, "sex": long})
+        name: frame.replace({"sex": levels}).rename(columns={"age": markup, "sex": long})
         for name, frame in zip([formula, foreign, "<i>x"], frames, strict=True)
     }
     covariates = {
-        typst: {"type": "number", "center": 60, "unit": script},
+        markup: {"type": "number", "center": 60, "unit": script},
         long: {"type": "category", "levels": [formula, script]},
     }
     analyses = {
-        script: {"method": "two-stage", "moderators": [typst, long]},
+        script: {"method": "two-stage", "moderators": [markup, long]},
         "../" + foreign: {"method": "cate"},
         formula: {"method": "transport", "target": foreign},
     }

@@ -25,16 +25,22 @@ _CALCULATE = """(form, profiles) => profiles.map((profile) => {
   return [cate, se, lower, upper].map(Number);
 })"""
 # Pairs of texts that overlap, and texts that leave their drawing, as the browser lays them out.
+# Lengths are in points.
 _ILLEGIBLE = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
   if (!svg.checkVisibility()) return [];
   const { width, height } = svg.viewBox.baseVal;
-  const texts = [...svg.querySelectorAll("text")].map((t) => [t.textContent, t.getBBox()]);
+  const frame = svg.getBoundingClientRect(), scale = width / frame.width;
+  const texts = [...svg.querySelectorAll("text")].map((text) => {
+    const box = text.getBoundingClientRect();
+    const sides = [box.x - frame.x, box.y - frame.y, box.width, box.height];
+    return [text.textContent, new DOMRect(...sides.map((side) => side * scale))];
+  });
   const shared = (a, b, start, size) =>
     Math.min(a[start] + a[size], b[start] + b[size]) - Math.max(a[start], b[start]);
   return texts.flatMap(([text, a], index) => [
-    ...(a.x < -2 || a.x + a.width > width + 2 || a.y + a.height > height + 2 ? [text] : []),
+    ...(a.x < -1.5 || a.x + a.width > width + 1.5 || a.y + a.height > height + 1.5 ? [text] : []),
     ...texts.slice(0, index)
-      .filter(([, b]) => shared(a, b, "x", "width") > 1 && shared(a, b, "y", "height") > 3)
+      .filter(([, b]) => shared(a, b, "x", "width") > 0.75 && shared(a, b, "y", "height") > 2.25)
       .map(([other]) => [text, other]),
   ]);
 })"""
@@ -154,12 +160,12 @@ def test_two_trials_give_no_prediction_interval(show):
     output = page.locator("output")
     assert "too few for an interval" in output.inner_text()
     page.locator(".site").select_option("s01")
-    page.get_by_label("age").fill("72.5")
+    page.locator(".calculator").get_by_label("age").fill("72.5")
     [(_, expected)] = results.predict(pd.DataFrame({"age": [72.5], "site": "s01"})).iterrows()
     words = output.inner_text().split()
     numbers = [float(words[place]) for place in (2, -3, -1)]
     assert numbers == pytest.approx([expected.cate, expected.lower, expected.upper], abs=0.006)
-    page.get_by_label("age").fill("")
+    page.locator(".calculator").get_by_label("age").fill("")
     assert "Fill in every value" in output.inner_text()
 
 

@@ -1,6 +1,7 @@
 import csv
 import math
 import re
+from itertools import product
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -8,7 +9,9 @@ import pypdfium2
 import pytest
 
 from report.examples import LABELS, meta_analysis, results_of
+from trialweave.report.contents import Contents
 from trialweave.report.exports import write_all
+from trialweave.report.plates import Plates
 
 
 def files_in(folder):
@@ -33,12 +36,33 @@ def test_a_figure_is_complete_as_svg_and_pdf_and_its_numbers_unrounded(tmp_path)
             "Odds ratio (log scale)",
             "1.65 (1.36 to 2.01)",
             "I² = 0%",
+            "an arrow marks one that runs off the axis",
         ):
             assert words in text
     table = pd.read_csv(tmp_path / "tables" / f"{svg.stem}.csv", index_col=0)
     pooled = result.estimates["overall"]
     expected = [400, *map(math.exp, (pooled.estimate, pooled.lower, pooled.upper))]
     assert list(table.loc["Pooled"])[:4] == pytest.approx(expected, rel=1e-12)
+
+
+def test_every_file_carries_the_notes_that_the_page_gives_it(tmp_path):
+    result = meta_analysis(sites_left_out={"e": "too small"}, warnings=["Odd."])
+    results = results_of(result, title="A made-up trial", policies={"a": "open"})
+    write_all(results, tmp_path)
+    for plate in Plates(Contents(results)).by_label.values():
+        part = plate.exhibit.part
+        table = pd.read_csv(tmp_path / "tables" / f"{plate.name}.csv")
+        texts = [table.Notes[0]]
+        assert table.Notes[1:].isna().all()
+        if plate.exhibit.kind == "Figure":
+            svg = tmp_path / "figures" / f"{plate.name}.svg"
+            texts += [" ".join(ElementTree.parse(svg).getroot().itertext())]
+            texts += [pdf_text(svg.with_suffix(".pdf"))]
+        expected = [part.title, part.caption, "A made-up trial", "for public data only"]
+        if plate.exhibit.analysis:
+            expected += ["Left out (too small): e.", "1 warning", "The outcome is y"]
+        for text, words in product(texts, expected):
+            assert words in " ".join(text.split())
 
 
 def test_a_rebuild_leaves_nothing_stale_and_spares_the_users_own_files(tmp_path, run):
@@ -53,17 +77,17 @@ def test_a_rebuild_leaves_nothing_stale_and_spares_the_users_own_files(tmp_path,
 
 
 def test_labels_stay_text_in_every_file(tmp_path, hostile):
-    script, formula, typst, _, _ = LABELS
+    script, formula, markup, _, _ = LABELS
     assert not hostile.failed
     write_all(hostile, tmp_path)
     for name in files_in(tmp_path).keys() - {"report.html", ".exports"}:
         assert re.fullmatch(r"(figures|tables)/[a-z0-9-]{1,70}\.(svg|pdf|csv)", name)
     elements = [e for p in tmp_path.glob("figures/*.svg") for e in ElementTree.parse(p).iter()]
-    shapes = {"svg", "title", "g", "text", "line", "rect", "circle", "polygon", "polyline"}
+    shapes = {"svg", "title", "defs", "style", "clipPath", "g", "text", "path", "rect", "use"}
     assert {each.tag.partition("}")[2] for each in elements} <= shapes
     assert any(script in (each.text or "") for each in elements)
     printed = " ".join(map(pdf_text, tmp_path.glob("figures/*.pdf")))
-    for label in formula, typst, "<i>x", "Москва Αθήνα":
+    for label in formula, markup, "<i>x", "Москва Αθήνα":
         assert label in printed
     texts = [path.read_text(encoding="utf-8-sig") for path in tmp_path.glob("tables/*.csv")]
     cells = {cell for text in texts for row in csv.reader(text.splitlines()) for cell in row}

@@ -1,14 +1,21 @@
-import math
+import io
+import subprocess
+import sys
 from itertools import pairwise
 
+import matplotlib
+import numpy as np
 import pytest
 
-from report.examples import AGREEING, meta_analysis, parsed, parts_of, results_of, rows_of
+import trialweave
+from report.examples import AGREEING, meta_analysis, parts_of, results_of, rows_of
 from trialweave.analyses.results import Estimate, TrialResult
 from trialweave.report.figures.axes import Axis
 from trialweave.report.figures.curves import Curve, curve_parts
-from trialweave.report.figures.drawing import INK, NARROW, QUIET, WIDE, text_width, wrapped
 from trialweave.report.figures.intervals import tree_plot
+from trialweave.report.figures.lettering import text_width, wrapped
+from trialweave.report.figures.sheet import Sheet, house_style
+from trialweave.report.figures.style import NARROW, WIDE
 from trialweave.report.measures import Measure
 
 
@@ -16,39 +23,86 @@ def forest_of(result):
     return parts_of(results_of(result), "forest plot")[0].content
 
 
-def shapes(svg, tag, **style):
-    """The numeric attributes of each shape that has this style."""
-    style = {name.replace("_", "-"): value for name, value in style.items()}
-    return [
-        {name: float(v) for name, v in each.attributes.items() if v.replace(".", "").isdigit()}
-        for each in svg.all(tag)
-        if style.items() <= each.attributes.items()
-    ]
+def drawn(plot, width=WIDE):
+    with house_style():
+        return Sheet(plot, width)
+
+
+def marks(axes, label):
+    return [each for each in axes.get_children() if each.get_label() == label]
+
+
+def intervals(axes):
+    [lines] = marks(axes, "interval")
+    return np.reshape(lines.get_xdata(), (-1, 3))[:, :2]
 
 
 @pytest.mark.parametrize("width", [WIDE, NARROW])
 def test_marks_read_off_the_log_axis_give_the_trials_numbers(width):
     result = meta_analysis()
-    svg = parsed(forest_of(result).draw(width).inline())
-    first, *_, last = [
-        (float(each.attributes["x"]), math.log(float(each.text)))
-        for each in svg.all("text")
-        if each.attributes.get("text-anchor") == "middle" and each.text[0].isdigit()
+    [axes] = drawn(forest_of(result), width).figure.axes
+    assert axes.get_xscale() == "log"
+    ticks = [each for each in axes.get_xticklabels() if each.get_text()]
+    assert len(ticks) > 1
+    assert [float(each.get_text()) for each in ticks] == [
+        pytest.approx(each.get_position()[0]) for each in ticks
     ]
+    [null], [squares] = marks(axes, "no effect"), marks(axes, "square")
+    own = [trial.estimates["overall"] for trial in result.trials.values()]
+    assert set(null.get_xdata()) == {1}
+    assert np.log(squares.get_offsets()[:, 0]).tolist() == pytest.approx([e.estimate for e in own])
+    np.testing.assert_allclose(np.log(intervals(axes)), [[e.lower, e.upper] for e in own])
+    a, b, _, _ = squares.get_sizes()
+    assert a / b == pytest.approx(4)
 
-    def read(place):
-        return first[1] + (place - first[0]) * (last[1] - first[1]) / (last[0] - first[0])
 
-    null = shapes(svg, "line", stroke=QUIET)[0]
-    marks = shapes(svg, "rect", fill=INK), shapes(svg, "line", stroke_width="1.2")
-    for trial, square, line in zip(result.trials.values(), *marks, strict=False):
-        places = [null["x1"], square["x"] + square["width"] / 2, line["x1"], line["x2"]]
-        own = trial.estimates["overall"]
-        # Places are rounded to a tenth of a pixel.
-        expected = pytest.approx([0, own.estimate, own.lower, own.upper], abs=4e-3)
-        assert [read(place) for place in places] == expected
-    a, b, _, _, _ = (square["width"] for square in marks[0])  # the last is the key's
-    assert (a / b) ** 2 == pytest.approx(4, rel=0.02)
+def test_marks_stand_level_with_their_rows():
+    results = results_of(meta_analysis())
+    figure = results.figure(next(name for name in results.figures() if "forest" in name))
+    figure.set_size_inches(9, 7)
+    [axes] = figure.axes
+    heights = axes.transData.transform(marks(axes, "square")[0].get_offsets())[:, 1]
+    labels = [text.get_window_extent() for text in figure.texts if text.get_text() in AGREEING]
+    assert [(box.y0 + box.y1) / 2 for box in labels] == pytest.approx(heights, abs=5)
+
+
+def test_a_figure_is_handed_over_under_its_files_name(tmp_path):
+    results = results_of(meta_analysis())
+    results.save(tmp_path)
+    assert results.figures() == sorted(path.stem for path in tmp_path.glob("figures/*.svg"))
+    name = results.figures()[1]
+    for caption in True, False:
+        figure = results.figure(name, caption=caption)
+        assert isinstance(figure, matplotlib.figure.Figure)
+        assert figure.axes[0].get_xlabel() == "Odds ratio (log scale)"
+        texts = [text.get_text() for text in figure.texts]
+        assert ("Overall effect: forest plot" in texts) == caption
+        figure.savefig(io.BytesIO(), format="png")
+    with pytest.raises(trialweave.InputError, match=name):
+        results.figure(name[:-1])
+
+
+def test_the_users_own_matplotlib_settings_neither_count_nor_change(tmp_path):
+    results = results_of(meta_analysis())
+    results.report(tmp_path / "plain.html")
+    with matplotlib.rc_context({"text.usetex": True, "axes.grid": True, "font.size": 30}):
+        before = matplotlib.rcParams.copy()
+        results.report(tmp_path / "styled.html")
+        assert matplotlib.rcParams.copy() == before
+    assert (tmp_path / "plain.html").read_bytes() == (tmp_path / "styled.html").read_bytes()
+
+
+def test_only_drawing_imports_matplotlib_and_nothing_imports_pyplot(tmp_path):
+    results_of(meta_analysis()).save(tmp_path)
+    program = """
+import sys, trialweave
+results = trialweave.Results.load(sys.argv[1])
+results.summary(), results.figures()
+assert "matplotlib" not in sys.modules
+results.save(sys.argv[1])
+assert "matplotlib" in sys.modules and "matplotlib.pyplot" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
 
 
 @pytest.mark.parametrize(
@@ -58,16 +112,16 @@ def test_marks_read_off_the_log_axis_give_the_trials_numbers(width):
 def test_summaries_are_drawn_where_the_result_has_them(count, summaries):
     forest = forest_of(meta_analysis({f"t{i}": (0.1 * (i % 5), 0.2) for i in range(count)}))
     pieces = forest.pieces()
-    drawn = [row.marks[0].shape for piece in pieces for row in piece.rows]
-    assert drawn == ["square"] * count + ["diamond", *summaries]
-    assert max(piece.wide.height for piece in pieces) < 1000  # which a page of A4 holds
+    shapes = [row.marks[0].shape for piece in pieces for row in piece.rows]
+    assert shapes == ["square"] * count + ["diamond", *summaries]
+    assert max(drawn(piece).height for piece in pieces) < 1000  # which a page of A4 holds
 
 
 def test_a_wild_trial_is_clipped_with_arrows_and_leaves_the_others_legible():
-    svg = parsed(forest_of(meta_analysis(AGREEING | {"wild": (20, 5000)})).wide.inline())
-    assert len(shapes(svg, "polygon", fill=INK)) == 2
-    assert len(shapes(svg, "rect", fill=INK)) == len(AGREEING) + 1  # with the key's
-    first, *_, wild, _ = (s["x2"] - s["x1"] for s in shapes(svg, "line", stroke_width="1.2"))
+    [axes] = drawn(forest_of(meta_analysis(AGREEING | {"wild": (20, 5000)}))).figure.axes
+    assert [each.get_marker() for each in marks(axes, "arrow")] == ["<", ">"]
+    assert len(marks(axes, "square")[0].get_offsets()) == len(AGREEING)
+    first, *_, wild = np.diff(np.log(intervals(axes)))
     assert first > wild / 5
 
 
@@ -81,8 +135,8 @@ def test_a_trial_without_the_term_is_shown_but_not_counted():
 def test_a_tree_names_each_shared_branch_once():
     paths = [["a"], ["b", "c", "d"], ["b", "c", "e"], ["b", "f", "g"]]
     plot = tree_plot([(path, Estimate.of(1, 1)) for path in paths], Measure("effect"))
-    drawn = [" " * row.depth + row.label + "*" * len(row.marks) for row in plot.rows]
-    assert drawn == ["Everyone", " a*", " b", "  c", "   d*", "   e*", "  f and g*"]
+    rows = [" " * row.depth + row.label + "*" * len(row.marks) for row in plot.rows]
+    assert rows == ["Everyone", " a*", " b", "  c", "   d*", "   e*", "  f and g*"]
 
 
 def test_a_category_with_many_levels_gets_a_plot_of_its_own():

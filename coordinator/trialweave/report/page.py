@@ -11,8 +11,7 @@ from markupsafe import Markup
 
 from trialweave.report import formats, notes, paper, variables
 from trialweave.report.contents import Contents
-from trialweave.report.figures import Figure
-from trialweave.report.figures.drawing import NARROW
+from trialweave.report.plates import Plates
 from trialweave.report.profiles import Form
 from trialweave.report.tables import Aside, Blank, Table
 from trialweave_protocol.text import printable
@@ -22,10 +21,11 @@ if TYPE_CHECKING:
 
 
 def render(results: "Results") -> str:
-    return render_contents(Contents(results))
+    return render_plates(Plates(Contents(results)))
 
 
-def render_contents(contents: Contents) -> str:
+def render_plates(plates: Plates) -> str:
+    contents = plates.contents
     forms = {name: Form.of(account) for name, account in contents.accounts.items()}
     script = _asset("calculator.js") if any(forms.values()) else ""
     return (
@@ -35,6 +35,7 @@ def render_contents(contents: Contents) -> str:
             contents=contents,
             results=contents.results,
             forms=forms,
+            plates=plates.by_label,
             style=Markup(_asset("style.css")),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -58,20 +59,12 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.globals.update(formats=formats, notes=notes, paper=paper, variables=variables)
-    environment.filters["drawn"] = _drawn
     environment.tests.update(
         table=lambda content: isinstance(content, Table),
         blank=lambda cell: isinstance(cell, Blank),
         aside=lambda cell: isinstance(cell, Aside),
     )
     return environment
-
-
-def _drawn(figure: Figure) -> Markup:
-    """At two widths, of which the style sheet shows one. Drawings escape their own text."""
-    wide = "".join(piece.wide.inline() for piece in figure.pieces())
-    narrow = figure.draw(NARROW).inline()
-    return Markup(f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>')
 
 
 def _without_controls(value: object) -> object:

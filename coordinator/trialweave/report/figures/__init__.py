@@ -1,24 +1,23 @@
-"""Figures. Each draws itself at a given width, for the page, a phone, and its SVG and PDF files."""
+"""Figures, as data that can draw itself at any width. Only drawing imports matplotlib."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from typing import TYPE_CHECKING
 
-from trialweave.report.figures.drawing import WIDE, Drawing
 from trialweave.report.tables import Table
+
+if TYPE_CHECKING:
+    from trialweave.report.figures.sheet import Sheet
 
 
 class Figure(ABC):
     @abstractmethod
-    def draw(self, width: int) -> Drawing: ...
+    def draw(self, sheet: "Sheet") -> float:
+        """Returns the height that it took."""
 
     @abstractmethod
     def table(self) -> Table:
         """The numbers that are drawn."""
-
-    @cached_property
-    def wide(self) -> Drawing:
-        return self.draw(WIDE)
 
     def pieces(self) -> Sequence["Figure"]:
         """Itself, in pieces that each fit a printed page."""

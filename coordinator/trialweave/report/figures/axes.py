@@ -1,21 +1,30 @@
-"""An axis: its range, its ticks, and where on a drawing a value falls."""
+"""An axis of effects: its range and its ticks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
-from trialweave.report.figures.drawing import QUIET, SMALL, Drawing, text_width
+from trialweave.report.figures.lettering import legible, text_width
+from trialweave.report.figures.style import SMALL
 from trialweave.report.formats import significant
 from trialweave.report.measures import Measure
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+TICKS_HEIGHT = 22  # of the ticks and their labels, under an axis
 _MOST_TICKS = 7
 _MARGIN = 0.04
+_LARGEST_LOG = 230  # of a ratio on an axis: 1e100, well short of overflow
 
 
 @dataclass(frozen=True)
 class Axis:
-    """`low` and `high` are on the scale of results.json, which is logarithmic for a ratio."""
+    """`low` and `high` are on the scale of results.json, which is logarithmic for a ratio.
+    Matplotlib is given the scale that people read."""
 
     low: float
     high: float
@@ -26,63 +35,68 @@ class Axis:
         """No effect is always in view."""
         low, high = min(0, *values), max(0, *values)
         margin = _MARGIN * (high - low) or 1
-        return cls(low - margin, high + margin, measure)
-
-    def place(self, value: float, start: float, end: float) -> float:
-        """Values beyond the axis stop at its ends."""
-        share = (value - self.low) / (self.high - self.low)
-        return start + (end - start) * min(max(share, 0), 1)
-
-    def draw(self, drawing: Drawing, left: float, right: float, y: float) -> float:
-        """Horizontally, with as many labels as have room. Returns the height below them."""
-        drawing.line(left, y, right, y, QUIET)
-        ticks = [(self.place(value, left, right), label) for value, label in self.ticks]
-        null = next((index for index, (value, _) in enumerate(self.ticks) if value == 0), 0)
-        for stride in range(1, len(ticks) + 1):
-            named = ticks[null % stride :: stride]
-            if all(
-                there - here > text_width(first + second, SMALL) / 2 + 6
-                for (here, first), (there, second) in pairwise(named)
-            ):
-                break
-        for x, label in ticks:
-            drawing.line(x, y, x, y + 4, QUIET)
-            if (x, label) in named:
-                reach = text_width(label, SMALL) / 2
-                inside = min(max(x, reach), drawing.width - reach)
-                drawing.text(inside, y + 13, label, "middle", size=SMALL)
-        return y + 22
+        limit = _LARGEST_LOG if measure.ratio else math.inf
+        return cls(max(low - margin, -limit), min(high + margin, limit), measure)
 
     def holds(self, value: float) -> bool:
         return self.low <= value <= self.high
 
+    def shown(self, value: float) -> float:
+        """Values beyond the axis stop at its ends."""
+        return self.measure.shown(min(max(value, self.low), self.high))
+
+    def place(self, value: float, start: float, end: float) -> float:
+        return start + (end - start) * (value - self.low) / (self.high - self.low)
+
+    def along_x(self, axes: "Axes", left: float, right: float, width: float) -> None:
+        """With as many labels as have room, between these places on a sheet of this width."""
+        if self.measure.ratio:
+            axes.set_xscale("log")
+            axes.set_xticks([], minor=True)
+        values, labels = zip(*self.ticks, strict=True)
+        places = [self.place(value, left, right) for value in values]
+        named = thinned(labels, places, values.index(0) if 0 in values else 0, width)
+        axes.set_xticks([*map(self.shown, values)], named)
+        axes.set_xlim(self.shown(self.low), self.shown(self.high))
+
+    def along_y(self, axes: "Axes") -> None:
+        if self.measure.ratio:
+            axes.set_yscale("log")
+            axes.set_yticks([], minor=True)
+        values, labels = zip(*self.ticks, strict=True)
+        axes.set_yticks([*map(self.shown, values)], labels)
+        axes.set_ylim(self.shown(self.low), self.shown(self.high))
+
     @cached_property
     def ticks(self) -> list[tuple[float, str]]:
         """Values and their labels."""
-        low, high = self.measure.shown(self.low), self.measure.shown(self.high)
-        if not self.measure.ratio:
-            marks = {each / self.measure.factor: each for each in _even_steps(low, high)}
-        else:
-            # Over a short range a log axis is nearly even, and 1, 2, 5 would leave it bare.
-            ratios = _even_steps(low, high) if high < 4 * low else self._round_ratios()
-            marks = {math.log(each): each for each in ratios}
-        return [(value, significant(shown, 6)) for value, shown in marks.items()]
+        from matplotlib.ticker import Locator, LogLocator, MaxNLocator
 
-    def _round_ratios(self) -> list[float]:
-        first, last = (max(min(end / math.log(10), 300), -300) for end in (self.low, self.high))
-        powers = range(math.floor(first), math.ceil(last))
-        for multiples in (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,):
-            ratios = [multiple * 10.0**power for power in powers for multiple in multiples]
-            ratios = [ratio for ratio in ratios if self.holds(math.log(ratio))]
-            if len(ratios) <= _MOST_TICKS:
-                return ratios
-        # Labels this far out are long, so there are fewer of them.
-        stride = math.ceil(len(powers) / 4)
-        return [10.0**power for power in powers if power % stride == 0 and power >= first]
+        low, high, ratio = self.shown(self.low), self.shown(self.high), self.measure.ratio
+        locators: list[Locator] = [MaxNLocator(bins, steps=[1, 2, 5, 10]) for bins in (8, 6)]
+        # Over a short range a log axis is nearly even, and 1, 2, 5 would leave it bare.
+        if ratio and high >= 4 * low:
+            multiples = (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)
+            locators = [LogLocator(subs=each, numticks=999) for each in multiples]
+            locators.append(LogLocator(numticks=5))
+        for locator in locators:
+            marks = [float(each) for each in locator.tick_values(low, high) if low <= each <= high]
+            if len(marks) <= _MOST_TICKS:
+                break
+        return [
+            (math.log(each) if ratio else each / self.measure.factor, legible(significant(each, 6)))
+            for each in marks
+        ]
 
 
-def _even_steps(low: float, high: float) -> list[float]:
-    least = (high - low) / _MOST_TICKS
-    unit = 10.0 ** math.floor(math.log10(least))
-    step = next(multiple * unit for multiple in (1, 2, 5, 10) if multiple * unit > least)
-    return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+def thinned(labels: Sequence[str], places: Sequence[float], kept: int, width: float) -> list[str]:
+    """Every so many, so that none touches the next or leaves the sheet. The rest are blank."""
+    reach = [text_width(label, SMALL) / 2 for label in labels]
+    for stride in range(1, len(labels) + 1):
+        named = range(kept % stride, len(labels), stride)
+        if all(places[b] - places[a] > reach[a] + reach[b] + 6 for a, b in pairwise(named)):
+            break
+    return [
+        label if i in named and reach[i] - 2 <= places[i] <= width + 2 - reach[i] else ""
+        for i, label in enumerate(labels)
+    ]

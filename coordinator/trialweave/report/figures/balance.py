@@ -2,26 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import Axis
-from trialweave.report.figures.drawing import (
-    BLUE,
-    LEADING,
-    ORANGE,
-    PALE_ORANGE,
-    QUIET,
-    SMALL,
-    WHITE,
-    Drawing,
-    text_width,
-    wrapped,
-)
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, thinned
+from trialweave.report.figures.lettering import legible, wrapped
 from trialweave.report.figures.marks import Mark
 from trialweave.report.figures.rows import Column, Row, RowPlot
+from trialweave.report.figures.style import BLUE, LEADING, ORANGE, PALE_ORANGE, QUIET, SMALL, WHITE
 from trialweave.report.formats import number, percent, significant
 from trialweave.report.measures import Measure
 from trialweave.report.tables import Table
+
+if TYPE_CHECKING:
+    from trialweave.report.figures.sheet import Sheet
 
 NOTABLE_DIFFERENCE = 0.1  # in standard deviations, by convention
 _TALLEST_BAR = 90
@@ -74,31 +68,30 @@ class OverlapPlot(Figure):
             ([low, high, *(percent(each, 1) for each in shares)] for low, high, *shares in bins),
         )
 
-    def draw(self, width: int) -> Drawing:
-        drawing, labels = Drawing(width), self._labels
+    def draw(self, sheet: "Sheet") -> float:
+        width, labels = sheet.width, [*map(legible, self._labels)]
         (first, above), (second, below) = self.shares.items()
+        names = [wrapped(f"{name}, % of people", width, bold=True) for name in (first, second)]
         left, step = 12, (width - 24) / len(above)
         scale = _TALLEST_BAR / max(*above, *below)
-        top = drawing.lines(0, 0, wrapped(f"{first}, % of people", width, bold=True), bold=True)
+        top = sheet.lines(0, 0, names[0], bold=True)
         middle = top + LEADING + scale * max(above) + 2
-        for shares, sign, fill, edge in (above, -1, BLUE, WHITE), (below, 1, PALE_ORANGE, ORANGE):
-            for index, share in enumerate(shares):
-                if share:
-                    x, end = left + index * step, middle + sign * scale * share
-                    drawing.box(x + 1, min(middle, end), step - 2, scale * share, fill, edge)
-                    text = "<1" if share < 0.005 else number(100 * share)
-                    drawing.text(x + step / 2, end + sign * 9, text, "middle", size=SMALL)
-        drawing.line(left, middle, width - left, middle, QUIET)
-        name = wrapped(f"{second}, % of people", width, bold=True)
-        y = drawing.lines(0, middle + scale * max(below) + LEADING + 2, name, bold=True) + 6
-        drawing.line(left, y, width - left, y, QUIET)
-        stride = 1 + int((max(text_width(label, SMALL) for label in labels) + 5) // step)
-        for index, label in enumerate(labels):
-            x = left + index * step
-            drawing.line(x, y, x, y + 4 * bool(label), QUIET)
-            if (index - len(labels) // 2) % stride == 0:
-                drawing.text(x, y + 13, label, "middle", size=SMALL)
-        y = drawing.lines(width / 2, y + 22, wrapped(self.axis_title, width - 8), "middle")
-        note = wrapped(self.note, width - 4, SMALL) if self.note else []
-        drawing.height = drawing.lines(0, y + 4, note, size=SMALL, colour=QUIET) + 2
-        return drawing
+        bottom = sheet.lines(0, middle + scale * max(below) + LEADING + 2, names[1], bold=True) + 6
+        axes = sheet.axes(left, width - left, top, bottom)
+        axes.yaxis.set_visible(False)
+        axes.spines["left"].set_visible(False)
+        places = [left + index * step for index in range(len(labels))]
+        axes.set_xticks(range(len(labels)), thinned(labels, places, len(labels) // 2, width))
+        axes.set(xlim=(0, len(above)), ylim=((middle - bottom) / scale, (middle - top) / scale))
+        for name, sign, fill, edge in (first, 1, BLUE, WHITE), (second, -1, PALE_ORANGE, ORANGE):
+            shares = {index + 0.5: share for index, share in enumerate(self.shares[name]) if share}
+            heights = [sign * share for share in shares.values()]
+            axes.bar([*shares], heights, 1 - 2 / step, color=fill, edgecolor=edge, label=name)
+            for x, share in shares.items():
+                text = "<1" if share < 0.005 else number(100 * share)
+                y = middle - sign * (scale * share + 9)
+                sheet.text(left + x * step, y, text, "center", size=SMALL)
+        axes.axhline(0, color=QUIET)
+        title = wrapped(self.axis_title, width - 8)
+        y = sheet.axis_title(axes, width / 2, bottom + TICKS_HEIGHT, title)
+        return sheet.note(y + 4, self.note)

@@ -6,19 +6,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import Axis
-from trialweave.report.figures.drawing import (
-    BLUE,
-    PALE_BLUE,
-    QUIET,
-    SMALL,
-    TINT,
-    WIDE,
-    Drawing,
-    text_width,
-    wrapped,
-)
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
 from trialweave.report.figures.intervals import axis_title, interval_plot
+from trialweave.report.figures.lettering import families, text_width, wrapped
+from trialweave.report.figures.style import BLUE, LEADING, PALE_BLUE, POINT, QUIET, SMALL, WIDE
 from trialweave.report.formats import significant
 from trialweave.report.measures import Measure
 from trialweave.report.parts import Part
@@ -26,6 +17,7 @@ from trialweave.report.tables import Table
 
 if TYPE_CHECKING:
     from trialweave.analyses.cate import findings
+    from trialweave.report.figures.sheet import Sheet
 
 _MOST_LEVELS = 4  # whose names fit under one panel
 _GAP = 16
@@ -83,57 +75,49 @@ class CurvePlot(Figure):
             ),
         )
 
-    def draw(self, width: int) -> Drawing:
-        drawing, names = Drawing(width), list(self.curves)
+    def draw(self, sheet: "Sheet") -> float:
+        width, names = sheet.width, list(self.curves)
         across = 1 if width < WIDE else 2 if len(names) == 4 else min(len(names), 3)
         height = 150 if width < WIDE or across == 3 else 200
         margin = max(text_width(label, SMALL) for _, label in self._effects.ticks) + 12
         step = (width - margin) / across
         title = f"{axis_title(self.measure, None)}, with 95% limits"
-        y = drawing.lines(0, 0, wrapped(title, width, bold=True), bold=True)
+        y = sheet.lines(0, 0, wrapped(title, width, bold=True), bold=True)
         for start in range(0, len(names), across):
             top, bottom = y + 18, y + 18 + height
-            for value, label in self._effects.ticks:
-                level = self._effects.place(value, bottom, top)
-                drawing.text(margin - 7, level, label, "end", size=SMALL)
             for place, name in enumerate(names[start : start + across]):
                 left = margin + place * step
-                y = max(y, self._draw_panel(drawing, name, left, left + step - _GAP, top, bottom))
-        drawing.height = y + 2
-        return drawing
+                panel = left, left + step - _GAP, top, bottom
+                y = max(y, self._draw_panel(sheet, name, panel, first=not place))
+        return y
 
     def _draw_panel(
-        self, drawing: Drawing, name: str, left: float, right: float, top: float, bottom: float
+        self, sheet: "Sheet", name: str, panel: tuple[float, float, float, float], first: bool
     ) -> float:
-        curve, effects = self.curves[name], self._effects
-        for value, _ in effects.ticks:
-            y = effects.place(value, bottom, top)
-            drawing.line(left, y, right, y, TINT)
-            drawing.line(left - 3, y, left, y, QUIET)
+        curve, effects, axes = self.curves[name], self._effects, sheet.axes(*panel)
+        left, right, _, bottom = panel
+        axes.tick_params(axis="y", labelleft=first, gridOn=True)
+        effects.along_y(axes)
         effect, lower, upper = (
-            [effects.place(value, bottom, top) for value in values]
-            for values in (curve.effect, curve.lower, curve.upper)
+            [*map(effects.shown, values)] for values in (curve.effect, curve.lower, curve.upper)
         )
         numbers = [value for value in curve.at if not isinstance(value, str)]
+        below = bottom + TICKS_HEIGHT
         if len(numbers) > 2:
-            axis = Axis(numbers[0], numbers[-1], Measure(name))
-            xs = [axis.place(value, left, right) for value in numbers]
-            outline = zip([*xs, *xs[::-1]], [*lower, *upper[::-1]], strict=True)
-            drawing.polygon(outline, PALE_BLUE)
-            drawing.curve(zip(xs, effect, strict=True), BLUE)
-            below = axis.draw(drawing, left, right, bottom)
+            Axis(numbers[0], numbers[-1], Measure(name)).along_x(axes, left, right, sheet.width)
+            axes.fill_between(numbers, lower, upper, color=PALE_BLUE, linewidth=0, label="interval")
+            axes.plot(numbers, effect, color=BLUE, linewidth=2 * POINT, label="effect")
         else:
-            drawing.line(left, bottom, right, bottom, QUIET)
-            slot, below = (right - left) / len(curve.at), bottom + 22
-            for index, at in enumerate(curve.at):
-                x, lines = left + slot * (index + 0.5), wrapped(_label(at), slot - 4, SMALL)
-                drawing.line(x, lower[index], x, upper[index], BLUE, 1.5)
-                drawing.circle(x, effect[index], 4, BLUE)
-                below = max(below, drawing.lines(x, bottom + 6, lines, "middle", size=SMALL))
-        null = effects.place(0, bottom, top)
-        drawing.line(left, null, right, null, QUIET, dashed=True)
-        drawing.line(left, top, left, bottom, QUIET)
-        return drawing.lines((left + right) / 2, below, wrapped(name, right - left), "middle")
+            places, slot = range(len(curve.at)), (right - left) / len(curve.at)
+            labels = [wrapped(_label(at), slot - 4, SMALL) for at in curve.at]
+            fonts = families("".join(line for lines in labels for line in lines))
+            axes.set_xticks(places, ["\n".join(lines) for lines in labels], family=fonts)
+            axes.set_xlim(-0.5, len(places) - 0.5)
+            axes.vlines(places, lower, upper, color=BLUE, linewidth=1.5 * POINT, label="interval")
+            axes.plot(places, effect, "o", color=BLUE, markersize=7 * POINT, label="effect")
+            below += LEADING * (max(map(len, labels)) - 1)
+        axes.axhline(effects.shown(0), color=QUIET, linestyle="--", label="no effect")
+        return sheet.axis_title(axes, (left + right) / 2, below, wrapped(name, right - left))
 
 
 def _label(at: float | str) -> str:

@@ -2,21 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.drawing import (
-    BLUE,
-    LEADING,
-    QUIET,
-    RULE,
-    TINT,
-    WHITE,
-    WIDE,
-    Drawing,
-    wrapped,
-)
+from trialweave.report.figures.lettering import wrapped
+from trialweave.report.figures.style import BLUE, LEADING, POINT, RULE, TINT, WHITE, WIDE
 from trialweave.report.tables import Table
+
+if TYPE_CHECKING:
+    from trialweave.report.figures.sheet import Sheet
 
 _PADDING, _ARROW = 7, 20
 
@@ -37,41 +31,35 @@ class FlowChart(Figure):
         boxes = filter(None, [self.asked, self.left_out, self.analysed, *self.arms])
         return Table(["Step", "Details"], [[box.title, "; ".join(box.details)] for box in boxes])
 
-    def draw(self, width: int) -> Drawing:
-        drawing, middle = Drawing(width), width / 2
+    def draw(self, sheet: "Sheet") -> float:
+        width, middle = sheet.width, sheet.width / 2
         main = 340 if width == WIDE else width - 2
         half = min(middle - 8, 260)
-        y = start = _draw_boxes(drawing, {middle: self.asked}, 1, main)
+        y = start = _draw_boxes(sheet, {middle: self.asked}, 1, main)
         if self.left_out:
             room = middle - (60 if width == WIDE else 14)
             aside = {width - 1 - room / 2: self.left_out}
-            y = _draw_boxes(drawing, aside, start + 10, room, WHITE, RULE)
-            drawing.line(
-                middle, (start + 10 + y) / 2, width - 1 - room, (start + 10 + y) / 2, QUIET
-            )
+            y = _draw_boxes(sheet, aside, start + 10, room, WHITE, RULE)
+            sheet.line([middle, width - 1 - room], [(start + 10 + y) / 2] * 2)
             y -= 6
-        y = _draw_boxes(
-            drawing, {middle: self.analysed}, _draw_arrow(drawing, middle, start, y), main
-        )
+        y = _draw_boxes(sheet, {middle: self.analysed}, _draw_arrow(sheet, middle, start, y), main)
         if self.arms:
             places = middle - half / 2 - 7, middle + half / 2 + 7
-            drawing.line(middle, y, middle, y + 10, QUIET)
-            drawing.line(places[0], y + 10, places[1], y + 10, QUIET)
-            top, _ = (_draw_arrow(drawing, x, y + 10, y + 6) for x in places)
-            y = _draw_boxes(drawing, dict(zip(places, self.arms, strict=True)), top, half)
-        drawing.height = y + 2
-        return drawing
+            sheet.line([middle, middle], [y, y + 10])
+            sheet.line(places, [y + 10] * 2)
+            top, _ = (_draw_arrow(sheet, x, y + 10, y + 6) for x in places)
+            y = _draw_boxes(sheet, dict(zip(places, self.arms, strict=True)), top, half)
+        return y
 
 
-def _draw_arrow(drawing: Drawing, x: float, start: float, past: float) -> float:
+def _draw_arrow(sheet: "Sheet", x: float, start: float, past: float) -> float:
     tip = past + _ARROW
-    drawing.line(x, start, x, tip - 6, QUIET)
-    drawing.polygon([(x, tip), (x - 4, tip - 7), (x + 4, tip - 7)], QUIET)
+    sheet.line([x, x], [start, tip - 4], marker="v", markevery=[1], markersize=6 * POINT)
     return tip
 
 
 def _draw_boxes(
-    drawing: Drawing,
+    sheet: "Sheet",
     boxes: dict[float, Box],
     top: float,
     width: float,
@@ -89,7 +77,7 @@ def _draw_boxes(
     }
     height = 2 * _PADDING + LEADING * max(len(title + rest) for title, rest in texts.values())
     for x, (title, rest) in texts.items():
-        drawing.box(x - width / 2, top, width, height, fill, edge)
-        below = drawing.lines(x, top + _PADDING, title, "middle", bold=True)
-        drawing.lines(x, below, rest, "middle")
+        sheet.boxes([(x - width / 2, x + width / 2, top, top + height)], fill, edge)
+        below = sheet.lines(x, top + _PADDING, title, "center", bold=True)
+        sheet.lines(x, below, rest, "center")
     return top + height

@@ -1,22 +1,36 @@
 """What can stand on a row of a plot. Shapes, not colours, tell them apart."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from trialweave.report.figures.axes import Axis
-from trialweave.report.figures.drawing import (
-    BLUE,
-    INK,
-    ORANGE,
-    PALE_BLUE,
-    SMALL,
-    WHITE,
-    Drawing,
-    legible,
-    text_width,
-)
+from trialweave.report.figures.style import BLUE, INK, ORANGE, PALE_BLUE, POINT, WHITE
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from trialweave.report.figures.sheet import Sheet
 
 Shape = Literal["square", "diamond", "hollow diamond", "band", "dot", "ring", "bar", "pale bar"]
+
+_BAR, _DIAMOND, _SQUARE = 14, 12, 7  # heights
+_FILLS = {"diamond": BLUE, "hollow diamond": WHITE, "bar": BLUE, "pale bar": PALE_BLUE}
+_LINES: dict[Shape, dict[str, Any]] = {
+    "square": {"color": INK, "linewidth": 1.2 * POINT},
+    "band": {"color": ORANGE, "linewidth": 4 * POINT},
+}
+_POINTS: dict[Shape, dict[str, Any]] = {
+    "dot": {"marker": "o", "color": BLUE, "markersize": 7 * POINT, "markeredgewidth": 0},
+    "ring": {
+        "marker": "o",
+        "color": ORANGE,
+        "markersize": 9.5 * POINT,
+        "markeredgewidth": 1.7 * POINT,
+        "markerfacecolor": "none",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -24,34 +38,69 @@ class Mark:
     shape: Shape
     at: float = 0
     ends: tuple[float, float] | None = None
-    size: float = 7  # a square's side
+    size: float = _SQUARE  # a square's side
     label: str = ""  # written in a bar that has room
 
-    def draw(self, drawing: Drawing, axis: Axis, left: float, right: float, y: float) -> None:
-        ends = self.ends or (self.at, self.at)
-        x, start, end = (axis.place(value, left, right) for value in (self.at, *ends))
-        match self.shape:
-            case "square":
-                drawing.line(start, y, end, y, INK, 1.2)
-                if axis.holds(self.at):
-                    drawing.box(x - self.size / 2, y - self.size / 2, self.size, self.size, INK)
-            case "diamond" | "hollow diamond":
-                corners = [(start, y), (x, y - 6), (end, y), (x, y + 6)]
-                drawing.polygon(corners, BLUE if self.shape == "diamond" else WHITE, BLUE)
-            case "band":
-                drawing.line(start, y, end, y, ORANGE, 4)
-            case "dot":
-                drawing.circle(x, y, 3.5, BLUE)
-            case "ring":
-                drawing.circle(x, y, 5, "none", ORANGE)
-                drawing.circle(x, y, 4.3, "none", ORANGE)
-            case "bar" | "pale bar":
-                fill, ink = (BLUE, WHITE) if self.shape == "bar" else (PALE_BLUE, INK)
-                drawing.box(start, y - 7, end - start, 14, fill, WHITE)
-                if text_width(legible(self.label), SMALL) < end - start - 6:
-                    drawing.text((start + end) / 2, y, self.label, "middle", size=SMALL, colour=ink)
-        colour = ORANGE if self.shape == "band" else INK
-        for beyond, tip, back in (ends[0] < axis.low, left, 1), (ends[1] > axis.high, right, -1):
-            if beyond:
-                base = tip + 4 * back
-                drawing.polygon([(tip - 4 * back, y), (base, y - 4), (base, y + 4)], colour)
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.ends or (self.at, self.at)
+
+
+def draw_marks(axes: "Axes", axis: Axis, placed: Sequence[tuple[Mark, float]]) -> None:
+    """Each at its height. Marks of one shape are drawn together, under that shape as a label."""
+    from matplotlib.collections import PolyCollection
+
+    for shape in dict.fromkeys(mark.shape for mark, _ in placed):
+        own = [(mark, y) for mark, y in placed if mark.shape == shape]
+        spans = [(*map(axis.shown, (mark.at, *mark.span)), y) for mark, y in own]
+        inside = [(mark, y) for mark, y in own if axis.holds(mark.at)]
+        points = [axis.shown(mark.at) for mark, _ in inside], [y for _, y in inside]
+        if shape in _LINES:
+            xs = [x for _, start, end, _ in spans for x in (start, end, math.nan)]
+            ys = [y for _, y in own for _ in range(3)]
+            axes.plot(xs, ys, label="interval" if shape == "square" else shape, **_LINES[shape])
+        if shape == "square":
+            areas = [(mark.size * POINT) ** 2 for mark, _ in inside]
+            axes.scatter(*points, areas, color=INK, marker="s", linewidths=0, label=shape, zorder=2)
+        if shape in _POINTS:
+            axes.plot(*points, linestyle="none", label=shape, clip_on=False, **_POINTS[shape])
+        if shape in _FILLS:
+            outline, edge = (_bar, WHITE) if "bar" in shape else (_diamond, BLUE)
+            shapes = PolyCollection([outline(*each) for each in spans], label=shape, zorder=2)
+            shapes.set(facecolor=_FILLS[shape], edgecolor=edge)
+            axes.add_collection(shapes, autolim=False)
+        arrows = {
+            ("<", axis.low): [y for mark, y in own if mark.span[0] < axis.low],
+            (">", axis.high): [y for mark, y in own if mark.span[1] > axis.high],
+        }
+        for (marker, end), ys in arrows.items():
+            if ys:
+                style = {"color": ORANGE if shape == "band" else INK, "markersize": 7 * POINT}
+                axes.plot(
+                    [axis.shown(end)] * len(ys), ys, marker, label="arrow", clip_on=False, **style
+                )
+
+
+def _bar(_: float, start: float, end: float, y: float) -> list[tuple[float, float]]:
+    return [(start, y - _BAR / 2), (end, y - _BAR / 2), (end, y + _BAR / 2), (start, y + _BAR / 2)]
+
+
+def _diamond(at: float, start: float, end: float, y: float) -> list[tuple[float, float]]:
+    return [(start, y), (at, y - _DIAMOND / 2), (end, y), (at, y + _DIAMOND / 2)]
+
+
+def draw_sample(sheet: "Sheet", shape: Shape, left: float, right: float, y: float) -> None:
+    """A mark as the key shows it."""
+    middle = [(left + right) / 2], [y]
+    if shape in _LINES:
+        sheet.line([left, right], [y, y], **_LINES[shape])
+    if shape == "square":
+        sheet.line(*middle, marker="s", color=INK, markersize=_SQUARE * POINT, markeredgewidth=0)
+    if shape in _POINTS:
+        sheet.line(*middle, **_POINTS[shape])
+    if "bar" in shape:
+        sheet.boxes([(left, right, y - _BAR / 2, y + _BAR / 2)], _FILLS[shape])
+    if "diamond" in shape:
+        corners = [(-2, 0), (0, 1), (2, 0), (0, -1), (-2, 0)]
+        style = {"color": BLUE, "markerfacecolor": _FILLS[shape], "markersize": 22 * POINT}
+        sheet.line(*middle, marker=corners, **style)

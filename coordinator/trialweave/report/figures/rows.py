@@ -3,31 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import Axis
-from trialweave.report.figures.drawing import (
-    BLUE,
-    INK,
-    LEADING,
-    QUIET,
-    RULE,
-    SMALL,
-    TINT,
-    Drawing,
-    legible,
-    text_width,
-    wrapped,
-)
-from trialweave.report.figures.marks import Mark, Shape
-from trialweave.report.measures import Measure
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
+from trialweave.report.figures.lettering import legible, text_width, wrapped
+from trialweave.report.figures.marks import Mark, Shape, draw_marks, draw_sample
+from trialweave.report.figures.style import BLUE, INK, LEADING, QUIET, RULE, SMALL, TINT, WHITE
 from trialweave.report.tables import Table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from trialweave.report.figures.sheet import Sheet
 
 _ROWS_PER_PAGE = 46
 _GAP, _INDENT = 14, 16
 _LEAST_STRIP = 100
-_KEY_AXIS = Axis(-1, 1, Measure(""))
 
 
 class Column(NamedTuple):
@@ -83,9 +76,9 @@ class RowPlot(Figure):
             final,
         ]
 
-    def draw(self, width: int) -> Drawing:
-        drawing, layout = Drawing(width), (self.whole or self)._layout(width)
-        top = (self.whole or self)._draw_headings(drawing, layout)
+    def draw(self, sheet: "Sheet") -> float:
+        layout = (self.whole or self)._layout(sheet.width)
+        top = (self.whole or self)._draw_headings(sheet, layout)
         labels = [
             wrapped(row.label, layout.label - _INDENT * row.depth, bold=row.bold)
             for row in self.rows
@@ -95,25 +88,29 @@ class RowPlot(Figure):
         for row, lines in zip(self.rows, labels, strict=True):
             strip = LEADING * (layout.stacked and bool(row.marks))
             tops.append(tops[-1] + LEADING * len(lines) + padding + strip)
-        for index in range(1, len(self.rows), 2):
-            drawing.box(0, tops[index], width, tops[index + 1] - tops[index], TINT)
-        if not layout.stacked:
-            self._draw_guides(drawing, layout, top, tops[-1])
-        for index, (row, lines) in enumerate(zip(self.rows, labels, strict=True)):
-            start, end = tops[index] + padding / 2, tops[index + 1] - padding / 2
-            below = drawing.lines(_INDENT * row.depth, start, lines, bold=row.bold)
-            y = (start + below) / 2
+        sheet.boxes(((0, sheet.width, *band) for band in list(pairwise(tops))[1::2]), TINT)
+        placed: list[tuple[Mark, float]] = []
+        strips = [] if layout.stacked else [(top, tops[-1])]
+        for row, lines, (start, end) in zip(self.rows, labels, pairwise(tops), strict=True):
+            below = sheet.lines(_INDENT * row.depth, start + padding / 2, lines, bold=row.bold)
+            y = below - LEADING * len(lines) / 2
             for column, cell in enumerate(row.cells):
                 if column in layout.edges:
-                    drawing.text(layout.edges[column], y, cell, "end", bold=row.bold)
+                    sheet.text(layout.edges[column], y, cell, "right", bold=row.bold)
             if layout.stacked and row.marks:
-                y = (below + end) / 2
-                self._draw_guides(drawing, layout, below, tops[index + 1])
-            for mark in row.marks:
-                mark.draw(drawing, self.axis, layout.left, layout.right, y)
-        self._draw_branches(drawing, [each + (padding + LEADING) / 2 for each in tops])
-        drawing.height = self._draw_foot(drawing, layout, tops[-1]) + 2
-        return drawing
+                y = below + LEADING / 2
+                strips.append((below, end))
+            placed += [(mark, y) for mark in row.marks]
+        axes = sheet.axes(layout.left, layout.right, top, tops[-1])
+        axes.set_ylim(tops[-1], top)
+        axes.yaxis.set_visible(False)
+        axes.spines["left"].set_visible(False)
+        self.axis.along_x(axes, layout.left, layout.right, sheet.width)
+        self._draw_guides(axes, strips)
+        draw_marks(axes, self.axis, placed)
+        self._name_bars(sheet, layout, placed)
+        self._draw_branches(sheet, [each + (padding + LEADING) / 2 for each in tops])
+        return self._draw_foot(sheet, axes, layout, tops[-1])
 
     def _layout(self, width: int) -> _Layout:
         widths = {
@@ -138,7 +135,7 @@ class RowPlot(Figure):
                 return _Layout(label, edges, left + _GAP, right - 4, False)
         room = max(width - sum(essential.values()), width / 4)
         left = 8 + _INDENT * max(row.depth for row in self.rows)
-        return _Layout(room, _edges(width, list(essential), essential), left, width - 8, True)
+        return _Layout(room, _edges(width, list(essential), essential), left, width - 10, True)
 
     def _column_width(self, index: int) -> float:
         cells = [text_width(legible(r.cells[index]), bold=r.bold) for r in self.rows if r.cells]
@@ -146,7 +143,7 @@ class RowPlot(Figure):
         lines = legible(self.columns[index].heading).rsplit(" ", 1)
         return max(*cells, *(min(text_width(line, SMALL, True) + 1, 90) for line in lines))
 
-    def _draw_headings(self, drawing: Drawing, layout: _Layout) -> float:
+    def _draw_headings(self, sheet: "Sheet", layout: _Layout) -> float:
         headings = {
             edge: wrapped(self.columns[index].heading, self._column_width(index), SMALL, True)
             for index, edge in layout.edges.items()
@@ -155,50 +152,57 @@ class RowPlot(Figure):
         bottom = LEADING * max(map(len, headings.values()))
         for x, lines in headings.items():
             top = bottom - LEADING * len(lines)
-            drawing.lines(x, top, lines, "end" if x else "start", size=SMALL, bold=True)
-        drawing.line(0, bottom + 3, drawing.width, bottom + 3, INK)
+            sheet.lines(x, top, lines, "right" if x else "left", size=SMALL, bold=True)
+        sheet.line([0, sheet.width], [bottom + 3] * 2, color=INK)
         return bottom + 4
 
-    def _draw_guides(self, drawing: Drawing, layout: _Layout, top: float, bottom: float) -> None:
-        for index, value in enumerate([0, *self.guides]):
-            x = self.axis.place(value, layout.left, layout.right)
-            drawing.line(x, top, x, bottom, BLUE if index else QUIET, dashed=bool(index))
+    def _draw_guides(self, axes: "Axes", strips: Sequence[tuple[float, float]]) -> None:
+        ys = [y for strip in strips for y in (*strip, math.nan)]
+        axes.plot([self.axis.shown(0)] * len(ys), ys, color=QUIET, label="no effect")
+        for value in self.guides:
+            axes.plot([self.axis.shown(value)] * len(ys), ys, "--", color=BLUE, label="guide")
 
-    def _draw_branches(self, drawing: Drawing, middles: Sequence[float]) -> None:
+    def _name_bars(
+        self, sheet: "Sheet", layout: _Layout, placed: Sequence[tuple[Mark, float]]
+    ) -> None:
+        for mark, y in placed:
+            start, end = (self.axis.place(each, layout.left, layout.right) for each in mark.span)
+            if text_width(legible(mark.label), SMALL) < end - start - 6:
+                ink = WHITE if mark.shape == "bar" else INK
+                sheet.text((start + end) / 2, y, mark.label, "center", size=SMALL, ink=ink)
+
+    def _draw_branches(self, sheet: "Sheet", middles: Sequence[float]) -> None:
         parents: dict[int, float] = {}
         for row, y in zip(self.rows, middles, strict=False):
             parents[row.depth] = y
             if row.depth:
                 x = _INDENT * (row.depth - 1) + 4
-                drawing.line(x, parents[row.depth - 1] + 8, x, y, QUIET)
-                drawing.line(x, y, x + _INDENT - 7, y, QUIET)
+                sheet.line([x, x, x + _INDENT - 7], [parents[row.depth - 1] + 8, y, y])
 
-    def _draw_foot(self, drawing: Drawing, layout: _Layout, top: float) -> float:
-        width = drawing.width
-        drawing.line(0, top, width, top, RULE)
-        y = self.axis.draw(drawing, layout.left, layout.right, top)
+    def _draw_foot(self, sheet: "Sheet", axes: "Axes", layout: _Layout, top: float) -> float:
+        width, y = sheet.width, top + TICKS_HEIGHT
+        sheet.line([0, width], [top, top], color=RULE, zorder=-1)
         if self.sides:
             null = self.axis.place(0, layout.left, layout.right)
             lower, higher = f"← {self.sides[0]}", f"{self.sides[1]} →"
             if text_width(lower, SMALL) < null - 6:
-                drawing.text(null - 6, y + 6, lower, "end", size=SMALL, colour=QUIET)
+                sheet.text(null - 6, y + 6, lower, "right", size=SMALL, ink=QUIET)
             if text_width(higher, SMALL) < width - null - 6:
-                drawing.text(null + 6, y + 6, higher, size=SMALL, colour=QUIET)
+                sheet.text(null + 6, y + 6, higher, size=SMALL, ink=QUIET)
             y += LEADING
         title = wrapped(self.axis_title, width - 8)
         reach = max(map(text_width, title)) / 2 + 4
         middle = min(max((layout.left + layout.right) / 2, reach), width - reach)
-        y = drawing.lines(middle, y, title, "middle") + 4
+        y = sheet.axis_title(axes, middle, y, title) + 4
         x = width
         for shape, words in self.key:
             extent = 30 + text_width(words, SMALL)
             if x + extent > width:
                 x, y = 0, y + LEADING + 2
-            Mark(shape, 0, (-1, 1)).draw(drawing, _KEY_AXIS, x + 1, x + 24, y - 8)
-            drawing.text(x + 30, y - 8, words, size=SMALL, colour=QUIET)
+            draw_sample(sheet, shape, x + 1, x + 24, y - 8)
+            sheet.text(x + 30, y - 8, words, size=SMALL, ink=QUIET)
             x += round(extent) + 18
-        note = wrapped(self.note, width - 4, SMALL) if self.note else []
-        return drawing.lines(0, y + 2, note, size=SMALL, colour=QUIET)
+        return sheet.note(y + 2, self.note)
 
 
 def _edges(right: float, columns: Sequence[int], widths: dict[int, float]) -> dict[int, float]:

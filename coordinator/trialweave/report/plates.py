@@ -1,0 +1,150 @@
+"""Each figure and table as it stands alone: under a file's name, with the notes that explain it."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from markupsafe import Markup
+
+from trialweave.report.contents import Contents, Exhibit
+from trialweave.report.figures import Figure
+from trialweave.report.figures.style import NARROW, WIDE
+from trialweave.report.formats import counted, listed
+from trialweave.report.notes import absences, open_policy_warning
+from trialweave.report.parts import extra
+from trialweave.report.tables import Table
+from trialweave.report.variables import contrast
+
+if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
+
+    import matplotlib.figure
+
+    from trialweave.report.figures.sheet import Sheet
+    from trialweave.results import Results
+
+_LONGEST_NAME = 70
+
+
+@dataclass(frozen=True)
+class Plate:
+    exhibit: Exhibit
+    contents: Contents
+
+    @property
+    def name(self) -> str:
+        """Its number keeps it apart from the others, whatever is lost of the labels."""
+        kind, number, part, analysis = self.exhibit
+        words = f"{kind} {number:02} {analysis[:20]} {part.title}"
+        plain = unicodedata.normalize("NFKD", words).encode("ascii", "ignore").decode().lower()
+        return "-".join(re.findall("[a-z0-9]+", plain.replace("'", "")[:_LONGEST_NAME]))
+
+    def notes(self) -> list[str]:
+        """Its caption, and then what the page says of it further off."""
+        return [*filter(None, [self.exhibit.part.caption, " ".join(self._source())])]
+
+    def _source(self) -> Iterator[str]:
+        results, account = self.contents.results, self.contents.accounts.get(self.exhibit.analysis)
+        if title := results.plan.title:
+            yield title if title.endswith((".", "?", "!")) else f"{title}."
+        if account:
+            if results.plan.treatment and account.result.sites_used:
+                yield f"It compares {contrast(results.plan.treatment)}."
+            yield account.byline
+            yield from (f"{what}: {listed(sites)}." for what, sites in absences(account.result))
+            if warnings := account.result.warnings:
+                yield f"The report has {counted(len(warnings), 'warning')} on this analysis."
+        if warning := open_policy_warning(results.policies):
+            yield warning
+
+    def rows(self) -> list[tuple[object, ...]]:
+        """For a CSV file. The notes get a last column, so that it stays a plain table."""
+        part = self.exhibit.part
+        table = part.content if isinstance(part.content, Table) else part.content.table()
+        notes = [f"{part.title}.", part.caution, extra(part.content, "note"), *self.notes()]
+        headings, *rows = table.unrounded()
+        column = [" ".join(filter(None, notes)), *[None] * len(rows)]
+        return [(*headings, "Notes"), *((*row, n) for row, n in zip(rows, column, strict=False))]
+
+
+class FigurePlate(Plate):
+    """One drawing serves the page, the SVG file and the PDF. Only a phone needs another."""
+
+    @property
+    def _plot(self) -> Figure:
+        assert isinstance(self.exhibit.part.content, Figure)
+        return self.exhibit.part.content
+
+    def _sheet(self, caption: bool = True) -> "Sheet":
+        from trialweave.report.figures.sheet import Sheet
+
+        sheet, part = Sheet(self._plot, WIDE), self.exhibit.part
+        if caption:
+            sheet.caption(part.title, part.caution, self.notes())
+        return sheet
+
+    @cached_property
+    def _drawn(self) -> tuple["Sheet", "Element"]:
+        from trialweave.report.figures.files import svg_of
+        from trialweave.report.figures.sheet import house_style
+
+        with house_style():
+            sheet = self._sheet()
+            return sheet, svg_of(sheet, self.name, self._title)
+
+    @property
+    def _title(self) -> str:
+        kind, number, part, analysis = self.exhibit
+        return f"{kind} {number}. {part.title}" + f" ({analysis})" * bool(analysis)
+
+    def figure(self, caption: bool) -> "matplotlib.figure.Figure":
+        from trialweave.report.figures.sheet import house_style
+
+        with house_style():
+            return self._sheet(caption).figure
+
+    def svg(self) -> bytes:
+        from trialweave.report.figures.files import svg_file
+
+        return svg_file(self._drawn[1])
+
+    def pdf(self) -> bytes:
+        from trialweave.report.figures.files import pdf_file
+        from trialweave.report.figures.sheet import house_style
+
+        with house_style():
+            return pdf_file(self._drawn[0], self._title)
+
+    def inline(self) -> Markup:
+        """At two widths, of which the style sheet shows one. The XML writer escapes all text."""
+        from trialweave.report.figures.files import svg_inline, svg_of
+        from trialweave.report.figures.sheet import Sheet, house_style
+
+        def drawn(plot: Figure, width: int, key: object) -> str:
+            sheet = Sheet(plot, width)
+            return svg_inline(svg_of(sheet, f"{self.name} {key}", self._title), sheet)
+
+        with house_style():
+            if len(pieces := self._plot.pieces()) > 1:
+                wide = "".join(drawn(piece, WIDE, index) for index, piece in enumerate(pieces))
+            else:
+                wide = svg_inline(self._drawn[1], self._drawn[0])
+            narrow = drawn(self._plot, NARROW, "narrow")
+        return Markup(f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>')
+
+
+class Plates:
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self.by_label = {
+            each.label: (FigurePlate if each.kind == "Figure" else Plate)(each, contents)
+            for each in contents.exhibits
+        }
+        self.figures = {p.name: p for p in self.by_label.values() if isinstance(p, FigurePlate)}
+
+
+def figures_of(results: "Results") -> dict[str, FigurePlate]:
+    return Plates(Contents(results)).figures
