@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from simulated import plan
+from simulated import plan, trial
 from trialweave.running import read_plan
 from trialweave_site.checks.repeats import repeated_rows
 from trialweave_site.cohort.dataset import Dataset
@@ -28,3 +28,15 @@ def test_a_very_large_effect_makes_no_duplicates(n, thresholds):
         assert repeats(frame) == 0
     frame["weight"] = random.normal(80, 15, n)
     assert repeats(pd.concat([frame, frame[: n // 3]]).sample(frac=1, random_state=0)) == n // 3
+
+
+@pytest.mark.parametrize("visits", [2, 3])
+def test_a_row_for_each_visit_is_noticed_with_no_id_and_one_coarse_covariate(visits):
+    people = trial(300, 0).round({"age": 0})
+    noise = np.random.default_rng(0).normal(size=300 * visits)
+    long = pd.concat([people] * visits).assign(y=lambda rows: rows.y + noise)
+    parsed = read_plan(plan(a={"method": "two-stage", "moderators": "age"}))
+    for frame, expected in (people, 0), (long, 300 * (visits - 1)):
+        dataset = Dataset(read_table(frame))
+        cohort = dataset.cohort(parsed.analyses["a"].rows(parsed), "")
+        assert repeated_rows(cohort, dataset) == expected

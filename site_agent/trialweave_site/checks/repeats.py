@@ -49,6 +49,10 @@ def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
         return 0
     n, arm = len(cohort), cohort.treated.astype(np.intp)
     outcome = patterns(cohort.outcome, cohort.event)
+    # With a row for each of so many visits, every baseline occurs a multiple of that many times.
+    baselines = np.bincount(patterns(arm, *cohort.covariates.T))
+    if len(baselines) >= _EVEN_PATTERNS and 1 < np.gcd.reduce(baselines) <= _MOST_COPIES:
+        return n - n // int(np.gcd.reduce(baselines))
     if n - outcome.max(initial=0) - 1 < max(_LEAST_SHARE * n, 1):
         return 0
     table, planned = dataset.table, patterns(arm, outcome, *cohort.covariates.T)

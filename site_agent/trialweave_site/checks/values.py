@@ -10,9 +10,10 @@ from trialweave_site.checks.columns import known
 from trialweave_site.cohort.cohort import Cohort
 
 _REPDIGITS = [88, 99, 777, 888, 999, 7777, 8888, 9999, 99999, 999999, 9999999]
-MISSING_CODES = np.array(
-    [-1, -7, -8, -9, -77, -98, 9, 98, 997, 998, 9998, *_REPDIGITS, *(-code for code in _REPDIGITS)]
-)
+# Each reason for a blank may have a code of its own, as in −1 to −5 or 996 to 999.
+_RUNS = [top - step for top in (99, 999, 9999) for step in (1, 2, 3, 4)]
+_LARGE = [*_REPDIGITS, *_RUNS]
+MISSING_CODES = np.array([*range(-9, 0), -77, 9, *_LARGE, *(-code for code in _LARGE)])
 _FALSE_ALARMS = 1e-4  # in a trial, so that a hundred trials raise one in a hundred plans
 _LEAST_IMBALANCE = 0.2  # standard deviations
 _LEAST_MISALLOCATION = 0.05
@@ -37,11 +38,18 @@ def missing_code(values: Floats, multiply: float) -> tuple[int, int]:
     distinct = len(np.unique(others))
     if distinct < 2 or len(others) < _FEWEST_FOR_A_TEST:
         return 0, 0
-    low, high = others.min(), others.max()
+    low, high, step = others.min(), others.max(), abs(multiply)
+    held, unsigned = codes[np.isin(codes, values)], low >= 0
+    # Codes that go on from the other values a step at a time are values too.
+    for code in held[np.argsort(np.maximum(low - held, held - high))]:
+        if max(low - code, code - high) <= 1.5 * step:
+            low, high = min(low, code), max(high, code)
     gaps = np.maximum(low - codes, codes - high)
     # Below a scale that has no negative values, a smaller gap is enough, but not a single step.
-    apart = (gaps > 0.75 * (high - low)) | ((codes < 0) & (low >= 0))
-    apart &= gaps > 1.5 * abs(multiply)
+    apart = (gaps > 0.75 * (high - low)) | ((codes < 0) & unsigned & (low >= -step))
+    apart &= gaps > 1.5 * step
+    # A long scale, as of income, does not end a few steps below zero.
+    apart |= (codes < 0) & unsigned & (high > -20 * low > 20 * step)
     # Beside two or three small values, as where a few teachers have all the pupils, 9 is a value.
     apart &= (MISSING_CODES != 9) | (distinct > 3)
     counts = [int(a and np.sum(values == c)) for c, a in zip(codes, apart, strict=True)]
