@@ -163,15 +163,22 @@ def predict(
     ] = None,
 ) -> None:
     """Write effects for covariate profiles, as CSV on standard output."""
+    from trialweave.prediction import NOTE
     from trialweave.results import Results
     from trialweave_tables import write_csv
 
     results = Results.load(folder)
-    effects = results.predict(profiles, analysis, sheet=sheet)
+    effects = answered = results.predict(profiles, analysis, sheet=sheet)
+    if NOTE in effects and len(notes := effects[NOTE].dropna()):
+        answered = effects[effects[NOTE].isna()]
+        _say(
+            f"{profiles}: values are out of range in {len(notes):,} of {len(effects):,} profiles, "
+            f"as the column {NOTE} says. The first: {notes.iloc[0]}"
+        )
     named = (result for name, result in results.succeeded.items() if analysis in (None, name))
     if not all(getattr(result, "intervals", True) for result in named):
         _say('The limits are blank: this estimator has no valid interval. "auto" has one.')
-    elif effects["lower"].isna().any():
+    elif answered["lower"].isna().any():
         _say(
             "Some limits are blank. A new setting's need three trials, and a regression's need "
             "every moderator, at a level that some trial could estimate."

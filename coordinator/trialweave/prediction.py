@@ -1,5 +1,6 @@
 """From a table of covariate profiles to the same table with effects."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
@@ -11,12 +12,13 @@ from threadpoolctl import threadpool_limits
 from trialweave.analyses import method_module
 from trialweave.analyses.results import AnalysisResult
 from trialweave_numerics.cores import usable_cores
-from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Integers
+from trialweave_protocol.variables import Covariate, Range, Rows
+from trialweave_protocol.wire import Floats, Integers
 from trialweave_tables import read_table
 from trialweave_tables.coding import covariate_matrix
 
 SITE = "site"
+NOTE = "cate_note"  # why a profile has no effect; there only if one needs it
 _PART_CELLS = 10_000_000  # profiles × covariates that a thread holds as numbers at a time
 _BLOCK = 16_384  # profiles at a time, which bounds the memory of a wide basis
 
@@ -46,6 +48,7 @@ def predict_profiles(
 
     predict = method_module(result.method).predict
     effect, se, margin = np.empty((3, len(table)))
+    notes = np.full(len(table), None)
 
     def fill(part: Integers) -> None:
         covariates = covariate_matrix(table.take(part), rows.covariates)
@@ -56,9 +59,36 @@ def predict_profiles(
                 effect[places], variance, multiple = predict(result, chosen, trial)
                 se[places] = np.sqrt(variance)
                 margin[places] = multiple * se[places]
+        for row, note in _implausible(covariates, rows.covariates).items():
+            effect[part[row]] = se[part[row]] = np.nan
+            notes[part[row]] = note
 
     cores = usable_cores()
     parts = cores * (len(table) * len(rows.covariates) // (cores * _PART_CELLS) + 1)
     with threadpool_limits(1), ThreadPoolExecutor(cores) as threads:
         list(threads.map(fill, np.array_split(np.arange(len(table)), parts)))
-    return frame.assign(cate=effect, se=se, lower=effect - margin, upper=effect + margin)
+    frame = frame.assign(cate=effect, se=se, lower=effect - margin, upper=effect + margin)
+    # Profiles may be an earlier answer, corrected, whose notes no longer hold.
+    return frame.assign(**{NOTE: notes}) if NOTE in frame or notes.any() else frame
+
+
+def range_in_words(limits: Range) -> str:
+    if limits.max is None:
+        return f"{limits.min:.12g} or more"
+    if limits.min is None:
+        return f"{limits.max:.12g} or less"
+    return f"{limits.min:.12g} to {limits.max:.12g}"
+
+
+def _implausible(values: Floats, covariates: Mapping[str, Covariate]) -> dict[int, str]:
+    """A message for each profile that has a value outside the plan's range."""
+    notes: dict[int, str] = {}
+    for column, (name, covariate) in zip(values.T, covariates.items(), strict=True):
+        if limits := covariate.range:
+            low = -np.inf if limits.min is None else limits.min
+            high = np.inf if limits.max is None else limits.max
+            complaint = f"outside the plan's range ({range_in_words(limits)})."
+            for row in np.flatnonzero((column < low) | (column > high)).tolist():
+                note = f"{notes.get(row, 'No estimate.')} {name} is {column[row]:.12g}"
+                notes[row] = f"{note}, {complaint}"
+    return notes

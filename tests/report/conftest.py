@@ -6,6 +6,7 @@ import pytest
 import simulated
 import trialweave
 from report.examples import LABELS
+from trialweave.report.page import render
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 _OFFLINE = ["--disable-background-networking", "--disable-component-update"]
@@ -61,6 +62,31 @@ def browser():
         yield playwright.chromium.launch(
             executable_path=path, args=_QUIET + _OFFLINE, chromium_sandbox=not _is_root()
         )
+
+
+@pytest.fixture
+def locale():
+    return "en-GB"
+
+
+@pytest.fixture
+def show(browser, locale, tmp_path):
+    """Opens a report. No page may make a request, raise an error or open a dialog."""
+    page, events, path = browser.new_page(locale=locale), [], tmp_path / "report.html"
+    for event in "request", "console", "pageerror", "popup":
+        page.on(event, lambda detail: events.append(detail))
+    page.on("dialog", lambda dialog: (events.append(dialog), dialog.dismiss()))
+
+    def opened(results, width=1200):
+        """`results` may also be their page, already rendered."""
+        path.write_text(results if isinstance(results, str) else render(results), encoding="utf-8")
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        return page
+
+    yield opened
+    page.close()
+    assert [each for each in events if getattr(each, "url", None) != path.as_uri()] == []
 
 
 def _is_root():

@@ -9,10 +9,11 @@ import pytest
 
 import simulated
 import trialweave
-from report.examples import LABELS, meta_analysis, results_of
+from report.examples import LABELS, meta_analysis, parts_of, results_of
 from trialweave_protocol.plan.cate import Aggregation
 from trialweave_protocol.plan.fusion import Estimator
 
+A4_TEXT_WIDTH = 672  # pixels, within margins of 16 mm
 _OPEN_ALL = "document.querySelectorAll('details').forEach((each) => (each.open = true))"
 _CALCULATE = """(form, profiles) => profiles.map((profile) => {
   for (const label of form.querySelectorAll("label")) {
@@ -44,25 +45,6 @@ _ILLEGIBLE = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
       .map(([other]) => [text, other]),
   ]);
 })"""
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report. No page may make a request, raise an error or open a dialog."""
-    page, events, path = browser.new_page(), [], tmp_path / "report.html"
-    for event in "request", "console", "pageerror", "popup":
-        page.on(event, lambda detail: events.append(detail))
-    page.on("dialog", lambda dialog: (events.append(dialog), dialog.dismiss()))
-
-    def opened(results, width=1200):
-        results.report(path)
-        page.set_viewport_size({"width": width, "height": 800})
-        page.goto(path.as_uri())
-        return page
-
-    yield opened
-    page.close()
-    assert [each for each in events if getattr(each, "url", None) != path.as_uri()] == []
 
 
 def varied_sites(binary, count=4):
@@ -177,6 +159,38 @@ def test_nothing_overflows_or_overlaps(show, run, hostile, width):
         page.evaluate(_OPEN_ALL)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate(_ILLEGIBLE) == []
+
+
+def test_every_figure_has_a_name_and_its_numbers_for_a_screen_reader(show, run):
+    page = show(run)
+    page.evaluate(_OPEN_ALL)
+    for width in 1200, 320:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.get_by_role("img").count() == len(run.figures())
+        for number in range(1, len(run.figures()) + 1):
+            assert page.get_by_role("img", name=f"Figure {number}. ").count() == 1
+    numbers = page.get_by_role("table", name="Figure 3. Overall effect: forest plot: its numbers")
+    assert numbers.get_by_role("rowheader", name="Pooled").count() == 1
+
+
+@pytest.mark.parametrize("size", [1, 1e6])
+def test_long_names_and_large_numbers_print_within_the_page(show, size):
+    names = [f"systolic_blood_pressure_at_randomisation_{index}" for index in range(8)]
+    random = np.random.default_rng(3)
+    sites = {
+        f"university_hospital_of_somewhere_{name}": frame.assign(
+            **{each: random.normal(140, 20, len(frame)) * size for each in names}
+        )
+        for name, frame in simulated.trials([400] * 2).items()
+    }
+    covariates = {name: {"type": "number"} for name in names}
+    analysis = {"method": "two-stage", "moderators": names[:1], "adjust": names[1:]}
+    results = trialweave.run(simulated.plan(covariates=covariates, only=analysis), local=sites)
+    assert len(parts_of(results, "characteristics by trial")[0].content.headings) > 6
+    page = show(results, A4_TEXT_WIDTH)
+    page.emulate_media(media="print")
+    widths = page.locator("table").evaluate_all("(all) => all.map((each) => each.offsetWidth)")
+    assert max(widths) == A4_TEXT_WIDTH
 
 
 def test_labels_stay_text(show, hostile):

@@ -1,6 +1,10 @@
 import math
 
-from report.examples import meta_analysis, results_of
+import pytest
+
+import simulated
+import trialweave
+from report.examples import meta_analysis, parts_of, results_of, rows_of
 from trialweave.analyses.results import Failed
 
 
@@ -35,6 +39,25 @@ def test_long_text_keeps_within_100_columns_and_long_lists_are_cut():
     assert "site_4 and 74 more" in text
     assert "site_78" not in text
     assert "More warnings are in the report (2)" in text
+
+
+def test_a_long_warning_is_given_whole():
+    warning = "The trials differ in one way: first, second, third, 4, 5, 6, 7, and so on. " * 6
+    text = results_of(meta_analysis(warnings=[warning + "Do this."])).summary()
+    assert f"Warning: {warning}Do this." in " ".join(text.split())
+
+
+@pytest.mark.parametrize("method", ["two-stage", "one-stage"])
+@pytest.mark.parametrize("options", [{}, {"adjust": ["age"]}])
+def test_with_no_moderator_the_effect_is_shown_once(method, options):
+    plan = simulated.plan(only={"method": method, **options})
+    results = trialweave.run(plan, local=simulated.trials([200] * 3))
+    overall, treatment = map(results.analyses["only"].estimates.get, ["overall", "treatment"])
+    assert (treatment.estimate, treatment.se) == pytest.approx((overall.estimate, overall.se))
+    keys = [line.split()[0] for line in results.summary().splitlines() if " to " in line]
+    assert (keys.count("overall"), keys.count("treatment")) == (1, 0)
+    assert len(parts_of(results, "forest plot")) == 1
+    assert not [row for row in rows_of(results, "Estimates") if "treatment" in row]
 
 
 def test_a_failure_gives_its_reason_and_who_was_left_out():

@@ -117,6 +117,17 @@ class Account:
         keys = self.result.estimates
         return "overall" if "overall" in keys else next(iter(keys), None)
 
+    @property
+    def distinct(self) -> dict[str, Estimate]:
+        """The estimates to show. With no moderator, `treatment` is `overall` over again."""
+        estimates = dict(self.result.estimates)
+        overall, treatment = estimates.get("overall"), estimates.get("treatment")
+        if overall and treatment and not any(map(self.is_change, estimates)):
+            gaps = overall.lower - treatment.lower, overall.upper - treatment.upper
+            if max(map(abs, gaps)) <= 1e-3 * overall.se:
+                del estimates["treatment"]
+        return estimates
+
     def is_central(self, key: str) -> bool:
         """Whether the findings rest on this estimate, so that its plot is never folded away."""
         return key == self.headline
@@ -205,7 +216,7 @@ class Account:
     def forests(self) -> Iterator[Part]:
         """One for each estimate that any trial has too."""
         result = self.result
-        for key in sorted(result.estimates, key=lambda key: key != self.headline):
+        for key in sorted(self.distinct, key=lambda key: key != self.headline):
             if any(key in trial.estimates for trial in result.trials.values()):
                 change = self.label(key) if self.is_change(key) else None
                 plot = forest_plot(result, key, self.measure, self.weights(key), change)

@@ -23,7 +23,7 @@ def estimates_table(account: Account, *, labelled: bool = False) -> Table:
         return [*cells, p_value(estimate.p), _inconsistency(estimate)]
 
     rows = []
-    for key, estimate in account.result.estimates.items():
+    for key, estimate in account.distinct.items():
         rows.append(row(account.label(key) if labelled else key, estimate, estimate))
         if common := extra(estimate, "common"):
             rows.append(row(Aside("common effect"), common, estimate))

@@ -13,7 +13,7 @@ from trialweave.report import formats, notes, paper, variables
 from trialweave.report.contents import Contents
 from trialweave.report.plates import Plates
 from trialweave.report.profiles import Form
-from trialweave.report.tables import Aside, Blank, Table
+from trialweave.report.tables import Aside, Blank, Table, unwieldy
 from trialweave_protocol.text import printable
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ def _environment() -> Environment:
     environment.tests.update(
         table=lambda content: isinstance(content, Table),
         blank=lambda cell: isinstance(cell, Blank),
+        unwieldy=unwieldy,
         aside=lambda cell: isinstance(cell, Aside),
     )
     return environment

@@ -123,16 +123,20 @@ class FigurePlate(Plate):
         from trialweave.report.figures.files import svg_inline, svg_of
         from trialweave.report.figures.sheet import Sheet, house_style
 
-        def drawn(plot: Figure, width: int, key: object) -> str:
+        def drawn(plot: Figure, width: int, part: str = "") -> str:
             sheet = Sheet(plot, width)
-            return svg_inline(svg_of(sheet, f"{self.name} {key}", self._title), sheet)
+            return svg_inline(
+                svg_of(sheet, f"{self.name} {width}{part}", self._title + part), sheet
+            )
 
         with house_style():
             if len(pieces := self._plot.pieces()) > 1:
-                wide = "".join(drawn(piece, WIDE, index) for index, piece in enumerate(pieces))
+                wide = "".join(
+                    drawn(piece, WIDE, f", part {i}") for i, piece in enumerate(pieces, 1)
+                )
             else:
                 wide = svg_inline(self._drawn[1], self._drawn[0])
-            narrow = drawn(self._plot, NARROW, "narrow")
+            narrow = drawn(self._plot, NARROW)
         return Markup(f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>')
 
 

@@ -1,14 +1,19 @@
 """The calculator's form: a field for each covariate on which an effect depends."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from trialweave.prediction import range_in_words
 from trialweave.report.account import Account
 from trialweave.report.baseline import spread_of
 from trialweave.report.calculator import Packed
-from trialweave.report.formats import capitalised, decimals_for
+from trialweave.report.formats import capitalised, decimals_for, number
 from trialweave_protocol.variables import Covariate
 from trialweave_tables.cells import readings
+
+# Standard deviations from the trials' mean, beyond which a value draws a caution.
+_FAR = 4
 
 
 class Field(NamedTuple):
@@ -16,7 +21,8 @@ class Field(NamedTuple):
     label: str
     levels: list[str]
     start: str  # a number's first value
-    missing: list[float]  # the plan's codes
+    hint: str  # the values that are expected
+    rules: dict[str, Any]  # by which calculator.js judges a number
 
 
 @dataclass(frozen=True)
@@ -49,13 +55,24 @@ class Form:
 
 
 def _field(account: Account, place: int, name: str, covariate: Covariate) -> Field:
-    start = covariate.center
-    if start is None and not covariate.levels and (spread := spread_of(account.checks, name)):
-        start = round(spread.mean, decimals_for(10 * spread.sd))
-    return Field(
-        place,
-        f"{name}, {covariate.unit}" if covariate.unit else name,
-        covariate.level_names,
-        "" if start is None else f"{start:.12g}",
-        [number for code in covariate.missing for number in readings(str(code)).values()],
+    label = f"{name}, {covariate.unit}" if covariate.unit else name
+    if covariate.levels:
+        return Field(place, label, covariate.level_names, "", "", {})
+    limits, starts, hint = covariate.range, [covariate.center], ""
+    rules: dict[str, Any] = {
+        "name": name,
+        "missing": [each for code in covariate.missing for each in readings(str(code)).values()],
+    }
+    if spread := spread_of(account.checks, name):
+        decimals = decimals_for(10 * spread.sd)
+        starts.append(round(spread.mean, decimals))
+        hint = f"Mean {number(spread.mean, decimals)}, SD {number(spread.sd, decimals)}"
+        rules["usual"] = [spread.mean - _FAR * spread.sd, spread.mean + _FAR * spread.sd]
+    if limits:
+        hint = rules["range"] = range_in_words(limits)
+        rules |= limits.model_dump(exclude_none=True)
+    low, high = rules.get("min", -math.inf), rules.get("max", math.inf)
+    start = next(
+        (f"{each:.12g}" for each in starts if each is not None and low <= each <= high), ""
     )
+    return Field(place, label, [], start, hint, rules)

@@ -1,7 +1,7 @@
 """The results in a terminal: plain text, at most 100 columns wide."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import AnalysisResult, Failed
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 WIDTH = 100
 _INDENT = "  "
 # The report has the rest.
-_MOST_NAMES, _MOST_WARNINGS, _LINES_PER_WARNING = 6, 3, 2
+_MOST_NAMES, _MOST_WARNINGS = 6, 3
 
 
 def summary_text(results: "Results") -> str:
@@ -34,8 +34,7 @@ def summary_text(results: "Results") -> str:
             lines += _wrapped(f"{name}: {account.description}", "")
             lines += _aligned(estimates_table(account))
             lines += _wrapped(" ".join(account.findings()))
-        checks = results.checks.get(name)
-        lines += _notes(result, [finding.message for finding in checks.findings] if checks else [])
+        lines += _notes(result, results.policies)
     return "\n".join(lines)
 
 
@@ -67,32 +66,37 @@ def _column(cells: tuple[str, ...]) -> list[str]:
     return [text.rjust(width) for text in texts]
 
 
-def _notes(result: AnalysisResult | Failed, whole: list[str]) -> Iterator[str]:
-    """The `whole` warnings end with their cure, so they are not cut short."""
-    for what, sites in absences(result):
-        if len(sites) > _MOST_NAMES:
-            sites = [*sites[: _MOST_NAMES - 1], f"{len(sites) - _MOST_NAMES + 1} more"]
-        yield from _wrapped(f"{what}: {listed(sites)}.", hanging=True)
+def _notes(result: AnalysisResult | Failed, sites: Iterable[str]) -> Iterator[str]:
+    for what, absent in absences(result):
+        yield from _wrapped(f"{what}: {listed(_few(absent))}.", hanging=True)
+    known = {*sites, *result.sites_left_out}
+    if isinstance(result, AnalysisResult):
+        known |= {*result.sites_used, *result.trials}
     for warning in result.warnings[:_MOST_WARNINGS]:
-        most = None if warning in whole else _LINES_PER_WARNING
-        yield from _wrapped(f"Warning: {warning}", hanging=True, most=most)
+        # Every sentence is given whole. Only a closing list of sites is shortened.
+        sentence, colon, rest = warning.rpartition(": ")
+        if len(names := rest.split(", ")) > _MOST_NAMES and known.issuperset(names):
+            rest = listed(_few(names))
+        yield from _wrapped(f"Warning: {sentence}{colon}{rest}", hanging=True)
     if rest := result.warnings[_MOST_WARNINGS:]:
         yield from _wrapped(f"More warnings are in the report ({len(rest)}).")
+
+
+def _few(names: list[str]) -> list[str]:
+    if len(names) <= _MOST_NAMES:
+        return names
+    return [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} more"]
 
 
 def _one_line(text: str) -> str:
     return printable(text).replace("\n", " ")
 
 
-def _wrapped(
-    text: str, indent: str = _INDENT, *, hanging: bool = False, most: int | None = None
-) -> list[str]:
+def _wrapped(text: str, indent: str = _INDENT, *, hanging: bool = False) -> list[str]:
     return textwrap.wrap(
         _one_line(text),
         WIDTH,
         initial_indent=indent,
         subsequent_indent=indent + _INDENT * hanging,
         break_on_hyphens=False,
-        max_lines=most,
-        placeholder=" ... (see the report)",
     )

@@ -8,6 +8,12 @@ from typing import Self
 from trialweave.report.formats import Shown
 
 _SHORT = 16  # letters
+_LONG_WORD, _PRINTED_LINE = 12, 100  # likewise
+
+
+def unwieldy(cell: str) -> bool:
+    """Whether it has a word that a printed table may have to break."""
+    return not isinstance(cell, Shown) and any(len(word) > _LONG_WORD for word in cell.split())
 
 
 class Blank(str):
@@ -47,6 +53,18 @@ class Table:
         """Whether it has sentences, which a phone cannot show side by side."""
         cells = (cell for row in self.rows for cell in row[1:] if not isinstance(cell, Shown))
         return any(len(cell) > _SHORT for cell in cells)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether it would be wider than a printed page, even with its long words broken."""
+
+        def least(cell: str) -> int:
+            if isinstance(cell, Shown):
+                return len(cell)
+            return min(max(map(len, cell.split()), default=0), _LONG_WORD)
+
+        columns = zip(self.headings, *self.rows, strict=True)
+        return sum(2 + max(map(least, column)) for column in columns) > _PRINTED_LINE
 
     def unrounded(self) -> list[tuple[object, ...]]:
         """Headings first, and with a column for each of the numbers that share a cell."""

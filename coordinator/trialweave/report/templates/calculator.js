@@ -71,18 +71,47 @@
     return [effect, 1 / precision + between];
   }
 
+  const NUMBER = /^[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?$/i;
+  const MAYBE_THOUSANDS = /^[+-]?[1-9]\d{0,2}([.,])\d{3}$/;
+  const DECIMAL_COMMA = (0.5).toLocaleString(navigator.language).includes(",");
+
+  // A field's value, with a problem that stops the calculation or a caution that does not.
+  // Fields are plain text, since a browser's number field drops the marks that it does not expect.
+  function read(field) {
+    if (field.options) return { value: field.value === "" ? NaN : Number(field.value) };
+    const { name, missing, range, min, max, usual } = JSON.parse(field.dataset.rules);
+    const text = field.value.normalize("NFKC").trim().replace(/[−–]/g, "-");
+    if (text === "") return { value: NaN };
+    const value = Number(text.replace(",", "."));
+    if (!NUMBER.test(text) || !Number.isFinite(value)) {
+      return { problem: `${name} must be a number, such as 45.5 or 45,5, with no thousands separator.` };
+    }
+    const [, mark] = text.match(MAYBE_THOUSANDS) ?? [];
+    if (mark && (mark === "," || DECIMAL_COMMA) && text !== field.defaultValue) {
+      const whole = text.replace(mark, "");
+      return { problem: `${name} can be read in two ways. Type ${whole}, or ${text}0 for the decimal.` };
+    }
+    if (missing.includes(value)) {
+      return { value: NaN, caution: `${text} is the plan's code for a missing ${name}.` };
+    }
+    if (value < min || value > max) {
+      return { problem: `${name} is ${text}, outside the plan's range (${range}).` };
+    }
+    const far = usual && (value < usual[0] || value > usual[1]);
+    return { value, caution: far && `Few in the trials, if any, had ${name} near ${text}: do not rely on this estimate.` };
+  }
+
+  const all = (readings, key) => readings.map((each) => each[key]).filter(Boolean).join(" ");
+
   for (const form of document.querySelectorAll(".calculator")) {
     const data = JSON.parse(form.querySelector("script").textContent);
     const fields = [...form.querySelectorAll("[data-covariate]")];
     const output = form.querySelector("output");
 
-    function calculate() {
-      if (fields.some((field) => field.validity.badInput)) return { problem: "Type numbers only." };
+    function calculate(readings) {
+      if (all(readings, "problem")) return { problem: all(readings, "problem") };
       const profile = [];
-      for (const { dataset, value } of fields) {
-        const blank = value === "" || JSON.parse(dataset.missing ?? "[]").includes(Number(value));
-        profile[dataset.covariate] = blank ? NaN : Number(value);
-      }
+      fields.forEach((field, i) => (profile[field.dataset.covariate] = readings[i].value));
       const heights = data.factors.map((each) => FACTORS[each.kind](each, profile[each.covariate]));
       const setting = data.settings[form.querySelector(".site").selectedIndex];
       const [cate, variance] = pooled(setting.models.map((m) => evaluate(data.models[m], heights)));
@@ -96,7 +125,9 @@
     }
 
     function show() {
-      const { problem, cate, se, lower, upper, interval } = calculate();
+      const readings = fields.map(read);
+      fields.forEach((field, i) => field.setAttribute("aria-invalid", Boolean(readings[i].problem)));
+      const { problem, cate, se, lower, upper, interval } = calculate(readings);
       Object.assign(output.dataset, { cate, se, lower, upper });
       const digits = 2 - Math.floor(Math.log10((upper - cate || se || Math.abs(cate) || 1) * data.factor));
       const decimals = Math.min(Math.max(digits, data.ratio ? 2 : 0), 12);
@@ -107,9 +138,12 @@
         : "The trials are too few for an interval.";
       output.querySelector("strong").textContent = problem ? "–" : text(cate);
       output.querySelector(".limits").textContent = problem ?? limits;
+      output.querySelector(".caution").textContent = all(readings, "caution");
     }
 
     form.addEventListener("input", show);
+    // A browser that refills the fields, as after Back, sends no input event.
+    addEventListener("pageshow", show);
     form.hidden = false;
     show();
   }
