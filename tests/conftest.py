@@ -1,7 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
 
+# For commands run as other processes too.
+os.environ["TRIALWEAVE_SIMULATION_KEY"] = "tests"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 

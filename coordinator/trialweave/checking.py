@@ -12,10 +12,10 @@ from trialweave.rounds.journal import open_journal
 from trialweave.rounds.runner import Runner
 from trialweave.running import PlanSource, read_plan, table_files
 from trialweave_protocol.disclosure import disclosures
-from trialweave_protocol.permits import PolicyName
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.base import Options
 from trialweave_protocol.plan.meta import Regression
+from trialweave_protocol.policies import PolicyName
 
 
 def forecast_text(source: PlanSource, local: Local | None, policy: PolicyName | None) -> str:

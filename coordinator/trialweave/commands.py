@@ -66,12 +66,14 @@ def demo(
     ] = False,
 ) -> None:
     """Run the three core analyses on built-in synthetic trials."""
-    from trialweave.demo import write_demo
+    from trialweave import running
+    from trialweave.demo import KEY, write_demo
 
     plan, sites = write_demo(out)
     _say(f"The synthetic trials and their plan are in {out}.")
     if not files_only:
-        run(plan, out, sites, over=over)
+        where = {"local": sites, "out": out, "over": _choice(over)}
+        _finish(running.run(plan, **where, progress=_show_progress, key=KEY), out)
 
 
 @app.command()

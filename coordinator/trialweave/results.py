@@ -29,7 +29,7 @@ from trialweave_protocol.wire import Wire
 if TYPE_CHECKING:
     import matplotlib.figure
 
-FORMAT = 1
+FORMAT = 2
 RESULTS = "results.json"
 _LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn", "numba", "pydantic", "cryptography")
 _ESTIMATE = ("estimate", "se", "lower", "upper", "p")
@@ -58,6 +58,7 @@ class Results:
     released: Sequence[Release] = ()
     harmonised: Mapping[str, Mapping[str, Harmonisation]] = field(default_factory=dict)
     software: Mapping[str, str] = field(default_factory=_software)
+    simulated: bool = False  # whether the sites were simulated on one machine
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
@@ -103,6 +104,7 @@ class Results:
                 for site, variables in self.harmonised.items()
             },
             "policies": dict(self.policies),
+            "simulated": self.simulated,
             "software": dict(self.software),
             "plan": _dumped(self.plan),
         }

@@ -18,8 +18,8 @@ from trialweave.rounds.journal import open_journal
 from trialweave.rounds.runner import Progress, Runner
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest, PrivateKeys
-from trialweave_protocol.permits import PolicyName
 from trialweave_protocol.plan import Plan
+from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.sections import parse, suggest
 from trialweave_tables import read_toml
 
@@ -57,6 +57,7 @@ def run(
     out: str | PathLike[str] | None = None,
     over: Over = "in-process",
     progress: Progress | None = None,
+    key: str | None = None,
 ) -> Results:
     """Run a plan on a federation's sites, or on simulated ones with the same gate.
 
@@ -85,6 +86,9 @@ def run(
         `flower` sends the messages through a real link, to a process for each site.
     progress
         Called with the round, the number of sites that have answered, and the number asked.
+    key
+        With the plan's seed, it sets simulated sites' noise, so whoever has it can take the noise
+        off the results. By default a random one that is kept for this user.
     """
     _require_choice("policy", policy or "standard", get_args(PolicyName))
     _require_choice("over", over, get_args(Over))
@@ -121,6 +125,7 @@ def run(
                 journal.folder,
                 earlier,
                 without=table_files(plan, parsed),
+                key=key,
             )
             if not journal.started:
                 journal.start(parsed, simulation.manifest)

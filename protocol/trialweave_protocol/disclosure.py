@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator
 
-from trialweave_protocol.operations import requests, standing
+from trialweave_protocol.operations import standing
 from trialweave_protocol.permits import Contract, Permit, Sites
 from trialweave_protocol.variables import Range, Rows
 
 
 def disclosures(contract: Contract, site: str | None = None) -> Iterator[str]:
     """Lines of text, for one site or for all."""
-    permits = contract.permits if site is None else contract.permits_of(site)
-    checks = contract.checks if site is None else contract.checks_of(site)
+    permits = contract.permits + contract.checks if site is None else contract.permits_of(site)
     order = list(dict.fromkeys((each.analysis, each.rows.digest()) for each in permits))
-    yield f"On approval, to the coordinator: {standing.DISCLOSES}"
+    yield f"On approval, to the coordinator and the plan's other sites: {standing.DISCLOSES}"
     described = None
-    for permit in sorted(
-        [*permits, *checks], key=lambda p: order.index((p.analysis, p.rows.digest()))
-    ):
+    for permit in sorted(permits, key=lambda p: order.index((p.analysis, p.rows.digest()))):
         if described != (permit.analysis, permit.rows):
             described = permit.analysis, permit.rows
             yield ""
@@ -29,7 +26,8 @@ def _permit(permit: Permit, site: str | None) -> str:
     others = "" if permit.recipients.only == () else f" and {_sites(permit.recipients)}"
     times = "once" if permit.calls == 1 else f"up to {permit.calls} times"
     form = ", masked" if permit.masked else ""
-    discloses = requests()[permit.operation].discloses
+    form += ", differentially private" if permit.steered else ""
+    discloses = permit.kind.discloses
     return f"{permit.operation} ({times}{form}){source} to the coordinator{others}: {discloses}"
 
 

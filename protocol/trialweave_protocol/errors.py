@@ -34,13 +34,14 @@ class Code(StrEnum):
     DECLINED = "declined"
     NOT_COLLECTED = "not-collected"
     NOT_A_TRIAL = "not-a-trial"
-    NOBODY = "nobody"
+    NOBODY = "nobody"  # this, and the two below it, stand only in records of format 1
+    CONFLICT = "conflict"
+    NO_OVERLAP = "no-overlap"
+    SPENT = "spent"
     TOO_SMALL = "too-small"
     TOO_FEW_SITES = "too-few-sites"
-    CONFLICT = "conflict"
     ONE_ARM = "one-arm"
     NOT_ESTIMABLE = "not-estimable"
-    NO_OVERLAP = "no-overlap"
     SITE_FAULT = "site-fault"
 
     @property
@@ -59,6 +60,7 @@ _MEANINGS = {
     Code.NOT_COLLECTED: "a variable of this analysis is not collected at the site",
     Code.NOT_A_TRIAL: "the site is a target, with no treatment or outcome",
     Code.NOBODY: "nobody at the site passes the plan's cohort filters",
+    Code.SPENT: "the site's privacy budget is spent, or its approval covers no further redraw",
     Code.TOO_SMALL: "too few people to release safely",
     Code.TOO_FEW_SITES: "the site's policy demands more sites than the analysis has",
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",

@@ -1,10 +1,11 @@
 """What is inside the envelopes: one query and one reply per site per round."""
 
 import hashlib
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cache, cached_property
 from typing import Self
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from trialweave_protocol.errors import Code
 from trialweave_protocol.keys import Manifest, PrivateKeys
@@ -24,21 +25,27 @@ class Trial(Wire):
 
 
 class Call(Wire):
-    label: str = Field(max_length=1000)
+    label: str = Field(max_length=1000)  # empty in a masked sum, where the site adds its trials up
     operation: str = Field(min_length=1, max_length=100)
     request: str  # as JSON text, so that a repeat is the same bytes
+    analysis: str = ""  # whose permits and allowance it uses
+    epoch: str = ""  # what the analysis's trials and their data are; empty if no matter
+    evidence: str = ""  # a key of the query's
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self.operation} {self.request}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.operation} {self.request}{self.epoch}".encode()).hexdigest()
 
 
 class Query(Wire):
-    """With no calls, it asks whether the contract is approved and how each trial stands."""
+    """With no calls, it asks how each trial stands, and for whatever follows from the plan alone."""
 
     contract: str
     calls: tuple[Call, ...] = Field(default=(), max_length=MOST_CALLS)
     members: dict[str, str] = {}  # the coordinator's marks of the plan's sites' keys
+    # Lists of signed statements as JSON text, so that a site checks the same list only once.
+    standings: str = ""
+    evidence: dict[str, str] = {}
 
 
 class Statement(Wire):
@@ -49,6 +56,8 @@ class Statement(Wire):
     operation: str
     request: str  # the fingerprint of the call; empty in a standing
     rows: str = ""  # the digest of the request's rows
+    permit: str = ""  # its key
+    step: int = 0
     answer: str = ""
     refusal: Code | None = None
     signature: str = Field(default="", pattern="^([0-9a-f]{128})?$")
@@ -61,6 +70,19 @@ class Statement(Wire):
 
     def verify(self, manifest: Manifest) -> None:
         manifest.keys_of(self.trial.site).verify(bytes.fromhex(self.signature), self._signed_text())
+
+
+def listed(statements: Iterable[Statement]) -> str:
+    return f"[{','.join(each.to_bytes().decode() for each in statements)}]"
+
+
+def unlisted(text: str) -> list[Statement]:
+    return _statements().validate_json(text or "[]")
+
+
+@cache
+def _statements() -> TypeAdapter[list[Statement]]:
+    return TypeAdapter(list[Statement])
 
 
 class Reply(Wire):

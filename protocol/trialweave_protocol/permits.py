@@ -1,20 +1,17 @@
 """What a steward approves: every kind of request that a plan may make."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import JsonValue, PositiveInt
+from pydantic_core import to_jsonable_python
 
-from trialweave_protocol.operations.base import Request
+from trialweave_protocol.operations import requests
+from trialweave_protocol.operations.base import FixedRequest, Request, SteeredRequest
+from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
-
-PolicyName = Literal["open", "standard", "strict"]
-SMALLEST_CELLS: dict[PolicyName, int] = {"open": 1, "standard": 5, "strict": 11}
-
-
-def most_held_back(policy: PolicyName) -> int:
-    """From its share of a pool, an anchor may keep up to 2k − 1 people of each arm."""
-    return 0 if policy == "open" else 2 * (2 * SMALLEST_CELLS[policy] - 1)
 
 
 class Sites(Wire):
@@ -26,6 +23,15 @@ class Sites(Wire):
     def includes(self, site: str) -> bool:
         return site not in self.without and (self.only is None or site in self.only)
 
+    def __or__(self, other: "Sites") -> "Sites":
+        if self.only is not None and other.only is not None:
+            named = [site for each in (self, other) for site in each.only or ()]
+            kept = (site for site in named if self.includes(site) or other.includes(site))
+            return Sites(only=tuple(dict.fromkeys(kept)))
+        named = [*self.without, *other.without]
+        gone = (site for site in named if not (self.includes(site) or other.includes(site)))
+        return Sites(without=tuple(dict.fromkeys(gone)))
+
 
 class Permit(Wire):
     analysis: str
@@ -33,44 +39,87 @@ class Permit(Wire):
     masked: bool
     rows: Rows
     sites: Sites  # whose people are read
-    recipients: Sites = Sites(only=())  # who may use the answer, beside the coordinator
+    recipients: Sites = Sites(only=())  # who may see the answer, beside the coordinator
     calls: PositiveInt = 1  # per trial
+    settings: dict[str, JsonValue] = {}  # the fields of a fixed request that the plan sets
+    small_trials: bool = True  # whether they add to a masked sum
 
     @classmethod
-    def of(cls, request: type[Request[Any]], **fields: Any) -> Self:
-        return cls(operation=request.operation, masked=request.masked, **fields)
+    def of(
+        cls,
+        request: type[Request[Any]],
+        *,
+        masked: bool = False,
+        settings: dict[str, Any] | None = None,
+        **fields: Any,
+    ) -> Self:
+        given = to_jsonable_python(settings or {})
+        return cls(operation=request.operation, masked=masked, settings=given, **fields)
 
-    def concerns(self, site: str) -> bool:
-        # A roster never shrinks, so a member with nobody in this analysis adds zeros to its sums.
-        return self.masked or self.sites.includes(site)
+    @property
+    def kind(self) -> type[Request[Any]]:
+        return requests()[self.operation]
 
-    def allows(self, request: Request[Any], site: str) -> bool:
-        return (
-            self.concerns(site)
-            and self.operation == request.operation
-            and self.masked == request.masked
-            and self.rows == request.rows
+    @cached_property
+    def key(self) -> str:
+        """Names what is asked, which two analyses may both ask."""
+        return self.digest(exclude={"analysis", "sites", "recipients", "calls"})[:32]
+
+    @property
+    def steered(self) -> bool:
+        return issubclass(self.kind, SteeredRequest)
+
+    @property
+    def follows(self) -> tuple[str, ...]:
+        return self.kind.follows if issubclass(self.kind, FixedRequest) else ()
+
+    @property
+    def opens(self) -> bool:
+        """Whether it follows from the plan alone, so that its answer comes with the standing."""
+        return issubclass(self.kind, FixedRequest) and not (self.kind.derived or self.masked)
+
+    def request(self, step: int = 0, **derived: Any) -> Request[Any]:
+        fields = {"rows": self.rows, "masked": self.masked, "step": step}
+        return self.kind.model_validate(fields | self.settings | derived)
+
+    def allows(self, request: Request[Any]) -> bool:
+        """All but a fixed request's derived fields, which only evidence can settle."""
+        asked = request.operation, request.masked, request.rows
+        if asked != (self.operation, self.masked, self.rows) or request.step >= self.calls:
+            return False
+        if not isinstance(request, FixedRequest):
+            return isinstance(request, SteeredRequest)
+        derived = {name: getattr(request, name) for name in request.derived}
+        planned = self.request(request.step, **derived)
+        return all(
+            value == getattr(planned, name) for name, value in request if name not in derived
         )
+
+
+def with_recipients(permits: Sequence[Permit]) -> list[Permit]:
+    """An analysis's permits, each naming the sites that see its answers to check a later request."""
+    named = []
+    for permit in permits:
+        recipients = Sites(only=())
+        for later in permits:
+            if permit.operation in later.follows:
+                recipients |= later.sites
+        named.append(permit.model_copy(update={"recipients": recipients}))
+    return named
 
 
 class Contract(Wire):
     """A plan as sites see it. Approvals, requests and answers all name its digest."""
 
-    format: Literal[1]
+    format: Literal[1, 2]  # one of format 1 can be read, but no site answers it
     title: str
     plan_hash: str
     policy: PolicyName  # the loosest that the plan accepts; a site's own may be tighter
     permits: tuple[Permit, ...]
-    # For baseline tables and integrity checks. They read the rows of the permits above and are
-    # too coarse to subtract, so they have no say in row sets, pools or whom an anchor holds back.
-    checks: tuple[Permit, ...] = ()
+    checks: tuple[Permit, ...] = ()  # for baseline tables and integrity checks
 
     def permits_of(self, site: str) -> list[Permit]:
-        return [permit for permit in self.permits if permit.concerns(site)]
+        return [each for each in self.permits + self.checks if each.sites.includes(site)]
 
-    def checks_of(self, site: str) -> list[Permit]:
-        return [permit for permit in self.checks if permit.concerns(site)]
-
-    def calls_allowed(self, request: Request[Any], site: str) -> int:
-        permits = self.permits + self.checks
-        return sum(permit.calls for permit in permits if permit.allows(request, site))
+    def permits_in(self, analysis: str) -> list[Permit]:
+        return [each for each in self.permits + self.checks if each.analysis == analysis]

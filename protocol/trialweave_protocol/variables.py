@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
+from trialweave_protocol.outcomes import KINDS, OutcomeKind
 from trialweave_protocol.regression_models import (
     FAMILIES,
     MEASURES,
@@ -90,11 +91,19 @@ class Treatment(Section):
     probability: float | None = Field(
         default=None, gt=0, lt=1, description="The chance of treatment; by default a trial's share."
     )
+    strata: OneOrMore[str] = Field(
+        default=(), description="Columns within which the chance of each arm was constant."
+    )
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
-        _require_distinct(self.treated, self.control, self.ignore, self.missing)
+        _require_distinct(*self.codes, self.ignore, self.missing)
         return self
+
+    @property
+    def codes(self) -> tuple[tuple[Value, ...], ...]:
+        """Each arm's values. An arm is its place here, and the control comes first."""
+        return self.control, self.treated
 
 
 class Outcome(Section):
@@ -202,7 +211,26 @@ class Rows(Wire):
     def columns(self) -> list[str]:
         roles = [role.column for role in (self.treatment, self.outcome) if role]
         extras = filter(None, [self.outcome.status if self.outcome else None, self.cluster])
-        return list(dict.fromkeys([*roles, *extras, *self.covariates, *self.cohort]))
+        return list(dict.fromkeys([*roles, *extras, *self.strata, *self.covariates, *self.cohort]))
+
+    @property
+    def arms(self) -> int:
+        """A target population is one arm."""
+        return len(self.treatment.codes) if self.treatment else 1
+
+    @property
+    def strata(self) -> tuple[str, ...]:
+        return self.treatment.strata if self.treatment else ()
+
+    @property
+    def kind(self) -> OutcomeKind:
+        return KINDS[self.outcome.type if self.outcome else "continuous"]
+
+    @property
+    def definition(self) -> str:
+        """What decides who is in the cohort, whatever is then done with them."""
+        people = self.model_dump_json(include={"treatment", "outcome", "cohort", "cluster"})
+        return f"{people} {sorted(self.covariates) if self.complete else []}"
 
     @property
     def numbers(self) -> dict[str, Covariate | Outcome]:

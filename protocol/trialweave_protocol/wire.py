@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -43,7 +44,8 @@ class Wire(BaseModel):
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
         # pydantic copies cached values too.
-        copy.__dict__.pop("_whole_digest", None)
+        for cached in copy.__dict__.keys() - type(self).model_fields.keys():
+            del copy.__dict__[cached]
         return copy
 
     @cached_property
@@ -55,3 +57,14 @@ class Wire(BaseModel):
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
         text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()
+
+
+def close(stored: Any, asked: Any) -> bool:
+    """Whether two pieces of parsed JSON are the same but for last digits."""
+    if isinstance(stored, dict) and isinstance(asked, dict):
+        return stored.keys() == asked.keys() and all(close(stored[k], asked[k]) for k in stored)
+    if isinstance(stored, list) and isinstance(asked, list):
+        return len(stored) == len(asked) and all(map(close, stored, asked))
+    if isinstance(stored, float) and isinstance(asked, float):
+        return math.isclose(stored, asked, rel_tol=1e-6, abs_tol=1e-9)
+    return stored == asked

@@ -84,12 +84,12 @@ def check(plan: PlanFile, folder: Folder = Path()) -> None:
         is_set_up = (folder / KEYS).exists() or (folder / LEDGER).exists()
         site = Site.open(folder, folder if is_set_up else set_up(Path(scratch)))
         with site.ledger.transaction() as book:
-            study, taken = prepare(site, contract, book), book.budget_taken()
+            study, taken = prepare(site, contract), book.budget_taken()
         forecasts = forecast(study)
     _show(
         contract.title,
         f"Approval code: {study.digest}",
-        f"Policy: {study.policy.name}. No group of fewer than {study.policy.smallest_cell} people "
+        f"Policy: {study.policy.name}. No group of fewer than {study.policy.smallest_arm} people "
         "is shown, and no person's row leaves.",
         f"Budget: it needs {study.calls} answers; {taken} of {site.budget} are taken.",
         "",
@@ -119,8 +119,6 @@ def approve(
     _show(
         f"Approved {contract.title!r} until {expires:%Y-%m-%d}.", f"Approval code: {study.digest}"
     )
-    if study.set_aside:
-        _show(f"{study.set_aside} people were set aside, to keep it apart from earlier plans.")
 
 
 @app.command()

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from trialweave_protocol.sections import Section, parse
+from trialweave_protocol.sections import OneOrMore, Section, parse
 from trialweave_protocol.variables import Selection, Value, Values
 from trialweave_tables import read_toml
 
@@ -69,14 +69,20 @@ class Settings(Section):
     format: Literal[1] = Field(default=1, description="The version of this file's format.")
     name: str = Field(min_length=1, description="The site's name in plans and results.")
     policy: Literal["standard", "strict"] = Field(
-        default="standard", description="The smallest group that is shown: 5 people, or 11."
+        default="standard", description="standard: arms of 5 and μ = 1. strict: 11 and 0.5."
     )
     review: bool = Field(default=False, description="Hold every answer until you release it.")
     budget: PositiveInt = Field(
         default=1000, description="The most answers that a trial may give, over all plans."
     )
+    privacy_budget: PositiveFloat = Field(
+        default=3.0, description="The most μ that a trial's steered answers add up to, in all plans."
+    )
+    published: OneOrMore[str] = Field(
+        default=(), description="Outcomes whose totals by whole arm are public, and leave exactly."
+    )
     smallest_pool: int = Field(
-        default=2, ge=2, description="The fewest trials with which to form a masked sum."
+        default=2, ge=2, description="The fewest trials in a masked sum that a small trial joins."
     )
     fewest_sites: PositiveInt = Field(
         default=1, description="Refuse an analysis that reads fewer sites than this."

@@ -1,7 +1,7 @@
 """A site made from a file, a data frame or a site's folder, to try a plan on one machine.
 
-It has the same gate as a deployed site, but throwaway keys, a fresh ledger, a seed from the plan
-and a steward who approves at once.
+It has the same gate as a deployed site, but throwaway keys, a fresh ledger, a steward who approves
+at once, and a secret from the plan's seed and the user's simulation key.
 """
 
 from collections.abc import Callable, Collection
@@ -12,7 +12,8 @@ from typing import Any
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest
-from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_protocol.permits import Contract
+from trialweave_protocol.policies import PolicyName
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release.approval import approve
 from trialweave_site.release.gate import Gate
@@ -25,13 +26,17 @@ from trialweave_tables.keyfiles import read_keys
 Source = Any  # a path, or a pandas DataFrame
 
 
+class Changed(InputError):
+    """A run was started on other data, or under another policy or key."""
+
+
 @dataclass(frozen=True)
 class SimulatedSite:
     name: str
     source: Source
     contract: Contract
     policy: PolicyName | None  # by default the site's own
-    seed: int
+    secret: str
     state: Path  # where its keys and ledger are kept
 
     @property
@@ -44,7 +49,13 @@ class SimulatedSite:
 
     def approved(self) -> Study:
         expires = datetime.now(UTC) + timedelta(days=30)
-        return approve(self._site(), self.contract, "the simulation", expires)
+        site = self._site()
+        with site.ledger.transaction() as book:
+            earlier = book.approvals().get(self.contract.digest())
+        study = approve(site, self.contract, "the simulation", expires, detailed=True)
+        if earlier and earlier.data_hash != study.data_hash:
+            raise Changed(f"{self.name} has other data than it had")
+        return study
 
     def handler(self, manifest: Manifest) -> Callable[[bytes], bytes]:
         """For a process of the site's own, once the plan is approved."""
@@ -55,13 +66,13 @@ class SimulatedSite:
         if isinstance(self.source, Path) and self.source.is_dir():
             settings = Settings.read(self.source)
             dataset = Dataset.read(self.source, settings)
-            rules = settings.model_dump(include={"policy", "smallest_pool", "fewest_sites"})
+            rules = settings.model_dump(include={"policy", "published", "smallest_pool", "fewest_sites"})
         else:
             name = None if isinstance(self.source, Path) else f"the data of {self.name}"
             dataset = Dataset.bare(self.source, [each.rows for each in self.contract.permits], name)
         keys = read_keys(self.state if self.state.exists() else set_up(self.state, durable=False))
         ledger = ledger_in(self.state, keys, durable=False)
-        seed = f"{self.seed} {self.name}".encode()
+        seed = f"{self.secret} {self.name}".encode()
         if self.policy:
             rules["policy"] = self.policy
         return Site(self.name, dataset, keys, ledger, seed, **rules)

@@ -1,14 +1,11 @@
 """A site: its data, its policy, its keys and its ledger."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from trialweave_protocol.keys import PrivateKeys
-from trialweave_protocol.permits import PolicyName
+from trialweave_protocol.policies import PolicyName
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release.ledger import Ledger
 from trialweave_site.settings import Settings
@@ -23,10 +20,12 @@ class Site:
     dataset: Dataset
     keys: PrivateKeys
     ledger: Ledger
-    seed: bytes  # stays here: whoever knew it could undo every random choice
+    seed: bytes  # stays here: whoever knew it could redraw the noise
     policy: PolicyName = "standard"
     review: bool = False
     budget: int | None = None
+    privacy_budget: float | None = None
+    published: tuple[str, ...] = ()
     smallest_pool: int = 2
     fewest_sites: int = 1
 
@@ -43,14 +42,11 @@ class Site:
             policy=settings.policy,
             review=settings.review,
             budget=settings.budget,
+            privacy_budget=settings.privacy_budget,
+            published=settings.published,
             smallest_pool=settings.smallest_pool,
             fewest_sites=settings.fewest_sites,
         )
-
-    def random(self, *purpose: str) -> np.random.Generator:
-        """The same stream for the same purpose, so that repeats cannot be averaged."""
-        digest = hashlib.sha256(self.seed + repr(purpose).encode()).digest()
-        return np.random.default_rng(int.from_bytes(digest))
 
 
 def set_up(folder: Path, durable: bool = True) -> Path:

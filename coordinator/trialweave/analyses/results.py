@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from scipy.special import stdtr, stdtrit
 
 from trialweave.analyses.steps import Failure
-from trialweave_protocol.operations.base import Band, Participants
+from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
 
@@ -44,6 +44,9 @@ class Estimate(Interval):
         )
 
 
+Band = tuple[int, int]  # the lowest and highest count that a blurred one is likely to stand for
+
+
 class TrialResult(Wire):
     n: int
     treated: int | None = None
@@ -52,8 +55,21 @@ class TrialResult(Wire):
     estimates: Mapping[str, Estimate] = {}
 
     @classmethod
-    def of(cls, participants: Participants, **fields: Any) -> Self:
-        return cls(**participants.model_dump(exclude={"altered"}), **fields)
+    def of(cls, standing: Standing, rows: Rows, **fields: Any) -> Self:
+        overview, guarded = standing.cohorts[rows.digest()], standing.policy != "open"
+        analysed = overview.analysed(guarded)
+        if rows.treatment is None:
+            return cls(n=sum(analysed), **fields)
+        gone = [max(n, 0) - kept for n, kept in zip(overview.people, analysed, strict=True)]
+        lost = [more + count for more, count in zip(gone, overview.lost, strict=True)]
+        control, treated = (_band(count, guarded) for count in lost[:2])
+        sizes = {"n": sum(analysed), "treated": analysed[1]}
+        return cls(**sizes, lost_control=control, lost_treated=treated, **fields)
+
+
+def _band(count: int, blurred: bool) -> Band:
+    margin = blurred * SURELY_SOMEONE // 2
+    return max(count - margin, 0), max(count + margin, 0)
 
 
 class Failed(Wire):
@@ -70,7 +86,7 @@ class AnalysisResult(Wire):
     measure: str
     n: int
     sites_used: list[str]
-    sites_pooled: list[str] = []
+    sites_pooled: list[str] = []  # with a trial so small that it is only in masked sums
     sites_left_out: dict[str, str]
     warnings: list[str]
     estimates: Mapping[str, Estimate]
@@ -87,17 +103,6 @@ def grouped(notes: Iterable[tuple[str, str]]) -> list[str]:
     for trial, note in notes:
         trials[note].append(trial)
     return [f"{note}: {', '.join(names)}" for note, names in trials.items()]
-
-
-def alterations(participants: Mapping[str, Participants]) -> list[str]:
-    return grouped(
-        (
-            trial,
-            f"A few rare or extreme values of {name} were replaced, to protect those people, at",
-        )
-        for trial, people in participants.items()
-        for name in people.altered
-    )
 
 
 def nobody_left(left_out: Mapping[str, str], advice: str = "") -> Failure:

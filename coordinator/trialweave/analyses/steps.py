@@ -1,20 +1,19 @@
-"""How an analysis asks: `answers = yield from ask(requests)` takes one round."""
+"""An analysis is a generator: it yields a round's requests, and is sent their answers."""
 
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
-from trialweave_protocol.envelopes import read
-from trialweave_protocol.errors import Code
-from trialweave_protocol.messages import Statement
-from trialweave_protocol.operations.base import Answer, Request
+from trialweave_protocol.messages import Statement, Trial
+from trialweave_protocol.operations.base import Request
+from trialweave_protocol.permits import Permit
 
 Outcome = TypeVar("Outcome")
 
 
 class Ask(NamedTuple):
-    trial: str
+    trial: Trial  # for a masked sum, the site alone
     request: Request[Any]
+    permit: Permit
 
 
 Steps = Generator[list[Ask], list[Statement], Outcome]
@@ -26,31 +25,6 @@ class Failure(Exception):
     def __init__(self, message: str, left_out: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.left_out = dict(left_out or {})
-
-
-@dataclass(frozen=True)
-class Answers(Generic[Answer]):
-    """By trial, in the order asked, whatever order they came in."""
-
-    given: dict[str, Answer]
-    refused: dict[str, Code]
-    signed: dict[str, Statement]  # the given answers as they came, to relay to other sites
-
-    @property
-    def reasons(self) -> dict[str, str]:
-        return {trial: code.meaning for trial, code in self.refused.items()}
-
-
-def ask(requests: Mapping[str, Request[Answer]]) -> Steps[Answers[Answer]]:
-    statements = (yield [Ask(*item) for item in requests.items()]) if requests else []
-    answers = Answers[Answer]({}, {}, {})
-    for (trial, request), statement in zip(requests.items(), statements, strict=True):
-        if statement.refusal:
-            answers.refused[trial] = statement.refusal
-        else:
-            answers.given[trial] = cast(Answer, read(request.answer, statement.answer))
-            answers.signed[trial] = statement
-    return answers
 
 
 def together(*parts: Steps[Any]) -> Steps[list[Any]]:

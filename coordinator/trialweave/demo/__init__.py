@@ -21,6 +21,8 @@ _TRIALS = {
 }
 _CLINIC = 3000
 
+KEY = "demo"  # the trials are synthetic, so anyone may redraw their noise
+
 
 def write_demo(folder: Path) -> tuple[Path, Path]:
     """Write the plan, the sites' files and some profiles; return the plan and the sites' folder."""

@@ -12,17 +12,18 @@ from typing import Any, Literal
 
 from trialweave.exchange import Exchange, require_named_sites
 from trialweave.exchange.in_process import InProcessExchange
+from trialweave.exchange.simulation_key import simulation_key
 from trialweave.exchange.workers import Worker
 from trialweave_numerics.cores import usable_cores
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest, PublicKeys
-from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_protocol.permits import Contract
 from trialweave_protocol.plan import Plan
+from trialweave_protocol.policies import PolicyName
 from trialweave_site.forecast import forecast
 from trialweave_site.operations import module_of
-from trialweave_site.release.approval import Changed
 from trialweave_site.release.gate import Gate
-from trialweave_site.simulated import SimulatedSite, find_sites
+from trialweave_site.simulated import Changed, SimulatedSite, find_sites
 from trialweave_tables.keyfiles import create_keys, read_keys
 
 Local = str | PathLike[str] | Mapping[str, Any]
@@ -43,6 +44,7 @@ class Simulation:
         folder: Path,
         earlier: Manifest | None = None,
         without: Collection[Path] = (),
+        key: str | None = None,
     ) -> None:
         """`without` are resolved paths in a `local` folder that are not sites' files."""
         sources = _sources(local, without)
@@ -57,8 +59,10 @@ class Simulation:
                 f"{folder.parent} holds a run on other sites. Use a new output folder."
             )
         self.keys = read_keys(state) if earlier else create_keys(state)
+        # Under `open` there is no noise to hide, and anyone should be able to repeat the run.
+        secret = f"{plan.seed} {'' if policy == 'open' else key or simulation_key()}"
         self._sites = {
-            name: SimulatedSite(name, source, contract, policy, plan.seed, state / f"site-{number}")
+            name: SimulatedSite(name, source, contract, policy, secret, state / f"site-{number}")
             for number, (name, source) in enumerate(sources.items(), start=1)
         }
         self._groups = _Groups(self._sites)
@@ -66,8 +70,8 @@ class Simulation:
             keys = self._groups.gather("approve")
         except Changed:
             raise InputError(
-                f"{folder.parent} holds a run on other data, or under another policy. "
-                "Use a new output folder."
+                f"{folder.parent} holds a run on other data, or under another policy or "
+                "simulation key. Use a new output folder."
             ) from None
         self.manifest = Manifest(format=1, coordinator=self.keys.public, sites=keys)
         self._operations = {permit.operation for permit in contract.permits + contract.checks}

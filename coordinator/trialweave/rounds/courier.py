@@ -93,7 +93,7 @@ def verified(
 
 
 def _fits(reply: Reply, query: Query, site: str) -> bool:
-    """Whether it refuses the query, gives standings, or answers the first calls in order."""
+    """Whether it refuses the query, gives standings first, or answers the first calls in order."""
     statements = reply.statements
     # A site that said nothing would otherwise drop out of the results unseen.
     if bool(reply.refusal) == bool(statements):
@@ -101,7 +101,7 @@ def _fits(reply: Reply, query: Query, site: str) -> bool:
     if any((each.trial.site, each.contract) != (site, query.contract) for each in statements):
         return False
     if not query.calls:
-        return not any(each.request for each in statements)
+        return not statements or not statements[0].request
     asked = [(call.label, call.fingerprint) for call in query.calls[: len(statements)]]
     return asked == [(each.trial.label, each.request) for each in statements]
 

@@ -5,7 +5,6 @@ Each finished analysis' result is kept too, for later versions that would ask ot
 """
 
 import json
-import math
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,22 +19,30 @@ from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Call, Statement
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.wire import Wire
+from trialweave_protocol.wire import Wire, close
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "journal"
+SIMULATION = "simulation"  # within it, where simulated sites keep their keys and ledgers
 _FILE = "journal.sqlite"
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS run (plan TEXT, contract TEXT, manifest TEXT);
 CREATE TABLE IF NOT EXISTS requests (digest TEXT PRIMARY KEY, operation TEXT, request TEXT);
 CREATE TABLE IF NOT EXISTS steps (analysis TEXT, step INTEGER, position INTEGER, site TEXT,
-    label TEXT, digest TEXT, PRIMARY KEY (analysis, step, position));
+    label TEXT, digest TEXT, part TEXT, turn INTEGER, PRIMARY KEY (analysis, part, turn, position));
 CREATE TABLE IF NOT EXISTS answers (site TEXT, label TEXT, digest TEXT, statement TEXT,
     PRIMARY KEY (site, label, digest));
 CREATE TABLE IF NOT EXISTS records (analysis TEXT PRIMARY KEY, failed INTEGER, record BLOB);
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 """
+_ASKED = "label", "operation", "request"
+
+
+class Turn(NamedTuple):
+    analysis: str
+    part: str  # the analysis itself, or its checks
+    number: int
 
 
 class Question(NamedTuple):
@@ -70,7 +77,17 @@ class Journal:
         return self._run is not None
 
     @property
+    def simulated(self) -> bool:
+        return (self.folder / SIMULATION).is_dir()
+
+    @property
+    def resumable(self) -> bool:
+        """A run of format 1 can be read, but no site answers its questions any longer."""
+        return self._database.execute("PRAGMA user_version").fetchone()[0] == FORMAT
+
+    @property
     def rounds(self) -> int:
+        """The exchanges after approval's."""
         return self._database.execute("SELECT max(step) FROM steps").fetchone()[0] or 0
 
     def start(self, plan: Plan, manifest: Manifest) -> None:
@@ -92,21 +109,21 @@ class Journal:
     def _manifest(self) -> Manifest:
         return _parsed(Manifest, self._run[2])
 
-    def settle(self, analysis: str, step: int, questions: Sequence[Question]) -> list[Question]:
-        """The step's questions as they were first asked, since last digits differ by machine."""
-        query = """SELECT site, label, operation, request FROM steps
-            JOIN requests USING (digest) WHERE analysis = ? AND step = ? ORDER BY position"""
-        rows = self._database.execute(query, (analysis, step)).fetchall()
+    def settle(self, turn: Turn, step: int, questions: Sequence[Question]) -> list[Question]:
+        """The turn's questions as they were first asked, since last digits differ by machine."""
+        query = """SELECT site, label, operation, request FROM steps JOIN requests USING (digest)
+            WHERE (analysis, part, turn) = (?, ?, ?) ORDER BY position"""
+        rows, analysis = self._database.execute(query, turn).fetchall(), turn.analysis
         ended = self._database.execute("SELECT 1 FROM records WHERE analysis = ?", (analysis,))
         if not rows and not ended.fetchone():
-            self._store_step(analysis, step, questions)
+            self._store_step(turn, step, questions)
             return list(questions)
         with _reading():
             stored = [
-                Question(site, Call(label=label, operation=operation, request=request))
-                for site, label, operation, request in rows
+                Question(site, asked.call.model_copy(update=dict(zip(_ASKED, call, strict=True))))
+                for (site, *call), asked in zip(rows, questions, strict=False)
             ]
-            same = len(stored) == len(questions) and all(map(_same_question, stored, questions))
+            same = len(rows) == len(questions) and all(map(_same_question, stored, questions))
         if not same:
             raise InputError(
                 f"{self.folder}: the analysis {analysis!r} now asks other questions than the "
@@ -129,8 +146,9 @@ class Journal:
 
     def answered(self) -> list[tuple[str, Statement]]:
         """Each statement after the standings, with each analysis that asked for it."""
-        query = """SELECT analysis, statement FROM steps JOIN answers USING (site, label, digest)
-            ORDER BY step, analysis, position"""
+        query = """SELECT ifnull(analysis, ''), statement
+            FROM answers LEFT JOIN steps USING (site, label, digest)
+            WHERE digest != '' ORDER BY step, analysis, position, site, label, digest"""
         return [(name, self._statement(text)) for name, text in self._database.execute(query)]
 
     def store_answers(self, statements: Sequence[Statement]) -> None:
@@ -162,12 +180,12 @@ class Journal:
             self._verified.add(statement.signature)
         return statement
 
-    def _store_step(self, analysis: str, step: int, questions: Sequence[Question]) -> None:
+    def _store_step(self, turn: Turn, step: int, questions: Sequence[Question]) -> None:
         requests = {(call.fingerprint, call.operation, call.request) for _, call in questions}
-        steps = ((analysis, step, position, *each.key) for position, each in enumerate(questions))
+        steps = ((turn.analysis, step, at, *each.key, *turn[1:]) for at, each in enumerate(questions))
         with self._database:
             self._database.executemany("INSERT OR IGNORE INTO requests VALUES (?, ?, ?)", requests)
-            self._database.executemany("INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?)", steps)
+            self._database.executemany("INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?)", steps)
 
 
 @contextmanager
@@ -210,7 +228,7 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
         raise later_version(path)
     # An answer that a power cut loses here is asked for again, and comes from the ledger.
     database.execute("PRAGMA synchronous = NORMAL")
-    if version < FORMAT:
+    if version == 0:
         database.executescript(_SCHEMA)
 
 
@@ -220,14 +238,3 @@ def _same_question(stored: Question, asked: Question) -> bool:
         return [site, call.label, call.operation, json.loads(call.request)]
 
     return stored.key == asked.key or close(content(stored), content(asked))
-
-
-def close(stored: Any, asked: Any) -> bool:
-    """Whether two pieces of parsed JSON are the same but for last digits."""
-    if isinstance(stored, dict) and isinstance(asked, dict):
-        return stored.keys() == asked.keys() and all(close(stored[k], asked[k]) for k in stored)
-    if isinstance(stored, list) and isinstance(asked, list):
-        return len(stored) == len(asked) and all(map(close, stored, asked))
-    if isinstance(stored, float) and isinstance(asked, float):
-        return math.isclose(stored, asked, rel_tol=1e-6, abs_tol=1e-9)
-    return stored == asked

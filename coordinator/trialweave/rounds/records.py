@@ -8,7 +8,9 @@ from typing import Any
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.checks.results import Checks
 from trialweave.results import parse_result
-from trialweave.rounds.journal import Record, close
+from trialweave.rounds.journal import Record
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.wire import close
 
 Outcome = AnalysisResult | Failed
 
@@ -21,11 +23,15 @@ def record_of(outcome: Outcome, checks: Checks | None = None) -> Record:
 
 def recalled(record: Record, replay: Callable[[], Outcome]) -> Outcome:
     """The replayed result if it is the recorded one or mends a failure, and else the record."""
-    # Old answers can trip a later analysis in any way.
-    with suppress(Exception):
+    # The journal raises this if a later version asks other questions than it holds.
+    with suppress(InputError):
         outcome = replay()
         if record.failed or _agree(record.result, record_of(outcome).result):
             return outcome
+    return as_recorded(record)
+
+
+def as_recorded(record: Record) -> Outcome:
     note = (
         f"Shown as trialweave {record.version} recorded it, since this version does not reproduce "
         "it from the journal. To analyse afresh, run the plan in a new output folder"

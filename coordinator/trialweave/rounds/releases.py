@@ -1,4 +1,4 @@
-"""What each trial released and withheld in a run, from its signed statements."""
+"""What each trial released in a run, from its signed statements."""
 
 import base64
 import json
@@ -6,11 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from trialweave.analyses.federation import Federation
 from trialweave_protocol.messages import Statement
-from trialweave_protocol.operations import requests
-from trialweave_protocol.operations.regress import Regress
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.permits import Contract
 from trialweave_protocol.wire import Wire
 
 _BYTES_PER_MASKED_VALUE = 32
@@ -26,40 +23,44 @@ class Release(Wire):
     analyses: list[str]
     answers: int
     values: int  # the numbers in those answers
-    withheld: list[str] = []  # terms left out of an answer
-    altered: list[str] = []  # variables whose rare or extreme values were replaced
+    # In format 1 only: terms left out of an answer, and variables whose values were replaced.
+    withheld: list[str] = []
+    altered: list[str] = []
     refusals: list[str] = []  # the reason for each request that got no answer
 
 
-def releases(answered: Iterable[tuple[str, Statement]], federation: Federation) -> list[Release]:
-    """`answered` has each statement after the standings, with an analysis that asked for it."""
-    rows = {permit.rows.digest(): permit.rows for permit in federation.contract.permits}
+def releases(
+    answered: Iterable[tuple[str, Statement]],
+    standings: Mapping[str, Statement],
+    contract: Contract,
+) -> list[Release]:
+    """`answered` has each later statement, with an analysis that asked for it."""
     groups = defaultdict(list)
-    for analysis, statement in [*(("", each) for each in federation.signed.values()), *answered]:
-        groups[statement.trial, statement.operation].append((analysis, statement))
-    names = {trial: name for name, trial in federation.trials.items()}
-    every = (_release(names[trial], group, rows) for (trial, _), group in groups.items())
+    for analysis, statement in [*(("", each) for each in standings.values()), *answered]:
+        masked = statement.answer.startswith('{"masked"')
+        groups[statement.trial, statement.operation, masked].append((analysis, statement))
+    # A masked share is the whole site's.
+    names = {each.trial: name for name, each in standings.items()}
+    every = (
+        _release(names.get(trial, trial.site), masked, group, contract)
+        for (trial, _, masked), group in groups.items()
+    )
     return sorted(every, key=lambda each: (each.site, each.trial))
 
 
-def _release(trial: str, group: list[tuple[str, Statement]], rows: Mapping[str, Rows]) -> Release:
+def _release(
+    trial: str, masked: bool, group: list[tuple[str, Statement]], contract: Contract
+) -> Release:
     _, first = group[0]
-    masked = first.operation in requests() and requests()[first.operation].masked
     # Analyses that ask the same question share one answer.
     statements = {each.request: each for _, each in group}.values()
-    answers = [(each.rows, json.loads(each.answer)) for each in statements if not each.refusal]
-    withheld, altered, values = [], [], 0
-    for digest, answer in answers:
-        if masked:
-            values += len(base64.b64decode(answer["masked"])) // _BYTES_PER_MASKED_VALUE
-            continue
-        values += _count_numbers(answer)
-        altered += answer.get("participants", {}).get("altered", [])
-        withheld += [term for term in answer.get("withheld", []) if isinstance(term, str)]
-        if first.operation == Regress.operation:
-            given = answer.get("moderated", {}).get("terms", [])
-            withheld += answer.get("unadjusted_for", [])
-            withheld += [f"treatment:{t}" for t in rows[digest].moderating_terms if t not in given]
+    answers = [json.loads(each.answer) for each in statements if not each.refusal]
+    if masked:
+        checks = contract.format > 1  # each share ends with a check value
+        sizes = [len(base64.b64decode(each["masked"])) for each in answers]
+        values = sum(size // _BYTES_PER_MASKED_VALUE - checks for size in sizes)
+    else:
+        values = _count_numbers(answers)
     return Release(
         site=first.trial.site,
         trial=trial,
@@ -68,8 +69,6 @@ def _release(trial: str, group: list[tuple[str, Statement]], rows: Mapping[str, 
         analyses=list(dict.fromkeys(analysis for analysis, _ in group if analysis)),
         answers=len(answers),
         values=values,
-        withheld=list(dict.fromkeys(withheld)),
-        altered=list(dict.fromkeys(altered)),
         refusals=[each.refusal.meaning for each in statements if each.refusal],
     )
 

@@ -1,24 +1,30 @@
 """Advances all of a plan's analyses together: one message per site per round."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import count
+from typing import Any
 
 from trialweave.analyses import method_module
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import AnalysisResult, Failed
+from trialweave.analyses.results import Failed
 from trialweave.analyses.steps import Ask, Failure, Steps
-from trialweave.checks.examination import examine, fatal_error, with_exact_sizes, with_findings
+from trialweave.checks.examination import examine, fatal_error, with_findings
 from trialweave.checks.results import Checks
 from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, hindrance
-from trialweave.rounds.journal import Journal, Question
+from trialweave.rounds.journal import Journal, Question, Turn
 from trialweave.rounds.records import Outcome, recalled, record_of
 from trialweave.rounds.releases import releases
-from trialweave_protocol.envelopes import first_part
+from trialweave_protocol.envelopes import fingerprint, first_part
 from trialweave_protocol.errors import Refusal
-from trialweave_protocol.messages import Call, Query, Statement
+from trialweave_protocol.messages import Call, Query, Statement, listed
+from trialweave_protocol.roster import WITNESSES, Roster
+
+_log = logging.getLogger(__name__)
 
 # A faulty site's answer can parse and still have the wrong shape.
 _UNUSABLE = ArithmeticError, LookupError, TypeError, ValueError, Refusal
@@ -40,6 +46,19 @@ class Waiting(Exception):
         self.sites, self.answered = dict(reasons), sorted(answered)
 
 
+@dataclass
+class _Part:
+    """An analysis, or its checks, under way."""
+
+    name: str  # of the analysis
+    kind: str
+    federation: Federation
+    steps: Steps[Any]
+    turns: int = 0
+    questions: list[Question] = field(default_factory=list)  # that it awaits the answers to
+    outcome: Any = None  # what it returned, or the error that ended it
+
+
 class Runner:
     """Without a courier, it replays the journal and asks nobody."""
 
@@ -51,129 +70,128 @@ class Runner:
         marks = journal.manifest().marks
         self._members = {site: marks[site] for site in marks if self._contract.permits_of(site)}
         self._checks: dict[str, Checks] = {}
+        self._evidence: dict[str, str] = {}  # for the round in hand, by its fingerprint
 
     def run(self) -> Results:
-        plan, federation = self._plan, self._enrol()
-        records = self._journal.records()
-        finished = self._lockstep([n for n in plan.analyses if n not in records], federation)
+        plan, roster, records = self._plan, self._roster, self._journal.records()
+        finished = self._lockstep([name for name in plan.analyses if name not in records])
         for name in plan.analyses.keys() & records.keys():
+            finished[name] = recalled(records[name], partial(self._replay, name))
             if (checks := records[name].checks) is not None:
                 self._checks[name] = Checks.model_validate(checks)
-            finished[name] = recalled(records[name], partial(self._replay, name, federation))
+        standings = {roster.trials[name].site: each for name, each in roster.standings.items()}
         return Results(
             plan=plan,
             plan_hash=self._contract.plan_hash,
             rounds=self._journal.rounds,
-            policies={federation.trials[t].site: s.policy for t, s in federation.standings.items()},
+            policies={site: standing.policy for site, standing in standings.items()},
             analyses={name: finished[name] for name in plan.analyses},
-            checks={
-                name: with_exact_sizes(self._checks[name], finished[name])
-                for name in plan.analyses
-                if name in self._checks
-            },
-            released=releases(self._journal.answered(), federation),
-            harmonised={
-                federation.trials[trial].site: standing.harmonised
-                for trial, standing in federation.standings.items()
-                if standing.harmonised
-            },
+            checks={name: self._checks[name] for name in plan.analyses if name in self._checks},
+            released=releases(self._journal.answered(), roster.signed, self._contract),
+            harmonised={site: s.harmonised for site, s in standings.items() if s.harmonised},
+            simulated=self._journal.simulated,
         )
 
     def examine(self) -> dict[str, Checks]:
         """The integrity checks alone."""
-        self._examine(list(self._plan.analyses), self._enrol())
+        self._lockstep(list(self._plan.analyses), analyse=False)
         return self._checks
 
-    def _replay(self, name: str, federation: Federation) -> Outcome:
-        return self._lockstep([name], federation)[name]
-
-    def _lockstep(self, names: Sequence[str], federation: Federation) -> dict[str, Outcome]:
-        plan = self._plan
-        running: dict[str, Steps[AnalysisResult]] = {
-            name: method_module(options.method).analyse(options, plan, federation)
-            for name, options in plan.analyses.items()
-            if name in names
-        }
-        finished: dict[str, Outcome] = {}
-        replies: dict[str, list[Statement] | None] = dict.fromkeys(running)
-        for step in count(1):
-            questions = {}
-            for name, reply in replies.items():
-                outcome = self._advance(name, running[name], reply)
-                if isinstance(outcome, list):
-                    asked = self._questions(name, outcome, federation)
-                    questions[name] = self._journal.settle(name, step, asked)
-                else:
-                    finished[name] = with_findings(outcome, self._checks.get(name, Checks()))
-                    self._journal.store_record(
-                        name, record_of(finished[name], self._checks.get(name))
-                    )
-            if not questions:
-                break
-            everything = [each for asked in questions.values() for each in asked]
-            if step == 1:
-                self._examine(
-                    [n for n in questions if n not in self._checks], federation, everything
-                )
-            else:
-                self._ask(step, everything)
-            replies = {name: list(map(self._answer, asked)) for name, asked in questions.items()}
-        return finished
-
-    def _examine(
-        self, names: Sequence[str], federation: Federation, beside: Sequence[Question] = ()
-    ) -> None:
-        """Take the first round, with the checks' requests after the analyses' own."""
-        examinations, questions = (
-            {name: examine(name, self._plan, federation) for name in names},
-            {},
-        )
-        for name, examination in examinations.items():
-            if asks := next(examination, None):
-                questions[name] = self._journal.settle(
-                    name, 0, self._questions(name, asks, federation)
-                )
-        self._ask(1, [*beside, *(each for asked in questions.values() for each in asked)])
-        for name, asked in questions.items():
-            try:
-                examinations[name].send(list(map(self._answer, asked)))
-            except StopIteration as stop:
-                self._checks[name] = stop.value
-            except _UNUSABLE as error:
-                reason = f"the sites' descriptions could not be compared ({error})"
-                self._checks[name] = Checks(unchecked=dict.fromkeys(federation.trials, reason))
-
-    def _enrol(self) -> Federation:
+    @cached_property
+    def _roster(self) -> Roster:
         heard = {statement.trial.site for statement in self._journal.standings()}
         self._exchange(0, {site: [] for site in self._members if site not in heard}, self._members)
-        return Federation(self._contract, self._journal.standings())
+        return Roster(self._contract, self._journal.standings())
 
-    def _advance(
-        self, name: str, steps: Steps[AnalysisResult], reply: list[Statement] | None
-    ) -> list[Ask] | Outcome:
-        method = self._plan.analyses[name].method
-        if reply is not None and (error := fatal_error(self._checks.get(name, Checks()))):
-            return Failed(method=method, error=error)
-        try:
-            return next(steps) if reply is None else steps.send(reply)
-        except StopIteration as stop:
-            return stop.value
-        except Failure as failure:
-            return Failed(method=method, error=str(failure), sites_left_out=failure.left_out)
-        except _UNUSABLE as error:
-            return Failed(method=method, error=f"The sites' answers give no estimate: {error}")
+    def _replay(self, name: str) -> Outcome:
+        return self._lockstep([name])[name]
 
-    def _questions(self, name: str, asks: list[Ask], federation: Federation) -> list[Question]:
-        permits = [p for p in self._contract.permits + self._contract.checks if p.analysis == name]
-        texts: dict[int, str] = {}
-        questions = []
-        for trial_name, request in asks:
-            trial = federation.trials[trial_name]
-            if not any(permit.allows(request, trial.site) for permit in permits):
-                raise RuntimeError(f"{name} declared no permit for {request.operation} at {trial}")
-            if id(request) not in texts:
-                texts[id(request)] = request.to_bytes().decode()
-            call = Call(label=trial.label, operation=request.operation, request=texts[id(request)])
+    def _lockstep(self, names: Sequence[str], analyse: bool = True) -> dict[str, Outcome]:
+        running = {name: self._parts(name, analyse) for name in names}
+        finished: dict[str, Outcome] = {}
+        for step in count(1):
+            self._evidence.clear()
+            for name, (checking, *analysis) in list(running.items()):
+                self._advance(checking, step)
+                if not checking.questions:
+                    self._checks[name] = self._checks_of(checking)
+                checks = None if checking.questions else self._checks[name]
+                for part in analysis:
+                    if checks and (error := fatal_error(checks)):
+                        part.questions, part.outcome = [], Failure(error)
+                    self._advance(part, step)
+                    if checks and not part.questions:
+                        finished[name] = with_findings(self._outcome_of(part), checks)
+                        self._journal.store_record(name, record_of(finished[name], checks))
+                if not any(part.questions for part in running[name]):
+                    del running[name]
+            if not running:
+                break
+            self._ask(step, [q for parts in running.values() for p in parts for q in p.questions])
+        return finished
+
+    def _parts(self, name: str, analyse: bool) -> list[_Part]:
+        options, federation = self._plan.analyses[name], Federation(self._roster, name)
+        parts = [_Part(name, "checks", federation, examine(name, self._plan, federation))]
+        if analyse:
+            steps = method_module(options.method).analyse(options, self._plan, federation)
+            parts.append(_Part(name, "analysis", federation, steps))
+        return parts
+
+    def _advance(self, part: _Part, step: int) -> None:
+        """As far as it goes on what the sites sent with their standings, and one round further."""
+        while part.outcome is None:
+            reply: Any = list(map(self._answer, part.questions)) if part.turns else None
+            try:
+                asks = part.steps.send(reply)
+            except StopIteration as stop:
+                part.questions, part.outcome = [], stop.value
+            except (Failure, *_UNUSABLE) as error:
+                part.questions, part.outcome = [], error
+            else:
+                part.turns += 1
+                opening = all(each.permit.opens for each in asks)
+                turn, asked = Turn(part.name, part.kind, part.turns), self._questions(part, asks)
+                part.questions = self._journal.settle(turn, 0 if opening else step, asked)
+                if not opening:
+                    return
+                # They are in the journal, unless they did not all fit in the site's first message.
+                self._ask(0, part.questions)
+
+    def _outcome_of(self, part: _Part) -> Outcome:
+        method, outcome = self._plan.analyses[part.name].method, part.outcome
+        if isinstance(outcome, Failure):
+            return Failed(method=method, error=str(outcome), sites_left_out=outcome.left_out)
+        if isinstance(outcome, Exception):
+            _log.debug("%s failed", part.name, exc_info=outcome)
+            return Failed(method=method, error=f"The sites' answers give no estimate: {outcome}")
+        return outcome
+
+    def _checks_of(self, part: _Part) -> Checks:
+        if not isinstance(part.outcome, Exception):
+            return part.outcome
+        _log.debug("the checks of %s failed", part.name, exc_info=part.outcome)
+        reason = f"the sites' descriptions could not be compared ({part.outcome})"
+        return Checks(unchecked=dict.fromkeys(self._roster.trials, reason))
+
+    def _questions(self, part: _Part, asks: list[Ask]) -> list[Question]:
+        roster, questions = self._roster, []
+        shared: dict[int, tuple[str, str, list[str]]] = {}
+        for trial, request, permit in asks:
+            if id(request) not in shared:
+                evidence = listed(part.federation.evidence(permit)) if permit.follows else ""
+                key = evidence and fingerprint(evidence.encode())[:16]
+                self._evidence[key] = evidence
+                shared[id(request)] = request.to_bytes().decode(), key, roster.holders(permit)
+            text, key, holders = shared[id(request)]
+            call = Call(
+                label=trial.label,
+                operation=request.operation,
+                request=text,
+                analysis=part.name,
+                epoch="" if permit.opens else roster.epoch(part.name),
+                evidence=key if not permit.masked or trial.site in holders[:WITNESSES] else "",
+            )
             questions.append(Question(trial.site, call))
         return questions
 
@@ -196,9 +214,16 @@ class Runner:
 
     def _exchange(self, step: int, calls: Mapping[str, list[Call]], asked: Collection[str]) -> None:
         """`asked` also has the sites whose answers the journal held already."""
-        contract, courier = self._contract.digest(), self._courier
+        courier = self._courier
+        standings = listed(self._roster.signed.values()) if step else ""
         queries = {
-            site: Query(contract=contract, calls=tuple(each), members=self._members)
+            site: Query(
+                contract=self._contract.digest(),
+                calls=tuple(each),
+                members=self._members,
+                standings=standings,
+                evidence={c.evidence: self._evidence[c.evidence] for c in each if c.evidence},
+            )
             for site, each in calls.items()
         }
         waiting: dict[str, str | None] = dict.fromkeys(queries)

@@ -17,3 +17,12 @@ def requests() -> dict[str, type[Request[Any]]]:
         for kind in vars(import_module(f"{__name__}.{module.name}")).values()
         if isinstance(kind, type) and issubclass(kind, Request) and hasattr(kind, "operation")
     }
+
+
+def module_name(operation: str) -> str:
+    """The site's and the numerics' code for an operation is in modules named like its request's."""
+    return requests()[operation].__module__.rpartition(".")[2]
+
+
+def function_name(operation: str) -> str:
+    return operation.replace("-", "_")

@@ -1,79 +1,130 @@
-"""What every operation has: a request, an answer, and a statement of what the answer discloses."""
+"""The two kinds of request: fixed, in which the coordinator has no choice, and steered."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt
 
-from trialweave_protocol.bases import Basis
+from trialweave_protocol.bases import Factor
 from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Wire
+from trialweave_protocol.wire import Array, Floats, Wire
 
 MOST_TRIALS = 2000
-
-Band = tuple[int, int]  # the lowest and highest count that it may stand for
-
-
-class Participants(Wire):
-    """The people behind an answer. `lost_*` were randomised but are not analysed."""
-
-    n: int
-    treated: int | None = None
-    lost_treated: Band | None = None
-    lost_control: Band | None = None
-    altered: tuple[str, ...] = ()  # covariates whose rare or extreme values were replaced
-
+MOST_SUMMED = 500_000  # figures in one sum
 
 Answer = TypeVar("Answer", bound=Wire)
+
+
+class BlurredEstimates(Wire):
+    """The covariance includes the noise."""
+
+    values: Array
+    covariance: Array
+
+
+class BlurredMeans(Wire):
+    """None where too few people have a value."""
+
+    means: tuple[float | None, ...]
+    sds: tuple[float | None, ...]
+
+
+class Sum(Wire):
+    """A trial's noisy sum, or a site's share of a masked one, which by itself is uniform noise."""
+
+    values: tuple[float, ...] = ()
+    masked: str = ""
 
 
 class Request(Wire, Generic[Answer]):
     operation: ClassVar[str]
     answer: ClassVar[type[Wire]]
     discloses: ClassVar[str]  # for the steward, in plain words
-    masked: ClassVar[bool] = False
-    reads_outcome: ClassVar[bool] = True
-    # Operations that release the same statistic share a family. A trial releases a family by one
-    # route, in the clear or under one roster, in this plan and in all others.
-    family: ClassVar[str | None] = None
-    statistic: ClassVar[str | None] = None  # likewise, but only within one plan and set of rows
+    family: ClassVar[Any]  # OLD
+    statistic: ClassVar[Any]  # OLD
+    reads_outcome: ClassVar[Any]  # OLD
 
     rows: Rows
+    masked: bool = False  # the route of a sum: from each trial in the clear, or one total for all
+    step: NonNegativeInt = 0  # among its permit's calls, each of which is answered once
 
-    def substance(self) -> str:
-        """A digest of what is asked, whoever vouches for its parts. Secret noise is keyed by it."""
-        vouching = {"contract", "request", "signature"}
-        return self.digest(exclude={"anchor": True, "models": {"__all__": vouching}})
 
-    def public_bases(self) -> Sequence[Basis]:
-        """The bases in this request, whose knots an answer may repeat."""
-        return ()
+class FixedRequest(Request[Answer], Generic[Answer]):
+    """Every field is set by the approved plan, or is worked out from members' signed answers.
+
+    The function of the operation's name in `trialweave_numerics.derivations` gives the `derived`
+    fields. The coordinator calls it to write the request, and the site again to check it.
+    """
+
+    derived: ClassVar[tuple[str, ...]] = ()
+    follows: ClassVar[tuple[str, ...]] = ()  # the operations whose answers that function reads
+    portion: ClassVar[float] = 1.0  # of its analysis's room for figures about the outcome
+
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        """The most figures in an answer that are not about the outcome."""
+        return 0
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        """The most that are, beyond the overall row. A steward is shown their total."""
+        return room
+
+    def names(self, factor: Factor) -> bool:
+        """Whether a factor is public here, so that a term in the answer may have it."""
+        return False
+
+
+class TotalRequest(FixedRequest[Sum]):
+    """A fixed sum. Its noise follows from the request, so a site with no rows can add its share."""
+
+    answer = Sum
+
+    def parts(self) -> Floats:
+        """For each figure, how far one person moves it. This is the noise's standard deviation."""
+        raise NotImplementedError
+
+    def about_outcome(self) -> int:
+        """How many of the figures are linear in people's outcomes, as scores and totals are."""
+        raise NotImplementedError
+
+
+class SteeredRequest(Request[Sum]):
+    """A sum over people of vectors that the coordinator has shaped. It is differentially private."""
+
+    answer = Sum
+
+    length: float = Field(gt=1e-100, lt=1e100)  # C: no person moves the sum by more
+    share: float = Field(ge=1e-6, le=1)  # of the analysis's μ²
+
+    @property
+    def width(self) -> int:
+        """The number of figures in the sum."""
+        raise NotImplementedError
+
+
+# OLD: everything below goes once no operation uses it.
+Band = tuple[int, int]
+
+
+class Participants(Wire):
+    n: int
+    treated: int | None = None
+    lost_treated: Band | None = None
+    lost_control: Band | None = None
+    altered: tuple[str, ...] = ()
 
 
 class RelayRequest(Request[Answer], Generic[Answer]):
-    """A request that carries other trials' signed answers, which the gate verifies."""
-
     relays: ClassVar[type[Request[Any]]]
-
     models: tuple[Statement, ...] = Field(max_length=MOST_TRIALS)
 
 
 class Share(Wire):
-    """One member's part of a masked sum; by itself, uniform noise."""
-
     masked: str
 
 
 class MaskedRequest(Request[Share]):
     answer = Share
-    masked = True
-
     roster: tuple[Trial, ...] = Field(max_length=MOST_TRIALS)
-    anchor: Statement  # the signed standing of the member whose share hides the others'
-
-    @model_validator(mode="after")
-    def _roster_is_a_set(self) -> Self:
-        if len(set(self.roster)) < len(self.roster):
-            raise ValueError("a roster names each member once")
-        return self
+    anchor: Statement

@@ -101,3 +101,7 @@ class CharacterisePool(MaskedRequest):
         "pool's rough sizes, means, standard deviations and shares by arm, and how far its "
         "members' spreads differ."
     )
+
+
+def checks_of(permits: list) -> list:  # OLD: a placeholder for the permits of an analysis's checks
+    return []

@@ -1,60 +1,67 @@
-"""What a trial says once its steward has approved a plan, before it releases anything."""
+"""What a trial says once its steward has approved a plan. The plan's other sites see it too."""
 
-from typing import Literal, get_args
+import math
+from collections.abc import Iterable
 
 from trialweave_protocol.errors import Code
 from trialweave_protocol.harmonisation import Harmonisation
-from trialweave_protocol.messages import Trial
-from trialweave_protocol.permits import PolicyName
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.wire import Wire
 
 STANDING = "standing"
 DISCLOSES = (
     "The policy in force; which variables the site renames, recodes or converts, with any factor "
-    "but none of its own names or codes; whether each trial can answer each regression alone or "
-    "only in a pool; which analyses it has no rows for; a shorter horizon, where its follow-up "
-    "does not reach the plan's; and, if it is large enough to anchor a pool, its size to a power "
-    "of two and the names of the terms that it would withhold."
+    "but none of its own names or codes; which variables it lacks. For each analysis, the number "
+    "of people in each arm, which is exact for a whole trial and blurred for a subgroup; blurred "
+    "numbers lost, and in any strata; and, if each arm is large enough, its blurred number of "
+    "events, or mean and standard deviation."
 )
+# A blurred count of nobody reaches this about once in 5,000 times.
+SURELY_SOMEONE = 4
 
-Role = Literal["alone", "either", "pooled"]
+
+class Overview(Wire):
+    """One trial's cohort, by arm. A blurred count can be negative, so that sums of them are fair."""
+
+    version: str  # changes with the cohort's data, and tells nothing of them
+    people: tuple[int, ...]  # who have the outcome
+    exact: bool  # whether `people` and `clusters` are, as they are without a cohort filter
+    incomplete: tuple[int, ...] = ()  # of those people, the ones who lack a needed covariate
+    lost: tuple[int, ...] = ()  # randomised, but with no outcome
+    clusters: tuple[int, ...] = ()
+    strata: tuple[tuple[int, ...], ...] = ()  # in no meaningful order, and only the larger ones
+    large: bool = False  # whether it may answer in the clear. If not, what follows is empty
+    events: tuple[int, ...] = ()
+    means: tuple[float, ...] = ()
+    sds: tuple[float, ...] = ()
+    published: bool = False  # if so, `events` or `means` are exact, and of all the `people`
+
+    def analysed(self, guarded: bool = True) -> tuple[int, ...]:
+        """By arm. So few exclusions that they may be mere noise count as none."""
+        least = SURELY_SOMEONE if guarded else 0
+        gone = self.incomplete or (0,) * len(self.people)
+        return tuple(max(n - m * (m >= least), 0) for n, m in zip(self.people, gone, strict=True))
 
 
-class Withheld(Wire):
-    """Regression terms that are left out. The name does not tell a small count from none."""
-
-    main: tuple[str, ...] = ()
-    interactions: tuple[str, ...] = ()
-
-    def kept_interactions(self, rows: Rows) -> tuple[str, ...]:
-        return tuple(term for term in rows.moderating_terms if term not in self.interactions)
-
-    def lost_moderators(self, rows: Rows) -> list[str]:
-        """Those with no interaction left."""
-        gone = set(self.interactions)
-        return [name for name in rows.moderators if gone.issuperset(rows.terms_of([name]))]
-
-    def width(self, rows: Rows) -> int:
-        """The number of coefficients in the model with interactions."""
-        return 2 + len(rows.terms) - len(self.main) + len(self.kept_interactions(rows))
+def evident(counts: Iterable[int], guarded: bool = True) -> int:
+    """The total of blurred counts, most of which may be zero, without what is mere noise."""
+    counts = list(counts)
+    if not guarded or sum(counts) >= SURELY_SOMEONE * math.sqrt(len(counts)):
+        return sum(counts)
+    return sum(count for count in counts if count >= SURELY_SOMEONE)
 
 
 class Standing(Wire):
     policy: PolicyName
-    # In the plan's regressions. "either" can answer alone, but only by withholding a moderator.
-    role: Role
-    # The next four are keyed by the digest of the rows.
-    needs: dict[str, Role] = {}  # each regression's role, where it is not "alone"
+    members: str  # a digest of the names of the plan's sites, as this site's manifest has them
+    trials: int  # at its site
+    # These two are keyed by the digest of the rows.
+    cohorts: dict[str, Overview] = {}
     absent: dict[str, Code] = {}
-    anchors: dict[str, Withheld] = {}
-    horizons: dict[str, float] = {}  # a share of the plan's, where that one is out of reach
-    size: int = 0
     smallest_pool: int = 2
-    earlier_pool: tuple[Trial, ...] = ()  # the only roster that it can still join
     harmonised: dict[str, Harmonisation] = {}  # by variable
 
-    def shelters(self, member: PolicyName) -> bool:
-        """Whether it may anchor a trial under that policy, which takes none looser than its own."""
-        by_tightness = get_args(PolicyName)
-        return by_tightness.index(self.policy) >= by_tightness.index(member)
+
+class Withheld(Wire):  # OLD
+    main: tuple[str, ...] = ()
+    interactions: tuple[str, ...] = ()

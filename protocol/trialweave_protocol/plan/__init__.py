@@ -1,19 +1,18 @@
 """The analyst's plan. It lives here because a steward reads the same file to approve it."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from trialweave_protocol.layout import pooled_rows
-from trialweave_protocol.operations.characterise import Characterise, CharacterisePool
-from trialweave_protocol.permits import Contract, Permit, PolicyName
+from trialweave_protocol.operations.characterise import checks_of
+from trialweave_protocol.permits import Contract, with_recipients
 from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.plan.fusion import Fusion
 from trialweave_protocol.plan.meta import Aggregate, OneStage, TwoStage
 from trialweave_protocol.plan.spelling import with_covariates_spelt
 from trialweave_protocol.plan.transport import Transport
+from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.sections import spelt, suggest
 
 MOST_ANALYSES = 100
@@ -94,21 +93,10 @@ class Plan(Variables):
         tables = {"analyses": {"__all__": {"published"}}}
         permits = [options.permits(name, self) for name, options in self.analyses.items()]
         return Contract(
-            format=1,
+            format=2,
             title=self.title,
             plan_hash=self.digest(exclude=tables),
             policy=self.policy,
-            permits=tuple(permit for group in permits for permit in group),
-            checks=tuple(check for group in permits for check in _checks(group)),
+            permits=tuple(permit for group in permits for permit in with_recipients(group)),
+            checks=tuple(check for group in permits for check in with_recipients(checks_of(group))),
         )
-
-
-def _checks(permits: list[Permit]) -> Iterator[Permit]:
-    """A description of each population that an analysis reads, and of its regressions' pool."""
-    populations: dict[str, Permit] = {}
-    for permit in permits:
-        populations.setdefault(permit.rows.digest(), permit)
-    pooled = pooled_rows(permits)
-    for digest, permit in populations.items():
-        for request in (Characterise, CharacterisePool)[: 1 + (digest in pooled)]:
-            yield Permit.of(request, analysis=permit.analysis, rows=permit.rows, sites=permit.sites)

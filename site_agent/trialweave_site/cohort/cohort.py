@@ -1,73 +1,91 @@
 """The people whom an operation reads."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from trialweave_numerics.samples import Sample
-from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Flags, Floats, Integers
+
+Result = TypeVar("Result")
+_PER_PERSON = "people", "arm", "outcome", "event", "cluster", "stratum", "lot", "chance"
 
 
 @dataclass(frozen=True)
 class Cohort:
+    """A row is one person. An operation gets them in the order of their lots, not of the file."""
+
     rows: Rows
     people: Integers  # positions in the site's file
-    treatment: Floats  # 1 or 0; in a target population it is 0 throughout, as is the outcome
+    arm: Integers  # 0 for the control; in a target population 0 throughout, as is the outcome
     outcome: Floats  # of a survival outcome, the time
     covariates: Floats
     event: Flags  # of a binary or survival outcome
     cluster: Integers  # each person is their own where the rows name no cluster
-    randomised: tuple[int, int] = (0, 0)  # controls and treated, before any exclusion
-    altered: tuple[str, ...] = ()
-
-    @classmethod
-    def empty(cls, rows: Rows) -> Self:
-        nobody, none, covariates = np.arange(0), np.empty(0), np.empty((0, len(rows.covariates)))
-        return cls(rows, nobody, none, none, covariates, none > 0, nobody)
+    stratum: Integers
+    # Uniform from 0 to 1, by a keyed hash of the person's own row, or of their cluster. For folds.
+    lot: Floats
+    chance: Floats  # of arm 1, from the plan or from released counts, and so safe in a steered sum
+    # By arm, the people who were randomised but lack the outcome, and those who lack a covariate.
+    lost: tuple[int, ...] = ()
+    incomplete: tuple[int, ...] = ()
+    totals: tuple[float, ...] = ()  # of the outcome by arm, the incomplete people included
+    trial: str = ""  # its name among the plan's trials, which is not known in an opening answer
+    room: int = 0  # for figures about the outcome in this answer, beyond the overall row
+    memory: dict[Hashable, Any] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
         return len(self.people)
 
-    def take(self, kept: Flags) -> Self:
-        if kept.all():
-            return self
-        return replace(
-            self,
-            people=self.people[kept],
-            treatment=self.treatment[kept],
-            outcome=self.outcome[kept],
-            covariates=take_rows(self.covariates, kept),
-            event=self.event[kept],
-            cluster=self.cluster[kept],
-        )
+    def take(self, kept: Flags | Integers | slice) -> Self:
+        each: dict[str, Any] = {name: getattr(self, name)[kept] for name in _PER_PERSON}
+        if isinstance(kept, slice):
+            covariates = self.covariates[kept]
+        else:
+            # Column by column, so that each one's values stay together.
+            places = np.flatnonzero(kept) if kept.dtype == bool else kept
+            covariates = self.covariates.T.take(places, axis=1).T
+        return replace(self, covariates=covariates, memory={}, **each)
 
-    @property
+    def remember(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`compute(self, *arguments)`, worked out once for these people. A restart forgets it."""
+        key = compute, arguments
+        if key not in self.memory:
+            self.memory[key] = compute(self, *arguments)
+        return self.memory[key]
+
+    @cached_property
     def treated(self) -> Flags:
-        return self.treatment == 1
+        return self.arm == 1
+
+    @cached_property
+    def treatment(self) -> Floats:
+        return self.treated.astype(np.float64)
 
     @property
-    def one_armed(self) -> bool:
-        return self.rows.treatment is not None and self.treated.sum() in (0, len(self))
+    def sizes(self) -> Integers:
+        return np.bincount(self.arm, minlength=self.rows.arms)
 
     @property
-    def probability(self) -> float:
-        given = self.rows.treatment.probability if self.rows.treatment else None
-        return given or float(np.mean(self.treatment))
+    def summands(self) -> Floats:
+        """What each person adds to their arm's total of the outcome."""
+        return self.rows.kind.summand(self.outcome, self.event)
 
-    def varying(self, names: Iterable[str]) -> list[str]:
-        """Those of the named covariates that are not the same for everyone."""
-        values = dict(zip(self.rows.covariates, self.covariates.T, strict=True))
-        return [name for name in names if np.ptp(values[name]) > 0]
+    @property
+    def seed(self) -> int:
+        """For a learner's random choices. It follows from everyone's rows, so not for steering."""
+        return int(self.lot.sum() % 1 * 2**31)
+
+    def folds(self, count: int) -> Integers:
+        return (self.lot * count).astype(np.intp)
 
     def columns(self) -> Floats:
         """A column per term of the rows."""
         return self.rows.expand(self.covariates)
 
     def sample(self) -> Sample:
-        return Sample(
-            self.covariates, self.rows.levels, self.treatment, self.outcome, self.probability
-        )
+        return Sample(self.covariates, self.rows.levels, self.treatment, self.outcome, self.chance)

@@ -1,11 +1,8 @@
 """A site's table under the plans' variable names, and the cohorts that plans draw from it."""
 
-import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
-from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
@@ -21,8 +18,8 @@ from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, fold_name, number_of
 from trialweave_tables.coding import classify, converted, covariate_matrix, selected
 
-# In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
-_ENOUGH_TO_SAY_NOBODY = 11
+_ENOUGH_TO_SAY_NOT_COLLECTED = 11  # the largest k
+_ODD = 0x9E3779B1  # mixes several columns' hashes
 _AS_IT_IS = Variable()
 _LIST_THE_ARM = (
     "List it under `treated`, `control`, `ignore` or `missing` in the plan's [treatment]."
@@ -45,9 +42,6 @@ class Dataset:
         self._variables = variables
         self._folded = {fold_name(name): variable for name, variable in (variables or {}).items()}
         self._unjoined = unjoined
-        # Analyses of the same people and variables share their arrays.
-        self._drawn: WeakValueDictionary[tuple[object, ...], Cohort] = WeakValueDictionary()
-        self._matrices: WeakValueDictionary[tuple[bytes, str], Floats] = WeakValueDictionary()
 
     @classmethod
     def read(cls, folder: Path, settings: Settings) -> Self:
@@ -85,59 +79,59 @@ class Dataset:
                 )
 
     def cohort(self, rows: Rows, label: str) -> Cohort:
-        """One trial's people who have what `rows` needs. Raises `Refusal` if there are none."""
+        """One trial's people who have what `rows` needs, in the file's order and with no lots.
+
+        Clusters and strata are hashes of their labels. There may be nobody.
+        """
         self.require(rows)
-        read = rows.model_dump_json(exclude={"moderators", "model", "sites"})
-        key = label, read, rows.model.horizon
-        if (cohort := self._drawn.get(key)) is not None:
-            return replace(cohort, rows=rows)
-        cohort = self._drawn[key] = self._draw(rows, label)
-        return cohort
-
-    def _draw(self, rows: Rows, label: str) -> Cohort:
-        people = self.trials[label]
-        people = people[self._selected(self.table.take(people), rows)]
-        if not len(people) and len(self.trials[label]) >= _ENOUGH_TO_SAY_NOBODY:
-            raise Refusal(Code.NOBODY, f"nobody passes the filters on {', '.join(rows.cohort)}")
-        treatment = outcome = status = np.zeros(len(people))
+        everyone = self.trials[label]
+        people = everyone[self._selected(self.table.take(everyone), rows)]
+        arm = np.zeros(len(people), dtype=np.intp)
+        outcome = status = np.zeros(len(people))
         if rows.treatment and rows.outcome:
-            arms = self._arms(self.table.take(people), rows.treatment, _LIST_THE_ARM)
-            randomised = (arms == 0) | (arms == 1)
-            people, treatment = people[randomised], arms[randomised].astype(np.float64)
+            arm = self._arms(self.table.take(people), rows.treatment, _LIST_THE_ARM)
+            randomised = (arm >= 0) & (arm < rows.arms)
+            people, arm = people[randomised], arm[randomised].astype(np.intp)
             outcome, status = self._outcome(self.table.take(people), rows.outcome)
-            if horizon := rows.model.horizon:
-                # The cell rules must count only the events that a result rests on.
-                status, outcome = status * (outcome < horizon), np.minimum(outcome, horizon)
-        covariates = self._covariates(people, rows)
+        table = self.table.take(people)
+        covariates = covariate_matrix(table, rows.covariates, self._factors(rows))
 
-        needed = {rows.outcome.column: outcome} if rows.outcome else {}
+        needed = {rows.outcome.column: np.isnan(outcome)} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
-            needed[rows.outcome.status] = status
-        cluster = people
+            needed[rows.outcome.status] = np.isnan(status)
+        cluster = stratum = np.zeros(len(people), dtype=np.intp)
         if rows.cluster:
-            labels = self.table.take(people).labels(rows.cluster)
-            cluster = pd.factorize(labels)[0]
-            needed[rows.cluster] = np.where(labels == "", np.nan, 0)
+            cluster, needed[rows.cluster] = _hashed(table, rows.cluster), table.labels(rows.cluster) == ""
+        for column in rows.strata:
+            stratum = stratum * _ODD + _hashed(table, column)
+        lost = np.any([np.zeros(len(people), dtype=bool), *needed.values()], axis=0)
         if rows.complete:
-            needed |= dict(zip(rows.covariates, covariates.T, strict=True))
-        usable = np.ones(len(people), dtype=bool)
-        for name, values in needed.items():
-            if len(people) and np.isnan(values).all():
-                raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
-            usable &= ~np.isnan(values)
-        everyone = Cohort(rows, people, treatment, outcome, covariates, status == 1, cluster)
-        control, treated = np.bincount(treatment.astype(int), minlength=2) + self._lost(rows, label)
-        return replace(everyone.take(usable), randomised=(int(control), int(treated)))
+            needed |= dict(zip(rows.covariates, np.isnan(covariates).T, strict=True))
+        unusable = np.any([lost, *needed.values()], axis=0)
+        self._require_collected(rows, label, needed)
+        if horizon := rows.model.horizon:
+            status, outcome = status * (outcome <= horizon), np.minimum(outcome, horizon)
 
-    def _covariates(self, people: Integers, rows: Rows) -> Floats:
-        key = (
-            hashlib.sha256(people.tobytes()).digest(),
-            rows.model_dump_json(include={"covariates"}),
+        def by_arm(among: Flags) -> Integers:
+            return np.bincount(arm[among], minlength=rows.arms)
+
+        blank, summands = np.zeros(len(people)), rows.kind.summand(outcome, status == 1)
+        cohort = Cohort(
+            *(rows, people, arm, outcome, covariates, status == 1, cluster, stratum, blank, blank),
+            lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
+            incomplete=tuple(by_arm(unusable & ~lost).tolist()),
+            totals=tuple(np.bincount(arm[~lost], summands[~lost], rows.arms).tolist()),
         )
-        if (matrix := self._matrices.get(key)) is None:
-            matrix = covariate_matrix(self.table.take(people), rows.covariates, self._factors(rows))
-            self._matrices[key] = matrix
-        return matrix
+        return cohort.take(~unusable) if unusable.any() else cohort
+
+    def _require_collected(self, rows: Rows, label: str, blanks: Mapping[str, Flags]) -> None:
+        """Said only of a whole trial of some size. Of a few people, it would tell of each."""
+        everyone = self.trials[label]
+        for name, blank in blanks.items():
+            if len(everyone) >= _ENOUGH_TO_SAY_NOT_COLLECTED and blank.all():
+                unfiltered = not rows.cohort and len(blank) >= _ENOUGH_TO_SAY_NOT_COLLECTED
+                if unfiltered or (self.table.take(everyone).labels(name) == "").all():
+                    raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
 
     def _selected(self, table: Table, rows: Rows) -> Flags:
         return selected(table, rows.cohort, self._factors(rows))
@@ -146,7 +140,7 @@ class Dataset:
         return {name: self.variable(name).multiply for name in rows.columns}
 
     def _arms(self, table: Table, treatment: Treatment, unlisted: str | None) -> Integers:
-        column, groups = treatment.column, [treatment.control, treatment.treated, treatment.ignore]
+        column, groups = treatment.column, [*treatment.codes, treatment.ignore]
         table = converted(table, column, self.variable(column).multiply, treatment.missing)
         return table.classify(column, groups, treatment.missing, unlisted=unlisted)
 
@@ -157,11 +151,11 @@ class Dataset:
         if not (
             treatment and label in trials and all(map(table.has, [treatment.column, *rows.cohort]))
         ):
-            return np.zeros(2, dtype=np.intp)
+            return np.zeros(rows.arms, dtype=np.intp)
         table = table.take(trials[label])
         table = table.take(self._selected(table, rows))
         arms = self._arms(table, treatment, None)
-        return np.bincount(arms[arms >= 0], minlength=2)[:2]
+        return np.bincount(arms[arms >= 0], minlength=rows.arms)[: rows.arms]
 
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
         """The outcome or time, and whether the event happened."""
@@ -182,6 +176,10 @@ class Dataset:
                 "it under the outcome's `missing` in the plan."
             )
         return np.clip(values, *outcome.clip) if outcome.clip else values, status
+
+
+def _hashed(table: Table, column: str) -> Integers:
+    return pd.util.hash_array(np.asarray(table.labels(column), dtype=object)).view(np.int64)
 
 
 def _of_times(table: Table, outcome: Outcome) -> list[Value]:

@@ -1,56 +1,31 @@
 """The gate: every request comes in through it, and nothing leaves by any other way."""
 
 import logging
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from trialweave_numerics.regression import NotEstimable
-from trialweave_protocol.bases import Basis
-from trialweave_protocol.envelopes import fingerprint, first_part, read_repeated, seal, unseal
+from trialweave_protocol.envelopes import fingerprint, first_part, seal, unseal
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import Manifest
-from trialweave_protocol.masks import mask
 from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
-from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations import requests
-from trialweave_protocol.operations.base import MaskedRequest, RelayRequest, Request, Share
-from trialweave_protocol.operations.characterise import Characterise
-from trialweave_protocol.operations.learn import FitPooled
+from trialweave_protocol.noise import mu_of
+from trialweave_protocol.operations.base import SteeredRequest
 from trialweave_protocol.operations.standing import STANDING
+from trialweave_protocol.policies import MOST_EPOCHS
 from trialweave_protocol.wire import Wire
-from trialweave_site.operations import computation
-from trialweave_site.operations.context import Context
-from trialweave_site.release.approval import prepare, require_approval, require_company
-from trialweave_site.release.bases import knots, require_safe_basis
-from trialweave_site.release.cells import require_cells
-from trialweave_site.release.coarsening import coarse_model
-from trialweave_site.release.ledger import Book, State
-from trialweave_site.release.policy import SMALLEST_WIDE_ROSTER
-from trialweave_site.release.routes import (
-    anchoring,
-    contributors,
-    require_roster,
-    require_same_routes,
-    routes,
-)
-from trialweave_site.release.standing import standing
+from trialweave_site.release.admission import Admitted, admit
+from trialweave_site.release.answers import adding, in_the_clear, masked_share, noise_of
+from trialweave_site.release.approval import prepare, require_approval
+from trialweave_site.release.ledger import Approval, Book, Charge, State, Turn
+from trialweave_site.release.standing import lonely_rows, standing
 from trialweave_site.release.study import Study
-from trialweave_site.release.whole_site import within_site
 from trialweave_site.site import Site
 
 _log = logging.getLogger("trialweave.site")
 
-# These refusals tell something of the data, so they are stored and counted like answers.
-_ABOUT_THE_DATA = {
-    Code.TOO_SMALL,
-    Code.ONE_ARM,
-    Code.NOT_COLLECTED,
-    Code.NOT_A_TRIAL,
-    Code.NOBODY,
-    Code.NOT_ESTIMABLE,
-    Code.NO_OVERLAP,
-}
 _KEPT_BACK = {"held": Code.HELD, "declined": Code.DECLINED}
+_SLACK = 1 + 1e-9  # shares that add up to 1 may do so only to rounding
 
 
 class Gate:
@@ -69,185 +44,164 @@ class Gate:
                 query = unseal(Query, envelope, coordinator, site.keys)
                 contract = query.contract[:64]
                 book.note_envelope(mark)
-                # A mask made with a peer's old key would spoil a sum without anyone noticing.
+                # A mask made with a peer's old key would not cancel.
                 if not query.members.items() <= self._manifest.marks.items():
                     raise Refusal(Code.OTHER_MANIFEST)
-                study = self._approved_study(query.contract, book)
-                answers = (self._answer(call, study, book) for call in query.calls)
-                statements = first_part(answers) or [
-                    self._stand(label, study, book) for label in study.trials
-                ]
-                reply = Reply(envelope=mark, statements=tuple(statements))
+                approval = require_approval(book, query.contract)
+                study = self._approved_study(approval, book)
+                statements = _Sitting(study, approval, self._manifest, book, query).statements()
+                reply = Reply(envelope=mark, statements=tuple(first_part(statements)))
             except Refusal as refusal:
                 book.audit.append("refused", contract=contract, detail=_explained(refusal))
                 reply = Reply(envelope=mark, refusal=refusal.code)
         return seal(reply, site.keys, coordinator)
 
-    def _approved_study(self, contract: str, book: Book) -> Study:
-        require_approval(book, contract)
-        if self._study is None or self._study.digest != contract:
+    def _approved_study(self, approval: Approval, book: Book) -> Study:
+        if self._study is None or self._study.digest != approval.contract:
             try:
-                self._study = prepare(self._site, book.contract(contract), book)
+                self._study = prepare(self._site, book.contract(approval.contract))
             except InputError as error:
                 raise Refusal(Code.NOT_APPROVED, str(error)) from None
-        self._study.shares_site = book.shares_site(contract)
+        if self._study.data_hash != approval.data_hash:
+            problem = "the data or the policy changed after this plan was approved; approve it again"
+            raise Refusal(Code.NOT_APPROVED, problem)
         return self._study
 
-    def _stand(self, label: str, study: Study, book: Book) -> Statement:
-        trial = Trial(site=self._site.name, label=label)
-        blank = Statement(contract=study.digest, trial=trial, operation=STANDING, request="")
-        try:
-            require_company(study, self._manifest.sites)
-        except Refusal as refusal:
-            return self._decline(blank, refusal, book)
-        return self._repeat(blank, book) or self._record(blank, standing(study, label, book), book)
 
-    def _answer(self, call: Call, study: Study, book: Book) -> Statement:
-        trial = Trial(site=self._site.name, label=call.label)
-        blank = Statement(
-            contract=study.digest,
-            trial=trial,
-            operation=call.operation,
-            request=call.fingerprint,
-        )
-        if repeat := self._repeat(blank, book):
+@dataclass
+class _Sitting:
+    """One query, inside one transaction."""
+
+    study: Study
+    approval: Approval
+    manifest: Manifest
+    book: Book
+    query: Query
+
+    def __post_init__(self) -> None:
+        self._lonely = lonely_rows(self.study, self.manifest.sites)
+
+    def statements(self) -> Iterator[Statement]:
+        if self.query.calls:
+            yield from map(self._answer, self.query.calls)
+            return
+        yield from map(self._stand, self.study.trials)
+        # What follows from the plan alone comes too, which saves a round.
+        openings = {permit.key: permit for permit in self.study.permits if permit.opens}
+        for label, trial in self.study.trials.items():
+            for permit in openings.values():
+                rows = permit.rows.digest()
+                if rows in trial.keys() - self._lonely and trial[rows].overview.large:
+                    request = permit.request().to_bytes().decode()
+                    asked = {"operation": permit.operation, "analysis": permit.analysis}
+                    yield self._answer(Call(label=label, request=request, **asked))
+
+    def _stand(self, label: str) -> Statement:
+        blank = self._blank(label, STANDING, "")
+        if self._lonely == self.study.rows.keys():
+            problem = f"the steward demands {self.study.site.fewest_sites} sites"
+            return self._decline(blank, Refusal(Code.TOO_FEW_SITES, problem))
+        answer = standing(self.study, label, self.manifest.sites)
+        key = answer.digest()
+        return self._repeat(blank, key) or self._record(blank, key, answer)
+
+    def _answer(self, call: Call) -> Statement:
+        blank = self._blank(call.label, call.operation, call.fingerprint)
+        if repeat := self._repeat(blank, call.fingerprint):
             return repeat
         try:
-            request = self._admit(call, study, book)
-            blank = blank.model_copy(update={"rows": request.rows.digest()})
-            wanted = routes(request, trial, study)
-            require_same_routes(wanted, call.label, book)
-            study.withheld.clear()
-            answer = self._compute(request, blank, study)
+            admitted = admit(call, self.query, self.study, self.manifest)
+            request, permit = admitted.request, admitted.permit
+            if request.rows.digest() in self._lonely:
+                raise Refusal(Code.TOO_FEW_SITES)
+            self._account(call, admitted)
         except Refusal as refusal:
-            if refusal.code in _ABOUT_THE_DATA:
-                return self._record(blank, refusal, book)
-            return self._decline(blank, refusal, book)
-        for part in dict.fromkeys(study.withheld):
-            book.log("refused in part", blank, part)
-        for statistic, route in wanted.items():
-            book.store_route(call.label, statistic, route)
-        if anchoring(request, trial) and not study.anchor_holds_back:
-            book.note_anchor(study.digest, call.label)
-        return self._record(blank, answer, book)
+            return self._decline(blank, refusal)
+        place = {"rows": request.rows.digest(), "permit": permit.key, "step": request.step}
+        blank = blank.model_copy(update=place)
+        return self._record(blank, call.fingerprint, self._compute(admitted, blank))
 
-    def _admit(self, call: Call, study: Study, book: Book) -> Request[Any]:
-        if call.operation not in requests() or call.label not in study.trials:
-            raise Refusal(Code.NOT_PERMITTED, "an unknown operation or trial")
-        request = read_repeated(requests()[call.operation], call.request)
-        allowed = study.contract.calls_allowed(request, self._site.name)
-        if not allowed:
-            raise Refusal(Code.NOT_PERMITTED, "no permit covers this operation on these rows")
-        require_company(study, self._manifest.sites, request.rows)
-        made = book.calls_made(study.digest, call.label, call.operation, request.rows.digest())
-        if made >= allowed:
-            raise Refusal(Code.NOT_PERMITTED, f"the permits' {allowed} calls have been made")
-        return request
+    def _account(self, call: Call, admitted: Admitted) -> None:
+        """Take the permit's turn and charge for any steering, or else store nothing."""
+        book, study, request = self.book, self.study, admitted.request
+        place = admitted.permit.key, request.step, call.epoch
+        turn = Turn(study.digest, call.analysis, call.label, *place)
+        if book.asked(turn) not in (None, call.fingerprint):
+            raise Refusal(Code.NOT_PERMITTED, "this call of the permit has been made")
+        if call.epoch and len(book.epochs(call.analysis, self.approval) | {call.epoch}) > MOST_EPOCHS:
+            raise Refusal(Code.SPENT, f"an approval covers {MOST_EPOCHS} epochs; approve it again")
+        charges = list(self._charges(call, admitted))
+        for charge in charges:
+            if book.share_taken(charge) + charge.share > _SLACK:
+                raise Refusal(Code.NOT_PERMITTED, "the analysis's allowance of μ is spent")
+            budget = study.site.privacy_budget
+            if budget is not None and book.mu_taken(charge) > budget * _SLACK:
+                raise Refusal(Code.SPENT, f"the privacy budget of {budget:g} is spent")
+        for charge in charges:
+            book.store_charge(charge)
+        book.store_call(turn, call.fingerprint, self.approval)
 
-    def _compute(self, request: Request[Any], blank: Statement, study: Study) -> Wire:
+    def _charges(self, call: Call, admitted: Admitted) -> Iterator[Charge]:
+        request, roster, study = admitted.request, admitted.roster, self.study
+        if not (isinstance(request, SteeredRequest) and roster and study.policy.guarded):
+            return
+        policy = roster.policy(admitted.permit) if request.masked else study.policy
+        for label in adding(admitted, study) if request.masked else [call.label]:
+            if request.rows.digest() in study.trials[label]:
+                draw = noise_of(admitted, study, label).about(request.digest(), policy.name).name
+                cost = request.share, mu_of(request, policy) ** 2
+                yield Charge(study.digest, call.analysis, label, call.epoch, draw, *cost)
+
+    def _compute(self, admitted: Admitted, blank: Statement) -> Wire | Refusal:
         try:
-            if isinstance(request, MaskedRequest):
-                return self._masked(request, blank, study)
-            return self._clear(request, blank, study)
-        except Refusal:
-            raise
+            if admitted.request.masked:
+                once = f"{self.study.digest} {blank.request}"
+                return masked_share(admitted, self.study, self.manifest, once)
+            return in_the_clear(admitted, self.study, blank.trial.label)
+        except Refusal as refusal:
+            return refusal
         except NotEstimable as error:
-            raise Refusal(Code.NOT_ESTIMABLE, str(error)) from None
+            return Refusal(Code.NOT_ESTIMABLE, str(error))
         except Exception as error:
             # Its text may quote a patient's value, so it goes only to the site's own logs.
-            _log.error("%s: %s failed: %r", blank.trial, request.operation, error)
-            raise Refusal(Code.SITE_FAULT, repr(error)) from error
+            _log.error("%s: %s failed: %r", blank.trial, blank.operation, error, exc_info=_debugging())
+            return Refusal(Code.SITE_FAULT, repr(error))
 
-    def _clear(self, request: Request[Any], blank: Statement, study: Study) -> Wire:
-        label = blank.trial.label
-        people = study.checked_cohort if isinstance(request, Characterise) else study.clear_cohort
-        context = study.context(label, blank.rows, people(label, blank.rows))
-        if isinstance(request, RelayRequest):
-            context = replace(context, received=self._received(request, study))
-        require_cells(context.cohort, study.policy, outcome=request.reads_outcome)
-        described = context
-        if isinstance(request, FitPooled):
-            context = within_site(context, study, label, blank.rows)
-            described = context if request.indicator else context.site
-        return _checked(computation(request.operation)(request, context), request, described)
+    def _blank(self, label: str, operation: str, request: str) -> Statement:
+        trial = Trial(site=self.study.site.name, label=label)
+        return Statement(contract=self.study.digest, trial=trial, operation=operation, request=request)
 
-    def _masked(self, request: MaskedRequest, blank: Statement, study: Study) -> Share:
-        trial, site = blank.trial, self._site
-        withheld = require_roster(request, trial, study, self._manifest)
-        if is_anchor := anchoring(request, trial):
-            cohort = study.anchor_cohort(trial.label, blank.rows)
-            require_cells(cohort, study.policy)
-        else:
-            cohort = study.member_cohort(trial.label, blank.rows)
-        context = replace(
-            study.context(trial.label, blank.rows, cohort), anchor=withheld, anchoring=is_anchor
-        )
-        values, columns = computation(request.operation)(request, context)
-        if is_anchor and len(contributors(request, study)) < SMALLEST_WIDE_ROSTER:
-            narrow = columns <= study.policy.most_columns(len(cohort))
-            study.policy.require(narrow, "wide statistics need a sum over three or more trials")
-        once = f"{study.digest} {blank.request}"
-        return Share(masked=mask(values, trial, request.roster, site.keys, self._manifest, once))
-
-    def _received(self, request: RelayRequest[Any], study: Study) -> list[Wire]:
-        """Other trials' answers, if they signed them and this site is among their recipients."""
-        senders = {
-            (permit.rows.digest(), permit.sites)
-            for permit in study.contract.permits
-            if permit.operation == request.relays.operation
-            and permit.rows.covariates == request.rows.covariates
-            and permit.recipients.includes(self._site.name)
-        }
-        for model in request.models:
-            model.verify(self._manifest)
-            if (model.contract, model.operation) != (study.digest, request.relays.operation) or (
-                not any(model.rows == rows and s.includes(model.trial.site) for rows, s in senders)
-            ):
-                raise Refusal(Code.NOT_PERMITTED, "a relayed model was not released to this site")
-        return [read_repeated(request.relays.answer, model.answer) for model in request.models]
-
-    def _record(self, blank: Statement, answer: Wire | Refusal, book: Book) -> Statement:
-        update: dict[str, Any]
+    def _record(self, blank: Statement, key: str, answer: Wire | Refusal) -> Statement:
         if isinstance(answer, Refusal):
-            update, detail = {"refusal": answer.code}, _explained(answer)
+            statement, detail = self._refuse(blank, answer.code), _explained(answer)
         else:
-            update, detail = {"answer": answer.to_bytes().decode()}, ""
-        statement = blank.model_copy(update=update).signed_by(self._site.keys)
-        state: State = "held" if self._site.review else "released"
-        book.store(statement, state, detail)
+            filled = blank.model_copy(update={"answer": answer.to_bytes().decode()})
+            statement, detail = filled.signed_by(self.study.site.keys), ""
+        state: State = "held" if self.study.site.review else "released"
+        self.book.store(statement, self.study.data_hash, key, state, detail)
         return statement if state == "released" else self._refuse(blank, Code.HELD)
 
-    def _repeat(self, blank: Statement, book: Book) -> Statement | None:
-        stored = book.stored(blank.contract, blank.trial.label, blank.request)
+    def _repeat(self, blank: Statement, key: str) -> Statement | None:
+        stored = self.book.stored(blank.contract, self.study.data_hash, blank.trial.label, key)
         if stored is None:
             return None
         statement, state = stored
         if state in _KEPT_BACK:
-            return self._refuse(blank, _KEPT_BACK[state])
-        book.log("sent from store", statement)
+            return self._refuse(statement.model_copy(update={"answer": ""}), _KEPT_BACK[state])
+        self.book.log("sent from store", statement)
         return statement
 
-    def _decline(self, blank: Statement, refusal: Refusal, book: Book) -> Statement:
+    def _decline(self, blank: Statement, refusal: Refusal) -> Statement:
         """For a refusal that tells nothing of the data, and so is logged but not stored."""
-        book.log("refused", blank, _explained(refusal))
+        self.book.log("refused", blank, _explained(refusal))
         return self._refuse(blank, refusal.code)
 
     def _refuse(self, blank: Statement, code: Code) -> Statement:
-        return blank.model_copy(update={"refusal": code}).signed_by(self._site.keys)
+        return blank.model_copy(update={"refusal": code}).signed_by(self.study.site.keys)
 
 
-def _checked(answer: Wire, request: Request[Any], context: Context) -> Wire:
-    """The rules for models hold whichever operation made them."""
-    public = {knot for basis in request.public_bases() for knot in knots(basis)}
-    update = {}
-    for name, value in answer:
-        basis = value.basis if isinstance(value, PortableModel) else value
-        if isinstance(basis, Basis):
-            require_safe_basis(basis, context.cohort, context.policy, public)
-        if isinstance(value, PortableModel):
-            random = context.random(f"blur {request.operation} {name}")
-            update[name] = coarse_model(value, context.policy, random)
-    return answer.model_copy(update=update)
+def _debugging() -> bool:
+    return _log.isEnabledFor(logging.DEBUG)
 
 
 def _explained(refusal: Refusal) -> str:

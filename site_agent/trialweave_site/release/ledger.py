@@ -1,48 +1,58 @@
-"""One SQLite file that remembers every approval, row set and answer, beside the audit log."""
+"""One SQLite file that remembers every approval, answer and charge, beside the audit log."""
 
 import hashlib
+import math
 import sqlite3
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.messages import Statement
-from trialweave_protocol.permits import Contract, PolicyName
+from trialweave_protocol.permits import Contract
+from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Flags, Wire
+from trialweave_protocol.wire import Wire
 from trialweave_site.release import audit
 from trialweave_site.release.audit import AuditLog, Entry, LedgerError
-from trialweave_site.release.row_sets import EarlierRows, Hashes
+from trialweave_site.release.lots import Hashes
 
-FORMAT = 1
+FORMAT = 2
 _PATIENCE = 600  # seconds; a steward's command waits for an answer that is being computed
-_DURABLE = "PRAGMA synchronous = FULL"
+_DURABLE = "PRAGMA synchronous = EXTRA"  # FULL does not sync the removal of the rollback journal
 _QUICK = "PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE"  # survives a killed process
 # Rows are only ever added, and of two with the same key the later holds.
 _TABLES = {
     "contracts": "contract TEXT, text TEXT",
     "approvals": "contract TEXT, approval TEXT",
-    "row_sets": "contract TEXT, trial TEXT, digest TEXT, rows TEXT, people BLOB, hashes BLOB",
-    "answers": "contract TEXT, trial TEXT, request TEXT, operation TEXT, rows TEXT, state TEXT, "
-    "statement TEXT",
-    "routes": "trial TEXT, statistic TEXT, route TEXT",
-    "anchors": "contract TEXT, trial TEXT",
+    "statements": "contract TEXT, data TEXT, trial TEXT, request TEXT, state TEXT, statement TEXT",
+    "calls": "contract TEXT, analysis TEXT, trial TEXT, permit TEXT, step INTEGER, epoch TEXT, "
+    "request TEXT, approval TEXT",
+    "charges": "contract TEXT, analysis TEXT, trial TEXT, epoch TEXT, draw TEXT, share REAL, "
+    "mu_squared REAL",
+    "cohorts": "contract TEXT, trial TEXT, rows TEXT, figures INTEGER, hashes BLOB",
 }
+_INDEXES = [
+    "CREATE INDEX statements_by_request ON statements (contract, trial, request)",
+    "CREATE INDEX calls_by_analysis ON calls (contract, analysis)",
+]
+# Of format 1. They are kept, since the audit log vouches for their rows, but nothing in them is sent.
+_RETIRED = "row_sets", "answers", "routes", "anchors"
 _SCHEMA = [
-    *audit.SCHEMA,
-    *(f"CREATE TABLE {table} ({columns})" for table, columns in _TABLES.items()),
-    "CREATE INDEX answers_by_request ON answers (contract, trial, request)",
-    "CREATE TABLE envelopes (fingerprint TEXT PRIMARY KEY)",
+    *(f"CREATE TABLE IF NOT EXISTS {table} ({columns})" for table, columns in _TABLES.items()),
+    *_INDEXES,
+    "CREATE TABLE IF NOT EXISTS envelopes (fingerprint TEXT PRIMARY KEY)",
     f"PRAGMA user_version = {FORMAT}",
 ]
 
 State = Literal["released", "held", "declined"]
+Stored = tuple[Statement, State]
 
 
 class Approval(Wire):
@@ -54,10 +64,41 @@ class Approval(Wire):
     policy: PolicyName
     reserved: int  # answers per trial
     revoked: bool = False
+    # Reserved for steered answers. An approval of format 1 has none, and has lapsed.
+    mu_squared: float | None = None
 
     @property
     def current(self) -> bool:
-        return not self.revoked and datetime.now(UTC) < self.expires
+        return not self.revoked and self.mu_squared is not None and datetime.now(UTC) < self.expires
+
+
+class Turn(NamedTuple):
+    """One of the calls that a permit allows. It is answered for one request only."""
+
+    contract: str
+    analysis: str
+    trial: str
+    permit: str
+    step: int
+    epoch: str
+
+
+class Charge(NamedTuple):
+    contract: str
+    analysis: str
+    trial: str
+    epoch: str
+    draw: str  # names the noise, so that a repeat of it is free
+    share: float  # of the analysis's allowance
+    mu_squared: float
+
+
+class ApprovedCohort(NamedTuple):
+    contract: str
+    trial: str
+    rows: Rows
+    figures: int  # about its outcome, at most
+    hashes: Hashes  # keyed, of each person's values
 
 
 class Book:
@@ -84,85 +125,100 @@ class Book:
     def store_contract(self, digest: str, contract: Contract) -> None:
         self._add("contracts", digest, contract.to_bytes().decode())
 
-    def store_row_set(
-        self, contract: str, trial: str, rows: Rows, people: Flags, hashes: Hashes
-    ) -> None:
-        blobs = np.packbits(people).tobytes(), hashes.astype("<u8").tobytes()
-        self._add("row_sets", contract, trial, rows.digest(), rows.to_bytes().decode(), *blobs)
+    def store_cohort(self, cohort: ApprovedCohort) -> None:
+        contract, trial, rows, figures, hashes = cohort
+        text, blob = rows.to_bytes().decode(), hashes.astype("<u8").tobytes()
+        self._add("cohorts", contract, trial, text, figures, blob)
 
-    def row_sets(self, contract: str, trial: str, people: int) -> dict[str, Flags]:
-        query = "SELECT digest, people FROM row_sets WHERE contract = ? AND trial = ?"
-        return {
-            digest: np.unpackbits(np.frombuffer(bits, dtype=np.uint8), count=people).astype(bool)
-            for digest, bits in self._execute(query, (contract, trial))
-        }
-
-    def earlier_rows(self) -> list[EarlierRows]:
-        query = """SELECT DISTINCT trial, rows, hashes, anchors.contract IS NOT NULL
-            FROM row_sets LEFT JOIN anchors USING (contract, trial) WHERE length(hashes)"""
+    def cohorts(self) -> list[ApprovedCohort]:
         return [
-            EarlierRows(
-                trial, Rows.model_validate_json(rows), np.frombuffer(hashes, "<u8"), anchored
-            )
-            for trial, rows, hashes, anchored in self._execute(query)
+            ApprovedCohort(*key, Rows.model_validate_json(rows), figures, np.frombuffer(blob, "<u8"))
+            for *key, rows, figures, blob in self._execute("SELECT * FROM cohorts")
         ]
-
-    def shares_site(self, contract: str) -> bool:
-        """Whether an anchor must reckon with other plans. One that has given a share of all its
-        people keeps to them, and it is the later plans that set people aside."""
-        anchored = self._execute("SELECT 1 FROM anchors WHERE contract = ?", (contract,))
-        others = self._execute("SELECT 1 FROM approvals WHERE contract != ?", (contract,))
-        return anchored.fetchone() is None and others.fetchone() is not None
-
-    def note_anchor(self, contract: str, trial: str) -> None:
-        """Remember that a trial anchored a sum with nobody held back."""
-        self._add("anchors", contract, trial)
 
     def note_envelope(self, envelope: str) -> None:
         if not self._execute("INSERT OR IGNORE INTO envelopes VALUES (?)", (envelope,)).rowcount:
             raise Refusal(Code.REPLAYED)
 
-    def route(self, trial: str, statistic: str) -> str | None:
-        query = "SELECT route FROM routes WHERE trial = ? AND statistic = ?"
-        return next((route for (route,) in self._execute(query, (trial, statistic))), None)
+    def asked(self, turn: Turn) -> str | None:
+        """The request that took this turn."""
+        query = """SELECT request FROM calls
+            WHERE (contract, analysis, trial, permit, step, epoch) = (?, ?, ?, ?, ?, ?)"""
+        return next((request for (request,) in self._execute(query, turn)), None)
 
-    def store_route(self, trial: str, statistic: str, route: str) -> None:
-        if self.route(trial, statistic) is None:
-            self._add("routes", trial, statistic, route)
+    def store_call(self, turn: Turn, request: str, approval: Approval) -> None:
+        if self.asked(turn) is None:
+            self._add("calls", *turn, request, approval.expires.isoformat())
 
-    def calls_made(self, contract: str, trial: str, operation: str, rows: str) -> int:
-        query = """SELECT count(DISTINCT request) FROM answers
-            WHERE (contract, trial, operation, rows) = (?, ?, ?, ?)"""
-        return self._execute(query, (contract, trial, operation, rows)).fetchone()[0]
+    def epochs(self, analysis: str, approval: Approval) -> set[str]:
+        query = """SELECT DISTINCT epoch FROM calls
+            WHERE (contract, analysis, approval) = (?, ?, ?) AND epoch != ''"""
+        key = approval.contract, analysis, approval.expires.isoformat()
+        return {epoch for (epoch,) in self._execute(query, key)}
 
     def budget_taken(self) -> int:
-        """Current approvals hold all that they reserved; others only what they spent."""
+        """In answers. Current approvals hold all that they reserved; others what they spent."""
         query = """SELECT contract, max(calls) FROM (
             SELECT contract, count(DISTINCT request) AS calls
-            FROM answers WHERE request != '' GROUP BY contract, trial) GROUP BY contract"""
-        spent = dict(self._execute(query).fetchall())
+            FROM {} WHERE request != '' GROUP BY contract, trial) GROUP BY contract"""
+        tables = {"calls", "answers"} & self._tables()
+        spent = dict(row for table in tables for row in self._execute(query.format(table)))
         return sum(
             approval.reserved if approval.current else spent.get(contract, 0)
             for contract, approval in self.approvals().items()
         )
 
-    def stored(self, contract: str, trial: str, request: str) -> tuple[Statement, State] | None:
-        query = """SELECT statement, state FROM answers
-            WHERE (contract, trial, request) = (?, ?, ?) ORDER BY rowid DESC"""
-        row = self._execute(query, (contract, trial, request)).fetchone()
+    def store_charge(self, charge: Charge) -> None:
+        """The same noise a second time tells nothing more, so it is free."""
+        query = "SELECT 1 FROM charges WHERE (trial, draw) = (?, ?)"
+        repeat = self._execute(query, (charge.trial, charge.draw)).fetchone()
+        self._add("charges", *(charge._replace(mu_squared=0.0) if repeat else charge))
+
+    def share_taken(self, charge: Charge) -> float:
+        """Of the same allowance, by other draws."""
+        query = """SELECT total(share) FROM (SELECT DISTINCT draw, share FROM charges
+            WHERE (contract, analysis, trial, epoch) = (?, ?, ?, ?) AND draw != ?)"""
+        return self._execute(query, charge[:5]).fetchone()[0]
+
+    def mu_spent(self) -> dict[str, float]:
+        """Each trial's running total, over all plans. Squares of μ add up."""
+        query = "SELECT trial, total(mu_squared) FROM charges GROUP BY trial"
+        return {trial: math.sqrt(squares) for trial, squares in self._execute(query)}
+
+    def mu_taken(self, more: Charge | None = None) -> float:
+        """The most for any trial, counting all that current approvals have reserved."""
+        query = "SELECT trial, contract, total(mu_squared) FROM charges GROUP BY trial, contract"
+        spent: dict[str, Counter[str]] = defaultdict(Counter)
+        for trial, contract, squares in self._execute(query):
+            spent[trial][contract] += squares
+        if more:
+            spent[more.trial][more.contract] += more.mu_squared  # type: ignore[assignment]
+        reserved = Counter({c: a.mu_squared for c, a in self.approvals().items() if a.current})
+        return math.sqrt(max((each | reserved).total() for each in [Counter(), *spent.values()]))
+
+    def stored(self, contract: str, data: str, trial: str, request: str) -> Stored | None:
+        query = """SELECT statement, state FROM statements
+            WHERE (contract, data, trial, request) = (?, ?, ?, ?) ORDER BY rowid DESC"""
+        row = self._execute(query, (contract, data, trial, request)).fetchone()
         return (Statement.model_validate_json(row[0]), row[1]) if row else None
 
     def held(self) -> list[Statement]:
-        query = """SELECT statement, max(rowid) FROM answers GROUP BY contract, trial, request
-            HAVING state = 'held' ORDER BY 2"""
+        query = """SELECT statement, max(rowid) FROM statements
+            GROUP BY contract, data, trial, request HAVING state = 'held' ORDER BY 2"""
         return [Statement.model_validate_json(text) for text, _ in self._execute(query)]
 
-    def store(self, statement: Statement, state: State, detail: str = "") -> None:
-        key = statement.contract, statement.trial.label, statement.request
-        text = statement.to_bytes().decode()
-        self._add("answers", *key, statement.operation, statement.rows, state, text)
+    def store(
+        self, statement: Statement, data: str, request: str, state: State, detail: str = ""
+    ) -> None:
+        key = statement.contract, data, statement.trial.label, request
+        self._add("statements", *key, state, statement.to_bytes().decode())
         refused = statement.refusal and state == "released"
         self.log("refused" if refused else state, statement, detail)
+
+    def decide(self, held: Statement, state: State, detail: str) -> None:
+        query = "SELECT DISTINCT data, request FROM statements WHERE statement = ?"
+        for data, request in self._execute(query, (held.to_bytes().decode(),)).fetchall():
+            self.store(held, data, request, state, detail)
 
     def log(self, event: str, statement: Statement, detail: str = "") -> None:
         self.audit.append(
@@ -178,14 +234,18 @@ class Book:
         entries = list(self.audit.verified_entries())
         present = {
             _fingerprint(table, *row)
-            for table in _TABLES
+            for table in self._tables()
             for row in self._execute(f"SELECT rowid, * FROM {table}")
         }
         if present != {record for entry in entries for record in entry.records}:
             raise LedgerError("The ledger has been tampered with: it and the audit log disagree.")
         return entries
 
-    def _add(self, table: str, *values: str | bytes) -> None:
+    def _tables(self) -> set[str]:
+        present = {name for (name,) in self._execute("SELECT name FROM sqlite_master")}
+        return {*_TABLES, *present.intersection(_RETIRED)}
+
+    def _add(self, table: str, *values: str | bytes | float) -> None:
         marks = ", ".join("?" * len(values))
         row = self._execute(f"INSERT INTO {table} VALUES ({marks})", values).lastrowid
         self.audit.vouch_for(_fingerprint(table, row, *values))
@@ -209,7 +269,7 @@ class Ledger:
     def create(self) -> None:
         self.path.touch(mode=0o600, exist_ok=False)
         with self._open() as database:
-            for statement in _SCHEMA:
+            for statement in [*audit.SCHEMA, *_SCHEMA]:
                 database.execute(statement)
             AuditLog(database, self.key).start()
 
@@ -218,7 +278,10 @@ class Ledger:
         """Everything done inside is on disk when the block ends, or none of it is."""
         with self._open() as database:
             version = database.execute("PRAGMA user_version").fetchone()[0]
-            if version != FORMAT:
+            if version == 1:
+                for statement in _SCHEMA:
+                    database.execute(statement)
+            elif version != FORMAT:
                 raise LedgerError(
                     f"{self.path} has format {version}, and this version reads format {FORMAT}. "
                     "Upgrade trialweave, or restore the ledger from a backup."

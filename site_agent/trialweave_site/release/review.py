@@ -21,7 +21,7 @@ def describe(statement: Statement, title: str) -> str:
     request = requests().get(statement.operation)
     if statement.refusal:
         content = f"A refusal: {statement.refusal.meaning}."
-    elif request and request.masked:
+    elif json.loads(statement.answer).get("masked"):
         content = f"A masked share of {len(statement.answer):,} characters, which reads as noise."
     else:
         content = json.dumps(json.loads(statement.answer), ensure_ascii=False)
@@ -41,6 +41,6 @@ def decide(ledger: Ledger, release: Sequence[str], refuse: Sequence[str], by: st
         for code, statement in held.items():
             name = code if code in (*release, *refuse) else ALL
             if name in (*release, *refuse):
-                book.store(statement, "released" if name in release else "declined", f"by {by}")
+                book.decide(statement, "released" if name in release else "declined", f"by {by}")
                 decided += 1
     return decided

@@ -1,0 +1,89 @@
+"""The signed answers of one analysis so far: all that a fixed request may follow from."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any, cast
+
+from pydantic_core import to_jsonable_python
+
+from trialweave_protocol.envelopes import read
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.masks import total
+from trialweave_protocol.messages import Statement, Trial
+from trialweave_protocol.operations.base import Answer, Request, Sum
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.roster import Roster
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Floats
+
+# A coordinator can get any other refusal at will, and so could leave out whom it liked.
+FINAL_REFUSALS = {Code.DECLINED, Code.TOO_SMALL, Code.NOT_ESTIMABLE, Code.SITE_FAULT}
+
+
+class Record:
+    """Reading an answer that some trial or site has not signed raises `Refusal`."""
+
+    def __init__(self, roster: Roster, analysis: str, statements: Iterable[Statement] = ()) -> None:
+        self.roster, self.analysis = roster, analysis
+        self.permits = roster.contract.permits_in(analysis)
+        self.memory: dict[Hashable, Any] = {}  # for what is worked out from the answers
+        self._signed: dict[tuple[str, int], dict[Trial, Statement]] = defaultdict(dict)
+        self.add(statements)
+
+    def add(self, statements: Iterable[Statement]) -> None:
+        for each in statements:
+            self._signed[each.permit, each.step][each.trial] = each
+
+    def permit(
+        self,
+        kind: type[Request[Any]],
+        rows: Rows | None = None,
+        masked: bool | None = None,
+        **settings: Any,
+    ) -> Permit:
+        """The analysis's first permit for an operation that has whatever else is given."""
+        wanted = to_jsonable_python(settings).items()
+        for permit in self.permits:
+            fits = rows in (None, permit.rows) and masked in (None, permit.masked)
+            if permit.operation == kind.operation and fits and wanted <= permit.settings.items():
+                return permit
+        raise RuntimeError(f"{self.analysis} declared no such permit for {kind.operation}")
+
+    def has(self, permit: Permit, step: int = 0) -> bool:
+        return bool(self._signed.get((permit.key, step)))
+
+    def answers(
+        self, kind: type[Request[Answer]], permit: Permit | None = None, step: int = 0
+    ) -> dict[str, Answer]:
+        """In the clear, by trial."""
+        permit = permit or self.permit(kind, masked=False)
+        if (key := ("answers", permit.key, permit.sites, step)) not in self.memory:
+            self.memory[key] = {
+                name: read(kind.answer, each.answer)
+                for name, each in self._of_trials(permit, step).items()
+                if not each.refusal
+            }
+        return cast(dict[str, Answer], self.memory[key])
+
+    def total(self, permit: Permit, step: int = 0) -> Floats:
+        """Of a masked sum."""
+        if (key := ("total", permit.key, permit.sites, step)) not in self.memory:
+            shares = [self._one(permit, step, Trial(site=s)) for s in self.roster.holders(permit)]
+            self.memory[key] = total([read(Sum, each.answer).masked for each in shares])
+        return cast(Floats, self.memory[key])
+
+    def evidence(self, permit: Permit) -> list[Statement]:
+        """All that a site needs to work out this permit's next request."""
+        keys = {each.key for each in self.permits if each.operation in permit.follows}
+        ordered = sorted(place for place in self._signed if place[0] in keys)
+        return [each for place in ordered for each in self._signed[place].values()]
+
+    def _of_trials(self, permit: Permit, step: int) -> dict[str, Statement]:
+        trials = self.roster.trials
+        return {n: self._one(permit, step, trials[n]) for n in self.roster.answering(permit)}
+
+    def _one(self, permit: Permit, step: int, trial: Trial) -> Statement:
+        statement = self._signed.get((permit.key, step), {}).get(trial)
+        if statement is None or statement.refusal not in (None, *FINAL_REFUSALS):
+            raise Refusal(Code.NOT_PERMITTED, f"{trial} has not answered {permit.operation}")
+        return statement

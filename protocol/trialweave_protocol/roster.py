@@ -1,0 +1,109 @@
+"""Who is in each analysis and each sum. Both sides work it out from the signed standings."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from trialweave_protocol.envelopes import read
+from trialweave_protocol.errors import Code
+from trialweave_protocol.messages import Statement
+from trialweave_protocol.operations.standing import Overview, Standing, evident
+from trialweave_protocol.permits import Contract, Permit, Sites
+from trialweave_protocol.policies import Policy, tightest
+from trialweave_protocol.variables import Rows
+
+# At most one member colludes, so one of two is honest, and without its share there is no total.
+WITNESSES = 2
+
+
+def members_digest(sites: Iterable[str]) -> str:
+    return hashlib.sha256(repr(sorted(set(sites))).encode()).hexdigest()[:32]
+
+
+class Roster:
+    """A trial goes by its label, or by its site's name where it has none."""
+
+    def __init__(self, contract: Contract, statements: Sequence[Statement]) -> None:
+        ordered = sorted(statements, key=lambda each: (each.trial.site, each.trial.label))
+        uses = Counter(each.trial.label or each.trial.site for each in ordered)
+        self.contract = contract
+        self.signed = {
+            (each.trial.label if uses[each.trial.label] == 1 else str(each.trial)): each
+            for each in ordered
+        }
+        self.trials = {name: each.trial for name, each in self.signed.items()}
+        self.names = {trial: name for name, trial in self.trials.items()}
+        self.standings = {
+            name: read(Standing, each.answer) for name, each in self.signed.items() if each.answer
+        }
+        self._epochs: dict[str, str] = {}
+
+    def overviews(self, rows: Rows, sites: Sites) -> dict[str, Overview]:
+        """Of the trials at these sites that have such rows."""
+        digest = rows.digest()
+        return {
+            name: standing.cohorts[digest]
+            for name, standing in self.standings.items()
+            if digest in standing.cohorts and sites.includes(self.trials[name].site)
+        }
+
+    def absent(self, rows: Rows, sites: Sites) -> dict[str, str]:
+        """Why the other trials at these sites have none."""
+        reasons, digest = {}, rows.digest()
+        for name, statement in self.signed.items():
+            code = statement.refusal or self.standings[name].absent.get(digest)
+            if code not in (None, Code.NOT_A_TRIAL) and sites.includes(statement.trial.site):
+                reasons[name] = Code(code or "").meaning
+        return reasons
+
+    def answering(self, permit: Permit) -> dict[str, Overview]:
+        """The trials whose people a permit's answers are about."""
+        present = self.overviews(permit.rows, permit.sites)
+
+        def joins(name: str) -> bool:
+            # Two is the least that a site can ask for, and asks nothing: the noise is in any sum.
+            wanted = self.standings[name].smallest_pool
+            return permit.masked and permit.small_trials and (wanted == 2 or wanted <= len(present))
+
+        return {name: each for name, each in present.items() if each.large or joins(name)}
+
+    def holders(self, permit: Permit) -> list[str]:
+        """The sites that add noise and masks to a sum, whether or not they have rows for it."""
+        return [site for site in self.sites_of(self.standings) if permit.sites.includes(site)]
+
+    def policy(self, permit: Permit) -> Policy:
+        """A masked sum has the noise that its most careful member demands."""
+        names = {
+            standing.policy
+            for name, standing in self.standings.items()
+            if permit.sites.includes(self.trials[name].site)
+        }
+        return tightest(self.contract.policy, *names)
+
+    def people(self, rows: Rows, trials: Iterable[str]) -> int:
+        """How many are analysed in these trials together."""
+        standings = [self.standings[name] for name in trials]
+        cohorts = [each.cohorts[rows.digest()] for each in standings]
+        guarded = any(each.policy != "open" for each in standings)
+        gone = evident((count for each in cohorts for count in each.incomplete), guarded)
+        return max(sum(sum(each.people) for each in cohorts) - gone, 0)
+
+    def epoch(self, analysis: str) -> str:
+        """Commits to an analysis's trials and each one's data. With it, all noise is drawn afresh.
+
+        Otherwise two totals would differ by one member's change, with almost no noise.
+        """
+        if analysis not in self._epochs:
+            read_ = {(p.rows.digest(), p.sites) for p in self.contract.permits_in(analysis)}
+            states = {
+                (str(self.trials[name]), standing.policy, each.version if each else "")
+                for rows, sites in read_
+                for name, standing in self.standings.items()
+                if sites.includes(self.trials[name].site)
+                for each in [standing.cohorts.get(rows)]
+            }
+            self._epochs[analysis] = hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:32]
+        return self._epochs[analysis]
+
+    def sites_of(self, trials: Iterable[str]) -> list[str]:
+        return sorted({self.trials[name].site for name in trials})

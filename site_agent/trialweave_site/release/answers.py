@@ -1,0 +1,105 @@
+"""From an admitted request to wire data: run the operation, and pass what it returns to an exit."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.keys import Manifest
+from trialweave_protocol.masks import mask
+from trialweave_protocol.messages import Trial
+from trialweave_protocol.noise import SumRequest, noise_per_site, own_noise
+from trialweave_protocol.operations.base import FixedRequest, SteeredRequest, Sum, TotalRequest
+from trialweave_protocol.policies import OVERALL_FIGURES, Policy
+from trialweave_protocol.wire import Floats, Wire
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations import computation
+from trialweave_site.release.admission import Admitted
+from trialweave_site.release.draws import Draws
+from trialweave_site.release.exit import Exit, Unsafe
+from trialweave_site.release.study import Study
+from trialweave_site.release.sums import fixed_sum, steered_sum, with_noise
+
+
+def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
+    request, policy = admitted.request, study.policy
+    if refusal := study.absent[label].get(request.rows.digest()):
+        raise refusal
+    population = study.trials[label][request.rows.digest()]
+    if not population.overview.large:
+        raise Refusal(Code.TOO_SMALL, f"an arm has fewer than {policy.smallest_arm} people")
+    if isinstance(request, SumRequest):
+        _require_room(request, policy, sum(population.overview.analysed(policy.guarded)))
+        values = _exact_sum(admitted, study, label, policy)
+        if policy.guarded:
+            draws = noise_of(admitted, study, label)
+            values = with_noise(values, own_noise(request, policy), request, draws)
+        return Sum(values=tuple(values.tolist()))
+    if not isinstance(request, FixedRequest):
+        raise Unsafe("a request is fixed or steered")
+    cohort = _cohort(admitted, study, label)
+    exit_ = Exit(population.blur, policy, request, cohort.room)
+    return exit_.answer(computation(request.operation)(request, cohort))
+
+
+def masked_share(admitted: Admitted, study: Study, manifest: Manifest, once: str) -> Sum:
+    """A site's trials, and its part of the noise. `once` names the call, and so the masks."""
+    request, permit, roster = admitted.request, admitted.permit, admitted.roster
+    if roster is None or not isinstance(request, SumRequest):
+        raise Unsafe("only a sum can be masked")
+    policy, site = roster.policy(permit), study.site
+    people = roster.people(permit.rows, roster.answering(permit))
+    if policy.guarded and people < permit.rows.arms * policy.smallest_arm:
+        raise Refusal(Code.TOO_SMALL, f"all the trials together have only {people} people")
+    _require_room(request, policy, people)
+    deviations = noise_per_site(request, permit, roster)
+    values = np.zeros(len(deviations))
+    for label in adding(admitted, study):
+        values += _exact_sum(admitted, study, label, policy)
+    if policy.guarded:
+        values = with_noise(values, deviations, request, noise_of(admitted, study, ""))
+    return Sum(masked=mask(values, site.name, roster.holders(permit), site.keys, manifest, once))
+
+
+def adding(admitted: Admitted, study: Study) -> list[str]:
+    """The labels of this site's trials that are in a masked sum."""
+    assert admitted.roster
+    trials = (admitted.roster.trials[name] for name in admitted.roster.answering(admitted.permit))
+    return [trial.label for trial in trials if trial.site == study.site.name]
+
+
+def noise_of(admitted: Admitted, study: Study, label: str) -> Draws:
+    """A sum's noise is keyed by the data that are in it."""
+    if admitted.request.masked and admitted.roster:
+        return study.secret.about("masked", admitted.roster.epoch(admitted.permit.analysis))
+    version = study.trials[label][admitted.request.rows.digest()].overview.version
+    return study.secret.about("clear", label, version)
+
+
+def _require_room(request: SumRequest, policy: Policy, people: int) -> None:
+    room = policy.room(people) + OVERALL_FIGURES
+    if isinstance(request, TotalRequest) and request.about_outcome() > room:
+        raise Refusal(Code.TOO_SMALL, f"{people} people leave room for {room} figures")
+
+
+def _exact_sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> Floats:
+    request, cohort = admitted.request, _cohort(admitted, study, label)
+    operation = computation(request.operation)
+    if isinstance(request, SteeredRequest):
+        # An overflow in one person's vector must not show, so such a vector counts as zero.
+        with np.errstate(all="ignore"):
+            return steered_sum(request, cohort, operation, policy.guarded)
+    assert isinstance(request, TotalRequest)
+    if not len(cohort):
+        return np.zeros(len(request.parts()))
+    exit_ = Exit(study.trials[label][request.rows.digest()].blur, policy, request)
+    return fixed_sum(request, exit_.settled(operation(request, cohort)))
+
+
+def _cohort(admitted: Admitted, study: Study, label: str) -> Cohort:
+    request, roster, policy = admitted.request, admitted.roster, study.policy
+    population = study.trials[label][request.rows.digest()]
+    room = policy.room(sum(population.overview.analysed(policy.guarded)))
+    portion = request.portion if isinstance(request, FixedRequest) else 0
+    name = roster.names[Trial(site=study.site.name, label=label)] if roster else ""
+    return replace(population.cohort, room=int(room * portion), trial=name)

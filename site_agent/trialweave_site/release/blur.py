@@ -1,0 +1,80 @@
+"""The noise on fixed answers: about one person's part in every figure.
+
+It has two layers. The larger is keyed by people's values, so that a filter that excludes nobody
+cannot average it away. The smaller is keyed by the cohort's definition too, so that equal answers
+do not prove equal people. Titles, analyses' names and the order of rows key nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from trialweave_protocol.wire import Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.draws import Draws
+
+LASTING = 0.9
+FRESH = math.sqrt(1 - LASTING**2)
+
+
+class Blur:
+    """Standard normal draws for one cohort."""
+
+    def __init__(self, cohort: Cohort, secret: Draws, values: str) -> None:
+        """`values` is a digest of everyone's rows."""
+        self.cohort = cohort
+        self._of_people = secret.about("people", values)
+        self._lasting = secret.about("figures", cohort.sizes.tolist())
+        self._fresh = self._lasting.about(cohort.rows.definition)
+
+    def figures(self, names: Sequence[str], exact: Floats) -> Floats:
+        """One for each figure, which every answer that has that figure shares."""
+        keys = _keys(names, exact)
+        return LASTING * self._lasting.normal_each(keys) + FRESH * self._fresh.normal_each(keys)
+
+    def people(self, of_outcome: bool) -> Floats:
+        """One for each person, which all estimates on the cohort share.
+
+        A reader may know the covariates, and so could work out their draws. Hence two sets.
+        """
+        if of_outcome:
+            return self._for_outcomes
+        return self._of_people.about("covariates").normal(len(self.cohort))
+
+    def fresh(self, *purpose: object) -> Draws:
+        return self._of_people.about(self.cohort.rows.definition, *purpose)
+
+    def outcome_name(self, cell: str) -> str:
+        outcome = self.cohort.rows.outcome
+        return f"total of {outcome.column if outcome else ''} in {cell}"
+
+    @cached_property
+    def _for_outcomes(self) -> Floats:
+        """Within each arm, and each arm of a level, they add up to the draw of that cell's total.
+
+        So however many analyses rest on a cell's few events, they all have the same error in it.
+        Replacing a cell's mean draw by another normal one leaves the draws independent and normal.
+        """
+        cohort, rows = self.cohort, self.cohort.rows
+        draws = self._of_people.about("outcomes").normal(len(cohort))
+        groupings = [
+            (np.nan_to_num(values, nan=len(each.levels)).astype(np.intp), name, each.level_names)
+            for (name, each), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True)
+            if each.levels
+        ]
+        groups = [(level, [f"{name}[{n}] " for n in [*names, ""]]) for level, name, names in groupings]
+        for level, labels in [*groups, (np.zeros_like(cohort.arm), [""])]:
+            cell = level * rows.arms + cohort.arm
+            names = [self.outcome_name(f"{each}arm {a}") for each in labels for a in range(rows.arms)]
+            sizes = np.maximum(np.bincount(cell, minlength=len(names)), 1)
+            totals = np.bincount(cell, cohort.summands, len(names))
+            wanted = self._lasting.normal_each(_keys(names, totals)) * np.sqrt(sizes)
+            draws += ((wanted - np.bincount(cell, draws, len(names))) / sizes)[cell]
+        return draws
+
+
+def _keys(names: Sequence[str], exact: Floats) -> list[str]:
+    # Ten digits, since the order of a sum changes the last ones.
+    return [f"{name.casefold()} {value:.9e}" for name, value in zip(names, exact + 0.0, strict=True)]

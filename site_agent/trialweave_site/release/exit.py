@@ -1,0 +1,215 @@
+"""The exit for fixed answers in the clear: one function for each type of statistic.
+
+Sums leave by `sums.py`. Whatever is of neither kind is refused, and nothing is sent.
+"""
+
+import math
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, FixedRequest
+from trialweave_protocol.outcomes.continuous import person_part
+from trialweave_protocol.policies import OVERALL_FIGURES, Policy
+from trialweave_protocol.wire import Floats
+from trialweave_site.release.blur import FRESH, LASTING, Blur
+from trialweave_site.release.draws import Draws
+from trialweave_site.unreleased import Counts, Estimates, Means, SmallModel
+
+FEWEST_FOR_A_MEAN = 3  # by a blurred count
+# A variance is a second look at the events behind an estimate, so it is blurred by more than one.
+VARIANCE_PARTS = 1.5
+MOST_VARIANCE_BLUR = 0.8  # in its logarithm
+STEPS_PER_ERROR = 1024  # rounding hides the last digits, which floating point does not blur
+_NOTHING = 1e-10  # an eigenvalue of a correlation matrix that is rounding error
+
+
+class Unsafe(Exception):
+    """An operation returned something that may not leave. It is a fault in the operation."""
+
+
+@dataclass
+class Exit:
+    """For one answer of one trial."""
+
+    blur: Blur
+    policy: Policy
+    request: FixedRequest[Any] | None = None  # none for a standing
+    room: int = 0
+    about_outcome: int = 0  # figures so far
+    descriptive: int = 0
+
+    def answer(self, returned: object) -> Any:
+        """An operation's statistics as wire data, if they are no more than its request allows."""
+        assert self.request
+        statistics = self.settled(returned)
+        self.about_outcome = self.descriptive = 0
+        released, cohort = self.release(statistics), self.blur.cohort
+        if self.about_outcome > self.room + OVERALL_FIGURES:
+            raise Unsafe(f"{self.about_outcome} figures about the outcome are too many")
+        if self.descriptive > self.request.most_descriptive(cohort.rows):
+            raise Unsafe(f"{self.descriptive} descriptive figures are more than were declared")
+        return self.request.answer.model_validate(released)
+
+    def settled(self, returned: object) -> object:
+        """What an operation returns at last, once it has seen blurred whatever it yields."""
+        if not isinstance(returned, Generator):
+            return returned
+        try:
+            statistic = next(returned)
+            while True:
+                statistic = returned.send(self.release(statistic))
+        except StopIteration as stop:
+            return stop.value
+
+    def release(self, statistic: object) -> Any:
+        if statistic is None:
+            return None
+        if isinstance(statistic, Mapping):
+            return {name: self.release(each) for name, each in statistic.items()}
+        if isinstance(statistic, list | tuple):
+            return [self.release(each) for each in statistic]
+        exits: dict[type, Callable[[Any], Any]] = {
+            Counts: self.counts,
+            Means: self.means,
+            Estimates: self.estimates,
+            SmallModel: self.model,
+        }
+        if type(statistic) not in exits:
+            raise Unsafe(f"the gate does not know how to release a {type(statistic).__name__}")
+        return exits[type(statistic)](statistic)
+
+    def counts(self, statistic: Counts) -> tuple[int, ...]:
+        exact = np.asarray(statistic.counts, dtype=np.float64)
+        if exact.shape != (len(statistic.names),) or (exact % 1 != 0).any():
+            raise Unsafe("counts must be whole numbers, each with a name")
+        self._tally(len(exact), statistic.of_outcome)
+        return tuple(map(round, exact + self._noise(statistic.names, exact)))
+
+    def means(self, statistic: Means) -> BlurredMeans:
+        self._tally(2 * len(statistic.names), statistic.of_outcome)
+        pairs: list[tuple[float | None, float | None]] = []
+        for name, column in zip(statistic.names, statistic.columns.T, strict=True):
+            known = ~np.isnan(column)
+            values = column[known if statistic.among is None else known & statistic.among]
+            people = len(values) + self._noise([f"people with {name}"], np.array([len(values)]))[0]
+            if not len(values) or (self.policy.guarded and round(people) < FEWEST_FOR_A_MEAN):
+                pairs.append((None, None))
+            else:
+                pairs.append(self.mean_and_sd(name, values, column[known]))
+        return BlurredMeans(means=tuple(m for m, _ in pairs), sds=tuple(s for _, s in pairs))
+
+    def mean_and_sd(self, name: str, values: Floats, everyone: Floats) -> tuple[float, float]:
+        n, total = len(values), values.sum()
+        squares = (values - total / n) ** 2
+        if not self.policy.guarded:
+            return total / n, math.sqrt(squares.sum() / max(n - 1, 1))
+        part = person_part(everyone)
+        # The largest square counts too, or an outlier's value could be read from the deviation.
+        square_part = max(part**2, squares.max())
+        first, second = self._noise([name, f"squares of {name}"], np.array([total, squares.sum()]))
+        blurred = max(abs(squares.sum() + square_part * second), square_part / 4)
+        sd = math.sqrt(blurred / max(n - 1, 1))
+        mean, sd = _rounded(np.array([(total + part * first) / n, sd]), sd / math.sqrt(n))
+        return float(mean), float(sd)
+
+    def estimates(self, statistic: Estimates) -> BlurredEstimates:
+        values, root = self._estimates(statistic)
+        return BlurredEstimates(values=values, covariance=root @ root.T)
+
+    def model(self, statistic: SmallModel) -> PortableModel:
+        basis = statistic.basis
+        factors = [factor for term in basis.terms for factor in term]
+        if basis.log_odds or not (self.request and all(map(self.request.names, factors))):
+            raise Unsafe("a model's terms must be public")
+        values, root = self._estimates(statistic.coefficients)
+        missed = statistic.approximation_variance
+        if self.policy.guarded:
+            # To one digit, after noise of a half.
+            draw = self._fresh(f"approximation {missed:.6e}").normal(1)[0]
+            missed = float(f"{missed * math.exp(draw / 2 - 1 / 8):.0e}")
+        return PortableModel(
+            basis=basis, coefficients=values, covariance_root=root, approximation_variance=missed
+        )
+
+    def _estimates(self, statistic: Estimates) -> tuple[Floats, Floats]:
+        """The blurred values, and a root of their blurred covariance."""
+        cohort = self.blur.cohort
+        if not self.policy.guarded:
+            fit = statistic.refit(np.zeros(len(cohort)))
+            self._tally(len(fit.values), statistic.of_outcome)
+            return fit.values, _root(fit.covariance)
+        part = statistic.part
+        if part is None:
+            part = cohort.rows.kind.person_part(cohort.summands) if statistic.of_outcome else 1.0
+        # With each person's SD the root of their leverage, any cell's total has an SD of one part.
+        shift = part * np.sqrt(_leverages(statistic.directions))
+        fit = statistic.refit(LASTING * shift * self.blur.people(statistic.of_outcome))
+        self._tally(width := len(fit.values), statistic.of_outcome)
+        moved = fit.influence * shift[:, None]
+        noise = moved.T @ moved
+        draws = self._fresh(*(f"{value:.6e}" for value in fit.values))
+        values = fit.values + FRESH * _root(noise) @ draws.about("values").normal(width)
+        parts = VARIANCE_PARTS / (3 if statistic.covariance_shifts else 1)
+        wobble = draws.about("covariance").normal(width**2).reshape(width, width)
+        root = _blurred_root(fit.covariance + noise, parts * noise, wobble)
+        # A figure that nobody moves would be exact, so it does not leave.
+        errors = np.linalg.norm(root, axis=1) * (np.diag(noise) > 0)
+        return _rounded(values, errors), _rounded(root, errors[:, None])
+
+    def _fresh(self, *purpose: object) -> Draws:
+        return self.blur.fresh(self.request and self.request.digest(), *purpose)
+
+    def _noise(self, names: Any, exact: Floats) -> Floats:
+        return self.blur.figures(names, exact) if self.policy.guarded else np.zeros(len(exact))
+
+    def _tally(self, figures: int, of_outcome: bool) -> None:
+        self.about_outcome += figures * of_outcome
+        self.descriptive += figures * (not of_outcome)
+
+
+def _rounded(values: Floats, errors: Floats | float) -> Floats:
+    """To a power of two that follows from released figures; to zero where the error is zero."""
+    steps = np.ldexp(np.greater(errors, 0) / STEPS_PER_ERROR, np.frexp(errors)[1])
+    return np.round(values / np.where(steps > 0, steps, 1)) * steps + 0.0
+
+
+def _power(matrix: Floats, exponent: float) -> Floats:
+    """Of a symmetric matrix whose entries are near 1, within the directions that it has."""
+    roots, vectors = np.linalg.eigh(matrix)
+    kept = roots > _NOTHING * max(roots.max(initial=0), 0)
+    return (vectors[:, kept] * roots[kept] ** exponent) @ vectors[:, kept].T
+
+
+def _scales(covariance: Floats) -> Floats:
+    scales = np.sqrt(np.maximum(np.diag(covariance), 0))
+    return np.where(scales > 0, scales, 1)
+
+
+def _root(covariance: Floats) -> Floats:
+    scales = _scales(covariance)
+    return scales[:, None] * _power(covariance / np.outer(scales, scales), 0.5)
+
+
+def _leverages(columns: Floats) -> Floats:
+    products = columns.T @ columns
+    scales = _scales(products)
+    whitened = columns @ (_power(products / np.outer(scales, scales), -0.5) / scales[:, None])
+    return np.einsum("ij,ij->i", whitened, whitened)
+
+
+def _blurred_root(covariance: Floats, part: Floats, draws: Floats) -> Floats:
+    """In each direction the variance changes by a factor, of about 1 + `part` ÷ `covariance`."""
+    scales = _scales(covariance)
+    outer = np.outer(scales, scales)
+    inverse = _power(covariance / outer, -0.5)
+    shares, vectors = np.linalg.eigh(inverse @ (part / outer) @ inverse)
+    shares = shares.clip(0, MOST_VARIANCE_BLUR)
+    # One person's part is spread over as many directions as have much of it.
+    shares /= math.sqrt(shares.sum() / shares.max()) if shares.any() else 1
+    spread = (vectors * np.sqrt(shares)) @ vectors.T
+    logarithms, axes = np.linalg.eigh(spread @ (draws + draws.T) @ spread / 2)
+    return _root(covariance) @ (axes * np.exp(logarithms / 2)) @ axes.T

@@ -1,0 +1,91 @@
+"""A cohort's sizes and overall totals: the only figures that ever leave exactly."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from trialweave_protocol.operations.standing import Overview
+from trialweave_protocol.variables import Range, Rows
+from trialweave_protocol.wire import Floats, Integers
+from trialweave_site.release.exit import Exit
+from trialweave_site.unreleased import Counts
+from trialweave_tables.cells import fold_name
+
+
+def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Overview, Floats]:
+    """And each person's chance of treatment, which follows from it."""
+    cohort, policy = exit_.blur.cohort, exit_.policy
+    rows, whole = cohort.rows, not cohort.rows.cohort
+
+    def by_arm(what: str, counts: ArrayLike, exact: bool = False) -> tuple[int, ...]:
+        names = [f"{what} in arm {arm}" for arm in range(rows.arms)]
+        return tuple(np.asarray(counts).tolist()) if exact else exit_.counts(Counts(names, counts))
+
+    # Within a filter the people are counted as they are analysed, which is one look and not two.
+    may_lack = whole and rows.complete and bool(rows.covariates)
+    firsts = np.unique(cohort.cluster * rows.arms + cohort.arm) if rows.cluster else np.arange(0)
+    sizes = Overview(
+        version=version,
+        people=by_arm("people", cohort.sizes + whole * np.array(cohort.incomplete), whole),
+        exact=whole or not policy.guarded,
+        incomplete=by_arm("incomplete", cohort.incomplete) if may_lack else (),
+        lost=by_arm("lost", np.add(cohort.lost, (not whole) * np.array(cohort.incomplete)))
+        if rows.outcome
+        else (),
+        clusters=by_arm("clusters", np.bincount(firsts % rows.arms, minlength=rows.arms), whole)
+        if rows.cluster
+        else (),
+    )
+    analysed = sizes.analysed(policy.guarded)
+    strata, chance = _allocation(exit_, analysed)
+    large = min(analysed) >= policy.smallest_arm
+    totals = _totals(exit_, is_published(rows, published)) if large and rows.outcome else {}
+    return sizes.model_copy(update={"large": large, "strata": strata, **totals}), chance
+
+
+def is_published(rows: Rows, published: Collection[str]) -> bool:
+    """Of whole arms only, and not at a cut of the analyst's choosing, which nobody has printed."""
+    outcome = rows.outcome
+    if outcome is None or rows.cohort or rows.model.horizon or outcome.clip:
+        return False
+    cut = isinstance(outcome.event, Range) or isinstance(outcome.no_event, Range)
+    listed = {*map(fold_name, published)} & {*map(fold_name, [outcome.column, outcome.status or ""])}
+    return bool(listed) and not cut
+
+
+def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
+    cohort = exit_.blur.cohort
+    arms, summands = range(cohort.rows.arms), cohort.summands
+    names = [exit_.blur.outcome_name(f"arm {arm}") for arm in arms]
+    totals = np.array(cohort.totals if published else np.bincount(cohort.arm, summands, len(arms)))
+    if cohort.rows.kind.has_events:
+        events = tuple(map(round, totals)) if published else exit_.counts(Counts(names, totals))
+        return {"events": events, "published": published}
+    # Noise can make an empty arm seem large, and the answer must then look like any other.
+    values = [summands[cohort.arm == arm] if cohort.sizes[arm] else np.zeros(1) for arm in arms]
+    means, sds = zip(*(exit_.mean_and_sd(names[a], values[a], summands) for a in arms), strict=True)
+    if published:
+        means = tuple((totals / (cohort.sizes + cohort.incomplete)).tolist())
+    return {"means": tuple(map(float, means)), "sds": sds, "published": published}
+
+
+def _allocation(exit_: Exit, analysed: tuple[int, ...]) -> tuple[tuple[Any, ...], Floats]:
+    """Strata too small to release take the whole trial's chance."""
+    cohort = exit_.blur.cohort
+    rows, treatment = cohort.rows, cohort.rows.treatment
+    if treatment is None:
+        return (), np.zeros(len(cohort))
+    overall = treatment.probability or (analysed[1] / sum(analysed) if sum(analysed) else 0.5)
+    if not rows.strata or not len(cohort):
+        return (), np.full(len(cohort), overall)
+    cells: Integers = np.bincount(
+        cohort.stratum * rows.arms + cohort.arm, minlength=(cohort.stratum.max() + 1) * rows.arms
+    )
+    names = [f"cell {place} of the strata {rows.strata}" for place in range(len(cells))]
+    blurred = np.reshape(exit_.counts(Counts(names, cells)), (-1, rows.arms))
+    shown = blurred.sum(axis=1) >= (2 * exit_.policy.smallest_arm if exit_.policy.guarded else 1)
+    counts = blurred.clip(0)
+    chances = np.where(shown, counts[:, 1] / np.maximum(counts.sum(axis=1), 1), overall)
+    return tuple(map(tuple, blurred[shown].tolist())), chances[cohort.stratum]

@@ -1,0 +1,84 @@
+"""The exit for sums: clipping where they are steered, then noise, rounding and any mask."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from trialweave_protocol.noise import SumRequest
+from trialweave_protocol.operations.base import SteeredRequest, TotalRequest
+from trialweave_protocol.wire import Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.blur import FRESH, LASTING
+from trialweave_site.release.draws import Draws
+from trialweave_site.release.exit import Unsafe
+from trialweave_site.unreleased import Contributions, Total
+
+BLOCK = 8192  # people at a time, whose vectors stay in the cache
+STEPS_PER_DEVIATION = 16
+
+
+def steered_sum(
+    request: SteeredRequest,
+    cohort: Cohort,
+    operation: Callable[[SteeredRequest, Cohort], object],
+    clipped: bool,
+) -> Floats:
+    """No one person moves it by more than the request's length. Nothing here looks at the data."""
+    # A person can turn their cluster's vector right round, which is twice its length.
+    longest = request.length / (2 if cohort.rows.cluster else 1)
+    total = np.zeros(request.width)
+    for block in _blocks(cohort):
+        returned = operation(request, block)
+        if type(returned) is not Contributions or len(returned.vectors) != len(block):
+            raise Unsafe("a steered operation returns a vector for each person")
+        vectors = returned.vectors
+        if cohort.rows.cluster:
+            vectors = np.add.reduceat(vectors, np.flatnonzero(np.diff(block.cluster, prepend=-1)))
+        vectors = returned.then(vectors) if returned.then else vectors
+        squares = np.einsum("ij,ij->i", vectors, vectors)
+        if not (finite := np.isfinite(squares)).all():
+            vectors, squares = vectors[finite], squares[finite]
+        lengths = squares if returned.outer else np.sqrt(squares)
+        kept = longest / np.maximum(lengths, longest) if clipped else np.ones(len(vectors))
+        if returned.outer:
+            vectors = vectors * np.sqrt(kept)[:, None]
+            summed = (vectors.T @ vectors)[np.tri(vectors.shape[1], dtype=bool)]
+        else:
+            summed = kept @ vectors
+        total += _of_width(summed, request.width)
+    return total
+
+
+def fixed_sum(request: TotalRequest, returned: object) -> Floats:
+    if type(returned) is not Total:
+        raise Unsafe("a fixed sum's operation returns a total")
+    return _of_width(returned.values, len(request.parts()))
+
+
+def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: Draws) -> Floats:
+    """`draws` must be keyed by the data, and by the epoch where other members' data count."""
+    # By the whole request, its scales included: one draw at two scales would give the exact sum.
+    noise = draws.about(request.digest(), deviations.tobytes()).normal(len(exact))
+    if isinstance(request, TotalRequest):
+        # The steps of an iteration share the larger layer, so that more of them tell little more.
+        planned = request.digest(exclude={"step", *request.derived})
+        noise = LASTING * draws.about(planned).normal(len(exact)) + FRESH * noise
+    steps = deviations / STEPS_PER_DEVIATION
+    if not (steps > 0).all():
+        raise Unsafe("every figure of a sum needs noise")
+    return np.round((exact + deviations * noise) / steps) * steps + 0.0
+
+
+def _of_width(values: Floats, width: int) -> Floats:
+    if values.shape != (width,):
+        raise Unsafe(f"the request is for {width} figures")
+    return values
+
+
+def _blocks(cohort: Cohort) -> Iterator[Cohort]:
+    """Whole clusters. They are kept, so that what an operation remembers of each lasts."""
+    if BLOCK not in cohort.memory:
+        starts = np.unique(np.searchsorted(cohort.cluster, cohort.cluster[::BLOCK])).tolist()
+        ends = [*starts[1:], len(cohort)]
+        cohort.memory[BLOCK] = [cohort.take(slice(*each)) for each in zip(starts, ends, strict=False)]
+    yield from cohort.memory[BLOCK]
