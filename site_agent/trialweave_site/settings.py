@@ -76,7 +76,8 @@ class Settings(Section):
         default=1000, description="The most answers that a trial may give, over all plans."
     )
     privacy_budget: PositiveFloat = Field(
-        default=3.0, description="The most μ that a trial's steered answers add up to, in all plans."
+        default=3.0,
+        description="The most μ that a trial's steered answers add up to, in all plans.",
     )
     published: OneOrMore[str] = Field(
         default=(), description="Outcomes whose totals by whole arm are public, and leave exactly."

@@ -66,7 +66,9 @@ class SimulatedSite:
         if isinstance(self.source, Path) and self.source.is_dir():
             settings = Settings.read(self.source)
             dataset = Dataset.read(self.source, settings)
-            rules = settings.model_dump(include={"policy", "published", "smallest_pool", "fewest_sites"})
+            rules = settings.model_dump(
+                include={"policy", "published", "smallest_pool", "fewest_sites"}
+            )
         else:
             name = None if isinstance(self.source, Path) else f"the data of {self.name}"
             dataset = Dataset.bare(self.source, [each.rows for each in self.contract.permits], name)

@@ -102,7 +102,9 @@ class Federation(Record):
 
     def _masked(self, permit: Permit, request: SumRequest) -> Steps[Summed]:
         """Without every site's share there is no total."""
-        statements = yield [Ask(Trial(site=s), request, permit) for s in self.roster.holders(permit)]
+        statements = yield [
+            Ask(Trial(site=s), request, permit) for s in self.roster.holders(permit)
+        ]
         for each in statements:
             if each.refusal == Code.TOO_SMALL:
                 raise Failure(
@@ -110,6 +112,8 @@ class Federation(Record):
                     "safely. Use a wider cohort or fewer variables."
                 )
             if each.refusal:
-                raise Failure(f"A masked sum lacks the share of {each.trial}: {each.refusal.meaning}.")
+                raise Failure(
+                    f"A masked sum lacks the share of {each.trial}: {each.refusal.meaning}."
+                )
         self.add(statements)
         return Summed(self.total(permit, request.step), total_noise(request, permit, self.roster))

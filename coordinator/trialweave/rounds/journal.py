@@ -182,7 +182,9 @@ class Journal:
 
     def _store_step(self, turn: Turn, step: int, questions: Sequence[Question]) -> None:
         requests = {(call.fingerprint, call.operation, call.request) for _, call in questions}
-        steps = ((turn.analysis, step, at, *each.key, *turn[1:]) for at, each in enumerate(questions))
+        steps = (
+            (turn.analysis, step, at, *each.key, *turn[1:]) for at, each in enumerate(questions)
+        )
         with self._database:
             self._database.executemany("INSERT OR IGNORE INTO requests VALUES (?, ?, ?)", requests)
             self._database.executemany("INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?)", steps)

@@ -101,7 +101,10 @@ class Dataset:
             needed[rows.outcome.status] = np.isnan(status)
         cluster = stratum = np.zeros(len(people), dtype=np.intp)
         if rows.cluster:
-            cluster, needed[rows.cluster] = _hashed(table, rows.cluster), table.labels(rows.cluster) == ""
+            cluster, needed[rows.cluster] = (
+                _hashed(table, rows.cluster),
+                table.labels(rows.cluster) == "",
+            )
         for column in rows.strata:
             stratum = stratum * _ODD + _hashed(table, column)
         lost = np.any([np.zeros(len(people), dtype=bool), *needed.values()], axis=0)

@@ -61,13 +61,19 @@ class Blur:
         draws = self._of_people.about("outcomes").normal(len(cohort))
         groupings = [
             (np.nan_to_num(values, nan=len(each.levels)).astype(np.intp), name, each.level_names)
-            for (name, each), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True)
+            for (name, each), values in zip(
+                rows.covariates.items(), cohort.covariates.T, strict=True
+            )
             if each.levels
         ]
-        groups = [(level, [f"{name}[{n}] " for n in [*names, ""]]) for level, name, names in groupings]
+        groups = [
+            (level, [f"{name}[{n}] " for n in [*names, ""]]) for level, name, names in groupings
+        ]
         for level, labels in [*groups, (np.zeros_like(cohort.arm), [""])]:
             cell = level * rows.arms + cohort.arm
-            names = [self.outcome_name(f"{each}arm {a}") for each in labels for a in range(rows.arms)]
+            names = [
+                self.outcome_name(f"{each}arm {a}") for each in labels for a in range(rows.arms)
+            ]
             sizes = np.maximum(np.bincount(cell, minlength=len(names)), 1)
             totals = np.bincount(cell, cohort.summands, len(names))
             wanted = self._lasting.normal_each(_keys(names, totals)) * np.sqrt(sizes)
@@ -77,4 +83,6 @@ class Blur:
 
 def _keys(names: Sequence[str], exact: Floats) -> list[str]:
     # Ten digits, since the order of a sum changes the last ones.
-    return [f"{name.casefold()} {value:.9e}" for name, value in zip(names, exact + 0.0, strict=True)]
+    return [
+        f"{name.casefold()} {value:.9e}" for name, value in zip(names, exact + 0.0, strict=True)
+    ]

@@ -63,7 +63,9 @@ class Gate:
             except InputError as error:
                 raise Refusal(Code.NOT_APPROVED, str(error)) from None
         if self._study.data_hash != approval.data_hash:
-            problem = "the data or the policy changed after this plan was approved; approve it again"
+            problem = (
+                "the data or the policy changed after this plan was approved; approve it again"
+            )
             raise Refusal(Code.NOT_APPROVED, problem)
         return self._study
 
@@ -128,7 +130,10 @@ class _Sitting:
         turn = Turn(study.digest, call.analysis, call.label, *place)
         if book.asked(turn) not in (None, call.fingerprint):
             raise Refusal(Code.NOT_PERMITTED, "this call of the permit has been made")
-        if call.epoch and len(book.epochs(call.analysis, self.approval) | {call.epoch}) > MOST_EPOCHS:
+        if (
+            call.epoch
+            and len(book.epochs(call.analysis, self.approval) | {call.epoch}) > MOST_EPOCHS
+        ):
             raise Refusal(Code.SPENT, f"an approval covers {MOST_EPOCHS} epochs; approve it again")
         charges = list(self._charges(call, admitted))
         for charge in charges:
@@ -164,12 +169,16 @@ class _Sitting:
             return Refusal(Code.NOT_ESTIMABLE, str(error))
         except Exception as error:
             # Its text may quote a patient's value, so it goes only to the site's own logs.
-            _log.error("%s: %s failed: %r", blank.trial, blank.operation, error, exc_info=_debugging())
+            _log.error(
+                "%s: %s failed: %r", blank.trial, blank.operation, error, exc_info=_debugging()
+            )
             return Refusal(Code.SITE_FAULT, repr(error))
 
     def _blank(self, label: str, operation: str, request: str) -> Statement:
         trial = Trial(site=self.study.site.name, label=label)
-        return Statement(contract=self.study.digest, trial=trial, operation=operation, request=request)
+        return Statement(
+            contract=self.study.digest, trial=trial, operation=operation, request=request
+        )
 
     def _record(self, blank: Statement, key: str, answer: Wire | Refusal) -> Statement:
         if isinstance(answer, Refusal):

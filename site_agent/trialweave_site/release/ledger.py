@@ -132,7 +132,9 @@ class Book:
 
     def cohorts(self) -> list[ApprovedCohort]:
         return [
-            ApprovedCohort(*key, Rows.model_validate_json(rows), figures, np.frombuffer(blob, "<u8"))
+            ApprovedCohort(
+                *key, Rows.model_validate_json(rows), figures, np.frombuffer(blob, "<u8")
+            )
             for *key, rows, figures, blob in self._execute("SELECT * FROM cohorts")
         ]
 

@@ -51,7 +51,9 @@ def is_published(rows: Rows, published: Collection[str]) -> bool:
     if outcome is None or rows.cohort or rows.model.horizon or outcome.clip:
         return False
     cut = isinstance(outcome.event, Range) or isinstance(outcome.no_event, Range)
-    listed = {*map(fold_name, published)} & {*map(fold_name, [outcome.column, outcome.status or ""])}
+    listed = {*map(fold_name, published)} & {
+        *map(fold_name, [outcome.column, outcome.status or ""])
+    }
     return bool(listed) and not cut
 
 

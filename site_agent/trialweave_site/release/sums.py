@@ -80,5 +80,7 @@ def _blocks(cohort: Cohort) -> Iterator[Cohort]:
     if BLOCK not in cohort.memory:
         starts = np.unique(np.searchsorted(cohort.cluster, cohort.cluster[::BLOCK])).tolist()
         ends = [*starts[1:], len(cohort)]
-        cohort.memory[BLOCK] = [cohort.take(slice(*each)) for each in zip(starts, ends, strict=False)]
+        cohort.memory[BLOCK] = [
+            cohort.take(slice(*each)) for each in zip(starts, ends, strict=False)
+        ]
     yield from cohort.memory[BLOCK]
