@@ -14,3 +14,10 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip(f"the real trials are not at {SHARED_DATA}")
     return SHARED_DATA
+
+
+@pytest.fixture
+def toys(monkeypatch):
+    import toy_operations
+
+    toy_operations.install(monkeypatch)

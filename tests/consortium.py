@@ -5,10 +5,13 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
+from trialweave.analyses.federation import Federation
 from trialweave.running import read_plan
 from trialweave_protocol.envelopes import read, seal, unseal
 from trialweave_protocol.keys import Manifest, PrivateKeys
-from trialweave_protocol.messages import Call, Query, Reply, Trial
+from trialweave_protocol.messages import Call, Query, Reply, listed
+from trialweave_protocol.permits import Contract
+from trialweave_protocol.roster import Roster
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release.approval import approve
 from trialweave_site.release.gate import Gate
@@ -21,21 +24,23 @@ def dataset(frame):
 
 
 class Consortium:
-    def __init__(self, folder, frames, **settings):
+    def __init__(self, folder, frames, secret="", **settings):
         self.keys, self.sites = PrivateKeys.generate(), {}
         for name, frame in frames.items():
             keys = PrivateKeys.generate()
             (folder / name).mkdir(parents=True)
             ledger = ledger_in(folder / name, keys, durable=False)
             ledger.create()
-            self.sites[name] = Site(name, dataset(frame), keys, ledger, name.encode(), **settings)
+            seed = f"{secret} {name}".encode()
+            self.sites[name] = Site(name, dataset(frame), keys, ledger, seed, **settings)
         public = {name: site.keys.public for name, site in self.sites.items()}
         self.manifest = Manifest(format=1, coordinator=self.keys.public, sites=public)
         self.gates = {name: Gate(site, self.manifest) for name, site in self.sites.items()}
 
     def adopt(self, plan):
-        self.plan = read_plan(plan)
-        self.contract = self.plan.contract()
+        """A plan, or a contract made by hand."""
+        self.contract = plan if isinstance(plan, Contract) else read_plan(plan).contract()
+        self.standings = []
         return self
 
     def approve(self, plan, days=1):
@@ -43,7 +48,8 @@ class Consortium:
         self.adopt(plan)
         expires = datetime.now(UTC) + timedelta(days=days)
         return {
-            n: approve(site, self.contract, "a test", expires) for n, site in self.sites.items()
+            n: approve(site, self.contract, "a test", expires, detailed=True)
+            for n, site in self.sites.items()
         }
 
     def restart(self, name, frame=None, **settings):
@@ -53,30 +59,61 @@ class Consortium:
         self.gates[name] = Gate(self.sites[name], self.manifest)
 
     def rows(self, analysis):
-        return self.plan.analyses[analysis].rows(self.plan)
+        return self.contract.permits_in(analysis)[0].rows
 
-    def envelope(self, site, *calls, keys=None):
-        query = Query(contract=self.contract.digest(), calls=tuple(map(as_call, calls)))
+    def enrol(self, analysis="toy"):
+        """Take every site's standings, and return the trials as the analysis sees them."""
+        replies = [self.post(site, self.envelope(site)) for site in self.sites]
+        self.standings = [
+            each for reply in replies for each in reply.statements if not each.request
+        ]
+        self.federation = Federation(Roster(self.contract, self.standings), analysis)
+        return self.federation
+
+    def carry_out(self, steps):
+        """What an analysis's steps return when every site is asked honestly."""
+        try:
+            asks = next(steps)
+            while True:
+                asks = steps.send([self.ask(each.trial.site, each.request) for each in asks])
+        except StopIteration as stop:
+            return stop.value
+
+    def call(self, request, **changes):
+        if isinstance(request, Call):
+            return request
+        permit = next((p for p in self.contract.permits if p.operation == request.operation), None)
+        analysis = self.federation.analysis if self.standings else self.contract.permits[0].analysis
+        epoch = self.federation.roster.epoch(analysis) if self.standings else ""
+        fields = {"label": "", "operation": request.operation, "analysis": analysis}
+        fields |= {"epoch": "" if permit and permit.opens else epoch, "evidence": "all"}
+        return Call(request=request.to_bytes().decode(), **fields | changes)
+
+    def envelope(self, site, *requests, keys=None, evidence=None):
+        if evidence is None and self.standings:
+            permits = self.federation.permits
+            evidence = [each for permit in permits for each in self.federation.evidence(permit)]
+        query = Query(
+            contract=self.contract.digest(),
+            calls=tuple(map(self.call, requests)),
+            standings=listed(self.standings),
+            evidence={"all": listed(evidence or [])},
+        )
         return seal(query, keys or self.keys, self.manifest.sites[site])
 
     def post(self, site, envelope):
         sealed = self.gates[site].handle(envelope)
         return unseal(Reply, sealed, self.manifest.sites[site], self.keys)
 
-    def ask(self, site, *calls):
+    def ask(self, site, *requests, evidence=None):
         """The site's statement, or its reply if it refused the whole query."""
-        reply = self.post(site, self.envelope(site, *calls))
+        reply = self.post(site, self.envelope(site, *requests, evidence=evidence))
         return reply if reply.refusal else reply.statements[0]
 
     def answer(self, site, request):
         statement = self.ask(site, request)
         assert statement.refusal is None, self.log(site)[-1]
         return read(request.answer, statement.answer)
-
-    def pool(self, *members):
-        """The fields of a masked request. The last member is the anchor."""
-        roster = tuple(Trial(site=name) for name in members)
-        return {"roster": roster, "anchor": self.ask(members[-1])}
 
     def log(self, site):
         with self.sites[site].ledger.transaction() as book:
@@ -89,12 +126,6 @@ class Consortium:
         assert not getattr(outcome, "statements", ())
         entry = self.log(site)[-1]
         assert (entry.event, entry.detail.partition(":")[0]) == ("refused", code)
-
-
-def as_call(request):
-    if isinstance(request, Call):
-        return request
-    return Call(label="", operation=request.operation, request=request.to_bytes().decode())
 
 
 def numbers_in(value):

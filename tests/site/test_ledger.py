@@ -11,17 +11,17 @@ import pytest
 
 from consortium import Consortium
 from simulated import plan, trial
+from toy_operations import ToyFigures, ToyScores, contract
 from trialweave_protocol.envelopes import unseal
 from trialweave_protocol.messages import Reply
-from trialweave_protocol.operations.regress import Regress
 from trialweave_site.release.audit import LedgerError
 
 
 @pytest.fixture
-def site(tmp_path):
+def site(tmp_path, toys):
     sites = Consortium(tmp_path, {"a": trial(100, 1)})
-    sites.approve(plan(overall={"method": "two-stage"}))
-    sites.request = Regress(rows=sites.rows("overall"), robust=True)
+    sites.approve(contract(plan(overall={"method": "two-stage", "adjust": ["age", "sex"]})))
+    sites.request = ToyFigures(rows=sites.rows("toy"))
     return sites
 
 
@@ -105,18 +105,18 @@ def test_nothing_is_sent_once_the_ledger_has_gone(site):
         "DELETE FROM audit WHERE position = 3",
         "DELETE FROM audit",
         "DELETE FROM head",
-        "DELETE FROM answers",
-        "UPDATE answers SET statement = replace(statement, '100', '101')",
-        "UPDATE answers SET operation = 'other'",
-        "UPDATE answers SET state = 'held'",
+        "DELETE FROM statements",
+        "UPDATE statements SET statement = replace(statement, '50', '51')",
+        "UPDATE calls SET step = 9",
+        "UPDATE statements SET state = 'held'",
         "UPDATE approvals SET approval = replace(approval, 'standard', 'open')",
-        "DELETE FROM routes",
-        "DELETE FROM row_sets",
-        "UPDATE row_sets SET people = zeroblob(length(people))",
+        "DELETE FROM charges",
+        "UPDATE charges SET mu_squared = 0",
     ],
 )
 def test_tampering_is_detected(site, edit):
-    site.answer("a", site.request)
+    site.enrol()
+    site.answer("a", ToyScores(rows=site.rows("toy"), ages=(60,), length=1, share=0.5))
     with closing(sqlite3.connect(site.sites["a"].ledger.path)) as database, database:
         assert database.execute(edit).rowcount
     with pytest.raises(LedgerError, match="tampered"):
@@ -127,6 +127,6 @@ def test_tampering_is_detected(site, edit):
 
 def test_a_later_format_is_refused(site):
     with closing(sqlite3.connect(site.sites["a"].ledger.path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     with pytest.raises(LedgerError, match="Upgrade"):
         site.log("a")

@@ -44,6 +44,12 @@ def approve(
                 f"This plan needs {approval.reserved} answers, which would make {taken} of the "
                 f"site's budget of {site.budget}. Revoke a plan, or raise `budget` in site.toml."
             )
+        if site.privacy_budget is not None and (mu := book.mu_taken()) > site.privacy_budget + 1e-9:
+            raise InputError(
+                f"With this plan a trial's steered answers could add up to μ = {mu:.2f}, above the "
+                f"site's {site.privacy_budget:g}. Revoke a plan, or raise `privacy_budget` in "
+                "site.toml."
+            )
     return study
 
 

@@ -1,0 +1,20 @@
+"""Small analyses that between them use every operation. The audit fails if one is missed.
+
+Each is run on `audit_sites`, whose `target` can stand for a target or a registry, and whose
+`centre` column can be a cluster or a stratum. The covariates are `age`, `bmi` and `sex`.
+"""
+
+# By name: the type of outcome, and the analysis's options.
+ANALYSES = {
+    # Meta-analysis
+    "two-stage": ("binary", {"method": "two-stage", "moderators": ["age", "sex"]}),
+    "one-stage": ("survival", {"method": "one-stage", "moderators": "age"}),
+    # The hierarchical learner
+    "cate": ("continuous", {"method": "cate"}),
+    # Other aggregations
+    "tan-tree": ("binary", {"method": "cate", "aggregation": "tan-tree", "learner": "linear"}),
+    # Transport
+    "transport": ("binary", {"method": "transport", "target": "target"}),
+    # Fusion
+    "fusion": ("continuous", {"method": "fusion", "observational": "target"}),
+}
