@@ -39,7 +39,8 @@ class Consortium:
 
     def adopt(self, plan):
         """A plan, or a contract made by hand."""
-        self.contract = plan if isinstance(plan, Contract) else read_plan(plan).contract()
+        self.plan = None if isinstance(plan, Contract) else read_plan(plan)
+        self.contract = self.plan.contract() if self.plan else plan
         self.standings = []
         return self
 

@@ -14,7 +14,8 @@ from trialweave.exchange.simulation import Local, Over, Simulation
 from trialweave.published import table_paths, with_tables, without_frames
 from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, Courier
-from trialweave.rounds.journal import open_journal
+from trialweave.rounds.first_format import recorded_results
+from trialweave.rounds.journal import Journal, open_journal
 from trialweave.rounds.runner import Progress, Runner
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest, PrivateKeys
@@ -108,6 +109,8 @@ def run(
         if journal.started:
             _require_same(journal.plan(), parsed, folder)
         courier: Carrier | None = None
+        if not journal.resumable:
+            federation = local = None
         if federation is not None and contract.permits:
             from trialweave.deployment.carrier import open_federation
 
@@ -134,7 +137,7 @@ def run(
         elif not journal.started:
             nobody = Manifest(format=1, coordinator=PrivateKeys.generate().public, sites={})
             journal.start(parsed, nobody)
-        results = Runner(journal, courier, progress).run()
+        results = _results(journal, courier, progress)
     if out is not None:
         results.save(out)
     return results
@@ -145,9 +148,17 @@ def rebuild(out: str | PathLike[str]) -> Results:
     with open_journal(Path(out)) as journal, threadpool_limits(1):
         if not journal.started:
             raise InputError(f"The run in {out} never started. Run the plan again.")
-        results = Runner(journal).run()
+        results = _results(journal)
     results.save(out)
     return results
+
+
+def _results(
+    journal: Journal, courier: Carrier | None = None, progress: Progress | None = None
+) -> Results:
+    return (
+        Runner(journal, courier, progress).run() if journal.resumable else recorded_results(journal)
+    )
 
 
 def _require_same(stored: Plan, plan: Plan, folder: Path) -> None:

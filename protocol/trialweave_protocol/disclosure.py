@@ -17,7 +17,7 @@ def disclosures(contract: Contract, site: str | None = None) -> Iterator[str]:
         if described != (permit.analysis, permit.rows):
             described = permit.analysis, permit.rows
             yield ""
-            yield f"{permit.analysis} reads {_rows(permit.rows)}."
+            yield f"{permit.analysis} reads {', '.join(permit.rows.columns)}, for {_people(permit.rows)}."
         yield f"  - {_permit(permit, site)}"
 
 
@@ -36,15 +36,20 @@ def _sites(sites: Sites) -> str:
     return f"{named} but {', '.join(sites.without)}" if sites.without else named
 
 
-def _rows(rows: Rows) -> str:
+def described(rows: Rows) -> str:
+    """Who is in a cohort."""
+    needed = f" with {', '.join(rows.covariates)}" if rows.complete and rows.covariates else ""
+    return f"“{_people(rows)}{needed}”"
+
+
+def _people(rows: Rows) -> str:
     filters = [
         f"{column} is from {_bound(allowed.min)} to {_bound(allowed.max)}"
         if isinstance(allowed, Range)
         else f"{column} is {' or '.join(map(str, allowed))}"
         for column, allowed in rows.cohort.items()
     ]
-    people = f"people whose {' and '.join(filters)}" if filters else "everyone"
-    return f"{', '.join(rows.columns)}, for {people}"
+    return f"people whose {' and '.join(filters)}" if filters else "everyone"
 
 
 def _bound(bound: float | None) -> str:

@@ -38,7 +38,7 @@ class Call(Wire):
 
 
 class Query(Wire):
-    """With no calls, it asks how each trial stands, and for whatever follows from the plan alone."""
+    """With no calls, it asks how each trial stands, and for what follows from the plan alone."""
 
     contract: str
     calls: tuple[Call, ...] = Field(default=(), max_length=MOST_CALLS)

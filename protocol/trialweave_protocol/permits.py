@@ -97,7 +97,7 @@ class Permit(Wire):
 
 
 def with_recipients(permits: Sequence[Permit]) -> list[Permit]:
-    """An analysis's permits, each naming the sites that see its answers to check a later request."""
+    """An analysis's permits, each with the sites that see its answers to check a later request."""
     named = []
     for permit in permits:
         recipients = Sites(only=())

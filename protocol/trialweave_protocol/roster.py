@@ -20,17 +20,19 @@ def members_digest(sites: Iterable[str]) -> str:
     return hashlib.sha256(repr(sorted(set(sites))).encode()).hexdigest()[:32]
 
 
-class Roster:
+def by_name(standings: Sequence[Statement]) -> dict[str, Statement]:
     """A trial goes by its label, or by its site's name where it has none."""
+    ordered = sorted(standings, key=lambda each: (each.trial.site, each.trial.label))
+    uses = Counter(each.trial.label or each.trial.site for each in ordered)
+    return {
+        (each.trial.label if uses[each.trial.label] == 1 else str(each.trial)): each
+        for each in ordered
+    }
 
+
+class Roster:
     def __init__(self, contract: Contract, statements: Sequence[Statement]) -> None:
-        ordered = sorted(statements, key=lambda each: (each.trial.site, each.trial.label))
-        uses = Counter(each.trial.label or each.trial.site for each in ordered)
-        self.contract = contract
-        self.signed = {
-            (each.trial.label if uses[each.trial.label] == 1 else str(each.trial)): each
-            for each in ordered
-        }
+        self.contract, self.signed = contract, by_name(statements)
         self.trials = {name: each.trial for name, each in self.signed.items()}
         self.names = {trial: name for name, trial in self.trials.items()}
         self.standings = {

@@ -3,6 +3,7 @@
 import getpass
 import sys
 from datetime import UTC, datetime, timedelta
+from io import TextIOWrapper
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
@@ -71,9 +72,8 @@ def schema() -> None:
 
 @app.command()
 def check(plan: PlanFile, folder: Folder = Path()) -> None:
-    """On your own data: what would leave, to whom, what would be withheld, and the cure."""
-    from trialweave_protocol.disclosure import disclosures
-    from trialweave_site.forecast import forecast
+    """On your own data: what would leave, to whom, and what it would cost in privacy."""
+    from trialweave_site.briefing import briefing
     from trialweave_site.release.approval import prepare
     from trialweave_site.site import LEDGER, Site, set_up
     from trialweave_tables.keyfiles import KEYS
@@ -83,24 +83,7 @@ def check(plan: PlanFile, folder: Folder = Path()) -> None:
         # A site that has no keys yet has no history either, so throwaway ones tell the same.
         is_set_up = (folder / KEYS).exists() or (folder / LEDGER).exists()
         site = Site.open(folder, folder if is_set_up else set_up(Path(scratch)))
-        with site.ledger.transaction() as book:
-            study, taken = prepare(site, contract), book.budget_taken()
-        forecasts = forecast(study)
-    _show(
-        contract.title,
-        f"Approval code: {study.digest}",
-        f"Policy: {study.policy.name}. No group of fewer than {study.policy.smallest_arm} people "
-        "is shown, and no person's row leaves.",
-        f"Budget: it needs {study.calls} answers; {taken} of {site.budget} are taken.",
-        "",
-        "WHAT WOULD LEAVE",
-        *disclosures(contract, site.name),
-        "",
-        "ON YOUR DATA (these counts stay here)",
-        *map(str, forecasts),
-        "",
-        "Nothing was released. If you agree, run: trialweave-site approve PLAN",
-    )
+        _show(*briefing(prepare(site, contract)))
 
 
 @app.command()
@@ -109,16 +92,26 @@ def approve(
     folder: Folder = Path(),
     by: By = None,
     days: Annotated[int, typer.Option(min=1, max=3650, help="Until it expires.")] = 90,
+    detailed: Annotated[
+        bool,
+        typer.Option(
+            "--more-than-one-figure-per-five-people",
+            help="Agree to that much about an outcome, over this plan and earlier ones.",
+        ),
+    ] = False,
 ) -> None:
     """Let the site answer this plan, on the data as they are now."""
+    from trialweave_site.briefing import costs
     from trialweave_site.release import approval
     from trialweave_site.site import Site
 
     contract, expires = _contract(plan), datetime.now(UTC) + timedelta(days=days)
-    study = approval.approve(Site.open(folder, folder), contract, by or getpass.getuser(), expires)
-    _show(
-        f"Approved {contract.title!r} until {expires:%Y-%m-%d}.", f"Approval code: {study.digest}"
-    )
+    site, approver = Site.open(folder, folder), by or getpass.getuser()
+    study = approval.approve(site, contract, approver, expires, detailed=detailed)
+    with site.ledger.transaction() as book:
+        cost = list(costs(study, book))
+    approved = f"Approved {contract.title!r} until {expires:%Y-%m-%d}."
+    _show(approved, f"Approval code: {study.digest}", *cost)
 
 
 @app.command()
@@ -282,6 +275,9 @@ def rotate(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # Redirected on Windows, the output has an encoding that lacks μ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, OSError) as error:

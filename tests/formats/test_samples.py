@@ -78,7 +78,7 @@ def test_audit_logs_verify_and_keep_every_entry(sample):
         assert "released" in entries.findall(log)
 
 
-def test_a_site_honours_its_approval_and_answers_old_letters_from_the_ledger(sample):
+def test_old_letters_are_answered_from_the_ledger_unless_their_answers_leak(sample):
     charter, keys = read_coordinator(sample / FEDERATION)
 
     def reply_to(request):
@@ -90,17 +90,29 @@ def test_a_site_honours_its_approval_and_answers_old_letters_from_the_ledger(sam
     for request in letters:
         stored = reply_to(request)
         request.with_suffix(".reply").unlink()
-        succeed(trialweave_site("answer", request, "--site", "oslo", "--yes"))
-        assert reply_to(request) == stored
+        ran = trialweave_site("answer", request, "--site", "oslo", "--yes")
+        if results_in(sample)["format"] == 1:
+            assert (ran.status, "approve PLAN" in ran.err) == (2, True)
+            assert not request.with_suffix(".reply").exists()
+        else:
+            assert reply_to(request) == stored, ran.err
     before = (sample / "oslo" / "log.txt").read_text(encoding="utf-8").count("released")
     assert succeed(trialweave_site("log", "--site", "oslo")).count("released") == before
 
 
-def test_a_ledger_still_knows_the_rows_behind_its_answers(sample):
-    rows, plan = sample / "leeds" / "rows.csv", sample / "plan.toml"
+def test_a_ledger_takes_a_new_approval_and_remembers_what_was_spent(sample):
+    plan = sample / "plan.toml"
     plan.write_text(plan.read_text("utf-8").replace("Every method", "Again"), "utf-8")
-    rows.write_text(rows.read_text() + "1,1,55.5,F\n")
-    assert "set aside" in succeed(trialweave_site("approve", plan, "--site", "leeds"))
+    agreed = "--more-than-one-figure-per-five-people"
+    with (sample / "leeds" / "site.toml").open("r+", encoding="utf-8") as settings:
+        text = re.sub(r"(?m)^privacy_budget.*", "", settings.read())
+        settings.seek(0)
+        settings.write(f"privacy_budget = 9\n{text}\n")
+        settings.truncate()
+    shown = succeed(trialweave_site("approve", plan, "--site", "leeds", agreed))
+    needed, taken = map(int, re.search(r"needs (\d+) answers, which makes (\d+)", shown).groups())
+    assert taken > needed
+    assert "intact" in succeed(trialweave_site("log", "--site", "leeds"))
 
 
 def test_the_federation_keeps_its_fingerprint_and_can_be_kept_up(sample):

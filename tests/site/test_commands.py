@@ -72,12 +72,40 @@ def test_check_works_before_init():
     assert not Path("keys.json").exists()
 
 
-def test_check_names_what_would_be_withheld_and_the_cure():
-    frame = trial(200, 1)
-    frame.assign(sex=["M"] * 7 + ["F"] * 193).to_csv("rows.csv", index=False)
-    assert re.search(r"withholds .*sex\[M\].*levels", trialweave_site("check", "plan.toml").out)
-    frame.head(6).to_csv("rows.csv", index=False)
+def test_check_says_that_a_tiny_trial_answers_only_in_sums():
+    trial(200, 1).head(6).to_csv("rows.csv", index=False)
     assert "masked sum" in trialweave_site("check", "plan.toml").out
+
+
+def test_check_does_not_invite_an_approval_that_the_budget_refuses():
+    edit("site.toml", "review = false", "budget = 1")
+    shown = trialweave_site("check", "plan.toml").out
+    assert ("raise `budget`" in shown, "If you agree" in shown) == (True, False)
+
+
+def test_figures_add_up_over_plans_until_the_steward_must_agree_in_so_many_words():
+    def approve_from(age, *flags):
+        Path("plan.toml").write_text(f"{PLAN}\n[cohort]\nage = {{ min = {age} }}\n")
+        return trialweave_site("approve", "plan.toml", *flags)
+
+    runs = [approve_from(age) for age in range(12)]
+    totals = [int(re.search(r"and (\d+) with earlier", r.out + r.err)[1]) for r in runs]
+    assert totals[0] < totals[1] < totals[-1]
+    assert (runs[0].status, runs[-1].status) == (0, 2)
+    assert all(total <= 20 for total, ran in zip(totals, runs, strict=True) if ran.status == 0)
+    assert approve_from(11, "--more-than-one-figure-per-five-people").status == 0
+    assert "agreeing to more than one figure" in trialweave_site("log").out
+
+
+def test_near_twins_are_shown_whether_a_filter_or_a_correction_makes_them():
+    assert "differs by" not in trialweave_site("approve", "plan.toml").out
+    frame = trial(200, 1)
+    Path("young.toml").write_text(f"{PLAN}\n[cohort]\nage = {{ max = {frame.age.max() - 0.01} }}\n")
+    assert "differs by 1 person" in trialweave_site("check", "young.toml").out
+    frame.assign(y=frame.y.mask(frame.index < 2, 0)).to_csv("rows.csv", index=False)
+    assert enrol() == Code.NOT_APPROVED
+    assert "differs by 2 people" in trialweave_site("approve", "plan.toml").out
+    assert enrol() is None
 
 
 def test_a_plan_may_use_only_the_listed_variables():
@@ -113,10 +141,11 @@ def test_review_shows_the_answer_before_it_leaves():
     trialweave_site("approve", "plan.toml")
     assert enrol() == Code.HELD
     shown = trialweave_site("review").out
-    assert '"role": "alone"' in shown
+    assert '"people": [100, 100]' in shown
     assert trialweave_site("review", "--release", "nonsense").status == 2
     assert trialweave_site("review", "--release", shown.split()[0]).status == 0
     assert enrol() is None
+    trialweave_site("review", "--release", "all")
     assert "No answer is held" in trialweave_site("review").out
 
 
@@ -127,6 +156,7 @@ def test_log_reports_tampering():
     ran = trialweave_site("log")
     assert ran.status == 2
     assert "tampered" in ran.err
+    assert "tampered" in trialweave_site("approve", "plan.toml").err
 
 
 @pytest.mark.parametrize(

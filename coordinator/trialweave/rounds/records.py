@@ -23,8 +23,8 @@ def record_of(outcome: Outcome, checks: Checks | None = None) -> Record:
 
 def recalled(record: Record, replay: Callable[[], Outcome]) -> Outcome:
     """The replayed result if it is the recorded one or mends a failure, and else the record."""
-    # The journal raises this if a later version asks other questions than it holds.
-    with suppress(InputError):
+    # These are raised where a later version asks other questions, or needs other permits.
+    with suppress(InputError, RuntimeError):
         outcome = replay()
         if record.failed or _agree(record.result, record_of(outcome).result):
             return outcome

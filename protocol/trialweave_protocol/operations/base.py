@@ -90,7 +90,7 @@ class TotalRequest(FixedRequest[Sum]):
 
 
 class SteeredRequest(Request[Sum]):
-    """A sum over people of vectors that the coordinator has shaped. It is differentially private."""
+    """A sum over people of vectors that the coordinator has shaped: differentially private."""
 
     answer = Sum
 

@@ -21,7 +21,7 @@ SURELY_SOMEONE = 4
 
 
 class Overview(Wire):
-    """One trial's cohort, by arm. A blurred count can be negative, so that sums of them are fair."""
+    """One trial's cohort, by arm. A blurred count can be negative, so that their sums are fair."""
 
     version: str  # changes with the cohort's data, and tells nothing of them
     people: tuple[int, ...]  # who have the outcome

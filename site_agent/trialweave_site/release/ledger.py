@@ -4,12 +4,12 @@ import hashlib
 import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -36,13 +36,14 @@ _TABLES = {
     "request TEXT, approval TEXT",
     "charges": "contract TEXT, analysis TEXT, trial TEXT, epoch TEXT, draw TEXT, share REAL, "
     "mu_squared REAL",
-    "cohorts": "contract TEXT, trial TEXT, rows TEXT, figures INTEGER, hashes BLOB",
+    "cohorts": "contract TEXT, trial TEXT, rows TEXT, hashes BLOB",
+    "disclosures": "contract TEXT, trial TEXT, outcome TEXT, asked TEXT, figures REAL",
 }
 _INDEXES = [
     "CREATE INDEX statements_by_request ON statements (contract, trial, request)",
     "CREATE INDEX calls_by_analysis ON calls (contract, analysis)",
 ]
-# Of format 1. They are kept, since the audit log vouches for their rows, but nothing in them is sent.
+# Of format 1. The audit log vouches for their rows, so they are kept, but none is ever sent.
 _RETIRED = "row_sets", "answers", "routes", "anchors"
 _SCHEMA = [
     *(f"CREATE TABLE IF NOT EXISTS {table} ({columns})" for table, columns in _TABLES.items()),
@@ -93,11 +94,18 @@ class Charge(NamedTuple):
     mu_squared: float
 
 
+class Disclosure(NamedTuple):
+    contract: str
+    trial: str
+    outcome: str
+    asked: str  # the request and the data
+    figures_per_person: float
+
+
 class ApprovedCohort(NamedTuple):
     contract: str
     trial: str
     rows: Rows
-    figures: int  # about its outcome, at most
     hashes: Hashes  # keyed, of each person's values
 
 
@@ -126,16 +134,29 @@ class Book:
         self._add("contracts", digest, contract.to_bytes().decode())
 
     def store_cohort(self, cohort: ApprovedCohort) -> None:
-        contract, trial, rows, figures, hashes = cohort
-        text, blob = rows.to_bytes().decode(), hashes.astype("<u8").tobytes()
-        self._add("cohorts", contract, trial, text, figures, blob)
+        contract, trial, rows, hashes = cohort
+        self._add(
+            "cohorts", contract, trial, rows.to_bytes().decode(), hashes.astype("<u8").tobytes()
+        )
 
     def cohorts(self) -> list[ApprovedCohort]:
         return [
-            ApprovedCohort(
-                *key, Rows.model_validate_json(rows), figures, np.frombuffer(blob, "<u8")
-            )
-            for *key, rows, figures, blob in self._execute("SELECT * FROM cohorts")
+            ApprovedCohort(contract, trial, Rows.model_validate_json(rows), np.frombuffer(b, "<u8"))
+            for contract, trial, rows, b in self._of_plans_that_count("cohorts")
+        ]
+
+    def store_disclosure(self, disclosure: Disclosure) -> None:
+        self._add("disclosures", *disclosure)
+
+    def disclosures(self) -> list[Disclosure]:
+        return [Disclosure(*row) for row in self._of_plans_that_count("disclosures")]
+
+    def _of_plans_that_count(self, table: str) -> list[tuple[Any, ...]]:
+        """A plan that ended before anything was asked of it has disclosed nothing."""
+        asked = {contract for (contract,) in self._execute("SELECT DISTINCT contract FROM calls")}
+        counted = asked | {contract for contract, each in self.approvals().items() if each.current}
+        return [
+            row for row in self._execute(f"SELECT DISTINCT * FROM {table}") if row[0] in counted
         ]
 
     def note_envelope(self, envelope: str) -> None:
@@ -158,17 +179,15 @@ class Book:
         key = approval.contract, analysis, approval.expires.isoformat()
         return {epoch for (epoch,) in self._execute(query, key)}
 
-    def budget_taken(self) -> int:
+    def budget_taken(self, reserving: Mapping[str, int] | None = None) -> int:
         """In answers. Current approvals hold all that they reserved; others what they spent."""
         query = """SELECT contract, max(calls) FROM (
             SELECT contract, count(DISTINCT request) AS calls
             FROM {} WHERE request != '' GROUP BY contract, trial) GROUP BY contract"""
         tables = {"calls", "answers"} & self._tables()
         spent = dict(row for table in tables for row in self._execute(query.format(table)))
-        return sum(
-            approval.reserved if approval.current else spent.get(contract, 0)
-            for contract, approval in self.approvals().items()
-        )
+        reserved = {c: each.reserved for c, each in self.approvals().items() if each.current}
+        return (Counter(spent) | Counter({**reserved, **(reserving or {})})).total()
 
     def store_charge(self, charge: Charge) -> None:
         """The same noise a second time tells nothing more, so it is free."""
@@ -187,16 +206,21 @@ class Book:
         query = "SELECT trial, total(mu_squared) FROM charges GROUP BY trial"
         return {trial: math.sqrt(squares) for trial, squares in self._execute(query)}
 
-    def mu_taken(self, more: Charge | None = None) -> float:
+    def mu_taken(
+        self, charging: Charge | None = None, reserving: Mapping[str, float] | None = None
+    ) -> float:
         """The most for any trial, counting all that current approvals have reserved."""
         query = "SELECT trial, contract, total(mu_squared) FROM charges GROUP BY trial, contract"
-        spent: dict[str, Counter[str]] = defaultdict(Counter)
-        for trial, contract, squares in self._execute(query):
+        spent: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        more = [(charging.trial, charging.contract, charging.mu_squared)] if charging else []
+        for trial, contract, squares in [*self._execute(query), *more]:
             spent[trial][contract] += squares
-        if more:
-            spent[more.trial][more.contract] += more.mu_squared  # type: ignore[assignment]
-        reserved = Counter({c: a.mu_squared for c, a in self.approvals().items() if a.current})
-        return math.sqrt(max((each | reserved).total() for each in [Counter(), *spent.values()]))
+        held = {c: each.mu_squared or 0 for c, each in self.approvals().items() if each.current}
+        held |= reserving or {}
+        return max(
+            math.sqrt(sum(max(each.get(c, 0), held.get(c, 0)) for c in {*each, *held}))
+            for each in [{}, *spent.values()]
+        )
 
     def stored(self, contract: str, data: str, trial: str, request: str) -> Stored | None:
         query = """SELECT statement, state FROM statements

@@ -1,0 +1,107 @@
+"""How much a trial tells of each outcome over all its plans, for the steward to weigh.
+
+Noise protects any one answer. Many answers about the same people add up, and so do answers about
+cohorts that are nearly the same.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_protocol.disclosure import described
+from trialweave_protocol.errors import InputError, Refusal
+from trialweave_protocol.messages import Trial
+from trialweave_protocol.operations.base import FixedRequest
+from trialweave_protocol.variables import Rows
+from trialweave_site.release.ledger import Book, Disclosure
+from trialweave_site.release.lots import row_hashes
+from trialweave_site.release.study import Study
+
+PEOPLE_PER_FIGURE_UNASKED = 5  # past this, the steward must agree in so many words
+
+
+class Exposure(NamedTuple):
+    """Figures in the clear for each person, at most, beyond the trial's overall rows."""
+
+    trial: Trial
+    outcome: str
+    this_plan: float
+    all_plans: float
+
+    @property
+    def detailed(self) -> bool:
+        return self.all_plans * PEOPLE_PER_FIGURE_UNASKED > 1 + 1e-9
+
+    def __str__(self) -> str:
+        return (
+            f"{self.trial}, {self.outcome}: at most {100 * self.this_plan:.0f} figures per 100 "
+            f"people from this plan, and {100 * self.all_plans:.0f} with earlier plans."
+        )
+
+
+def disclosed(study: Study) -> Iterator[Disclosure]:
+    """What each of the plan's fixed requests may tell of an outcome in the clear."""
+    permits = {each.key: each for each in study.permits if each.rows.outcome and not each.masked}
+    for label, trial in study.trials.items():
+        for key, permit in permits.items():
+            population, kind = trial.get(permit.rows.digest()), permit.kind
+            if population and population.overview.large and issubclass(kind, FixedRequest):
+                people = sum(population.overview.analysed())
+                room = int(study.policy.room(people) * kind.portion)
+                figures = permit.calls * min(kind.most_about_outcome(permit.rows, room), room)
+                asked = f"{key} {population.overview.version}"
+                outcome = _outcome_of(permit.rows)
+                yield Disclosure(study.digest, label, outcome, asked, figures / people)
+
+
+def exposures(study: Study, book: Book) -> list[Exposure]:
+    """The same request on the same data gives the same figures, so it counts once."""
+    own: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    everything: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for each in [*book.disclosures(), *(planned := list(disclosed(study)))]:
+        everything[each.trial, each.outcome][each.asked] = each.figures_per_person
+    for each in planned:
+        own[each.trial, each.outcome][each.asked] = each.figures_per_person
+    return [
+        Exposure(
+            Trial(site=study.site.name, label=label),
+            outcome,
+            sum(figures.values()),
+            sum(everything[label, outcome].values()),
+        )
+        for (label, outcome), figures in own.items()
+    ]
+
+
+def near_twins(study: Study, book: Book) -> Iterator[str]:
+    """Cohorts with one outcome that differ by fewer than k people, in this plan or across plans."""
+    k, earlier = study.policy.smallest_arm, book.cohorts()
+    titles = {contract: each.title for contract, each in book.approvals().items()}
+    for label, trial in study.trials.items():
+        where = Trial(site=study.site.name, label=label)
+        own = {p.cohort.rows.definition: p.cohort for p in trial.values() if p.cohort.rows.outcome}
+        pairs = [(*pair, 0, "this plan") for pair in combinations(own.values(), 2)]
+        for each in (each for each in earlier if each.trial == label):
+            # Its variables may have left the file since, and then nobody can be recognised.
+            with suppress(InputError, Refusal):
+                then = study.site.dataset.cohort(each.rows, label)
+                hashes = row_hashes(then, study.secret.about(label))
+                same = len(np.intersect1d(hashes, each.hashes, assume_unique=True))
+                changed = max(len(hashes), len(each.hashes)) - same
+                plan = f"the earlier plan {titles[each.contract]!r}"
+                pairs += [(cohort, then, changed, plan) for cohort in own.values()]
+        yield from dict.fromkeys(
+            f"{where}, {_outcome_of(first.rows)}: {described(first.rows)} differs by {apart} "
+            f"{'person' if apart == 1 else 'people'} from {described(second.rows)} in {plan}."
+            for first, second, changed, plan in pairs
+            if _outcome_of(first.rows) == _outcome_of(second.rows)
+            and 0 < (apart := changed + len(np.setxor1d(first.people, second.people, True))) < k
+        )
+
+
+def _outcome_of(rows: Rows) -> str:
+    return rows.outcome.column.casefold() if rows.outcome else ""
