@@ -12,12 +12,13 @@ def disclosures(contract: Contract, site: str | None = None) -> Iterator[str]:
     permits = contract.permits + contract.checks if site is None else contract.permits_of(site)
     order = list(dict.fromkeys((each.analysis, each.rows.digest()) for each in permits))
     yield f"On approval, to the coordinator and the plan's other sites: {standing.DISCLOSES}"
-    described = None
+    last = None
     for permit in sorted(permits, key=lambda p: order.index((p.analysis, p.rows.digest()))):
-        if described != (permit.analysis, permit.rows):
-            described = permit.analysis, permit.rows
+        if last != (permit.analysis, permit.rows):
+            last = permit.analysis, permit.rows
             yield ""
-            yield f"{permit.analysis} reads {', '.join(permit.rows.columns)}, for {_people(permit.rows)}."
+            columns = ", ".join(permit.rows.columns)
+            yield f"{permit.analysis} reads {columns}, for {_people(permit.rows)}."
         yield f"  - {_permit(permit, site)}"
 
 

@@ -49,7 +49,7 @@ def costs(study: Study, book: Book) -> Iterator[str]:
     )
     public = (rows for rows in study.rows.values() if is_published(rows, site.published))
     yield from dict.fromkeys(
-        f"The totals of {rows.outcome.column} by {rows.treatment.column} leave exactly, as published."
+        f"The published totals of {rows.outcome.column} by {rows.treatment.column} leave exactly."
         for rows in public
         if rows.outcome and rows.treatment
     )

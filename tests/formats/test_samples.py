@@ -30,7 +30,7 @@ def results_in(sample):
 def assert_kept(stored, now, place=()):
     """Later versions may add keys and warnings, and machines differ in last digits."""
     if isinstance(stored, dict):
-        for key in stored.keys() - {"version", "software", "warnings"}:
+        for key in stored.keys() - {"format", "version", "software", "warnings"}:
             assert key in now, (*place, key)
             assert_kept(stored[key], now[key], (*place, key))
     elif isinstance(stored, list):

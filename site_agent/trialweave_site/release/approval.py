@@ -72,7 +72,8 @@ def obstacle(study: Study, book: Book) -> str | None:
     if study.mu_squared and site.privacy_budget is not None and mu > site.privacy_budget + 1e-9:
         return (
             f"With this plan a trial's steered answers could add up to μ = {mu:.2f}, above the "
-            f"site's {site.privacy_budget:g}. Revoke a plan, or raise `privacy_budget` in site.toml."
+            f"site's {site.privacy_budget:g}. Revoke a plan, or raise `privacy_budget` in "
+            "site.toml."
         )
     return None
 
