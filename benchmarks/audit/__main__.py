@@ -1,0 +1,53 @@
+"""cd benchmarks && python -m audit {outcomes,counts} [REPLICATES]"""
+
+import sys
+
+import numpy as np
+
+from audit import guessing
+from audit.decoding import DECODERS, advantage, evidence
+from audit.sites import EVERY_ANALYSIS, plan, sites
+
+POLICIES = "open", "standard"
+
+
+def outcomes(replicates=4):
+    print("| Trials | Reader | Policy | Least squares | Linear programme | Exact search | SE |")
+    for sizes, member in (([40] * 4, None), ([100] * 3, None), ([40] * 3, "s0"), ([100] * 2, "s0")):
+        for policy in POLICIES:
+            points = []
+            for seed in range(replicates if policy == "standard" else 1):
+                whole = plan("binary", EVERY_ANALYSIS, seed)
+                known = evidence(whole, sites(sizes, seed), policy, member)
+                points += [[advantage(again, d) for d in DECODERS] for again in known.redrawn(10)]
+            means = " | ".join(f"{each:.1f}" for each in np.mean(points, axis=0))
+            error = np.std(points, axis=0).max() / np.sqrt(len(points))
+            reader = "a member" if member else "the coordinator"
+            print(
+                f"| {len(sizes)} of {sizes[0]} | {reader} | {policy} | {means} | {error:.1f} |",
+                flush=True,
+            )
+
+
+def counts(replicates=400):
+    timed = {
+        "means": {"method": "two-stage", "horizon": 300},
+        "hazards": {"method": "two-stage"},
+        "transport": {"method": "transport", "target": "target", "horizon": 300},
+    }
+    print("| Secret | open | standard |")
+    for secret, whole in (
+        (guessing.events_in_an_arm, plan("binary", EVERY_ANALYSIS)),
+        (guessing.events_in_a_cell, plan("binary", EVERY_ANALYSIS)),
+        (guessing.people_with_a_level, plan("binary", EVERY_ANALYSIS)),
+        (guessing.day_of_a_lone_death, plan("survival", timed)),
+    ):
+        shares = [
+            guessing.guessed(secret, whole, sites([100] * 3), policy, trials)
+            for policy, trials in zip(POLICIES, (60, replicates), strict=True)
+        ]
+        cells = " | ".join(f"{right:.0%} ± {error:.0%}" for right, error in shares)
+        print(f"| {secret.__name__.replace('_', ' ')} | {cells} |", flush=True)
+
+
+{"outcomes": outcomes, "counts": counts}[sys.argv[1]](*map(int, sys.argv[2:]))
