@@ -95,6 +95,14 @@ def test_labels_stay_text_in_every_file(tmp_path, hostile):
     assert not [cell for cell in cells if re.match(r"[=+@]|-(?![\d.e-]+$)", cell)]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_letter_that_no_font_has_is_drawn_without_complaint(tmp_path, caplog):
+    write_all(results_of(meta_analysis({"北京\U000e0fff": (0.5, 0.1)})), tmp_path)
+    [svg] = tmp_path.glob("figures/*forest*.svg")
+    assert "北京" in svg.read_text(encoding="utf-8")
+    assert not caplog.records
+
+
 def test_characters_that_xml_forbids_do_not_stop_the_files(tmp_path):
     write_all(results_of(meta_analysis({"a\x00\x1b\uffff\nb": (0.5, 0.1)})), tmp_path)
     [pdf] = tmp_path.glob("figures/*forest*.pdf")

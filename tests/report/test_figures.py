@@ -156,10 +156,11 @@ def test_a_long_label_wraps_and_loses_nothing(label):
 
 
 @pytest.mark.parametrize("measure", ["log-odds-ratio", "risk-difference", "mean-difference"])
-@pytest.mark.parametrize("width", [1e-4, 0.03, 0.4, 1.3, 1.6, 3, 6, 12, 40, 5000])
+@pytest.mark.parametrize("width", [0, 1e-17, 1e-4, 0.03, 0.4, 1.3, 1.6, 3, 6, 12, 40, 5000])
 @pytest.mark.parametrize("share_below", [0, 0.5, 1])
-def test_every_axis_has_a_few_distinct_ticks_in_order(measure, width, share_below):
+def test_every_axis_has_a_few_distinct_ticks_in_order(measure, width, share_below, caplog):
     ends = [-share_below * width, (1 - share_below) * width]
     places, labels = zip(*Axis.covering(ends, Measure.named(measure)).ticks, strict=True)
     assert 2 <= len(set(labels)) == len(labels) <= 7
     assert all(left < right for left, right in pairwise(places))
+    assert not caplog.records

@@ -38,9 +38,9 @@ def _files(plates: "Plates") -> Iterator[tuple[str, bytes]]:
     from trialweave_tables import write_csv, write_rows
 
     results = plates.contents.results
-    for plate in plates.figures.values():
-        yield f"figures/{plate.name}.svg", plate.svg()
-        yield f"figures/{plate.name}.pdf", plate.pdf()
+    for name, figure in plates.figures.items():
+        yield f"figures/{name}.svg", figure.svg()
+        yield f"figures/{name}.pdf", figure.pdf()
     for plate in plates.by_label.values():
         yield f"tables/{plate.name}.csv", _csv(write_rows, plate.rows())
     for tidy in results.estimates, results.trials, results.baseline, results.releases:

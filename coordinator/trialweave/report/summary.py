@@ -74,10 +74,10 @@ def _notes(result: AnalysisResult | Failed, sites: Iterable[str]) -> Iterator[st
         known |= {*result.sites_used, *result.trials}
     for warning in result.warnings[:_MOST_WARNINGS]:
         # Every sentence is given whole. Only a closing list of sites is shortened.
-        sentence, colon, rest = warning.rpartition(": ")
-        if len(names := rest.split(", ")) > _MOST_NAMES and known.issuperset(names):
-            rest = listed(_few(names))
-        yield from _wrapped(f"Warning: {sentence}{colon}{rest}", hanging=True)
+        sentence, colon, end = warning.rpartition(": ")
+        if len(names := end.split(", ")) > _MOST_NAMES and known.issuperset(names):
+            end = listed(_few(names))
+        yield from _wrapped(f"Warning: {sentence}{colon}{end}", hanging=True)
     if rest := result.warnings[_MOST_WARNINGS:]:
         yield from _wrapped(f"More warnings are in the report ({len(rest)}).")
 

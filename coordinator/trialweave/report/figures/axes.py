@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 TICKS_HEIGHT = 22  # of the ticks and their labels, under an axis
 _MOST_TICKS = 7
 _MARGIN = 0.04
-_LARGEST_LOG = 230  # of a ratio on an axis: 1e100, well short of overflow
+_LARGEST_LOG = 69  # of a ratio on an axis, which is 1e30
+_LEAST_LOG = 1e-5  # over a shorter axis, every ratio would be labelled 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Axis:
     def covering(cls, values: list[float], measure: Measure) -> "Axis":
         """No effect is always in view."""
         low, high = min(0, *values), max(0, *values)
-        margin = _MARGIN * (high - low) or 1
+        margin = _MARGIN * (high - low) if high - low > _LEAST_LOG * measure.ratio else 1
         limit = _LARGEST_LOG if measure.ratio else math.inf
         return cls(max(low - margin, -limit), min(high + margin, limit), measure)
 

@@ -15,7 +15,7 @@ from matplotlib.font_manager import FontProperties
 
 from trialweave.report.figures.lettering import legible, text_width
 from trialweave.report.figures.sheet import CAPTION, Sheet
-from trialweave.report.figures.style import POINT
+from trialweave.report.figures.style import DPI, POINT
 
 _XLINK = "{http://www.w3.org/1999/xlink}href"
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -45,7 +45,8 @@ def svg_of(sheet: Sheet, name: str, title: str) -> Element:
     """`name` keeps its ids apart from those of the page's other figures."""
     text = io.StringIO()
     matplotlib.rcParams["svg.hashsalt"] = name
-    _draw(sheet, _Svg(*sheet.extent.size * POINT, text, metadata=_NO_METADATA)).finalize()
+    width, height = sheet.extent.width * POINT, sheet.extent.height * POINT
+    _draw(sheet, _Svg(width, height, text, metadata=_NO_METADATA)).finalize()
     svg = ElementTree.fromstring(text.getvalue())
     for element in svg.iter():
         element.tag = element.tag.rpartition("}")[2]
@@ -90,8 +91,8 @@ def svg_inline(svg: Element, sheet: Sheet) -> str:
 
 
 def pdf_file(sheet: Sheet, title: str) -> bytes:
-    content, (width, height) = io.BytesIO(), sheet.extent.size * POINT / 72
-    file: Any = PdfFile(content, metadata={"Title": legible(title), "CreationDate": None})
+    content, width, height = io.BytesIO(), sheet.extent.width / DPI, sheet.extent.height / DPI
+    file = PdfFile(content, metadata={"Title": legible(title), "CreationDate": None})
     file.newPage(width, height)
     with warnings.catch_warnings():
         # A letter that no installed font has is drawn as a box, which says as much.

@@ -75,7 +75,10 @@ def draw_marks(axes: "Axes", axis: Axis, placed: Sequence[tuple[Mark, float]]) -
         }
         for (marker, end), ys in arrows.items():
             if ys:
-                style = {"color": ORANGE if shape == "band" else INK, "markersize": 7 * POINT}
+                style: dict[str, Any] = {
+                    "color": ORANGE if shape == "band" else INK,
+                    "markersize": 7 * POINT,
+                }
                 axes.plot(
                     [axis.shown(end)] * len(ys), ys, marker, label="arrow", clip_on=False, **style
                 )
@@ -102,5 +105,9 @@ def draw_sample(sheet: "Sheet", shape: Shape, left: float, right: float, y: floa
         sheet.boxes([(left, right, y - _BAR / 2, y + _BAR / 2)], _FILLS[shape])
     if "diamond" in shape:
         corners = [(-2, 0), (0, 1), (2, 0), (0, -1), (-2, 0)]
-        style = {"color": BLUE, "markerfacecolor": _FILLS[shape], "markersize": 22 * POINT}
+        style: dict[str, Any] = {
+            "color": BLUE,
+            "markerfacecolor": _FILLS[shape],
+            "markersize": 22 * POINT,
+        }
         sheet.line(*middle, marker=corners, **style)

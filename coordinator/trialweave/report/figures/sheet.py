@@ -1,5 +1,6 @@
 """A matplotlib figure that is laid out from the top down, and grows to hold what is put on it."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -67,10 +68,17 @@ _STYLE: dict[Any, Any] = {
 @contextmanager
 def house_style() -> Iterator[None]:
     """Whatever the user's own matplotlib settings are, and leaving them as they were."""
-    with matplotlib.rc_context():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE | {"font.family": families()})
-        yield
+    # It would warn of each fallback font that has no face of exactly the weight asked for.
+    fonts = logging.getLogger("matplotlib.font_manager")
+    level = fonts.level
+    fonts.setLevel(logging.ERROR)
+    try:
+        with matplotlib.rc_context():
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(_STYLE | {"font.family": families()})
+            yield
+    finally:
+        fonts.setLevel(level)
 
 
 class Sheet:
@@ -161,7 +169,8 @@ class Sheet:
         return self.lines(0, top, lines, size=SMALL, ink=QUIET)
 
     def line(self, xs: Sequence[float], ys: Sequence[float], **style: Any) -> None:
-        self.figure.add_artist(Line2D(xs, ys, transform=self.pixels, **{"color": QUIET} | style))
+        style.setdefault("color", QUIET)
+        self.figure.add_artist(Line2D(xs, ys, transform=self.pixels, **style))
 
     def boxes(
         self, boxes: Iterable[tuple[float, float, float, float]], fill: str, edge: str = "none"
