@@ -1,22 +1,10 @@
 """Options and permits of conditional average treatment effects."""
 
-from collections import Counter
 from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from trialweave_protocol.operations.appraise import Sketch, Stratify
-from trialweave_protocol.operations.average import SumAverage
-from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.learn import Borrow, Ensemble, FitEffect, FitPooled, Learner
-from trialweave_protocol.operations.surfaces import (
-    HIERARCHICAL_CALLS,
-    Describe,
-    Deviate,
-    Propose,
-    ReportSurface,
-    SumSurface,
-)
+from trialweave_protocol.operations.learn import Ensemble, Learner
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.variables import Rows
@@ -35,20 +23,11 @@ Aggregation = Literal[
     "complete-pooling",
     "none",
 ]
-Calls = dict[type[Request[Any]], int]
 
 _BORROWING = get_args(Ensemble)
-_DIAGNOSTIC_ROUNDS = 3
-# The rounds and calls of the aggregations that do not start from each trial's own learner.
-_OWN_ROUTES: dict[str, tuple[int, Calls]] = {
-    "hierarchical": (5, HIERARCHICAL_CALLS),
-    "trial-indicator": (5, {**HIERARCHICAL_CALLS, FitPooled: 1}),
-    "complete-pooling": (
-        3,
-        {Describe: 1, Propose: 1, SumSurface: 1, ReportSurface: 1, FitPooled: 1},
-    ),
-    "meta-analysis": (2, {Describe: 1, Deviate: 1}),
-}
+_POOLING = "trial-indicator", "complete-pooling"
+_HIERARCHICAL_ROUNDS = 5
+_DIAGNOSTIC_ROUNDS = 2
 
 
 class Cate(Options):
@@ -97,9 +76,14 @@ class Cate(Options):
         return self.aggregation in _BORROWING
 
     @property
+    def is_hierarchical(self) -> bool:
+        """Across sites, the hierarchical learner stands in for one learner on pooled rows."""
+        return self.aggregation in ("hierarchical", *_POOLING)
+
+    @property
     def fits_locally(self) -> bool:
         """Whether it starts from each trial's own learner."""
-        return self.aggregation not in _OWN_ROUTES
+        return not self.is_hierarchical and self.aggregation != "meta-analysis"
 
     @property
     def checks_local_models(self) -> bool:
@@ -116,46 +100,22 @@ class Cate(Options):
 
     @property
     def most_rounds(self) -> int:
-        rounds = 1 + self.borrows if self.fits_locally else _OWN_ROUTES[self.aggregation][0]
+        rounds = _HIERARCHICAL_ROUNDS if self.is_hierarchical else 1 + self.borrows
         return max(rounds, _DIAGNOSTIC_ROUNDS * self.diagnostics)
 
     def rows(self, plan: Variables) -> Rows:
         return self._rows(plan, self.covariates, complete=False)
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
-        rows, nobody = self.rows(plan), Sites(only=())
-        shared = self.borrows or self.checks_local_models
-        recipients = {
-            FitEffect: self.borrowing_sites if shared else nobody,
-            Sketch: self.trial_sites,
+        where = {
+            "analysis": name,
+            "rows": self.rows(plan),
+            "sites": self.trial_sites,
+            "small_trials": self.small_sites == "pool",
         }
-        return [
-            Permit.of(
-                request,
-                analysis=name,
-                rows=rows,
-                sites=self.borrowing_sites if request is Borrow else self.trial_sites,
-                recipients=recipients.get(request, nobody),
-                calls=calls,
-            )
-            for request, calls in self._calls().items()
-        ]
+        return self._hierarchical_permits(where)
 
-    def _calls(self) -> Calls:
-        calls: Counter[type[Request[Any]]] = Counter()
-        if self.small_sites == "pool":
-            calls[SumAverage] = 1
-        if not self.fits_locally:
-            calls.update(_OWN_ROUTES[self.aggregation][1])
-        elif self.borrows:
-            calls.update([FitEffect, Borrow])
-        else:
-            calls.update([FitEffect] if self.aggregation == "none" else [FitEffect, Describe])
-        if self.diagnostics:
-            # One regression is the projection and one the test, which the default has already.
-            regressions = 1 + (self.aggregation != "hierarchical")
-            calls.update(
-                {Sketch: 1, Stratify: 1, SumSurface: regressions, ReportSurface: regressions}
-            )
-            calls[Describe] = 1
-        return dict(calls)
+    def _hierarchical_permits(self, where: dict[str, Any]) -> list[Permit]:
+        from trialweave_protocol.operations.surfaces import Describe  # OLD
+
+        return [Permit.of(Describe, **where)]

@@ -2,12 +2,10 @@
 
 from importlib import import_module
 
-from trialweave.analyses.cate.diagnostics import diagnosed, gather_evidence
 from trialweave.analyses.cate.prediction import predict
 from trialweave.analyses.cate.result import Result
-from trialweave.analyses.cate.small_trials import pool_small_trials, with_small_trials
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.steps import Steps, together
+from trialweave.analyses.steps import Steps
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.cate import Aggregation, Cate
 
@@ -32,7 +30,4 @@ _MODULES: dict[Aggregation, str] = {
 
 def analyse(options: Cate, plan: Plan, federation: Federation) -> Steps[Result]:
     rows, module = options.rows(plan), import_module(f"{__name__}.{_MODULES[options.aggregation]}")
-    parts = [module.aggregate, pool_small_trials, *[gather_evidence] * options.diagnostics]
-    result, pool, *evidence = yield from together(*(p(options, rows, federation) for p in parts))
-    complete = with_small_trials(result, pool, federation)
-    return diagnosed(complete, evidence[0]) if evidence else complete
+    return (yield from module.aggregate(options, rows, federation))
