@@ -1,10 +1,13 @@
 """What a steward approves: every kind of request that a plan may make."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import JsonValue, PositiveInt
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from trialweave_protocol.operations import requests
@@ -63,7 +66,10 @@ class Permit(Wire):
     @cached_property
     def key(self) -> str:
         """Names what is asked, which two analyses may both ask."""
-        return self.digest(exclude={"analysis", "sites", "recipients", "calls"})[:32]
+        fields = self.kind.model_fields
+        given = {k: v for k, v in self.settings.items() if v != _default(fields[k])}
+        asked = self.operation, self.masked, self.rows.digest(), json.dumps(given, sort_keys=True)
+        return hashlib.sha256(repr(asked).encode()).hexdigest()[:32]
 
     @property
     def steered(self) -> bool:
@@ -84,8 +90,8 @@ class Permit(Wire):
 
     def allows(self, request: Request[Any]) -> bool:
         """All but a fixed request's derived fields, which only evidence can settle."""
-        asked = request.operation, request.masked, request.rows
-        if asked != (self.operation, self.masked, self.rows) or request.step >= self.calls:
+        asked = request.operation, request.masked, request.rows.digest()
+        if asked != (self.operation, self.masked, self.rows.digest()) or request.step >= self.calls:
             return False
         if not isinstance(request, FixedRequest):
             return isinstance(request, SteeredRequest)
@@ -94,6 +100,10 @@ class Permit(Wire):
         return all(
             value == getattr(planned, name) for name, value in request if name not in derived
         )
+
+
+def _default(field: FieldInfo) -> Any:
+    return ... if field.is_required() else to_jsonable_python(field.default)
 
 
 def with_recipients(permits: Sequence[Permit]) -> list[Permit]:

@@ -96,10 +96,11 @@ class Roster:
         Otherwise two totals would differ by one member's change, with almost no noise.
         """
         if analysis not in self._epochs:
-            read_ = {(p.rows.digest(), p.sites) for p in self.contract.permits_in(analysis)}
+            permits = self.contract.permits_in(analysis)
+            read_ = {(each.rows.digest(), each.sites, each.small_trials) for each in permits}
             states = {
-                (str(self.trials[name]), standing.policy, each.version if each else "")
-                for rows, sites in read_
+                (str(self.trials[name]), standing.policy, each.version if each else "", small)
+                for rows, sites, small in read_
                 for name, standing in self.standings.items()
                 if sites.includes(self.trials[name].site)
                 for each in [standing.cohorts.get(rows)]

@@ -12,8 +12,10 @@ from toy_operations import ToyFigures, ToyScores, ToyTotal, contract
 from trialweave_protocol.errors import Code
 from trialweave_protocol.policies import POLICIES
 from trialweave_site.release.admission import Admitted
-from trialweave_site.release.answers import in_the_clear
+from trialweave_site.release.answers import in_the_clear, noise_of
+from trialweave_site.release.draws import secret_draws
 from trialweave_site.release.study import Study
+from trialweave_site.release.sums import SumDraws, with_noise
 from trialweave_site.site import Site
 from trialweave_site.unreleased import Contributions, Counts, Estimates, Fit, Means, Total
 
@@ -195,3 +197,29 @@ def test_adding_a_person_changes_nobody_elses_lot():
         cohort = population.cohort
         lots.append({*zip(cohort.lot, cohort.arm, cohort.outcome, strict=True)})
     assert (len(lots[0]), len(lots[0] - lots[1]), len(lots[1] - lots[0])) == (100, 1, 0)
+
+
+def test_nor_do_such_filters_average_a_totals_noise_away():
+    request, exact = ToyTotal(rows=contract(BINARY).permits[0].rows, centre=0), np.zeros(2000)
+
+    def noise(epoch):
+        draws = SumDraws(secret_draws(bytes([epoch])), secret_draws(b"the same people"))
+        return with_noise(exact, exact + 1, request, draws)
+
+    noises = np.array([noise(epoch) for epoch in range(16)])
+    assert noises.std() == pytest.approx(1, abs=0.05)
+    assert noises.mean(axis=0).std() > 0.7
+    # And two epochs' totals do not differ by one member's change alone.
+    assert (noises[0] - noises[1]).std() > 0.95
+
+
+def test_a_totals_lasting_noise_is_keyed_by_the_people_and_not_by_the_filter(tmp_path):
+    keys = []
+    for place, least in enumerate([0, 1, FRAME.age.min() + 0.01]):
+        sites = Consortium(tmp_path / str(place), {"a": FRAME})
+        study = sites.approve(contract(BINARY | {"cohort": {"age": {"min": least}}}))["a"]
+        permit = sites.enrol().permit(ToyTotal)
+        admitted = Admitted(permit.request(centre=0), permit, sites.federation.roster)
+        keys.append(noise_of(admitted, study, ""))
+    assert len({each.of_epoch for each in keys}) == 3
+    assert keys[0].of_totals == keys[1].of_totals != keys[2].of_totals

@@ -15,10 +15,9 @@ from trialweave_protocol.wire import Floats, Wire
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations import computation
 from trialweave_site.release.admission import Admitted
-from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.study import Study
-from trialweave_site.release.sums import fixed_sum, steered_sum, with_noise
+from trialweave_site.release.sums import SumDraws, fixed_sum, steered_sum, with_noise
 
 
 def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
@@ -68,12 +67,16 @@ def adding(admitted: Admitted, study: Study) -> list[str]:
     return [trial.label for trial in trials if trial.site == study.site.name]
 
 
-def noise_of(admitted: Admitted, study: Study, label: str) -> Draws:
+def noise_of(admitted: Admitted, study: Study, label: str) -> SumDraws:
     """A sum's noise is keyed by the data that are in it."""
-    if admitted.request.masked and admitted.roster:
-        return study.secret.about("masked", admitted.roster.epoch(admitted.permit.analysis))
-    version = study.trials[label][admitted.request.rows.digest()].overview.version
-    return study.secret.about("clear", label, version)
+    rows, masked = admitted.request.rows.digest(), admitted.request.masked
+    own = [study.trials[each][rows] for each in (adding(admitted, study) if masked else [label])]
+    totals = [(p.cohort.sizes.tolist(), [f"{t:.9e}" for t in p.cohort.totals]) for p in own]
+    if masked and admitted.roster:
+        epoch = study.secret.about("masked", admitted.roster.epoch(admitted.permit.analysis))
+    else:
+        epoch = study.secret.about("clear", label, own[0].overview.version)
+    return SumDraws(epoch, study.secret.about("totals", masked, totals))
 
 
 def _require_room(request: SumRequest, policy: Policy, people: int) -> None:

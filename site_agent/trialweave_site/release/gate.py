@@ -153,7 +153,8 @@ class _Sitting:
         policy = roster.policy(admitted.permit) if request.masked else study.policy
         for label in adding(admitted, study) if request.masked else [call.label]:
             if request.rows.digest() in study.trials[label]:
-                draw = noise_of(admitted, study, label).about(request.digest(), policy.name).name
+                draws = noise_of(admitted, study, label).of_epoch
+                draw = draws.about(request.digest(), policy.name).name
                 cost = request.share, mu_of(request, policy) ** 2
                 yield Charge(study.digest, call.analysis, label, call.epoch, draw, *cost)
 

@@ -1,6 +1,7 @@
 """The exit for sums: clipping where they are steered, then noise, rounding and any mask."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,13 +9,16 @@ from trialweave_protocol.noise import SumRequest
 from trialweave_protocol.operations.base import SteeredRequest, TotalRequest
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.blur import FRESH, LASTING
 from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Unsafe
 from trialweave_site.unreleased import Contributions, Total
 
 BLOCK = 8192  # people at a time, whose vectors stay in the cache
 STEPS_PER_DEVIATION = 16
+# A fixed sum's noise. Half of its variance outlasts a filter that excludes nobody, so that it
+# cannot be averaged away. The rest is drawn afresh in each epoch, so that two totals do not differ
+# by one member's change alone, and most of that is shared by the steps of an iteration.
+LAYERS = np.sqrt([0.5, 0.35, 0.15])
 
 
 def steered_sum(
@@ -55,14 +59,19 @@ def fixed_sum(request: TotalRequest, returned: object) -> Floats:
     return _of_width(returned.values, len(request.parts()))
 
 
-def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: Draws) -> Floats:
-    """`draws` must be keyed by the data, and by the epoch where other members' data count."""
+class SumDraws(NamedTuple):
+    of_epoch: Draws  # keyed by every member's data, and by the cohort's definition
+    of_totals: Draws  # keyed by this site's own sizes and totals alone
+
+
+def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: SumDraws) -> Floats:
+    width = len(exact)
     # By the whole request, its scales included: one draw at two scales would give the exact sum.
-    noise = draws.about(request.digest(), deviations.tobytes()).normal(len(exact))
+    noise = draws.of_epoch.about(request.digest(), deviations.tobytes()).normal(width)
     if isinstance(request, TotalRequest):
-        # The steps of an iteration share the larger layer, so that more of them tell little more.
         planned = request.digest(exclude={"step", *request.derived})
-        noise = LASTING * draws.about(planned).normal(len(exact)) + FRESH * noise
+        lasting = draws.of_totals.about(request.operation, width).normal(width)
+        noise = LAYERS @ [lasting, draws.of_epoch.about(planned).normal(width), noise]
     steps = deviations / STEPS_PER_DEVIATION
     if not (steps > 0).all():
         raise Unsafe("every figure of a sum needs noise")
