@@ -79,6 +79,19 @@ class SmallModel:
 
 
 @dataclass(frozen=True)
+class Shifted:
+    """Yielded before a search for a model's terms, and never returned.
+
+    The gate sends back a secret number for each person to add to their outcome, as large as it
+    would add for so many `figures`. The terms chosen are then no exact function of the outcomes.
+    """
+
+    figures: int
+    part: float | None = None  # as for `Estimates`
+    of_outcome: bool = True
+
+
+@dataclass(frozen=True)
 class Total:
     """A trial's figures for a `TotalRequest`, which sets their noise."""
 
@@ -100,4 +113,4 @@ class Contributions:
 
 Statistic = Counts | Means | Estimates | SmallModel
 Unreleased = Statistic | Mapping[str, "Unreleased"] | Sequence["Unreleased"] | None
-Deciding = Generator[Statistic, Any, Unreleased | Total]
+Deciding = Generator[Statistic | Shifted, Any, Unreleased | Total]

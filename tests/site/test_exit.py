@@ -17,7 +17,7 @@ from trialweave_site.release.draws import secret_draws
 from trialweave_site.release.study import Study
 from trialweave_site.release.sums import SumDraws, with_noise
 from trialweave_site.site import Site
-from trialweave_site.unreleased import Contributions, Counts, Estimates, Fit, Means, Total
+from trialweave_site.unreleased import Contributions, Counts, Estimates, Fit, Means, Shifted, Total
 
 ANALYSIS = {"method": "two-stage", "adjust": ["age", "sex"]}
 BINARY = plan(binary=True, only=ANALYSIS)
@@ -53,6 +53,7 @@ def one_by_one(cohort):
         lambda cohort: toy_operations.BlurredEstimates(values=[1], covariance=[[1]]),
         lambda cohort: type("Mine", (Counts,), {})(["a"], [1]),
         lambda cohort: Total(cohort.outcome[:2]),
+        lambda cohort: Shifted(1),
         one_by_one,
     ],
 )
@@ -223,3 +224,16 @@ def test_a_totals_lasting_noise_is_keyed_by_the_people_and_not_by_the_filter(tmp
         keys.append(noise_of(admitted, study, ""))
     assert len({each.of_epoch for each in keys}) == 3
     assert keys[0].of_totals == keys[1].of_totals != keys[2].of_totals
+
+
+@pytest.mark.parametrize(("policy", "deviation"), [("open", 0), ("standard", 0.5)])
+def test_a_search_sees_outcomes_shifted_as_for_so_many_figures(monkeypatch, policy, deviation):
+    honest, seen = toy_operations.toy_figures, []
+
+    def searching(request, cohort):
+        seen.append((yield Shifted(25)))
+        return honest(request, cohort)
+
+    monkeypatch.setattr(toy_operations, "toy_figures", searching)
+    released(FRAME, 0, policy=policy)
+    assert seen[0].std() == pytest.approx(deviation, rel=0.2)

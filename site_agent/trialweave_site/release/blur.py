@@ -43,6 +43,10 @@ class Blur:
             return self._for_outcomes
         return self._of_people.about("covariates").normal(len(self.cohort))
 
+    def searching(self, of_outcome: bool) -> Floats:
+        """Another for each person, which all searches for a model's terms share."""
+        return self._of_people.about("search", of_outcome).normal(len(self.cohort))
+
     def fresh(self, *purpose: object) -> Draws:
         return self._of_people.about(self.cohort.rows.definition, *purpose)
 

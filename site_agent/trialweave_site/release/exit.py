@@ -17,7 +17,7 @@ from trialweave_protocol.policies import OVERALL_FIGURES, Policy
 from trialweave_protocol.wire import Floats
 from trialweave_site.release.blur import FRESH, LASTING, Blur
 from trialweave_site.release.draws import Draws
-from trialweave_site.unreleased import Counts, Estimates, Means, SmallModel
+from trialweave_site.unreleased import Counts, Estimates, Means, Shifted, SmallModel
 
 FEWEST_FOR_A_MEAN = 3  # by a blurred count
 # A variance is a second look at the events behind an estimate, so it is blurred by more than one.
@@ -61,7 +61,8 @@ class Exit:
         try:
             statistic = next(returned)
             while True:
-                statistic = returned.send(self.release(statistic))
+                seen = self._shift if type(statistic) is Shifted else self.release
+                statistic = returned.send(seen(statistic))
         except StopIteration as stop:
             return stop.value
 
@@ -142,11 +143,8 @@ class Exit:
             fit = statistic.refit(np.zeros(len(cohort)))
             self._tally(len(fit.values), statistic.of_outcome)
             return fit.values, _root(fit.covariance)
-        part = statistic.part
-        if part is None:
-            part = cohort.rows.kind.person_part(cohort.summands) if statistic.of_outcome else 1.0
         # With each person's SD the root of their leverage, any cell's total has an SD of one part.
-        shift = part * np.sqrt(_leverages(statistic.directions))
+        shift = self._part(statistic) * np.sqrt(_leverages(statistic.directions))
         fit = statistic.refit(LASTING * shift * self.blur.people(statistic.of_outcome))
         self._tally(width := len(fit.values), statistic.of_outcome)
         moved = fit.influence * shift[:, None]
@@ -159,6 +157,17 @@ class Exit:
         # A figure that nobody moves would be exact, so it does not leave.
         errors = np.linalg.norm(root, axis=1) * (np.diag(noise) > 0)
         return _rounded(values, errors), _rounded(root, errors[:, None])
+
+    def _shift(self, wanted: Shifted) -> Floats:
+        people = len(self.blur.cohort)
+        leverage = min(max(wanted.figures, 1) / max(people, 1), 1) * self.policy.guarded
+        return self._part(wanted) * math.sqrt(leverage) * self.blur.searching(wanted.of_outcome)
+
+    def _part(self, statistic: Estimates | Shifted) -> float:
+        if statistic.part is not None:
+            return statistic.part
+        cohort = self.blur.cohort
+        return cohort.rows.kind.person_part(cohort.summands) if statistic.of_outcome else 1.0
 
     def _fresh(self, *purpose: object) -> Draws:
         return self.blur.fresh(self.request and self.request.digest(), *purpose)

@@ -40,8 +40,12 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
     )
     analysed = sizes.analysed(policy.guarded)
     strata, chance = _allocation(exit_, analysed)
-    large = min(analysed) >= policy.smallest_arm
+    # A registry may have one arm only. Of an arm that is too small, no outcome leaves.
+    shown = [people >= policy.smallest_arm for people in analysed]
+    large = any(shown) if rows.observational else all(shown)
     totals = _totals(exit_, is_published(rows, published)) if large and rows.outcome else {}
+    for name in totals.keys() - {"published"}:
+        totals[name] = tuple(v if kept else 0 for v, kept in zip(totals[name], shown, strict=True))
     return sizes.model_copy(update={"large": large, "strata": strata, **totals}), chance
 
 
@@ -69,7 +73,7 @@ def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
     values = [summands[cohort.arm == arm] if cohort.sizes[arm] else np.zeros(1) for arm in arms]
     means, sds = zip(*(exit_.mean_and_sd(names[a], values[a], summands) for a in arms), strict=True)
     if published:
-        means = tuple((totals / (cohort.sizes + cohort.incomplete)).tolist())
+        means = tuple((totals / np.maximum(cohort.sizes + cohort.incomplete, 1)).tolist())
     return {"means": tuple(map(float, means)), "sds": sds, "published": published}
 
 
