@@ -1,96 +1,90 @@
-"""From each site's coarse marginals to public axes, and back to clamped covariates."""
+"""From each trial's blurred marginals to public axes, and from an axis to typical values."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
-from trialweave_numerics.grids import public_grid
-from trialweave_protocol.axes import Axis, Marginal
+from trialweave_numerics.marginals import Distribution, distribution, is_whole, rounded
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.operations.describe import Marginals
+from trialweave_protocol.operations.standing import evident
 from trialweave_protocol.wire import Floats
 
-FINEST_SHARES = 100
 PEOPLE_BETWEEN_KNOTS = 50
+FEWEST_STEPS, MOST_STEPS = 12, 80
+RAREST_LEVEL = 0.002  # so that made-up people have every level
 
 
-def describe(values: Floats, levels: int, smallest_cell: int) -> Marginal:
-    known = np.sort(values[~np.isnan(values)])
-    blanks = len(values) - len(known) >= max(smallest_cell, 1)
-    points = np.empty(0) if levels else public_grid(known, smallest_cell)
-    if not len(points):
-        return Marginal(blanks=blanks)
-    # One step of a share is at least twice the smallest cell, so no count follows from it.
-    steps = int(np.clip(len(known) // (2 * max(smallest_cell, 1)), 2, FINEST_SHARES))
-    shares = np.round(np.searchsorted(known, points, "right") / len(known) * steps) / steps
-    return Marginal(
-        points=tuple(points.tolist()),
-        shares=tuple(shares.round(3).tolist()),
-        whole=bool((known == known.round()).all()),
-        blanks=blanks,
+@lru_cache(maxsize=256)
+def pool_axes(answers: tuple[Marginals, ...], levels: tuple[int, ...]) -> tuple[Axis, ...]:
+    """`levels` has each covariate's number of them. An answer of another shape is ignored."""
+    fitting = [each for each in answers if len(each.marginals) == len(levels)]
+    return tuple(_axis(fitting, place, count) for place, count in enumerate(levels))
+
+
+def _axis(answers: Sequence[Marginals], place: int, levels: int) -> Axis:
+    own = [(max(each.people[0], 1), each.marginals[place]) for each in answers]
+    missing = evident(marginal.missing[0] for _, marginal in own)
+    share = round(min(missing / max(sum(people for people, _ in own), 1), 1), 3)
+    blank = Axis(levels=levels, blanks=missing > 0, blank_share=share)
+    if levels:
+        counted = [each.levels for _, each in own if len(each.levels) == levels]
+        counts = np.sum([np.zeros(levels), *counted], axis=0).clip(0) + 1e-9
+        shares = (counts / counts.sum()).round(4)
+        return blank.model_copy(update={"shares": tuple(shares.tolist())})
+    curves = [
+        (curve, max(people - each.missing[0], 1), is_whole(each))
+        for people, each in own
+        if (curve := distribution(people, each))
+    ]
+    quantiles = _quantiles(*zip(*curves, strict=True)) if curves else ()
+    return blank.model_copy(update={"quantiles": quantiles})
+
+
+def _quantiles(
+    curves: Sequence[Distribution], sizes: Sequence[int], whole: Sequence[bool]
+) -> tuple[float, ...]:
+    points, weights = (
+        np.unique(np.concatenate([c.points for c in curves])),
+        np.divide(sizes, sum(sizes)),
     )
-
-
-def pool_axis(marginals: Sequence[Marginal], sizes: Sequence[int], levels: int) -> Axis:
-    blanks = any(marginal.blanks for marginal in marginals)
-    described = [(each, size) for each, size in zip(marginals, sizes, strict=True) if each.points]
-    if levels or not described:
-        return Axis(levels=levels, blanks=blanks)
-    total = sum(size for _, size in described)
-    curves = [(*_distribution(each), size / total) for each, size in described]
-    points = np.unique(np.concatenate([curve[0] for curve in curves]))
-    below = sum(weight * np.interp(points, at, shares) for at, shares, weight in curves)
-    steps = int(np.clip(total // PEOPLE_BETWEEN_KNOTS, 12, 80))
-    quantiles = np.interp(np.linspace(0, 1, steps + 1), below, points)
+    sides = [weights @ [each.below(points, side) for each in curves] for side in (False, True)]
+    below = np.maximum.accumulate(np.column_stack(sides).ravel().round(12))
+    steps = int(np.clip(sum(sizes) // PEOPLE_BETWEEN_KNOTS, FEWEST_STEPS, MOST_STEPS))
+    wanted = np.linspace(0, 1, steps + 1).clip(1e-3, 1 - 1e-3)
+    quantiles = np.interp(wanted, below, points.repeat(2))
+    tied = np.isin(quantiles, points[sides[1] - sides[0] > 1e-9])
     # Effects continue in a straight line as far as the ends, so put them beyond nearly everyone.
     inner = max(steps // 7, 2)
-    quantiles[0] = min(quantiles[0], 2 * quantiles[1] - quantiles[inner])
-    quantiles[-1] = max(quantiles[-1], 2 * quantiles[-2] - quantiles[-1 - inner])
-    if all(each.whole for each, _ in described):
-        rounded = np.concatenate([np.floor(quantiles[:1]), np.ceil(quantiles[1:] - 1e-9)])
+    if not tied[0]:
+        quantiles[0] = min(quantiles[0], 2 * quantiles[1] - quantiles[inner])
+    if not tied[-1]:
+        quantiles[-1] = max(quantiles[-1], 2 * quantiles[-2] - quantiles[-1 - inner])
+    if not 0 < np.ptp(quantiles) < math.inf:
+        return ()
+    if all(whole):
+        knots = np.round(quantiles)
     else:
         gaps = np.maximum(1.7 * np.gradient(quantiles), 1e-12 * np.ptp(quantiles))
         gaps[[0, -1]] /= 4
-        rounded = np.sort([_round(*pair) for pair in zip(quantiles, gaps, strict=True)])
-    if rounded[0] == rounded[-1]:
-        return Axis(blanks=blanks)
-    return Axis(quantiles=tuple((rounded + 0.0).tolist()), blanks=blanks)
-
-
-def _distribution(marginal: Marginal) -> tuple[Floats, Floats]:
-    """The marginal as a continuous distribution function that runs from 0 to 1."""
-    points, shares = np.array(marginal.points), np.clip(marginal.shares, 0.002, 0.998)
-    reach = np.diff(points)[[0, -1]] if len(points) > 1 else np.full(2, abs(points[0]) or 0.5)
-    ends = np.concatenate([[points[0] - reach[0]], points, [points[-1] + reach[1]]])
-    return ends, np.concatenate([[0], shares, [1]])
-
-
-def _round(value: float, gap: float) -> float:
-    """To the largest 1-2-5 step within `gap`."""
-    exponent = math.floor(math.log10(gap))
-    digit = max(digit for digit in (1, 2, 5) if digit == 1 or digit * 10.0**exponent <= gap)
-    return float(f"{round(value / (digit * 10.0**exponent)) * digit}e{exponent}")
+        near = [rounded(*pair) for pair in zip(quantiles, gaps, strict=True)]
+        knots = np.sort(np.where(tied, quantiles, near))
+    return tuple((knots + 0.0).tolist()) if knots[0] < knots[-1] else ()
 
 
 def typical_values(axis: Axis, count: int = 400) -> Floats:
     """Ascending values that stand for the pooled distribution, and for no person."""
+    ranks = (np.arange(count) + 0.5) / count
     if not axis.quantiles:
-        return (np.arange(count) * max(axis.levels, 1) // count).astype(np.float64)
+        shares = np.maximum(
+            axis.shares or [1.0] * max(axis.levels, 1), max(RAREST_LEVEL, 1 / count)
+        )
+        return np.searchsorted(np.cumsum(shares) / shares.sum(), ranks).astype(np.float64)
     quantiles = np.array(axis.quantiles)
-    quantiles[[0, -1]] = (quantiles[[0, -1]] + quantiles[[1, -2]]) / 2  # tails thin out
-    values = np.interp(
-        (np.arange(count) + 0.5) / count, np.linspace(0, 1, len(quantiles)), quantiles
-    )
-    return values.round() if (np.array(axis.quantiles) % 1 == 0).all() else values
-
-
-def recentre_tails(values: Floats, clamped: Floats, axis: Axis) -> Floats:
-    """Give clamped people the axis's own mean beyond the clamp, which is public too.
-
-    Leaving them at the clamp itself would steepen every slope.
-    """
-    typical, recentred = typical_values(axis), clamped.copy()
-    for beyond in (np.less, np.greater):
-        moved = beyond(values, clamped)
-        if moved.any() and (tail := typical[beyond(typical, clamped[moved][0])]).size:
-            recentred[moved] = tail.mean()
-    return recentred
+    whole = (quantiles % 1 == 0).all()
+    if not whole or np.ptp(quantiles) > 2:
+        quantiles[[0, -1]] = (quantiles[[0, -1]] + quantiles[[1, -2]]) / 2  # tails thin out
+    values = np.interp(ranks, np.linspace(0, 1, len(quantiles)), quantiles)
+    return values.round() if whole else values

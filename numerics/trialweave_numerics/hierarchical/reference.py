@@ -26,7 +26,7 @@ class Reference:
         self.rows = np.empty((ROWS, len(vocabulary.axes)), order="F")
         for column, axis in zip(self.rows.T, vocabulary.axes, strict=True):
             column[:] = rng.permutation(typical_values(axis, ROWS))
-            column[rng.random(ROWS) < BLANK_SHARE * axis.blanks] = np.nan
+            column[rng.random(ROWS) < (axis.blank_share or BLANK_SHARE) * axis.blanks] = np.nan
         self.design = Heights(self.rows).design
         self._last: tuple[Sequence[Term], Floats] = ((), np.zeros((0, 0)))
 

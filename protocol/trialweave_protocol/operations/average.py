@@ -1,14 +1,32 @@
-"""The average effect of trials that cannot give theirs alone."""
+"""The average effect over all trials, however small."""
 
-from trialweave_protocol.operations.base import MaskedRequest
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from trialweave_protocol.operations.base import Sum, TotalRequest
+from trialweave_protocol.operations.describe import OnAxes
+from trialweave_protocol.wire import Floats
 
 
-class SumAverage(MaskedRequest):
-    """The sum holds the number of people n, n times the effect, and n² times its variance."""
+class SumAverage(OnAxes[Sum], TotalRequest):
+    """Over trials, each of n randomised people: Σ n, Σ n × effect, Σ n² × variance.
+
+    The last two are in units of `part`.
+    """
 
     operation = "sum-average"
+    derived = ("axes", "part", "smaller_arm")
     discloses = (
-        "Only where some trial is too small to answer alone: nothing that can be read by itself. "
-        "Added to the other trials' shares, of which one is large, it gives their number of "
-        "people, their average effect and its variance."
+        "Nothing that can be read by itself. Added to the other sites' shares, it gives all "
+        "trials' number of people, their average effect and its variance, each blurred by about "
+        "one person's part."
     )
+
+    part: PositiveFloat  # one person's, in the outcome
+    smaller_arm: float = Field(ge=0.05, le=0.5)  # its share of a typical trial
+
+    def parts(self) -> Floats:
+        return np.array([1, 1 / self.smaller_arm, 1 / self.smaller_arm**2])
+
+    def about_outcome(self) -> int:
+        return 2

@@ -6,9 +6,10 @@ from typing import Any, Generic, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from trialweave_protocol.axes import Axis, Marginal
+from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Basis, Combination, Ramp
-from trialweave_protocol.operations.base import Answer, MaskedRequest, Participants, Request, Share
+from trialweave_protocol.operations.base import Answer, MaskedRequest, Request, Share
+from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.wire import Array, Wire
 
 MOST_COLUMNS = 300
@@ -17,22 +18,6 @@ _COARSE = (
     "person shows; the average effect and its variance; the residual variance"
 )
 _MASKED = "Nothing that can be read by itself. Added to at least two other trials' shares, it gives"
-
-
-class Marginals(Wire):
-    participants: Participants
-    marginals: tuple[Marginal, ...]
-
-
-class Describe(Request[Marginals]):
-    operation = "describe"
-    answer = Marginals
-    reads_outcome = False
-    discloses = (
-        "The number of people analysed in each arm, with losses as a band; for each number, round "
-        "points that have enough people beyond them and the rough share of people below each, and "
-        "whether its values are whole; whether many values of a covariate are missing."
-    )
 
 
 class OnAxes(Request[Answer], Generic[Answer]):

@@ -1,0 +1,24 @@
+"""The scales of the average effect's noise."""
+
+from typing import Any
+
+from trialweave_numerics.derivations.describe import outcome_sd, public_axes, smaller_arm
+from trialweave_protocol.operations.describe import Describe
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.record import Record
+
+
+def sum_average(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    overviews = record.roster.answering(permit).values()
+    return {
+        "axes": public_axes(record, record.permit(Describe, permit.rows)),
+        "part": outcome_part(record, permit),
+        "smaller_arm": smaller_arm(overviews),
+    }
+
+
+def outcome_part(record: Record, permit: Permit) -> float:
+    """One event, or two standard deviations."""
+    if permit.rows.kind.has_events:
+        return 1.0
+    return 2 * (outcome_sd(record.roster.answering(permit).values()) or 0.5)

@@ -1,0 +1,92 @@
+"""A trial's average effect, adjusted for what predicts the outcome or the arm."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.search import whitener
+from trialweave_protocol.wire import Floats, Integers
+
+PEOPLE_PER_ADJUSTER = 10
+FEWEST_IN_AN_ARM = 3  # of clusters: with fewer, an arm cannot show its own variance
+LEAST_CHANCE = 0.02  # a group with less of either arm is taken to have had one arm
+RIDGES = np.array([0.1, 0.3, 1, 3, 10, 30, 100, 300, 1e3, 1e4, 1e9])
+
+
+class Average(NamedTuple):
+    people: int  # who had a chance of either arm
+    effect: float
+    variance: float
+    influence: Floats  # the effect's change per unit of each person's outcome
+
+
+def randomised(chance: Floats) -> Floats:
+    """1 for each person who had a chance of either arm."""
+    return (np.minimum(chance, 1 - chance) >= LEAST_CHANCE).astype(np.float64)
+
+
+def average_effect(
+    outcome: Floats,
+    treatment: Floats,
+    chance: Floats,
+    cluster: Integers,
+    free: Floats,
+    shrunken: Floats,
+) -> Average:
+    """The difference in residuals' means, each arm weighted by the inverse of its chance.
+
+    The residuals are from a regression on the arm, the `free` columns, and the `shrunken` ones
+    under the ridge that generalised cross-validation favours.
+    """
+    inside = randomised(chance)
+    arms = np.array([treatment, 1 - treatment]) * inside
+    if not arms.any(axis=1).all():
+        return Average(0, 0.0, 0.0, np.zeros(len(outcome)))
+    weights = arms / np.clip([chance, 1 - chance], LEAST_CHANCE, 1)
+    weights /= weights.sum(axis=1, keepdims=True)
+    contrast, people = weights[0] - weights[1], int(inside.sum())
+    units = np.array([np.count_nonzero(np.bincount(cluster, arm)) for arm in arms])
+    if units.min() < FEWEST_IN_AN_ARM:
+        # The variance that randomisation alone gives, had the treatment no effect.
+        centred = inside * (outcome - inside @ outcome / people)
+        sums = np.bincount(cluster, centred) * units.sum() / people
+        variance = sums @ sums / max(units.sum() - 1, 1) * np.sum(1 / units)
+        return Average(people, float(contrast @ outcome), float(variance), contrast)
+
+    free = np.column_stack([chance, free])[:, : 1 + people // PEOPLE_PER_ADJUSTER]
+    adjusters = np.hstack([free, shrunken]) * inside[:, None]
+    means = (arms / np.sqrt(arms.sum(axis=1, keepdims=True))).T
+    within = _beyond(adjusters, means)
+    centred = inside * outcome - means @ (outcome @ means)
+    slopes = _ridge(centred, within, free.shape[1], people - 2)
+    residual = centred - within @ (slopes @ (centred @ within))
+    influence = contrast - within @ (slopes @ (contrast @ adjusters))
+    leverage = np.einsum("ij,ij->i", within @ slopes, within) + np.square(means).sum(axis=1)
+    parts = influence * residual / np.sqrt(np.maximum(1 - leverage, 0.1))
+    variance = np.square(np.bincount(cluster, parts)).sum()
+    if units.sum() < people:
+        variance *= units.sum() / max(units.sum() - 2, 1)
+    return Average(people, float(influence @ outcome), float(variance), influence)
+
+
+def _ridge(outcome: Floats, design: Floats, free: int, freedom: int) -> Floats:
+    """The inverse of the penalised cross-products. The first `free` columns have no penalty."""
+    gram, cross = design.T @ design, outcome @ design
+    first = np.pad(whitener(gram[:free, :free]), ((0, len(gram) - free), (0, 0)))
+    rest = np.eye(len(gram))[:, free:] / np.sqrt(np.diag(gram)[free:] / len(design) + 1e-200)
+    rest *= np.diag(gram)[free:] > 0
+    rest -= first @ (first.T @ gram @ rest)
+    values, vectors = np.linalg.eigh(rest.T @ gram @ rest)
+    rest, values = rest @ vectors[:, values > 1e-6], values[values > 1e-6]
+    kept = values / (values + RIDGES[:, None])
+    total = outcome @ outcome - np.square(cross @ first).sum()
+    squares = total - (kept * (2 - kept)) @ (np.square(cross @ rest) / values)
+    # Counting each column half as much again keeps a small trial from fitting its noise.
+    left = np.maximum(freedom - first.shape[1] - 1.5 * kept.sum(axis=1), 1e-3)
+    best = kept[np.argmin(np.maximum(squares, 1e-12 * abs(total)) / left**2)]
+    return first @ first.T + (rest * best / values) @ rest.T
+
+
+def _beyond(columns: Floats, span: Floats) -> Floats:
+    left = columns - span @ (span.T @ columns)
+    return left * (np.square(left).sum(axis=0) > 1e-10 * np.square(columns).sum(axis=0))
