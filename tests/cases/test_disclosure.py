@@ -1,41 +1,31 @@
 """Situations in which comparable tools have let something out."""
 
-import json
 import logging
-import sqlite3
-from contextlib import closing
 
 import pytest
 
 import trialweave
 from commandline import PLAN, trialweave_site
-from consortium import numbers_in
 from deployment.institutions import Institutions
 from simulated import plan, trials
 
 MARKER = "Qx7-private-note"
 
 
-def released_by(out, site):
-    with closing(sqlite3.connect(out / "journal" / "journal.sqlite")) as journal:
-        stored = journal.execute("SELECT statement FROM answers WHERE site = ?", (site,))
-        return [json.loads(json.loads(text).get("answer", "{}")) for (text,) in stored]
-
-
-def test_a_variable_has_98_and_100_in_its_levels_and_2_missing(tmp_path):
-    """What leaves is what a site of the 198 alone would send, so the 2 cannot follow from it."""
+def test_a_variable_has_98_and_100_in_its_levels_and_2_missing():
+    """Nobody is dropped to hide the 2, and the two analyses' sizes do not give them away."""
     sites = trials([200, 300])
     sites["s00"]["sex"] = ["F"] * 98 + ["M"] * 100 + [None] * 2
     whole = plan(
         overall={"method": "two-stage"}, by_sex={"method": "two-stage", "moderators": "sex"}
     )
-    results = trialweave.run(whole, local=sites, out=tmp_path / "with")
-    for analysis in results.succeeded.values():
-        own = analysis.trials["s00"]
-        assert (own.n, own.lost_treated, own.lost_control) == (198, (0, 9), (0, 9))
-    trialweave.run(whole, local=sites | {"s00": sites["s00"][:198]}, out=tmp_path / "without")
-    ours, theirs = (released_by(tmp_path / each, "s00") for each in ("with", "without"))
-    assert list(numbers_in(ours)) == list(numbers_in(theirs))
+    seen = set()
+    for seed in range(6):
+        analyses = trialweave.run(whole | {"seed": seed}, local=sites).analyses
+        assert analyses["overall"].n == 500
+        own = analyses["by_sex"].trials["s00"]
+        seen.add((own.n, own.lost_treated, own.lost_control))
+    assert len(seen) > 3
 
 
 def test_a_numeric_column_holds_a_stray_piece_of_text(tmp_path):

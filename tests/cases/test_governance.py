@@ -4,9 +4,6 @@ import trialweave
 from consortium import Consortium
 from simulated import plan, trials
 from trialweave_protocol.errors import Code
-from trialweave_protocol.operations.learn import FitEffect
-from trialweave_protocol.operations.regress import Regress
-from trialweave_protocol.operations.summarise import Summarise
 
 
 def test_a_plan_has_two_sites_and_one_sites_policy_demands_three(tmp_path):
@@ -21,14 +18,19 @@ def test_a_plan_has_two_sites_and_one_sites_policy_demands_three(tmp_path):
     # A coordinator that asks all the same gets nothing.
     sites = Consortium(tmp_path / "by hand", trials([200] * 2), fewest_sites=3)
     sites.approve(whole)
-    outcome = sites.ask("s00", Regress(rows=sites.rows("a"), robust=True))
+    outcome = sites.ask("s00", opening(sites))
     sites.assert_refused("s00", outcome, Code.TOO_FEW_SITES)
 
 
-def test_the_steward_approves_summaries_and_the_analyst_asks_for_a_model(tmp_path):
+def opening(sites):
+    return next(each for each in sites.contract.permits if each.opens).request()
+
+
+def test_the_steward_approves_a_regression_and_the_analyst_asks_for_more(tmp_path):
     sites = Consortium(tmp_path, trials([200]))
-    sites.approve(plan(a={"method": "transport", "target": {"means": {"age": 62}, "n": 500}}))
-    rows = sites.rows("a")
-    assert sites.answer("s00", Summarise(rows=rows)).participants.n == 200
-    outcome = sites.ask("s00", FitEffect(rows=rows, learner="linear"))
+    sites.adopt(plan(a={"method": "cate"}))
+    other = opening(sites)
+    sites.approve(plan(a={"method": "two-stage"}))
+    assert sites.ask("s00", opening(sites)).answer
+    outcome = sites.ask("s00", other.model_copy(update={"rows": sites.rows("a")}))
     sites.assert_refused("s00", outcome, Code.NOT_PERMITTED)

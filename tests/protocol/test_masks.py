@@ -1,3 +1,4 @@
+import base64
 import math
 
 import numpy as np
@@ -9,7 +10,6 @@ from hypothesis import strategies as st
 from trialweave_protocol.errors import Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.masks import mask, total
-from trialweave_protocol.messages import Trial
 
 KEYS = {f"site {number}": PrivateKeys.generate() for number in range(7)}
 MANIFEST = Manifest(
@@ -19,10 +19,10 @@ MANIFEST = Manifest(
 )
 
 
-def shares(values, context="a request", roster=None):
-    roster = roster or [Trial(site=name) for name in list(KEYS)[: len(values)]]
+def shares(values, context="a request"):
+    roster = list(KEYS)[: len(values)]
     return [
-        mask(np.array(own, dtype=float), member, roster, KEYS[member.site], MANIFEST, context)
+        mask(np.array(own, dtype=float), member, roster, KEYS[member], MANIFEST, context)
         for member, own in zip(roster, values, strict=True)
     ]
 
@@ -47,18 +47,18 @@ def test_sums_of_squares_in_mixed_currencies(shared_data):
     assert total(shares(squares)) == pytest.approx(exact, rel=1e-12)
 
 
-def test_anything_short_of_all_shares_is_noise():
+def test_masks_that_do_not_cancel_are_caught_and_never_decoded():
     some = shares([[1.0] * 50] * 3)
-    assert np.median(np.abs(total(some[:2]))) > 1e40
     other_request = shares([[1.0] * 50] * 3, context="another request")
-    assert np.median(np.abs(total([*some[:2], other_request[2]]))) > 1e40
+    for wrong in (some[:1], some[:2], [*some[:2], other_request[2]]):
+        with pytest.raises(ValueError, match="do not cancel"):
+            total(wrong)
 
 
-def test_trials_of_one_site_mask_each_other():
-    roster = [Trial(site="site 0", label=label) for label in "abc"]
-    some = shares([[1], [2], [4]], roster=roster)
-    assert total(some) == [7]
-    assert abs(total(some[:2])[0]) > 1e20
+def test_a_share_by_itself_is_uniform():
+    [share, _] = shares([[1.0] * 500] * 2)
+    counts = np.bincount(np.frombuffer(base64.b64decode(share), np.uint8), minlength=256)
+    assert counts.max() < 2 * counts.mean()
 
 
 @pytest.mark.parametrize("value", [1e43, math.inf, math.nan])
