@@ -175,7 +175,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
     centred = design - level[:-1]
     centred[:, ~varies] = 0
     if outcomes.family == "cox":
-        value, information, parts = partial_likelihood(
+        value, information, parts, _ = partial_likelihood(
             centred, offset, values, outcomes.event, outcomes.efron
         )
         residuals = np.empty(0)

@@ -18,18 +18,6 @@ Measure = Literal[
     "restricted-mean-difference",
 ]
 
-# By the type of outcome, with the default first.
-MEASURES: dict[str, tuple[Measure, ...]] = {
-    "continuous": ("mean-difference",),
-    "binary": ("log-odds-ratio", "log-risk-ratio", "risk-difference"),
-    "survival": ("log-hazard-ratio", "restricted-mean-difference"),
-}
-FAMILIES: dict[Measure, Family] = {
-    "log-odds-ratio": "logistic",
-    "log-risk-ratio": "poisson",
-    "log-hazard-ratio": "cox",
-}
-
 
 def _ascending(knots: tuple[float, ...]) -> tuple[float, ...]:
     if any(low >= high for low, high in pairwise(knots)):

@@ -9,8 +9,6 @@ from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, 
 
 from trialweave_protocol.outcomes import KINDS, OutcomeKind
 from trialweave_protocol.regression_models import (
-    FAMILIES,
-    MEASURES,
     Family,
     Measure,
     Model,
@@ -124,17 +122,7 @@ class Outcome(Section):
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
-        if (self.type == "survival") != (self.status is not None):
-            raise ValueError('type = "survival" goes with `status`, the column that marks events')
-        if self.type == "continuous":
-            if self.event is not None or self.no_event is not None:
-                raise ValueError('event and no_event need type = "binary" or "survival"')
-        elif self.event is None or self.no_event is None:
-            raise ValueError(f"a {self.type} outcome needs event and no_event, such as [1] and [0]")
-        elif self.clip:
-            raise ValueError('clip needs type = "continuous"')
-        if self.type == "binary" and (self.range or self.scales_differ):
-            raise ValueError("range and scales_differ are for numbers, not a binary outcome")
+        KINDS[self.type].validate(self)
         if self.clip and self.clip[0] >= self.clip[1]:
             raise ValueError("clip must be [low, high], with low below high")
         _require_distinct(self.event, self.no_event, self.missing)
@@ -235,7 +223,9 @@ class Rows(Wire):
     @property
     def numbers(self) -> dict[str, Covariate | Outcome]:
         """The variables that are measured on a scale, by column."""
-        outcome = {self.outcome.column: self.outcome} if self.outcome and not self.binary else {}
+        outcome = (
+            {self.outcome.column: self.outcome} if self.outcome and self.kind.has_scale else {}
+        )
         return {name: each for name, each in self.covariates.items() if not each.levels} | outcome
 
     @property
@@ -249,13 +239,11 @@ class Rows(Wire):
     @property
     def measure(self) -> Measure:
         """Of a regression's effects."""
-        return (
-            self.model.measure or MEASURES[self.outcome.type if self.outcome else "continuous"][0]
-        )
+        return self.model.measure or next(iter(self.kind.measures))
 
     @property
     def family(self) -> Family:
-        return FAMILIES.get(self.measure, "linear")
+        return self.kind.measures.get(self.measure, "linear")
 
     @property
     def levels(self) -> list[int]:

@@ -1,13 +1,42 @@
 """What every type of outcome supplies."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
 
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.regression_models import Family, Measure
+from trialweave_protocol.wire import Flags, Floats, Integers
+
+if TYPE_CHECKING:
+    from trialweave_protocol.variables import Outcome
 
 
 class OutcomeKind(ABC):
     has_events: ClassVar[bool]  # whether an arm is summed up by a count, and not by a mean
+    has_scale: ClassVar[bool] = True  # whether its column holds measurements, and not codes
+    has_follow_up: ClassVar[bool] = False  # whether it can be cut short at a horizon
+    # Each measure of a regression's effect, the default first, and its likelihood.
+    measures: ClassVar[Mapping[Measure, Family]]
+    difference: ClassVar[Measure]  # between the arms' means of the pseudo-outcome
+    total_name: ClassVar[str]  # what a table calls an arm's summary
+
+    def validate(self, outcome: "Outcome") -> None:
+        """Raise `ValueError` unless the plan's keys suit this type."""
+        if self.has_follow_up != (outcome.status is not None):
+            raise ValueError('type = "survival" goes with `status`, the column that marks events')
+        coded = [each is not None for each in (outcome.event, outcome.no_event)]
+        if not self.has_events and any(coded):
+            raise ValueError('event and no_event need type = "binary" or "survival"')
+        if self.has_events and not all(coded):
+            raise ValueError(
+                f"a {outcome.type} outcome needs event and no_event, such as [1] and [0]"
+            )
+        if self.has_events and outcome.clip:
+            raise ValueError('clip needs type = "continuous"')
+        if not self.has_scale and (outcome.range or outcome.scales_differ):
+            raise ValueError(
+                f"range and scales_differ are for numbers, not a {outcome.type} outcome"
+            )
 
     @abstractmethod
     def summand(self, outcome: Floats, event: Flags) -> Floats:
@@ -16,3 +45,9 @@ class OutcomeKind(ABC):
     @abstractmethod
     def person_part(self, summands: Floats) -> float:
         """How far one person moves that total."""
+
+    def pseudo_outcome(
+        self, outcome: Floats, event: Flags, arm: Integers, horizon: float | None = None
+    ) -> Floats:
+        """A number for each person, which a learner or a linear model can take as the outcome."""
+        return outcome

@@ -1,11 +1,18 @@
 """An event that happened or did not."""
 
+from types import MappingProxyType
+
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.wire import Flags, Floats
 
 
 class Binary(OutcomeKind):
-    has_events = True
+    has_events, has_scale = True, False
+    measures = MappingProxyType(
+        {"log-odds-ratio": "logistic", "log-risk-ratio": "poisson", "risk-difference": "linear"}
+    )
+    difference = "risk-difference"
+    total_name = "Events"
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         return outcome

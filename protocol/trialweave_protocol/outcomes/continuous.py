@@ -1,5 +1,7 @@
 """A measurement."""
 
+from types import MappingProxyType
+
 import numpy as np
 
 from trialweave_protocol.outcomes.base import OutcomeKind
@@ -23,6 +25,9 @@ def person_part(values: Floats) -> float:
 
 class Continuous(OutcomeKind):
     has_events = False
+    measures = MappingProxyType({"mean-difference": "linear"})
+    difference = "mean-difference"
+    total_name = "Mean"
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         return outcome

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool
 
+from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.regression_models import Model
 from trialweave_protocol.sections import OneOrMore, Section, spelt, suggest
@@ -138,7 +139,7 @@ class Options(Section):
             raise ValueError(f"{self.method} needs a {' or '.join(self.outcome_types)} outcome")
         if plan.treatment.column == outcome.column:
             raise ValueError(f"{outcome.column!r} is both the treatment and the outcome")
-        if horizon and outcome.type != "survival":
+        if horizon and not KINDS[outcome.type].has_follow_up:
             raise ValueError('horizon needs an outcome of type = "survival"')
         names = list(plan.covariates if covariates is None else covariates)
         for name in names:

@@ -11,7 +11,7 @@ from trialweave_protocol.operations.regress import Regress, Score
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
-from trialweave_protocol.regression_models import MEASURES, Knots, Measure, Model
+from trialweave_protocol.regression_models import Knots, Measure, Model
 from trialweave_protocol.variables import OutcomeType, Rows
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
@@ -111,7 +111,7 @@ class Regression(MetaAnalysis):
     def _regression_rows(self, plan: Variables, averaged: Names = (), **form: Any) -> Rows:
         names = dict.fromkeys(self.moderators + self.adjust + averaged)
         rows = self._rows(plan, list(names), moderators=self.moderators, horizon=self.horizon)
-        offered = MEASURES[rows.outcome.type] if rows.outcome else ()
+        offered = tuple(rows.kind.measures)
         if self.measure and self.measure not in offered:
             raise ValueError(f"for this outcome, measure is {' or '.join(offered)}")
         for name in self.splines:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import Code, InputError, Refusal
+from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.checks.values import missing_code
@@ -169,7 +170,7 @@ class Dataset:
             own = converted(table, column, self.variable(column).multiply, outcome.missing)
             classes = classify(own, column, selections, outcome.missing, cure)
             status = np.where(classes < 0, np.nan, classes == 0)
-        if outcome.type == "binary":
+        if not KINDS[outcome.type].has_scale:
             return status, status
         missing = _of_times(table, outcome) if outcome.status else outcome.missing
         values = table.numbers(outcome.column, missing) * self.variable(outcome.column).multiply
