@@ -191,10 +191,16 @@ def predict(
 @app.command()
 def report(folder: RunFolder) -> None:
     """Rebuild the results and the report from the journal alone."""
+    from trialweave.rounds.runner import Waiting
     from trialweave.running import rebuild
 
     with _waiting_is_not_an_error():
-        _finish(rebuild(folder), folder)
+        try:
+            _finish(rebuild(folder), folder)
+        except Waiting as waiting:
+            if waiting.results is not None:
+                _show(waiting.results, folder)
+            raise
 
 
 def main() -> None:
@@ -220,11 +226,15 @@ def _say(message: str) -> None:
     typer.echo(printable(message), err=True)
 
 
-def _finish(results: "Results", out: Path) -> None:
+def _show(results: "Results", out: Path) -> None:
     from trialweave.report.exports import REPORT
 
     typer.echo(printable(results.summary()))
     _say(f"The report is {out / REPORT}.")
+
+
+def _finish(results: "Results", out: Path) -> None:
+    _show(results, out)
     if failed := results.failed:
         for name, failure in failed.items():
             _say(f"The analysis {name} failed. {failure.error}")

@@ -16,7 +16,7 @@ from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, Courier
 from trialweave.rounds.first_format import recorded_results
 from trialweave.rounds.journal import Journal, open_journal
-from trialweave.rounds.runner import Progress, Runner
+from trialweave.rounds.runner import Progress, Runner, Waiting
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.plan import Plan
@@ -144,11 +144,19 @@ def run(
 
 
 def rebuild(out: str | PathLike[str]) -> Results:
-    """Write results.json and report.html again from the journal alone."""
+    """Write results.json and report.html again from the journal alone.
+
+    While sites are awaited, it writes the analyses that have finished, and raises `Waiting`.
+    """
     with open_journal(Path(out)) as journal, threadpool_limits(1):
         if not journal.started:
             raise InputError(f"The run in {out} never started. Run the plan again.")
-        results = _results(journal)
+        try:
+            results = _results(journal)
+        except Waiting as waiting:
+            if waiting.results is not None:
+                waiting.results.save(out)
+            raise
     results.save(out)
     return results
 

@@ -26,6 +26,10 @@ class Code(StrEnum):
     """All that a site says about a request that it does not answer."""
 
     NOT_APPROVED = "not-approved"
+    EXPIRED = "expired"
+    REVOKED = "revoked"
+    DATA_CHANGED = "data-changed"
+    OTHER_DATA = "other-data"
     NOT_PERMITTED = "not-permitted"
     BAD_MESSAGE = "bad-message"
     OTHER_MANIFEST = "other-manifest"
@@ -50,17 +54,30 @@ class Code(StrEnum):
 
 
 _MEANINGS = {
-    Code.NOT_APPROVED: "the site has no current approval of this plan",
+    Code.NOT_APPROVED: "the site has no current approval of this plan; its steward must give one",
+    Code.EXPIRED: "the site's approval has expired; its steward must approve the plan again",
+    Code.REVOKED: "the site's steward has revoked the plan, and only they can approve it again",
+    Code.DATA_CHANGED: (
+        "the site's data or policy changed after approval; its steward must approve the plan again"
+    ),
+    Code.OTHER_DATA: (
+        "the site's data have changed since this run began; run the plan in a new output folder"
+    ),
     Code.NOT_PERMITTED: "the request is outside the approved permits",
     Code.BAD_MESSAGE: "the message was damaged, not the coordinator's, or from a later version",
-    Code.OTHER_MANIFEST: "the site has not joined the federation's current manifest",
+    Code.OTHER_MANIFEST: (
+        "the site has not joined the federation's current manifest; its steward must join it"
+    ),
     Code.REPLAYED: "the site had already seen this envelope",
     Code.HELD: "the answer awaits the steward's review",
     Code.DECLINED: "the steward refused to release the answer",
     Code.NOT_COLLECTED: "a variable of this analysis is not collected at the site",
     Code.NOT_A_TRIAL: "the site is a target, with no treatment or outcome",
     Code.NOBODY: "nobody at the site passes the plan's cohort filters",
-    Code.SPENT: "the site's privacy budget is spent, or its approval covers no further redraw",
+    Code.SPENT: (
+        "the site's budget does not cover this; its steward must raise it or revoke another plan, "
+        "and approve this one again"
+    ),
     Code.TOO_SMALL: "too few people to release safely",
     Code.TOO_FEW_SITES: "the site's policy demands more sites than the analysis has",
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",

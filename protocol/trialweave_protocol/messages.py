@@ -43,6 +43,7 @@ class Query(Wire):
     contract: str
     calls: tuple[Call, ...] = Field(default=(), max_length=MOST_CALLS)
     members: dict[str, str] = {}  # the coordinator's marks of the plan's sites' keys
+    plan: str = ""  # as JSON, with the first query, so that a steward needs no file
     # Lists of signed statements as JSON text, so that a site checks the same list only once.
     standings: str = ""
     evidence: dict[str, str] = {}

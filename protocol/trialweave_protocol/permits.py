@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -127,6 +127,21 @@ class Contract(Wire):
     policy: PolicyName  # the loosest that the plan accepts; a site's own may be tighter
     permits: tuple[Permit, ...]
     checks: tuple[Permit, ...] = ()  # for baseline tables and integrity checks
+    options: dict[str, str] = {}  # a digest of each analysis's
+
+    @cached_property
+    def terms(self) -> dict[str, str]:
+        """For each analysis, a digest of all that it may ask, whatever it or its plan is called."""
+        terms = {}
+        for name in dict.fromkeys(permit.analysis for permit in self.permits):
+            permits = [each.digest(exclude={"analysis"}) for each in self.permits_in(name)]
+            asked = repr((self.policy, self.options.get(name), permits))
+            terms[name] = hashlib.sha256(asked.encode()).hexdigest()[:32]
+        return terms
+
+    def sites_in(self, analysis: str, members: Iterable[str]) -> list[str]:
+        named = {permit.sites for permit in self.permits_in(analysis)}
+        return sorted({site for site in members if any(each.includes(site) for each in named)})
 
     def permits_of(self, site: str) -> list[Permit]:
         return [each for each in self.permits + self.checks if each.sites.includes(site)]

@@ -16,8 +16,10 @@ from trialweave_protocol.variables import Rows
 WITNESSES = 2
 
 
-def members_digest(sites: Iterable[str]) -> str:
-    return hashlib.sha256(repr(sorted(set(sites))).encode()).hexdigest()[:32]
+def members_digest(contract: Contract, analysis: str, members: Iterable[str]) -> str:
+    """Of those members that an analysis names."""
+    named = contract.terms[analysis], contract.sites_in(analysis, members)
+    return hashlib.sha256(repr(named).encode()).hexdigest()[:32]
 
 
 def by_name(standings: Sequence[Statement]) -> dict[str, Statement]:
@@ -99,7 +101,8 @@ class Roster:
             permits = self.contract.permits_in(analysis)
             read_ = {(each.rows.digest(), each.sites, each.small_trials) for each in permits}
             states = {
-                (str(self.trials[name]), standing.policy, each.version if each else "", small)
+                (str(self.trials[name]), standing.policy, standing.smallest_pool, small)
+                + ((each.version,) if each else ())
                 for rows, sites, small in read_
                 for name, standing in self.standings.items()
                 if sites.includes(self.trials[name].site)

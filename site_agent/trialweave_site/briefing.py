@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trialweave_protocol.disclosure import disclosures
 from trialweave_site.forecast import forecast
-from trialweave_site.release.approval import DETAIL, obstacle
+from trialweave_site.release.approval import DETAIL, over_budget, reservation
 from trialweave_site.release.exposure import exposures, near_twins
 from trialweave_site.release.ledger import Book
 from trialweave_site.release.overview import is_published
@@ -14,7 +14,7 @@ from trialweave_site.release.study import Study
 
 def briefing(study: Study) -> list[str]:
     with study.site.ledger.transaction() as book:
-        cost, problem = list(costs(study, book)), obstacle(study, book)
+        cost, problem = list(costs(study, book)), over_budget(study.site, study.contract, book)
         detailed = any(each.detailed for each in exposures(study, book))
     invitation = DETAIL if detailed else "If you agree, run: trialweave-site approve PLAN"
     return [
@@ -40,11 +40,12 @@ def briefing(study: Study) -> list[str]:
 
 def costs(study: Study, book: Book) -> Iterator[str]:
     site = study.site
-    answers = book.budget_taken({study.digest: study.calls})
-    yield f"Budget: it needs {study.calls} answers, which makes {answers} of {site.budget}."
-    mu = book.mu_taken(reserving={study.digest: study.mu_squared})
+    calls, mu_squared = reservation(site, study.contract, book)
+    answers = book.budget_taken({study.digest: calls})
+    yield f"Budget: it needs {calls} answers, which makes {answers} of {site.budget}."
+    mu = book.mu_taken(reserving={study.digest: mu_squared})
     yield (
-        f"Privacy budget: it needs μ = {math.sqrt(study.mu_squared):.2f}, which makes {mu:.2f} of "
+        f"Privacy budget: it needs μ = {math.sqrt(mu_squared):.2f}, which makes {mu:.2f} of "
         f"{site.privacy_budget:g}. So far {max(book.mu_spent().values(), default=0):.2f} is spent."
     )
     public = (rows for rows in study.rows.values() if is_published(rows, site.published))

@@ -78,18 +78,18 @@ def test_an_unapproved_plan(sites):
 
 def test_an_expired_plan(sites):
     sites.approve(contract(PLAN), days=-1)
-    sites.assert_refused("a", sites.ask("a", figures(sites)), Code.NOT_APPROVED)
+    sites.assert_refused("a", sites.ask("a", figures(sites)), Code.EXPIRED)
 
 
 def test_a_revoked_plan_gets_not_even_its_stored_answers(approved):
     approved.answer("a", figures(approved))
     revoke(approved.sites["a"].ledger, approved.contract.digest(), "a test")
-    approved.assert_refused("a", approved.ask("a", figures(approved)), Code.NOT_APPROVED)
+    approved.assert_refused("a", approved.ask("a", figures(approved)), Code.REVOKED)
 
 
 def test_data_that_changed_after_approval(approved):
     approved.restart("a", FRAMES["a"].iloc[1:])
-    approved.assert_refused("a", approved.ask("a", figures(approved)), Code.NOT_APPROVED)
+    approved.assert_refused("a", approved.ask("a", figures(approved)), Code.DATA_CHANGED)
 
 
 def test_another_variable(approved):
@@ -262,14 +262,14 @@ def test_when_one_members_data_change_all_draw_afresh_three_times_at_most(opened
         expires = datetime.now(UTC) + timedelta(days=1)
         approve(opened.sites["wee"], opened.contract, "a test", expires, detailed=True)
         stale = opened.ask("wee", scores(opened, step=1))
-        opened.assert_refused("wee", stale, Code.NOT_APPROVED)
+        opened.assert_refused("wee", stale, Code.OTHER_DATA)
         request = scores(opened, ages=(0,) * 200)
         if correction < 3:
             summed = opened.carry_out(opened.enrol().steer(request))
             assert np.std(summed.values - sums[-1]) > 1.2 * summed.noise[0]
             sums.append(summed.values)
     opened.enrol()
-    opened.assert_refused("a", opened.ask("a", request), Code.SPENT)
+    opened.assert_refused("a", opened.ask("a", request), Code.EXPIRED)
     assert spent(opened, "a") == pytest.approx(1.5**0.5)
 
 
@@ -294,14 +294,14 @@ def test_revoking_a_plan_covers_its_approvals_under_other_permits(approved):
     later = earlier.model_copy(update={"permits": earlier.permits[:1]})
     approve(site, later, "a test", datetime.now(UTC) + timedelta(days=1), detailed=True)
     revoke(site.ledger, later, "a test")
-    approved.assert_refused("a", approved.ask("a"), Code.NOT_APPROVED)
+    approved.assert_refused("a", approved.ask("a"), Code.REVOKED)
 
 
 @pytest.mark.parametrize("budget", [{"budget": 10}, {"privacy_budget": 1.2}])
 def test_budgets_are_reserved_at_approval(tmp_path, toys, budget):
     sites = Consortium(tmp_path, {"a": FRAMES["a"]}, **budget)
     sites.approve(contract(PLAN))
-    first, second = sites.contract.digest(), contract(PLAN | {"title": "Second"})
+    first, second = sites.contract.digest(), contract(PLAN | {"cohort": {"sex": "F"}})
     with pytest.raises(InputError, match=f"`{next(iter(budget))}`"):
         sites.approve(second)
     sites.assert_refused("a", sites.ask("a"), Code.NOT_APPROVED)

@@ -11,6 +11,7 @@ from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 
 _ATTEMPTS = 5
+_PASSING = Code.HELD, Code.SPENT, Code.EXPIRED, Code.OTHER_DATA
 
 
 class Carrier(Protocol):
@@ -86,9 +87,7 @@ def verified(
         try:
             statement.verify(manifest)
         except Refusal:
-            # The envelope is the site's, so this is a stored answer from before a rotation.
-            problem = "it answered this plan under keys since replaced; give the plan a new title"
-            raise Refusal(Code.BAD_MESSAGE, problem) from None
+            raise Refusal(Code.BAD_MESSAGE, "an answer in its reply is not signed by it") from None
     return reply
 
 
@@ -108,5 +107,5 @@ def _fits(reply: Reply, query: Query, site: str) -> bool:
 
 def hindrance(reply: Reply) -> Code | None:
     """What the site must put right, or its steward decide, before it is asked again."""
-    held = any(statement.refusal == Code.HELD for statement in reply.statements)
-    return Code.HELD if held else reply.refusal
+    codes = (statement.refusal for statement in reply.statements)
+    return next((code for code in codes if code in _PASSING), reply.refusal)

@@ -44,6 +44,7 @@ class Waiting(Exception):
             lines.insert(0, f"Answered: {', '.join(sorted(answered))}.")
         super().__init__("\n".join([*lines, "Run the same command again to carry on."]))
         self.sites, self.answered = dict(reasons), sorted(answered)
+        self.results: Results | None = None  # if some analyses have finished
 
 
 @dataclass
@@ -71,14 +72,28 @@ class Runner:
         self._members = {site: marks[site] for site in marks if self._contract.permits_of(site)}
         self._checks: dict[str, Checks] = {}
         self._evidence: dict[str, str] = {}  # for the round in hand, by its fingerprint
+        self._awaited: dict[str, str] = {}  # why, by site. They are not asked again in this run
+        self._answered: set[str] = set()
 
     def run(self) -> Results:
-        plan, roster, records = self._plan, self._roster, self._journal.records()
+        plan, records = self._plan, self._journal.records()
         finished = self._lockstep([name for name in plan.analyses if name not in records])
         for name in plan.analyses.keys() & records.keys():
             finished[name] = recalled(records[name], partial(self._replay, name))
             if (checks := records[name].checks) is not None:
                 self._checks[name] = Checks.model_validate(checks)
+        if unfinished := plan.analyses.keys() - finished.keys():
+            waiting = Waiting(self._awaited, self._answered - self._awaited.keys())
+            for name in unfinished:
+                sites = ", ".join(self._contract.sites_in(name, self._awaited))
+                error = f"It has not finished, and waits for {sites}."
+                finished[name] = Failed(method=plan.analyses[name].method, error=error)
+            waiting.results = self._results(finished) if len(unfinished) < len(finished) else None
+            raise waiting
+        return self._results(finished)
+
+    def _results(self, finished: Mapping[str, Outcome]) -> Results:
+        plan, roster = self._plan, self._roster
         standings = {roster.trials[name].site: each for name, each in roster.standings.items()}
         return Results(
             plan=plan,
@@ -107,7 +122,10 @@ class Runner:
         return self._lockstep([name])[name]
 
     def _lockstep(self, names: Sequence[str], analyse: bool = True) -> dict[str, Outcome]:
-        running = {name: self._parts(name, analyse) for name in names}
+        """Each analysis goes as far as its own sites allow."""
+        unheard = self._members.keys() - self._roster.sites_of(self._roster.trials)
+        ready = (name for name in names if not self._contract.sites_in(name, unheard))
+        running = {name: self._parts(name, analyse) for name in ready}
         finished: dict[str, Outcome] = {}
         for step in count(1):
             self._evidence.clear()
@@ -128,6 +146,7 @@ class Runner:
             if not running:
                 break
             self._ask(step, [q for parts in running.values() for p in parts for q in p.questions])
+            running = {n: ps for n, ps in running.items() if all(map(self._is_answered, ps))}
         return finished
 
     def _parts(self, name: str, analyse: bool) -> list[_Part]:
@@ -157,6 +176,12 @@ class Runner:
                     return
                 # They are in the journal, unless they did not all fit in the site's first message.
                 self._ask(0, part.questions)
+                if not self._is_answered(part):
+                    return
+
+    def _is_answered(self, part: _Part) -> bool:
+        awaited = (each for each in part.questions if each.site in self._awaited)
+        return not any(map(self._journal.lacks, awaited))
 
     def _outcome_of(self, part: _Part) -> Outcome:
         method, outcome = self._plan.analyses[part.name].method, part.outcome
@@ -199,7 +224,11 @@ class Runner:
         """Send what the journal cannot answer, equal requests once."""
         distinct = {each.key: each for each in questions}.values()
         # Each pass brings every site's next answers, or ends in waiting.
-        while lacking := list(filter(self._journal.lacks, distinct)):
+        while lacking := [
+            each
+            for each in distinct
+            if each.site not in self._awaited and self._journal.lacks(each)
+        ]:
             calls = defaultdict(list)
             for site, call in lacking:
                 calls[site].append(call)
@@ -221,6 +250,7 @@ class Runner:
                 contract=self._contract.digest(),
                 calls=tuple(each),
                 members=self._members,
+                plan="" if each else self._plan.for_stewards(),
                 standings=standings,
                 evidence={c.evidence: self._evidence[c.evidence] for c in each if c.evidence},
             )
@@ -235,9 +265,7 @@ class Runner:
             del waiting[site]
             if self._progress:
                 self._progress(step, len(asked) - len(waiting), len(asked))
+        for site, reason in waiting.items():
+            self._awaited[site] = reason or (courier and courier.why_silent(site)) or "no answer"
         if waiting:
-            reasons = {
-                site: reason or (courier and courier.why_silent(site)) or "no answer"
-                for site, reason in waiting.items()
-            }
-            raise Waiting(reasons, set(asked) - waiting.keys())
+            self._answered |= set(asked)

@@ -53,7 +53,7 @@ def evident(counts: Iterable[int], guarded: bool = True) -> int:
 
 class Standing(Wire):
     policy: PolicyName
-    members: str  # a digest of the names of the plan's sites, as this site's manifest has them
+    members: tuple[str, ...]  # a digest of each analysis's sites, as this site's manifest has them
     trials: int  # at its site
     # These two are keyed by the digest of the rows.
     cohorts: dict[str, Overview] = {}

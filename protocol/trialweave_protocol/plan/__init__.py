@@ -17,6 +17,7 @@ from trialweave_protocol.sections import spelt, suggest
 
 MOST_ANALYSES = 100
 MOST_VARIABLE_BYTES = 2_000_000
+_TABLES = {"analyses": {"__all__": {"published"}}}  # which stewards do not have
 
 AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport | Fusion
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
@@ -87,16 +88,21 @@ class Plan(Variables):
     def observational_sites(self) -> set[str]:
         return {each.observational for each in self.analyses.values() if isinstance(each, Fusion)}
 
+    def for_stewards(self) -> str:
+        return self.model_dump_json(exclude_defaults=True, exclude=_TABLES)
+
     def contract(self) -> Contract:
-        # The digest leaves out defaults, so an option added later leaves approvals and journals
-        # valid. Published tables are left out too, since stewards do not have them.
-        tables = {"analyses": {"__all__": {"published"}}}
+        # Digests leave out defaults, so an option added later leaves approvals and journals valid.
         permits = [options.permits(name, self) for name, options in self.analyses.items()]
         return Contract(
             format=2,
             title=self.title,
-            plan_hash=self.digest(exclude=tables),
+            plan_hash=self.digest(exclude=_TABLES),
             policy=self.policy,
+            options={
+                name: options.digest(exclude={"published", "prespecified", "expected"})[:32]
+                for name, options in self.analyses.items()
+            },
             permits=tuple(permit for group in permits for permit in with_recipients(group)),
             checks=tuple(check for group in permits for check in with_recipients(checks_of(group))),
         )

@@ -45,7 +45,7 @@ def admit(call: Call, query: Query, study: Study, manifest: Manifest) -> Admitte
         return Admitted(request, permit)
     context = _Context(study.contract, manifest)
     roster = _roster(context, query.standings)
-    _require_own_standings(roster, study)
+    _require_own_standings(roster, study, call.analysis)
     if call.epoch != roster.epoch(call.analysis):
         raise _forbidden("the epoch is not that of the standings")
     checks = not permit.masked or site in roster.holders(permit)[:WITNESSES]
@@ -61,18 +61,18 @@ def admit(call: Call, query: Query, study: Study, manifest: Manifest) -> Admitte
     return Admitted(request, permit, roster)
 
 
-def _require_own_standings(roster: Roster, study: Study) -> None:
+def _require_own_standings(roster: Roster, study: Study, analysis: str) -> None:
     """The roster has every site that this one expects, and this site's data as they are now."""
     own = {n: t.label for n, t in roster.trials.items() if t.site == study.site.name}
     standings = {label: roster.standings[n] for n, label in own.items() if n in roster.standings}
-    members = members_digest(trial.site for trial in roster.trials.values())
-    if not standings or any(each.members != members for each in standings.values()):
-        raise _forbidden("the standings are not those of all the plan's sites")
+    members = members_digest(study.contract, analysis, roster.sites_of(roster.trials))
+    if not standings or any(members not in each.members for each in standings.values()):
+        raise _forbidden("the standings are not those of all the analysis's sites")
     for label, standing in standings.items():
         now = study.trials.get(label, {})
         same = all(r in now and now[r].overview == each for r, each in standing.cohorts.items())
         if not same or standing.policy != study.policy.name:
-            raise Refusal(Code.NOT_APPROVED, "the run began on other data; start it afresh")
+            raise Refusal(Code.OTHER_DATA)
 
 
 @dataclass(frozen=True, eq=False)

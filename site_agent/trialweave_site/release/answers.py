@@ -57,7 +57,8 @@ def masked_share(admitted: Admitted, study: Study, manifest: Manifest, once: str
         values += _exact_sum(admitted, study, label, policy)
     if policy.guarded:
         values = with_noise(values, deviations, request, noise_of(admitted, study, ""))
-    return Sum(masked=mask(values, site.name, roster.holders(permit), site.keys, manifest, once))
+    holders = roster.holders(permit)
+    return Sum(masked=mask(values, site.name, holders, site.keys, manifest, f"{once} {holders}"))
 
 
 def adding(admitted: Admitted, study: Study) -> list[str]:

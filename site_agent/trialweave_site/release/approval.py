@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from trialweave_protocol.errors import Code, InputError, Refusal
+from trialweave_protocol.errors import InputError
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import tightest
 from trialweave_site.release.exposure import PEOPLE_PER_FIGURE_UNASKED, disclosed, exposures
-from trialweave_site.release.ledger import Approval, ApprovedCohort, Book, Ledger
+from trialweave_site.release.ledger import Approval, ApprovedCohort, Book, Grant, Ledger
 from trialweave_site.release.study import Study
 from trialweave_site.site import Site
 
@@ -25,51 +25,115 @@ def prepare(site: Site, contract: Contract) -> Study:
 def approve(
     site: Site, contract: Contract, approver: str, expires: datetime, *, detailed: bool = False
 ) -> Study:
-    """Reserve the plan's whole budget, so that no run stops halfway.
+    """Reserve the budget of the plan's new analyses, so that no run stops halfway.
 
     With `detailed`, the steward has agreed to more than one figure for every five people.
     """
     study = prepare(site, contract)
     with site.ledger.transaction() as book:
         book.verify()
-        if problem := obstacle(study, book):
+        if problem := over_budget(site, contract, book):
             raise InputError(problem)
         detail = f"{contract.title!r}, by {approver}, until {expires:%Y-%m-%d}"
-        if fine := [
-            each for each in exposures(study, book) if each.detailed and study.policy.guarded
-        ]:
+        if fine := [each for each in exposures(study, book) if each.detailed]:
             if not detailed:
                 raise InputError(f"{fine[0]} {DETAIL}")
             detail += f", agreeing to more than one figure per {PEOPLE_PER_FIGURE_UNASKED} people"
         earlier = book.approvals().get(study.digest)
-        if earlier is None:
-            book.store_contract(study.digest, contract)
         if study.policy.guarded and (earlier is None or earlier.data_hash != study.data_hash):
             _remember(study, book)
-        approval = Approval(
-            contract=study.digest,
-            title=contract.title,
-            approver=approver,
-            expires=expires,
-            data_hash=study.data_hash,
-            policy=study.policy.name,
-            reserved=study.calls,
-            mu_squared=study.mu_squared,
-        )
-        book.store_approval(approval, "approved", detail)
+        accounts = _accounts(site, contract, book)
+        calls, mu_squared = reservation(site, contract, book)
+        grants = {
+            contract.terms[name]: Grant(
+                data=study.data_of(name),
+                account=accounts[name],
+                given=study.digest,
+                expires=expires,
+            )
+            for name in study.analyses
+        }
+        approval = _approval(study, book, approver, expires, grants)
+        reserving = approval.model_copy(update={"reserved": calls, "mu_squared": mu_squared})
+        book.store_approval(reserving, "approved", detail)
     return study
 
 
-def obstacle(study: Study, book: Book) -> str | None:
+def granted(study: Study, book: Book) -> dict[str, Grant]:
+    """By name, the analyses that the steward has approved in some plan, on the data as they are."""
+    found: dict[str, Grant] = {}
+    current = (each for each in book.approvals().values() if each.current)
+    for approval in sorted(current, key=lambda each: each.expires):
+        for name in study.analyses:
+            grant = approval.grants.get(study.contract.terms[name])
+            if grant and grant.data == study.data_of(name):
+                found[name] = grant
+    return found
+
+
+def carried_over(study: Study, book: Book) -> Approval | None:
+    """A plan whose every analysis is approved already, as under another title, needs no steward."""
+    grants = granted(study, book)
+    if not grants or len(grants) < len(study.analyses):
+        return None
+    by_terms = {study.contract.terms[name]: grant for name, grant in grants.items()}
+    expires = min(grant.expires for grant in grants.values())
+    approval = _approval(study, book, "earlier approvals", expires, by_terms)
+    given = ", ".join(sorted({grant.given[:12] for grant in grants.values()}))
+    book.store_approval(approval, "carried over", f"{approval.title!r}, from {given}")
+    return approval
+
+
+def _approval(
+    study: Study, book: Book, approver: str, expires: datetime, grants: dict[str, Grant]
+) -> Approval:
+    if not book.knows(study.digest):
+        book.store_contract(study.digest, study.contract)
+    return Approval(
+        contract=study.digest,
+        title=study.contract.title,
+        approver=approver,
+        expires=expires,
+        data_hash=study.data_hash,
+        policy=study.policy.name,
+        reserved=0,
+        mu_squared=0.0,
+        grants=grants,
+    )
+
+
+def _accounts(site: Site, contract: Contract, book: Book) -> dict[str, str]:
+    """An analysis that a current approval has reserved for stays on that plan's account."""
+    approvals = book.approvals()
+    reserved = {
+        terms: grant.account
+        for approval in approvals.values()
+        for terms, grant in approval.grants.items()
+        if approvals[grant.account].current
+    }
+    names = (permit.analysis for permit in contract.permits_of(site.name))
+    return {name: reserved.get(contract.terms[name], contract.digest()) for name in names}
+
+
+def reservation(site: Site, contract: Contract, book: Book) -> tuple[int, float]:
+    """The answers and the μ² that approving this plan would set aside for a trial."""
+    accounts, policy = _accounts(site, contract, book), tightest(site.policy, contract.policy)
+    own = [p for p in contract.permits_of(site.name) if accounts[p.analysis] == contract.digest()]
+    steering = len({permit.analysis for permit in own if permit.steered})
+    return sum(permit.calls for permit in own), steering * policy.mu**2 if policy.guarded else 0.0
+
+
+def over_budget(site: Site, contract: Contract, book: Book) -> str | None:
     """Why the site's budgets do not allow this plan, if they do not."""
-    site, taken = study.site, book.budget_taken({study.digest: study.calls})
-    if site.budget is not None and taken > site.budget:
+    calls, mu_squared = reservation(site, contract, book)
+    taken = book.budget_taken({contract.digest(): calls})
+    if calls and site.budget is not None and taken > site.budget:
         return (
-            f"This plan needs {study.calls} answers, which would make {taken} of the site's budget "
-            f"of {site.budget}. Revoke a plan, or raise `budget` in site.toml."
+            f"This plan needs {calls} answers, which would make {taken} of the site's budget of "
+            f"{site.budget}. Revoke a plan, or raise `budget` in site.toml."
         )
-    mu = book.mu_taken(reserving={study.digest: study.mu_squared})
-    if study.mu_squared and site.privacy_budget is not None and mu > site.privacy_budget + 1e-9:
+    mu = book.mu_taken(reserving={contract.digest(): mu_squared})
+    if mu_squared and site.privacy_budget is not None and mu > site.privacy_budget + 1e-9:
         return (
             f"With this plan a trial's steered answers could add up to μ = {mu:.2f}, above the "
             f"site's {site.privacy_budget:g}. Revoke a plan, or raise `privacy_budget` in "
@@ -90,7 +154,8 @@ def _remember(study: Study, book: Book) -> None:
 def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
     """Revoke a plan, given whole or by the start of its approval code, and return its title.
 
-    Each version of trialweave may give a plan other permits, so it can have several approvals.
+    Each version of trialweave may give a plan other permits, so it can have several approvals. The
+    plans that it was carried over from, or to, are revoked with it, or it could return renamed.
     """
     with ledger.transaction() as book:
         approvals = book.approvals()
@@ -105,19 +170,13 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
                 "approved plan. `trialweave-site log` lists the approvals, each with its code."
             )
         matches = [each for digest, each in approvals.items() if plans[digest] in named]
-        for each in matches:
+        given = {grant.given for each in matches for grant in each.grants.values()}
+        kin = [
+            each
+            for digest, each in approvals.items()
+            if plans[digest] not in named and given & {g.given for g in each.grants.values()}
+        ]
+        for each in matches + kin:
             revoked = each.model_copy(update={"revoked": True})
             book.store_approval(revoked, "revoked", f"{each.title!r}, by {by}")
     return matches[0].title
-
-
-def require_approval(book: Book, contract: str) -> Approval:
-    approval = book.approvals().get(contract)
-    if approval is None:
-        raise Refusal(Code.NOT_APPROVED, "the plan has not been approved")
-    if approval.mu_squared is None:
-        raise Refusal(Code.NOT_APPROVED, "approvals given with version 0.1.0 have lapsed")
-    if not approval.current:
-        ended = "was revoked" if approval.revoked else "has expired"
-        raise Refusal(Code.NOT_APPROVED, f"the approval {ended}")
-    return approval

@@ -60,6 +60,8 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
 
 def exposures(study: Study, book: Book) -> list[Exposure]:
     """The same request on the same data gives the same figures, so it counts once."""
+    if not study.policy.guarded:
+        return []
     own: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     everything: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for each in [*book.disclosures(), *(planned := list(disclosed(study)))]:

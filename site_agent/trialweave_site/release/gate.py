@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.envelopes import fingerprint, first_part, seal, unseal
-from trialweave_protocol.errors import Code, InputError, Refusal
+from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
 from trialweave_protocol.noise import mu_of
@@ -16,8 +16,8 @@ from trialweave_protocol.policies import MOST_EPOCHS
 from trialweave_protocol.wire import Wire
 from trialweave_site.release.admission import Admitted, admit
 from trialweave_site.release.answers import adding, in_the_clear, masked_share, noise_of
-from trialweave_site.release.approval import prepare, require_approval
 from trialweave_site.release.ledger import Approval, Book, Charge, State, Turn
+from trialweave_site.release.proposals import approved
 from trialweave_site.release.standing import lonely_rows, standing
 from trialweave_site.release.study import Study
 from trialweave_site.site import Site
@@ -47,27 +47,18 @@ class Gate:
                 # A mask made with a peer's old key would not cancel.
                 if not query.members.items() <= self._manifest.marks.items():
                     raise Refusal(Code.OTHER_MANIFEST)
-                approval = require_approval(book, query.contract)
-                study = self._approved_study(approval, book)
+                approval, study = approved(query, site, book, self._study)
+                self._study = study
+                # Or its standing would name other members than the run has.
+                expected = set(filter(study.contract.permits_of, self._manifest.sites))
+                if query.members and not query.calls and query.members.keys() != expected:
+                    raise Refusal(Code.OTHER_MANIFEST)
                 statements = _Sitting(study, approval, self._manifest, book, query).statements()
                 reply = Reply(envelope=mark, statements=tuple(first_part(statements)))
             except Refusal as refusal:
                 book.audit.append("refused", contract=contract, detail=_explained(refusal))
                 reply = Reply(envelope=mark, refusal=refusal.code)
         return seal(reply, site.keys, coordinator)
-
-    def _approved_study(self, approval: Approval, book: Book) -> Study:
-        if self._study is None or self._study.digest != approval.contract:
-            try:
-                self._study = prepare(self._site, book.contract(approval.contract))
-            except InputError as error:
-                raise Refusal(Code.NOT_APPROVED, str(error)) from None
-        if self._study.data_hash != approval.data_hash:
-            problem = (
-                "the data or the policy changed after this plan was approved; approve it again"
-            )
-            raise Refusal(Code.NOT_APPROVED, problem)
-        return self._study
 
 
 @dataclass
@@ -104,65 +95,70 @@ class _Sitting:
             problem = f"the steward demands {self.study.site.fewest_sites} sites"
             return self._decline(blank, Refusal(Code.TOO_FEW_SITES, problem))
         answer = standing(self.study, label, self.manifest.sites)
-        key = answer.digest()
-        return self._repeat(blank, key) or self._record(blank, key, answer)
+        key = "", answer.digest()
+        return self._repeat(blank, *key) or self._record(blank, *key, answer)
 
     def _answer(self, call: Call) -> Statement:
         blank = self._blank(call.label, call.operation, call.fingerprint)
-        if repeat := self._repeat(blank, call.fingerprint):
-            return repeat
         try:
             admitted = admit(call, self.query, self.study, self.manifest)
             request, permit = admitted.request, admitted.permit
             if request.rows.digest() in self._lonely:
                 raise Refusal(Code.TOO_FEW_SITES)
+            place = {"rows": request.rows.digest(), "permit": permit.key, "step": request.step}
+            key = self._resting_on(call, admitted), call.fingerprint
+            if repeat := self._repeat(blank.model_copy(update=place), *key):
+                return repeat
             self._account(call, admitted)
         except Refusal as refusal:
             return self._decline(blank, refusal)
-        place = {"rows": request.rows.digest(), "permit": permit.key, "step": request.step}
         blank = blank.model_copy(update=place)
-        return self._record(blank, call.fingerprint, self._compute(admitted, blank))
+        return self._record(blank, *key, self._compute(admitted, blank))
+
+    def _resting_on(self, call: Call, admitted: Admitted) -> str:
+        """What else a stored answer depends on: the data, or for a share the keys of its masks."""
+        if admitted.request.masked and admitted.roster:
+            marks = [self.manifest.marks[site] for site in admitted.roster.holders(admitted.permit)]
+            return fingerprint(repr(marks).encode())
+        return self.study.version_of({admitted.request.rows.digest()}, call.label)
 
     def _account(self, call: Call, admitted: Admitted) -> None:
         """Take the permit's turn and charge for any steering, or else store nothing."""
-        book, study, request = self.book, self.study, admitted.request
-        place = admitted.permit.key, request.step, call.epoch
-        turn = Turn(study.digest, call.analysis, call.label, *place)
+        book, terms = self.book, self.study.contract.terms[call.analysis]
+        grant = self.approval.grants[terms]
+        place = admitted.permit.key, admitted.request.step, call.epoch
+        turn = Turn(grant.account, terms, call.label, *place)
         if book.asked(turn) not in (None, call.fingerprint):
             raise Refusal(Code.NOT_PERMITTED, "this call of the permit has been made")
-        if (
-            call.epoch
-            and len(book.epochs(call.analysis, self.approval) | {call.epoch}) > MOST_EPOCHS
-        ):
-            raise Refusal(Code.SPENT, f"an approval covers {MOST_EPOCHS} epochs; approve it again")
-        charges = list(self._charges(call, admitted))
+        if call.epoch and len(book.epochs(terms, grant) | {call.epoch}) > MOST_EPOCHS:
+            raise Refusal(Code.EXPIRED, f"an approval covers {MOST_EPOCHS} versions of the data")
+        charges = list(self._charges(turn, admitted))
         for charge in charges:
             if book.share_taken(charge) + charge.share > _SLACK:
                 raise Refusal(Code.NOT_PERMITTED, "the analysis's allowance of μ is spent")
-            budget = study.site.privacy_budget
+            budget = self.study.site.privacy_budget
             if budget is not None and book.mu_taken(charge) > budget * _SLACK:
                 raise Refusal(Code.SPENT, f"the privacy budget of {budget:g} is spent")
         for charge in charges:
             book.store_charge(charge)
-        book.store_call(turn, call.fingerprint, self.approval)
+        book.store_call(turn, call.fingerprint, grant)
 
-    def _charges(self, call: Call, admitted: Admitted) -> Iterator[Charge]:
+    def _charges(self, turn: Turn, admitted: Admitted) -> Iterator[Charge]:
         request, roster, study = admitted.request, admitted.roster, self.study
         if not (isinstance(request, SteeredRequest) and roster and study.policy.guarded):
             return
         policy = roster.policy(admitted.permit) if request.masked else study.policy
-        for label in adding(admitted, study) if request.masked else [call.label]:
+        for label in adding(admitted, study) if request.masked else [turn.trial]:
             if request.rows.digest() in study.trials[label]:
                 draws = noise_of(admitted, study, label).of_epoch
                 draw = draws.about(request.digest(), policy.name).name
                 cost = request.share, mu_of(request, policy) ** 2
-                yield Charge(study.digest, call.analysis, label, call.epoch, draw, *cost)
+                yield Charge(turn.contract, turn.analysis, label, turn.epoch, draw, *cost)
 
     def _compute(self, admitted: Admitted, blank: Statement) -> Wire | Refusal:
         try:
             if admitted.request.masked:
-                once = f"{self.study.digest} {blank.request}"
-                return masked_share(admitted, self.study, self.manifest, once)
+                return masked_share(admitted, self.study, self.manifest, blank.request)
             return in_the_clear(admitted, self.study, blank.trial.label)
         except Refusal as refusal:
             return refusal
@@ -181,25 +177,30 @@ class _Sitting:
             contract=self.study.digest, trial=trial, operation=operation, request=request
         )
 
-    def _record(self, blank: Statement, key: str, answer: Wire | Refusal) -> Statement:
+    def _record(self, blank: Statement, data: str, key: str, answer: Wire | Refusal) -> Statement:
         if isinstance(answer, Refusal):
             statement, detail = self._refuse(blank, answer.code), _explained(answer)
         else:
             filled = blank.model_copy(update={"answer": answer.to_bytes().decode()})
             statement, detail = filled.signed_by(self.study.site.keys), ""
         state: State = "held" if self.study.site.review else "released"
-        self.book.store(statement, self.study.data_hash, key, state, detail)
+        self.book.store(statement, data, key, state, detail)
         return statement if state == "released" else self._refuse(blank, Code.HELD)
 
-    def _repeat(self, blank: Statement, key: str) -> Statement | None:
-        stored = self.book.stored(blank.contract, self.study.data_hash, blank.trial.label, key)
+    def _repeat(self, blank: Statement, data: str, key: str) -> Statement | None:
+        """What was stored under any plan, signed for this one. It tells nothing new."""
+        stored = self.book.stored(data, blank.trial.label, key)
         if stored is None:
             return None
         statement, state = stored
+        # A fault may have been mended since.
+        if statement.refusal == Code.SITE_FAULT and statement.contract != blank.contract:
+            return None
         if state in _KEPT_BACK:
-            return self._refuse(statement.model_copy(update={"answer": ""}), _KEPT_BACK[state])
-        self.book.log("sent from store", statement)
-        return statement
+            return self._refuse(blank, _KEPT_BACK[state])
+        self.book.log("sent from store", blank)
+        same = blank.model_copy(update={"answer": statement.answer, "refusal": statement.refusal})
+        return same.signed_by(self.study.site.keys)
 
     def _decline(self, blank: Statement, refusal: Refusal) -> Statement:
         """For a refusal that tells nothing of the data, and so is logged but not stored."""

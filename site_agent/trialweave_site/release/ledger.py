@@ -40,7 +40,7 @@ _TABLES = {
     "disclosures": "contract TEXT, trial TEXT, outcome TEXT, asked TEXT, figures REAL",
 }
 _INDEXES = [
-    "CREATE INDEX statements_by_request ON statements (contract, trial, request)",
+    "CREATE INDEX statements_by_request ON statements (request, trial)",
     "CREATE INDEX calls_by_analysis ON calls (contract, analysis)",
 ]
 # Of format 1. The audit log vouches for their rows, so they are kept, but none is ever sent.
@@ -56,6 +56,15 @@ State = Literal["released", "held", "declined"]
 Stored = tuple[Statement, State]
 
 
+class Grant(Wire):
+    """A steward's approval of one analysis, which later plans with that analysis can rest on."""
+
+    data: str
+    account: str  # the plan that reserved its budget, and to which its answers are charged
+    given: str  # the plan that the steward approved
+    expires: datetime
+
+
 class Approval(Wire):
     contract: str  # its digest
     title: str
@@ -67,6 +76,7 @@ class Approval(Wire):
     revoked: bool = False
     # Reserved for steered answers. An approval of format 1 has none, and has lapsed.
     mu_squared: float | None = None
+    grants: dict[str, Grant] = {}  # by the analysis's terms
 
     @property
     def current(self) -> bool:
@@ -76,8 +86,8 @@ class Approval(Wire):
 class Turn(NamedTuple):
     """One of the calls that a permit allows. It is answered for one request only."""
 
-    contract: str
-    analysis: str
+    contract: str  # the grant's account
+    analysis: str  # its terms
     trial: str
     permit: str
     step: int
@@ -133,6 +143,17 @@ class Book:
     def store_contract(self, digest: str, contract: Contract) -> None:
         self._add("contracts", digest, contract.to_bytes().decode())
 
+    def proposals(self) -> dict[str, Contract]:
+        """Plans that came from the coordinator, and on which the steward has not decided."""
+        query = """SELECT contract, text FROM contracts
+            WHERE contract NOT IN (SELECT contract FROM approvals) ORDER BY rowid"""
+        return {digest: Contract.model_validate_json(text) for digest, text in self._execute(query)}
+
+    def knows(self, digest: str) -> bool:
+        return bool(
+            self._execute("SELECT 1 FROM contracts WHERE contract = ?", (digest,)).fetchone()
+        )
+
     def store_cohort(self, cohort: ApprovedCohort) -> None:
         contract, trial, rows, hashes = cohort
         self._add(
@@ -169,14 +190,14 @@ class Book:
             WHERE (contract, analysis, trial, permit, step, epoch) = (?, ?, ?, ?, ?, ?)"""
         return next((request for (request,) in self._execute(query, turn)), None)
 
-    def store_call(self, turn: Turn, request: str, approval: Approval) -> None:
+    def store_call(self, turn: Turn, request: str, grant: Grant) -> None:
         if self.asked(turn) is None:
-            self._add("calls", *turn, request, approval.expires.isoformat())
+            self._add("calls", *turn, request, grant.expires.isoformat())
 
-    def epochs(self, analysis: str, approval: Approval) -> set[str]:
+    def epochs(self, analysis: str, grant: Grant) -> set[str]:
         query = """SELECT DISTINCT epoch FROM calls
             WHERE (contract, analysis, approval) = (?, ?, ?) AND epoch != ''"""
-        key = approval.contract, analysis, approval.expires.isoformat()
+        key = grant.account, analysis, grant.expires.isoformat()
         return {epoch for (epoch,) in self._execute(query, key)}
 
     def budget_taken(self, reserving: Mapping[str, int] | None = None) -> int:
@@ -222,10 +243,11 @@ class Book:
             for each in [{}, *spent.values()]
         )
 
-    def stored(self, contract: str, data: str, trial: str, request: str) -> Stored | None:
+    def stored(self, data: str, trial: str, request: str) -> Stored | None:
+        """Under whichever plan it was first asked."""
         query = """SELECT statement, state FROM statements
-            WHERE (contract, data, trial, request) = (?, ?, ?, ?) ORDER BY rowid DESC"""
-        row = self._execute(query, (contract, data, trial, request)).fetchone()
+            WHERE (data, trial, request) = (?, ?, ?) ORDER BY rowid DESC"""
+        row = self._execute(query, (data, trial, request)).fetchone()
         return (Statement.model_validate_json(row[0]), row[1]) if row else None
 
     def held(self) -> list[Statement]:

@@ -14,7 +14,7 @@ def standing(study: Study, label: str, members: Collection[str]) -> Standing:
     absent |= dict.fromkeys(lonely_rows(study, members), Code.TOO_FEW_SITES)
     return Standing(
         policy=study.policy.name,
-        members=members_digest(filter(study.contract.permits_of, members)),
+        members=tuple(sorted({members_digest(study.contract, n, members) for n in study.analyses})),
         trials=len(study.trials),
         cohorts={r: each.overview for r, each in study.trials[label].items() if r not in absent},
         absent=dict(sorted(absent.items())),
@@ -28,9 +28,6 @@ def lonely_rows(study: Study, members: Collection[str]) -> set[str]:
     if (fewest := study.site.fewest_sites) == 1:
         return set()
 
-    def sites_read(analysis: str) -> int:
-        permits = study.contract.permits_in(analysis)
-        return sum(any(permit.sites.includes(site) for permit in permits) for site in members)
-
-    accompanied = {p.rows.digest() for p in study.permits if sites_read(p.analysis) >= fewest}
+    sites = {name: len(study.contract.sites_in(name, members)) for name in study.analyses}
+    accompanied = {each.rows.digest() for each in study.permits if sites[each.analysis] >= fewest}
     return study.rows.keys() - accompanied

@@ -1,6 +1,7 @@
 """A plan at one site: each trial's cohorts, and what is released of their sizes."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -41,24 +42,23 @@ class Study:
         for label in self.trials:
             self._read(label)
 
-    @property
-    def calls(self) -> int:
-        """The most answers that a trial may give."""
-        return sum(permit.calls for permit in self.permits)
-
-    @property
-    def mu_squared(self) -> float:
-        """What its steered answers may cost a trial."""
-        steering = {permit.analysis for permit in self.permits if permit.steered}
-        return len(steering) * self.policy.mu**2 if self.policy.guarded else 0.0
+    @cached_property
+    def analyses(self) -> list[str]:
+        return list(dict.fromkeys(permit.analysis for permit in self.permits))
 
     @cached_property
     def data_hash(self) -> str:
-        """Of all that its answers rest on. The order of the rows is no part of it."""
+        return self.version_of(self.rows)
+
+    def data_of(self, analysis: str) -> str:
+        return self.version_of({p.rows.digest() for p in self.permits if p.analysis == analysis})
+
+    def version_of(self, read: Collection[str], label: str | None = None) -> str:
+        """Of all that answers on these rows rest on. The order of the file is no part of it."""
         versions = [
-            (label, rows, each.overview.version)
-            for label, trial in self.trials.items()
-            for rows, each in trial.items()
+            (each, rows, self.trials[each][rows].overview.version)
+            for each in (self.trials if label is None else [label])
+            for rows in self.trials[each].keys() & read
         ]
         return self.secret.about("data", self.policy.name, sorted(versions)).name
 

@@ -16,8 +16,10 @@ from trialweave_site.release.review import code_of, decide
 from trialweave_site.site import Site
 from trialweave_tables.stored import read_stored
 
+_APPROVE = "Run `trialweave-site check PLAN`, then `approve PLAN`, and answer again."
 _CURES = {
-    Code.NOT_APPROVED: "Run `trialweave-site check PLAN`, then `approve PLAN`, and answer again.",
+    **dict.fromkeys([Code.NOT_APPROVED, Code.EXPIRED, Code.REVOKED, Code.DATA_CHANGED], _APPROVE),
+    Code.SPENT: "Raise `budget` or `privacy_budget` in site.toml, or revoke another plan.",
     Code.OTHER_MANIFEST: "Get it from the operator, run `trialweave-site join`, and answer again.",
 }
 
@@ -78,5 +80,5 @@ class Draft:
         return reply
 
 
-def _place(statement: Statement) -> tuple[str, str, str]:
-    return statement.contract, statement.trial.label, statement.request
+def _place(statement: Statement) -> tuple[str, str]:
+    return statement.trial.label, statement.request
