@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import ModelLimits, public_factors
-from trialweave_numerics.distillation.projection import distil
-from trialweave_numerics.distillation.selection import MOST_TERMS
+from trialweave_numerics.distillation.factors import heights, spikes
+from trialweave_numerics.distillation.projection import Distiller
 from trialweave_numerics.learners.linear import Imputer
 from trialweave_numerics.likelihoods import independent_columns
 from trialweave_numerics.mixtures import least_mixture
-from trialweave_numerics.samples import Sample
+from trialweave_numerics.samples import features_of
 from trialweave_numerics.trees.forest import Forest
+from trialweave_protocol.axes import Axis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 
@@ -24,17 +24,16 @@ TREES = 40
 SMALLEST_LEAF = 5
 LASSO_SWEEPS = 200
 AGREEMENT = 0.25  # of a model's mean squared error, much of which is bias that all share
-_LIMITS = ModelLimits(MOST_TERMS, smallest_cell=2)  # nobody is at risk; this keeps terms stable
 
 
 class ModelTable:
     """Every trial's model at the same points. Surfaces are arrays of points × trials."""
 
-    def __init__(self, models: Sequence[PortableModel], points: Floats, levels: Sequence[int]):
+    def __init__(self, models: Sequence[PortableModel], points: Floats, axes: Sequence[Axis]):
         self.models, self.points = models, points[:POINTS]
-        arms: Floats = np.resize([0.0, 1.0], len(self.points))
-        self._sample = Sample(self.points, levels, arms, 0 * arms, 0.5)
-        self._factors = public_factors(self._sample, _LIMITS.smallest_cell)
+        self._features = features_of(self.points, [axis.levels for axis in axes])
+        self._spikes = heights(spikes(axes), self.points).T
+        self._distilled = Distiller(axes, self.points, np.ones((len(self.points), 1))).model
         self.effects, variances = np.stack(
             [model.effect_and_variance(self.points) for model in models], axis=2
         )
@@ -58,8 +57,7 @@ class ModelTable:
 
     def lasso(self) -> Floats:
         """Common slopes, and each trial's departures from them less one standard error."""
-        features = self._sample.features()
-        design = Imputer.of(features).design(features)
+        design = np.hstack([Imputer.of(self._features).design(self._features), self._spikes])
         span = np.linalg.qr(design[:, independent_columns(design.T @ design)])[0]
         own = self.effects.T @ span
         roots = (span.T @ self._error_root(model) for model in self.models)
@@ -95,7 +93,7 @@ class ModelTable:
 
     def _fitted(self, surfaces: Floats, codes: Floats, trees: int, fraction: float) -> Floats:
         """Trees stop where the surfaces vary by no more than the models' errors would explain."""
-        features = np.repeat(self._sample.features(), len(codes), axis=0)
+        features = np.repeat(self._features, len(codes), axis=0)
         pairs = np.column_stack([features, np.tile(codes, len(self.points))])
         response = surfaces.ravel() - surfaces.mean()
         forest = Forest.grown(
@@ -114,7 +112,3 @@ class ModelTable:
 
     def _error_root(self, model: PortableModel) -> Floats:
         return model.basis.evaluate(self.points) @ model.covariance_root
-
-    def _distilled(self, surface: Floats, error_root: Floats, unexplained: float) -> PortableModel:
-        rows = np.arange(len(surface))
-        return distil(self._sample, rows, self._factors, surface, error_root, _LIMITS, unexplained)

@@ -25,15 +25,19 @@ class Sample:
         return np.full(len(self), self.probability, dtype=np.float64)
 
     def features(self) -> Floats:
-        """The covariates as numbers, with an indicator per level where there are three or more."""
-        columns = [np.empty((len(self), 0))]
-        for values, levels in zip(self.covariates.T, self.levels, strict=True):
-            column = values[:, None]
-            if levels > 2:
-                column = np.where(np.isnan(column), np.nan, column == np.arange(levels))
-            columns.append(column)
-        return np.vstack([column.T for column in columns]).T  # each column's values stay together
+        return features_of(self.covariates, self.levels)
 
     def some_rows(self, most: int, seed: int) -> Integers:
         """All rows, or `most` of them at random, in their order."""
         return np.sort(np.random.default_rng(seed).permutation(len(self))[:most])
+
+
+def features_of(covariates: Floats, levels: Sequence[int]) -> Floats:
+    """The covariates as numbers, with an indicator per level where there are three or more."""
+    columns = [np.empty((len(covariates), 0))]
+    for values, count in zip(covariates.T, levels, strict=True):
+        column = values[:, None]
+        if count > 2:
+            column = np.where(np.isnan(column), np.nan, column == np.arange(count))
+        columns.append(column)
+    return np.vstack([column.T for column in columns]).T  # each column's values stay together

@@ -1,17 +1,13 @@
-"""Quick ridge models of the baseline outcome and the effect, for ranking people."""
+"""A quick ridge regression for the baseline outcome and the effect together."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.learners.linear import Imputer
-from trialweave_numerics.samples import Sample
 from trialweave_numerics.tall_matrices import row_blocks
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Floats
 
-PARTS = 5
-_SKETCH_RIDGE = 2.0  # in people
-_SCORING_RIDGE = 30.0
+_RIDGE = 2.0  # in people
 
 
 class JointFit(NamedTuple):
@@ -25,7 +21,7 @@ def joint_fit(
     effect: Floats,
     contrast: Floats,
     outcome: Floats,
-    ridge: float = _SKETCH_RIDGE,
+    ridge: float = _RIDGE,
 ) -> JointFit:
     """Of outcome = baseline + contrast × effect, from two designs that start with the intercept."""
     width, level = baseline.shape[1], outcome.mean()
@@ -47,26 +43,3 @@ def _variances(columns: Floats) -> Floats:
     means, blocks = columns.mean(axis=0), row_blocks(len(columns))
     squares = [np.square(columns[rows] - means).sum(axis=0) for rows in blocks]
     return np.sum(squares, axis=0) / len(columns)
-
-
-def sequential_scores(
-    sample: Sample, clusters: Integers, random: np.random.Generator
-) -> tuple[Integers, Floats, Floats]:
-    """Each person's part, and their effect and baseline by the earlier parts. Part 0 has neither.
-
-    Cross-fitted folds would score each other, and their errors would then be correlated.
-    """
-    units = np.unique(clusters, return_inverse=True)[1]
-    part = (random.permutation(units.max() + 1) % PARTS)[units]
-    features = sample.features()
-    lines = Imputer.of(features).design(features).clip(-3, 3)
-    design = np.hstack([lines, np.abs(lines[:, 1:][:, np.ptp(np.abs(lines[:, 1:]), axis=0) > 0])])
-    contrast = sample.treatment - sample.propensity
-    effect, baseline = np.zeros((2, len(sample)))
-    for current in range(1, part.max() + 1):
-        past, now = part < current, part == current
-        known = design[past]
-        fit = joint_fit(known, known, contrast[past], sample.outcome[past], _SCORING_RIDGE)
-        effect[now] = (design @ fit.effect)[now]
-        baseline[now] = (design @ fit.baseline)[now] - sample.propensity[now] * effect[now]
-    return part, effect, baseline

@@ -1,41 +1,57 @@
-"""The public factors from which a site's terms are built, and the rule that each term must meet."""
+"""The public factors from which a model's terms are built."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from trialweave_numerics.grids import public_grid
-from trialweave_numerics.samples import Sample
+from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Levels, Ramp
 from trialweave_protocol.wire import Floats
 
 Factor = Ramp | Levels  # the kinds that distilled models use
 
 MOST_KNOTS = 16
+SPIKE_SHARE = 0.1
+FEWEST = 5  # people of each arm on either side of a term
 
 
-@dataclass(frozen=True)
-class ModelLimits:
-    most_terms: int
-    smallest_cell: int
+def public_factors(axes: Sequence[Axis], covariates: Floats, counted: Floats) -> list[Factor]:
+    """Hinges, short slopes and steps at the axes' knots; levels; and missingness.
 
-
-def public_factors(sample: Sample, smallest_cell: int) -> list[Factor]:
-    """Hinges, short slopes and steps at grid points; levels; and missingness."""
+    `counted` is what each row counts for, by arm. It confines the knots to where the people are.
+    """
     factors: list[Factor] = []
-    for covariate, levels in enumerate(sample.levels):
-        values = sample.covariates[:, covariate]
-        missing = np.isnan(values)
-        if levels:
-            for level in range(levels):
-                factors.append(Levels(covariate=covariate, levels=(level,)))
-                if levels > 2 or missing.any():
-                    factors.append(opposite(factors[-1], levels))
-        elif not missing.all():
-            factors += _ramps(covariate, values[~missing], smallest_cell)
-        if missing.any():
+    for covariate, axis in enumerate(axes):
+        for level in range(axis.levels):
+            factors.append(Levels(covariate=covariate, levels=(level,)))
+            if axis.levels > 2 or axis.blanks:
+                factors.append(opposite(factors[-1], axis.levels))
+        if axis.quantiles:
+            grid = _inhabited(axis, covariates[:, covariate], counted.sum(axis=1))
+            factors += _ramps(covariate, axis, grid)
+        if axis.blanks:
             factors.append(Levels(covariate=covariate, levels=(), blank=True))
     return factors
+
+
+def spikes(axes: Sequence[Axis]) -> list[Ramp]:
+    """Steps that set apart many people at one end of a number, such as those who never smoked.
+
+    A line would spread their difference over everyone else.
+    """
+    steps = []
+    for covariate, axis in enumerate(axes):
+        knots, ties = np.unique(axis.quantiles[1:-1], return_counts=True)
+        if len(knots) > 3:
+            least = max(SPIKE_SHARE * ties.sum(), 2 * np.median(ties[1:-1]) + 1)
+            ends = [(knots[0], knots[0])] * int(ties[0] >= least)
+            ends += [(knots[-2], knots[-1])] * int(ties[-1] >= least)
+            typical = axis.quantiles[len(axis.quantiles) // 2]
+            steps += [
+                Ramp(covariate=covariate, low=low, high=high, missing=float(typical > low))
+                for low, high in ends
+            ]
+    return steps
 
 
 def opposite(factor: Factor, levels: int) -> Factor:
@@ -48,7 +64,7 @@ def opposite(factor: Factor, levels: int) -> Factor:
     return Levels(covariate=factor.covariate, levels=others, blank=not factor.blank)
 
 
-def heights(factors: list[Factor], covariates: Floats) -> Floats:
+def heights(factors: Sequence[Factor], covariates: Floats) -> Floats:
     """Factors × people."""
     values = np.empty((len(factors), len(covariates)))
     for row, factor in zip(values, factors, strict=True):
@@ -56,23 +72,31 @@ def heights(factors: list[Factor], covariates: Floats) -> Floats:
     return values
 
 
-def well_supported(term: Floats, treatment: Floats, smallest_cell: int) -> bool:
-    """Whether each arm has enough people for whom a term is not 0, and not at its maximum."""
-    for people in (term > 0, term < term.max()):
-        treated = treatment @ people
-        if min(treated, people.sum() - treated) < smallest_cell:
-            return False
-    return True
+def well_supported(term: Floats, counted: Floats) -> bool:
+    """Whether each arm has enough people for whom a term is above its least, and below its most."""
+    return all(
+        (people @ counted).min() >= FEWEST for people in (term > term.min(), term < term.max())
+    )
 
 
-def _ramps(covariate: int, known: Floats, smallest_cell: int) -> list[Factor]:
-    grid = public_grid(known, smallest_cell)
-    if not len(grid):
+def _inhabited(axis: Axis, values: Floats, counted: Floats) -> list[float]:
+    """The knots with some people on both sides, and one more at each end.
+
+    A model is level beyond those, so a slope is not carried far past the people who showed it.
+    """
+    grid = np.unique(axis.quantiles)
+    known = ~np.isnan(values)
+    bins = np.bincount(np.searchsorted(grid, values[known]), counted[known], len(grid) + 1)
+    below = np.cumsum(bins)[:-1]
+    first = max(np.count_nonzero(below < FEWEST) - 1, 0)
+    return grid[first : np.count_nonzero(bins.sum() - below >= FEWEST) + 1].tolist()
+
+
+def _ramps(covariate: int, axis: Axis, grid: list[float]) -> list[Factor]:
+    if len(grid) < 2:
         return []
     # A missing number counts as a typical one, until a term for missingness says otherwise.
-    typical = grid[np.abs(grid - np.median(known)).argmin()]
-    if len(grid) == 1:
-        typical = np.median(known)
+    typical = axis.quantiles[len(axis.quantiles) // 2]
 
     def ramp(low: float, high: float, falling: bool = False) -> Ramp:
         height = float(
@@ -81,11 +105,11 @@ def _ramps(covariate: int, known: Floats, smallest_cell: int) -> list[Factor]:
         missing = 1 - height if falling else height
         return Ramp(covariate=covariate, low=low, high=high, falling=falling, missing=missing)
 
-    first, last = float(grid[0]), float(grid[-1])
-    # Knots go where the people are, but only ever on the grid.
-    shares = np.searchsorted(np.sort(known), grid) / len(known)
-    wanted = np.linspace(0, 1, MOST_KNOTS + 2)[1:-1, None]
-    knots = grid[np.unique(np.abs(shares - wanted).argmin(axis=1))].tolist()
+    first, last = grid[0], grid[-1]
+    # With their ties, so that a spike such as "never smoked" always has a knot.
+    quantiles = [each for each in axis.quantiles if first <= each <= last]
+    places = np.linspace(0, len(quantiles) - 1, MOST_KNOTS + 2)[1:-1].round().astype(int)
+    knots = sorted({quantiles[place] for place in places} if len(grid) > MOST_KNOTS else grid)
     slopes = list(zip(knots[::2], knots[3::2], strict=False))
     return [
         *(ramp(knot, last) for knot in sorted({first, *knots} - {last})),

@@ -6,8 +6,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import ModelLimits, public_factors
-from trialweave_numerics.distillation.projection import MOST_ROWS, distil
+from trialweave_numerics.distillation.projection import Distiller
 from trialweave_numerics.learners.auto import AutoLearner
 from trialweave_numerics.learners.bart import BartLearner
 from trialweave_numerics.learners.base import Learner, dealt_folds
@@ -29,14 +28,8 @@ META_LEARNERS: dict[str, Callable[[RegressionForest, int], Learner]] = {
 LEARNERS = ("auto", "causal-forest", *META_LEARNERS, "bart-s", "bart-t", "linear")
 EVERYONE = slice(None)
 FOLDS = 4
-
-
-@dataclass(frozen=True)
-class LocalFit:
-    model: PortableModel
-    learner: str
-    average_effect: float  # the mean of cross-fitted augmented inverse-probability scores
-    average_effect_variance: float
+# However hard a learner shrinks a direction, the outcomes are taken to move it by this share.
+LEAST_RESPONSE = 0.2
 
 
 @dataclass(frozen=True)
@@ -47,38 +40,42 @@ class Fitted:
     features: Floats
     learner: Learner
     pilot: Pilot
-    seed: int
 
     @classmethod
     def of(cls, sample: Sample, learner: str, seed: int) -> Self:
         if learner not in LEARNERS:
             raise ValueError(f"unknown learner {learner!r}; choose from {', '.join(LEARNERS)}")
         features = sample.features()
-        return cls(sample, features, *_fit(learner, features, sample, seed), seed)
+        return cls(sample, features, *_fit(learner, features, sample, seed))
 
-    def model(self, part: Sample, limits: ModelLimits, places: slice = EVERYONE) -> PortableModel:
-        """In the covariates of `part`, whose people lie at `places` in the fitted sample."""
-        rows = part.some_rows(MOST_ROWS, self.seed)
-        features = self.features[places][rows]
+    def model(self, distiller: Distiller, places: slice = EVERYONE) -> PortableModel:
+        """Of the distiller's people, who lie at `places` in the fitted sample."""
+        features = self.features[places][distiller.rows]
         surface = self.learner.predict(features)
         # A learner's own variance leaves out its smoothing bias. The smoother's posterior does not.
         error_root = self.pilot.smoother.error_root(features, surface)
-        factors = public_factors(part, limits.smallest_cell)
-        least = _least_variance(self.sample.treatment, self.sample.outcome)
-        shortfall = max(least - np.square(error_root).sum() / len(rows), 0)
-        return distil(part, rows, factors, surface, error_root, limits, shortfall)
+        least = least_variance(self.sample.treatment, self.sample.outcome)
+        shortfall = max(least - np.square(error_root).sum() / len(features), 0)
+        return distiller.model(surface, error_root, shortfall)
 
-    def average(self, places: slice = EVERYONE) -> tuple[float, float]:
-        """The average effect of those people, and its variance."""
-        scores = self.pilot.scores(self.pilot.smoother.held_out_effect)[places]
-        least = _least_variance(self.sample.treatment[places], self.sample.outcome[places])
-        return float(scores.mean()), max(float(scores.var(ddof=1)) / len(scores), least)
+    @property
+    def noise(self) -> float:
+        """The variance of the outcome about its cross-fitted prediction."""
+        pilot = self.pilot
+        return float(np.var(pilot.residual - pilot.contrast * pilot.smoother.held_out_effect))
 
 
-def fit_portable(sample: Sample, learner: str, limits: ModelLimits, seed: int) -> LocalFit:
-    """Fit a learner to a site's rows and distil it within the release rules."""
-    fitted = Fitted.of(sample, learner, seed)
-    return LocalFit(fitted.model(sample, limits), learner, *fitted.average())
+def influence(design: Floats, covariance_root: Floats, noise: float) -> Floats:
+    """People × terms: how outcomes move a model, whose `design` is its basis times the contrast.
+
+    A posterior mean moves by its covariance times design ÷ noise. No learner is taken to move by
+    more than least squares does.
+    """
+    directions, triangle = np.linalg.qr(design)
+    whitened = triangle @ covariance_root
+    responses, vectors = np.linalg.eigh(whitened @ whitened.T / (noise or 1.0))
+    response = (vectors * responses.clip(LEAST_RESPONSE, 1)) @ vectors.T
+    return directions @ np.linalg.solve(triangle, response).T
 
 
 def held_out_effects(sample: Sample, learner: str, seed: int) -> Floats:
@@ -101,12 +98,12 @@ def held_out_effects(sample: Sample, learner: str, seed: int) -> Floats:
     return effects
 
 
-def _least_variance(treatment: Floats, outcome: Floats) -> float:
+def least_variance(treatment: Floats, outcome: Floats) -> float:
     """A trial with no events is not certain of its effect: allow half an event in each arm."""
     if not np.isin(outcome, (0, 1)).all():
         return 0.0
-    treated = float(treatment.sum())
-    return 0.5 / treated**2 + 0.5 / (len(treatment) - treated) ** 2
+    sizes = np.array([treatment.sum(), len(treatment) - treatment.sum()])
+    return float(np.sum(0.5 / sizes.clip(min=1) ** 2))
 
 
 def _fit(name: str, features: Floats, sample: Sample, seed: int) -> tuple[Learner, Pilot]:

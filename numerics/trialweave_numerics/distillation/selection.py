@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import Factor, ModelLimits, well_supported
+from trialweave_numerics.distillation.factors import Factor, well_supported
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -11,17 +11,15 @@ MOST_PARENTS = 24
 MOST_FACTORS = 3
 # Gains are discounted by this for each factor, so that the simpler of two near-equal terms wins.
 SIMPLICITY = 0.9
-# Below the gate's 0.8, so that rounding cannot decide.
-MOST_LEVERAGE = 0.75
 _BLOCK = 32
 
 
 def select_terms(
     factors: list[Factor],
     values: Floats,
-    treatment: Floats,
+    counted: Floats,
     surface: Floats,
-    limits: ModelLimits,
+    most_terms: int,
     tolerance: float,
 ) -> list[Term]:
     """Add the term that most lowers the mean squared error, until that is within `tolerance`.
@@ -29,11 +27,11 @@ def select_terms(
     As in MARS, a candidate is any factor times the intercept or an earlier term. `values` are the
     factors' `heights`.
     """
-    n, most = len(surface), min(limits.most_terms, MOST_TERMS)
+    n, most = len(surface), min(most_terms, MOST_TERMS)
     owners = np.array([factor.covariate for factor in factors])
     terms: list[Term] = [()]
     directions = np.full((max(most, 1), n), n**-0.5)  # an orthonormal basis of the terms so far
-    residual, leverage = surface - surface.mean(), np.full(n, 1 / n)
+    residual = surface - surface.mean()
     parents: list[Term] = []
     parent_values = np.empty((0, n))
     # Parents × factors: each candidate's squared length beyond the terms so far, and its worth.
@@ -59,12 +57,11 @@ def select_terms(
             parent, factor = np.unravel_index(gains.argmax(), gains.shape)
             gains[parent, factor] = worth[parent, factor] = 0
             column = parent_values[parent] * values[factor]
-            if well_supported(column, treatment, limits.smallest_cell):
+            if well_supported(column, counted):
                 known = directions[: len(terms)]
                 direction = column - (known @ column) @ known
                 direction /= np.linalg.norm(direction)
-                if (leverage + direction**2).max() <= MOST_LEVERAGE:
-                    return (*parents[parent], factors[factor]), column, direction
+                return (*parents[parent], factors[factor]), column, direction
         return None
 
     adopt((), np.ones(n))
@@ -75,7 +72,6 @@ def select_terms(
         directions[len(terms)] = direction
         terms.append(term)
         residual -= (direction @ residual) * direction
-        leverage += direction**2
         lengths -= np.square((parent_values * direction) @ values.T)
         if len(term) < MOST_FACTORS and len(parents) < MOST_PARENTS:
             adopt(term, column)

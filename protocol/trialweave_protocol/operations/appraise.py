@@ -1,79 +1,88 @@
-"""Checks of effect models: a small model from each trial, then effects in groups that it ranks."""
+"""Checks of how the effect varies. Each is one masked total, so no trial's figures can be read.
 
-from typing import Self
+Outcomes are in units of `part`, and each term in units of its `size`.
+"""
 
-from pydantic import NonNegativeFloat, model_validator
+from typing import ClassVar
 
-from trialweave_protocol.axes import Share
-from trialweave_protocol.bases import Combination
-from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.surfaces import OnAxes
-from trialweave_protocol.wire import Array, Wire
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from trialweave_protocol.bases import Combination, Term
+from trialweave_protocol.operations.base import Sum, TotalRequest
+from trialweave_protocol.operations.describe import Describe, OnAxes
+from trialweave_protocol.operations.learn import FitEffect
+from trialweave_protocol.wire import Array, Floats
 
 GROUPS = 4
+GROUP_FIGURES = 6 * GROUPS  # about the outcome
+# A contrast is about a half, and so is what one person adds to a score. Products have its square.
+_SCORE, _PRODUCT = 0.5, 0.25
+_MASKED = "Nothing that can be read by itself. Added to the other sites' shares, it gives"
 
 
-class Sketches(Wire):
-    """The models carry no covariance: they only rank other trials' people."""
+class OnTerms(OnAxes[Sum], TotalRequest):
+    derived: ClassVar[tuple[str, ...]] = ("axes", "part", "terms", "sizes")
 
-    effect: PortableModel
-    baseline: PortableModel  # the outcome without treatment
-    noise: NonNegativeFloat  # the residual variance
-    shares: tuple[tuple[Share, ...], ...]  # per covariate, of each level and then of the missing
+    part: PositiveFloat  # one person's, in the outcome
+    terms: tuple[Term, ...]
+    sizes: tuple[PositiveFloat, ...]  # one person's part in each
 
 
-class Sketch(OnAxes[Sketches]):
-    operation = "sketch"
-    answer = Sketches
+class SumLines(OnTerms):
+    """The lower triangle of the terms' information; their scores as modifiers of the effect, the
+    variances of those, and their scores as predictors of the outcome; the residual sum of squares,
+    and its degrees of freedom.
+    """
+
+    operation = "sum-lines"
     discloses = (
-        "Two small models, of the effect and of the outcome without treatment, with at most one "
-        "public term per 10 people and secret noise in the coefficients; the residual variance, "
-        "to two digits; the rough share of each category and of missing values."
+        f"{_MASKED} one regression over all trials of how the effect and the outcome change with "
+        "the covariates, each figure blurred by about one person's part."
     )
 
+    def parts(self) -> Floats:
+        width = len(self.terms)
+        counts = [width * (width + 1) // 2, width, 2 * width, 2]
+        return np.repeat([_PRODUCT, _SCORE, _PRODUCT, 1.0], counts)
 
-class Strata(Wire):
-    """Equal groups in ascending order of a score. Each array has one value per group."""
-
-    predicted: Array  # the mean score
-    effects: Array
-    variances: Array
-    controls: Array  # the mean outcome without treatment
-
-    @model_validator(mode="after")
-    def _one_per_group(self) -> Self:
-        if any(values.shape != (GROUPS,) for _, values in self):
-            raise ValueError(f"there must be {GROUPS} groups")
-        return self
+    def about_outcome(self) -> int:
+        return 3 * len(self.terms) + 1
 
 
-class Stratified(Wire):
-    """A ranking is left out where it would give some group too few people of an arm."""
+class SumGroups(OnTerms):
+    """For the quarters by predicted effect, and then by predicted outcome without treatment: the
+    lower triangle of their information; their scores and the variances of those; the controls'
+    weighted outcomes and weights; weighted predictions and their weights.
+    """
 
-    by_effect: Strata | None = None
-    by_baseline: Strata | None = None
-
-
-class Scores(Wire):
-    effect: Combination
-    baseline: Combination
-
-
-class Stratify(Request[Stratified]):
-    operation = "stratify"
-    answer = Stratified
+    operation = "sum-groups"
+    derived = (*OnTerms.derived, "centre", "lines", "noise")
+    follows = (Describe.operation, SumLines.operation)
     discloses = (
-        "For each quarter of the trial, ranked by predicted effect and again by predicted outcome: "
-        "the mean prediction, the effect, its variance and the controls' mean outcome. Each has "
-        "secret noise as large as any one person's part. No count or cut point leaves."
+        f"{_MASKED} the effect and the controls' mean outcome over all trials, in quarters ranked "
+        "by predicted effect and again by predicted outcome, each blurred by about one person's "
+        "part. Nobody is ranked by their own outcome."
     )
 
-    scores: Scores | None = None  # if None, each part of the trial is ranked by the earlier parts
+    centre: float  # the controls' typical outcome
+    lines: Array | None  # the total of `SumLines`; none where a trial is alone, and ranks itself
+    noise: NonNegativeFloat  # in each entry of that total's information
 
-    @model_validator(mode="after")
-    def _of_the_covariates(self) -> Self:
-        terms = (*self.scores.effect.terms, *self.scores.baseline.terms) if self.scores else ()
-        if any(f.covariate >= len(self.rows.covariates) for term in terms for f in term):
-            raise ValueError("a score must be a function of the rows' covariates")
-        return self
+    def parts(self) -> Floats:
+        each = [_PRODUCT, _SCORE, _PRODUCT, _SCORE, _SCORE, _PRODUCT / 4, _PRODUCT]
+        return np.tile(np.repeat(each, [GROUPS * (GROUPS + 1) // 2, *[GROUPS] * 6]), 2)
+
+    def about_outcome(self) -> int:
+        return GROUP_FIGURES
+
+
+class SumModelGroups(SumGroups):
+    """The same, with the effect predicted by the other trials' own models."""
+
+    operation = "sum-model-groups"
+    derived = (*SumGroups.derived, "models", "shares")
+    follows = (*SumGroups.follows, FitEffect.operation)
+
+    models: dict[str, Combination]  # by trial
+    shares: dict[str, PositiveFloat]

@@ -58,6 +58,7 @@ class FixedRequest(Request[Answer], Generic[Answer]):
 
     derived: ClassVar[tuple[str, ...]] = ()
     follows: ClassVar[tuple[str, ...]] = ()  # the operations whose answers that function reads
+    whole_site: ClassVar[bool] = False  # whether a trial's answer reads its site's other trials too
     portion: ClassVar[float] = 1.0  # of its analysis's room for figures about the outcome
 
     @classmethod

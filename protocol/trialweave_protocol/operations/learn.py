@@ -2,66 +2,116 @@
 
 from typing import Literal
 
-from trialweave_protocol.bases import Basis
+from pydantic import PositiveFloat
+
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations.base import Participants, RelayRequest, Request
-from trialweave_protocol.wire import Array, Wire
+from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
+from trialweave_protocol.operations.describe import Describe, OnAxes
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Wire
 
 Learner = Literal["auto", "causal-forest", "s", "t", "x", "r", "dr", "bart-s", "bart-t", "linear"]
 Ensemble = Literal["tan-forest", "tan-tree", "stacking"]
 
+MOST_TERMS = 60
+MOST_LENDERS = 50
+MOST_REGIONS = 4
+_BLURRED = "Each figure is blurred by about one person's part."
+
 
 class LocalEffect(Wire):
-    participants: Participants
-    learner: str
+    average: BlurredEstimates
     model: PortableModel
-    average: float
-    variance: float
 
 
-class FitEffect(Request[LocalEffect]):
+class FitEffect(OnAxes[LocalEffect]):
     operation = "fit-effect"
     answer = LocalEffect
+    portion = 0.5
     discloses = (
-        "The number of people analysed in each arm, with losses as a band; the average effect and "
-        "its variance; a small model of how the effect varies, with at most one term per 10 people."
+        "The average effect, and a small model of how the effect varies, with about one term per "
+        "20 people at most. Its terms are on round points, and chosen from blurred outcomes. "
+        f"{_BLURRED}"
     )
 
     learner: Learner
 
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return min(room, MOST_TERMS)
 
-class FitPooled(Request[LocalEffect]):
-    """One learner on the rows of all the site's trials that could each answer `FitEffect`."""
 
-    operation = "fit-pooled"
+class FitLines(OnAxes[LocalEffect]):
+    operation = "fit-lines"
     answer = LocalEffect
     discloses = (
-        "Only where one site holds all the trials: the number of people analysed in each arm, with "
-        "losses as a band; the average effect and its variance; a small model of the effect, "
-        "learnt from all the site's trials, with at most one term per 10 people that it describes."
+        "The average effect, and its slope on each covariate, with about one slope per 10 people "
+        f"at most; roughly how much of the effect's variation the slopes miss. {_BLURRED}"
+    )
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return min(room, len(rows.terms) + 3 * len(rows.covariates))
+
+
+class PooledEffect(Wire):
+    average: BlurredEstimates
+    model: PortableModel | None = None  # one for all trials comes with the first trial's answer
+
+
+class FitPooled(OnAxes[PooledEffect]):
+    operation = "fit-pooled"
+    answer = PooledEffect
+    portion = 0.5
+    whole_site = True
+    discloses = (
+        "Only where one site holds all the trials: the trial's average effect, and a small model "
+        "of the effect, learnt from all the site's trials that could answer alone, with about one "
+        f"term per 20 people that it describes. {_BLURRED}"
     )
 
     learner: Learner
     indicator: bool  # whether the learner knows the trial; if not, one model describes them all
 
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return min(room, MOST_TERMS)
+
 
 class BorrowedEffect(Wire):
-    """Weights are of the trial's own model, then of those in the request."""
+    """Weights and shares are of the trial's own model, then of its lenders' in their order."""
 
-    model: PortableModel
-    weights: Array
-    regions: Basis
-    region_weights: Array
+    # Under stacking, the mixture. Under Tan's ensembles, how far the trial moves to the ensemble.
+    weights: BlurredEstimates
+    blend: PortableModel | None = None  # none where it hardly differs from the trial's own model
+    regions: PortableModel | None = None  # disjoint boxes, with the share of the people in each
+    shares: tuple[BlurredMeans, ...] = ()  # in each region
 
 
-class Borrow(RelayRequest[BorrowedEffect]):
+class Borrow(OnAxes[BorrowedEffect]):
     operation = "borrow"
     answer = BorrowedEffect
-    relays = FitEffect
+    derived = ("axes", "models", "limit")
+    follows = (Describe.operation, FitEffect.operation)
+    portion = 0.5
     discloses = (
         "A second small model, which blends this trial's model with other trials', and the share "
-        "that each has in it, overall and in up to four broad groups of people."
+        f"that each has in it, overall or in up to four broad groups of people. {_BLURRED}"
     )
 
     learner: Learner
     ensemble: Ensemble
+    models: dict[str, PortableModel]  # by trial, the largest first
+    limit: PositiveFloat  # no model's effect counts for more
+
+    def lending(self, borrower: str) -> list[str]:
+        """The borrower, then its lenders."""
+        return [borrower, *[name for name in self.models if name != borrower][:MOST_LENDERS]]
+
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        return MOST_TERMS + MOST_REGIONS * (1 + 2 * (MOST_LENDERS + 1))
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return min(room, MOST_LENDERS)

@@ -4,7 +4,17 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from trialweave_protocol.operations.learn import Ensemble, Learner
+from trialweave_protocol.operations.appraise import SumGroups, SumLines, SumModelGroups
+from trialweave_protocol.operations.average import SumAverage
+from trialweave_protocol.operations.describe import Describe
+from trialweave_protocol.operations.learn import (
+    Borrow,
+    Ensemble,
+    FitEffect,
+    FitLines,
+    FitPooled,
+    Learner,
+)
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.variables import Rows
@@ -113,7 +123,27 @@ class Cate(Options):
             "sites": self.trial_sites,
             "small_trials": self.small_sites == "pool",
         }
-        return self._hierarchical_permits(where)
+        permits = self._hierarchical_permits(where) if self.is_hierarchical else []
+        permits += [Permit.of(Describe, **where), Permit.of(SumAverage, masked=True, **where)]
+        permits += self._local_permits(where)
+        if self.diagnostics:
+            groups = SumModelGroups if self.checks_local_models else SumGroups
+            permits += [Permit.of(kind, masked=True, **where) for kind in (SumLines, groups)]
+        return list({permit.key: permit for permit in permits}.values())
+
+    def _local_permits(self, where: dict[str, Any]) -> list[Permit]:
+        settings: dict[str, Any] = {"learner": self.learner}
+        if self.aggregation in _POOLING:
+            settings["indicator"] = self.aggregation == "trial-indicator"
+            return [Permit.of(FitPooled, settings=settings, **where)]
+        if self.aggregation == "meta-analysis":
+            return [Permit.of(FitLines, **where)]
+        permits = [Permit.of(FitEffect, settings=settings, **where)] if self.fits_locally else []
+        if self.borrows:
+            settings["ensemble"] = self.aggregation
+            borrowing = where | {"sites": self.borrowing_sites}
+            permits.append(Permit.of(Borrow, settings=settings, **borrowing))
+        return permits
 
     def _hierarchical_permits(self, where: dict[str, Any]) -> list[Permit]:
         from trialweave_protocol.operations.surfaces import Describe  # OLD

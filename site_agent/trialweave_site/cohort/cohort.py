@@ -89,3 +89,22 @@ class Cohort:
 
     def sample(self) -> Sample:
         return Sample(self.covariates, self.rows.levels, self.treatment, self.outcome, self.chance)
+
+
+@dataclass(frozen=True)
+class SiteCohort(Cohort):
+    """The people of several trials at one site, one trial after another."""
+
+    trials: dict[str, Cohort] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trials: dict[str, Cohort], **fields: Any) -> Self:
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(each, name) for each in trials.values()])
+            for name in (*_PER_PERSON, "covariates")
+        }
+        return cls(rows=next(iter(trials.values())).rows, trials=trials, **joined, **fields)
+
+    def places(self, trial: str) -> slice:
+        start = sum(map(len, list(self.trials.values())[: list(self.trials).index(trial)]))
+        return slice(start, start + len(self.trials[trial]))

@@ -2,24 +2,28 @@
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.average import average_effect
-from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
+from trialweave_numerics.hierarchical.average import Average, average_effect
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, vocabulary_of
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.operations.allocation import allocation
-from trialweave_site.unreleased import Deciding, Total
+from trialweave_site.operations.allocation import Allocation, allocation
+from trialweave_site.unreleased import Deciding, Estimates, Fit, Total
 
 
 def sum_average(request: SumAverage, cohort: Cohort) -> Deciding:
     vocabulary = vocabulary_of(request.axes)
     found = yield from allocation(vocabulary, cohort)
-    lines = Heights(cohort.covariates).design([*vocabulary.lines, *vocabulary.scores])
-    people, effect, variance, _ = average_effect(
-        cohort.outcome / request.part,
-        cohort.treatment,
-        found.chance,
-        cohort.cluster,
-        found.design[:, 1:],
-        lines,
-    )
+    people, effect, variance, _ = _average(vocabulary, cohort, found, request.part)
     return Total(np.array([people, people * effect, people**2 * variance]))
+
+
+def own_average(vocabulary: Vocabulary, cohort: Cohort, found: Allocation) -> Estimates:
+    """For a trial that answers alone."""
+    _, effect, variance, influence = _average(vocabulary, cohort, found, 1.0)
+    return Estimates.linear(Fit(np.array([effect]), np.array([[variance]]), influence[:, None]))
+
+
+def _average(vocabulary: Vocabulary, cohort: Cohort, found: Allocation, unit: float) -> Average:
+    lines = Heights(cohort.covariates).design([*vocabulary.lines, *vocabulary.scores])
+    data = cohort.outcome / unit, cohort.treatment, found.chance, cohort.cluster
+    return average_effect(*data, found.design[:, 1:], lines)

@@ -12,9 +12,10 @@ from trialweave_protocol.noise import SumRequest, noise_per_site, own_noise
 from trialweave_protocol.operations.base import FixedRequest, SteeredRequest, Sum, TotalRequest
 from trialweave_protocol.policies import OVERALL_FIGURES, Policy
 from trialweave_protocol.wire import Floats, Wire
-from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.cohort import Cohort, SiteCohort
 from trialweave_site.operations import computation
 from trialweave_site.release.admission import Admitted
+from trialweave_site.release.blur import Blur, SiteBlur
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.study import Study
 from trialweave_site.release.sums import SumDraws, fixed_sum, steered_sum, with_noise
@@ -36,8 +37,10 @@ def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
         return Sum(values=tuple(values.tolist()))
     if not isinstance(request, FixedRequest):
         raise Unsafe("a request is fixed or steered")
-    cohort = _cohort(admitted, study, label)
-    exit_ = Exit(population.blur, policy, request, cohort.room)
+    cohort, blur = _cohort(admitted, study, label), population.blur
+    if request.whole_site:
+        cohort, blur = _whole_site(admitted, study, cohort)
+    exit_ = Exit(blur, policy, request, cohort.room)
     return exit_.answer(computation(request.operation)(request, cohort))
 
 
@@ -62,7 +65,7 @@ def masked_share(admitted: Admitted, study: Study, manifest: Manifest, once: str
 
 
 def adding(admitted: Admitted, study: Study) -> list[str]:
-    """The labels of this site's trials that are in a masked sum."""
+    """The labels of this site's trials whose people a request reads."""
     assert admitted.roster
     trials = (admitted.roster.trials[name] for name in admitted.roster.answering(admitted.permit))
     return [trial.label for trial in trials if trial.site == study.site.name]
@@ -98,6 +101,16 @@ def _exact_sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> 
         return np.zeros(len(request.parts()))
     exit_ = Exit(study.trials[label][request.rows.digest()].blur, policy, request)
     return fixed_sum(request, exit_.settled(operation(request, cohort)))
+
+
+def _whole_site(admitted: Admitted, study: Study, own: Cohort) -> tuple[Cohort, Blur]:
+    """Its large trials together. The first has the room of all, for one model of them all."""
+    labels, rows = adding(admitted, study), admitted.request.rows.digest()
+    cohorts = [_cohort(admitted, study, label) for label in labels]
+    room = sum(each.room for each in cohorts) if own.trial == cohorts[0].trial else own.room
+    memory = cohorts[0].memory.setdefault(SiteCohort, {})
+    site = SiteCohort.of({c.trial: c for c in cohorts}, trial=own.trial, room=room, memory=memory)
+    return site, SiteBlur(site, study.secret, [study.trials[each][rows].blur for each in labels])
 
 
 def _cohort(admitted: Admitted, study: Study, label: str) -> Cohort:

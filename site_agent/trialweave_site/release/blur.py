@@ -85,6 +85,20 @@ class Blur:
         return draws
 
 
+class SiteBlur(Blur):
+    """For several trials together. Each person keeps the draws that they have in their own."""
+
+    def __init__(self, cohort: Cohort, secret: Draws, blurs: Sequence[Blur]) -> None:
+        super().__init__(cohort, secret, repr([each._of_people.name for each in blurs]))
+        self._blurs = blurs
+
+    def people(self, of_outcome: bool) -> Floats:
+        return np.concatenate([each.people(of_outcome) for each in self._blurs])
+
+    def searching(self, of_outcome: bool) -> Floats:
+        return np.concatenate([each.searching(of_outcome) for each in self._blurs])
+
+
 def _keys(names: Sequence[str], exact: Floats) -> list[str]:
     # Ten digits, since the order of a sum changes the last ones.
     return [

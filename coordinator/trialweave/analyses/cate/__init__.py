@@ -2,10 +2,12 @@
 
 from importlib import import_module
 
+from trialweave.analyses.cate.diagnostics import diagnosed, gather_evidence
 from trialweave.analyses.cate.prediction import predict
+from trialweave.analyses.cate.ranges import within_range
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.steps import Steps
+from trialweave.analyses.steps import Steps, together
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.cate import Aggregation, Cate
 
@@ -30,4 +32,7 @@ _MODULES: dict[Aggregation, str] = {
 
 def analyse(options: Cate, plan: Plan, federation: Federation) -> Steps[Result]:
     rows, module = options.rows(plan), import_module(f"{__name__}.{_MODULES[options.aggregation]}")
-    return (yield from module.aggregate(options, rows, federation))
+    parts = [module.aggregate(options, rows, federation)]
+    parts += [gather_evidence(options, federation)] if options.diagnostics else []
+    result, *evidence = yield from together(*parts)
+    return within_range(diagnosed(result, evidence[0]) if evidence else result)

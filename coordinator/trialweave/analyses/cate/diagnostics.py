@@ -1,102 +1,86 @@
-"""The diagnostics' three rounds, which run beside any aggregation, and their place in its result.
+"""The diagnostics' two rounds, which run beside any aggregation, and their place in its result.
 
-The rounds are: axes; the test and the sketches; the projection and the ranked groups. A request
-that the aggregation makes too is sent once.
+The first gives the projection and the test, and the second the ranked groups.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc
 
-from trialweave.analyses.cate.findings import Diagnostics
-from trialweave.analyses.cate.interpretation import interpret, reference_points
-from trialweave.analyses.cate.projection import project
+from trialweave.analyses.cate.findings import Calibration, Diagnostics
+from trialweave.analyses.cate.interpretation import interpret
+from trialweave.analyses.cate.projection import Projection, project
 from trialweave.analyses.cate.result import Heterogeneity, Result
 from trialweave.analyses.cate.survey import Survey, take_survey
-from trialweave.analyses.cate.validation import validate
+from trialweave.analyses.cate.validation import Validation, held_out_trials, validate
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.result import prediction_interval
-from trialweave.analyses.steps import Failure, Steps, ask, together
-from trialweave_numerics.hierarchical.moderation import moderation_p, tested_terms
+from trialweave.analyses.results import Interval, critical_value
+from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.meta_analysis import pool
-from trialweave_protocol.bases import Basis
-from trialweave_protocol.operations.appraise import Sketch
-from trialweave_protocol.operations.learn import FitEffect
-from trialweave_protocol.operations.surfaces import Question
+from trialweave_protocol.operations.appraise import SumGroups, SumModelGroups
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Floats
+
+FEWEST_FOR_PREDICTION = 3
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """What the trials' outcomes say, whatever the aggregation makes of them."""
 
     survey: Survey
-    points: Floats
-    moderation_p: float | None
-    diagnostics: Diagnostics
+    projection: Projection
+    validation: Validation
 
 
-def gather_evidence(options: Cate, rows: Rows, federation: Federation) -> Steps[Evidence | Failure]:
-    """Diagnostics that fail must not take the estimates with them."""
+def gather_evidence(options: Cate, federation: Federation) -> Steps[Evidence | Failure]:
+    """Diagnostics that fail must not take the estimates with them.
+
+    They are advanced after the aggregation, so any local models are in by their second round.
+    """
     try:
-        return (yield from _gather(options, rows, federation))
+        survey = yield from take_survey(federation)
+        projection = yield from project(survey, federation)
+        if not projection.lines:
+            return Evidence(survey, projection, Validation())
+        kind = SumModelGroups if options.checks_local_models else SumGroups
+        return Evidence(survey, projection, (yield from validate(federation, kind)))
     except (Failure, ArithmeticError, np.linalg.LinAlgError) as error:
         return Failure(str(error))
-
-
-def _gather(options: Cate, rows: Rows, federation: Federation) -> Steps[Evidence]:
-    present = federation.taking_part(rows, options.trial_sites)[0]
-    fitting = present if options.checks_local_models else []
-    survey, fits = yield from together(
-        take_survey(options, rows, federation),
-        ask(dict.fromkeys(fitting, FitEffect(rows=rows, learner=options.learner))),
-    )
-    sketches, p = yield from together(
-        ask(dict.fromkeys(survey.participants, Sketch(rows=rows, axes=survey.axes))),
-        _test(options, survey),
-    )
-    points = reference_points(survey, sketches.given)
-    if not sketches.given:
-        return Evidence(survey, points, p, Diagnostics())
-    noise = float(np.median([sketch.noise for sketch in sketches.given.values()]))
-    local_models = {name: fit.model for name, fit in fits.given.items()}
-    projection, found = yield from together(
-        project(survey, noise), validate(survey, sketches.given, local_models, points)
-    )
-    return Evidence(survey, points, p, found.model_copy(update={"projection": projection}))
-
-
-def _test(options: Cate, survey: Survey) -> Steps[float | None]:
-    """The hierarchical learner's, which does not depend on any fitted effect."""
-    if options.aggregation == "hierarchical":
-        return None
-    vocabulary = survey.trials.vocabulary
-    terms = tested_terms(vocabulary, survey.room)
-    question = Question(target="moderation", basis=Basis(terms=tuple(terms)))
-    scores = yield from survey.trials.regress(question)
-    return moderation_p(vocabulary, terms, scores.moments, np.random.default_rng(0))
 
 
 def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
     if isinstance(evidence, Failure):
         return result.but(warnings=[*result.warnings, f"There are no diagnostics: {evidence}"])
+    survey, projection, validation = evidence
     effects, variances = result.trial_averages()
     between_trials_p = new_setting = None
     if len(effects) > 1:
         pooled = pool(effects, variances, "reml")
         between_trials_p = chdtrc(len(effects) - 1, pooled.q)
-        spread = pooled.variance + pooled.tau2
-        new_setting = prediction_interval(pooled.estimate, spread, len(effects) - 1)
-    described = interpret(result, evidence.survey, evidence.points)
-    untested = [] if result.heterogeneity else evidence.survey.test_warnings()
+    if len(effects) >= FEWEST_FOR_PREDICTION:
+        margin = critical_value(len(effects) - 2) * (pooled.variance + pooled.tau2) ** 0.5
+        new_setting = Interval(lower=pooled.estimate - margin, upper=pooled.estimate + margin)
+    held_out = held_out_trials(result, survey, projection)
+    missed = (
+        "projection"
+        if result.heterogeneity
+        else "projection, and the test of whether the effect varies,"
+    )
+    warning = f"The trials have too few people for the {missed} to include: "
     return result.but(
-        warnings=[*untested, *result.warnings],
+        warnings=result.warnings
+        + [warning + ", ".join(projection.untested)] * bool(projection.untested),
         heterogeneity=result.heterogeneity
-        or Heterogeneity(p=evidence.moderation_p, between_trials_p=between_trials_p),
-        diagnostics=evidence.diagnostics.model_copy(
-            update={**described._asdict(), "new_setting": new_setting}
+        or Heterogeneity(p=projection.p, between_trials_p=between_trials_p),
+        diagnostics=Diagnostics(
+            **interpret(result, survey)._asdict(),
+            projection=projection.slopes,
+            ranked_by=validation.ranked_by,
+            by_predicted_effect=validation.by_predicted_effect,
+            by_baseline=validation.by_baseline,
+            calibration=Calibration(slope=validation.slope, trials=held_out)
+            if held_out or validation.slope
+            else None,
+            new_setting=new_setting,
         ),
     )

@@ -2,9 +2,8 @@
 
 from trialweave.analyses.cate.local_models import fit_locally
 from trialweave.analyses.cate.result import Result
-from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.steps import Steps, together
+from trialweave.analyses.steps import Steps
 from trialweave_numerics.reference_ensembles import ModelTable
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.variables import Rows
@@ -17,10 +16,8 @@ _SURFACES = {
 
 
 def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
-    (own, _), survey = yield from together(
-        fit_locally(options, rows, federation), take_survey(options, rows, federation)
-    )
-    table = ModelTable(own.new_setting, survey.reference.rows, rows.levels)
+    survey, own = yield from fit_locally(options, federation)
+    table = ModelTable(own.new_setting, survey.reference.rows, survey.axes)
     if options.aggregation == "minimax-regret":
         return _minimax_regret(own, table)
     surfaces = _SURFACES[options.aggregation](table).T

@@ -34,14 +34,14 @@ class Groups(Wire):
 
     groups: list[Group]
     difference: Estimate  # the last group's effect less the first's
-    n: int  # people in the trials that could answer
+    n: int  # people who were ranked
     trials: int
 
 
 class HeldOutTrial(Wire):
     predicted: float  # the average effect, by the other trials
     observed: Estimate
-    difference: Estimate  # between its last and first groups by predicted effect
+    difference: Estimate | None = None  # between its last and first groups, in 0.1.0's results
 
 
 class Calibration(Wire):

@@ -1,6 +1,6 @@
 """What the fitted effect looks like: importance, curves and a tree, all on made-up people."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from trialweave.analyses.results import Estimate, critical_value
 from trialweave_numerics.trees.boxes import Cut, grow_boxes
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Levels, Ramp
-from trialweave_protocol.operations.appraise import Sketches
 from trialweave_protocol.wire import Floats
 
 POINTS, CURVE_POINTS = 1000, 200
@@ -30,30 +29,13 @@ class Interpretation(NamedTuple):
     tree: Tree | None
 
 
-def reference_points(survey: Survey, sketches: Mapping[str, Sketches]) -> Floats:
-    """Independent covariates that follow the public axes and the trials' rough shares."""
-    points, random = survey.reference.rows[:POINTS].copy(order="F"), np.random.default_rng(0)
-    if not sketches:
-        return points
-    sizes = [survey.participants[name].n for name in sketches]
-    ranks = (np.arange(POINTS) + 0.5) / POINTS
-    for place, (column, axis) in enumerate(zip(points.T, survey.axes, strict=True)):
-        shares = np.average([each.shares[place] for each in sketches.values()], 0, sizes)
-        if not axis.levels:
-            column[:] = np.quantile(survey.trials.vocabulary.shapes[place].typical, ranks)
-        elif shares[:-1].any():
-            column[:] = np.searchsorted(np.cumsum(shares[:-1]) / shares[:-1].sum(), ranks)
-        random.shuffle(column)
-        column[random.random(POINTS) < shares[-1] * axis.blanks] = np.nan
-    return points
-
-
 class _AverageEffect:
     """The effect in the average trial: the result's shared model, or the mean of its models."""
 
     def __init__(self, result: Result) -> None:
-        self.models = [result.shared] if result.shared else list(result.models.values())
-        sizes = np.array([1] if result.shared else [result.trials[t].n for t in result.models])
+        own = [name for name in result.models if name in result.trials]
+        self.models = [result.shared] if result.shared else [result.models[name] for name in own]
+        sizes = np.array([1] if result.shared else [result.trials[name].n for name in own])
         self.shares = sizes / sizes.sum()
 
     def __call__(self, points: Floats) -> Floats:
@@ -73,8 +55,8 @@ class _AverageEffect:
         return self.shares @ effects, variance
 
 
-def interpret(result: Result, survey: Survey, points: Floats) -> Interpretation:
-    effect, rows = _AverageEffect(result), survey.trials.rows
+def interpret(result: Result, survey: Survey) -> Interpretation:
+    effect, rows, points = _AverageEffect(result), survey.rows, survey.reference.rows[:POINTS]
     names, surface = list(rows.covariates), effect(points)
     # Sobol's total index: how far the effect moves when one covariate is another person's.
     moved = np.zeros(len(names))
@@ -97,7 +79,7 @@ def interpret(result: Result, survey: Survey, points: Floats) -> Interpretation:
 
 
 def _curve(effect: _AverageEffect, points: Floats, place: int, survey: Survey) -> Curve:
-    axis, covariate = survey.axes[place], list(survey.trials.rows.covariates.values())[place]
+    axis, covariate = survey.axes[place], list(survey.rows.covariates.values())[place]
     values = np.arange(axis.levels) if axis.levels else _quantiles(points[:, place], CURVE_SHARES)
     moved = np.tile(points[:CURVE_POINTS], (len(values), 1))
     moved[:, place] = np.repeat(values, CURVE_POINTS)
@@ -129,7 +111,7 @@ def _tree(effect: _AverageEffect, points: Floats, surface: Floats, survey: Surve
     if len(boxes) < 2 or not variances.all():
         return None
     leaves = [
-        Leaf(conditions=conditions(box, survey.trials.rows), effect=Estimate.of(mean, variance))
+        Leaf(conditions=conditions(box, survey.rows), effect=Estimate.of(mean, variance))
         for (box, _), mean, variance in zip(boxes, means, variances, strict=True)
     ]
     return Tree(leaves=leaves, explained=(means @ inside).var() / surface.var())

@@ -1,66 +1,78 @@
 """A model from each trial. Left as they are, they are the aggregation "none"."""
 
 from collections.abc import Mapping
-
-import numpy as np
+from typing import Any
 
 from trialweave.analyses.cate.result import CateTrial, Result
-from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import Estimate, alterations, difference_measure, nobody_left
-from trialweave.analyses.steps import Steps, ask
-from trialweave_protocol.messages import Statement
-from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.learn import FitEffect, LocalEffect
+from trialweave.analyses.cate.small_trials import overall_effect
+from trialweave.analyses.cate.survey import Survey, take_survey
+from trialweave.analyses.federation import Answers, Federation
+from trialweave.analyses.results import Estimate, difference_measure, grouped, nobody_left
+from trialweave.analyses.steps import Steps, together
+from trialweave_protocol.errors import Code
+from trialweave_protocol.operations.average import SumAverage
+from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
+from trialweave_protocol.operations.learn import FitEffect
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.variables import Rows
 
+_COUNTED = "Counted in the overall effect only, and given the effect in a new setting"
+_ADVICE = 'Each is too small for a model of its own; aggregation = "hierarchical" needs none.'
+
 
 def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
-    return (yield from fit_locally(options, rows, federation))[0]
+    return (yield from fit_locally(options, federation))[1]
 
 
 def fit_locally(
-    options: Cate, rows: Rows, federation: Federation, request: Request[LocalEffect] | None = None
-) -> Steps[tuple[Result, dict[str, Statement]]]:
-    """The result of no pooling, and the models as the trials signed them."""
-    present, left_out = federation.taking_part(rows, options.trial_sites)
-    request = request or FitEffect(rows=rows, learner=options.learner)
-    fits = yield from ask(dict.fromkeys(present, request))
-    return result_of(options, rows, federation, fits.given, left_out | fits.reasons), fits.signed
+    options: Cate, federation: Federation, kind: type[FixedRequest[Any]] = FitEffect
+) -> Steps[tuple[Survey, Result]]:
+    """The result of no pooling. Trials too small for a model still count in the overall effect."""
+    survey = yield from take_survey(federation)
+    if not survey.described:
+        small = dict.fromkeys(survey.overviews, Code.TOO_SMALL.meaning)
+        raise nobody_left(survey.absent | small, _ADVICE)
+    fits, overall = yield from together(federation.ask(kind), overall_effect(federation))
+    return survey, _result(options, survey, federation, fits, overall)
 
 
-def result_of(
-    options: Cate,
-    rows: Rows,
-    federation: Federation,
-    fits: Mapping[str, LocalEffect],
-    left_out: dict[str, str],
+def _result(
+    options: Cate, survey: Survey, federation: Federation, fits: Answers[Any], overall: Estimate
 ) -> Result:
-    if not fits:
-        raise nobody_left(left_out)
-    sizes = np.array([fit.participants.n for fit in fits.values()])
-    shares = sizes / sizes.sum()
-    overall = Estimate.of(
-        shares @ [fit.average for fit in fits.values()],
-        np.square(shares) @ [fit.variance for fit in fits.values()],
-    )
+    if not fits.given:
+        raise nobody_left(survey.absent | fits.reasons)
+    roster, rows = federation.roster, survey.rows
+    used = list(roster.answering(federation.permit(SumAverage)))
+    silent = [name for name in used if name not in fits.given]
+    left_out = dict.fromkeys(survey.overviews.keys() - set(used), Code.TOO_SMALL.meaning)
+    learner = "linear" if options.aggregation == "meta-analysis" else options.learner
+    models = {name: fit.model for name, fit in fits.given.items() if fit.model}
     return Result(
         method=options.method,
         aggregation=options.aggregation,
-        learner=next(iter(fits.values())).learner,
+        learner=learner,
         measure=difference_measure(rows),
-        n=sizes.sum(),
-        sites_used=federation.sites_of(fits),
-        sites_left_out=left_out,
-        warnings=alterations({name: fit.participants for name, fit in fits.items()}),
+        n=roster.people(rows, used),
+        sites_used=roster.sites_of(used),
+        sites_pooled=roster.sites_of(silent),
+        sites_left_out=survey.absent | dict(sorted(left_out.items())),
+        warnings=grouped((name, _COUNTED) for name in silent),
         estimates={"overall": overall},
-        trials={name: _trial(fit) for name, fit in fits.items()},
-        models={name: fit.model for name, fit in fits.items()},
-        new_setting=[fit.model for fit in fits.values()],
-        new_setting_df=len(fits) - 2,
+        trials={
+            name: CateTrial.of(
+                roster.standings[name],
+                rows,
+                estimates=_average(fit.average, sum(survey.overviews[name].clusters)),
+                learner=learner,
+            )
+            for name, fit in fits.given.items()
+        },
+        models=models,
+        new_setting=list(models.values()),
+        new_setting_df=len(fits.given) - 2,
     )
 
 
-def _trial(fit: LocalEffect) -> CateTrial:
-    estimates = {"overall": Estimate.of(fit.average, fit.variance)} if fit.variance else {}
-    return CateTrial.of(fit.participants, estimates=estimates, learner=fit.learner)
+def _average(average: BlurredEstimates, clusters: int) -> Mapping[str, Estimate]:
+    variance, df = average.covariance[0, 0], max(clusters - 2, 1) if clusters else None
+    return {"overall": Estimate.of(average.values[0], variance, df)} if variance > 0 else {}

@@ -1,68 +1,58 @@
-"""The best linear projection of the effect, from the trials' outcomes and no fitted model."""
+"""The best linear projection of the effect, and a test that it is flat, from one masked total."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from trialweave.analyses.cate.survey import Survey
+from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate
 from trialweave.analyses.steps import Steps
-from trialweave_numerics.likelihoods import independent_columns, pseudo_inverse
-from trialweave_protocol.bases import Basis, Factor, Levels
-from trialweave_protocol.operations.surfaces import Question
-
-# In residual standard deviations. So wide a prior leaves each trial its own average effect, and
-# the slopes then rest on comparisons within trials alone.
-_TRIAL_SPREAD = 100.0
-# A term on which the trials hold less than this share of one person's information has no estimate.
-_LEAST_INFORMATION = 0.02
+from trialweave_numerics.appraisal import LineSums, score_covariance
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.derivations.appraise import Line, lines_of
+from trialweave_numerics.interactions import measured_columns, no_interaction_p
+from trialweave_protocol.operations.appraise import SumLines
 
 
-class _Line(NamedTuple):
-    name: str | None  # None for a missing value's indicator, which only adjusts the others
-    factor: Factor
-    height: float  # its rise over one of the plan's units
+@dataclass(frozen=True)
+class Projection:
+    slopes: dict[str, Estimate]
+    p: float | None
+    lines: list[Line]
+    untested: list[str]  # terms for which there was no room
 
 
-def project(survey: Survey, noise: float) -> Steps[dict[str, Estimate]]:
-    lines = list(_lines(survey))[: survey.room - 1]
-    if not lines or not noise:
-        return {}
-    basis = Basis(terms=((), *((line.factor,) for line in lines)))
-    varying = ((0, _TRIAL_SPREAD * noise**0.5),)
-    pooled = yield from survey.trials.regress(
-        Question(target="effect", basis=basis, varying=varying)
+def project(survey: Survey, federation: Federation) -> Steps[Projection]:
+    request, every = (
+        derive(federation, federation.permit(SumLines)),
+        lines_of(survey.rows, survey.axes),
     )
+    lines = [line for line in every if (line.factor,) in request.terms]
+    untested = [line.name for line in every[len(lines) :] if line.name]
+    if not lines:
+        return Projection({}, None, lines, untested)
+    summed = yield from federation.add_up(SumLines)
+    total, noise = (LineSums.unpack(each, len(request.terms)) for each in summed)
+    kept = np.flatnonzero(measured_columns(total.information, noise.information[0, 0]))
+    information, scores = total.information[np.ix_(kept, kept)], total.scores[kept]
+    squares = max(total.residual_squares, noise.residual_squares, 1e-24)
+    sampling = score_covariance(
+        information, total.variances[kept], squares / max(total.freedom, 1), noise.variances[kept]
+    )
+    blur, linear = np.diag(noise.scores[kept] ** 2), kept < len(lines)
+    p = no_interaction_p(scores, sampling + blur, linear)
 
-    gram = pooled.moments.gram
-    kept = independent_columns(gram) & (np.diag(gram) * noise > _LEAST_INFORMATION)
-    kept[0] = True
-    moments = pooled.moments.combined(np.eye(len(kept))[:, kept])
-    inverse = pseudo_inverse(moments.gram)
-    slopes = inverse @ moments.cross
-    # What the lines miss of the effect acts as further noise.
-    freedom = max(moments.freedom - len(slopes), 1)
-    dispersion = float(moments.total - slopes @ moments.cross) / freedom
-    variances = np.diag(inverse) * max(dispersion, 1)
-    estimated = [line for line, keep in zip(lines, kept[1:], strict=True) if keep]
-    return {
-        line.name: Estimate.of(slope * line.height, variance * line.height**2)
-        for line, slope, variance in zip(estimated, slopes[1:], variances[1:], strict=True)
-        if line.name and variance > 0
-    }
-
-
-def _lines(survey: Survey) -> Iterator[_Line]:
-    covariates, vocabulary = survey.trials.rows.covariates, survey.trials.vocabulary
-    for place, (name, covariate) in enumerate(covariates.items()):
-        axis = survey.axes[place]
-        if axis.levels:
-            for level, term in enumerate(covariate.terms(name), start=1):
-                yield _Line(term, Levels(covariate=place, levels=(level,)), 1.0)
-        elif axis.quantiles:
-            low, high = axis.quantiles[0], axis.quantiles[-1]
-            ramp = vocabulary.shapes[place].ramp(low, high)
-            yield _Line(name, ramp, covariate.scale / (high - low))
-        if axis.blanks:
-            yield _Line(None, Levels(covariate=place, levels=(), blank=True), 1.0)
+    block = np.ix_(linear, linear)
+    inverse = np.linalg.inv(information[block])
+    slopes = inverse @ scores[linear]
+    # The scores' variances count the slopes themselves as noise, as a test must.
+    left = max(squares - slopes @ scores[linear], noise.residual_squares, 1e-9 * squares) / squares
+    blur += np.eye(len(kept)) * noise.information[0, 0] ** 2 * (slopes @ slopes)
+    variances = np.diag(inverse @ (left * sampling + blur)[block] @ inverse)
+    found = {}
+    for place, slope, variance in zip(kept[linear], slopes, variances, strict=True):
+        unit = request.part * lines[place].height / request.sizes[place]
+        found[lines[place].name] = Estimate.of(slope * unit, variance * unit**2)
+    ordered = {term: found[term] for term in survey.rows.terms if term in found}
+    return Projection(ordered, p, lines, untested)

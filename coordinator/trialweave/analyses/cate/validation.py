@@ -1,138 +1,145 @@
 """Honest groups and calibration: each trial's people are ranked by the other trials' models."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from trialweave.analyses.cate.findings import Calibration, Diagnostics, Group, Groups, HeldOutTrial
+from trialweave.analyses.cate.findings import Group, Groups, HeldOutTrial
+from trialweave.analyses.cate.projection import Projection
+from trialweave.analyses.cate.result import Result
 from trialweave.analyses.cate.survey import Survey
+from trialweave.analyses.cate.trial_moments import line_products
+from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate
-from trialweave.analyses.steps import Steps, ask
-from trialweave_protocol.bases import Combination, Term
-from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations.appraise import GROUPS, Scores, Sketches, Strata, Stratify
+from trialweave.analyses.steps import Steps
+from trialweave_numerics.appraisal import RANKED_PARTS, GroupSums
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.derivations.appraise import room_of
+from trialweave_numerics.interactions import measured_columns
+from trialweave_protocol.operations.appraise import GROUP_FIGURES, GROUPS, SumGroups, SumModelGroups
 from trialweave_protocol.wire import Floats
 
-MOST_SCORERS = 12  # the largest trials; more would add little but length to every request
 # Two trials rank each other, so any chance agreement between them counts twice. That doubles the
 # variance of a contrast between groups at most, and is allowed for in full.
 _RECIPROCITY = 2.0
-_LEAST_RELIABILITY = 0.1
 _EXTREMES = np.eye(GROUPS)[-1] - np.eye(GROUPS)[0]
+_CENTRING = np.eye(GROUPS) - 1 / GROUPS
 
 
-def validate(
-    survey: Survey,
-    sketches: Mapping[str, Sketches],
-    local_models: Mapping[str, PortableModel],
-    points: Floats,
-) -> Steps[Diagnostics]:
-    """Without `local_models`, the sketches predict the effect as well as the baseline."""
-    sizes = {name: people.n for name, people in survey.participants.items()}
-    scorers = [name for name in sketches if name in local_models or not local_models]
-    scorers = sorted(scorers, key=lambda name: -sizes[name])[: MOST_SCORERS + 1]
-    effects = {name: local_models.get(name, sketches[name].effect) for name in scorers}
-    surfaces = {name: model.effect(points) for name, model in effects.items()}
+@dataclass(frozen=True)
+class Validation:
+    ranked_by: str | None = None
+    by_predicted_effect: Groups | None = None
+    by_baseline: Groups | None = None
+    slope: Estimate | None = None
 
-    def scores(trial: str) -> Scores:
-        others = [name for name in scorers if name != trial][:MOST_SCORERS]
-        shares = np.array([sizes[name] for name in others]) / sum(sizes[name] for name in others)
-        values = np.array([surfaces[name] for name in others])
-        # Local models have been shrunk already, and are checked as they are.
-        kept = 1.0 if local_models else _reliability(values, shares)
-        level = (1 - kept) * float(shares @ values.mean(axis=1))
-        return Scores(
-            effect=_mixed([effects[name] for name in others], kept * shares, level),
-            baseline=_mixed([sketches[name].baseline for name in others], shares, 0.0),
+
+@dataclass(frozen=True)
+class _Quarters:
+    effects: Floats
+    covariance: Floats
+    controls: Floats
+    predicted: Floats  # about their mean
+    predicted_noise: float
+
+
+def validate(federation: Federation, kind: type[SumGroups]) -> Steps[Validation]:
+    permit = federation.permit(kind)
+    if room_of(federation, permit) < GROUP_FIGURES:
+        return Validation()
+    values, noise = yield from federation.add_up(kind)
+    request, trials = derive(federation, permit), list(federation.roster.answering(permit))
+    several, people = len(trials) > 1, federation.roster.people(permit.rows, trials)
+    counts = {
+        "n": people if several else round(people * (1 - 1 / RANKED_PARTS)),
+        "trials": len(trials),
+    }
+    blur = GroupSums.unpack(np.split(noise, 2)[0])
+    by_effect, by_baseline = (
+        _quarters(GroupSums.unpack(half), blur, request, inflation)
+        for half, inflation in zip(
+            np.split(values, 2), (_RECIPROCITY if several else 1, 1), strict=True
         )
-
-    rows, several = survey.trials.rows, len(scorers) > 1
-    answers = yield from ask(
-        {
-            name: Stratify(rows=rows, scores=scores(name) if several else None)
-            for name in (sketches if several else scorers)
-        }
     )
-    by_effect = {name: each.by_effect for name, each in answers.given.items() if each.by_effect}
-    by_baseline = {name: a.by_baseline for name, a in answers.given.items() if a.by_baseline}
-    sources = "local-models" if local_models else "sketches"
-    return Diagnostics(
-        ranked_by=sources if several else "earlier-parts",
-        by_predicted_effect=_groups(by_effect, sizes, _RECIPROCITY if several else 1.0),
-        by_baseline=_groups(by_baseline, sizes, 1.0),
-        calibration=_calibration(by_effect, sizes) if several and by_effect else None,
+    by_models = isinstance(request, SumModelGroups) and len(request.models) > 1
+    return Validation(
+        ranked_by=("local-models" if by_models else "sketches") if several else "earlier-parts",
+        by_predicted_effect=by_effect and _groups(by_effect, by_effect.effects.mean(), counts),
+        by_baseline=by_baseline and _groups(by_baseline, by_baseline.controls.mean(), counts),
+        slope=_slope(by_effect) if several and by_effect else None,
     )
 
 
-def _reliability(surfaces: Floats, shares: Floats) -> float:
-    """The share of the mean surface's variation on which different trials agree."""
-    centred = surfaces - surfaces.mean(axis=1, keepdims=True)
-    whole = np.square(shares @ centred).sum()
-    if len(shares) < 2 or not whole:
-        return 1.0
-    agreed = (whole - shares**2 @ np.square(centred).sum(axis=1)) / (1 - shares @ shares)
-    return float(np.clip(agreed / whole, _LEAST_RELIABILITY, 1))
+def held_out_trials(result: Result, survey: Survey, found: Projection) -> dict[str, HeldOutTrial]:
+    """The other trials' average, carried by the projection to each one's own covariates."""
+    observed = {
+        name: trial.estimates["overall"]
+        for name, trial in result.trials.items()
+        if trial.estimates and name in survey.described
+    }
+    if len(observed) < 2:
+        return {}
+    lines = [line for line in found.lines if line.name in found.slopes]
+    slopes = [_shrunk(found.slopes[line.name or ""]) / line.height for line in lines]
+    factors = [line.factor for line in lines]
+    means = np.array([line_products(survey.described[name], factors)[0, 1:] for name in observed])
+    sizes = np.array([result.trials[name].n for name in observed])
+    levels = np.array([each.estimate for each in observed.values()]) - means @ slopes
+    predicted = means @ slopes + (sizes @ levels - sizes * levels) / (sizes.sum() - sizes)
+    return {
+        name: HeldOutTrial(predicted=value, observed=estimate)
+        for (name, estimate), value in zip(observed.items(), predicted, strict=True)
+    }
 
 
-def _mixed(models: list[PortableModel], weights: Floats, level: float) -> Combination:
-    sums: defaultdict[Term, float] = defaultdict(float, {(): level})
-    for model, weight in zip(models, weights, strict=True):
-        for term, value in zip(model.basis.terms, weight * model.coefficients, strict=True):
-            sums[term] += float(value)
-    return Combination(terms=tuple(sums), coefficients=tuple(sums.values()))
+def _shrunk(slope: Estimate) -> float:
+    return slope.estimate * (1 - slope.se**2 / max(slope.estimate**2, slope.se**2))
 
 
-def _groups(
-    strata: Mapping[str, Strata], sizes: Mapping[str, int], inflation: float
-) -> Groups | None:
-    """Trials weigh as their sizes. Their variances would favour those with few events."""
-    people = np.array([sizes[name] for name in strata])
-    if not len(people):
+def _quarters(
+    total: GroupSums, noise: GroupSums, request: SumGroups, inflation: float
+) -> _Quarters | None:
+    """None where some group has hardly anyone in an arm."""
+    measured = measured_columns(total.information, noise.information[0, 0]).all()
+    if not measured or min(total.control_weights.min(), total.weights.min()) <= 0:
         return None
-    shares = people / people.sum()
-    predicted, effects, controls = (
-        shares @ [getattr(each, field) for each in strata.values()]
-        for field in ("predicted", "effects", "controls")
-    )
-    variances = shares**2 @ [each.variances for each in strata.values()]
-    if not variances.all():
-        return None
+    inverse, part = np.linalg.inv(total.information), request.part
+    effects = inverse @ total.scores
+    variances = np.maximum(total.variances, noise.variances).clip(min=1e-24)
+    sampling = inverse * variances @ inverse
     # The part of a group's effect that is the overall one is not inflated.
-    widened = variances * (inflation - (inflation - 1) / GROUPS)
+    sampling += (inflation - 1) * _CENTRING @ sampling @ _CENTRING
+    blur = noise.scores**2 + noise.information[0, 0] ** 2 * (effects @ effects)
+    controls = request.centre + part * total.control_outcomes / total.control_weights
+    return _Quarters(
+        part * effects,
+        part**2 * (sampling + inverse * blur @ inverse),
+        controls.clip(0, 1) if request.rows.binary else controls,
+        part * _CENTRING @ (total.predictions / total.weights),
+        part * float(np.mean(noise.predictions / total.weights)),
+    )
+
+
+def _groups(quarters: _Quarters, level: float, counts: dict[str, int]) -> Groups:
+    effects, covariance = quarters.effects, quarters.covariance
     return Groups(
         groups=[
-            Group(predicted=score, effect=Estimate.of(effect, variance), control=control)
+            Group(predicted=level + score, effect=Estimate.of(effect, variance), control=control)
             for score, effect, variance, control in zip(
-                predicted, effects, widened, controls, strict=True
+                quarters.predicted, effects, np.diag(covariance), quarters.controls, strict=True
             )
         ],
-        difference=Estimate.of(_EXTREMES @ effects, inflation * _EXTREMES**2 @ variances),
-        n=people.sum(),
-        trials=len(people),
+        difference=Estimate.of(_EXTREMES @ effects, _EXTREMES @ covariance @ _EXTREMES),
+        **counts,
     )
 
 
-def _calibration(strata: Mapping[str, Strata], sizes: Mapping[str, int]) -> Calibration:
-    covariance = spread = variance = 0.0
-    for name, each in strata.items():
-        centred = each.predicted - each.predicted.mean()
-        covariance += sizes[name] * centred @ each.effects
-        spread += sizes[name] * centred @ centred
-        variance += sizes[name] ** 2 * centred**2 @ each.variances
-    # Models that predict the same for everyone have no slope.
-    sloped = any(np.ptp(s.predicted) > 1e-6 * np.sqrt(s.variances.max()) for s in strata.values())
-    return Calibration(
-        slope=Estimate.of(covariance / spread, _RECIPROCITY * variance / spread**2)
-        if sloped and variance
-        else None,
-        trials={
-            name: HeldOutTrial(
-                predicted=each.predicted.mean(),
-                observed=Estimate.of(each.effects.mean(), each.variances.mean() / GROUPS),
-                difference=Estimate.of(_EXTREMES @ each.effects, _EXTREMES**2 @ each.variances),
-            )
-            for name, each in strata.items()
-            if each.variances.all()
-        },
-    )
+def _slope(quarters: _Quarters) -> Estimate | None:
+    """Models that predict much the same for everyone have none."""
+    predicted, noise = quarters.predicted, quarters.predicted_noise
+    spread = predicted @ predicted
+    if spread <= max(2 * GROUPS * noise**2, 1e-12 * quarters.covariance[0, 0]):
+        return None
+    slope = predicted @ quarters.effects / spread
+    variance = predicted @ quarters.covariance @ predicted / spread**2
+    return Estimate.of(slope, variance + (slope * noise) ** 2 / spread)

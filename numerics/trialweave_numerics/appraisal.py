@@ -1,0 +1,131 @@
+"""The diagnostics' sums: how a trial adds to them, and what is read from their totals."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trialweave_numerics.interactions import Adjustment, shrunk_slopes
+from trialweave_protocol.operations.appraise import GROUPS
+from trialweave_protocol.wire import Floats, Integers
+
+RANKED_PARTS = 5  # of a trial that is alone
+FEWEST_FOR_OWN_EFFECT = 20  # people or clusters, for a residual that allows for the effect
+
+
+@dataclass(frozen=True)
+class Trial:
+    outcome: Floats
+    treatment: Floats
+    chance: Floats
+    cluster: Integers
+    allocation: Floats  # columns that predict the arm
+    columns: Floats  # the terms
+
+    @property
+    def contrast(self) -> Floats:
+        return self.treatment - self.chance
+
+    def first(self, count: int) -> Self:
+        return type(self)(*(values[:count] for values in vars(self).values()))
+
+    def adjustment(self, *free: Floats) -> Adjustment:
+        return Adjustment.of(np.column_stack([self.allocation, *free]), self.columns, self.cluster)
+
+
+class LineSums(NamedTuple):
+    information: Floats
+    scores: Floats
+    variances: Floats
+    outcome_scores: Floats
+    residual_squares: float
+    freedom: float
+
+    @classmethod
+    def of(cls, trial: Trial) -> Self:
+        contrast = trial.contrast
+        adjustment, weights = trial.adjustment(contrast), contrast**2
+        centred = trial.columns - weights @ trial.columns / (weights.sum() or 1.0)
+        found = adjustment.scores(contrast[:, None] * centred, trial.outcome)
+        # Weighted so that the same information serves for the outcome's slopes.
+        kept = np.trace(found.information) / (weights @ np.square(centred).sum(axis=1) or 1.0)
+        plain = Adjustment.of(contrast[:, None], centred[:, :0], trial.cluster).left(trial.outcome)
+        freedom = len(contrast) - float(np.square(adjustment.whitened).sum())
+        return cls(*found[:3], kept * (weights * plain) @ centred, found.residual_squares, freedom)
+
+    def pack(self) -> Floats:
+        return np.concatenate([_lower(self.information), *self[1:4], self[4:]])
+
+    @classmethod
+    def unpack(cls, packed: Floats, width: int) -> Self:
+        information, rest = _symmetric(packed, width)
+        scores, variances, outcome_scores = rest[:-2].reshape(3, width)
+        return cls(information, scores, variances, outcome_scores, *rest[-2:].tolist())
+
+    def predictions(self, trial: Trial, noise: float) -> Floats:
+        """Of the effect and of the outcome without treatment, each up to a constant."""
+        dispersion = max(self.residual_squares, 4 * noise, 1e-12) / max(self.freedom, 1)
+        effect, outcome = (
+            trial.columns @ shrunk_slopes(self.information, scores, scale * dispersion, noise)
+            for scores, scale in ((self.scores, 1), (self.outcome_scores, 1 / 4))
+        )
+        return np.array([effect, outcome - trial.chance.mean() * effect])
+
+
+class GroupSums(NamedTuple):
+    information: Floats
+    scores: Floats
+    variances: Floats
+    control_outcomes: Floats
+    control_weights: Floats
+    predictions: Floats
+    weights: Floats
+
+    @classmethod
+    def of(cls, trial: Trial, members: Floats, prediction: Floats) -> Self:
+        """`members` is people × groups. Weights make every figure one of the same people."""
+        contrast, adjustment = trial.contrast, trial.adjustment()
+        residual, units = adjustment.left(trial.outcome), len(np.unique(trial.cluster))
+        if units >= FEWEST_FOR_OWN_EFFECT:
+            own = trial.adjustment(contrast, contrast * prediction).left(trial.outcome)
+            residual = own * np.sqrt(units / (units - 2))
+        found = adjustment.scores(contrast[:, None] * members, trial.outcome, residual)
+        controls, weights = (1 - trial.treatment) * trial.chance, contrast**2
+        sums = np.array([controls * trial.outcome, controls, weights * prediction, weights])
+        return cls(*found[:3], *sums @ members)
+
+    def pack(self) -> Floats:
+        return np.concatenate([_lower(self.information), *self[1:]])
+
+    @classmethod
+    def unpack(cls, packed: Floats) -> Self:
+        information, rest = _symmetric(packed, GROUPS)
+        return cls(information, *rest.reshape(-1, GROUPS))
+
+
+def quarters(score: Floats, offset: float) -> Floats:
+    """People × groups. Ties fall as the people come, and `offset` shares out any remainder."""
+    ranks = np.argsort(np.argsort(score, kind="stable"))
+    return np.eye(GROUPS)[((ranks + offset) * GROUPS // len(score)).astype(np.intp)]
+
+
+def score_covariance(
+    information: Floats, variances: Floats, dispersion: float, noise: Floats
+) -> Floats:
+    """From the sandwich's blurred diagonal, drawn towards the model's where its noise is large."""
+    sizes = np.diag(information).clip(min=1e-12)
+    model = dispersion * sizes
+    trusted = model**2 / (model**2 + 4 * noise**2 + 1e-300)
+    scales = np.sqrt(np.maximum(model + trusted * (variances - model), model / 10) / sizes)
+    return information * np.outer(scales, scales)
+
+
+def _lower(matrix: Floats) -> Floats:
+    return matrix[np.tri(len(matrix), dtype=bool)]
+
+
+def _symmetric(packed: Floats, width: int) -> tuple[Floats, Floats]:
+    """The matrix whose lower triangle comes first, and the rest."""
+    lower, count = np.zeros((width, width)), width * (width + 1) // 2
+    lower[np.tri(width, dtype=bool)] = packed[:count]
+    return lower + np.tril(lower, -1).T, packed[count:]
