@@ -14,7 +14,7 @@ ANALYSES = {
     # Other aggregations
     "tan-tree": ("binary", {"method": "cate", "aggregation": "tan-tree", "learner": "linear"}),
     "stacking": ("continuous", {"method": "cate", "aggregation": "stacking", "borrowers": "s2"}),
-    "lines": ("binary", {"method": "cate", "aggregation": "meta-analysis", "cluster": "centre"}),
+    "lines": ("binary", {"method": "cate", "aggregation": "meta-analysis"}),
     "pooled": ("binary", {"method": "cate", "aggregation": "complete-pooling", "sites": "s0"}),
     # Transport
     "transport": ("binary", {"method": "transport", "target": "target"}),

@@ -70,7 +70,8 @@ class SumGroups(OnTerms):
     noise: NonNegativeFloat  # in each entry of that total's information
 
     def parts(self) -> Floats:
-        each = [_PRODUCT, _SCORE, _PRODUCT, _SCORE, _SCORE, _PRODUCT / 4, _PRODUCT]
+        # One more person also moves a few others into the next quarter.
+        each = 2 * np.array([_PRODUCT, _SCORE, _PRODUCT, _SCORE, _SCORE, _PRODUCT / 8, _PRODUCT])
         return np.tile(np.repeat(each, [GROUPS * (GROUPS + 1) // 2, *[GROUPS] * 6]), 2)
 
     def about_outcome(self) -> int:
