@@ -20,7 +20,7 @@ def main(plan: str, sites: str) -> None:
     checked, unchecked = [], []
     for _ in range(4):
         checked.append(seconds(plan, sites))
-        with patch("trialweave_protocol.plan._checks", return_value=()):
+        with patch("trialweave_protocol.plan.checks_of", return_value=()):
             unchecked.append(seconds(plan, sites))
     print(f"{min(unchecked):.2f} s without the checks, and {min(checked):.2f} s with them")
 

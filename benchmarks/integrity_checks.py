@@ -16,7 +16,7 @@ import pandas as pd
 
 from trialweave.checking import examine_locally
 from trialweave.checks.results import Finding
-from trialweave_protocol.permits import PolicyName
+from trialweave_protocol.policies import PolicyName
 
 Sites = dict[str, pd.DataFrame]
 _NUMBER = {"type": "number"}

@@ -13,9 +13,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from integrity_checks import synthetic_plan
-from trialweave.checks.descriptions import Description
+from trialweave.checks.descriptions import ArmSummary, Description, Moments
 from trialweave.checks.reversals import reversal_findings
-from trialweave_protocol.operations.characterise import ArmFigures, Characteristics, Moments
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.wire import Floats
 
@@ -50,12 +49,8 @@ class Effects:
         """The trials that the check doubts, by their positions."""
         described = []
         for index, (estimate, n) in enumerate(zip(self.estimates, self.sizes, strict=True)):
-            arms = (
-                ArmFigures(n=int(n / 2), moments={"y": Moments(mean=mean, sd=1)})
-                for mean in (0, estimate)
-            )
-            told = Characteristics(arms=tuple(arms))
-            described.append(Description(str(index), "trial", [str(index)], _ROWS, told))
+            arms = [ArmSummary(int(n / 2), {"y": Moments(mean, 1)}) for mean in (0, estimate)]
+            described.append(Description(str(index), "trial", [str(index)], _ROWS, arms, blur=1))
         return [trial for finding in reversal_findings(described) for trial in finding.trials]
 
     def bayes_factors(self) -> Floats:

@@ -36,7 +36,7 @@ def forecast_text(source: PlanSource, local: Local | None, policy: PolicyName | 
                 plan, contract, local, policy, Path(folder), without=table_files(source, plan)
             )
             lines += ["", "On these sites' data:", *simulation.forecast()]
-        # The files are at hand, so exact figures can name a small site that a pool would hide.
+        # The files are at hand, so exact figures can name a small site, or a single bad value.
         lines += ["", "Integrity checks:", *_findings(examine_locally(source, local, "open"))]
     return "\n".join(lines)
 

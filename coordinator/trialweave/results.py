@@ -129,7 +129,7 @@ class Results:
         return _frame(rows, "analysis", "trial", "n", "term", *_ESTIMATE)
 
     def baseline(self) -> pd.DataFrame:
-        """A row per analysis, trial, arm and variable or level. The figures are coarsened."""
+        """A row per analysis, trial, arm and variable or level. The figures are blurred."""
         rows = (
             {"analysis": name, **dict(group), **dict(figure)}
             for name, checks in self.checks.items()
@@ -137,7 +137,7 @@ class Results:
             for figure in group.figures
         )
         columns = ["analysis", *Group.model_fields, *Figure.model_fields]
-        return pd.DataFrame(rows, columns=columns).drop(columns="figures")
+        return pd.DataFrame(rows, columns=columns).drop(columns=["figures", "lacking"])
 
     def findings(self) -> pd.DataFrame:
         """A row for each thing that the integrity checks found, in each analysis."""
@@ -149,7 +149,7 @@ class Results:
         return pd.DataFrame(rows, columns=["analysis", *Finding.model_fields])
 
     def releases(self) -> pd.DataFrame:
-        """A row per trial and operation: what it released, withheld and refused."""
+        """A row per trial and operation: what it released and refused."""
         return pd.DataFrame(map(_flat, self.released), columns=[*Release.model_fields])
 
     def harmonisation(self) -> pd.DataFrame:

@@ -1,21 +1,26 @@
-"""What a trial notices in its own rows, in the words that its steward and the analyst both read."""
+"""What may be wrong with a trial's rows, in words that its steward and the analyst both read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Wire
 
 Check = Literal["scale", "codes", "duplicates", "range", "balance"]
 
+_REPDIGITS = [88, 99, 777, 888, 999, 7777, 8888, 9999, 99999, 999999, 9999999]
+# Each reason for a blank may have a code of its own, as in −1 to −5 or 996 to 999.
+_RUNS = [top - step for top in (99, 999, 9999) for step in (1, 2, 3, 4)]
+_LARGE = [*_REPDIGITS, *_RUNS]
+MISSING_CODES = (*range(-9, 0), -77, 9, *_LARGE, *(-code for code in _LARGE))
 
-class Suspicions(Wire):
-    repeated_rows: bool = False
-    repeated_ids: bool = False
-    out_of_range: tuple[str, ...] = ()
-    missing_codes: dict[str, int] = {}  # by variable, from a fixed list
-    imbalanced: tuple[str, ...] = ()
-    allocation: bool = False  # the arms' sizes belie the plan's probability
+
+class Suspicions(NamedTuple):
+    repeated_rows: bool
+    repeated_ids: bool
+    out_of_range: Sequence[str]
+    missing_codes: Mapping[str, int | None]  # by variable; None where noise hides which code
+    imbalanced: Sequence[str]
+    allocation: bool  # the arms' sizes belie the plan's probability
 
 
 class Suspicion(NamedTuple):
@@ -33,14 +38,17 @@ def worded(found: Suspicions, rows: Rows) -> Iterator[Suspicion]:
         cure = "If they are copies, keep one row per person"
         yield Suspicion("duplicates", None, "More rows are duplicates than chance explains", cure)
     for name, code in found.missing_codes.items():
-        problem = f"{name} has the value {code}, which looks like an undeclared missing code"
+        value = "a value such as 999 or -9" if code is None else f"the value {code}"
+        problem = f"{name} has {value}, which looks like an undeclared missing code"
         yield Suspicion("range", name, problem, "If it is one, list it under `missing`")
     for name in found.out_of_range:
         cure = "Correct them or their unit, list them under `missing`, or widen `range`"
         yield Suspicion("range", name, f"{name} has values outside the plan's range", cure)
     for name in found.imbalanced:
         problem = f"The arms have a baseline imbalance in {name} that chance does not explain"
-        cure = "Check that it was measured before randomisation, and whether clusters were assigned"
+        cure = (
+            "Check that it was measured before randomisation, and declare any `cluster` or `strata`"
+        )
         yield Suspicion("balance", name, problem, cure)
     if found.allocation and rows.treatment:
         problem = (

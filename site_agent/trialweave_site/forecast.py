@@ -57,4 +57,4 @@ def _fill(result: Forecast, study: Study, permits: list[Permit]) -> None:
         result.notes.append("Nobody is analysed. Check the plan's codes and cohort against yours.")
     elif not cohort.sizes.all():
         result.notes.append("It has one arm only. Check the plan's treatment codes against yours.")
-    result.notes += own_findings(cohort, study.site.dataset)
+    result.notes += own_findings(cohort)

@@ -6,7 +6,6 @@ import pytest
 
 from simulated import plan, trial
 from trialweave.running import read_plan
-from trialweave_site.checks.repeats import repeated_rows
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_tables import read_table
 
@@ -14,7 +13,7 @@ from trialweave_tables import read_table
 def repeats(frame):
     parsed = read_plan(plan(binary=True, a={"method": "two-stage"}))
     dataset = Dataset(read_table(frame))
-    return repeated_rows(dataset.cohort(parsed.analyses["a"].rows(parsed), ""), dataset)
+    return dataset.cohort(parsed.analyses["a"].rows(parsed), "").repeats[0]
 
 
 @pytest.mark.parametrize(("n", "thresholds"), [(30, 1), (80, 1), (900, 1), (300, 3), (900, 3)])
@@ -27,7 +26,8 @@ def test_a_very_large_effect_makes_no_duplicates(n, thresholds):
         frame = pd.DataFrame({"arm": arm, **cut})
         assert repeats(frame) == 0
     frame["weight"] = random.normal(80, 15, n)
-    assert repeats(pd.concat([frame, frame[: n // 3]]).sample(frac=1, random_state=0)) == n // 3
+    beyond_chance = repeats(pd.concat([frame, frame[: n // 3]]).sample(frac=1, random_state=0))
+    assert max(n // 3 - 12 - n // 30, 1) <= beyond_chance <= n // 3
 
 
 @pytest.mark.parametrize("visits", [2, 3])
@@ -39,4 +39,4 @@ def test_a_row_for_each_visit_is_noticed_with_no_id_and_one_coarse_covariate(vis
     for frame, expected in (people, 0), (long, 300 * (visits - 1)):
         dataset = Dataset(read_table(frame))
         cohort = dataset.cohort(parsed.analyses["a"].rows(parsed), "")
-        assert repeated_rows(cohort, dataset) == expected
+        assert cohort.repeats[0] == expected

@@ -1,52 +1,91 @@
-"""Asking each trial, or the pool, for its rough description."""
+"""Asking each trial, and the small ones together, for a description of their people."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.seating import POOL, name_of_sum
-from trialweave.analyses.pools import Pool, masked_sum, regression_pool, too_few_named
-from trialweave.analyses.steps import Failure, Steps, ask, together
-from trialweave.checks.results import Role
+from trialweave.analyses.steps import Failure, Steps
+from trialweave.checks.flow import analysed_by_arm
+from trialweave.checks.results import SMALL_TRIALS, Role
+from trialweave_numerics.derivations import derive
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.characterise import (
-    ArmFigures,
     Characterise,
-    CharacterisePool,
+    CharacteriseSmall,
     Characteristics,
-    Moments,
-    Spread,
+    Figure,
     items_of,
 )
+from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Floats
 
-_POOL_BLUR = 8  # people, as under the strictest policy
+_FEWEST_SUMMED = 5  # people in all the small trials, of whom fewer would show nothing but noise
+_FEWEST_KNOWN = 3  # people with a value, for a share of them
+
+
+class Moments(NamedTuple):
+    mean: float  # a blurred share may be under 0 or over 1
+    sd: float | None = None  # a share has none
+
+
+class Spread(NamedTuple):
+    """The typical distance from the median, leaving out people at it or in a heap."""
+
+    logarithm: float
+    variance: float
+
+
+@dataclass(frozen=True)
+class ArmSummary:
+    n: int
+    moments: dict[str, Moments] = field(default_factory=dict)  # by item's key
+    lacking: Mapping[str, int] = field(default_factory=dict)  # by covariate
+    units: int | None = None  # clusters, where those were randomised
+
+    def known(self, variable: str) -> int:
+        return self.n - self.lacking.get(variable, 0)
+
+    def count_levels(self, rows: Rows, name: str, counts: Sequence[float]) -> None:
+        """From those of all levels but the first."""
+        if (known := self.known(name)) >= min(_FEWEST_KNOWN, max(self.n, 1)):
+            levels, every = rows.covariates[name].level_names, [known - sum(counts), *counts]
+            for level, count in zip(levels, every, strict=True):
+                self.moments[f"{name}[{level}]"] = Moments(count / known)
 
 
 @dataclass(frozen=True)
 class Description:
+    """Dictionaries are by variable."""
+
     name: str
     role: Role
     trials: Sequence[str]
     rows: Rows
-    told: Characteristics
-    # Of a pool, by number: Cochran's Q of its members' log spreads.
-    discord: dict[str, float] = field(default_factory=dict)
+    arms: Sequence[ArmSummary]
+    blur: float = 0  # the standard deviation of the noise on a count
+    overview: Overview | None = None  # of a single trial
+    spreads: Mapping[str, Spread] = field(default_factory=dict)
+    times: Moments | None = None  # of a survival outcome, in both arms
+    # With the outcome, each with its variance.
+    correlations: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    repeats: Sequence[float] = (0, 0)
+    implausible: Mapping[str, float] = field(default_factory=dict)
+    coded: Mapping[str, float] = field(default_factory=dict)
+    codes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # Of the small trials: by number and kind, the people whose values are unlike other trials'.
+    strays: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
     def moments(self, key: str) -> Moments | None:
-        """Of the arms that gave them, together."""
-        given = [(arm.n, arm.moments[key]) for arm in self.told.arms if key in arm.moments]
-        if not given:
-            return None
-        sizes, means, sds = np.array([(n, each.mean, each.sd or 0) for n, each in given]).T
-        mean = np.average(means, weights=sizes)
-        return Moments(mean=mean, sd=math.sqrt(np.average(sds**2, weights=sizes)))
+        """Of the arms that gave them, together, and with the standard deviation within arms."""
+        if self.rows.outcome and self.rows.survival and key == self.rows.outcome.column:
+            return self.times
+        return _together(self.arms, key)
 
     @property
     def randomised(self) -> bool:
@@ -55,83 +94,125 @@ class Description:
 
     @property
     def n(self) -> int:
-        return sum(arm.n for arm in self.told.arms)
+        return sum(arm.n for arm in self.arms)
 
 
-Described = tuple[list[Description], dict[str, str]]  # and why each of the other trials is not
+def _together(arms: Sequence[ArmSummary], key: str) -> Moments | None:
+    given = [(arm.n, arm.moments[key]) for arm in arms if key in arm.moments and arm.n > 0]
+    if not given:
+        return None
+    sizes, means, sds = np.array([(n, each.mean, each.sd or 0) for n, each in given]).T
+    return Moments(np.average(means, weights=sizes), math.sqrt(np.average(sds**2, weights=sizes)))
 
 
-def describe(
-    permits: Sequence[Permit], federation: Federation, regression: bool
-) -> Steps[Described]:
-    """In one round. `permits` are one analysis's."""
-    pooling = any(permit.masked for permit in permits)
-    pool = regression_pool(federation) if regression else None
-    parts = yield from together(
-        *(_population(each, pool, pooling, federation) for each in permits if not each.masked)
-    )
-    unchecked = {trial: reason for _, reasons in parts for trial, reason in reasons.items()}
-    return [each for described, _ in parts for each in described], unchecked
+def describe(federation: Federation) -> Steps[tuple[list[Description], dict[str, str]]]:
+    """And why each other trial is not described. Only the small trials' sum takes a round."""
+    roster, described, unchecked = federation.roster, [], {}
+    for permit in federation.permits:
+        if permit.kind is Characterise:
+            answers = yield from federation.ask(Characterise, permit)
+            overviews = roster.overviews(permit.rows, permit.sites)
+            unchecked |= dict.fromkeys(overviews, Code.TOO_SMALL.meaning) | answers.reasons
+            for name, told in answers.given.items():
+                blur = float(roster.standings[name].policy != "open")
+                described.append(_of_trial(name, permit.rows, overviews[name], told, blur))
+    for permit in federation.permits:
+        if permit.kind is CharacteriseSmall:
+            with suppress(Failure):
+                described += yield from _small_trials(federation, permit)
+    checked = {trial for each in described for trial in each.trials}
+    return described, {
+        trial: why for trial, why in sorted(unchecked.items()) if trial not in checked
+    }
 
 
-def _population(
-    permit: Permit, pool: Pool | None, pooling: bool, federation: Federation
-) -> Steps[Described]:
-    rows = permit.rows
-    present, _ = federation.taking_part(rows, permit.sites)
-    members = [name for name in present if pool and name in pool.members]
-    pooling = pooling and not (pool and too_few_named(pool, permit.sites, federation))
-    if pool and not pooling:
-        # Beside an analysis that takes no sum, the anchor answers alone.
-        members = [name for name in members if name != pool.anchor]
-    alone = [name for name in present if name not in members]
-    answers, pooled = yield from together(
-        ask(dict.fromkeys(alone, Characterise(rows=rows))),
-        _pool(rows, pool if pooling else None, members, federation),
-    )
+def _of_trial(
+    name: str, rows: Rows, overview: Overview, told: Characteristics, blur: float
+) -> Description:
+    arms, sizes = [], overview.analysed(bool(blur))
+    outcome = items_of(rows)[-1] if rows.outcome else None
+    for index, (n, figures) in enumerate(zip(sizes, told.arms, strict=True)):
+        units = overview.clusters[index] if overview.clusters else None
+        arm = ArmSummary(n, lacking=_firsts(figures.missing), units=units)
+        for variable, counts in figures.levels.items():
+            arm.count_levels(rows, variable, counts)
+        for variable, own in figures.numbers.items():
+            if own.means[0] is not None:
+                arm.moments[variable] = Moments(own.means[0], own.sds[0])
+        if outcome and overview.events:
+            among = overview.people[index] if overview.published else n
+            arm.moments[outcome.key] = Moments(overview.events[index] / among)
+        elif outcome:
+            arm.moments[outcome.key] = Moments(overview.means[index], overview.sds[index])
+        arms.append(arm)
+    spreads, times, correlations = {}, None, {}
+    for variable, own in told.spreads.items():
+        if own.means[0] is not None:
+            # People who share a value, as a teacher's pupils do, tell no more than one of them.
+            spreads[variable] = Spread(own.means[0], 2 / max(told.distinct[variable][0], 1))
+        if len(own.means) > 1 and own.means[1] is not None:
+            times = Moments(own.means[1], own.sds[1])
+    if outcome and (whole := _together(arms, outcome.key)):
+        variance = whole.mean * (1 - whole.mean) if outcome.level else (whole.sd or 0) ** 2
+        for variable, link in told.links.items() if variance > 0 else ():
+            people = max(sum(arm.known(variable) for arm in arms), 1)
+            error = 1 / people + link.covariance[0, 0] / variance
+            correlations[variable] = link.values[0] / math.sqrt(variance), error
     role: Role = "observational" if rows.observational else "trial" if rows.treatment else "target"
-    described = [
-        Description(name, role, [name], rows, told) for name, told in answers.given.items()
+    return Description(
+        *(name, role, [name], rows, arms, blur, overview, spreads, times, correlations),
+        *(told.repeats, _firsts(told.implausible), _firsts(told.coded), told.codes),
+    )
+
+
+def _firsts(counts: Mapping[str, tuple[int]]) -> dict[str, int]:
+    return {name: count for name, (count,) in counts.items()}
+
+
+def _small_trials(federation: Federation, permit: Permit) -> Steps[list[Description]]:
+    rows, roster = permit.rows, federation.roster
+    small = {name: each for name, each in roster.answering(permit).items() if not each.large}
+    if roster.people(rows, small) < _FEWEST_SUMMED:
+        return []
+    summed = yield from federation.add_up(CharacteriseSmall, permit)
+    request: CharacteriseSmall = derive(federation, permit)
+    sums = dict(zip(request.figures(), summed.values.tolist(), strict=True))
+    sizes = analysed_by_arm([*small.values()], roster.people(rows, small))
+    strays = {
+        (figure.variable, figure.what): count
+        for figure, count in sums.items()
+        if figure.what in ("far", "vast", "minute")
+    }
+    return [
+        Description(
+            *(SMALL_TRIALS, "pool", list(small), rows),
+            arms=[_summed_arm(request, sums, arm, n) for arm, n in enumerate(sizes)],
+            blur=float(summed.noise[0]),
+            repeats=summed.values[:2].tolist(),
+            implausible={f.variable: count for f, count in sums.items() if f.what == "implausible"},
+            strays=strays,
+        )
     ]
-    unchecked = {} if pooled else dict.fromkeys(members, Code.TOO_SMALL.meaning)
-    return described + pooled, answers.reasons | unchecked
 
 
-def _pool(
-    rows: Rows, pool: Pool | None, members: list[str], federation: Federation
-) -> Steps[list[Description]]:
-    anchors = federation.standings[pool.anchor].anchors if pool else {}
-    if pool and members and rows.digest() in anchors:
-        with suppress(Failure):
-            sums = yield from masked_sum(CharacterisePool, pool, federation, rows=rows)
-            return [_unpacked(sums, rows, members, anchors[rows.digest()].main)]
-    return []
-
-
-def _unpacked(sums: Floats, rows: Rows, members: list[str], withheld: Sequence[str]) -> Description:
-    items = items_of(rows)
-    by_arm, by_number = np.split(sums, [2 * (1 + 2 * len(items))])
-    arms = []
-    for n, *totals in by_arm.reshape(2, -1):
-        moments = {}
-        for item, (mean, square) in zip(
-            items, np.reshape(totals, (-1, 2)) / max(n, 1), strict=True
-        ):
-            if item.level is not None:
-                moments[item.key] = Moments(mean=round(min(max(mean, 0), 1), 2))
-            elif item.key not in withheld:
-                sd = math.sqrt(max(square - mean**2, 0))
-                digits = 2 - math.floor(math.log10(sd)) if sd else 6
-                moments[item.key] = Moments(mean=round(mean, digits), sd=round(sd, digits))
-        arms.append(ArmFigures(n=round(n), moments=moments if n else {}))
-    spreads, discord = {}, {}
-    numbers = [item.key for item in items if item.level is None]
-    for key, (weight, first, second) in zip(numbers, by_number.reshape(-1, 3), strict=True):
-        if weight > 0:
-            # Each member's weight is under half of its people.
-            spreads[key] = Spread(distance=math.exp(first / weight), people=math.ceil(2 * weight))
-            discord[key] = second - first**2 / weight
-    told = Characteristics(arms=tuple(arms), spreads=spreads, blur=_POOL_BLUR)
-    if (name := name_of_sum(members)) != POOL:
-        return Description(name, "trial", members, rows, told)
-    return Description(POOL, "pool", members, rows, told, discord)
+def _summed_arm(
+    request: CharacteriseSmall, sums: Mapping[Figure, float], index: int, n: int
+) -> ArmSummary:
+    rows = request.rows
+    names = () if rows.complete else rows.covariates
+    arm = ArmSummary(
+        n, lacking={name: round(sums[Figure("missing", name, index)]) for name in names}
+    )
+    for name, covariate in rows.covariates.items():
+        if covariate.levels:
+            levels = range(1, len(covariate.levels))
+            arm.count_levels(
+                rows, name, [round(sums[Figure("level", name, index, i)]) for i in levels]
+            )
+        elif (usual := request.yardsticks.get(name)) and arm.known(name) >= _FEWEST_KNOWN:
+            mean, square = (
+                sums[Figure(w, name, index)] / arm.known(name) for w in ("sum", "squares")
+            )
+            sd = math.sqrt(max(square - mean**2, 0))
+            arm.moments[name] = Moments(usual.mean + usual.sd * mean, usual.sd * sd)
+    return arm

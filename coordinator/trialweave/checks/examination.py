@@ -1,15 +1,42 @@
-"""An analysis's integrity checks and baseline table."""
+"""An analysis's integrity checks, baseline table and flow of participants."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import get_args
+
+import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.analyses.steps import Steps
-from trialweave.checks.results import Checks
-from trialweave_protocol.plan import Plan
+from trialweave.checks.descriptions import ArmSummary, Description, describe
+from trialweave.checks.faults import fault_findings
+from trialweave.checks.flow import flow_of
+from trialweave.checks.results import Arm, Checks, Figure, Group
+from trialweave.checks.reversals import reversal_findings
+from trialweave.checks.scales import scale_findings
+from trialweave.checks.twins import twin_findings
+from trialweave_protocol.operations.characterise import Item, items_of
+from trialweave_protocol.operations.standing import evident
 
 
-def examine(name: str, plan: Plan, federation: Federation) -> Steps[Checks]:
-    yield from ()  # OLD: a placeholder
-    return Checks()
+def examine(federation: Federation) -> Steps[Checks]:
+    described, unchecked = yield from describe(federation)
+    confirmed = {
+        trial: {key for key, each in standing.harmonised.items() if each.unit or each.multiply != 1}
+        for trial, standing in federation.roster.standings.items()
+    }
+    findings = [
+        *scale_findings(described, confirmed),
+        *reversal_findings(described),
+        *twin_findings(described),
+        *fault_findings(described),
+    ]
+    return Checks(
+        baseline=list(_baseline(described)),
+        findings=findings,
+        checked=sorted({trial for each in described for trial in each.trials}),
+        unchecked=unchecked,
+    )
 
 
 def fatal_error(checks: Checks) -> str:
@@ -20,3 +47,63 @@ def with_findings(outcome: AnalysisResult | Failed, checks: Checks) -> AnalysisR
     """They come first, since they may explain everything else."""
     warnings = [finding.message for finding in checks.findings if not finding.fatal]
     return outcome.model_copy(update={"warnings": warnings + outcome.warnings})
+
+
+def with_flow(checks: Checks, outcome: AnalysisResult | Failed, federation: Federation) -> Checks:
+    """Once it is known whom the analysis left out. The baseline table leaves them out too."""
+    if isinstance(outcome, Failed):
+        return checks
+    left_out = outcome.sites_left_out
+    baseline = [group for group in checks.baseline if group.trial not in left_out]
+    return checks.model_copy(update={"baseline": baseline, "flow": flow_of(federation, left_out)})
+
+
+def _baseline(described: Sequence[Description]) -> Iterator[Group]:
+    guarded = any(each.blur for each in described)
+    arms = [arm for each in described for arm in each.arms]
+    # Noise alone would give every covariate a few gaps.
+    gapped = {
+        name
+        for name in {name for arm in arms for name in arm.lacking}
+        if evident((arm.lacking[name] for arm in arms if name in arm.lacking), guarded) > 0
+    }
+    for each in described:
+        if each.role == "pool" and len(each.trials) < 2:
+            continue  # Results give no figures for a small trial by itself.
+        names: Sequence[Arm] = get_args(Arm)[:2] if each.rows.treatment else ["all"]
+        overview = each.overview
+        whole = overview and overview.exact and overview.people == overview.analysed()
+        exact = not each.blur or bool(whole)
+        for name, arm in zip(names, each.arms, strict=True):
+            if arm.n:
+                yield Group(
+                    trial=each.name,
+                    role=each.role,
+                    arm=name,
+                    n=arm.n,
+                    exact=exact,
+                    figures=list(_figures(arm, items_of(each.rows), gapped)),
+                    lacking={key: count for key, count in arm.lacking.items() if key in gapped},
+                )
+
+
+def _figures(arm: ArmSummary, items: Sequence[Item], gapped: Collection[str]) -> Iterator[Figure]:
+    given = {item: arm.moments[item.key] for item in items if item.key in arm.moments}
+    for item, (mean, sd) in given.items():
+        known, count = arm.known(item.variable), None
+        missing = min(max(1 - known / arm.n, 0), 1) if item.variable in gapped else 0
+        if item.level is not None:
+            count = round(mean * known)
+            own = [
+                m.mean for i, m in given.items() if (i[0], i[2]) == (item.variable, item.outcome)
+            ]
+            if item.variable not in gapped and not item.outcome and item == _first(given, item):
+                count += arm.n - known
+            # Readers expect a category's shares to add up.
+            total = 1 if item.outcome else np.clip(own, 0, None).sum()
+            mean = min(max(mean, 0) / total, 1)
+        yield Figure(**item._asdict(), mean=mean, sd=sd, missing=missing, count=count)
+
+
+def _first(items: Collection[Item], item: Item) -> Item:
+    return next(each for each in items if each.variable == item.variable)

@@ -7,6 +7,7 @@ from trialweave_protocol.wire import Wire
 
 Role = Literal["trial", "pool", "target", "observational"]
 Arm = Literal["control", "treated", "all"]
+SMALL_TRIALS = "Small trials"  # the name of those that are described only together
 
 CHECKS: dict[Check, str] = {
     "scale": "Each number is on the same scale at every site",
@@ -18,7 +19,7 @@ CHECKS: dict[Check, str] = {
 
 
 class Figure(Wire):
-    """Coarsened, and in the variable's own unit."""
+    """Blurred, and in the variable's own unit."""
 
     variable: str
     level: str | None = None  # of a category, or "event"; `mean` is then a share
@@ -26,6 +27,7 @@ class Figure(Wire):
     mean: float
     sd: float | None = None
     missing: float = 0  # the share of the people analysed who lack the variable
+    count: int | None = None  # at the level. It may be negative, so that sums of them are fair
 
 
 class Group(Wire):
@@ -35,8 +37,20 @@ class Group(Wire):
     role: Role
     arm: Arm
     n: int
-    exact: bool  # whether n is the analysis's own count, and not a rough one
+    exact: bool  # whether n is
     figures: list[Figure]  # without those that rest on too few people
+    lacking: dict[str, int] = {}  # by covariate, for those that some trial's people clearly lack
+
+
+class Flow(Wire):
+    """Over the trials that were analysed. Counts are by arm, the control first."""
+
+    trials: list[str]
+    randomised: tuple[int, ...]
+    with_outcome: tuple[int, ...]  # exact, unless they are a subgroup's
+    analysed: tuple[int, ...]
+    subgroup: bool  # if so, `with_outcome` is without those who lack a needed covariate
+    noise: float  # the standard deviation of a count that is blurred
 
 
 class Finding(Wire):
@@ -49,6 +63,7 @@ class Finding(Wire):
 
 class Checks(Wire):
     baseline: list[Group] = []
+    flow: Flow | None = None
     findings: list[Finding] = []
     checked: list[str] = []
     unchecked: dict[str, str] = {}  # the reason, by trial

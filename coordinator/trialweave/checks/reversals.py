@@ -69,14 +69,14 @@ def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
 
 def _effect(outcome: Item, trial: Description) -> Signed | None:
     """In standard deviations, so that a site in another unit is not taken for a reversed one."""
-    arms, whole = trial.told.arms, trial.moments(outcome.key)
+    arms, whole = trial.arms, trial.moments(outcome.key)
     if whole is None or not all(outcome.key in arm.moments for arm in arms):
         return None
     sd = math.sqrt(whole.mean * (1 - whole.mean)) if outcome.level else whole.sd
     if not sd or trial.rows.cluster:
         return None
     control, treated = (arm.moments[outcome.key].mean for arm in arms)
-    noise = trial.told.blur / (sd if outcome.level else 1)
+    noise = trial.blur * (1 / sd if outcome.level else 2)
     return (treated - control) / sd, sum(1 / arm.n + (noise / arm.n) ** 2 for arm in arms)
 
 
@@ -88,12 +88,11 @@ def _log_odds(item: Item, against: Item | None, trial: Description) -> Signed | 
     # A trial of women alone is by design.
     if counts.min() <= 0:
         return None
-    return math.log(counts[0] / counts[1]), np.sum(1 / counts + 2 * (trial.told.blur / counts) ** 2)
+    return math.log(counts[0] / counts[1]), np.sum(1 / counts + (trial.blur / counts) ** 2)
 
 
 def _correlation(item: Item, trial: Description) -> Signed | None:
-    correlation = trial.told.correlations.get(item.key)
-    return (correlation.estimate, correlation.se**2) if correlation else None
+    return trial.correlations.get(item.variable)
 
 
 def _mirrored(

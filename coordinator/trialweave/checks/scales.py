@@ -6,10 +6,11 @@ from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
 
-from trialweave.checks.descriptions import Description
+from trialweave.checks.descriptions import Description, Spread
+from trialweave.checks.faults import noise_limit
 from trialweave.checks.results import Finding
+from trialweave_numerics.derivations.characterise import NORMAL_SPREAD
 from trialweave_protocol.variables import Covariate, Outcome
 
 # Ratios of spreads. A tenfold unit must count as gross even when rounding and chance shrink it.
@@ -18,8 +19,10 @@ _BREAK, _VAST = math.log(4.5), math.log(100)
 # Another population may be wider or narrower, and may hide a part of a unit's factor.
 _ODD_OUTSIDE, _PROPORTIONAL_OUTSIDE, _RESHAPED = math.log(4), math.log(1.6), math.log(2)
 _SURE = 3  # standard errors
+_SD_VARIANCE = 5  # of a blurred SD's logarithm, times the people; by sampling a normal one has ½
 _OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
-_POOL_FALSE_ALARMS, _GROSS_DISCORD = 1e-3, 25
+# Of the small trials' people, the share whose values may be so by a heavy tail alone.
+_STRAYS = {"vast": 0.01, "minute": 0.1, "far": 0.05}
 _MANY, _OUTLYING = 10, 9  # sites, and median distances between them
 _MOST_NAMED = 8
 _CONVERT = "Convert it with `multiply` in each site.toml"
@@ -45,24 +48,14 @@ def scale_findings(
         vouched = all(name in confirmed[trial] for each in having for trial in each.trials)
         decisive = variable.type == "continuous" and not vouched
         yield from _between(name, variable, having, decisive)
-        for pool in having:
-            yield from _within_pool(name, variable, pool, decisive)
+        for small in having:
+            yield from _among_small_trials(name, variable, small, decisive)
 
 
 def _between(
     name: str, variable: Covariate | Outcome, described: Sequence[Description], decisive: bool
 ) -> Iterator[Finding]:
-    scales = {}
-    for index, each in enumerate(described):
-        spread, moments = each.told.spreads.get(name), each.moments(name)
-        if spread and moments and moments.sd:
-            scales[index] = _Scale(
-                moments.mean,
-                moments.sd,
-                math.log(spread.distance),
-                spread.variance,
-                math.log(math.hypot(moments.mean, moments.sd)),
-            )
+    scales = _scales(name, described)
     of_trials = {index: each for index, each in scales.items() if described[index].randomised}
     if len(scales) < 2 or not of_trials:
         return
@@ -97,6 +90,25 @@ def _between(
     )
     more = f", and it is unusual at {len(shown) - _MOST_NAMED} more" * (len(shown) > _MOST_NAMED)
     yield _finding(name, trials, f"{problem} {', '.join(figures)}{more}", ends and decisive)
+
+
+def _scales(name: str, described: Sequence[Description]) -> dict[int, _Scale]:
+    moments = {
+        index: (own.mean, own.sd)
+        for index, each in enumerate(described)
+        if each.role != "pool" and (own := each.moments(name)) and own.sd
+    }
+    spreads = {i: own for i in moments if (own := described[i].spreads.get(name))}
+    # Where there is no robust spread, the SD stands in, less surely the heavier the tails are.
+    shapes = [own.logarithm - math.log(moments[index][1]) for index, own in spreads.items()]
+    shape = median_low(shapes) if shapes else math.log(NORMAL_SPREAD)
+    doubt = (shape - math.log(NORMAL_SPREAD)) ** 2 / 4
+    scales = {}
+    for index, (mean, sd) in moments.items():
+        variance = _SD_VARIANCE / max(described[index].n, 1) + doubt
+        spread = spreads.get(index, Spread(math.log(sd) + shape, variance))
+        scales[index] = _Scale(mean, sd, *spread, math.log(math.hypot(mean, sd)))
+    return scales
 
 
 def _gross_ends(scales: Mapping[int, _Scale]) -> list[int]:
@@ -159,17 +171,20 @@ def _stands_out(scale: _Scale, scales: Sequence[_Scale], usual: _Scale) -> bool:
     return bool((distances[0] > _OUTLYING * np.median(distances[1:], axis=0)).any())
 
 
-def _within_pool(
-    name: str, variable: Covariate | Outcome, pool: Description, decisive: bool
+def _among_small_trials(
+    name: str, variable: Covariate | Outcome, small: Description, decisive: bool
 ) -> Iterator[Finding]:
-    excess = pool.discord.get(name, 0) - chdtri(len(pool.trials), _POOL_FALSE_ALARMS)
-    if excess > (_GROSS_DISCORD if variable.type == "survival" else 0):
-        gross = excess > _GROSS_DISCORD
-        problem = (
-            f"{name} {'is' if gross else 'may be'} on different scales among the pooled trials "
-            f"({', '.join(pool.trials)}); `trialweave-site check` shows each steward their own"
-        )
-        yield _finding(name, pool.trials, problem, gross and decisive)
+    limit = noise_limit(len(small.strays), small.blur)
+    for what, share in _STRAYS.items():
+        if small.strays.get((name, what), 0) > max(limit, 1) + share * small.n:
+            gross = what != "far"
+            problem = (
+                f"{name} {'is' if gross else 'may be'} on another scale at some of the small "
+                f"trials ({', '.join(small.trials)}); `trialweave-site check` shows each "
+                "steward their own"
+            )
+            yield _finding(name, small.trials, problem, gross and decisive)
+            return
 
 
 def _figures(scale: _Scale, place: str) -> str:

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import AnalysisResult, Estimate, Interval
 from trialweave.checks.results import Checks
 from trialweave.report.calculator import Setting
@@ -224,11 +223,7 @@ class Account:
                 yield Part(title, plot, self.forest_caption(key), closed=not self.is_central(key))
 
     def forest_caption(self, key: str) -> str:
-        pool = f" {POOL} is the sites that were pooled in a masked sum."
-        return (
-            "Each trial's estimate and 95% interval; an arrow marks one that runs off the axis."
-            + pool * (POOL in self.result.trials)
-        )
+        return "Each trial's estimate and 95% interval; an arrow marks one that runs off the axis."
 
     def parts(self) -> Iterator[Part]:
         """The method's own figures and tables."""

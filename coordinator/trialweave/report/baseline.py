@@ -1,19 +1,19 @@
-"""The baseline tables, from the coarsened figures that each trial gave by arm."""
+"""The baseline tables, from the blurred figures that each trial gave by arm."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from trialweave.checks.results import Checks, Figure, Group
-from trialweave.report.formats import Shown, decimals_for, number, percent
+from trialweave.checks.results import SMALL_TRIALS, Checks, Figure, Group
+from trialweave.report.formats import Shown, about, counted, decimals_for, listed, number, percent
 from trialweave.report.parts import LONG, Part
 from trialweave.report.tables import Aside, Table
 
 _MOST_BY_TRIAL = 6  # columns; tables/tidy-baseline.csv has them all
 _ABSENT = "–"
-COARSE = (
-    "Except under the open policy, sites round these figures, add noise of a few people and draw "
-    "in a few far values, so 0% means none or few. A dash was not released."
+BLURRED = (
+    "Except under the open policy, each trial's counts carry noise of about one person, and its "
+    "means of about one person's part, so a small trial's figures are rough."
 )
 _RARE = 0.01
 
@@ -29,16 +29,16 @@ class Column:
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups = groups
-        self._figures: dict[tuple[str, str | None, bool], list[tuple[int, Figure]]] = {}
+        self._figures: dict[tuple[str, str | None, bool], list[tuple[Group, Figure]]] = {}
         for group in groups:
             for figure in group.figures:
                 key = figure.variable, figure.level, figure.outcome
-                self._figures.setdefault(key, []).append((group.n, figure))
+                self._figures.setdefault(key, []).append((group, figure))
 
     @property
     def size(self) -> str:
         n = number(sum(group.n for group in self.groups))
-        return n if all(each.exact for each in self.groups) else Shown(f"≈{n}", n.numbers[""])
+        return n if all(each.exact for each in self.groups) else about(n)
 
     def keys(self, outcome: bool = False) -> list[tuple[str, str | None]]:
         """Variables and levels, with a variable's levels together."""
@@ -48,13 +48,21 @@ class Column:
 
     def summary(self, name: str, level: str | None, outcome: bool = False) -> Summary | None:
         figures = self._figures.get((name, level, outcome), [])
-        known = [(n * (1 - each.missing), each) for n, each in figures]
-        if not (total := sum(n for n, _ in known)):
+        known = [(_known(group, each), each) for group, each in figures]
+        if (total := sum(n for n, _ in known)) <= 0:
             return None
-        mean = sum(n * each.mean for n, each in known) / total
+        # Counts are added before they are held at zero, or a rare level would seem commoner.
+        mean = sum(n * each.mean if each.count is None else each.count for n, each in known) / total
         squares = sum(n * ((each.sd or 0) ** 2 + (each.mean - mean) ** 2) for n, each in known)
+        if level is not None:
+            mean = min(max(mean, 0), 1)
+        without = [group.n for group in self.silent_on(name) if name in group.lacking]
+        people = sum(group.n for group, _ in figures) + sum(without)
         sd = math.sqrt(squares / total) if level is None else math.nan
-        return Summary(mean, sd, 1 - total / sum(n for n, _ in figures))
+        return Summary(mean, sd, max(1 - total / people, 0))
+
+    def silent_on(self, name: str) -> list[Group]:
+        return [g for g in self.groups if all(figure.variable != name for figure in g.figures)]
 
     def cell(self, name: str, level: str | None, outcome: bool = False) -> str:
         if (summary := self.summary(name, level, outcome)) is None:
@@ -68,6 +76,10 @@ class Column:
     def missing(self, name: str, level: str | None) -> str:
         summary = self.summary(name, level)
         return _share(summary.missing) if summary else Shown(_ABSENT)
+
+
+def _known(group: Group, figure: Figure) -> float:
+    return group.n - group.lacking.get(figure.variable, group.n * figure.missing)
 
 
 def _share(share: float) -> Shown:
@@ -84,7 +96,7 @@ def spread_of(checks: Checks, name: str) -> Summary | None:
     return randomised(checks).summary(name, None)
 
 
-def baseline_parts(checks: Checks, analysis: str, analysed: int) -> Iterator[Part]:
+def baseline_parts(checks: Checks, analysis: str) -> Iterator[Part]:
     everyone = randomised(checks)
     if not everyone.keys():
         return
@@ -101,11 +113,28 @@ def baseline_parts(checks: Checks, analysis: str, analysed: int) -> Iterator[Par
         lacking = [each.missing(name, level) for each in columns.values()]
         if last and set(lacking) - {"0%", _ABSENT}:
             rows.append([Aside(f"{name} missing"), *lacking])
-    described = sum(group.n for group in checks.baseline if group.role != "target")
-    rest = f", as trials described them ({analysed:,} were analysed)" * (described != analysed)
-    caption = f"The people of the analysis {analysis}{rest}. {COARSE}"
+    caption = " ".join([f"The people of the analysis {analysis}.", *_omissions(checks), BLURRED])
     yield Part("Baseline characteristics", Table(["Variable", *columns], rows), caption)
     yield from _by_trial(checks, keys, analysis)
+
+
+def _omissions(checks: Checks) -> Iterator[str]:
+    """Whoever was analysed but is not in the table, or in one of its rows."""
+    everyone, flow = randomised(checks), checks.flow
+    single = {group.trial for group in everyone.groups if group.role == "trial"}
+    rest = [trial for trial in (flow.trials if flow else checks.unchecked) if trial not in single]
+    if any(group.role == "pool" for group in everyone.groups):
+        rest = [trial for trial in rest if trial in checks.unchecked]
+    if rest:
+        people = sum(flow.analysed) - sum(group.n for group in everyone.groups) if flow else 0
+        whose = f", with about {counted(people, 'person', 'people')}," * (people > 0)
+        yield f"It leaves out {listed(rest)}{whose} which gave no description of their own."
+    silent: dict[tuple[str, ...], list[str]] = {}
+    for name in dict(everyone.keys()):
+        if trials := tuple(dict.fromkeys(group.trial for group in everyone.silent_on(name))):
+            silent.setdefault(trials, []).append(name)
+    for trials, names in silent.items():
+        yield f"For {listed(names)}, it lacks the figures of one or both arms of {listed(trials)}."
 
 
 def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str) -> Iterator[Part]:
@@ -121,7 +150,8 @@ def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str)
         rows.append([trial, column.size, *(column.cell(*key) for key in shown)])
     table = Table(["Trial", "People", *(_label(*key) for key in shown)], rows)
     rest = " The other variables are in tables/tidy-baseline.csv." * (len(telling) > len(shown))
-    caption = f"Both arms together, in the analysis {analysis}.{rest}"
+    small = f" {SMALL_TRIALS} are those too small to be described alone." * (SMALL_TRIALS in trials)
+    caption = f"Both arms together, in the analysis {analysis}.{small}{rest} {BLURRED}"
     yield Part("Baseline characteristics by trial", table, caption, len(rows) > LONG)
 
 

@@ -64,7 +64,7 @@ class Contents:
         fullest = {_population(each): each for each in sorted(self.accounts.values(), key=_detail)}
         for account in self.accounts.values():
             if fullest[_population(account)] is account:
-                yield from baseline_parts(account.checks, account.name, account.at_sites)
+                yield from baseline_parts(account.checks, account.name)
         yield from integrity(self.results.checks)
 
 

@@ -1,4 +1,4 @@
-"""What each site released and withheld."""
+"""What left each site."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,55 +9,62 @@ from trialweave.report.tables import Table
 from trialweave.rounds.releases import Release
 from trialweave_protocol.operations import requests, standing
 
+_KINDS = "What each kind of answer holds"
+
 
 def disclosures(released: Sequence[Release], policies: Mapping[str, str]) -> Iterator[Part]:
     if not released:
         return
-    sites, operations, suppressed = defaultdict(list), defaultdict(set), defaultdict(list)
+    sites, operations = defaultdict(list), defaultdict(set)
     for each in released:
         sites[each.site].append(each)
         if each.answers:
             operations[each.operation].add(each.site)
-        actions = {
-            "Withheld": each.withheld,
-            "Replaced rare or extreme values of": each.altered,
-            "Refused": [f"{each.operation} ({reason})" for reason in each.refusals],
-        }
-        for action, subjects in actions.items():
-            for subject in subjects:
-                suppressed[f"{action} {subject}"].append(each.trial)
 
-    rows = [_site(name, policies.get(name, ""), own) for name, own in sites.items()]
-    headings = ["Site", "Policy", "Answers", "Numbers in the clear", "Masked numbers"]
+    rows = [[name, policies.get(name, ""), *_site(own)] for name, own in sites.items()]
+    headings = ["Site", "Policy", "Answers", "Sent in the clear", "Sent masked", "Refused"]
     caption = (
-        "A masked number cannot be read until it is added to other sites' shares. The counts come "
-        "from the sites' signed answers."
+        "Each kind of answer that the site signed, with how many numbers it held in all. The "
+        f"table “{_KINDS}” explains the kinds. A masked number cannot be read until it is added to "
+        "the other sites' shares."
     )
-    table = Table([*headings, "Terms withheld", "Refusals"], rows)
-    yield Part("Released by each site", table, caption, len(rows) > LONG)
+    yield Part("Released by each site", Table.of(headings, rows), caption, len(rows) > LONG)
 
-    rows = [[what, _joined(trials)] for what, trials in sorted(suppressed.items())]
-    table = Table(["Suppression", "Trials"], rows or [["None", ""]])
-    yield Part("Withheld, altered and refused", table, closed=len(rows) > LONG)
-
-    kinds = requests()
+    meanings = {name: kind.discloses for name, kind in requests().items()}
+    meanings[standing.STANDING] = standing.DISCLOSES
+    earlier = "See the documentation of the version that made these results."
     rows = [
-        [name, number(len(own)), kinds[name].discloses if name in kinds else standing.DISCLOSES]
-        for name, own in operations.items()
+        [name, number(len(own)), meanings.get(name, earlier)] for name, own in operations.items()
     ]
-    table = Table(["Operation", "Sites", "What leaves"], rows)
-    yield Part("What each kind of answer holds", table, closed=True)
+    yield Part(_KINDS, Table(["Operation", "Sites", "What leaves"], rows), closed=True)
+    yield from _suppressed(released)
 
 
-def _site(name: str, policy: str, releases: Sequence[Release]) -> list[str]:
-    counts = [
-        sum(each.answers for each in releases),
-        sum(each.values for each in releases if not each.masked),
-        sum(each.values for each in releases if each.masked),
-        len({term for each in releases for term in each.withheld}),
-        sum(len(each.refusals) for each in releases),
+def _site(releases: Sequence[Release]) -> list[str]:
+    sent: dict[bool, dict[str, int]] = {False: defaultdict(int), True: defaultdict(int)}
+    for each in releases:
+        if each.answers:
+            sent[each.masked][each.operation] += each.values
+    refused = (f"{each.operation} ({reason})" for each in releases for reason in each.refusals)
+    return [
+        number(sum(each.answers for each in releases)),
+        *(_joined(f"{name} ({count:,})" for name, count in own.items()) for own in sent.values()),
+        _joined(refused),
     ]
-    return [name, policy, *map(number, counts)]
+
+
+def _suppressed(released: Sequence[Release]) -> Iterator[Part]:
+    """Only results of format 1 have any."""
+    trials = defaultdict(list)
+    for each in released:
+        for term in each.withheld:
+            trials[f"{term} was left out of an answer to {each.operation}"].append(each.trial)
+        for name in each.altered:
+            trials[f"Rare or extreme values of {name} were replaced"].append(each.trial)
+    if rows := [[what, _joined(names)] for what, names in sorted(trials.items())]:
+        yield Part(
+            "Withheld and altered", Table(["Change", "Trials"], rows), closed=len(rows) > LONG
+        )
 
 
 def _joined(names: Iterable[str]) -> str:

@@ -34,6 +34,11 @@ def number(value: float, decimals: int = 0) -> Shown:
     return Shown(f"{value:z.3g}" if extreme else f"{value:z,.{decimals}f}", value)
 
 
+def about(count: Shown) -> Shown:
+    """Marked as blurred."""
+    return Shown(f"≈{count}", count.numbers[""])
+
+
 def significant(value: float, digits: int = 3) -> Shown:
     """Whole numbers keep all their digits, no zeros trail the point, and a year has no comma."""
     text: str = number(value, decimals_for(abs(value) / 10 ** (digits - 2)))

@@ -23,9 +23,9 @@ def integrity(by_analysis: Mapping[str, Checks]) -> Iterator[Part]:
         rows.append([claim, outcome, " ".join(f"{each.removesuffix('.')}." for each in found)])
     caption = [
         f"The checks covered {counted(len(checked), 'data set')}.",
-        *["Those in a pool were checked together, and for scale and codes only."] * pooled,
+        *["The smallest were checked together, and not for balance or reversed arms."] * pooled,
         *(f"Not checked, since {line}." for line in grouped(unchecked.items())),
-        "They rest on coarse summaries, so they catch gross mistakes and can miss slight ones.",
+        "They rest on blurred summaries, so they catch gross mistakes and can miss slight ones.",
     ]
     table = Table.of(["Check", "Result", "Details"], rows)
     yield Part("Integrity checks", table, " ".join(caption))

@@ -12,7 +12,7 @@ def absences(result: AnalysisResult | Failed) -> list[tuple[str, list[str]]]:
     """Each way of not taking part alone, and the sites that it applies to."""
     groups = defaultdict(list)
     if pooled := extra(result, "sites_pooled"):
-        groups["Pooled in a masked sum"] = pooled
+        groups["Counted in the totals, but too small to be shown alone"] = pooled
     for site, reason in result.sites_left_out.items():
         groups[f"Left out ({reason})"].append(site)
     return list(groups.items())
@@ -26,8 +26,8 @@ def policies_in_use(policies: Mapping[str, str]) -> str:
 def open_policy_warning(policies: Mapping[str, str]) -> str | None:
     if count := sum(policy == "open" for policy in policies.values()):
         return (
-            f"The open policy was in force at {counted(count, 'site')}. It drops the rules that "
-            "protect small groups of people, so these results may identify someone. It is for "
+            f"The open policy was in force at {counted(count, 'site')}. It adds none of the "
+            "noise that protects people, so these results may identify someone. It is for "
             "public data only."
         )
     return None

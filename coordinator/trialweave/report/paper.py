@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from trialweave.analyses.meta.seating import POOL
 from trialweave.report.account import Account
 from trialweave.report.estimates import planning
 from trialweave.report.formats import counted, listed
@@ -30,11 +29,6 @@ _ITEMS = [
     ("16, 23", "Sensitivity analyses", ["each trial left out", "Sensitivity"], "add any others"),
     ("24–27", "Discussion and funding", [], "write these"),
 ]
-# What the release rules did to an analysis, by the opening of the warning that names the trials.
-_DEPARTURES = {
-    "Not adjusted for": "Some trials' models left out a term in which too few people differed.",
-    "A few rare or extreme": "A few rare or extreme values were replaced, to protect those people.",
-}
 
 
 def methods_paragraph(account: Account, policies: Mapping[str, str], version: str) -> str:
@@ -49,14 +43,11 @@ def methods_paragraph(account: Account, policies: Mapping[str, str], version: st
         if cohort := plan.cohort | account.options.cohort:
             sentences.append(f"People were included if {filters(cohort).replace(' is ', ' was ')}.")
     sentences += account.methods()
-    sentences += [
-        departure
-        for opening, departure in _DEPARTURES.items()
-        if any(warning.startswith(opening) for warning in result.warnings)
-    ]
     if pooled := len(result.sites_pooled):
-        as_one = ", which counted as one trial" * (POOL in result.trials)
-        sentences.append(f"A masked sum pooled {counted(pooled, 'site')}{as_one}.")
+        sentences.append(
+            f"At {counted(pooled, 'site')}, a trial too small to be shown alone contributed "
+            "through securely aggregated totals."
+        )
     if left_out := result.sites_left_out:
         reasons = "; ".join(dict.fromkeys(left_out.values()))
         sentences.append(f"We left out {counted(len(left_out), 'trial')} ({reasons}).")

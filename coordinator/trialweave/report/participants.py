@@ -2,61 +2,69 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from trialweave.analyses.meta.seating import POOL
 from trialweave.analyses.results import AnalysisResult, TrialResult
+from trialweave.checks.results import SMALL_TRIALS, Flow
 from trialweave.report.account import Account
-from trialweave.report.baseline import COARSE, randomised
+from trialweave.report.baseline import BLURRED, randomised
 from trialweave.report.figures.flow import Box, FlowChart
-from trialweave.report.formats import band, capitalised, counted, listed, number
+from trialweave.report.formats import about, band, capitalised, counted, listed, number
 from trialweave.report.parts import Part, extra
 from trialweave.report.tables import Table
-from trialweave_protocol.operations.base import Band
 
 _MOST_NAMES = 6
+_ARMS = {"Treated": 1, "Control": 0}
 _LOSSES = (
-    "The lost were randomised but not analysed, mostly for a missing value. Sites give them as "
-    "bands, so that small counts stay private."
+    "The lost were randomised but not analysed, mostly for a missing value. Where their number is "
+    "blurred, a trial's is given as the range in which it probably lies."
 )
 
 
 def flows(accounts: Iterable[Account]) -> Iterator[Part]:
     """Analyses of the same people share one."""
-    charts = {each.name: _flow(each.result) for each in accounts if each.result.sites_used}
+    having = {each.name: each for each in accounts if each.result.sites_used}
+    charts = {name: _flow(each.result, each.checks.flow) for name, each in having.items()}
     every = list(charts.values())
-    caption = f"{_LOSSES} The number screened does not leave the sites."
     for index, chart in enumerate(every):
         if chart not in every[:index]:
             names = [name for name in charts if charts[name] == chart]
             whose = f": {listed(names)}" * (len(names) < len(every))
+            caption = _caption(having[names[0]].checks.flow)
             yield Part(f"Participant flow{whose}", chart, caption, closed=index > 0)
 
 
-def _flow(result: AnalysisResult) -> FlowChart:
+def _caption(flow: Flow | None) -> str:
+    screened = "The number screened does not leave the sites."
+    if not (flow and flow.noise):
+        return screened
+    return (
+        f"≈ marks a number that is blurred to protect people, by about {flow.noise:.0f} in each "
+        f"arm. Losses too few to tell from that noise are counted as none. {screened}"
+    )
+
+
+def _flow(result: AnalysisResult, flow: Flow | None) -> FlowChart:
     reasons: dict[str, list[str]] = {}
     for name, reason in result.sites_left_out.items():
         reasons.setdefault(reason, []).append(name)
     published = extra(result, "published") or []
     # What is left out may be one of a site's several trials, and then the two do not add up.
-    several = bool(result.trials.keys() - {*result.sites_used, *published, POOL})
+    several = bool(flow and {*flow.trials} - {*result.sites_used})
     used, absent = len(result.sites_used), len(result.sites_left_out)
     details = [f"{capitalised(why)}: {_some(names)}" for why, names in reasons.items()]
     left_out = Box(f"{counted(absent, 'trial' if several else 'site')} left out", details)
     sources = [f"from {counted(used, 'site')}"]
-    if result.sites_pooled:
-        sources[0] += f", {len(result.sites_pooled)} of them pooled in a masked sum"
-    people = result.n
     if observational := extra(result, "observational"):
-        sources.append(
-            f"{observational.n:,} of the people, at {observational.name}, were not randomised"
-        )
-        people -= observational.n
+        sources.append(f"{observational.n:,} of them, at {observational.name}, were not randomised")
     if published:
         sources.append(f"and {counted(len(published), 'published trial')}")
+    blurred = flow and flow.noise and (flow.subgroup or flow.analysed != flow.with_outcome)
     return FlowChart(
         Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked"),
         left_out if reasons else None,
-        Box(f"{counted(result.n, 'person', 'people')} analysed", sources),
-        _arms([trial for trial in result.trials.values() if trial.treated is not None], people),
+        Box(f"{'≈' * bool(blurred)}{counted(result.n, 'person', 'people')} analysed", sources),
+        [Box(name, list(_arm(flow, arm))) for name, arm in _ARMS.items()]
+        if flow
+        else _arms(result),
     )
 
 
@@ -64,23 +72,30 @@ def _some(names: list[str]) -> str:
     return listed(names) if len(names) <= _MOST_NAMES else f"{len(names)} of them"
 
 
-def _arms(trials: Sequence[TrialResult], people: int) -> list[Box]:
-    treated = sum(trial.treated or 0 for trial in trials)
-    known = sum(trial.n for trial in trials)
-    arms = {
-        "Treated": (treated, [trial.lost_treated for trial in trials]),
-        "Control": (known - treated, [trial.lost_control for trial in trials]),
-    }
-    boxes = []
-    for arm, (n, losses) in arms.items():
-        details = [f"{n:,} analysed" + ", of those whose arm was released" * (known < people)]
-        if given := [each for each in losses if each is not None]:
-            where = f" in the {counted(len(given), 'trial')} that gave losses" * (
-                len(given) < len(losses)
-            )
-            details.append(f"{band(_total(given))} lost{where}")
-        boxes.append(Box(arm, details))
-    return boxes if trials else []
+def _arm(flow: Flow, arm: int) -> Iterator[str]:
+    randomised, having, analysed = flow.randomised[arm], flow.with_outcome[arm], flow.analysed[arm]
+    rough = "≈" * bool(flow.noise)
+    yield f"{rough}{randomised:,} randomised" + " in this subgroup" * flow.subgroup
+    lacked = "the outcome or a covariate" if flow.subgroup else "the outcome"
+    lost = (
+        f"{rough}{randomised - having:,}"
+        if randomised > having
+        else "None" + " or few" * bool(rough)
+    )
+    yield f"{lost} lacked {lacked}"
+    if flow.analysed != flow.with_outcome and not flow.subgroup:
+        yield f"{having:,} had the outcome"
+        yield f"{rough}{having - analysed:,} of those lacked a covariate"
+    yield f"{rough * (flow.subgroup or flow.analysed != flow.with_outcome)}{analysed:,} analysed"
+
+
+def _arms(result: AnalysisResult) -> list[Box]:
+    """Results of format 1 have each trial's sizes, but no flow."""
+    trials = [trial for trial in result.trials.values() if trial.treated is not None]
+    treated, known = sum(each.treated or 0 for each in trials), sum(each.n for each in trials)
+    whose = ", of those whose arm was released" * (known < result.n)
+    sizes = zip(_ARMS, (treated, known - treated), strict=True)
+    return [Box(arm, [f"{n:,} analysed{whose}"]) for arm, n in sizes if trials]
 
 
 def by_trial(account: Account) -> Iterator[Part]:
@@ -102,26 +117,33 @@ def by_trial(account: Account) -> Iterator[Part]:
         losses = [band(trial.lost_treated), band(trial.lost_control)]
         return [label, number(trial.n), *arms, *losses, *figures]
 
-    treated = [trial.treated for trial in trials.values() if trial.treated is not None]
-    total = TrialResult(
-        n=sum(trial.n for trial in trials.values()),
-        treated=sum(treated) if len(treated) == len(trials) else None,
-        lost_treated=_total([trial.lost_treated for trial in trials.values()]),
-        lost_control=_total([trial.lost_control for trial in trials.values()]),
-    )
+    rows = [row(name, trial, name) for name, trial in trials.items()]
+    total, flow = _total([*trials.values()]), checks.flow
+    small = [name for name in flow.trials if name not in trials] if flow else []
+    if flow and small:
+        listed_ = _total([trials[name] for name in flow.trials if name in trials])
+        n, treated = sum(flow.analysed) - listed_.n, flow.analysed[1] - (listed_.treated or 0)
+        together = TrialResult(n=max(n, 0), treated=min(max(treated, 0), max(n, 0)))
+        rows.append(row(f"{SMALL_TRIALS} ({len(small)})", together, SMALL_TRIALS))
+        total = _total([total, together])
+    rows.append(row("Total", total, None))
+    if flow:
+        lost = [number(flow.randomised[arm] - flow.analysed[arm]) for arm in _ARMS.values()]
+        rows[-1][4:6] = [about(each) if flow.noise else each for each in lost]
     figure = "Events" if outcome and outcome[1] else "Mean (SD)"
     headings = ["Trial", "Analysed", "Treated", "Control"]
     headings += [f"{what}, {arm}" for what in ("Lost", figure) for arm in ("treated", "control")]
-    rows = [*(row(name, trial, name) for name, trial in trials.items()), row("Total", total, None)]
     caption = _LOSSES * any(trial.lost_treated for trial in trials.values())
-    caption += f" Outcomes are for description only. {COARSE}" * bool(outcome)
+    caption += f" Outcomes are for description only. {BLURRED}" * bool(outcome)
+    caption += " The outcomes' total is without the small trials." * bool(outcome and small)
     table = Table.of(headings, rows, totalled=True)
     yield Part("Participants by trial and arm", table, caption.strip(), closed=True)
 
 
-def _total(bands: Sequence[Band | None]) -> Band | None:
-    """A total that lacked a trial would understate the losses, so there is none."""
-    known = [each for each in bands if each is not None]
-    if len(known) < len(bands):
-        return None
-    return sum(low for low, _ in known), sum(high for _, high in known)
+def _total(trials: Sequence[TrialResult]) -> TrialResult:
+    """With no arms if a trial lacks them, since they would not add up."""
+    treated = [trial.treated for trial in trials if trial.treated is not None]
+    return TrialResult(
+        n=sum(trial.n for trial in trials),
+        treated=sum(treated) if len(treated) == len(trials) else None,
+    )

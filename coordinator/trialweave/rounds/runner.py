@@ -12,7 +12,7 @@ from trialweave.analyses import method_module
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Failed
 from trialweave.analyses.steps import Ask, Failure, Steps
-from trialweave.checks.examination import examine, fatal_error, with_findings
+from trialweave.checks.examination import examine, fatal_error, with_findings, with_flow
 from trialweave.checks.results import Checks
 from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, hindrance
@@ -140,6 +140,8 @@ class Runner:
                     self._advance(part, step)
                     if checks and not part.questions:
                         finished[name] = with_findings(self._outcome_of(part), checks)
+                        checks = with_flow(checks, finished[name], part.federation)
+                        self._checks[name] = checks
                         self._journal.store_record(name, record_of(finished[name], checks))
                 if not any(part.questions for part in running[name]):
                     del running[name]
@@ -151,7 +153,7 @@ class Runner:
 
     def _parts(self, name: str, analyse: bool) -> list[_Part]:
         options, federation = self._plan.analyses[name], Federation(self._roster, name)
-        parts = [_Part(name, "checks", federation, examine(name, self._plan, federation))]
+        parts = [_Part(name, "checks", federation, examine(federation))]
         if analyse:
             steps = method_module(options.method).analyse(options, self._plan, federation)
             parts.append(_Part(name, "analysis", federation, steps))

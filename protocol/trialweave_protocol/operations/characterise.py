@@ -1,14 +1,25 @@
-"""A rough description of a trial's people, for baseline tables and integrity checks."""
+"""A description of a trial's people, for the baseline table and the integrity checks."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from trialweave_protocol.operations.base import MaskedRequest, Request
-from trialweave_protocol.operations.regress import FAMILY
-from trialweave_protocol.suspicions import Suspicions
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from trialweave_protocol.operations.base import (
+    MOST_TRIALS,
+    BlurredEstimates,
+    BlurredMeans,
+    FixedRequest,
+    TotalRequest,
+)
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.suspicions import MISSING_CODES
 from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Wire
+from trialweave_protocol.wire import Floats, Wire
 
 EVENT = "event"
+MOST_LINKS = 6
 
 
 class Item(NamedTuple):
@@ -29,79 +40,134 @@ def items_of(rows: Rows) -> list[Item]:
         items += [Item(name, level) for level in covariate.level_names] or [Item(name)]
     if rows.outcome and not rows.binary:
         items.append(Item(rows.outcome.column, outcome=True))
-    if rows.outcome and rows.outcome.type != "continuous":
+    if rows.outcome and rows.kind.has_events:
         items.append(Item(rows.outcome.status or rows.outcome.column, EVENT, outcome=True))
     return items
 
 
-class Moments(Wire):
-    mean: float
-    sd: float | None = None  # a share has none
+def spread_figures(rows: Rows) -> int:
+    """What the outcome's spread takes: a count, and a mean and SD of distances and of any times."""
+    return 0 if rows.binary or not rows.outcome else 5 if rows.survival else 3
 
 
 class ArmFigures(Wire):
-    """By item's key. Every figure carries secret noise and is rounded, n included."""
+    """By covariate."""
 
-    n: int
-    moments: dict[str, Moments] = {}
-    missing: dict[str, float] = {}  # shares, by variable
-
-
-class Spread(Wire):
-    """The typical distance from the median, leaving out people at it or in a heap."""
-
-    distance: float
-    people: int  # in effect, and to a power of two
-
-    @property
-    def variance(self) -> float:
-        """Of its logarithm, by sampling."""
-        return 2 / self.people
-
-    @property
-    def weight(self) -> float:
-        """Allowing also for the third or so by which trials' true spreads differ."""
-        return 1 / (self.variance + 0.1)
-
-
-class Correlation(Wire):
-    estimate: float
-    se: float  # of sampling and of the noise, to one digit
+    # Without the first level, which follows from the arm's size and would be a second look.
+    levels: dict[str, tuple[int, ...]] = {}
+    numbers: dict[str, BlurredMeans] = {}
+    missing: dict[str, tuple[int]] = {}  # where people who lack a covariate are analysed
 
 
 class Characteristics(Wire):
-    arms: tuple[ArmFigures, ...]  # control and treated, or a target's people
-    spreads: dict[str, Spread] = {}
-    correlations: dict[str, Correlation] = {}  # of covariates' items with the outcome
-    suspicions: Suspicions = Suspicions()
-    blur: float = 0  # the standard deviation of the noise and rounding, in people
-    mark: str | None = None  # equal at two trials with the same rows
+    """The arms' sizes and outcomes are in the standing. Dictionaries are by variable."""
+
+    arms: tuple[ArmFigures, ...]
+    distinct: dict[str, tuple[int]] = {}  # how many different values a number takes
+    # Of the logarithm of the distance from the median, and after that of a survival time itself.
+    spreads: dict[str, BlurredMeans] = {}
+    links: dict[str, BlurredEstimates] = {}  # the outcome's covariance with it, standardised
+    implausible: dict[str, tuple[int]] = {}  # people outside the plan's range
+    coded: dict[str, tuple[int]] = {}  # people with what looks like a missing code
+    codes: dict[str, tuple[int, ...]] = {}  # where they are many, by each of `MISSING_CODES`
+    repeats: tuple[int, int]  # of rows, beyond chance, and of ids
 
 
-class Characterise(Request[Characteristics]):
+class Characterise(FixedRequest[Characteristics]):
     operation = "characterise"
     answer = Characteristics
+    portion = 0.25
     discloses = (
-        "For the baseline table and the integrity checks, rounded and with secret noise of a few "
-        "people: each arm's size, means, standard deviations and shares, the outcome's included; "
-        "each number's typical spread; each covariate's correlation with the outcome. Also "
-        "whether many rows repeat, lie out of range or hold a code such as 999, whether the arms "
-        "are unbalanced, and six digits of a hash that shows a file given twice."
+        "For the baseline table and the integrity checks, all blurred: each covariate's mean and "
+        "standard deviation, or its levels' counts, by arm; each number's typical spread; how "
+        "many values are missing, out of range or a code such as 999; how many rows and ids "
+        "repeat. For every 40 people, one more figure about the outcome: its spread, and how it "
+        f"goes with up to {MOST_LINKS} covariates."
     )
 
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        by_arm = sum(max(levels, 3) for levels in rows.levels)
+        return rows.arms * by_arm + len(rows.numbers) * (len(MISSING_CODES) + 5) + 2
 
-class CharacterisePool(MaskedRequest):
-    """The sum holds each arm's size and its items' sums of values and, for numbers, of squares; and
-    then, for each number, the members' weighted sums of 1, the log spread and its square."""
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        if rows.outcome is None:
+            return 0
+        spread = spread_figures(rows) * (spread_figures(rows) <= room)
+        links = min(room - spread, len(rows.covariates), MOST_LINKS)
+        return spread + links + bool(rows.outcome.range)
 
-    operation = "characterise-pool"
-    family = FAMILY  # so it goes to the regressions' roster, and to no other
+
+class Yardstick(Wire):
+    """A number's usual mean and standard deviation, which set the noise on its sums."""
+
+    mean: float
+    sd: PositiveFloat
+    spread: PositiveFloat  # the typical distance from the median
+
+
+class Figure(NamedTuple):
+    """One of the small trials' sums."""
+
+    what: str
+    variable: str = ""
+    arm: int | None = None
+    level: int = 0
+
+
+FURTHEST = 4.0  # standard deviations, to which a value is held in those sums
+_PARTS = {"sum": 2.0, "squares": 6.0}
+
+
+class CharacteriseSmall(TotalRequest):
+    operation = "characterise-small"
+    derived = ("trials", "yardsticks")
+    follows = (Characterise.operation,)
     discloses = (
-        "Nothing that can be read by itself. Added to the other members' shares, it gives the "
-        "pool's rough sizes, means, standard deviations and shares by arm, and how far its "
-        "members' spreads differ."
+        "Nothing that can be read by itself. The blurred total describes the trials that are too "
+        "small to answer alone, all together: each covariate's mean and standard deviation, or "
+        "its levels' counts, by arm; how many values are missing, out of range or far from the "
+        "other trials'; how many rows and ids repeat."
     )
 
+    trials: tuple[str, ...] = Field(max_length=MOST_TRIALS)  # the others add zeros
+    yardsticks: dict[str, Yardstick]  # a number that has none is not summed
 
-def checks_of(permits: list) -> list:  # OLD: a placeholder for the permits of an analysis's checks
-    return []
+    def figures(self) -> list[Figure]:
+        rows, figures = self.rows, [Figure("repeated rows"), Figure("repeated ids")]
+        for arm in range(rows.arms):
+            for name, covariate in rows.covariates.items():
+                figures += [Figure("level", name, arm, i) for i in range(1, len(covariate.levels))]
+                figures += [Figure(what, name, arm) for what in _PARTS if name in self.yardsticks]
+                figures += [Figure("missing", name, arm)] * (not rows.complete)
+        for name, number in rows.numbers.items():
+            figures += [Figure("implausible", name)] * bool(number.range)
+            if name in self.yardsticks:
+                figures += [Figure(what, name) for what in ("far", "vast", "minute")]
+        return figures
+
+    def parts(self) -> Floats:
+        return np.array([_PARTS.get(figure.what, 1.0) for figure in self.figures()])
+
+    def about_outcome(self) -> int:
+        outcome = self.rows.outcome
+        return sum(figure.variable == outcome.column for figure in self.figures()) if outcome else 0
+
+
+def checks_of(permits: Sequence[Permit]) -> list[Permit]:
+    """A description of each population that one analysis reads: its trials, and any others."""
+    populations: dict[tuple[bool, bool], Rows] = {}
+    for permit in permits:
+        populations.setdefault((not permit.rows.treatment, permit.rows.observational), permit.rows)
+    checks = []
+    for outside, rows in populations.items():
+        first, *others = own = [permit for permit in permits if permit.rows == rows]
+        sites = first.sites
+        for permit in others:
+            sites |= permit.sites
+        shared = {"analysis": first.analysis, "rows": rows, "sites": sites}
+        checks.append(Permit.of(Characterise, masked=False, settings=None, **shared))
+        if not any(outside) and any(permit.masked and permit.small_trials for permit in own):
+            checks.append(Permit.of(CharacteriseSmall, masked=True, settings=None, **shared))
+    return checks

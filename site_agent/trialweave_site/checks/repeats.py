@@ -1,5 +1,6 @@
 """People who are in a file twice, told apart from people who happen to be alike."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from trialweave_protocol.wire import Integers
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.cohort.dataset import Dataset
+from trialweave_tables import Table
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _LEAST_SHARE = 0.02
@@ -29,23 +30,23 @@ def patterns(*columns: NDArray[Any]) -> Integers:
     return np.asarray(pd.factorize(mixed)[0])
 
 
-def repeated_ids(cohort: Cohort, dataset: Dataset) -> int:
+def repeated_ids(cohort: Cohort, table: Table, column: str | None) -> int:
     """Where site.toml declares the id, a repeat is refused instead."""
-    if dataset.ids is None:
+    if column is None:
         return 0
-    ids = dataset.table.codes(dataset.ids)[cohort.people]
+    ids = table.codes(column)[cohort.people]
     counts = np.bincount(patterns(ids))
     # Blanks, or a column that numbers something larger than a person, repeat many times over.
     return int((counts[counts <= 4] - 1).sum()) if counts.size > len(cohort) / 4 else 0
 
 
-def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
-    """The rows that repeat another, if chance cannot explain so many.
+def repeated_rows(cohort: Cohort, table: Table) -> int:
+    """The rows that repeat another, less as many as chance could explain. In the file's order.
 
     Where people are alike by chance, others differ from them in one column only, about as often as
     that column's own frequencies suggest. A copy never differs.
     """
-    if not cohort.rows.outcome:
+    if not cohort.rows.outcome or len(cohort) < 2:
         return 0
     n, arm = len(cohort), cohort.treated.astype(np.intp)
     outcome = patterns(cohort.outcome, cohort.event)
@@ -55,7 +56,7 @@ def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
         return n - n // int(np.gcd.reduce(baselines))
     if n - outcome.max(initial=0) - 1 < max(_LEAST_SHARE * n, 1):
         return 0
-    table, planned = dataset.table, patterns(arm, outcome, *cohort.covariates.T)
+    planned = patterns(arm, outcome, *cohort.covariates.T)
     if n - planned.max() - 1 < max(_LEAST_SHARE * n, 1):
         return 0
     read = {name.casefold() for name in (cohort.rows.outcome.column, *cohort.rows.covariates)}
@@ -79,10 +80,14 @@ def repeated_rows(cohort: Cohort, dataset: Dataset) -> int:
 
 
 def _beyond_chance(columns: Integers) -> int:
-    """The repeats, or 0. After the first column, which always counts, come arm and outcome."""
+    """After the first column, which always counts, come arm and outcome.
+
+    It rises from 0 by degrees, so that noise of one person hides whether a limit was passed.
+    """
     counts = np.bincount(patterns(*columns))
     repeats, pairs, by_chance = int((counts - 1).sum()), _pairs(counts), 0.0
-    if repeats < _LEAST_SHARE * columns.shape[1] or 2 * pairs > _MOST_COPIES * columns.shape[1]:
+    least = max(_LEAST_SHARE * columns.shape[1], 1)
+    if repeats < least or 2 * pairs > _MOST_COPIES * columns.shape[1]:
         return 0
     # Under a large effect the outcome follows from the arm, so the two are also freed as one.
     # Outside a trial, both may follow from the rest, so covariates are freed too.
@@ -91,7 +96,8 @@ def _beyond_chance(columns: Integers) -> int:
         if (alike := _alike(patterns(*columns[freed]))) < (1 if freed[0] < 3 else _TOO_ALIKE):
             differing = _pairs(np.bincount(patterns(*np.delete(columns, freed, axis=0)))) - pairs
             by_chance = max(by_chance, (differing + 1) * alike / (1 - alike))
-    return repeats if pairs > 2 * by_chance + 6 * np.sqrt(by_chance) + 2 else 0
+    unexplained = 1 - (2 * by_chance + 6 * math.sqrt(by_chance) + 2) / pairs
+    return max(math.ceil(min(repeats * unexplained, repeats - least)), 0)
 
 
 def _alike(column: Integers) -> float:

@@ -1,6 +1,6 @@
 """The people whom an operation reads."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -34,6 +34,8 @@ class Cohort:
     lost: tuple[int, ...] = ()
     incomplete: tuple[int, ...] = ()
     totals: tuple[float, ...] = ()  # of the outcome by arm, the incomplete people included
+    repeats: tuple[int, int] = (0, 0)  # in the site's file: of rows beyond chance, and of ids
+    factors: Mapping[str, float] = field(default_factory=dict)  # by which the site converts units
     trial: str = ""  # its name among the plan's trials, which is not known in an opening answer
     room: int = 0  # for figures about the outcome in this answer, beyond the overall row
     memory: dict[Hashable, Any] = field(default_factory=dict, compare=False)

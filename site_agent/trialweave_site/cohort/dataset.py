@@ -1,6 +1,7 @@
 """A site's table under the plans' variable names, and the cohorts that plans draw from it."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_site.checks.repeats import repeated_ids, repeated_rows
 from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
@@ -126,7 +128,9 @@ class Dataset:
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(np.bincount(arm[~lost], summands[~lost], rows.arms).tolist()),
         )
-        return cohort.take(~unusable) if unusable.any() else cohort
+        cohort = cohort.take(~unusable) if unusable.any() else cohort
+        repeats = repeated_rows(cohort, self.table), repeated_ids(cohort, self.table, self.ids)
+        return replace(cohort, repeats=repeats, factors=self._factors(rows))
 
     def _require_collected(self, rows: Rows, label: str, blanks: Mapping[str, Flags]) -> None:
         """Said only of a whole trial of some size. Of a few people, it would tell of each."""

@@ -1,191 +1,161 @@
-"""A trial's rough description, alone or as a share of its pool's."""
+"""A trial's baseline figures, and the counts from which the coordinator judges its data."""
 
-import hashlib
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Self, cast
+from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
 from trialweave_protocol.operations.characterise import (
-    ArmFigures,
+    FURTHEST,
+    MOST_LINKS,
     Characterise,
-    CharacterisePool,
-    Characteristics,
-    Correlation,
-    Item,
-    Moments,
-    Spread,
+    CharacteriseSmall,
+    Figure,
+    spread_figures,
 )
-from trialweave_protocol.wire import Flags, Floats
-from trialweave_site.checks.columns import item_columns, known
-from trialweave_site.checks.suspicions import suspicions
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
+from trialweave_protocol.suspicions import MISSING_CODES
+from trialweave_protocol.wire import Floats
+from trialweave_site.checks.columns import known, number_columns
+from trialweave_site.checks.values import code_counts, out_of_range
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.cohort.dataset import Dataset
-from trialweave_site.operations.context import Context, Summands
-from trialweave_site.release.coarsening import hiding_noise
-from trialweave_site.release.figures import Roughener, Scale, rough_spread
-from trialweave_site.release.row_sets import row_hashes
+from trialweave_site.unreleased import Counts, Estimates, Fit, Means, Total, Unreleased
 
-_UNGUESSABLE = 30  # distinct rows, or changes of outcome down the file
-_MARK_DIGITS = 6
-_USELESS = 0.3  # a standard error of a correlation
-_PUBLIC_KEY = bytes(32)
+# By blurred counts. A spread of fewer values, or a link with a rarer level, would be a person's.
+_FEWEST_VALUES, _FEWEST_AT_A_LEVEL = 8, 10
+_HEAP, _TRIMMED = 0.2, 0.2  # shares of the people
+_FAR, _VAST, _MINUTE = 5, 30, 1 / 50  # the first two in SDs, the last in typical distances
 
 
-@dataclass(frozen=True)
-class _Table:
-    context: Context
-    columns: dict[Item, Floats]
-    scales: dict[Item, Scale]  # of the numbers
-    parts: dict[Item, float]  # about what one person adds to a number's sum
+def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, Unreleased]:
+    rows, numbers = cohort.rows, number_columns(cohort)
+    room = cohort.room - spread_figures(rows)
+    scaled = {name: v for name, v in numbers.items() if name in rows.covariates or room >= 0}
 
-    @classmethod
-    def of(cls, context: Context, columns: dict[Item, Floats]) -> Self:
-        scales = {item: Scale.of(known(v)) for item, v in columns.items() if item.level is None}
-        tamed = {i: s.without_extremes(columns[i], context.policy) for i, s in scales.items()}
-        parts = {
-            item: max(scale.distance, float(known(tamed[item]).std())) if scale.people else 0
-            for item, scale in scales.items()
-        }
-        return cls(context, columns | tamed, scales, parts)
+    def count(what: str, name: str, value: int) -> Counts:
+        return Counts([f"{name} {what}"], [value], of_outcome=name not in rows.covariates)
 
-    def arms(self) -> list[Flags]:
-        treated = self.context.cohort.treated
-        return [~treated, treated] if self.context.cohort.rows.treatment else [~treated]
+    arms = [_arm(cohort, arm) for arm in range(rows.arms)]
+    distinct = {n: count("values", n, len(np.unique(known(v)))) for n, v in scaled.items()}
+    # A missing code is nobody's outcome.
+    codes = {name: code_counts(v, cohort.factors.get(name, 1)) for name, v in numbers.items()}
+    coded = {name: Counts([f"{name} coded"], [each.sum()]) for name, each in codes.items()}
+    levels, values, suspect = yield [[arm["levels"] for arm in arms], distinct, coded]
 
-    def roughener(self, *purpose: str) -> Roughener:
-        return Roughener(self.context.policy, partial(self.random, *purpose))
-
-    def random(self, *purpose: str) -> np.random.Generator:
-        return cast(Callable[..., np.random.Generator], self.context.lasting_random)(*purpose)
-
-    def spread(self, item: Item, fewest: int) -> Spread | None:
-        return rough_spread(known(self.columns[item]), self.scales[item], fewest)
-
-    def figures(self, arm: Flags, rough: Roughener, fewest: int) -> ArmFigures:
-        n, moments, missing = int(arm.sum()), {}, {}
-        members = np.flatnonzero(arm)  # far quicker to index by than flags
-        for item, column in self.columns.items():
-            values = known(column[members])
-            # The gate has filled in 1 to k−1 missing values, so "none" stands for those too.
-            if n and np.isnan(column).any():
-                name = item.variable
-                missing[name] = rough.share(n - len(values), n, f"missing {name}")
-            if len(values) < fewest:
-                continue
-            if item in self.parts:
-                moments[item.key] = rough.moments(values, self.parts[item], item.key)
-            elif not np.ptp(known(column)):
-                # Nor does a level of 1 to k−1 people reach here: it is counted as the commonest.
-                moments[item.key] = Moments(mean=values[0])
-            else:
-                moments[item.key] = Moments(mean=rough.share(values.sum(), len(values), item.key))
-        missing = {name: share for name, share in missing.items() if share}
-        return ArmFigures(n=rough.size(n), moments=moments, missing=missing)
+    varied = [name for name in scaled if values[name][0] >= _FEWEST_VALUES]
+    linked = yield from _linkable(cohort, varied, levels)
+    most = min(room if room >= 0 else cohort.room, MOST_LINKS) if rows.outcome else 0
+    return {
+        "arms": arms,
+        "distinct": distinct,
+        "spreads": {name: _spread(cohort, name, scaled[name]) for name in varied},
+        "links": {name: _link(cohort, name) for name in linked[:most]},
+        "implausible": {
+            name: count(f"outside {number.range}", name, out_of_range(numbers[name], number.range))
+            for name, number in rows.numbers.items()
+            if number.range
+        },
+        "coded": coded,
+        "codes": {
+            name: Counts([f"{name} coded {code}" for code in MISSING_CODES], each)
+            for name, each in codes.items()
+            if suspect[name][0] >= SURELY_SOMEONE
+        },
+        "repeats": Counts(["repeated rows", "repeated ids"], cohort.repeats),
+    }
 
 
-def characterise(request: Characterise, context: Context) -> Characteristics:
-    cohort, policy, columns = context.cohort, context.policy, item_columns(context.cohort)
-    table, fewest = _Table.of(context, columns), 2 * policy.smallest_cell
-    return Characteristics(
-        arms=tuple(
-            table.figures(arm, table.roughener("arm", str(index)), fewest)
-            for index, arm in enumerate(table.arms())
-        ),
-        spreads={i.key: own for i in table.scales if (own := table.spread(i, fewest))},
-        correlations=_correlations(table, fewest),
-        suspicions=suspicions(
-            cohort, columns, cast(Dataset, context.dataset), policy.smallest_cell
-        ),
-        blur=table.roughener().blur,
-        mark=_mark(cohort),
-    )
+def _arm(cohort: Cohort, arm: int) -> dict[str, dict[str, Unreleased]]:
+    rows, among = cohort.rows, cohort.arm == arm
+    figures: dict[str, dict[str, Unreleased]] = {"levels": {}, "numbers": {}, "missing": {}}
+    for (name, covariate), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
+        own = known(values[among])
+        if covariate.levels:
+            counts = np.bincount(own.astype(np.intp), minlength=len(covariate.levels))
+            names = [f"{term} arm {arm}" for term in covariate.terms(name)]
+            figures["levels"][name] = Counts(names, counts[1:])
+        else:
+            figures["numbers"][name] = Means([f"{name} arm {arm}"], values[:, None], among)
+        if not rows.complete:
+            lacking = among.sum() - len(own)
+            figures["missing"][name] = Counts([f"{name} missing arm {arm}"], [lacking])
+    return figures
 
 
-def _correlations(table: _Table, fewest: int) -> dict[str, Correlation]:
-    """With the outcome, or for survival with the event."""
-    *_, last = table.columns
-    if not last.outcome:
-        return {}
-    outcome, rough, correlations = table.columns[last], table.roughener(last.key), {}
-    # A reversal changes the sign of a category's last level's, so the others are not needed.
-    for item in {each.variable: each for each in table.columns if not each.outcome}.values():
-        present = ~np.isnan(table.columns[item])
-        if (n := int(present.sum())) < 2 * fewest:
-            continue
-        first, second = (v[present] - v[present].mean() for v in (table.columns[item], outcome))
-        if product := math.sqrt((first @ first) * (second @ second)):
-            person = n * table.parts.get(item, 1) * table.parts.get(last, 1) / product
-            own = rough.correlation(first @ second / product, person, n, item.key)
-            if own.se < _USELESS:
-                correlations[item.key] = own
-    return correlations
+def _linkable(
+    cohort: Cohort, varied: list[str], levels: list[dict[str, tuple[int, ...]]]
+) -> Generator[Any, Any, list[str]]:
+    """The covariates that vary enough. A category stands for its last level, against the rest."""
+    counts = {}
+    for name, values in zip(cohort.rows.covariates, cohort.covariates.T, strict=True):
+        if name in levels[0]:
+            # It only decides, so it is no second look at the first level.
+            others = np.sum(values < len(levels[0][name]))
+            counts[name] = Counts([f"{name} before its last level"], [others])
+    rest = yield counts
+    common = [
+        name
+        for name, (others,) in rest.items()
+        if min(others, sum(arm[name][-1] for arm in levels)) >= _FEWEST_AT_A_LEVEL
+    ]
+    return [name for name in cohort.rows.covariates if name in varied or name in common]
 
 
-def _mark(cohort: Cohort) -> str | None:
-    """A short hash, given only of rows that are far too varied to be found by trying."""
-    hashes = row_hashes(cohort, _PUBLIC_KEY)
-    ordered = np.sort(hashes)
-    for candidate, varying in (ordered, ordered), (hashes, cohort.outcome):
-        if np.count_nonzero(varying[1:] != varying[:-1]) >= _UNGUESSABLE:
-            return hashlib.sha256(candidate.astype("<u8").tobytes()).hexdigest()[:_MARK_DIGITS]
-    return None
+def _spread(cohort: Cohort, name: str, values: Floats) -> Means:
+    """Without a heap such as of zeros, whose size would change it more than a unit does."""
+    distinct, counts = np.unique(known(values), return_counts=True)
+    logarithms = np.full(len(values), np.nan)
+    if len(distinct) > 2:
+        heaped = counts.max() > _HEAP * counts.sum()
+        rest = np.where(heaped & (values == distinct[counts.argmax()]), np.nan, values)
+        distances = np.abs(rest - np.nanmedian(rest))
+        np.log(distances, out=logarithms, where=distances > 0)
+        # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
+        logarithms = logarithms.clip(*np.nanquantile(logarithms, [_TRIMMED, 1 - _TRIMMED]))
+    of_outcome = name not in cohort.rows.covariates
+    columns = {f"{name} distance": logarithms}
+    if of_outcome and cohort.rows.survival:
+        columns[name] = values
+    return Means(list(columns), np.column_stack([*columns.values()]), of_outcome=of_outcome)
 
 
-def characterise_pool(request: CharacterisePool, context: Context) -> Summands:
-    """The anchor's rough figures hide the others' exact counts. The tiniest members add zeros."""
-    table = _Table.of(context, item_columns(context.cohort))
-    share = _anchor_sums if context.anchoring else _member_sums
-    sums = np.array([share(table, index, arm) for index, arm in enumerate(table.arms())])
-    by_item = sums[:, 1:].reshape(len(sums), -1, 2).copy()
-    for position, item in enumerate(table.columns):
-        if item.level is not None:
-            # A member's count would be in both sums, and their difference would be the anchor's.
-            by_item[:, position, 1] = 0
-        elif item.key in context.anchor.main:
-            # The anchor has too few people who differ in it to hide a member's one.
-            by_item[:, position] = 0
-    spreads = [_spread_sums(table, item) for item in table.scales]
-    enough = len(context.cohort) >= context.policy.smallest_cell
-    sums[:, 1:] = by_item.reshape(len(sums), -1)
-    return Summands(enough * np.concatenate([sums.ravel(), *spreads]), columns=1)
+def _link(cohort: Cohort, name: str) -> Estimates:
+    values = cohort.covariates[:, list(cohort.rows.covariates).index(name)]
+    if levels := cohort.rows.covariates[name].levels:
+        values = np.where(np.isnan(values), np.nan, values == len(levels) - 1)
+    present, weights = known(values), np.zeros(len(values))
+    if len(present) and (sd := present.std()):
+        weights = np.nan_to_num(values - present.mean()) / (sd * len(present))
+    # The sampling variance follows from released figures.
+    fit = Fit(np.array([weights @ cohort.summands]), np.zeros((1, 1)), weights[:, None])
+    return Estimates.linear(fit)
 
 
-def _anchor_sums(table: _Table, index: int, arm: Flags) -> Floats:
-    """The arm's size, and for each item the sums of its values and of their squares."""
-    rough = table.roughener("anchor", str(index))
-    figures, sums = table.figures(arm, rough, fewest=1), [1.0]
-    for item in table.columns:
-        moments, part = figures.moments[item.key], table.parts.get(item, 1)
-        mean = rough.unrounded(moments.mean, part / figures.n, f"mean {item.key}")
-        variance = rough.unrounded((moments.sd or 0) ** 2, part**2 / figures.n, f"sd {item.key}")
-        sums += mean, mean**2 + variance
-    return max(rough.unrounded(figures.n, 1, "size"), figures.n / 2) * np.array(sums)
+def characterise_small(request: CharacteriseSmall, cohort: Cohort) -> Total:
+    figures = request.figures()
+    if cohort.trial not in request.trials:
+        return Total(np.zeros(len(figures)))
+    columns = dict(zip(cohort.rows.covariates, cohort.covariates.T, strict=True))
+    columns |= number_columns(cohort)
+    sums = [_summed(request, cohort, each, columns[each.variable]) for each in figures[2:]]
+    return Total(np.array([*cohort.repeats, *sums], dtype=np.float64))
 
 
-def _member_sums(table: _Table, index: int, arm: Flags) -> Floats:
-    sums = np.zeros((len(table.columns), 2))
-    random = table.context.random(f"characterise {index}")
-    for row, (item, column) in zip(sums, table.columns.items(), strict=True):
-        row[:] = column[arm].sum(), np.square(column[arm]).sum()
-        if part := table.parts.get(item):
-            # The anchor's noise would not hide a member whose unit is far larger than its own.
-            shift = hiding_noise(part, random)
-            row += shift, 2 * table.scales[item].median * shift + hiding_noise(part**2, random)
-    return np.append(arm.sum(), sums)
-
-
-def _spread_sums(table: _Table, item: Item) -> Floats:
-    spread = table.spread(item, table.context.policy.smallest_cell)
-    if spread is None:
-        return np.zeros(3)
-    members = [(spread.weight, math.log(spread.distance))]
-    if table.context.anchoring:
-        # A made-up member keeps secret whether any real one had people enough to add its spread.
-        random = table.random("made-up member", item.key)
-        weight = random.uniform(1, spread.weight + 1)
-        members.append((weight, random.normal(members[0][1], 1 / math.sqrt(weight))))
-    return np.sum([weight * logarithm ** np.arange(3) for weight, logarithm in members], axis=0)
+def _summed(request: CharacteriseSmall, cohort: Cohort, figure: Figure, values: Floats) -> float:
+    values = values if figure.arm is None else values[cohort.arm == figure.arm]
+    if figure.what == "missing":
+        return float(np.isnan(values).sum())
+    if figure.what == "level":
+        return float(np.sum(values == figure.level))
+    if figure.what == "implausible":
+        return out_of_range(values, cohort.rows.numbers[figure.variable].range)
+    usual, values = request.yardsticks[figure.variable], known(values)
+    scores = (values - usual.mean) / usual.sd
+    summands = {
+        "sum": scores.clip(-FURTHEST, FURTHEST),
+        "squares": scores.clip(-FURTHEST, FURTHEST) ** 2,
+        "far": np.abs(scores) > _FAR,
+        "vast": np.abs(scores) > _VAST,
+        "minute": (values != 0) & (np.abs(values) < _MINUTE * usual.spread),
+    }
+    return float(summands[figure.what].sum())

@@ -87,6 +87,8 @@ class Study:
         blur = Blur(cohort, secret, values)
         published = self.site.published
         excluded = cohort.lost, cohort.incomplete, [f"{total:.9e}" for total in cohort.totals]
-        version = blur.fresh("version", *excluded, is_published(rows, published)).name
+        version = blur.fresh(
+            "version", *excluded, cohort.repeats, is_published(rows, published)
+        ).name
         released, chance = overview(Exit(blur, self.policy), version, published)
         return Population(replace(cohort, chance=chance), hashes, blur, released)
