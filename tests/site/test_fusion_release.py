@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from trialweave_site.operations.context import Context
+from trialweave_site.release.policy import tightest
 
 from fusion_designs import DESIGNS, fusion
 from trialweave.running import read_plan
@@ -14,10 +16,8 @@ from trialweave_protocol.operations.contrasts import Comparison, Contrast
 from trialweave_protocol.operations.observational import FitObservational
 from trialweave_protocol.regressors import Regressors
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.operations.context import Context
 from trialweave_site.operations.contrasts import contrast
 from trialweave_site.operations.observational import fit_observational
-from trialweave_site.release.policy import tightest
 
 DESIGN = replace(DESIGNS["linear"], width=3)
 LINE = Basis(terms=((), (Ramp(covariate=0, low=-4, high=4),)))

@@ -5,82 +5,106 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trialweave_numerics.fusion.frames import is_curved
-from trialweave_numerics.fusion.nuisances import Nuisances, Usable
+from trialweave_numerics.fusion.nuisances import SEARCHED, Residuals
 from trialweave_numerics.hierarchical.averaging import Posterior, average_models
 from trialweave_numerics.hierarchical.dictionary import Screened, first_terms, refined_terms
 from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.people import BLOCK_ROWS
 from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.screening import evidence, screen, screened_terms
-from trialweave_numerics.hierarchical.search import Choice, Search
+from trialweave_numerics.hierarchical.screening import evidence, screen_roles, screened_terms
+from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
 from trialweave_numerics.likelihoods import pseudo_inverse, square_root
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_protocol.wire import Floats, Integers
 
-MOST_CANDIDATES, MOST_TERMS = 250, 50
+MOST_CANDIDATES = 250
+BLOCK_ROWS = 4096
 FIRST_STEPS, FINAL_STEPS = 400, 1000
 LEAST_INCLUSION = 0.008
 # Intervals allow for so many coefficients' worth of terms too faint to find, set by simulation.
 UNSEEN_ALWAYS, UNSEEN_PER_SHAPE = 2.0, 2.0
 
+Usable = Callable[[Sequence[Term]], list[Term]]  # those that a model may have, in their order
+
 
 def fit_difference(
     vocabulary: Vocabulary,
     moderators: Floats,
-    nuisances: Nuisances,
-    thin: Callable[[Floats], Flags],
+    residuals: Residuals,
+    modifiers: Sequence[Term],
+    binary: bool,
     usable: Usable,
     rng: np.random.Generator,
 ) -> PortableModel:
-    """`thin` flags the columns of a design, on the searched rows, that too few people support."""
-    rows = nuisances.searched
-    contrast, residual = nuisances.contrast[rows], nuisances.residual[rows]
-    search = Search(vocabulary, Heights(moderators[rows]), contrast)
-    start = [
-        Choice(True, term)
-        for term in nuisances.modifiers
-        if max(covariates_of(term)) < moderators.shape[1]
-    ]
-    found = [choice.term for choice in search.run(residual, contrast[:, None], (True,), start)]
-    level = contrast * (contrast @ residual) / (contrast @ contrast)
-    scatters = screen(
-        search.heights, screened_terms(vocabulary), contrast, residual - level, thin, 0.0
-    )
-    screened = Screened(vocabulary, evidence(scatters))
+    """The search starts from the `modifiers` that are of moderators alone."""
+    contrast, outcome = residuals.contrast[SEARCHED], residuals.outcome[SEARCHED]
+    search = Search(vocabulary, Heights(moderators[SEARCHED]), contrast)
+    start = [Choice(True, term) for term in _within(vocabulary, modifiers)]
+    chosen = search.run(outcome, contrast[:, None], (True,), start, binary=binary)
+    found = [choice.term for choice in chosen]
+    screened = _screened(vocabulary, search.heights, contrast, outcome)
 
     def posterior(wanted: Sequence[Term], people: Integers, steps: int) -> Posterior:
         terms = list(dict.fromkeys([(), *found, *wanted]))[:MOST_CANDIDATES]
-        unsupported = thin(search.heights.design(terms))
-        terms = [term for term, drop in zip(terms, unsupported, strict=True) if not drop]
-        moments = _moments(terms, moderators, nuisances, people)
+        moments = _moments(terms, moderators, residuals, people)
         variances = reference_of(vocabulary).variances(terms)
         return average_models(vocabulary, terms, moments, variances, steps, rng)
 
-    first = posterior(first_terms(vocabulary, screened, [found]), rows, FIRST_STEPS)
+    everyone = np.arange(len(moderators))
+    first = posterior(first_terms(vocabulary, screened, [found]), everyone[SEARCHED], FIRST_STEPS)
     refined = refined_terms(vocabulary, screened, first, [])
-    return _condensed(posterior(refined, np.arange(len(moderators)), FINAL_STEPS), usable)
+    return _condensed(posterior(refined, everyone, FINAL_STEPS), usable)
+
+
+def likeliest_modifiers(
+    vocabulary: Vocabulary,
+    covariates: Floats,
+    contrast: Floats,
+    outcome: Floats,
+    found: Sequence[Term],
+) -> list[Term]:
+    """Those that a search has `found`, and then the best of each other set of moderators."""
+    heights, contrast = Heights(covariates[SEARCHED]), contrast[SEARCHED]
+    found = _within(vocabulary, found)
+    span = orthonormal(heights.design([(), *found]) * contrast[:, None])
+    left = outcome[SEARCHED] - span @ (outcome[SEARCHED] @ span)
+    ranked = _screened(vocabulary, heights, contrast, left).ranked
+    best = {covariates_of(term): term for term in reversed(ranked)}
+    return [*found, *(term for term in ranked if best[covariates_of(term)] == term)]
+
+
+def _within(vocabulary: Vocabulary, terms: Sequence[Term]) -> list[Term]:
+    return [term for term in terms if max(covariates_of(term)) < len(vocabulary.axes)]
+
+
+def _screened(
+    vocabulary: Vocabulary, heights: Heights, contrast: Floats, outcome: Floats
+) -> Screened:
+    level = contrast * (contrast @ outcome) / max(contrast @ contrast, 1e-100)
+    roles = [(contrast + 1e-50, outcome - level)]
+    scatters = screen_roles(heights, screened_terms(vocabulary), roles, None, 0.0)[0]
+    return Screened(vocabulary, evidence(scatters))
 
 
 def _moments(
-    terms: Sequence[Term], moderators: Floats, nuisances: Nuisances, people: Integers
+    terms: Sequence[Term], moderators: Floats, residuals: Residuals, people: Integers
 ) -> Moments:
     """A block at a time, since a large site's whole design would not fit in memory."""
-    scale = nuisances.scale()
-    contrast, residual = scale * nuisances.contrast, scale * nuisances.residual
+    scale = max(residuals.noise, 1e-100) ** -0.5
+    contrast, outcome = scale * residuals.contrast, scale * residuals.outcome
     gram, cross = np.zeros((len(terms),) * 2), np.zeros(len(terms))
     for block in np.array_split(people, 1 + len(people) // BLOCK_ROWS):
         design = Heights(moderators[block]).design(terms)
         design *= contrast[block, None]
         gram += design.T @ design
-        cross += residual[block] @ design
-    return Moments(gram, cross, float(np.square(residual[people]).sum()), len(people))
+        cross += outcome[block] @ design
+    return Moments(gram, cross, float(np.square(outcome[people]).sum()), len(people))
 
 
 def _condensed(posterior: Posterior, usable: Usable) -> PortableModel:
     """Projected on the likeliest terms that may leave. What is lost goes to the intervals."""
-    order = np.argsort(-posterior.inclusion, kind="stable")[:MOST_TERMS]
+    order = np.argsort(-posterior.inclusion, kind="stable")
     terms = usable([posterior.terms[j] for j in order if posterior.inclusion[j] > LEAST_INCLUSION])
     kept, gram = [posterior.terms.index(term) for term in terms], posterior.gram
     narrow = gram[np.ix_(kept, kept)]

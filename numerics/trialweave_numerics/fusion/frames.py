@@ -30,8 +30,8 @@ def is_curved(term: Term) -> bool:
 class Frame:
     """Columns that span the constant and as many of the shapes, in order, as there is room for.
 
-    They are orthonormal among made-up people like the trials'. So rounding harms no direction
-    more than another, and zero is the best stand-in for a column that a site withholds.
+    They are orthonormal among made-up people like the trials'. So noise harms no direction
+    more than another.
     """
 
     def __init__(self, reference: Reference, shapes: Sequence[Shape], room: int) -> None:

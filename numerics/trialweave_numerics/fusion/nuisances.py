@@ -1,59 +1,45 @@
 """Cross-fitted models of treatment and outcome, on public terms that a search of the rows finds."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import BORROWED_FREEDOM
-from trialweave_numerics.hierarchical.noise import design_effect
 from trialweave_numerics.hierarchical.search import Search
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
-from trialweave_numerics.regression import expit, regress, with_intercept
-from trialweave_numerics.samples import Sample
+from trialweave_numerics.regression import NotEstimable, expit, regress, with_intercept
 from trialweave_numerics.scoring import joint_fit
 from trialweave_protocol.bases import Levels, Term
 from trialweave_protocol.wire import Floats, Integers
 
 FOLDS = 5
-SEARCH_ROWS = 12_000
+# People come in a secret random order, so the first of them are a sample.
+SEARCHED = slice(12_000)
 TRAINING_ROWS = 40_000  # a model's error adds nothing that matters to the noise beyond this
 _PROPENSITY_RIDGE = 1.0
 _LEAST_VARIANCE = 0.02  # of treatment, so that one surprising person does not earn a term
 
-Usable = Callable[[Sequence[Term]], list[Term]]  # those that a model may have, in their order
 
+class Residuals(NamedTuple):
+    """Each row's models come from the other folds."""
 
-class Fitted(NamedTuple):
-    """The folds' models, averaged."""
+    contrast: Floats  # the treatment less its chance
+    errors: Floats  # the outcome less its mean given the covariates and the arm
+    effect: Floats
 
-    terms: list[Term]
-    coefficients: Floats
+    @property
+    def outcome(self) -> Floats:
+        """The outcome less its mean given the covariates.
 
-
-@dataclass(frozen=True)
-class Nuisances:
-    """Each row's values come from the other folds."""
-
-    propensity: Floats
-    contrast: Floats  # the treatment less its propensity
-    residual: Floats  # the outcome less its mean given the covariates
-    noise: float
-    design_effect: float
-    prognosis: Fitted
-    log_odds: Fitted | None  # of treatment, where that is not known
-    modifiers: list[Term]
-    searched: Integers
-
-    def scale(self, typical_noise: float = 0.0) -> float:
-        """It brings the contrast and residual to unit noise, for Robinson's regression.
-
-        That gives the difference between the arms if the model of treatment or of outcome holds.
+        Robinson's regression of it on the contrast gives the difference between the arms if the
+        model of treatment or that of the outcome holds.
         """
-        people, borrowed = len(self.contrast), BORROWED_FREEDOM * (typical_noise > 0)
-        noise = (people * self.noise + borrowed * typical_noise) / (people + borrowed)
-        return float(1 / np.sqrt(noise * self.design_effect or np.inf))
+        return self.errors + self.contrast * self.effect
+
+    @property
+    def noise(self) -> float:
+        """These weights keep it right where the arms differ in size and in variance."""
+        return float(np.average(self.errors**2, weights=self.contrast**2 + 1e-12))
 
 
 def plain_terms(vocabulary: Vocabulary) -> list[Term]:
@@ -62,93 +48,70 @@ def plain_terms(vocabulary: Vocabulary) -> list[Term]:
     return [*vocabulary.lines, *((Levels(covariate=at, levels=(), blank=True),) for at in blanks)]
 
 
-def fit_nuisances(
+def outcome_terms(
     vocabulary: Vocabulary,
-    sample: Sample,
-    clusters: Integers,
-    randomised: bool,
-    usable: Usable,
-    seed: int,
-) -> Nuisances:
-    treatment, outcome = sample.treatment, sample.outcome
-    searched, order = sample.some_rows(SEARCH_ROWS, seed), np.arange(len(sample))
-    if len(sample) > TRAINING_ROWS:
-        order = np.random.default_rng(seed).permutation(order)
-    fold = _folds(treatment, clusters)
-    splits = [
-        (order[fold[order] != each][:TRAINING_ROWS], np.flatnonzero(fold == each))
-        for each in np.unique(fold)
-    ]
-    plain = usable([(), *plain_terms(vocabulary)])
-
-    propensity, log_odds = sample.propensity, None
-    if not randomised and np.ptp(treatment):
-        found = _propensity_terms(vocabulary, sample, searched, plain)
-        terms = usable(list(dict.fromkeys([*plain, *found])))
-        propensity, log_odds = _cross_fit_propensity(terms, sample, splits)
-
-    centred = treatment - treatment.mean()
-    search = Search(vocabulary, Heights(sample.covariates[searched]), centred[searched])
-    # Outside a trial, a confounder too weak to be found must still be adjusted for.
-    adjusted = [()] if randomised else log_odds.terms if log_odds else plain
-    fixed = np.column_stack([search.heights.design(adjusted), centred[searched]])
-    roles = (False, True) if centred.any() else (False,)
-    chosen = search.run(outcome[searched], fixed, roles)
-    found = [choice.term for choice in chosen if not choice.modifies]
-    terms = usable(list(dict.fromkeys([(), *found, *plain, *adjusted])))
-    modifiers = [(), *(choice.term for choice in chosen if choice.modifies)]
-
-    heights = Heights(sample.covariates)
-    baseline, modifying = heights.design(terms), heights.design(modifiers)
-    (prognosis, effect), fits = np.zeros((2, len(sample))), []
-    for known, held in splits:
-        fit = joint_fit(baseline[known], modifying[known], centred[known], outcome[known])
-        prognosis[held], effect[held] = baseline[held] @ fit.baseline, modifying[held] @ fit.effect
-        fits.append(fit.baseline)
-    contrast = treatment - propensity
-    errors = outcome - prognosis - centred * effect
-    return Nuisances(
-        propensity,
-        contrast,
-        errors + contrast * effect,
-        # These weights keep the noise right where the arms differ in size and in variance.
-        float(np.average(errors**2, weights=contrast**2 + 1e-12)),
-        design_effect(clusters, errors, contrast + 1e-12),
-        Fitted(terms, np.mean(fits, axis=0)),
-        log_odds,
-        modifiers[1:],
-        searched,
-    )
+    covariates: Floats,
+    contrast: Floats,
+    outcome: Floats,
+    given: Floats,
+    binary: bool,
+) -> tuple[list[Term], list[Term]]:
+    """Those that predict the outcome beyond the `given` columns, and the effect's modifiers."""
+    search = Search(vocabulary, Heights(covariates[SEARCHED]), contrast[SEARCHED])
+    fixed = with_intercept(given[SEARCHED], contrast[SEARCHED])
+    roles = (False, True) if contrast.any() else (False,)
+    chosen = search.run(outcome[SEARCHED], fixed, roles, binary=binary)
+    return [c.term for c in chosen if not c.modifies], [c.term for c in chosen if c.modifies]
 
 
-def _folds(treatment: Floats, clusters: Integers) -> Integers:
-    """Dealing each arm's clusters out in turn gives every fold its share of both."""
-    _, first, unit = np.unique(clusters, return_index=True, return_inverse=True)
-    return (np.argsort(np.argsort(treatment[first], kind="stable")) % FOLDS)[unit]
-
-
-def _propensity_terms(
-    vocabulary: Vocabulary, sample: Sample, searched: Integers, plain: Sequence[Term]
+def propensity_terms(
+    vocabulary: Vocabulary, covariates: Floats, treatment: Floats, shift: Floats
 ) -> list[Term]:
     """Those that one more Newton step from the plain logistic model would want."""
-    heights, treatment = Heights(sample.covariates[searched]), sample.treatment[searched]
-    if not np.ptp(treatment):
-        return []
-    design = heights.design(plain)
-    fit = regress(design[:, 1:], treatment, True, _PROPENSITY_RIDGE)
-    spread = np.sqrt(np.maximum(fit.weights, _LEAST_VARIANCE))
-    search = Search(vocabulary, heights, fit.weights / spread)
-    chosen = search.run(fit.residuals / spread, search.contrast[:, None] * design, (True,))
-    return [choice.term for choice in chosen]
+    heights, treatment = Heights(covariates[SEARCHED]), treatment[SEARCHED]
+    design = heights.design([(), *plain_terms(vocabulary)])
+    chance = expit(design @ log_odds(design, treatment))
+    spread = np.sqrt(np.maximum(chance * (1 - chance), _LEAST_VARIANCE))
+    search = Search(vocabulary, heights, chance * (1 - chance) / spread)
+    working = (treatment + shift[SEARCHED] - chance) / spread
+    return [each.term for each in search.run(working, search.contrast[:, None] * design, (True,))]
 
 
-def _cross_fit_propensity(
-    terms: list[Term], sample: Sample, splits: Sequence[tuple[Integers, Integers]]
-) -> tuple[Floats, Fitted]:
-    design = Heights(sample.covariates).design(terms[1:])
-    propensity, fits = np.zeros(len(sample)), []
-    for known, held in splits:
-        fit = regress(design[known], sample.treatment[known], True, _PROPENSITY_RIDGE)
-        propensity[held] = expit(with_intercept(design[held]) @ fit.coefficients)
-        fits.append(fit.coefficients)
-    return propensity, Fitted(terms, np.mean(fits, axis=0))
+def log_odds(design: Floats, treatment: Floats) -> Floats:
+    """The coefficients of a design that starts with the intercept."""
+    try:
+        return regress(design[:, 1:], treatment, True, _PROPENSITY_RIDGE).coefficients
+    except NotEstimable:
+        odds = (treatment.sum() + 0.5) / (len(treatment) - treatment.sum() + 0.5)
+        return np.log(odds) * np.eye(design.shape[1])[0]
+
+
+def cross_fitted_chance(design: Floats, treatment: Floats, folds: Integers) -> Floats:
+    chance = np.full(len(treatment), treatment.mean())
+    for known, held in _splits(folds):
+        chance[held] = expit(design[held] @ log_odds(design[known], treatment[known]))
+    return chance
+
+
+def cross_fit(
+    baseline: Floats,
+    modifying: Floats,
+    centred: Floats,
+    contrast: Floats,
+    outcome: Floats,
+    folds: Integers,
+) -> Residuals:
+    """Of outcome = baseline + `centred` treatment × effect. Each design starts with a constant."""
+    prognosis, effect = np.full(len(outcome), outcome.mean()), np.zeros(len(outcome))
+    for known, held in _splits(folds):
+        fit = joint_fit(baseline[known], modifying[known], centred[known], outcome[known])
+        prognosis[held], effect[held] = baseline[held] @ fit.baseline, modifying[held] @ fit.effect
+    # A column that few people in the other folds have could otherwise predict anything.
+    low, high = outcome.min(), outcome.max()
+    prognosis, effect = prognosis.clip(low, high), effect.clip(low - high, high - low)
+    return Residuals(contrast, outcome - prognosis - centred * effect, effect)
+
+
+def _splits(folds: Integers) -> Sequence[tuple[Integers, Integers]]:
+    pairs = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(FOLDS)]
+    return [(known[:TRAINING_ROWS], held) for known, held in pairs if len(known) and len(held)]

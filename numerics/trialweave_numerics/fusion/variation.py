@@ -3,29 +3,23 @@
 import numpy as np
 from scipy.special import chdtrc
 
-from trialweave_numerics.hierarchical.moments import Averages, Moments
+from trialweave_numerics.fusion.sums import Average
+from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, dispersion, level_scatter
 from trialweave_protocol.wire import Floats
 
 _LEVEL = 0.02  # over all slopes, since one that varies by chance widens every interval
 
 
-def shape_moments(moments: Moments) -> Moments:
-    """With the first column, the constant, projected out."""
-    share = moments.gram[0] / (moments.gram[0, 0] or 1)
-    gram = moments.gram - np.outer(share, moments.gram[0])
-    return Moments(gram, moments.cross - share * moments.cross[0], moments.total, moments.freedom)
-
-
-def scatters(shape: Moments, averages: Averages, means: Floats, around: Floats) -> Floats:
-    """One trial's departure from the coefficients `around`, a column at a time."""
+def scatters(shape: Moments, average: Average, means: Floats, around: Floats) -> Floats:
+    """One trial's departure from the coefficients `around`, in as many columns as it has."""
     found = np.zeros((SCATTER_ROWS, len(around)))
-    information, scores = np.diag(shape.gram), shape.cross - shape.gram @ around
+    information = np.diag(shape.gram)
+    scores = shape.cross - shape.gram @ around[: len(information)]
     for column in np.flatnonzero(information > 1e-8 * information.max()).tolist():
         found[:, column] = level_scatter(scores[column] / information[column], information[column])
-    if averages.variance > 0:
-        gap = averages.effect / averages.people - means @ around
-        found[:, 0] = level_scatter(float(gap), averages.people**2 / averages.variance)
+    if average.variance > 0:
+        found[:, 0] = level_scatter(float(average.effect - means @ around), 1 / average.variance)
     return found
 
 

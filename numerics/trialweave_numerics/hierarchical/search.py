@@ -64,15 +64,17 @@ class Search:
         start: Sequence[Choice] = (),
         hints: Sequence[Choice] = (),
         noise: float = 0.0,
+        binary: bool = False,
     ) -> list[Choice]:
         """Prune `start`, then add terms in the given roles, from `hints` or by growing others.
 
         The columns of `fixed` are always in the model. `noise` is a variance to assume on top
-        of the residual one, for an outcome that has none.
+        of the residual one, for an outcome that has none. A `binary` outcome may have been
+        shifted, yet its events are no outliers.
         """
         self.outcome, self.fixed = outcome, orthonormal(fixed)
         self.least_variance = len(outcome) * (noise + 1e-10 * float(outcome.var()) + 1e-100)
-        self.long_tailed = len(np.unique(outcome)) > 2
+        self.long_tailed = not binary and len(np.unique(outcome)) > 2
         self.chosen = list(start)
         self._prune()
         for _ in range(2):

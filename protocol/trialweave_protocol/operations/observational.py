@@ -1,63 +1,94 @@
-"""What an observational site learns from its own rows, in which treatment was not randomised."""
+"""What each source of a fusion learns from its own rows, before the two are compared."""
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
-from trialweave_protocol.axes import Share
-from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations.surfaces import OnAxes
-from trialweave_protocol.wire import Array, Wire
+from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
+from trialweave_protocol.operations.describe import OnAxes
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Wire
 
 BANDS = 10
 MOST_HIDDEN_UNITS = 8
+MOST_TERMS = 50  # in a model
+MOST_PROPOSED = 7
 
 
-class Overlap(Wire):
-    """Each arm's shares in equal bands of the cross-fitted chance of treatment, from 0 to 1."""
+class Arm(Wire):
+    """A person's weight is their cross-fitted chance of the other arm."""
 
-    treated: tuple[Share, ...]
-    control: tuple[Share, ...]
-    effective_size: NonNegativeInt  # of a trial with equal arms that would tell as much
-
-
-class Balance(Wire):
-    """Treated less control, in standard deviations, before and after overlap weighting."""
-
-    before: float
-    after: float
+    bands: tuple[int, ...]  # the people in equal bands of the chance of treatment, from 0 to 1
+    plain: BlurredMeans  # of each term of the rows
+    weighted: BlurredMeans  # of the weight, and of each term times it
 
 
 class Network(Wire):
-    """An arm's mean outcome is its head, applied to 1 and tanh(terms @ loadings)."""
+    """An arm's mean outcome is its head, applied to 1 and the tanh of each hidden unit."""
 
-    loadings: Array
-    control: Array
-    treated: Array
+    hidden: tuple[PortableModel, ...] = Field(min_length=1, max_length=MOST_HIDDEN_UNITS)
+    heads: BlurredEstimates  # the controls', then the treated people's
 
 
 class ObservationalModels(Wire):
     """With one arm, or with arms that do not overlap, there is no `difference`."""
 
     prognosis: PortableModel  # the mean outcome, at the site's own share of treated people
-    noise: NonNegativeFloat  # the residual variance
+    residuals: BlurredMeans
+    information: tuple[int] = (0,)  # the sum of the squared weights
+    arms: tuple[Arm, ...] = ()
     difference: PortableModel | None = None  # between the arms, given the moderators
     propensity: PortableModel | None = None  # in log odds
-    inputs: Basis | None = None  # the network's terms
     network: Network | None = None
-    overlap: Overlap | None = None
-    balance: dict[str, Balance] = {}
+
+    @property
+    def effective_size(self) -> int:
+        """Of a trial with equal arms that would tell as much."""
+        return 4 * max(self.information[0], 0)
 
 
 class FitObservational(OnAxes[ObservationalModels]):
     operation = "fit-observational"
     answer = ObservationalModels
+    derived = ("axes", "sizes", "two_arms", "hidden_units")
+    portion = 0.5
     discloses = (
-        "Small models of the outcome and of the difference between the arms, and where the "
-        "estimator needs one, of the chance of treatment or a small network. Each has at most one "
-        "coefficient per 10 people, with secret noise. The residual variance, to two digits; each "
-        "arm's rough shares in ten bands of the chance of treatment; the coarsened difference "
-        "between the arms in each covariate, before and after weighting."
+        "Small blurred models of the outcome, of the chance of treatment and of the difference "
+        "between the arms, and where the estimator needs one, a small network. Their terms are "
+        "chosen on outcomes with secret noise. The blurred spread of the residuals; each arm's "
+        "blurred numbers in ten bands of the chance of treatment, and its blurred means of the "
+        "covariates, before and after weighting."
     )
 
-    propensity: bool = False
-    hidden_units: int = Field(default=0, ge=0, le=MOST_HIDDEN_UNITS)
+    network: bool = False
+    hidden_units: int = Field(ge=0, le=MOST_HIDDEN_UNITS)
+    sizes: tuple[NonNegativeInt, ...]  # of the arms, as released
+    two_arms: bool  # whether both are large enough to be described
+
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        return 1 + MOST_TERMS + 2 * (BANDS + 2 + 4 * len(rows.terms))
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        inputs = 1 + sum(1 + (levels or 1) for levels in rows.levels)
+        return min(room, 2 * MOST_TERMS + 4 + MOST_HIDDEN_UNITS * (inputs + 2))
+
+
+class Proposal(Wire):
+    effect: PortableModel | None = None
+
+
+class ProposeModifiers(OnAxes[Proposal]):
+    operation = "propose-modifiers"
+    answer = Proposal
+    portion = 0.1
+    discloses = (
+        "From a trial of 100 people or more, up to six terms by which the effect seems to vary, "
+        "chosen on outcomes with secret noise, and their blurred coefficients."
+    )
+
+    moderators: NonNegativeInt  # how many of the leading covariates are
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return min(room, MOST_PROPOSED)

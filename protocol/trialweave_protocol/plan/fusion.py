@@ -4,10 +4,9 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.contrasts import Contrast, SumContrast
-from trialweave_protocol.operations.observational import FitObservational
-from trialweave_protocol.operations.surfaces import Describe, Propose
+from trialweave_protocol.operations.contrasts import Contrast, ContrastBriefly
+from trialweave_protocol.operations.describe import Describe
+from trialweave_protocol.operations.observational import FitObservational, ProposeModifiers
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.sections import suggest
@@ -24,15 +23,12 @@ Estimator = Literal[
     "r-learner",
     "cornet",
 ]
-Calls = dict[type[Request[Any]], int]
 
 _OWN_KEYS: dict[str, Estimator] = {
     "bias_varies_with": "confounding-function",
     "combination": "propensity-strata",
 }
 _UNCLUSTERED = ("propensity-strata", "cornet")
-# How many regressions an estimator asks of the observational site, where that is not one.
-_OBSERVATIONAL_REGRESSIONS = {"kallus": 0, "cornet": 0, "propensity-strata": 2}
 
 
 class Fusion(Options):
@@ -83,7 +79,7 @@ class Fusion(Options):
 
     @property
     def most_rounds(self) -> int:
-        return 4
+        return 2
 
     @property
     def named_sites(self) -> tuple[str, ...]:
@@ -114,10 +110,11 @@ class Fusion(Options):
         return self._rows(plan, names, complete=False)
 
     def observational_rows(self, plan: Variables) -> Rows:
-        """The plan's chance of treatment, and its randomised unit, belong to the trials alone."""
+        """The plan's chance of treatment, strata and randomised unit belong to the trials alone."""
         rows = self.rows(plan)
         changes = {
-            "treatment": plan.treatment and plan.treatment.model_copy(update={"probability": None}),
+            "treatment": plan.treatment
+            and plan.treatment.model_copy(update={"probability": None, "strata": ()}),
             "moderators": self.moderating(plan),
             "cluster": None,
             "sites": None,
@@ -126,23 +123,26 @@ class Fusion(Options):
         return rows.model_copy(update=changes)
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
-        own, nobody = int(self.estimator != "auto"), Sites(only=())
-        trials: Calls = {Describe: 1, Propose: 1, Contrast: 1 + own, SumContrast: 2 + own}
-        observational: Calls = {Describe: 1, FitObservational: 1}
-        if regressions := sum(_OBSERVATIONAL_REGRESSIONS.get(name, 1) for name in self.fitted):
-            observational[Contrast] = regressions
+        rows = self.rows(plan)
+        trials: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
+        site = trials | {"rows": self.observational_rows(plan), "sites": self.observational_sites}
+        settings = {
+            "estimators": self.fitted,
+            "alone": self.estimator != "auto",
+            "bias_varies_with": [
+                list(rows.covariates).index(n) for n in self.bias_varies_with or ()
+            ],
+        }
+        pooled = {"masked": True, "small_trials": self.small_sites == "pool"}
         return [
+            Permit.of(Describe, **trials),
             Permit.of(
-                request,
-                analysis=name,
-                rows=rows,
-                sites=sites,
-                recipients=self.trial_sites if request is FitObservational else nobody,
-                calls=calls,
-            )
-            for rows, sites, requests in (
-                (self.rows(plan), self.trial_sites, trials),
-                (self.observational_rows(plan), self.observational_sites, observational),
-            )
-            for request, calls in requests.items()
+                ProposeModifiers, settings={"moderators": len(self.moderating(plan))}, **trials
+            ),
+            Permit.of(Contrast, settings=settings, **trials),
+            Permit.of(Contrast, settings=settings, **trials | pooled),
+            Permit.of(ContrastBriefly, settings=settings, **trials),
+            Permit.of(Describe, **site),
+            Permit.of(FitObservational, settings={"network": "cornet" in self.fitted}, **site),
+            Permit.of(Contrast, settings=settings, **site),
         ]

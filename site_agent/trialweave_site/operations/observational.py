@@ -1,238 +1,252 @@
-"""An observational site's models, and how well its arms can be compared.
+"""An observational site's models and how well its arms compare, and a trial's likeliest modifiers.
 
-Why this is safe. The fitted rows' propensities and residuals stay here. Each model that leaves is
-on the public axes, has at most one term per 10 people, none of them thin or with high leverage, is
-the average of the folds' models, and has secret noise, which is a whole event in a cell with few.
-The gate checks each basis again. Shares are in steps of at least 2k people of an arm. A balance is
-withheld where its term is thin, is taken on clamped numbers with weights of at most 1, and has
-noise of more than one person's part.
+Why this is safe. Propensities and residuals stay here. Every search sees only shifted outcomes or
+treatments, and may name only terms on the public axes that released figures show to be common
+enough. The gate then blurs each model's coefficients. Whether the arms overlap is decided on a
+blurred count.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from trialweave_numerics.fusion.difference import fit_difference
-from trialweave_numerics.fusion.nuisances import Fitted, Nuisances, fit_nuisances, plain_terms
-from trialweave_numerics.hierarchical.axes import recentre_tails
-from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
-from trialweave_numerics.likelihoods import pseudo_inverse, square_root
-from trialweave_numerics.samples import Sample
-from trialweave_protocol.axes import Axis
+from trialweave_numerics.fusion.difference import Usable, fit_difference, likeliest_modifiers
+from trialweave_numerics.fusion.nuisances import (
+    FOLDS,
+    SEARCHED,
+    Residuals,
+    cross_fit,
+    cross_fitted_chance,
+    log_odds,
+    outcome_terms,
+    plain_terms,
+    propensity_terms,
+)
+from trialweave_numerics.hierarchical.reference import reference_of
+from trialweave_numerics.hierarchical.search import orthonormal
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, vocabulary_of
+from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.regression import expit
 from trialweave_protocol.bases import Basis, Term
-from trialweave_protocol.errors import Code, Refusal
-from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.observational import (
     BANDS,
-    Balance,
+    MOST_PROPOSED,
+    MOST_TERMS,
     FitObservational,
-    Network,
-    ObservationalModels,
-    Overlap,
+    ProposeModifiers,
 )
+from trialweave_protocol.policies import PEOPLE_PER_FIGURE
 from trialweave_protocol.wire import Floats
-from trialweave_site.operations.context import Context
-from trialweave_site.release.bases import clamped, thin_terms
-from trialweave_site.release.blurring import noisy_cells
-from trialweave_site.release.cells import event_size
-from trialweave_site.release.coarsening import coarse_values, hiding_noise
-from trialweave_site.release.policy import ROWS_PER_MODEL_TERM
-from trialweave_site.release.steering import are_spread
-from trialweave_site.release.strata import perturbed
-from trialweave_site.release.surfaces import releasable_columns
-from trialweave_site.release.whole_site import most_terms
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.unreleased import (
+    Counts,
+    Deciding,
+    Estimates,
+    Fit,
+    Means,
+    Shifted,
+    SmallModel,
+    Unreleased,
+)
 
-FEWEST_COMPARABLE = 20  # as an effective size; with fewer, the arms are as good as separate
-FINEST_SHARES = 200
+# As an effective size, and as a share of what arms of these sizes could give. With less, the arms
+# are as good as separate.
+FEWEST_COMPARABLE, LEAST_OVERLAP = 20, 0.03
+FEWEST_IN_A_TERM = 10
+FEWEST_TO_PROPOSE = 100
 
 
-def fit_observational(request: FitObservational, context: Context) -> ObservationalModels:
-    cohort, policy = context.cohort, context.policy
-    if not request.rows.observational:
-        raise Refusal(Code.NOT_PERMITTED, "these rows are a trial's")
-    most_terms(cohort)
-    fit = context.remember(nuisances, request.axes)
-    if not fit.noise > 1e-20 * cohort.outcome.var():
-        raise Refusal(Code.NOT_ESTIMABLE, "the outcome has no noise")
-    covariates = context.remember(clamped_sample, request.axes).covariates
-    prognosis = _model(fit.prognosis, fit.noise, covariates[fit.searched], context, "prognosis")
-    answer = ObservationalModels(
-        prognosis=_with_cell_noise(prognosis, np.ones(len(cohort)), covariates, context),
-        noise=float(f"{fit.noise:.2g}"),
+def fit_observational(request: FitObservational, cohort: Cohort) -> Deciding:
+    vocabulary, people = vocabulary_of(request.axes), sum(request.sizes)
+    heights, folds, treatment = Heights(cohort.covariates), cohort.folds(FOLDS), cohort.treatment
+    room = min(cohort.room, people // PEOPLE_PER_FIGURE) + 2
+    most, part = min(room // 2, MOST_TERMS), _residual_part(vocabulary, cohort)
+    usable = partial(_usable, vocabulary=vocabulary, people=people, most=most)
+    outcome = cohort.outcome + (yield Shifted(min(room, MOST_TERMS), part))
+    confounding, (centred, contrast) = plain_terms(vocabulary), np.zeros((2, len(cohort)))
+    if request.two_arms:
+        shift = yield Shifted(most, of_outcome=False)
+        found = propensity_terms(vocabulary, cohort.covariates, treatment, shift)
+        confounding = list(dict.fromkeys([*found, *confounding]))
+        chance = cross_fitted_chance(heights.design([(), *confounding]), treatment, folds)
+        centred, contrast = treatment - treatment.mean(), treatment - chance
+    prognostic, modifiers = outcome_terms(
+        vocabulary,
+        cohort.covariates,
+        centred,
+        outcome,
+        heights.design(confounding),
+        cohort.rows.binary,
     )
-    if fit.log_odds is None:
+    terms = list(dict.fromkeys([(), *prognostic, *confounding]))
+    modifying = heights.design([(), *modifiers])
+    residuals = cross_fit(heights.design(terms), modifying, centred, contrast, outcome, folds)
+    terms = usable(_by_strength(terms, heights, outcome - centred * residuals.effect))
+    untreated = cohort.outcome - centred * residuals.effect
+    answer: dict[str, Unreleased] = {
+        "prognosis": _least_squares(terms, heights.design(terms), untreated, part),
+        "residuals": Means(["residual"], residuals.errors[:, None], of_outcome=True),
+    }
+    if not request.two_arms:
         return answer
-    overlap = _overlap(fit, context)
-    answer = answer.model_copy(
-        update={"overlap": overlap, "balance": _balance(fit, covariates, context)}
-    )
-    comparable = are_spread(np.abs(fit.contrast), cohort, policy)
-    if not comparable or overlap.effective_size < FEWEST_COMPARABLE:
+
+    information = Counts(["squared overlap weights"], [round(contrast @ contrast)])
+    answer |= {"information": information, "arms": _arms(vocabulary, cohort, contrast)}
+    best = 4 * request.sizes[0] * request.sizes[1] / people
+    if 4 * (yield information)[0] < max(FEWEST_COMPARABLE, LEAST_OVERLAP * best):
         return answer
+    difference = _difference(request, cohort, residuals, modifiers, usable, part)
+    named = _usable(confounding, vocabulary, people, MOST_TERMS)
+    answer |= {"difference": difference, "propensity": _propensity(named, heights, treatment)}
+    # Each unit has a weight on every input and one in each head, and the heads have intercepts.
+    inputs = _usable(plain_terms(vocabulary), vocabulary, people, room)
+    left = room - len(terms) - len(difference.basis.terms) - 2
+    if (units := min(left // (len(inputs) + 2), request.hidden_units)) > 0:
+        answer["network"] = _network(inputs, heights, cohort, outcome, units, part)
+    return answer
 
-    update: dict[str, object] = {"difference": _difference(request, fit, context)}
-    if request.propensity:
-        noise = 1 / np.mean(fit.contrast**2)
-        update["propensity"] = _model(
-            fit.log_odds, noise, covariates[fit.searched], context, "propensity"
-        )
-    if request.hidden_units and (network := _network(request, fit, context)):
-        update["inputs"], update["network"] = network
-    return answer.model_copy(update=update)
+
+def propose_modifiers(request: ProposeModifiers, cohort: Cohort) -> Deciding:
+    # Where anything is blurred the room decides, and it follows from released sizes.
+    if not cohort.room or len(cohort) < FEWEST_TO_PROPOSE / 2:
+        return {}
+    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
+    most, part = min(cohort.room + 4, MOST_PROPOSED), _residual_part(vocabulary, cohort)
+    outcome = cohort.outcome + (yield Shifted(most, part))
+    contrast, chance = cohort.treatment - cohort.chance, cohort.chance[:, None]
+    prognostic, found = outcome_terms(
+        vocabulary, cohort.covariates, contrast, outcome, chance, cohort.rows.binary
+    )
+    span = orthonormal(np.hstack([chance, heights.design([(), *prognostic])]))
+    outcome = outcome - span @ (outcome @ span)
+    moderating = vocabulary_of(request.axes[: request.moderators])
+    ranked = likeliest_modifiers(moderating, cohort.covariates, contrast, outcome, found)
+    terms = _usable(ranked[: 4 * most], vocabulary, FEWEST_TO_PROPOSE * cohort.room, most)
+    design = heights.design(terms) * contrast[:, None]
+    return {
+        "effect": _least_squares(terms, design - span @ (span.T @ design), cohort.outcome, part)
+    }
 
 
-def nuisances(context: Context, axes: tuple[Axis, ...]) -> Nuisances:
-    """Of a trial too, whose chance of treatment is known."""
-    return fit_nuisances(
-        vocabulary_of(axes),
-        context.remember(clamped_sample, axes),
-        context.cohort.cluster,
-        not context.cohort.rows.observational,
-        partial(_usable, context=context),
-        context.seed("nuisances"),
+def _residual_part(vocabulary: Vocabulary, cohort: Cohort) -> float:
+    """Whoever knows the covariates can be kept only from what they leave unexplained."""
+    kind, outcome = cohort.rows.kind, cohort.outcome[SEARCHED]
+    lines = Heights(cohort.covariates[SEARCHED]).design([(), *vocabulary.lines])
+    span = orthonormal(np.column_stack([lines, cohort.treatment[SEARCHED]]))
+    return max(
+        kind.person_part(outcome - span @ (outcome @ span)), kind.person_part(cohort.outcome) / 2
     )
 
 
-def clamped_sample(context: Context, axes: tuple[Axis, ...]) -> Sample:
-    cohort = context.cohort
-    covariates = np.array(clamped(cohort, context.policy), order="F")
-    for held, values, axis in zip(covariates.T, cohort.covariates.T, axes, strict=True):
-        held[:] = recentre_tails(values, held, axis)
-    return replace(cohort.sample(), covariates=covariates)
+def _usable(terms: Sequence[Term], vocabulary: Vocabulary, people: int, most: int) -> list[Term]:
+    """The intercept, and the first terms that enough people have, going by the public axes."""
+    terms = list(dict.fromkeys([(), *terms]))
+    design = reference_of(vocabulary).design(terms)
+    shares = np.mean(design != np.median(design, axis=0), axis=0)
+    common = [
+        t for t, share in zip(terms, shares, strict=True) if share * people >= FEWEST_IN_A_TERM
+    ]
+    return [(), *common][:most]
 
 
-def _usable(terms: Sequence[Term], context: Context) -> list[Term]:
-    cohort = context.cohort
-    design = Heights(cohort.covariates).design(terms)
-    most = max(len(cohort) // ROWS_PER_MODEL_TERM, 1)
-    kept = releasable_columns(design, cohort.treated, context.policy, most)
-    return [(), *(term for term, keep in zip(terms, kept, strict=True) if keep and term)]
+def _by_strength(terms: list[Term], heights: Heights, outcome: Floats) -> list[Term]:
+    design = heights.design(terms)[SEARCHED]
+    inverse = _inverse(design)
+    strength = (inverse @ (outcome[SEARCHED] @ design)) ** 2 / np.diag(inverse)
+    return [terms[place] for place in np.argsort(-strength, kind="stable")]
 
 
-def _difference(request: FitObservational, fit: Nuisances, context: Context) -> PortableModel:
-    count, treated = len(request.rows.moderators), context.cohort.treated
-    moderators = context.remember(clamped_sample, request.axes).covariates[:, :count]
-    model = fit_difference(
-        vocabulary_of(request.axes[:count]),
-        moderators,
-        fit,
-        partial(thin_terms, treated=treated[fit.searched], policy=context.policy),
-        partial(_usable, context=context),
-        context.random("difference"),
+def _inverse(design: Floats) -> Floats:
+    """With a ridge of a hundredth of a person, since no term is larger than 1."""
+    return pseudo_inverse(
+        design.T @ design + np.diag(np.arange(design.shape[1]).clip(1e-7, 1) / 100)
     )
-    model = _with_cell_noise(model, fit.contrast, moderators, context)
-    return _with_noise(model, model.covariance_root @ model.covariance_root.T, context, "effect")
 
 
-def _model(
-    fitted: Fitted, noise: float, covariates: Floats, context: Context, purpose: str
-) -> PortableModel:
-    """It carries no covariance, since it only adjusts or ranks other sites' people."""
-    basis, root = Basis(terms=tuple(fitted.terms)), np.zeros((len(fitted.terms), 1))
-    design = basis.evaluate(covariates)
-    covariance = noise * pseudo_inverse(design.T @ design) * len(design) / len(context.cohort)
-    model = PortableModel(basis=basis, coefficients=fitted.coefficients, covariance_root=root)
-    return _with_noise(model, covariance, context, purpose)
+def _least_squares(terms: list[Term], design: Floats, outcome: Floats, part: float) -> SmallModel:
+    """It carries no sampling error, since it only adjusts or names terms."""
+    influence = design @ _inverse(design)
+    return _model(terms, outcome @ influence, influence, part)
 
 
-def _with_cell_noise(
-    model: PortableModel, multiplier: Floats, covariates: Floats, context: Context
-) -> PortableModel:
-    """Moved as least squares would be, since the terms are known only after the fit."""
-    terms, root = model.basis.terms, model.covariance_root
-    cells = [*noisy_cells(terms, covariates, context.cohort, context.policy, context.random)]
-    if not cells:
-        return model
-    design = model.basis.evaluate(covariates) * multiplier[:, None]
-    shifts = np.array([cell.direction @ design for cell in cells])
-    shifts = shifts @ pseudo_inverse(design.T @ design)
-    values = model.coefficients + np.array([cell.draw for cell in cells]) @ shifts
-    if root.any():
-        root = square_root(root @ root.T + shifts.T @ shifts).T
-    return model.model_copy(update={"coefficients": values, "covariance_root": root})
+def _model(terms: list[Term], values: Floats, influence: Floats, part: float) -> SmallModel:
+    return SmallModel(Basis(terms=tuple(terms)), _blurred(values, influence, part))
 
 
-def _with_noise(
-    model: PortableModel, covariance: Floats, context: Context, purpose: str
-) -> PortableModel:
-    if not context.policy.guarded:
-        return model
-    random = context.random(f"coarsen {purpose} {model.basis.digest()}")
-    values = coarse_values(model.coefficients, covariance, len(context.cohort), random)
-    return model.model_copy(update={"coefficients": values})
+def _blurred(values: Floats, influence: Floats, part: float) -> Estimates:
+    return Estimates.linear(Fit(values, np.zeros((len(values),) * 2), influence), part)
+
+
+def _propensity(terms: list[Term], heights: Heights, treatment: Floats) -> SmallModel:
+    design = heights.design(terms)
+    coefficients = log_odds(design, treatment)
+    chance = expit(design @ coefficients)
+    influence = design @ _inverse(design * np.sqrt(chance * (1 - chance))[:, None])
+    fit = Fit(coefficients, np.zeros((len(terms),) * 2), influence * (treatment - chance)[:, None])
+    return SmallModel(Basis(terms=tuple(terms)), Estimates.linear(fit, of_outcome=False))
+
+
+def _difference(
+    request: FitObservational,
+    cohort: Cohort,
+    residuals: Residuals,
+    modifiers: list[Term],
+    usable: Usable,
+    part: float,
+) -> SmallModel:
+    count = len(request.rows.moderators)
+    moderators, random = cohort.covariates[:, :count], np.random.default_rng(cohort.seed)
+    vocabulary, binary = vocabulary_of(request.axes[:count]), cohort.rows.binary
+    model = fit_difference(vocabulary, moderators, residuals, modifiers, binary, usable, random)
+    covariance = model.covariance_root @ model.covariance_root.T
+    design = model.basis.evaluate(moderators) * residuals.contrast[:, None]
+    # A posterior mean moves with the data as its covariance says.
+    fit = Fit(model.coefficients, covariance, design @ covariance / max(residuals.noise, 1e-100))
+    estimates = Estimates(design, Estimates.linear(fit).refit, part, covariance_shifts=True)
+    return SmallModel(model.basis, estimates, model.approximation_variance)
 
 
 def _network(
-    request: FitObservational, fit: Nuisances, context: Context
-) -> tuple[Basis, Network] | None:
-    """It learns from perturbed outcomes, and loses any unit that is mostly about one person."""
-    from trialweave_numerics.fusion.network import fit_network
+    inputs: list[Term], heights: Heights, cohort: Cohort, outcome: Floats, units: int, part: float
+) -> Unreleased:
+    """It learns from the shifted outcomes, and each unit is then blurred given the others."""
+    from trialweave_numerics.fusion.network import fit_network, influences
 
-    sample, policy, rows = (
-        context.remember(clamped_sample, request.axes),
-        context.policy,
-        fit.searched,
+    design, random = heights.design(inputs), np.random.default_rng(cohort.seed)
+    rows = design[SEARCHED], cohort.treatment[SEARCHED], outcome[SEARCHED]
+    loadings, heads = fit_network(*rows, units, random)
+    unfitted = ((0, len(cohort) - len(rows[0])), (0, 0))
+    *of_units, of_heads = (np.pad(each, unfitted) for each in influences(*rows, loadings, heads))
+    return {
+        "hidden": [_model(inputs, *pair, part) for pair in zip(loadings.T, of_units, strict=True)],
+        "heads": _blurred(heads.ravel(), of_heads, part),
+    }
+
+
+def _arms(vocabulary: Vocabulary, cohort: Cohort, contrast: Floats) -> list[Unreleased]:
+    """Numbers are taken about their public medians, and a missing level is no level."""
+    rows, weight = cohort.rows, np.abs(contrast)[:, None]
+    numbers = np.array(
+        [not each.levels for name, each in rows.covariates.items() for _ in each.terms(name)]
     )
-    inputs = Basis(terms=tuple(_usable([(), *plain_terms(vocabulary_of(request.axes))], context)))
-    # Each unit has a weight on every term and one in each head, and the heads have intercepts.
-    units = min(
-        request.hidden_units, (len(rows) // ROWS_PER_MODEL_TERM - 2) // (len(inputs.terms) + 2)
-    )
-    if units < 1:
-        context.withheld.append("a network would have over one weight per 10 people")
-        return None
-    design, treatment = inputs.evaluate(sample.covariates[rows]), sample.treatment[rows]
-    by_arm = np.hstack([design, treatment[:, None] * design])
-    random = context.random(f"network {request.substance()}")
-    outcome = perturbed(sample.outcome[rows], by_arm, event_size(context.cohort), policy, random)
-    network = fit_network(design, treatment, outcome, units, random)
-    hidden = np.column_stack([design[:, 0], np.tanh(design @ network.loadings)])
-    kept = releasable_columns(hidden, treatment == 1, policy, units + 1)
-    return inputs, Network(
-        loadings=network.loadings * kept[1:],
-        control=network.control * kept,
-        treated=network.treated * kept,
-    )
-
-
-def _overlap(fit: Nuisances, context: Context) -> Overlap:
-    treated, k = context.cohort.treated, context.policy.smallest_cell
-
-    def shares(propensity: Floats) -> tuple[float, ...]:
-        steps = min(len(propensity) // (2 * k), FINEST_SHARES) or 1
-        below = np.histogram(propensity, BANDS, (0, 1))[0].cumsum() / len(propensity)
-        return tuple((np.diff(np.round(below * steps), prepend=0) / steps).round(3).tolist())
-
-    size = float(f"{4 * fit.contrast @ fit.contrast:.2g}")
-    return Overlap(
-        treated=shares(fit.propensity[treated]),
-        control=shares(fit.propensity[~treated]),
-        effective_size=2 * k * int(size // (2 * k)),
-    )
-
-
-def _balance(fit: Nuisances, covariates: Floats, context: Context) -> dict[str, Balance]:
-    cohort, policy, found = context.cohort, context.policy, {}
-    columns = cohort.rows.expand(covariates)
-    arms = np.array([cohort.treated, ~cohort.treated], dtype=np.float64)
-    weights = np.array([arms, arms * np.abs(fit.contrast)])  # before and after × arm × people
-    squared = np.square(weights)
-    for term, column in zip(cohort.rows.terms, columns.T, strict=True):
-        known = ~np.isnan(column)
-        values, totals = column[known], weights @ known
-        # Weights are at most 1, so an arm's total counts people.
-        if totals.min() < policy.smallest_cell or not np.ptp(values):
-            continue
-        if thin_terms(values[:, None], cohort.treated[known], policy)[0]:
-            continue
-        centred = np.where(known, column - values.mean(), 0)
-        means = weights @ centred / totals
-        within = np.mean(arms @ centred**2 / totals[0] - means[0] ** 2)
-        gaps = means @ [1, -1] / np.sqrt(max(within, 1e-4 * values.var()))
-        if policy.guarded:
-            random = context.random(f"balance {term}")
-            gaps += [hiding_noise(part, random) for part in (squared @ known / totals**2).max(1)]
-        found[term] = Balance(before=round(gaps[0], 3), after=round(gaps[1], 3))
-    return found
+    typical = np.array([[np.median(shapes.typical) for shapes in vocabulary.shapes]])
+    columns = cohort.columns()
+    columns = np.where(numbers, columns - rows.expand(typical), np.nan_to_num(columns))
+    bands = np.minimum((cohort.treatment - contrast) * BANDS, BANDS - 1).astype(np.intp).clip(0)
+    return [
+        {
+            "bands": Counts(
+                [f"band {band} of the chance of treatment in arm {arm}" for band in range(BANDS)],
+                np.bincount(bands[among], minlength=BANDS),
+            ),
+            "plain": Means([f"{term} arm {arm}" for term in rows.terms], columns, among),
+            "weighted": Means(
+                [f"weighted {term} arm {arm}" for term in ["", *rows.terms]],
+                np.hstack([weight, weight * columns]),
+                among,
+            ),
+        }
+        for arm in range(rows.arms)
+        for among in [cohort.arm == arm]
+    ]

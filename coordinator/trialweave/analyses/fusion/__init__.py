@@ -5,9 +5,10 @@ from trialweave.analyses.fusion.auto import combine
 from trialweave.analyses.fusion.comparison import compare
 from trialweave.analyses.fusion.findings import fusion_result
 from trialweave.analyses.fusion.gathering import gather
-from trialweave.analyses.fusion.recipes import evidence_for, recipe_of
+from trialweave.analyses.fusion.recipes import Evidence, recipe_of
 from trialweave.analyses.fusion.result import Result, predict
-from trialweave.analyses.steps import Steps, together
+from trialweave.analyses.steps import Failure, Steps
+from trialweave_numerics.fusion.sources import Unsupported
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.fusion import Fusion
 
@@ -15,10 +16,13 @@ __all__ = ["Result", "analyse", "predict"]
 
 
 def analyse(options: Fusion, plan: Plan, federation: Federation) -> Steps[Result]:
-    sources = yield from gather(options, plan, federation)
-    if options.estimator == "auto":
-        return fusion_result(sources, *(yield from combine(sources)))
-    recipe = recipe_of(options.estimator, sources)
-    evidence, compared = yield from together(evidence_for(recipe, sources), compare(sources))
-    fit = recipe.fit(evidence._replace(between=float(compared.pooled_error[0])))
-    return fusion_result(sources, compared, fit)
+    try:
+        gathered = yield from gather(options, plan, federation)
+        compared, name = compare(gathered), options.estimator
+        if name == "auto":
+            return fusion_result(gathered, compared, combine(gathered, compared))
+        between = float(compared.pooled_error[0])
+        evidence = Evidence(gathered.total(1), gathered.observational[name], between)
+        return fusion_result(gathered, compared, recipe_of(name, gathered)(evidence))
+    except Unsupported as reason:
+        raise Failure(str(reason)) from None

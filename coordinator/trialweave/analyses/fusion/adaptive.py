@@ -2,24 +2,19 @@
 
 import numpy as np
 
-from trialweave.analyses.fusion import shapes, strata
+from trialweave.analyses.fusion import strata
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
-from trialweave.analyses.fusion.result import Fit, Pointwise, portable
-from trialweave.analyses.fusion.sources import Sources
+from trialweave.analyses.fusion.result import Fit, Pointwise
 from trialweave.analyses.fusion.strata import Effects
-from trialweave.analyses.fusion.sums import Regression
-from trialweave_protocol.bases import Basis
+from trialweave_numerics.fusion.designs import Design
 from trialweave_protocol.wire import Floats
 
 PENALTIES = np.append(0, np.geomspace(0.03, 1000, 20))
 
 
-def recipe(sources: Sources) -> Recipe:
-    score, lines = sources.difference, shapes.lines(sources)
-    if len(lines) == 1:
-        score = portable(Basis(terms=((), *lines)), np.array([0.0, 1.0]), np.zeros((2, 2)))
-    columns = strata.along(sources, score, "kernels", strata.stratum_count(sources))
-    regression = Regression("residual", columns)
+def recipe(design: Design, gathered: Gathered) -> Recipe:
+    columns = design.columns
 
     def fit(evidence: Evidence) -> Fit:
         trials, (observational,), between = evidence
@@ -37,4 +32,4 @@ def recipe(sources: Sources) -> Recipe:
         details = {"kernels": columns.width, "penalty": float(PENALTIES[best])}
         return Fit(surface, trials.shares, float(trials.shares @ used), details)
 
-    return Recipe(regression, [regression], fit)
+    return fit

@@ -4,24 +4,21 @@ Every candidate is fitted to, and judged on, the one regression that the trials 
 model of the bias is a tenth candidate, and gives the intervals.
 """
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
-from trialweave.analyses.fusion.comparison import Compared, compare
+from trialweave.analyses.fusion.comparison import Compared
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.implied import Implied
 from trialweave.analyses.fusion.linear import about
-from trialweave.analyses.fusion.recipes import Evidence, Recipe, recipe_of
+from trialweave.analyses.fusion.recipes import Evidence, recipe_of
 from trialweave.analyses.fusion.result import Candidate, Fit, Pointwise, portable
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Sums
-from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.fusion.folds import simulated_folds, squared_loss
+from trialweave_numerics.fusion.sources import Unsupported
 from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_protocol.plan.fusion import Estimator
 from trialweave_protocol.wire import Floats
 
 FOLDS = 10
@@ -36,38 +33,27 @@ class Scored(NamedTuple):
     borrowed: float
 
 
-def combine(sources: Sources) -> Steps[tuple[Compared, Fit]]:
-    recipes: dict[Estimator, Recipe] = {}
-    for name in sources.options.fitted:
-        with suppress(Failure):
-            recipes[name] = recipe_of(name, sources)
-    regress = sources.observational.regress
-    compared, *answers = yield from together(
-        compare(sources),
-        *(together(*map(regress, recipe.observational)) for recipe in recipes.values()),
-    )
+def combine(gathered: Gathered, compared: Compared) -> Fit:
     averaged, alone = compared.averaged, compared.averaged.alone
     scored = {"trials-alone": _posterior(compared, alone.mean, alone.covariance, 0.0)}
     if compared.observed is not None:
         posterior = averaged.mean, averaged.covariance
         scored["bayesian"] = _posterior(compared, *posterior, averaged.borrowed)
-    for (name, recipe), sums in zip(recipes.items(), answers, strict=True):
+    for name in gathered.schedule.designs:
         # One that these data cannot support is left out, as it would fail by itself.
-        if all(isinstance(each, Sums) for each in sums):
-            with suppress(Failure):
-                scored[name] = _cross_validated(recipe, sums, sources, compared)
-    return compared, _weighted(scored, compared)
+        with suppress(Unsupported):
+            scored[name] = _cross_validated(name, gathered, compared)
+    return _weighted(scored, compared)
 
 
-def _cross_validated(
-    recipe: Recipe, observational: Sequence[Sums], sources: Sources, compared: Compared
-) -> Scored:
+def _cross_validated(name: str, gathered: Gathered, compared: Compared) -> Scored:
     """Only so much of a fit as the trials' columns can check is kept."""
-    implied, whole = Implied(recipe.trials, sources, compared), compared.moments
+    sources, recipe = gathered.sources, recipe_of(name, gathered)
+    implied, whole = Implied(gathered.schedule.designs[name], sources, compared), compared.moments
 
     def fitted(moments: Moments) -> Fit:
         between = float(compared.pooled_error[0])
-        return recipe.fit(Evidence(implied.sums(moments), observational, between))
+        return recipe(Evidence(implied.sums(moments), gathered.observational[name], between))
 
     fit = fitted(whole)
     columns = fit.effect.columns if isinstance(fit.effect, Pointwise) else fit.effect.basis

@@ -4,17 +4,15 @@ One regression at the trials has the observational difference, its parts and the
 favourite terms as columns. The accounts of `biases` are weighted by their evidence in it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import chdtrc
 
-from trialweave.analyses.fusion import shapes
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.result import ConfoundingTest
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Regression, Sums, TrialSums
-from trialweave.analyses.steps import Failure, Steps
-from trialweave_numerics.fusion import variation
+from trialweave.analyses.steps import Failure
+from trialweave_numerics.fusion import shapes, variation
 from trialweave_numerics.fusion.biases import (
     Averaged,
     Candidates,
@@ -22,8 +20,9 @@ from trialweave_numerics.fusion.biases import (
     TrialEvidence,
     average_over_biases,
 )
-from trialweave_numerics.fusion.frames import Frame, Shape, is_curved, shape_of
-from trialweave_numerics.hierarchical.dictionary import interleave
+from trialweave_numerics.fusion.frames import Frame
+from trialweave_numerics.fusion.sources import Sources
+from trialweave_numerics.fusion.sums import Answered, Sums, with_unexplained
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
 from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
@@ -32,8 +31,6 @@ from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
 ORDER_SHARES = (0.5, 0.4, 0.1)  # of the prior on terms other than lines
-LEADING_PROPOSALS = 4
-MOST_TESTED = 6
 LEAST_EXPLAINED = 0.8
 _DOUBT = 2.0  # a part's error, in coefficients: its size, and as much again for its shape
 
@@ -42,7 +39,7 @@ _DOUBT = 2.0  # a part's error, in coefficients: its size, and as much again for
 class Compared:
     frame: Frame
     tested: int  # columns after the first that were fixed before the trials' outcomes were read
-    sums: TrialSums
+    sums: Sums
     evidence: TrialEvidence
     averaged: Averaged
     observed: Observed | None
@@ -56,17 +53,15 @@ class Compared:
         trials = self.evidence
         gram = trials.gram + np.outer(trials.means, trials.means) / trials.variance
         cross = trials.cross + trials.means * trials.average / trials.variance
-        freedom = self.sums.total.moments.freedom
+        freedom = self.sums.moments.freedom
         return Moments(gram, cross, 0, freedom).combined(self.frame.loadings)
 
 
-def compare(sources: Sources) -> Steps[Compared]:
-    trials, model = sources.trials, sources.observational.models.difference
+def compare(gathered: Gathered) -> Compared:
+    sources, sums, model = gathered.sources, gathered.total(0), gathered.sources.models.difference
     lines, parts = shapes.lines(sources), shapes.parts(sources)
-    frame, tested, others = _frame(sources, lines, parts)
-    comparison = sources.comparison(Regression("efficient", frame.columns))
-    sums = yield from trials.regress(comparison)
-    if not sums.total.averages.variance > 0:
+    frame, tested, others = gathered.schedule.comparison
+    if not gathered.average.variance > 0:
         raise Failure(
             "The outcome does not vary in the trials, so they tell nothing of the effect."
         )
@@ -78,24 +73,23 @@ def compare(sources: Sources) -> Steps[Compared]:
         observed = Observed(*frame.embedded(model), vectors, doubts)
 
     def averaged_with(errors: Floats) -> tuple[TrialEvidence, Averaged]:
-        evidence = _evidence(frame, sums, errors)
+        evidence = _evidence(frame, gathered, errors)
         own = _candidates(sources, frame, lines, others)
         unseen = model.approximation_variance if model else 0.0
         return evidence, average_over_biases(evidence, *own, observed, unseen)
 
-    errors = np.zeros(comparison.width)
+    def scattered(averaged: Averaged) -> dict[str, Floats]:
+        around = frame.weights @ averaged.mean
+        return {name: _scatters(each, sums.means, around) for name, each in gathered.own.items()}
+
+    errors = np.zeros(len(sums.totals))
     evidence, averaged = averaged_with(errors)
-    around = frame.weights @ averaged.mean
-    scatters = {name: _scatters(each, around) for name, each in sums.alone.items()}
-    summed = sum(scatters.values(), np.zeros((SCATTER_ROWS, comparison.width)))
-    masked = yield from trials.masked(comparison, around.tolist())
-    if masked is not None:
-        summed += masked.reshape(summed.shape)
+    scatters = scattered(averaged)
+    summed = sum(scatters.values(), np.zeros((SCATTER_ROWS, len(errors))))
     if (between := variation.between_variances(summed, tested)).any():
         errors = between * variation.concentration(summed)
         evidence, averaged = averaged_with(errors)
-        around = frame.weights @ averaged.mean
-        scatters = {name: _scatters(each, around) for name, each in sums.alone.items()}
+        scatters = scattered(averaged)
     return Compared(frame, tested, sums, evidence, averaged, observed, between, errors, scatters)
 
 
@@ -118,41 +112,21 @@ def confounding_test(
     return ConfoundingTest(p=either, average_p=average_p, shape_p=shape_p, shape_df=freedom)
 
 
-def _frame(
-    sources: Sources, lines: list[Term], parts: list[Shape]
-) -> tuple[Frame, int, list[Term]]:
-    """With the terms, other than lines, that may enter. A small trial keeps the first columns."""
-    trials, model = sources.trials, sources.observational.models.difference
-    vocabulary, room = vocabulary_of(trials.axes), trials.room
-    proposed = shapes.proposals(sources)
-    favoured = [at for term in proposed if not vocabulary.kind(term) for at in covariates_of(term)]
-    others = [term for term in proposed if vocabulary.kind(term)]
-    wanted = [line for at in favoured for line in lines if covariates_of(line) == (at,)]
-    fixed = [*([shape_of(model)] if model else []), *parts[: room // 3]]
-    fixed += shapes.singly(lines[: min(room // 5, MOST_TESTED)])
-    later = interleave([wanted[:8], others[:LEADING_PROPOSALS]])
-    later += interleave([lines, others])
-    borrowed = [term for term in (model.basis.terms if model else ()) if term][: room // 2]
-    others = list(dict.fromkeys([*others, *filter(is_curved, borrowed)]))
-    frame = Frame(trials.reference, [*fixed, *shapes.singly(later + others), *parts], room)
-    tested = sum(any(shape is each for each in fixed) for shape in frame.spanned)
-    return frame, min(tested, MOST_TESTED), others
-
-
-def _evidence(frame: Frame, sums: TrialSums, errors: Floats) -> TrialEvidence:
-    """Each trial's average is left to its difference in means, which no model can bias."""
-    total = sums.total
-    within = [replace(each, moments=variation.shape_moments(each.moments)) for each in sums.parts]
-    people, shape = total.averages.people, Sums.added(within).moments
-    shape = variation.widened(shape, np.diag(np.sqrt(errors))).combined(frame.weights)
+def _evidence(frame: Frame, gathered: Gathered, errors: Floats) -> TrialEvidence:
+    """The average is left to the trials' differences in means, which no model can bias."""
+    total, average = gathered.total(0), gathered.average
+    shape = variation.widened(total.moments, np.diag(np.sqrt(errors))).combined(frame.weights)
+    # With the noise, a slope is known less well than the average; within clusters, better.
+    informations = np.diag(total.moments.gram)
+    seen = informations[informations > 0.25 / average.variance]
     return TrialEvidence(
         shape.gram,
         shape.cross,
         frame.means(total.means),
-        total.averages.effect / people,
-        total.averages.variance / people**2 + errors[0],
-        total.averages.noise,
-        total.averages.variance / people**2,
+        average.effect,
+        average.variance + errors[0],
+        gathered.noise,
+        float(1 / np.median(seen)) if len(seen) else average.variance,
     )
 
 
@@ -175,5 +149,9 @@ def _candidates(
     )
 
 
-def _scatters(own: Sums, around: Floats) -> Floats:
-    return variation.scatters(variation.shape_moments(own.moments), own.averages, own.means, around)
+def _scatters(own: Answered, pooled_means: Floats, around: Floats) -> Floats:
+    """In the columns that it has not released, a trial's people are taken to be like the rest."""
+    assert own.average
+    sums = own.regressions[0]
+    means = np.append(sums.means, pooled_means[len(sums.means) :])
+    return variation.scatters(with_unexplained(sums.moments), own.average, means, around)

@@ -2,20 +2,17 @@
 
 import numpy as np
 
-from trialweave.analyses.fusion import shapes
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.linear import Paired, paired, solved
 from trialweave.analyses.fusion.recipes import Recipe
 from trialweave.analyses.fusion.result import Fit
-from trialweave.analyses.fusion.sources import Sources
+from trialweave_numerics.fusion.designs import Design
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.vocabulary import covariates_of
 
 
-def recipe(sources: Sources) -> Recipe:
-    names = list(sources.trials.rows.covariates)
-    places = [names.index(name) for name in sources.options.bias_varies_with or ()]
-    biased = shapes.singly(shapes.lines(sources, places))
-    curved = shapes.curved_parts(sources)
+def recipe(design: Design, gathered: Gathered) -> Recipe:
+    sources, biased = gathered.sources, design.biased
 
     def fit(pair: Paired) -> Fit:
         # The unknowns are the effect's coefficients and then the bias's.
@@ -34,4 +31,4 @@ def recipe(sources: Sources) -> Recipe:
         unseen = sources.difference.approximation_variance
         return pair.fit(only_effect @ mean, covariance, borrowed, details, unseen)
 
-    return paired(sources, [*biased, *shapes.singly(shapes.lines(sources)), *curved], fit)
+    return paired(design, fit)

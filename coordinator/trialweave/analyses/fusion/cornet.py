@@ -3,31 +3,24 @@
 import numpy as np
 from scipy.optimize import lsq_linear
 
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, Pointwise
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Regression
-from trialweave.analyses.steps import Failure
-from trialweave_protocol.regressors import Regressors
+from trialweave_numerics.fusion.designs import Design
+from trialweave_numerics.fusion.sources import Unsupported
 from trialweave_protocol.wire import Floats
 
 
-def recipe(sources: Sources) -> Recipe:
-    models, centre = sources.observational.models, sources.typical_outcome
-    if models.difference and not models.network:
-        raise Failure(
-            f"{sources.observational.name} has too few people for a network on these covariates. "
-            'Name fewer confounders, or use estimator = "auto".'
-        )
-    network, inputs = sources.needing(models.network), sources.needing(models.inputs)
-    columns = Regressors(basis=inputs, loadings=network.loadings, link="tanh")
+def recipe(design: Design, gathered: Gathered) -> Recipe:
+    network, columns = gathered.sources.needing(gathered.sources.models.network), design.columns
 
     def fit(evidence: Evidence) -> Fit:
         moments = evidence.trials.moments
-        if not moments.gram[0, 0] * moments.gram[1, 1]:
-            raise Failure('The trials are too small to correct a network. Use estimator = "auto".')
-        heads = np.column_stack([network.control, network.treated])
-        heads[0] -= centre
+        if min(moments.gram[0, 0], moments.gram[1, 1]) < 1:
+            raise Unsupported(
+                'The trials are too small to correct a network. Use estimator = "auto".'
+            )
+        heads = network.heads.values.reshape(2, -1).T
         left = moments.cross - moments.gram @ heads.ravel()
         squares = moments.total - heads.ravel() @ (moments.cross + left)
         units = columns.width - 1
@@ -43,13 +36,13 @@ def recipe(sources: Sources) -> Recipe:
         details = {"hidden_units": units, "penalty": penalty}
         return Fit(surface, totals / totals[0], borrowed, details, reads_confounders=True)
 
-    return Recipe(Regression("arms", columns, centre), [], fit)
+    return fit
 
 
 def _lasso(gram: Floats, cross: Floats, penalty: float) -> Floats:
     """The first column is the intercept, which is free."""
     people, means = gram[0, 0], gram[0, 1:] / gram[0, 0]
-    covariances = gram[1:, 1:] / people - np.outer(means, means) + 1e-12 * np.eye(len(means))
+    covariances = gram[1:, 1:] / people - np.outer(means, means) + 1e-10 * np.eye(len(means))
     scores = (cross[1:] - means * cross[0]) / people
     # The dual problem is least squares in a box, and a slope is zero unless its side is reached.
     whitener = np.linalg.inv(np.linalg.cholesky(covariances))

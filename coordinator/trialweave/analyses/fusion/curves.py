@@ -4,8 +4,8 @@ import numpy as np
 
 from trialweave.analyses.cate.findings import Curve
 from trialweave.analyses.cate.interpretation import CURVE_POINTS, CURVE_SHARES, MOST_CURVES
-from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.results import critical_value
+from trialweave_numerics.fusion.sources import Sources
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 
@@ -14,7 +14,7 @@ def effect_curves(sources: Sources, model: PortableModel, means: Floats) -> dict
     """The steepest first. `means` are of the model's terms, among the trials' participants."""
     trials, columns, found = sources.trials, model.basis, {}
     people = trials.reference.rows[:CURVE_POINTS]
-    # The made-up people have every level equally often, so the curves take the trials' own average.
+    # The made-up people's covariates are independent, so the curves take the trials' own average.
     shift = means - columns.evaluate(people).mean(axis=0)
     for place, (name, covariate) in enumerate(trials.rows.covariates.items()):
         axis = trials.axes[place]
@@ -30,10 +30,10 @@ def effect_curves(sources: Sources, model: PortableModel, means: Floats) -> dict
         effects = design @ model.coefficients
         variances = np.square(design @ model.covariance_root).sum(axis=1)
         margins = critical_value() * np.sqrt(variances + model.approximation_variance)
-        found[name] = Curve(
-            at=covariate.level_names or values.tolist(),
-            effect=effects.tolist(),
-            lower=(effects - margins).tolist(),
-            upper=(effects + margins).tolist(),
+        bound = 1 if trials.rows.binary else np.inf
+        effect, lower, upper = (
+            (effects + np.outer([0, -1, 1], margins)).clip(-bound, bound).tolist()
         )
+        at = covariate.level_names or values.tolist()
+        found[name] = Curve(at=at, effect=effect, lower=lower, upper=upper)
     return dict(sorted(found.items(), key=lambda each: -np.ptp(each[1].effect))[:MOST_CURVES])

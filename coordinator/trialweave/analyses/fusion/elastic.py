@@ -3,18 +3,18 @@
 import numpy as np
 from scipy.special import chdtri
 
-from trialweave.analyses.fusion import shapes
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.linear import Paired, about, paired, solved
 from trialweave.analyses.fusion.recipes import Recipe
 from trialweave.analyses.fusion.result import Fit
-from trialweave.analyses.fusion.sources import Sources
+from trialweave_numerics.fusion.designs import Design
 from trialweave_protocol.wire import Floats
 
 LEVELS = np.linspace(0.01, 0.99, 50)
 DRAWS = 4000
 
 
-def recipe(sources: Sources) -> Recipe:
+def recipe(design: Design, gathered: Gathered) -> Recipe:
     def fit(pair: Paired) -> Fit:
         trials = pair.trials
         alone, other = solved(trials), solved(pair.observational)
@@ -30,7 +30,7 @@ def recipe(sources: Sources) -> Recipe:
         details = {"statistic": statistic, "df": len(gap), "threshold": threshold}
         return pair.fit(mean, about(mean, alone), pools * np.trace(pull) / len(gap), details)
 
-    return paired(sources, shapes.singly(shapes.lines(sources)), fit)
+    return paired(design, fit)
 
 
 def _threshold(bias: Floats, spread: Floats, loss: Floats) -> float:

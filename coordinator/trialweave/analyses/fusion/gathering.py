@@ -1,102 +1,159 @@
-"""Fusion's first two rounds: how the covariates lie, and what each source finds by itself."""
+"""Fusion's two rounds: what each source finds by itself, and then its sums on shared columns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
-from trialweave.analyses.cate.pooled_regressions import SMALLEST_ROSTER
+import numpy as np
+
+from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.fusion.sources import Observational, Sources, Trials, unusable
-from trialweave.analyses.pools import Pool, widest_pool
 from trialweave.analyses.results import nobody_left
-from trialweave.analyses.steps import Failure, Steps, ask, together
-from trialweave_numerics.hierarchical.axes import pool_axis
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
-from trialweave_protocol.axes import Axis
+from trialweave.analyses.steps import Failure, Steps, together
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.derivations.contrasts import Schedule, schedule_of
+from trialweave_numerics.fusion.sources import Sources, Unsupported
+from trialweave_numerics.fusion.sums import Answered, Average, Sums, answered
 from trialweave_protocol.errors import Code
-from trialweave_protocol.operations.base import Participants
-from trialweave_protocol.operations.observational import (
-    MOST_HIDDEN_UNITS,
-    FitObservational,
-)
-from trialweave_protocol.operations.surfaces import Describe, Marginals, Propose
+from trialweave_protocol.noise import own_noise
+from trialweave_protocol.operations.contrasts import Contrast, ContrastBriefly
+from trialweave_protocol.operations.describe import Describe
+from trialweave_protocol.operations.observational import FitObservational, ProposeModifiers
+from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.fusion import Fusion
-from trialweave_protocol.variables import Rows
-
-ROOMY = 200  # people; where three or more trials include a smaller one, a masked sum holds more
+from trialweave_protocol.policies import POLICIES
 
 
-def gather(options: Fusion, plan: Plan, federation: Federation) -> Steps[Sources]:
+@dataclass(frozen=True)
+class Gathered:
+    options: Fusion
+    federation: Federation
+    schedule: Schedule
+    left_out: dict[str, str]
+    average: Average  # over all the trials
+    noise: float  # their residual variance
+    parts: list[Answered]  # the trials' regressions: one masked total, or each one that has room
+    in_average_only: list[str]  # the trials that are in none of those
+    own: dict[str, Answered]  # of the trials that are large enough for an estimate of their own
+    observational: dict[str, list[Sums]]  # by estimator
+
+    @property
+    def sources(self) -> Sources:
+        return self.schedule.sources
+
+    def total(self, regression: int) -> Sums:
+        """The first is the comparison's, and any second is the estimator's own."""
+        return reduce(add, (part.regressions[regression] for part in self.parts))
+
+
+def gather(options: Fusion, plan: Plan, federation: Federation) -> Steps[Gathered]:
     rows, own_rows = options.rows(plan), options.observational_rows(plan)
-    name = _observational_name(options, own_rows, federation)
-    present, absent = federation.taking_part(rows, options.trial_sites)
-    described, own = yield from together(
-        ask(dict.fromkeys(present, Describe(rows=rows))), ask({name: Describe(rows=own_rows)})
-    )
-    for reason in own.reasons.values():
-        raise unusable(name, reason)
-    left_out = absent | described.reasons
-    if not described.given:
-        raise nobody_left(
-            left_out, "Fusion needs a randomised trial beside the observational site."
-        )
-    participants = {trial: each.participants for trial, each in described.given.items()}
-    willing = present if options.small_sites == "pool" else list(participants)
-    pool = _pool(federation, rows, willing, participants)
-    here, axes = _axes(described.given, rows), _axes(own.given, own_rows)
-    # A number that is constant in the trials has no axis there, yet the other site's models use it.
-    filled = (a if a.levels or a.quantiles else b for a, b in zip(here, axes, strict=True))
-    reference = reference_of(vocabulary_of(tuple(filled)))
-    trials = Trials(federation, rows, here, reference, participants, left_out, pool)
-
-    units = min(max(trials.room // 2 - 1, 1), MOST_HIDDEN_UNITS)
-    fitting = FitObservational(
-        rows=own_rows,
-        axes=axes,
-        propensity="propensity-strata" in options.fitted,
-        hidden_units=units * ("cornet" in options.fitted),
-    )
-    proposing = Propose(rows=rows, axes=trials.axes, runners_up=True)
-    proposals, fitted = yield from together(
-        ask(dict.fromkeys(participants, proposing)), ask({name: fitting})
+    roster, pooling = federation.roster, federation.permit(Contrast, masked=True)
+    name, left_out = _observational_name(options, federation), _left_out(federation, pooling)
+    for each in (rows, own_rows):
+        yield from take_survey(federation, federation.permit(Describe, each))
+    fitted, _ = yield from together(
+        federation.ask(FitObservational), federation.ask(ProposeModifiers)
     )
     for reason in fitted.reasons.values():
-        raise unusable(name, reason)
-    proposed = [list(each.effect.terms[1:]) for each in proposals.given.values()]
-    site = Observational(name, own_rows, axes, own.given[name].participants, fitted.given[name])
-    return Sources(options, replace(trials, proposed=proposed), site)
+        raise _unusable(name, reason)
+    schedule = schedule_of(federation)
+    if options.estimator in schedule.unsupported:
+        raise Unsupported(schedule.unsupported[options.estimator])
 
+    def clear(permit: Permit, wanted: bool) -> Steps[dict[str, Answered]]:
+        return _in_the_clear(federation, permit, wanted)
 
-def _observational_name(options: Fusion, rows: Rows, federation: Federation) -> str:
-    present, absent = federation.taking_part(rows, options.observational_sites)
-    if len(present) > 1:
-        raise Failure(
-            f"{options.observational} holds several cohorts ({', '.join(present)}). Choose one "
-            "with the analysis's `cohort`, or have its steward remove `trial` from site.toml."
+    masked, several = schedule.allowance.masked, len(roster.answering(pooling)) > 1
+    total, wide, brief, there = yield from together(
+        _masked(federation, pooling, masked or several),
+        clear(federation.permit(Contrast, rows, masked=False), not masked),
+        clear(federation.permit(ContrastBriefly), several),
+        clear(federation.permit(Contrast, own_rows), bool(schedule.at_observational)),
+    )
+    parts = [total] if masked else list(wide.values())
+    if not parts:
+        raise nobody_left(
+            left_out | dict.fromkeys(roster.answering(pooling), Code.SITE_FAULT.meaning)
         )
-    if not present:
-        raise unusable(options.observational, next(iter(absent.values()), Code.NOT_A_TRIAL.meaning))
-    return present[0]
-
-
-def _axes(described: Mapping[str, Marginals], rows: Rows) -> tuple[Axis, ...]:
-    sizes = [each.participants.n for each in described.values()]
-    return tuple(
-        pool_axis([each.marginals[place] for each in described.values()], sizes, levels)
-        for place, levels in enumerate(rows.levels)
+    if schedule.at_observational and not there:
+        raise _unusable(name, Code.SITE_FAULT.meaning)
+    observational: dict[str, list[Sums]] = {estimator: [] for estimator in schedule.designs}
+    for place, (estimator, _) in enumerate(schedule.at_observational):
+        observational[estimator].append(there[name].regressions[place])
+    average, noise, _ = total or parts[0]
+    return Gathered(
+        options,
+        federation,
+        schedule,
+        left_out,
+        average,
+        noise,
+        parts,
+        [trial for trial in roster.answering(pooling) if not masked and trial not in wide],
+        brief if several else wide,
+        observational,
     )
 
 
-def _pool(
-    federation: Federation, rows: Rows, present: Sequence[str], sizes: Mapping[str, Participants]
-) -> Pool | None:
-    """Only where it gains people or columns, since it hides each trial's own effect."""
-    pool = widest_pool(federation, rows, present)
-    if pool is None or len(pool.members) < 2 or pool.anchor not in sizes:
+def _in_the_clear(
+    federation: Federation, permit: Permit, wanted: bool
+) -> Steps[dict[str, Answered]]:
+    """By trial. One that has no room for so many figures refuses, and is left out."""
+    if not wanted or not federation.roster.answering(permit):
+        return {}
+    assert issubclass(permit.kind, Contrast)
+    answers = yield from federation.ask(permit.kind, permit)
+    request, roster = derive(federation, permit), federation.roster
+    return {
+        name: answered(
+            request,
+            np.array(answer.values),
+            own_noise(request, POLICIES[roster.standings[name].policy]),
+            roster.people(permit.rows, [name]),
+        )
+        for name, answer in answers.given.items()
+    }
+
+
+def _masked(federation: Federation, permit: Permit, wanted: bool) -> Steps[Answered | None]:
+    if not wanted:
         return None
-    able = [name for name in sizes if rows.digest() in federation.standings[name].anchors]
-    if not set(able).issuperset(pool.members):
-        return pool
-    cramped = min(sizes[name].n for name in pool.members) < ROOMY
-    return pool if cramped and len(pool.members) >= SMALLEST_ROSTER else None
+    summed = yield from federation.add_up(Contrast, permit)
+    people = federation.roster.people(permit.rows, federation.roster.answering(permit))
+    return answered(derive(federation, permit), *summed, people)
+
+
+def _left_out(federation: Federation, pooling: Permit) -> dict[str, str]:
+    roster = federation.roster
+    answering, present = roster.answering(pooling), roster.overviews(pooling.rows, pooling.sites)
+    reasons = roster.absent(pooling.rows, pooling.sites)
+    reasons |= {name: Code.TOO_SMALL.meaning for name in present if name not in answering}
+    if not any(min(each.people) > 0 for each in answering.values()):
+        reasons |= dict.fromkeys(answering, "it has one arm only")
+        raise nobody_left(reasons, "Fusion needs a randomised trial beside the observational site.")
+    return reasons
+
+
+def _observational_name(options: Fusion, federation: Federation) -> str:
+    roster, permit = federation.roster, federation.permit(FitObservational)
+    present = roster.overviews(permit.rows, permit.sites)
+    if len(present) > 1:
+        raise Failure(
+            f"{options.observational} holds several cohorts ({', '.join(present)}). Have its "
+            "steward remove `trial` from site.toml."
+        )
+    if not roster.answering(permit):
+        reason = (Code.TOO_SMALL if present else Code.NOT_A_TRIAL).meaning
+        reasons = roster.absent(permit.rows, permit.sites).values()
+        raise _unusable(options.observational, next(iter(reasons), reason))
+    return next(iter(present))
+
+
+def _unusable(site: str, reason: str) -> Failure:
+    return Failure(
+        f"The observational site {site} cannot take part: {reason}. Its steward's `trialweave-site "
+        'check` gives the cure. For the trials alone, use method = "cate".',
+        {site: reason},
+    )

@@ -9,24 +9,25 @@ from dataclasses import replace
 import numpy as np
 
 from trialweave.analyses.fusion.comparison import Compared
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Regression, Sums
+from trialweave_numerics.fusion.designs import Design
+from trialweave_numerics.fusion.sources import Sources
+from trialweave_numerics.fusion.sums import Sums
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.wire import Floats
 
 
 class Implied:
-    def __init__(self, regression: Regression, sources: Sources, compared: Compared) -> None:
-        people, self._total = sources.trials.reference.rows, compared.sums.total
-        columns = regression.columns.evaluate(people)
+    def __init__(self, design: Design, sources: Sources, compared: Compared) -> None:
+        people, self._total = sources.trials.reference.rows, compared.sums
+        columns = design.columns.evaluate(people)
         self._weights, beyond = compared.frame.imitation(columns)
         self._beyond = beyond.T @ beyond / len(people)
         # A person's worth of information on one standardised coefficient.
         self._worth = 1 / (compared.evidence.resolution * self._total.moments.freedom)
         self._outcomes: Floats | None = None
-        if regression.loss == "arms":
-            outcomes = sources.observational.models.prognosis.effect(people) - regression.centre
+        if design.at_trials == "arms":
+            outcomes = sources.models.prognosis.effect(people)
             self._outcomes = np.asarray(np.linalg.lstsq(columns, outcomes)[0])
 
     def sums(self, asked: Moments) -> Sums:
@@ -48,7 +49,7 @@ class Implied:
             by_arm = (gram @ self._outcomes)[:, None] + np.outer(cross, [-0.5, 0.5])
             moments = Moments(np.asarray(np.kron(gram, np.eye(2))), by_arm.ravel(), 0, freedom)
             moments = _with_noise(moments, 1 / (4 * self._worth))
-        return Sums(moments, self._total.totals @ self._weights, self._total.averages)
+        return Sums(moments, self._total.totals @ self._weights)
 
 
 def _with_noise(moments: Moments, variance: float) -> Moments:

@@ -4,23 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from trialweave.analyses.fusion import shapes
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.linear import about, on_terms, solved, steadied
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, portable
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Regression
+from trialweave_numerics.fusion import shapes
+from trialweave_numerics.fusion.designs import Design
 from trialweave_numerics.fusion.folds import squared_loss
-from trialweave_numerics.fusion.frames import Frame, shape_of
 from trialweave_numerics.fusion.variation import widened
 from trialweave_numerics.likelihoods import pseudo_inverse
 
 RIDGES = np.append(0, np.geomspace(0.03, 100, 15))  # as multiples of the trials' information
 
 
-def recipe(sources: Sources) -> Recipe:
-    model, lines = sources.difference, shapes.singly(shapes.lines(sources))
-    frame = Frame(sources.trials.reference, [shape_of(model), *lines], sources.trials.room)
+def recipe(design: Design, gathered: Gathered) -> Recipe:
+    model, frame = gathered.sources.difference, design.frame
+    assert frame
+    lines = shapes.singly(shapes.lines(gathered.sources))
     constant, (start, root) = np.eye(len(frame.terms), 1), frame.embedded(model)
     slopes = frame.standardised(lines)
     vectors = np.hstack([constant, slopes[:, frame.explained(slopes) > 0.999]])
@@ -49,4 +49,4 @@ def recipe(sources: Sources) -> Recipe:
         borrowed = 1 - np.sum(inverses[best] * left.gram) / len(correction)
         return Fit(effect, frame.means(sums.means), borrowed, {"ridge": float(RIDGES[best])})
 
-    return Recipe(Regression("residual", frame.columns), [], fit)
+    return fit

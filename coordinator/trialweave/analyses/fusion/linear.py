@@ -1,15 +1,15 @@
 """What the estimators share whose effect is linear in a few shapes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, portable
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Regression, Sums
-from trialweave_numerics.fusion.frames import Frame, Shape
+from trialweave_numerics.fusion.designs import Design
+from trialweave_numerics.fusion.frames import Frame
+from trialweave_numerics.fusion.sums import Sums, with_unexplained
 from trialweave_numerics.fusion.variation import widened
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import pseudo_inverse
@@ -39,10 +39,9 @@ class Paired:
         return Fit(effect, self.means, borrowed, details)
 
 
-def paired(sources: Sources, shapes: Sequence[Shape], fit: Callable[[Paired], Fit]) -> Recipe:
-    sources.needing(sources.observational.models.difference)
-    room = min(sources.trials.room, sources.observational.room)
-    frame = Frame(sources.trials.reference, shapes, room)
+def paired(design: Design, fit: Callable[[Paired], Fit]) -> Recipe:
+    frame = design.frame
+    assert frame
     vectors = np.hstack([np.eye(len(frame.terms), 1), frame.standardised(frame.spanned)])
 
     def pair(evidence: Evidence) -> Paired:
@@ -51,22 +50,17 @@ def paired(sources: Sources, shapes: Sequence[Shape], fit: Callable[[Paired], Fi
         own = widened(own, np.sqrt(evidence.between) * np.eye(len(own.cross), 1))
         return Paired(frame, vectors, own, other, frame.means(evidence.trials.means))
 
-    regression = Regression("residual", frame.columns)
-    return Recipe(regression, [regression], lambda evidence: fit(pair(evidence)))
+    return lambda evidence: fit(pair(evidence))
 
 
 def on_terms(frame: Frame, sums: Sums) -> Moments:
-    """What the columns leave unexplained of the effect counts as noise too."""
-    gram, cross, total, freedom = astuple(sums.moments)
-    left = (total - cross @ pseudo_inverse(gram) @ cross) / (freedom - len(cross))
-    noise = max(left, 1.0)
-    return Moments(gram / noise, cross / noise, total / noise, freedom).combined(frame.weights)
+    return with_unexplained(sums.moments).combined(frame.weights)
 
 
 def steadied(moments: Moments) -> Moments:
     """Where a source has under one person's worth of information, it gets that much, about zero.
 
-    Such a direction, like sex in a trial of women, holds only the gate's rounding. The columns are
+    Such a direction, like sex in a trial of women, holds only noise. The columns are
     the constant and then standardised shapes.
     """
     gram, cross = moments.gram, moments.cross

@@ -3,20 +3,18 @@
 import numpy as np
 
 from trialweave.analyses.fusion import strata
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, Pointwise
-from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.fusion.strata import Effects
-from trialweave.analyses.fusion.sums import Regression, Sums
+from trialweave_numerics.fusion.designs import Design
+from trialweave_numerics.fusion.sums import Sums
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.wire import Floats
 
 
-def recipe(sources: Sources) -> Recipe:
-    score = sources.needing(sources.observational.models.propensity)
-    columns = strata.along(sources, score, "strata", strata.stratum_count(sources))
-    by_arm = Regression("arms", columns, sources.typical_outcome)
-    combination = sources.options.combination or "dynamic"
+def recipe(design: Design, gathered: Gathered) -> Recipe:
+    columns, combination = design.columns, gathered.options.combination or "dynamic"
 
     def fit(evidence: Evidence) -> Fit:
         trials, (observational, adjusted), between = evidence
@@ -30,7 +28,7 @@ def recipe(sources: Sources) -> Recipe:
             shares = own / (here.variances + there.variances + left**2)
         effects, shares = strata.mixed(here, there, shares)
         if combination == "spiked-in":
-            pooled = _contrasts(Sums.added([trials, observational]))
+            pooled = _contrasts(trials + observational)
             effects = np.where(np.isfinite(pooled.variances), pooled.estimates, effects)
         means = sizes[0] / sizes[0].sum()
         details = {
@@ -40,7 +38,7 @@ def recipe(sources: Sources) -> Recipe:
         surface = Pointwise(columns=columns, coefficients=effects)
         return Fit(surface, means, means @ shares, details, reads_confounders=True)
 
-    return Recipe(by_arm, [by_arm, Regression("residual", columns)], fit)
+    return fit
 
 
 def _counts(sums: Sums) -> Floats:
@@ -53,7 +51,7 @@ def _contrasts(sums: Sums) -> Effects:
     moments, counts = sums.moments, _counts(sums)
     explained = float(moments.cross @ pseudo_inverse(moments.gram) @ moments.cross)
     noise = max(moments.total - explained, 0) / (moments.freedom - np.count_nonzero(counts))
-    seen = counts.min(axis=1) > 0
+    seen = counts.min(axis=1) > 1e-6
     counts = np.where(seen[:, None], counts, 1)
     means = moments.cross.reshape(-1, 2) / counts
     return Effects(seen * (means @ [-1, 1]), np.where(seen, (noise / counts).sum(axis=1), np.inf))

@@ -1,33 +1,25 @@
 """Wu and Yang's integrative R-learner: a sparse effect and a sparse bias, on one basis."""
 
-from itertools import combinations, product
+from itertools import product
 
 import numpy as np
 
-from trialweave.analyses.fusion import shapes
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.linear import Paired, paired
 from trialweave.analyses.fusion.recipes import Recipe
 from trialweave.analyses.fusion.result import Fit, Pointwise
-from trialweave.analyses.fusion.sources import Sources
+from trialweave_numerics.fusion.designs import Design
 from trialweave_numerics.fusion.folds import simulated_folds
 from trialweave_numerics.fusion.penalties import scad
-from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
 from trialweave_protocol.regressors import Regressors
 
 PENALTIES = np.geomspace(0.25, 8, 8)  # in standard errors of a coefficient in the trials
 RATIOS = (0, 0.5, 1, 1.5)  # of the effect's penalty to the bias's
-MOST_SHAPES = 40
 FOLDS = 5
 ROUGH_STEPS, FINAL_STEPS = 100, 2000
 
 
-def recipe(sources: Sources) -> Recipe:
-    vocabulary = vocabulary_of(sources.observational.axes[: sources.moderators])
-    lines = shapes.lines(sources)
-    order = list(dict.fromkeys(at for line in lines for at in covariates_of(line)))
-    squares = [bow for at in order for bow in vocabulary.bows if covariates_of(bow) == (at,)]
-    pairs = [a + b for a, b in combinations(lines, 2) if covariates_of(a) != covariates_of(b)]
-
+def recipe(design: Design, gathered: Gathered) -> Recipe:
     def fit(pair: Paired) -> Fit:
         trials, width = pair.trials, len(pair.trials.cross)
         here = trials.combined(np.eye(width, 2 * width))
@@ -55,4 +47,4 @@ def recipe(sources: Sources) -> Recipe:
         surface = Pointwise(columns=columns, coefficients=effect)
         return Fit(surface, pair.means @ pair.vectors, np.mean(~biased[used | biased]), details)
 
-    return paired(sources, shapes.singly([*lines, *squares, *pairs][:MOST_SHAPES]), fit)
+    return paired(design, fit)

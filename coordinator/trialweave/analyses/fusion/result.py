@@ -11,7 +11,6 @@ from trialweave.analyses.results import AnalysisResult, Estimate, critical_value
 from trialweave_numerics.likelihoods import repeatable_root
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
-from trialweave_protocol.operations.observational import Balance, Overlap
 from trialweave_protocol.plan.fusion import Estimator
 from trialweave_protocol.regressors import Regressors
 from trialweave_protocol.variables import Rows
@@ -64,6 +63,21 @@ class ConfoundingTest(Wire):
     average_p: float
     shape_p: float | None = None
     shape_df: int | None = None
+
+
+class Overlap(Wire):
+    """Each arm's shares in equal bands of the cross-fitted chance of treatment, from 0 to 1."""
+
+    treated: tuple[float, ...]
+    control: tuple[float, ...]
+    effective_size: int  # of a trial with equal arms that would tell as much
+
+
+class Balance(Wire):
+    """Treated less control, in standard deviations, before and after overlap weighting."""
+
+    before: float
+    after: float
 
 
 class ObservationalSite(Wire):

@@ -3,17 +3,15 @@
 import numpy as np
 
 from trialweave.analyses.fusion import strata
+from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.recipes import Evidence, Recipe
 from trialweave.analyses.fusion.result import Fit, Pointwise
-from trialweave.analyses.fusion.sources import Sources
 from trialweave.analyses.fusion.strata import Effects
-from trialweave.analyses.fusion.sums import Regression
+from trialweave_numerics.fusion.designs import Design
 
 
-def recipe(sources: Sources) -> Recipe:
-    score, count = sources.difference, strata.stratum_count(sources)
-    columns = strata.crossed(sources) or strata.along(sources, score, "strata", count)
-    regression = Regression("residual", columns)
+def recipe(design: Design, gathered: Gathered) -> Recipe:
+    columns = design.columns
 
     def fit(evidence: Evidence) -> Fit:
         trials, (observational,), between = evidence
@@ -27,4 +25,4 @@ def recipe(sources: Sources) -> Recipe:
         details = {"strata": columns.width, "shrinkage": factor}
         return Fit(surface, trials.shares, float(trials.shares @ shares), details)
 
-    return Recipe(regression, [regression], fit)
+    return fit

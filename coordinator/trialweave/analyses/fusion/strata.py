@@ -1,27 +1,16 @@
-"""Public groups of people, and each one's effect from a regression on the groups' columns."""
+"""Each group's effect, from a regression on the groups' columns, and a mix of two sources'."""
 
-from itertools import pairwise, product
-from math import prod
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from trialweave.analyses.fusion.sources import Sources
-from trialweave.analyses.fusion.sums import Sums
-from trialweave.analyses.steps import Failure
-from trialweave_numerics.hierarchical.axes import typical_values
-from trialweave_protocol.axes import Axis
-from trialweave_protocol.bases import MOST_FACTORS, Basis, Levels, Ramp, Term
-from trialweave_protocol.models import PortableModel
-from trialweave_protocol.regressors import Regressors
+from trialweave_numerics.fusion.sources import Unsupported
+from trialweave_numerics.fusion.sums import Sums
 from trialweave_protocol.wire import Floats
-
-COLUMNS_PER_STRATUM = 4  # a column stands for 10 people, so a stratum has about 40
-MOST_STRATA = 10
 
 
 class Effects(NamedTuple):
-    """By group. One that a source has nobody in, or withheld, has an infinite variance."""
+    """By group. One that a source has next to nobody in has an infinite variance."""
 
     estimates: Floats
     variances: Floats
@@ -49,7 +38,7 @@ def mixed(trials: Effects, observational: Effects, shares: Floats) -> tuple[Floa
     """
     here, there = np.isfinite(trials.variances), np.isfinite(observational.variances)
     if not (here & there).any():
-        raise Failure(
+        raise Unsupported(
             "No group has enough people of each arm in both the trials and the observational "
             'site. Use estimator = "auto".'
         )
@@ -59,59 +48,3 @@ def mixed(trials: Effects, observational: Effects, shares: Floats) -> tuple[Floa
     kept_out = np.average((1 - shares) * gaps, weights=there / trials.variances)
     elsewhere = np.where(there, observational.estimates - kept_out, trials.average())
     return np.where(here, effects, elsewhere), shares
-
-
-def stratum_count(sources: Sources) -> int:
-    return int(np.clip(sources.trials.room // COLUMNS_PER_STRATUM, 1, MOST_STRATA))
-
-
-def along(
-    sources: Sources, score: PortableModel, link: Literal["strata", "kernels"], count: int
-) -> Regressors:
-    """At a score's quantiles among made-up people like the trials', so at nobody's value."""
-    values = score.effect(sources.trials.reference.rows)
-    shares = np.arange(1, count) / count if link == "strata" else (np.arange(count) + 0.5) / count
-    points = np.unique(np.quantile(values, shares, method="lower")).tolist()
-    if link == "strata":
-        # Midway to the next value, so that rounding cannot move people who tie across a cut.
-        points = [(at + values[values > at].min()) / 2 for at in points if at < values.max()]
-    loadings = score.coefficients[:, None]
-    return Regressors(basis=score.basis, loadings=loadings, link=link, points=tuple(points))
-
-
-def crossed(sources: Sources) -> Regressors | None:
-    """The cells of the moderators' levels and quantiles, if the trials have room for them."""
-    axes, count = sources.trials.axes[: sources.moderators], stratum_count(sources)
-    numbers = sum(not axis.levels for axis in axes)
-    left = count / prod(axis.levels or 1 for axis in axes)
-    bins = int(left ** (1 / max(numbers, 1)) + 1e-9)
-    if left < 1 or (numbers and bins < 2) or 2 * len(axes) > MOST_FACTORS:
-        return None
-    sides = [_sides(place, axis, bins) for place, axis in enumerate(axes)]
-    cells = [sum(cell, start=()) for cell in product(*sides)]
-    # The score is the cell's number.
-    return Regressors(
-        basis=Basis(terms=((), *cells[1:])),
-        loadings=np.arange(float(len(cells)))[:, None],
-        link="strata",
-        points=tuple(np.arange(len(cells) - 1) + 0.5),
-    )
-
-
-def _sides(place: int, axis: Axis, bins: int) -> list[Term]:
-    """A missing value goes with the first level, or with the lowest numbers."""
-    if axis.levels:
-        return [(Levels(covariate=place, levels=(j,), blank=not j),) for j in range(axis.levels)]
-    typical = typical_values(axis)
-    cuts = {
-        axis.quantiles[j * len(axis.quantiles) // bins] for j in range(1, bins) if axis.quantiles
-    }
-    cuts = {cut for cut in cuts if cut < typical[-1]} or set(axis.quantiles[:1])
-    steps = [Ramp(covariate=place, low=cut, high=cut) for cut in sorted(cuts)]
-    return [
-        (
-            *filter(None, [above]),
-            *([below.model_copy(update={"falling": True, "missing": 1.0})] if below else []),
-        )
-        for above, below in pairwise([None, *steps, None])
-    ]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialweave.analyses.fusion.sources import Sources
 from trialweave_numerics.fusion.frames import Shape, shape_of
+from trialweave_numerics.fusion.sources import Sources
 from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_numerics.hierarchical.dictionary import interleave
 from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
@@ -37,7 +37,7 @@ def lines(sources: Sources, covariates: Sequence[int] | None = None) -> list[Ter
 
 def parts(sources: Sources) -> list[Shape]:
     """The observational difference's clear parts, one per set of covariates, the largest first."""
-    model = sources.observational.models.difference
+    model = sources.models.difference
     if model is None:
         return []
     families: dict[tuple[int, ...], Shape] = {}
@@ -91,7 +91,7 @@ def size_and_doubt(
 
 def proposals(sources: Sources) -> list[Term]:
     """The terms of moderators that the trials favour, by turns."""
-    terms = interleave(sources.trials.proposed)
+    terms = interleave(sources.proposed)
     return [term for term in terms if max(covariates_of(term)) < sources.moderators]
 
 
