@@ -3,7 +3,8 @@
 Expansions of several trials therefore add up to that of a model stratified by trial.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,9 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 _MOST_STEPS = 200
 _LEAST_INFORMATION = 1e-6  # about a standardised slope; with less, the outcome is separated
 _SMALLEST_EIGENVALUE = 1e-11
+_MOST_MODE_STEPS = 30
+_LARGEST_PREDICTOR = 50.0
+_SMALL_STRATUM = 30  # people; with more, an intercept's bias in an odds ratio is negligible
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,37 @@ class Outcomes:
     event: Flags
     cluster: Integers | None = None
     efron: bool = True
+    stratum: Integers | None = None  # each has its own intercept or baseline hazard
+    profiled: bool = True  # if not, any intercept is one of the design's columns
+    conditional: bool = False  # whether to take out the bias that small strata give an odds ratio
 
     @property
     def informative(self) -> bool:
         """Whether the likelihood depends on the slopes at all."""
-        if self.family == "linear":
+        if self.family == "linear" or not self.profiled:
             return len(self.values) > 0
         return bool(self.event.any() and not (self.family == "logistic" and self.event.all()))
+
+    @cached_property
+    def strata(self) -> list[tuple[Integers, "Outcomes"]]:
+        """Each one's people, and their outcomes."""
+        assert self.stratum is not None
+        order = np.argsort(self.stratum, kind="stable")
+        unstratified = replace(self, cluster=None, stratum=None)
+        return [
+            (own, replace(unstratified, values=self.values[own], event=self.event[own]))
+            for own in np.split(order, np.flatnonzero(np.diff(self.stratum[order])) + 1)
+        ]
+
+    @property
+    def intercepts(self) -> int:
+        """That are profiled out."""
+        return self.profiled * (1 if self.stratum is None else len(self.strata))
+
+    def centred(self, design: Floats) -> Floats:
+        """Less its means in each stratum."""
+        linear = Outcomes("linear", np.zeros(len(design)), self.event, stratum=self.stratum)
+        return expand(design, linear, np.zeros(design.shape[1])).centred
 
 
 @dataclass(frozen=True)
@@ -45,24 +73,27 @@ class Expansion:
     information: Floats
     # Each person's part of the score: a multiple of their centred row or, in a Cox model, a row.
     parts: Floats
-    weights: Floats  # the variance function at each person; in a Cox model, the relative risk
-    residuals: Floats  # empty in a Cox model
+    weights: Floats  # the variance function at each person; in a Cox model, their hazard
+    residuals: Floats  # in a Cox model, the martingale ones
     centred: Floats  # the design less its weighted means
-    level: Floats  # those means, and then the linear predictor's
+    level: Floats  # those means, and then the linear predictor's; zero where there are strata
+    shares: Floats  # each person's leverage on their intercept
 
     @property
     def score(self) -> Floats:
         return self.parts @ self.centred if self.parts.ndim == 1 else self.parts.sum(axis=0)
 
-    def products(self) -> Floats:
-        """Weighted cross-products of the centred design and, last, the working outcome."""
+    def summary(self) -> Floats:
+        """Weighted cross-products of the centred design and the working outcome, flat; their
+        total weight; and `level`."""
         slopes = self.information @ self.coefficients + self.score
         if self.outcomes.family == "linear":
-            squares = len(self.weights) * self.outcomes.values.var()
+            squares = np.square(self.residuals + self.centred @ self.coefficients).sum()
         else:
             # No estimate depends on this entry. It is what a residual variance of 1 would give.
             squares = slopes @ pseudo_inverse(self.information) @ slopes + len(self.weights)
-        return np.block([[self.information, slopes[:, None]], [slopes, squares]])
+        products = np.block([[self.information, slopes[:, None]], [slopes, squares]])
+        return np.hstack([products.ravel(), self.weights.sum(), self.level])
 
     @cached_property
     def _own_leverage(self) -> Floats:
@@ -78,13 +109,14 @@ class Expansion:
         for rows in row_blocks(len(spread)):
             block = self.centred[rows].T
             spread[rows] = np.einsum("ij,ij->j", bread @ block, block)
-        return self.weights * (1 / self.weights.sum() + spread)
+        return self.shares + self.weights * spread
 
-    def meat(self, bread: Floats | None) -> Floats:
+    def meat(self, bread: Floats | None, halved: bool = False) -> Floats:
         """The score's robust variance, with each person or cluster left out of the fit in turn.
 
         `bread` is the inverse information of the whole fit. This is HC3 for people and CR3 for
-        clusters. For a Cox model, or with no `bread`, it is the plain sandwich's.
+        clusters. For a Cox model, or with no `bread`, it is the plain sandwich's. `halved` gives
+        HC2, since HC3 is too large by a quarter where an intercept has only five people.
         """
         cluster, parts = self.outcomes.cluster, self.parts
         if self.outcomes.family == "cox":
@@ -92,14 +124,14 @@ class Expansion:
         elif cluster is None:
             if bread is not None:
                 slack = 1 - self.leverage(bread)
-                parts = parts / np.where(slack > 1e-10, slack, np.inf)
+                parts = parts / np.where(slack > 1e-10, slack, np.inf) ** (0.5 if halved else 1)
             return weighted_products(self.centred, np.square(parts))
         elif bread is None:
             parts = _by_cluster(self.centred * parts[:, None], cluster)
         else:
             design = with_intercept(self.centred)
             inverse = np.pad(bread, (1, 0))
-            inverse[0, 0] = 1 / self.weights.sum()
+            inverse[0, 0] = self.outcomes.profiled / max(self.weights.sum(), 1e-300)
             scales = np.sqrt(np.where(np.diag(inverse) > 0, np.diag(inverse), 1))
             design, inverse = design * scales, inverse / np.outer(scales, scales)
             weighted = design * self.weights[:, None]
@@ -153,38 +185,72 @@ def independent_columns(products: Floats) -> Flags:
 
 def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansion:
     design = np.asfortranarray(design)  # NumPy sums a narrow matrix's columns far faster so
-    linear, values = design @ coefficients, outcomes.values
-    offset = linear - linear.mean()
-    if outcomes.family == "linear":
-        fitted, weights = values.mean() + offset, np.ones(len(values))
-        predictor, value = fitted, -float(np.square(values - fitted).sum()) / 2
-    elif outcomes.family == "logistic":
-        predictor = offset + _logistic_intercept(offset, float(values.sum()))
+    if outcomes.stratum is not None and len(design):
+        return _stratified(design, outcomes, coefficients)
+    (n, width), family, values = design.shape, outcomes.family, outcomes.values
+    if not outcomes.informative:
+        none, flat = np.zeros(n), np.zeros_like(design)
+        figures = np.zeros((width, width)), flat if family == "cox" else none, none, none, flat
+        return Expansion(outcomes, coefficients, 0, *figures, np.zeros(width + 1), none)
+    predictor = design @ coefficients
+    if outcomes.profiled:
+        predictor = _with_own_intercept(predictor - predictor.mean(), outcomes)
+    if family == "linear":
+        fitted, weights = predictor, np.ones(n)
+        value = -float(np.square(values - fitted).sum()) / 2
+    elif family == "logistic":
         fitted = expit(predictor)
         weights = np.maximum(fitted * (1 - fitted), 1e-300)
-        value = -float(softplus((1 - 2 * values) * predictor).sum())
+        value = -float((softplus(predictor) - values * predictor).sum())
     else:
-        predictor = offset - offset.max()
-        predictor += np.log(outcomes.event.sum() / np.exp(predictor).sum())
-        fitted = weights = np.exp(predictor)
-        value = float(predictor[outcomes.event].sum())
+        fitted = weights = np.exp(np.minimum(predictor, _LARGEST_PREDICTOR))
+        value = float(values @ predictor - fitted.sum())
 
-    level = np.append(weights @ design, weights @ predictor) / weights.sum()
-    # Rounding must not turn a constant column into a faint one.
-    varies = np.ptp(design, axis=0) > 0
-    centred = design - level[:-1]
-    centred[:, ~varies] = 0
-    if outcomes.family == "cox":
-        value, information, parts, _ = partial_likelihood(
-            centred, offset, values, outcomes.event, outcomes.efron
+    level, centred = np.zeros(width + 1), design
+    if outcomes.profiled:
+        level = np.append(weights @ design, weights @ predictor) / weights.sum()
+        centred = design - level[:-1]
+        # Rounding must not turn a constant column into a faint one.
+        centred[:, np.ptp(design, axis=0) == 0] = 0
+    shares = outcomes.profiled * weights / weights.sum()
+    if family == "cox":
+        value, information, parts, weights = partial_likelihood(
+            centred, predictor, values, outcomes.event, outcomes.efron
         )
-        residuals = np.empty(0)
+        residuals = outcomes.event - weights
     else:
         residuals = values - fitted
         information, parts = weighted_products(centred, weights), residuals
-    return Expansion(
-        outcomes, coefficients, value, information, parts, weights, residuals, centred, level
+    if family == "logistic" and outcomes.conditional and outcomes.profiled and n < _SMALL_STRATUM:
+        # The modified profile likelihood, which is close to the conditional one. As in the
+        # hypergeometric variance, the intercept costs one person.
+        value += math.log(weights.sum()) / 2
+        parts, information = residuals + shares * (0.5 - fitted), information * n / (n - 1)
+    figures = information, parts, weights, residuals, centred
+    return Expansion(outcomes, coefficients, value, *figures, level, shares)
+
+
+def _stratified(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansion:
+    each = [expand(design[people], own, coefficients) for people, own in outcomes.strata]
+    places = np.argsort(np.concatenate([people for people, _ in outcomes.strata]))
+    parts, weights, residuals, centred, shares = (
+        np.concatenate([getattr(one, name) for one in each])[places]
+        for name in ("parts", "weights", "residuals", "centred", "shares")
     )
+    value, information = sum(one.value for one in each), np.sum([o.information for o in each], 0)
+    figures = information, parts, weights, residuals, centred
+    return Expansion(
+        outcomes, coefficients, value, *figures, np.zeros(len(information) + 1), shares
+    )
+
+
+def _with_own_intercept(offset: Floats, outcomes: Outcomes) -> Floats:
+    if outcomes.family == "linear":
+        return offset + outcomes.values.mean()
+    if outcomes.family == "logistic":
+        return offset + _logistic_intercept(offset, float(outcomes.values.sum()))
+    offset = offset - offset.max()
+    return offset + np.log(outcomes.event.sum() / np.exp(offset).sum())
 
 
 def _logistic_intercept(offset: Floats, events: float) -> float:
@@ -201,47 +267,49 @@ def _logistic_intercept(offset: Floats, events: float) -> float:
     return float(intercept)
 
 
-def maximise(
-    design: Floats,
-    outcomes: Outcomes,
-    ridge: float = 0.0,
-    start: Floats | None = None,
-    free: Flags | None = None,
-) -> Expansion:
-    """The expansion at the maximum. `ridge` penalises standardised slopes.
-
-    Slopes that are not `free`, and those of constant columns, stay at their `start`.
-    """
+def maximise(design: Floats, outcomes: Outcomes) -> Expansion:
+    """The expansion at the maximum, if that is finite."""
     design = np.asfortranarray(design)
-    spreads = np.array([column.std() for column in design.T])
-    varies = np.ptp(design, axis=0) > 0
-    if not outcomes.informative or not (ridge or varies.all()):
+    scales = np.array([column.std() for column in design.T])
+    if not outcomes.informative or not np.ptp(design, axis=0).all():
         raise NotEstimable("the outcome or a variable is constant")
-    free = varies if free is None else free & varies
-    scales = spreads[free]
-
-    def penalised(at: Expansion) -> float:
-        return at.value - ridge * float(np.square(at.coefficients[free] * scales).sum()) / 2
-
-    current = expand(design, outcomes, np.zeros(len(spreads)) if start is None else start)
-    if not free.any():
-        return current
+    current = expand(design, outcomes, np.zeros(len(scales)))
     floor = _SMALLEST_EIGENVALUE * len(design)
     floor = floor if outcomes.family == "linear" else _LEAST_INFORMATION
     for _ in range(_MOST_STEPS):
-        curvature = current.information[np.ix_(free, free)] / np.outer(scales, scales)
-        curvature += ridge * np.eye(len(scales))
+        curvature = current.information / np.outer(scales, scales)
         if np.linalg.eigvalsh(curvature)[0] < floor:
             break
-        slope = current.score[free] / scales - ridge * current.coefficients[free] * scales
-        step = np.zeros(len(spreads))
-        step[free] = np.linalg.solve(curvature, slope) / scales
+        step = np.linalg.solve(curvature, current.score / scales) / scales
         reached = expand(design, outcomes, current.coefficients + step)
-        # A ridge fit is only a point to expand about, so it need not be exact.
-        if outcomes.family == "linear" or np.abs(step * spreads).max() < (0.03 if ridge else 1e-6):
+        if outcomes.family == "linear" or np.abs(step * scales).max() < 1e-6:
             return reached
-        while penalised(reached) < penalised(current) - 1e-12 * abs(current.value):
+        while reached.value < current.value - 1e-12 * abs(current.value):
             step /= 2
             reached = expand(design, outcomes, current.coefficients + step)
         current = reached
     raise NotEstimable("the outcome is separated, or the design is not of full rank")
+
+
+def penalised_mode(
+    design: Floats, outcomes: Outcomes, start: Floats, directions: Floats, ridge: Floats
+) -> tuple[Expansion, Floats]:
+    """The expansion at `start` + `directions` u, and the u that is best less ½ Σ `ridge` u².
+
+    It never fails. Where a direction has no ridge and no finite best, it stops far out.
+    """
+    current, place = expand(design, outcomes, start), np.zeros(len(ridge))
+    for _ in range(_MOST_MODE_STEPS if len(ridge) else 0):
+        slope = current.score @ directions - ridge * place
+        curvature = directions.T @ current.information @ directions + np.diag(ridge)
+        step, best = pseudo_inverse(curvature) @ slope, current.value - ridge @ place**2 / 2
+        gain = slope @ step
+        for _ in range(_MOST_MODE_STEPS):
+            reached = expand(design, outcomes, start + directions @ (place + step))
+            if reached.value - ridge @ (place + step) ** 2 / 2 >= best - 1e-12 * abs(best):
+                break
+            step /= 2
+        current, place = reached, place + step
+        if outcomes.family == "linear" or gain < 1e-7:
+            break
+    return current, place

@@ -1,5 +1,6 @@
 """One trial's own regression, by maximum likelihood or with Firth's penalty."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,9 @@ from trialweave_numerics.likelihoods import (
     maximise,
     pseudo_inverse,
 )
-from trialweave_numerics.regression import NotEstimable, expit, with_intercept
+from trialweave_numerics.regression import NotEstimable, expit
 from trialweave_numerics.tall_matrices import weighted_products
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats
 
 _MOST_STEPS = 2000
 
@@ -31,11 +32,12 @@ class LocalFit:
             return self.penalised_covariance
         bread, (n, width) = pseudo_inverse(at.information), at.centred.shape
         linear = at.outcomes.family == "linear"
+        spare = n - width - at.outcomes.intercepts
         if linear and at.residuals.std() <= 1e-9 * at.outcomes.values.std():
             raise NotEstimable("the model fits the outcome exactly")
         if not robust:
-            return bread * (at.residuals @ at.residuals / (n - width - 1) if linear else 1)
-        if at.outcomes.family != "cox" and at.leverage().max() > 1 - 1e-10:
+            return bread * (at.residuals @ at.residuals / spare if linear else 1)
+        if at.outcomes.family != "cox" and at.leverage()[at.shares < 1].max() > 1 - 1e-10:
             raise NotEstimable("a row has leverage 1")
         return bread @ at.meat(bread) @ bread
 
@@ -49,6 +51,29 @@ def fit_alone(design: Floats, outcomes: Outcomes, penalised: bool = False) -> Lo
     return LocalFit(expand(design, outcomes, coefficients), covariance)
 
 
+def usable_columns(design: Floats, outcomes: Outcomes, effects: Flags) -> Flags:
+    """The wanted `effects` and the later columns, less any that the others determine.
+
+    The first effect has the best claim, and then the columns that do not involve treatment.
+    """
+    order = np.r_[0, len(effects) : design.shape[1], np.flatnonzero(effects)[1:]]
+    centred, kept = outcomes.centred(design[:, order]), np.zeros(design.shape[1], dtype=bool)
+    kept[order] = independent_columns(centred.T @ centred)
+    return kept
+
+
+def own_effects(
+    design: Floats, outcomes: Outcomes, robust: bool, penalised: bool
+) -> tuple[Floats, Floats]:
+    """The slopes and their covariance, which are zero where there is no finite estimate."""
+    width = design.shape[1]
+    with suppress(NotEstimable):
+        if width:
+            fit = fit_alone(design, outcomes, penalised)
+            return fit.at.coefficients, fit.covariance(robust)
+    return np.zeros(width), np.zeros((width, width))
+
+
 def _firth(design: Floats, outcomes: Outcomes) -> tuple[Floats, Floats]:
     """A logistic or Cox model's slopes under Jeffreys' penalty, and their covariance.
 
@@ -60,7 +85,10 @@ def _firth(design: Floats, outcomes: Outcomes) -> tuple[Floats, Floats]:
     standardised = (design - design.mean(axis=0)) / spreads
     newton = _firth_cox if outcomes.family == "cox" else _firth_logistic
     slopes = slice(-len(spreads), None)
-    coefficients = np.zeros(len(spreads) + (outcomes.family != "cox"))
+    if outcomes.family != "cox":
+        stratum = np.zeros(len(design)) if outcomes.stratum is None else outcomes.stratum
+        standardised = np.column_stack([stratum[:, None] == np.unique(stratum), standardised])
+    coefficients = np.zeros(standardised.shape[1])
     for _ in range(_MOST_STEPS):
         try:
             step, bread = newton(standardised, outcomes, coefficients)
@@ -73,8 +101,7 @@ def _firth(design: Floats, outcomes: Outcomes) -> tuple[Floats, Floats]:
     raise NotEstimable("the penalised fit does not settle")
 
 
-def _firth_logistic(columns: Floats, outcomes: Outcomes, at: Floats) -> tuple[Floats, Floats]:
-    design = with_intercept(columns)
+def _firth_logistic(design: Floats, outcomes: Outcomes, at: Floats) -> tuple[Floats, Floats]:
     fitted = expit(design @ at)
     weights = fitted * (1 - fitted)
     bread = np.asarray(np.linalg.inv(weighted_products(design, weights)), dtype=float)

@@ -1,77 +1,101 @@
-"""The order of a regression's columns and of a pool's sums, on which both sides rely."""
+"""The names and order of a regression's columns and counts, on which both sides rely.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Self
+For each arm but the control, the columns are its indicator and that times each moderating term.
+Then comes every term. Terms are centred in their trial.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from trialweave_protocol.operations.products import PooledProducts
-from trialweave_protocol.operations.regress import Score
-from trialweave_protocol.operations.standing import Withheld
-from trialweave_protocol.permits import Permit
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags
 
-OVERALL, MODERATED, DIFFERENCES = "overall", "moderated", "differences"
+# The models: without interactions, with them, linear for risk differences, and a meta-regression.
+OVERALL, MODERATED, DIFFERENCES, REGRESSED = "overall", "moderated", "differences", "regressed"
+TREATMENT, INTERCEPT = "treatment", "(intercept)"
+# Where nobody reaches the horizon, an arm's curve has ended if fewer than this share were censored.
+_NEGLIGIBLE_CENSORING = 0.1
+
+Centres = dict[str, float | str]
 
 
-def pooled_rows(permits: Iterable[Permit]) -> dict[str, Rows]:
-    """The rows of the regressions that pool small trials, by their digest."""
-    operations = Score.operation, PooledProducts.operation
-    return {each.rows.digest(): each.rows for each in permits if each.operation in operations}
+def key_of(term: str) -> str:
+    return f"{TREATMENT}:{term}"
+
+
+def effect_keys(rows: Rows) -> list[str]:
+    return [TREATMENT, *map(key_of, rows.moderating_terms)]
+
+
+def effects_width(rows: Rows) -> int:
+    return (rows.arms - 1) * (1 + len(rows.moderating_terms))
 
 
 def width_of(rows: Rows) -> int:
-    """Treatment, its interaction with each moderating term, and each term."""
-    return 1 + len(rows.moderating_terms) + len(rows.terms)
-
-
-def main_columns(rows: Rows) -> Flags:
-    return np.arange(width_of(rows)) > len(rows.moderating_terms)
-
-
-def kept_columns(rows: Rows, withheld: Withheld, moderated: bool) -> Flags:
-    interactions = [moderated and t not in withheld.interactions for t in rows.moderating_terms]
-    return np.array([True, *interactions, *(term not in withheld.main for term in rows.terms)])
+    return effects_width(rows) + len(rows.terms)
 
 
 def has_differences(rows: Rows) -> bool:
     """Whether a linear model is fitted too, since predictions are risk differences."""
-    return rows.binary and rows.family != "linear"
+    return not rows.kind.has_scale and rows.family != "linear"
 
 
-def model_names(rows: Rows, first_round: bool) -> list[str]:
-    moderated = [MODERATED] * bool(rows.moderators)
-    return [OVERALL, *moderated, *[DIFFERENCES] * (first_round and has_differences(rows))]
+def has_pseudo_values(rows: Rows) -> bool:
+    return rows.kind.has_follow_up and rows.family == "linear"
 
 
-@dataclass(frozen=True)
-class Tally:
-    """What every one of a pool's sums begins with."""
+def model_names(rows: Rows) -> list[str]:
+    return [OVERALL, *[MODERATED] * bool(rows.moderators), *[DIFFERENCES] * has_differences(rows)]
 
-    n: int
-    treated: int
-    trials: int  # that have rows
-    clusters: int
-    totals: Floats  # of the moderating terms; 0 for those that the anchor withholds
 
-    def pack(self, *stacks: Floats) -> Floats:
-        """Followed by one triangle of each of some stacked symmetric matrices."""
-        counts = self.n, self.treated, self.trials, self.clusters
-        triangles = (stack[..., np.tri(stack.shape[-1], dtype=bool)].ravel() for stack in stacks)
-        return np.hstack([counts, self.totals, *triangles])
+def number_terms(rows: Rows) -> list[str]:
+    return rows.terms_of([name for name, each in rows.covariates.items() if not each.levels])
 
-    @classmethod
-    def unpack(cls, sums: Floats, rows: Rows) -> tuple[Self, Floats]:
-        """And the matrices, in pairs: cross-products with the outcome, and a padded meat."""
-        counts, totals, rest = np.split(sums, [4, 4 + len(rows.moderating_terms)])
-        lower = np.tri(width_of(rows) + 1, dtype=bool)
-        triangles = rest.reshape(-1, 2, np.count_nonzero(lower))
-        pairs = np.empty((len(triangles), 2, *lower.shape))
-        pairs[..., lower] = pairs.mT[..., lower] = triangles
-        n, treated, trials, clusters = map(round, counts)
-        return cls(n, treated, trials, clusters, totals), pairs
 
-    def means(self, rows: Rows) -> dict[str, float]:
-        return dict(zip(rows.moderating_terms, (self.totals / self.n).tolist(), strict=True))
+def cells(rows: Rows) -> list[str]:
+    """What is counted in each arm: each level, and who is off a moderating number's median."""
+    return [
+        cell
+        for name, each in rows.covariates.items()
+        for cell in [f"{name}[{level}]" for level in each.level_names]
+        or [name] * (name in rows.moderators)
+    ]
+
+
+def comparable_terms(rows: Rows, counts: ArrayLike, exact: bool) -> Flags:
+    """The moderating terms for which every arm has people to compare, by the counts of `cells`."""
+    fewest = np.reshape(counts, (-1, rows.arms)).min(axis=1)
+    filled = dict(zip(cells(rows), fewest >= (1 if exact else SURELY_SOMEONE), strict=True))
+    flags = []
+    for name in rows.moderators:
+        levels = rows.covariates[name].level_names
+        reference = filled[f"{name}[{levels[0]}]" if levels else name]
+        flags += [reference and filled.get(term, True) for term in rows.terms_of([name])]
+    return np.array(flags, dtype=bool)
+
+
+def falls_short(follow_up: ArrayLike, sizes: ArrayLike, exact: bool) -> bool:
+    """From each arm's people followed to the horizon, and then those censored before it."""
+    followed, censored = np.reshape(follow_up, (2, -1))
+    least = 1 if exact else SURELY_SOMEONE
+    unfinished = censored >= np.maximum(least, _NEGLIGIBLE_CENSORING * np.asarray(sizes))
+    return bool(((followed < least) & unfinished).any())
+
+
+def moderators_only(rows: Rows) -> Rows:
+    covariates = {name: rows.covariates[name] for name in rows.moderators}
+    return Rows(covariates=covariates, model=rows.model)
+
+
+def centres(rows: Rows, means: Mapping[str, float]) -> tuple[Centres, dict[str, float]]:
+    """Where `treatment` is reported, in words and by term. `means` are the terms' pooled means."""
+    moderators, at = moderators_only(rows), Centres()
+    for name, each in moderators.covariates.items():
+        mean = means.get(name, 0) * each.scale
+        number = mean if each.center is None else each.center
+        at[name] = each.level_names[0] if each.levels else number
+    profile = np.array([[0 if isinstance(value, str) else value for value in at.values()]], float)
+    return at, dict(zip(moderators.terms, moderators.expand(profile)[0].tolist(), strict=True))

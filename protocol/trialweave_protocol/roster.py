@@ -69,7 +69,11 @@ class Roster:
             wanted = self.standings[name].smallest_pool
             return permit.masked and permit.small_trials and (wanted == 2 or wanted <= len(present))
 
-        return {name: each for name, each in present.items() if each.large or joins(name)}
+        def answers(name: str, overview: Overview) -> bool:
+            guarded = self.standings[name].policy != "open"
+            return overview.may_answer(permit.kind.one_arm_answers, guarded) or joins(name)
+
+        return {name: each for name, each in present.items() if answers(name, each)}
 
     def holders(self, permit: Permit) -> list[str]:
         """The sites that add noise and masks to a sum, whether or not they have rows for it."""

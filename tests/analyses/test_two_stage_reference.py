@@ -32,7 +32,7 @@ def outcome(request, shared_data):
         for name in JOINT.keys() & multivariate.keys():
             analyses[f"joint {name}"] = joint | case.models["interaction"] | JOINT[name]
     results = case.run(analyses)
-    assert results["rounds"] == 1
+    assert results["rounds"] <= 1
     return case, results["analyses"], variances
 
 

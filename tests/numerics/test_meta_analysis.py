@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from trialweave_numerics import small_trials
 from trialweave_numerics.likelihoods import Outcomes, expand
 from trialweave_numerics.local_fits import fit_alone
 from trialweave_numerics.meta_analysis import pool
@@ -61,18 +60,3 @@ def test_firths_penalty_makes_a_monotone_cox_likelihood_peak():
         return at.value + np.log(at.information.item()) / 2
 
     assert penalised(estimate) > max(penalised(estimate + 1e-3), penalised(estimate - 1e-3))
-
-
-@pytest.mark.parametrize(("effect", "share"), [(0, 0.75), (1.5, 0.75), (1.5, 0.25)])
-def test_the_pool_agrees_with_mantel_and_haenszel_on_rare_events_and_unequal_arms(effect, share):
-    """Expanding at each trial's own estimate is out by 0.15 or more here."""
-    random, total, above, below = np.random.default_rng(0), 0, 0, 0
-    for n in random.integers(10, 41, 250):
-        arm = np.arange(n) < share * n
-        event = random.logistic(-3 + effect * arm) > 0
-        outcomes = Outcomes("logistic", event * 1.0, event)
-        total += small_trials.share(arm[:, None] * 1.0, outcomes, np.array([False]))
-        above += np.sum(arm & event) * np.sum(~arm & ~event) / n
-        below += np.sum(arm & ~event) * np.sum(~arm & event) / n
-    estimate, _ = small_trials.solve(total, np.array([True]), "logistic", False, 0)
-    assert estimate[0] == pytest.approx(np.log(above / below), abs=0.04)

@@ -6,9 +6,9 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from trialweave.analyses.meta.result import OVERALL, TREATMENT, Centres, key_of
 from trialweave.published.effects import Sheet, row_effects
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.layout import OVERALL, TREATMENT, Centres, key_of
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import Aggregate, MetaAnalysis, Regression, TwoStage
 from trialweave_protocol.plan.published import Published, Study

@@ -40,6 +40,7 @@ class Request(Wire, Generic[Answer]):
     operation: ClassVar[str]
     answer: ClassVar[type[Wire]]
     discloses: ClassVar[str]  # for the steward, in plain words
+    one_arm_answers: ClassVar[bool] = False  # in the clear, which only `open` allows
     family: ClassVar[Any]  # OLD
     statistic: ClassVar[Any]  # OLD
     reads_outcome: ClassVar[Any]  # OLD

@@ -1,63 +1,123 @@
-"""Cross-products, from which the coordinator fits one model to all trials' rows.
+"""Masked totals from which a meta-analysis is fitted to all trials, however small."""
 
-The columns are always treatment; treatment × each moderating term less its mean in the trial; and
-every term. One that is withheld, or is not in the model, is constant, so its products are zero.
-"""
+from typing import Literal
 
-from trialweave_protocol.operations.base import MaskedRequest, Participants, Request
-from trialweave_protocol.operations.regress import FAMILY
-from trialweave_protocol.wire import Array, Wire
+import numpy as np
+
+from trialweave_protocol.layout import has_pseudo_values, number_terms
+from trialweave_protocol.operations.base import TotalRequest
+from trialweave_protocol.wire import Array, Floats, Wire
+
+OCTAVES = np.arange(-23, 41)  # a size is in octave k if it is at least 2^(k − 1) and under 2^k
+# One person's part in an entry of the information and in a sum of squares, if theirs in a score
+# is 1 and if they lie two standard deviations out.
+_INFORMATION_PART, _SQUARES_PART = 0.5, 4.0
+_CLUSTER_MEAT_PART = 3.0
+
+
+class Gauge(TotalRequest):
+    """Scales and a starting point, where no trial is large enough to release its own.
+
+    The figures are Mantel and Haenszel's two sums; each arm's events; each level's people; and for
+    each number and a measured outcome, three rows by octave: the count of gaps between people of
+    one trial, and the totals of the positive and of the negative values, in the octave's unit.
+    """
+
+    operation = "gauge"
+    discloses = (
+        "Nothing that can be read by itself. It is asked only if most people are in very small "
+        "trials. Added to the other members' shares, it gives blurred totals over all trials: "
+        "events by arm, people by level, and each number's size and spread within a factor of two."
+    )
+
+    @property
+    def measured(self) -> int:
+        return len(number_terms(self.rows)) + (self.rows.kind.has_scale and self.linear)
+
+    @property
+    def linear(self) -> bool:
+        return self.rows.family == "linear"
+
+    def parts(self) -> Floats:
+        levels = len(self.rows.terms) - len(number_terms(self.rows))
+        return np.ones(2 + self.rows.arms + levels + 3 * len(OCTAVES) * self.measured)
+
+    def about_outcome(self) -> int:
+        return 2 + self.rows.arms
+
+
+class Method(Wire):
+    """The plan's choices, on which the model depends."""
+
+    one_stage: bool
+    pooling: Literal["reml", "dl", "common"]
+    robust: bool
+    within: bool = True  # whether interactions are kept to comparisons within trials
+    joint: bool = False
+    unstructured: bool = False
+    trial_values: dict[str, dict[str, float]] = {}  # of trial-level moderators, by name and trial
+
+
+class Form(Wire):
+    """One model's terms, and how each trial enters it."""
+
+    name: str
+    across: tuple[str, ...] = ()  # the terms by whose means trials' effects are compared
+    few: bool = False  # whether many trials have too few people or events for a fit of their own
+    level: float = 0.0  # from which a random intercept is measured
 
 
 class Point(Wire):
-    """Where to expand the likelihood. Without one, a trial expands at its own rough estimate."""
+    """Where one model's likelihood is expanded, and the units of its figures."""
 
-    coefficients: Array
-    bread: Array | None  # their inverse information in the whole fit, for leverages
+    form: Form
+    coefficients: Array  # of the fixed effects
+    covariance: Array  # theirs, for leverages
+    between: Array  # of the random effects
+    dispersion: float = 1.0
+    basis: Array  # in which one person's part in each score is 1
+    moment_parts: Array  # for each random effect, of Σu², Σuh and Σh²
+    has_meat: bool
+    has_squares: bool
+
+    def parts(self, clustered: bool) -> list[Floats]:
+        """Of the score, information, meat, squares with their degrees of freedom, and moments."""
+        width = len(self.coefficients)
+        triangle = width * (width + 1) // 2
+        return [
+            np.ones(width),
+            np.full(triangle, _INFORMATION_PART),
+            np.full(triangle * self.has_meat, _CLUSTER_MEAT_PART if clustered else 1.0),
+            np.array([_SQUARES_PART, 1.0] * self.has_squares),
+            self.moment_parts.ravel(),
+        ]
 
 
-class Products(Wire):
-    within: Array  # of the columns and, last, the working outcome, about their weighted means
-    meat: Array | None
-    # The total weight and those means, where the model has a random intercept.
-    weight: float
-    level: Array | None
+class RegressionScores(TotalRequest):
+    """Each point's figures in turn, and for a restricted mean the small trials' follow-up."""
 
-
-class Summaries(Wire):
-    participants: Participants
-    # "overall" has no interactions. "differences" is linear, for predicting risk differences.
-    models: dict[str, Products]
-    means: dict[str, float] = {}  # of the moderating terms
-    unadjusted_for: tuple[str, ...] = ()
-    clusters: int | None = None
-
-
-class CrossProducts(Request[Summaries]):
-    operation = "cross-products"
-    answer = Summaries
-    family = FAMILY
+    operation = "regression-scores"
+    derived = "means", "spreads", "points", "short", "small"
+    follows = "regress", "gauge", "regression-scores"
     discloses = (
-        "The number of people analysed in each arm, with losses as a band, and of any clusters; "
-        "the moderators' means; and the sums of squares and products of treatment, covariates and "
-        "outcome. For a binary or survival outcome these are scores and information, coarsened, "
-        "at coefficients that the site has checked. No event time leaves."
+        "Nothing that can be read by itself. Added to the other members' shares, it gives blurred "
+        "totals over all trials: the regression's scores and information, and how much the trials "
+        "differ. The coefficients follow from earlier answers, and no event time leaves."
     )
 
-    robust: bool = False
-    points: dict[str, Point] = {}
+    method: Method
+    means: dict[str, float]  # by term, over all trials
+    spreads: dict[str, float]  # within a trial
+    points: tuple[Point, ...]
+    short: tuple[str, ...]  # trials whose follow-up ends before the horizon, which add nothing
+    small: tuple[str, ...]  # those that could not say so themselves
 
+    def parts(self) -> Floats:
+        clustered = self.rows.cluster is not None
+        follow_up = np.ones(2 * self.rows.arms * has_pseudo_values(self.rows))
+        return np.concatenate(
+            [*(p for each in self.points for p in each.parts(clustered)), follow_up]
+        )
 
-class PooledProducts(MaskedRequest):
-    """The sum holds a `Tally`, and then `within` and `meat` of each of `model_names`."""
-
-    operation = "pooled-products"
-    family = FAMILY
-    discloses = (
-        "Nothing that can be read by itself. Added to the other members' shares, it gives the "
-        "pool's number of people in each arm, its moderators' means, and its coarsened sums of "
-        "squares and products, or scores and information, about each member's own means."
-    )
-
-    robust: bool = False
-    points: dict[str, Point] = {}
+    def about_outcome(self) -> int:
+        return sum(len(each.coefficients) for each in self.points)

@@ -1,50 +1,55 @@
-"""Regressions of the outcome on treatment, moderators and adjusters."""
+"""Each trial's own regressions of the outcome on treatment, moderators and adjusters."""
 
-from trialweave_protocol.operations.base import MaskedRequest, Participants, Request
-from trialweave_protocol.wire import Array, Wire
+from trialweave_protocol.layout import (
+    cells,
+    effects_width,
+    has_pseudo_values,
+    model_names,
+    number_terms,
+)
+from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, FixedRequest
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Wire
 
-FAMILY = "regression"
 
-
-class Effects(Wire):
-    """The treatment's coefficients in one model. The other coefficients stay at the site."""
-
-    terms: tuple[str, ...]  # that interact with treatment; first comes the effect at their means
-    coefficients: Array
-    covariance: Array
+FAMILY = "regression"  # OLD
 
 
 class Regressions(Wire):
-    participants: Participants
-    overall: Effects
-    moderated: Effects | None = None
-    differences: Effects | None = None  # in risk, beside odds or risk ratios, for predictions
-    means: dict[str, float] = {}  # of the terms in `moderated`, and of trial-level moderators
-    unadjusted_for: tuple[str, ...] = ()
-    clusters: int | None = None
+    """In the order of `layout`. An effect that was not estimated has a variance of zero."""
+
+    # By model, the coefficients that involve treatment, at the trial's own means.
+    effects: dict[str, BlurredEstimates] = {}
+    counts: tuple[int, ...] = ()  # of `cells`, by arm
+    numbers: BlurredMeans  # of `number_terms`
+    follow_up: tuple[int, ...] = ()  # as `falls_short` takes it
+    # By model, all its cross-products, as `Expansion.summary` has them. Only ever under `open`.
+    products: dict[str, BlurredEstimates] = {}
 
 
-class Regress(Request[Regressions]):
+class Regress(FixedRequest[Regressions]):
     operation = "regress"
     answer = Regressions
-    family = FAMILY
+    one_arm_answers = True
     discloses = (
-        "The number of people analysed in each arm, with losses as a band, and of any clusters; "
-        "the treatment's effect and its interactions with the moderators, with their covariance, "
-        "and for a binary outcome also as risk differences; the moderators' means."
+        "The treatment's effect in this trial, with its variance; with 20 people for each, its "
+        "interactions with the moderators, and for a binary outcome the same as risk differences; "
+        "each arm's number of people at each level; each number's mean and standard deviation; "
+        "and for a restricted mean, how many were followed to the horizon. All are blurred."
     )
 
     robust: bool
 
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        return rows.arms * len(cells(rows)) + 2 * len(number_terms(rows))
 
-class Score(MaskedRequest):
-    """The sum holds a `Tally`, the shares of `small_trials`, and for odds or risk ratios those of
-    a linear model too."""
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        further = len(cls.models(rows, room)) - 1
+        return further * effects_width(rows) + 2 * rows.arms * has_pseudo_values(rows)
 
-    operation = "score"
-    family = FAMILY
-    discloses = (
-        "Nothing that can be read by itself. Added to the other members' shares, it gives the "
-        "pool's number of people in each arm, its moderators' means, and its regression's scores "
-        "and information, coarsened, at a few fixed values of the treatment's effect."
-    )
+    @staticmethod
+    def models(rows: Rows, room: int) -> list[str]:
+        """A trial with too few people for its own interactions adds them to the masked total."""
+        return model_names(rows)[: None if 2 * effects_width(rows) <= room else 1]

@@ -36,6 +36,10 @@ class Overview(Wire):
     sds: tuple[float, ...] = ()
     published: bool = False  # if so, `events` or `means` are exact, and of all the `people`
 
+    def may_answer(self, one_arm_answers: bool, guarded: bool) -> bool:
+        """In the clear."""
+        return self.large or (one_arm_answers and not guarded and any(self.analysed(guarded)))
+
     def analysed(self, guarded: bool = True) -> tuple[int, ...]:
         """By arm. So few exclusions that they may be mere noise count as none."""
         least = SURELY_SOMEONE if guarded else 0

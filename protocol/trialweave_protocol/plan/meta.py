@@ -1,13 +1,13 @@
 """Options and permits of meta-analysis."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.products import CrossProducts, PooledProducts
-from trialweave_protocol.operations.regress import Regress, Score
+from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
+from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
@@ -54,7 +54,6 @@ class Regression(MetaAnalysis):
     """What is fitted to each trial's rows."""
 
     outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary", "survival")
-    requests: ClassVar[tuple[type[Request[Any]], ...]]  # of a trial alone, and of the pool
 
     adjust: Names = Field(default=(), description="Covariates that enter without an interaction.")
     splines: dict[str, Knots] = Field(
@@ -74,7 +73,7 @@ class Regression(MetaAnalysis):
         default=None, description="Standard errors: by default robust in two stages, model in one."
     )
     small_sites: Literal["pool", "leave-out"] = Field(
-        default="pool", description="What becomes of trials too small to answer alone."
+        default="pool", description="Whether trials too small for a row add to the masked totals."
     )
 
     @model_validator(mode="before")
@@ -98,15 +97,24 @@ class Regression(MetaAnalysis):
         return self.cluster is not None or self.measure in _ONLY_ROBUST
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
-        rows, sites = self.rows(plan), self.trial_sites
+        rows, method = self.rows(plan), self.settings
+        scope: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
+        totals = scope | {"masked": True, "small_trials": self.small_sites == "pool"}
+        # One model for all rows weights each trial's own by its model's variance.
+        robust = method.robust and not method.one_stage
         return [
-            Permit.of(request, analysis=name, rows=rows, sites=sites, calls=self.rounds(rows))
-            for request in self.requests[: 1 + (self.small_sites == "pool")]
+            Permit.of(Regress, settings={"robust": robust}, **scope),
+            *[Permit.of(Gauge, **totals)] * totals["small_trials"],
+            Permit.of(RegressionScores, settings={"method": method}, calls=self.rounds(rows), **totals),
         ]
 
+    @property
+    @abstractmethod
+    def settings(self) -> Method: ...
+
     def rounds(self, rows: Rows) -> int:
-        """The most that these rows can take."""
-        return 1
+        """The most that these rows can take, which they do only beside tiny trials."""
+        return self.most_rounds
 
     def _regression_rows(self, plan: Variables, averaged: Names = (), **form: Any) -> Rows:
         names = dict.fromkeys(self.moderators + self.adjust + averaged)
@@ -142,8 +150,6 @@ _ByTrial = Annotated[
 class TwoStage(Regression, Pooling):
     """A regression in each trial, and then its coefficients pooled."""
 
-    requests = Regress, Score
-
     method: Literal["two-stage"]
     penalty: Literal["none", "firth"] = Field(
         default="none", description="firth steadies odds and hazard ratios of rare events."
@@ -155,11 +161,27 @@ class TwoStage(Regression, Pooling):
 
     @property
     def most_rounds(self) -> int:
-        return 1
+        return 2
 
     @property
     def robust(self) -> bool:
         return self.variance != "model"
+
+    @property
+    def pools_jointly(self) -> bool:
+        """A spline's terms mean nothing one at a time."""
+        return self.joint or not set(self.splines).isdisjoint(self.moderators)
+
+    @property
+    def settings(self) -> Method:
+        return Method(
+            one_stage=False,
+            pooling=self.pooling,
+            robust=self.robust,
+            joint=self.pools_jointly,
+            unstructured=self.pools_jointly and self.between == "unstructured",
+            trial_values={name: given for name, given in self.trial_moderators.items() if given},
+        )
 
     def rows(self, plan: Variables) -> Rows:
         if both := set(self.trial_moderators) & set(self.moderators):
@@ -179,8 +201,6 @@ class TwoStage(Regression, Pooling):
 
 class OneStage(Regression):
     """One model for all trials' rows."""
-
-    requests = CrossProducts, PooledProducts
 
     method: Literal["one-stage"]
     effects: Literal["random", "common"] = Field(
@@ -205,9 +225,18 @@ class OneStage(Regression):
     def robust(self) -> bool:
         return self.variance == "robust" or self._needs_robust
 
+    @property
+    def settings(self) -> Method:
+        return Method(
+            one_stage=True,
+            pooling="reml" if self.effects == "random" else "common",
+            robust=self.robust,
+            within=self.centering == "within-site",
+        )
+
     def rounds(self, rows: Rows) -> int:
         # A sandwich needs residuals, and so the coefficients that the first round gives.
-        return 1 + self.robust if rows.family == "linear" else self.most_rounds
+        return 2 + self.robust if rows.family == "linear" else self.most_rounds
 
     def rows(self, plan: Variables) -> Rows:
         rows = self._regression_rows(plan, one_stage=True, intercept=self.intercept == "random")
@@ -215,6 +244,8 @@ class OneStage(Regression):
             raise ValueError(
                 'a Cox model has a baseline hazard per site; use intercept = "by-site"'
             )
+        if rows.model.intercept and rows.strata:
+            raise ValueError('each stratum has its own intercept; use intercept = "by-site"')
         return rows
 
 

@@ -6,63 +6,66 @@ from typing import Self
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes
-from trialweave_numerics.survival import pseudo_values_by_arm
-from trialweave_protocol.layout import Tally, kept_columns
-from trialweave_protocol.operations.standing import Withheld
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_pseudo_values
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 
 
 @dataclass(frozen=True)
 class Design:
-    """Interactions are centred in the trial, so that in a sum they stay within trials."""
+    """Terms are centred in the trial, so that in a sum their interactions stay within trials."""
 
     cohort: Cohort
-    withheld: Withheld
-    columns: Floats  # all of them, in the protocol's layout
+    terms: Floats  # as they are
+    columns: Floats  # in the protocol's layout
     means: dict[str, float]  # by term
     outcomes: Outcomes
 
     @classmethod
-    def of(cls, cohort: Cohort, withheld: Withheld) -> Self:
-        rows, main, treatment = cohort.rows, cohort.columns(), cohort.treatment[:, None]
-        means = main.sum(axis=0) / max(len(cohort), 1)
-        places = list(map(rows.terms.index, rows.moderating_terms))
-        moderating = main[:, places]
-        moderating = (moderating - means[places]) * (moderating != moderating[:1]).any(axis=0)
+    def of(cls, cohort: Cohort) -> Self:
+        rows, terms = cohort.rows, cohort.columns()
+        means = terms.sum(axis=0) / max(len(cohort), 1)
+        # Rounding must not turn a constant term into a faint one.
+        centred = (terms - means) * (terms != terms[:1]).any(axis=0)
+        moderating = centred[:, list(map(rows.terms.index, rows.moderating_terms))]
+        by_arm = np.vstack([np.ones(len(cohort)), moderating.T])
+        effects = [by_arm * (cohort.arm == arm) for arm in range(1, rows.arms)]
         values = cohort.outcome
-        if rows.survival and rows.family == "linear" and rows.model.horizon:
-            values = pseudo_values_by_arm(values, cohort.event, cohort.treated, rows.model.horizon)
-        cluster = cohort.cluster if rows.cluster else None
-        return cls(
-            cohort,
-            withheld,
-            np.vstack([treatment.T, (treatment * moderating).T, main.T]).T,
-            dict(zip(rows.terms, means.tolist(), strict=True)),
-            Outcomes(rows.family, values, cohort.event, cluster, rows.model.efron),
+        if has_pseudo_values(rows):
+            values = rows.kind.pseudo_outcome(values, cohort.event, cohort.arm, rows.model.horizon)
+        outcomes = Outcomes(
+            rows.family,
+            values,
+            cohort.event,
+            cohort.cluster if rows.cluster else None,
+            rows.model.efron,
+            cohort.stratum if rows.strata else None,
         )
+        named = dict(zip(rows.terms, means.tolist(), strict=True))
+        return cls(cohort, terms, np.vstack([*effects, centred.T]).T, named, outcomes)
 
-    @property
-    def linear_outcomes(self) -> Outcomes:
-        return replace(self.outcomes, family="linear")
+    def outcomes_in(self, model: str) -> Outcomes:
+        return replace(self.outcomes, family="linear") if model == DIFFERENCES else self.outcomes
 
-    def column(self, term: str) -> Floats:
-        terms = self.cohort.rows.terms
-        return self.columns[:, terms.index(term) - len(terms)]
+    def effects_in(self, model: str, comparable: Flags | bool = True) -> Flags:
+        """Which of the columns that involve treatment a model has."""
+        rows = self.cohort.rows
+        terms = np.full(len(rows.moderating_terms), model in (MODERATED, DIFFERENCES)) & comparable
+        return np.tile(np.append(True, terms), rows.arms - 1)
 
-    def kept(self, moderated: bool) -> Flags:
-        return kept_columns(self.cohort.rows, self.withheld, moderated)
+    def counts(self) -> Integers:
+        """Of the protocol's `cells`, by arm."""
+        cohort, rows, counts = self.cohort, self.cohort.rows, []
+        for (name, each), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
+            arms = [values[cohort.arm == arm] for arm in range(rows.arms)]
+            counts += [np.sum(own == level) for level in range(len(each.levels)) for own in arms]
+            if not each.levels and name in rows.moderators:
+                counts += [len(own) and np.sum(own != np.median(own)) for own in arms]
+        return np.array(counts, dtype=np.intp)
 
-    def flattened(self, moderated: bool) -> Floats:
-        """Every column, with those that are not kept made constant."""
-        means = [0.0] * (self.columns.shape[1] - len(self.means)) + list(self.means.values())
-        return np.where(self.kept(moderated), self.columns, means)
-
-    def tally(self) -> Tally:
-        cohort, n = self.cohort, len(self.cohort)
-        totals = [
-            0 if term in self.withheld.interactions else n * self.means[term]
-            for term in cohort.rows.moderating_terms
-        ]
-        clusters = len(np.unique(cohort.cluster))
-        return Tally(n, int(cohort.treatment.sum()), int(n > 0), clusters, np.array(totals))
+    def follow_up(self) -> Integers:
+        """By arm, the people followed to the horizon, and then those censored before it."""
+        cohort, rows = self.cohort, self.cohort.rows
+        followed = cohort.outcome >= (rows.model.horizon or 0)
+        groups = followed, ~followed & ~cohort.event
+        return np.concatenate([np.bincount(cohort.arm[g], minlength=rows.arms) for g in groups])

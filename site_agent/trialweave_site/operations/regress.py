@@ -1,142 +1,98 @@
-"""Regressions, fitted alone or as a share of a pool's."""
+"""A trial's own regressions: its row of the forest plot, and its interactions."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from trialweave_numerics import small_trials
-from trialweave_numerics.local_fits import LocalFit, fit_alone
-from trialweave_numerics.regression import NotEstimable
-from trialweave_protocol.errors import Code, Refusal
-from trialweave_protocol.layout import has_differences, main_columns
-from trialweave_protocol.operations.regress import Effects, Regress, Regressions, Score
-from trialweave_protocol.operations.standing import Withheld
+from trialweave_numerics.likelihoods import penalised_mode
+from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_protocol.layout import (
+    OVERALL,
+    cells,
+    comparable_terms,
+    falls_short,
+    has_pseudo_values,
+    number_terms,
+    width_of,
+)
+from trialweave_protocol.operations.regress import Regress
+from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
-from trialweave_site.operations.context import Context, Summands
-from trialweave_site.release.cells import (
-    cluster_count,
-    participants,
-    require_rows_for,
-)
-from trialweave_site.release.coarsening import coarse_products, coarse_values
-from trialweave_site.release.steering import require_low_leverage
-from trialweave_site.release.terms import with_splines_clamped, withheld_terms
+from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means
+
+_ROUGH_RIDGE = 2.0  # on standardised slopes, which serve only as a point to expand about
 
 
-@dataclass(frozen=True)
-class Models:
-    """Nothing with a row per person, since a trial keeps this from its standing to its answer."""
-
-    withheld: Withheld
-    answer: Regressions | None  # None where the overall effect has no variance
-
-
-def design_for_release(cohort: Cohort, withheld: Withheld, context: Context) -> Design:
-    """Exact means of splines with nearby knots would differ by the people between the knots."""
-    design, rows = Design.of(cohort, withheld), cohort.rows
-    if not context.policy.guarded or not rows.model.knots:
-        return design
-    means, random = dict(design.means), context.random("coarsen means")
-    for term in rows.terms_of(list(rows.model.knots)):
-        variance = np.array([[design.column(term).var() / len(cohort)]])
-        means[term] = coarse_values(np.array([means[term]]), variance, len(cohort), random).item()
-    return replace(design, means=means)
-
-
-def fit_models(context: Context, robust: bool) -> Models:
-    rows, cohort = context.cohort.rows, with_splines_clamped(context.cohort, context.policy)
-    design = design_for_release(cohort, withheld_terms(cohort, context.policy), context)
-    overall = moderated = None
-    with suppress(NotEstimable):
-        overall = _effects(_fit(design, False, context), (), robust, context)
-    try:
-        if terms := design.withheld.kept_interactions(rows):
-            with suppress(NotEstimable):
-                moderated = _effects(_fit(design, True, context), terms, robust, context)
-    except Refusal:
-        terms = ()
-    if not terms:
-        lost = {"interactions": tuple(rows.moderating_terms)}
-        design = replace(design, withheld=design.withheld.model_copy(update=lost))
-    answer = _answer(design, overall, moderated, context) if overall else None
-    return Models(design.withheld, answer)
-
-
-def regress(request: Regress, context: Context) -> Regressions:
-    if (answer := context.remember(fit_models, request.robust).answer) is None:
-        raise NotEstimable("the model fits the outcome exactly, or a row has leverage 1")
+def regress(request: Regress, cohort: Cohort) -> Deciding:
+    rows, design = cohort.rows, cohort.remember(Design.of)
+    # Only `open` leaves room for more figures than there are people.
+    exact, arms = cohort.room > len(cohort) + 3 * (width_of(rows) + 2) ** 2, range(rows.arms)
+    numbers = number_terms(rows)
+    answer: dict[str, Any] = {
+        "counts": Counts(
+            [f"{cell} arm {a}" for cell in cells(rows) for a in arms], design.counts()
+        ),
+        "numbers": Means(numbers, design.terms[:, list(map(rows.terms.index, numbers))]),
+    }
+    if has_pseudo_values(rows):
+        ends = f"followed to {rows.model.horizon}", f"censored before {rows.model.horizon}"
+        names = [f"{end} in arm {arm}" for end in ends for arm in arms]
+        answer["follow_up"] = Counts(names, design.follow_up(), of_outcome=True)
+        if falls_short((yield answer["follow_up"]), cohort.sizes, exact):
+            return answer
+    comparable = comparable_terms(rows, (yield answer["counts"]), exact)
+    models = request.models(rows, cohort.room)
+    answer["effects"] = {
+        name: _effects(design, name, design.effects_in(name, comparable), request.robust)
+        for name in models
+    }
+    if exact and rows.model.one_stage:
+        answer["products"] = {name: _products(design, name) for name in models}
     return answer
 
 
-def _answer(
-    design: Design, overall: Effects, moderated: Effects | None, context: Context
-) -> Regressions:
-    rows, differences = context.cohort.rows, None
-    terms = design.withheld.kept_interactions(rows)
-    if has_differences(rows):
-        with suppress(NotEstimable):
-            linear = fit_alone(design.columns[:, design.kept(True)], design.linear_outcomes)
-            differences = _effects(linear, terms, True, context)
-    averaged = rows.terms_of(rows.model.averaged)
-    return Regressions(
-        participants=participants(context.cohort, context.policy),
-        overall=overall,
-        moderated=moderated,
-        differences=differences,
-        means={term: design.means[term] for term in [*terms, *averaged]},
-        unadjusted_for=tuple(term for term in design.withheld.main if term not in averaged),
-        clusters=cluster_count(context.cohort),
+def _effects(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
+    cohort, rows, outcomes = design.cohort, design.cohort.rows, design.outcomes_in(model)
+    kept = usable_columns(design.columns, outcomes, wanted)
+    shown = design.effects_in(model) if model == OVERALL else np.ones(len(wanted), dtype=bool)
+    # Risk differences beside a ratio come from a linear model, whose own variance does not hold.
+    robust |= outcomes.family != rows.family and not rows.model.one_stage
+    placed = np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))]
+    columns = design.columns[:, kept]
+
+    def refit(shift: Floats) -> Fit:
+        if shift.any():
+            values, covariance, influence = shifted_fit(
+                columns, outcomes, cohort.arm, shift, robust
+            )
+        else:
+            values, covariance = own_effects(columns, outcomes, robust, rows.model.penalised)
+            influence = np.zeros_like(columns)
+        return Fit(values @ placed, placed.T @ covariance @ placed, influence @ placed)
+
+    # Each arm's total, by level or by slope, and whatever else strata make the effects rest on.
+    by_arm = design.columns[:, : len(wanted)][:, kept[: len(wanted)]]
+    moderating = [rows.terms.index(term) + len(wanted) for term in rows.moderating_terms]
+    overall = design.columns[:, moderating][:, wanted[1 : 1 + len(moderating)]]
+    directions = np.column_stack([np.ones(len(cohort)), by_arm, overall, outcomes.centred(by_arm)])
+    # A part taken from the rows would be a lone event's time.
+    part = rows.model.horizon / 2 if rows.model.horizon and has_pseudo_values(rows) else None
+    shifts = outcomes.family in ("logistic", "poisson") and not rows.cluster
+    return Estimates(directions, refit, part, covariance_shifts=shifts)
+
+
+def _products(design: Design, model: str) -> Estimates:
+    """Nobody is said to move them, so any policy but `open` would release only zeros."""
+    rows, outcomes = design.cohort.rows, design.outcomes_in(model)
+    kept = np.append(design.effects_in(model), np.ones(len(rows.terms), dtype=bool))
+    columns = design.columns * kept
+    spreads = columns.std(axis=0)
+    directions = np.diag(1 / np.where(spreads > 0, spreads, np.inf))
+    ridge = np.full(len(kept), _ROUGH_RIDGE)
+    values = penalised_mode(columns, outcomes, np.zeros(len(kept)), directions, ridge)[0].summary()
+    fit = Fit(
+        values, np.zeros((len(values),) * 2), np.broadcast_to(0.0, (len(columns), len(values)))
     )
-
-
-def member_design(context: Context) -> Design:
-    """A member's columns, less those that the anchor withholds. One arm alone adds nothing."""
-    cohort = Cohort.empty(context.cohort.rows) if context.cohort.one_armed else context.cohort
-    cohort = with_splines_clamped(cohort, context.policy, hidden=not context.anchoring)
-    if context.anchoring:
-        return design_for_release(cohort, context.anchor, context)
-    return Design.of(cohort, context.anchor)
-
-
-def score(request: Score, context: Context) -> Summands:
-    rows, design = request.rows, member_design(context)
-    tally, columns = design.tally(), design.flattened(moderated=True)
-    models = [design.outcomes, *[design.linear_outcomes] * has_differences(rows)]
-    shares = [small_trials.share(columns, outcomes, main_columns(rows)) for outcomes in models]
-    if context.anchoring and context.policy.guarded:
-        random = context.random("coarsen score")
-        for node in (node for share in shares for node in share):
-            node[:] = [
-                coarse_products(node[0], tally.n, random),
-                coarse_products(node[1], tally.clusters, random),
-            ]
-    return Summands(tally.pack(*shares), columns=context.anchor.width(rows))
-
-
-def _fit(design: Design, moderated: bool, context: Context) -> LocalFit:
-    policy, columns = context.policy, design.columns[:, design.kept(moderated)]
-    require_rows_for(1 + columns.shape[1], context.cohort, policy)
-    try:
-        fit = fit_alone(columns, design.outcomes, context.cohort.rows.model.penalised)
-    except NotEstimable as error:
-        raise Refusal(
-            Code.TOO_SMALL if policy.guarded else Code.NOT_ESTIMABLE, str(error)
-        ) from None
-    require_low_leverage(fit.at.leverage(), policy)
-    return fit
-
-
-def _effects(fit: LocalFit, terms: tuple[str, ...], robust: bool, context: Context) -> Effects:
-    cohort, block = context.cohort, slice(1 + len(terms))
-    coefficients, covariance = fit.at.coefficients[block], fit.covariance(robust)[block, block]
-    # Exact results at two nearby horizons would differ by a single event time.
-    model = cohort.rows.model
-    if context.policy.guarded and (model.knots or model.horizon or cohort.rows.cluster):
-        random = context.random(f"coarsen {fit.at.outcomes.family} {len(terms)}")
-        # One person's part is measured by the model's variance, which clusters do not inflate.
-        spread = fit.covariance(robust=False)[block, block]
-        coefficients = coarse_values(coefficients, spread, len(cohort), random)
-        covariance = coarse_products(covariance, len(np.unique(cohort.cluster)), random)
-    return Effects(terms=terms, coefficients=coefficients, covariance=covariance)
+    return Estimates(np.ones((len(columns), 1)), lambda _: fit)

@@ -26,7 +26,7 @@ def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
     if refusal := study.absent[label].get(request.rows.digest()):
         raise refusal
     population = study.trials[label][request.rows.digest()]
-    if not population.overview.large:
+    if not population.overview.may_answer(request.one_arm_answers, policy.guarded):
         raise Refusal(Code.TOO_SMALL, f"an arm has fewer than {policy.smallest_arm} people")
     if isinstance(request, SumRequest):
         _require_room(request, policy, sum(population.overview.analysed(policy.guarded)))

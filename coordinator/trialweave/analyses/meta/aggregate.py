@@ -5,9 +5,9 @@ from typing import Any
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.meta_regression import meta_regress
 from trialweave.analyses.meta.pooling import TrialEffects, pool_jointly, pool_separately
-from trialweave.analyses.meta.result import OVERALL, TREATMENT, Matrix, Result, joint_tests
-from trialweave.analyses.results import TrialResult
+from trialweave.analyses.meta.result import Matrix, Result, TrialRow, joint_tests
 from trialweave.analyses.steps import Failure, Steps
+from trialweave_protocol.layout import OVERALL, TREATMENT
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import Aggregate
 
@@ -58,7 +58,7 @@ def analyse(options: Aggregate, plan: Plan, federation: Federation) -> Steps[Res
         warnings=list(dict.fromkeys(warnings)),
         estimates=estimates,
         trials={
-            name: TrialResult(n=table.studies[name].n, estimates=trial.estimates())
+            name: TrialRow(n=table.studies[name].n, estimates=trial.estimates())
             for name, trial in trials.items()
         },
         published=list(trials),

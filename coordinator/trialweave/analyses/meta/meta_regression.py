@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from trialweave.analyses.meta.pooling import PooledModel, Trials, having, pool_alone, pool_jointly
-from trialweave.analyses.meta.result import OVERALL, TREATMENT, MetaRegression, key_of
+from trialweave.analyses.meta.result import MetaRegression
 from trialweave.analyses.results import grouped
 from trialweave.analyses.steps import Failure
 from trialweave_numerics.likelihoods import independent_columns
+from trialweave_protocol.layout import OVERALL, TREATMENT, key_of
 from trialweave_protocol.plan.meta import Pooling
 
 

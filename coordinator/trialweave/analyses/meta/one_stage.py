@@ -1,19 +1,35 @@
 """One-stage meta-analysis: one model, mixed or stratified by trial, for all trials' rows."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta import result as shared
-from trialweave.analyses.meta.iteration import Iteration
 from trialweave.analyses.meta.readings import Reading
-from trialweave.analyses.meta.result import OVERALL, TREATMENT, Across, joint_tests, predict
-from trialweave.analyses.meta.seating import seat
-from trialweave.analyses.meta.sources import published_beside, source_warnings, unestimated
-from trialweave.analyses.results import Estimate, TrialResult, grouped
+from trialweave.analyses.meta.result import Across, joint_tests, predict
+from trialweave.analyses.meta.sources import Sources
+from trialweave.analyses.meta.totals import with_studies
+from trialweave.analyses.results import Estimate, grouped
 from trialweave.analyses.steps import Failure, Steps
-from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_differences
+from trialweave_numerics.derivations.products import models
+from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.solving import Solution
+from trialweave_numerics.meta.stacking import Stack
+from trialweave_numerics.mixed_models import Block, fit_mixed
+from trialweave_protocol.layout import (
+    DIFFERENCES,
+    MODERATED,
+    OVERALL,
+    TREATMENT,
+    has_differences,
+    key_of,
+    width_of,
+)
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import OneStage
+from trialweave_protocol.plan.published import Study
 
 __all__ = ["Result", "analyse", "predict"]
 
@@ -29,14 +45,15 @@ class Result(shared.Result):
 
 
 def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Result]:
-    rows = options.rows(plan)
-    seating, studies = seat(options, rows, federation), published_beside(options, federation)
-    iteration = Iteration(options, rows, seating, studies)
-    yield from iteration.run()
-
-    answers = iteration.answers
-    clusters = sum(answer.clusters or 0 for answer in answers.values())
-    readings = {name: Reading.of(*model, clusters) for name, model in iteration.models.items()}
+    rows, sources = options.rows(plan), Sources(options, federation)
+    solved = yield from sources.gather()
+    readings = {
+        # Published ratios say nothing of risk differences.
+        name: _reading(
+            options, model, solved.get(name), {} if name == DIFFERENCES else sources.studies
+        )
+        for name, model in models(federation).items()
+    }
     plain = readings[OVERALL]
     full = readings.get(MODERATED) if rows.moderators else plain
     if TREATMENT not in plain.estimates:
@@ -53,56 +70,83 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
         terms = {name: rows.terms_of([name]) for name in rows.moderators}
         fields = full.details() | {"tests": joint_tests(terms, estimates, full.covariance)}
     predicting = readings.get(DIFFERENCES) if has_differences(rows) else full
-    warnings = unestimated(rows, estimates)
-    warnings += source_warnings(options, answers, options.effects == "random")
-    warnings += iteration.warnings + _warnings(iteration, full)
+    warnings = sources.notes(estimates) + _warnings(sources, full)
     if (average := fields.get("average_trial")) and estimates[TREATMENT].se > 1.5 * average.se:
         warnings.append(
             "`treatment` is for a trial whose own means are at the centres, far from these trials'."
             " `average_trial` has the effect at the centres in a trial like them"
         )
     return Result(
-        method=options.method,
-        measure=rows.measure,
-        horizon=options.horizon,
-        n=sum(each.participants.n for each in answers.values())
-        + sum(s.n for s in studies.values()),
         warnings=warnings,
         estimates=estimates,
-        trials={
-            name: TrialResult.of(answer.participants, estimates=own.get(name, {}))
-            for name, answer in answers.items()
-        }
-        | {name: TrialResult(n=s.n, estimates=own.get(name, {})) for name, s in studies.items()},
-        published=list(studies),
-        effect_models=predicting and predicting.effect_models(seating.pooled),
-        **seating.sites(),
+        effect_models=predicting and predicting.effect_models(),
+        **sources.fields(own),
         **fields,
     )
 
 
-def _warnings(iteration: Iteration, full: Reading | None) -> list[str]:
-    rows, notes = iteration.rows, []
-    for name, answer in iteration.answers.items():
-        if answer.participants.treated in (0, answer.participants.n):
-            notes.append((name, "One arm only, which says nothing of the effect by itself, at"))
-        if rows.moderators and MODERATED not in answer.models:
-            notes.append((name, "In the overall estimate only, with interactions withheld"))
+def _reading(
+    options: OneStage, model: Model, solution: Solution | None, studies: Mapping[str, Study]
+) -> Reading:
+    published = {n: block for n, s in studies.items() if (block := _of_study(model.stack, s))}
+    blocks = model.blocks | published
+    if model.exact and model.linear:
+        fit = fit_mixed(list(blocks.values())) if published else model.start
+        excess = solution.excess if solution else np.zeros_like(fit.covariance)
+        covariance = fit.covariance + fit.covariance @ excess @ fit.covariance
+    else:
+        assert solution
+        if published and model.stack.random_effects and model.blocks:
+            # The sites know nothing of the table, so only the rows show what it does to τ².
+            change = fit_mixed(list(blocks.values())).between
+            change = change - fit_mixed(list(model.blocks.values())).between
+            between = (solution.fit.between + change).clip(0)
+            solution = solution.at_between(model, between, model.informing)
+        fit, covariance = solution.fit, solution.covariance
+        if published:
+            fit, covariance = with_studies(fit, covariance, list(published.values()))
+    means = model.evidence.trial_means | {name: dict(s.means) for name, s in studies.items()}
+    return Reading(model, fit, covariance, blocks, means, options.interval == "wald")
+
+
+def _of_study(stack: Stack, study: Study) -> Block | None:
+    """Its overall effect is that at its own means, so with moderators it needs these."""
+    columns = {key_of(term): place for place, term in enumerate(stack.terms, 2)}
+    if study.means.keys() >= set(stack.terms):
+        columns[OVERALL] = 1
+    used = [position for position, key in enumerate(study.estimates) if key in columns]
+    if not used:
+        return None
+    keys, values = zip(*(list(study.estimates.items())[each] for each in used), strict=True)
+    return Block.of_estimates(
+        np.array(values),
+        np.array(study.covariance)[np.ix_(used, used)],
+        np.eye(1 + width_of(stack.rows))[[columns[key] for key in keys]],
+        *stack.maps(study.means)[:2],
+    )
+
+
+def _warnings(sources: Sources, full: Reading | None) -> list[str]:
+    evidence, one_arm = (
+        sources.evidence,
+        "One arm only, which says nothing of the effect by itself, at",
+    )
+    notes = [
+        (n, one_arm)
+        for n, each in evidence.trials.items()
+        if each.overview.exact and not each.compares
+    ]
     if full is None:
         return grouped(notes)
     stack = full.stack
     lacking = "In the overall estimate only, as the table lacks the moderators' means"
-    notes += [(name, lacking) for name in stack.studies if name not in stack.blocks]
-    unshown = "No trial shows within itself how the effect varies with"
+    notes += [(name, lacking) for name in sources.studies if name not in full.blocks]
     uncompared = (
         "Interactions are within trials as usual, but the trials are too few or too alike to "
         "estimate one across them as well, for"
     )
-    for name in rows.moderators:
-        terms = rows.terms_of([name])
-        unknown = [term for term in terms if shared.key_of(term) not in full.estimates]
-        if unknown != terms:
-            notes += [(term, unshown) for term in unknown]
-            if stack.within and not stack.across and len(stack.trial_means) > 1:
+    if stack.within and not stack.form.across and len(evidence.trials) > 1:
+        for name in stack.rows.moderators:
+            if any(key_of(term) in full.estimates for term in stack.rows.terms_of([name])):
                 notes.append((name, uncompared))
     return grouped(notes)

@@ -16,13 +16,13 @@ from trialweave.analyses.meta.result import (
 )
 from trialweave.analyses.results import Estimate, Interval
 from trialweave_numerics import meta_analysis
+from trialweave_numerics.meta.model import MOST_UNSTRUCTURED
 from trialweave_numerics.meta_analysis import heterogeneity, pool, q_profile
 from trialweave_numerics.mixed_models import Block, MixedFit, fit_mixed
 from trialweave_protocol.plan.meta import Pooling
 from trialweave_protocol.plan.published import Study
 from trialweave_protocol.wire import Floats
 
-_MOST_UNSTRUCTURED = 6  # terms; their 21 variances and covariances are as much as trials support
 _MOST_LEFT_OUT = 300  # trials; beyond, no one of them matters, and the work is quadratic
 
 
@@ -185,7 +185,7 @@ def pool_jointly(
         fit = fit_mixed(blocks, np.diag([each.dersimonian_laird for each in leftovers]))
     else:
         structure = options.between
-        supported = min(_MOST_UNSTRUCTURED, len(trials) - width)
+        supported = min(MOST_UNSTRUCTURED, len(trials) - width)
         if structure == "unstructured" and len(keys) > supported:
             structure, note = "diagonal", "Trials are too few to correlate their true effects"
         fit = fit_mixed(blocks, structure)

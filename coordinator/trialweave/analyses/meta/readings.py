@@ -3,41 +3,48 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from trialweave.analyses.meta.result import (
     FEW_TRIALS,
-    TREATMENT,
     Across,
     EffectLine,
     EffectModels,
     Matrix,
     PooledEstimate,
-    centres,
-    key_of,
-    moderators_only,
     prediction_interval,
 )
-from trialweave.analyses.meta.stacking import INTERCEPT, Stack, across_key
 from trialweave.analyses.results import Estimate
 from trialweave_numerics.likelihoods import pseudo_inverse
-from trialweave_numerics.mixed_models import MixedFit
+from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.stacking import Stack, across_key
+from trialweave_numerics.mixed_models import Block, MixedFit, fit_mixed
+from trialweave_protocol.layout import (
+    INTERCEPT,
+    TREATMENT,
+    centres,
+    has_differences,
+    key_of,
+    moderators_only,
+    width_of,
+)
 from trialweave_protocol.wire import Floats
 
 
 @dataclass(frozen=True)
 class Reading:
-    stack: Stack
+    model: Model
     fit: MixedFit
-    covariance_of_fixed: Floats  # the model's, or the sandwich
-    clusters: int
+    covariance_of_fixed: Floats  # the model's or the sandwich, with any noise
+    blocks: Mapping[str, Block]  # of the trials that have a row, and of published studies
+    trial_means: Mapping[str, Mapping[str, float]]
+    wald: bool
 
-    @classmethod
-    def of(cls, stack: Stack, fit: MixedFit, clusters: int) -> Self:
-        covariance = stack.robust_covariance(fit) if stack.options.robust else fit.covariance
-        return cls(stack, fit, covariance, clusters)
+    @property
+    def stack(self) -> Stack:
+        return self.model.stack
 
     def _unit(self, name: str) -> Floats:
         return np.array([each == name for each in self.stack.fixed], dtype=float)
@@ -55,22 +62,37 @@ class Reading:
 
     @cached_property
     def _across(self) -> list[str]:
-        return [term for term in self.stack.across if self._known(across_key(term))]
+        return [term for term in self.stack.form.across if self._known(across_key(term))]
 
     def _spare_trials(self, key: str) -> int:
         """The degrees of freedom that the trials give a random effect's mean."""
         used = 1 + (len(self._across) if key == TREATMENT else 0)
-        return self.stack.informing(key) - used if self.stack.random_effects else 0
+        return self._informing(key) - used if self.stack.random_effects else 0
+
+    def _informing(self, key: str) -> int:
+        """The number of trials that say something of this fixed effect."""
+        evidence, place = self.model.evidence, len(self.stack.random) + self.stack.fixed.index(key)
+        shown = sum(block.expanded[place, place] > 0 for block in self.blocks.values())
+        if self.model.exact:
+            return int(shown)
+        # A trial with no row in this model is taken to inform it.
+        if key not in self.stack.effects:
+            return len(evidence.trials)
+        return int(shown) + len(evidence.comparing.keys() - self.blocks.keys())
 
     def _df(self, key: str | None) -> float | None:
-        if self.stack.options.interval == "wald":
+        evidence = self.model.evidence
+        if self.wald:
             return None
         if key and (spare := self._spare_trials(key)) > 0:
             return spare
-        if self.clusters:
-            return max(self.clusters - len(self.stack.sources) - 1, 1)
-        contrasts = sum(source.contrasts for source in self.stack.sources.values())
-        return contrasts - self.fit.estimable.sum() if contrasts else None
+        if clusters := sum(sum(each.overview.clusters) for each in evidence.trials.values()):
+            return max(clusters - len(evidence.trials) - 1, 1)
+        if not self.model.linear:
+            return None
+        contrasts = sum(block.contrasts for block in self.blocks.values())
+        contrasts = contrasts or round(evidence.people) - len(evidence.trials)
+        return max(contrasts - int(self.fit.estimable.sum()), 1)
 
     def _at_centres(self, across: list[str]) -> Floats:
         """In a trial whose means of the `across` terms are at the centres too."""
@@ -96,10 +118,8 @@ class Reading:
     def estimates(self) -> dict[str, PooledEstimate]:
         stack, estimates = self.stack, {}
         common = None
-        if stack.random_effects and 1 < len(stack.blocks) < FEW_TRIALS:
-            fixed = replace(stack, options=stack.options.model_copy(update={"effects": "common"}))
-            fixed.across = stack.across
-            common = self.of(fixed, fixed.fit(), self.clusters)
+        if stack.random_effects and 1 < self._informing(TREATMENT) < FEW_TRIALS:
+            common = self._common()
         for key, contrast in self._contrasts.items():
             estimate, tau2 = self._estimate(contrast, self._df(key)), self._variances.get(key, 0)
             spread = tau2 + estimate.se**2
@@ -112,6 +132,26 @@ class Reading:
             )
         return estimates
 
+    def _common(self) -> "Reading | None":
+        """The fit with no random effect but the intercept's, as far as the rows show the change."""
+        fit, blocks = self.fit, list(self.blocks.values())
+        if self.model.evidence.comparing.keys() - self.blocks.keys():
+            return None
+        kept = np.diag([name == INTERCEPT for name in self.stack.random])
+        random, common = (fit_mixed(blocks, each) for each in (fit.between, fit.between * kept))
+        if not all(
+            random.estimable[np.flatnonzero(each)].all() for each in self._contrasts.values()
+        ):
+            return None
+        ratios = np.diag(common.covariance) / np.where(
+            random.estimable, np.diag(random.covariance), 1
+        )
+        coefficients = fit.coefficients + common.coefficients - random.coefficients
+        covariance = self.covariance_of_fixed * np.sqrt(np.outer(ratios, ratios))
+        return replace(
+            self, fit=replace(fit, coefficients=coefficients), covariance_of_fixed=covariance
+        )
+
     @cached_property
     def covariance(self) -> Matrix:
         contrasts = np.array(list(self._contrasts.values())).reshape(-1, len(self.stack.fixed))
@@ -120,9 +160,9 @@ class Reading:
 
     def _to_effects(self, name: str | None) -> Floats:
         """From a trial's own coefficients to its effect at the centres, and its slopes."""
-        stack, own = self.stack, np.eye(len(self.stack.level))
-        means = {**stack.means, **stack.trial_means.get(name or "", {})}
-        effects = own[[1, *(stack.interaction_columns[term] for term in self._terms)]]
+        stack, own = self.stack, np.eye(1 + width_of(self.stack.rows))
+        means = {**stack.means, **self.trial_means.get(name or "", {})}
+        effects = own[[1, *(2 + stack.terms.index(term) for term in self._terms)]]
         effects[0] += [stack.origin[term] - means[term] for term in self._terms] @ effects[1:]
         return effects
 
@@ -130,7 +170,7 @@ class Reading:
     def trials(self) -> dict[str, dict[str, Estimate]]:
         """Each trial's effects: shrunken under random effects, or else from its rows alone."""
         trials = {}
-        for name, block in self.stack.blocks.items():
+        for name, block in self.blocks.items():
             effects = self._to_effects(name)
             if self.stack.random_effects:
                 own = self.fit.own(block)
@@ -167,7 +207,7 @@ class Reading:
         }
         if self._known(INTERCEPT):
             coefficients[INTERCEPT] = self._intercept()
-        of_rows = any(source.contrasts for source in stack.sources.values())
+        of_rows = self.model.linear
         return {
             "covariance": self.covariance,
             "across": across,
@@ -175,8 +215,12 @@ class Reading:
             "coefficients": coefficients,
             "variances": self._variances | ({"residual": fit.residual_variance} if of_rows else {}),
             "deviations": {
-                name: dict(zip(stack.random, fit.own(block).deviations.tolist(), strict=True))
-                for name, block in stack.blocks.items()
+                name: {
+                    key: float(deviation)
+                    for key, deviation in zip(stack.random, fit.own(block).deviations, strict=True)
+                    if self.model.exact or key in stack.effects
+                }
+                for name, block in self.blocks.items()
                 if stack.random
             },
         }
@@ -185,19 +229,18 @@ class Reading:
         """The controls' mean where every term is 0, in a trial of average mix."""
         stack = self.stack
         contrast = self._unit(INTERCEPT) - sum(
-            stack.level[stack.main_columns[term] - 1] * self._unit(term)
-            for term in stack.rows.terms
+            stack.means[term] * self._unit(term) for term in stack.rows.terms
         )
-        return self._estimate(contrast, self._df(INTERCEPT), stack.level[-1])
+        return self._estimate(contrast, self._df(INTERCEPT), stack.form.level)
 
-    def effect_models(self, pooled: Mapping[str, str]) -> EffectModels | None:
+    def effect_models(self) -> EffectModels | None:
         stack, fit, rows = self.stack, self.fit, self.stack.rows
         if not self._contrasts:
             return None
         origin, df = np.array([stack.origin[term] for term in self._terms]), self._df(TREATMENT)
         # What the sandwich adds to the model's variance, it adds to each trial's too.
         extra, lines = self.covariance_of_fixed - fit.covariance, {}
-        for name, block in stack.blocks.items():
+        for name, block in self.blocks.items():
             own, effects = fit.own(block), self._to_effects(name)
             covariance = own.covariance + own.sensitivity @ extra @ own.sensitivity.T
             lines[name] = EffectLine(
@@ -206,9 +249,9 @@ class Reading:
                 covariance=effects @ covariance @ effects.T,
                 df=df,
             )
-        fixed, random = (self._to_effects(None) @ each for each in stack.maps(stack.means))
+        fixed, random = (self._to_effects(None) @ each for each in stack.maps(stack.means)[:2])
         return EffectModels(
-            measure="risk-difference" if rows.binary else rows.measure,
+            measure=rows.kind.difference if has_differences(rows) else rows.measure,
             rows=moderators_only(rows),
             terms=tuple(self._terms),
             new_setting=EffectLine(
@@ -219,5 +262,4 @@ class Reading:
                 df=self._spare_trials(TREATMENT) - 1 if stack.random_effects else df,
             ),
             trials=lines,
-            pooled=dict(pooled),
         )

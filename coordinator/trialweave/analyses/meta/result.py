@@ -7,20 +7,20 @@ from typing import Self
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
-from trialweave.analyses.results import AnalysisResult, Estimate, Interval, critical_value
+from trialweave.analyses.results import (
+    AnalysisResult,
+    Estimate,
+    Interval,
+    TrialResult,
+    critical_value,
+)
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.layout import Centres, key_of
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Array, Floats, Wire
 
-OVERALL, TREATMENT = "overall", "treatment"
 FEW_TRIALS = 5  # with fewer, the variation between trials is poorly known
-
-Centres = dict[str, float | str]
-
-
-def key_of(term: str) -> str:
-    return f"{TREATMENT}:{term}"
 
 
 class PooledEstimate(Estimate):
@@ -122,11 +122,23 @@ class EffectModels(Wire):
     terms: tuple[str, ...]  # those of their terms that were estimated
     new_setting: EffectLine
     trials: dict[str, EffectLine]
-    pooled: dict[str, str] = {}  # the pool's members, and the name under which it is in `trials`
+    pooled: dict[str, str] = {}  # in 0.1.0's results, the name in `trials` of a small trial's pool
+
+
+class TrialRow(TrialResult):
+    """A row of the forest plot."""
+
+    events_treated: int | None = None
+    events_control: int | None = None
+    blurred_events: bool = False
+    blurred_effect: bool = False  # its overall one; any others are too, unless the policy is `open`
 
 
 class Result(AnalysisResult):
     estimates: Mapping[str, PooledEstimate]
+    trials: Mapping[str, TrialRow]
+    small_trials: int = 0  # that count as trials but have no row
+    from_scores: list[str] = []  # the models for which trials' own estimates would not do
     horizon: float | None = None
     published: list[str] = []  # the trials that came from a table
     tests: dict[str, JointTest] = {}
@@ -140,22 +152,6 @@ class Result(AnalysisResult):
     def profile_rows(self) -> Rows:
         """What a profile must give."""
         return self.effect_models.rows if self.effect_models else Rows()
-
-
-def moderators_only(rows: Rows) -> Rows:
-    covariates = {name: rows.covariates[name] for name in rows.moderators}
-    return Rows(covariates=covariates, model=rows.model)
-
-
-def centres(rows: Rows, means: Mapping[str, float]) -> tuple[Centres, dict[str, float]]:
-    """Where `treatment` is reported, in words and by term. `means` are the terms' pooled means."""
-    moderators, at = moderators_only(rows), Centres()
-    for name, each in moderators.covariates.items():
-        mean = means.get(name, 0) * each.scale
-        number = mean if each.center is None else each.center
-        at[name] = each.level_names[0] if each.levels else number
-    profile = np.array([[0 if isinstance(value, str) else value for value in at.values()]], float)
-    return at, dict(zip(moderators.terms, moderators.expand(profile)[0].tolist(), strict=True))
 
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:

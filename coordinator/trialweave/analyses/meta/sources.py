@@ -1,69 +1,205 @@
-"""What the regression methods say about their sources: trials' answers and published studies."""
+"""What the regression methods ask their trials, and what they say of who took part."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.result import key_of
-from trialweave.analyses.meta.seating import POOL
-from trialweave.analyses.results import alterations, grouped
-from trialweave.analyses.steps import Failure
-from trialweave_protocol.operations.products import Summaries
-from trialweave_protocol.operations.regress import Regressions
+from trialweave.analyses.meta.result import TrialRow
+from trialweave.analyses.results import Estimate, grouped, nobody_left
+from trialweave.analyses.steps import Failure, Steps
+from trialweave_numerics.derivations.products import solutions, totalled
+from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
+from trialweave_numerics.meta.solving import Solution
+from trialweave_protocol.errors import Code
+from trialweave_protocol.layout import comparable_terms, has_pseudo_values, key_of
+from trialweave_protocol.operations.products import Gauge, RegressionScores
+from trialweave_protocol.operations.regress import Regress
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.plan.published import Study
-from trialweave_protocol.variables import Rows
 
-_LARGE_POOL = 1 / 3
-
-Answers = Mapping[str, Regressions | Summaries]
-
-
-def published_beside(options: Regression, federation: Federation) -> dict[str, Study]:
-    studies = options.published.studies if options.published else {}
-    for name in studies.keys() & federation.trials.keys():
-        if options.trial_sites.includes(federation.trials[name].site):
-            raise Failure(
-                f"{name!r} is both a trial here and a study in {options.table}, so it would count "
-                "twice. Remove its rows from the table, or rename it if it is another trial."
-            )
-    return studies
+# The last step, in standard errors. It is taken, so the error that remains is far smaller.
+_EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-3, 0.01
+_NOISY_STEP = 0.5  # blurred scores do not settle much further
+_UNSETTLED = 1.5
 
 
-def pooled_means(answers: Answers) -> dict[str, float]:
-    """Each term's mean over the people of the trials that give it."""
-    means = {}
-    for term in {term for answer in answers.values() for term in answer.means}:
-        giving = [answer for answer in answers.values() if term in answer.means]
-        sizes = [answer.participants.n for answer in giving]
-        means[term] = float(np.average([answer.means[term] for answer in giving], weights=sizes))
-    return means
+class Sources:
+    """An analysis's trials and published studies."""
 
+    def __init__(self, options: Regression, federation: Federation) -> None:
+        self.options, self.federation = options, federation
+        self.studies: dict[str, Study] = options.published.studies if options.published else {}
+        self.warnings = list(options.published.notes if options.published else ())
+        roster = federation.roster
+        for name in self.studies.keys() & roster.trials.keys():
+            if options.trial_sites.includes(roster.trials[name].site):
+                raise Failure(
+                    f"{name!r} is both a trial here and a study in {options.table}, so it would "
+                    "count twice. Remove its rows from the table, or rename it if it is another."
+                )
 
-def unestimated(rows: Rows, keys: Collection[str]) -> list[str]:
-    """About the moderators that have none of their interactions among these keys."""
-    return [
-        f"No trial shows within itself how the effect varies with {name}. If each trial has one "
-        "value of it, use two-stage with `trial_moderators`; otherwise its groups may be too small"
-        for name in rows.moderators
-        if not any(key_of(term) in keys for term in rows.terms_of([name]))
-    ]
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence.of(self.federation)
 
-
-def source_warnings(options: Regression, answers: Answers, random: bool) -> list[str]:
-    unadjusted = grouped(
-        (name, f"Not adjusted for {term} (constant there, or withheld) at")
-        for name, answer in answers.items()
-        for term in answer.unadjusted_for
-    )
-    altered = alterations({name: answer.participants for name, answer in answers.items()})
-    warnings = [*unadjusted, *altered, *(options.published.notes if options.published else ())]
-    sizes = {name: answer.participants.n for name, answer in answers.items()}
-    if random and (share := sizes.get(POOL, 0) / sum(sizes.values())) > _LARGE_POOL:
-        warnings.append(
-            f"The pool holds {share:.0%} of the people and counts as one trial, so variation "
-            "between its members is not measured. A trial that is too small for one of the plan's "
-            "regressions is pooled in all, so rare outcomes and many variables enlarge the pool"
+    def gather(self) -> Steps[dict[str, Solution]]:
+        """The trials' rows, and then each model's solution from as few totals as will do."""
+        federation = self.federation
+        yield from federation.ask(Regress)
+        evidence, rows = self.evidence, self.evidence.rows
+        if not evidence.comparing or not (evidence.answered or evidence.needs_gauge):
+            raise nobody_left(self.left_out, self._advice())
+        if evidence.needs_gauge:
+            yield from federation.add_up(Gauge)
+        self._require_events()
+        if not (models := totalled(federation)):
+            return {}
+        rounds = self.options.rounds(rows) - evidence.needs_gauge
+        tiny = any(
+            each.sizes.min() < TINY_ARM or not each.answer for each in evidence.trials.values()
         )
-    return warnings
+        few = any(model.stack.form.few for model in models.values())
+        if not evidence.method.one_stage or rows.family == "linear":
+            rounds -= not (evidence.needs_gauge or (tiny and few))
+        for step in range(rounds):
+            total = yield from federation.add_up(RegressionScores, step=step)
+            solved = solutions(federation, step)
+            moved = max(each.moved.max() for each in solved.values())
+            if moved < self._tolerance(step):
+                break
+        if has_pseudo_values(rows) and evidence.small_trials_fall_short(
+            total.values[-2 * rows.arms :]
+        ):
+            raise Failure(
+                f"The horizon of {rows.model.horizon:g} is beyond the follow-up of an arm in the "
+                'smallest trials. Shorten it, or leave them out with small_sites = "leave-out".'
+            )
+        if evidence.method.one_stage and rows.family != "linear" and moved > _UNSETTLED:
+            self.warnings.append(
+                f"The model had not settled: the last round moved a coefficient by {moved:.1f} "
+                "standard errors. A level may have no events; try broader levels or fewer terms"
+            )
+        return solved
+
+    def _tolerance(self, step: int) -> float:
+        evidence = self.evidence
+        if evidence.guarded:
+            return _NOISY_STEP
+        if evidence.method.pooling != "common" or evidence.rows.model.intercept:
+            return _QUASI_LIKELIHOOD_STEP
+        # A sandwich and the information are those before the step, so that must be very short.
+        return _EXACT_STEP**2 * 10
+
+    def _require_events(self) -> None:
+        evidence, rows = self.evidence, self.evidence.rows
+        if rows.family == "linear" or rows.model.penalised:
+            return
+        events, sizes = evidence.totals
+        fewest = min(events.min(), (sizes - events).min() if rows.family == "logistic" else np.inf)
+        if not evidence.guarded and fewest <= 0:
+            raise Failure(
+                "In one arm nobody in any trial has the event, or everybody has, so the ratio has "
+                'no finite estimate. Use two-stage with penalty = "firth", or a difference.'
+            )
+        if evidence.guarded and fewest < SURELY_SOMEONE:
+            self.warnings.append(
+                "One arm may have almost no events, or almost no people without one, in all the "
+                "trials together. The ratio is then only a rough guide; a difference is sounder"
+            )
+
+    def _advice(self) -> str:
+        if self.evidence.short:
+            return "Shorten the horizon."
+        return "Check the plan's treatment codes and its cohort filters."
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        evidence, roster = self.evidence, self.federation.roster
+        rows, sites = evidence.rows, self.options.trial_sites
+        reasons = roster.absent(rows, sites)
+        for name, overview in roster.overviews(rows, sites).items():
+            sizes = overview.analysed(roster.standings[name].policy != "open")
+            if name in evidence.short:
+                reasons[name] = (
+                    f"an arm's follow-up ends before the horizon of {rows.model.horizon:g}"
+                )
+            elif not any(sizes) and (overview.exact or not evidence.comparing):
+                reasons[name] = "it has nobody to analyse in either arm"
+            elif name not in evidence.trials or not evidence.comparing:
+                reasons[name] = (Code.TOO_SMALL if all(sizes) else Code.ONE_ARM).meaning
+        return dict(sorted(reasons.items()))
+
+    def fields(self, estimates: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Any]:
+        """Those of a result that are about who took part. `estimates` are by trial."""
+        evidence, roster, rows = self.evidence, self.federation.roster, self.evidence.rows
+        trials = {}
+        for name in evidence.answered:
+            overview, exact, _, _ = evidence.trials[name]
+            events = np.clip(overview.events, 0, overview.people[: len(overview.events)]).tolist()
+            trials[name] = TrialRow.of(
+                roster.standings[name],
+                rows,
+                estimates=estimates.get(name, {}),
+                **dict(zip(("events_control", "events_treated"), events, strict=False)),
+                blurred_events=bool(events) and not (exact or overview.published),
+                blurred_effect=not (exact or evidence.has_published_row(name)),
+            )
+        for name, study in self.studies.items():
+            trials[name] = TrialRow(n=study.n, estimates=estimates.get(name, {}))
+        small = [name for name in evidence.trials if name not in evidence.answered]
+        return {
+            "method": self.options.method,
+            "measure": rows.measure,
+            "horizon": self.options.horizon,
+            "n": roster.people(rows, evidence.trials) + sum(s.n for s in self.studies.values()),
+            "trials": trials,
+            "small_trials": sum(evidence.trials[name].compares for name in small),
+            "published": list(self.studies),
+            "sites_used": roster.sites_of(evidence.trials),
+            "sites_pooled": roster.sites_of(small),
+            "sites_left_out": self.left_out,
+        }
+
+    def notes(self, keys: Collection[str]) -> list[str]:
+        """The warnings, given the keys that were estimated."""
+        horizon = self.evidence.rows.model.horizon
+        short = f"Left out, as an arm's follow-up ends before the horizon of {horizon or 0:g}"
+        notes = grouped((name, short) for name in self.evidence.short)
+        return [*self._unestimated(keys), *notes, *self.warnings]
+
+    def _unestimated(self, keys: Collection[str]) -> Iterator[str]:
+        evidence, rows = self.evidence, self.evidence.rows
+        comparable = {
+            term
+            for name, answer in evidence.answered.items()
+            for term, flag in zip(
+                rows.moderating_terms,
+                comparable_terms(rows, answer.counts, evidence.trials[name].exact),
+                strict=True,
+            )
+            if flag
+        }
+        for place, name in enumerate(rows.moderators):
+            terms = rows.terms_of([name])
+            lacking = [term for term in terms if key_of(term) not in keys]
+            others = [each for each in rows.moderators[:place] if each != name]
+            if lacking != terms:
+                for term in lacking:
+                    yield f"Too few people or events show how the effect varies with {term}"
+            elif comparable.isdisjoint(terms):
+                yield (
+                    f"No trial shows within itself how the effect varies with {name}. If each "
+                    "trial has one value of it, use two-stage with `trial_moderators`; otherwise "
+                    "its groups may be too small"
+                )
+            elif others:
+                yield (
+                    f"How the effect varies with {name} cannot be told apart from how it varies "
+                    f"with {' and '.join(others)}: they are collinear, or the events are too few "
+                    "for both. Keep one of them"
+                )
+            else:
+                yield f"Too few people or events show how the effect varies with {name}"

@@ -1,163 +1,247 @@
-"""Two-stage meta-analysis: a regression in each trial, and then its coefficients pooled."""
+"""Two-stage meta-analysis: a regression in each trial, and then its coefficients pooled.
+
+Heterogeneity and each trial's weight come from the trials' rows. Where these are blurred, or where
+events are too few for them, the pooled estimates then come from a masked total at those weights.
+"""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.local_models import local_models
 from trialweave.analyses.meta.meta_regression import meta_regress
 from trialweave.analyses.meta.pooling import (
     PooledModel,
     TrialEffects,
     Trials,
     having,
-    pool_alone,
     pool_jointly,
     pool_separately,
 )
 from trialweave.analyses.meta.result import (
-    OVERALL,
-    TREATMENT,
     EffectLine,
     EffectModels,
     Matrix,
+    MetaRegression,
     Result,
-    centres,
     joint_tests,
-    key_of,
-    moderators_only,
     predict,
 )
-from trialweave.analyses.meta.seating import Seating, seat
-from trialweave.analyses.meta.sources import (
-    pooled_means,
-    published_beside,
-    source_warnings,
-    unestimated,
-)
-from trialweave.analyses.results import TrialResult, grouped
+from trialweave.analyses.meta.sources import Sources
+from trialweave.analyses.meta.totals import from_total
+from trialweave.analyses.results import grouped
 from trialweave.analyses.steps import Failure, Steps
-from trialweave_protocol.layout import has_differences
-from trialweave_protocol.operations.regress import Effects, Regressions
+from trialweave_numerics.derivations.products import models
+from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.solving import Solution
+from trialweave_numerics.meta.stacking import Effects
+from trialweave_protocol.layout import (
+    DIFFERENCES,
+    MODERATED,
+    OVERALL,
+    REGRESSED,
+    TREATMENT,
+    centres,
+    effect_keys,
+    has_differences,
+    key_of,
+    moderators_only,
+)
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import TwoStage
 from trialweave_protocol.sections import suggest
-from trialweave_protocol.variables import Rows
 
 __all__ = ["Result", "analyse", "predict"]
 
 
 def analyse(options: TwoStage, plan: Plan, federation: Federation) -> Steps[Result]:
-    rows = options.rows(plan)
-    seating, studies = seat(options, rows, federation), published_beside(options, federation)
-    _require_known_trials(options, [*federation.trials, *studies])
-    fits = yield from local_models(rows, options.robust, seating)
-    if not fits:
-        raise seating.nobody_left()
-
-    # Centring is a linear map of the coefficients, so it needs no round of its own.
-    at, origin = centres(rows, pooled_means(fits))
-    trials = {
-        name: _own_effects(fit, fit.moderated or fit.overall, rows, origin)
-        for name, fit in fits.items()
-    } | {name: TrialEffects.published(study) for name, study in studies.items()}
-    estimates = {OVERALL: pool_alone(trials, OVERALL, options)}
-    fields: dict[str, Any] = {"tests": {}}
-    warnings = unestimated(rows, [key for key in _keys(rows) if having(trials, key)])
-    warnings += source_warnings(options, fits, options.pooling != "common")
-    warnings += grouped(_gaps({name: trials[name] for name in fits}, rows))
-    if model := _pooled(trials, rows, options):
-        estimates |= model.estimates
-        warnings += filter(None, [model.note])
-        terms = {name: rows.terms_of([name]) for name in rows.moderators}
-        fields["tests"] = joint_tests(terms, estimates, model.covariance)
-        fields |= {"covariance": model.covariance, "heterogeneity": model.heterogeneity}
-        fields["between"] = Matrix(keys=tuple(model.estimates), values=model.fit.between)
-    if TREATMENT in estimates:
-        estimates[TREATMENT] = estimates[TREATMENT].model_copy(update={"at": at})
-
-    if options.trial_moderators:
-        terms, values = _trial_level(options, rows, fits)
-        every = [term for own in terms.values() for term in own]
-        regressed = meta_regress(trials, [OVERALL], values, every, options)
-        slopes = regressed.model.estimates
-        estimates |= {key: each for key, each in slopes.items() if key != TREATMENT}
-        fields["tests"] = joint_tests(terms, slopes, regressed.model.covariance) | fields["tests"]
-        fields["meta_regression"] = regressed.summary
-        warnings += regressed.warnings
-
-    predicting = trials
-    if has_differences(rows):
-        predicting = {
-            name: _own_effects(fit, fit.differences, rows, origin)
-            for name, fit in fits.items()
-            if fit.differences
-        }
-        model = _pooled(predicting, rows, options)
-    return Result(
-        method=options.method,
-        measure=rows.measure,
-        horizon=options.horizon,
-        n=sum(fit.participants.n for fit in fits.values()) + sum(s.n for s in studies.values()),
-        warnings=warnings,
-        estimates=estimates,
-        trials={
-            name: TrialResult.of(fits[name].participants, estimates=trial.estimates())
-            if name in fits
-            else TrialResult(n=studies[name].n, estimates=trial.estimates())
-            for name, trial in trials.items()
-        },
-        published=list(studies),
-        effect_models=model and _effect_models(model, predicting, rows, origin, options, seating),
-        **seating.sites(),
-        **fields,
-    )
+    sources = Sources(options, federation)
+    _require_known_trials(options, [*federation.roster.trials, *sources.studies])
+    solved = yield from sources.gather()
+    return _SecondStage(options, sources, models(federation), solved).result()
 
 
-def _keys(rows: Rows) -> list[str]:
-    return [TREATMENT, *map(key_of, rows.moderating_terms)]
+@dataclass
+class _SecondStage:
+    options: TwoStage
+    sources: Sources
+    models: Mapping[str, Model]
+    solved: Mapping[str, Solution]
 
+    def __post_init__(self) -> None:
+        self.evidence, self.rows = self.sources.evidence, self.sources.evidence.rows
+        self.at, self.origin = centres(self.rows, self.evidence.means)
+        self.published = {n: TrialEffects.published(s) for n, s in self.sources.studies.items()}
 
-def _gaps(trials: Trials, rows: Rows) -> Iterator[tuple[str, str]]:
-    for name, trial in trials.items():
-        lacking = [key for key in _keys(rows) if key not in trial.values]
-        if lacking == _keys(rows):
-            yield name, "In the overall estimate only, with interactions withheld or not estimable"
-        else:
-            for key in lacking:
-                yield name, f"No estimate of {key} (withheld or not estimable) from"
+    def result(self) -> Result:
+        rows, full = self.rows, MODERATED if self.rows.moderators else OVERALL
+        trials = {name: self._own(name, full) for name in self.evidence.answered} | self.published
+        if not (overall := self._pooled(trials, OVERALL, [OVERALL])):
+            raise Failure(
+                "No trial has a finite estimate, for lack of events or because a covariate "
+                'separates the outcomes. Use fewer covariates, or penalty = "firth".'
+            )
+        estimates, notes = dict(overall.estimates), []
+        fields: dict[str, Any] = {"tests": {}}
+        if model := self._pooled(trials, full, effect_keys(rows)):
+            estimates |= model.estimates
+            notes += filter(None, [model.note])
+            terms = {name: rows.terms_of([name]) for name in rows.moderators}
+            fields["tests"] = joint_tests(terms, estimates, model.covariance)
+            fields |= {"covariance": model.covariance, "heterogeneity": model.heterogeneity}
+            fields["between"] = Matrix(keys=tuple(model.estimates), values=model.fit.between)
+        if TREATMENT in estimates:
+            estimates[TREATMENT] = estimates[TREATMENT].model_copy(update={"at": self.at})
+        warnings = [*self.sources.notes(estimates), *grouped(self._gaps(trials)), *notes]
 
+        if self.options.trial_moderators:
+            terms, regressed, summary, notes = self._regressed(trials, estimates[OVERALL].tau2)
+            slopes = regressed.estimates
+            estimates |= {key: each for key, each in slopes.items() if key != TREATMENT}
+            fields["tests"] = joint_tests(terms, slopes, regressed.covariance) | fields["tests"]
+            fields["meta_regression"] = summary
+            warnings += notes
 
-def _pooled(trials: Trials, rows: Rows, options: TwoStage) -> PooledModel | None:
-    keys = [key for key in _keys(rows) if having(trials, key)]
-    # A spline's terms mean nothing one at a time.
-    joint = options.joint or not set(options.splines).isdisjoint(rows.moderators)
-    pooling = pool_jointly if joint and len(keys) > 1 else pool_separately
-    return pooling(trials, keys, options) if keys else None
+        predicting = trials
+        if has_differences(rows):
+            predicting = {name: self._own(name, DIFFERENCES) for name in self.evidence.answered}
+            model = self._pooled(predicting, DIFFERENCES, effect_keys(rows))
+        return Result(
+            warnings=warnings,
+            estimates=estimates,
+            from_scores=[name for name in (OVERALL, MODERATED) if self._few(name)],
+            effect_models=model and self._effect_models(model, predicting),
+            **self.sources.fields({name: each.estimates() for name, each in trials.items()}),
+            **fields,
+        )
 
+    def _few(self, model: str) -> bool:
+        return model in self.models and self.models[model].stack.form.few
 
-def _own_effects(
-    fit: Regressions, effects: Effects, rows: Rows, origin: Mapping[str, float]
-) -> TrialEffects:
-    keys, contrasts = [TREATMENT, *map(key_of, effects.terms)], np.eye(1 + len(effects.terms))
-    contrasts[0, 1:] = [origin[term] - fit.means[term] for term in effects.terms]
-    # Without one of the moderators, the treatment's coefficient is at another point altogether.
-    if any(set(rows.terms_of([name])).isdisjoint(effects.terms) for name in rows.moderators):
-        keys, contrasts = keys[1:], contrasts[1:]
-    df: dict[str, float] = {}
-    if fit.clusters:
-        df = dict.fromkeys([OVERALL, *keys], max(fit.clusters - 2, 1))
-    elif rows.family == "linear":
-        adjusters = set(rows.terms) - {*fit.unadjusted_for, *rows.terms_of(rows.model.averaged)}
-        spare = fit.participants.n - 2 - len(adjusters)
-        df = dict.fromkeys(keys, spare - len(effects.terms)) | {OVERALL: spare}
-    # The two models' covariance is unknown, and nothing pools them together.
-    covariance = np.pad(contrasts @ effects.covariance @ contrasts.T, (1, 0))
-    covariance[0, 0] = fit.overall.covariance.item()
-    values = np.append(fit.overall.coefficients, contrasts @ effects.coefficients)
-    return TrialEffects.of([OVERALL, *keys], values, covariance, df)
+    def _own(self, name: str, model: str) -> TrialEffects:
+        """A trial's overall effect, and its effects in a further model."""
+        evidence, rows, keys = self.evidence, self.rows, effect_keys(self.rows)
+        overall, trial = evidence.effects(name, OVERALL), evidence.trials[name]
+        assert overall
+        if self._few(OVERALL) and not overall.covariance.any() and not rows.kind.has_scale:
+            # It counts through its scores, so it is shown too.
+            overall = evidence.from_totals(name)
+        effects = overall if model == OVERALL else evidence.effects(name, model)
+        effects = effects or Effects(np.zeros(len(keys)), np.zeros((len(keys), len(keys))))
+        values, covariance = effects.at(rows, evidence.trial_means[name], self.origin)
+        df: dict[str, float] = {}
+        if rows.cluster:
+            df = dict.fromkeys([OVERALL, *keys], max(sum(trial.overview.clusters) - 2, 1))
+        elif rows.family == "linear":
+            adjusters = set(rows.terms) - set(rows.terms_of(rows.model.averaged))
+            spare = trial.sizes.sum() - max(len(trial.overview.strata), 1) - 1 - len(adjusters)
+            interactions = np.count_nonzero(np.diag(covariance)[1:])
+            df = dict.fromkeys(keys, max(spare - interactions, 1)) | {OVERALL: max(spare, 1)}
+        # The two models' covariance is unknown, and nothing pools them together.
+        covariance = np.pad(covariance, (1, 0))
+        covariance[0, 0] = overall.covariance.item()
+        return TrialEffects.of([OVERALL, *keys], np.append(overall.values, values), covariance, df)
+
+    def _pooled(self, trials: Trials, model: str, keys: list[str]) -> PooledModel | None:
+        known = [key for key in keys if having(trials, key)]
+        jointly = self.options.pools_jointly and len(known) > 1
+        pooling = pool_jointly if jointly else pool_separately
+        of_rows = pooling(trials, known, self.options) if known else None
+        if model not in self.solved:
+            return of_rows
+        stack = self.models[model].stack
+        contrasts = np.eye(len(keys), len(stack.fixed))
+        if not stack.own_fits:
+            contrasts[0, 1 : len(keys)] = [self.origin[t] - stack.means[t] for t in stack.terms]
+        named = dict(zip(keys, contrasts, strict=True))
+        published = self.published if model != DIFFERENCES else {}
+        solved = self.models[model], self.solved[model]
+        return from_total(*solved, named, of_rows, trials, published, self.options)
+
+    def _gaps(self, trials: Trials) -> Iterator[tuple[str, str]]:
+        """Only an exact row shows that a trial has no finite estimate."""
+        keys, cure = effect_keys(self.rows), self.rows.family in ("logistic", "cox")
+        cause = "too few people or events"
+        cause += ', or separation (penalty = "firth" gives an estimate)' * cure
+        for name in self.evidence.answered:
+            lacking = [key for key in keys if key not in trials[name].values]
+            if not self.evidence.trials[name].exact or self._few(OVERALL):
+                continue
+            if OVERALL not in trials[name].values:
+                yield name, f"No finite estimate, and so no weight, for {cause}"
+            elif self._few(MODERATED):
+                continue
+            elif lacking == keys:
+                yield name, f"In the overall estimate only, for a constant moderator, {cause}"
+            else:
+                yield from ((name, f"No estimate of {key} from") for key in lacking)
+
+    def _regressed(
+        self, trials: Trials, before: float | None
+    ) -> tuple[dict[str, list[str]], PooledModel, MetaRegression, list[str]]:
+        """The trial-level moderators' terms, their model, its summary and any warnings."""
+        model, options = self.models[REGRESSED], self.options
+        values = {name: dict(study.means) for name, study in self.sources.studies.items()}
+        values |= {name: dict(means) for name, means in self.evidence.trial_means.items()}
+        terms = {}
+        for name, given in options.trial_moderators.items():
+            terms[name] = [name] if given else self.rows.terms_of([name])
+            for trial in given.keys() & values.keys():
+                values[trial][name] = given[trial]
+        every, solution = (
+            [term for own in terms.values() for term in own],
+            self.solved.get(REGRESSED),
+        )
+        try:
+            regressed = meta_regress(trials, [OVERALL], values, every, options)
+        except Failure:
+            if not (solution and model.stack.form.few):
+                raise
+            regressed = None
+        if regressed and (solution is None or self.published):
+            return terms, regressed.model, regressed.summary, regressed.warnings
+        assert solution
+        units = np.eye(len(model.stack.fixed))
+        named = dict(zip([TREATMENT, *map(key_of, model.stack.form.across)], units, strict=False))
+        pooled = from_total(model, solution, named, regressed and regressed.model, {}, {}, options)
+        assert pooled
+        first = pooled.estimates[TREATMENT]
+        summary = MetaRegression(
+            trials=model.informing,
+            tau2=first.tau2 or 0,
+            i2=first.i2 or 0,
+            r2=max(1 - (first.tau2 or 0) / before, 0) if before else None,
+        )
+        return terms, pooled, summary, regressed.warnings if regressed else []
+
+    def _effect_models(self, model: PooledModel, trials: Trials) -> EffectModels | None:
+        keys, fit, rows = list(model.estimates), model.fit, self.rows
+        if TREATMENT not in keys:
+            return None
+        terms = tuple(term for term in rows.moderating_terms if key_of(term) in keys)
+        point, df = np.array([self.origin[term] for term in terms]), model.estimates[TREATMENT].df
+        count, lines = len(having(trials, TREATMENT)), {}
+        if self.solved:
+            count = len(self.evidence.comparing) + len(trials.keys() & self.published.keys())
+        for name, trial in having(trials, *keys).items():
+            own = fit.own(trial.block(keys))
+            lines[name] = EffectLine(
+                origin=point, coefficients=own.coefficients, covariance=own.covariance, df=df
+            )
+        return EffectModels(
+            measure=rows.kind.difference if has_differences(rows) else rows.measure,
+            rows=moderators_only(rows),
+            terms=terms,
+            new_setting=EffectLine(
+                origin=point,
+                coefficients=fit.coefficients,
+                covariance=fit.covariance + fit.between,
+                df=df if self.options.pooling == "common" else count - 2,
+            ),
+            trials=lines,
+        )
 
 
 def _require_known_trials(options: TwoStage, known: list[str]) -> None:
@@ -166,52 +250,3 @@ def _require_known_trials(options: TwoStage, known: list[str]) -> None:
             raise Failure(
                 f"trial_moderators.{moderator}: no trial {name!r}; {suggest(name, known)}"
             )
-
-
-def _trial_level(
-    options: TwoStage, rows: Rows, fits: Mapping[str, Regressions]
-) -> tuple[dict[str, list[str]], dict[str, dict[str, float]]]:
-    """Each trial-level moderator's terms, and each trial's values of them."""
-    studies = options.published.studies if options.published else {}
-    values = {name: dict(fit.means) for name, fit in fits.items()}
-    values |= {name: dict(study.means) for name, study in studies.items()}
-    terms = {}
-    for name, given in options.trial_moderators.items():
-        terms[name] = [name] if given else rows.terms_of([name])
-        for trial in given.keys() & values.keys():
-            values[trial][name] = given[trial]
-    return terms, values
-
-
-def _effect_models(
-    model: PooledModel,
-    trials: Trials,
-    rows: Rows,
-    origin: Mapping[str, float],
-    options: TwoStage,
-    seating: Seating,
-) -> EffectModels | None:
-    keys, fit = list(model.estimates), model.fit
-    if TREATMENT not in keys:
-        return None
-    terms = tuple(term for term in rows.moderating_terms if key_of(term) in keys)
-    point, df = np.array([origin[term] for term in terms]), model.estimates[TREATMENT].df
-    count, lines = len(having(trials, TREATMENT)), {}
-    for name, trial in having(trials, *keys).items():
-        own = fit.own(trial.block(keys))
-        lines[name] = EffectLine(
-            origin=point, coefficients=own.coefficients, covariance=own.covariance, df=df
-        )
-    return EffectModels(
-        measure="risk-difference" if rows.binary else rows.measure,
-        rows=moderators_only(rows),
-        terms=terms,
-        new_setting=EffectLine(
-            origin=point,
-            coefficients=fit.coefficients,
-            covariance=fit.covariance + fit.between,
-            df=df if options.pooling == "common" else count - 2,
-        ),
-        trials=lines,
-        pooled=seating.pooled,
-    )

@@ -1,0 +1,71 @@
+"""Each request for a meta-analysis's scores, from the trials' rows and the totals so far."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.meta.evidence import Evidence
+from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.solving import Solution, solve
+from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names
+from trialweave_protocol.noise import total_noise
+from trialweave_protocol.operations.products import RegressionScores
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.record import Record
+
+
+def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    evidence, points = Evidence.of(record), []
+    for name, model in totalled(record).items():
+        fit = model.start
+        if step:
+            latest = solutions(record, step - 1)[name].fit
+            # A column with no information of its own stays where it was.
+            held = np.where(latest.estimable, latest.coefficients, 0)
+            fit = replace(latest, coefficients=held)
+        points.append(model.point(fit))
+    small = [name for name, each in evidence.trials.items() if not each.answer]
+    return {
+        "means": evidence.means,
+        "spreads": evidence.spreads,
+        "points": points,
+        "short": evidence.short,
+        "small": small * has_pseudo_values(evidence.rows),
+    }
+
+
+def models(record: Record) -> dict[str, Model]:
+    if models not in record.memory:
+        evidence = Evidence.of(record)
+        regressed = bool(evidence.method.trial_values or evidence.rows.model.averaged)
+        names = [*model_names(evidence.rows), *[REGRESSED] * regressed]
+        record.memory[models] = {name: Model(evidence, name) for name in names}
+    return cast(dict[str, Model], record.memory[models])
+
+
+def totalled(record: Record) -> dict[str, Model]:
+    """The models that need a total. Under `open` the rows alone often give the answer."""
+    return {
+        name: model
+        for name, model in models(record).items()
+        if model.evidence.guarded
+        or not (model.stack.own_fits or (model.exact and model.linear and not model.stack.robust))
+    }
+
+
+def solutions(record: Record, step: int) -> dict[str, Solution]:
+    """By model, once a step's total is in the record."""
+    if (key := (solutions, step)) not in record.memory:
+        permit = record.permit(RegressionScores)
+        request = derive(record, permit, step)
+        figures = np.array(
+            [record.total(permit, step), total_noise(request, permit, record.roster)]
+        )
+        ends = np.cumsum([sum(map(len, point.parts(False))) for point in request.points])
+        record.memory[key] = {
+            point.form.name: solve(models(record)[point.form.name], point, *own)
+            for point, own in zip(request.points, np.split(figures, ends, axis=1), strict=False)
+        }
+    return cast(dict[str, Solution], record.memory[key])

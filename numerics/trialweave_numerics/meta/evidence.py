@@ -1,0 +1,221 @@
+"""What is public of an analysis's trials before any total of scores: sizes, rows and scales."""
+
+from functools import cached_property
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.meta.gauging import Gauged, gauged, ratio_sums
+from trialweave_numerics.meta.stacking import Effects
+from trialweave_protocol.layout import (
+    OVERALL,
+    cells,
+    falls_short,
+    has_pseudo_values,
+    number_terms,
+)
+from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
+from trialweave_protocol.operations.regress import Regress, Regressions
+from trialweave_protocol.operations.standing import Overview
+from trialweave_protocol.record import Record
+from trialweave_protocol.wire import Floats
+
+TINY_ARM = 5  # people; the same under every policy, so that the estimator is too
+# A model is fitted from scores if trials with a cell under the first number, for each effect that
+# it has, hold more than the second share of the information. Their own estimates are then biased,
+# or infinite. The first rule, of cells that are all but empty, is applied to the overall effect.
+_EMPTY, _SPARSE = (3, 0.05), (4, 0.25)
+_FARTHEST_MEAN = 10  # from the trials' median, in spreads: a member may lie
+
+
+class Trial(NamedTuple):
+    overview: Overview
+    exact: bool  # whether its site's policy is `open`
+    sizes: Floats  # by arm
+    answer: Regressions | None
+
+    @property
+    def compares(self) -> bool:
+        return bool(self.sizes.min() > 0)
+
+
+class Evidence:
+    def __init__(self, record: Record) -> None:
+        self.record, self.permit = record, record.permit(RegressionScores)
+        self.rows, roster = self.permit.rows, record.roster
+        self.method = Method.model_validate(self.permit.settings["method"])
+        self.guarded = roster.policy(self.permit).guarded
+        answers = record.answers(Regress)
+        self.trials: dict[str, Trial] = {}
+        self.short: list[str] = []
+        for name, overview in roster.answering(self.permit).items():
+            exact, answer = roster.standings[name].policy == "open", answers.get(name)
+            trial = Trial(overview, exact, np.array(overview.analysed(not exact), float), answer)
+            if answer and has_pseudo_values(self.rows) and not answer.effects:
+                self.short.append(name)
+            elif (
+                trial.compares or not overview.exact or (self.method.one_stage and any(trial.sizes))
+            ):
+                self.trials[name] = trial
+        self.people = max(sum(float(each.sizes.sum()) for each in self.trials.values()), 1)
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        if cls not in record.memory:
+            record.memory[cls] = cls(record)
+        return cast(Self, record.memory[cls])
+
+    @cached_property
+    def answered(self) -> dict[str, Regressions]:
+        return {name: each.answer for name, each in self.trials.items() if each.answer}
+
+    @cached_property
+    def comparing(self) -> dict[str, Trial]:
+        return {name: each for name, each in self.trials.items() if each.compares}
+
+    @property
+    def needs_gauge(self) -> bool:
+        """Whether so few people are in trials with rows that their scales will not do."""
+        known = sum(self.trials[name].sizes.sum() for name in self.answered)
+        permitted = any(each.operation == Gauge.operation for each in self.record.permits)
+        return permitted and known < self.people / 4
+
+    @cached_property
+    def gauge(self) -> Gauged | None:
+        if not self.needs_gauge:
+            return None
+        permit = self.record.permit(Gauge)
+        return gauged(derive(self.record, permit), self.record.total(permit), self.people)
+
+    def small_trials_fall_short(self, follow_up: Floats) -> bool:
+        small = [each.sizes for each in self.trials.values() if not each.answer]
+        return bool(small) and falls_short(follow_up, np.sum(small, axis=0), not self.guarded)
+
+    def effects(self, name: str, model: str) -> Effects | None:
+        answer = self.answered.get(name)
+        if model == OVERALL and self.has_published_row(name):
+            return self.from_totals(name)
+        given = answer.effects.get(model) if answer else None
+        return Effects(given.values, given.covariance) if given else None
+
+    def has_published_row(self, name: str) -> bool:
+        """Whether the trial's overall effect follows from totals that it has made public."""
+        rows, trial = self.rows, self.trials[name]
+        adjusted = rows.covariates or rows.strata or rows.cluster or rows.model.penalised
+        return trial.overview.published and not (adjusted or rows.kind.has_follow_up or trial.exact)
+
+    def from_totals(self, name: str) -> Effects:
+        """The unadjusted effect. As is usual, an empty cell adds a half to all four."""
+        overview, _, sizes, _ = self.trials[name]
+        if not self.rows.kind.has_events:
+            values, variances = np.array(overview.means), np.square(overview.sds) / sizes
+        else:
+            events = np.array(overview.events, dtype=float)
+            half = 0.5 * (min(events.min(), (sizes - events).min()) <= 0)
+            risks, counted = (events + half) / (sizes + 2 * half), sizes + 2 * half
+            values, variances = {
+                "logistic": (np.log(risks / (1 - risks)), 1 / (counted * risks * (1 - risks))),
+                "poisson": (np.log(risks), (1 - risks) / (counted * risks)),
+                "linear": (events / sizes, risks * (1 - risks) / counted),
+            }[self.rows.family]
+        return Effects(np.diff(values), variances.sum().reshape(1, 1))
+
+    @cached_property
+    def trial_means(self) -> dict[str, dict[str, float]]:
+        """By trial and term."""
+        rows, means = self.rows, {}
+        for name, answer in self.answered.items():
+            counts = np.reshape(answer.counts, (-1, rows.arms)).sum(axis=1)
+            shares = (counts / max(self.trials[name].sizes.sum(), 1)).clip(0, 1).tolist()
+            own = dict(zip(cells(rows), shares, strict=True))
+            own |= dict(zip(number_terms(rows), answer.numbers.means, strict=True))
+            means[name] = {term: own[term] or 0.0 for term in rows.terms}
+        return means
+
+    @cached_property
+    def spreads(self) -> dict[str, float]:
+        """Each term's standard deviation within a typical trial. It is never zero."""
+        spreads = {}
+        for place, term in enumerate(number_terms(self.rows)):
+            given = [sd for each in self.answered.values() if (sd := each.numbers.sds[place])]
+            spreads[term] = self.gauge.spreads[term] if self.gauge else np.median(given or 1.0)
+        for term in self.rows.terms:
+            if term not in spreads:
+                share = np.clip(self._mean(term, 1), 0.02, 0.98)
+                spreads[term] = np.sqrt(share * (1 - share))
+        for name, values in self.method.trial_values.items():
+            spreads[name] = np.std(list(values.values())) or 1
+        return {term: float(spread) for term, spread in spreads.items()}
+
+    @cached_property
+    def means(self) -> dict[str, float]:
+        means = {term: self._mean(term, self.spreads[term]) for term in self.rows.terms}
+        given = self.method.trial_values.items()
+        return means | {name: float(np.mean(list(values.values()))) for name, values in given}
+
+    def _mean(self, term: str, spread: float) -> float:
+        if self.gauge:
+            return self.gauge.means[term]
+        means = np.array([each[term] for each in self.trial_means.values()])
+        if self.guarded:
+            middle = np.median(means)
+            reach = _FARTHEST_MEAN * max(spread, np.median(np.abs(means - middle)))
+            means = means.clip(middle - reach, middle + reach)
+        sizes = [max(self.trials[name].sizes.sum(), 1) for name in self.trial_means]
+        return float(np.average(means, weights=sizes))
+
+    @cached_property
+    def totals(self) -> tuple[Floats, Floats]:
+        """Events and people by arm, as far as they are known."""
+        if self.gauge:
+            return self.gauge.events, np.sum([each.sizes for each in self.trials.values()], axis=0)
+        known = [each for each in self.trials.values() if each.overview.events]
+        events = sum((np.array(each.overview.events) for each in known), np.zeros(2))
+        return events, sum((each.sizes for each in known), np.zeros(2))
+
+    def risks(self, name: str | None = None) -> Floats:
+        """By arm, and never 0 or 1. A trial that gives none has those of all."""
+        events, sizes = self.totals
+        if name and self.trials[name].overview.events:
+            events, sizes = np.array(self.trials[name].overview.events), self.trials[name].sizes
+        return (events.clip(0, sizes) + 0.5) / (sizes + 1)
+
+    @cached_property
+    def rough_ratio(self) -> float:
+        """The logarithm of Mantel and Haenszel's, which needs no event in any one trial."""
+        odds, sums = self.rows.family == "logistic", np.zeros(2)
+        for each in self.trials.values():
+            if each.overview.events:
+                sums += ratio_sums(np.array(each.overview.events, dtype=float), each.sizes, odds)
+        above, below = (self.gauge.ratio_sums if self.gauge else sums).clip(0.25)
+        return float(np.log(above / below))
+
+    def is_sparse(self, name: str, cell: float, effects: int = 1) -> bool:
+        overview, _, sizes, _ = self.trials[name]
+        if sizes.min() < TINY_ARM * effects:
+            return True
+        if not self.rows.kind.has_events or self.rows.model.penalised:
+            return False
+        events = np.array(overview.events) if overview.events else self.risks() * sizes
+        others = np.inf if self.rows.kind.has_follow_up else (sizes - events).min()
+        return bool(min(events.min(), others) < cell * effects)
+
+    def is_dense(self, name: str, effects: int) -> bool:
+        return not self.is_sparse(name, _SPARSE[0], effects)
+
+    def has_few(self, effects: int) -> bool:
+        """Whether a model with so many effects is to be fitted from scores."""
+        if len(self.trials) == len(self.answered) == 1:
+            return False
+        information = {}
+        for name, (_, _, sizes, _) in self.comparing.items():
+            risk = self.risks(name) @ sizes / sizes.sum() if self.rows.kind.has_events else 1
+            unit = risk if self.rows.kind.has_scale else risk * (1 - risk)
+            information[name] = unit * sizes.prod() / sizes.sum()
+        whole = sum(information.values())
+        return self.needs_gauge or any(
+            sum(each for name, each in information.items() if self.is_sparse(name, cell, count))
+            > share * whole
+            for (cell, share), count in ((_EMPTY, 1), (_SPARSE, effects))
+        )

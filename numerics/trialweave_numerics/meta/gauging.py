@@ -1,0 +1,78 @@
+"""Rough scales and a starting point from one masked total, whose noise needs no scale."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.likelihoods import Outcomes
+from trialweave_protocol.layout import number_terms
+from trialweave_protocol.operations.products import OCTAVES, Gauge
+from trialweave_protocol.wire import Flags, Floats, Integers
+
+_EVIDENT = 2.5  # people; fewer in an octave may be noise
+_OCTAVES_BELOW = 4  # the commonest, under which values add nothing to a total
+_MEAN_SQUARE = 0.54  # of a size within its octave
+
+
+class Gauged(NamedTuple):
+    ratio_sums: Floats  # Mantel and Haenszel's
+    events: Floats  # by arm
+    means: dict[str, float]  # by term, and the outcome's under ""
+    spreads: dict[str, float]
+
+
+def gauge_sums(
+    outcomes: Outcomes, treated: Flags, levels: Floats, measured: Sequence[Floats]
+) -> Floats:
+    """One trial's figures. Its people come in a secret order, so neighbours are random pairs."""
+    events = np.bincount(treated, outcomes.event, 2)
+    if outcomes.family == "cox":
+        order = np.argsort(-outcomes.values, kind="stable")
+        arm, event = treated[order], outcomes.event[order]
+        share = np.cumsum(arm) / np.arange(1, len(arm) + 1)
+        sums = np.array([(1 - share) @ (event & arm), share @ (event & ~arm)])
+    else:
+        sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family == "logistic")
+    figures = [sums, events, levels.sum(axis=0)]
+    for values in measured:
+        gaps = np.abs(values - np.roll(values, 1))
+        figures.append(np.bincount(_octave(gaps), gaps > 0, len(OCTAVES)))
+        for sizes in (values.clip(0), (-values).clip(0)):
+            octave = _octave(sizes)
+            shares = np.minimum(sizes / 2.0 ** OCTAVES[octave], 1)
+            figures.append(np.bincount(octave, shares, len(OCTAVES)))
+    return np.concatenate(figures)
+
+
+def ratio_sums(events: Floats, sizes: Floats | Integers, odds: bool) -> Floats:
+    """A trial's part in the numerator and denominator of Mantel and Haenszel's ratio."""
+    return (events * (sizes - odds * events)[::-1])[::-1] / max(sizes.sum(), 1)
+
+
+def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
+    rows, numbers = request.rows, number_terms(request.rows)
+    levels = [term for term in rows.terms if term not in numbers]
+    sums, events, counts, rest = np.split(total, np.cumsum([2, rows.arms, len(levels)]))
+    means = dict(zip(levels, (counts / people).clip(0, 1).tolist(), strict=True))
+    spreads = {}
+    by_number = rest.reshape(request.measured, 3, len(OCTAVES))
+    for term, (gaps, above, below) in zip([*numbers, ""], by_number, strict=False):
+        used = _occupied(gaps)
+        squares = max(gaps[used] @ 4.0 ** OCTAVES[used], 4.0 ** OCTAVES[used].max())
+        spreads[term] = float(np.sqrt(_MEAN_SQUARE * squares / 2 / people))
+        used = _occupied(above + below)
+        means[term] = float((above - below)[used] @ 2.0 ** OCTAVES[used] / people)
+    return Gauged(sums, events, means, spreads)
+
+
+def _octave(sizes: Floats) -> Integers:
+    return (np.frexp(sizes)[1] - OCTAVES[0]).clip(0, len(OCTAVES) - 1).astype(np.intp)
+
+
+def _occupied(counts: Floats) -> slice:
+    """The octaves about the commonest. Noise in a higher one would swamp them."""
+    top = commonest = int(np.argmax(np.convolve(counts, [1, 2, 1], "same")))
+    while top + 1 < len(counts) and counts[top + 1] > _EVIDENT:
+        top += 1
+    return slice(max(commonest - _OCTAVES_BELOW, 0), top + 1)

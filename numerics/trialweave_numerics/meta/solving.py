@@ -1,0 +1,232 @@
+"""From a model's masked total to its estimates: one step of Newton's method, and one for τ²."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit, logit
+
+from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.stacking import across_key
+from trialweave_numerics.meta.sums import Sums
+from trialweave_numerics.mixed_models import MixedFit
+from trialweave_protocol.layout import TREATMENT
+from trialweave_protocol.operations.products import Point
+from trialweave_protocol.wire import Flags, Floats
+
+_EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
+_LEAST_MEAT = 0.02  # beside the information, where noise has taken more
+_FEWEST_EVENTS = 0.5
+
+
+@dataclass(frozen=True)
+class Solution:
+    fit: MixedFit  # with the model's own covariance
+    covariance: Floats  # robust where that was asked, and with the noise
+    noise: Floats  # the noise's part of it
+    excess: Floats  # of the score's robust variance over its information
+    moved: Floats  # each coefficient's last step, in standard errors
+
+    def at_between(self, model: Model, between: Floats, trials: float) -> "Solution":
+        """With other variances between trials, as if so many trials had equal weights."""
+        change = np.zeros(len(self.covariance))
+        change[list(map(model.stack.fixed.index, model.stack.random))] = (
+            np.diag(between - self.fit.between) / trials
+        )
+        added = np.diag(
+            np.maximum(change, -0.9 * np.diag(self.fit.covariance)) * self.fit.estimable
+        )
+        fit = replace(self.fit, covariance=self.fit.covariance + added, between=between)
+        return replace(self, fit=fit, covariance=self.covariance + added)
+
+
+def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> Solution:
+    """`deviations` are those of each figure's noise."""
+    stack, basis = model.stack, point.basis
+    sums, noise = Sums.of(figures, point), Sums.of(deviations, point)
+    information = sums.information.copy()
+    if noise.information.any():
+        information[0, 0] = max(information[0, 0], noise.information[0, 0])
+    kept = _informed(information, noise.information)
+    inverse = np.zeros_like(information)
+    inverse[np.ix_(kept, kept)] = pseudo_inverse(information[np.ix_(kept, kept)])
+    step = inverse @ sums.score
+    score_noise = np.diag(noise.score**2 + noise.information**2 @ step**2)
+
+    before = after = 1.0  # the residual variance beside the point's, with and without the step
+    if point.has_squares:
+        (squares, contrasts), least = sums.squares, max(noise.squares[0], 1e-12)
+        spare = max(contrasts - kept.sum(), 1)
+        after = max(squares - step @ sums.score, least) / spare
+        before = max(
+            max(squares - sums.score[0] ** 2 * _over(information[0, 0]), least) / spare, after
+        )
+    meat = after * information
+    if point.has_meat:
+        meat = _positive(sums.meat, information, kept) if noise.meat.any() else sums.meat
+        if stack.form.few:
+            before = meat[0, 0] * _over(information[0, 0])
+
+    to_fixed, raw = basis @ inverse, np.linalg.inv(basis)
+    change, bent = basis @ step, np.ones(len(step))
+    if stack.form.few and not model.linear and kept[0]:
+        change[0], bent[0] = _bent(model, point, change[0], (to_fixed @ basis.T)[0, 0])
+    to_fixed = to_fixed * bent[:, None]
+    covariance, noisy, robust = (
+        to_fixed @ each @ to_fixed.T for each in (after * information, score_noise, meat)
+    )
+    known = np.outer(kept, kept)
+    fit = MixedFit(
+        (point.coefficients + change) * kept,
+        covariance * known,
+        point.between.reshape(len(stack.random), len(stack.random)),
+        point.dispersion * after,
+    )
+    solution = Solution(
+        fit,
+        (robust + noisy) * known,
+        noisy * known,
+        raw.T @ (meat - information) @ raw,
+        np.abs(change) * np.sqrt(_over(np.diag(covariance))),
+    )
+    if stack.own_fits:
+        solution = _with_rows(model, point, solution)
+    totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
+    return _with_moments(model, point, solution, totals, sums, noise, (before, after))
+
+
+def _over(values: Floats) -> Floats:
+    return 1 / np.where(values > 0, values, np.inf)
+
+
+def _informed(information: Floats, noise: Floats) -> Flags:
+    """The columns that say something beyond the earlier ones, and beyond the noise."""
+    kept = np.zeros(len(information), dtype=bool)
+    for place, column in enumerate(information):
+        contrast = np.eye(len(kept))[place]
+        if kept.any():
+            contrast[kept] = -pseudo_inverse(information[np.ix_(kept, kept)]) @ column[kept]
+        blur = np.sqrt(2 * contrast**2 @ noise**2 @ contrast**2 - noise[place, place] ** 2)
+        least = max(_EVIDENT * blur * bool(place), 1e-9 * max(column[place], 1))
+        kept[place] = contrast @ column > least
+    return kept
+
+
+def _positive(meat: Floats, information: Floats, kept: Flags) -> Floats:
+    block, held = np.ix_(kept, kept), np.zeros_like(meat)
+    root = np.linalg.cholesky(information[block])
+    values, vectors = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, meat[block]).T))
+    held[block] = root @ (vectors * values.clip(_LEAST_MEAT)) @ vectors.T @ root.T
+    return held
+
+
+def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[float, float]:
+    """The treatment's step, and the factor on its standard error, where events are few.
+
+    Given their number, the treated arm's share of rare events is binomial, so the score follows a
+    logistic curve and not a line. Common events, and variation between trials, straighten it.
+    """
+    evidence = model.evidence
+    risks, (_, sizes) = evidence.risks(), evidence.totals
+    risk = risks @ sizes / max(sizes.sum(), 1)
+    odds = model.stack.family == "logistic"
+    rare = abs(1 - 2 * risk) if odds else 1 - risk * (model.stack.family == "cox")
+    side = -1 if odds and risk > 0.5 else 1
+    lean = point.coefficients[0] + side * np.log((sizes[1] + 1) / (sizes[0] + 1))
+    share = 0.5 + rare * (expit(lean) - 0.5)
+    if model.stack.random_effects:
+        shrunk = point.between[0, 0] / (variance * max(len(evidence.comparing), 1))
+        share = 0.5 + (share - 0.5) * max(1 - shrunk, 0)
+    events = max(1 / (variance * share * (1 - share)), 4 * _FEWEST_EVENTS)
+    least = min(_FEWEST_EVENTS / events, share, 1 - share)
+    reached = np.clip(share + step * share * (1 - share), least, 1 - least)
+    factor = np.sqrt(share * (1 - share) / (reached * (1 - reached)))
+    return float(logit(reached) - logit(share)), float(factor)
+
+
+def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
+    """By trial and fixed effect, the variance of a score from its row's noise, and its weight."""
+    evidence, start = model.evidence, model.start
+    reach = model.reach(replace(start, residual_variance=point.dispersion))
+    exact = [
+        trial.exact or (not model.terms and evidence.has_published_row(name))
+        for name, trial in evidence.trials.items()
+    ]
+    return reach.parts**2 * ~np.array(exact)[:, None], reach.information
+
+
+def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
+    """With few trials, their rows together have little more noise than the total, and it is other
+    noise. So the two estimates are averaged, each by its precision."""
+    evidence, start, fit = model.evidence, model.start, solution.fit
+    if len(model.blocks) < len(evidence.comparing) or (start.estimable != fit.estimable).any():
+        return solution
+    of_rows = fit.covariance * _row_noise(model, point)[0].sum(axis=0) @ fit.covariance
+    shares = np.diag(solution.noise) * _over(np.diag(solution.noise) + np.diag(of_rows))
+    coefficients = fit.coefficients + shares * (start.coefficients - fit.coefficients)
+    noise = solution.noise * np.sqrt(np.outer(1 - shares, 1 - shares))
+    fit, covariance = replace(fit, coefficients=coefficients), fit.covariance + noise
+    return replace(solution, fit=fit, covariance=covariance, noise=noise)
+
+
+def _with_moments(
+    model: Model,
+    point: Point,
+    solution: Solution,
+    totals: tuple[Floats, Floats],
+    sums: Sums,
+    noise: Sums,
+    dispersions: tuple[float, float],
+) -> Solution:
+    """One scoring step of the restricted likelihood for each variance between trials.
+
+    With u a trial's score and h its information, E u² is h + h² Δτ² if τ² was too small by Δτ².
+    """
+    stack, fit, (before, after) = model.stack, solution.fit, dispersions
+    count, method = model.informing, model.evidence.method
+    correlated = np.triu(fit.between, 1).any()
+    if count < 2 or correlated or (method.pooling == "dl" and stack.own_fits):
+        return solution
+    coefficients, between = fit.coefficients.copy(), fit.between * after
+    added, (of_rows, weights) = np.zeros(len(coefficients)), _row_noise(model, point)
+    for place, name in enumerate(stack.random):
+        column = stack.fixed.index(name)
+        across = [stack.fixed.index(across_key(t)) for t in stack.form.across] * (name == TREATMENT)
+        score, information = totals[0][column], totals[1][column]
+        used = 1 + fit.estimable[across].sum()
+        if not fit.estimable[column] or information <= 0 or count <= used:
+            continue
+        squares, products, fourth = sums.moments[place]
+        fourth, mean = np.clip(fourth, information**2 / count, information**2), score / information
+        squares += mean**2 * fourth - 2 * mean * products
+        share = fourth / information**2  # one over the effective number of trials
+        spare = max(1 - used * share, 0.1)
+        change = (squares - before * information * spare) / (fourth * spare)
+        if name in stack.effects and not stack.form.few and noise.moments.any():
+            # The rows gave the point's τ², and the step is trusted as far as it has less noise.
+            own = weights[:, column]
+            blur = 4 * of_rows[:, column] @ (own * (1 - own / own.sum()) ** 2)
+            of_total = np.square(noise.moments[place] * [1, 2 * mean, mean**2]).sum()
+            change *= (
+                blur / (blur + of_total)
+                if stack.own_fits
+                else 1 / (1 + of_total / (4 * blur + 1e-300))
+            )
+        change = max(change, -between[place, place], -0.9 * after * information / fourth)
+        between[place, place] += change
+        damped = change / (after + change * fourth / information)
+        coefficients[column] -= damped * (products - mean * fourth) / information
+        added[column] = change * share
+        added[across] = np.diag(fit.covariance)[across] * added[column] * information / after
+    scales = [
+        np.sqrt((1 + added * _over(np.diag(each))).clip(0.1))
+        for each in (fit.covariance, solution.covariance)
+    ]
+    covariance = fit.covariance * np.outer(scales[0], scales[0])
+    moved = np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
+    return replace(
+        solution,
+        fit=MixedFit(coefficients, covariance, between, fit.residual_variance),
+        covariance=solution.covariance * np.outer(scales[1], scales[1]),
+        moved=np.maximum(solution.moved + moved, np.abs(scales[0] - 1)),
+    )

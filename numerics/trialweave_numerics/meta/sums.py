@@ -1,0 +1,88 @@
+"""What a trial adds to a model's masked total: its likelihood, with its own effects taken out."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trialweave_numerics.likelihoods import Outcomes, penalised_mode, pseudo_inverse, square_root
+from trialweave_numerics.meta.stacking import Maps
+from trialweave_numerics.mixed_models import Block
+from trialweave_protocol.operations.products import Point
+from trialweave_protocol.wire import Floats
+
+
+class Sums(NamedTuple):
+    score: Floats  # of the fixed effects
+    information: Floats
+    meat: Floats  # the score's robust variance
+    squares: Floats  # a linear model's generalised sum of them, and its degrees of freedom
+    # For each random effect, with u the trial's score for it and h its information: u², uh and h².
+    moments: Floats
+
+    @classmethod
+    def nothing(cls, point: Point) -> Self:
+        square = np.zeros_like(point.basis)
+        return cls(square[0], square, square, np.zeros(2), np.zeros((len(point.between), 3)))
+
+    def figures(self, point: Point) -> Floats:
+        """In the order and units of `Point.parts`."""
+        basis, lower = point.basis, np.tri(len(point.basis), dtype=bool)
+        matrices = [self.information, *[self.meat] * point.has_meat]
+        triangles = [(basis.T @ each @ basis)[lower] for each in matrices]
+        rest = (
+            self.squares[: 2 * point.has_squares],
+            self.moments.ravel()[: point.moment_parts.size],
+        )
+        return np.concatenate([self.score @ basis, *triangles, *rest])
+
+    @classmethod
+    def of(cls, figures: Floats, point: Point) -> Self:
+        """Back from `figures`, but still in the point's basis."""
+        widths = np.cumsum([len(each) for each in point.parts(False)])
+        score, *triangles, squares, moments = np.split(figures, widths[:-1])
+        lower, matrices = np.tri(len(score), dtype=bool), np.zeros((2, len(score), len(score)))
+        for matrix, triangle in zip(matrices, triangles, strict=True):
+            matrix[lower] = matrix.T[lower] = triangle if len(triangle) else 0
+        return cls(score, matrices[0], matrices[1], squares, moments.reshape(-1, 3))
+
+
+def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point) -> Sums:
+    """Laplace's expansion, about the trial's best random effects and slopes given the point's."""
+    dispersion, loaded = point.dispersion, maps.random @ _root(point)
+    directions = np.hstack([loaded, maps.slopes])
+    ridge = np.append(np.ones(loaded.shape[1]), maps.ridge)
+    start = maps.fixed @ point.coefficients
+    start[0] += point.form.level
+    at, place = penalised_mode(design, outcomes, start, directions, ridge * dispersion)
+    information = at.information / dispersion
+    inverse = pseudo_inverse(directions.T @ information @ directions + np.diag(ridge))
+    uncertainty = directions @ inverse @ directions.T
+    remaining = np.eye(len(start)) - uncertainty @ information
+    sums = _marginal(at.score / dispersion, information @ remaining, maps.fixed, maps.random)
+    if point.has_meat:
+        sensitivity = remaining @ maps.fixed
+        bread = (uncertainty + sensitivity @ point.covariance @ sensitivity.T) / dispersion
+        excess = at.meat(bread, halved=point.form.few) / dispersion**2 - information
+        sums = sums._replace(meat=sums.information + sensitivity.T @ excess @ sensitivity)
+    free = np.diag(inverse @ directions.T @ information @ directions)[ridge == 0].sum()
+    squares = -2 * at.value / dispersion + ridge @ place**2
+    return sums._replace(squares=np.array([squares, len(design) - outcomes.intercepts - free]))
+
+
+def estimate_sums(block: Block, point: Point) -> Sums:
+    precision, loaded = block.products[:-1, :-1], block.random @ _root(point)
+    inverse = pseudo_inverse(np.eye(loaded.shape[1]) + loaded.T @ precision @ loaded)
+    remaining = np.eye(len(precision)) - loaded @ inverse @ loaded.T @ precision
+    score = (block.products[:-1, -1] - precision @ block.fixed @ point.coefficients) @ remaining
+    return _marginal(score, precision @ remaining, block.fixed, block.random)
+
+
+def _root(point: Point) -> Floats:
+    return square_root(point.between).T if point.between.size else np.zeros((0, 0))
+
+
+def _marginal(score: Floats, information: Floats, fixed: Floats, random: Floats) -> Sums:
+    u, h = score @ random, np.einsum("ij,ik,kj->j", random, information, random)
+    of_fixed = fixed.T @ information @ fixed
+    moments = np.column_stack([u * u, u * h, h * h])
+    return Sums(score @ fixed, of_fixed, of_fixed, np.zeros(2), moments)
