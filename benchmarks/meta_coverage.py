@@ -1,27 +1,33 @@
-"""Coverage of the default meta-analysis intervals, and bias of the small trials' one-round pool.
+"""Bias and coverage of default meta-analyses under `standard`, on synthetic trials.
 
-    python benchmarks/meta_coverage.py pool RUNS
-    python benchmarks/meta_coverage.py intervals RUNS [OUTCOME,... [TRIALS,...]]
+    python benchmarks/meta_coverage.py RUNS [DESIGN,... [METHOD,...]]
 
-The sites' operations and the analyses are the real ones. Keys and ledgers are left out for speed.
+The operations, the gate's blurring and the analyses are the real ones. Keys, masks and ledgers are
+left out for speed, and a masked total is its exact value plus the noise that it would have.
 """
 
 import sys
+from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from trialweave.analyses import method_module
-from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.local_models import solve_pool
+from trialweave.analyses.federation import Answers, Federation, Summed
 from trialweave.running import read_plan
+from trialweave_numerics.derivations import derive
 from trialweave_protocol.messages import Statement, Trial
-from trialweave_protocol.operations.regress import Score
-from trialweave_protocol.operations.standing import Standing, Withheld
+from trialweave_protocol.noise import total_noise
+from trialweave_protocol.operations.standing import Standing
+from trialweave_protocol.policies import POLICIES
+from trialweave_protocol.roster import Roster
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations import computation
-from trialweave_site.operations.context import Context
-from trialweave_site.release.policy import tightest
+from trialweave_site.release.blur import Blur
+from trialweave_site.release.draws import Draws
+from trialweave_site.release.exit import Exit
+from trialweave_site.release.overview import overview
 
 OUTCOMES = {
     "continuous": {},
@@ -30,111 +36,141 @@ OUTCOMES = {
 }
 
 
-def plan_for(kind, **options):
+class Design(NamedTuple):
+    outcome: str
+    sizes: tuple[tuple[int, int, int], ...]  # so many trials, each of from and to so many people
+    effect: float
+    spread: float  # of the trials' true effects
+    baseline: float = 0.0
+    moderated: bool = False  # with a prognostic covariate, which in truth does not moderate
+
+
+ORDINARY, FIVES, MIXED = ((12, 100, 400),), ((60, 5, 5),), ((6, 60, 200), (40, 4, 8))
+DESIGNS = {
+    "numbers": Design("continuous", ORDINARY, 0.3, 0.15, moderated=True),
+    "events": Design("binary", ORDINARY, 0.5, 0.3, moderated=True),
+    "times": Design("survival", ORDINARY, 0.3, 0.2),
+    "alike": Design("binary", ORDINARY, 0.5, 0),
+    "rare": Design("binary", ((15, 200, 600),), -0.7, 0.3, -4),
+    "rare-alike": Design("binary", ((15, 200, 600),), -0.7, 0, -4),
+    "rare-times": Design("survival", ((15, 200, 600),), -0.7, 0.3, -4),
+    "huge": Design("binary", ((10, 300, 800),), 5, 0.3, -4.2),
+    "fives": Design("continuous", FIVES, 0.5, 0.4, moderated=True),
+    "fives-events": Design("binary", FIVES, 0.8, 0.3),
+    "fives-times": Design("survival", FIVES, 0.5, 0.3),
+    "mixed": Design("binary", MIXED, 0.5, 0.4, moderated=True),
+}
+
+
+def plan_for(design, **options):
     return read_plan(
         {
             "treatment": {"column": "arm", "treated": 1, "control": 0},
-            "outcome": {"column": "y", "type": kind, **OUTCOMES[kind]},
+            "outcome": {"column": "y", "type": design.outcome, **OUTCOMES[design.outcome]},
             "covariates": {"x": {"type": "number", "center": 0}},
-            "analyses": {"only": options},
+            "analyses": {"only": {"moderators": ["x"] * design.moderated, **options}},
         }
     )
 
 
-def simulate(rows, random, n, effect, slope=0.0, baseline=0.0, share=0.5, prognostic=0.5):
-    arm = (random.permutation(n) < share * n) * 1.0
+def simulate(design, rows, random, n):
+    arm = (random.permutation(n) + random.integers(2)) % 2
     x = random.normal(random.normal(0, 0.3), 1, n)
-    linear = baseline + random.normal(0, 0.3) + prognostic * x + arm * (effect + slope * x)
+    effect, slope = random.normal([design.effect, 0], [design.spread, design.spread / 2])
+    linear = design.baseline + random.normal(0, 0.3) + arm * effect
+    linear = linear + design.moderated * x * (0.5 + arm * slope)
     event = linear + random.logistic(size=n) > 0
     outcome = event * 1.0 if rows.binary else linear + random.normal(size=n)
     if rows.survival:
         time, censored = random.exponential(np.exp(-linear)), random.uniform(0, 2, n)
         outcome, event = np.minimum(time, censored), time < censored
-    covariates = x[:, None][:, : len(rows.covariates)]
-    return Cohort(rows, np.arange(n), arm, outcome, covariates, event, np.arange(n), (n, n))
+    people, blank, covariates = np.arange(n), np.zeros(n), x[:, None][:, : len(rows.covariates)]
+    columns = people, arm, outcome, covariates, event, people, 0 * people, blank, blank
+    return Cohort(rows, *columns, lost=(0, 0), incomplete=(0, 0))
 
 
-def context_of(cohort, random, anchoring=False, policy="open"):
-    return Context(cohort, tightest(policy), lambda _: random, {}, anchoring=anchoring)
+class Shortcut(Federation):
+    """It answers its own requests."""
+
+    def __init__(self, plan, cohorts, random, policy):
+        self.policy, self.random, self.blurs, self.totals = POLICIES[policy], random, {}, {}
+        statements = []
+        for name, cohort in cohorts.items():
+            cohort = replace(cohort, trial=name, room=self.policy.room(len(cohort)))
+            self.blurs[name] = Blur(cohort, Draws(random.bytes(32)), "")
+            sizes = {cohort.rows.digest(): overview(Exit(self.blurs[name], self.policy), "", ())[0]}
+            text = Standing(policy=policy, members="", trials=1, cohorts=sizes).to_bytes().decode()
+            trial = Trial(site=name)
+            statements.append(Statement(contract="", trial=trial, operation="", answer=text))
+        contract = plan.contract().model_copy(update={"policy": policy})
+        super().__init__(Roster(contract, statements), "only")
+
+    def answers(self, kind, permit=None, step=0):
+        return self.given
+
+    def total(self, permit, step=0):
+        return self.totals[permit.operation, step]
+
+    def ask(self, kind, permit=None, step=0):
+        yield from ()
+        request, self.given = derive(self, self.permit(kind)), {}
+        for name in self.roster.answering(self.permit(kind)):
+            blur = self.blurs[name]
+            returned = computation(kind.operation)(request, blur.cohort)
+            self.given[name] = Exit(blur, self.policy, request, blur.cohort.room).answer(returned)
+        return Answers(self.given, {})
+
+    def add_up(self, kind, permit=None, step=0):
+        yield from ()
+        permit, operation = self.permit(kind), computation(kind.operation)
+        request = derive(self, permit, step)
+        exact = sum(operation(request, blur.cohort).values for blur in self.blurs.values())
+        noise = total_noise(request, permit, self.roster)
+        self.totals[kind.operation, step] = self.random.normal(exact, noise)
+        return Summed(self.totals[kind.operation, step], noise)
 
 
-def statement(name, answer):
-    text = answer.to_bytes().decode()
-    return Statement(contract="", trial=Trial(site=name), operation="", request="", answer=text)
-
-
-def analyse(plan, cohorts, random):
-    options, alone = plan.analyses["only"], Standing(policy="open", role="alone")
-    federation = Federation(plan.contract(), [statement(name, alone) for name in cohorts])
-    contexts = {name: context_of(cohort, random) for name, cohort in cohorts.items()}
-    steps, replies = method_module(options.method).analyse(options, plan, federation), None
+def analyse(plan, cohorts, random, policy):
+    options = plan.analyses["only"]
+    federation = Shortcut(plan, cohorts, random, policy)
     try:
-        while True:
-            replies = [
-                statement(name, computation(request.operation)(request, contexts[name]))
-                for name, request in steps.send(replies)
-            ]
+        next(method_module(options.method).analyse(options, plan, federation))
     except StopIteration as stop:
         return stop.value
 
 
-def coverage(plan, count, spread, runs):
-    """By key, over `count` trials of 100 to 400 whose effects and interactions vary by `spread`."""
-    rows, truths = plan.analyses["only"].rows(plan), {"overall": 0.3, "treatment": 0.3}
-    truths |= {f"treatment:{name}": 0.0 for name in rows.moderators}
-    random, covered = np.random.default_rng([count, round(100 * spread)]), []
+def errors(design, runs, policy="standard", seed=0, **options):
+    """By key and run: the estimate's error, its standard error, and whether its interval covers."""
+    plan, random = plan_for(design, **options), np.random.default_rng(seed)
+    rows = plan.analyses["only"].rows(plan)
+    truths = (
+        {"overall": design.effect} | {"treatment:x": 0.0}
+        if design.moderated
+        else {"overall": design.effect}
+    )
+    found = {key: [] for key in truths}
     for _ in range(runs):
-        cohorts = {
-            f"t{trial}": simulate(
-                rows, random, random.integers(100, 401), *random.normal([0.3, 0], spread)
+        sizes = [
+            n for count, *ends in design.sizes for n in random.integers(*ends, count, endpoint=True)
+        ]
+        cohorts = {f"t{i}": simulate(design, rows, random, n) for i, n in enumerate(sizes)}
+        estimates = analyse(plan, cohorts, random, policy).estimates
+        for key, truth in truths.items():
+            each = estimates[key]
+            found[key].append([each.estimate - truth, each.se, each.lower < truth < each.upper])
+    return {key: np.transpose(each) for key, each in found.items()}
+
+
+def main(runs, designs=",".join(DESIGNS), methods="two-stage,one-stage", policy="standard", seed=0):
+    print("| Design | Method | Key | Bias | SD | Mean SE | Coverage |\n" + "| --- " * 7 + "|")
+    for name, method in product(designs.split(","), methods.split(",")):
+        found = errors(DESIGNS[name], int(runs), policy, int(seed), method=method)
+        for key, (error, se, covers) in found.items():
+            figures = f"{error.mean():+.3f} | {error.std():.3f} | {se.mean():.3f}"
+            print(
+                f"| {name} | {method} | {key} | {figures} | {100 * covers.mean():.1f} |", flush=True
             )
-            for trial in range(count)
-        }
-        found = analyse(plan, cohorts, random).estimates
-        covered.append(
-            [found[key].lower < truth < found[key].upper for key, truth in truths.items()]
-        )
-    return dict(zip(truths, np.mean(covered, axis=0), strict=True))
-
-
-def intervals(runs, kinds="continuous,binary,survival", counts="3,5,20"):
-    print("outcome method trials: overall, treatment, treatment:x (low; high heterogeneity)")
-    methods, counts = ("two-stage", "one-stage"), list(map(int, counts.split(",")))
-    for kind, method, count in product(kinds.split(","), methods, counts):
-        plan, se = plan_for(kind, method=method, moderators="x"), {"binary": 0.28}.get(kind, 0.15)
-        shares = (coverage(plan, count, spread, runs).values() for spread in (0.5 * se, 2 * se))
-        figures = "; ".join(" ".join(f"{100 * share:.1f}" for share in each) for each in shares)
-        print(f"{kind} {method} {count}: {figures} ({runs} runs)", flush=True)
-
-
-def pool(runs):
-    """Thirty members of 10 to 40 people, and an anchor of 60."""
-    print("outcome, log ratio, controls' log odds, treated share, adjusted: bias, SD, coverage")
-    settings = [
-        *product(["binary"], (0, 0.75, 1.5), (-0.7, -3), [0.5], [False]),
-        *product(["binary"], (0, 1.5), [-3], [0.75], [False]),
-        *product(["binary"], (0.75, 1.5), [-0.7], [0.5], [True]),
-        ("binary", 1.5, -3, 0.5, True),
-        ("survival", 0.75, -1, 0.5, True),
-    ]
-    for kind, effect, baseline, share, adjusted in settings:
-        plan = plan_for(kind, method="two-stage", adjust=["x"] * adjusted)
-        rows, random = plan.analyses["only"].rows(plan), np.random.default_rng(1)
-        request, errors = Score.model_construct(rows=rows), []
-        for _ in range(runs):
-            sums = 0
-            for position, n in enumerate([60, *random.integers(10, 41, 30)]):
-                cohort = simulate(rows, random, n, effect, 0, baseline, share, 0.5 * adjusted)
-                context = context_of(cohort, random, position == 0, "standard")
-                sums += computation("score")(request, context).values
-            fit = solve_pool(sums, rows, Withheld(), robust=True).overall
-            errors.append([fit.coefficients[0] - effect, np.sqrt(fit.covariance[0, 0])])
-        error, se = np.transpose(errors)
-        figures = (
-            f"{error.mean():+.3f} {error.std():.3f} {100 * np.mean(abs(error) < 1.96 * se):.1f}"
-        )
-        print(f"{kind} {effect} {baseline} {share} {adjusted}: {figures}", flush=True)
 
 
 if __name__ == "__main__":
-    {"intervals": intervals, "pool": pool}[sys.argv[1]](int(sys.argv[2]), *sys.argv[3:])
+    main(*sys.argv[1:])

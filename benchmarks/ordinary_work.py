@@ -1,8 +1,9 @@
-"""What the release rules cost ordinary analyses of real trials.
+"""How far `standard` moves meta-analyses of real trials from `open`.
 
-python benchmarks/ordinary_work.py DATA
+    python benchmarks/ordinary_work.py DATA [SEEDS [CASE,...]]
 
-DATA holds the folders ist, star and indo_rct. Prints the table in docs/release-rules.md.
+DATA holds a folder for each study. Over the seeds, this prints each estimate's root mean square gap
+in standard errors, and that of its standard error as a share.
 """
 
 import sys
@@ -10,104 +11,129 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import trialweave
-from trialweave_protocol.variables import Rows
-from trialweave_site.cohort.dataset import Dataset
-from trialweave_tables import read_table
+import numpy as np
+import pandas as pd
 
-_COMMON = {"method": "two-stage", "pooling": "common"}
-_STAR = {
-    "treatment": {"column": "stark", "treated": "small", "control": ["regular", "regular+aide"]},
-    "outcome": {"column": "readk", "type": "continuous"},
+import trialweave
+
+METHODS = {
+    "two-stage": {"method": "two-stage"},
+    "two-stage common": {"method": "two-stage", "pooling": "common"},
+    "one-stage": {"method": "one-stage"},
+    "one-stage common": {"method": "one-stage", "effects": "common"},
 }
-_IST = {
-    "treatment": {"column": "RXASP", "treated": "Y", "control": "N"},
-    "outcome": {
-        "column": "OCCODE",
-        "type": "binary",
-        "event": [1, 2],
-        "no_event": [3, 4],
-        "missing": [0, 9],
-    },
-    "covariates": {
-        "AGE": {"type": "number", "center": 70, "scale": 10},
-        "SEX": {"type": "category", "levels": ["F", "M"]},
-    },
-}
-_INDOMETHACIN = {
-    "treatment": {"column": "rx", "treated": "1_indomethacin", "control": "0_placebo"},
-    "outcome": {"column": "outcome", "type": "binary", "event": "1_yes", "no_event": "0_no"},
-}
-_DEAD = {"column": "FDEAD", "type": "binary", "event": "Y", "no_event": "N", "missing": "U"}
 
 
 class Case(NamedTuple):
-    folder: str
-    variables: dict[str, Any]
-    analyses: dict[str, dict[str, Any]]
+    files: str
+    treatment: tuple[str, Any, Any]  # the column, and the treated and control arms' values
+    outcome: dict[str, Any]
+    moderator: tuple[str, Any] | None = None  # with its levels, or a number's centre
+    trial: str | None = None  # the column that splits one file into trials
+    rows: str | None = None  # a query that keeps one row for each person
 
 
-CASES = [
-    Case("ist", _IST, {"IST by age and sex": {"moderators": ["AGE", "SEX"]}}),
-    Case("ist", _IST, {"IST by age, adjusted for sex": {"moderators": "AGE", "adjust": "SEX"}}),
-    Case("star", _STAR, {"STAR, reading": {}}),
-    Case("indo_rct", _INDOMETHACIN, {"Indomethacin": {}}),
-    Case(
-        "ist",
-        _IST,
-        {"IST, two outcomes: poor outcome": {}, "IST, two outcomes: death": {"outcome": _DEAD}},
+def number(column):
+    return {"column": column, "type": "continuous"}
+
+
+def binary(column, event=1, no_event=0, **more):
+    return {"column": column, "type": "binary", "event": event, "no_event": no_event, **more}
+
+
+def survival(column, status):
+    return binary(column) | {"type": "survival", "status": status}
+
+
+_ASPIRIN, _CHEMOTHERAPY = ("RXASP", "Y", "N"), ("TREAT", 1, 0)
+_SMALL_CLASS, _INDOMETHACIN = ("stark", "small", "regular"), ("rx", "1_indomethacin", "0_placebo")
+CASES = {
+    "ist": Case("ist/*", _ASPIRIN, binary("OCCODE", [1, 2], [3, 4], missing=[0, 9]), ("AGE", 70)),
+    "ist-survival": Case("ist/*", _ASPIRIN, survival("TD", "DIED"), ("SEX", ["F", "M"])),
+    "star": Case("star/*", _SMALL_CLASS, number("mathk"), ("gender", ["male", "female"])),
+    "indo_rct": Case("indo_rct/*", _INDOMETHACIN, binary("outcome", "1_yes", "0_no")),
+    "microcredit": Case(
+        "microcredit/*", ("treatment", 1, 0), binary("revenues", {"min": 1e-9}, {"max": 0})
     ),
-]
-
-
-_MATHS = {"column": "mathk", "type": "continuous"}
-_WOMEN = {"cohort": {"gender": "1_female"}}
-# Plans on which the rules cost more: small sites, and analyses of different people.
-HARDER_CASES = [
-    Case(
-        "star",
-        _STAR,
-        {"STAR, two outcomes: reading": {}, "STAR, two outcomes: maths": {"outcome": _MATHS}},
+    "colorectal": Case("colorectal/*", _CHEMOTHERAPY, survival("surv", "SURVIND")),
+    "colorectal-response": Case("colorectal/*", _CHEMOTHERAPY, binary("responder", 2, 1)),
+    "psoriasis": Case("psoriasis/*", ("trtc", "IXE_Q2W", "PBO"), binary("pasi90")),
+    "rhdnase": Case("rhdnase/*", ("trt", 1, 0), binary("episodes", {"min": 1}, 0), None, "inst"),
+    "antidepressant": Case(
+        "antidepressant/*",
+        ("THERAPY", "DRUG", "PLACEBO"),
+        number("CHANGE"),
+        None,
+        "POOLINV",
+        "VISIT == 7",
     ),
-    Case(
-        "indo_rct",
-        _INDOMETHACIN,
-        {"Indomethacin, with a subgroup: all": {}, "Indomethacin, with a subgroup: women": _WOMEN},
-    ),
-]
+    "nsw": Case("nsw/nsw*", ("treat", 1, 0), number("re78"), ("age", 25)),
+    "colon": Case("colon/*", ("rx", "Lev+5FU", "Obs"), survival("death_days", "died"), ("age", 60)),
+    "actg175": Case("actg175/*", ("arms", 1, 0), survival("days", "cens"), ("age", 35)),
+    "breast": Case("breast/gbsg", ("hormon", 1, 0), survival("rfstime", "status")),
+}
 
 
 class Cost(NamedTuple):
-    analysis: str
-    usable: int
-    kept: float
-    pooled: int
-    gap: float  # the largest over the analysis's estimates, in standard errors
+    method: str
+    key: str
+    exact: float
+    se: float
+    gap: float  # in standard errors
+    se_gap: float
+    kept: float  # the share of the people who are analysed under `open`
 
 
-def costs(case: Case, data: Path, policy: str) -> Iterator[Cost]:
-    analyses = {name: _COMMON | options for name, options in case.analyses.items()}
-    plan = case.variables | {"analyses": analyses}
-    guarded, plain = (
-        trialweave.run(plan, local=data / case.folder, policy=each) for each in (policy, "open")
-    )
-    for name, result in guarded.succeeded.items():
-        reference = plain.succeeded[name].estimates
-        gaps = [
-            abs(result.estimates[key].estimate - e.estimate) / e.se for key, e in reference.items()
-        ]
-        usable = _usable(data / case.folder, plain.plan.analyses[name].rows(plain.plan))
-        yield Cost(name, usable, result.n / usable, len(result.sites_pooled), max(gaps))
+def sites_of(case: Case, data: Path) -> dict[str, pd.DataFrame]:
+    column, *arms = case.treatment
+    frames = {path.stem: pd.read_csv(path) for path in sorted(data.glob(f"{case.files}.csv"))}
+    if case.trial:
+        [whole] = frames.values()
+        whole = whole.query(case.rows) if case.rows else whole
+        frames = {f"centre {name}": own for name, own in whole.groupby(case.trial)}
+    kept = {name: frame[frame[column].isin(arms)] for name, frame in frames.items()}
+    return {name: frame for name, frame in kept.items() if len(frame)}
 
 
-def _usable(folder: Path, rows: Rows) -> int:
-    return sum(len(Dataset(read_table(path)).cohort(rows, "")) for path in folder.glob("*.csv"))
+def costs(case: Case, data: Path, seeds: int, methods=tuple(METHODS)) -> Iterator[Cost]:
+    covariates = {}
+    if case.moderator:
+        name, detail = case.moderator
+        kind = {"type": "category", "levels": detail}
+        covariates[name] = (
+            kind if isinstance(detail, list) else {"type": "number", "center": detail}
+        )
+    plan = {
+        "treatment": dict(zip(("column", "treated", "control"), case.treatment, strict=True)),
+        "outcome": case.outcome,
+        "covariates": covariates,
+        "analyses": {name: METHODS[name] | {"moderators": list(covariates)} for name in methods},
+    }
+    sites = sites_of(case, data)
+    exact = trialweave.run(plan, local=sites, policy="open").analyses
+    runs = [trialweave.run(plan | {"seed": seed}, local=sites).analyses for seed in range(seeds)]
+    for method in methods:
+        kept = min(run[method].n for run in runs) / exact[method].n
+        for key, plain in exact[method].estimates.items():
+            if key != "treatment":
+                found = [run[method].estimates[key] for run in runs]
+                gaps = [[each.estimate - plain.estimate, each.se - plain.se] for each in found]
+                gap, se_gap = np.sqrt(np.mean(np.square(gaps), axis=0)) / plain.se
+                yield Cost(method, key, plain.estimate, plain.se, gap, se_gap, kept)
+
+
+def main(data, seeds=20, cases=",".join(CASES)):
+    print("| Study | Key | `open`, common (SE) | " + " | ".join(METHODS) + " |")
+    print("| --- " * (3 + len(METHODS)) + "|")
+    for name in cases.split(","):
+        found = list(costs(CASES[name], Path(data), int(seeds)))
+        for key in dict.fromkeys(cost.key for cost in found):
+            own = [cost for cost in found if cost.key == key]
+            gaps = " | ".join(f"{cost.gap:.2f}, {cost.se_gap:.0%}" for cost in own)
+            print(
+                f"| {name} | {key} | {own[-1].exact:.4g} ({own[-1].se:.3g}) | {gaps} |", flush=True
+            )
 
 
 if __name__ == "__main__":
-    print("| Analysis | Policy | Usable rows | Kept | Sites pooled | Gap, in SEs |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for policy in ("standard", "strict"):
-        for case in CASES + HARDER_CASES:
-            for name, usable, kept, pooled, gap in costs(case, Path(sys.argv[1]), policy):
-                print(f"| {name} | {policy} | {usable:,} | {kept:.1%} | {pooled} | {gap:.2f} |")
+    main(*sys.argv[1:])

@@ -65,7 +65,7 @@ def test_a_penalty_keeps_a_trial_with_no_events_in_one_arm():
     sites = trials([150] * 3, binary=True)
     sites["s00"].loc[sites["s00"].arm == 1, "y"] = 0
     options = {"method": "two-stage", "moderators": "sex", "binary": True, "policy": "open"}
-    assert list(analyse(sites, **options)["sites_left_out"]) == ["s00"]
+    assert "treatment:sex[M]" not in analyse(sites, **options)["trials"]["s00"]["estimates"]
     own = analyse(sites, penalty="firth", **options)["trials"]["s00"]["estimates"]
     assert -8 < own["overall"]["estimate"] < -3
     assert "treatment:sex[M]" in own
@@ -74,8 +74,11 @@ def test_a_penalty_keeps_a_trial_with_no_events_in_one_arm():
 def test_leaving_a_trial_out_is_the_analysis_of_the_others():
     sites = trials([100, 200, 150, 120])
     sites["s00"]["y"] += sites["s00"].arm
-    whole = analyse(sites, method="two-stage")["estimates"]["overall"]
-    others = analyse(dict(list(sites.items())[1:]), method="two-stage")["estimates"]["overall"]
+    options = {"method": "two-stage", "policy": "open"}
+    whole = analyse(sites, **options)["estimates"]["overall"]
+    others = analyse(dict(list(sites.items())[1:]), **options)["estimates"]["overall"]
+    blurred = analyse(sites, method="two-stage")["estimates"]["overall"]["leave_one_out"]["s00"]
+    assert_matches(blurred, others["estimate"], others["se"], 0.5)
     assert whole["leave_one_out"]["s00"].items() <= others.items()
 
 
@@ -89,7 +92,7 @@ def test_trial_level_moderators_come_from_the_plan_or_from_a_column():
     read = analyse(sites, trial_moderators=["dose"], **options)
     slope = given["estimates"]["treatment:dose"]
     assert slope["lower"] < 0.5 < slope["upper"] < 0.7
-    assert read["estimates"]["treatment:dose"] == pytest.approx(slope)
+    assert_matches(read["estimates"]["treatment:dose"], slope["estimate"], slope["se"], 0.3)
     assert given["meta_regression"]["r2"] > 0.9
     assert not read["warnings"]
     assert (
@@ -124,14 +127,16 @@ def test_a_moderator_that_is_constant_in_each_trial_has_only_an_interaction_acro
 
 @pytest.mark.parametrize("method", ["two-stage", "one-stage"])
 def test_results_do_not_depend_on_units_or_origins(method):
-    sites, options = trials([150] * 5), {"method": method, "moderators": "age"}
+    sites, options = trials([150] * 5), {"method": method, "moderators": "age", "policy": "open"}
     if method == "one-stage":
         options["intercept"] = "random"
     moved = {n: f.assign(y=1e9 + 1e4 * f.y, age=1e6 + f.age / 100) for n, f in sites.items()}
     covariates = {"age": {"type": "number", "center": 1e6 + 0.6, "scale": 0.1}}
     theirs = analyse(moved, covariates=covariates, **options)["estimates"]
+    blurred = analyse(moved, covariates=covariates, **options | {"policy": None})["estimates"]
     for key, ours in analyse(sites, **options)["estimates"].items():
         assert_matches(theirs[key], 1e4 * ours["estimate"], 1e4 * ours["se"])
+        assert_matches(blurred[key], 1e4 * ours["estimate"], 1e4 * ours["se"], 0.5)
 
 
 @pytest.mark.parametrize("method", ["two-stage", "one-stage"])
@@ -147,7 +152,9 @@ def test_predictions_follow_the_estimates_and_each_trial(method):
     slope = result.estimates["treatment:age"].estimate
     assert list(effects.cate[:2]) == pytest.approx([centre.estimate, centre.estimate + slope])
     assert effects.lower[2] < 2 < effects.upper[2]
-    assert effects.se[3] < effects.se[0] / 3
+    assert effects.se[2] < effects.se[0] / 3
+    # A trial too small for a row of its own is shown a new setting's effect.
+    assert effects.se[3] == effects.se[0]
     assert np.isnan(effects.cate[4])
 
 

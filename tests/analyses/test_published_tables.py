@@ -65,20 +65,24 @@ def test_the_journal_keeps_the_table_and_refuses_another(folder, method):
 @pytest.mark.parametrize("method", ["two-stage", "one-stage"])
 def test_a_trials_published_results_stand_in_for_its_rows(method):
     sites = {f"s{k}": trial(500, k, effect=k % 3 / 3, mean_age=50 + 4 * k) for k in range(7)}
-    own = analyse(sites, method="two-stage", moderators="age", variance="model")["trials"]
+    options = {"moderators": "age", "variance": "model", "policy": "open"}
+    own = analyse(sites, method="two-stage", **options)["trials"]
     table = pd.DataFrame(
         {"study": name, "term": term, "age": sites[name].age.mean(), **own[name]["estimates"][term]}
         for name in ("s5", "s6")
         for term in ("overall", "treatment:age")
     )
-    options = {"method": method, "moderators": "age", "variance": "model"}
+    options["method"] = method
     whole = analyse(sites, **options)
-    both = analyse({name: sites[name] for name in list(sites)[:5]}, table=table, **options)
+    others = {name: sites[name] for name in list(sites)[:5]}
+    both = analyse(others, table=table, **options)
+    blurred = analyse(others, table=table, **options | {"policy": "standard"})
     # One-stage differs a little, since the published trials no longer share one residual variance.
     slack = 1e-9 if method == "two-stage" else 0.1
     for key in ("overall", "treatment:age"):
         expected = whole["estimates"][key]
         assert_matches(both["estimates"][key], expected["estimate"], expected["se"], slack)
+        assert_matches(blurred["estimates"][key], expected["estimate"], expected["se"], 0.3)
     if method == "one-stage":
         expected = whole["across"]["age"]["across"]
         assert_matches(both["across"]["age"]["across"], expected["estimate"], expected["se"], slack)

@@ -153,11 +153,10 @@ class Model:
             if not stack.form.few
             or (self.exact and self.linear)
             or evidence.is_dense(name, 1 + len(self.terms))
-            if block.products[:-1, :-1].any()
         ]
         width, count = len(stack.fixed), len(stack.random)
         fit = MixedFit(np.zeros(width), np.zeros((width, width)), np.zeros((count, count)))
-        if blocks:
+        if any(block.expanded[count:-1].any() for block in blocks):
             fit = fit_mixed(blocks, self._between(blocks))
         if self.exact and self.linear:
             return fit

@@ -11,7 +11,6 @@ from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, 
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
 
-
 FAMILY = "regression"  # OLD
 
 

@@ -105,7 +105,9 @@ class Regression(MetaAnalysis):
         return [
             Permit.of(Regress, settings={"robust": robust}, **scope),
             *[Permit.of(Gauge, **totals)] * totals["small_trials"],
-            Permit.of(RegressionScores, settings={"method": method}, calls=self.rounds(rows), **totals),
+            Permit.of(
+                RegressionScores, settings={"method": method}, calls=self.rounds(rows), **totals
+            ),
         ]
 
     @property

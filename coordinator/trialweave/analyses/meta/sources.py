@@ -21,7 +21,7 @@ from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.plan.published import Study
 
 # The last step, in standard errors. It is taken, so the error that remains is far smaller.
-_EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-3, 0.01
+_EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-5, 0.01
 _NOISY_STEP = 0.5  # blurred scores do not settle much further
 _UNSETTLED = 1.5
 
@@ -64,11 +64,17 @@ class Sources:
         few = any(model.stack.form.few for model in models.values())
         if not evidence.method.one_stage or rows.family == "linear":
             rounds -= not (evidence.needs_gauge or (tiny and few))
+        moved = np.inf
         for step in range(rounds):
             total = yield from federation.add_up(RegressionScores, step=step)
             solved = solutions(federation, step)
-            moved = max(each.moved.max() for each in solved.values())
-            if moved < self._tolerance(step):
+            before, moved = moved, max(each.moved.max() for each in solved.values())
+            tolerance = self._tolerance()
+            # Leverages come from the round before, so an exact sandwich needs that one close too.
+            lagging = (
+                evidence.method.robust and tolerance == _EXACT_STEP and before > 100 * tolerance
+            )
+            if moved < tolerance and not (lagging and rows.family != "linear"):
                 break
         if has_pseudo_values(rows) and evidence.small_trials_fall_short(
             total.values[-2 * rows.arms :]
@@ -84,14 +90,13 @@ class Sources:
             )
         return solved
 
-    def _tolerance(self, step: int) -> float:
+    def _tolerance(self) -> float:
         evidence = self.evidence
         if evidence.guarded:
             return _NOISY_STEP
         if evidence.method.pooling != "common" or evidence.rows.model.intercept:
             return _QUASI_LIKELIHOOD_STEP
-        # A sandwich and the information are those before the step, so that must be very short.
-        return _EXACT_STEP**2 * 10
+        return _EXACT_STEP
 
     def _require_events(self) -> None:
         evidence, rows = self.evidence, self.evidence.rows
