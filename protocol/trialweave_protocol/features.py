@@ -1,17 +1,22 @@
-"""Public functions of the terms, beyond the terms themselves, on which populations are matched."""
+"""The public columns on which trials and a target are matched, and on which outcomes are modelled.
 
-from collections.abc import Iterable
-from functools import cache
-from typing import Literal, NamedTuple, Self
+A design has an intercept, the terms, and then any features: curves and products of the terms.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import NonNegativeInt
 
-from trialweave_protocol.wire import Array, Floats, Wire
+from trialweave_protocol.wire import Array, Floats, Integers, Wire
 
-MOST_FEATURES = 100
 # Per standard deviation. Beside a line and a square, the two waves add skew and tail weight.
 _FREQUENCY = 1.5
+_WAVE_REACH = 1.5
+# In standard deviations. Features level off beyond it, and the terms' own lines go on.
+_FURTHEST = 4.0
 
 
 class Feature(NamedTuple):
@@ -23,35 +28,51 @@ class Feature(NamedTuple):
 
 
 class Features(Wire):
-    centres: Array  # of each term
+    """By term. A level's indicator keeps its 0 and 1."""
+
+    centres: Array
     scales: Array
-    listed: tuple[Feature, ...] = Field(default=(), max_length=MOST_FEATURES)
+    reaches: Array  # one person's part in the standardised term
+    categories: tuple[int, ...]  # the covariate whose level it is, or -1 for a number
+    listed: tuple[Feature, ...] = ()
 
-    @model_validator(mode="after")
-    def _fits_the_terms(self) -> Self:
-        if self.centres.ndim != 1 or self.scales.shape != self.centres.shape:
-            raise ValueError("each term needs a centre and a scale")
-        if (self.scales <= 0).any() or any(max(f[1:]) >= len(self.scales) for f in self.listed):
-            raise ValueError("scales must be positive, and features must be of the terms")
-        return self
+    @property
+    def width(self) -> int:
+        return 1 + len(self.centres) + len(self.listed)
 
-    def only(self, positions: Iterable[int]) -> Self:
-        return self.model_copy(update={"listed": tuple(self.listed[each] for each in positions)})
+    @cached_property
+    def reach(self) -> Floats:
+        """One person's part in each column of the design."""
+        held = np.minimum(self.reaches, _FURTHEST)
+        more = [held[a] * held[b] if k == "product" else _WAVE_REACH for k, a, b in self.listed]
+        return np.concatenate([[1], self.reaches, more])
 
-    def standardised(self, columns: Floats) -> Floats:
-        return (columns - self.centres) / self.scales
+    def design(self, terms: Floats) -> Floats:
+        """From a column per term. What rests on a missing value is NaN."""
+        design = np.ones((len(terms), self.width), order="F")
+        design[:, 1 : 1 + len(self.centres)] = (terms - self.centres) / self.scales
+        for place, (kind, first, second) in enumerate(self.listed, 1 + len(self.centres)):
+            one, other = design[:, [1 + first, 1 + second]].clip(-_FURTHEST, _FURTHEST).T
+            wave = np.sin if kind == "sine" else np.cos
+            design[:, place] = one * other if kind == "product" else wave(_FREQUENCY * one)
+        return design
 
-    def evaluate(self, columns: Floats) -> Floats:
-        """A column per feature, from a column per term."""
+    def pairs(self, columns: Sequence[int] | None = None) -> tuple[Integers, Integers]:
+        """The cross-products of some columns that do not follow from those columns' sums."""
+        owners = self._owners(columns)
+        first, second = np.triu_indices(len(owners))
+        needed = (first > 0) & ((owners[first] != owners[second]) | (owners[first] < 0))
+        return first[needed], second[needed]
 
-        @cache
-        def term(place: int) -> Floats:
-            return (columns[:, place] - self.centres[place]) / self.scales[place]
+    def products(
+        self, sums: Floats, paired: Floats, columns: Sequence[int] | None = None
+    ) -> Floats:
+        """The whole matrix, from the columns' sums and their `pairs`."""
+        matrix, (first, second) = np.diag(sums), self.pairs(columns)
+        matrix[0] = matrix[:, 0] = sums
+        matrix[first, second] = matrix[second, first] = paired
+        return matrix
 
-        values = np.empty((len(columns), len(self.listed)), order="F")
-        for column, (kind, first, second) in zip(values.T, self.listed, strict=True):
-            if kind == "product":
-                column[:] = term(first) * term(second)
-            else:
-                column[:] = (np.sin if kind == "sine" else np.cos)(_FREQUENCY * term(first))
-        return values
+    def _owners(self, columns: Sequence[int] | None) -> Integers:
+        owners = np.array([-1, *self.categories, *[-1] * len(self.listed)])
+        return owners if columns is None else owners[list(columns)]

@@ -190,6 +190,7 @@ class Rows(Wire):
     cohort: dict[str, Selection] = {}
     complete: bool = True  # whether a missing covariate excludes a person
     cluster: str | None = None  # the column of the randomised unit
+    weights: str | None = None  # the column of a target's sampling weights
     model: Model = Model()
     # Where given, so that a masked sum over these sites is not one over all.
     sites: tuple[str, ...] | None = None
@@ -198,7 +199,8 @@ class Rows(Wire):
     @property
     def columns(self) -> list[str]:
         roles = [role.column for role in (self.treatment, self.outcome) if role]
-        extras = filter(None, [self.outcome.status if self.outcome else None, self.cluster])
+        status = self.outcome.status if self.outcome else None
+        extras = filter(None, [status, self.cluster, self.weights])
         return list(dict.fromkeys([*roles, *extras, *self.strata, *self.covariates, *self.cohort]))
 
     @property
@@ -218,7 +220,8 @@ class Rows(Wire):
     def definition(self) -> str:
         """What decides who is in the cohort, whatever is then done with them."""
         people = self.model_dump_json(include={"treatment", "outcome", "cohort", "cluster"})
-        return f"{people} {sorted(self.covariates) if self.complete else []}"
+        needed = sorted(self.covariates) if self.complete else []
+        return f"{people} {needed + [self.weights] * bool(self.weights)}"
 
     @property
     def numbers(self) -> dict[str, Covariate | Outcome]:

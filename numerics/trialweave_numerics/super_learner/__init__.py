@@ -1,1 +1,1 @@
-"""Both arms' outcome models by cross-validated stacking, and their small portable copy."""
+"""Both arms' outcome models by cross-validated stacking."""

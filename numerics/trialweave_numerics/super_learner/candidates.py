@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trialweave_numerics.arm_models import arm_coefficients, arms
-from trialweave_numerics.regression import mean_outcome
+from trialweave_numerics.arm_models import arms
+from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.super_learner.sparse_ridge import Dictionary, fit_surfaces
 from trialweave_protocol.wire import Flags, Floats
 
+NOTHING = "nothing"  # the candidate that predicts 0, for outcomes that are residuals already
 _FEWEST_ROWS = 10  # of an arm, below which a general-purpose regressor gives way to the ridge
 
 
@@ -19,14 +20,12 @@ class Library:
     columns: Floats
     treated: Flags
     outcome: Floats
-    binary: bool
     seed: int
 
     def predict(self, names: tuple[str, ...], training: Flags) -> Floats:
         """Rows × arms × candidates."""
         ridge = fit_surfaces(self._dictionary.lines, {}, {}, self.treated, self.outcome, training)
-        predictions = np.stack([self._one(name, training, ridge) for name in names], axis=2)
-        return predictions.clip(0, 1) if self.binary else predictions
+        return np.stack([self._one(name, training, ridge) for name in names], axis=2)
 
     @cached_property
     def _dictionary(self) -> Dictionary:
@@ -34,14 +33,16 @@ class Library:
 
     def _one(self, name: str, training: Flags, ridge: Floats) -> Floats:
         lines, treated, outcome = self._dictionary.lines, self.treated, self.outcome
+        if name == NOTHING:
+            return 0 * ridge
+        groups = [rows & training for rows in arms(treated)]
         if name == "linear":
-            fit = arm_coefficients(lines, outcome, treated, training, self.binary, ridge=0.1)
-            return mean_outcome(fit, lines, self.binary)
+            design = with_intercept(lines)
+            return design @ np.column_stack([_line(design[g], outcome[g]) for g in groups])
         residual = outcome - np.where(treated, *ridge.T)
         if name == "splines":
             main, effect = self._dictionary.curved(training * residual)
             return fit_surfaces(lines, main, effect, treated, outcome, training)
-        groups = [rows & training for rows in arms(treated)]
         if name == "ridge" or not lines.size or min(map(np.sum, groups)) < _FEWEST_ROWS:
             return ridge
         # Trees and neighbours are poor at straight lines, so they learn what the lines leave.
@@ -51,6 +52,10 @@ class Library:
             for rows in groups
         ]
         return start + np.column_stack([fit.predict(lines) for fit in fits])
+
+
+def _line(design: Floats, outcome: Floats) -> Floats:
+    return np.linalg.solve(design.T @ design + 0.1 * np.eye(design.shape[1]), outcome @ design)
 
 
 def _regressor(name: str, n: int, seed: int) -> Any:

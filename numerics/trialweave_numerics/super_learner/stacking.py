@@ -11,24 +11,24 @@ from trialweave_protocol.wire import Floats, Integers
 
 
 class Stack(NamedTuple):
-    surfaces: Floats  # folds × rows × arms: what each fold's super learner predicts for everyone
+    predictions: Floats  # rows × arms, each by its own fold's super learner
     shares: Floats  # of the candidates, averaged over the folds
 
 
 def stack(library: Library, names: tuple[str, ...], fold: Integers, cross_fitted: bool) -> Stack:
     """`fold` is for cross-validation and, if `cross_fitted`, for the models that come of it too."""
     trainings = training_sets(fold)
-    predictions = np.empty((len(trainings), len(fold), 2, len(names)))
-    for predicted, training in zip(predictions, trainings, strict=True):
-        predicted[:] = library.predict(names, training)
-    held_out = predictions[fold, np.arange(len(fold)), np.where(library.treated, 0, 1)]
+    predictions = np.empty((len(fold), 2, len(names)))
+    for each, training in enumerate(trainings):
+        predictions[fold == each] = library.predict(names, training)[fold == each]
+    held_out = predictions[np.arange(len(fold)), np.where(library.treated, 0, 1)]
     errors = held_out - library.outcome[:, None]
     if not cross_fitted:
         trainings = [np.ones(len(fold), dtype=bool)]
-        predictions = library.predict(names, trainings[0])[None]
+        predictions, fold = library.predict(names, trainings[0]), 0 * fold
     # A fold's own errors have no say in the mixture that predicts it.
     shares = np.array([best_mixture(errors[rows].T @ errors[rows]) for rows in trainings])
-    return Stack(np.einsum("frac,fc->fra", predictions, shares), shares.mean(axis=0))
+    return Stack(np.einsum("rac,rc->ra", predictions, shares[fold]), shares.mean(axis=0))
 
 
 def best_mixture(products: Floats) -> Floats:

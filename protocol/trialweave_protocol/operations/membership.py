@@ -1,67 +1,84 @@
-"""Telling a target's people from the trials' by their covariates."""
+"""The density ratio of a target to the trials, and how far the two overlap."""
 
-from typing import Self
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from pydantic import Field, model_validator
+import numpy as np
+from pydantic import PositiveFloat
 
-from trialweave_protocol.features import Features
-from trialweave_protocol.operations.base import Request
-from trialweave_protocol.operations.weigh import Numbers, require_one_per_term
-from trialweave_protocol.wire import Array, Wire
+from trialweave_protocol.operations.summarise import SHARED, PopulationTotal
+from trialweave_protocol.wire import Array, Floats, Wire
 
-MOST_NEWTON_ROUNDS = 20
 SCORE_EDGES = (-4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4)
 
 
-class MembershipScore(Wire):
-    """On an intercept and the standardised terms."""
+class Ratio(Wire):
+    """A person's weight is the exponential of their design times these coefficients."""
 
-    score: Array
-    information_root: Array  # coarsened
+    coefficients: Array  # groups × fits × columns. A group is an arm, or everyone
+    part: PositiveFloat = 1.0  # of a weight, for the noise
+    most: PositiveFloat | None = None  # to which weights are held
+    log_sizes: float = 0.0  # the trials' people over the target's: a log weight less its log odds
 
 
-class ScoreMembership(Request[MembershipScore]):
-    """One Newton round. People whose rows have no treatment are the target's."""
+class Moments(NamedTuple):
+    """Of one group, under its weights."""
 
-    operation = "score-membership"
-    answer = MembershipScore
-    reads_outcome = False
+    sums: Floats  # fits × columns. For logistic weights, the score and the information's first row
+    paired: Floats  # the features' `pairs`, averaged over the fits
+    squares: Floats  # one figure: the sum of the squared weights
+
+
+class Tilt(PopulationTotal):
+    """One step of Newton's method for the weights."""
+
+    operation = "tilt"
+    derived = (*SHARED, "ratio")
+    follows = ("summarise", "weigh-alone", "tilt")
     discloses = (
-        "One weighted sum per covariate, and their coarsened cross-products, for a logistic "
-        "regression of being in the target. Where some combination of categories is rare, secret "
-        "weights blur every combination's count."
+        "Nothing that can be read by itself, and nothing about outcomes. Added to the other "
+        "sites' shares, with noise: weighted totals of the covariates, of public curves in them "
+        "and of their products, from which the weights are fitted. No one's weight leaves."
     )
 
-    scaling: Features
-    coefficients: Numbers = Field(min_length=1)
+    ratio: Ratio
 
-    @model_validator(mode="after")
-    def _fits_the_rows(self) -> Self:
-        require_one_per_term(self.rows.terms, self.scaling, self.coefficients)
-        return self
+    @property
+    def has_products(self) -> bool:
+        return self.recipe.logistic or not self.of_target
+
+    def parts(self) -> Floats:
+        reach, (first, second) = self.features.reach, self.features.pairs()
+        paired = (reach[first] * reach[second])[: len(first) * self.has_products]
+        sums = np.tile(reach, self.recipe.fits + self.recipe.logistic)
+        part = self.weight_part if self.of_target else self.ratio.part
+        # In a logistic score nobody counts for more than one.
+        linear = 1.0 if self.recipe.logistic and not self.of_target else part
+        shares = [1 - self.chance, self.chance] if len(self.ratio.coefficients) > 1 else [1]
+        own = np.concatenate([linear * sums, linear * paired, [2 * part**2]])
+        return np.concatenate([own / share for share in shares])
+
+    def read(self, figures: Floats) -> Iterator[Moments]:
+        """A total, or its noise, group by group."""
+        count = (self.recipe.fits + self.recipe.logistic) * self.features.width
+        for own in np.split(figures, len(self.ratio.coefficients)):
+            yield Moments(own[:count].reshape(-1, self.features.width), own[count:-1], own[-1:])
 
 
-class Histogram(Wire):
-    counts: tuple[int, ...]  # below, between and above SCORE_EDGES, in multiples of k
-
-
-class Tally(Request[Histogram]):
+class Tally(PopulationTotal):
     """The score is the constant, plus each term times its slope, plus its square times its bend."""
 
     operation = "tally"
-    answer = Histogram
-    reads_outcome = False
+    derived = (*SHARED, "constant", "slopes", "bends")
+    follows = ("summarise",)
     discloses = (
-        "How many people fall in each of 14 bands of a score for resembling the target, rounded to "
-        "multiples of the smallest cell."
+        "Nothing that can be read by itself. Added to the other sites' shares, with noise: how "
+        "many people fall in each of 14 bands of a score for resembling the target."
     )
 
     constant: float
     slopes: Array
     bends: Array
 
-    @model_validator(mode="after")
-    def _fits_the_rows(self) -> Self:
-        if not self.slopes.shape == self.bends.shape == (len(self.rows.terms),):
-            raise ValueError("the score needs a slope and a bend per term")
-        return self
+    def parts(self) -> Floats:
+        return np.full(len(SCORE_EDGES) + 1, self.weight_part if self.of_target else 1.0)

@@ -1,72 +1,126 @@
-"""Moments of the covariates, and of other sites' models over them."""
+"""Each population's means, from which transport takes its scales, and what its sums share."""
 
-from typing import Self
+from typing import Literal, NamedTuple
 
-import numpy as np
-from pydantic import model_validator
+from pydantic import NonNegativeInt, PositiveFloat
 
 from trialweave_protocol.features import Features
-from trialweave_protocol.operations.base import Participants, RelayRequest, Request
-from trialweave_protocol.operations.weigh import FitArms, Level, Numbers, require_one_per_term
-from trialweave_protocol.wire import Array, Floats, Wire
+from trialweave_protocol.operations.base import BlurredMeans, FixedRequest, TotalRequest
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Wire
+
+MOST_FOLDS = 20
+VALIDATION_FOLDS = 5
+
+Candidate = Literal["linear", "ridge", "splines", "forest", "boosting", "lasso", "neighbours"]
+WeightsMethod = Literal["entropy", "logistic", "flexible", "learned"]
+Pooling = Literal["auto", "common", "reml"]
 
 
 class Summary(Wire):
-    """Of the rows' terms, over the people who have each."""
+    """A target's sampling weights, if it has any, are in the means and the levels' counts."""
 
-    participants: Participants
-    means: Array
-    deviations: Array
-    withheld: tuple[str, ...] = ()  # terms that too few people have; their moments read 0
+    numbers: BlurredMeans  # in their own units
+    varied: tuple[int, ...]  # by number, the people who are not at its median
+    levels: tuple[int, ...]  # every level of every category
+    missing: tuple[int, ...]  # by covariate
+    weights: BlurredMeans | None = None
+    # By arm, the people who were followed to the horizon, and those who were lost before it.
+    followed: tuple[int, ...] = ()
+    censored: tuple[int, ...] = ()
 
 
-class Summarise(Request[Summary]):
+class Summarise(FixedRequest[Summary]):
     operation = "summarise"
     answer = Summary
-    reads_outcome = False
+    portion = 0.0
     discloses = (
-        "The number of people analysed, each number's mean and standard deviation, and each "
-        "category's shares."
+        "Blurred: each number's mean and standard deviation, and how many people are not at its "
+        "median; how many have each level, and lack each covariate. Of any sampling weights, the "
+        "mean and standard deviation. With a horizon, how many in each arm were followed to it, "
+        "and lost before it."
     )
 
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        return 2 + sum(1 + (levels or 3) for levels in rows.levels)
 
-class Evaluation(Wire):
-    """The covariance is of the terms, the features, each model's effect and each one's control."""
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return 0
+
+
+class Level(NamedTuple):
+    """A subgroup: one level of a category."""
+
+    covariate: str
+    level: NonNegativeInt
+
+
+class Published(Wire):
+    """A target that is known by a table, by term."""
 
     n: int
-    means: Array  # of the terms and, coarsened, of the features
-    withheld_features: tuple[int, ...] = ()  # their figures read 0
-    withheld: tuple[int, ...] = ()  # models that single a person out; their figures read 0
-    treated: Array  # each model's mean outcome under treatment
-    control: Array
-    deviations: Array
-    correlation_root: Array  # coarsened, with at most one column per 10 people
-    shuffled: tuple[str, ...] = ()  # covariates whose link to the subgroup is hidden
+    means: tuple[float, ...]
+    sds: tuple[float | None, ...]
+
+
+class Recipe(Wire):
+    """The plan's choices. With no learners the outcome models are plain regressions."""
+
+    weights: WeightsMethod
+    by_arm: bool  # whether each arm is weighted to the target by itself
+    learners: tuple[Candidate, ...]
+    folds: int
+    pooling: Pooling
+    restricted_mean: bool = False  # the time event-free up to the horizon, not survival to it
+    table: Published | None = None
 
     @property
-    def covariance(self) -> Floats:
-        correlation = self.correlation_root @ self.correlation_root.T
-        np.fill_diagonal(correlation, 1)
-        return correlation * np.outer(self.deviations, self.deviations)
+    def logistic(self) -> bool:
+        return self.weights == "logistic"
+
+    @property
+    def tuned(self) -> bool:
+        """Whether held-out loss chooses the density ratio."""
+        return self.weights in ("flexible", "learned")
+
+    @property
+    def curved(self) -> bool:
+        """Whether the weights match more of the target than its means."""
+        return self.tuned or (not self.logistic and bool(self.learners))
+
+    @property
+    def cross_fitted(self) -> bool:
+        """Whether a person's weight comes from a fit without their fold."""
+        return self.weights == "learned" and self.folds > 1
+
+    @property
+    def fits(self) -> int:
+        """Of the density ratio. Where there are several, each lacks one fold."""
+        return self.folds if self.cross_fitted else VALIDATION_FOLDS if self.tuned else 1
 
 
-class Evaluate(RelayRequest[Evaluation]):
-    operation = "evaluate"
-    answer = Evaluation
-    relays = FitArms
-    reads_outcome = False
-    discloses = (
-        "For each trial's outcome model, its average prediction over this site's people; coarsened "
-        "averages of squares, products and waves of the covariates, at most one per 10 people; and "
-        "the coarsened covariance of all these. The same, with the covariates' means, for each of "
-        "the plan's subgroups."
-    )
+class PopulationTotal(TotalRequest):
+    """A sum over the trials' people or the target's, or over one subgroup of them."""
 
-    features: Features | None = None
-    membership: Numbers = ()  # if given, the features are that logistic model's scores
+    recipe: Recipe
     within: Level | None = None
 
-    @model_validator(mode="after")
-    def _fits_the_rows(self) -> Self:
-        require_one_per_term(self.rows.terms, self.features, self.membership)
-        return self
+    features: Features
+    # What each person of a trial counts for, where that is not 1. At 0 the trial is left out.
+    counts: dict[str, float] = {}
+    chance: float = 0.5  # of treatment, over all the trials
+    # A target's sampling weights are divided by their mean, and then one person has this part.
+    mean_weight: PositiveFloat = 1.0
+    weight_part: PositiveFloat = 1.0
+
+    @property
+    def of_target(self) -> bool:
+        return self.rows.treatment is None
+
+    def about_outcome(self) -> int:
+        return 0
+
+
+SHARED = ("features", "counts", "chance", "mean_weight", "weight_part")

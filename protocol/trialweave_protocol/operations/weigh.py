@@ -1,150 +1,229 @@
-"""A trial's part in transport: its outcome models, and its rows weighted to a target."""
+"""Outcomes in transport: the models, their averages in the target, and the weighted trials.
 
-from typing import Generic, Literal, NamedTuple, Self
+Arrays by arm have the control first.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import PositiveFloat
 
-from trialweave_protocol.bases import Basis
 from trialweave_protocol.features import Features
-from trialweave_protocol.operations.base import Answer, MaskedRequest, Participants, Request
+from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
+from trialweave_protocol.operations.membership import Ratio
+from trialweave_protocol.operations.summarise import SHARED, PopulationTotal, Recipe
+from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Array, Floats, Wire
 
-MOST_FOLDS = 20
+ESTIMATORS = ("unadjusted", "doubly_robust", "imputation", "weighting")
+TO_EFFECT = np.array([[1.0, -1.0], [0.0, 1.0]])  # from the arms to the control and the effect
 
-Numbers = tuple[float, ...]  # for an optional field, as an array cannot be compared with a default
-Candidate = Literal["linear", "ridge", "splines", "forest", "boosting", "lasso", "neighbours"]
-
-
-class Level(NamedTuple):
-    """A subgroup: one level of a category that the rows name among their moderators."""
-
-    covariate: str
-    level: NonNegativeInt
-
-
-class ModelRequest(Request[Answer], Generic[Answer]):
-    """A request that rests on the trial's outcome models. With no learners they are regressions."""
-
-    folds: int = Field(ge=1, le=MOST_FOLDS)
-    learners: tuple[Candidate, ...] = Field(default=(), max_length=7)
-    # Of a survival outcome: the time event-free up to the horizon, not the chance of reaching it.
-    restricted_mean: bool = False
+# Each of these figures is one more look at an arm's events, and the headline does not rest on
+# them, so they are blurred by more than one person.
+_SCORE_PARTS, _SECONDARY_PARTS = 2.0, 1.5
 
 
 class ArmModels(Wire):
-    """A model per arm: an intercept, and coefficients of the terms, the products and the basis."""
+    """A regression for each arm on some columns of the design, fitted to all the trials."""
 
+    columns: tuple[int, ...]
+    coefficients: Array  # columns × arms
     logistic: bool
-    treated: Array
-    control: Array
-    withheld: tuple[str, ...] = ()  # terms whose coefficients are fixed at 0
-    products: Features | None = None
-    basis: Basis | None = None
-    shares: tuple[float, ...] = ()  # of the super learner's candidates
-
-    @property
-    def linear(self) -> bool:
-        return not (self.logistic or self.products or self.basis)
 
 
-class FitArms(ModelRequest[ArmModels]):
+class FitArms(PopulationTotal):
+    """One step of Newton's method. By arm: the score, the information, and squared residuals."""
+
     operation = "fit-arms"
-    answer = ArmModels
+    derived = (*SHARED, "models", "part")
+    follows = ("summarise", "fit-arms")
     discloses = (
-        "One small model of the outcome in each arm: a regression's coefficients, or a copy of the "
-        "super learner with at most one coefficient per 10 people, and its candidates' shares."
+        "Nothing that can be read by itself. Added to the other sites' shares, with noise: the "
+        "totals behind one regression of the outcome in each arm, over all the trials. Beyond "
+        "four, it has at most one coefficient per 24 people."
     )
 
+    models: ArmModels
+    part: PositiveFloat  # of the outcome
 
-class Contrast(Wire):
-    """Two means. Variances are from this trial's sampling alone."""
+    def parts(self) -> Floats:
+        reach = self.features.reach[list(self.models.columns)]
+        first, second = self.features.pairs(self.models.columns)
+        information = np.append(reach, reach[first] * reach[second])
+        information /= 4 if self.models.logistic else 1
+        squares = _square_part(self.rows, self.part)
+        own = np.concatenate([_SCORE_PARTS * self.part * reach, information, [squares]])
+        return np.append(2 * self.chance * own, 2 * (1 - self.chance) * own)
 
-    treated: float
-    control: float
-    variance: float  # of the difference
-    arm_variances: Array
-    df: PositiveInt
-    # On the target's means of the terms and features, which carry the target's sampling error.
-    slopes: Array  # of the difference
-    control_slopes: Array
+    def about_outcome(self) -> int:
+        return self.models.coefficients.size
+
+
+class Averages(NamedTuple):
+    """Sums over the target. Values are the control's and the effect, less the request's centres."""
+
+    people: Floats
+    values: Floats
+    gradients: Floats  # arms × the models' columns: of the modelled means, by their coefficients
+    # Under squared weights, the cross-products of 1, the modelled values and the linearised ones.
+    products: Floats
+
+
+class AverageArms(PopulationTotal):
+    operation = "average-arms"
+    derived = (*SHARED, "models", "centres", "slopes", "membership")
+    follows = ("summarise", "weigh-alone", "tilt", "fit-arms")
+    discloses = (
+        "Nothing about this site's outcomes. With noise, and added to any other site of the "
+        "target: the average of the trials' outcome models over its people, and their spread."
+    )
+
+    models: ArmModels
+    centres: Array  # about what the models average to
+    slopes: Array  # design × arms: how the weighted means move with the target's
+    membership: tuple[float, ...] = ()  # the log odds behind logistic weights
+
+    def shapes(self) -> Averages:
+        reach, models = self.features.reach, self.models
+        own = reach[list(models.columns)]
+        modelled = np.linalg.norm((own[:, None] * models.coefficients @ TO_EFFECT)[1:], axis=0)
+        if models.logistic:
+            # Unequal intercepts make the difference in risk vary with the risk itself.
+            apart = min(abs(np.diff(models.coefficients[0])[0]), 1)
+            modelled = np.minimum((modelled + [0, apart * modelled[0]]) / 4, 1)
+        linearised = np.linalg.norm((reach[:, None] * self.slopes @ TO_EFFECT)[1:], axis=0)
+        values = np.append(modelled, linearised)
+        values = np.append(1, np.maximum(values, 1e-3 * values.max() or 1e-9))
+        part = self.weight_part
+        return Averages(
+            np.array([part]),
+            part * values[1:3],
+            part * np.tile(own, (2, 1)) / (4 if models.logistic else 1),
+            part**2 * np.outer(values, values),
+        )
+
+    def parts(self) -> Floats:
+        return flattened(self.shapes())
+
+    def read(self, figures: Floats) -> Averages:
+        return Averages(*_shaped(figures, self.shapes()))
+
+
+class Weighed(NamedTuple):
+    """Sums over the trials. Those by arm divide a weight by the chance of the person's arm."""
+
+    people: Floats  # their number, their weights and their squared weights
+    arms: Floats  # by arm, the weights and their squares
+    terms: Floats  # weighted
+    # By arm, less the request's centres: the unadjusted, doubly robust and weighted outcomes.
+    outcomes: Floats
+    variances: Floats  # for each estimator, of the control, of the treated, and between them
+    disagreements: Floats  # variances of the doubly robust effect less each of the other two
+    trials: Floats  # the weights of each listed trial
+    learners: Floats  # the people of trials with a super learner, and each candidate's part of them
+
+
+class Weigh(PopulationTotal):
+    operation = "weigh"
+    derived = (
+        *SHARED,
+        *("ratio", "models", "centres", "slopes", "gradients", "sensitivity"),
+        *("parts_of_outcome", "sizes", "people", "several"),
+    )
+    follows = (*AverageArms.follows, "average-arms")
+    discloses = (
+        "Nothing that can be read by itself. Added to the other sites' shares, with noise: six "
+        "totals of the outcome over all the trials, plain and weighted to the target, with their "
+        "variances; the weighted totals of the covariates; each large trial's total weight; and "
+        "the super learner's average mixture. No site's own model leaves."
+    )
+
+    ratio: Ratio
+    models: ArmModels
+    centres: Array  # the models' means in the target
+    slopes: Array  # as for `AverageArms`
+    gradients: Array  # of those means, as in `Averages`
+    sensitivity: Array  # of both arms' coefficients to both arms' scores
+    parts_of_outcome: tuple[PositiveFloat, PositiveFloat]  # of the outcome, and of its residual
+    sizes: dict[str, int]  # of the large trials
+    people: float  # about how many there are in all the trials
+    several: bool  # whether there is more than one
+
+    def shapes(self) -> Weighed:
+        weight, (plain, residual) = self.ratio.part, self.parts_of_outcome
+        by_arm = 1 / np.array([1 - self.chance, self.chance])
+        ends = np.array([plain, weight * residual, weight * residual, weight * plain])
+        products = np.append(by_arm**2, by_arm.prod() / 4)
+        squares = np.array([_square_part(self.rows, each) for each in ends])
+        secondary = [_SECONDARY_PARTS, 1, _SECONDARY_PARTS]
+        # One person can shift a trial's mixture, by about this share.
+        mixture = max([*self.sizes.values(), 20]) / 20
+        return Weighed(
+            np.array([1, weight, 2 * weight**2]),
+            np.array([weight * by_arm, 2 * (weight * by_arm) ** 2]),
+            weight * self.features.reaches,
+            np.outer(secondary * ends[[0, 1, 3]], by_arm),
+            np.outer(squares, products),
+            squares[2:] * by_arm.max() ** 2,
+            np.full(len(self.sizes), weight),
+            np.full(1 + len(self.recipe.learners), mixture),
+        )
+
+    def parts(self) -> Floats:
+        return flattened(self.shapes())
+
+    def read(self, figures: Floats) -> Weighed:
+        return Weighed(*_shaped(figures, self.shapes()))
+
+    def about_outcome(self) -> int:
+        return 6
+
+
+class Alone(Wire):
+    # By arm, for as many of the `ESTIMATORS` as there is room for. The target is taken as known.
+    means: BlurredEstimates
+    effective: tuple[int, ...]  # sizes: each arm's, and everyone's
+    shortfall: tuple[int, ...]  # the weighted means' largest gap, in people who would close it
 
     @property
-    def covariance(self) -> Floats:
-        between = (self.arm_variances.sum() - self.variance) / 2
-        return np.where(np.eye(2, dtype=bool), self.arm_variances, between)
+    def estimators(self) -> tuple[str, ...]:
+        return ESTIMATORS[: len(self.means.values) // 2]
 
 
-class Trend(Wire):
-    """How each arm's mean changes along the terms and features, by an unweighted regression."""
-
-    slopes: Array  # columns × (treated, control)
-    root: Array  # coarsened; root.T @ root holds the columns' centred cross-products
-    shift: Array  # how far the weights moved the columns' means, coarsened
-
-
-class Weighing(Wire):
-    participants: Participants
-    unadjusted: Contrast
-    weighted: Contrast
-    # What imputation and the doubly robust estimate add to the target's average of the released
-    # models. Unless `relayed`, there is no such average and these are the whole estimates.
-    imputed: Contrast
-    residual: Contrast
-    relayed: bool
-    reaches: bool  # if not, every contrast is for a population with the means in `reached`
-    reached: Numbers = ()  # coarsened; none where the weights match the target's exactly
-    trend: Trend | None = None
-    effective_size: int
-    effective_arms: tuple[int, int]
-    mass: float = 0.0  # of logistic weights: the number of target people that they stand for
-
-
-class Weigh(ModelRequest[Weighing]):
-    operation = "weigh"
-    answer = Weighing
+class WeighAlone(FixedRequest[Alone]):
+    operation = "weigh-alone"
+    answer = Alone
+    derived = ("features", "target_means")
+    follows = ("summarise",)
+    portion = 0.4
     discloses = (
-        "The number of people analysed in each arm, with losses as a band; each arm's mean "
-        "outcome, plain and weighted to the target, with variances and slopes; the weights' "
-        "effective sample size; and, coarsened, the weighted covariate means and the covariates' "
-        "covariance. The same for each of the plan's subgroups. No weight leaves."
+        "Blurred, to compare the trials: each arm's mean outcome, plain and carried to the "
+        "target, with their covariance (four means, or eight from 100 people); the weights' "
+        "effective sizes; and how near to the target they came."
     )
 
-    target_means: Array  # of the terms, then of the features
-    target_size: PositiveInt = 1
-    features: Features | None = None
-    tuned: bool = False  # whether held-out loss decides how closely the features are matched
-    membership: Numbers = ()  # logistic coefficients, to use instead of balancing
-    by_arm: bool = False  # each arm is weighted to the target by itself
-    relayed: bool = True  # whether the target averages this trial's models
-    partial: bool = False  # the trial may stop short of the target, and tells its trend
-    within: Level | None = None
+    recipe: Recipe
+    features: Features
+    target_means: Array  # of the design
 
-    @model_validator(mode="after")
-    def _fits_the_rows(self) -> Self:
-        terms, features = len(self.rows.terms), self.features
-        if self.target_means.shape != (terms + len(features.listed if features else ()),):
-            raise ValueError("the target needs one mean per term and feature")
-        require_one_per_term(self.rows.terms, features, self.membership)
-        return self
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        return 4
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        return 4
 
 
-class SumArms(MaskedRequest):
-    """Four pairs, by arm: the people; then, each person counted inversely to their arm's share of
-    the trial, the outcomes, their squares, and those inverse shares."""
-
-    operation = "sum-arms"
-    discloses = (
-        "Only if the trial has too few events to answer alone, or anchors trials that have: its "
-        "share of a masked sum of each arm's size, outcomes and squared outcomes. The anchor adds "
-        "secret noise."
-    )
-
-    restricted_mean: bool = False
+def flattened(arrays: tuple[Floats, ...]) -> Floats:
+    return np.concatenate([np.ravel(each) for each in arrays])
 
 
-def require_one_per_term(terms: list[str], features: Features | None, membership: Numbers) -> None:
-    if features and len(features.centres) != len(terms):
-        raise ValueError("the features need one centre per term")
-    if len(membership) not in (0, 1 + len(terms)):
-        raise ValueError("membership needs an intercept and one coefficient per term")
+def _shaped(figures: Floats, like: tuple[Floats, ...]) -> list[Floats]:
+    pieces = np.split(figures, np.cumsum([each.size for each in like])[:-1])
+    return [piece.reshape(each.shape) for piece, each in zip(pieces, like, strict=True)]
+
+
+def _square_part(rows: Rows, part: float) -> float:
+    """A sum of squares of events counts those events again, so it gets more noise."""
+    return (3 if rows.kind.has_events else 1) * part**2

@@ -23,6 +23,9 @@ class TargetSites(Section):
     outcomes: bool = Field(
         default=False, description="Whether these sites also take part as trials."
     )
+    weights: str | None = Field(
+        default=None, description="The column of sampling weights, if the target is a survey."
+    )
 
 
 class TargetTable(Section):

@@ -1,20 +1,23 @@
 """Options and permits of transport to a target population."""
 
+import math
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from trialweave_protocol.operations.membership import MOST_NEWTON_ROUNDS, ScoreMembership, Tally
-from trialweave_protocol.operations.summarise import Evaluate, Summarise
-from trialweave_protocol.operations.weigh import (
+from trialweave_protocol.operations.membership import Tally, Tilt
+from trialweave_protocol.operations.summarise import (
     MOST_FOLDS,
     Candidate,
-    FitArms,
     Level,
-    SumArms,
-    Weigh,
+    Pooling,
+    Published,
+    Recipe,
+    Summarise,
+    WeightsMethod,
 )
+from trialweave_protocol.operations.weigh import AverageArms, FitArms, Weigh, WeighAlone
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
@@ -36,25 +39,28 @@ class Transport(Options):
     outcome_types = ("continuous", "binary", "survival")
 
     method: Literal["transport"]
-    target: Target = Field(description="A site's name, { sites, cohort } or { means, n }.")
+    target: Target = Field(description="A site's name, { sites, cohort, weights } or { means, n }.")
     covariates: Names | None = Field(
         default=None, description="Those on which trials and target are matched; by default all."
     )
     nuisance: Literal["super-learner", "parametric"] = Field(
-        default="super-learner", description="How the outcome is modelled in each trial."
+        default="super-learner", description="How the outcome is modelled."
     )
     learners: OneOrMore[Candidate] | None = Field(
         default=None, min_length=1, description="The super learner's candidates."
     )
-    weights: Literal["entropy", "logistic", "flexible"] = Field(
-        default="entropy", description="How each trial is weighted to the target."
+    weights: WeightsMethod = Field(
+        default="entropy", description="How the trials are weighted to the target."
     )
     folds: int = Field(default=5, ge=1, le=MOST_FOLDS, description="For cross-fitting; 1 is none.")
-    pooling: Literal["auto", "common", "reml"] = Field(
-        default="auto", description="How the trials' transported effects are combined."
+    pooling: Pooling = Field(
+        default="auto", description="How far intervals allow for trials that differ."
     )
     missing_outcomes: Literal["auto", "weight", "ignore"] = Field(
         default="auto", description="Whether to weight for people who lack the outcome."
+    )
+    missing_covariates: Literal["auto", "predict", "exclude"] = Field(
+        default="auto", description="What becomes of people who lack a covariate."
     )
     small_sites: Literal["pool", "leave-out"] = Field(
         default="pool", description="What becomes of trials too small to answer alone."
@@ -76,6 +82,8 @@ class Transport(Options):
         if self.table and (self.subgroups or self.weights == "logistic"):
             wanted = "subgroups" if self.subgroups else "logistic weights"
             raise ValueError(f"{wanted} need the target's rows, which a table of means lacks")
+        if self.table and self.weights == "learned":
+            raise ValueError("learned weights need the target's rows, which a table of means lacks")
         if self.weights == "logistic" and (self.subgroups or self.missing_outcomes == "weight"):
             wanted = "subgroups" if self.subgroups else "weighting for missing outcomes"
             raise ValueError(f'for {wanted}, use weights = "entropy" or "flexible"')
@@ -115,25 +123,36 @@ class Transport(Options):
         return tuple(dict.fromkeys(self.learners or DEFAULT_LEARNERS))
 
     @property
-    def curved(self) -> bool:
-        """Whether the weights match more of the target than its means."""
-        return self.weights == "flexible" or (self.weights == "entropy" and bool(self.candidates))
-
-    @property
     def restricted_mean(self) -> bool:
         return self.measure == "restricted-mean-difference"
 
     @property
-    def pools(self) -> bool:
-        """A pool's sums know nothing of clusters, and stand in for no logistic weights."""
-        unable = self.table or self.cluster or self.weights == "logistic"
-        return self.small_sites == "pool" and not unable
+    def textbook(self) -> bool:
+        """Whether it is one of Zhang's estimators, to which `auto` adds nothing."""
+        return not self.candidates or self.weights in ("logistic", "learned")
+
+    @property
+    def by_arm(self) -> bool:
+        auto = not self.textbook or self.weights == "flexible"
+        return auto if self.missing_outcomes == "auto" else self.missing_outcomes == "weight"
+
+    @property
+    def fills_covariates(self) -> bool:
+        if self.missing_covariates == "auto":
+            return bool(self.candidates)
+        return self.missing_covariates == "predict"
+
+    @property
+    def most_steps(self) -> int:
+        """Of Newton's method. The doubly robust estimate makes up for what a few steps leave."""
+        return 20 if self.textbook else 4
 
     @property
     def most_rounds(self) -> int:
-        if self.weights == "logistic":
-            return 2 + MOST_NEWTON_ROUNDS
-        return 3 if (self.curved or self.subgroups) and not self.table else 2
+        return self.most_steps + 2 - bool(self.table) + (self.pooling == "reml")
+
+    def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
+        return {name: plan.covariates[name].terms(name) for name in self.rows(plan).moderators}
 
     def rows(self, plan: Variables) -> Rows:
         names = self.covariates
@@ -144,7 +163,10 @@ class Transport(Options):
             names = tuple(self.table.covariates) if names is None else names
         if names is not None:
             names = tuple(dict.fromkeys(names + self.subgroups))
-        rows = self._rows(plan, names, moderators=self.subgroups, horizon=self.horizon)
+        complete = not self.fills_covariates
+        rows = self._rows(
+            plan, names, moderators=self.subgroups, complete=complete, horizon=self.horizon
+        )
         if not rows.covariates:
             raise ValueError("transport needs at least one covariate; add it to [covariates]")
         categories = [name for name, each in rows.covariates.items() if each.levels]
@@ -172,30 +194,51 @@ class Transport(Options):
     def target_rows(self, plan: Variables) -> Rows:
         rows = self.rows(plan)
         cohort = dict(sorted(self.people.cohort.items()))
-        return Rows(covariates=rows.covariates, moderators=rows.moderators, cohort=cohort)
+        return Rows(
+            covariates=rows.covariates,
+            cohort=cohort,
+            complete=rows.complete,
+            weights=self.people.weights,
+            sites=self.people.sites and tuple(sorted(set(self.people.sites))),
+        )
+
+    def recipe(self, rows: Rows) -> Recipe:
+        table = None
+        if self.table:
+            means, sds = zip(*self.table.moments(rows.covariates), strict=True)
+            known = tuple(None if math.isnan(each) else each for each in sds)
+            table = Published(n=self.table.n, means=means, sds=known)
+        return Recipe(
+            weights=self.weights,
+            by_arm=self.by_arm,
+            learners=self.candidates,
+            folds=self.folds,
+            pooling=self.pooling,
+            restricted_mean=self.restricted_mean,
+            table=table,
+        )
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
-        rows = self.rows(plan)
-        trials = partial(Permit.of, analysis=name, rows=rows, sites=self.trial_sites)
-        if self.table:
-            return [trials(Summarise), trials(Weigh)]
+        rows, steps = self.rows(plan), self.most_steps
+        recipe, small = self.recipe(rows), self.small_sites == "pool"
+        trials = partial(
+            Permit.of, analysis=name, rows=rows, sites=self.trial_sites, small_trials=small
+        )
         target = partial(
             Permit.of, analysis=name, rows=self.target_rows(plan), sites=self.target_sites
         )
-        populations = 1 + len(subgroup_levels(rows))
-        permits = [
-            trials(Summarise),
-            trials(Tally),
-            trials(FitArms, recipients=self.target_sites),
-            trials(Weigh, calls=populations),
-            target(Summarise),
-            target(Tally),
-            target(Evaluate, calls=populations),
-        ]
-        if self.weights == "logistic":
-            permits.insert(1, trials(ScoreMembership, calls=MOST_NEWTON_ROUNDS))
-            permits.append(target(ScoreMembership, calls=MOST_NEWTON_ROUNDS))
-        return permits + [trials(SumArms)] * self.pools
+        whole = {"recipe": recipe}
+        of_trials = [trials(Summarise), trials(WeighAlone, settings=whole)]
+        of_target = [target(Summarise), target(Tally, masked=True, settings=whole)]
+        if not self.table:
+            of_trials.append(trials(Tally, masked=True, settings=whole))
+        for within in (None, *subgroup_levels(rows).values()):
+            summed: dict[str, Any] = {"masked": True, "settings": whole | {"within": within}}
+            of_trials += [trials(kind, calls=steps, **summed) for kind in (Tilt, FitArms)]
+            of_trials.append(trials(Weigh, **summed))
+            of_target.append(target(Tilt, calls=steps if recipe.logistic else 1, **summed))
+            of_target.append(target(AverageArms, **summed))
+        return of_trials + ([] if self.table else of_target)
 
 
 def subgroup_levels(rows: Rows) -> dict[str, Level]:

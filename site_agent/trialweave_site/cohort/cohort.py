@@ -30,6 +30,7 @@ class Cohort:
     # Uniform from 0 to 1, by a keyed hash of the person's own row, or of their cluster. For folds.
     lot: Floats
     chance: Floats  # of arm 1, from the plan or from released counts, and so safe in a steered sum
+    weight: Floats | None = None  # where the rows name sampling weights
     # By arm, the people who were randomised but lack the outcome, and those who lack a covariate.
     lost: tuple[int, ...] = ()
     incomplete: tuple[int, ...] = ()
@@ -45,6 +46,7 @@ class Cohort:
 
     def take(self, kept: Flags | Integers | slice) -> Self:
         each: dict[str, Any] = {name: getattr(self, name)[kept] for name in _PER_PERSON}
+        each["weight"] = None if self.weight is None else self.weight[kept]
         if isinstance(kept, slice):
             covariates = self.covariates[kept]
         else:

@@ -108,6 +108,7 @@ class Dataset:
                 _hashed(table, rows.cluster),
                 table.labels(rows.cluster) == "",
             )
+        weight = _sampling_weights(table, rows.weights) if rows.weights else None
         for column in rows.strata:
             stratum = stratum * _ODD + _hashed(table, column)
         lost = np.any([np.zeros(len(people), dtype=bool), *needed.values()], axis=0)
@@ -124,6 +125,7 @@ class Dataset:
         blank, summands = np.zeros(len(people)), rows.kind.summand(outcome, status == 1)
         cohort = Cohort(
             *(rows, people, arm, outcome, covariates, status == 1, cluster, stratum, blank, blank),
+            weight=weight,
             lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(np.bincount(arm[~lost], summands[~lost], rows.arms).tolist()),
@@ -188,6 +190,16 @@ class Dataset:
 
 def _hashed(table: Table, column: str) -> Integers:
     return pd.util.hash_array(np.asarray(table.labels(column), dtype=object)).view(np.int64)
+
+
+def _sampling_weights(table: Table, column: str) -> Floats:
+    weights = table.numbers(column)
+    if not (weights >= 0).all():
+        raise InputError(
+            f"{table.name}, column {column!r}: a sampling weight is blank or negative. Correct it, "
+            "or write 0 for a person who stands for nobody."
+        )
+    return weights
 
 
 def _of_times(table: Table, outcome: Outcome) -> list[Value]:

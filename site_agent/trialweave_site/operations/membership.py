@@ -1,64 +1,48 @@
-"""Telling a target's people from the trials' by their covariates."""
+"""Totals for fitting the density ratio of a target to the trials."""
 
 import numpy as np
 
-from trialweave_numerics.regression import expit, with_intercept
-from trialweave_protocol.operations.membership import (
-    SCORE_EDGES,
-    Histogram,
-    MembershipScore,
-    ScoreMembership,
-    Tally,
-)
-from trialweave_protocol.wire import Floats
-from trialweave_site.operations.context import Context
-from trialweave_site.release.blurring import blurring_weights
-from trialweave_site.release.cells import few_valued
-from trialweave_site.release.coarsening import coarse_spread, rounded_spreads
-from trialweave_site.release.steering import require_spread_weights, singles_out
-
-# The rounds' sums could be solved for the counts of a number with this few values.
-_FEW_VALUES = 24
+from trialweave_numerics.regression import expit
+from trialweave_numerics.tall_matrices import take_rows, weighted_products
+from trialweave_protocol.operations.membership import SCORE_EDGES, Tally, Tilt
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations.carried_people import People
+from trialweave_site.unreleased import Total
 
 
-def score_membership(request: ScoreMembership, context: Context) -> MembershipScore:
-    cohort, policy = context.cohort, context.policy
-    design = with_intercept(request.scaling.standardised(cohort.columns()))
-    policy.require(
-        design.shape[1] <= policy.most_columns(len(cohort)), "over one column per 10 people"
-    )
-    sign = 1 if request.rows.treatment is None else -1
-    # The chance of the other population. It is this person's weight in the score.
-    mistaken = expit(-sign * design @ request.coefficients)
-    require_spread_weights(mistaken, cohort, policy)
-    steered = singles_out(mistaken[:, None] * design, policy)
-    policy.require(not steered.any(), "one person dominates a weighted sum")
-    blurring = context.remember(_blurring)
-    rooted = np.sqrt(blurring * mistaken * (1 - mistaken))[:, None] * design
-    # Newton's method needs the information only roughly: the score alone decides where it ends.
-    deviations, root = coarse_spread(rooted, policy, context.random("scramble"))
-    centres = np.sqrt(len(cohort)) * rooted.mean(axis=0)
-    return MembershipScore(
-        score=sign * (blurring * mistaken) @ design,
-        information_root=np.vstack(
-            [
-                root * rounded_spreads(deviations, policy),
-                np.sign(centres) * rounded_spreads(np.abs(centres), policy),
-            ]
-        ),
-    )
+def tilt(request: Tilt, cohort: Cohort) -> Total:
+    if (people := People.asked(request, cohort)) is None:
+        return Total(0 * request.parts())
+    fits, groups = request.recipe.fits, [np.ones(len(people.cohort), dtype=bool)]
+    if request.of_target:
+        weights = np.tile(people.sampling_weights(request)[:, None], fits)
+    else:
+        weights = people.weights(request, request.ratio)
+    squares = np.square(weights).mean(axis=1)
+    if request.recipe.logistic:
+        chance = expit(people.log_weights(request.ratio) - request.ratio.log_sizes)
+        count = weights if request.of_target else request.counts.get(cohort.trial, 1)
+        mistaken = 1 - chance if request.of_target else chance
+        weights = count * np.hstack([mistaken, chance * (1 - chance)])
+    elif len(request.ratio.coefficients) > 1:
+        groups, weights = list(people.in_arm.T), weights / people.own_chance[:, None]
+    if fits > 1:
+        weights = weights * (people.cohort.folds(fits)[:, None] != np.arange(fits))
+    curvature = weights[:, 1] if request.recipe.logistic else weights.mean(axis=1)
+    figures = []
+    for group in groups:
+        design = take_rows(people.design, group)
+        figures.append((weights[group].T @ design).ravel())
+        if request.has_products:
+            figures.append(weighted_products(design, curvature[group])[request.features.pairs()])
+        figures.append(np.array([squares[group].sum()]))
+    return Total(np.concatenate(figures))
 
 
-def tally(request: Tally, context: Context) -> Histogram:
-    terms, n, k = context.cohort.columns(), len(context.cohort), context.policy.smallest_cell
+def tally(request: Tally, cohort: Cohort) -> Total:
+    if (people := People.asked(request, cohort)) is None:
+        return Total(0 * request.parts())
+    terms = people.design[:, 1 : 1 + len(request.slopes)]
     scores = request.constant + terms @ request.slopes + np.square(terms) @ request.bends
-    below = np.append(np.searchsorted(np.sort(scores), SCORE_EDGES), n)
-    # Fewer than k people at either end are counted with their neighbours, so no extreme shows.
-    below = np.where(below < k, 0, np.where(n - below < k, n, below))
-    return Histogram(counts=tuple(np.diff(k * np.round(below / k), prepend=0).astype(int).tolist()))
-
-
-def _blurring(context: Context) -> Floats:
-    covariates = context.cohort.covariates
-    discrete = (np.array(context.cohort.rows.levels) > 0) | few_valued(covariates, _FEW_VALUES)
-    return blurring_weights(covariates[:, discrete], context.policy, context.random("blur cells"))
+    bands = np.searchsorted(SCORE_EDGES, scores)
+    return Total(np.bincount(bands, people.sampling_weights(request), len(SCORE_EDGES) + 1))

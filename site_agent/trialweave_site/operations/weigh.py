@@ -1,81 +1,109 @@
-"""A trial's outcome models, and its rows weighted to a target."""
+"""Totals of outcomes for transport, and of the trials' models over the target."""
 
 import numpy as np
 
-from trialweave_numerics.arm_models import arms
-from trialweave_numerics.balancing import effective_size
+from trialweave_numerics.regression import expit
+from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.operations.weigh import (
-    ArmModels,
+    TO_EFFECT,
+    AverageArms,
+    Averages,
     FitArms,
-    SumArms,
     Weigh,
-    Weighing,
+    Weighed,
+    flattened,
 )
-from trialweave_site.operations.context import Context, Summands
-from trialweave_site.operations.outcome_models import (
-    OutcomeModels,
-    analysed,
-    outcome_models,
-)
-from trialweave_site.operations.weighted_trial import WeightedTrial
-from trialweave_site.release.cells import cell_counts, division, participants
-from trialweave_site.release.coarsening import hiding_noise
-from trialweave_site.release.subgroups import members
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations.carried_people import People
+from trialweave_site.operations.outcome_models import PooledModels, own_baseline
+from trialweave_site.operations.weighted_trial import plain_means, weigh_alone
+from trialweave_site.unreleased import Total
+
+__all__ = ["average_arms", "fit_arms", "weigh", "weigh_alone"]
 
 
-def fit_arms(request: FitArms, context: Context) -> ArmModels:
-    return _models(request, context).released
+def fit_arms(request: FitArms, cohort: Cohort) -> Total:
+    if (people := People.asked(request, cohort)) is None:
+        return Total(0 * request.parts())
+    models, figures = PooledModels(request.models, people), []
+    pairs = request.features.pairs(request.models.columns)
+    for arm, rows in enumerate(people.in_arm.T):
+        design, counts = models.design[rows], models.counts[rows, arm]
+        residuals = models.residuals[rows, arm]
+        information = weighted_products(design, counts * models.derivatives[rows, arm])
+        score = counts * residuals @ design
+        figures += [score, information[0], information[pairs], [counts @ residuals**2]]
+    return Total(np.concatenate(figures))
 
 
-def weigh(request: Weigh, context: Context) -> Weighing:
-    whole = context.remember(analysed, request.restricted_mean)
-    people = members(whole, request.within, context.policy)
-    carried = WeightedTrial(request, context, whole, people)
-    found, weights = carried.found, carried.found.weights
-    relayed = request.relayed and found.reaches
-    imputed, residual = carried.modelled(_models(request, context), relayed)
-    exact = found.reaches and found.chances is None
-    treated, control = (round(effective_size(weights[arm])) for arm in arms(carried.cohort.treated))
-    described = participants(carried.cohort, context.policy)
-    return Weighing(
-        # Losses are known for the whole arm only, which would make a subgroup's look larger.
-        participants=described.model_copy(update={"lost_treated": None, "lost_control": None})
-        if request.within
-        else described,
-        unadjusted=carried.unadjusted(),
-        weighted=carried.weighted(),
-        imputed=imputed,
-        residual=residual,
-        relayed=relayed,
-        reaches=found.reaches,
-        reached=() if exact else tuple(carried.reached),
-        trend=carried.trend(_models(request, context)) if request.partial else None,
-        effective_size=round(effective_size(weights)),
-        effective_arms=(treated, control),
-        mass=float(f"{found.mass:.4g}") if context.policy.guarded else found.mass,
+def average_arms(request: AverageArms, cohort: Cohort) -> Total:
+    if (people := People.asked(request, cohort)) is None:
+        return Total(0 * request.parts())
+    models, weights = PooledModels(request.models, people), people.sampling_weights(request)
+    values, linearised = (
+        (models.fitted - request.centres) @ TO_EFFECT,
+        people.design @ request.slopes,
     )
-
-
-def sum_arms(request: SumArms, context: Context) -> Summands:
-    # These sums could be solved for each member's arm sizes, so a small arm must add nothing.
-    if cell_counts(context.cohort.treated).min() < context.policy.smallest_cell:
-        return Summands(np.zeros(8), columns=2)
-    cohort = analysed(context, request.restricted_mean)
-    in_arm = np.column_stack(arms(cohort.treated))
-    counts, outcomes = in_arm.sum(axis=0), in_arm * cohort.outcome[:, None]
-    inverse_shares = len(cohort) / counts
-    totals, squares = outcomes.sum(axis=0), np.square(outcomes).sum(axis=0)
-    if context.anchoring and context.policy.guarded:
-        # The members' arm sizes are known, so exact sums could be solved for their few events.
-        person = 1 if division(cohort.outcome) else cohort.outcome.std()
-        random = context.random("pool")
-        noise = np.array([hiding_noise(person, random) for _ in totals])
-        totals, squares = totals + noise, squares + person * noise
-    sums = [counts, *(inverse_shares * each for each in (totals, squares, len(cohort)))]
-    return Summands(np.concatenate(sums), columns=2)
-
-
-def _models(request: FitArms | Weigh, context: Context) -> OutcomeModels:
-    return context.remember(
-        outcome_models, request.folds, request.learners, request.restricted_mean
+    if request.membership:
+        linearised *= expit(-people.design @ request.membership)[:, None]
+    columns = np.column_stack([people.design[:, 0], values, linearised @ TO_EFFECT])
+    averages = Averages(
+        np.array([weights.sum()]),
+        weights @ values,
+        (weights * models.derivatives.T) @ models.design,
+        weighted_products(columns, weights**2),
     )
+    return Total(flattened(averages))
+
+
+def weigh(request: Weigh, cohort: Cohort) -> Total:
+    people = People.asked(request, cohort)
+    if people is None:
+        return Total(0 * request.parts())
+    recipe, ratio, n = request.recipe, request.ratio, len(people.cohort)
+    own = np.arange(n), people.cohort.folds(ratio.coefficients.shape[1])
+    weights, outcome = people.weights(request, ratio)[own][:, None], people.outcome[:, None]
+    by_arm = weights * people.in_arm / people.own_chance[:, None]
+
+    models = PooledModels(request.models, people)
+    predictions, moves = models.held_out(request)
+    residuals = np.sum(people.in_arm * (outcome - predictions), axis=1)
+    baseline, learners = own_baseline(request, people, residuals)
+    errors, level = (residuals - baseline)[:, None], baseline[:, None]
+    robust = by_arm * errors + weights * (level + moves)
+    weighted = by_arm * (outcome - request.centres)
+    plain, plain_influence = plain_means(people, request.centres)
+
+    # Each person's influence on each estimator, times the number of people.
+    if recipe.folds == 1:
+        errors = errors / np.sqrt(1 - models.leverages(request))[:, None]
+    directions = request.gradients[:, None] @ request.sensitivity.reshape(
+        2, -1, 2 * models.design.shape[1]
+    )
+    directions = directions.reshape(2, 2, -1)  # the mean's arm, the person's arm, the column
+    loadings = np.einsum(
+        "ia,iba->ib", models.counts, np.tensordot(models.design, directions, (1, 2))
+    )
+    balanced = by_arm if recipe.by_arm else weights
+    if recipe.logistic:
+        balanced = weights * expit(ratio.log_sizes - people.log_weights(ratio))
+    influences = [
+        plain_influence,
+        by_arm * errors + weights * level,
+        request.people * loadings * errors + level,
+        weighted - balanced * (people.design @ request.slopes),
+    ]
+    units = np.array([people.by_cluster(each) for each in influences])
+    effects = units @ [-1, 1]
+    trials = [weights.sum() * (name == cohort.trial) for name in request.sizes]
+    sums = Weighed(
+        people=np.array([n * people.in_arm.any(axis=0).all(), weights.sum(), np.sum(weights**2)]),
+        arms=np.array([by_arm.sum(axis=0), np.sum(by_arm**2, axis=0)]),
+        terms=weights[:, 0] @ people.design[:, 1 : 1 + len(request.features.centres)],
+        outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
+        variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
+        disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),
+        trials=np.array(trials),
+        learners=learners,
+    )
+    return Total(flattened(sums))

@@ -1,216 +1,192 @@
 """Transport: what the treatment would do in a target population that has covariates alone.
 
-In the first round every site gives its means, and each trial its outcome models. In the second,
-the target averages those models and some public features. In the third, each trial weights its own
-rows to the target. Weights that match the means alone let the last two rounds run as one.
+The trials are carried together. Masked totals fit one set of weights and one outcome model for each
+arm; the target averages the models; and a last total weights the trials' residuals.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.meta.seating import POOL, require_horizon
 from trialweave.analyses.results import nobody_left
-from trialweave.analyses.steps import Failure, Steps, ask, together
+from trialweave.analyses.steps import Failure, Steps, together
 from trialweave.analyses.transport import diagnostics
-from trialweave.analyses.transport.carrying import (
-    Carried,
-    Setting,
-    carry,
-    has_ratio,
-)
-from trialweave.analyses.transport.estimators import agreement
-from trialweave.analyses.transport.membership import by_term, fit_membership
-from trialweave.analyses.transport.overlap import overlap_of, participation_score, poor_overlap
-from trialweave.analyses.transport.pooling import small_trials
-from trialweave.analyses.transport.populations import Comparison, Population
+from trialweave.analyses.transport.carrying import Carried, carry
+from trialweave.analyses.transport.estimators import agreement, estimates, own_estimates
+from trialweave.analyses.transport.overlap import overlap_of, require_overlap
 from trialweave.analyses.transport.result import (
     Agreement,
+    ArmsEstimate,
     Overlap,
     Result,
     Subgroup,
     TransportedTrial,
 )
 from trialweave.analyses.transport.target import cannot_answer, in_words
+from trialweave_numerics.transport.averages import membership
+from trialweave_numerics.transport.heterogeneity import own_figures, reaches, spread_of
+from trialweave_numerics.transport.setting import Setting, setting_of
 from trialweave_protocol.errors import Code
-from trialweave_protocol.operations.summarise import Summarise
-from trialweave_protocol.operations.weigh import FitArms, Level
+from trialweave_protocol.operations.membership import Tally
+from trialweave_protocol.operations.summarise import Level, Summarise
+from trialweave_protocol.operations.weigh import Weigh, WeighAlone
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.transport import Transport, subgroup_levels
 
 __all__ = ["Result", "analyse"]
 
-_MOST_OUTSIDE = 0.5  # the share of the target that may lie beyond the trials' people
-_FEW = Code.TOO_SMALL.meaning
-
 
 def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Result]:
-    setting, left_out, offered, notes = yield from _first_round(options, plan, federation)
-    if options.weights == "logistic":
-        fit = yield from fit_membership(
-            setting.comparison, list(setting.trials), setting.target_rows, list(setting.parts)
-        )
-        left_out |= fit.left_out
-        staying = {name: each for name, each in setting.trials.items() if name not in left_out}
-        setting = replace(setting, trials=staying, membership=fit.coefficients)
+    setting, rows, roster = setting_of(federation), options.rows(plan), federation.roster
+    sides = (False, True)[: 1 + (not options.table)]
+    yield from together(*(federation.ask(Summarise, setting.permit(Summarise, s)) for s in sides))
+    left_out, notes = _left_out(setting), _target_notes(options, setting)
+    _require_people(setting, left_out)
 
-    rows = setting.comparison.rows
     levels = subgroup_levels(rows)
-    overlap, whole, *parts = yield from together(
-        _overlap(setting), _attempt(setting), *(_attempt(setting, each) for each in levels.values())
+    within = {name: setting_of(federation, level) for name, level in levels.items()}
+    notes += [
+        f"The subgroup {name} has no estimate: the trials or the target have too few people in it."
+        for name, each in within.items()
+        if not each.enough
+    ]
+    within = {name: each for name, each in within.items() if each.enough}
+    comparing = _compare_trials(federation, setting)
+    if options.pooling == "reml":
+        # The trials' differences decide what each counts for.
+        yield from comparing
+    _, overlap, whole, *parts = yield from together(
+        comparing,
+        _overlap(federation, setting),
+        *(carry(federation, each) for each in (setting, *within.values())),
     )
-    if isinstance(whole, Failure):
-        raise Failure(str(whole), left_out | whole.left_out)
-    left_out |= whole.left_out
-    if overlap and overlap.outside > _MOST_OUTSIDE:
-        symptom = f"{overlap.outside:.0%} of it lie beyond their people"
-        raise poor_overlap(setting.comparison, symptom, left_out)
+    require_overlap(whole, overlap, left_out)
 
-    pooled = whole.small.summaries if whole.small else {}
-    used = {name: setting.trials[name] for name in whole.weighings} | dict(pooled)
-    comparison = replace(setting.comparison, trials=Population.of(used.values()))
-    table = diagnostics.baseline(comparison, whole)
-    agreed = whole.estimators["doubly_robust"].agreement()
-    subgroups = _subgroups(dict(zip(levels, parts, strict=True)), whole, notes)
+    found, spread = estimates(whole), spread_of(setting)
+    agreed = agreement(spread.effects, spread.variances, "trials")
+    subgroups = _subgroups(dict(zip(within, parts, strict=True)), notes)
     return Result(
         method=options.method,
         measure=options.measure_of(rows),
-        n=whole.n,
-        sites_used=federation.sites_of(used),
-        sites_pooled=federation.sites_of(pooled),
-        sites_left_out={name: why for name, why in sorted(left_out.items()) if name not in used},
-        warnings=diagnostics.warnings(setting, whole, table, overlap, agreed, offered) + notes,
-        estimates=whole.estimates,
-        trials=_trials(setting, whole),
+        n=roster.people(rows, setting.trials),
+        sites_used=roster.sites_of(setting.trials),
+        sites_pooled=roster.sites_of(setting.trials.keys() - setting.large.keys()),
+        sites_left_out=left_out,
+        warnings=diagnostics.warnings(options, whole, found, overlap, agreed) + notes,
+        estimates=found,
+        trials=_trials(whole, found),
         target=in_words(options),
-        n_target=whole.target.n,
+        n_target=setting.comparison.target.n,
         effective_size=whole.effective_size,
-        baseline=table,
+        baseline=diagnostics.baseline(whole),
         horizon=options.horizon,
         overlap=overlap,
         agreement=agreed,
-        sensitivity=diagnostics.sensitivity(comparison, whole),
+        sensitivity=diagnostics.sensitivity(whole, found["doubly_robust"]),
         subgroups=subgroups,
         subgroup_agreement=_subgroup_agreement(subgroups, levels),
-        membership=by_term(setting.membership, setting.comparison) if setting.membership else None,
+        membership=_membership(setting) if setting.recipe.logistic else None,
     )
 
 
-def _first_round(
-    options: Transport, plan: Plan, federation: Federation
-) -> Steps[tuple[Setting, dict[str, str], int, list[str]]]:
-    """The setting, the trials left out, the number of people on offer, and any warnings."""
-    rows, target_rows = options.rows(plan), options.target_rows(plan)
-    trials, left_out = federation.taking_part(rows, options.trial_sites)
-    require_horizon(rows, trials, federation)
-    parts, absent = federation.taking_part(target_rows, options.target_sites)
-    fit = FitArms(
-        rows=rows,
-        folds=options.folds,
-        learners=options.candidates,
-        restricted_mean=options.restricted_mean,
-    )
-    # A table has no people to average a model over, and pooled logistic weights use none.
-    relaying = not options.table and (options.weights != "logistic" or len(trials) == 1)
-    described, summaries, models = yield from together(
-        ask(dict.fromkeys(parts, Summarise(rows=target_rows))),
-        ask(dict.fromkeys(trials, Summarise(rows=rows))),
-        ask(dict.fromkeys(trials if relaying else (), fit)),
-    )
-    silent = {
-        name: reason
-        for name, reason in (absent | described.reasons).items()
-        if reason != Code.NOBODY.meaning
-    }
+def _left_out(setting: Setting) -> dict[str, str]:
+    permit, roster = setting.permit(Weigh), setting.record.roster
+    reasons = roster.absent(permit.rows, permit.sites) | setting.unfit()
+    for name, overview in roster.overviews(permit.rows, permit.sites).items():
+        if name not in setting.trials and name not in reasons:
+            empty = "nobody is in one of the arms" if any(overview.people) else Code.NOBODY.meaning
+            reasons[name] = Code.TOO_SMALL.meaning if min(overview.people) else empty
+    return dict(sorted(reasons.items()))
+
+
+def _target_notes(options: Transport, setting: Setting) -> list[str]:
     if options.table:
-        means, deviations = np.transpose(options.table.moments(rows.covariates))
-        target = Population(options.table.n, means, deviations)
-    # Without a named site, unless it has next to nobody, the target would be another population.
-    elif described.given and not (options.people.sites and {*silent.values()} - {_FEW}):
-        target = Population.of(described.given.values())
-    else:
-        raise cannot_answer(silent or absent)
-    notes = [f"The target lacks the people of {name}: {why}." for name, why in silent.items()]
-
-    left_out |= summaries.reasons | models.reasons
-    staying = {name: each for name, each in summaries.given.items() if name not in left_out}
-    if not staying:
-        raise nobody_left(left_out)
-    few = [name for name in summaries.given if models.refused.get(name) == Code.TOO_SMALL]
-    able = {name: summaries.given[name] for name in (*staying, *few)}
-    small = small_trials(federation, rows, able, few) if options.pools else None
-    setting = Setting(
-        options,
-        Comparison(rows, Population.of(staying.values()), target),
-        staying,
-        models,
-        target_rows,
-        described.given,
-        guarded=any(federation.standings[name].policy != "open" for name in described.given),
-        small=small,
-    )
-    return setting, left_out, Population.of(summaries.given.values()).n, notes
+        return []
+    permit = setting.permit(Summarise, True)
+    silent = setting.record.roster.absent(permit.rows, permit.sites) | setting.unfit(True)
+    # Without a site that the plan names, the target would be another population.
+    if silent and (options.people.sites or not setting.target_sites):
+        raise cannot_answer(silent)
+    return [f"The target lacks the people of {name}: {why}." for name, why in silent.items()]
 
 
-def _attempt(setting: Setting, within: Level | None = None) -> Steps[Carried | Failure]:
-    try:
-        return (yield from carry(setting, within))
-    except Failure as failure:
-        return failure
+def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
+    if not setting.trials:
+        horizon = "Choose an earlier `horizon`." * any("horizon" in w for w in left_out.values())
+        raise nobody_left(left_out, horizon)
+    if not np.isfinite(setting.comparison.target.means).all():
+        few = dict.fromkeys(setting.target_sites, "too few people have every covariate")
+        raise cannot_answer(few)
+    if not np.isfinite(setting.outcome).all():
+        raise Failure(
+            "No trial is large enough to tell the outcome's scale, which the noise needs. Give the "
+            "outcome a `range` in the plan, as [low, high].",
+            left_out,
+        )
+    if not setting.enough:
+        raise Failure("The trials or the target have too few people. Use a wider cohort.", left_out)
 
 
-def _overlap(setting: Setting) -> Steps[Overlap | None]:
-    if not setting.parts:
+def _compare_trials(federation: Federation, setting: Setting) -> Steps[None]:
+    if len(setting.trials) > 1:
+        yield from federation.ask(WeighAlone)
+
+
+def _overlap(federation: Federation, setting: Setting) -> Steps[Overlap | None]:
+    if setting.recipe.table:
         return None
-    score = participation_score(setting.comparison, setting.comparison.rows)
-    trials, target = yield from together(
-        ask(dict.fromkeys(setting.trials, score)),
-        ask(dict.fromkeys(setting.parts, score.model_copy(update={"rows": setting.target_rows}))),
-    )
-    return overlap_of(trials.given.values(), target.given.values())
+    tallies = (federation.add_up(Tally, setting.permit(Tally, side)) for side in (False, True))
+    return overlap_of(*(yield from together(*tallies)))
 
 
-def _trials(setting: Setting, carried: Carried) -> dict[str, TransportedTrial]:
-    trials, ratio = {}, has_ratio(setting.comparison.rows)
-    for position, (name, weighing) in enumerate(carried.weighings.items()):
-        shares = setting.models.given[name].shares if name in setting.models.given else ()
-        anchors = carried.small and name == carried.small.pool.anchor
-        trials[POOL if anchors else name] = TransportedTrial.of(
-            weighing.participants,
-            estimates={key: e.in_trial(position, ratio) for key, e in carried.estimators.items()},
-            effective_size=weighing.effective_size,
-            weight=carried.weights[position],
-            effective_treated=weighing.effective_arms[0],
-            effective_control=weighing.effective_arms[1],
-            reaches_target=weighing.reaches,
-            learners=dict(zip(setting.options.candidates, shares, strict=False)) or None,
+def _trials(whole: Carried, found: dict[str, ArmsEstimate]) -> dict[str, TransportedTrial]:
+    setting, trials = whole.setting, {}
+    figures, (people, *parts) = own_figures(setting), whole.totals.learners
+    learners, lone = None, found if len(setting.trials) == 1 else {}
+    if setting.recipe.learners and people > 3 * whole.noise.learners[0]:
+        shares = (np.array(parts) / people).clip(0, 1)
+        shares = (shares / max(shares.sum(), 1)).round(2).tolist()
+        learners = dict(zip(setting.recipe.learners, shares, strict=True))
+    for name, weight in whole.weights.items():
+        alone = figures.get(name)
+        sizes = alone.effective if alone else [*whole.effective_arms, whole.effective_size]
+        control, treated, size = (min(max(round(each), 0), setting.large[name]) for each in sizes)
+        trials[name] = TransportedTrial.of(
+            setting.record.roster.standings[name],
+            whole.request.rows,
+            estimates=own_estimates(whole, alone) if alone else lone,
+            effective_size=size,
+            weight=weight,
+            effective_treated=treated,
+            effective_control=control,
+            reaches_target=not alone or reaches(setting, name, alone),
+            learners=learners,
         )
     return trials
 
 
-def _subgroups(
-    attempts: Mapping[str, Carried | Failure], whole: Carried, notes: list[str]
-) -> dict[str, Subgroup]:
+def _membership(setting: Setting) -> dict[str, float]:
+    """On the plan's own centres and scales."""
+    features, (intercept, *others) = setting.features, membership(setting)
+    slopes = others[: len(features.scales)] / features.scales
+    values = [intercept - slopes @ features.centres, *slopes]
+    return dict(zip(["intercept", *setting.comparison.rows.terms], map(float, values), strict=True))
+
+
+def _subgroups(parts: Mapping[str, Carried], notes: list[str]) -> dict[str, Subgroup]:
     subgroups = {}
-    for name, carried in attempts.items():
-        if isinstance(carried, Failure):
-            notes.append(f"The subgroup {name} has no estimate. {carried}")
+    for name, carried in parts.items():
+        try:
+            require_overlap(carried, None, {})
+        except Failure as failure:
+            notes.append(f"The subgroup {name} has no estimate. {failure}")
             continue
-        if carried.target.shuffled:
-            notes.append(
-                f"To hide a small count, the target's subgroup {name} was taken to be like the "
-                f"whole target in {', '.join(carried.target.shuffled)}."
-            )
-        if lost := [trial for trial in whole.weighings if trial not in carried.weighings]:
-            notes.append(f"The subgroup {name} is without the people of: {', '.join(lost)}")
         subgroups[name] = Subgroup(
             n=carried.n,
-            n_target=carried.target.n,
+            n_target=round(carried.setting.people[1]),
             effective_size=carried.effective_size,
-            estimates=carried.estimates,
-            sites_left_out=carried.left_out,
+            estimates=estimates(carried),
         )
     return subgroups
 
@@ -226,7 +202,7 @@ def _subgroup_agreement(
             for name, subgroup in subgroups.items()
             if levels[name].covariate == covariate
         ]
-        if len(effects) > 1:
-            estimates, errors = np.transpose([[each.estimate, each.se] for each in effects])
-            tests[covariate] = agreement(estimates, np.diag(errors**2), "subgroups")
+        values, errors = np.reshape([[each.estimate, each.se] for each in effects], (-1, 2)).T
+        if test := agreement(values, errors**2, "subgroups"):
+            tests[covariate] = test
     return tests

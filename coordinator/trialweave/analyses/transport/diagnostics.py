@@ -1,31 +1,65 @@
 """How unlike the trials the target is, what weighting made of that, and what could still be off."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
 import numpy as np
 
-from trialweave.analyses.results import alterations, grouped
-from trialweave.analyses.transport.carrying import NOTABLE_LOSS, Carried, Setting, loses_many
-from trialweave.analyses.transport.estimators import DIFFERENCE, SIGNIFICANCE
-from trialweave.analyses.transport.populations import Comparison
-from trialweave.analyses.transport.result import Agreement, Baseline, Overlap, Sensitivity
+from trialweave.analyses.results import grouped
+from trialweave.analyses.transport.carrying import Carried
+from trialweave.analyses.transport.estimators import SIGNIFICANCE, disagreeing
+from trialweave.analyses.transport.result import (
+    Agreement,
+    ArmsEstimate,
+    Baseline,
+    Overlap,
+    Sensitivity,
+)
+from trialweave_numerics.transport import regressions
+from trialweave_numerics.transport.heterogeneity import DIFFERENCE, own_figures, reaches
+from trialweave_numerics.transport.populations import Comparison
+from trialweave_numerics.transport.setting import Setting
+from trialweave_numerics.transport.tilting import tilt_request
+from trialweave_protocol.operations.membership import Tilt
+from trialweave_protocol.operations.standing import Overview, evident
+from trialweave_protocol.operations.summarise import Summarise
+from trialweave_protocol.plan.transport import Transport
 
 _IMBALANCES = (0.1, 0.25, 0.5, 1.0)
 _NOTABLE_OUTSIDE = 0.1
 _NOTABLE_DIFFERENCE = 0.1
+_NOTABLE_LOSS = 0.05
 _SMALL_EFFECTIVE_SIZE = 50
 
 
-def baseline(comparison: Comparison, carried: Carried) -> dict[str, Baseline]:
+def analysed(carried: Carried) -> Comparison:
+    """With small trials and sites too, who are only in the masked totals."""
+    setting = carried.setting
+    comparison, features = setting.comparison, setting.features
+    trials, target = comparison.trials, replace(comparison.target, means=carried.target_means)
+    if len(setting.large) < len(setting.trials):
+        request = tilt_request(setting, False, 0)
+        groups = request.read(setting.total(request, setting.permit(Tilt))[0])
+        sums = sum(each.sums.sum(axis=0) for each in groups) + np.zeros(features.width)
+        means = sums[1 : 1 + len(features.scales)] / sums[0]
+        trials = replace(trials, means=features.centres + features.scales * means)
+    return replace(comparison, trials=trials, target=target)
+
+
+def baseline(carried: Carried) -> dict[str, Baseline]:
+    comparison, weighted = analysed(carried), carried.weighted_means
     target, terms = comparison.target, comparison.rows.terms
-    weighted = carried.weights @ [
-        each.reached[: len(terms)] or target.means for each in carried.weighings.values()
-    ]
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return np.where(comparison.levels, values.clip(0, 1), comparison.in_own_units(values))
+
     columns = {
-        "trials": comparison.in_own_units(comparison.trials.means),
-        "target": comparison.in_own_units(target.means),
+        "trials": means(comparison.trials.means),
+        "target": means(target.means),
         "standardised_difference": comparison.differences,
         "trials_sd": comparison.in_own_units(comparison.trials.deviations, centred=False),
         "target_sd": comparison.in_own_units(target.deviations, centred=False),
-        "weighted": comparison.in_own_units(weighted),
+        "weighted": means(weighted),
         "weighted_difference": ((target.means - weighted) / comparison.spreads).round(9) + 0.0,
     }
     return {
@@ -41,71 +75,104 @@ def baseline(comparison: Comparison, carried: Carried) -> dict[str, Baseline]:
     }
 
 
-def sensitivity(comparison: Comparison, carried: Carried) -> Sensitivity:
-    effect, terms = carried.estimates["doubly_robust"], comparison.rows.terms
-    slopes = carried.weights @ (carried.estimators["weighting"].loadings @ DIFFERENCE)
-    biases = slopes[: len(terms)] * (comparison.trials.means - comparison.target.means)
+def sensitivity(carried: Carried, effect: ArmsEstimate) -> Sensitivity:
+    comparison, fitted = analysed(carried), regressions.final(carried.setting)
+    terms, models = comparison.rows.terms, fitted.models
+    gaps = (comparison.trials.means - comparison.target.means) / carried.request.features.scales
+    slopes = fitted.derivative * models.coefficients @ DIFFERENCE
     return Sensitivity(
         bias_to_null=abs(effect.estimate),
         bias_to_interval=max(effect.lower, -effect.upper, 0),
         imbalances=list(_IMBALANCES),
         slopes_to_null=[abs(effect.estimate) / each for each in _IMBALANCES],
-        # One trial's logistic weights have no slopes on the terms themselves.
-        benchmarks=dict(zip(terms, biases.tolist(), strict=True)) if biases.any() else {},
+        benchmarks={
+            terms[column - 1]: slope * gaps[column - 1]
+            for column, slope in zip(models.columns, slopes, strict=True)
+            if 0 < column <= len(terms)
+        },
     )
 
 
 def warnings(
-    setting: Setting,
+    options: Transport,
     carried: Carried,
-    table: dict[str, Baseline],
+    found: Mapping[str, ArmsEstimate],
     overlap: Overlap | None,
     agreement: Agreement | None,
-    offered: int,
 ) -> list[str]:
-    """`offered` counts the people of all trials that described themselves."""
-    options, size, lines = setting.options, carried.effective_size, []
-    if size < min(_SMALL_EFFECTIVE_SIZE, carried.n / 2) or size < carried.n / 20:
-        lines.append(
-            f"Overlap is poor: weighted to the target, {carried.n:,} people count as {size:,}."
-        )
+    setting, size, lines = carried.setting, carried.effective_size, []
+    n = round(setting.people[0])
+    if size < min(_SMALL_EFFECTIVE_SIZE, n / 2) or size < n / 20:
+        lines.append(f"Overlap is poor: weighted to the target, {n:,} people count as {size:,}.")
     if overlap and overlap.outside > _NOTABLE_OUTSIDE:
         lines.append(
             f"{overlap.outside:.0%} of the target lie beyond the trials' people, where the "
             "estimates rest on the outcome models."
         )
-    if apart := [
-        term
-        for term, row in table.items()
-        if abs(row.weighted_difference or 0) > _NOTABLE_DIFFERENCE
-    ]:
+    far = (carried.gaps > _NOTABLE_DIFFERENCE) & ~setting.rare
+    if apart := np.compress(far, setting.comparison.rows.terms).tolist():
         lines.append(f"Weighting leaves differences that models make up for in {', '.join(apart)}.")
     if agreement and agreement.p < SIGNIFICANCE:
-        allowance = "do not allow" if options.pooling == "common" else "allow"
-        lines.append(f"{agreement.verdict} The intervals {allowance} for that.")
-    if carried.n < (1 - NOTABLE_LOSS) * offered:
+        allowance = {
+            "common": "do not allow for that",
+            "auto": 'allow for the excess; pooling = "reml" allows for all of it',
+            "reml": "allow for that",
+        }
+        lines.append(f"{agreement.verdict} The intervals {allowance[options.pooling]}.")
+    for key in disagreeing(carried, found):
+        suspect = "outcome models" if key == "imputation" else "weights"
         lines.append(
-            f"The trials that are left out have {1 - carried.n / offered:.0%} of the people. If "
-            "few events are the reason, the estimates lean towards trials with more."
+            f"The {key} and doubly robust estimates disagree by more than their errors allow "
+            f"({found[key].estimate:.3g} and {found['doubly_robust'].estimate:.3g}). So the "
+            f"{suspect} alone are not to be trusted. Report the doubly robust one."
         )
-    people = {name: each.participants for name, each in carried.weighings.items()}
-    people |= {name: each.participants for name, each in setting.parts.items()}
-    notes = [(name, note) for name in carried.weighings for note in _notes(name, setting, carried)]
-    return lines + grouped(notes) + alterations(people)
+    return [*lines, *_missing_covariates(setting), *grouped(_notes(options, setting))]
 
 
-def _notes(trial: str, setting: Setting, carried: Carried) -> list[str]:
-    notes = []
-    if not carried.weighings[trial].reaches and not setting.membership:
-        notes.append("These trials cannot reach the target alone, and count with the others' help")
-    if setting.by_arm(trial):
-        notes.append("Each arm was weighted by itself, to make up for missing values, at")
-    elif loses_many(setting.trials[trial]) and setting.options.missing_outcomes == "auto":
-        notes.append(
-            'People with missing values are left out, which missing_outcomes = "weight" would '
-            "make up for, at"
+def _missing_covariates(setting: Setting) -> Iterator[str]:
+    for side, whose in [(False, "the trials'"), (True, "the target's")]:
+        if side and setting.recipe.table:
+            continue
+        permit, used = (
+            setting.permit(Summarise, side),
+            setting.target_sites if side else setting.trials,
         )
-    if trial in setting.models.given and setting.models.given[trial].withheld:
-        balanced = ", which the weights still balance," * carried.weighings[trial].reaches
-        notes.append(f"The released models lack some terms{balanced} at")
-    return notes
+        overviews = setting.record.roster.overviews(permit.rows, permit.sites)
+        people = max(sum(sum(overviews[name].people) for name in used), 1)
+        excluded = evident(
+            (c for name in used for c in overviews[name].incomplete), setting.guarded
+        )
+        if side and excluded >= _NOTABLE_LOSS * people:
+            yield (
+                f"{excluded / people:.0%} of {whose} people lack a covariate and are left out, "
+                'which changes the target. missing_covariates = "predict" keeps them.'
+            )
+        counts = [each.missing for name, each in setting.summaries(side).items() if name in used]
+        shares = np.reshape(counts, (-1, len(permit.rows.covariates))).sum(axis=0) / people
+        listed = zip(permit.rows.covariates, shares, strict=True)
+        if lacking := [
+            f"{name} ({share:.0%})"
+            for name, share in listed
+            if share >= 2 * _NOTABLE_LOSS and share * people > 4 * len(counts) ** 0.5
+        ]:
+            yield (
+                f"Some of {whose} people lack {', '.join(lacking)}. They are kept, with the values "
+                "that their other covariates predict."
+            )
+
+
+def _notes(options: Transport, setting: Setting) -> Iterator[tuple[str, str]]:
+    for name, alone in own_figures(setting).items():
+        if not reaches(setting, name, alone):
+            yield name, "These trials count in full, but cannot reach the target by themselves"
+    for name in (name for name in setting.large if _loses_many(setting.trials[name])):
+        if options.by_arm:
+            yield name, "Each arm was weighted by itself, to make up for missing values, at"
+        elif options.missing_outcomes == "auto":
+            note = 'which missing_outcomes = "weight" would make up for, at'
+            yield name, f"People with missing values are left out, {note}"
+
+
+def _loses_many(overview: Overview) -> bool:
+    lost = evident([*overview.lost, *overview.incomplete])
+    return lost >= _NOTABLE_LOSS * (sum(overview.analysed()) + lost)

@@ -1,53 +1,31 @@
 """Whether the trials have people like the target's, and what to do where they have not."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
+from trialweave.analyses.federation import Summed
 from trialweave.analyses.steps import Failure
-from trialweave.analyses.transport.populations import Comparison
+from trialweave.analyses.transport.carrying import Carried
 from trialweave.analyses.transport.result import Overlap
-from trialweave_protocol.operations.membership import SCORE_EDGES, Histogram, Tally
-from trialweave_protocol.variables import Rows
-from trialweave_protocol.wire import Floats
+from trialweave_numerics.transport import tilting
+from trialweave_numerics.transport.heterogeneity import MOST_GAP
+from trialweave_numerics.transport.populations import Comparison
+from trialweave_protocol.operations.membership import SCORE_EDGES
 
-# In standard deviations: the usual limit for trusting a regression to close a gap between groups.
-MOST_GAP = 0.25
+_LEAST_EFFECTIVE_SIZE = 10
+_MOST_OUTSIDE = 0.5  # the share of the target that may lie beyond the trials' people
+_MOST_LOGISTIC_GAP = 1.0  # those weights do not set out to match the means
 _LARGE_DIFFERENCE = 0.5
 _LARGE_RATIO = 1.5  # of standard deviations
 _MOST_NAMED = 8
 
 
-def participation_score(comparison: Comparison, rows: Rows) -> Tally:
-    """The log density ratio if terms were independent, with normal measurements."""
-    measured = np.isin(np.arange(len(rows.terms)), comparison.measurements())
-    zero, one = (
-        (value - comparison.in_own_units(np.zeros(len(measured))))
-        / comparison.in_own_units(np.ones(len(measured)), centred=False)
-        for value in (0, 1)
-    )
-    parts = []
-    for people in (comparison.target, comparison.trials):
-        precision = 1 / np.square(np.maximum(people.deviations, 0.1 * comparison.spreads))
-        normal = [
-            np.log(precision) / 2 - precision * people.means**2 / 2,
-            precision * people.means,
-            -precision / 2,
-        ]
-        shares = comparison.in_own_units(people.means).clip(1e-3, 1 - 1e-3)
-        slopes = np.log(shares / (1 - shares)) / (one - zero)
-        parts.append(
-            np.where(measured, normal, [np.log(1 - shares) - slopes * zero, slopes, 0 * one])
-        )
-    constants, slopes, bends = parts[0] - parts[1]
-    return Tally(rows=rows, constant=constants.sum(), slopes=slopes, bends=bends)
-
-
-def overlap_of(trials: Collection[Histogram], target: Collection[Histogram]) -> Overlap | None:
-    counts = [np.sum([each.counts for each in side], axis=0) for side in (trials, target)]
-    if not all(map(np.any, counts)):
+def overlap_of(trials: Summed, target: Summed) -> Overlap | None:
+    here, there = (_evident(each) for each in (trials, target))
+    if not (here.any() and there.any()):
         return None
-    here, there = (each / each.sum() for each in counts)
+    here, there = here / here.sum(), there / there.sum()
     return Overlap(
         edges=list(SCORE_EDGES),
         trials=here.tolist(),
@@ -57,16 +35,32 @@ def overlap_of(trials: Collection[Histogram], target: Collection[Histogram]) -> 
     )
 
 
-def least_gaps(gaps: Floats) -> Floats:
-    """What the best mixture of trials leaves of their standardised gaps, which are the rows."""
-    from scipy.optimize import nnls
-
-    # The last equation, heavily weighted, makes the shares add to 1.
-    system = np.vstack([gaps.T, np.full(len(gaps), 1e3)])
-    return nnls(system, np.append(np.zeros(gaps.shape[1]), 1e3), maxiter=50 * len(gaps))[0] @ gaps
+def _evident(tally: Summed) -> np.ndarray:
+    """Without the bands at either end that noise alone could have filled."""
+    sure = tally.values > 2.5 * tally.noise
+    between = np.logical_or.accumulate(sure) & np.logical_or.accumulate(sure[::-1])[::-1]
+    return tally.values.clip(0) * between
 
 
-def poor_overlap(comparison: Comparison, symptom: str, left_out: Mapping[str, str]) -> Failure:
+def require_overlap(carried: Carried, overlap: Overlap | None, left_out: Mapping[str, str]) -> None:
+    setting, size = carried.setting, carried.effective_size
+    comparison, gaps, logistic = setting.comparison, carried.gaps, setting.recipe.logistic
+    # Chance alone gives a rare level a share in the target that the trials lack.
+    gaps = gaps - setting.rare * 3 * np.sqrt(1 / setting.people[0] + 1 / setting.people[1])
+    if overlap and overlap.outside > _MOST_OUTSIDE:
+        symptom = f"{overlap.outside:.0%} of it lie beyond their people"
+    elif gaps.max() > (_MOST_LOGISTIC_GAP if logistic else MOST_GAP):
+        symptom = f"no weights bring them near it in {comparison.rows.terms[int(gaps.argmax())]}"
+    elif logistic and not (setting.guarded or tilting.final(setting).settled):
+        symptom = "the covariates tell some of the two populations apart for certain"
+    elif size < min(_LEAST_EFFECTIVE_SIZE, carried.n / 2):
+        symptom = f"weighted to it, their {carried.n:,} people count as {size}"
+    else:
+        return
+    raise _poor_overlap(comparison, symptom, left_out)
+
+
+def _poor_overlap(comparison: Comparison, symptom: str, left_out: Mapping[str, str]) -> Failure:
     """It names every term that is far off, or else the furthest."""
     terms, gaps = comparison.rows.terms, np.abs(comparison.differences)
     here, there = (comparison.in_own_units(p.means) for p in (comparison.trials, comparison.target))
@@ -74,7 +68,7 @@ def poor_overlap(comparison: Comparison, symptom: str, left_out: Mapping[str, st
         comparison.in_own_units(each, centred=False)
         for each in (comparison.trials.deviations, comparison.target_deviations)
     )
-    wider = [term for term in comparison.measurements() if wide[term] > _LARGE_RATIO * narrow[term]]
+    wider = np.flatnonzero(comparison.measured & (wide > _LARGE_RATIO * narrow)).tolist()
     order = np.argsort(-gaps, kind="stable").tolist()
     far = [t for t in order if gaps[t] > _LARGE_DIFFERENCE or (narrow[t] == 0 and gaps[t] > 1e-6)]
     faults = [

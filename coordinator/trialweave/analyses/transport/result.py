@@ -29,9 +29,9 @@ class TransportedTrial(TrialResult):
     weight: float  # its share in the combined estimates
     effective_treated: int | None = None
     effective_control: int | None = None
-    # If not, it went as far as it could, and all the trials' slopes carry it the rest of the way.
+    # If not, its own estimates lean on its regression, and are no part of the test of agreement.
     reaches_target: bool = True
-    learners: dict[str, float] | None = None  # each one's share in the super learner
+    learners: dict[str, float] | None = None  # each one's share, on average over the trials
 
 
 class Baseline(Wire):

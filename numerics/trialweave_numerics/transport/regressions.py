@@ -1,0 +1,153 @@
+"""One outcome model for each arm over all the trials, by Newton's method on masked totals.
+
+Under the super learner, each feature and each category of rare levels has a prior variance of its
+own, for the baseline and for the effect, so that those which do not matter vanish.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from trialweave_numerics.transport.setting import PEOPLE_PER_COLUMN, Setting, remembered
+from trialweave_numerics.transport.tilting import floored
+from trialweave_protocol.operations.weigh import ArmModels, FitArms
+from trialweave_protocol.policies import OVERALL_FIGURES
+from trialweave_protocol.wire import Floats, Integers
+
+_SWEEPS = 12
+_SPARSITY = 0.5  # added to a group's degrees of freedom. One column then needs two errors to stay
+_PRIOR_SD = 2.5  # of a log odds ratio, or in parts of the outcome, over one person's part
+_LARGEST = 20.0  # likewise, whatever members answer
+_SETTLED, _NEARLY_SETTLED = 1e-12, 0.5  # squared lengths of a last step, in standard errors
+_LEAST_RESIDUAL = 0.1  # of the outcome's part
+
+
+@dataclass(frozen=True)
+class Fitted:
+    models: ArmModels
+    settled: bool = False
+    # These are of both arms' coefficients, the control's first.
+    sensitivity: Floats | None = None  # to the scores
+    noise: Floats | None = None  # of the scores
+    residual_part: float = 0.0
+    derivative: float = 1.0  # of the mean by the linear predictor, on average
+
+
+def fit_request(setting: Setting, step: int) -> FitArms:
+    fields = {"models": after(setting, step).models, "part": setting.outcome[1]}
+    request = setting.permit(FitArms).request(step, **setting.shared, **fields)
+    assert isinstance(request, FitArms)
+    return request
+
+
+def finished(setting: Setting, steps: int) -> bool:
+    return after(setting, steps).settled or steps == setting.permit(FitArms).calls
+
+
+def final(setting: Setting) -> Fitted:
+    steps = 1
+    while not finished(setting, steps):
+        steps += 1
+    return after(setting, steps)
+
+
+@remembered
+def after(setting: Setting, steps: int) -> Fitted:
+    if steps:
+        if (before := after(setting, steps - 1)).settled:
+            raise ValueError("the outcome models have settled")
+        return _step(setting, before, steps - 1)
+    # A table has no people over whom a logistic model could be averaged.
+    logistic = setting.comparison.rows.binary and not setting.recipe.table
+    columns, usual = _columns(setting), setting.outcome[0]
+    coefficients = np.zeros((len(columns), 2))
+    coefficients[0] = np.log(usual / (1 - usual)) if logistic else usual
+    return Fitted(ArmModels(columns=columns, coefficients=coefficients, logistic=logistic))
+
+
+def _columns(setting: Setting) -> tuple[int, ...]:
+    """As many as there is room for. The weights match the others all the same."""
+    terms, rare = len(setting.rare), setting.rare
+    features = range(terms, terms + len(setting.features.listed) * bool(setting.recipe.learners))
+    common = [term for term in setting.order if not rare[term]]
+    wanted = [*common, *features, *(term for term in setting.order if rare[term])]
+    room = (int(setting.people[0]) // PEOPLE_PER_COLUMN + OVERALL_FIGURES) // 2 - 1
+    if not setting.guarded:
+        room = max(room, len(common))
+    return (0, *sorted(1 + each for each in wanted[:room]))
+
+
+def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
+    request, models = fit_request(setting, step), before.models
+    totals, noises = (a.reshape(2, -1) for a in setting.total(request, setting.permit(FitArms)))
+    width, features = len(models.columns), setting.features
+    reach, blocks = features.reach[list(models.columns)], []
+    crowding = np.sqrt(1 + 2 * len(features.pairs(models.columns)[0]) / width)
+    for total, noise in zip(totals, noises, strict=True):
+        own = features.products(total[width : 2 * width], total[2 * width : -1], models.columns)
+        blocks.append(floored(own, reach, noise[width] * crowding))
+    information, score = block_diag(*blocks), totals[:, :width].ravel()
+    noise, part, n = noises[:, :width].ravel(), request.part, setting.people[0]
+
+    unit, mass = 1.0 if models.logistic else part, information[0, 0] + information[width, width]
+    gain = score @ np.linalg.pinv(information, hermitian=True) @ score
+    squares = totals[:, -1].sum() - (gain if not (step or models.logistic) else 0)
+    squares = max(squares, np.linalg.norm(noises[:, -1]))
+    people = n if models.logistic else max(mass - 2 * width, mass / 2, 1)
+    variance = np.clip(
+        squares / people, (_LEAST_RESIDUAL * setting.guarded + 1e-6) ** 2 * part**2 / 4, None
+    )
+    dispersion = 1.0 if models.logistic else variance
+    # The scores vary by sampling and by the noise, and count for less where the noise is most.
+    doubt = dispersion * information + np.diag(noise**2 + 1e-10 * dispersion)
+    trust = np.linalg.solve(doubt, information).T
+    start = after(setting, 0).models.coefficients.T.ravel()
+    current = models.coefficients.T.ravel() - start
+    precision, pull = trust @ information, trust @ (information @ current + score)
+
+    to_arms = np.kron([[1, -0.5], [1, 0.5]], np.eye(width))  # from the baseline and the effect
+    precision, pull = to_arms.T @ precision @ to_arms, to_arms.T @ pull
+    limits = np.tile(np.append(10, 1 / reach[1:]), 2) * unit
+    exact = not (setting.guarded or setting.recipe.learners)
+    priors = (limits * (1e4 if exact else _PRIOR_SD)) ** 2
+    priors = _learned_priors(precision, pull, priors, _groups(setting, models.columns))
+    posterior = to_arms @ np.linalg.inv(precision + np.diag(1 / priors))
+    found = posterior @ pull
+    if setting.guarded:
+        found = found.clip(-_LARGEST * limits, _LARGEST * limits)
+    length = (found - current) @ information @ (found - current) / dispersion
+    coefficients = (start + found).reshape(2, width).T
+    events = setting.comparison.rows.kind.has_events and not setting.recipe.restricted_mean
+    tolerance = _SETTLED if exact else _NEARLY_SETTLED
+    return Fitted(
+        models.model_copy(update={"coefficients": coefficients}),
+        settled=step > 0 and (length < tolerance or not (models.logistic or exact)),
+        sensitivity=posterior @ to_arms.T @ trust,
+        noise=noise,
+        residual_part=part if events else min(2 * float(np.sqrt(variance)), part),
+        derivative=float(np.clip(mass / n, 0, 0.25)) if models.logistic else 1.0,
+    )
+
+
+def _groups(setting: Setting, columns: tuple[int, ...]) -> Integers:
+    """Columns with the same number share a prior variance that is learned. With -1 it is not."""
+    features = setting.features
+    rare = np.where(setting.rare, features.categories, -1)
+    owners = np.concatenate([[-1], rare, features.width + np.arange(len(features.listed))])
+    own = owners[list(columns)]
+    return np.append(own, np.where(own < 0, -1, own + 2 * features.width))
+
+
+def _learned_priors(precision: Floats, pull: Floats, priors: Floats, groups: Integers) -> Floats:
+    """MacKay's fixed point for the marginal likelihood."""
+    free, widest = groups >= 0, priors
+    group = np.unique(groups[free], return_inverse=True)[1]
+    priors = np.where(free, priors / 25, priors)
+    for _ in range(_SWEEPS * free.any()):
+        covariance = np.linalg.inv(precision + np.diag(1 / priors))
+        freedom = np.bincount(group, (1 - np.diag(covariance) / priors)[free])
+        squares = np.bincount(group, (covariance @ pull)[free] ** 2)
+        learned = (squares / (freedom + _SPARSITY))[group]
+        priors[free] = learned.clip(1e-10 * widest[free], widest[free])
+    return priors

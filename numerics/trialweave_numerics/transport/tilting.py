@@ -1,0 +1,294 @@
+"""Weights that carry all the trials to the target, by Newton's method on masked totals.
+
+Each is an exponential tilt of the design. Entropy weights minimise the dual, log Σ exp(λ′(φ − m))
+plus a ridge, so that a column's mean misses the target's by its penalty times its coefficient.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.transport.heterogeneity import trial_counts
+from trialweave_numerics.transport.setting import Setting, remembered
+from trialweave_protocol.operations.membership import Ratio, Tilt
+from trialweave_protocol.wire import Flags, Floats
+
+_LONGEST_STEP = 2.0  # in the weighted people's standard deviations
+_STEEPEST = 10.0  # a log weight's change over one person's part in a column
+_MOST_PARTS = 4.0  # that one person's weight may be
+_NOISE_SHARE = 0.01  # of the variance, up to which noise is raised so that weights may be larger
+# The prior variance of the log density ratio beyond its linear part, shared among the features.
+_CURVATURE = 0.1
+_TUNING_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)
+_SETTLED, _NEARLY_SETTLED = 1e-12, 3e-3  # squared lengths of a last step
+
+
+class Target(NamedTuple):
+    means: Floats  # fits × design
+    noise: Floats  # of each mean
+    size: float  # effective
+    products: Floats | None  # of the design, per person, where logistic weights need them
+
+
+@dataclass(frozen=True)
+class Tilted:
+    """What the steps so far have given, and so the next request."""
+
+    ratio: Ratio
+    steps: int = 0
+    settled: bool = False
+    penalties: Floats | None = None  # by column after the intercept; infinite for none matched
+    covariance: Floats | None = None  # of those columns under the weights, or logistic information
+    noise: Floats | None = None  # groups × those columns, of their weighted means
+    best: tuple[Floats, Floats] | None = None  # the coefficients with the least dual, and that
+
+
+def tilt_request(setting: Setting, of_target: bool, step: int) -> Tilt:
+    fields = dict(setting.shared)
+    if of_target and not setting.recipe.logistic:
+        ratio = Ratio(coefficients=np.zeros((1, setting.recipe.fits, setting.features.width)))
+    else:
+        ratio = after(setting, step).ratio
+        fields["counts"] = trial_counts(setting)
+    request = setting.permit(Tilt, of_target).request(step, ratio=ratio, **fields)
+    assert isinstance(request, Tilt)
+    return request
+
+
+def finished(setting: Setting, steps: int) -> bool:
+    return after(setting, steps).settled or steps == setting.permit(Tilt).calls
+
+
+@remembered
+def final(setting: Setting) -> Tilted:
+    steps = 1
+    while not finished(setting, steps):
+        steps += 1
+    found = after(setting, steps)
+    if setting.recipe.cross_fitted:
+        return found
+    coefficients = found.ratio.coefficients.mean(axis=1, keepdims=True)
+    return replace(found, ratio=found.ratio.model_copy(update={"coefficients": coefficients}))
+
+
+@remembered
+def target_of(setting: Setting) -> Target:
+    features, fits = setting.features, setting.recipe.fits
+    if table := setting.recipe.table:
+        return Target(np.tile(stated_means(setting), (fits, 1)), 0 * features.reach, table.n, None)
+    request = tilt_request(setting, True, 0)
+    (total,), (noise,) = map(request.read, setting.total(request, setting.permit(Tilt, True)))
+    people = np.maximum(total.sums[:, :1], 1e-3 + noise.sums[:, :1])
+    means, products = (total.sums / people)[:fits], None
+    means[:, 0] = 1
+    if request.has_products:
+        products = features.products(total.sums[1], total.paired) / people[1]
+    n = setting.people[1]
+    size = n / np.clip(total.squares[0] / n, 1, n) if request.rows.weights else n
+    return Target(means, noise.sums[0] / people[0], size, products)
+
+
+def stated_means(setting: Setting) -> Floats:
+    """Of the design, from means and deviations alone. That leaves all features but squares NaN."""
+    features, target = setting.features, setting.comparison.target
+    means = (target.means - features.centres) / features.scales
+    squares = means**2 + (target.deviations / features.scales) ** 2
+    more = [squares[a] if (k, a) == ("product", b) else np.nan for k, a, b in features.listed]
+    return np.concatenate([[1], means, more])
+
+
+@remembered
+def after(setting: Setting, steps: int) -> Tilted:
+    recipe = setting.recipe
+    if not steps:
+        shape = 1 + recipe.by_arm, recipe.fits, setting.features.width
+        return Tilted(Ratio(coefficients=np.zeros(shape)))
+    before = after(setting, steps - 1)
+    if before.settled:
+        raise ValueError("the weights have settled")
+    step = _logistic_step if recipe.logistic else _entropy_step
+    return replace(step(setting, before), steps=steps)
+
+
+def _entropy_step(setting: Setting, before: Tilted) -> Tilted:
+    request, target = tilt_request(setting, False, before.steps), target_of(setting)
+    totals, noises = (list(request.read(a)) for a in setting.total(request, setting.permit(Tilt)))
+    features, fits, n = setting.features, setting.recipe.fits, setting.people[0]
+    sums, noise = (np.array([each.sums for each in groups]) for groups in (totals, noises))
+    masses = np.maximum(sums[:, :, 0], noise[:, :, 0] + 1e-200)
+    means, noise = sums[:, :, 1:] / masses[:, :, None], noise[:, 0] / masses.mean(axis=1)[:, None]
+    covariances = []
+    for total, mass, error in zip(totals, masses.mean(axis=1), noise[:, 0], strict=True):
+        products = features.products(total.sums.mean(axis=0), total.paired) / mass
+        centred = products[1:, 1:] - np.outer(products[0, 1:], products[0, 1:])
+        covariances.append(floored(centred, features.reach[1:], error * _crowding(setting)))
+    covariance, gaps = np.mean(covariances, axis=0), target.means[:, 1:] - means
+    kept = 1 - (fits > 1) / fits
+    squares = sum(each.squares[0] for each in totals) / n * (n * kept / masses.mean()) ** 2
+    size = n / np.clip(squares, 1, n)
+
+    loose, penalties = _loose(setting), before.penalties
+    fixed = np.append(setting.fixed, np.zeros(len(features.listed), dtype=bool))
+    if not setting.recipe.curved:
+        fixed[len(setting.fixed) :] = True
+    loose &= ~fixed
+    # The first step matches the terms alone. What it leaves shows which other columns matter.
+    choosing = loose.any() and before.steps == 1
+    if penalties is None:
+        penalties = np.where(loose | fixed, np.inf, 0)
+    elif choosing and setting.recipe.tuned:
+        penalties = _tuned_penalties(setting, gaps.mean(axis=0), covariance, penalties, loose)
+    elif choosing:
+        errors = np.mean(noise[:, 1:] ** 2, axis=0) + target.noise[1:] ** 2
+        doubt = 1 / size + 1 / target.size
+        gap = gaps.mean(axis=(0, 1))
+        penalties = _adaptive_penalties(gap, covariance, penalties, loose, doubt, errors)
+
+    used, coefficients = np.isfinite(penalties), before.ratio.coefficients.copy()
+    ridge, slopes = penalties[used], coefficients[:, :, 1:]
+    duals = np.log(masses) - coefficients[:, :, 0] - np.sum(slopes * target.means[:, 1:], axis=2)
+    duals += slopes[:, :, used] ** 2 @ ridge / 2
+    best, least = before.best or (coefficients, duals + np.inf)
+    worse = duals > least + 1e-9 + setting.guarded * 0.05 + 3 * noise[:, :1]
+    coefficients[:, :, 0] -= np.log(masses / (n * kept))
+    best = np.where(worse[:, :, None], best, coefficients)
+    longest = 0.0
+    for group, own in enumerate(covariances):
+        inverse = _inverse(own[used][:, used] + np.diag(ridge))
+        gradients = gaps[group][:, used] - ridge * slopes[group][:, used]
+        if not before.steps and loose.any():
+            gradients[:] = gradients.mean(axis=0)
+        steps = gradients @ inverse
+        lengths = np.sum(steps * gradients, axis=1).clip(1e-300)
+        steps *= np.minimum(1, _LONGEST_STEP / np.sqrt(lengths))[:, None]
+        longest = max(longest, lengths.max() - np.diag(inverse) @ noise[group, 1:][used] ** 2 / 2)
+        slopes[group][:, used] += steps
+        growth = np.sum(steps @ own[used][:, used] * steps, axis=1)
+        coefficients[group, :, 0] -= np.sum(steps * means[group][:, used], axis=1) + growth / 2
+    # A step that overshot is halved.
+    coefficients[worse] = (best[worse] + before.ratio.coefficients[worse]) / 2
+    exact = not (setting.guarded or setting.recipe.curved)
+    settled = longest < (_SETTLED if exact else _NEARLY_SETTLED) and not worse.any()
+    return Tilted(
+        _held(setting, coefficients, n / size * np.exp(np.clip(longest, 0, 1))),
+        settled=settled and bool(before.steps or not loose.any()),
+        penalties=penalties,
+        covariance=covariance,
+        noise=noise[:, 1:],
+        best=(best, np.where(worse, least, duals)),
+    )
+
+
+def _logistic_step(setting: Setting, before: Tilted) -> Tilted:
+    """Of being in the target. The weights are the odds, so their total is about the target's."""
+    features, score, information, variance, squares = setting.features, 0.0, 0.0, 0.0, 0.0
+    for of_target, sign in ((True, 1), (False, -1)):
+        request = tilt_request(setting, of_target, before.steps)
+        figures = setting.total(request, setting.permit(Tilt, of_target))
+        (total,), (noise,) = map(request.read, figures)
+        score, variance = score + sign * total.sums[0], variance + noise.sums[0] ** 2
+        information = information + features.products(total.sums[1], total.paired)
+        squares = total.squares[0]
+    assert isinstance(information, np.ndarray) and isinstance(variance, np.ndarray)
+    used = np.arange(features.width) <= len(setting.rare)
+    ridge = np.append(0, setting.rare * 1.0)
+    floor = np.sqrt(variance[0]) * _crowding(setting) / 2
+    information = floored(information[used][:, used], features.reach[used], floor) + np.diag(ridge)
+    n, n_target = setting.people
+    log_odds = before.ratio.coefficients[0, 0].copy()
+    log_odds[0] -= before.ratio.log_sizes
+    gradient = np.asarray(score)[used] - ridge * log_odds[used]
+    log_odds[used] += (step := (inverse := _inverse(information)) @ gradient)
+    log_odds[0] += (log_sizes := float(np.log(n / n_target)))
+    # In the trials' standard errors, less what noise explains.
+    length = step @ gradient - np.diag(inverse) @ variance[used] / 2
+    return Tilted(
+        _held(setting, log_odds[None, None], squares / n).model_copy(
+            update={"log_sizes": log_sizes}
+        ),
+        settled=bool(before.steps and length < (0.1 if setting.guarded else _SETTLED)),
+        covariance=information,
+        noise=np.sqrt(variance[None, 1:]) / min(n, n_target),
+    )
+
+
+def floored(products: Floats, reach: Floats, floor: float) -> Floats:
+    """Noisy cross-products, with no direction left below what the noise could hide."""
+    outer = np.outer(reach, reach)
+    values, vectors = np.linalg.eigh(products / outer)
+    return (vectors * np.maximum(values, floor)) @ vectors.T * outer
+
+
+def _inverse(matrix: Floats) -> Floats:
+    return np.linalg.pinv(matrix, rcond=1e-13, hermitian=True) if matrix.size else matrix
+
+
+def _crowding(setting: Setting) -> float:
+    """The noise in a direction of the cross-products, over that in one of them."""
+    return float(np.sqrt(1 + 2 * len(setting.features.pairs()[0]) / setting.features.width))
+
+
+def _loose(setting: Setting) -> Flags:
+    return np.append(setting.rare, np.ones(len(setting.features.listed), dtype=bool))
+
+
+def _held(setting: Setting, coefficients: Floats, mean_square: float) -> Ratio:
+    """Under a guarded policy no answer, true or false, can put the weight on one person."""
+    if not setting.guarded:
+        return Ratio(coefficients=coefficients)
+    limits = np.append(100, _STEEPEST / setting.features.reach[1:])
+    usual, n = setting.outcome[0], setting.people[0]
+    information = n * (usual * (1 - usual) if setting.comparison.rows.binary else 1 / 8)
+    part = np.sqrt(np.clip(mean_square, 1, max(n / 10, 1)) * max(_NOISE_SHARE * information, 1))
+    return Ratio(
+        coefficients=coefficients.clip(-limits, limits), part=part, most=_MOST_PARTS * part
+    )
+
+
+def _beyond(covariance: Floats, firm: Flags, loose: Flags) -> tuple[Floats, Floats]:
+    """The loose columns' slopes on the firm ones, and the variances that those leave."""
+    between = covariance[firm][:, loose]
+    slopes = _inverse(covariance[firm][:, firm]) @ between
+    return slopes, (np.diag(covariance)[loose] - np.sum(slopes * between, axis=0)).clip(1e-8)
+
+
+def _adaptive_penalties(
+    gaps: Floats, covariance: Floats, penalties: Floats, loose: Flags, doubt: float, errors: Floats
+) -> Floats:
+    """Match a column closely where it is plainly out of balance, and loosely otherwise.
+
+    The outcome models catch the columns that matter much, and these weights the columns that
+    differ much. Only one that does neither is missed, and its bias is the product of both.
+    """
+    firm, penalties = penalties == 0, penalties.copy()
+    slopes, variances = _beyond(covariance, firm, loose)
+    chance = variances * doubt + errors[loose]
+    excess = np.maximum((gaps[loose] - gaps[firm] @ slopes) ** 2 - 2 * chance, 0) / variances
+    penalties[loose] = chance / (excess + _CURVATURE / loose.sum())
+    return penalties
+
+
+def _tuned_penalties(
+    setting: Setting, gaps: Floats, covariance: Floats, penalties: Floats, loose: Flags
+) -> Floats:
+    """The columns and the ridge with the least held-out loss. `gaps` lack one fold each."""
+    firm, folds = penalties == 0, len(gaps)
+    variances = np.zeros(len(loose))
+    variances[loose] = _beyond(covariance, firm, loose)[1]
+    held_out = folds * gaps.mean(axis=0) - (folds - 1) * gaps
+    waves = [False] * len(setting.rare) + [f.kind != "product" for f in setting.features.listed]
+
+    def loss(candidate: Floats) -> float:
+        # Kullback-Leibler's, to the second order.
+        used = np.isfinite(candidate)
+        own = covariance[used][:, used]
+        steps = gaps[:, used] @ _inverse(own + np.diag(candidate[used]))
+        return float(np.sum(steps * (steps @ own / 2 - held_out[:, used])))
+
+    candidates = [
+        np.where(columns, ridge * variances, penalties)
+        for columns in (loose & ~np.array(waves), loose)
+        for ridge in _TUNING_PENALTIES
+    ]
+    return min([penalties, *candidates], key=loss)

@@ -1,0 +1,133 @@
+"""The people whom transport reads: their design, their outcome as one number, and their weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from trialweave_numerics.horizons import horizon_values
+from trialweave_numerics.tall_matrices import take_rows
+from trialweave_protocol.features import Features
+from trialweave_protocol.operations.membership import Ratio
+from trialweave_protocol.operations.summarise import Level, PopulationTotal, Recipe
+from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.cohort.cohort import Cohort
+
+_LARGEST_EXPONENT = 30.0
+_RIDGE = 1.0  # in people, for regressions that fill in missing values
+
+
+@dataclass(frozen=True)
+class People:
+    """Of a trial, those who could have had either arm."""
+
+    cohort: Cohort
+    kept: Flags  # among the whole cohort
+    design: Floats
+    outcome: Floats
+
+    @classmethod
+    def of(cls, cohort: Cohort, features: Features, recipe: Recipe, within: Level | None) -> Self:
+        kept = np.ones(len(cohort), dtype=bool)
+        if cohort.rows.treatment:
+            kept = (cohort.chance > 0) & (cohort.chance < 1) & bool(cohort.sizes.all())
+        if within:
+            place = list(cohort.rows.covariates).index(within.covariate)
+            kept &= cohort.covariates[:, place] == within.level
+        # One design at a time is kept, since each subgroup has its own.
+        key, design = cohort.memory.get(People, (None, None))
+        if key != features.digest():
+            design = _filled(features.design(cohort.columns()), 1 + len(features.centres))
+            cohort.memory[People] = features.digest(), design
+        outcome = cohort.outcome
+        if horizon := cohort.rows.model.horizon:
+            key = horizon_values, features.digest(exclude={"listed"}), recipe.restricted_mean
+            if key not in cohort.memory:
+                terms = design[:, 1 : 1 + len(features.centres)]
+                cohort.memory[key] = _at_horizon(cohort, terms, horizon, recipe.restricted_mean)
+            outcome = cohort.memory[key]
+        own = cohort if kept.all() else cohort.take(kept)
+        return cls(own, kept, take_rows(design, kept), outcome[kept])
+
+    @classmethod
+    def asked(cls, request: PopulationTotal, cohort: Cohort) -> Self | None:
+        """None where there is nobody to add."""
+        people = cls.of(cohort, request.features, request.recipe, request.within)
+        return people if len(people.cohort) and request.counts.get(cohort.trial, 1) else None
+
+    @cached_property
+    def in_arm(self) -> Flags:
+        return self.cohort.arm[:, None] == np.arange(2)
+
+    @cached_property
+    def own_chance(self) -> Floats:
+        return np.where(self.cohort.treated, self.cohort.chance, 1 - self.cohort.chance)
+
+    @cached_property
+    def evenness(self) -> Floats:
+        """What a person tells of the effect, beside one who was randomised one to one."""
+        return 4 * self.cohort.chance * (1 - self.cohort.chance)
+
+    def sampling_weights(self, request: PopulationTotal) -> Floats:
+        weight = self.cohort.weight
+        return np.ones(len(self.cohort)) if weight is None else weight / request.mean_weight
+
+    def log_weights(self, ratio: Ratio) -> Floats:
+        """People × fits, each by the coefficients of their own group."""
+        exponents = self.design @ ratio.coefficients[0].T
+        if len(ratio.coefficients) > 1:
+            treated = self.design @ ratio.coefficients[1].T
+            exponents = np.where(self.cohort.treated[:, None], treated, exponents)
+        return np.minimum(exponents, _LARGEST_EXPONENT)
+
+    def weights(self, request: PopulationTotal, ratio: Ratio) -> Floats:
+        """People × fits. Logistic weights are the odds alone, as on pooled rows."""
+        usual = 4 * request.chance * (1 - request.chance)
+        base = 1.0 if request.recipe.logistic else (self.evenness / usual)[:, None]
+        weights = request.counts.get(self.cohort.trial, 1) * base * np.exp(self.log_weights(ratio))
+        if ratio.most is None:
+            return weights
+        # A weight is later divided by the chance of the person's arm, which may be a rare one.
+        usual_chance = np.where(self.cohort.treated, request.chance, 1 - request.chance)
+        limits = ratio.most * np.minimum(self.own_chance / usual_chance, 1)
+        return np.minimum(weights, limits[:, None])
+
+    def by_cluster(self, values: Floats) -> Floats:
+        if not self.cohort.rows.cluster or not len(values):
+            return values
+        return np.add.reduceat(values, np.flatnonzero(np.diff(self.cohort.cluster, prepend=-1)))
+
+
+def _filled(design: Floats, lines: int) -> Floats:
+    """A missing value becomes its regression on the person's other terms, at this site.
+
+    Features are filled in likewise, since a curve of a mean is not the mean of the curve.
+    """
+    blank = np.isnan(design)
+    if not blank.any():
+        return design
+    means = np.nansum(design, axis=0) / np.maximum((~blank).sum(axis=0), 1)
+    centred = np.where(blank, 0, design - means)
+    patterns: dict[bytes, list[int]] = {}
+    for column in np.flatnonzero(blank.any(axis=0)):
+        patterns.setdefault(blank[:, column].tobytes(), []).append(column)
+    whole = centred[:, :lines].T @ centred[:, :lines]
+    for columns in patterns.values():
+        lacking = blank[:, columns[0]]
+        others = np.setdiff1d(np.arange(1, lines), columns)
+        unseen, known = centred[lacking][:, others], max(np.count_nonzero(~lacking), 1)
+        totals = centred[:, others].sum(axis=0) - unseen.sum(axis=0)
+        gram = whole[others][:, others] - unseen.T @ unseen - np.outer(totals, totals) / known
+        cross = (centred[:, columns].T @ centred[:, :lines])[:, others].T
+        slopes = np.linalg.solve(gram + _RIDGE * np.eye(len(others)), cross)
+        design[np.ix_(lacking, columns)] = means[columns] + (unseen - totals / known) @ slopes
+    return design
+
+
+def _at_horizon(cohort: Cohort, terms: Floats, horizon: float, restricted_mean: bool) -> Floats:
+    values = np.empty(len(cohort))
+    for arm in filter(np.any, (cohort.treated, ~cohort.treated)):
+        time, event = cohort.outcome[arm], cohort.event[arm]
+        values[arm] = horizon_values(time, event, terms[arm], horizon, restricted_mean)
+    return values
