@@ -76,7 +76,7 @@ def repeated_rows(cohort: Cohort, table: Table) -> int:
     finest = max(columns[2:], key=np.max)
     sharing = np.bincount(finest)
     unheaped = sharing[finest] <= _HEAP * np.median(sharing)
-    return _beyond_chance(columns) or _beyond_chance(columns[:, unheaped])
+    return max(map(_beyond_chance, [columns] if unheaped.all() else [columns, columns[:, unheaped]]))
 
 
 def _beyond_chance(columns: Integers) -> int:
@@ -96,8 +96,8 @@ def _beyond_chance(columns: Integers) -> int:
         if (alike := _alike(patterns(*columns[freed]))) < (1 if freed[0] < 3 else _TOO_ALIKE):
             differing = _pairs(np.bincount(patterns(*np.delete(columns, freed, axis=0)))) - pairs
             by_chance = max(by_chance, (differing + 1) * alike / (1 - alike))
-    unexplained = 1 - (2 * by_chance + 6 * math.sqrt(by_chance) + 2) / pairs
-    return max(math.ceil(min(repeats * unexplained, repeats - least)), 0)
+    unexplained = pairs - (2 * by_chance + 6 * math.sqrt(by_chance) + 2)
+    return max(math.ceil(min(unexplained, repeats - least)), 0)
 
 
 def _alike(column: Integers) -> float:
