@@ -82,21 +82,24 @@ def federation(random: np.random.Generator, kind: str, smallest: int) -> Sites:
     sites = {}
     for index in range(random.integers(3, 11)):
         n = int(np.exp(random.uniform(np.log(smallest), np.log(1000))))
-        age = random.normal(random.normal(60, 5), random.uniform(7, 13), n).round()
-        male, arm = random.random(n) < random.uniform(0.6, 0.8), random.permutation(n) % 2
-        effect = random.normal(0.5, 0.15)
-        linear = random.normal(-1, 0.3) + (age - 60) / 25 + 0.3 * male + arm * effect
-        noisy = linear + random.normal(0, random.uniform(0.7, 1.4), n)
-        outcome = {
-            "normal": noisy,
-            "binary": 1 * (linear - 0.7 + random.logistic(size=n) > 0),
-            "skewed": np.exp(noisy),
-            "zeros": (100 * np.exp(noisy)).round() * (random.random(n) < random.uniform(0.2, 0.7)),
-        }[kind]
-        weight = random.normal(random.normal(75, 4), 14, n).round()
-        columns = {"arm": arm, "y": outcome, "age": age, "weight": weight, "male": 1 * male}
-        sites[f"s{index}"] = pd.DataFrame(columns)
+        sites[f"s{index}"] = _trial(random, kind, n)
     return sites
+
+
+def _trial(random: np.random.Generator, kind: str, n: int) -> pd.DataFrame:
+    age = random.normal(random.normal(60, 5), random.uniform(7, 13), n).round()
+    male, arm = random.random(n) < random.uniform(0.6, 0.8), random.permutation(n) % 2
+    effect = random.normal(0.5, 0.15)
+    linear = random.normal(-1, 0.3) + (age - 60) / 25 + 0.3 * male + arm * effect
+    noisy = linear + random.normal(0, random.uniform(0.7, 1.4), n)
+    outcome = {
+        "normal": noisy,
+        "binary": 1 * (linear - 0.7 + random.logistic(size=n) > 0),
+        "skewed": np.exp(noisy),
+        "zeros": (100 * np.exp(noisy)).round() * (random.random(n) < random.uniform(0.2, 0.7)),
+    }[kind]
+    weight = random.normal(random.normal(75, 4), 14, n).round()
+    return pd.DataFrame({"arm": arm, "y": outcome, "age": age, "weight": weight, "male": 1 * male})
 
 
 def synthetic_plan(kind: str) -> dict[str, Any]:
@@ -158,6 +161,14 @@ def main(data: Path, federations: int) -> None:
             caught += any(f.check == check and "s0" in f.trials for f in found)
             failed += any(f.fatal for f in found)
         print(f"{name}: caught in {caught} of {repeats}, failed in {failed}", flush=True)
+    for n in 50, 200, 1000:
+        random, caught = np.random.default_rng([2, n]), 0
+        for index in range(repeats := federations // 4):
+            kind = _KINDS[index % 2]
+            sites = federation(random, kind, smallest=200) | {"s0": _trial(random, kind, n)}
+            found = findings(synthetic_plan(kind), sites | {"twin": sites["s0"]})
+            caught += any(f.check == "duplicates" and "twin" in f.trials for f in found)
+        print(f"A file of {n} at two sites: caught in {caught} of {repeats}", flush=True)
 
 
 if __name__ == "__main__":

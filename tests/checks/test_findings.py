@@ -82,6 +82,11 @@ def test_one_file_given_as_two_sites(binary):
     ]
 
 
+def test_trials_of_one_size_from_one_population_are_no_twins():
+    for binary in False, True:
+        assert not found(trials([200] * 25, binary=binary), binary=binary)
+
+
 def test_people_who_are_alike_by_chance_are_no_duplicates():
     sites = trials([600] * 2, binary=True)
     sites = {name: d.assign(age=d.age // 10, label=d.arm + 1) for name, d in sites.items()}
@@ -105,18 +110,18 @@ def test_a_range_a_missing_code_and_the_planned_allocation():
 
 
 @pytest.mark.parametrize("factor", [1000, 1 / 1000])
-def test_a_small_pooled_site_in_another_unit(factor):
-    sites = spoilt(lambda d: d[:9].assign(y=factor * d.y[:9]))
+def test_a_small_site_in_another_unit(factor):
+    sites = spoilt(lambda d: d[:8].assign(y=factor * d.y[:8]))
     error = analyse(sites, method="two-stage")["error"]
-    assert "y is on different scales among the pooled trials" in error
+    assert "y is on another scale at some of the small trials" in error
     assert "s01" in error
 
 
-def test_a_gross_scale_fails_in_one_round_and_each_cure_works(tmp_path):
+def test_a_gross_scale_fails_before_any_round_and_each_cure_works(tmp_path):
     sites = spoilt(lambda d: d.assign(y=100 * d.y))
     whole = plan(a={"method": "two-stage"}, b={"method": "cate"})
     results = trialweave.run(whole, local=sites)
-    assert (results.rounds, list(results.failed)) == (1, ["a", "b"])
+    assert (results.rounds, list(results.failed)) == (0, ["a", "b"])
     assert all(word in results.failed["b"].error for word in ("y is", "s01", "multiply"))
     assert list(results.findings().fatal) == [True, True]
 

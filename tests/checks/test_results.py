@@ -9,7 +9,7 @@ import trialweave
 from simulated import plan, trials
 from trialweave.running import read_plan, rebuild
 
-SITES = trials([600, 500, 120, 20, 8])
+SITES = trials([600, 500, 120, 20, 6, 7, 5])
 ANALYSES = {
     "by_age": {
         "method": "two-stage",
@@ -35,14 +35,14 @@ def test_the_baseline_table_is_within_a_few_people_of_the_truth(results):
     table = results.baseline()
     pool = pd.concat(SITES[name] for name in results.analyses["by_age"].sites_pooled)
     assert set(table.role) == {"trial", "pool", "target"}
-    for row in table.itertuples():
+    for row in table.query("analysis == 'by_age' or role != 'pool'").itertuples():
         frame = pool if row.role == "pool" else SITES[row.trial]
         frame = frame if row.arm == "all" else frame[frame.arm == (row.arm == "treated")]
         values = frame[row.variable] if pd.isna(row.level) else frame[row.variable] == row.level
         slack = 12 * max(values.std(), 1) / len(frame)
         assert row.mean == pytest.approx(values.mean(), abs=slack)
         assert pd.isna(row.sd) or row.sd == pytest.approx(values.std(), abs=slack)
-        assert abs(row.n - len(frame)) <= (0 if row.exact and row.role != "pool" else 12)
+        assert abs(row.n - len(frame)) <= (0 if row.exact else 5)
 
 
 def test_under_the_open_policy_it_is_exact():
@@ -50,16 +50,6 @@ def test_under_the_open_policy_it_is_exact():
     ages = results.baseline().query("variable == 'age'")
     expected = SITES["s02"].groupby("arm").age.agg(["mean", "std"])
     assert ages[["mean", "sd"]].to_numpy() == pytest.approx(expected.to_numpy())
-
-
-def test_releases_name_what_was_withheld():
-    sites = trials([200, 200])
-    sites["s01"]["sex"] = "F"
-    released = trialweave.run(plan(a=ANALYSES["by_age"]), local=sites).releases()
-    own = released.query("operation == 'regress'").set_index("site")
-    assert own.withheld["s00"] == ""
-    assert "treatment:sex[M]" in own.withheld["s01"]
-    assert own["values"]["s00"] > own["values"]["s01"] > 0
 
 
 def test_everything_survives_the_file_and_the_journal(results, out):

@@ -139,10 +139,10 @@ def _of_trial(
         for variable, own in figures.numbers.items():
             if own.means[0] is not None:
                 arm.moments[variable] = Moments(own.means[0], own.sds[0])
-        if outcome and overview.events:
+        if outcome and n and overview.events:
             among = overview.people[index] if overview.published else n
             arm.moments[outcome.key] = Moments(overview.events[index] / among)
-        elif outcome:
+        elif outcome and n:
             arm.moments[outcome.key] = Moments(overview.means[index], overview.sds[index])
         arms.append(arm)
     spreads, times, correlations = {}, None, {}
