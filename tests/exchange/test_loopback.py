@@ -59,6 +59,16 @@ def test_nobody_waits_for_a_site_that_fails(exchange):
     assert time.monotonic() - started < WAIT_SECONDS / 2
 
 
+def test_sites_start_afresh_where_processes_cannot_be_forked(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
+    sites = {"a": partial(handlers.obedient, "a"), "broken": handlers.broken}
+    with loopback_federation(sites, wait_seconds=WAIT_SECONDS, preload=["wave"]) as exchange:
+        replies = dict(exchange.deliver(dict.fromkeys(sites, b"describe")))
+    assert list(replies) == ["a"]
+    # A forked process would have the launcher's modules.
+    assert "wave" not in json.loads(replies["a"])["modules"]
+
+
 # This has no __main__ guard, and its site is busy and deaf when the script ends.
 SCRIPT = """
 import functools, sys

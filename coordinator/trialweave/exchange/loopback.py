@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import pickle
+import secrets
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 
 from trialweave.exchange import Exchange
@@ -43,7 +45,7 @@ def loopback_federation(
         How long one delivery waits. Nobody waits for a site whose process has ended.
     preload
         Modules that the handlers import only on first use. They are imported once, before the
-        sites' processes are forked, and not once in each.
+        sites' processes are forked, and not once in each. Windows has to start each afresh.
     """
     keys = {site: PrivateKeys.generate() for site in sites}
     public_keys = {site: each.public_node_key for site, each in keys.items()}
@@ -53,7 +55,7 @@ def loopback_federation(
             launcher = stack.enter_context(_process("trialweave_site.serve.launch"))
             # The sites load while the link starts.
             with _starting("sites"):
-                launcher.send((list(preload), dict(sites)))
+                launcher.send((list(preload), dict(sites), _start_method()))
             with _starting("link"):
                 access = _start_link(link, public_keys)
             node_ids = {site: node.id for site, node in nodes_of(access, public_keys).items()}
@@ -78,6 +80,10 @@ def loopback_federation(
         yield FlowerExchange(grid, node_ids, wait_seconds=wait_seconds, departed=departed)
 
 
+def _start_method() -> str:
+    return "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
+
+
 def _start_link(link: Connection, public_keys: Mapping[str, str]) -> Access:
     authority, token = new_authority(), PrivateKeys.generate().link_token
     # TLS keys can be loaded only from files. This one goes as soon as the link has read it.
@@ -97,26 +103,37 @@ def _process(module: str) -> Iterator[Connection]:
         name: value for name, value in os.environ.items() if not name.startswith("FLWR_")
     }
     environment |= child_settings() | {"FLWR_LOG_LEVEL": "CRITICAL"}
-    ours, theirs = multiprocessing.Pipe()
-    with theirs:
-        # Unlike multiprocessing's start methods, this never imports the user's script again.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=environment,
-            # A group of its own keeps Ctrl-C from reaching it before this process can react.
-            process_group=0,
-        )
-    try:
-        yield ours
-    finally:
-        # macOS answers with a permission error when all that is left of a group has exited.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGTERM)
-        ours.close()
-        process.wait()
+    # Unlike multiprocessing's start methods, this never imports the user's script again.
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "trialweave_site.serve.child", module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        # A group of its own keeps Ctrl-C from reaching it before this process can react.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+    with process, _connection_to(process) as ours:
+        try:
+            yield ours
+        finally:
+            if sys.platform != "win32":
+                # macOS gives a permission error when all that is left of a group has exited.
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGTERM)
+
+
+def _connection_to(process: "subprocess.Popen[bytes]") -> Connection:
+    """A socket, since Windows passes no descriptor to a child. Only the child has its key."""
+    key = secrets.token_bytes(32)
+    assert process.stdin
+    assert process.stdout
+    with Listener(("127.0.0.1", 0), authkey=key) as listener, _starting("processes"):
+        with process.stdin:
+            pickle.dump((listener.address, key), process.stdin)
+        if not process.stdout.readline():
+            raise EOFError
+        return listener.accept()
 
 
 @contextmanager

@@ -1,14 +1,11 @@
 """The link of a loopback federation, in a process that lasts no longer than its parent.
 
-Started as `python -m trialweave.exchange.loopback_link DESCRIPTOR`, where the descriptor is a
-private connection to the parent. It is sent a certificate and a roll, and replies with its address.
+The parent sends it a certificate and a roll, and it replies with its address.
 """
 
 import logging
 import socket
-import sys
 import threading
-from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from trialweave.exchange.link import Link
@@ -29,9 +26,3 @@ def serve(parent: Connection) -> None:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         parent.send(listener.getsockname())
         link.serve(listener)
-
-
-if __name__ == "__main__":
-    # Either error means that the parent has gone, which is the signal to stop.
-    with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))

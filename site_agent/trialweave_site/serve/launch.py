@@ -1,9 +1,8 @@
-"""Run simulated sites as Flower nodes, each in a process forked from this one.
+"""Run simulated sites as Flower nodes, each in a process of its own.
 
-Started as `python -m trialweave_site.serve.launch DESCRIPTOR`, where the descriptor is a private
-connection to the parent. Libraries are imported once, here, and not once for each site.
+Where processes can be forked, libraries are imported once, here, and not once for each site.
 
-    from the parent   the modules to preload, and a handler factory for each site
+    from the parent   the modules to preload, a handler factory for each site, and a start method
     to the parent     None, once those have loaded
     from the parent   the link's address and authority, and keys for each site
     to the parent     the name of each site whose process ends
@@ -18,10 +17,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Any
 
+from trialweave_protocol.keys import PrivateKeys
 from trialweave_site.serve.flower import Attachment, Handler, serve_node
 
 # The longest that Flower allows. Compiled code can keep a site's heartbeat thread from running
@@ -31,8 +31,8 @@ HEARTBEAT_SECONDS = 1800.0
 NICENESS = 5
 
 
-def launch(parent: Connection) -> None:
-    preload, factories = parent.recv()
+def serve(parent: Connection) -> None:
+    preload, factories, method = parent.recv()
     for module in preload:
         importlib.import_module(module)
     parent.send(None)
@@ -41,12 +41,12 @@ def launch(parent: Connection) -> None:
     # Otherwise each site's first collection would copy every page that it shares with the others.
     gc.freeze()
     running: dict[int, BaseProcess] = {}
+    context: Any = multiprocessing.get_context(method)
+    inherited = parent if method == "fork" else None
     try:
         for site, factory in factories.items():
-            attachment = Attachment(address, authority, keys[site].node_key, HEARTBEAT_SECONDS)
-            process = multiprocessing.get_context("fork").Process(
-                target=_run_site, args=(parent, attachment, factory), name=site
-            )
+            arguments = inherited, address, authority, keys[site], factory
+            process = context.Process(target=_run_site, args=arguments, name=site)
             process.start()
             running[process.sentinel] = process
         # The parent signals the whole group. This process stays to collect the others.
@@ -59,11 +59,19 @@ def launch(parent: Connection) -> None:
             survivor.join()
 
 
-def _run_site(parent: Connection, attachment: Attachment, factory: Callable[[], Handler]) -> None:
-    # A copy left open here would hide the launcher's death from the parent.
-    parent.close()
-    os.nice(NICENESS)
-    serve_node(attachment, factory())
+def _run_site(
+    inherited: Connection | None,
+    address: str,
+    authority: bytes,
+    keys: PrivateKeys,
+    factory: Callable[[], Handler],
+) -> None:
+    if inherited:
+        # A copy left open here would hide the launcher's death from the parent.
+        inherited.close()
+    if sys.platform != "win32":
+        os.nice(NICENESS)
+    serve_node(Attachment(address, authority, keys.node_key, HEARTBEAT_SECONDS), factory())
 
 
 def _report_exits(parent: Connection, running: dict[int, BaseProcess]) -> None:
@@ -74,9 +82,3 @@ def _report_exits(parent: Connection, running: dict[int, BaseProcess]) -> None:
             process = running.pop(ready)
             process.join()
             parent.send(process.name)
-
-
-if __name__ == "__main__":
-    # Either error means that the parent has gone, which is the signal to stop.
-    with suppress(EOFError, ConnectionError):
-        launch(Connection(int(sys.argv[1])))
