@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+import typer.core
 
 from trialweave.deployment import commands as operator
 from trialweave_protocol.errors import InputError, message_of
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from trialweave.results import Results
 
 FAILED, BAD_INPUT, WAITING = 1, 2, 3
+
+# With rich installed, typer escapes brackets even in plain help, as in \[required].
+typer.core.HAS_RICH = False
 
 app = typer.Typer(
     help="Learn from several clinical trials together, with no patient's row leaving its site.",
@@ -60,20 +64,28 @@ OverOption = Annotated[Over, typer.Option(help="flower starts a real link and a 
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(help="Where to write.")] = Path("trialweave-demo"),
+    plan: Annotated[
+        Path | None, typer.Option(help="Your own plan, for which synthetic sites are made.")
+    ] = None,
     over: OverOption = Over.in_process,
     files_only: Annotated[
         bool, typer.Option("--files-only", help="Write the trials and their plan, and stop.")
     ] = False,
 ) -> None:
-    """Run the three core analyses on built-in synthetic trials."""
+    """Run the three core analyses on synthetic trials, or try your own plan on some."""
     from trialweave import running
     from trialweave.demo import KEY, write_demo
+    from trialweave.demo.stand_ins import write_stand_ins
 
-    plan, sites = write_demo(out)
-    _say(f"The synthetic trials and their plan are in {out}.")
+    source, sites = write_stand_ins(plan, out) if plan else write_demo(out)
+    _say(
+        f"Synthetic sites that fit the plan are in {sites}. Their effects are made up."
+        if plan
+        else f"The synthetic trials and their plan are in {out}."
+    )
     if not files_only:
         where = {"local": sites, "out": out, "over": _choice(over)}
-        _finish(running.run(plan, **where, progress=_show_progress, key=KEY), out)
+        _finish(running.run(source, **where, progress=_show_progress, key=KEY), out)
 
 
 @app.command()
