@@ -7,6 +7,8 @@ x-container: &container
   pull_policy: never
   user: ${TRIALWEAVE_USER:-1000:1000}
   init: true
+  # Docker hands its own proxy to every container, and no proxy can reach the link.
+  environment: { no_proxy: link, NO_PROXY: link }
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]

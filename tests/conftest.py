@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ import pytest
 # For commands run as other processes too.
 os.environ["TRIALWEAVE_SIMULATION_KEY"] = "tests"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+_QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+_OFFLINE = ["--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +24,19 @@ def toys(monkeypatch):
     import toy_operations
 
     toy_operations.install(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=path, args=_QUIET + _OFFLINE, chromium_sandbox=not _is_root()
+        )
+
+
+def _is_root():
+    return hasattr(os, "geteuid") and os.geteuid() == 0

@@ -1,35 +1,57 @@
 """A contract in plain words: what may leave, about whom, and to whom."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 from trialweave_protocol.operations import standing
 from trialweave_protocol.permits import Contract, Permit, Sites
 from trialweave_protocol.variables import Range, Rows
 
 
-def disclosures(contract: Contract, site: str | None = None) -> Iterator[str]:
-    """Lines of text, for one site or for all."""
-    permits = contract.permits + contract.checks if site is None else contract.permits_of(site)
-    order = list(dict.fromkeys((each.analysis, each.rows.digest()) for each in permits))
-    yield f"On approval, to the coordinator and the plan's other sites: {standing.DISCLOSES}"
-    last = None
-    for permit in sorted(permits, key=lambda p: order.index((p.analysis, p.rows.digest()))):
-        if last != (permit.analysis, permit.rows):
-            last = permit.analysis, permit.rows
-            yield ""
-            columns = ", ".join(permit.rows.columns)
-            yield f"{permit.analysis} reads {columns}, for {_people(permit.rows)}."
-        yield f"  - {_permit(permit, site)}"
+def disclosures(contract: Contract) -> Iterator[str]:
+    """Lines of text, for all sites."""
+    permits = contract.permits + contract.checks
+    yield from readings(permits, by_site=True)
+    yield ""
+    yield from (f"  - {each}" for each in answers(permits))
 
 
-def _permit(permit: Permit, site: str | None) -> str:
-    source = "" if site else f" from {_sites(permit.sites)}"
-    others = "" if permit.recipients.only == () else f" and {_sites(permit.recipients)}"
-    times = "once" if permit.calls == 1 else f"up to {permit.calls} times"
-    form = ", masked" if permit.masked else ""
-    form += ", differentially private" if permit.steered else ""
-    discloses = permit.kind.discloses
-    return f"{permit.operation} ({times}{form}){source} to the coordinator{others}: {discloses}"
+def readings(permits: Sequence[Permit], by_site: bool = False) -> Iterator[str]:
+    """A sentence for each set of variables and people, with the analyses that read it."""
+    analyses: dict[str, dict[str, None]] = defaultdict(dict)
+    for permit in permits:
+        where = f" at {_sites(permit.sites)}" * by_site
+        read = f"{', '.join(permit.rows.columns)}, for {_people(permit.rows)}{where}"
+        analyses[read][permit.analysis] = None
+    for read, names in analyses.items():
+        yield f"{listed(names)} read{'s' * (len(names) == 1)} {read}."
+
+
+def answers(permits: Sequence[Permit]) -> Iterator[str]:
+    """A paragraph for each kind of answer, however many analyses ask for it."""
+    yield f"{standing.DISCLOSES} (Once, to the coordinator and the plan's other sites.)"
+    kinds: dict[str, list[Permit]] = defaultdict(list)
+    for permit in permits:
+        kinds[permit.operation].append(permit)
+    everyone = {permit.analysis for permit in permits}
+    for same in kinds.values():
+        calls, names = sum(each.calls for each in same), dict.fromkeys(e.analysis for e in same)
+        others = reduce(or_, (each.recipients for each in same))
+        masked = {each.masked for each in same}
+        terms = [
+            "Once" if calls == 1 else f"Up to {calls} times",
+            *[f"for {listed(names)}"] * (names.keys() != everyone),
+            *["masked" if all(masked) else "masked or not"] * any(masked),
+            "to the coordinator" + ("" if others.only == () else f" and {_sites(others)}"),
+        ]
+        yield f"{same[0].kind.discloses} ({', '.join(terms)}.)"
+
+
+def listed(words: Iterable[str]) -> str:
+    *rest, last = words
+    return f"{', '.join(rest)} and {last}" if rest else last
 
 
 def _sites(sites: Sites) -> str:

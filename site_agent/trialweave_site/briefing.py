@@ -1,53 +1,91 @@
 """What a steward reads before approving a plan."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
 
-from trialweave_protocol.disclosure import disclosures
+from trialweave_protocol.disclosure import answers, listed, readings
 from trialweave_site.forecast import forecast
-from trialweave_site.release.approval import DETAIL, over_budget, reservation
+from trialweave_site.release.approval import granted, over_budget, reservation
 from trialweave_site.release.exposure import exposures, near_twins
 from trialweave_site.release.ledger import Book
 from trialweave_site.release.overview import is_published
 from trialweave_site.release.study import Study
+from trialweave_site.views.blocks import Block, Grid, Heading, Points
+
+_MASKED = "A masked answer is random by itself, and only its total over all sites can be read."
 
 
-def briefing(study: Study) -> list[str]:
+@dataclass(frozen=True)
+class Briefing:
+    blocks: list[Block]
+    obstacle: str | None  # why it cannot be approved
+    detailed: bool  # whether the steward must agree to more than one figure per 5 people
+
+
+def briefing(study: Study) -> Briefing:
     with study.site.ledger.transaction() as book:
         cost, problem = list(costs(study, book)), over_budget(study.site, study.contract, book)
+        settled = granted(study, book)
         detailed = any(each.detailed for each in exposures(study, book))
-    invitation = DETAIL if detailed else "If you agree, run: trialweave-site approve PLAN"
-    return [
-        study.contract.title,
-        f"Approval code: {study.digest}",
-        f"Policy: {study.policy.name}. No person's row leaves, and every figure but a whole arm's "
-        f"size carries noise. A trial with fewer than {study.policy.smallest_arm} people in an arm "
-        "gives only its sizes, and a share of masked sums.",
-        "",
-        "WHAT WOULD LEAVE",
-        *disclosures(study.contract, study.site.name),
-        "",
-        "ON YOUR DATA (these counts stay here)",
-        *map(str, forecast(study)),
-        "",
-        "WHAT IT COSTS",
-        *cost,
-        "",
-        problem or invitation,
-        "Nothing was released.",
+    blocks: list[Block] = [f"Approval code: {study.digest}"]
+    if not study.permits:
+        blocks.append("This plan asks nothing of your site.")
+        return Briefing(blocks, problem, detailed)
+    new = [permit for permit in study.permits if permit.analysis not in settled]
+    if settled:
+        blocks.append(
+            f"You have approved {listed(settled)} already, on these data. "
+            + ("Only what is new is described here." if new else "Nothing in this plan is new.")
+        )
+    # With nothing new, the steward has come to read again what was approved.
+    permits = new or study.permits
+    blocks += [
+        Heading("What it reads"),
+        Points(list(readings(permits))),
+        Heading("What would leave"),
+        "No person's row leaves. Every figure but a whole arm's size carries random noise, under "
+        f"the {study.policy.name} policy." + f" {_MASKED}" * any(p.masked for p in permits),
+        Points(list(answers(permits))),
+        Heading("On your data (these counts stay here)"),
+        *_on_own_data(study, {permit.analysis for permit in permits}),
+        Heading("What it costs"),
+        Points(cost),
     ]
+    return Briefing(blocks, problem, detailed)
+
+
+def _on_own_data(study: Study, analyses: set[str]) -> Iterator[Block]:
+    """Analyses that fare alike at a trial share a row, and each note is given once."""
+    rows: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    notes: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in (each for each in forecast(study) if each.analysis in analyses):
+        rows[str(each.trial), f"{each.people:,} people", each.verdict].append(each.analysis)
+        for note in each.notes:
+            notes[note[0].upper() + note[1:]][str(each.trial)] = None
+    table = [(trial, ", ".join(names), *rest) for (trial, *rest), names in rows.items()]
+    yield Grid("", ("Trial", "Analyses", "Size", "It"), table)
+    several = len(study.trials) > 1
+    yield Points([f"{listed(trials)}: " * several + note for note, trials in notes.items()])
 
 
 def costs(study: Study, book: Book) -> Iterator[str]:
     site = study.site
     calls, mu_squared = reservation(site, study.contract, book)
-    answers = book.budget_taken({study.digest: calls})
-    yield f"Budget: it needs {calls} answers, which makes {answers} of {site.budget}."
-    mu = book.mu_taken(reserving={study.digest: mu_squared})
-    yield (
-        f"Privacy budget: it needs μ = {math.sqrt(mu_squared):.2f}, which makes {mu:.2f} of "
-        f"{site.privacy_budget:g}. So far {max(book.mu_spent().values(), default=0):.2f} is spent."
-    )
+    taken = book.budget_taken({study.digest: calls})
+    yield f"Budget: it needs {calls} answers, which makes {taken} of {site.budget}."
+    own, mu = math.sqrt(mu_squared), book.mu_taken(reserving={study.digest: mu_squared})
+    if own:
+        found = NormalDist().cdf(own + NormalDist().inv_cdf(0.05))
+        yield (
+            f"Privacy budget: it needs μ = {own:.2f}, which makes {mu:.2f} of "
+            f"{site.privacy_budget:g}. From the sums that the coordinator chooses, a test that "
+            f"wrongly picks 5% of outsiders finds at most {found:.0%} of your participants."
+        )
+    else:
+        yield "Privacy budget: it needs none, since it adds no sum that the coordinator chooses."
     public = (rows for rows in study.rows.values() if is_published(rows, site.published))
     yield from dict.fromkeys(
         f"The published totals of {rows.outcome.column} by {rows.treatment.column} leave exactly."
@@ -55,6 +93,5 @@ def costs(study: Study, book: Book) -> Iterator[str]:
         if rows.outcome and rows.treatment
     )
     yield from map(str, exposures(study, book))
-    if twins := list(near_twins(study, book)):
-        yield "Answers about nearly the same people are further looks at them:"
-        yield from (f"  - {each}" for each in twins)
+    for twins in near_twins(study, book):
+        yield f"{twins} Answers about nearly the same people are further looks at them."

@@ -1,17 +1,18 @@
 """A first site.toml, for the steward to edit."""
 
-import os
 from pathlib import Path
 
 from trialweave_tables import read_table
 from trialweave_tables.drafts import assignment, inline
+from trialweave_tables.stored import path_from
 
 _TEMPLATE = """\
 format = 1
 name = {name}
-policy = "standard"     # or "strict", which protects groups of up to 10 people instead of 4
+policy = "standard"     # or "strict", with more noise, and 11 people an arm to answer alone
 review = false          # true holds every answer until you release it
 budget = 1000           # the most answers that a trial may ever give
+privacy_budget = 3      # the most μ over all plans: nine analyses at μ = 1
 
 [data]
 file = {file}
@@ -28,6 +29,6 @@ file = {file}
 
 def draft_settings(folder: Path, name: str, data: Path | None) -> str:
     columns = dict.fromkeys(filter(None, read_table(data).columns if data else ()))
-    file = Path(os.path.relpath(data, folder)).as_posix() if data else "data.csv"
+    file = path_from(folder, data) if data else "data.csv"
     head = _TEMPLATE.format(name=inline(name), file=inline(file))
     return head + "".join(assignment(column, {}) + "\n" for column in columns)

@@ -1,19 +1,27 @@
 """A site's place in a federation: the file that it sends, and the one that it accepts."""
 
+import re
 from pathlib import Path
 
 from trialweave_protocol.charter import ENROLMENT, MANIFEST, Charter, Enrolment
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import PrivateKeys
 from trialweave_site.release.approval import revoke
-from trialweave_site.site import ledger_in
-from trialweave_tables.keyfiles import read_keys, rotate_keys
+from trialweave_site.site import ledger_of, site_keys
+from trialweave_tables.keyfiles import rotate_keys
 from trialweave_tables.stored import read_stored, write_public
 
 
+def enrolment_name(site: str) -> str:
+    """For the copy that is sent, since the operator gets one from every site."""
+    stem = re.sub(r"[^\w-]+", "-", site).strip("-")[:50] or "site"
+    return f"{stem}.{ENROLMENT}"
+
+
 def write_enrolment(state: Path, name: str) -> Enrolment:
-    enrolment = Enrolment.of(name, read_keys(state))
-    write_public(state / ENROLMENT, enrolment)
+    enrolment = Enrolment.of(name, site_keys(state))
+    for file in (ENROLMENT, enrolment_name(name)):
+        write_public(state / file, enrolment)
     return enrolment
 
 
@@ -23,7 +31,7 @@ def offered(path: Path, name: str, keys: PrivateKeys) -> Charter:
     if [site for site, each in charter.members.sites.items() if each == keys.public] != [name]:
         raise InputError(
             f"{path} does not list {name!r} with this site's keys. Run `trialweave-site enrol`, "
-            f"send {ENROLMENT} to the operator, and join the manifest that comes back."
+            f"send {enrolment_name(name)} to the operator, and join the manifest that comes back."
         )
     return charter
 
@@ -37,8 +45,19 @@ def joined(state: Path, name: str, keys: PrivateKeys) -> Charter:
     return offered(state / MANIFEST, name, keys)
 
 
+def accept(state: Path, name: str, path: Path, fingerprint: str, by: str) -> Charter:
+    charter = offered(path, name, site_keys(state))
+    if not charter.has_fingerprint(fingerprint):
+        raise InputError(
+            f"{path} does not have that fingerprint, so it was not accepted. Check what you "
+            "typed, then ask the operator for the file again."
+        )
+    join(state, charter, by)
+    return charter
+
+
 def join(state: Path, charter: Charter, by: str) -> None:
-    with ledger_in(state, read_keys(state)).transaction() as book:
+    with ledger_of(state).transaction() as book:
         members = ", ".join(charter.members.sites)
         book.audit.append("joined", detail=f"{charter.fingerprint}, by {by}, with {members}")
     write_public(state / MANIFEST, charter)
@@ -49,7 +68,7 @@ def rotate(state: Path, by: str) -> list[str]:
 
     Their stored answers bear the old signature, and their masks would cancel only with old keys.
     """
-    ledger = ledger_in(state, read_keys(state))
+    ledger = ledger_of(state)
     with ledger.transaction() as book:
         current = [code for code, approval in book.approvals().items() if approval.current]
         book.audit.append("keys rotated", detail=f"by {by}")

@@ -77,7 +77,7 @@ class Settings(Section):
     )
     privacy_budget: PositiveFloat = Field(
         default=3.0,
-        description="The most μ that a trial's steered answers add up to, in all plans.",
+        description="The most μ that a trial's differentially private sums may cost, in all.",
     )
     published: OneOrMore[str] = Field(
         default=(), description="Outcomes whose totals by whole arm are public, and leave exactly."

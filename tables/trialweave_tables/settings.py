@@ -33,12 +33,17 @@ _HINTS = {
 }
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def toml_text(path: Path) -> str:
+    """As it would have been typed in a plain editor."""
     with opening(path, MOST_TOML_BYTES):
         text = path.read_text(encoding=(encoding := encoding_of(path.read_bytes())))
     if "\0" in text or encoding == "latin_1":
         raise not_text(path)
-    text = _TYPESET.sub(_as_typed, text)
+    return _TYPESET.sub(_as_typed, text)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = toml_text(path)
     too_deep = InputError(f"{path} is nested more deeply than the limit of {MOST_DEPTH} levels.")
     if _DEEP_KEY.search(text):
         raise too_deep

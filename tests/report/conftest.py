@@ -1,15 +1,9 @@
-import os
-import shutil
-
 import pytest
 
 import simulated
 import trialweave
 from report.examples import LABELS
 from trialweave.report.page import render
-
-_QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-_OFFLINE = ["--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="package")
@@ -52,18 +46,6 @@ def hostile():
     return trialweave.run(plan, local=sites)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=_QUIET + _OFFLINE, chromium_sandbox=not _is_root()
-        )
-
-
 @pytest.fixture
 def locale():
     return "en-GB"
@@ -87,7 +69,3 @@ def show(browser, locale, tmp_path):
     yield opened
     page.close()
     assert [each for each in events if getattr(each, "url", None) != path.as_uri()] == []
-
-
-def _is_root():
-    return hasattr(os, "geteuid") and os.geteuid() == 0

@@ -78,7 +78,7 @@ def test_check_says_that_a_tiny_trial_answers_only_in_sums():
 
 
 def test_check_does_not_invite_an_approval_that_the_budget_refuses():
-    edit("site.toml", "review = false", "budget = 1")
+    edit("site.toml", "budget = 1000", "budget = 1")
     shown = trialweave_site("check", "plan.toml").out
     assert ("raise `budget`" in shown, "If you agree" in shown) == (True, False)
 
@@ -103,7 +103,7 @@ def test_near_twins_are_shown_whether_a_filter_or_a_correction_makes_them():
     Path("young.toml").write_text(f"{PLAN}\n[cohort]\nage = {{ max = {frame.age.max() - 0.01} }}\n")
     assert "differs by 1 person" in trialweave_site("check", "young.toml").out
     frame.assign(y=frame.y.mask(frame.index < 2, 0)).to_csv("rows.csv", index=False)
-    assert enrol() == Code.NOT_APPROVED
+    assert enrol() == Code.DATA_CHANGED
     assert "differs by 2 people" in trialweave_site("approve", "plan.toml").out
     assert enrol() is None
 
@@ -120,7 +120,7 @@ def test_approve_and_revoke():
     assert enrol() is None
     code = re.search(r"Approval code: (\w{12})", approved)[1]
     assert trialweave_site("revoke", code).status == 0
-    assert enrol() == Code.NOT_APPROVED
+    assert enrol() == Code.REVOKED
     log = trialweave_site("log").out
     assert re.search(r"approved.*by the steward(?s:.*)released(?s:.*)revoked(?s:.*)refused", log)
     assert "intact" in log
@@ -141,7 +141,15 @@ def test_review_shows_the_answer_before_it_leaves():
     trialweave_site("approve", "plan.toml")
     assert enrol() == Code.HELD
     shown = trialweave_site("review").out
-    assert '"people": [100, 100]' in shown
+    assert re.search(r"arm = 0 +arm = 1\nPeople \(exact\) +100 +100", shown)
+    assert "{" not in shown
+    code = shown.split()[0]
+    trialweave_site("review", "--refuse", code)
+    assert enrol() == Code.DECLINED
+    assert trialweave_site("review", "--release", code).status == 2
+    assert code in trialweave_site("review").out
+    assert trialweave_site("review", "--undo", code).status == 0
+    assert enrol() == Code.HELD
     assert trialweave_site("review", "--release", "nonsense").status == 2
     assert trialweave_site("review", "--release", shown.split()[0]).status == 0
     assert enrol() is None

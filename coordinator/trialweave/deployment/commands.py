@@ -37,14 +37,14 @@ def init(
     _show(
         f"The federation is set up in {folder}"
         + (f", with a link at {address}." if address else ", with no link: sites exchange files."),
-        "Ask each steward for enrolment.json, then run: trialweave federation add DIR FILE...",
+        "Ask each steward for their enrolment, then run: trialweave federation add DIR FILE...",
     )
 
 
 @app.command()
 def add(
     folder: Folder,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Sites' enrolment.json.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Sites' enrolment files.")],
     mailbox: Annotated[bool, typer.Option("--mailbox", help="They exchange files.")] = False,
     replace: Annotated[bool, typer.Option("--replace", help="They have new keys.")] = False,
 ) -> None:
@@ -131,7 +131,10 @@ def rotate(
     from trialweave.deployment.folder import rotate
 
     charter = rotate(folder, address, days)
-    _show("The keys are replaced. Restart the link, and give analysts the new folder.")
+    _show(
+        "The keys are replaced. Restart the link, and give each analyst the new keys.json and "
+        "manifest.json. Keep authority.key and link/ to yourself."
+    )
     _announce(folder, charter)
 
 

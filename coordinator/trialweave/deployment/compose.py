@@ -1,7 +1,6 @@
 """A docker-compose.yml for any plan and folder of site files."""
 
 import json
-import os
 import posixpath
 from importlib.resources import files
 from pathlib import Path
@@ -12,7 +11,7 @@ from trialweave.deployment.rehearsal import FEDERATION, RESULTS, SITES, parties
 from trialweave.published import table_paths
 from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
-from trialweave_tables.stored import write_whole
+from trialweave_tables.stored import path_from, write_whole
 
 _PLAN_FOLDER = "/plan"
 
@@ -30,7 +29,8 @@ def compose_text(plan_file: Path, local: Path, folder: Path, source: Path) -> st
     """`folder` is where the file will lie, since its paths are relative to that."""
 
     def on_host(path: Path) -> str:
-        return f"./{Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()}"
+        text = path_from(folder.resolve(), path.resolve())
+        return text if Path(text).is_absolute() else f"./{text}"
 
     plan = read_plan(plan_file)
     if not plan.contract().permits:

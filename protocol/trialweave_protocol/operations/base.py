@@ -49,6 +49,11 @@ class Request(Wire, Generic[Answer]):
     masked: bool = False  # the route of a sum: from each trial in the clear, or one total for all
     step: NonNegativeInt = 0  # among its permit's calls, each of which is answered once
 
+    @classmethod
+    def labels(cls, rows: Rows, field: str) -> list[str] | None:
+        """For the steward's tables, the items in a field of the answer, if `rows` do not tell."""
+        return None
+
 
 class FixedRequest(Request[Answer], Generic[Answer]):
     """Every field is set by the approved plan, or is worked out from members' signed answers.

@@ -10,11 +10,12 @@ from trialweave_site.release.ledger import Approval, ApprovedCohort, Book, Grant
 from trialweave_site.release.study import Study
 from trialweave_site.site import Site
 
-DETAIL = (
+TOO_DETAILED = (
     f"That is more than one figure per {PEOPLE_PER_FIGURE_UNASKED} people. Someone who knew every "
     "participant's covariates and arm could then guess their outcomes better than the manual "
-    "promises. To agree to that, approve with --more-than-one-figure-per-five-people."
+    "promises."
 )
+DETAIL = f"{TOO_DETAILED} To agree to that, approve with --more-than-one-figure-per-five-people."
 
 
 def prepare(site: Site, contract: Contract) -> Study:
@@ -135,7 +136,7 @@ def over_budget(site: Site, contract: Contract, book: Book) -> str | None:
     mu = book.mu_taken(reserving={contract.digest(): mu_squared})
     if mu_squared and site.privacy_budget is not None and mu > site.privacy_budget + 1e-9:
         return (
-            f"With this plan a trial's steered answers could add up to μ = {mu:.2f}, above the "
+            f"With this plan a trial's private sums could add up to μ = {mu:.2f}, above the "
             f"site's {site.privacy_budget:g}. Revoke a plan, or raise `privacy_budget` in "
             "site.toml."
         )
@@ -167,7 +168,7 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
         if len(named) != 1:
             raise InputError(
                 f"{plan if isinstance(plan, str) else plan.title!r} is not the file or code of one "
-                "approved plan. `trialweave-site log` lists the approvals, each with its code."
+                "approved plan. `trialweave-site approvals` lists them, each with its code."
             )
         matches = [each for digest, each in approvals.items() if plans[digest] in named]
         given = {grant.given for each in matches for grant in each.grants.values()}

@@ -34,6 +34,15 @@ class AuditLog:
         self._key = key
         self._records: list[str] = []
 
+    def last_link(self) -> str:
+        """With its position. It stands for the whole log up to there."""
+        query = "SELECT position || ' ' || link FROM audit ORDER BY position DESC"
+        return next((link for (link,) in self._database.execute(query)), "")
+
+    def has_link(self, link: str) -> bool:
+        query = "SELECT 1 FROM audit WHERE position = ? AND link = ?"
+        return bool(self._database.execute(query, link.partition(" ")[::2]).fetchone())
+
     def vouch_for(self, record: str) -> None:
         """Have the next entry cover a row of the ledger."""
         self._records.append(record)

@@ -4,11 +4,11 @@ import hashlib
 import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from trialweave_protocol.wire import Wire
 from trialweave_site.release import audit
 from trialweave_site.release.audit import AuditLog, Entry, LedgerError
 from trialweave_site.release.lots import Hashes
+from trialweave_tables.stored import create_private, write_whole
 
 FORMAT = 2
 _PATIENCE = 600  # seconds; a steward's command waits for an answer that is being computed
@@ -38,7 +39,9 @@ _TABLES = {
     "mu_squared REAL",
     "cohorts": "contract TEXT, trial TEXT, rows TEXT, hashes BLOB",
     "disclosures": "contract TEXT, trial TEXT, outcome TEXT, asked TEXT, figures REAL",
+    "carried": "answers INTEGER",
 }
+_CARRIED = "a lost ledger"  # in place of a plan, for what it may have recorded
 _INDEXES = [
     "CREATE INDEX statements_by_request ON statements (request, trial)",
     "CREATE INDEX calls_by_analysis ON calls (contract, analysis)",
@@ -169,16 +172,26 @@ class Book:
     def store_disclosure(self, disclosure: Disclosure) -> None:
         self._add("disclosures", *disclosure)
 
-    def disclosures(self) -> list[Disclosure]:
-        return [Disclosure(*row) for row in self._of_plans_that_count("disclosures")]
+    def disclosures(self, also: Collection[str] = ()) -> list[Disclosure]:
+        """`also` are plans to count even if nothing is known to have been asked of them."""
+        return [Disclosure(*row) for row in self._of_plans_that_count("disclosures", also)]
 
-    def _of_plans_that_count(self, table: str) -> list[tuple[Any, ...]]:
+    def _of_plans_that_count(self, table: str, also: Collection[str] = ()) -> list[tuple[Any, ...]]:
         """A plan that ended before anything was asked of it has disclosed nothing."""
         asked = {contract for (contract,) in self._execute("SELECT DISTINCT contract FROM calls")}
         counted = asked | {contract for contract, each in self.approvals().items() if each.current}
-        return [
-            row for row in self._execute(f"SELECT DISTINCT * FROM {table}") if row[0] in counted
-        ]
+        rows = self._execute(f"SELECT DISTINCT * FROM {table}")
+        return [row for row in rows if row[0] in counted or row[0] in (_CARRIED, *also)]
+
+    def carry_over(
+        self, answers: int, mu_squared: Mapping[str, float], disclosures: list[Disclosure]
+    ) -> None:
+        """Count as spent what was, or may have been, recorded in a ledger that is lost."""
+        self._add("carried", answers)
+        for trial, squares in mu_squared.items():
+            self._add("charges", *Charge(_CARRIED, "", trial, "", "", 0.0, float(squares)))
+        for each in disclosures:
+            self.store_disclosure(each._replace(contract=_CARRIED))
 
     def note_envelope(self, envelope: str) -> None:
         if not self._execute("INSERT OR IGNORE INTO envelopes VALUES (?)", (envelope,)).rowcount:
@@ -208,7 +221,8 @@ class Book:
         tables = {"calls", "answers"} & self._tables()
         spent = dict(row for table in tables for row in self._execute(query.format(table)))
         reserved = {c: each.reserved for c, each in self.approvals().items() if each.current}
-        return (Counter(spent) | Counter({**reserved, **(reserving or {})})).total()
+        (carried,) = self._execute("SELECT total(answers) FROM carried").fetchone()
+        return int(carried) + (Counter(spent) | Counter({**reserved, **(reserving or {})})).total()
 
     def store_charge(self, charge: Charge) -> None:
         """The same noise a second time tells nothing more, so it is free."""
@@ -250,10 +264,10 @@ class Book:
         row = self._execute(query, (data, trial, request)).fetchone()
         return (Statement.model_validate_json(row[0]), row[1]) if row else None
 
-    def held(self) -> list[Statement]:
+    def held(self, state: State = "held") -> list[Statement]:
         query = """SELECT statement, max(rowid) FROM statements
-            GROUP BY contract, data, trial, request HAVING state = 'held' ORDER BY 2"""
-        return [Statement.model_validate_json(text) for text, _ in self._execute(query)]
+            GROUP BY contract, data, trial, request HAVING state = ? ORDER BY 2"""
+        return [Statement.model_validate_json(text) for text, _ in self._execute(query, (state,))]
 
     def store(
         self, statement: Statement, data: str, request: str, state: State, detail: str = ""
@@ -313,13 +327,15 @@ class Ledger:
     path: Path
     key: bytes
     durable: bool = True  # a simulation's ledger need not survive a power cut
+    tallied: bool = True
 
     def create(self) -> None:
-        self.path.touch(mode=0o600, exist_ok=False)
+        create_private(self.path)
         with self._open() as database:
             for statement in [*audit.SCHEMA, *_SCHEMA]:
                 database.execute(statement)
             AuditLog(database, self.key).start()
+        self.tally_file.unlink(missing_ok=True)
 
     @contextmanager
     def transaction(self) -> Iterator[Book]:
@@ -334,12 +350,40 @@ class Ledger:
                     f"{self.path} has format {version}, and this version reads format {FORMAT}. "
                     "Upgrade trialweave, or restore the ledger from a backup."
                 )
-            yield Book(database, self.key)
+            book, tally = Book(database, self.key), self.tally if self.tallied else ""
+            if tally and not book.audit.has_link(tally):
+                raise LedgerError(
+                    f"{self.path} has lost its last entries: it is an old copy, or was tampered "
+                    "with. Nothing is sent. Run: trialweave-site restore"
+                )
+            yield book
+            grown = book.audit.last_link() != tally
+        if grown and self.tallied:
+            # After the commit, so that it is never ahead, and before anything is sent.
+            with self._open() as database:
+                write_whole(self.tally_file, AuditLog(database, self.key).last_link().encode())
+
+    @property
+    def tally_file(self) -> Path:
+        return self.path.with_suffix(".tally")
+
+    @property
+    def tally(self) -> str:
+        """Where the audit log ended, kept apart so that an old copy of the ledger shows."""
+        try:
+            return self.tally_file.read_text(encoding="ascii", errors="replace").strip()
+        except FileNotFoundError:
+            return ""
+
+    def snapshot(self) -> bytes:
+        """The whole file, between two transactions."""
+        with self._open() as database:
+            return database.serialize()
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         # Opened afresh and never created, so that a ledger that has gone stops the site at once.
-        address = f"{self.path.resolve().as_uri()}?mode=rw"
+        address = f"{sqlite_uri(self.path.resolve())}?mode=rw"
         try:
             connection = sqlite3.connect(address, timeout=_PATIENCE, isolation_level=None, uri=True)
             with closing(connection) as database:
@@ -350,5 +394,11 @@ class Ledger:
         except sqlite3.Error as error:
             raise LedgerError(
                 f"The ledger {self.path} cannot be used ({error}), so nothing is sent. "
-                "Free some disk space, or restore it from a backup."
+                "Free some disk space or, if it is lost or damaged, run: trialweave-site restore"
             ) from error
+
+
+def sqlite_uri(path: PurePath) -> str:
+    """SQLite refuses a host's name, so a network folder's must be part of the path."""
+    uri = path.as_uri()
+    return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)

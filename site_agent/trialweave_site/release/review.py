@@ -1,12 +1,10 @@
 """Answers that wait for the steward, where site.toml asks for review."""
 
-import json
 from collections.abc import Sequence
 
 from trialweave_protocol.envelopes import fingerprint
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.messages import Statement
-from trialweave_protocol.operations import requests, standing
 from trialweave_site.release.ledger import Ledger
 
 ALL = "all"
@@ -14,19 +12,6 @@ ALL = "all"
 
 def code_of(statement: Statement) -> str:
     return fingerprint(statement.to_bytes())[:8]
-
-
-def describe(statement: Statement, title: str) -> str:
-    """An answer as its steward reads it: whose it is, what it discloses, and all that it holds."""
-    request = requests().get(statement.operation)
-    if statement.refusal:
-        content = f"A refusal: {statement.refusal.meaning}."
-    elif json.loads(statement.answer).get("masked"):
-        content = f"A masked share of {len(statement.answer):,} characters, which reads as noise."
-    else:
-        content = json.dumps(json.loads(statement.answer), ensure_ascii=False)
-    head = f"{code_of(statement)}  {statement.operation} from {statement.trial}, for {title!r}"
-    return f"{head}\n{request.discloses if request else standing.DISCLOSES}\n{content}\n"
 
 
 def decide(ledger: Ledger, release: Sequence[str], refuse: Sequence[str], by: str) -> int:
@@ -44,3 +29,17 @@ def decide(ledger: Ledger, release: Sequence[str], refuse: Sequence[str], by: st
                 book.decide(statement, "released" if name in release else "declined", f"by {by}")
                 decided += 1
     return decided
+
+
+def undo_refusals(ledger: Ledger, codes: Sequence[str], by: str) -> int:
+    """The answers are held again, so that releasing one is still a decision of its own."""
+    with ledger.transaction() as book:
+        refused = {code_of(statement): statement for statement in book.held("declined")}
+        if unknown := set(codes) - {ALL, *refused}:
+            raise InputError(
+                f"No refused answer has the code {unknown.pop()!r}; `review` lists them."
+            )
+        chosen = [each for code, each in refused.items() if code in codes or ALL in codes]
+        for statement in chosen:
+            book.decide(statement, "held", f"refusal undone by {by}")
+    return len(chosen)

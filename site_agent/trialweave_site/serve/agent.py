@@ -16,8 +16,8 @@ from trialweave_site.membership import joined
 from trialweave_site.release.gate import Gate
 from trialweave_site.serve.health import CONTACT
 from trialweave_site.settings import SETTINGS, Settings
-from trialweave_site.site import Site
-from trialweave_tables.keyfiles import KEYS, read_keys
+from trialweave_site.site import Site, site_keys
+from trialweave_tables.keyfiles import KEYS
 from trialweave_tables.logs import log_as_json
 from trialweave_tables.stored import stamps
 
@@ -48,7 +48,7 @@ class Agent:
         return reply
 
     def _load(self) -> None:
-        settings, self.keys = Settings.read(self._folder), read_keys(self._state)
+        settings, self.keys = Settings.read(self._folder), site_keys(self._state)
         self.name, data = settings.name, settings.data
         self.charter = joined(self._state, self.name, self.keys)
         files = [self._folder / SETTINGS, self._state / KEYS, self._state / MANIFEST]

@@ -1,5 +1,6 @@
 """Answering a request that came as a file. The steward reads the answer before it is sealed."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +13,27 @@ from trialweave_protocol.keys import PrivateKeys
 from trialweave_protocol.messages import Query, Reply, Statement
 from trialweave_site.membership import joined
 from trialweave_site.release.gate import Gate
+from trialweave_site.release.ledger import Book
 from trialweave_site.release.review import code_of, decide
 from trialweave_site.site import Site
+from trialweave_site.views.answers import shown
 from trialweave_tables.stored import read_stored
 
-_APPROVE = "Run `trialweave-site check PLAN`, then `approve PLAN`, and answer again."
+_APPROVE = "With that code as PLAN, run `trialweave-site check PLAN`, then `approve PLAN`."
 _CURES = {
     **dict.fromkeys([Code.NOT_APPROVED, Code.EXPIRED, Code.REVOKED, Code.DATA_CHANGED], _APPROVE),
     Code.SPENT: "Raise `budget` or `privacy_budget` in site.toml, or revoke another plan.",
     Code.OTHER_MANIFEST: "Get it from the operator, run `trialweave-site join`, and answer again.",
 }
+
+
+class Unanswered(InputError):
+    def __init__(self, plan: str, code: Code) -> None:
+        cure = _CURES.get(code, "Ask the analyst for a fresh request.")
+        super().__init__(
+            f"Nothing was written for the plan with the code {plan[:12]}: {code.meaning}. {cure}"
+        )
+        self.plan, self.needs_approval = plan, cure == _APPROVE or code == Code.SPENT
 
 
 class Draft:
@@ -47,22 +59,24 @@ class Draft:
                 f"{path} is not a request from this federation's coordinator to this site. Get a "
                 "fresh copy, and check that you have joined the current manifest."
             ) from None
-        self._coordinator, self._mark = manifest.coordinator, fingerprint(letter.envelope)
+        self._coordinator, self.mark = manifest.coordinator, fingerprint(letter.envelope)
         self._steward = PrivateKeys.generate()
         self._gate = Gate(site, manifest.model_copy(update={"coordinator": self._steward.public}))
         self._reply = self._ask()
         with site.ledger.transaction() as book:
-            self.title = book.approvals()[self._query.contract].title
-            held = {_place(statement): statement for statement in book.held()}
-        self.statements = [held.get(_place(each), each) for each in self._reply.statements]
-        self._codes = [code_of(each) for each in self.statements if _place(each) in held]
+            held = book.held()
+            statements = [_held_for(each, book, held) for each in self._reply.statements]
+            self.answers = shown(statements, book)
+        self.codes = [code_of(each) for each in statements if each in held]
 
-    def release(self, by: str) -> Letter:
+    def release(self, by: str, refuse: Collection[str] = ()) -> Letter:
+        """The reply, with every held answer but those whose codes are in `refuse`."""
         reply = self._reply
-        if self._codes:
-            decide(self._site.ledger, self._codes, [], by)
+        if self.codes or refuse:
+            release = [code for code in self.codes if code not in refuse]
+            decide(self._site.ledger, release, list(refuse), by)
             reply = self._ask()
-        addressed = reply.model_copy(update={"envelope": self._mark})
+        addressed = reply.model_copy(update={"envelope": self.mark})
         envelope = seal(addressed, self._site.keys, self._coordinator)
         return Letter(format=1, site=self._site.name, envelope=envelope)
 
@@ -72,13 +86,20 @@ class Draft:
             sealed = self._gate.handle(seal(self._query, self._steward, public))
         reply = unseal(Reply, sealed, public, self._steward)
         if code := reply.refusal:
-            cure = _CURES.get(code, "Ask the analyst for a fresh request.")
-            raise InputError(
-                f"Nothing was written for the plan with the code {self._query.contract[:12]}: "
-                f"{code.meaning}. {cure}"
-            )
+            raise Unanswered(self._query.contract, code)
         return reply
 
 
-def _place(statement: Statement) -> tuple[str, str]:
-    return statement.trial.label, statement.request
+def _held_for(sent: Statement, book: Book, held: list[Statement]) -> Statement:
+    """The answer behind a "held". It may have been stored under an earlier plan."""
+
+    def reads(statement: Statement) -> set[str]:
+        permits = book.contract(statement.contract).permits_of(sent.trial.site)
+        return {permit.rows.digest() for permit in permits}
+
+    if sent.refusal != Code.HELD:
+        return sent
+    alike = [each for each in held if (each.trial, each.request) == (sent.trial, sent.request)]
+    # A standing names no request, so every plan's looks alike.
+    alike = [each for each in alike if sent.request or reads(each) == reads(sent)]
+    return alike[-1] if alike else sent
