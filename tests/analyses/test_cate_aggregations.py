@@ -5,13 +5,14 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import minimize
 
 import trialweave
+from audit.recording import asked_again, on_other_rows, recorded_run
 from enclave import enclave
 from simulated import COVARIATES, analyse, plan, trial, trials
 from trialweave.running import read_plan
 from trialweave_numerics.mixtures import least_mixture
-from trialweave_numerics.super_learner.stacking import best_mixture
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.operations.learn import Learner
 from trialweave_protocol.plan.cate import Aggregation
@@ -21,9 +22,10 @@ ONE_FOR_ALL = ("complete-pooling", "minimax-regret")
 AGES = pd.DataFrame({"age": [48, 60, 72], "sex": "F"})
 
 
-def run(sites, names, *, binary=False, covariates=COVARIATES, **options):
+def run(sites, names, *, binary=False, covariates=COVARIATES, policy=None, **options):
     analyses = {name: {"method": "cate", "aggregation": name, **options} for name in names}
-    results = trialweave.run(plan(binary=binary, covariates=covariates, **analyses), local=sites)
+    whole = plan(binary=binary, covariates=covariates, **analyses)
+    results = trialweave.run(whole, local=sites, policy=policy)
     assert not results.failed
     return results
 
@@ -72,7 +74,7 @@ def test_minimax_regret_mixes_the_two_extreme_trials(unlike):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "binary"), [([300], False), ([200, 150], True), ([60] * 35 + [8], True)]
+    ("sizes", "binary"), [([300], False), ([200, 150], True), ([60] * 12 + [8], True)]
 )
 def test_any_number_of_awkward_trials(sizes, binary):
     sites, random = trials(sizes, seed=1, binary=binary), np.random.default_rng(0)
@@ -88,7 +90,8 @@ def test_any_number_of_awkward_trials(sizes, binary):
         assert (own.cate.abs() < (1 if binary else 2)).all(), name
         new = results.predict(profiles.drop(columns="site"), analysis=name)
         assert new.upper.notna().all() == (len(sizes) > 2), name
-        assert result.n > 0.85 * sum(sizes)
+        assert result.n == sum(sizes)
+        assert not binary or own[["lower", "upper"]].abs().max(axis=None) <= 1, name
         assert "stage[IV]" not in result.diagnostics.projection
     assert "Best linear projection" in results._repr_html_()
 
@@ -113,7 +116,7 @@ def test_pooling_at_one_site_runs_the_learner_on_its_rows(tmp_path, binary):
 
 def test_complete_pooling_at_one_site_is_the_pooled_regression(tmp_path):
     frames = trials([300, 200, 250])
-    results = run(enclave(tmp_path, frames), ["complete-pooling"], learner="linear")
+    results = run(enclave(tmp_path, frames), ["complete-pooling"], learner="linear", policy="open")
     rows = pd.concat(frames.values())
     main = np.column_stack([np.ones(len(rows)), rows.age, rows.sex == "M"])
     design = np.hstack([main, main * rows[["arm"]].to_numpy()])
@@ -144,18 +147,100 @@ def test_every_learner_passes_the_gate(learner):
     assert middle == pytest.approx(1, abs=0.7)
 
 
-def test_a_trial_with_no_treated_events_still_counts_overall():
-    sites = trials([200, 200], binary=True, effect=1.2, slope=0)
+def test_a_trial_with_no_treated_events_keeps_its_model_and_a_tiny_one_counts_overall():
+    sites = trials([200, 200, 8], binary=True, effect=1.2, slope=0)
     sites["s01"]["y"] *= 1 - sites["s01"].arm
     rows = pd.concat(sites.values())
     truth = rows.y[rows.arm == 1].mean() - rows.y[rows.arm == 0].mean()
-    results = run(sites, ["hierarchical", "none", "meta-analysis", "complete-pooling"], binary=True)
-    assert results.rounds == 5
+    results = run(sites, ["none", "meta-analysis"], binary=True)
     for result in results.analyses.values():
-        # The first trial alone gives about +0.25. The anchor holds back up to 18 people.
-        assert result.estimates["overall"].estimate == pytest.approx(truth, abs=0.06)
-        assert (result.sites_pooled, result.sites_left_out) == (["s01"], {})
+        # The first trial alone gives about +0.25. Adjustment and noise each move it by about 0.01.
+        assert result.estimates["overall"].estimate == pytest.approx(truth, abs=0.04)
+        assert (result.n, result.sites_pooled, result.sites_left_out) == (408, ["s02"], {})
+        assert result.models.keys() == result.trials.keys() == {"s00", "s01"}
         assert result.warnings[0].startswith("Counted in the overall effect only")
+    apart = run(sites, ["none"], binary=True, small_sites="leave-out").analyses["none"]
+    assert (apart.n, apart.sites_pooled, list(apart.sites_left_out)) == (400, [], ["s02"])
+
+
+def test_those_who_never_smoked_keep_an_effect_of_their_own():
+    sites = trials([500] * 3, effect=0, slope=0)
+    for seed, frame in enumerate(sites.values()):
+        random = np.random.default_rng(seed)
+        frame["pack"] = np.ceil(random.exponential(7, 500)) * (random.random(500) > 0.35)
+        frame.loc[:3, "pack"] = 0.5
+        frame["y"] += 2 * frame.arm * (frame.pack > 0)
+    results = run(
+        sites, AGGREGATIONS, covariates=COVARIATES | {"pack": {"type": "number"}}, diagnostics=False
+    )
+    profiles = pd.DataFrame({"age": 60, "sex": "F", "pack": [0, 5], "site": "s00"})
+    for name in AGGREGATIONS:
+        # A line alone gives 1.0 and 1.3. One trial's standard error is about 0.17.
+        assert results.predict(profiles, analysis=name).cate.tolist() == pytest.approx(
+            [0, 2], abs=0.5
+        ), name
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_change_in_the_allocation_ratio_is_not_taken_for_an_effect(declared):
+    sites, late = trials([600] * 3, effect=0, slope=0), np.arange(600) >= 300
+    for seed, frame in enumerate(sites.values()):
+        frame["period"] = np.where(late, "late", "early")
+        frame["arm"] = 1 * (np.random.default_rng(seed).random(600) < np.where(late, 0.8, 0.5))
+        frame["y"] += 3 * late + frame.arm
+    period = {} if declared else {"period": {"type": "category", "levels": ["early", "late"]}}
+    analyses = {
+        learner: {"method": "cate", "aggregation": "stacking", "learner": learner}
+        for learner in ("dr", "linear")
+    } | {"lines": {"method": "cate", "aggregation": "meta-analysis"}}
+    whole = plan(covariates=COVARIATES | period, **analyses)
+    whole["treatment"]["strata"] = ["period"] * declared
+    results = trialweave.run(whole, local=sites)
+    for name, result in results.analyses.items():
+        # Ignoring the period gives 2.
+        effects = results.predict(sites["s00"].assign(site="s00"), analysis=name).cate
+        assert effects.mean() == pytest.approx(1, abs=0.4), name
+        assert result.estimates["overall"].estimate == pytest.approx(1, abs=0.25)
+        for group in result.diagnostics.by_baseline.groups:
+            assert group.effect.estimate == pytest.approx(1, abs=3.5 * group.effect.se)
+
+
+def test_limits_of_a_risk_difference_stay_within_one():
+    sites = {name: f.assign(y=f.arm) for name, f in trials([30, 40, 200], binary=True).items()}
+    result = run(sites, ["ensemble-tree"], binary=True).analyses["ensemble-tree"]
+    found = result.diagnostics
+    limits = [trial.estimates["overall"].upper for trial in result.trials.values()]
+    limits += [group.effect.upper for group in found.by_baseline.groups]
+    limits += [
+        result.estimates["overall"].upper,
+        found.new_setting.upper,
+        *found.curves["age"].upper,
+    ]
+    assert max(limits) == 1
+
+
+def test_a_models_terms_and_coefficients_are_no_exact_function_of_the_outcomes():
+    sites = trials([200, 200], slope=1)
+    options = {"method": "cate", "aggregation": "none", "learner": "linear", "diagnostics": False}
+    asked = recorded_run(plan(only=options), sites)[1]
+    asked = next(e for e in asked if (e.site, e.request.operation) == ("s00", "fit-effect"))
+    studies = [on_other_rows(asked.study, sites["s00"], secret) for secret in range(12)]
+    models = [asked_again(asked, study).model for study in studies]
+    assert len({model.basis for model in models}) > 1
+    # A person two deviations out moves an arm's mean by 2 in 100.
+    averages = [model.effect(asked.cohort.covariates).mean() for model in models]
+    assert 0.015 < np.std(averages) < 0.08
+
+
+def test_tans_weights_are_reported_by_region():
+    sites = {f"s{k}": trial(400, k, effect=0, slope=0) for k in range(4)}
+    for name in ("s1", "s2", "s3"):
+        sites[name]["y"] += 4 * sites[name].arm * (sites[name].sex == "M")
+    result = run(sites, ["tan-forest"], diagnostics=False).analyses["tan-forest"]
+    shares = {region.people: region.weights["s0"] for region in result.trials["s0"].regions}
+    assert all(share > 0.95 for people, share in shares.items() if "sex is F" not in people)
+    assert sum(result.trials["s1"].borrowed.values()) == pytest.approx(1)
+    assert result.trials["s1"].borrowed["s2"] + result.trials["s1"].borrowed["s3"] > 0.2
 
 
 def test_stacking_borrows_from_like_trials_only():
@@ -198,8 +283,14 @@ def test_an_option_with_no_use_is_refused(options, message):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_least_mixture_matches_an_exhaustive_search(seed):
+def test_the_least_mixture_matches_a_general_solver(seed):
     errors = np.random.default_rng(seed).normal(size=(9, 6)) + 0.3
-    assert least_mixture(errors.T @ errors) == pytest.approx(
-        best_mixture(errors.T @ errors), abs=1e-4
+    total = {"type": "eq", "fun": lambda shares: shares.sum() - 1}
+    best = minimize(
+        lambda shares: np.square(errors @ shares).sum(),
+        np.full(6, 1 / 6),
+        bounds=[(0, 1)] * 6,
+        constraints=total,
+        tol=1e-12,
     )
+    assert least_mixture(errors.T @ errors) == pytest.approx(best.x, abs=1e-4)

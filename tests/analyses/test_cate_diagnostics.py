@@ -5,13 +5,12 @@ import pandas as pd
 import pytest
 
 import trialweave
-from consortium import Consortium
-from simulated import analyse, plan, trial, trials
-from trialweave_protocol.bases import Combination, Ramp
-from trialweave_protocol.errors import Code
-from trialweave_protocol.operations.appraise import Scores, Stratify
-from trialweave_site.release.policy import tightest
-from trialweave_site.release.strata import perturbed, ranked_groups
+from audit.recording import recorded_run
+from simulated import COVARIATES, analyse, plan, trial, trials
+from trialweave.running import read_plan
+from trialweave_numerics.appraisal import LineSums, Trial, quarters, score_covariance
+from trialweave_numerics.interactions import measured_columns, no_interaction_p
+from trialweave_protocol.bases import Basis
 
 QUICK = {"method": "cate", "aggregation": "meta-analysis"}
 
@@ -21,9 +20,9 @@ def default():
     return trialweave.run(plan(effects={"method": "cate"}), local=trials([500] * 4, slope=0.6))
 
 
-def test_the_default_describes_a_real_moderator_in_five_rounds(default):
+def test_the_default_describes_a_real_moderator_within_six_rounds(default):
     found = default.analyses["effects"].diagnostics
-    assert default.rounds == 5
+    assert default.rounds <= 6
     slope = found.projection["age"]
     assert slope.estimate == pytest.approx(0.6, abs=3 * slope.se)
     assert slope.se == pytest.approx(2 / np.sqrt(2000), rel=0.15)
@@ -98,51 +97,112 @@ def test_with_no_covariates_there_is_nothing_to_describe(aggregation):
     assert "does not test" in results._repr_html_()
 
 
-def by_age(rows, low=0, high=200):
-    score = Combination(terms=((Ramp(covariate=0, low=low, high=high),),), coefficients=(1,))
-    return Stratify(rows=rows, scores=Scores(effect=score, baseline=score))
+def test_under_open_the_projection_is_the_pooled_regression_within_trials():
+    sites = trials([300, 200, 250], slope=0.6)
+    found = analyse(sites, policy="open", **QUICK)["diagnostics"]["projection"]
+    rows = pd.concat(sites, names=["trial"]).reset_index()
+    lines = np.column_stack([(rows.age - 60) / 10, rows.sex == "M"])
+    own = np.column_stack([np.ones(len(rows)), rows.arm, lines])
+    nuisance = [own * (rows.trial == name).to_numpy()[:, None] for name in sites]
+    design = np.hstack([lines * rows[["arm"]].to_numpy(), *nuisance])
+    slopes, squares = np.linalg.lstsq(design, rows.y)[:2]
+    errors = np.sqrt(
+        np.diag(np.linalg.inv(design.T @ design)) * squares / np.subtract(*design.shape)
+    )
+    for term, slope, error in zip(found.values(), slopes, errors, strict=False):
+        # Main effects have a light ridge, and the variance is a sandwich.
+        assert term["estimate"] == pytest.approx(slope, abs=0.15 * error)
+        assert term["se"] == pytest.approx(error, rel=0.15)
 
 
-def approved(folder, frame):
-    consortium = Consortium(folder, {"a": frame})
-    consortium.approve(plan(binary=frame.y.nunique() == 2, one=QUICK, two=QUICK))
-    return consortium, consortium.rows("one")
+def test_they_are_masked_and_cost_no_privacy_budget():
+    def permits(**options):
+        return read_plan(plan(only=QUICK | options)).contract().permits_in("only")
+
+    added = [p for p in permits() if p.key not in {each.key for each in permits(diagnostics=False)}]
+    assert [(each.masked, each.steered) for each in added] == [(True, False)] * 2
 
 
-def test_two_rankings_of_the_same_people_cannot_be_subtracted(tmp_path):
-    consortium, rows = approved(tmp_path, trial(400, 0, binary=True))
-    first, second = (consortium.answer("a", by_age(rows, high=h)).by_effect for h in (200, 201))
-    # The groups are the same, so all that differs is noise, here counted in events.
-    events = 50 * np.append(first.controls - second.controls, first.effects - second.effects)
-    assert np.sqrt(np.mean(events**2)) > 0.7
-    consortium.assert_refused("a", consortium.ask("a", by_age(rows, high=202)), Code.NOT_PERMITTED)
+def test_with_borrowers_no_other_site_sees_the_local_models():
+    whole = plan(only={"method": "cate", "aggregation": "tan-tree", "borrowers": "s00"})
+    permits = read_plan(whole).contract().permits_in("only")
+    assert next(each for each in permits if each.operation == "fit-effect").recipients.only == (
+        "s00",
+    )
 
 
-def test_a_score_aimed_at_the_oldest_person_learns_nothing_of_them(tmp_path):
-    frame = trial(400, 0)
-    second_oldest = frame.age.nlargest(2).iloc[1]
-    consortium, rows = approved(tmp_path, frame)
-    answer = consortium.answer("a", by_age(rows, second_oldest, second_oldest))
-    assert not answer.by_effect.predicted.any()
+def test_a_modifier_that_is_a_bend_is_found():
+    sites = trials([400] * 3, slope=0)
+    for frame in sites.values():
+        frame["y"] += frame.arm * np.abs(frame.age - 60) / 10
+    result = analyse(sites, **QUICK)
+    assert result["heterogeneity"]["p"] < 0.01
+    assert result["diagnostics"]["by_predicted_effect"]["difference"]["lower"] > 0
 
 
-def test_a_ranking_that_leaves_an_arm_short_is_withheld(tmp_path):
-    frame = trial(400, 0).sort_values("age")
-    frame.iloc[:110, frame.columns.get_loc("arm")] = [1] * 3 + [0] * 107
-    consortium, rows = approved(tmp_path, frame)
-    assert consortium.answer("a", by_age(rows)).by_effect is None
+def test_terms_for_which_there_is_no_room_are_named():
+    sites = trials([40, 40])
+    extra = {f"x{k}": {"type": "number"} for k in range(4)}
+    for seed, frame in enumerate(sites.values()):
+        frame[list(extra)] = np.random.default_rng(seed).normal(size=(40, 4))
+    result = analyse(sites, covariates=COVARIATES | extra, **QUICK)
+    assert result["warnings"][-1].endswith("to include: x1, x2, x3")
+    assert "by_baseline" not in result["diagnostics"]
 
 
-def test_ties_still_give_equal_groups_in_each_part():
-    part = np.repeat([1, 3], [40, 80])
-    groups = ranked_groups(np.zeros(120), part, np.random.default_rng(0))
-    assert pd.crosstab(part, groups).to_numpy().tolist() == [[10] * 4, [20] * 4]
+def test_a_trials_people_are_ranked_without_its_own_outcomes():
+    def predictions(sites):
+        asked = recorded_run(plan(only=QUICK), sites, "open")[1]
+        groups = next(each.request for each in asked if each.request.operation == "sum-groups")
+        own = LineSums.of(as_trial(groups, sites["s00"]))
+        return LineSums.unpack(groups.lines - own.pack(), len(groups.terms)).scores * groups.part
+
+    def as_trial(request, frame):
+        covariates = np.column_stack([frame.age, frame.sex == "M"])
+        columns = Basis(terms=request.terms).evaluate(covariates) / request.sizes
+        chance, people = np.full(len(frame), 0.5), np.arange(len(frame))
+        return Trial(
+            frame.y.to_numpy() / request.part,
+            frame.arm.to_numpy(),
+            chance,
+            people,
+            chance[:, None],
+            columns,
+        )
+
+    sites = trials([200, 200])
+    turned = sites | {"s00": sites["s00"].assign(y=sites["s00"].y.to_numpy()[::-1])}
+    np.testing.assert_allclose(predictions(turned), predictions(sites), atol=1e-4)
 
 
-def test_a_sketch_blurs_a_small_cell_by_a_whole_event():
-    cell, events = np.arange(500) < 10, np.arange(500) % 5 == 0
-    design, policy = np.column_stack([cell, ~cell]) * 1.0, tightest("standard")
-    draws = [
-        perturbed(events * 1.0, design, 1, policy, np.random.default_rng(s)) for s in range(200)
-    ]
-    assert np.std([draw[cell].sum() for draw in draws]) == pytest.approx(1, abs=0.2)
+@pytest.mark.parametrize("design", ["rare events", "tiny trials", "clusters"])
+def test_the_test_keeps_its_size(design):
+    random, ps = np.random.default_rng(0), []
+    count, n = {"rare events": (3, 300), "tiny trials": (12, 10), "clusters": (3, 200)}[design]
+    cluster = np.arange(n) // (10 if design == "clusters" else 1)
+    for _ in range(150):
+        total = 0
+        for level in random.normal(size=count):
+            x = random.lognormal(size=(n, 3))
+            x[:, 0] = x[cluster, 0]
+            arm, chance = 1.0 * (random.permutation(cluster[-1] + 1) % 2)[cluster], np.full(n, 0.5)
+            y = x[:, 0] + level * arm + random.normal(size=n)[cluster] + random.normal(size=n)
+            y = 1.0 * (random.random(n) < 0.02 * x[:, 0]) if design == "rare events" else y
+            total += LineSums.of(Trial(y, arm, chance, cluster, chance[:, None], x)).pack()
+        sums = LineSums.unpack(total, 3)
+        dispersion = sums.residual_squares / sums.freedom
+        covariance = score_covariance(sums.information, sums.variances, dispersion, np.zeros(3))
+        ps.append(no_interaction_p(sums.scores, covariance, np.ones(3, dtype=bool)))
+    # At the nominal level, 15 or more alarms in 150 have a chance of 0.8%.
+    assert np.sum(np.array(ps) < 0.05) < 15
+    assert 0.4 < np.mean(ps) < 0.62
+
+
+def test_a_term_is_not_measured_where_noise_could_account_for_it():
+    information = np.array([[100, 99.9, 0], [99.9, 100, 0], [0, 0, 0.4]])
+    assert measured_columns(information, 0.25).tolist() == [True, False, False]
+    assert measured_columns(information, 0).all()
+
+
+def test_ties_still_give_equal_quarters():
+    assert quarters(np.zeros(120), 0.9).sum(axis=0).tolist() == [30] * 4

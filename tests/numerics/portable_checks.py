@@ -1,11 +1,11 @@
-"""Simulated sites, and the release rules written out apart from the code that obeys them."""
+"""Simulated sites, their distilled models, and what those models must be like."""
 
 import numpy as np
 
-from trialweave_numerics.distillation.factors import ModelLimits
-from trialweave_numerics.grids import public_grid
+from trialweave_numerics.distillation.local import Fitted
+from trialweave_numerics.distillation.projection import Distiller
 from trialweave_numerics.samples import Sample
-from trialweave_protocol.bases import Ramp
+from trialweave_protocol.axes import Axis
 
 PROFILES = np.random.default_rng(0).normal(size=(1000, 3))
 
@@ -37,8 +37,23 @@ def untidy_site(seed, n):
     return Sample(X, [0, 0, 4, 2, 0, 0], treatment, outcome, 1 / 3)
 
 
-def limits_for(sample, smallest_cell=5):
-    return ModelLimits(len(sample) // 10, smallest_cell)
+def axes_of(sample):
+    axes = []
+    for values, levels in zip(sample.covariates.T, sample.levels, strict=True):
+        known = values[~np.isnan(values)]
+        varies = not levels and len(np.unique(known.round(1))) > 1
+        knots = np.quantile(known, np.linspace(0, 1, 41)).round(1) if varies else ()
+        axes.append(Axis(levels=levels, quantiles=tuple(knots), blanks=len(known) < len(values)))
+    return axes
+
+
+def distiller(sample, most_terms=None):
+    arms = np.column_stack([sample.treatment, 1 - sample.treatment])
+    return Distiller(axes_of(sample), sample.covariates, arms, most_terms or len(sample) // 10)
+
+
+def distilled(sample, learner="auto", most_terms=None, seed=4):
+    return Fitted.of(sample, learner, seed).model(distiller(sample, most_terms))
 
 
 def squared_error(model, effect):
@@ -50,14 +65,12 @@ def coverage(model, effect):
     return np.mean(np.abs(estimate - effect(PROFILES)) < 1.96 * np.sqrt(variance))
 
 
-def assert_releasable(basis, sample, limits):
-    assert len(basis.terms) <= limits.most_terms
-    design = basis.evaluate(sample.covariates)
+def assert_releasable(basis, sample):
+    assert len(basis.terms) <= len(sample) // 10
+    axes, design = axes_of(sample), basis.evaluate(sample.covariates)
     for term, column in zip(basis.terms, design.T, strict=True):
-        for ramp in (factor for factor in term if isinstance(factor, Ramp)):
-            grid = public_grid(sample.covariates[:, ramp.covariate], limits.smallest_cell)
-            assert {ramp.low, ramp.high} <= set(grid)
+        assert all(axes[factor.covariate].names(factor) for factor in term)
         for arm in (0, 1) if term else ():
             values = column[sample.treatment == arm]
-            assert min((values != 0).sum(), (values < column.max()).sum()) >= limits.smallest_cell
+            assert min((values != 0).sum(), (values < column.max()).sum()) >= 5
     assert np.square(np.linalg.qr(design).Q).sum(axis=1).max() <= 0.8

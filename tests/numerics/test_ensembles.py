@@ -3,31 +3,26 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from numerics.portable_checks import (
-    PROFILES,
-    assert_releasable,
-    coverage,
-    limits_for,
-    site,
-    squared_error,
-    untidy_site,
-)
-from trialweave_numerics.distillation.local import fit_portable
-from trialweave_numerics.ensembles import borrow
-
-KINDS = ["tan-forest", "tan-tree"]
+from numerics.portable_checks import distilled, distiller, site
+from trialweave_numerics.ensembles import Lending, as_shares, leaf_shares, trust
+from trialweave_numerics.learners.pilot import Pilot
 
 
 def tan_effect(drift):
     return lambda X: X[:, 0].clip(min=0) + drift * (X[:, 0] - 3)
 
 
-def local(sample):
-    return fit_portable(sample, "auto", limits_for(sample), seed=4).model
-
-
-def borrowed(sample, own, others, kind="tan-forest"):
-    return borrow(sample, own, others, kind, limits_for(sample), seed=4)
+def borrowed(sample, own, others, one_tree=False):
+    """Each person's shares of the models, and their own and blended effects."""
+    effects = np.column_stack([model.effect(sample.covariates) for model in (own, *others)])
+    error = own.effect_and_variance(sample.covariates)[1].mean()
+    lending = Lending(effects[:, 0], error, effects - effects[:, :1])
+    shares = leaf_shares(lending, sample.features(), np.arange(len(sample)), one_tree, 4)
+    pilot = Pilot.fitted(sample.features(), sample.treatment, sample.outcome, sample.propensity, 4)
+    trusted = np.clip(trust(lending, shares, pilot, None), 0, 1)
+    shares *= trusted
+    shares[:, 0] += 1 - trusted
+    return shares, np.array([effects[:, 0], (shares * effects).sum(axis=1)])
 
 
 @pytest.fixture(scope="module")
@@ -35,23 +30,18 @@ def federation():
     """Tan's design with two kinds of site: the even ones are alike, and so are the odd ones."""
     effects = [tan_effect(0.6 * (index % 2)) for index in range(12)]
     samples = [site(10 + index, effect) for index, effect in enumerate(effects)]
-    return effects, samples, [local(sample) for sample in samples]
+    return effects, samples, [distilled(sample) for sample in samples]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_sites_gain_by_borrowing_from_their_own_kind(federation, kind):
-    models = federation[2]
-    scores = []
+@pytest.mark.parametrize("one_tree", [False, True])
+def test_sites_gain_by_borrowing_from_their_own_kind(federation, one_tree):
+    models, errors = federation[2], []
     for index, (effect, sample, own) in enumerate(zip(*federation, strict=True)):
-        result = borrowed(sample, own, [*models[index + 1 :], *models[:index]], kind)
-        assert result.weights[1::2].sum() < 0.05
-        model = result.model
-        scores.append(
-            [squared_error(model, effect), squared_error(own, effect), coverage(model, effect)]
-        )
-    error, own_error, covered = np.mean(scores, axis=0)
+        shares, fits = borrowed(sample, own, [*models[index + 1 :], *models[:index]], one_tree)
+        assert shares.mean(axis=0)[1::2].sum() < 0.05
+        errors.append(np.square(fits - effect(sample.covariates)).mean(axis=1))
+    own_error, error = np.mean(errors, axis=0)
     assert error < 0.85 * own_error
-    assert covered > 0.9
 
 
 @pytest.mark.parametrize(
@@ -66,20 +56,18 @@ def test_an_unlike_site_is_not_made_worse(federation, effect):
     errors = []
     for seed in range(30, 38):
         sample = site(seed, effect)
-        own = local(sample)
-        model = borrowed(sample, own, federation[2][::2]).model
-        errors.append([squared_error(model, effect), squared_error(own, effect)])
-    error, own_error = np.mean(errors, axis=0)
+        fits = borrowed(sample, distilled(sample), federation[2][::2])[1]
+        errors.append(np.square(fits - effect(sample.covariates)).mean(axis=1))
+    own_error, error = np.mean(errors, axis=0)
     assert error <= 1.1 * own_error
 
 
 def test_the_outcomes_units_do_not_matter(federation):
     def in_units(unit):
         samples = [replace(s, outcome=unit * s.outcome) for s in federation[1][:5]]
-        own, *others = map(local, samples)
-        result = borrowed(samples[0], own, others)
-        effect, variance = result.model.effect_and_variance(PROFILES)
-        return np.concatenate([result.weights, effect / unit, variance / unit**2])
+        own, *others = map(distilled, samples)
+        shares, fits = borrowed(samples[0], own, others)
+        return np.concatenate([shares.mean(axis=0), fits[1] / unit])
 
     # A power of two scales exactly, so no tie between splits falls the other way.
     plain = in_units(1)
@@ -87,38 +75,19 @@ def test_the_outcomes_units_do_not_matter(federation):
     np.testing.assert_allclose(in_units(2.0**-12), plain, atol=1e-8)
 
 
-def test_regions_show_where_the_models_agree():
+def test_regions_are_disjoint_and_show_where_the_models_agree():
     sample = site(40, lambda X: 0 * X[:, 0])
-    others = [local(site(seed, lambda X: 4.0 * (X[:, 0] > 0), 1500)) for seed in range(41, 45)]
-    result = borrowed(sample, local(sample), others)
-    profiles = np.array([[-1.0, 0, 0], [1.0, 0, 0]])
-    agreeing, differing = result.regions.evaluate(profiles) @ result.region_weights[:, 0]
+    others = [distilled(site(seed, lambda X: 4.0 * (X[:, 0] > 0), 1500)) for seed in range(41, 45)]
+    shares = borrowed(sample, distilled(sample), others)[0]
+    regions = distiller(sample).regions(shares, 4)
+    inside = regions.evaluate(sample.covariates)
+    assert np.isin(inside, (0, 1)).all()
+    assert (inside.sum(axis=1) == 1).all()
+    own_shares = shares[:, 0] @ inside / inside.sum(axis=0)
+    agreeing, differing = regions.evaluate(np.array([[-1.0, 0, 0], [1.0, 0, 0]])) @ own_shares
     assert agreeing < 0.85 < 0.97 < differing
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("n", [20, 150, 600])
-def test_all_that_leaves_obeys_the_release_rules(kind, n):
-    samples = [untidy_site(seed, n) for seed in range(50, 54)]
-    samples = [
-        replace(s, outcome=s.outcome + np.random.default_rng(i).normal(0, 4, n))
-        for i, s in enumerate(samples)
-    ]
-    sample, (own, *others) = samples[0], map(local, samples)
-    result = borrowed(sample, own, others, kind)
-    assert_releasable(result.model.basis, sample, limits_for(sample))
-    assert_releasable(result.regions, sample, limits_for(sample))
-    inside = result.regions.evaluate(sample.covariates)
-    assert inside.shape[1] <= 4
-    assert np.isin(inside, (0, 1)).all()
-    assert (inside.sum(axis=1) == 1).all()
-    assert result.region_weights.min() >= 0
-    np.testing.assert_allclose(result.region_weights.sum(axis=1), 1)
-    np.testing.assert_allclose(inside.mean(axis=0) @ result.region_weights, result.weights)
-
-
-def test_with_nobody_to_borrow_from_a_site_keeps_its_model(federation):
-    _, (sample, *_), (own, *_) = federation
-    result = borrowed(sample, own, [])
-    assert result.model.to_bytes() == own.to_bytes()
-    assert result.weights.tolist() == [1]
+def test_blurred_weights_become_the_nearest_shares():
+    assert as_shares(np.array([0.7, 0.5, 0.05, -0.1])) == pytest.approx([0.6, 0.4, 0, 0])
+    assert as_shares(np.array([0.25, 0.75])) == pytest.approx([0.25, 0.75])

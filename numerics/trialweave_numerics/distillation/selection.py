@@ -11,6 +11,8 @@ MOST_PARENTS = 24
 MOST_FACTORS = 3
 # Gains are discounted by this for each factor, so that the simpler of two near-equal terms wins.
 SIMPLICITY = 0.9
+# A term that rests on one person swings wildly for whoever lies beyond them.
+MOST_LEVERAGE = 0.75
 _BLOCK = 32
 
 
@@ -31,7 +33,7 @@ def select_terms(
     owners = np.array([factor.covariate for factor in factors])
     terms: list[Term] = [()]
     directions = np.full((max(most, 1), n), n**-0.5)  # an orthonormal basis of the terms so far
-    residual = surface - surface.mean()
+    residual, leverage = surface - surface.mean(), np.full(n, 1 / n)
     parents: list[Term] = []
     parent_values = np.empty((0, n))
     # Parents × factors: each candidate's squared length beyond the terms so far, and its worth.
@@ -61,7 +63,8 @@ def select_terms(
                 known = directions[: len(terms)]
                 direction = column - (known @ column) @ known
                 direction /= np.linalg.norm(direction)
-                return (*parents[parent], factors[factor]), column, direction
+                if (leverage + direction**2).max() <= MOST_LEVERAGE:
+                    return (*parents[parent], factors[factor]), column, direction
         return None
 
     adopt((), np.ones(n))
@@ -72,6 +75,7 @@ def select_terms(
         directions[len(terms)] = direction
         terms.append(term)
         residual -= (direction @ residual) * direction
+        leverage += direction**2
         lengths -= np.square((parent_values * direction) @ values.T)
         if len(term) < MOST_FACTORS and len(parents) < MOST_PARENTS:
             adopt(term, column)
