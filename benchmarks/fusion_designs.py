@@ -169,9 +169,6 @@ DEVELOPMENT = {
         lambda x: 0.8 * x[:, 0] + (x[:, 1] > 0),
         lambda x: 2 * np.cos(x[:, 3]) - 0.8 * x[:, 0] - (x[:, 1] > 0),
     ),
-}
-# Scored once, after the priors were settled.
-HELD_OUT = {
     "steps": Design(
         lambda x: x[:, 0] ** 2 / 2 + x[:, 1] - x[:, 4],
         lambda x: 1.2 * (x[:, 0] > 0) - 0.8 * (x[:, 2] > 0.5) * (x[:, 1] < 0.3),
@@ -205,6 +202,44 @@ HELD_OUT = {
         binary=True,
         hidden=True,
         messy=True,
+    ),
+}
+# Scored once, after everything else was settled.
+HELD_OUT = {
+    "threshold": Design(
+        lambda x: x[:, 0] - 0.7 * np.abs(x[:, 1]) + 0.5 * x[:, 5],
+        lambda x: 0.2 + 1.1 * (x[:, 1] > -0.3) + 0.5 * np.minimum(x[:, 4], 0.5),
+        lambda x: 1.6 * np.sin(1.7 * x[:, 2]) + x[:, 1] * np.abs(x[:, 0]) + 0.5,
+        width=7,
+        correlation=0.3,
+        hidden=True,
+    ),
+    "product": Design(
+        lambda x: np.tanh(x[:, 0]) + 0.6 * x[:, 1] + 0.4 * x[:, 7] ** 2,
+        lambda x: -0.5 + 0.7 * x[:, 0] * x[:, 3] + 0.6 * x[:, 2],
+        lambda x: 2 * (np.abs(x[:, 2]) > 0.8) - np.maximum(x[:, 5], 0) ** 1.5,
+        constant=-1.2,
+        width=12,
+        noise=1.4,
+        shift=0.3,
+    ),
+    "skewed": Design(
+        lambda x: 0.8 * x[:, 2] + 0.6 * (x[:, 3] == 0) - x[:, 1],
+        lambda x: 1 - 0.9 * np.log1p(x[:, 2] + 1) + 0.7 * (x[:, 3] == 1) + 0.4 * x[:, 1],
+        lambda x: 1.8 * np.cos(1.5 * x[:, 1]) + 1.2 * (x[:, 3] == 2) * x[:, 0],
+        constant=0.9,
+        width=6,
+        allocation=0.6,
+        messy=True,
+    ),
+    "deaths": Design(
+        lambda x: -0.9 + 0.8 * x[:, 1] + 0.4 * np.abs(x[:, 3]),
+        lambda x: -0.5 - 0.9 * x[:, 0] + 0.9 * (x[:, 2] > 0.2),
+        lambda x: 2.2 * np.cos(1.4 * x[:, 3]) - 1.2 * x[:, 1] * (x[:, 0] > 0),
+        constant=1.1,
+        width=6,
+        binary=True,
+        correlation=0.2,
     ),
 }
 DESIGNS = DEVELOPMENT | HELD_OUT

@@ -47,7 +47,8 @@ def contrast(request: Contrast, cohort: Cohort) -> Deciding:
         people = yield from _randomised(request, cohort)
     weights = people.residuals.contrast**2
     errors = _limited(request, people.residuals.errors)
-    figures = [people.average, np.array([weights @ errors**2, weights.sum()])]
+    freedom = max(1 - 2 / len(cohort), 0)  # a tiny trial's errors are about its own arms' means
+    figures = [people.average, np.array([weights @ errors**2, freedom * weights.sum()])]
     for regression in request.regressions:
         figures += _sums(request, regression, cohort, people)
     return Total(np.concatenate(figures))
@@ -76,11 +77,13 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
     contrast = counted * (cohort.treatment - found.chance)
     # Centred on the share that was in fact treated, so that a trial with one arm adds nothing.
     contrast -= counted * contrast.sum() / max(counted.sum(), 1)
-    centred = (outcome - outcome.mean()) * np.sqrt(len(cohort) / max(len(cohort) - 1, 1))
-    residuals, groups = Residuals(contrast, centred, 0 * outcome), found.design[:, 1:]
-    adjusted = outcome
-    if len(cohort) >= FEWEST_TO_ADJUST:
-        predictions = _predictions(request, cohort)
+    predictions, groups = _predictions(request, cohort), found.design[:, 1:]
+    if len(cohort) < FEWEST_TO_ADJUST:
+        # Too few to fit anything, so the other site's outcome model is taken as it is.
+        adjusted = outcome - _limited(request, predictions[:, 0] - np.median(predictions[:, 0]))
+        effect = np.full(len(cohort), _slope(contrast, adjusted))
+        residuals = Residuals(contrast, adjusted - adjusted.mean() - contrast * effect, effect)
+    else:
         explained = np.square(contrast @ orthonormal(predictions - predictions.mean(axis=0))).sum()
         if explained > min(IMBALANCE / len(cohort), 0.5) * (contrast @ contrast):
             predictions = predictions[:, :0]
@@ -96,11 +99,15 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
             counted.sum(), 1
         )
     adjusted = _limited(request, adjusted - adjusted.mean())
-    people, effect, variance, _ = average_effect(
+    people, mean, variance, _ = average_effect(
         adjusted, cohort.treatment, found.chance, cohort.cluster, groups, groups[:, :0]
     )
-    average = np.array([people, people * effect, people**2 * variance])
+    average = np.array([people, people * mean, people**2 * variance])
     return People(residuals, found.chance, counted * (people > 0), average)
+
+
+def _slope(contrast: Floats, outcome: Floats) -> float:
+    return float(contrast @ outcome / max(contrast @ contrast, 1e-100))
 
 
 def _predictions(request: Contrast, cohort: Cohort) -> Floats:
@@ -129,7 +136,7 @@ def _sums(
     elif regression.loss == "within":
         weights = (contrast * shortened) ** 2
         columns = columns - weights @ columns / max(weights.sum(), 1e-100)
-        outcome = outcome - contrast * (contrast @ outcome) / max(contrast @ contrast, 1e-100)
+        outcome = outcome - contrast * _slope(contrast, outcome)
     either = either / request.multiplier(regression.loss)
     weights = people.counted * _shortening(request, regression, columns, either) ** 2
     outcome = _limited(request, outcome)
@@ -140,6 +147,9 @@ def _sums(
         design = columns * contrast[:, None]
     weighted = design * weights[:, None]
     gram, scored = weighted.T @ design, regression.scored
+    if regression.loss == "within":
+        # The trial's own intercept takes this much, which matters where it is tiny.
+        gram -= np.outer(weights @ design, weights @ design) / max(weights.sum(), 1e-100)
     inflated = np.zeros(0)
     if cohort.rows.cluster:
         scores = weighted * _limited(request, residuals.errors)[:, None]
