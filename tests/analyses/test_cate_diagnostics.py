@@ -102,7 +102,9 @@ def test_under_open_the_projection_is_the_pooled_regression_within_trials():
     found = analyse(sites, policy="open", **QUICK)["diagnostics"]["projection"]
     rows = pd.concat(sites, names=["trial"]).reset_index()
     lines = np.column_stack([(rows.age - 60) / 10, rows.sex == "M"])
-    own = np.column_stack([np.ones(len(rows)), rows.arm, lines])
+    middle = lines[:, 0].clip(-1.28, 1.28)  # between the 10th and 90th centiles
+    bends = np.abs(middle), middle * lines[:, 1]
+    own = np.column_stack([np.ones(len(rows)), rows.arm, lines, *bends])
     nuisance = [own * (rows.trial == name).to_numpy()[:, None] for name in sites]
     design = np.hstack([lines * rows[["arm"]].to_numpy(), *nuisance])
     slopes, squares = np.linalg.lstsq(design, rows.y)[:2]
@@ -110,7 +112,7 @@ def test_under_open_the_projection_is_the_pooled_regression_within_trials():
         np.diag(np.linalg.inv(design.T @ design)) * squares / np.subtract(*design.shape)
     )
     for term, slope, error in zip(found.values(), slopes, errors, strict=False):
-        # Main effects have a light ridge, and the variance is a sandwich.
+        # Main effects have a light ridge and round knots, and the variance is a sandwich.
         assert term["estimate"] == pytest.approx(slope, abs=0.15 * error)
         assert term["se"] == pytest.approx(error, rel=0.15)
 

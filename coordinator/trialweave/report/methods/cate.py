@@ -7,7 +7,7 @@ from trialweave.analyses.results import Estimate
 from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.calculator import Setting
 from trialweave.report.formats import listed, p_clause
-from trialweave.report.methods import cate_parts
+from trialweave.report.methods import cate_aggregations, cate_parts
 from trialweave.report.parts import Part
 
 if TYPE_CHECKING:
@@ -15,28 +15,10 @@ if TYPE_CHECKING:
 
 _MAIN_SHARE = 0.2  # of the modelled variation
 _MOST_NAMED = 12  # covariates
-_LEARNERS = {
-    "auto": "a sparse Bayesian smoother and a causal forest, stacked by cross-fitted R-loss",
-    "causal-forest": "an honest causal forest",
-    "bart-s": "Bayesian additive regression trees, as an S-learner",
-    "bart-t": "Bayesian additive regression trees, as a T-learner",
-    "linear": "least squares with every treatment interaction",
-}
 _HIERARCHY = (
     "We fitted a hierarchical model to the trials' summed statistics: one sparse Bayesian effect "
     "surface for all trials, and for each trial a deviation shrunk towards zero."
 )
-_ON_MADE_UP = "to the trials' models at synthetic reference profiles."
-_AGGREGATIONS = {
-    "tan-forest": "Each borrowing trial then blended all trials' models by Tan's ensemble forest.",
-    "tan-tree": "Each borrowing trial then blended all trials' models by Tan's ensemble tree.",
-    "stacking": "Each borrowing trial then took the mixture of all models with the least R-loss.",
-    "ensemble-forest": f"A forest on covariates and trial was then fitted {_ON_MADE_UP}",
-    "ensemble-tree": f"A tree on covariates and trial was then fitted {_ON_MADE_UP}",
-    "ensemble-lasso": f"A lasso with departures by trial was then fitted {_ON_MADE_UP}",
-    "minimax-regret": "The models were combined in the mixture with the least worst-case regret.",
-    "none": "Each trial kept its own model.",
-}
 
 
 class CateAccount(Account):
@@ -121,9 +103,7 @@ class CateAccount(Account):
             *self._fitting(),
         ]
         if self.options.cluster:
-            sentences.append(
-                f"Variances were widened by each trial's design effect for {self.options.cluster}."
-            )
+            sentences.append(f"Variances allowed for randomisation by {self.options.cluster}.")
         if result.heterogeneity and result.heterogeneity.p is not None:
             sentences.append(
                 "Variation between people was tested by a score test on terms fixed before any "
@@ -138,28 +118,8 @@ class CateAccount(Account):
 
     def _fitting(self) -> list[str]:
         result = self.result
-        aggregation, name = result.aggregation, result.learner or ""
-        learner = _LEARNERS.get(name, f"the {name.upper()}-learner with random forests")
-        if aggregation in _AGGREGATIONS:
-            return [
-                f"Each trial fitted {learner}, and released a small model distilled from it.",
-                _AGGREGATIONS[aggregation],
-            ]
-        if aggregation == "meta-analysis":
-            return [
-                "The effect was linear in the covariates, with an intercept and slopes that varied "
-                "between trials, fitted by restricted maximum likelihood."
-            ]
-        if result.pooled == "rows":
-            indicator = "with" if aggregation == "trial-indicator" else "without"
-            return [
-                f"We fitted {learner} to the pooled rows, {indicator} an indicator of the trial."
-            ]
-        if aggregation == "complete-pooling":
-            return [
-                "We fitted one sparse Bayesian effect surface to the trials' summed statistics."
-            ]
-        return [_HIERARCHY]
+        by_sums = result.aggregation == "hierarchical" or result.pooled == "sums"
+        return [_HIERARCHY] * by_sums + cate_aggregations.fitting(result)
 
     def assumptions(self) -> list[str]:
         return [

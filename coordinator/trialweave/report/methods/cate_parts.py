@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 RANKINGS: dict[str | None, str] = {
     "earlier-parts": "a simple model of the earlier parts of the trial",
-    "sketches": "simple models from the other trials",
+    "sketches": "one regression on the other trials",
     "local-models": "the other trials' own models",
 }
 _QUARTERS = ("Lowest quarter", "Second", "Third", "Highest quarter")
@@ -88,7 +88,7 @@ def validation(account: "CateAccount", found: "Diagnostics") -> Iterator[Part]:
 def _extremes(account: "CateAccount", groups: "Groups") -> str:
     sentence = f"Highest less lowest: {account.measure.phrase(groups.difference)}."
     if groups.n < account.result.n:
-        sentence += f" The trials that were large enough hold {groups.n:,} people."
+        sentence += f" The quarters hold {groups.n:,} people."
     return sentence
 
 
