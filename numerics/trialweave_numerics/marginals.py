@@ -18,6 +18,7 @@ from trialweave_protocol.wire import Floats
 FEWEST_TO_SPLIT = 12
 INNER_CELLS, TAIL_CELLS = 14, 60  # a cell is split while it has more than one in so many people
 DEEPEST = 10
+TAIL = np.array([0, 0.5, 1, 2, 4])  # in units of its scale
 
 
 class Cell(NamedTuple):
@@ -130,9 +131,15 @@ def distribution(people: int, marginal: Marginal) -> Distribution | None:
         spike = max(ties.get(low, 0), ties.get(high, 0)) > 0
         count *= not (whole and high - low <= 1) and (count >= 2 * SURELY_SOMEONE or not spike)
         if math.isinf(high - low):
+            # A tail thins out exponentially from the density of the cell beside it.
             inner = cells[1 if place == 0 else -2]
-            reach = inner.high - inner.low if len(cells) > 2 else 2 * sd
-            low, high = (high - reach, high) if place == 0 else (low, low + reach)
+            scale = (inner.high - inner.low) * count / max(inner.people, count, 1)
+            scale = max(scale, sd / 3) if math.isfinite(scale) else sd
+            steps = scale * TAIL + 0.5 * whole
+            points += [*(high - steps[::-1]), high, high] if place == 0 else [*(low + steps)]
+            parts = count * np.diff(np.exp(-TAIL)) / np.expm1(-TAIL[-1])
+            masses += [0, *parts[::-1], 0, ties.get(high, 0)] if place == 0 else [0, *parts]
+            continue
         # A whole number stands for the half unit either side of it, unless it is a point itself.
         inset = 0.5 * (whole and high - low > 1)
         points += [low + inset, high - inset, high, high]

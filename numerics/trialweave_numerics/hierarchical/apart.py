@@ -23,7 +23,6 @@ LEVEL_SPREAD = 4.0  # the least prior SD of such a site's average effect, in sta
 # The odds that the treatment does nothing there, against a constant effect that is estimated at
 # zero. More would add over 6% to the mean squared error of a small constant effect.
 INACTIVE_ODDS = 0.3
-UNSEEN = 1.5  # coefficients' worth of terms too faint to find, which its intervals allow for
 
 
 @dataclass(frozen=True)
@@ -99,6 +98,4 @@ class Apart:
         covariance += np.pad(taken**2 * shape_covariance, (0, own))
         terms = [*surface.posterior.terms, *self.answer.own_terms]
         inactive = Effect(terms, np.zeros(len(terms)), np.zeros_like(covariance))
-        effect = inactive.mixed(Effect(terms, expand @ fit.mean, covariance), self.active_share)
-        effect.covariance[0, 0] += UNSEEN / self.moments.gram[0, 0]
-        return effect
+        return inactive.mixed(Effect(terms, expand @ fit.mean, covariance), self.active_share)

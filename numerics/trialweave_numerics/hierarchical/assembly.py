@@ -6,21 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trialweave_numerics.hierarchical.apart import Apart, Effect, SiteAnswer
-from trialweave_numerics.hierarchical.averaging import Posterior
 from trialweave_numerics.hierarchical.deviations import Deviations, Evidence, fit_deviations
+from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.reference import reference_of
+from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
 from trialweave_numerics.hierarchical.surface import Surface
 from trialweave_numerics.hierarchical.vocabulary import Vocabulary
-from trialweave_protocol.bases import Basis, Combination
+from trialweave_numerics.hierarchical.working import Model, Trial
+from trialweave_protocol.bases import Basis, Combination, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
 
-FEW_COVARIATES = 8
 LEAST_APART = 0.04  # a smaller chance of standing apart is not worth a fit of the site's own
-# A sparse posterior overlooks terms too faint to find, and the more it finds, the more of those
-# there tend to be. Intervals allow for so many coefficients' worth of them, set by simulation.
-UNSEEN_ALWAYS, UNSEEN_PER_SHAPE, UNSEEN_PER_DEVIATION = 3.5, 2.2, 2.0
-UNSEEN_GROWTH = 0.25  # each shape found adds this much to the next one's allowance
+WELL_MEASURED = 0.3  # the least share of a term that a trial's own fit must span to count for it
 
 
 @dataclass(frozen=True)
@@ -79,24 +77,6 @@ def site_effects(
     return Effects(sites, shared, new_setting, fit.varies, unusual)
 
 
-def unseen_coefficients(
-    vocabulary: Vocabulary, surface: Surface, effects: Effects, sites: int
-) -> float:
-    """In units of the variance of the average effect over all sites."""
-    deviations = float(effects.varies @ [vocabulary.kind(c.term) > 0 for c in surface.columns])
-    own = UNSEEN_PER_DEVIATION * min(deviations, 1) * sites
-    return unseen_shared(vocabulary, surface.posterior) + own
-
-
-def unseen_shared(vocabulary: Vocabulary, posterior: Posterior) -> float:
-    """The part of them that belongs to the shared surface."""
-    shapes = float(posterior.inclusion @ [vocabulary.kind(term) for term in posterior.terms])
-    shared = UNSEEN_ALWAYS + (UNSEEN_PER_SHAPE + UNSEEN_GROWTH * shapes) * shapes
-    # Among many covariates a term must be larger to be found, and more can stay hidden.
-    hiding = max(np.log(len(vocabulary.axes) + 1) / np.log(FEW_COVARIATES + 1), 1) ** 2
-    return float(hiding * shared)
-
-
 def portable(
     vocabulary: Vocabulary, effect: Effect, allowance: float, log_odds: Combination | None
 ) -> PortableModel:
@@ -132,3 +112,44 @@ def _deviations(
     if len(sites) == 1 and not silent_share:
         priors, apart = replace(priors, odds=np.full(width, 1e-9)), np.full(1, -np.inf)
     return fit_deviations(Evidence(information, scores, apart), priors, rng)
+
+
+def variation(
+    trials: Sequence[Trial], shared: Model, terms: Sequence[Term], binary: bool
+) -> Floats:
+    """Scatters of each term's coefficient beyond the shared effect, from the trials' own fits.
+
+    The first term is the intercept, and the others are taken beyond it.
+    """
+    scatters = np.zeros((SCATTER_ROWS, len(terms)))
+    for trial in trials:
+        relative, (response, values) = trial.relative(shared, binary), trial.effect_figures()
+        values = values - (relative * shared.effect.on(trial.heights)) @ response
+        design = trial.heights.design(terms) * relative[:, None]
+        slopes = response.T @ design
+        if not (level := slopes[:, 0] @ slopes[:, 0]) > 0:
+            continue
+        slopes[:, 1:] -= np.outer(slopes[:, 0], slopes[:, 0] @ slopes[:, 1:] / level)
+        information = np.square(slopes).sum(axis=0)
+        seen = information > WELL_MEASURED * level * design.var(axis=0) / np.mean(relative**2)
+        seen = (seen & (information > 1e-9 * level)) | (np.arange(len(terms)) == 0)
+        scores, information = values @ slopes * seen, information * seen
+        squares = scores**2 / np.where(seen, information, 1)
+        scatters += [scores, information, squares, information**2, seen]
+    return scatters
+
+
+def site_answer(
+    trial: Trial, shared: Model, surface: Surface, more: Figures | None, binary: bool
+) -> SiteAnswer:
+    """From the trial's own fit and any `more` figures, which are along other directions."""
+    assert trial.own
+    own, heights = trial.own.effect.basis.terms[1:], trial.heights
+    design = np.hstack(
+        [heights.design(surface.posterior.terms) @ surface.loadings, heights.design(own)]
+    )
+    design *= trial.relative(shared, binary)[:, None]
+    moments = moments_of(trial.effect_figures(), design)
+    if more:
+        moments += moments_of(more, design)
+    return SiteAnswer(moments.steadied(trial.size), own)

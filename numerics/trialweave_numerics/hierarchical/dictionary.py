@@ -2,61 +2,32 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, combinations, compress, zip_longest
+from itertools import chain, combinations, zip_longest
 
 import numpy as np
 
 from trialweave_numerics.hierarchical.averaging import Posterior
-from trialweave_numerics.hierarchical.noise import effective_people
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import (
     dispersion,
     screened_terms,
     variation_evidence,
 )
-from trialweave_numerics.hierarchical.search import FEW_PEOPLE
 from trialweave_numerics.hierarchical.vocabulary import (
     HIGHEST_ORDER,
     Vocabulary,
     covariates_of,
     product,
 )
-from trialweave_numerics.hierarchical.working import Working
 from trialweave_protocol.bases import Curve, Factor, Ramp, Term, risk_scale
 from trialweave_protocol.wire import Floats
 
 SHAPES_PER_COVARIATE = 8
 MOST_CANDIDATES = 700
-LEAST_EXPLAINED = 0.8
 MOST_VARYING = 8
 
 Varying = dict[Term, float]  # the SD among sites of each term's coefficient, the intercept first
-
-
-@dataclass(frozen=True)
-class Dictionary:
-    """Sites report on the `asked` terms. The `candidates` add those that follow from them."""
-
-    asked: list[Term]
-    candidates: list[Term]
-    weights: Floats  # asked × candidates
-    variances: Floats  # of the candidates
-
-    @classmethod
-    def of(cls, vocabulary: Vocabulary, wanted: Sequence[Term], most: int) -> "Dictionary":
-        reference = reference_of(vocabulary)
-        asked = reference.spanning(wanted, most)
-        chosen = set(asked)
-        known = np.array([term in chosen for term in wanted])
-        weights, explained = reference.stand_ins(wanted, known)
-        kept = np.concatenate(
-            [np.flatnonzero(known), np.flatnonzero(~known & (explained > LEAST_EXPLAINED))]
-        )
-        return cls(
-            asked, [wanted[j] for j in kept], weights[:, kept], reference.variances(wanted)[kept]
-        )
 
 
 def interleave(lists: Sequence[Sequence[Term]], first: Sequence[Term] = ()) -> list[Term]:
@@ -111,7 +82,7 @@ def _level_groups(vocabulary: Vocabulary, scatters: Floats) -> dict[Term, float]
 
 
 def evidence_of_proposals(vocabulary: Vocabulary, proposals: Sequence[Sequence[Term]]) -> Floats:
-    """A stand-in for the screen, where sites are too few to mask it: earlier terms count more."""
+    """A stand-in for the screen, before anything is measured: earlier terms count more."""
     points = Counter[Term]()
     for terms in proposals:
         points.update({term: len(terms) - place + 20 for place, term in enumerate(terms)})
@@ -278,15 +249,3 @@ def varying_terms(vocabulary: Vocabulary, posterior: Posterior, scatters: Floats
         excess = excess - overlap * excess[best] / left[best]
         gram = gram - np.outer(gram[best], gram[best]) / gram[best, best]
     return dict(zip(terms, np.sqrt(variances).tolist(), strict=True))
-
-
-def own_terms(working: Working, modifies: bool, evidence: Floats, most: int) -> list[Term]:
-    """What a site would consider if it stood alone: its finds, their variants, and runners-up."""
-    vocabulary, found = working.people.vocabulary, working.terms(modifies)
-    variants = [vocabulary.variants(term, place) for term in found for place in range(len(term))]
-    favoured = Screened(vocabulary, evidence).ranked[:most]
-    wanted = interleave([interleave(variants), favoured], first=found)[: 2 * most]
-    design = working.people.searched_heights().design(wanted)
-    # A term that a few people here decide would be wild for the like of them elsewhere.
-    broad = effective_people(design - design.mean(axis=0)) > min(FEW_PEOPLE, len(design) / 8)
-    return list(compress(wanted, broad))[:most]

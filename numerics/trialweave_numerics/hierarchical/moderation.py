@@ -1,81 +1,161 @@
-"""A test of whether any covariate modifies the effect, on terms fixed before any outcome is seen.
+"""Whether any covariate modifies the effect: scores within trials, on terms that the plan fixes."""
 
-Scores are taken within sites, so differences between the sites' average effects do not count.
-"""
-
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations, groupby, zip_longest
+from math import prod
+from typing import Self
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.people import Columns
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
-from trialweave_numerics.hierarchical.working import Working, null_residual
-from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats
+from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_coefficients
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.working import Crowd
+from trialweave_numerics.interactions import no_interaction_p
+from trialweave_protocol.bases import Curve, Factor, Levels, Term
+from trialweave_protocol.operations.surfaces import CLIPS, MOST_CROSSED, SumModeration
+from trialweave_protocol.wire import Flags, Floats
 
-DRAWS = 3999
 MOST_PAIRED_LINES = 12
+MOST_TESTED = 120
+PEOPLE_PER_LINE, PEOPLE_PER_TERM = 22, 35
+LOPSIDED = 0.04  # in SDs: a clip that moves the mean residual by more might cut off an effect
 
 
-def tested_terms(vocabulary: Vocabulary, most: int) -> list[Term]:
-    """The intercept, then lines, bows and products of two lines."""
+def tested_terms(vocabulary: Vocabulary, people: int, curves: bool) -> list[Term]:
+    """Lines, and as far as there is room, squares, products of two lines, and any `curves`."""
     pairs = combinations([line for (line,) in vocabulary.plain[:MOST_PAIRED_LINES]], 2)
     products = [pair for pair in pairs if len(set(covariates_of(pair))) == 2]
-    lines = vocabulary.plain
-    if len(lines) >= most:
-        # Each covariate has a turn before any category has a second, whatever the plan's order.
-        turns = zip_longest(*(list(own) for _, own in groupby(lines, covariates_of)))
-        lines = [line for turn in turns for line in turn if line]
-    return [(), *lines, *vocabulary.bows, *products][:most]
+    # Each covariate has a turn before any category has a second, whatever the plan's order.
+    turns = zip_longest(*(list(own) for _, own in groupby(features(vocabulary), covariates_of)))
+    lines = [line for turn in turns for line in turn if line][: people // PEOPLE_PER_LINE]
+    most = max(len(lines), people // PEOPLE_PER_TERM)
+    combs = zip_longest(*(shapes.comb()[1:19:2] for shapes in vocabulary.shapes if shapes.bows))
+    steps = dict.fromkeys(step for turn in combs for step in turn if step and curves)
+    return [*lines, *vocabulary.bows, *products, *steps][: min(most, MOST_TESTED)]
 
 
-def untested_covariates(vocabulary: Vocabulary, most: int) -> list[int]:
+def untested_covariates(vocabulary: Vocabulary, tested: Sequence[Term]) -> list[int]:
     """Those with a line or level for which the test has no room."""
-    tested = set(tested_terms(vocabulary, most))
-    return sorted({line[0].covariate for line in vocabulary.plain if line not in tested})
+    return sorted({line[0].covariate for line in set(features(vocabulary)) - set(tested)})
 
 
-def score_regression(working: Working, columns: Columns, smallest_cell: int) -> Moments:
-    """Each person's scores against ones: the moments are the total and its sandwich covariance."""
-    contrast = working.people.contrast * working.precision
-    residual = null_residual(working)
-    # Under the null hypothesis both arms are clipped alike, and no one person makes a score.
-    limit = np.sort(np.abs(residual))[-min(smallest_cell, len(residual) // 2)]
-    weights = contrast * np.clip(residual, -limit, limit) / np.sqrt(working.noise or np.inf)
-    # This multiplies the covariance by the design effect, and leaves the total be.
-    widening = np.sqrt(working.design_effect)
-    shares = contrast**2 / (contrast @ contrast)
-    means = sum(shares[rows] @ columns.on(heights) for rows, heights in working.people.blocks())
-
-    def block(rows: slice, heights: Heights) -> Floats:
-        centred = columns.on(heights) - means
-        centred[np.abs(centred) < 1e-12] = 0
-        scores = centred * (weights[rows] * widening)[:, None]
-        return np.column_stack([scores, np.full(len(scores), 1 / widening)])
-
-    return Moments.of(working.people.products(block), len(weights))
+def crossed_terms(vocabulary: Vocabulary, tested: Sequence[Term]) -> list[Term]:
+    """The terms whose cross-products are summed, which show how the covariates go together."""
+    return list(dict.fromkeys([*tested, *features(vocabulary)]))[:MOST_CROSSED]
 
 
-def moderation_p(
-    vocabulary: Vocabulary, terms: list[Term], moments: Moments, rng: np.random.Generator
-) -> float | None:
-    """The best of three statistics, against its own simulated null distribution.
+def features(vocabulary: Vocabulary) -> list[Term]:
+    """For each covariate: whether it is missing, and its line or all but its commonest level."""
+    found: list[Factor] = []
+    for shapes in vocabulary.shapes:
+        own = shapes.scores or shapes.lines
+        if shapes.axis.levels > 2:
+            commonest = int(np.argmax(shapes.axis.shares or [1]))
+            own = [*own[:commonest], *own[commonest + 1 :]]
+        found += own
+        found += [Levels(covariate=shapes.covariate, levels=(), blank=True)] * shapes.axis.blanks
+    return [(factor,) for factor in found]
 
-    They are the sum of squared scores of the lines, that of the other terms, and the largest.
-    """
-    variances = np.diag(moments.gram)
-    kept = variances > 1e-9 * variances.max(initial=0)
-    if not kept.any():
-        return None
-    spreads = np.sqrt(variances[kept])
-    correlation = moments.gram[np.ix_(kept, kept)] / spreads / spreads[:, None]
-    root = np.linalg.cholesky(correlation + 1e-8 * np.eye(len(spreads)))
-    draws = rng.standard_normal((DRAWS, len(spreads))) @ root.T
-    squares = np.square(np.vstack([moments.cross[kept] / spreads, draws]))
-    line = np.array([vocabulary.kind(term) == 0 for term in terms])[kept]
-    statistics = [squares[:, line].sum(axis=1), squares[:, ~line].sum(axis=1), squares.max(axis=1)]
-    tails = np.array([len(each) - np.searchsorted(np.sort(each), each) for each in statistics])
-    # Lines are the likeliest moderators, so their sum gets half of the test's size.
-    best = (tails / np.array([[2], [1], [1]])).min(axis=0)
-    return float(np.mean(best <= best[0]))
+
+def units(vocabulary: Vocabulary, terms: Sequence[Term]) -> Floats:
+    """About what one person adds to each: a level's step, or two SDs of a number's curve."""
+
+    def unit(factor: Factor) -> float:
+        if not isinstance(factor, Curve):
+            return 1.0
+        return 2.0 if len(np.unique(vocabulary.shapes[factor.covariate].typical)) < 3 else 0.5
+
+    return np.array([prod(map(unit, term)) for term in terms])
+
+
+@dataclass(frozen=True)
+class Moderation:
+    """A `sum-moderation` total, in the outcome's own units. Its columns are terms ÷ `scales`."""
+
+    terms: Sequence[Term]
+    scales: Floats
+    gram: Floats
+    noise: float  # in each entry of the Gram matrix
+    scores: Floats  # of the first terms
+    variances: Floats  # by the sandwich
+    score_noise: float
+    variance: float  # of the residuals
+    clip: float  # the tightest at which the residuals' two tails lose about as much
+
+    @classmethod
+    def of(
+        cls,
+        vocabulary: Vocabulary,
+        request: SumModeration,
+        values: Floats,
+        noises: Floats,
+        people: int,
+    ) -> Self:
+        count, part, noise = len(request.terms), request.part, float(noises[0])
+        ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS)])
+        scores, variances, (squares,), beyond, packed = np.split(values, ends)
+        lower = np.zeros((count, count))
+        lower[np.tri(count, dtype=bool)] = packed
+        lopsided = 2 * (np.abs(beyond) - noise) > LOPSIDED * people
+        return cls(
+            request.terms,
+            units(vocabulary, request.terms) / 2,
+            lower + np.tril(lower, -1).T,
+            noise,
+            scores * part,
+            variances * part**2,
+            noise * part,
+            max(squares, noise, 1e-12) * part**2 / people,
+            CLIPS[min(np.count_nonzero(lopsided), len(CLIPS) - 1)],
+        )
+
+    @property
+    def tested(self) -> Sequence[Term]:
+        return self.terms[: len(self.scores)]
+
+    def p(self, vocabulary: Vocabulary) -> float | None:
+        kept, _, covariance = self._measured()
+        lines = set(features(vocabulary))
+        linear = np.array([term in lines for term in self.tested], dtype=bool)
+        return no_interaction_p(self.scores[kept], covariance, linear[kept])
+
+    def add_to(self, looks: Looks, crowd: Crowd) -> None:
+        """As a first look at the effect."""
+        if not (count := len(self.scores)):
+            return
+        weights = crowd.contrast_variance * crowd.people
+        columns = crowd.centred(crowd.heights.design(self.tested) / self.scales[:count], weights)
+        # Each trial's adjustment takes a little of every column with it.
+        kept = np.trace(self.gram[:count, :count]) / (np.sum(weights @ columns**2) + 1e-300)
+        weights = weights * np.clip(kept, 0.5, 1)
+        look = Look(
+            self.scores,
+            columns * weights[:, None],
+            columns * np.sqrt(weights * crowd.variance)[:, None],
+            self.variance / np.average(crowd.variance, weights=crowd.people),
+            self.score_noise**2,
+            np.zeros(len(columns)),
+        )
+        looks.add(
+            look, [(), *self.tested], np.pad(np.diag(1 / self.scales[:count]), ((1, 0), (0, 0)))
+        )
+
+    def figures(self, crowd: Crowd) -> Figures:
+        """By itself, with its own cross-products, which allow for clusters."""
+        kept, gram, covariance = self._measured()
+        weights = crowd.contrast_variance * crowd.people
+        design = crowd.heights.design(self.tested) / self.scales[: len(kept)]
+        basis = crowd.centred(design[:, kept], weights)
+        return from_coefficients(basis, weights, self.scores[kept], covariance, gram)
+
+    def _measured(self) -> tuple[Flags, Floats, Floats]:
+        """The columns that stand out of the noise, their Gram matrix and scores' covariance."""
+        count = len(self.scores)
+        kept = np.diag(self.gram)[:count] > max(3 * self.noise, 1e-9)
+        values, vectors = np.linalg.eigh(self.gram[:count, :count][np.ix_(kept, kept)])
+        gram = (vectors * values.clip(0)) @ vectors.T
+        # The larger of the sandwich and the plain variance, so that no few rows pass for a signal.
+        spreads = np.sqrt(np.maximum(self.variances[kept] / np.diag(gram), self.variance))
+        noise = self.score_noise**2 * np.eye(len(gram))
+        return kept, gram, gram * np.outer(spreads, spreads) + noise

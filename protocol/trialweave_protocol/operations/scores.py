@@ -1,4 +1,4 @@
-"""Steered sums of scores and cross-products of terms: the one request that a coordinator shapes."""
+"""Steered sums of scores: the one request that a coordinator shapes."""
 
 from typing import Annotated, Self
 
@@ -19,24 +19,20 @@ Loadings = Annotated[
 
 
 class Fitted(Wire):
-    """What is known of a trial so far: its mean outcome is prognosis + contrast × effect.
+    """What is known so far: the mean outcome is prognosis + contrast × effect.
 
-    The contrast is a person's treatment less their chance of it.
+    The contrast is a person's treatment less their chance of it. Of a binary outcome the prognosis
+    is in log odds, and the effect is relative to its risk scale.
     """
 
     prognosis: Coefficients = ()
     effect: Coefficients = ()
     allocation: Coefficients = ()  # added to the cohort's chance, which then stays within 0 and 1
-    propensity: Coefficients = ()  # or, if given, the log odds of treatment
-    scale: PositiveFloat = 1.0  # residuals are in this unit
+    scale: PositiveFloat = 1.0  # of a measurement's residuals
 
 
 class Scores(SteeredRequest):
-    """A person's columns are terms × `plain`, then contrast × terms × `contrasted`.
-
-    Their vector is the columns times their residual. With `products`, it is the lower triangle of
-    the cross-products of the columns and the residual.
-    """
+    """A person's vector is their terms × `loadings`, times their residual and any contrast."""
 
     operation = "scores"
     discloses = (
@@ -46,32 +42,24 @@ class Scores(SteeredRequest):
     )
 
     terms: tuple[Term, ...] = Field(min_length=1, max_length=MOST_TERMS)
-    # The leading terms × any number of columns.
-    plain: Loadings = ()
-    contrasted: Loadings = ()
-    fits: dict[str, Fitted] = Field(default={}, max_length=MOST_TRIALS)  # by trial; "" for the rest
-    # Whether the prognosis is in log odds. Effects are then relative to its risk scale.
-    logistic: bool = False
-    # Longer columns, with a contrast of 1, are shortened to this. Unlike the gate's clipping that
-    # is a weight which depends on covariates alone, and so it biases no regression.
-    reach: PositiveFloat | None = None
-    clip: PositiveFloat | None = None  # of residuals, as Huber's estimator has it
+    loadings: Loadings = Field(min_length=1)  # the leading terms × columns
+    contrasted: bool
+    shared: Fitted = Fitted()
+    own: dict[str, Fitted] = Field(default={}, max_length=MOST_TRIALS)  # by trial, on top of that
+    reach: PositiveFloat  # longer columns are shortened to this
+    clip: PositiveFloat = 1.0  # of residuals, as Huber's estimator has it
     # If positive, the vector ends with this times whether the residual is within the clip, and
     # times its square as a share of the clip's.
     spread: float = Field(default=0.0, ge=0)
-    products: bool = False
 
     @model_validator(mode="after")
     def _well_formed(self) -> Self:
-        loadings = [each for each in (self.plain, self.contrasted) if each]
-        if any(len({*map(len, each)}) > 1 or len(each) > len(self.terms) for each in loadings):
+        if len({*map(len, self.loadings)}) > 1 or len(self.loadings) > len(self.terms):
             raise ValueError("a column needs a loading on each of the leading terms")
         if not 0 < self.columns <= MOST_COLUMNS:
             raise ValueError(f"a sum has 1 to {MOST_COLUMNS} columns")
-        if self.spread and (self.products or not self.clip):
-            raise ValueError("the spread of residuals needs a clip, and goes with scores only")
-        for fit in self.fits.values():
-            pairs = (*fit.prognosis, *fit.effect, *fit.allocation, *fit.propensity)
+        for fit in (self.shared, *self.own.values()):
+            pairs = (*fit.prognosis, *fit.effect, *fit.allocation)
             if any(place >= len(self.terms) for place, _ in pairs):
                 raise ValueError("a coefficient needs a term")
         if any(f.covariate >= len(self.rows.covariates) for term in self.terms for f in term):
@@ -80,10 +68,8 @@ class Scores(SteeredRequest):
 
     @property
     def columns(self) -> int:
-        return sum(len(each[0]) for each in (self.plain, self.contrasted) if each)
+        return len(self.loadings[0])
 
     @property
     def width(self) -> int:
-        if self.products:
-            return (self.columns + 1) * (self.columns + 2) // 2
         return self.columns + 2 * bool(self.spread)

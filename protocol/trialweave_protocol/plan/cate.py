@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from trialweave_protocol.operations.allocation import FitAllocation, SumAllocation
 from trialweave_protocol.operations.appraise import SumGroups, SumLines, SumModelGroups
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.operations.describe import Describe
@@ -15,6 +16,8 @@ from trialweave_protocol.operations.learn import (
     FitPooled,
     Learner,
 )
+from trialweave_protocol.operations.scores import Scores
+from trialweave_protocol.operations.surfaces import FitOwn, SumModeration
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.variables import Rows
@@ -36,7 +39,7 @@ Aggregation = Literal[
 
 _BORROWING = get_args(Ensemble)
 _POOLING = "trial-indicator", "complete-pooling"
-_HIERARCHICAL_ROUNDS = 5
+_HIERARCHICAL_ROUNDS = 6
 _DIAGNOSTIC_ROUNDS = 2
 
 
@@ -125,6 +128,10 @@ class Cate(Options):
         }
         permits = self._hierarchical_permits(where) if self.is_hierarchical else []
         permits += [Permit.of(Describe, **where), Permit.of(SumAverage, masked=True, **where)]
+        permits += [
+            Permit.of(FitAllocation, **where),
+            Permit.of(SumAllocation, masked=True, **where),
+        ]
         permits += self._local_permits(where)
         if self.diagnostics:
             groups = SumModelGroups if self.checks_local_models else SumGroups
@@ -146,6 +153,7 @@ class Cate(Options):
         return permits
 
     def _hierarchical_permits(self, where: dict[str, Any]) -> list[Permit]:
-        from trialweave_protocol.operations.surfaces import Describe  # OLD
-
-        return [Permit.of(Describe, **where)]
+        fixed = [Permit.of(FitOwn, **where), Permit.of(SumModeration, masked=True, **where)]
+        # Two totals are for the prognosis and three for the effect. Then come the deviations.
+        steered = [Permit.of(Scores, masked=True, calls=5, **where), Permit.of(Scores, **where)]
+        return fixed if self.cluster else fixed + steered

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.average import randomised
 from trialweave_numerics.hierarchical.vocabulary import Heights
 from trialweave_numerics.regression import expit
+from trialweave_numerics.scores import largest_contrast, largest_residual, shortened
 from trialweave_protocol.bases import risk_scale
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores
 from trialweave_protocol.wire import Floats
@@ -12,38 +14,27 @@ from trialweave_site.unreleased import Contributions
 
 
 def scores(request: Scores, cohort: Cohort) -> Contributions:
-    heights, people = Heights(cohort.covariates), len(cohort)
-    fit = request.fits.get(cohort.trial) or request.fits.get("") or Fitted()
+    heights, shared = Heights(cohort.covariates), request.shared
+    own = request.own.get(cohort.trial) or Fitted()
 
     def value(pairs: Coefficients) -> Floats:
         terms = [request.terms[place] for place, _ in pairs]
         return heights.design(terms) @ np.array([coefficient for _, coefficient in pairs])
 
-    chance = (cohort.chance + value(fit.allocation)).clip(0, 1)
-    if fit.propensity:
-        chance = expit(value(fit.propensity))
-    # In a stratum with one arm there is no contrast, whatever the request says.
-    contrast = (cohort.treatment - chance) * (cohort.chance % 1 != 0)
-    prognosis, relative = value(fit.prognosis), np.ones(people)
-    if request.logistic:
-        prognosis, relative = expit(prognosis), risk_scale(prognosis)
-    residual = (cohort.outcome - prognosis - contrast * relative * value(fit.effect)) / fit.scale
+    chance = (cohort.chance + value(shared.allocation + own.allocation)).clip(0, 1)
+    contrast = (cohort.treatment - chance) * randomised(chance) * randomised(cohort.chance)
+    prognosis, effect = value(shared.prognosis + own.prognosis), value(shared.effect + own.effect)
+    unit = np.full(len(cohort), shared.scale * own.scale)
+    if request.rows.kind.has_events:
+        prognosis, effect = expit(prognosis), risk_scale(prognosis) * effect
+        unit = largest_residual(prognosis, effect, chance)
+    residual = (cohort.outcome - prognosis - contrast * effect) / unit
+    inside, residual = np.abs(residual) < request.clip, residual.clip(-request.clip, request.clip)
 
-    plain, contrasted = (
-        heights.design(request.terms[: len(each)]) @ np.array(each or np.zeros((0, 0)))
-        for each in (request.plain, request.contrasted)
-    )
-    columns = np.hstack([plain, contrasted])
-    if request.reach:
-        lengths = np.sqrt(np.einsum("ij,ij->i", columns, columns))
-        columns *= (request.reach / np.maximum(lengths, request.reach))[:, None]
-    columns[:, plain.shape[1] :] *= contrast[:, None]
-    clip = request.clip or np.inf
-    inside, residual = np.abs(residual) < clip, residual.clip(-clip, clip)
-    if request.products:
-        return Contributions(np.column_stack([columns, residual]), outer=True)
-    columns *= residual[:, None]
+    design = heights.design(request.terms[: len(request.loadings)])
+    weights = residual * contrast / largest_contrast(chance) if request.contrasted else residual
+    vectors = shortened(design @ np.array(request.loadings), request.reach) * weights[:, None]
     if request.spread:
-        spread = request.spread * np.column_stack([inside, np.square(residual / clip)])
-        columns = np.hstack([columns, spread])
-    return Contributions(columns)
+        spread = np.column_stack([inside, np.square(residual / request.clip)])
+        vectors = np.hstack([vectors, request.spread * spread])
+    return Contributions(vectors)

@@ -1,253 +1,157 @@
-"""The hierarchical learner's side of a trial: marginals, proposals, screens and regressions."""
+"""The hierarchical learner's fixed answers: a trial's own sparse model, and the test's sums."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Generator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical import axes, moments
-from trialweave_numerics.hierarchical.dictionary import own_terms
-from trialweave_numerics.hierarchical.moderation import score_regression
-from trialweave_numerics.hierarchical.moments import Averages, Moments
-from trialweave_numerics.hierarchical.people import Columns
-from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, evidence, screened_terms
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
-from trialweave_numerics.hierarchical.working import (
-    Working,
-    prepare,
-    risk_shift,
-    with_shared_prognosis,
+from trialweave_numerics.hierarchical.moderation import units
+from trialweave_numerics.hierarchical.own import (
+    Clusters,
+    Found,
+    Regression,
+    adjusted,
+    find_terms,
+    regress,
 )
-from trialweave_protocol.axes import Axis
-from trialweave_protocol.bases import Basis, Combination, Term, risk_scale
-from trialweave_protocol.errors import Refusal
-from trialweave_protocol.operations.surfaces import (
-    CoarseRegression,
-    Describe,
-    Deviate,
-    Deviation,
-    Marginals,
-    Proposals,
-    Propose,
-    Question,
-    ReportSurface,
-    Screen,
-    SumSurface,
+from trialweave_numerics.hierarchical.vocabulary import (
+    Heights,
+    Vocabulary,
+    covariates_of,
+    vocabulary_of,
 )
-from trialweave_protocol.wire import Flags, Floats
-from trialweave_site.operations.context import Context, Summands
-from trialweave_site.release.bases import clamped, thin_terms
-from trialweave_site.release.blurring import cell_noise, noisy_cells
-from trialweave_site.release.cells import cell_counts, participants
-from trialweave_site.release.steering import require_spread_weights, singles_out
-from trialweave_site.release.surfaces import coarsened, releasable_columns
+from trialweave_protocol.bases import Basis, Term
+from trialweave_protocol.operations.surfaces import CLIPS, OWN_PORTION, FitOwn, SumModeration
+from trialweave_protocol.outcomes.continuous import person_part
+from trialweave_protocol.wire import Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations.allocation import Allocation, allocation
+from trialweave_site.operations.average import own_average
+from trialweave_site.unreleased import (
+    Counts,
+    Deciding,
+    Estimates,
+    Fit,
+    Shifted,
+    SmallModel,
+    Total,
+)
 
-MOST_PROPOSED = 80
-MOST_OWN_TERMS = 40
-SHARED_PART = 0.6  # of a deviation's columns, where there is no room for all
+MOST_TERMS = 30
+SEARCH_FIGURES = 10  # what a search tells of outcomes, as so many coefficients would
+FEWEST_FOR_A_LINE = 8  # people of each arm who are off its commonest value, by a blurred count
+FURTHEST = 5.0  # standard deviations that a residual may count for in the test
 
 
-def describe(request: Describe, context: Context) -> Marginals:
-    cohort, policy = context.cohort, context.policy
-    return Marginals(
-        participants=participants(cohort, policy),
-        marginals=tuple(
-            axes.describe(values, levels, policy.smallest_cell)
-            for values, levels in zip(cohort.covariates.T, request.rows.levels, strict=True)
-        ),
+class _Searched(NamedTuple):
+    allocation: Allocation
+    found: Found
+    clusters: Clusters
+
+
+def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
+    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
+    most = min(cohort.room, len(cohort) // 10, MOST_TERMS)
+    arms, found, clusters = yield from _search(vocabulary, cohort, most)
+    contrast = (cohort.treatment - arms.chance)[:, None]
+    spare = most - len(found.prognosis) - len(found.effect)
+    lines = yield from _lines(vocabulary, cohort, heights, found, spare)
+    modifiers: list[Term] = [(), *found.effect, *lines]
+    moved = contrast * heights.design(modifiers)
+
+    adjustment = adjusted(vocabulary, heights, found.prognosis, arms.design, clusters)
+    effect = regress(adjustment, clusters.whiten(moved), clusters.whiten(cohort.outcome))
+    if clusters.removed is not None:
+        effect = effect._replace(influence=clusters.whiten(effect.influence))
+    predictors: list[Term] = [(), *found.prognosis]
+    joint = regress(None, np.hstack([heights.design(predictors), moved]), cohort.outcome)
+    own = slice(len(predictors))
+    prognosis = Regression(
+        joint.coefficients[own], joint.covariance[own, own], joint.influence[:, own], joint.residual
+    )
+
+    def model(terms: list[Term], fit: Regression) -> SmallModel:
+        estimates = Estimates.linear(Fit(*fit[:3]), _part(cohort, fit.residual))
+        return SmallModel(Basis(terms=tuple(terms)), estimates)
+
+    return {
+        "average": own_average(vocabulary, cohort, arms),
+        "prognosis": model(predictors, prognosis),
+        "effect": model(modifiers, effect),
+    }
+
+
+def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
+    """Residuals are from a constant effect, and owe nothing to the effect terms found."""
+    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
+    most = min(int(cohort.room * OWN_PORTION), len(cohort) // 10, MOST_TERMS)
+    arms, found, clusters = yield from _search(vocabulary, cohort, most)
+    contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
+    given = np.column_stack([arms.design, contrast])
+    adjustment = adjusted(vocabulary, heights, found.prognosis, given, clusters)
+    columns = heights.design(request.terms) * (2 / units(vocabulary, request.terms))
+    columns = clusters.whiten(columns * contrast[:, None])
+
+    outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
+    residual = adjustment.left(outcome)
+    sd = np.sqrt(np.mean(residual**2)) + 1e-100
+    beyond = [np.sum(residual / sd - (residual / sd).clip(-clip, clip)) / 2 for clip in CLIPS]
+    if not request.rows.kind.has_events:
+        outcome += residual.clip(-FURTHEST * sd, FURTHEST * sd) - residual
+    sums = adjustment.scores(columns, outcome)
+    freedom = max(len(cohort) - np.square(adjustment.whitened).sum(), 1)
+    tested = slice(request.tested)
+    return Total(
+        np.concatenate(
+            [
+                sums.scores[tested],
+                sums.variances[tested],
+                [sums.residual_squares * len(cohort) / freedom, *beyond],
+                sums.information[np.tri(len(request.terms), dtype=bool)],
+            ]
+        )
     )
 
 
-def propose(request: Propose, context: Context) -> Proposals:
-    working = context.remember(own_fit, request.axes)
-
-    def proposed(modifies: bool) -> Basis:
-        terms = working.terms(modifies)
-        if request.runners_up:
-            strength = evidence(context.remember(_screens, request.axes)[int(modifies)])
-            terms = own_terms(working, modifies, strength, MOST_PROPOSED)
-        return _safe_basis(terms, context, _room(context))
-
-    return Proposals(prognosis=proposed(False), effect=proposed(True))
-
-
-def screen(request: Screen, context: Context) -> Summands:
-    width = len(screened_terms(vocabulary_of(request.axes)))
-    if _noise_unknown(context):
-        return Summands(np.zeros(2 * SCATTER_ROWS * width), width)
-    return Summands(context.remember(_screens, request.axes).ravel(), width)
+def _search(vocabulary: Vocabulary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
+    """On outcomes that the gate has shifted, so the terms are no exact function of anyone's."""
+    if (key := (_search, vocabulary.axes, most)) not in cohort.memory:
+        arms = yield from allocation(vocabulary, cohort)
+        contrast, heights = cohort.treatment - arms.chance, Heights(cohort.covariates)
+        given, alone = np.column_stack([arms.design, contrast]), Clusters(cohort.cluster, None)
+        pilot = adjusted(vocabulary, heights, [], given, alone).left(cohort.outcome)
+        shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), _part(cohort, pilot)))
+        data = cohort.covariates, contrast, shifted, arms.design
+        found = find_terms(vocabulary, *data, most, cohort.rows.kind.has_events)
+        if cohort.rows.cluster:
+            residual = adjusted(vocabulary, heights, found.prognosis, given, alone).left(shifted)
+            alone = Clusters.of(cohort.cluster, residual)
+        cohort.memory[key] = arms, found, alone
+    return _Searched(*cohort.memory[key])
 
 
-def sum_surface(request: SumSurface, context: Context) -> Summands:
-    question, terms = request.question, request.question.basis.terms
-    width = len(terms)
-    averages, scatters = Averages(), np.zeros((SCATTER_ROWS, width))
-    packed = Moments.of(np.zeros((width + 1, width + 1)), 0).pack()
-    if not context.cohort.one_armed and len(context.cohort):
-        noise, tiny = question.adjustment.noise, _noise_unknown(context)
-        working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
-        columns, surface = _columns(working, terms, context), _surface(question, working, context)
-        averages = moments.averages(working, noise)
-        # A tiny trial's rows can be weighed only by the other trials' noise.
-        if not tiny or (noise and question.target != "moderation"):
-            packed = _regression(question, working, columns, surface, context).pack()
-        if not tiny and question.target == "effect":
-            scatters = moments.variation(working, columns, surface, noise)
-    return Summands(np.concatenate([averages, scatters.ravel(), packed]), width)
+def _lines(
+    vocabulary: Vocabulary, cohort: Cohort, heights: Heights, found: Found, most: int
+) -> Generator[Any, Any, list[Term]]:
+    """Where there is room for all, the lines of the covariates that have no term of their own."""
+    taken = {covariates_of(term) for term in found.effect}
+    lines = [line for line in vocabulary.plain if covariates_of(line) not in taken]
+    if not 0 < len(lines) <= most:
+        return []
+    design = heights.design(lines)
+    off = design != np.median(design, axis=0)
+    counts = np.minimum(off[cohort.treated].sum(axis=0), off[~cohort.treated].sum(axis=0))
+    blurred = yield Counts([f"people off the middle of {line!r}" for line in lines], counts)
+    kept = [line for line, n in zip(lines, blurred, strict=True) if n >= FEWEST_FOR_A_LINE]
+    # A category's last level follows from the others.
+    lasts = {line[0].covariate: line for line in kept}
+    return [
+        t for t in kept if vocabulary.axes[t[0].covariate].levels < 3 or t not in lasts.values()
+    ]
 
 
-def report_surface(request: ReportSurface, context: Context) -> CoarseRegression:
-    question = request.question
-    working = context.remember(_adjusted, request.axes, question.adjustment.prognosis)[0]
-    columns = _columns(working, question.basis.terms, context)
-    kept = _releasable(working, columns, context)
-    surface = _surface(question, working, context)
-    blurred = with_cell_noise(working, columns, context)
-    regression = _regression(question, blurred, columns, surface, context)
-    return _coarsened(regression, kept, working, context)
-
-
-def deviate(request: Deviate, context: Context) -> Deviation:
-    working, shift = context.remember(_adjusted, request.axes, request.adjustment.prognosis)
-    room = _room(context)
-    shared = min(request.loadings.shape[1], room, int(SHARED_PART * room) + 2)
-    strength = evidence(context.remember(_screens, request.axes)[1])
-    most = min(room - shared, MOST_OWN_TERMS)
-    own = _safe_basis(own_terms(working, True, strength, most), context, most + 1)
-    surface = _columns(working, request.basis.terms, context)
-    columns = surface.combined(request.loadings[:, :shared]).beside(own.terms[1:])
-    blurred = with_cell_noise(working, columns, context)
-    regression = moments.effect_regression(blurred, columns, request.adjustment.noise)
-    return Deviation(
-        regression=_coarsened(regression, _releasable(working, columns, context), working, context),
-        shared=shared,
-        own=own,
-        risk_shift=shift,
-    )
-
-
-def own_fit(context: Context, public_axes: tuple[Axis, ...]) -> Working:
-    cohort, policy = context.cohort, context.policy
-    return prepare(
-        vocabulary_of(public_axes),
-        cohort.sample(),
-        clamped(cohort, policy),
-        cohort.cluster,
-        cohort.rows.binary,
-        policy.smallest_cell,
-        context.seed("hierarchical"),
-    )
-
-
-def with_cell_noise(working: Working, columns: Columns, context: Context) -> Working:
-    """For a regression on these columns that leaves in the clear, and that allows for the noise."""
-    people, cohort = working.people, context.cohort
-    cells = [*noisy_cells(columns.terms, people.covariates, cohort, context.policy, context.random)]
-    noise, directions = cell_noise(cells, len(cohort)), [cell.direction for cell in cells]
-    people = replace(people, observed=people.observed + noise)
-    return replace(working, people=people, outcome=working.outcome + noise, added_noise=directions)
-
-
-def _adjusted(
-    context: Context, public_axes: tuple[Axis, ...], prognosis: Combination | None
-) -> tuple[Working, float]:
-    """The fit around the shared prognosis, and the trial's shift in log odds from it.
-
-    A prognosis that would single anyone out is replaced by a constant.
-    """
-    working, cohort, policy = (
-        context.remember(own_fit, public_axes),
-        context.cohort,
-        context.policy,
-    )
-    if prognosis is None:
-        return working, 0.0
-    shared, shift = _evaluate(prognosis, working), 0.0
-    try:
-        policy.require(not singles_out(shared[:, None], policy).any(), "a steered prognosis")
-        if cohort.rows.binary:
-            require_spread_weights(risk_scale(shared) + 1e-12, cohort, policy)
-    except Refusal:
-        shared = np.full(len(shared), np.median(shared))
-    if cohort.rows.binary:
-        shift = risk_shift(cohort.outcome, shared, policy.smallest_cell)
-    return with_shared_prognosis(working, shared, shift), shift
-
-
-def _screens(context: Context, public_axes: tuple[Axis, ...]) -> Floats:
-    working = context.remember(own_fit, public_axes)
-    treated = context.cohort.treated[working.people.searched]
-    return moments.screens(working, partial(thin_terms, treated=treated, policy=context.policy))
-
-
-def _columns(working: Working, terms: Sequence[Term], context: Context) -> Columns:
-    people, treated = working.people, context.cohort.treated
-    design, among = people.searched_heights().design(terms), treated[people.searched]
-    thin = thin_terms(design, among, context.policy)
-    if len(among) < len(treated):
-        # A term that enough people of each arm support in a part of the rows has them in the whole.
-        flat = (np.ptp(design[among], axis=0) == 0) | (np.ptp(design[~among], axis=0) == 0)
-        for place in np.flatnonzero(thin | flat).tolist():
-            thin[place] = thin_terms(people.design([terms[place]]), treated, context.policy)[0]
-    if thin.any():
-        context.withheld.append(f"{thin.sum()} of {len(thin)} terms rest on too few people")
-    return moments.with_stand_ins(people.vocabulary, terms, thin)
-
-
-def _regression(
-    question: Question, working: Working, columns: Columns, surface: Floats, context: Context
-) -> Moments:
-    noise = question.adjustment.noise
-    if question.target == "moderation":
-        return score_regression(working, columns, context.policy.smallest_cell)
-    if question.target == "prognosis":
-        return moments.prognosis_regression(working, columns, noise)
-    deviations = moments.deviation_columns(working, columns, question.varying)
-    if deviations.width > 1:
-        working = moments.without_deviations(working, deviations, surface, noise)
-        deviations = deviations.combined(np.eye(deviations.width, 1))
-    return moments.effect_regression(working, columns, noise, deviations)
-
-
-def _releasable(working: Working, columns: Columns, context: Context) -> Flags:
-    design = working.people.design(*columns)
-    return releasable_columns(design, context.cohort.treated, context.policy, _room(context))
-
-
-def _coarsened(
-    regression: Moments, kept: Flags, working: Working, context: Context
-) -> CoarseRegression:
-    part = regression.combined(np.eye(len(kept))[:, kept])
-    return coarsened(part, len(context.cohort), kept, moments.averages(working), context.policy)
-
-
-def _safe_basis(terms: Sequence[Term], context: Context, most: int) -> Basis:
-    """The intercept, and those of the trial's own terms that it may name."""
-    terms = [(), *terms]
-    design = Basis(terms=tuple(terms)).evaluate(context.cohort.covariates)
-    kept = releasable_columns(design, context.cohort.treated, context.policy, most)
-    return Basis(terms=tuple(term for term, keep in zip(terms, kept, strict=True) if keep))
-
-
-def _surface(question: Question, working: Working, context: Context) -> Floats:
-    """The effect so far, or a constant in its place if it would single anyone out."""
-    surface = _evaluate(question.surface, working)
-    if singles_out(surface[:, None], context.policy).any():
-        return np.full(len(surface), np.median(surface))
-    return surface
-
-
-def _evaluate(combination: Combination | None, working: Working) -> Floats:
-    if combination is None:
-        return np.zeros(len(working.outcome))
-    return working.people.design(combination.terms, np.array(combination.coefficients))
-
-
-def _room(context: Context) -> int:
-    people = len(context.cohort)
-    return min(context.policy.most_columns(people), people // 2)
-
-
-def _noise_unknown(context: Context) -> bool:
-    return bool(cell_counts(context.cohort.treated).min() < moments.SMALLEST_ARM)
+def _part(cohort: Cohort, residual: Floats) -> float | None:
+    """A reader may know what the covariates predict, so the residual is what must be hidden."""
+    if cohort.rows.kind.has_events:
+        return None
+    return max(person_part(residual), 0.02 * person_part(cohort.outcome))

@@ -1,7 +1,9 @@
 """Conditional average treatment effects: who benefits, and by how much."""
 
 from importlib import import_module
+from typing import Any
 
+from trialweave.analyses.cate.allocation import ask_allocation, with_allocation
 from trialweave.analyses.cate.diagnostics import diagnosed, gather_evidence
 from trialweave.analyses.cate.prediction import predict
 from trialweave.analyses.cate.ranges import within_range
@@ -32,7 +34,11 @@ _MODULES: dict[Aggregation, str] = {
 
 def analyse(options: Cate, plan: Plan, federation: Federation) -> Steps[Result]:
     rows, module = options.rows(plan), import_module(f"{__name__}.{_MODULES[options.aggregation]}")
-    parts = [module.aggregate(options, rows, federation)]
+    parts: list[Steps[Any]] = [
+        ask_allocation(federation),
+        module.aggregate(options, rows, federation),
+    ]
     parts += [gather_evidence(options, federation)] if options.diagnostics else []
-    result, *evidence = yield from together(*parts)
+    (survey, allocation), result, *evidence = yield from together(*parts)
+    result = with_allocation(result, survey, allocation)
     return within_range(diagnosed(result, evidence[0]) if evidence else result)

@@ -1,168 +1,188 @@
 """The hierarchical learner: one sparse surface for all trials, then each trial's deviation.
 
-The rounds are: axes; proposals, screens and the test; a first fit; a refined fit; deviations.
+After a fixed round come the prognosis; the prognosis again and the effect; the effect twice more;
+and the deviations. Each steered sum is of residuals from the fit so far.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trialweave.analyses.cate.hierarchical_result import Findings, hierarchical_result
-from trialweave.analyses.cate.pooled_regressions import Pooled, Trials, site_answer
+from trialweave.analyses.cate.opening import MADE_UP, Opening, open_learning
 from trialweave.analyses.cate.result import Result
+from trialweave.analyses.cate.steering import Residuals, Steering
 from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.steps import Steps, ask, together
-from trialweave_numerics.hierarchical import dictionary as terms
-from trialweave_numerics.hierarchical.assembly import site_effects
-from trialweave_numerics.hierarchical.averaging import Posterior, average_models
-from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened, Varying
-from trialweave_numerics.hierarchical.moderation import moderation_p, tested_terms
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.screening import evidence
+from trialweave.analyses.steps import Steps, together
+from trialweave_numerics.hierarchical import dictionary
+from trialweave_numerics.hierarchical.assembly import site_answer, site_effects, variation
+from trialweave_numerics.hierarchical.averaging import Posterior
+from trialweave_numerics.hierarchical.dictionary import Screened, interleave
+from trialweave_numerics.hierarchical.fitting import missed_variance, screen, sparse_fit
+from trialweave_numerics.hierarchical.looks import Figures, Looks
 from trialweave_numerics.hierarchical.surface import condense, shared_surface
-from trialweave_protocol.bases import Basis, Combination, Term, risk_scale
-from trialweave_protocol.operations.surfaces import (
-    Adjustment,
-    Deviate,
-    Propose,
-    Question,
-)
+from trialweave_numerics.hierarchical.vocabulary import Vocabulary
+from trialweave_numerics.hierarchical.working import Crowd, Function, Model
+from trialweave_protocol.bases import Term
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Floats
 
-MOST_PROGNOSIS_TERMS = 130
-PROGNOSIS_STEPS, FIRST_STEPS, FINAL_STEPS = 300, 500, 1200
+# Of μ². A lone trial has no deviation, and shares that part among the others.
+PROGNOSIS_SHARES, EFFECT_SHARES, DEVIATION_SHARE = (0.07, 0.05), (0.2, 0.23, 0.23), 0.2199
+CANDIDATES = {False: 260, True: 420}
+STEPS, FINAL_STEPS = 300, 1200
+MOST_PROPOSED = 80
 
 
 def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
-    survey = yield from take_survey(options, rows, federation)
-    trials, participants, axes = survey.trials, survey.participants, survey.axes
-    vocabulary, pool = trials.vocabulary, trials.pool
-    # The sampler's seed is fixed, so that the journal alone gives the same result again.
-    rng = np.random.default_rng(0)
-    learner = _Learner(trials, survey.room, rng)
+    survey = yield from take_survey(federation)
+    opening = yield from open_learning(survey, federation)
+    vocabulary, binary, trials = survey.vocabulary, rows.kind.has_events, opening.trials
+    crowd = Crowd([*trials.values(), *opening.others], MADE_UP, binary)
+    learner = _Learner(vocabulary, opening, crowd)
+    clip = 1.0 if binary else opening.moderation.clip
+    residuals = Residuals(opening.scale, clip, 1.0 if binary else 0.9)
+    steering = Steering(federation, crowd, trials, opening.allocation.shift, residuals)
 
-    tested = tested_terms(vocabulary, survey.room)
-    proposals, screens, scores = yield from together(
-        ask(dict.fromkeys(participants, Propose(rows=rows, axes=axes, runners_up=pool is None))),
-        trials.screen(),
-        trials.regress(Question(target="moderation", basis=Basis(terms=tuple(tested)))),
-    )
-    proposed = [
-        [getattr(answer, role).terms[1:] for answer in proposals.given.values()]
-        for role in ("prognosis", "effect")
-    ]
-    screened = [
-        Screened(vocabulary, evidence(screens[role]), screens[role])
-        if pool
-        else Screened(vocabulary, terms.evidence_of_proposals(vocabulary, proposed[role]))
-        for role in range(2)
-    ]
-    adjustment = Adjustment(noise=scores.averages.noise)
+    # Each cluster would count as one person in a steered sum, which leaves too few.
+    steered = not rows.cluster and bool(vocabulary.singles)
+    if steered:
+        yield from learner.learn(
+            steering, 1 if len(trials) > 1 else 1 / (1 - DEVIATION_SHARE) - 1e-3
+        )
+    final, missed = learner.conclude(bool(rows.cluster))
 
-    wanted = [terms.first_terms(vocabulary, *each) for each in zip(screened, proposed, strict=True)]
-    prognosis, (first, varying, _) = yield from together(
-        learner.prognosis(wanted[0], adjustment),
-        learner.effect(wanted[1], adjustment, {(): np.sqrt(adjustment.noise)}, FIRST_STEPS),
-    )
-
-    adjustment = adjustment.model_copy(update={"prognosis": _combination(prognosis)})
-    scale = 1.0
-    if rows.binary:
-        log_odds = reference_of(vocabulary).design(prognosis.terms) @ prognosis.mean
-        scale = float(risk_scale(log_odds).mean())
-        varying = {term: spread / scale for term, spread in varying.items()}
-    rival = terms.rival_pattern(vocabulary, prognosis, rows.binary)
-    refined = terms.refined_terms(vocabulary, screened[1], first, [*list(varying)[1:], *rival])
-    final, still_varying, pooled = yield from learner.effect(
-        refined, adjustment, varying, FINAL_STEPS, _combination(condense(first)), rival
-    )
-
-    earlier = [term for term in list(varying)[1:3] if term not in still_varying]
-    varying = still_varying | {term: varying[term] for term in earlier if term in final.terms}
+    terms = final.terms[: 1 + len(learner.proposed[True])]
+    scatters = variation(list(trials.values()), learner.shared, terms, binary)
+    varying = dictionary.varying_terms(vocabulary, final, scatters)
     surface = shared_surface(vocabulary, final, varying)
-    request = Deviate(
-        rows=rows,
-        axes=axes,
-        adjustment=adjustment,
-        basis=Basis(terms=tuple(surface.posterior.terms)),
-        loadings=surface.loadings,
-    )
-    deviations = yield from ask(dict.fromkeys(participants, request))
-
-    answers = {name: site_answer(answer) for name, answer in deviations.given.items()}
+    more: dict[str, Figures] = {}
+    if steered and len(trials) > 1:
+        more = yield from steering.deviations(learner.shared, surface, DEVIATION_SHARE)
+    answers = {
+        name: site_answer(trial, learner.shared, surface, more.get(name), binary)
+        for name, trial in trials.items()
+    }
     answers = {name: answer for name, answer in answers.items() if answer.moments.gram[0, 0] > 0}
-    heard = sum(participants[name].n for name in answers) / pooled.averages.people
-    silent_share = max(1 - heard, 0) if set(pooled.trials) - answers.keys() else 0.0
-    findings = Findings(
-        vocabulary=vocabulary,
-        surface=surface,
-        effects=site_effects(vocabulary, surface, answers, silent_share, varying[()], rng),
-        log_odds=adjustment.prognosis if rows.binary else None,
-        risk_scale=scale,
-        pooled=pooled,
-        deviations={name: deviations.given[name] for name in answers},
-        moderation_p=moderation_p(vocabulary, tested, scores.moments, rng),
-    )
-    reasons = survey.left_out | deviations.reasons
-    result = hierarchical_result(options, trials, participants, reasons, findings)
-    return result.but(warnings=[*survey.test_warnings(), *result.warnings])
+    silent = max(1 - sum(trials[name].size for name in answers) / crowd.people.sum(), 0)
+    rng = np.random.default_rng(0)
+    effects = site_effects(vocabulary, surface, answers, round(silent, 6), varying[()], rng)
+    findings = Findings(opening, crowd, learner.shared, surface, effects, scatters, missed)
+    return hierarchical_result(options, survey, federation, findings)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Learner:
-    trials: Trials
-    room: int  # for terms in one regression
-    rng: np.random.Generator
+    """Whatever is indexed by a truth value is of the effect if true, and else of the prognosis."""
 
-    def prognosis(self, wanted: Sequence[Term], adjustment: Adjustment) -> Steps[Posterior]:
-        vocabulary = self.trials.vocabulary
-        dictionary = Dictionary.of(vocabulary, wanted, min(self.room, MOST_PROGNOSIS_TERMS))
-        basis = Basis(terms=tuple(dictionary.asked))
-        pooled = yield from self.trials.regress(
-            Question(target="prognosis", basis=basis, adjustment=adjustment)
-        )
-        moments = pooled.moments.combined(dictionary.weights)
-        return condense(
-            average_models(
-                vocabulary,
-                dictionary.candidates,
-                moments,
-                dictionary.variances,
-                PROGNOSIS_STEPS,
-                self.rng,
+    vocabulary: Vocabulary
+    opening: Opening
+    crowd: Crowd
+    shared: Model = field(default_factory=Model)
+
+    def __post_init__(self) -> None:
+        owns = [trial.own for trial in self.opening.trials.values() if trial.own]
+        self.proposals = [
+            [model.basis.terms[1:] for model in models]
+            for models in ([own.prognosis for own in owns], [own.effect for own in owns])
+        ]
+        self.proposed = [interleave(each)[:MOST_PROPOSED] for each in self.proposals]
+        self.fits: dict[bool, Posterior] = {}
+        self.screens: dict[bool, Screened] = {}
+        self._follow(self.shared)
+        # Until the prognosis has been looked at, the best guess is the average trial's own.
+        self._follow(Model(self.crowd.mean_gap(False)))
+        self.looks = [Looks(self.crowd.information(each)) for each in (False, True)]
+        self.opening.moderation.add_to(self.looks[True], self.crowd)
+
+    def learn(self, steering: Steering, times: float) -> Steps[None]:
+        def look(contrasted: bool, share: float) -> Steps[list[Term]]:
+            wanted, looks = self._wanted(contrasted), self.looks[contrasted]
+            yield from steering.look(looks, self.shared, contrasted, wanted[1:], share * times)
+            return wanted
+
+        self._fit(False, (yield from look(False, PROGNOSIS_SHARES[0])))
+        both = yield from together(look(False, PROGNOSIS_SHARES[1]), look(True, EFFECT_SHARES[0]))
+        self._fit(False, both[0])
+        wanted = both[1]
+        for share in EFFECT_SHARES[1:]:
+            self._fit(True, wanted)
+            wanted = yield from look(True, share)
+        self.last = wanted
+
+    def conclude(self, clustered: bool) -> tuple[Posterior, float]:
+        """The effect's posterior, whose first terms are the trials' own, and what it may miss."""
+        crowd, looks = self.crowd, self.looks[True]
+        figures = self.opening.moderation.figures(crowd) if clustered else self._figures(True)
+        wanted = self.last if True in self.fits else self._wanted(True)
+        terms = list(dict.fromkeys([(), *self.proposed[True], *wanted]))
+        final = self._fit(True, terms, FINAL_STEPS, figures)
+        fitted = crowd.design(final.terms, True) @ final.mean
+        variance = looks.variance if looks.taken else self.opening.moderation.variance
+        information = crowd.information(True) / variance
+        return final, missed_variance(figures, fitted, final.inclusion[1:].sum(), information)
+
+    def _wanted(self, contrasted: bool) -> list[Term]:
+        vocabulary, fit = self.vocabulary, self.fits.get(contrasted)
+        proposals, looks = self.proposals[contrasted], self.looks[contrasted]
+        if looks.taken:
+            singles = np.zeros(len(self.crowd.people))
+            if fit:
+                kept = [j for j, term in enumerate(fit.terms) if len(term) < 2 and fit.inclusion[j]]
+                singles = (
+                    self.crowd.design([fit.terms[j] for j in kept], contrasted) @ fit.mean[kept]
+                )
+            screened = screen(
+                vocabulary, self.crowd, contrasted, self._figures(contrasted), singles
             )
-        )
+        else:
+            screened = Screened(vocabulary, dictionary.evidence_of_proposals(vocabulary, proposals))
+        wanted = dictionary.first_terms(vocabulary, screened, proposals)
+        if not contrasted and not fit:
+            wanted = interleave([wanted[1:], vocabulary.lines[::2], vocabulary.lines[1::2]], [()])
+        if fit:
+            refined = dictionary.refined_terms(vocabulary, screened, fit, [])[1:]
+            hands = 2 if len(looks.taken) < 3 else 4
+            wanted = interleave([*(refined[j::hands] for j in range(hands)), wanted], refined[:6])
+        return list(dict.fromkeys([(), *wanted]))[: CANDIDATES[contrasted]]
 
-    def effect(
+    def _figures(self, contrasted: bool) -> Figures:
+        latest: Floats | None = None
+        if contrasted in self.fits:
+            latest = self.crowd.fitted[contrasted] * (self.crowd.relative if contrasted else 1)
+        elif contrasted:
+            latest = self.crowd.mean_gap(True).on(self.crowd.heights) * self.crowd.relative
+        return self.looks[contrasted].whitened(latest)
+
+    def _fit(
         self,
+        contrasted: bool,
         wanted: Sequence[Term],
-        adjustment: Adjustment,
-        varying: Varying,
-        steps: int,
-        so_far: Combination | None = None,
-        rival: Mapping[Term, float] | None = None,
-    ) -> Steps[tuple[Posterior, Varying, Pooled]]:
-        vocabulary = self.trials.vocabulary
-        dictionary = Dictionary.of(vocabulary, wanted, self.room)
-        asked, candidates = dictionary.asked, dictionary.candidates
-        question = Question(
-            target="effect",
-            basis=Basis(terms=tuple(asked)),
-            adjustment=adjustment,
-            varying=tuple((asked.index(t), spread) for t, spread in varying.items() if t in asked),
-            surface=so_far,
-        )
-        pooled = yield from self.trials.regress(question)
-        moments = pooled.moments.combined(dictionary.weights)
-        composite = np.array([[rival.get(term, 0.0)] for term in candidates]) if rival else None
-        posterior = average_models(
-            vocabulary, candidates, moments, dictionary.variances, steps, self.rng, composite
-        )
-        return posterior, terms.varying_terms(vocabulary, posterior, pooled.scatters), pooled
+        steps: int = STEPS,
+        figures: Figures | None = None,
+    ) -> Posterior:
+        crowd, overall, rival = self.crowd, self.opening.overall, {}
+        level = overall.estimate, overall.se**2
+        earlier = self.shared[contrasted].terms
+        if not contrasted:
+            mean = crowd.fitted[False] + crowd.mean_gap(False).on(crowd.heights)
+            variance = self.opening.scale**2 / crowd.information(False).sum()
+            level = float(np.average(mean, weights=crowd.people)), variance
+        elif False in self.fits:
+            rival = dictionary.rival_pattern(self.vocabulary, self.fits[False], crowd.binary)
+        terms = list(dict.fromkeys([*wanted, *earlier, *rival]))
+        figures = figures or self._figures(contrasted)
+        fit = sparse_fit(self.vocabulary, crowd, contrasted, terms, figures, level, steps, rival)
+        self.fits[contrasted], small = fit, condense(fit)
+        function = Function(small.terms, small.mean)
+        self._follow(self.shared._replace(**{"effect" if contrasted else "prognosis": function}))
+        return fit
 
-
-def _combination(posterior: Posterior) -> Combination:
-    return Combination(terms=tuple(posterior.terms), coefficients=tuple(posterior.mean.tolist()))
+    def _follow(self, shared: Model) -> None:
+        self.shared = shared
+        for trial in self.crowd.trials:
+            trial.measure_gap(shared, self.crowd.binary)
+        self.crowd.follow(shared)

@@ -1,0 +1,100 @@
+"""The hierarchical learner's fixed round: the trials' own fits, the test, and made-up people."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trialweave.analyses.cate.allocation import Allocation
+from trialweave.analyses.cate.small_trials import overall_effect
+from trialweave.analyses.cate.survey import Survey
+from trialweave.analyses.federation import Federation
+from trialweave.analyses.results import Estimate
+from trialweave.analyses.steps import Steps, together
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.hierarchical.moderation import Moderation
+from trialweave_numerics.hierarchical.population import Population
+from trialweave_numerics.hierarchical.vocabulary import Heights
+from trialweave_numerics.hierarchical.working import Function, Trial
+from trialweave_protocol.operations.standing import Overview
+from trialweave_protocol.operations.surfaces import FitOwn, OwnFit, SumModeration
+from trialweave_protocol.wire import Floats
+
+MADE_UP = 3000  # people for all trials together
+FEWEST_MADE_UP, MOST_MADE_UP = 200, 1500  # for a trial's own use: three for each real one
+STEADY_SPREAD = 60  # people at which a trial's residual SD counts as much as the others'
+
+
+@dataclass(frozen=True)
+class Opening:
+    overall: Estimate
+    moderation: Moderation
+    allocation: Allocation
+    trials: dict[str, Trial]  # with a fit of their own
+    others: list[Trial]  # one that stands for the rest, if there are any
+    scale: float  # the residuals' typical SD
+    refused: dict[str, str]
+
+
+def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
+    overall, fits, summed = yield from together(
+        overall_effect(federation),
+        federation.ask(FitOwn),
+        federation.add_up(SumModeration),
+    )
+    allocation: Allocation = federation.memory[Allocation]
+    permit, guarded = federation.permit(SumModeration), bool(summed.noise.any())
+    sizes = {n: sum(o.analysed(guarded)) for n, o in federation.roster.answering(permit).items()}
+    people = max(sum(sizes.values()), 1)
+    moderation = Moderation.of(survey.vocabulary, derive(federation, permit), *summed, people)
+    products = moderation.terms, moderation.gram, moderation.noise
+    population = Population(survey.vocabulary, *products)
+
+    def made_up(name: str | None, size: int, own: OwnFit | None) -> Trial:
+        count = max(min(3 * size, MOST_MADE_UP), MADE_UP * size // people + 1, FEWEST_MADE_UP)
+        heights = Heights(population.people(count, survey.described.get(name or "")))
+        chance = _chance(survey, survey.overviews.get(name or ""), count)
+        shift = Function()
+        if (chances := allocation.chances.get(name or "")) and chances.treated:
+            treated, beyond = chances.treated, chances.beyond_strata
+            if not survey.rows.strata:
+                shift = Function([()], -chance[:1]).plus(
+                    Function(treated.basis.terms, treated.coefficients)
+                )
+            chance = treated.effect(heights.covariates)
+        if chances and (beyond := chances.beyond_strata):
+            shift = Function(beyond.basis.terms, beyond.coefficients)
+        chance = (chance + allocation.shift.on(heights)).clip(0, 1)
+        return Trial(size, heights, chance, own, shift)
+
+    trials = {name: made_up(name, sizes[name], own) for name, own in fits.given.items()}
+    trials = {name: trial for name, trial in trials.items() if trial.size > 0}
+    rest = people - sum(trial.size for trial in trials.values())
+    others = [made_up(None, rest, None)] if rest > 0 else []
+    scale = 1.0 if survey.rows.kind.has_events else _spreads(list(trials.values()), moderation)
+    return Opening(overall, moderation, allocation, trials, others, scale, fits.reasons)
+
+
+def _chance(survey: Survey, overview: Overview | None, count: int) -> Floats:
+    """Where no covariate predicts the arm, made-up people fall into the strata at random."""
+    planned = survey.rows.treatment.probability if survey.rows.treatment else None
+    overviews = [overview] if overview else list(survey.overviews.values())
+    arms = np.sum([each.analysed() for each in overviews], axis=0).clip(1)
+    if overview is None or not overview.strata:
+        return np.full(count, planned or arms[1] / arms.sum())
+    strata = np.clip(overview.strata, 0, None)
+    sizes = strata.sum(axis=1) + 1e-9
+    chosen = np.searchsorted(np.cumsum(sizes) / sizes.sum(), (np.arange(count) * 0.618034) % 1)
+    return np.asarray(strata[:, 1] / sizes)[chosen]
+
+
+def _spreads(trials: list[Trial], moderation: Moderation) -> float:
+    """Set each trial's residual SD relative to the typical one, and return that."""
+    if not trials:
+        return float(np.sqrt(moderation.variance))
+    sizes = np.array([trial.size for trial in trials])
+    logs = np.log([trial.residual_variance() + 1e-200 for trial in trials]) / 2
+    typical = float(np.quantile(logs, 0.5, weights=sizes, method="inverted_cdf"))
+    gaps = (logs - typical).clip(-3, 3) * sizes / (sizes + STEADY_SPREAD)
+    for trial, gap in zip(trials, gaps.tolist(), strict=True):
+        trial.spread = round(float(np.exp(gap)), 3)
+    return float(np.exp(typical))

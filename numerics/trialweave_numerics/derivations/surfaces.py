@@ -1,0 +1,26 @@
+"""The hierarchical learner's fixed requests, which follow from the trials' descriptions alone."""
+
+from typing import Any
+
+from trialweave_numerics.derivations.average import outcome_part
+from trialweave_numerics.derivations.describe import public_axes
+from trialweave_numerics.hierarchical.moderation import crossed_terms, tested_terms
+from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.record import Record
+
+
+def fit_own(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    return {"axes": public_axes(record)}
+
+
+def sum_moderation(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    axes = public_axes(record)
+    people = record.roster.people(permit.rows, record.roster.answering(permit))
+    tested = tested_terms(vocabulary_of(axes), people, curves=bool(permit.rows.cluster))
+    return {
+        "axes": axes,
+        "terms": crossed_terms(vocabulary_of(axes), tested),
+        "tested": len(tested),
+        "part": outcome_part(record, permit),
+    }

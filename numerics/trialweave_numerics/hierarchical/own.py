@@ -1,0 +1,129 @@
+"""A trial's search and regressions on its own rows. Only what the gate blurs of them can leave."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.screening import evidence, screen_roles, screened_products
+from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal, whitener
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
+from trialweave_numerics.interactions import Adjustment
+from trialweave_protocol.bases import Term
+from trialweave_protocol.wire import Floats, Integers
+
+SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger trial searches on a random part
+SEARCH_ROWS = (4000, 12_000)
+MOST_HINTS = 4
+MOST_WITHIN = 0.95  # of the residual variance that may lie between clusters
+
+
+class Found(NamedTuple):
+    prognosis: list[Term]
+    effect: list[Term]
+
+
+def find_terms(
+    vocabulary: Vocabulary,
+    covariates: Floats,
+    contrast: Floats,
+    outcome: Floats,
+    given: Floats,
+    most: int,
+    binary: bool,
+) -> Found:
+    """The rows must be in a random order. The columns of `given` are always in the model."""
+    rows = slice(int(np.clip(SEARCH_CELLS // (len(vocabulary.singles) + 1), *SEARCH_ROWS)))
+    if not most or not contrast[rows].any():
+        return Found([], [])
+    search = Search(vocabulary, Heights(covariates[rows]), contrast[rows], most)
+    fixed, outcome = np.column_stack([given, contrast])[rows], outcome[rows] - outcome[rows].mean()
+    chosen = search.run(outcome, fixed, (False, True), binary=binary)
+    if hints := _hints(search, chosen, outcome, fixed):
+        chosen = search.run(outcome, fixed, (False, True), chosen, hints, binary=binary)
+    return Found(*([c.term for c in chosen if c.modifies == role] for role in (False, True)))
+
+
+def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats) -> list[Choice]:
+    """Products that show in the residual although their factors alone may not."""
+    span = orthonormal(np.hstack([fixed, search.columns(chosen)]))
+    residual = outcome - span @ (span.T @ outcome)
+    products = screened_products(search.vocabulary)
+    hints = []
+    roles = [(np.ones(len(outcome)), residual), (search.contrast, residual)]
+    scatters = screen_roles(search.heights, products, roles, None, 1e-8 * outcome.var())
+    for modifies, strength in enumerate(map(evidence, scatters)):
+        best = np.argsort(-strength)[:MOST_HINTS]
+        hints += [Choice(bool(modifies), products[j]) for j in best if strength[j] > 12]
+    return hints
+
+
+class Clusters(NamedTuple):
+    """Generalised least squares for a random intercept, as a part of each cluster's mean removed.
+
+    A term that varies within clusters then keeps the precision that comparisons within them have.
+    """
+
+    cluster: Integers  # in runs
+    removed: Floats | None  # by cluster
+
+    @classmethod
+    def of(cls, cluster: Integers, residual: Floats) -> "Clusters":
+        """The intraclass correlation is the residuals', by analysis of variance."""
+        sizes, people = np.bincount(cluster), len(cluster)
+        if not 2 < len(sizes) < people:
+            return cls(cluster, None)
+        means = np.bincount(cluster, residual) / sizes
+        within = np.square(residual - means[cluster]).sum() / (people - len(sizes))
+        typical = (people - sizes @ sizes / people) / (len(sizes) - 1)
+        between = max(sizes @ means**2 / (len(sizes) - 2) - within, 0) / typical
+        share = min(between / (between + within + 1e-300), MOST_WITHIN)
+        return cls(cluster, 1 - np.sqrt((1 - share) / (1 - share + sizes * share)))
+
+    def whiten(self, values: Floats) -> Floats:
+        if self.removed is None:
+            return values
+        sums = np.add.reduceat(values, np.flatnonzero(np.diff(self.cluster, prepend=-1)))
+        return values - (sums.T * self.removed / np.bincount(self.cluster)).T[self.cluster]
+
+
+class Regression(NamedTuple):
+    coefficients: Floats
+    covariance: Floats
+    influence: Floats
+    residual: Floats
+
+
+def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> Regression:
+    """Least squares beyond the `adjustment`, whatever the columns' rank.
+
+    The covariance is the plain one, widened in each direction where the sandwich's is larger, so
+    that it neither assumes even noise nor trusts a few residuals.
+    """
+    left, remainder = columns, outcome
+    if adjustment:
+        left, remainder = adjustment.left(columns), adjustment.left(outcome)
+    root = whitener(left.T @ columns)
+    whitened = left @ root
+    influence = whitened @ root.T
+    coefficients = outcome @ influence
+    residual = remainder - left @ coefficients
+    spent = root.shape[1] + (np.square(adjustment.whitened).sum() if adjustment else 0)
+    residual *= np.sqrt(len(outcome) / max(len(outcome) - spent, 1))
+    plain = max(np.mean(residual**2), 1e-12 * np.mean(outcome**2), 1e-200)
+    sandwich = np.square(residual) @ np.square(influence) / (np.square(influence).sum(0) + 1e-300)
+    scaled = influence * np.sqrt(np.maximum(sandwich, plain))
+    return Regression(coefficients, scaled.T @ scaled, influence, residual)
+
+
+def adjusted(
+    vocabulary: Vocabulary,
+    heights: Heights,
+    terms: Sequence[Term],
+    given: Floats,
+    clusters: Clusters,
+) -> Adjustment:
+    """For the `given` columns and the `terms` freely, and for all lines under a ridge."""
+    free = clusters.whiten(np.hstack([given, heights.design(terms)]))
+    lines = clusters.whiten(heights.design([*vocabulary.lines, *vocabulary.scores]))
+    return Adjustment.of(free, lines, clusters.cluster)

@@ -1,0 +1,122 @@
+"""Made-up people for each trial: its own margins, joined by one Gaussian copula for all trials.
+
+They stand in for the cross-products of terms, which would be far too costly to release.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trialweave_numerics.hierarchical.axes import typical_values
+from trialweave_numerics.hierarchical.moderation import features
+from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
+from trialweave_numerics.marginals import distribution, is_whole
+from trialweave_protocol.bases import Levels, Term
+from trialweave_protocol.operations.describe import Marginals
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
+from trialweave_protocol.wire import Floats
+
+MATCHED_ROWS, MATCHING_STEPS = 2000, 4
+LEAST_ROOT = 0.01  # of the copula's correlation matrix
+
+
+class Population:
+    """Each feature has a latent normal score, and people are given values in the order of it."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        terms: Sequence[Term] = (),
+        products: Floats | None = None,
+        noise: float = 0.0,
+    ) -> None:
+        """`products` are the cross-products of the `terms` within trials, with so much noise."""
+        self.vocabulary, self.features = vocabulary, features(vocabulary)
+        self._rng = np.random.default_rng(0)
+        self._root = np.eye(len(self.features))
+        places = {term: place for place, term in enumerate(terms)}
+        known = [j for j, feature in enumerate(self.features) if feature in places]
+        if products is not None and len(known) > 1:
+            among = np.ix_(*[[places[self.features[j]] for j in known]] * 2)
+            self._match(known, products[among], noise)
+
+    def people(self, count: int, own: Marginals | None = None) -> Floats:
+        """With a trial's `own` margins, or else those of all trials."""
+        return self._assign(self._scores(count) @ self._root, own)
+
+    def _scores(self, count: int) -> Floats:
+        scores = self._rng.standard_normal((count, len(self.features)))
+        if count < 3 * len(self.features) or not self.features:
+            return scores
+        # With no chance correlation, fewer people serve.
+        scores -= scores.mean(axis=0)
+        return scores @ np.linalg.inv(np.linalg.cholesky(scores.T @ scores / count)).T
+
+    def _match(self, known: list[int], products: Floats, noise: float) -> None:
+        """Move the latent correlations until the features' are as released."""
+        variances = np.maximum(np.diag(products), 0) + 3 * noise + 1e-9
+        outer = np.sqrt(np.outer(variances, variances))
+        wanted = (products / outer).clip(-1, 1)
+        wanted *= wanted**2 / (wanted**2 + (noise / outer) ** 2 + 1e-12)
+        owners = np.array([self.features[j][0].covariate for j in known])
+        free = owners[:, None] != owners
+        latent, scores = np.eye(len(self.features)), self._scores(MATCHED_ROWS)
+        reached = np.zeros_like(wanted)
+        for step in range(MATCHING_STEPS):
+            if step:
+                people = self._assign(scores @ self._root, None)
+                design = Heights(people).design([self.features[j] for j in known])
+                design = (design - design.mean(axis=0)) / (design.std(axis=0) + 1e-9)
+                reached = design.T @ design / len(design)
+            latent[np.ix_(known, known)] += free * (wanted - reached) * (1.4 if step else 1)
+            values, vectors = np.linalg.eigh(latent.clip(-1, 1))
+            root = (vectors * np.sqrt(values.clip(LEAST_ROOT))) @ vectors.T
+            self._root = root / np.linalg.norm(root, axis=0)
+            latent = self._root.T @ self._root
+
+    def _assign(self, latent: Floats, own: Marginals | None) -> Floats:
+        count, axes = len(latent), self.vocabulary.axes
+        people = np.full((count, len(axes)), np.nan, order="F")
+        scores: dict[int, dict[Term, Floats]] = {place: {} for place in range(len(axes))}
+        for feature, column in zip(self.features, latent.T, strict=True):
+            scores[feature[0].covariate][feature] = column
+        for place, axis in enumerate(axes):
+            left, mine = np.arange(count), scores[place]
+            blank = mine.pop((Levels(covariate=place, levels=(), blank=True),), None)
+            if blank is not None:
+                left = np.argsort(blank)[: count - round(count * self._blank_share(place, own))]
+            values = self._values(place, len(left), own)
+            if axis.levels <= 2:
+                order = np.argsort(next(iter(mine.values()))[left]) if mine else slice(None)
+                people[left[order], place] = values
+                continue
+            for (factor,), column in mine.items():
+                level = factor.levels[0] if isinstance(factor, Levels) else 0
+                left = left[np.argsort(-column[left])]
+                taken, left = np.split(left, [np.count_nonzero(values == level)])
+                people[taken, place] = level
+            people[left, place] = np.argmax(axis.shares or [1])
+        return people
+
+    def _blank_share(self, place: int, own: Marginals | None) -> float:
+        if own is None:
+            return self.vocabulary.axes[place].blank_share
+        missing, people = own.marginals[place].missing[0], max(own.people[0], 1)
+        if missing > people - SURELY_SOMEONE:
+            return 1.0
+        return missing / people if missing >= SURELY_SOMEONE - 1 else 0.0
+
+    def _values(self, place: int, count: int, own: Marginals | None) -> Floats:
+        """In ascending order."""
+        axis = self.vocabulary.axes[place]
+        if not count:
+            return np.zeros(0)
+        ranks = (np.arange(count) + 0.5) / count
+        marginal = own.marginals[place] if own else None
+        if marginal and len(marginal.levels) == axis.levels and max(marginal.levels, default=0) > 0:
+            counts = np.clip(marginal.levels, 0, None)
+            return np.searchsorted(np.cumsum(counts) / counts.sum(), ranks).astype(np.float64)
+        if own and marginal and (curve := distribution(own.people[0], marginal)):
+            values = np.interp(ranks, curve.shares, curve.points)
+            return values.round() if is_whole(marginal) else values
+        return typical_values(axis, count)
