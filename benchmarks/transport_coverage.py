@@ -1,4 +1,4 @@
-"""Bias, precision and coverage of transport, through the real gate under the standard policy.
+"""Bias, precision and coverage of transport under the standard policy, beside pooled rows.
 
 python benchmarks/transport_coverage.py [REPLICATES [DESIGN ...]]
 
@@ -8,13 +8,15 @@ Prints the rows of the table in docs/transport.md. The designs are the project's
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-import trialweave
+from direct_sites import analysed
+from trialweave_numerics.balancing import nearest_weights
+from trialweave_numerics.regression import expit, mean_outcome, regress
 from trialweave_protocol.wire import Floats
 
 Surface = Callable[[Floats], Floats]
@@ -60,18 +62,17 @@ class Design:
     effect: Surface
     target: Draw
     baseline: Surface = plane
-    trials: int = 1
-    n: int = 600
+    sizes: tuple[int, ...] = (600,)
     n_target: int = 1000
-    binary: bool = False
-    parametric: bool = False  # whether the parametric estimator is run as well
+    log_odds: float | None = None  # of a binary outcome, where the covariates are 0
+    options: dict[str, Any] = field(default_factory=dict)
 
     def mean(self, x: Floats, arm: Floats) -> Floats:
         linear = self.baseline(x) + arm * self.effect(x)
-        return 1 / (1 + np.exp(1 - linear / 2)) if self.binary else linear
+        return linear if self.log_odds is None else expit(self.log_odds + linear / 3)
 
     def truth(self) -> float:
-        x = self.target(np.random.default_rng(0), 2_000_000)
+        x = self.target(np.random.default_rng(0), 1_000_000)
         return float(np.mean(self.mean(x, np.ones(len(x))) - self.mean(x, np.zeros(len(x)))))
 
     def sites(self, random: np.random.Generator) -> dict[str, pd.DataFrame]:
@@ -79,72 +80,92 @@ class Design:
         names = [f"x{position}" for position in range(target.shape[1])]
         sites = {"target": pd.DataFrame(target, columns=names)}
         # Several trials differ from each other as well as from the target.
-        centres = np.linspace(-0.3, 0.3, self.trials) * (self.trials > 1)
-        for number, centre in enumerate(centres):
-            x, arm = random.normal(centre, 1, (self.n, len(names))), random.random(self.n) < 0.5
+        centres = np.linspace(-0.3, 0.3, len(self.sizes)) * (len(self.sizes) > 1)
+        for number, (centre, n) in enumerate(zip(centres, self.sizes, strict=True)):
+            x, arm = random.normal(centre, 1, (n, len(names))), random.random(n) < 0.5
             mean = self.mean(x, arm * 1.0)
-            y = (random.random(self.n) < mean) * 1 if self.binary else random.normal(mean)
+            y = random.normal(mean) if self.log_odds is None else (random.random(n) < mean) * 1
             sites[f"trial{number}"] = pd.DataFrame(x, columns=names).assign(arm=arm * 1, y=y)
         return sites
 
     def plan(self, covariates: list[str], seed: int) -> dict[str, Any]:
         binary = {"type": "binary", "event": 1, "no_event": 0}
-        default = {"method": "transport", "target": "target"}
-        parametric = {"parametric": default | {"nuisance": "parametric", "folds": 1}}
+        kind = {"type": "continuous"} if self.log_odds is None else binary
         return {
             "seed": seed,
             "treatment": {"column": "arm", "treated": 1, "control": 0},
-            "outcome": {"column": "y", **(binary if self.binary else {"type": "continuous"})},
+            "outcome": {"column": "y", **kind},
             "covariates": {name: {"type": "number"} for name in covariates},
-            "analyses": {"default": default, **(parametric if self.parametric else {})},
+            "analyses": {"only": {"method": "transport", "target": "target", **self.options}},
         }
 
 
+PARAMETRIC = {"nuisance": "parametric", "folds": 1}
 DESIGNS = {
-    "both right": Design(line, shifted(), parametric=True),
-    "effect wrong": Design(bowl, shifted(), parametric=True),
-    "ratio wrong": Design(line, shifted(0.7), parametric=True),
-    "both wrong": Design(bowl, shifted(0.7), parametric=True),
-    "both right, trial of 250": Design(line, shifted(), n=250, parametric=True),
-    "both wrong, rugged": Design(rugged, skewed, waves, parametric=True),
-    "both wrong, binary": Design(bowl, shifted(0.7), binary=True),
-    "both wrong, target of 100": Design(bowl, shifted(0.7), n_target=100),
-    "both wrong, target of 50,000": Design(bowl, shifted(0.7), n_target=50_000),
-    "both wrong, 3 trials": Design(bowl, shifted(0.7), trials=3, n=400, n_target=300),
-    "both wrong, 10 trials": Design(bowl, shifted(0.7), trials=10, n=200),
+    "3 of 700": Design(line, shifted(), sizes=(700,) * 3),
+    "3 of 700, both wrong": Design(bowl, shifted(0.7), sizes=(700,) * 3),
+    "3 of 700, rugged": Design(rugged, skewed, waves, sizes=(700,) * 3),
+    "3 of 700, binary": Design(line, shifted(), sizes=(700,) * 3, log_odds=-1),
+    "12 of 500, 2% events": Design(line, shifted(), sizes=(500,) * 12, log_odds=-4.3),
+    "1 of 1,500 and 30 of 8": Design(line, shifted(), sizes=(8,) * 15 + (1500,) + (8,) * 15),
+    "1 of 600, both wrong": Design(bowl, shifted(0.7)),
+    "1 of 600, rugged": Design(rugged, skewed, waves),
+    "1 of 600, target of 100": Design(bowl, shifted(0.7), n_target=100),
+    "1 of 250": Design(line, shifted(), sizes=(250,)),
+    "1 of 600, effect wrong, parametric": Design(bowl, shifted(), options=PARAMETRIC),
+    "1 of 600, both wrong, learned": Design(bowl, shifted(0.7), options={"weights": "learned"}),
 }
 
 
+def on_pooled_rows(sites: dict[str, pd.DataFrame], binary: bool) -> tuple[float, float]:
+    """Zhang's parametric doubly robust estimate and its standard error, with entropy weights."""
+    target, rows = sites["target"].to_numpy(), pd.concat(list(sites.values())[1:])
+    x, y, treated = rows[list(sites["target"])].to_numpy(), rows.y.to_numpy(float), rows.arm == 1
+    weights = nearest_weights(x - target.mean(axis=0), np.ones(len(x)))
+    effects, scores = np.zeros(len(target)), np.zeros(len(x))
+    for sign, arm in ((1, treated.to_numpy()), (-1, ~treated.to_numpy())):
+        fit = regress(x[arm], y[arm], binary).coefficients
+        effects += sign * mean_outcome(fit, target, binary)
+        scores += sign * weights * arm / arm.mean() * (y - mean_outcome(fit, x, binary))
+    return effects.mean() + scores.sum(), np.sqrt(scores @ scores + effects.var() / len(target))
+
+
 def simulate(design: Design, replicates: int, seed: int) -> pd.DataFrame:
-    """A row per replicate, analysis and estimator. A failed analysis has none."""
-    frames = []
+    """A row per replicate."""
+    rows = []
     for replicate in range(replicates):
         sites = design.sites(np.random.default_rng([seed, replicate]))
-        plan = design.plan(list(sites["target"]), replicate)
-        frames.append(trialweave.run(plan, local=sites, policy="standard").estimates())
-    return pd.concat(frames)
+        result = analysed(design.plan(list(sites["target"]), replicate), sites)["only"]
+        pooled, pooled_se = on_pooled_rows(sites, design.log_odds is not None)
+        rows.append(
+            result.estimates["doubly_robust"].model_dump()
+            | {key: each.estimate for key, each in result.estimates.items()}
+            | {"size": result.effective_size, "pooled": pooled, "pooled_se": pooled_se}
+            | {"disagree": any("disagree" in line for line in result.warnings)}
+        )
+    return pd.DataFrame(rows)
 
 
-def main(replicates: str = "500", *chosen: str) -> None:
-    print("| Design | Estimator | Runs | Bias / SD | SD | Mean SE | RMSE | Coverage, % |")
-    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+def main(replicates: str = "300", *chosen: str) -> None:
+    print(
+        "| Trials | Runs | Effective size | Bias / SD | SD | Mean SE | Coverage, % "
+        "| SE / pooled SE | RMSE / pooled RMSE | Disagreement, % |"
+    )
+    print("| --- " * 10 + "|")
     for seed, (name, design) in enumerate(DESIGNS.items()):
         if chosen and name not in chosen:
             continue
         start, truth = time.process_time(), design.truth()
         runs = simulate(design, int(replicates), seed)
-        for (analysis, term), rows in runs.groupby(["analysis", "term"], sort=False):
-            if term == "doubly_robust" or (analysis == "parametric" and term != "unadjusted"):
-                errors = rows.estimate - truth
-                covered = (rows.lower <= truth) & (truth <= rows.upper)
-                label = "default" if analysis == "default" else f"{analysis} {term}"
-                print(
-                    f"| {name} | {label.replace('_', ' ')} | {len(rows)} "
-                    f"| {errors.mean() / errors.std():+.2f} | {errors.std():.3f} "
-                    f"| {rows.se.mean():.3f} | {np.sqrt(np.mean(errors**2)):.3f} "
-                    f"| {100 * covered.mean():.1f} |",
-                    flush=True,
-                )
+        errors, covered = runs.estimate - truth, (runs.lower <= truth) & (truth <= runs.upper)
+        relative = np.sqrt(np.mean(errors**2) / np.mean((runs.pooled - truth) ** 2))
+        print(
+            f"| {name} | {len(runs)} | {runs['size'].mean():,.0f} "
+            f"| {errors.mean() / errors.std():+.2f} | {errors.std():.3g} | {runs.se.mean():.3g} "
+            f"| {100 * covered.mean():.1f} | {(runs.se / runs.pooled_se).mean():.2f} "
+            f"| {relative:.2f} | {100 * runs.disagree.mean():.0f} |",
+            flush=True,
+        )
         print(f"{name}: {time.process_time() - start:.0f} CPU s", file=sys.stderr)
 
 

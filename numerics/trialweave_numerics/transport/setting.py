@@ -4,7 +4,6 @@ Scales are medians over the trials, which others' figures can only widen. So one
 cannot shrink the noise by much.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
@@ -13,8 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trialweave_numerics.derivations.describe import outcome_sd
 from trialweave_numerics.transport.populations import Comparison, Population, categories_of
 from trialweave_protocol.features import Feature, Features
+from trialweave_protocol.layout import falls_short
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.base import Request, TotalRequest
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
@@ -30,7 +31,7 @@ _MOST_CURVED = 12  # terms with features of their own
 _RARE = 30  # people in the trials with a level
 _MANY_LEVELS = 10
 _FEWEST = 10, 2  # in the trials, and in the target
-SHORT_FOLLOW_UP = "too few people in an arm were followed to the horizon"
+SHORT_FOLLOW_UP = "an arm's follow-up ends before the horizon"
 NOT_COLLECTED = "a covariate was not collected"
 
 Found = TypeVar("Found")
@@ -76,11 +77,8 @@ class Setting:
             arms = self._overviews(of_target)[name].analysed(self.guarded)
             if max(summary.missing) >= max(0.9 * sum(arms) - least + 1, 0.6 * sum(arms)):
                 reasons[name] = NOT_COLLECTED
-            for followed, censored, n in zip(
-                summary.followed, summary.censored, arms, strict=False
-            ):
-                if followed < least and censored >= max(least, self.guarded * n / 10):
-                    reasons[name] = SHORT_FOLLOW_UP
+            if summary.follow_up and falls_short(summary.follow_up, arms, not self.guarded):
+                reasons[name] = SHORT_FOLLOW_UP
         return reasons
 
     @cached_property
@@ -198,8 +196,7 @@ class Setting:
             return float(np.clip((events + 1) / (sum(self.large.values()) + 2), 1e-3, 0.999)), 1.0
         if large:
             middle = float(np.median([np.mean(each.means) for each in large]))
-            spread = np.median([np.hypot(*each.sds) / math.sqrt(2) for each in large])
-            return middle, 2 * float(spread) or 1.0
+            return middle, 2 * (outcome_sd(large) or 1.0)
         assert rows.outcome
         stated = rows.outcome.range
         ends = rows.outcome.clip or (stated and (stated.min, stated.max)) or (None, None)

@@ -17,7 +17,7 @@ from trialweave_protocol.wire import Flags, Floats
 _LONGEST_STEP = 2.0  # in the weighted people's standard deviations
 _STEEPEST = 10.0  # a log weight's change over one person's part in a column
 _MOST_PARTS = 4.0  # that one person's weight may be
-_NOISE_SHARE = 0.01  # of the variance, up to which noise is raised so that weights may be larger
+_NOISE_SHARE = 0.01  # of the variance, to which noise is raised so that weights may be larger
 # The prior variance of the log density ratio beyond its linear part, shared among the features.
 _CURVATURE = 0.1
 _TUNING_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)
@@ -182,15 +182,17 @@ def _entropy_step(setting: Setting, before: Tilted) -> Tilted:
 
 def _logistic_step(setting: Setting, before: Tilted) -> Tilted:
     """Of being in the target. The weights are the odds, so their total is about the target's."""
-    features, score, information, variance, squares = setting.features, 0.0, 0.0, 0.0, 0.0
-    for of_target, sign in ((True, 1), (False, -1)):
+    features, sides = setting.features, []
+    for of_target in (True, False):
         request = tilt_request(setting, of_target, before.steps)
         figures = setting.total(request, setting.permit(Tilt, of_target))
-        (total,), (noise,) = map(request.read, figures)
-        score, variance = score + sign * total.sums[0], variance + noise.sums[0] ** 2
-        information = information + features.products(total.sums[1], total.paired)
-        squares = total.squares[0]
-    assert isinstance(information, np.ndarray) and isinstance(variance, np.ndarray)
+        sides.append([next(request.read(each)) for each in figures])
+    (target, target_noise), (trials, noise) = sides
+    score, variance = (
+        target.sums[0] - trials.sums[0],
+        target_noise.sums[0] ** 2 + noise.sums[0] ** 2,
+    )
+    information = features.products(target.sums[1] + trials.sums[1], target.paired + trials.paired)
     used = np.arange(features.width) <= len(setting.rare)
     ridge = np.append(0, setting.rare * 1.0)
     floor = np.sqrt(variance[0]) * _crowding(setting) / 2
@@ -198,13 +200,13 @@ def _logistic_step(setting: Setting, before: Tilted) -> Tilted:
     n, n_target = setting.people
     log_odds = before.ratio.coefficients[0, 0].copy()
     log_odds[0] -= before.ratio.log_sizes
-    gradient = np.asarray(score)[used] - ridge * log_odds[used]
+    gradient = score[used] - ridge * log_odds[used]
     log_odds[used] += (step := (inverse := _inverse(information)) @ gradient)
     log_odds[0] += (log_sizes := float(np.log(n / n_target)))
     # In the trials' standard errors, less what noise explains.
     length = step @ gradient - np.diag(inverse) @ variance[used] / 2
     return Tilted(
-        _held(setting, log_odds[None, None], squares / n).model_copy(
+        _held(setting, log_odds[None, None], trials.squares[0] / n).model_copy(
             update={"log_sizes": log_sizes}
         ),
         settled=bool(before.steps and length < (0.1 if setting.guarded else _SETTLED)),
@@ -240,7 +242,7 @@ def _held(setting: Setting, coefficients: Floats, mean_square: float) -> Ratio:
     limits = np.append(100, _STEEPEST / setting.features.reach[1:])
     usual, n = setting.outcome[0], setting.people[0]
     information = n * (usual * (1 - usual) if setting.comparison.rows.binary else 1 / 8)
-    part = np.sqrt(np.clip(mean_square, 1, max(n / 10, 1)) * max(_NOISE_SHARE * information, 1))
+    part = np.sqrt(np.clip(mean_square, 1, max(n / 10, 1)) * max(_NOISE_SHARE * information / 2, 1))
     return Ratio(
         coefficients=coefficients.clip(-limits, limits), part=part, most=_MOST_PARTS * part
     )

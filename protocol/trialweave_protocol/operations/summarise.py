@@ -25,9 +25,7 @@ class Summary(Wire):
     levels: tuple[int, ...]  # every level of every category
     missing: tuple[int, ...]  # by covariate
     weights: BlurredMeans | None = None
-    # By arm, the people who were followed to the horizon, and those who were lost before it.
-    followed: tuple[int, ...] = ()
-    censored: tuple[int, ...] = ()
+    follow_up: tuple[int, ...] = ()  # by arm, those followed to any horizon, and then those lost
 
 
 class Summarise(FixedRequest[Summary]):

@@ -90,7 +90,7 @@ class AverageArms(PopulationTotal):
         if models.logistic:
             # Unequal intercepts make the difference in risk vary with the risk itself.
             apart = min(abs(np.diff(models.coefficients[0])[0]), 1)
-            modelled = np.minimum((modelled + [0, apart * modelled[0]]) / 4, 1)
+            modelled = np.minimum((modelled + np.array([0, apart * modelled[0]])) / 4, 1)
         linearised = np.linalg.norm((reach[:, None] * self.slopes @ TO_EFFECT)[1:], axis=0)
         values = np.append(modelled, linearised)
         values = np.append(1, np.maximum(values, 1e-3 * values.max() or 1e-9))
@@ -119,6 +119,7 @@ class Weighed(NamedTuple):
     outcomes: Floats
     variances: Floats  # for each estimator, of the control, of the treated, and between them
     disagreements: Floats  # variances of the doubly robust effect less each of the other two
+    follow_up: Floats  # with a horizon, of the trials that are not listed, as in a `Summary`
     trials: Floats  # the weights of each listed trial
     learners: Floats  # the people of trials with a super learner, and each candidate's part of them
 
@@ -135,7 +136,8 @@ class Weigh(PopulationTotal):
         "Nothing that can be read by itself. Added to the other sites' shares, with noise: six "
         "totals of the outcome over all the trials, plain and weighted to the target, with their "
         "variances; the weighted totals of the covariates; each large trial's total weight; and "
-        "the super learner's average mixture. No site's own model leaves."
+        "the super learner's average mixture. With a horizon, how many in the small trials were "
+        "followed to it. No site's own model leaves."
     )
 
     ratio: Ratio
@@ -165,6 +167,7 @@ class Weigh(PopulationTotal):
             np.outer(secondary * ends[[0, 1, 3]], by_arm),
             np.outer(squares, products),
             squares[2:] * by_arm.max() ** 2,
+            np.ones(4 * self.rows.survival),
             np.full(len(self.sizes), weight),
             np.full(1 + len(self.recipe.learners), mixture),
         )
@@ -176,7 +179,7 @@ class Weigh(PopulationTotal):
         return Weighed(*_shaped(figures, self.shapes()))
 
     def about_outcome(self) -> int:
-        return 6
+        return 6 + 4 * self.rows.survival
 
 
 class Alone(Wire):

@@ -84,6 +84,12 @@ class Cohort:
         """For a learner's random choices. It follows from everyone's rows, so not for steering."""
         return int(self.lot.sum() % 1 * 2**31)
 
+    def follow_up(self) -> Integers:
+        """By arm, the people followed to the horizon, and then those censored before it."""
+        followed = self.outcome >= (self.rows.model.horizon or 0)
+        groups = followed, ~followed & ~self.event
+        return np.concatenate([np.bincount(self.arm[g], minlength=self.rows.arms) for g in groups])
+
     def folds(self, count: int) -> Integers:
         return (self.lot * count).astype(np.intp)
 

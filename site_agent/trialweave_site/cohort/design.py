@@ -62,10 +62,3 @@ class Design:
             if not each.levels and name in rows.moderators:
                 counts += [len(own) and np.sum(own != np.median(own)) for own in arms]
         return np.array(counts, dtype=np.intp)
-
-    def follow_up(self) -> Integers:
-        """By arm, the people followed to the horizon, and then those censored before it."""
-        cohort, rows = self.cohort, self.cohort.rows
-        followed = cohort.outcome >= (rows.model.horizon or 0)
-        groups = followed, ~followed & ~cohort.event
-        return np.concatenate([np.bincount(cohort.arm[g], minlength=rows.arms) for g in groups])

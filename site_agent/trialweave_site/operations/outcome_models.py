@@ -46,7 +46,7 @@ class PooledModels:
 
     @cached_property
     def counts(self) -> Floats:
-        """In the fit. Each arm has the same mixture of trials and strata, whatever their chances."""
+        """In the fit. Both arms get one mixture of trials and strata, whatever their chances."""
         people = self.people
         return people.in_arm * (people.evenness / people.own_chance / 2)[:, None]
 

@@ -34,7 +34,7 @@ def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:
     design = cohort.remember(Design.of)
     figures = [_sums(request, point, design).figures(point) for point in request.points]
     if has_pseudo_values(request.rows):
-        figures.append(design.follow_up() * float(cohort.trial in request.small))
+        figures.append(cohort.follow_up() * float(cohort.trial in request.small))
     return Total(np.concatenate(figures))
 
 

@@ -39,7 +39,7 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
     if has_pseudo_values(rows):
         ends = f"followed to {rows.model.horizon}", f"censored before {rows.model.horizon}"
         names = [f"{end} in arm {arm}" for end in ends for arm in arms]
-        answer["follow_up"] = Counts(names, design.follow_up(), of_outcome=True)
+        answer["follow_up"] = Counts(names, cohort.follow_up(), of_outcome=True)
         if falls_short((yield answer["follow_up"]), cohort.sizes, exact):
             return answer
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)

@@ -41,9 +41,7 @@ def summarise(request: Summarise, cohort: Cohort) -> Unreleased:
     if rows.weights and cohort.weight is not None:
         summary["weights"] = Means([rows.weights], cohort.weight[:, None])
     if horizon := rows.model.horizon:
-        followed = cohort.outcome >= horizon
-        for key, among in {"followed": followed, "censored": ~followed & ~cohort.event}.items():
-            names = [f"{key} to {horizon:g} in arm {arm}" for arm in range(rows.arms)]
-            counts = np.bincount(cohort.arm[among], minlength=rows.arms)
-            summary[key] = Counts(names, counts, of_outcome=True)
+        ends = f"followed to {horizon}", f"censored before {horizon}"
+        names = [f"{end} in arm {arm}" for end in ends for arm in range(rows.arms)]
+        summary["follow_up"] = Counts(names, cohort.follow_up(), of_outcome=True)
     return summary

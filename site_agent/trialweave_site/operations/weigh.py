@@ -95,6 +95,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     ]
     units = np.array([people.by_cluster(each) for each in influences])
     effects = units @ [-1, 1]
+    small = cohort.trial not in request.sizes
     trials = [weights.sum() * (name == cohort.trial) for name in request.sizes]
     sums = Weighed(
         people=np.array([n * people.in_arm.any(axis=0).all(), weights.sum(), np.sum(weights**2)]),
@@ -103,6 +104,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
         outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),
+        follow_up=cohort.follow_up()[: 4 * request.rows.survival] * small,
         trials=np.array(trials),
         learners=learners,
     )

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import nobody_left
+from trialweave.analyses.results import grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave.analyses.transport import diagnostics
 from trialweave.analyses.transport.carrying import Carried, carry
@@ -26,8 +26,9 @@ from trialweave.analyses.transport.result import (
 from trialweave.analyses.transport.target import cannot_answer, in_words
 from trialweave_numerics.transport.averages import membership
 from trialweave_numerics.transport.heterogeneity import own_figures, reaches, spread_of
-from trialweave_numerics.transport.setting import Setting, setting_of
+from trialweave_numerics.transport.setting import SHORT_FOLLOW_UP, Setting, setting_of
 from trialweave_protocol.errors import Code
+from trialweave_protocol.layout import falls_short
 from trialweave_protocol.operations.membership import Tally
 from trialweave_protocol.operations.summarise import Level, Summarise
 from trialweave_protocol.operations.weigh import Weigh, WeighAlone
@@ -36,6 +37,8 @@ from trialweave_protocol.plan.transport import Transport, subgroup_levels
 
 __all__ = ["Result", "analyse"]
 
+_NOTABLE_SHARE = 0.02
+
 
 def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Result]:
     setting, rows, roster = setting_of(federation), options.rows(plan), federation.roster
@@ -43,6 +46,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
     yield from together(*(federation.ask(Summarise, setting.permit(Summarise, s)) for s in sides))
     left_out, notes = _left_out(setting), _target_notes(options, setting)
     _require_people(setting, left_out)
+    notes += grouped((name, f"Left out, as {why}") for name, why in setting.unfit().items())
 
     levels = subgroup_levels(rows)
     within = {name: setting_of(federation, level) for name, level in levels.items()}
@@ -61,6 +65,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         _overlap(federation, setting),
         *(carry(federation, each) for each in (setting, *within.values())),
     )
+    _require_follow_up(whole, left_out)
     require_overlap(whole, overlap, left_out)
 
     found, spread = estimates(whole), spread_of(setting)
@@ -113,7 +118,7 @@ def _target_notes(options: Transport, setting: Setting) -> list[str]:
 
 def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
     if not setting.trials:
-        horizon = "Choose an earlier `horizon`." * any("horizon" in w for w in left_out.values())
+        horizon = "Choose an earlier `horizon`." * (SHORT_FOLLOW_UP in left_out.values())
         raise nobody_left(left_out, horizon)
     if not np.isfinite(setting.comparison.target.means).all():
         few = dict.fromkeys(setting.target_sites, "too few people have every covariate")
@@ -126,6 +131,22 @@ def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
         )
     if not setting.enough:
         raise Failure("The trials or the target have too few people. Use a wider cohort.", left_out)
+
+
+def _require_follow_up(whole: Carried, left_out: Mapping[str, str]) -> None:
+    """Small trials are judged together, and by then they are in the totals."""
+    setting, counts = whole.setting, whole.totals.follow_up
+    small = [each.people for name, each in setting.trials.items() if name not in setting.large]
+    if (
+        counts.size
+        and np.sum(small) > _NOTABLE_SHARE * whole.n
+        and falls_short(counts, np.sum(small, axis=0), not setting.guarded)
+    ):
+        raise Failure(
+            f"In the small trials, {SHORT_FOLLOW_UP}. Choose an earlier `horizon`, or "
+            'small_sites = "leave-out".',
+            left_out,
+        )
 
 
 def _compare_trials(federation: Federation, setting: Setting) -> Steps[None]:

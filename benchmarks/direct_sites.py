@@ -1,0 +1,87 @@
+"""Runs an analysis of fixed requests several times as fast as a simulation does, for coverage.
+
+The sites' cohorts, operations and noise are the real ones. What changes no figure is left out:
+signatures, masks, the ledger, the journal and the integrity checks.
+"""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trialweave.analyses import method_module
+from trialweave.analyses.federation import Answers, Federation, Summed
+from trialweave.running import read_plan
+from trialweave_numerics.derivations import derive
+from trialweave_protocol.messages import Trial
+from trialweave_protocol.noise import noise_per_site, total_noise
+from trialweave_protocol.policies import POLICIES
+from trialweave_protocol.roster import Roster
+from trialweave_site.cohort.dataset import Dataset
+from trialweave_site.release import answers
+from trialweave_site.release.admission import Admitted
+from trialweave_site.release.standing import standing
+from trialweave_site.release.study import Study
+from trialweave_site.release.sums import with_noise
+from trialweave_site.site import Site
+
+
+class DirectFederation(Federation):
+    def __init__(self, roster: Roster, analysis: str, studies: Mapping[str, Study]) -> None:
+        super().__init__(roster, analysis)
+        self.studies, self.given = studies, dict[tuple[str, int], Any]()
+
+    def answers(self, kind: Any, permit: Any = None, step: int = 0) -> Any:
+        return self.given[(permit or self.permit(kind)).key, step]
+
+    def total(self, permit: Any, step: int = 0) -> Any:
+        return self.given[permit.key, step]
+
+    def ask(self, kind: Any, permit: Any = None, step: int = 0) -> Any:
+        yield from ()
+        permit = permit or self.permit(kind)
+        admitted = Admitted(derive(self, permit, step), permit, self.roster)
+        self.given[permit.key, step] = given = {
+            name: answers.in_the_clear(admitted, self.studies[name], "")
+            for name in self.roster.answering(permit)
+        }
+        return Answers(given, {})
+
+    def add_up(self, kind: Any, permit: Any = None, step: int = 0) -> Any:
+        yield from ()
+        request, roster = derive(self, permit, step), self.roster
+        admitted, policy = Admitted(request, permit, roster), roster.policy(permit)
+        noise, shares = noise_per_site(request, permit, roster), []
+        for study in map(self.studies.__getitem__, roster.holders(permit)):
+            share = np.zeros(len(noise))
+            for label in answers.adding(admitted, study):
+                share += answers._exact_sum(admitted, study, label, policy)
+            if policy.guarded:
+                share = with_noise(share, noise, request, answers.noise_of(admitted, study, ""))
+            shares.append(share)
+        self.given[permit.key, step] = total = np.sum(shares, axis=0)
+        return Summed(total, total_noise(request, permit, roster))
+
+
+def analysed(
+    plan: dict[str, Any], frames: Mapping[str, pd.DataFrame], policy: Any = "standard"
+) -> dict[str, Any]:
+    """Each analysis's result. The plan's seed keys the noise."""
+    parsed, studies, statements = read_plan(plan), {}, list[Any]()
+    contract, unused = parsed.contract(), list[Any]([None, None])
+    for name, frame in frames.items():
+        dataset = Dataset.bare(frame, [each.rows for each in contract.permits_of(name)], name)
+        site = Site(name, dataset, unused[0], unused[1], f"{parsed.seed} {name}".encode())
+        studies[name] = Study(site, contract, POLICIES[policy])
+        said = standing(studies[name], "", frames).to_bytes().decode()
+        statements.append(SimpleNamespace(trial=Trial(site=name), answer=said, refusal=None))
+    roster, results = Roster(contract, statements), {}
+    for name, options in parsed.analyses.items():
+        federation = DirectFederation(roster, name, studies)
+        try:
+            next(method_module(options.method).analyse(options, parsed, federation))
+        except StopIteration as stop:
+            results[name] = stop.value
+    return results
