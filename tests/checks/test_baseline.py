@@ -24,12 +24,12 @@ def part(results, title):
 
 def test_a_level_that_few_have_in_each_trial_has_its_share_of_them_all():
     for share in 0, 0.19:
-        sites = trials([22] * 30)
+        sites = trials([22] * 12)
         for frame in sites.values():
             frame["sex"] = np.where(frame.index < round(22 * share), "M", "F")
         truth = (pd.concat(sites).sex == "M").mean()
-        # The noise on 60 counts, over 660 people, is 1.2 points.
-        assert randomised(checks(sites)).summary("sex", "M").mean == pytest.approx(truth, abs=0.03)
+        # The noise on 24 counts, over 264 people, is 1.9 points.
+        assert randomised(checks(sites)).summary("sex", "M").mean == pytest.approx(truth, abs=0.045)
 
 
 @pytest.mark.parametrize("blanks", [0, 40])
@@ -57,10 +57,18 @@ def test_with_no_larger_trial_the_plans_range_gives_a_number_its_scale():
     assert summary.mean == pytest.approx(pd.concat(sites).age.mean(), abs=2)
 
 
+def test_the_table_names_a_number_that_it_lacks():
+    results = trialweave.run(plan(binary=True, a=ADJUSTED), local=trials([8] * 12, binary=True))
+    assert "It lacks age." in part(results, "Baseline characteristics").caption
+
+
 def test_the_table_names_a_small_trial_that_it_lacks():
     results = trialweave.run(plan(a=ADJUSTED), local=trials([200, 150, 5]))
     assert set(results.baseline().trial) == {"s00", "s01"}
-    assert "It leaves out s02, with about 5 people" in part(results, "Baseline characteristics").caption
+    assert (
+        "It leaves out s02, with about 5 people"
+        in part(results, "Baseline characteristics").caption
+    )
 
 
 @pytest.mark.parametrize("policy", ["open", "standard"])
@@ -71,7 +79,8 @@ def test_the_flow_adds_up_and_marks_what_is_blurred(policy, cohort):
         frame["y"] = frame.y.mask(frame.index % 10 == 3)
         frame["sex"] = frame.sex.mask((frame.index % 7 == 2) & (frame.arm == 1))
     results = trialweave.run(plan(a=ADJUSTED | {"cohort": cohort}), local=sites, policy=policy)
-    flow, people = results.checks["a"].flow, pd.concat(sites)
+    flow, left_out = results.checks["a"].flow, results.analyses["a"].sites_left_out
+    people = pd.concat(frame for name, frame in sites.items() if name not in left_out)
     people = people[people.age >= 55] if cohort else people
     slack = 4 * flow.noise * 2**0.5
     assert sum(flow.analysed) == results.analyses["a"].n

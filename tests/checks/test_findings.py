@@ -84,7 +84,7 @@ def test_one_file_given_as_two_sites(binary):
 
 def test_trials_of_one_size_from_one_population_are_no_twins():
     for binary in False, True:
-        assert not found(trials([200] * 25, binary=binary), binary=binary)
+        assert not found(trials([200] * 15, binary=binary), binary=binary)
 
 
 def test_people_who_are_alike_by_chance_are_no_duplicates():

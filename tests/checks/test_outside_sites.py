@@ -48,6 +48,17 @@ def test_pounds_in_a_population_that_is_also_lighter_and_more_varied(method):
     assert found(sites, method, ["weight"]) == [("scale", "weight", [OUTSIDE])]
 
 
+def test_earnings_five_times_as_varied_in_a_survey_are_no_other_unit():
+    random, sites = np.random.default_rng(6), trials([400, 2000])
+    poor = random.exponential(2100, 400) * (random.random(400) < 0.35)
+    sites = {
+        "s00": sites["s00"].assign(income=poor.round()),
+        OUTSIDE: sites["s01"].assign(income=random.normal(9000, 8000, 2000).clip(0).round()),
+    }
+    assert 4 < sites[OUTSIDE].income.std() / poor.std() < 6
+    assert not found(sites, "fusion", ["income"])
+
+
 def test_a_target_is_no_yardstick_for_two_trials_that_disagree():
     sites = trials([300] * 3)
     sites["s00"]["age"] /= 12

@@ -26,6 +26,7 @@ from trialweave_protocol.permits import Permit
 from trialweave_protocol.variables import Rows
 
 _FEWEST_SUMMED = 5  # people in all the small trials, of whom fewer would show nothing but noise
+_FEWEST_FOR_AN_SD = 20  # in that sum, whose noise would be most of a smaller one
 _FEWEST_KNOWN = 3  # people with a value, for a share of them
 
 
@@ -80,6 +81,7 @@ class Description:
     codes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     # Of the small trials: by number and kind, the people whose values are unlike other trials'.
     strays: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    exact: bool = False  # whether the arms' sizes are, but for exclusions too few to be seen
 
     def moments(self, key: str) -> Moments | None:
         """Of the arms that gave them, together, and with the standard deviation within arms."""
@@ -162,6 +164,7 @@ def _of_trial(
     return Description(
         *(name, role, [name], rows, arms, blur, overview, spreads, times, correlations),
         *(told.repeats, _firsts(told.implausible), _firsts(told.coded), told.codes),
+        exact=overview.exact and sizes == overview.people,
     )
 
 
@@ -191,6 +194,8 @@ def _small_trials(federation: Federation, permit: Permit) -> Steps[list[Descript
             repeats=summed.values[:2].tolist(),
             implausible={f.variable: count for f, count in sums.items() if f.what == "implausible"},
             strays=strays,
+            exact=all(o.exact for o in small.values())
+            and sum(sizes) == sum(sum(o.people) for o in small.values()),
         )
     ]
 
@@ -213,6 +218,7 @@ def _summed_arm(
             mean, square = (
                 sums[Figure(w, name, index)] / arm.known(name) for w in ("sum", "squares")
             )
-            sd = math.sqrt(max(square - mean**2, 0))
-            arm.moments[name] = Moments(usual.mean + usual.sd * mean, usual.sd * sd)
+            sd = usual.sd * math.sqrt(max(square - mean**2, 0))
+            telling = arm.known(name) >= _FEWEST_FOR_AN_SD
+            arm.moments[name] = Moments(usual.mean + usual.sd * mean, sd if telling else None)
     return arm

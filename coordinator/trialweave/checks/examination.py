@@ -71,9 +71,6 @@ def _baseline(described: Sequence[Description]) -> Iterator[Group]:
         if each.role == "pool" and len(each.trials) < 2:
             continue  # Results give no figures for a small trial by itself.
         names: Sequence[Arm] = get_args(Arm)[:2] if each.rows.treatment else ["all"]
-        overview = each.overview
-        whole = overview and overview.exact and overview.people == overview.analysed()
-        exact = not each.blur or bool(whole)
         for name, arm in zip(names, each.arms, strict=True):
             if arm.n:
                 yield Group(
@@ -81,7 +78,7 @@ def _baseline(described: Sequence[Description]) -> Iterator[Group]:
                     role=each.role,
                     arm=name,
                     n=arm.n,
-                    exact=exact,
+                    exact=each.exact or not each.blur,
                     figures=list(_figures(arm, items_of(each.rows), gapped)),
                     lacking={key: count for key, count in arm.lacking.items() if key in gapped},
                 )

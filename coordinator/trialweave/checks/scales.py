@@ -18,6 +18,7 @@ _GROSS, _ODD, _PROPORTIONAL = math.log(7), math.log(3), math.log(1.8)
 _BREAK, _VAST = math.log(4.5), math.log(100)
 # Another population may be wider or narrower, and may hide a part of a unit's factor.
 _ODD_OUTSIDE, _PROPORTIONAL_OUTSIDE, _RESHAPED = math.log(4), math.log(1.6), math.log(2)
+_ODD_RESHAPED = math.log(6)
 _SURE = 3  # standard errors
 _SD_VARIANCE = 5  # of a blurred SD's logarithm, times the people; by sampling a normal one has ½
 _OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
@@ -147,7 +148,13 @@ def _is_odd_outside(scale: _Scale, usual: _Scale) -> bool:
     gap, error = scale.spread - usual.spread, math.sqrt(scale.variance + usual.variance)
     plain = math.log(scale.sd / usual.sd)
     least = min(math.copysign(1, gap) * each for each in (gap, plain, scale.size - usual.size))
-    if least > _ODD_OUTSIDE and abs(gap) > _PROPORTIONAL + _SURE * error:
+    # A unit keeps the SD in proportion to the mean, so where that changes, people explain more.
+    ratio = scale.mean * usual.mean > 0 and math.log(scale.mean / usual.mean)
+    reshaped = ratio and abs(ratio - plain) > _RESHAPED
+    if (
+        least > (_ODD_RESHAPED if reshaped else _ODD_OUTSIDE)
+        and abs(gap) > _PROPORTIONAL + _SURE * error
+    ):
         return True
     factor = _factor(scale, usual)
     proportional = abs(factor) > _PROPORTIONAL_OUTSIDE and abs(plain - factor) < _RESHAPED

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trialweave.checks.results import SMALL_TRIALS, Checks, Figure, Group
-from trialweave.report.formats import Shown, about, counted, decimals_for, listed, number, percent
+from trialweave.report.formats import (
+    Shown,
+    about,
+    counted,
+    decimals_for,
+    listed,
+    number,
+    percent,
+    significant,
+)
 from trialweave.report.parts import LONG, Part
 from trialweave.report.tables import Aside, Table
 
@@ -20,7 +29,7 @@ _RARE = 0.01
 
 class Summary(NamedTuple):
     mean: float
-    sd: float  # NaN for a share
+    sd: float  # NaN for a share, or where too few people have a value
     missing: float
 
 
@@ -53,12 +62,15 @@ class Column:
             return None
         # Counts are added before they are held at zero, or a rare level would seem commoner.
         mean = sum(n * each.mean if each.count is None else each.count for n, each in known) / total
-        squares = sum(n * ((each.sd or 0) ** 2 + (each.mean - mean) ** 2) for n, each in known)
+        spreads = [
+            (n, each.sd**2 + (each.mean - mean) ** 2) for n, each in known if each.sd is not None
+        ]
+        among = sum(n for n, _ in spreads)
+        sd = math.sqrt(sum(n * square for n, square in spreads) / among) if among > 0 else math.nan
         if level is not None:
             mean = min(max(mean, 0), 1)
         without = [group.n for group in self.silent_on(name) if name in group.lacking]
         people = sum(group.n for group, _ in figures) + sum(without)
-        sd = math.sqrt(squares / total) if level is None else math.nan
         return Summary(mean, sd, max(1 - total / people, 0))
 
     def silent_on(self, name: str) -> list[Group]:
@@ -69,6 +81,8 @@ class Column:
             return Shown(_ABSENT)
         if level is not None:
             return _share(summary.mean)
+        if math.isnan(summary.sd):
+            return Shown(f"{significant(summary.mean)} ({_ABSENT})", summary.mean)
         decimals = decimals_for(summary.sd / 3)
         mean, sd = number(summary.mean, decimals), number(summary.sd, decimals)
         return Shown(f"{mean} ({sd})", summary.mean, sd=summary.sd)
@@ -93,12 +107,13 @@ def randomised(checks: Checks, arm: str | None = None, trial: str | None = None)
 
 
 def spread_of(checks: Checks, name: str) -> Summary | None:
-    return randomised(checks).summary(name, None)
+    summary = randomised(checks).summary(name, None)
+    return summary if summary and not math.isnan(summary.sd) else None
 
 
-def baseline_parts(checks: Checks, analysis: str) -> Iterator[Part]:
+def baseline_parts(checks: Checks, analysis: str, covariates: Sequence[str]) -> Iterator[Part]:
     everyone = randomised(checks)
-    if not everyone.keys():
+    if not (covariates and everyone.groups):
         return
     columns = {arm.title(): randomised(checks, arm) for arm in ("treated", "control")}
     columns["All"] = everyone
@@ -113,12 +128,14 @@ def baseline_parts(checks: Checks, analysis: str) -> Iterator[Part]:
         lacking = [each.missing(name, level) for each in columns.values()]
         if last and set(lacking) - {"0%", _ABSENT}:
             rows.append([Aside(f"{name} missing"), *lacking])
-    caption = " ".join([f"The people of the analysis {analysis}.", *_omissions(checks), BLURRED])
+    caption = " ".join(
+        [f"The people of the analysis {analysis}.", *_omissions(checks, covariates), BLURRED]
+    )
     yield Part("Baseline characteristics", Table(["Variable", *columns], rows), caption)
     yield from _by_trial(checks, keys, analysis)
 
 
-def _omissions(checks: Checks) -> Iterator[str]:
+def _omissions(checks: Checks, covariates: Sequence[str]) -> Iterator[str]:
     """Whoever was analysed but is not in the table, or in one of its rows."""
     everyone, flow = randomised(checks), checks.flow
     single = {group.trial for group in everyone.groups if group.role == "trial"}
@@ -128,9 +145,15 @@ def _omissions(checks: Checks) -> Iterator[str]:
     if rest:
         people = sum(flow.analysed) - sum(group.n for group in everyone.groups) if flow else 0
         whose = f", with about {counted(people, 'person', 'people')}," * (people > 0)
-        yield f"It leaves out {listed(rest)}{whose} which gave no description of their own."
+        yield f"It leaves out {listed(rest)}{whose} for want of a description that may be shown."
+    described = dict(everyone.keys())
+    if absent := [name for name in covariates if name not in described]:
+        yield (
+            f"It lacks {listed(absent)}. Where no trial is large enough to be described alone, a "
+            "number needs a `range` in the plan."
+        )
     silent: dict[tuple[str, ...], list[str]] = {}
-    for name in dict(everyone.keys()):
+    for name in described:
         if trials := tuple(dict.fromkeys(group.trial for group in everyone.silent_on(name))):
             silent.setdefault(trials, []).append(name)
     for trials, names in silent.items():
@@ -139,7 +162,7 @@ def _omissions(checks: Checks) -> Iterator[str]:
 
 def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str) -> Iterator[Part]:
     trials = dict.fromkeys(group.trial for group in randomised(checks).groups)
-    if len(trials) < 2:
+    if len(trials) < 2 or not keys:
         return
     # A category's first level follows from the others.
     firsts = {name: level for name, level in reversed(keys) if level is not None}

@@ -63,8 +63,9 @@ class Contents:
         # Analyses of the same people share a table: that of the one with most variables.
         fullest = {_population(each): each for each in sorted(self.accounts.values(), key=_detail)}
         for account in self.accounts.values():
-            if fullest[_population(account)] is account:
-                yield from baseline_parts(account.checks, account.name)
+            if fullest[_population(account)] is account and account.checks.baseline:
+                covariates = list(account.options.rows(account.plan).covariates)
+                yield from baseline_parts(account.checks, account.name, covariates)
         yield from integrity(self.results.checks)
 
 

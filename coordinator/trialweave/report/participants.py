@@ -21,15 +21,18 @@ _LOSSES = (
 
 def flows(accounts: Iterable[Account]) -> Iterator[Part]:
     """Analyses of the same people share one."""
-    having = {each.name: each for each in accounts if each.result.sites_used}
-    charts = {name: _flow(each.result, each.checks.flow) for name, each in having.items()}
-    every = list(charts.values())
-    for index, chart in enumerate(every):
-        if chart not in every[:index]:
-            names = [name for name in charts if charts[name] == chart]
-            whose = f": {listed(names)}" * (len(names) < len(every))
-            caption = _caption(having[names[0]].checks.flow)
-            yield Part(f"Participant flow{whose}", chart, caption, closed=index > 0)
+    alike: dict[str, list[Account]] = {}
+    for each in accounts:
+        if each.result.sites_used:
+            result, flow = each.result, each.checks.flow
+            # Their blurred losses may differ, so the charts cannot be compared.
+            people = each.outcome, each.options.cohort, result.n, flow and flow.analysed
+            sources = result.sites_used, result.sites_left_out, extra(result, "published") or []
+            alike.setdefault(repr((people, sources)), []).append(each)
+    for index, (first, *others) in enumerate(alike.values()):
+        whose = f": {listed([each.name for each in (first, *others)])}" * (len(alike) > 1)
+        chart, caption = _flow(first.result, first.checks.flow), _caption(first.checks.flow)
+        yield Part(f"Participant flow{whose}", chart, caption, closed=index > 0)
 
 
 def _caption(flow: Flow | None) -> str:
@@ -57,15 +60,15 @@ def _flow(result: AnalysisResult, flow: Flow | None) -> FlowChart:
         sources.append(f"{observational.n:,} of them, at {observational.name}, were not randomised")
     if published:
         sources.append(f"and {counted(len(published), 'published trial')}")
-    blurred = flow and flow.noise and (flow.subgroup or flow.analysed != flow.with_outcome)
-    return FlowChart(
-        Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked"),
-        left_out if reasons else None,
-        Box(f"{'≈' * bool(blurred)}{counted(result.n, 'person', 'people')} analysed", sources),
-        [Box(name, list(_arm(flow, arm))) for name, arm in _ARMS.items()]
-        if flow
-        else _arms(result),
-    )
+    analysed, arms = f"{counted(result.n, 'person', 'people')} analysed", _arms(result)
+    middle = Box(analysed, sources)
+    if flow:
+        blurred = flow.noise and (flow.subgroup or flow.analysed != flow.with_outcome)
+        randomised_ = f"{'≈' * bool(flow.noise)}{sum(flow.randomised):,} randomised at the sites"
+        middle = Box(randomised_, [f"{'≈' * bool(blurred)}{analysed} {sources[0]}", *sources[1:]])
+        arms = [Box(name, list(_arm(flow, arm))) for name, arm in _ARMS.items()]
+    asked = Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked")
+    return FlowChart(asked, left_out if reasons else None, middle, arms)
 
 
 def _some(names: list[str]) -> str:

@@ -76,7 +76,9 @@ def repeated_rows(cohort: Cohort, table: Table) -> int:
     finest = max(columns[2:], key=np.max)
     sharing = np.bincount(finest)
     unheaped = sharing[finest] <= _HEAP * np.median(sharing)
-    return max(map(_beyond_chance, [columns] if unheaped.all() else [columns, columns[:, unheaped]]))
+    return max(
+        map(_beyond_chance, [columns] if unheaped.all() else [columns, columns[:, unheaped]])
+    )
 
 
 def _beyond_chance(columns: Integers) -> int:
