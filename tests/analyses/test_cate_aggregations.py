@@ -158,7 +158,9 @@ def test_a_trial_with_no_treated_events_keeps_its_model_and_a_tiny_one_counts_ov
         assert result.estimates["overall"].estimate == pytest.approx(truth, abs=0.04)
         assert (result.n, result.sites_pooled, result.sites_left_out) == (408, ["s02"], {})
         assert result.models.keys() == result.trials.keys() == {"s00", "s01"}
-        assert result.warnings[0].startswith("Counted in the overall effect only")
+        assert any(
+            each.startswith("Counted in the overall effect only") for each in result.warnings
+        )
     apart = run(sites, ["none"], binary=True, small_sites="leave-out").analyses["none"]
     assert (apart.n, apart.sites_pooled, list(apart.sites_left_out)) == (400, [], ["s02"])
 

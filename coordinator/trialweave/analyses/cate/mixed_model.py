@@ -51,18 +51,27 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
             approximation_variance=misfit,
         )
 
-    # Each trial's figure for what the lines miss is rough, so it is drawn halfway to their mean.
-    misfits = {name: model.approximation_variance for name, model in own.models.items()}
-    misfit = float(np.mean(list(misfits.values())))
+    misfit, misfits = _misfits(own)
     mean, covariance = centring @ fit.coefficients, centring @ fit.covariance @ centring.T
     lacking = [line.name for line in every if line.name and line.factor not in factors]
     warning = f"No trial has enough people for a slope on these, taken as 0: {', '.join(lacking)}"
     return own.but(
         models={
-            name: portable(*fit.own(block)[:2], (misfit + misfits[name]) / 2)
-            for name, block in blocks.items()
+            name: portable(*fit.own(block)[:2], each)
+            for (name, block), each in zip(blocks.items(), misfits, strict=True)
         },
         shared=portable(mean, covariance, misfit),
         new_setting=[portable(mean, covariance + random @ fit.between @ random.T, misfit)],
         warnings=own.warnings + [warning] * bool(lacking),
     )
+
+
+def _misfits(own: Result) -> tuple[float, Floats]:
+    """The mean square of the effect that the lines miss: overall, and in each trial.
+
+    A small trial's figure is mostly its own doubt, and its precision goes as its size squared.
+    """
+    misfits = np.array([model.approximation_variance for model in own.models.values()])
+    weights = np.square([float(own.trials[name].n) for name in own.models])
+    overall, typical = (float(np.average(each, weights=weights)) for each in (misfits, weights))
+    return overall, overall + weights / (weights + typical) * (misfits - overall)

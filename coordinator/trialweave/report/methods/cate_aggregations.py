@@ -45,9 +45,9 @@ _OF_LOCAL_MODELS = {
         "each departure's penalty was its standard error, and was not cross-validated",
     ),
     "minimax-regret": (
-        "The models were combined in the mixture with the least worst-case regret. Unlike in Zhang, "
-        "Huang and Imai's method, regret was measured on synthetic profiles like the trials' "
-        "participants, and not on a target population."
+        "The models were combined in the mixture with the least worst-case regret. Unlike in "
+        "Zhang, Huang and Imai's method, regret was measured on synthetic profiles like the "
+        "trials' participants, and not on a target population."
     ),
     "none": "Each trial kept its own model.",
 }
