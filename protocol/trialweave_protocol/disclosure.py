@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 
-from trialweave_protocol.operations import standing
+from trialweave_protocol.operations import requests, standing
 from trialweave_protocol.permits import Contract, Permit, Sites
 from trialweave_protocol.variables import Range, Rows
 
@@ -47,6 +47,14 @@ def answers(permits: Sequence[Permit]) -> Iterator[str]:
             "to the coordinator" + ("" if others.only == () else f" and {_sites(others)}"),
         ]
         yield f"{same[0].kind.discloses} ({', '.join(terms)}.)"
+
+
+def briefly(operation: str) -> str:
+    """An operation that no longer exists, as in an old log, keeps its name."""
+    if operation == standing.STANDING:
+        return standing.BRIEFLY
+    kind = requests().get(operation)
+    return (kind.briefly or kind.discloses).rstrip(".") if kind else operation
 
 
 def listed(words: Iterable[str]) -> str:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from trialweave_protocol.disclosure import answers, listed, readings
+from trialweave_protocol.disclosure import answers, briefly, listed, readings
+from trialweave_protocol.operations.standing import STANDING
+from trialweave_protocol.permits import Permit
 from trialweave_site.forecast import forecast
 from trialweave_site.release.approval import granted, over_budget, reservation
 from trialweave_site.release.exposure import exposures, near_twins
@@ -15,7 +17,11 @@ from trialweave_site.release.overview import is_published
 from trialweave_site.release.study import Study
 from trialweave_site.views.blocks import Block, Grid, Heading, Points
 
-_MASKED = "A masked answer is random by itself, and only its total over all sites can be read."
+_ROUTES = {
+    (False, True): "Your own figures, to the coordinator and the plan's other sites:",
+    (False, False): "Your own figures, to the coordinator alone:",
+    (True, True): "Only added to the other sites' figures, and never readable by themselves:",
+}
 
 
 @dataclass(frozen=True)
@@ -47,14 +53,27 @@ def briefing(study: Study) -> Briefing:
         Points(list(readings(permits))),
         Heading("What would leave"),
         "No person's row leaves. Every figure but a whole arm's size carries random noise, under "
-        f"the {study.policy.name} policy." + f" {_MASKED}" * any(p.masked for p in permits),
-        Points(list(answers(permits))),
+        f"the {study.policy.name} policy.",
+        *_what_leaves(permits),
         Heading("On your data (these counts stay here)"),
         *_on_own_data(study, {permit.analysis for permit in permits}),
         Heading("What it costs"),
         Points(cost),
     ]
     return Briefing(blocks, problem, detailed)
+
+
+def _what_leaves(permits: list[Permit]) -> Iterator[Block]:
+    """A line for each kind of answer, by who can read it."""
+    kinds: dict[tuple[bool, bool], dict[str, None]] = {route: {} for route in _ROUTES}
+    kinds[False, True][briefly(STANDING)] = None
+    for permit in permits:
+        shared = permit.masked or permit.recipients.only != ()
+        kinds[permit.masked, shared][briefly(permit.operation)] = None
+    for route, lines in kinds.items():
+        if lines:
+            yield from (_ROUTES[route], Points(list(lines)))
+    yield Points(list(answers(permits)), fold="Each of these in detail, and how often it is asked")
 
 
 def _on_own_data(study: Study, analyses: set[str]) -> Iterator[Block]:
@@ -64,9 +83,9 @@ def _on_own_data(study: Study, analyses: set[str]) -> Iterator[Block]:
     for each in (each for each in forecast(study) if each.analysis in analyses):
         rows[str(each.trial), f"{each.people:,} people", each.verdict].append(each.analysis)
         for note in each.notes:
-            notes[note[0].upper() + note[1:]][str(each.trial)] = None
+            notes[note][str(each.trial)] = None
     table = [(trial, ", ".join(names), *rest) for (trial, *rest), names in rows.items()]
-    yield Grid("", ("Trial", "Analyses", "Size", "It"), table)
+    yield Grid("", ("Trial", "Analyses", "Size", "Its part"), table)
     several = len(study.trials) > 1
     yield Points([f"{listed(trials)}: " * several + note for note, trials in notes.items()])
 

@@ -9,8 +9,6 @@ from trialweave_protocol.permits import Permit
 from trialweave_site.checks.notes import own_findings
 from trialweave_site.release.study import Study
 
-_CURES = {Code.NOT_COLLECTED: "If the site has it, map it under [variables] in site.toml."}
-
 
 @dataclass
 class Forecast:
@@ -24,7 +22,7 @@ class Forecast:
 
     def __str__(self) -> str:
         head = f"{self.trial}, in {self.analysis}, {self.verdict} ({self.people:,} people)."
-        return "\n".join([head, *(f"  - {note[0].upper()}{note[1:]}" for note in self.notes)])
+        return "\n".join([head, *(f"  - {note}" for note in self.notes)])
 
 
 def forecast(study: Study) -> list[Forecast]:
@@ -43,7 +41,10 @@ def _fill(result: Forecast, study: Study, permits: list[Permit]) -> None:
     label, rows = result.trial.label, permits[0].rows
     if refusal := study.absent[label].get(rows.digest()):
         result.verdict = "is left out"
-        result.notes.append(f"{refusal.detail.rstrip('.')}. {_CURES.get(refusal.code, '')}".strip())
+        if refusal.code == Code.NOT_COLLECTED:
+            result.notes.append(f"The variable {refusal.detail}. If the site has it, map it.")
+        else:
+            result.notes.append(f"{refusal.detail[0].upper()}{refusal.detail[1:].rstrip('.')}.")
         return
     population = study.trials[label][rows.digest()]
     cohort = population.cohort

@@ -173,3 +173,45 @@ def test_the_demo_finds_what_was_planted():
 def test_the_demo_overwrites_nobodys_plan():
     assert trialweave("demo", "--out", ".").status == 2
     assert Path("plan.toml").read_text() == PLAN
+
+
+AWKWARD = """
+title = "Awkward"
+cohort = { region = ["north", "south"], age = { min = 65 } }
+treatment = { column = "rx", treated = ["A", "B"], control = "none", strata = "period" }
+outcome = { column = "days", type = "survival", status = "dead", event = true, no_event = false }
+[covariates]
+age = { type = "number", center = 60, scale = 10, unit = "years", range = [18, 100] }
+"stage, at entry" = { type = "category", levels = [1, [2, 3], 4] }
+[analyses.hazard]
+method = "two-stage"
+sites = ["St Mary's / 2", "oslo", "york"]
+moderators = ["age", "stage, at entry"]
+[analyses.score]
+method = "one-stage"
+cluster = "ward"
+outcome = { column = "score", type = "binary", event = { min = 3 }, no_event = { max = 2 } }
+"""
+
+
+def test_the_demo_tries_a_plan_on_sites_made_to_fit_it_again_and_again():
+    Path("mine.toml").write_text(AWKWARD)
+    ran = trialweave("demo", "--plan", "mine.toml", "--out", "out")
+    assert ran.status == 0, ran.err
+    assert results()["plan"]["title"] == "Awkward (synthetic data)"
+    hazard, score = results()["analyses"].values()
+    assert hazard["sites_used"] == ["St Mary's / 2", "oslo", "york"]
+    assert (len(score["sites_used"]), "treatment:age" in hazard["estimates"]) == (5, True)
+    assert trialweave("demo", "--plan", "plan.toml", "--out", "out").status == 0
+    assert list(results()["analyses"]) == ["by_age"]
+
+
+def test_trying_a_plan_removes_nobodys_files():
+    trialweave(*RUN)
+    before = results()
+    assert trialweave("demo", "--plan", "plan.toml", "--out", "out").status == 2
+    assert results() == before
+    trying = "demo", "--plan", "plan.toml", "--out", "tried", "--files-only"
+    assert trialweave(*trying).status == 0
+    shutil.copy("my sites/s00.csv", "tried/sites")
+    assert (trialweave(*trying).status, Path("tried/sites/s00.csv").exists()) == (2, True)

@@ -36,6 +36,7 @@ class SumLines(OnTerms):
     """
 
     operation = "sum-lines"
+    briefly = "How the effect and the outcome change with the covariates"
     discloses = (
         f"{_MASKED} one regression over all trials of how the effect and the outcome change with "
         "the covariates, each figure blurred by about one person's part."
@@ -57,6 +58,7 @@ class SumGroups(OnTerms):
     """
 
     operation = "sum-groups"
+    briefly = "The effect and the outcome in four ranked groups"
     derived = (*OnTerms.derived, "centre", "lines", "noise")
     follows = (Describe.operation, SumLines.operation)
     discloses = (
@@ -82,6 +84,7 @@ class SumModelGroups(SumGroups):
     """The same, with the effect predicted by the other trials' own models."""
 
     operation = "sum-model-groups"
+    briefly = "The effect and the outcome in four groups that models rank"
     derived = (*SumGroups.derived, "models", "shares")
     follows = (*SumGroups.follows, FitEffect.operation)
 

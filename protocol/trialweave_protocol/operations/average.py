@@ -15,6 +15,7 @@ class SumAverage(OnAxes[Sum], TotalRequest):
     """
 
     operation = "sum-average"
+    briefly = "The average effect"
     derived = ("axes", "part", "smaller_arm")
     discloses = (
         "Nothing that can be read by itself. Added to the other sites' shares, it gives all "

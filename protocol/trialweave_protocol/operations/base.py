@@ -40,6 +40,7 @@ class Request(Wire, Generic[Answer]):
     operation: ClassVar[str]
     answer: ClassVar[type[Wire]]
     discloses: ClassVar[str]  # for the steward, in plain words
+    briefly: ClassVar[str] = ""  # the same in a line
     one_arm_answers: ClassVar[bool] = False  # in the clear, which only `open` allows
     family: ClassVar[Any]  # OLD
     statistic: ClassVar[Any]  # OLD
@@ -48,11 +49,6 @@ class Request(Wire, Generic[Answer]):
     rows: Rows
     masked: bool = False  # the route of a sum: from each trial in the clear, or one total for all
     step: NonNegativeInt = 0  # among its permit's calls, each of which is answered once
-
-    @classmethod
-    def labels(cls, rows: Rows, field: str) -> list[str] | None:
-        """For the steward's tables, the items in a field of the answer, if `rows` do not tell."""
-        return None
 
 
 class FixedRequest(Request[Answer], Generic[Answer]):

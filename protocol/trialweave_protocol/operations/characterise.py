@@ -1,11 +1,12 @@
 """A description of a trial's people, for the baseline table and the integrity checks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field, PositiveFloat
 
+from trialweave_protocol.captions import Caption, level_names
 from trialweave_protocol.operations.base import (
     MOST_TRIALS,
     BlurredEstimates,
@@ -54,27 +55,39 @@ class ArmFigures(Wire):
     """By covariate."""
 
     # Without the first level, which follows from the arm's size and would be a second look.
-    levels: dict[str, tuple[int, ...]] = {}
-    numbers: dict[str, BlurredMeans] = {}
-    missing: dict[str, tuple[int]] = {}  # where people who lack a covariate are analysed
+    levels: Annotated[
+        dict[str, tuple[int, ...]], Caption("", lambda rows, key: level_names(rows, key)[1:])
+    ] = {}
+    numbers: Annotated[dict[str, BlurredMeans], Caption("")] = {}
+    missing: Annotated[dict[str, tuple[int]], Caption("People who lack")] = {}
 
 
 class Characteristics(Wire):
     """The arms' sizes and outcomes are in the standing. Dictionaries are by variable."""
 
     arms: tuple[ArmFigures, ...]
-    distinct: dict[str, tuple[int]] = {}  # how many different values a number takes
+    distinct: Annotated[dict[str, tuple[int]], Caption("Different values")] = {}
     # Of the logarithm of the distance from the median, and after that of a survival time itself.
-    spreads: dict[str, BlurredMeans] = {}
-    links: dict[str, BlurredEstimates] = {}  # the outcome's covariance with it, standardised
-    implausible: dict[str, tuple[int]] = {}  # people outside the plan's range
-    coded: dict[str, tuple[int]] = {}  # people with what looks like a missing code
-    codes: dict[str, tuple[int, ...]] = {}  # where they are many, by each of `MISSING_CODES`
-    repeats: tuple[int, int]  # of rows, beyond chance, and of ids
+    spreads: Annotated[
+        dict[str, BlurredMeans],
+        Caption("Spread", ["log distance from the median", "log time"], leading=True),
+    ] = {}
+    links: Annotated[
+        dict[str, BlurredEstimates], Caption("The outcome's covariance with standardised")
+    ] = {}
+    implausible: Annotated[dict[str, tuple[int]], Caption("People outside the plan's range")] = {}
+    coded: Annotated[dict[str, tuple[int]], Caption("People with a code such as 999")] = {}
+    # Where they are many, by each of `MISSING_CODES`.
+    codes: Annotated[
+        dict[str, tuple[int, ...]],
+        Caption("People with the code", [str(code) for code in MISSING_CODES]),
+    ] = {}
+    repeats: Annotated[tuple[int, int], Caption("Repeated", ["rows, beyond chance", "ids"])]
 
 
 class Characterise(FixedRequest[Characteristics]):
     operation = "characterise"
+    briefly = "A baseline table by arm, and checks of the data"
     answer = Characteristics
     portion = 0.25
     discloses = (
@@ -122,6 +135,7 @@ _PARTS = {"sum": 2.0, "squares": 6.0}
 
 class CharacteriseSmall(TotalRequest):
     operation = "characterise-small"
+    briefly = "The baseline table of the small trials"
     derived = ("trials", "yardsticks")
     follows = (Characterise.operation,)
     discloses = (

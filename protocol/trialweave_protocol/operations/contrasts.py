@@ -81,6 +81,7 @@ class Contrast(OnAxes[Sum], TotalRequest):
     """The figures come in the blocks of `layout`."""
 
     operation = "contrast"
+    briefly = "Totals for regressions of the outcome"
     derived = ("axes", "scales", "regressions", "predictors", "adjusters")
     follows = (Describe.operation, FitObservational.operation, ProposeModifiers.operation)
     portion = 0.7
@@ -150,6 +151,7 @@ class ContrastBriefly(Contrast):
     """Where there are several trials: how each one's effect differs from the others'."""
 
     operation = "contrast-briefly"
+    briefly = "The average effect, and up to six ways in which it varies"
     portion = 0.2
     discloses = (
         "The trial's blurred average effect with its variance, and blurred sums for how the effect "

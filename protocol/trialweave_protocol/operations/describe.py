@@ -1,11 +1,12 @@
 """How each covariate lies in a trial. Pooled, that gives the axes on which terms are named."""
 
-from typing import ClassVar, Generic, Self
+from typing import Annotated, ClassVar, Generic, Self
 
 from pydantic import model_validator
 
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Factor
+from trialweave_protocol.captions import Caption, covariate_names
 from trialweave_protocol.operations.base import Answer, BlurredMeans, FixedRequest
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
@@ -18,18 +19,20 @@ class Marginal(Wire):
 
     missing: tuple[int]
     levels: tuple[int, ...] = ()
-    moments: BlurredMeans | None = None
-    fractional: tuple[int] = (0,)  # people whose value is not a whole number
-    splits: tuple[int, ...] = ()  # for each point: the people of its cell below it, and at it
+    moments: Annotated[BlurredMeans | None, Caption("")] = None
+    fractional: Annotated[tuple[int], Caption("People whose value is not whole")] = (0,)
+    # For each point: the people of its cell below it, and at it.
+    splits: Annotated[tuple[int, ...], Caption("People below, and at, round points")] = ()
 
 
 class Marginals(Wire):
     people: tuple[int]
-    marginals: tuple[Marginal, ...]
+    marginals: Annotated[tuple[Marginal, ...], Caption("", covariate_names)]
 
 
 class Describe(FixedRequest[Marginals]):
     operation = "describe"
+    briefly = "How each covariate is distributed"
     answer = Marginals
     portion = 0.0
     discloses = (

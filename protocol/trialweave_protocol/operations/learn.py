@@ -26,6 +26,7 @@ class LocalEffect(Wire):
 
 class FitEffect(OnAxes[LocalEffect]):
     operation = "fit-effect"
+    briefly = "The average effect, and a small model of who benefits"
     answer = LocalEffect
     portion = 0.5
     discloses = (
@@ -43,6 +44,7 @@ class FitEffect(OnAxes[LocalEffect]):
 
 class FitLines(OnAxes[LocalEffect]):
     operation = "fit-lines"
+    briefly = "The average effect, and its slope on each covariate"
     answer = LocalEffect
     discloses = (
         "The average effect, and its slope on each covariate, with about one slope per 10 people "
@@ -61,6 +63,7 @@ class PooledEffect(Wire):
 
 class FitPooled(OnAxes[PooledEffect]):
     operation = "fit-pooled"
+    briefly = "The average effect, and a small model from all your trials"
     answer = PooledEffect
     portion = 0.5
     whole_site = True
@@ -90,6 +93,7 @@ class BorrowedEffect(Wire):
 
 class Borrow(OnAxes[BorrowedEffect]):
     operation = "borrow"
+    briefly = "A small model that blends yours with other trials'"
     answer = BorrowedEffect
     derived = ("axes", "models", "limit")
     follows = (Describe.operation, FitEffect.operation)

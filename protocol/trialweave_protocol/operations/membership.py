@@ -33,6 +33,7 @@ class Tilt(PopulationTotal):
     """One step of Newton's method for the weights."""
 
     operation = "tilt"
+    briefly = "Weighted totals of the covariates"
     derived = (*SHARED, "ratio")
     follows = ("summarise", "weigh-alone", "tilt")
     discloses = (
@@ -69,6 +70,7 @@ class Tally(PopulationTotal):
     """The score is the constant, plus each term times its slope, plus its square times its bend."""
 
     operation = "tally"
+    briefly = "How many people resemble the target, in 14 bands"
     derived = (*SHARED, "constant", "slopes", "bends")
     follows = ("summarise",)
     discloses = (

@@ -1,7 +1,10 @@
 """What each source of a fusion learns from its own rows, before the two are compared."""
 
+from typing import Annotated
+
 from pydantic import Field, NonNegativeInt
 
+from trialweave_protocol.captions import Caption
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.operations.describe import OnAxes
@@ -17,9 +20,11 @@ MOST_PROPOSED = 7
 class Arm(Wire):
     """A person's weight is their cross-fitted chance of the other arm."""
 
-    bands: tuple[int, ...]  # the people in equal bands of the chance of treatment, from 0 to 1
-    plain: BlurredMeans  # of each term of the rows
-    weighted: BlurredMeans  # of the weight, and of each term times it
+    bands: Annotated[tuple[int, ...], Caption("People, by tenth of the chance of treatment")]
+    plain: Annotated[BlurredMeans, Caption("Plain", lambda rows, _: rows.terms)]
+    weighted: Annotated[
+        BlurredMeans, Caption("Weighted", lambda rows, _: ["the weight", *rows.terms])
+    ]
 
 
 class Network(Wire):
@@ -32,12 +37,19 @@ class Network(Wire):
 class ObservationalModels(Wire):
     """With one arm, or with arms that do not overlap, there is no `difference`."""
 
-    prognosis: PortableModel  # the mean outcome, at the site's own share of treated people
+    # The mean outcome, at the site's own share of treated people.
+    prognosis: Annotated[PortableModel, Caption("Model of the outcome")]
     residuals: BlurredMeans
-    information: tuple[int] = (0,)  # the sum of the squared weights
+    # The sum of the squared weights.
+    information: Annotated[tuple[int], Caption("Sum of the squared weights")] = (0,)
     arms: tuple[Arm, ...] = ()
-    difference: PortableModel | None = None  # between the arms, given the moderators
-    propensity: PortableModel | None = None  # in log odds
+    # Between the arms, given the moderators.
+    difference: Annotated[PortableModel | None, Caption("Model of the difference between arms")] = (
+        None
+    )
+    propensity: Annotated[PortableModel | None, Caption("Model of the log odds of treatment")] = (
+        None
+    )
     network: Network | None = None
 
     @property
@@ -48,6 +60,7 @@ class ObservationalModels(Wire):
 
 class FitObservational(OnAxes[ObservationalModels]):
     operation = "fit-observational"
+    briefly = "Small models of the outcome, and of who was treated"
     answer = ObservationalModels
     derived = ("axes", "sizes", "two_arms", "hidden_units")
     portion = 0.5
@@ -80,6 +93,7 @@ class Proposal(Wire):
 
 class ProposeModifiers(OnAxes[Proposal]):
     operation = "propose-modifiers"
+    briefly = "Up to six ways in which the effect seems to vary"
     answer = Proposal
     portion = 0.1
     discloses = (

@@ -24,6 +24,7 @@ class Gauge(TotalRequest):
     """
 
     operation = "gauge"
+    briefly = "Events, counts and rough scales, if most trials are tiny"
     discloses = (
         "Nothing that can be read by itself. It is asked only if most people are in very small "
         "trials. Added to the other members' shares, it gives blurred totals over all trials: "
@@ -97,6 +98,7 @@ class RegressionScores(TotalRequest):
     """Each point's figures in turn, and for a restricted mean the small trials' follow-up."""
 
     operation = "regression-scores"
+    briefly = "Totals for a regression, and how much the trials differ"
     derived = "means", "spreads", "points", "short", "small"
     follows = "regress", "gauge", "regression-scores"
     discloses = (

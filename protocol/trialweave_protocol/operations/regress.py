@@ -1,5 +1,8 @@
 """Each trial's own regressions of the outcome on treatment, moderators and adjusters."""
 
+from typing import Annotated
+
+from trialweave_protocol.captions import Caption, each_by_arm
 from trialweave_protocol.layout import (
     cells,
     effects_width,
@@ -14,13 +17,20 @@ from trialweave_protocol.wire import Wire
 FAMILY = "regression"  # OLD
 
 
+def _counted(rows: Rows, _: str) -> list[str]:
+    names = [f"{each} off its median" if each in rows.covariates else each for each in cells(rows)]
+    return each_by_arm(rows, names)
+
+
 class Regressions(Wire):
     """In the order of `layout`. An effect that was not estimated has a variance of zero."""
 
     # By model, the coefficients that involve treatment, at the trial's own means.
     effects: dict[str, BlurredEstimates] = {}
-    counts: tuple[int, ...] = ()  # of `cells`, by arm
-    numbers: BlurredMeans  # of `number_terms`
+    counts: Annotated[tuple[int, ...], Caption("People", _counted)] = ()
+    numbers: Annotated[
+        BlurredMeans, Caption("Centred and scaled", lambda rows, _: number_terms(rows))
+    ]
     follow_up: tuple[int, ...] = ()  # as `falls_short` takes it
     # By model, all its cross-products, as `Expansion.summary` has them. Only ever under `open`.
     products: dict[str, BlurredEstimates] = {}
@@ -28,6 +38,7 @@ class Regressions(Wire):
 
 class Regress(FixedRequest[Regressions]):
     operation = "regress"
+    briefly = "The treatment's effect and how it varies, with counts and means"
     answer = Regressions
     one_arm_answers = True
     discloses = (

@@ -35,6 +35,7 @@ class Scores(SteeredRequest):
     """A person's vector is their terms × `loadings`, times their residual and any contrast."""
 
     operation = "scores"
+    briefly = "Differentially private totals that the coordinator chooses"
     discloses = (
         "Sums over people of terms of the covariates, times the treatment and the outcome, that "
         "the coordinator chooses. Each person's part is capped and the sums get noise, so that all "

@@ -9,6 +9,7 @@ from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.wire import Wire
 
 STANDING = "standing"
+BRIEFLY = "Each arm's size and its events or mean, and which variables you convert or lack"
 DISCLOSES = (
     "The policy in force; which variables the site renames, recodes or converts, with any factor "
     "but none of its own names or codes; which variables it lacks. For each analysis, the number "

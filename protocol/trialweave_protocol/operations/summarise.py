@@ -1,9 +1,10 @@
 """Each population's means, from which transport takes its scales, and what its sums share."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from trialweave_protocol.captions import Caption, number_names
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredMeans, FixedRequest, TotalRequest
 from trialweave_protocol.variables import Rows
@@ -21,15 +22,16 @@ class Summary(Wire):
     """A target's sampling weights, if it has any, are in the means and the levels' counts."""
 
     numbers: BlurredMeans  # in their own units
-    varied: tuple[int, ...]  # by number, the people who are not at its median
-    levels: tuple[int, ...]  # every level of every category
-    missing: tuple[int, ...]  # by covariate
+    varied: Annotated[tuple[int, ...], Caption("People not at the median", number_names)]
+    levels: Annotated[tuple[int, ...], Caption("People")]
+    missing: Annotated[tuple[int, ...], Caption("People who lack")]
     weights: BlurredMeans | None = None
     follow_up: tuple[int, ...] = ()  # by arm, those followed to any horizon, and then those lost
 
 
 class Summarise(FixedRequest[Summary]):
     operation = "summarise"
+    briefly = "The covariates' means and counts"
     answer = Summary
     portion = 0.0
     discloses = (

@@ -3,11 +3,12 @@
 Arrays by arm have the control first.
 """
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import PositiveFloat
 
+from trialweave_protocol.captions import Caption, arm_names, each_by_arm
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
 from trialweave_protocol.operations.membership import Ratio
@@ -35,6 +36,7 @@ class FitArms(PopulationTotal):
     """One step of Newton's method. By arm: the score, the information, and squared residuals."""
 
     operation = "fit-arms"
+    briefly = "Totals for a regression of the outcome in each arm"
     derived = (*SHARED, "models", "part")
     follows = ("summarise", "fit-arms")
     discloses = (
@@ -71,6 +73,7 @@ class Averages(NamedTuple):
 
 class AverageArms(PopulationTotal):
     operation = "average-arms"
+    briefly = "The outcome that the trials' models predict for your people"
     derived = (*SHARED, "models", "centres", "slopes", "membership")
     follows = ("summarise", "weigh-alone", "tilt", "fit-arms")
     discloses = (
@@ -126,6 +129,7 @@ class Weighed(NamedTuple):
 
 class Weigh(PopulationTotal):
     operation = "weigh"
+    briefly = "The outcome and the covariates, weighted to the target"
     derived = (
         *SHARED,
         *("ratio", "models", "centres", "slopes", "gradients", "sensitivity"),
@@ -184,9 +188,15 @@ class Weigh(PopulationTotal):
 
 class Alone(Wire):
     # By arm, for as many of the `ESTIMATORS` as there is room for. The target is taken as known.
-    means: BlurredEstimates
-    effective: tuple[int, ...]  # sizes: each arm's, and everyone's
-    shortfall: tuple[int, ...]  # the weighted means' largest gap, in people who would close it
+    means: Annotated[
+        BlurredEstimates,
+        Caption("Mean outcome", lambda rows, _: each_by_arm(rows, ESTIMATORS), leading=True),
+    ]
+    effective: Annotated[
+        tuple[int, ...], Caption("Effective size", lambda rows, _: [*arm_names(rows), "everyone"])
+    ]
+    # The weighted means' largest gap, in people who would close it.
+    shortfall: Annotated[tuple[int, ...], Caption("Largest gap to the target, in people")]
 
     @property
     def estimators(self) -> tuple[str, ...]:
@@ -195,6 +205,7 @@ class Alone(Wire):
 
 class WeighAlone(FixedRequest[Alone]):
     operation = "weigh-alone"
+    briefly = "Each arm's mean outcome, plain and weighted to the target"
     answer = Alone
     derived = ("features", "target_means")
     follows = ("summarise",)

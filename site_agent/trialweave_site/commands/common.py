@@ -10,7 +10,7 @@ from trialweave_protocol.text import printable
 
 Folder = Annotated[Path, typer.Option("--site", help="The folder that holds site.toml.")]
 By = Annotated[str | None, typer.Option(help="Your name, for the log; by default your login.")]
-InFull = Annotated[bool, typer.Option("--in-full", help="Also show correlations and long lists.")]
+InFull = Annotated[bool, typer.Option("--in-full", help="Also show every detail.")]
 
 
 def who(by: str | None) -> str:

@@ -21,7 +21,7 @@ Codes = Annotated[
 
 
 @app.command()
-def check(plan: Plan = None, folder: Folder = Path()) -> None:
+def check(plan: Plan = None, folder: Folder = Path(), in_full: InFull = False) -> None:
     """On your own data: what would leave, to whom, and what it would cost in privacy."""
     from trialweave_site.briefing import briefing
     from trialweave_site.plans import named
@@ -36,7 +36,7 @@ def check(plan: Plan = None, folder: Folder = Path()) -> None:
         brief = briefing(prepare(site, contract))
     command = f"trialweave-site approve {'PLAN' if plan else contract.digest()[:12]}"
     invitation = DETAIL if brief.detailed else f"If you agree, run: {command}"
-    show(as_text([contract.title, *brief.blocks]), "", brief.obstacle or invitation)
+    show(as_text([contract.title, *brief.blocks], in_full), "", brief.obstacle or invitation)
     show("Nothing was released.")
 
 

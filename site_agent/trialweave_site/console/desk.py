@@ -112,7 +112,9 @@ class Desk:
         return RedirectResponse(self.url(path, **query), 303)
 
     def complain(self, error: InputError | OSError) -> None:
-        self._notices.append(("problem", message_of(error)))
+        notice = "problem", message_of(error).replace(f"{self.folder}{os.sep}", "")
+        if notice not in self._notices:
+            self._notices.append(notice)
 
     def endpoint(
         self, screen: "Screen", fallback: "Screen | None" = None
@@ -125,8 +127,7 @@ class Desk:
                     try:
                         return attempt(self, form)
                     except (InputError, OSError) as error:
-                        if ("problem", message_of(error)) not in self._notices:
-                            self.complain(error)
+                        self.complain(error)
                 return self.page("problem")
 
         async def handle(request: Request) -> Response:

@@ -4,17 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trialweave_protocol.disclosure import described, listed
+from trialweave_protocol.captions import arm_names
+from trialweave_protocol.disclosure import briefly, described, listed
 from trialweave_protocol.harmonisation import Harmonisation
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.operations.base import Sum
-from trialweave_protocol.operations.standing import DISCLOSES, STANDING, Overview, Standing
+from trialweave_protocol.operations.standing import BRIEFLY, STANDING, Overview, Standing
 from trialweave_protocol.permits import Contract, Permit
 from trialweave_protocol.variables import Rows
 from trialweave_site.release.ledger import Book, Ledger
 from trialweave_site.release.review import code_of
 from trialweave_site.views.blocks import Block, Grid, Heading, Points, counted
-from trialweave_site.views.figures import arm_names, number, tables_of
+from trialweave_site.views.figures import number, tables_of
 
 ALREADY_TOLD = (
     "A run that has been told of a refusal keeps it, so the analyst must run the plan again in a "
@@ -54,10 +55,10 @@ def _shown(statement: Statement, contract: Contract) -> Shown:
     asking = [each for each in permits if each.key == statement.permit]
     body: list[Block]
     if statement.operation == STANDING:
-        subject, body = "overview", [DISCLOSES]
+        subject, body = "overview", [f"{BRIEFLY}."]
     elif asking:
         subject = f"answer for {listed(dict.fromkeys(each.analysis for each in asking))}"
-        body = [asking[0].kind.discloses]
+        body = [f"{briefly(asking[0].operation)}."]
     else:
         subject, body = "answer", []
     if statement.refusal:

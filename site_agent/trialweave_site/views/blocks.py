@@ -16,6 +16,7 @@ class Heading:
 @dataclass(frozen=True)
 class Points:
     items: Sequence[str]
+    fold: str = ""  # the title under which they are folded away, if they are
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ def _lines(block: Block, unfold: bool) -> Iterator[str]:
     match block:
         case Heading(text):
             yield from ("", line := _line(text), "-" * min(cell_len(line), 100))
-        case Points(items):
+        case Points(fold=title) if title and not unfold:
+            yield f"{_line(title)}: add --in-full."
+        case Points(items, title):
+            yield from [f"{_line(title)}:"] * bool(title)
             yield from (f"  - {_line(item)}" for item in items)
         case Grid(title, folded=True) if not unfold:
-            yield from ("", f"{_line(title)}: add --in-full to see them.")
+            yield from ("", f"{_line(title)}: add --in-full.")
         case Grid():
             yield from ("", *[_line(block.title)] * bool(block.title), *_table(block))
         case _:

@@ -1,17 +1,29 @@
 """Any answer as labelled tables, from its types and the plan's variables.
 
-A new operation needs no code here. Its fields' names, or their `title`, head the tables. A list is
-labelled by its request's `labels`, or by the one list in the plan that suits its type and length.
-If there is none, or several, it is numbered: a wrong label would be worse than none.
+A new operation needs no code here. Its fields' names, or their `Caption`, head the tables, and a
+list is labelled by its caption or by a usual name such as `arms`. Any other is numbered, since a
+guess from its length alone could give the wrong label.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic.fields import FieldInfo
 
 from trialweave_protocol.bases import Curve, Factor, Levels
+from trialweave_protocol.captions import (
+    Caption,
+    Labels,
+    arm_names,
+    covariate_names,
+    each_by_arm,
+    effect_names,
+    level_names,
+    number_names,
+)
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.permits import Permit
@@ -20,18 +32,27 @@ from trialweave_protocol.wire import Floats, Wire
 from trialweave_site.views.blocks import Grid
 
 _ESTIMATES = ("", "Estimate", "Standard error")
+_BY_NAME: dict[str, Labels] = {
+    "arms": arm_names,
+    "effects": effect_names,
+    "follow_up": lambda rows, _: each_by_arm(rows, ["to the horizon", "lost before it"]),
+    "levels": level_names,
+    "missing": covariate_names,
+    "numbers": number_names,
+}
 
 
 def tables_of(answer: Wire, permit: Permit) -> list[Grid]:
     """Tables with the same columns are joined, so that a wide answer is not dozens of them."""
     joined: dict[tuple[Sequence[str], bool], list[Grid]] = defaultdict(list)
-    for grid in _Walk(permit).fields(answer, ()):
-        joined[tuple(grid.header), grid.folded].append(grid)
+    for grid in _Walk(permit.rows).grids(answer, _Place()):
+        if grid.rows:
+            joined[tuple(grid.header), grid.folded].append(grid)
     return sorted(map(_joined, joined.values()), key=lambda grid: grid.folded)
 
 
 def _joined(grids: list[Grid]) -> Grid:
-    if len(grids) == 1:
+    if len(grids) == 1 and all(label for label, *_ in grids[0].rows):
         return grids[0]
     rows = [[_path(g.title, label), *rest] for g in grids for label, *rest in g.rows]
     first = grids[0]
@@ -48,86 +69,61 @@ def number(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def arm_names(rows: Rows) -> list[str]:
-    if rows.treatment is None:
-        return ["Everyone"]
-    column = rows.treatment.column
-    return [f"{column} = {' or '.join(map(str, codes))}" for codes in rows.treatment.codes]
-
-
 def _path(*parts: str) -> str:
     return " › ".join(filter(None, parts))
 
 
+class _Place(NamedTuple):
+    path: tuple[str, ...] = ()
+    caption: Caption = Caption("")
+    key: str = ""  # the variable, or other key of a dictionary, that the figures are about
+
+    def within(self, part: str) -> "_Place":
+        return self._replace(path=(*self.path, part))
+
+
 class _Walk:
-    def __init__(self, permit: Permit) -> None:
-        self._kind, self._rows = permit.kind, permit.rows
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
 
-    def fields(self, answer: Wire, path: tuple[str, ...]) -> Iterator[Grid]:
-        if isinstance(answer, BlurredEstimates | BlurredMeans | PortableModel):
-            yield from self._value(answer, "", path)
-            return
-        for name, field in type(answer).model_fields.items():
-            title = field.title or name.replace("_", " ").capitalize()
-            if name in answer.model_fields_set:
-                yield from self._value(getattr(answer, name), name, (*path, title))
-
-    def _value(self, value: Any, field: str, path: tuple[str, ...]) -> Iterator[Grid]:
-        title = _path(*path)
+    def grids(self, value: Any, place: _Place) -> Iterator[Grid]:
+        title = _path(*place.path)
         if isinstance(value, BlurredEstimates):
-            labels = self._labels(field, path, value, len(value.values))
+            labels = self._labels(place, len(value.values))
             yield from _estimates(title, labels, value.values, value.covariance)
         elif isinstance(value, BlurredMeans):
-            labels = self._labels(field, path, value, len(value.means))
+            labels = self._labels(place, len(value.means))
             rows = zip(labels, map(number, value.means), map(number, value.sds), strict=True)
             yield Grid(title, ("", "Mean", "Standard deviation"), list(rows), figures=True)
         elif isinstance(value, PortableModel):
             labels = [" × ".join(map(self._factor, t)) or "everyone" for t in value.basis.terms]
             root = value.covariance_root
             yield from _estimates(title, labels, value.coefficients, root @ root.T)
-            if value.approximation_variance:
-                missed = "Variance of what the model misses"
-                yield from self._value(value.approximation_variance, "", (*path, missed))
+            if missed := value.approximation_variance:
+                yield from self.grids(missed, place.within("variance of what it misses"))
         elif isinstance(value, Wire):
-            yield from self.fields(value, path)
+            for name, field in type(value).model_fields.items():
+                if name in value.model_fields_set:
+                    caption = _caption(name, field)
+                    inner = place.within(caption.title)._replace(caption=caption)
+                    yield from self.grids(getattr(value, name), inner)
         elif isinstance(value, dict):
             for key, each in value.items():
-                yield from self._value(each, field, (*path, str(key)))
+                yield from self.grids(each, place.within(key)._replace(key=key))
         elif isinstance(value, tuple | list | np.ndarray):
-            yield from self._list(list(value), field, path)
+            for label, each in zip(self._labels(place, len(value)), value, strict=True):
+                key = label if label in self._rows.covariates else place.key
+                yield from self.grids(each, _Place((*place.path, label), key=key))
         else:
-            yield Grid(_path(*path[:-1]), ("", "Value"), [(path[-1], number(value))], figures=True)
+            yield Grid("", ("", "Value"), [(title, number(value))], figures=True)
 
-    def _list(self, values: list[Any], field: str, path: tuple[str, ...]) -> Iterator[Grid]:
-        labels = self._labels(field, path, values[0], len(values)) if values else []
-        for label, each in zip(labels, values, strict=True):
-            if isinstance(each, Wire) and label:
-                # "age" says more than "Marginals › age".
-                named = not label.isdigit() and self._kind.answer.model_fields.keys() >= {field}
-                yield from self._value(each, field, (*path[: -1 if named else None], label))
-            else:
-                yield from self._value(each, field, (*path, label) if label else path)
-
-    def _labels(self, field: str, path: tuple[str, ...], item: object, length: int) -> list[str]:
-        rows = self._rows
-        # Within one variable's figures, the plan's other lists mean nothing.
-        within = [rows.covariates[part] for part in path if part in rows.covariates]
-        stated = self._kind.labels(rows, field)
-        if stated is not None:
-            lists = [stated]
-        elif within:
-            lists = [each.level_names for each in within]
-        elif isinstance(item, BlurredEstimates):
-            lists = [arm_names(rows), effect_names(rows)]
-        elif isinstance(item, BlurredMeans):
-            lists = [[name for name, each in rows.covariates.items() if not each.levels]]
-            lists += [rows.terms, rows.moderating_terms]
-        else:
-            lists = [arm_names(rows), list(rows.covariates)]
-        fitting = {tuple(each) for each in lists if len(each) == length}
-        if len(fitting) == 1 and (length > 1 or stated or isinstance(item, Wire)):
-            return list(fitting.pop())
-        return [str(place + 1) for place in range(length)] if length > 1 else [""] * length
+    def _labels(self, place: _Place, length: int) -> list[str]:
+        known = place.caption.labels or ()
+        labels = list(known(self._rows, place.key) if callable(known) else known)
+        if len(labels) == length or (place.caption.leading and len(labels) > length):
+            # Figures that are about one variable need not name it twice.
+            return [label * (label != place.key) for label in labels[:length]]
+        return [str(each + 1) for each in range(length)] if length > 1 else [""] * length
 
     def _factor(self, factor: Factor) -> str:
         name, covariate = list(self._rows.covariates.items())[factor.covariate]
@@ -143,8 +139,10 @@ class _Walk:
         return f"{way} with {name}, {factor.low:g} to {factor.high:g}"
 
 
-def effect_names(rows: Rows) -> list[str]:
-    return ["treatment", *(f"treatment × {term}" for term in rows.moderating_terms)]
+def _caption(name: str, field: FieldInfo) -> Caption:
+    plain = Caption("" if name == "arms" else name.replace("_", " ").capitalize())
+    caption = next((each for each in field.metadata if isinstance(each, Caption)), plain)
+    return replace(caption, labels=caption.labels or _BY_NAME.get(name))
 
 
 def _estimates(title: str, labels: list[str], values: Floats, covariance: Floats) -> Iterator[Grid]:

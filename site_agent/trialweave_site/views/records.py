@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from trialweave_protocol.disclosure import briefly
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Trial
-from trialweave_protocol.operations.standing import STANDING
 from trialweave_site.release.audit import Entry
 from trialweave_site.release.ledger import Approval, Book
 from trialweave_site.settings import Settings
 from trialweave_site.views.blocks import Block, Grid, counted
 
 CODE_LENGTH = 12
-_OWN_WORDS = {"declined": "refused by the steward", "sent from store": "sent again, unchanged"}
+_OWN_WORDS = {"declined": "refused by the steward", "sent from store": "sent as recorded"}
 
 
 def approvals(book: Book) -> tuple[list[Approval], Grid]:
@@ -78,7 +78,7 @@ def log(book: Book, search: str = "") -> tuple[Grid, str]:
     rows = [row for row in rows if all(word in " ".join(row).casefold() for word in words)]
     verdict = f"The log is intact: {len(entries):,} entries, with times in UTC."
     verdict += f" The search finds {len(rows):,}." * bool(words)
-    header = "Time", "Event", "Code", "Plan", "Trial", "Kind of answer", "Details"
+    header = "Time", "Event", "Code", "Plan", "Trial", "Answer", "Details"
     return Grid("", header, rows), verdict
 
 
@@ -94,6 +94,6 @@ def _row(entry: Entry, title: str) -> tuple[str, ...]:
         entry.contract[:CODE_LENGTH],
         title,
         entry.trial,
-        "overview" if entry.operation == STANDING else entry.operation,
+        briefly(entry.operation),
         detail,
     )
