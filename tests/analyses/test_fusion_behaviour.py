@@ -69,7 +69,7 @@ def test_a_linear_correction_carries_the_curve_beyond_the_trial(confounded, name
 def test_elastic_and_adaptive_turn_to_the_trial_where_bias_shows(confounded):
     assert confounded.analyses["elastic"].borrowed == 0
     assert confounded.analyses["adaptive"].borrowed < 0.5
-    assert confounded.rounds == 3
+    assert confounded.rounds == 2
 
 
 def test_propensity_strata_follow_the_registry_and_warn_of_it(confounded):
@@ -169,16 +169,94 @@ def test_messy_covariates_and_a_binary_outcome(policy):
     assert coverage > 0.85
 
 
-@pytest.mark.parametrize("sizes", [(200, 18), (90, 80, 70, 19)])
-def test_small_trials_count_through_a_masked_sum(sizes):
-    sites = pair(LINEAR, "none", trials=sizes)
+def test_small_trials_count_through_a_masked_sum():
+    sites = pair(LINEAR, "none", trials=(90, 80, 70, 7))
     results = run(LINEAR, sites, **{name: fusion(name) for name in ["auto", *OTHERS]})
     assert not results.failed
-    assert results.rounds == 4
+    assert results.rounds == 2
     for name, result in results.analyses.items():
-        assert len(result.sites_pooled) == len(sizes)
-        assert result.n >= 3000 + sum(sizes) - 18
+        assert (result.n, result.sites_pooled) == (3247, ["t3"])
+        assert list(result.trials) == ["t0", "t1", "t2"]
         assert scored(LINEAR, results, name)[0] < (1.3 if name in POINTWISE else 0.3)
+
+
+def test_a_tiny_trial_beside_a_large_one_counts_in_the_average_and_costs_no_precision():
+    sites = pair(LINEAR, "non-linear", trials=(600, 8))
+    both = run(LINEAR, sites, f=fusion("kallus"))
+    one = run(LINEAR, {"t0": sites["t0"], "registry": sites["registry"]}, f=fusion("kallus"))
+    assert both.analyses["f"].n == 3608
+    assert any("average effect alone: t1" in each for each in both.analyses["f"].warnings)
+    assert both.analyses["f"].trials_alone.se < 1.05 * one.analyses["f"].trials_alone.se
+    assert scored(LINEAR, both)[0] < 1.2 * scored(LINEAR, one)[0]
+
+
+def test_centres_of_six_are_as_good_as_one_trial_but_for_their_intercepts():
+    sites = pair(LINEAR, "constant", trials=(360,), registry=2000)
+    trial = sites.pop("t0").assign(centre=np.arange(360) // 6, arm=np.arange(360) % 2)
+    x = trial.filter(like="x").to_numpy()
+    noise = np.random.default_rng(1).normal(size=360)
+    trial["y"] = LINEAR.baseline(x) + trial.arm * LINEAR.truth(x) + trial.centre % 5 + noise
+    sites |= {f"c{centre}": rows for centre, rows in trial.groupby("centre")}
+    results = run(LINEAR, sites, f=fusion("elastic"))
+    alone = results.analyses["f"].trials_alone
+    assert alone.estimate == pytest.approx(LINEAR.truth(x).mean(), abs=3 * alone.se)
+    assert alone.se < 0.17  # one adjusted trial of 360 has 0.12, and an unadjusted one 0.2
+    assert scored(LINEAR, results)[0] < 0.25
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_change_of_allocation_is_not_taken_for_an_effect(declared):
+    design, random = replace(LINEAR, width=3), np.random.default_rng(3)
+    sites = pair(design, "none", trials=(900,), registry=1500)
+    trial, late = sites["t0"], (sites["t0"].x2 > 0) * 1
+    trial["arm"] = (random.random(900) < 0.2 + 0.6 * late) * 1
+    x = trial.filter(like="x").to_numpy()
+    trial["y"] = (
+        design.baseline(x) + trial.arm * design.truth(x) + 3 * late + random.normal(size=900)
+    )
+    plan = design.plan(f=fusion("elastic"))
+    if declared:
+        # The period is then no covariate, so only the strata can tell of it.
+        trial["period"], trial["x2"] = late, random.normal(size=900)
+        plan["treatment"]["strata"] = ["period"]
+    result = trialweave.run(plan, local=sites).analyses["f"]
+    assert result.trials_alone.estimate == pytest.approx(design.truth(x).mean(), abs=0.25)
+
+
+def test_a_stratum_with_one_arm_is_left_out_of_the_average_and_named():
+    sites = pair(LINEAR, "none", trials=(500,), registry=1000)
+    trial = sites["t0"].assign(period=np.arange(500) // 400)
+    trial.loc[400:, ["arm", "y"]] = 1, 9.0
+    plan = LINEAR.plan(f=fusion("elastic"))
+    plan["treatment"]["strata"] = ["period"]
+    result = trialweave.run(plan, local=sites | {"t0": trial}).analyses["f"]
+    assert result.trials_alone.estimate == pytest.approx(1, abs=0.35)
+    assert any("had one arm only" in each for each in result.warnings)
+
+
+def test_in_a_cluster_trial_what_varies_within_clusters_keeps_its_precision():
+    design, random = replace(LINEAR, width=3), np.random.default_rng(5)
+    sites = pair(design, "constant", trials=(800,), registry=1000)
+    trial = sites["t0"].assign(ward=np.arange(800) // 20, arm=np.arange(800) // 20 % 2)
+    x, shared = trial.filter(like="x").to_numpy(), random.normal(size=40)[trial.ward]
+    trial["y"] = design.baseline(x) + trial.arm * design.truth(x) + shared + random.normal(size=800)
+    results = run(design, sites | {"t0": trial}, f=fusion("elastic", cluster="ward"))
+    result = results.analyses["f"]
+    assert result.trials_alone.se == pytest.approx(0.33, rel=0.25)  # √(4 × 1.05 ÷ 40)
+    design = result.model.basis.evaluate(np.array([[0.0, 0, 0], [1, 0, 0]]))
+    assert np.linalg.norm((design[1] - design[0]) @ result.model.covariance_root) < 0.17
+
+
+def test_risk_differences_and_their_limits_stay_within_one():
+    design = replace(LINEAR, width=3, binary=True, baseline=lambda x: x[:, 0] - 4)
+    design = replace(design, effect=lambda x: 8 + 2 * x[:, 1])
+    results = run(design, pair(design, "none", trials=(60,), registry=600))
+    result = results.analyses["f"]
+    limits = [each.upper for each in (result.estimates["overall"], result.trials_alone)]
+    assert max(limits) == 1
+    assert max(max(curve.upper) for curve in result.curves.values()) <= 1
+    found = results.predict(design.sample(200, np.random.default_rng(1)))
+    assert found[["cate", "lower", "upper"]].abs().max(axis=None) <= 1
 
 
 def test_a_small_trial_can_be_left_out_instead():
@@ -255,9 +333,10 @@ def test_bad_options_are_named(options, cure):
         run(LINEAR, pair(LINEAR, "none", registry=100), f=fusion() | options)
 
 
-def test_nothing_leaves_about_the_four_treated_people_of_an_observational_site():
-
+def test_four_treated_people_at_an_observational_site_are_not_described():
     sites = pair(LINEAR, "none", registry=500)
     sites["registry"]["arm"] = (np.arange(500) < 4).astype(int)
-    site = run(LINEAR, sites).analyses["f"].observational
-    assert (site.n, site.treated, site.difference, site.balance) == (496, 0, None, {})
+    result = run(LINEAR, sites).analyses["f"]
+    site = result.observational
+    assert (site.n, site.difference, site.overlap, site.balance) == (500, None, None, {})
+    assert any("almost only controls" in each for each in result.warnings)

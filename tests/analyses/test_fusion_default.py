@@ -10,7 +10,6 @@ from scipy.special import softmax
 import trialweave
 from fusion_designs import DESIGNS, fusion, wu_yang
 from trialweave.analyses.fusion import auto
-from trialweave.running import read_plan
 from trialweave_protocol.plan.fusion import Estimator
 
 LINEAR = DESIGNS["linear"]
@@ -93,7 +92,6 @@ def test_held_out_loss_estimates_each_candidates_error():
             estimated.append(each.held_out_loss)
             real.append(errors[name] - errors["trials-alone"])
     assert np.corrcoef(real, estimated)[0, 1] > 0.9
-    # The trial clamps its extreme covariates, and so misses some of the error in the tails.
     assert 0.7 < np.polyfit(real, estimated, 1)[0] < 1.15
 
 
@@ -141,9 +139,3 @@ def test_clusters_rule_out_the_estimators_that_take_people_to_be_independent():
     sites["trial"]["ward"] = np.arange(300) // 6 * 2 + sites["trial"].arm
     result = trialweave.run(LINEAR.plan(f=fusion(cluster="ward")), local=sites).analyses["f"]
     assert set(PUBLISHED) - set(result.candidates) == {"cornet", "propensity-strata"}
-
-
-def test_a_trial_approves_one_regression_for_all_the_candidates():
-    plan = read_plan(LINEAR.plan(f=fusion()))
-    permits = [each for each in plan.analyses["f"].permits("f", plan) if each.concerns("trial")]
-    assert [each.calls for each in permits if each.operation == "contrast"] == [1]

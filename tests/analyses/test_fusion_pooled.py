@@ -3,6 +3,9 @@
 The rows' cross-fitted residuals, and the observational site's models, are inputs to both.
 """
 
+import json
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,11 +15,10 @@ from scipy.stats import chi2
 from sklearn.linear_model import Lasso
 
 import trialweave
-from fusion_designs import Design, fusion
+from fusion_designs import DESIGNS, Design, fusion
 from trialweave.analyses import fusion as method
-from trialweave_numerics.fusion.nuisances import fit_nuisances
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
-from trialweave_numerics.samples import Sample
+from trialweave.exchange import simulation
+from trialweave_site.operations import contrasts
 
 CLOSE = {"abs": 1e-7}
 ANALYSES = {
@@ -44,14 +46,12 @@ def people(n, random, trial):
     return pd.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "arm": arm, "y": y})
 
 
-def with_residuals(frame, axes, randomised):
-    x, arm, y = frame[["x0", "x1"]].to_numpy(), frame.arm.to_numpy(float), frame.y.to_numpy()
-    sample, everyone = Sample(x, [0, 0], arm, y, arm.mean()), np.arange(len(y))
-    fit = fit_nuisances(vocabulary_of(axes), sample, everyone, randomised, list, 0)
-    scale = fit.noise**-0.5
+def with_residuals(cohort, residuals):
+    x, y, (u, errors, _) = cohort.covariates, cohort.outcome, residuals
+    scale = np.sqrt((1 - 2 / len(y)) * (u @ u) / np.sum((u * errors) ** 2))
     lines = np.column_stack([np.ones(len(y)), x])
     return SimpleNamespace(
-        x=x, z=lines, arm=arm, y=y, u=fit.contrast * scale, r=fit.residual * scale
+        x=x, z=lines, arm=cohort.arm, y=y, u=u * scale, r=residuals.outcome * scale
     )
 
 
@@ -59,24 +59,32 @@ def with_residuals(frame, axes, randomised):
 def run():
     random, seen = np.random.default_rng(4), {}
     sites = {"trial": people(400, random, True), "registry": people(2000, random, False)}
-    finish = method.fusion_result
+    finish, add_up = method.fusion_result, contrasts._sums
 
-    def noting(sources, *rest):
-        seen[sources.options.estimator] = sources
-        return finish(sources, *rest)
+    def noting_models(gathered, *rest):
+        seen[gathered.options.estimator] = gathered.sources.models
+        return finish(gathered, *rest)
+
+    def noting_rows(request, regression, cohort, people):
+        own, part = people.residuals, request.scales.part
+        residuals = own._replace(errors=own.errors * part, effect=own.effect * part)
+        seen[cohort.trial] = with_residuals(cohort, residuals)
+        return add_up(request, regression, cohort, people)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(method, "fusion_result", noting)
+        patch.setattr(simulation, "usable_cores", lambda: 1)
+        patch.setattr(method, "fusion_result", noting_models)
+        patch.setattr(contrasts, "_sums", noting_rows)
         plan = Design(None, None, None, width=2).plan(**ANALYSES)
         results = trialweave.run(plan, local=sites, policy="open")
-    sources = seen["cornet"]
+    profiles = pd.DataFrame(seen["trial"].x, columns=["x0", "x1"])
     return SimpleNamespace(
         results=results.analyses,
-        effect=lambda name: results.predict(sites["trial"], name).cate.to_numpy(),
-        se=lambda name: results.predict(sites["trial"], name).se.to_numpy(),
-        models=sources.observational.models,
-        trial=with_residuals(sites["trial"], sources.trials.axes, True),
-        registry=with_residuals(sites["registry"], sources.observational.axes, False),
+        effect=lambda name: results.predict(profiles, name).cate.to_numpy(),
+        se=lambda name: results.predict(profiles, name).se.to_numpy(),
+        models=seen["cornet"],
+        trial=seen["trial"],
+        registry=seen["registry"],
     )
 
 
@@ -199,10 +207,29 @@ def test_r_learner(run):
 
 def test_cornet(run):
     trial, network = run.trial, run.models.network
-    hidden = np.tanh(run.models.inputs.evaluate(trial.x) @ network.loadings)
+    hidden = np.tanh(np.column_stack([unit.effect(trial.x) for unit in network.hidden]))
     lasso = Lasso(run.results["cornet"].details["penalty"], tol=1e-12, max_iter=100_000)
     arms = []
-    for arm, head in enumerate([network.control, network.treated]):
+    for arm, head in enumerate(network.heads.values.reshape(2, -1)):
         start, rows = head[0] + hidden @ head[1:], trial.arm == arm
         arms.append(start + lasso.fit(hidden[rows], (trial.y - start)[rows]).predict(hidden))
     assert run.effect("cornet") == pytest.approx(arms[1] - arms[0], **CLOSE)
+
+
+def test_results_are_those_of_version_0_1_0_but_for_other_folds_and_knots():
+    stored = json.loads(Path(__file__).with_name("fusion_0.1.0.json").read_text())
+    design, random = replace(DESIGNS["linear"], width=3), np.random.default_rng(7)
+    sites = {
+        "trial": design.sample(600, random),
+        "registry": design.sample(4000, random, "constant"),
+    }
+    profiles = design.frame(design.covariates(12, random, True).clip(-1.5, 1.5), random)
+    plan = design.plan(**{name: fusion(name) for name in stored["cate"]})
+    results = trialweave.run(plan, local=sites, policy="open")
+    for name in ("trials_alone", "bias"):
+        found, (estimate, se) = getattr(results.analyses["auto"], name), stored[name]
+        assert found.estimate == pytest.approx(estimate, abs=se / 3)
+        assert found.se == pytest.approx(se, rel=0.05)
+    for name, effects in stored["cate"].items():
+        # A profile's standard error in the trial alone is about 0.16.
+        assert results.predict(profiles, name).cate.tolist() == pytest.approx(effects, abs=0.08)

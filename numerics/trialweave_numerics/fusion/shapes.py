@@ -1,6 +1,7 @@
 """The shapes that an effect may have, for estimators to choose their columns from."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -35,6 +36,7 @@ def lines(sources: Sources, covariates: Sequence[int] | None = None) -> list[Ter
     return found
 
 
+@lru_cache(maxsize=1)
 def parts(sources: Sources) -> list[Shape]:
     """The observational difference's clear parts, one per set of covariates, the largest first."""
     model = sources.models.difference

@@ -42,7 +42,7 @@ class Source:
         return sum(self.sizes.values())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sources:
     trials: Source
     observational: Source

@@ -42,7 +42,7 @@ def recipe(design: Design, gathered: Gathered) -> Recipe:
 def _lasso(gram: Floats, cross: Floats, penalty: float) -> Floats:
     """The first column is the intercept, which is free."""
     people, means = gram[0, 0], gram[0, 1:] / gram[0, 0]
-    covariances = gram[1:, 1:] / people - np.outer(means, means) + 1e-10 * np.eye(len(means))
+    covariances = gram[1:, 1:] / people - np.outer(means, means) + 1e-12 * np.eye(len(means))
     scores = (cross[1:] - means * cross[0]) / people
     # The dual problem is least squares in a box, and a slope is zero unless its side is reached.
     whitener = np.linalg.inv(np.linalg.cholesky(covariances))

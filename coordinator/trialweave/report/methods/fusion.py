@@ -79,6 +79,31 @@ _ESTIMATORS = {
     ),
 }
 
+# How each departs from the paper that it is named for.
+_DEPARTURES = {
+    "auto": "Each candidate was fitted to the sums that one regression in the trials implies, and "
+    "its held-out loss came from folds simulated from those sums, so it is close to the published "
+    "estimator but not equal to it.",
+    "shrinkage": "Unlike in the paper, strata were the moderators' cells or else bands of the "
+    "observational difference, and each stratum's effects were adjusted and overlap-weighted.",
+    "propensity-strata": "Unlike in the paper, the dynamic weights take a stratum's bias from the "
+    "adjusted contrast, not an inverse-probability-weighted one, and the average is over the "
+    "trials' participants.",
+    "adaptive": "Unlike in the paper, the kernels were triangular, the trials were not reweighted, "
+    "and Stein's risk estimate chose the penalty.",
+    "elastic": "Unlike in the paper, the bias used to choose the test's threshold was shrunk for "
+    "chance, and the interval is the trials' own variance plus the squared shift from their "
+    "estimate.",
+    "confounding-function": "Unlike in the paper, the effect's terms were lines and the "
+    "observational difference's clear curves, and variances were model-based, not bootstrapped.",
+    "kallus": "Unlike in the paper, the correction had a ridge penalty chosen by Mallows's "
+    "criterion, and an interval that includes the observational model's error.",
+    "r-learner": "Unlike in the paper, there were at most 40 terms, and only the trials' held-out "
+    "loss, in five folds simulated from their sums, chose the penalties.",
+    "cornet": "Unlike the paper's three layers of 100 units, the network had one layer of at most "
+    "eight, and the lasso left the intercepts free.",
+}
+
 
 class FusionAccount(Account):
     result: "Result"
@@ -194,7 +219,7 @@ class FusionAccount(Account):
                 f"Overlap at {site.name}",
                 OverlapPlot(edges, shares, "Cross-fitted chance of treatment"),
                 f"Its {counted(site.n, 'person', 'people')} tell as much as a trial of about "
-                f"{overlap.effective_size:,}. The site rounds the shares.",
+                f"{overlap.effective_size:,}. A band of very few people may show as empty.",
             )
         if site.balance:
             gaps = {term: (each.before, each.after) for term, each in site.balance.items()}
@@ -227,7 +252,11 @@ class FusionAccount(Account):
             f"The observational comparison was {adjusted}, with models of treatment and outcome "
             "cross-fitted in five folds.",
             f"The sources were combined by {_ESTIMATORS[result.estimator][0]}.",
-            "We tested for hidden confounding by comparing the two sources' effects.",
+            _DEPARTURES[result.estimator],
+            "The trials' outcomes were adjusted for the observational site's outcome model, which "
+            "cannot bias a randomised comparison.",
+            "We tested for hidden confounding by comparing the two sources' effects. Intervals "
+            "and tests allow for any noise that the sites added.",
         ]
 
     def assumptions(self) -> list[str]:
