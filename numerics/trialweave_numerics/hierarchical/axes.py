@@ -69,8 +69,12 @@ def _quantiles(
     else:
         gaps = np.maximum(1.7 * np.gradient(quantiles), 1e-12 * np.ptp(quantiles))
         gaps[[0, -1]] /= 4
-        near = [rounded(*pair) for pair in zip(quantiles, gaps, strict=True)]
-        knots = np.sort(np.where(tied, quantiles, near))
+        # A repeated knot stands for a value that many share, so rounding must not make one.
+        for _ in range(4):
+            near = [rounded(*pair) for pair in zip(quantiles, gaps, strict=True)]
+            knots = np.sort(np.where(tied, quantiles, near))
+            same = np.diff(knots) == 0
+            gaps[np.append(same, False) | np.append(False, same)] /= 2
     return tuple((knots + 0.0).tolist()) if knots[0] < knots[-1] else ()
 
 
