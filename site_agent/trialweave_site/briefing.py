@@ -20,7 +20,7 @@ from trialweave_site.views.blocks import Block, Grid, Heading, Points
 _ROUTES = {
     (False, True): "Your own figures, to the coordinator and the plan's other sites:",
     (False, False): "Your own figures, to the coordinator alone:",
-    (True, True): "Only added to the other sites' figures, and never readable by themselves:",
+    (True, True): "Masked, so that only the total over all the sites can be read:",
 }
 
 

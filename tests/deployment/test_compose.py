@@ -101,6 +101,10 @@ def test_awkward_names_stay_text_and_a_site_may_be_a_folder(tmp_path):
     assert sum("--settings" in each["command"] for each in services) == 1
 
 
+def test_no_service_reaches_the_link_through_a_proxy():
+    assert all(each["environment"]["no_proxy"] == "link" for each in SERVICES.values())
+
+
 def test_the_services_own_commands_end_in_a_report_and_contact_only_the_link(tmp_path):
     root, port = tmp_path / "root", free_port()
     (tmp_path / "sitecustomize.py").write_text(WITNESS)

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from commandline import PLAN, trialweave_site
-from deployment.institutions import succeed
+from deployment.institutions import SIZES, Institutions, succeed
+from deployment.test_mailbox import finish
 from simulated import trial
+from trialweave import Results
 from trialweave_site.plans import read_contract
 from trialweave_site.release.ledger import Charge
 from trialweave_site.site import ledger_of
@@ -157,3 +159,24 @@ def test_a_wrong_or_damaged_backup_changes_nothing():
     ]:
         ran = trialweave_site("restore", f"../{name}.zip", "--no-other-plans")
         assert (ran.status, words in ran.err, files()) == (2, True, before), ran.err
+
+
+@pytest.mark.parametrize("way", [("restore", "--no-other-plans"), ("rotate", "--yes")])
+def test_with_new_keys_the_written_steps_end_in_the_same_estimate(tmp_path, way):
+    def overall():
+        finish(federation, plan)
+        result = Results.load(plan.with_suffix("")).to_dict()["analyses"]["by_age"]
+        shutil.rmtree(plan.with_suffix(""))
+        return result["estimates"]["overall"]
+
+    (tmp_path / "all").mkdir()
+    federation = Institutions(tmp_path / "all", by_mail=SIZES)
+    plan, oslo = federation.plan(PLAN), federation.sites["oslo"]
+    before = overall()
+    lose(*[oslo / "keys.json"] * ("restore" in way))
+    succeed(federation.steward("oslo", *way))
+    succeed(federation.steward("oslo", "enrol"))
+    federation.operate("add", oslo / "oslo.enrolment.json", "--replace")
+    federation.join(*SIZES)
+    succeed(federation.steward("oslo", "approve", plan))
+    assert overall()["estimate"] == pytest.approx(before["estimate"], abs=before["se"])

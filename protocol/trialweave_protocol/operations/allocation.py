@@ -22,6 +22,7 @@ class Chances(Wire):
 
 class FitAllocation(OnAxes[Chances]):
     operation = "fit-allocation"
+    briefly = "Any groups in which more or fewer people were treated"
     answer = Chances
     portion = 0.0
     discloses = (
@@ -42,6 +43,7 @@ class SumAllocation(OnAxes[Sum], TotalRequest):
     """The people in each arm: of everyone, and then of each of the `groups`."""
 
     operation = "sum-allocation"
+    briefly = "The people in each arm, by level"
     discloses = (
         "Nothing that can be read by itself. Added to the other sites' shares, it gives all "
         "trials' blurred numbers of people in each arm at each level of a covariate."

@@ -24,6 +24,7 @@ class OwnFit(Wire):
 
 class FitOwn(OnAxes[OwnFit]):
     operation = "fit-own"
+    briefly = "The average effect, and a small regression of the outcome"
     answer = OwnFit
     portion = OWN_PORTION
     discloses = (
@@ -45,6 +46,7 @@ class SumModeration(OnAxes[Sum], TotalRequest):
     """
 
     operation = "sum-moderation"
+    briefly = "How strongly each covariate modifies the effect"
     derived = ("axes", "terms", "tested", "part")
     discloses = (
         "Nothing that can be read by itself. Added to the other sites' shares, it gives how the "

@@ -111,6 +111,6 @@ def rotate(
     if not yes:
         typer.confirm("This revokes every approved plan. Replace the keys?", abort=True)
     for title in membership.rotate(folder, who(by)):
-        show(f"Revoked {title!r}. It can start afresh under a new title.")
+        show(f"Revoked {title!r}. Approve it again once you have joined.")
     show("The keys are replaced. Once you have joined the new manifest, restart `serve`.")
     enrol(folder)
