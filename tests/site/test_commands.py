@@ -1,5 +1,6 @@
 """The steward's day: set up, check, approve, review, revoke, and read the log."""
 
+import io
 import re
 import sqlite3
 import stat
@@ -41,7 +42,8 @@ def enrol():
     manifest = Manifest(
         format=1, coordinator=coordinator.public, sites={site.name: site.keys.public}
     )
-    query = Query(contract=read_plan("plan.toml").contract().digest())
+    plan = read_plan("plan.toml")
+    query = Query(contract=plan.contract().digest(), plan=plan.to_bytes().decode())
     sealed = Gate(site, manifest).handle(seal(query, coordinator, site.keys.public))
     reply = unseal(Reply, sealed, site.keys.public, coordinator)
     return reply.refusal or reply.statements[0].refusal
@@ -155,6 +157,29 @@ def test_review_shows_the_answer_before_it_leaves():
     assert enrol() is None
     trialweave_site("review", "--release", "all")
     assert "No answer is held" in trialweave_site("review").out
+
+
+def test_a_plan_that_came_with_a_request_is_shown_before_it_is_approved(monkeypatch):
+    assert "No plans await" in trialweave_site("approve").err
+    assert enrol() == Code.NOT_APPROVED
+    code = re.search(r"- (\w{12})  Synthetic", trialweave_site("approvals").out)[1]
+    assert "by_age reads" in trialweave_site("check", code).out
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\n"))
+    declined = trialweave_site("approve")
+    assert ("by_age reads" in declined.out, enrol()) == (True, Code.NOT_APPROVED)
+    assert (trialweave_site("approve", "--days", 30).status, enrol()) == (0, None)
+    listed = trialweave_site("approvals").out
+    assert re.search(rf"Synthetic +{code} +approved, 30 days left", listed)
+    assert re.search(r"Answers +[1-9]\d* +[1-9]\d* +1,000", listed)
+    assert "finds 1." in trialweave_site("log", "--search", "PROPOSED synthetic").out
+
+
+def test_of_an_amendment_only_the_new_analysis_is_described():
+    trialweave_site("approve", "plan.toml")
+    Path("plan.toml").write_text(PLAN + '[analyses.plain]\nmethod = "two-stage"\n')
+    shown = trialweave_site("check", "plan.toml").out
+    assert "approved by_age already" in shown
+    assert ("plain reads" in shown, "by_age reads" in shown) == (True, False)
 
 
 def test_log_reports_tampering():
