@@ -97,9 +97,9 @@ class Permit(Wire):
             return isinstance(request, SteeredRequest)
         derived = {name: getattr(request, name) for name in request.derived}
         planned = self.request(request.step, **derived)
-        return all(
-            value == getattr(planned, name) for name, value in request if name not in derived
-        )
+        # Not by iterating over the request, in which another thread may be caching its digest.
+        planned_fields = type(request).model_fields.keys() - derived
+        return all(getattr(request, name) == getattr(planned, name) for name in planned_fields)
 
 
 def _default(field: FieldInfo) -> Any:
