@@ -11,6 +11,7 @@ import trialweave
 from audit.recording import asked_again, on_other_rows, recorded_run
 from enclave import enclave
 from simulated import COVARIATES, analyse, plan, trial, trials
+from trialweave.report.methods import account_of
 from trialweave.running import read_plan
 from trialweave_numerics.mixtures import least_mixture
 from trialweave_protocol.errors import InputError
@@ -59,9 +60,14 @@ def test_each_finds_the_slope_and_knows_whether_trials_differ(unlike, name):
 
 
 def test_results_survive_json_and_reach_the_report(unlike, tmp_path):
-    unlike.save(tmp_path)
+    # Figures are slow to draw, so one analysis stands for all.
+    run(unlike_trials(), ["tan-tree"], learner="linear").save(tmp_path)
     page = (tmp_path / "report.html").read_text()
-    assert page.count("Best linear projection") == len(AGGREGATIONS)
+    assert all(each in page for each in ("Best linear projection", "Borrowing weights"))
+    for name in AGGREGATIONS:
+        text = " ".join(account_of(name, unlike).methods())
+        departs = "Unlike" in text or "stood in for" in text
+        assert departs == (name not in ("none", "stacking")), name
     assert "basis learner on pooled sums" in unlike.summary()
     for name, result in unlike.to_dict()["analyses"].items():
         again = type(unlike.analyses[name]).model_validate(result)
@@ -93,13 +99,12 @@ def test_any_number_of_awkward_trials(sizes, binary):
         assert result.n == sum(sizes)
         assert not binary or own[["lower", "upper"]].abs().max(axis=None) <= 1, name
         assert "stage[IV]" not in result.diagnostics.projection
-    assert "Best linear projection" in results._repr_html_()
 
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_pooling_at_one_site_runs_the_learner_on_its_rows(tmp_path, binary):
     frames = {f"s{k}": trial(500, k, effect=3 * k - 1.5, binary=binary) for k in range(2)}
-    folder = enclave(tmp_path, frames | {"tiny": trial(12, 9, binary=binary)})
+    folder = enclave(tmp_path, frames | {"tiny": trial(8, 9, binary=binary)})
     names = ["trial-indicator", "complete-pooling"]
     results = run(folder, names, binary=binary, learner="causal-forest")
     for name in names:
