@@ -4,13 +4,18 @@ from typing import Any
 
 from trialweave_numerics.derivations.average import outcome_part
 from trialweave_numerics.derivations.describe import public_axes
+from trialweave_numerics.derivations.learn import at_one_site
 from trialweave_numerics.hierarchical.moderation import crossed_terms, tested_terms
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
 
 
 def fit_own(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    # A trial has room for this or for a model of the pooled rows, and not for both.
+    if at_one_site(record, permit) and any(each.kind is FitPooled for each in record.permits):
+        raise ValueError("one site holds all the trials")
     return {"axes": public_axes(record)}
 
 
