@@ -21,7 +21,6 @@ from trialweave_protocol.policies import PolicyName
 Sites = dict[str, pd.DataFrame]
 _NUMBER = {"type": "number"}
 _KINDS = ("normal", "binary", "skewed", "zeros")
-_POLICIES: tuple[PolicyName, ...] = ("standard", "strict", "open")
 
 
 def _category(*levels: object) -> dict[str, Any]:
@@ -143,9 +142,8 @@ def findings(plan: dict[str, Any], sites: Any, policy: PolicyName = "standard") 
 
 def main(data: Path, federations: int) -> None:
     for name, folder, plan in real_plans():
-        for policy in _POLICIES:
-            found = findings(plan, data / folder, policy)
-            print(f"{name}, {policy}: {len(found)}", *(f"\n    {each.message}" for each in found))
+        found = findings(plan, data / folder)
+        print(f"{name}: {len(found)}", *(f"\n    {each.message}" for each in found))
     for seed, kind in enumerate(_KINDS):
         random, alarms = np.random.default_rng(seed), Counter[str]()
         for _ in range(federations):

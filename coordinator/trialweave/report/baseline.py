@@ -113,7 +113,7 @@ def spread_of(checks: Checks, name: str) -> Summary | None:
 
 def baseline_parts(checks: Checks, analysis: str, covariates: Sequence[str]) -> Iterator[Part]:
     everyone = randomised(checks)
-    if not (covariates and everyone.groups):
+    if not (everyone.groups and (covariates or everyone.keys())):
         return
     columns = {arm.title(): randomised(checks, arm) for arm in ("treated", "control")}
     columns["All"] = everyone

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from trialweave_protocol.operations.base import Band
+from trialweave.analyses.results import Band
 
 
 class Shown(str):
