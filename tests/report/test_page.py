@@ -144,8 +144,8 @@ def test_releases_are_counted_by_site_and_suppressions_listed():
 
     released = [release("x", False, withheld=["sex[M]"]), release("y", True, refusals=["too few"])]
     results = results_of(meta_analysis(), released=released)
-    assert rows_of(results, "Released by") == ["a standard 2 7 7 1 1"]
-    assert rows_of(results, "Withheld") == ["Refused regress (too few) y", "Withheld sex[M] x"]
+    assert rows_of(results, "Released by") == ["a standard 2 regress (7) regress (7) regress (too few)"]
+    assert rows_of(results, "Withheld") == ["sex[M] was left out of an answer to regress x"]
 
 
 def test_sites_with_the_same_mapping_share_a_row():

@@ -22,7 +22,7 @@ def test_ratios_stand_beside_their_logarithms_in_aligned_columns(run):
 def test_it_says_who_was_pooled_or_left_out(run):
     text = run.summary()
     assert "Left out (the site has one arm only): one_arm." in text
-    assert "s04" in next(line for line in text.splitlines() if "Pooled" in line)
+    assert "s04" in next(line for line in text.splitlines() if "too small to be shown" in line)
 
 
 def test_long_text_keeps_within_100_columns_and_long_lists_are_cut():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from trialweave.analyses.results import AnalysisResult, TrialResult
+from trialweave.analyses.results import AnalysisResult, Band, TrialResult
 from trialweave.checks.results import SMALL_TRIALS, Flow
 from trialweave.report.account import Account
 from trialweave.report.baseline import BLURRED, randomised
@@ -97,8 +97,18 @@ def _arms(result: AnalysisResult) -> list[Box]:
     trials = [trial for trial in result.trials.values() if trial.treated is not None]
     treated, known = sum(each.treated or 0 for each in trials), sum(each.n for each in trials)
     whose = ", of those whose arm was released" * (known < result.n)
-    sizes = zip(_ARMS, (treated, known - treated), strict=True)
-    return [Box(arm, [f"{n:,} analysed{whose}"]) for arm, n in sizes if trials]
+    arms = {
+        "Treated": (treated, [trial.lost_treated for trial in trials]),
+        "Control": (known - treated, [trial.lost_control for trial in trials]),
+    }
+    boxes = []
+    for arm, (n, losses) in arms.items():
+        details = [f"{n:,} analysed{whose}"]
+        if given := [each for each in losses if each is not None]:
+            where = f" in the {counted(len(given), 'trial')} that gave losses"
+            details.append(f"{band(_losses(given))} lost{where * (len(given) < len(losses))}")
+        boxes.append(Box(arm, details))
+    return boxes if trials else []
 
 
 def by_trial(account: Account) -> Iterator[Part]:
@@ -149,4 +159,14 @@ def _total(trials: Sequence[TrialResult]) -> TrialResult:
     return TrialResult(
         n=sum(trial.n for trial in trials),
         treated=sum(treated) if len(treated) == len(trials) else None,
+        lost_treated=_losses([trial.lost_treated for trial in trials]),
+        lost_control=_losses([trial.lost_control for trial in trials]),
     )
+
+
+def _losses(bands: Sequence[Band | None]) -> Band | None:
+    """A total that lacked a trial would understate the losses, so there is none."""
+    known = [each for each in bands if each is not None]
+    if len(known) < len(bands):
+        return None
+    return sum(low for low, _ in known), sum(high for _, high in known)
