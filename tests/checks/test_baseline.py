@@ -57,6 +57,11 @@ def test_with_no_larger_trial_the_plans_range_gives_a_number_its_scale():
     assert summary.mean == pytest.approx(pd.concat(sites).age.mean(), abs=2)
 
 
+def test_a_wide_range_does_not_make_small_trials_seem_to_be_in_another_unit():
+    ranged = COVARIATES | {"age": COVARIATES["age"] | {"range": [0, 1e6]}}
+    assert not checks(trials([8] * 6), covariates=ranged).findings
+
+
 def test_the_table_names_a_number_that_it_lacks():
     results = trialweave.run(plan(binary=True, a=ADJUSTED), local=trials([8] * 12, binary=True))
     assert "It lacks age." in part(results, "Baseline characteristics").caption

@@ -9,7 +9,7 @@ from trialweave.report.page import render
 @pytest.fixture(scope="package")
 def sites():
     """With a binary outcome. One site is too small to stand alone, and one has one arm."""
-    trials = simulated.trials([700, 600, 500, 400, 14], binary=True, slope=0.9)
+    trials = simulated.trials([700, 600, 500, 400, 8], binary=True, slope=0.9)
     return trials | {"one_arm": simulated.trial(100, 9, binary=True).assign(arm=1)}
 
 

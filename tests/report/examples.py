@@ -39,7 +39,10 @@ def meta_analysis(effects=AGREEING, keys=("overall",), **fields):
             for name, estimate in own.items()
         },
     }
-    return Result(**defaults | fields)
+    fields = defaults | fields
+    return Result(
+        **fields | {"trials": {name: dict(own) for name, own in fields["trials"].items()}}
+    )
 
 
 def results_of(result, name="only", title="Synthetic", policies=None, options=None, **fields):

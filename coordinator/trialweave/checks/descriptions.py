@@ -109,7 +109,8 @@ def _together(arms: Sequence[ArmSummary], key: str) -> Moments | None:
 
 def describe(federation: Federation) -> Steps[tuple[list[Description], dict[str, str]]]:
     """And why each other trial is not described. Only the small trials' sum takes a round."""
-    roster, described, unchecked = federation.roster, [], {}
+    roster, described = federation.roster, []
+    unchecked: dict[str, str] = {}
     for permit in federation.permits:
         if permit.kind is Characterise:
             answers = yield from federation.ask(Characterise, permit)

@@ -49,7 +49,9 @@ def scale_findings(
         vouched = all(name in confirmed[trial] for each in having for trial in each.trials)
         decisive = variable.type == "continuous" and not vouched
         yield from _between(name, variable, having, decisive)
-        for small in having:
+        # With no larger trial, the plan's range set their scale, and it may be far too wide.
+        compared = any(each.role == "trial" and each.moments(name) for each in having)
+        for small in having if compared else ():
             yield from _among_small_trials(name, variable, small, decisive)
 
 
@@ -99,7 +101,7 @@ def _scales(name: str, described: Sequence[Description]) -> dict[int, _Scale]:
         for index, each in enumerate(described)
         if each.role != "pool" and (own := each.moments(name)) and own.sd
     }
-    spreads = {i: own for i in moments if (own := described[i].spreads.get(name))}
+    spreads = {i: robust for i in moments if (robust := described[i].spreads.get(name))}
     # Where there is no robust spread, the SD stands in, less surely the heavier the tails are.
     shapes = [own.logarithm - math.log(moments[index][1]) for index, own in spreads.items()]
     shape = median_low(shapes) if shapes else math.log(NORMAL_SPREAD)

@@ -24,11 +24,12 @@ def characterise_small(record: Record, permit: Permit, step: int) -> dict[str, A
         else:
             pairs = [p for each in trials.values() for p in zip(each.means, each.sds, strict=True)]
         logarithms = [each.spreads[name].means[0] for each in told if name in each.spreads]
-        limits = number.range
+        limits = number.range if name in rows.covariates else None
+        low, high = (limits.min, limits.max) if limits else (None, None)
         if usable := [(mean, sd) for mean, sd in pairs if mean is not None and sd and sd > 0]:
             mean, sd = map(median, zip(*usable, strict=True))
-        elif limits and limits.min is not None and limits.max and limits.max > limits.min:
-            mean, sd = (limits.min + limits.max) / 2, (limits.max - limits.min) / _SDS_IN_A_RANGE
+        elif low is not None and high is not None and high > low:
+            mean, sd = (low + high) / 2, (high - low) / _SDS_IN_A_RANGE
         else:
             continue
         spreads = [math.exp(each) for each in logarithms if each is not None]
