@@ -19,6 +19,7 @@ _BREAK, _VAST = math.log(4.5), math.log(100)
 # Another population may be wider or narrower, and may hide a part of a unit's factor.
 _ODD_OUTSIDE, _PROPORTIONAL_OUTSIDE, _RESHAPED = math.log(4), math.log(1.6), math.log(2)
 _ODD_RESHAPED = math.log(6)
+_SKEWED = 1.0  # the log ratio of SD to spread, which is 0.5 for a normal number
 _SURE = 3  # standard errors
 _SD_VARIANCE = 5  # of a blurred SD's logarithm, times the people; by sampling a normal one has ½
 _OTHER_ORIGIN, _APART = 5, 1.5  # standard deviations between two means
@@ -130,8 +131,10 @@ def _gross_ends(scales: Mapping[int, _Scale]) -> list[int]:
 def _is_odd(scale: _Scale, usual: _Scale) -> bool:
     gap, error = scale.spread - usual.spread, math.sqrt(scale.variance + usual.variance)
     plain = math.log(scale.sd / usual.sd)
+    # What shifts a symmetric number multiplies a skewed one, so trials differ more in its spread.
+    skewed = math.log(usual.sd) - usual.spread > _SKEWED
     if (
-        abs(gap) > max(_ODD, _PROPORTIONAL + _SURE * error)
+        abs(gap) > max(_BREAK if skewed else _ODD, _PROPORTIONAL + _SURE * error)
         and min(plain / gap, (scale.size - usual.size) / gap) > 0.6
     ):
         return True
