@@ -5,28 +5,26 @@ import sys
 import numpy as np
 
 from audit import guessing
-from audit.decoding import DECODERS, advantage, evidence
+from audit.decoding import DECODERS, advantage, count_guessed, evidence
 from audit.sites import EVERY_ANALYSIS, plan, sites
 
 POLICIES = "open", "standard"
 
 
-def outcomes(replicates=4):
-    print("| Trials | Reader | Policy | Least squares | Linear programme | Exact search | SE |")
-    for sizes, member in (([40] * 4, None), ([100] * 3, None), ([40] * 3, "s0"), ([100] * 2, "s0")):
+def outcomes(replicates=3):
+    print("| Trials | Reader | Policy | Least squares | Linear programme | Exact search | Count |")
+    for sizes, member in (([40] * 4, None), ([100] * 3, None), ([40] * 2, "s0"), ([100] * 2, "s0")):
         for policy in POLICIES:
-            points = []
+            scores = []
             for seed in range(replicates if policy == "standard" else 1):
                 whole = plan("binary", EVERY_ANALYSIS, seed)
                 known = evidence(whole, sites(sizes, seed), policy, member)
-                points += [[advantage(again, d) for d in DECODERS] for again in known.redrawn(10)]
-            means = " | ".join(f"{each:.1f}" for each in np.mean(points, axis=0))
-            error = np.std(points, axis=0).max() / np.sqrt(len(points))
+                scores.append(
+                    [*(advantage(known, d) for d in DECODERS), 100 * count_guessed(known)]
+                )
+            means = " | ".join(f"{each:.0f}" for each in np.mean(scores, axis=0))
             reader = "a member" if member else "the coordinator"
-            print(
-                f"| {len(sizes)} of {sizes[0]} | {reader} | {policy} | {means} | {error:.1f} |",
-                flush=True,
-            )
+            print(f"| {len(sizes)} of {sizes[0]} | {reader} | {policy} | {means}% |", flush=True)
 
 
 def counts(replicates=400):

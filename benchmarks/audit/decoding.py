@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.optimize import linprog
+from scipy.special import ndtr
 
 from audit.recording import recorded_run
 from audit.sites import risk
@@ -27,22 +28,12 @@ EXACT = 1e-5  # the noise that stands for none
 
 @dataclass
 class Evidence:
-    """`seen` is `loadings @ outcomes` plus independent noise of standard deviation 1."""
+    """What is seen is `loadings @ outcomes + errors`, scaled so that each error's SD is 1."""
 
     loadings: np.ndarray
-    seen: np.ndarray
-    outcomes: np.ndarray
+    errors: np.ndarray
     prior: np.ndarray
-    noisy: bool
-
-    def redrawn(self, count):
-        """This, and the same figures on other outcomes and noise, which steadies an average."""
-        yield self
-        random = np.random.default_rng(0)
-        for _ in range(count - 1):
-            outcomes = 1.0 * (random.random(len(self.prior)) < self.prior)
-            seen = self.loadings @ outcomes + self.noisy * random.normal(size=len(self.seen))
-            yield replace(self, seen=seen, outcomes=outcomes)
+    treated_at_first_site: np.ndarray
 
 
 def evidence(plan, sites, policy, member=None):
@@ -114,7 +105,6 @@ def evidence(plan, sites, policy, member=None):
     covariance = (shared @ shared.T + block_diag(*own)) / np.outer(scale, scale)
     whiten = np.linalg.inv(np.linalg.cholesky(covariance + EXACT**2 * np.eye(len(scale))))
     frames = [sites[name] for name in names]
-    outcomes = np.concatenate([each.y for each in frames]) * 1.0
     loadings, errors = (
         whiten @ (loadings / scale[:, None]),
         whiten @ (np.concatenate(errors) / scale),
@@ -123,7 +113,8 @@ def evidence(plan, sites, policy, member=None):
     kept = strengths > 1e-3
     loadings, errors = strengths[kept, None] * right[kept], left[:, kept].T @ errors
     prior = np.concatenate([risk(each) for each in frames])
-    return Evidence(loadings, loadings @ outcomes + errors, outcomes, prior, guarded)
+    arms = np.concatenate([each.arm * (each is frames[0]) for each in frames])
+    return Evidence(loadings, errors, prior, arms == 1)
 
 
 def exact_sum(asked, cohort):
@@ -172,17 +163,15 @@ def _compressed(loadings, error, variances):
     return right, left.T @ (error / scale), 0 * right, np.eye(len(right)) * variances.any()
 
 
-def least_squares(known):
+def least_squares(known, seen):
     """The best linear guess, given each person's risk beforehand."""
     variances = known.prior * (1 - known.prior)
     spread = known.loadings * variances
-    covariance = spread @ known.loadings.T + np.eye(len(known.seen))
-    return known.prior + spread.T @ np.linalg.solve(
-        covariance, known.seen - known.loadings @ known.prior
-    )
+    covariance = spread @ known.loadings.T + np.eye(len(seen))
+    return known.prior + spread.T @ np.linalg.solve(covariance, seen - known.loadings @ known.prior)
 
 
-def linear_programme(known):
+def linear_programme(known, seen):
     """Outcomes between 0 and 1 that miss the figures by least."""
     rows, people = known.loadings.shape
     scale = np.linalg.norm(known.loadings, axis=1)
@@ -190,13 +179,13 @@ def linear_programme(known):
     solved = linprog(
         np.concatenate([-log_odds, weights, weights]),
         A_eq=np.hstack([known.loadings / scale[:, None], np.eye(rows), -np.eye(rows)]),
-        b_eq=known.seen / scale,
+        b_eq=seen / scale,
         bounds=[(0, 1)] * people + [(0, None)] * 2 * rows,
     )
     return solved.x[:people]
 
 
-def exact_search(known, block=12):
+def exact_search(known, seen, block=10):
     """Every pattern of outcomes for a few people at a time, with the others' left to chance."""
     patterns = (np.arange(2**block)[:, None] >> np.arange(block) & 1) * 1.0
     chances = known.prior.copy()
@@ -204,12 +193,9 @@ def exact_search(known, block=12):
         tried = np.arange(start, start + block) % len(chances)
         rest = np.setdiff1d(np.arange(len(chances)), tried)
         others, prior = known.loadings[:, rest], known.prior[rest]
-        covariance = (others * prior * (1 - prior)) @ others.T + np.eye(len(known.seen))
+        covariance = (others * prior * (1 - prior)) @ others.T + np.eye(len(seen))
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
-        misses = (
-            whiten @ (known.seen - others @ prior)
-            - patterns @ (whiten @ known.loadings[:, tried]).T
-        )
+        misses = whiten @ (seen - others @ prior) - patterns @ (whiten @ known.loadings[:, tried]).T
         odds = known.prior[tried] / (1 - known.prior[tried])
         fit = patterns @ np.log(odds) - (misses**2).sum(axis=1) / 2
         weights = np.exp(fit - fit.max())
@@ -220,7 +206,27 @@ def exact_search(known, block=12):
 DECODERS = least_squares, linear_programme, exact_search
 
 
-def advantage(known, decoder):
-    """In points: the share of outcomes guessed right, less that for people outside the trials."""
-    right = np.mean((decoder(known) > 0.5) == known.outcomes)
-    return 100 * (right - np.maximum(known.prior, 1 - known.prior).mean())
+def advantage(known, decoder, draws=10):
+    """In points: the share of outcomes guessed right, less that for people outside the trials.
+
+    The outcomes are drawn afresh, since the loadings would betray those that they were taken at.
+    """
+    random, right = np.random.default_rng(0), []
+    for _ in range(draws):
+        outcomes = random.random(len(known.prior)) < known.prior
+        seen = known.loadings @ outcomes + known.errors
+        right.append(np.mean((decoder(known, seen) > 0.5) == outcomes))
+    return 100 * (np.mean(right) - np.maximum(known.prior, 1 - known.prior).mean())
+
+
+def count_guessed(known):
+    """How often a count of 0 to 4 events in one arm is named, where the other arms have risks."""
+    arm = known.treated_at_first_site
+    others, risks = known.loadings[:, ~arm], known.prior[~arm]
+    per_event = known.loadings[:, arm].mean(axis=1)
+    # Who among them had the events is unknown too; there are two on average.
+    whose = known.loadings[:, arm] - per_event[:, None]
+    covariance = (others * risks * (1 - risks)) @ others.T + 2 / arm.sum() * whose @ whose.T
+    precision = per_event @ np.linalg.solve(covariance + np.eye(len(per_event)), per_event)
+    within_a_half = ndtr(np.sqrt(precision) / 2)
+    return (2 * within_a_half + 3 * (2 * within_a_half - 1)) / 5
