@@ -11,7 +11,6 @@ from unittest.mock import patch
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.optimize import linprog
-from scipy.special import ndtr
 
 from audit.recording import recorded_run
 from audit.sites import risk
@@ -33,7 +32,6 @@ class Evidence:
     loadings: np.ndarray
     errors: np.ndarray
     prior: np.ndarray
-    treated_at_first_site: np.ndarray
 
 
 def evidence(plan, sites, policy, member=None):
@@ -113,8 +111,7 @@ def evidence(plan, sites, policy, member=None):
     kept = strengths > 1e-3
     loadings, errors = strengths[kept, None] * right[kept], left[:, kept].T @ errors
     prior = np.concatenate([risk(each) for each in frames])
-    arms = np.concatenate([each.arm * (each is frames[0]) for each in frames])
-    return Evidence(loadings, errors, prior, arms == 1)
+    return Evidence(loadings, errors, prior)
 
 
 def exact_sum(asked, cohort):
@@ -217,16 +214,3 @@ def advantage(known, decoder, draws=10):
         seen = known.loadings @ outcomes + known.errors
         right.append(np.mean((decoder(known, seen) > 0.5) == outcomes))
     return 100 * (np.mean(right) - np.maximum(known.prior, 1 - known.prior).mean())
-
-
-def count_guessed(known):
-    """How often a count of 0 to 4 events in one arm is named, where the other arms have risks."""
-    arm = known.treated_at_first_site
-    others, risks = known.loadings[:, ~arm], known.prior[~arm]
-    per_event = known.loadings[:, arm].mean(axis=1)
-    # Who among them had the events is unknown too; there are two on average.
-    whose = known.loadings[:, arm] - per_event[:, None]
-    covariance = (others * risks * (1 - risks)) @ others.T + 2 / arm.sum() * whose @ whose.T
-    precision = per_event @ np.linalg.solve(covariance + np.eye(len(per_event)), per_event)
-    within_a_half = ndtr(np.sqrt(precision) / 2)
-    return (2 * within_a_half + 3 * (2 * within_a_half - 1)) / 5

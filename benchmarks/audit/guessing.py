@@ -1,19 +1,21 @@
-"""Guessing one small secret from all that a site sends in the clear, variances and refusals too.
+"""Guessing one small secret from all that a site sends, variances and refusals too.
 
-The reader knows everything else about the site's people. It runs the site's own code on each value
-that the secret could have, with keys of its own, and learns to tell the answers apart.
+The reader is the only other member of the masked sums, so it reads the site's shares, and it knows
+everyone's covariates. It runs the site's own code on each value that the secret could have, with
+keys of its own, and learns to tell the answers apart.
 """
 
 import numpy as np
 from pydantic import BaseModel
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.feature_extraction import DictVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from audit.recording import asked_again, on_other_rows, recorded_run
+from audit.sites import risk
 from trialweave_protocol.models import PortableModel
 
 VALUES = 5  # of the secret, each as likely as the others
@@ -72,13 +74,14 @@ def figures(answer, place=""):
 
 
 def guessed(secret, plan, sites, policy, trials):
-    """The share of right guesses, by the better of two learners, and its standard error."""
+    """The share of right guesses, by the best of three learners, and its standard error."""
     random, frame = np.random.default_rng(0), sites["s0"]
     _, asked = recorded_run(plan, sites | {"s0": secret(frame, 2, random)}, policy)
-    own = [each for each in asked if each.site == "s0" and not each.request.masked]
+    own = [each for each in asked if each.site == "s0"]
     values, seen = np.arange(trials) % VALUES, []
     for number, value in enumerate(values):
-        study = on_other_rows(own[0].study, secret(frame, value, random), number)
+        others = frame.assign(y=(random.random(len(frame)) < risk(frame)) * 1)
+        study = on_other_rows(own[0].study, secret(others, value, random), number)
         overviews = [each.overview for each in study.trials[""].values()]
         seen.append(figures([overviews, [asked_again(each, study) for each in own]]))
     table = DictVectorizer(sparse=False).fit_transform(seen)
@@ -86,5 +89,8 @@ def guessed(secret, plan, sites, policy, trials):
         ExtraTreesClassifier(100, max_features=0.3, min_samples_leaf=2, random_state=0),
         make_pipeline(StandardScaler(), LogisticRegression(C=0.05, max_iter=300)),
     )
-    right = max(cross_val_score(each, table, values, cv=4).mean() for each in learners)
+    line = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 3, 13)))
+    nearest = cross_val_predict(line, table, values, cv=8).round().clip(0, VALUES - 1)
+    scores = [cross_val_score(each, table, values, cv=4).mean() for each in learners]
+    right = max(np.mean(nearest == values), *scores)
     return right, np.sqrt(right * (1 - right) / trials)

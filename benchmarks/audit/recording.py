@@ -9,7 +9,7 @@ from trialweave_protocol.errors import Refusal
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release import gate
 from trialweave_site.release.admission import Admitted
-from trialweave_site.release.answers import in_the_clear
+from trialweave_site.release.answers import in_the_clear, part_of_sum
 from trialweave_site.release.study import Study
 from trialweave_tables import read_table
 
@@ -64,8 +64,10 @@ def on_other_rows(study, frame, secret):
 
 
 def asked_again(asked, study):
-    """A clear answer from other rows, or the refusal's code."""
+    """The answer from other rows, with any mask taken off, or the refusal's code."""
     try:
+        if asked.request.masked:
+            return part_of_sum(asked.admitted, study)
         return in_the_clear(asked.admitted, study, "")
     except Refusal as refusal:
         return refusal.code

@@ -42,6 +42,10 @@ class OutcomeKind(ABC):
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         """What each person adds to their arm's total."""
 
+    def outcome_with(self, outcome: Floats, event: Flags) -> Floats:
+        """The outcomes, had these people had the event."""
+        return outcome
+
     @abstractmethod
     def person_part(self, summands: Floats) -> float:
         """How far one person moves that total."""

@@ -17,5 +17,8 @@ class Binary(OutcomeKind):
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         return outcome
 
+    def outcome_with(self, outcome: Floats, event: Flags) -> Floats:
+        return event * 1.0
+
     def person_part(self, summands: Floats) -> float:
         return 1.0

@@ -17,6 +17,7 @@ from trialweave_site.operations import computation
 from trialweave_site.release.admission import Admitted
 from trialweave_site.release.blur import Blur, SiteBlur
 from trialweave_site.release.exit import Exit, Unsafe
+from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
 from trialweave_site.release.study import Study
 from trialweave_site.release.sums import SumDraws, fixed_sum, steered_sum, with_noise
 
@@ -30,7 +31,7 @@ def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
         raise Refusal(Code.TOO_SMALL, f"an arm has fewer than {policy.smallest_arm} people")
     if isinstance(request, SumRequest):
         _require_room(request, policy, sum(population.overview.analysed(policy.guarded)))
-        values = _exact_sum(admitted, study, label, policy)
+        values = _sum(admitted, study, label, policy)
         if policy.guarded:
             draws = noise_of(admitted, study, label)
             values = with_noise(values, own_noise(request, policy), request, draws)
@@ -54,14 +55,22 @@ def masked_share(admitted: Admitted, study: Study, manifest: Manifest, once: str
     if policy.guarded and people < permit.rows.arms * policy.smallest_arm:
         raise Refusal(Code.TOO_SMALL, f"all the trials together have only {people} people")
     _require_room(request, policy, people)
-    deviations = noise_per_site(request, permit, roster)
+    values, holders = part_of_sum(admitted, study), roster.holders(permit)
+    return Sum(masked=mask(values, site.name, holders, site.keys, manifest, f"{once} {holders}"))
+
+
+def part_of_sum(admitted: Admitted, study: Study) -> Floats:
+    """What a site's mask hides."""
+    request, permit, roster = admitted.request, admitted.permit, admitted.roster
+    assert roster
+    assert isinstance(request, SumRequest)
+    policy, deviations = roster.policy(permit), noise_per_site(request, permit, roster)
     values = np.zeros(len(deviations))
     for label in adding(admitted, study):
-        values += _exact_sum(admitted, study, label, policy)
-    if policy.guarded:
-        values = with_noise(values, deviations, request, noise_of(admitted, study, ""))
-    holders = roster.holders(permit)
-    return Sum(masked=mask(values, site.name, holders, site.keys, manifest, f"{once} {holders}"))
+        values += _sum(admitted, study, label, policy)
+    if not policy.guarded:
+        return values
+    return with_noise(values, deviations, request, noise_of(admitted, study, ""))
 
 
 def adding(admitted: Admitted, study: Study) -> list[str]:
@@ -89,7 +98,7 @@ def _require_room(request: SumRequest, policy: Policy, people: int) -> None:
         raise Refusal(Code.TOO_SMALL, f"{people} people leave room for {room} figures")
 
 
-def _exact_sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> Floats:
+def _sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> Floats:
     request, cohort = admitted.request, _cohort(admitted, study, label)
     operation = computation(request.operation)
     if isinstance(request, SteeredRequest):
@@ -99,8 +108,19 @@ def _exact_sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> 
     assert isinstance(request, TotalRequest)
     if not len(cohort):
         return np.zeros(len(request.parts()))
-    exit_ = Exit(study.trials[label][request.rows.digest()].blur, policy, request)
-    return fixed_sum(request, exit_.settled(operation(request, cohort)))
+    blur = study.trials[label][request.rows.digest()].blur
+
+    def total(people: Cohort) -> Floats:
+        return fixed_sum(request, Exit(blur, policy, request).settled(operation(request, people)))
+
+    values = exact = total(cohort)
+    if policy.guarded and request.about_outcome():
+        where = admitted.permit, admitted.roster, cohort.trial, study.secret
+        for among, error in errors_in_few_events(blur, *where):
+            values = values + error * moved_by_an_event(
+                cohort, among, total, exact, request.parts()
+            )
+    return values
 
 
 def _whole_site(admitted: Admitted, study: Study, own: Cohort) -> tuple[Cohort, Blur]:

@@ -6,17 +6,25 @@ do not prove equal people. Titles, analyses' names and the order of rows key not
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.draws import Draws
 
 LASTING = 0.9
 FRESH = math.sqrt(1 - LASTING**2)
+
+
+class Cells(NamedTuple):
+    cell: Integers  # each person's. The arm is its remainder by the number of arms
+    sizes: Integers
+    totals: Floats  # of the outcome
+    draws: Floats  # the lasting layer of each total's noise
 
 
 class Blur:
@@ -54,6 +62,23 @@ class Blur:
         outcome = self.cohort.rows.outcome
         return f"total of {outcome.column if outcome else ''} in {cell}"
 
+    def groupings(self) -> Iterator[Cells]:
+        """Each category's levels by arm, and last the arms."""
+        cohort, rows = self.cohort, self.cohort.rows
+        for (name, each), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
+            if each.levels:
+                level = np.nan_to_num(values, nan=len(each.levels)).astype(np.intp)
+                yield self._cells(level, [f"{name}[{n}] " for n in [*each.level_names, ""]])
+        yield self._cells(np.zeros_like(cohort.arm), [""])
+
+    def _cells(self, level: Integers, labels: Sequence[str]) -> Cells:
+        cohort, arms = self.cohort, self.cohort.rows.arms
+        names = [self.outcome_name(f"{each}arm {arm}") for each in labels for arm in range(arms)]
+        cell = level * arms + cohort.arm
+        totals = np.bincount(cell, cohort.summands, len(names))
+        draws = self._lasting.normal_each(_keys(names, totals))
+        return Cells(cell, np.bincount(cell, minlength=len(names)), totals, draws)
+
     @cached_property
     def _for_outcomes(self) -> Floats:
         """Within each arm, and each arm of a level, they add up to the draw of that cell's total.
@@ -61,27 +86,10 @@ class Blur:
         So however many analyses rest on a cell's few events, they all have the same error in it.
         Replacing a cell's mean draw by another normal one leaves the draws independent and normal.
         """
-        cohort, rows = self.cohort, self.cohort.rows
-        draws = self._of_people.about("outcomes").normal(len(cohort))
-        groupings = [
-            (np.nan_to_num(values, nan=len(each.levels)).astype(np.intp), name, each.level_names)
-            for (name, each), values in zip(
-                rows.covariates.items(), cohort.covariates.T, strict=True
-            )
-            if each.levels
-        ]
-        groups = [
-            (level, [f"{name}[{n}] " for n in [*names, ""]]) for level, name, names in groupings
-        ]
-        for level, labels in [*groups, (np.zeros_like(cohort.arm), [""])]:
-            cell = level * rows.arms + cohort.arm
-            names = [
-                self.outcome_name(f"{each}arm {a}") for each in labels for a in range(rows.arms)
-            ]
-            sizes = np.maximum(np.bincount(cell, minlength=len(names)), 1)
-            totals = np.bincount(cell, cohort.summands, len(names))
-            wanted = self._lasting.normal_each(_keys(names, totals)) * np.sqrt(sizes)
-            draws += ((wanted - np.bincount(cell, draws, len(names))) / sizes)[cell]
+        draws = self._of_people.about("outcomes").normal(len(self.cohort))
+        for cell, sizes, _, wanted in self.groupings():
+            lacking = wanted * np.sqrt(sizes) - np.bincount(cell, draws, len(sizes))
+            draws += lacking[cell] / sizes[cell]
         return draws
 
 
