@@ -42,10 +42,16 @@ def write(path, n_rows, n_columns, style):
     path.write_bytes(path.read_bytes().replace(b".", mark.encode()))
 
 
-def ours(path, names, style):
-    table = read_table(path, names, only=True, numbers=set(names) - set(names[::5]))
+def ours(path, names, style, spelling=False):
+    numbers = () if spelling else set(names) - set(names[::5])
+    table = read_table(path, names, only=True, numbers=numbers)
     for index, name in enumerate(names):
         table.numbers(name) if index % 5 else table.classify(name, [[each] for each in LEVELS])
+
+
+def as_text(path, names, style):
+    """As for variables that a site.toml gives no `unit`, whose spelling a plan may yet need."""
+    ours(path, names, style, spelling=True)
 
 
 def pandas(path, names, style):
@@ -73,18 +79,27 @@ def main():
     parser.add_argument("--columns", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    print("| File | Columns used | trialweave | pandas |\n| --- | --- | --- | --- |")
+    print(
+        "| File | Columns used | pandas | trialweave | Numbers kept as text |"
+        + "\n"
+        + "| --- " * 5
+        + "|"
+    )
     with TemporaryDirectory() as folder:
         path = Path(folder, "site.csv")
         for style in STYLES:
             apart(write, path, given.rows, given.columns, style)
             for used in dict.fromkeys([given.columns, 5]):
                 arguments = path, [f"x{index}" for index in range(used)], style
-                costs = (
-                    min(apart(measure, reader, *arguments) for _ in range(given.repeats))
-                    for reader in (ours, pandas)
+                readers = pandas, ours, as_text
+                turns = [
+                    [apart(measure, r, *arguments) for r in readers] for _ in range(given.repeats)
+                ]
+                costs = [min(each) for each in zip(*turns, strict=True)]
+                cells = " | ".join(
+                    f"{seconds:.2f} s ({seconds / costs[0][0]:.2f}×), {size:.0f} MB"
+                    for seconds, size in costs
                 )
-                cells = " | ".join(f"{seconds:.2f} s, {size:.0f} MB" for seconds, size in costs)
                 print(f"| {style}, {path.stat().st_size / 1e6:.0f} MB | {used} | {cells} |")
 
 

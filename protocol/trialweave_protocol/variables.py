@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
+from trialweave_protocol.bands import band_names
 from trialweave_protocol.regression_models import (
     FAMILIES,
     MEASURES,
@@ -97,6 +98,21 @@ class Treatment(Section):
         return self
 
 
+class Component(Section):
+    """One of the events of a composite outcome."""
+
+    column: str = Field(description="The event's column; for survival, its time.")
+    status: str | None = Field(default=None, description="For survival, the column of events.")
+    event: Selection = Field(description="Values, or a range, of an event.")
+    no_event: Selection = Field(description="Values, or a range, of none.")
+    missing: Missing = ()
+
+    @model_validator(mode="after")
+    def _values_differ(self) -> Self:
+        _require_distinct(self.event, self.no_event, self.missing)
+        return self
+
+
 class Outcome(Section):
     """What the treatment is meant to change."""
 
@@ -112,6 +128,28 @@ class Outcome(Section):
     )
     range: Plausible = None
     scales_differ: ScalesDiffer = False
+    any_of: tuple[Component, ...] = Field(
+        default=(), max_length=20, description="A composite's events. `column` is then its name."
+    )
+
+    @model_validator(mode="after")
+    def _composite_is_coded_0_and_1(self) -> Self:
+        if self.any_of:
+            timed = self.type == "survival"
+            if self.type == "continuous" or any(bool(c.status) != timed for c in self.any_of):
+                raise ValueError('any_of needs type = "binary", or "survival" and each `status`')
+            coding = {"event": (1,), "no_event": (0,), "missing": ()}
+            coding |= {"status": f"{self.column} event"} if timed else {}  # type: ignore[dict-item]
+            if any(getattr(self, key) not in (None, value) for key, value in coding.items()):
+                raise ValueError("status, event, no_event and missing belong inside any_of")
+            self.__dict__.update(coding)
+        return self
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that it is read from."""
+        parts: Sequence[Component | Outcome] = self.any_of or [self]
+        return [name for part in parts for name in (part.column, part.status) if name]
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
@@ -149,6 +187,25 @@ class Covariate(Section):
     missing: Missing = ()
     range: Plausible = None
     scales_differ: ScalesDiffer = False
+    cuts: OneOrMore[float] = Field(
+        default=(),
+        max_length=MOST_LEVELS - 1,
+        description="Makes a category of a number: each band but the first starts at one of these.",
+    )
+    column: str | None = Field(
+        default=None, description="The number that `cuts` divide, if it has another name."
+    )
+
+    @model_validator(mode="after")
+    def _bands_are_its_levels(self) -> Self:
+        if self.cuts:
+            bands = tuple((name,) for name in band_names(self.cuts))
+            if self.type != "category" or self.levels not in ((), bands):
+                raise ValueError('cuts need type = "category", and no levels')
+            self.__dict__["levels"] = bands
+        elif self.column:
+            raise ValueError("column goes with cuts; a site renames a column in its site.toml")
+        return self
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
@@ -200,9 +257,12 @@ class Rows(Wire):
 
     @property
     def columns(self) -> list[str]:
-        roles = [role.column for role in (self.treatment, self.outcome) if role]
-        extras = filter(None, [self.outcome.status if self.outcome else None, self.cluster])
-        return list(dict.fromkeys([*roles, *extras, *self.covariates, *self.cohort]))
+        roles = [self.treatment.column] if self.treatment else []
+        roles += self.outcome.columns if self.outcome else []
+        covariates = [each.column or name for name, each in self.covariates.items()]
+        return list(
+            dict.fromkeys([*roles, *filter(None, [self.cluster]), *covariates, *self.cohort])
+        )
 
     @property
     def numbers(self) -> dict[str, Covariate | Outcome]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from trialweave_protocol.sections import Section, parse
 from trialweave_protocol.variables import Selection, Value, Values
@@ -16,10 +16,24 @@ class Source(Section):
     """A table, and which of its rows count."""
 
     file: str = Field(description="The table's path, from the site's folder.")
-    sheet: str | None = Field(default=None, description="By default, found by its columns.")
+    sheet: str | None = Field(
+        default=None, description="A workbook's sheet or an R data frame; by default found."
+    )
+    encoding: str | None = Field(
+        default=None, description='Of text in another code page, such as "cp1250".'
+    )
     keep: dict[str, Selection] = Field(
         default={}, description="The rows to keep: allowed values, or { min, max }, by column."
     )
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_code_page(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f'{name!r} is no known encoding; write it as in "cp1250"') from None
+        return name
 
 
 class Data(Source):

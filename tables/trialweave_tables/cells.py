@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 
 Value = str | int | float | bool
 
@@ -81,6 +81,8 @@ def number_of(cell: object, mark: str | None) -> float:
     """NaN unless the cell spells one number. `mark` settles the likes of 1,234."""
     if isinstance(cell, float):
         return cell
+    if isinstance(cell, timedelta):
+        return cell / timedelta(days=1)
     if not isinstance(cell, str):
         cell, mark = text_of(cell), "."
     found = readings(cell)

@@ -2,22 +2,37 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Flags, Floats, Integers
-from trialweave_tables.cells import Value, fold, is_missing, number_of, readings, text_of
-from trialweave_tables.storage import Cells, Distinct
+from trialweave_protocol.wire import Floats, Integers
+from trialweave_tables.cells import (
+    Value,
+    fold,
+    is_missing,
+    marks_shown,
+    number_of,
+    readings,
+    text_of,
+)
 
 Objects = NDArray[np.object_]
+# Each row's index among the distinct cells, and those cells. A blank one may be None.
+Distinct = tuple[Integers, list[Any]]
 
 NOT_LISTED = -2
+BLANK_NUMBERS = ["", "NA"]
+_PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_EITHER_MARK = r"^\s*-?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
 
 @dataclass(frozen=True)
@@ -30,56 +45,80 @@ class Origin:
     positions: Integers
     mark: Callable[[], str | None]
     assumed_mark: str = "."  # for a column that has only this sign, where nothing shows more
+    guessed_encoding: bool = False  # Windows-1252, which any other code page passes for
 
 
 @dataclass(frozen=True)
 class Column:
+    """Only its distinct cells ever become Python objects."""
+
     name: str
     origin: Origin
-    cells: Cells
+    cells: pd.Series
     value_labels: Mapping[Any, str] = field(default_factory=dict)
-    # The column as it was before a recode, and the new value of each old one.
-    recoded: "tuple[Column, Mapping[str, Value]] | None" = None
-    blanked: Flags | None = None  # the source's rows whose cell does not count
+    stored_as: str = ""  # what its numbers count, where that is neither a quantity nor days
+
+    @cached_property
+    def _texts(self) -> pa.ChunkedArray:
+        """Every cell of a column of text, or else the distinct ones that are text."""
+        if self._is_text:
+            return pa.table({"cells": self.cells})[0]
+        cells = [] if self.cells.dtype.kind in "biuf" else self.distinct()[1]
+        return pa.chunked_array([[cell for cell in cells if isinstance(cell, str)]], pa.string())
+
+    @property
+    def _is_text(self) -> bool:
+        return self.cells.dtype.type is str
+
+    @cached_property
+    def _signs(self) -> str:
+        content = b"".join(chunk.buffers()[2] or b"" for chunk in self._texts.chunks)
+        return "".join(sign for sign in ".," if sign.encode() in content)
 
     @cached_property
     def mark(self) -> str | None:
         """The decimal mark, from the column if it shows one, and else from the file."""
-        signs = self.cells.signs
-        return self._shown_mark or (signs if signs == self.origin.assumed_mark else None)
+        assumed = self.origin.assumed_mark
+        return self._shown_mark or (assumed if self._signs == assumed else None)
 
     @cached_property
     def _shown_mark(self) -> str | None:
-        signs = self.cells.signs
-        if "." not in signs and "," not in signs:
-            return "."
-        if proven := self.cells.marks_shown():
-            return proven.pop() if len(proven) == 1 else None
-        return self.origin.mark()
+        # The first few cells nearly always settle it.
+        proven = marks_shown(self._texts[:20].to_pylist()) if self._signs else {"."}
+        if not proven or len(self._signs) > 1:
+            telling = pc.invert(pc.match_substring_regex(self._texts, _EITHER_MARK))
+            proven = marks_shown(self._texts.filter(telling).unique().to_pylist())
+        return self.origin.mark() if not proven else proven.pop() if len(proven) == 1 else None
 
-    def distinct(self, rows: Integers) -> Distinct:
-        if self.blanked is not None and (blank := self.blanked[rows]).any():
-            shown, cells = self.distinct(rows[~blank])
-            codes = np.full(len(rows), len(cells))
-            codes[~blank] = shown
-            return codes, [*cells, None]
-        if self.recoded is None:
-            return self.cells.distinct(rows)
-        before, mapping = self.recoded
-        codes, cells = before.distinct(rows)
-        values, found = list(mapping.values()), before.match([[old] for old in mapping], cells)
-        pairs = zip(cells, found.tolist(), strict=True)
-        return codes, [cell if index < 0 else values[index] for cell, index in pairs]
+    def at(self, rows: Integers | None) -> Any:
+        cells = self.cells.array
+        if rows is None or not len(rows):
+            return cells if rows is None else cells[:0]
+        if not (rows[1:] > rows[:-1]).all():
+            return cells.take(rows)
+        # Arrow joins all chunks to take from any, which a file of many trials would pay for each.
+        span = cells[rows[0] : rows[-1] + 1]
+        return span if len(span) == len(rows) else span.take(rows - rows[0])
 
-    def plain_numbers(self, rows: Integers, listed: Iterable[Value] = ()) -> Floats:
+    def distinct(self, rows: Integers | None = None) -> Distinct:
+        try:
+            codes, found = self.at(rows).factorize()
+        except (TypeError, NotImplementedError):
+            # Lists and the like cannot be hashed, but can still be shown in a message.
+            codes, found = pd.factorize(np.array(list(map(str, self.at(rows))), dtype=object))
+        if (blank := codes < 0).any():
+            return np.where(blank, len(found), codes), [*found.tolist(), None]
+        return codes, found.tolist()
+
+    def plain_numbers(self, rows: Integers | None, listed: Iterable[Value] = ()) -> Floats:
         """The numbers that need no closer look; NaN for the rest, and any that may be listed."""
-        if self.recoded is None:
-            numbers = self.cells.plain_numbers(rows, self.mark)
+        cells = self.at(rows)
+        if self._is_text:
+            numbers = np.require(self._cast(pa.array(cells)), requirements="W")
+        elif cells.dtype.kind in "biuf":
+            numbers = np.require(cells.astype(np.float64), requirements="W")
         else:
-            before, mapping = self.recoded
-            numbers = before.plain_numbers(rows, mapping)
-        if self.blanked is not None:
-            numbers[self.blanked[rows]] = np.nan
+            numbers = np.array([cell if isinstance(cell, float) else np.nan for cell in cells])
         if values := list(listed):
             doubts = [number_of(value, mark) for value in values for mark in ".,"]
             doubts += [number_of(code, ".") for code in self.value_labels]
@@ -87,11 +126,16 @@ class Column:
                 numbers[np.isin(numbers.astype(np.float32), np.array(doubts, np.float32))] = np.nan
         return numbers
 
-    def series(self, rows: Integers) -> pd.Series:
-        if self.recoded is None and self.blanked is None:
-            return self.cells.series(rows)
-        codes, cells = self.distinct(rows)
-        return pd.Series(np.array(cells, dtype=object)[codes]).infer_objects()
+    def _cast(self, texts: pa.Array) -> pa.Array:
+        if self.mark != "." and "." in self._signs:
+            texts = pc.if_else(pc.match_substring(texts, "."), None, texts)
+        if self.mark == ",":
+            texts = pc.replace_substring(texts, ",", ".")
+        with suppress(pa.ArrowInvalid):
+            blank = pc.is_in(texts, pa.array(BLANK_NUMBERS))
+            return (pc.if_else(blank, None, texts) if pc.any(blank).as_py() else texts).cast("f8")
+        texts = pc.ascii_trim_whitespace(texts)
+        return pc.if_else(pc.match_substring_regex(texts, _PLAIN), texts, None).cast("f8")
 
     def number(self, cell: object) -> float:
         return number_of(cell, self.mark)
@@ -110,29 +154,42 @@ class Column:
         text = text_of(cell)
         if "," in text or "." in text:
             number = self.number(cell)
-            if abs(number) < 2**53 and ("," in text or number.is_integer()):
+            if abs(number) < 2**53 and number.is_integer():
                 return text_of(number)
+            if "," in text and math.isfinite(number):
+                return text.replace(".", "").replace(",", ".") if self.mark == "," else str(number)
         return text
 
     def key(self, cell: object) -> str | float:
         return _key(text_of(cell), self.number(cell))
 
+    @cached_property
+    def spellings(self) -> set[str]:
+        """The digits of all its cells of text."""
+        return {digits_of(cell) for cell in self.distinct()[1] if isinstance(cell, str)}
+
     def match(self, groups: Sequence[Sequence[Value]], cells: Sequence[Any]) -> Integers:
         """The group that lists each of these cells, by its code or else by its label."""
         exact: dict[str, int] = {}
         loose: dict[str | float, int] = {}
+        alike: dict[str | float, list[Value]] = {}
         for index, group in enumerate(groups):
             for value in group:
                 exact.setdefault(text_of(value), index)
                 key = _listed_key(value)
                 loose[key] = index if loose.get(key, index) == index else NOT_LISTED
+                alike.setdefault(key, []).append(value)
 
         def group_of(value: Value) -> int:
             return exact.get(text_of(value), loose.get(_listed_key(value), NOT_LISTED))
 
         def group_of_cell(cell: object) -> int:
-            text = text_of(cell)
-            return exact[text] if text in exact else loose.get(self.key(cell), NOT_LISTED)
+            if (text := text_of(cell)) in exact:
+                return exact[text]
+            values = alike.get(key := self.key(cell), ())
+            # Beside "250.10", 250.1 is another code.
+            rivals = (respelt(cell, v) and digits_of(str(v)) in self.spellings for v in values)
+            return NOT_LISTED if all(rivals) else loose[key]
 
         labelled = self._match_labelled(group_of)
         found = [labelled[cell] if cell in labelled else group_of_cell(cell) for cell in cells]
@@ -159,19 +216,41 @@ class Column:
         return by_label if lead > 0 else by_code
 
     def recode(self, mapping: Mapping[str, Value]) -> Self:
-        found = self.match([[old] for old in mapping], list(self.value_labels))
+        olds, news = [[old] for old in mapping], np.array(list(mapping.values()), dtype=object)
+        codes, cells = self.distinct(
+            rows := np.flatnonzero(~np.isfinite(self.plain_numbers(None, mapping)))
+        )
+        found = self.match(olds, cells)[codes]
+        recoded = self.blank(rows := rows[found >= 0]).cells
+        if any(new != "" for new in news):
+            recoded = recoded.astype(object)
+            recoded.iloc[rows] = news[found[found >= 0]]
         # An old label must not attach to a new value that happens to equal its code.
+        kept = zip(
+            self.value_labels.items(), self.match(olds, list(self.value_labels)) < 0, strict=True
+        )
         labels = {
-            code: label
-            for (code, label), index in zip(self.value_labels.items(), found, strict=True)
-            if index < 0 and code not in mapping.values()
+            code: label for (code, label), keep in kept if keep and code not in mapping.values()
         }
-        return replace(self, value_labels=labels, recoded=(self, mapping), blanked=None)
+        return replace(self, cells=recoded, value_labels=labels)
 
     def blank(self, rows: Integers) -> Self:
-        blanked = np.zeros(len(self.origin.positions), dtype=bool)
-        blanked[rows] = True
-        return replace(self, blanked=blanked if self.blanked is None else blanked | self.blanked)
+        return replace(self, cells=self.cells.mask(np.isin(np.arange(len(self.cells)), rows)))
+
+
+def digits_of(text: str) -> str:
+    return fold(text).replace(",", ".")
+
+
+def respelt(cell: object, value: Value) -> bool:
+    """Whether a cell of text and a quoted value spell one number with other zeros, as codes may.
+
+    Programs write a whole number as 1 or as 1.0, so that is no other spelling.
+    """
+    if not (isinstance(cell, str) and isinstance(value, str)):
+        return False
+    short, long = sorted(map(digits_of, (cell, value)), key=len)
+    return short != long != f"{short}.0" and long.strip("0.") == short.strip("0.") != ""
 
 
 def _listed_key(value: Value) -> str | float:

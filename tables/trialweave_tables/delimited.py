@@ -1,145 +1,197 @@
 """CSV and its relatives: the separator, the header, and the columns below it."""
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import closing
-from functools import cache, partial
-from itertools import chain, islice, zip_longest
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
+
 from trialweave_protocol.errors import InputError
-from trialweave_tables.body import Body, NotPlain, plain_or_blank
-from trialweave_tables.cells import fold_name, shared_mark
+from trialweave_protocol.wire import Integers
+from trialweave_tables import layout
+from trialweave_tables.cells import INVISIBLE, fold, fold_name, readings, shared_mark
 from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import check_shape, not_text
-from trialweave_tables.footer import data_columns
-from trialweave_tables.header import (
-    SEARCHED_ROWS,
-    Header,
-    chosen,
-    column_names,
-    find_header,
-    no_rows,
-)
-from trialweave_tables.lines import Block, blocks_of, records, survey
+from trialweave_tables.files import MOST_CELLS, MOST_ROWS, check_shape, no_rows, not_text
+from trialweave_tables.layout import CLOSING_ROWS, SEARCHED_ROWS, Row
+from trialweave_tables.lines import END, Block, Kind, TextFile
 
 # In order of preference: commas are the likeliest to occur inside cells.
 _SEPARATORS = "\t;|,"
 _NO_SEPARATOR = "\x1f"
 _DECLARATION = re.compile(rb'"?sep=([\t !#-~])"?[\t;,| ]*$', re.IGNORECASE | re.MULTILINE)
-_SAMPLED_ROWS = 1000
-
-
-class _Layout(NamedTuple):
-    merit: tuple[int, ...]
-    separator: str
-    header: Header
-    rows: list[tuple[int, list[str]]]
+_SAMPLED_ROWS, _SAMPLED_BLOCKS = 1000, 16
+_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
 
 
 def read_delimited(
-    path: Path, expected: Collection[str], only: Collection[str] | None, numbers: Collection[str]
-) -> list[Column]:
-    encoding, n_lines = survey(path)
-    try:
-        with closing(blocks_of(path, encoding)) as blocks:
-            return _read(str(path), blocks, n_lines, expected, only, numbers)
-    except UnicodeError:
-        raise not_text(path) from None
-    except NotPlain:
-        return read_delimited(path, expected, only, ())
-
-
-def _read(
-    name: str,
-    blocks: Iterator[Block],
-    n_lines: int,
+    path: Path,
     expected: Collection[str],
     only: Collection[str] | None,
     numbers: Collection[str],
+    encoding: str | None,
 ) -> list[Column]:
-    top = next(blocks, Block(1, 0, b""))
-    _, separator, header, sample = _layout(name, top, expected)
-    number, titles = sample[header.row]
-    names, rows = column_names(name, titles, header), [row for _, row in sample[header.row + 1 :]]
+    file = TextFile(path, encoding)
+    top = list(islice(file.blocks(), _SAMPLED_BLOCKS))
+    separators = [each for each in _SEPARATORS if any(each.encode() in b.content for b in top)]
+    if top and (declared := _DECLARATION.match(top[0].content)):
+        separators, top = [declared[1].decode()], [block.since(2) for block in top]
+    elif "," in separators or not separators:
+        # A lone column can hold decimal commas, so having no separator is a candidate too.
+        separators.append(_NO_SEPARATOR)
+    separator, sample = _separator(file, top, separators, expected)
+    header = layout.find_header(sample, expected)
+    names = layout.column_names(str(path), sample, header)
+    if not (rows := [row.cells for row in sample[header.row + 1 :]]):
+        # Any fault that cut the sample short is met again.
+        deque(file.records(file.blocks(top[0].start), separator), 0)
+        raise no_rows(str(path))
     if separator != "," and _has_row_names(names, rows):
         names.insert(0, "")
-    check_shape(name, n_lines - number, len(names))
-    first = top.after(number + "".join(titles).count("\n"))
-    mark = cache(partial(_mark_of_file, name, first, separator))
-    # Semicolons are the habit of countries where the comma is the decimal mark.
-    assumed = "," if separator == ";" else "."
-
-    body = Body(name, names, mode(map(len, rows or [names])), chosen(names, only), separator)
-    if numbers and n_lines > top.n_lines and (settled := mark() or assumed):
-        columns = enumerate(
-            zip(names, *(row for row in rows if len(row) >= len(names)), strict=False)
+    # Lines are counted beforehand only where the top suggests that a limit is near.
+    n_lines = path.stat().st_size * sum(b.n_lines for b in top) // sum(len(b.content) for b in top)
+    if 2 * n_lines > min(MOST_ROWS, MOST_CELLS // len(names)):
+        check_shape(
+            str(path),
+            sum(b.n_lines for b in file.blocks(sample[header.row + 1].position)),
+            len(names),
         )
-        wanted = set(map(fold_name, numbers))
-        plain = [
-            index
-            for index, (title, *texts) in columns
-            if fold_name(title) in wanted and plain_or_blank(texts, settled) is not None
-        ]
-        body.keep_as_numbers(plain, settled)
-    body.read(chain([first], blocks))
-    positions, cells, last = body.finish()
-    return data_columns(Origin(name, names, "line", positions, mark, assumed), cells, last)
+
+    @cache
+    def mark() -> str | None:
+        more = _sample(file, top, separator, _SAMPLED_ROWS)[header.row + 1 :]
+        return shared_mark(zip_longest(*(row.cells for row in more)))
+
+    # Semicolons are the habit of countries where the comma is the decimal mark.
+    settled = assumed = "," if separator == ";" else "."
+    kinds: dict[int, Kind] = dict.fromkeys(layout.chosen(names, only), "text")
+    if n_lines > _SAMPLED_ROWS:
+        # A large file's numbers take less time to parse than to keep as text.
+        wanted, tops = set(map(fold_name, numbers)), list(zip_longest(*rows, fillvalue=""))
+        for index in kinds.keys() & range(len(tops)):
+            if fold_name(names[index]) in wanted:
+                kinds[index] = "numbers"
+            elif not any(map(readings, set(tops[index][:5]))) and all(tops[index]):
+                kinds[index] = "words"
+        if own := [tops[index] for index in kinds if kinds[index] == "numbers"]:
+            settled = shared_mark(own) or mark() or assumed
+    width = max(mode(map(len, rows)), *(index + 1 for index, name in enumerate(names) if name))
+    body = _Body(separator, settled, names, width, sample[header.row + 1].position)
+    positions, cells, last = _read(file, body, {i: kinds[i] for i in kinds if i < width})
+    guessed = not encoding and not file.encoding.startswith("utf")
+    origin = Origin(str(path), names, "line", positions, mark, assumed, guessed)
+    return layout.data_columns(origin, cells, last)
 
 
-def _has_row_names(names: list[str], rows: list[list[str]]) -> bool:
+def _has_row_names(names: list[str], rows: Sequence[Sequence[str]]) -> bool:
     """R's write.table numbers the rows in a column for which the header has no cell."""
     numbered = (len(row) == len(names) + 1 and row[0] == str(n) for n, row in enumerate(rows, 1))
     return len(rows) > 1 and all(numbered) and any(row[-1].strip() for row in rows)
 
 
-def _sample(name: str, block: Block, separator: str, most: int) -> list[tuple[int, list[str]]]:
+def _sample(file: TextFile, top: list[Block], separator: str, most: int) -> list[Row]:
     rows = []
     try:
-        for row in islice(records(name, block.lines(20 * most), separator), most):
-            check_shape(name, 1, len(row[1]))
+        for row in islice(filter(layout.is_filled, file.records(top, separator)), most):
+            check_shape(str(file.path), 1, len(row.cells))
             rows.append(row)
     except InputError:
-        # The block may end inside a quoted cell. A real fault is met again in the full reading.
+        # The sample may end inside a quoted cell. A real fault is met again in the full reading.
         if not rows:
             raise
+    if not rows:
+        raise no_rows(str(file.path))
     return rows
 
 
-def _layout(name: str, top: Block, expected: Collection[str]) -> _Layout:
-    if declared := _DECLARATION.match(top.content):
-        separators, top = [declared[1].decode()], top.after(1)
-    else:
-        separators = [separator for separator in _SEPARATORS if separator.encode() in top.content]
-        # A lone column can hold decimal commas, so having no separator is a candidate too.
-        if "," in separators or not separators:
-            separators.insert(0, _NO_SEPARATOR)
-    layouts, faults = [], []
+def _separator(
+    file: TextFile, top: list[Block], separators: list[str], expected: Collection[str]
+) -> tuple[str, list[Row]]:
+    """The one that best fits the top of the file, and the rows that it gives."""
+    fits, faults = [], []
     for separator in separators:
         try:
-            layouts.append(_fit(name, top, separator, expected))
+            rows = _sample(file, top, separator, SEARCHED_ROWS + 1)
         except InputError as fault:
             # Under the wrong separator, a quoted cell of two lines seems to be left open.
             faults.append(fault)
-    if not layouts or (faults and layouts[-1].separator == _NO_SEPARATOR):
-        raise faults[-1]
-    return max(layouts, key=lambda layout: layout.merit)
+            continue
+        hits, has_words, header = layout.find_header(rows, expected)
+        if hits > 1 and hits == len(expected):
+            return separator, rows
+        width, *others = (len(row.cells) for row in rows[header:])
+        agreeing = sum(abs(other - width) <= 1 < other for other in [width, *others])
+        fits.append(((hits, has_words, agreeing * (width > 1), width == 1), separator, rows))
+    if faults and all(separator == _NO_SEPARATOR for _, separator, _ in fits):
+        raise faults[0]
+    return max(fits, key=lambda fit: fit[0])[1:]
 
 
-def _fit(name: str, top: Block, separator: str, expected: Collection[str]) -> _Layout:
-    """How well a separator fits the top of the file, and the header and rows that it gives."""
-    if not (sample := _sample(name, top, separator, SEARCHED_ROWS)):
-        raise no_rows(name)
-    rows = [row for _, row in sample]
-    header = find_header(rows, expected)
-    width = len(rows[header.row])
-    agreeing = sum(abs(len(row) - width) <= 1 < len(row) for row in rows[header.row :])
-    merit = header.hits, header.has_words, agreeing * (width > 1)
-    return _Layout(merit, separator, header, sample)
+class _Body(NamedTuple):
+    separator: str
+    mark: str
+    names: list[str]
+    width: int  # of most rows
+    start: int
 
 
-def _mark_of_file(name: str, first: Block, separator: str) -> str | None:
-    rows = [row for _, row in _sample(name, first, separator, _SAMPLED_ROWS)]
-    return shared_mark(zip_longest(*rows))
+def _read(
+    file: TextFile, body: _Body, kinds: dict[int, Kind]
+) -> tuple[Integers, dict[int, pd.Series], Row]:
+    """Each row's line, the columns at these positions, and the last row."""
+    separator, mark, names, width, start = body
+    latest, lines = deque[Block](maxlen=2), list[int]()
+
+    def blocks() -> Iterator[Block]:
+        for block in file.blocks(start):
+            check_shape(str(file.path), block.start + block.n_lines - start, len(names))
+            latest.append(block)
+            yield block
+
+    def records(since: int) -> Iterator[Row]:
+        at_hand = latest and latest[0].start <= since
+        rest = [block.since(since) for block in latest] if at_hand else file.blocks(since)
+        for row in file.records(rest, separator):
+            lines.append(row.position)
+            yield row
+
+    spare: dict[int, Kind] = dict.fromkeys(range(min(len(names), width), width + 1), "text")
+    try:
+        frame = file.columns(blocks(), separator, kinds | spare, mark)
+    except ValueError:
+        if set(kinds.values()) != {"text"}:
+            return _read(file, body, dict.fromkeys(kinds, "text"))
+        deque(file.records(file.blocks(start), separator), 0)
+        raise not_text(file.path) from None
+    # Only the rows from the first odd one on need a closer look, with a few above it.
+    one_line_each = start + len(frame) == latest[-1].start + latest[-1].n_lines
+    first_odd = _first_odd(frame, body, kinds) if one_line_each else 0
+    since = start + max(first_odd - CLOSING_ROWS, 0)
+    kept, last = layout.data_rows(str(file.path), names, records(since), max(width, len(names)))
+    positions = np.append(np.arange(start, since), lines)
+    rows = (positions < since) | np.isin(positions, kept)
+    cells = {index: frame[index] if rows.all() else frame[index][rows] for index in kinds}
+    for index in kinds:
+        if first_odd < len(frame) and kinds[index] != "numbers":
+            cells[index] = cells[index].str.replace(separator + END, "").str.replace(END, "")
+    return positions[rows], cells, last
+
+
+def _first_odd(frame: pd.DataFrame, body: _Body, kinds: dict[int, Kind]) -> int:
+    """The first record that may be of another length, blank or a header."""
+    odd, filler = frame[body.width] != END, np.arange(len(frame))
+    for index in range(len(body.names), body.width):
+        odd |= frame[index] != ""
+    for index in sorted(kinds, key=lambda index: kinds[index] != "numbers"):
+        cells = frame[index].take(filler)
+        if kinds[index] != "numbers":
+            texts = cells.str.strip(_BLANKS).str.lower()
+            cells = cells.mask(texts.isin(["", END, fold(body.names[index])]))
+        if not len(filler := filler[cells.isna()]):
+            break
+    return min([len(frame), *filler[:1], *np.flatnonzero(odd.fillna(True))[:1]])

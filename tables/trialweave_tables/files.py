@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
 
 from trialweave_protocol.errors import InputError
 
@@ -10,9 +13,6 @@ MOST_BYTES = 2_000_000_000
 MOST_ROWS = 20_000_000
 MOST_COLUMNS = 20_000
 MOST_CELLS = 500_000_000
-
-# Excel's for Macintosh and MS-DOS, Windows's outside Western Europe, and part of a joined file's.
-_OTHER_ENCODINGS = ("mac_roman", "cp850", "cp1250", "cp1251", "cp932", "gbk", "utf_8")
 
 
 @contextmanager
@@ -31,6 +31,8 @@ def opening(path: Path, most_bytes: int) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the name and the folder.") from None
+    except UnicodeError:
+        raise not_text(path) from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
@@ -49,30 +51,27 @@ def check_shape(name: str, n_rows: int, n_columns: int, most_cells: int = MOST_C
             )
 
 
-def encoding_of(content: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    # Codes and numbers look like noise to a model of prose, so its sample is kept to nothing
-    # and the first candidate that decodes the file wins.
-    match = from_bytes(
-        content,
-        cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
-        steps=1,
-        chunk_size=1,
-        threshold=10,
-        preemptive_behaviour=False,
-    ).best()
-    # Windows-1252 lacks five bytes that other code pages use, often only in a column of notes.
-    return match.encoding if match else "latin_1"
-
-
-def other_readings(text: str) -> set[str]:
-    """What a text would be had its file been in another encoding than it was taken for."""
-    saved = {text.encode(taken, "replace") for taken in ("cp1252", "latin_1")}
-    return {each.decode(other, "replace") for each in saved for other in _OTHER_ENCODINGS}
+def encoding_of(content: bytes, path: Path) -> str:
+    # Codes and numbers look like noise to a model of prose, so the first that decodes them wins.
+    documented = ["utf_8", "utf_16", "utf_32", "cp1252"]
+    options: dict[str, Any] = {"steps": 1, "chunk_size": 1, "preemptive_behaviour": False}
+    if not (match := from_bytes(content, cp_isolation=documented, threshold=10, **options).best()):
+        raise not_text(path)
+    return match.encoding
 
 
 def not_text(path: Path) -> InputError:
     return InputError(
-        f"{path} is not readable text. Save it as UTF-8, or give it the suffix of its real format."
+        f"{path} is not readable text. Save it as UTF-8, or give it the suffix of its real format. "
+        "For a site's data, `encoding` under [data] in site.toml can name another code page."
     )
+
+
+def unreadable(path: Path, kind: str, error: BaseException | str) -> InputError:
+    return InputError(
+        f"{path} is not a readable {kind} file ({error}). Export it again, or save it as CSV."
+    )
+
+
+def no_rows(source: str) -> InputError:
+    return InputError(f"{source} is empty: it needs a row of column names and rows of data.")

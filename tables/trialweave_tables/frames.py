@@ -1,9 +1,10 @@
 """Sources with typed columns: data frames, Parquet, SAS, Stata and SPSS."""
 
+import mmap
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,18 +13,39 @@ import pyarrow as pa
 from trialweave_protocol.errors import InputError
 from trialweave_tables.cells import shared_mark, text_of, tidy
 from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import check_shape, encoding_of
-from trialweave_tables.header import chosen, no_rows
-from trialweave_tables.storage import cells_of
+from trialweave_tables.dates import as_dates, unit_of
+from trialweave_tables.files import check_shape, encoding_of, no_rows, unreadable
+from trialweave_tables.layout import chosen
 
-# For each suffix, the format's name and its reader in pyreadstat.
+# For each suffix, the program and its reader in pyreadstat.
 STATISTICAL = {
-    ".xpt": ("SAS transport", "read_xport"),
+    ".xpt": ("SAS", "read_xport"),
     ".sas7bdat": ("SAS", "read_sas7bdat"),
     ".dta": ("Stata", "read_dta"),
     ".sav": ("SPSS", "read_sav"),
     ".zsav": ("SPSS", "read_sav"),
 }
+_NEXT_MEMBER = b"HEADER RECORD*******MEMB"
+
+
+class Typed(NamedTuple):
+    cells: Any
+    labels: Mapping[Any, str] = {}
+    stored_as: str = ""
+
+
+def columns_of(
+    name: str, titles: Sequence[str], read: Sequence[tuple[Any, Typed]], guessed: bool = False
+) -> list[Column]:
+    if not read or not (n_rows := len(read[0][1].cells)):
+        raise no_rows(name)
+    tops = [own.cells.head(1000).tolist() for _, own in read if own.cells.dtype.kind not in "iuf"]
+    mark = cache(lambda: shared_mark(tops))
+    origin = Origin(name, titles, "row", np.arange(1, n_rows + 1), mark, guessed_encoding=guessed)
+    return [
+        Column(text_of(title), origin, cells, {c: tidy(t) for c, t in labels.items()}, unit)
+        for title, (cells, labels, unit) in read
+    ]
 
 
 def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> list[Column]:
@@ -32,63 +54,9 @@ def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> 
     if levels := [level for level in frame.index.names if level and level not in frame.columns]:
         frame = frame.reset_index(levels)
     titles = list(map(text_of, frame.columns))
-    return _columns(frame.iloc[:, chosen(titles, only)], name, titles, {})
-
-
-def _columns(
-    frame: pd.DataFrame,
-    name: str,
-    titles: Sequence[str],
-    value_labels: Mapping[str, Mapping[Any, str]],
-) -> list[Column]:
-    if frame.empty:
-        raise no_rows(name)
-    top = frame.head(1000).select_dtypes(exclude="number").copy()
-    mark = cache(lambda: shared_mark(cells for _, cells in top.items()))
-    origin = Origin(name, titles, "row", np.arange(1, len(frame) + 1), mark)
-    columns = []
-    for title, cells in frame.items():
-        labels = {code: tidy(text) for code, text in value_labels.get(title, {}).items()}
-        columns.append(Column(text_of(title), origin, cells_of(cells), labels))
-    return columns
-
-
-def read_statistical(path: Path, only: Collection[str] | None) -> list[Column]:
-    import pyreadstat
-
-    kind, function = STATISTICAL[path.suffix.lower()]
-    read = getattr(pyreadstat, function)
-    is_transport = function == "read_xport"
-    if is_transport:
-        # The format records no row count, but is always made of whole 80-byte cards.
-        if path.stat().st_size % 80:
-            raise unreadable(path, kind, "it is cut short, or in another format")
-        # Nor does it record an encoding. Latin-1 hands over the bytes of its text unchanged.
-        read = partial(read, encoding="ISO-8859-1")
-    try:
-        _, outline = read(path, metadataonly=True)
-        check_shape(str(path), outline.number_rows or 1, outline.number_columns)
-        titles = outline.column_names
-        # Declared and special missing values arrive as NaN.
-        frame, metadata = read(path, usecols=[titles[index] for index in chosen(titles, only)])
-    except (
-        pyreadstat.ReadstatError,
-        pyreadstat.PyreadstatError,
-        ValueError,
-        OverflowError,
-    ) as error:
-        raise unreadable(path, kind, error) from None
-    if is_transport:
-        _decode(frame)
-    return _columns(frame, str(path), titles, metadata.variable_value_labels)
-
-
-def _decode(frame: pd.DataFrame) -> None:
-    columns = frame.select_dtypes(exclude="number").items()
-    found = {cell for _, cells in columns for cell in cells.unique() if isinstance(cell, str)}
-    if raw := {text: text.encode("latin-1") for text in found if not text.isascii()}:
-        encoding = encoding_of(b"\n".join(sorted(raw.values())))
-        frame.replace({text: cell.decode(encoding) for text, cell in raw.items()}, inplace=True)
+    # Columns are read later, and must not see changes that the caller makes in the meantime.
+    read = [(titles[index], Typed(frame.iloc[:, index].copy())) for index in chosen(titles, only)]
+    return columns_of(name, titles, read)
 
 
 def read_parquet(path: Path, only: Collection[str] | None) -> list[Column]:
@@ -103,10 +71,63 @@ def read_parquet(path: Path, only: Collection[str] | None) -> list[Column]:
         frame = read.to_pandas(integer_object_nulls=True, ignore_metadata=True, use_threads=False)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(path, "Parquet", error) from None
-    return _columns(frame, str(path), titles, {})
+    # Without pandas' own metadata, a period arrives as a bare count of months or quarters.
+    periods = [f.name for f in read.schema if "pandas.period" in f"{f.type} {f.metadata}"]
+    units = dict.fromkeys(periods, "a count of periods")
+    columns = [(name, Typed(own, {}, units.get(name, ""))) for name, own in frame.items()]
+    return columns_of(str(path), titles, columns)
 
 
-def unreadable(path: Path, kind: str, error: BaseException | str) -> InputError:
-    return InputError(
-        f"{path} is not a readable {kind} file ({error}). Export it again, or save it as CSV."
+def read_statistical(
+    path: Path, only: Collection[str] | None, encoding: str | None
+) -> list[Column]:
+    import pyreadstat
+
+    program, function = STATISTICAL[path.suffix.lower()]
+    if is_transport := function == "read_xport":
+        _check_transport(path)
+    # A transport file records no encoding. Latin-1 hands over the bytes of its text unchanged.
+    read = partial(
+        getattr(pyreadstat, function),
+        path,
+        encoding="ISO-8859-1" if is_transport else encoding,
+        disable_datetime_conversion=True,
     )
+    faults = pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError
+    try:
+        _, outline = read(metadataonly=True)
+        check_shape(str(path), outline.number_rows or 1, outline.number_columns)
+        titles = outline.column_names
+        # Declared and special missing values arrive as NaN.
+        frame, metadata = read(usecols=[titles[index] for index in chosen(titles, only)])
+    except faults as error:
+        raise unreadable(path, program, error) from None
+    guessed = is_transport and _decode(frame, path, encoding)
+    columns = []
+    for title, cells in frame.items():
+        unit = unit_of(program, metadata.original_variable_types.get(title) or "")
+        labels = metadata.variable_value_labels.get(title, {})
+        if isinstance(unit, str):
+            columns.append((title, Typed(cells, labels, unit)))
+        else:
+            columns.append((title, Typed(as_dates(cells, *unit))))
+    return columns_of(str(path), titles, columns, guessed)
+
+
+def _check_transport(path: Path) -> None:
+    # The format records no row count, but is always made of whole 80-byte cards.
+    if path.stat().st_size % 80:
+        raise unreadable(path, "SAS", "it is cut short, or in another format")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_NEXT_MEMBER) != content.rfind(_NEXT_MEMBER):
+            raise InputError(f"{path} holds several data sets. Export each to a file of its own.")
+
+
+def _decode(frame: pd.DataFrame, path: Path, encoding: str | None) -> bool:
+    """Whether the encoding was a guess."""
+    columns = frame.select_dtypes(exclude="number").items()
+    found = {cell for _, cells in columns for cell in cells.unique() if isinstance(cell, str)}
+    raw = {text: text.encode("latin-1") for text in found if not text.isascii()}
+    taken = encoding or encoding_of(b"\n".join([b" ", *sorted(raw.values())]), path)
+    frame.replace({text: cell.decode(taken) for text, cell in raw.items()}, inplace=True)
+    return not encoding and not taken.startswith("utf")

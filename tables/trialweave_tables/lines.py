@@ -1,26 +1,29 @@
-"""A text file in blocks of whole lines, and the records that lines hold."""
+"""A text file in blocks of whole lines, and the records and columns that pandas finds in them."""
 
-import csv
-import re
-from collections.abc import Generator, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain, pairwise
+from io import BytesIO
+from itertools import chain, pairwise, repeat, takewhile
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+from pandas.api.types import is_string_dtype
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.cells import INVISIBLE
+from trialweave_tables.column import BLANK_NUMBERS
 from trialweave_tables.files import encoding_of, not_text
+from trialweave_tables.layout import Row
 
 MOST_LINE_BYTES = 5_000_000
-BLOCK_BYTES = 4_000_000
-
-Line = tuple[int, str]
-
-_CONTENT = re.compile(rf"[^\s{INVISIBLE}]")
+BLOCK_BYTES = 250_000  # which stay in the processor's cache
+END = "\x1e"
+# pandas recognises numbers and words more quickly than it reads a column of a stated type.
+Kind = Literal["numbers", "words", "text"]
 
 
 class Block(NamedTuple):
@@ -30,99 +33,145 @@ class Block(NamedTuple):
     n_lines: int
     content: bytes
 
-    def lines(self, most: int | None = None) -> Iterator[Line]:
-        most = min(most or self.n_lines, self.n_lines)
-        return enumerate(map(bytes.decode, self.content.split(b"\n", most)[:most]), self.start)
-
-    def after(self, number: int) -> "Block":
-        passed = number + 1 - self.start
-        return Block(number + 1, self.n_lines - passed, self.content.split(b"\n", passed)[-1])
+    def since(self, line: int) -> "Block":
+        passed = min(max(line - self.start, 0), self.n_lines)
+        content = self.content.split(b"\n", passed)[-1]
+        return Block(self.start + passed, self.n_lines - passed, content)
 
 
-def survey(path: Path) -> tuple[str, int]:
-    """The file's encoding and about how many lines it has, without holding it in memory."""
-    telling, n_lines = bytearray(), 0
-    with path.open("rb") as stream:
-        for part in iter(partial(stream.read, 2**20), b""):
-            n_lines += _count(part, b"\n") or _count(part, b"\r")
-            # ASCII says nothing of the encoding, and a sample must not end inside a letter.
-            if not (telling[-1:] if telling else part).isascii():
-                telling += part
-    return encoding_of(bytes(telling) or b" "), n_lines
+class TextFile:
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._spaced, accented = path, False, bytearray()
+        with path.open("rb") as stream:
+            for part in iter(partial(stream.read, BLOCK_BYTES), b""):
+                # Passing over the spaces before a quotation mark halves the parser's speed.
+                self._spaced = self._spaced or (b'"' in part and b" " in part)
+                # ASCII says nothing of the encoding, and a part may end inside a letter.
+                if not encoding and not (accented[-1:] if accented else part).isascii():
+                    accented += part
+        self.encoding = encoding or encoding_of(bytes(accented) or b" ", path)
+
+    def blocks(self, line: int = 1) -> Iterator[Block]:
+        """From this line on."""
+        start, rest = 1, b""
+        with pa.OSFile(bytes(self.path)) as file:
+            stream = pa.transcoding_input_stream(file, self.encoding, "utf_8")
+            # The first block is parsed under each separator in turn, so it is small.
+            parts = takewhile(len, map(stream.read, chain([BLOCK_BYTES // 4], repeat(BLOCK_BYTES))))
+            for part, following in pairwise(chain(parts, [b""])):
+                if b"\0" in part:
+                    raise not_text(self.path)
+                if not following and not part.endswith(b"\n"):
+                    part += b"\n"
+                if len(rest) + part.find(b"\n") > MOST_LINE_BYTES:
+                    raise InputError(
+                        f"{self.path}, line {start}: the line is over the limit of "
+                        f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"
+                    )
+                # A carriage return at the end may be half of a Windows line end.
+                if end := (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1):
+                    content, rest = _tidied(rest + memoryview(part)[:end]), b""
+                    n_lines = np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))
+                    block = Block(start, int(n_lines), content)
+                    if (start := start + block.n_lines) > line:
+                        yield block.since(line)
+                rest += part[end:]
+
+    def records(self, blocks: Iterable[Block], separator: str) -> Iterator[Row]:
+        """Each record's first line and its cells, however many."""
+        waiting, line, end = b"", 0, f"{separator}\n{separator}"
+        for block in chain(filter(attrgetter("content"), blocks), [Block(0, 0, b"")]):
+            line, content = line or block.start, waiting + block.content
+            if not content:
+                continue
+            try:
+                cells, waiting = self._cells(content, separator), b""
+            except pd.errors.ParserError:
+                # A quoted cell goes on in the next block, or else is never closed.
+                if block.content and len(waiting := content) < MOST_LINE_BYTES:
+                    continue
+                cells = self._cells(content + b'"\n', separator)
+            start = 0
+            while start < len(cells):
+                row = cells[start : (stop := cells.index("\n", start))]
+                breaks = "".join(row).count("\n")
+                row = [cell.replace(end, "\n") for cell in row] if breaks else row
+                # Two stray quotation marks would otherwise swallow the rows between them.
+                if breaks and not _well_quoted(row, content):
+                    raise InputError(
+                        f"{self.path}, line {line}: a quotation mark is never closed. "
+                        "Correct the line, or export the file again."
+                    )
+                yield Row(line, row)
+                line, start = line + 1 + breaks, stop + 1
+
+    def _cells(self, content: bytes, separator: str) -> list[str]:
+        """One long column of cells and line ends, since a parser's rows have one length."""
+        frame = pd.read_csv(
+            BytesIO(content.replace(b"\n", f"{separator}\n{separator}".encode())),
+            sep=END,
+            lineterminator=separator,
+            names=[0],
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=self._spaced and separator != " ",
+        )
+        return frame[0].tolist()
+
+    def columns(
+        self, blocks: Iterable[Block], separator: str, kinds: Mapping[int, Kind], mark: str
+    ) -> pd.DataFrame:
+        """The columns at these positions, with a row for every record.
+
+        Each record gains a last cell `END`, whose position shows how long the record is. Raises
+        `ValueError` if a column is not of its kind.
+        """
+        names, end = range(max(kinds) + 1), f"{separator}{END}\n".encode()
+        header = separator.join(map(str, names)).encode() + b"\n"
+        text = pd.ArrowDtype(pa.large_string())
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                _Stream(chain([header], (block.content.replace(b"\n", end) for block in blocks))),
+                sep=separator,
+                header=0,
+                names=names,
+                index_col=False,
+                usecols=list(kinds),
+                dtype={index: text for index in kinds if kinds[index] == "text"},
+                decimal=mark,
+                keep_default_na=False,
+                na_values={i: [*BLANK_NUMBERS, END] for i in kinds if kinds[i] == "numbers"},
+                skip_blank_lines=False,
+                skipinitialspace=self._spaced and separator != " ",
+            )
+        for index, kind in kinds.items():
+            own = frame[index]
+            if not (own.dtype.kind in "if" if kind == "numbers" else is_string_dtype(own)):
+                raise ValueError(f"column {index} is not of {kind}")
+        return frame
 
 
-def blocks_of(path: Path, encoding: str) -> Generator[Block, None, None]:
-    start, rest = 1, b""
-    with path.open("rb") as file:
-        stream = pa.transcoding_input_stream(pa.PythonFile(file, "r"), encoding, "utf_8")
-        parts = iter(partial(stream.read, BLOCK_BYTES), b"")
-        for part, following in pairwise(chain(parts, [b""])):
-            if b"\0" in part:
-                raise not_text(path)
-            if not following and not part.endswith(b"\n"):
-                part += b"\n"
-            # A carriage return at the end may be half of a Windows line end.
-            end = (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1)
-            first_end = part.find(b"\n") if b"\n" in part else len(part) - end
-            if len(rest) + first_end > MOST_LINE_BYTES:
-                raise InputError(
-                    f"{path}, line {start}: the line is over the limit of "
-                    f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"
-                )
-            if end:
-                content, rest = _tidied(rest + memoryview(part)[:end]), b""
-                yield Block(start, n_lines := _count(content, b"\n"), content)
-                start += n_lines
-            rest += part[end:]
+class _Stream:
+    def __init__(self, parts: Iterator[bytes]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._parts
+
+    def read(self, size: int = -1) -> bytes:
+        return next(self._parts, b"")
+
+
+def _well_quoted(row: list[str], content: bytes) -> bool:
+    return all('"{}"'.format(c.replace('"', '""')).encode() in content for c in row if "\n" in c)
 
 
 def _tidied(content: bytes) -> bytes:
     if b"\r" in content:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     # Joined exports carry a byte-order mark each, and DOS ends a file with Ctrl-Z.
-    for mark in ("\ufeff".encode(), b"\x1a"):
+    for mark in ("\ufeff".encode(), b"\x1a", END.encode()):
         if mark[:1] in content:
             content = content.replace(mark, b"")
     return content
-
-
-def _count(content: bytes, byte: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord(byte)))
-
-
-def records(
-    name: str,
-    lines: Iterator[Line],
-    separator: str,
-    following: Iterator[Line] | None = None,
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not empty, and its first line. A quoted cell may run into `following`."""
-    for number, line in lines:
-        if '"' in line:
-            cells = _unquote(name, number, line, chain(lines, following or ()), separator)
-        else:
-            cells = line.split(separator)
-        if any(map(_CONTENT.search, cells)):
-            yield number, cells
-
-
-def _unquote(name: str, number: int, line: str, rest: Iterator[Line], separator: str) -> list[str]:
-    used = [line + "\n"]
-
-    def continued() -> Iterator[str]:
-        yield used[0]
-        for _, more in rest:
-            used.append(more + "\n")
-            yield used[-1]
-        raise csv.Error
-
-    reader = partial(csv.reader, delimiter=separator, skipinitialspace=separator != " ")
-    try:
-        cells = next(reader(continued()))
-        # Two stray quotation marks would otherwise swallow the rows between them.
-        return next(reader(used, strict=True)) if len(used) > 1 else cells
-    except csv.Error:
-        raise InputError(
-            f"{name}, line {number}: a quotation mark is never closed, or a cell is over the limit "
-            f"of {csv.field_size_limit():,} characters. Correct the line, or export the file again."
-        ) from None

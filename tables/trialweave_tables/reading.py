@@ -9,10 +9,11 @@ from trialweave_protocol.errors import InputError
 from trialweave_tables.delimited import read_delimited
 from trialweave_tables.files import MOST_BYTES, opening
 from trialweave_tables.frames import STATISTICAL, read_frame, read_parquet, read_statistical
+from trialweave_tables.r_files import R_FILES, read_r
 from trialweave_tables.table import Table
 from trialweave_tables.workbooks import WORKBOOKS, read_workbook
 
-SUFFIXES = frozenset({".csv", ".tsv", ".parquet", *WORKBOOKS, *STATISTICAL})
+SUFFIXES = frozenset({".csv", ".tsv", ".parquet", *WORKBOOKS, *STATISTICAL, *R_FILES})
 
 
 def read_table(
@@ -21,6 +22,7 @@ def read_table(
     *,
     name: str | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
     only: bool = False,
     numbers: Collection[str] = (),
 ) -> Table:
@@ -38,10 +40,12 @@ def read_table(
     with opening(path, MOST_BYTES):
         if suffix in WORKBOOKS:
             return Table.of(read_workbook(path, expected, kept, sheet))
+        if suffix in R_FILES:
+            return Table.of(read_r(path, expected, kept, sheet, encoding))
         if sheet is not None:
             raise InputError(f"{path} is not a workbook, so it has no sheets. Remove `sheet`.")
         if suffix in STATISTICAL:
-            return Table.of(read_statistical(path, kept))
+            return Table.of(read_statistical(path, kept, encoding))
         if suffix == ".parquet":
             return Table.of(read_parquet(path, kept))
-        return Table.of(read_delimited(path, expected, kept, numbers))
+        return Table.of(read_delimited(path, expected, kept, numbers, encoding))

@@ -35,8 +35,8 @@ _HINTS = {
 
 def read_toml(path: Path) -> dict[str, Any]:
     with opening(path, MOST_TOML_BYTES):
-        text = path.read_text(encoding=(encoding := encoding_of(path.read_bytes())))
-    if "\0" in text or encoding == "latin_1":
+        text = path.read_text(encoding=encoding_of(path.read_bytes(), path))
+    if "\0" in text:
         raise not_text(path)
     text = _TYPESET.sub(_as_typed, text)
     too_deep = InputError(f"{path} is nested more deeply than the limit of {MOST_DEPTH} levels.")

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Collection
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -12,20 +13,11 @@ import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.cells import fold, shared_mark, text_of
+from trialweave_tables import layout
+from trialweave_tables.cells import fold, shared_mark
 from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import check_shape
-from trialweave_tables.footer import CLOSING_ROWS, Row, count_notes, data_columns
-from trialweave_tables.frames import unreadable
-from trialweave_tables.header import (
-    SEARCHED_ROWS,
-    Header,
-    chosen,
-    column_names,
-    find_header,
-    no_rows,
-)
-from trialweave_tables.storage import TypedCells
+from trialweave_tables.files import check_shape, no_rows, unreadable
+from trialweave_tables.layout import Header, Row
 
 WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 
@@ -38,7 +30,7 @@ _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^<>/]*><[^/]')
 
 class _Sheet(NamedTuple):
     name: str
-    rows: list[tuple[int, list[Any]]]
+    rows: list[Row]
     header: Header
 
 
@@ -58,29 +50,22 @@ def read_workbook(
             "Name one as `sheet`, or save it as a file of its own."
         )
     name = f"{path} (sheet {best.name!r})"
-    names = column_names(name, list(map(text_of, best.rows[best.header.row][1])), best.header)
-    folded = list(map(fold, names))
-    body = [
-        (number, row)
-        for number, row in best.rows[best.header.row + 1 :]
-        if any(fold(text_of(cell)) != title for cell, title in zip(row, folded, strict=True))
-    ]
-    if not body:
-        raise no_rows(name)
-    closing = [Row(*row) for row in body[-CLOSING_ROWS:]]
-    del body[len(body) - count_notes(closing, len(list(filter(None, names)))) :]
-    top = [row for _, row in body[:1000]]
-    mark = cache(lambda: shared_mark(zip(*top, strict=True)))
-    origin = Origin(name, names, "row", np.array([number for number, _ in body]), mark)
+    names, below = (
+        layout.column_names(name, best.rows, best.header),
+        best.rows[best.header.row + 1 :],
+    )
+    positions, last = layout.data_rows(name, names, below, len(names))
+    body = list(map({row.position: row.cells for row in below}.__getitem__, positions))
+    mark = cache(lambda: shared_mark(zip(*body[:1000], strict=True)))
     cells = {
-        index: TypedCells(pd.Series([row[index] for _, row in body], dtype=object))
-        for index in chosen(names, only)
+        index: pd.Series([row[index] for row in body], dtype=object)
+        for index in layout.chosen(names, only)
     }
-    return data_columns(origin, cells, Row(*body[-1]))
+    return layout.data_columns(Origin(name, names, "row", np.array(positions), mark), cells, last)
 
 
 def _n_numbers(sheet: _Sheet) -> int:
-    return sum(isinstance(cell, float | int) for _, row in sheet.rows[:1000] for cell in row)
+    return sum(isinstance(cell, float | int) for row in sheet.rows[:1000] for cell in row.cells)
 
 
 def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_Sheet]:
@@ -106,10 +91,8 @@ def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_
             for name in names:
                 sheet = book.get_sheet_by_name(name, load_merged_cells=True)
                 check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
-                numbered = enumerate(_grid(sheet), start=1)
-                if rows := [(number, row) for number, row in numbered if any(map(text_of, row))]:
-                    top = [list(map(text_of, row)) for _, row in rows[:SEARCHED_ROWS]]
-                    sheets.append(_Sheet(name, rows, find_header(top, expected)))
+                if rows := list(filter(layout.is_filled, starmap(Row, enumerate(_grid(sheet), 1)))):
+                    sheets.append(_Sheet(name, rows, layout.find_header(rows, expected)))
     except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise unreadable(path, "workbook", error) from None
     return sheets

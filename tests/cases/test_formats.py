@@ -282,6 +282,15 @@ def test_decimal_commas_with_semicolons_in_a_windows_file(tmp_path):
     assert analyse({"a": path}, **BY_AGE) == clean()
 
 
+def test_a_site_names_its_code_page(tmp_path):
+    (tmp_path / "a.csv").write_text("town,n\nŁódź,1\n", encoding="cp1250")
+    table = mapped(tmp_path, 'file = "a.csv"\nencoding = "windows-1250"', "town = {}")
+    assert table.labels("town").tolist() == ["Łódź"]
+    for encoding, message in ("polish", "is no known encoding"), ("utf-8", "is not readable text"):
+        with pytest.raises(InputError, match=message):
+            mapped(tmp_path, f'file = "a.csv"\nencoding = "{encoding}"', "town = {}")
+
+
 def test_none_and_na_can_be_real_categories(tmp_path):
     people().replace({"F": "None", "M": "NA"}).to_csv(tmp_path / "a.csv")
     covariates = COVARIATES | {"sex": {"type": "category", "levels": ["None", "NA"]}}

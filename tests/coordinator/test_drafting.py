@@ -204,3 +204,30 @@ def test_scores_competing_events_and_doses(tmp_path, columns, outcome, covariate
     assert (plan["outcome"]["column"], plan["outcome"]["type"]) == outcome
     assert list(plan["covariates"]) == covariates
     assert first_analysis(plan, tmp_path)["status"] == "ok"
+
+
+def test_other_outcomes_are_not_offered_as_baseline(tmp_path):
+    rows, random = trial(300, 0), np.random.default_rng(0)
+    later = {"score90": random.integers(0, 2, 300), "itch": random.normal(rows.arm)}
+    rows = rows[["arm"]].assign(
+        score75=1 * (rows.y > 0), **later, score0=random.normal(size=300), age=rows.age
+    )
+    plan, text = draft(save(tmp_path, {"a": rows}), "--outcome", "score75")
+    assert list(plan["covariates"]) == ["score0", "age"]
+    assert text.count("GUESS: may not be baseline") == 2
+
+
+@pytest.mark.parametrize(("time", "status"), [("surv", "SURVIND"), ("os_months", "os_stat")])
+def test_a_time_and_a_status_that_are_named_as_a_pair(tmp_path, time, status):
+    rows = trial(100, 0)
+    rows = rows[["arm", "age"]].assign(**{status: 1 * (rows.y > 0), time: rows.y**2})
+    outcome = draft(save(tmp_path, {"a": rows}))[0]["outcome"]
+    assert (outcome["type"], outcome["column"], outcome["status"]) == ("survival", time, status)
+
+
+def test_ids_that_differ_in_a_last_zero_and_a_run_of_missing_codes(tmp_path):
+    rows = trial(100, 0).assign(id=[f"1.{number}" for number in range(1, 101)])
+    rows.loc[:5, "age"] = [-1, -2, -3] * 2
+    plan, text = draft(save(tmp_path, {"a": rows}))
+    assert "id repeats" not in text
+    assert sorted(plan["covariates"]["age"]["missing"]) == [-3, -2, -1]

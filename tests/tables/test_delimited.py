@@ -188,6 +188,7 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
             text += f"p{row},{generator.choice(notes)},{row}.5\n"
         (tmp_path / "site.csv").write_text(text + "\nSource: made up\n")
         monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", generator.randint(60, 200))
+        monkeypatch.setattr("trialweave_tables.delimited._SAMPLED_ROWS", 50)
         table = read_table(tmp_path / "site.csv", ["x"], only=only, numbers=["x"] * only)
         assert table.columns == (("id", "x") if only else ("id", "note", "x"))
         assert_array_equal(table.numbers("x"), np.arange(100) + 0.5)
@@ -199,6 +200,7 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_sparing_the_text_of_numbers_changes_nothing(tmp_path, monkeypatch, separator):
     monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 300)
+    monkeypatch.setattr("trialweave_tables.delimited._SAMPLED_ROWS", 100)
     generator, path = random.Random(0), tmp_path / "site.csv"
     usual = [["1.5", "-2", "1.234"], ["1,5", "7", "1,234"], ["3", "999"], ["1.234", "8"]]
     odd = ["", "NA", ".", "nan", "inf", " 4 ", "<5", "1e3", "1.234.567", "999.0", "0x10", "+1"]
@@ -262,11 +264,55 @@ def test_damage_gives_an_input_error_and_never_a_crash(read):
 
 @pytest.mark.parametrize(
     ("encoding", "town"),
-    [("mac_roman", "Genève"), ("cp850", "Zürich"), ("cp1250", "Łódź"), ("shift_jis", "東京")],
+    [
+        ("mac_roman", "Genève"),
+        ("mac_roman", "Zürich"),
+        ("cp850", "Zürich"),
+        ("cp1250", "Łódź"),
+        ("cp1251", "Москва"),
+        ("shift_jis", "東京"),
+    ],
 )
-def test_another_encoding_matters_only_where_its_letters_are_used(read, encoding, town):
-    table = read(f"town,age\n{town},61\nBern,47\n".encode(encoding))
-    assert table.numbers("age").tolist() == [61, 47]
-    assert table.classify("town", [["Bern"]]).tolist() == [-2, 0]
-    with pytest.raises(InputError, match=r"line 2: .* garbled. Save the file as UTF-8"):
-        table.classify("town", [["Bern", town]])
+def test_another_code_page_is_read_once_named_and_never_passes_a_filter_by(
+    tmp_path, encoding, town
+):
+    path = tmp_path / "site.csv"
+    path.write_bytes(f"town,age\n{town},61\nBern,47\n".encode(encoding))
+    assert read_table(path, encoding=encoding).labels("town").tolist() == [town, "Bern"]
+    with pytest.raises(InputError, match=r"UTF-8.*`encoding` under \[data\]"):
+        read_table(path).classify("town", [["Bern", town]])
+
+
+@pytest.mark.parametrize(
+    ("ids", "last"),
+    [
+        ("P{}", "P10 (withdrew consent)"),
+        ("P{}", "P10: moved abroad in May"),
+        ("P{}", "\nP10"),
+        ("01-00{}", "01-010 no longer at this address"),
+        ("10{}", "110 (moved to another town)"),
+        ("name{}", "Smith withdrew her consent"),
+    ],
+)
+def test_a_last_person_with_a_remark_is_no_note(read, ids, last):
+    above = "id,arm,x,y\n" + "".join(f"{ids.format(n)},1,2,3\n" for n in range(1, 10))
+    assert len(read(f"{above}{last},,,\nSource: the trial office,,,\n")) == 10
+    for note in "* P9 withdrew consent", "1 Measured at the first visit", "(9 rows affected)":
+        assert len(read(f"{above}{note},,,\n")) == 9
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [("7,a", "has 2 cells"), ("7,a,1,2", "has 4 cells"), ('7,"a,1', "never closed")],
+)
+def test_one_odd_row_deep_in_a_large_file_is_found(tmp_path, odd, message):
+    rows = ["7,a,1.5"] * 3000
+    rows[1500] = odd
+    (tmp_path / "site.csv").write_text("\n".join(["x,word,y", *rows]))
+    with pytest.raises(InputError, match=f"line 1502: .*{message}"):
+        read_table(tmp_path / "site.csv", ["x"], only=True, numbers=["x"])
+
+
+def test_codes_keep_their_spelling_below_any_number_of_words(tmp_path):
+    (tmp_path / "site.csv").write_text("dx,n\n" + "V58,1\n" * 99 + "042,1\n" * 600_000)
+    assert set(read_table(tmp_path / "site.csv").labels("dx")) == {"V58", "042"}

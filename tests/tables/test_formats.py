@@ -61,6 +61,16 @@ def test_sas_transport_files_may_hold_windows_accents(tmp_path):
     assert read_table(path).labels("town").tolist() == ["Zürich"]
 
 
+@pytest.mark.parametrize("version", [5, 8])
+def test_a_transport_file_with_two_data_sets_is_refused(tmp_path, version):
+    path = tmp_path / "site.xpt"
+    pyreadstat.write_xport(pd.DataFrame({"x": [1.0, 2]}), path, file_format_version=version)
+    # The library's header is three cards, and each data set follows with a header of its own.
+    path.write_bytes(path.read_bytes() + path.read_bytes()[240:])
+    with pytest.raises(InputError, match="holds several data sets"):
+        read_table(path)
+
+
 def test_labelled_values_match_by_code_or_label(tmp_path):
     path = tmp_path / "site.sav"
     pyreadstat.write_sav(

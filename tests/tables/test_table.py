@@ -4,7 +4,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables import read_table
+from trialweave_site.cohort.joins import pairs
+from trialweave_tables import Table, read_table
 
 
 def column(*cells, dtype=object):
@@ -12,7 +13,7 @@ def column(*cells, dtype=object):
 
 
 def join(left, right, on):
-    own, others = left.pairs(right, on)
+    own, others = pairs(left, right, on)
     return left.take(own).beside(right.take(others))
 
 
@@ -46,7 +47,8 @@ def test_an_ambiguous_number_is_not_silently_unlisted(read):
 
 def test_messages_name_the_original_column_and_line(read):
     table = read("Title\nGENDER,n\nX,1\nF,2\nQ,3\n").take(np.array([False, True, True]))
-    table = table.select({"sex": "gender"}).recode("sex", {"F": "female"})
+    table = Table(table.name, [table.view("gender")._replace(name="sex")], 2)
+    table = table.recode("sex", {"F": "female"})
     message = r"site\.csv, column 'GENDER', line 5: 'Q' is not a listed value .*\. Add it\.$"
     with pytest.raises(InputError, match=message):
         table.classify("sex", [["female"]], unlisted="Add it.")

@@ -8,9 +8,10 @@ from trialweave.drafting.columns import Column, columns_of, named, values_of
 from trialweave.drafting.roles import Guess
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.variables import MOST_COVARIATES
-from trialweave_site.samples import read_samples
+from trialweave_site.samples import differing_by_arm, read_samples
+from trialweave_tables.cells import fold_name
 from trialweave_tables.drafts import assignment, comment
-from trialweave_tables.header import names_an_id
+from trialweave_tables.layout import names_an_id
 
 _MOST_MODERATORS = 2
 
@@ -39,8 +40,9 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
     unusable = {
         column.name: roles.why_unusable(column) for column in columns if column not in needed
     }
+    differing = differing_by_arm(paths, treatment.column.name)
     doubts = {
-        column: _doubt(column, columns, trials, [treatment, outcome])
+        column: _doubt(column, columns, trials, [treatment, outcome], differing)
         for column in columns
         if column not in needed and not unusable[column.name]
     }
@@ -57,7 +59,11 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
 
 
 def _doubt(
-    column: Column, columns: Sequence[Column], trials: Sequence[str], given: Sequence[Guess]
+    column: Column,
+    columns: Sequence[Column],
+    trials: Sequence[str],
+    given: Sequence[Guess],
+    differing: Collection[str],
 ) -> str | None:
     """Why a column is offered as a covariate only in a comment."""
     if lacking := [site for site in trials if site not in column.files]:
@@ -72,7 +78,11 @@ def _doubt(
             and sorted(column.counts.values()) == sorted(other.counts.values())
         ):
             return f"GUESS: repeats {other.name}"
-    return None if roles.seems_baseline(column, columns, given) else "GUESS: may not be baseline"
+    if not roles.seems_baseline(column, columns, given):
+        return "GUESS: may not be baseline"
+    if fold_name(column.name) in differing and not words.BASELINE.search(column.words):
+        return "GUESS: may not be baseline, as the arms differ in it"
+    return None
 
 
 def _checks(*columns: Column) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Guessing which column is the treatment, which the outcome, and which came before both."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -124,12 +125,25 @@ def _survival(columns: Sequence[Column]) -> Guess | None:
         and not words.BASELINE.search(each.words)
         and (
             words.CENSORED.search(each.words)
-            or (words.STATUS.search(each.words) and len(each.levels) <= _MOST_STATUSES)
+            or (
+                len(each.levels) <= _MOST_STATUSES
+                and (words.STATUS.search(each.words) or any(_marks(each, time) for time in times))
+            )
         )
     ]
     if not (times and statuses) or any(each.words == "outcome" for each in columns):
         return None
-    return Guess(times[-1], "the names of the time and the status", times[:-1], statuses[-1])
+    paired = [(time, status) for time in times for status in statuses if _marks(status, time)]
+    time, status = paired[-1] if paired else (times[-1], statuses[-1])
+    rivals = [each for each in times if each is not time]
+    return Guess(time, "the names of the time and the status", rivals, status)
+
+
+def _marks(status: Column, time: Column) -> bool:
+    """Whether they are named as a pair, like SURVIND and surv, or os_stat and os_months."""
+    stem = words.TIME_ENDING.sub("", time.words.replace(" ", ""))
+    name = status.words.replace(" ", "")
+    return bool(stem and words.STATUS_ENDING.sub("", name) == stem)
 
 
 def events_of(column: Column) -> tuple[list[Level], list[Level]]:
@@ -146,6 +160,8 @@ def seems_baseline(column: Column, columns: Sequence[Column], roles: Sequence[Gu
         return False
     if words.BASELINE.search(column.words):
         return True
+    if _is_sibling(column, roles[1].column):
+        return False
     if words.TREATMENT.search(column.words) or words.TIME.search(column.words):
         return False
     # Such as a dose, which only restates the arm.
@@ -157,6 +173,12 @@ def seems_baseline(column: Column, columns: Sequence[Column], roles: Sequence[Gu
     # Only a file that runs from baseline to outcomes tells by its order.
     ends = [end for end in (treatment, outcome) if 3 * end >= len(columns)]
     return treatment < outcome and bool(ends) and columns.index(column) < ends[0]
+
+
+def _is_sibling(column: Column, outcome: Column) -> bool:
+    """Whether it is named as the outcome is but for a number, as pasi90 is beside pasi75."""
+    stems = [re.sub(r"\d+", "0", each.words) for each in (column, outcome)]
+    return stems[0] == stems[1] and not re.search(r"\b0+$", column.words)
 
 
 def _splits(column: Column) -> dict[str, list[int]]:

@@ -33,10 +33,13 @@ PERHAPS_TREATMENT = _any_word(r"group grp condition expos\w* ^[awzt]$")
 OUTCOME = _any_word(r"outcome\w* endpoint primary ^y$ aval")
 PERHAPS_OUTCOME = _any_word(
     r"event death died dead mortality respon\w* remission relapse\w* recover\w* cured? success "
-    r"change chg improve\w* result post\w* final follow\w* fu after (week|wk|month)\s\d+"
+    r"change chg improve\w* result post\w* final follow\w* fu after (week|wk|month)\s\d+ "
+    r"(pasi|easi|acr|asas)\s\d\d+"
 )
 TIME = _any_word(r"\w*time days months years aval os pfs dfs surv\w* duration tte follow\w* fu")
 STATUS = _any_word(r"status event death died dead")
+TIME_ENDING = re.compile(r"(time|days|weeks|months|years|yrs|mos)$")
+STATUS_ENDING = re.compile(r"(ind(icator)?|stat(us)?|ev(ent|t)?|flag|fl|cens\w*|cnsr)$")
 CENSORED = _any_word(r"cnsr cens\w*")
 AGE_OR_SEX = _any_word("age sex gender female male")
 BASELINE = _any_word(

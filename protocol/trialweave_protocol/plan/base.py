@@ -146,7 +146,10 @@ class Options(Section):
                 raise ValueError(
                     f"{name!r} is not in [covariates]; {suggest(name, plan.covariates)}"
                 )
-            if name in (plan.treatment.column, outcome.column):
+            source = plan.covariates[name].column or name
+            if {name, source} & {plan.treatment.column, outcome.column} or (
+                outcome.any_of and source in outcome.columns
+            ):
                 raise ValueError(
                     f"{name!r} is the treatment or outcome; list covariates without it"
                 )

@@ -15,11 +15,13 @@ from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.composites import composed
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
+from trialweave_site.cohort.people import require_one_row_each
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, fold_name, number_of
-from trialweave_tables.coding import classify, converted, covariate_matrix, selected
+from trialweave_tables.coding import classify, converted, covariate_matrix, measured, selected
 
 # In a smaller trial, that nobody passes a filter would tell of each person. This is the largest k.
 _ENOUGH_TO_SAY_NOBODY = 11
@@ -74,10 +76,11 @@ class Dataset:
                     Code.NOT_COLLECTED, f"{column} is not under [variables] in {SETTINGS}"
                 )
             self.table.require(column)
-        measured: dict[str, Covariate | Outcome] = dict(rows.covariates)
-        if rows.outcome:
-            measured[rows.outcome.column] = rows.outcome
-        for name, variable in measured.items():
+        sources: list[tuple[str, Covariate | Outcome]]
+        sources = [(each.column or name, each) for name, each in rows.covariates.items()]
+        if outcome := rows.outcome:
+            sources += [(each.column, outcome) for each in outcome.any_of or [outcome]]
+        for name, variable in sources:
             if self._variables and variable.unit and self.variable(name).unit != variable.unit:
                 raise InputError(
                     f"{self.table.name}: the plan needs {name} in {variable.unit!r}. Confirm it in "
@@ -99,6 +102,7 @@ class Dataset:
         people = people[self._selected(self.table.take(people), rows)]
         if not len(people) and len(self.trials[label]) >= _ENOUGH_TO_SAY_NOBODY:
             raise Refusal(Code.NOBODY, f"nobody passes the filters on {', '.join(rows.cohort)}")
+        require_one_row_each(self.table.take(people), rows)
         treatment = outcome = status = np.zeros(len(people))
         if rows.treatment and rows.outcome:
             arms = self._arms(self.table.take(people), rows.treatment, _LIST_THE_ARM)
@@ -165,17 +169,22 @@ class Dataset:
 
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
         """The outcome or time, and whether the event happened."""
-        status = np.zeros(len(table))
+        status, factor = np.zeros(len(table)), self.variable(outcome.column).multiply
+        if outcome.any_of:
+            factors = {name: self.variable(name).multiply for name in outcome.columns}
+            table, factor = composed(table, outcome, factors), 1
         if outcome.event is not None and outcome.no_event is not None:
             cure = "List it under `event`, `no_event` or `missing` in the plan's outcome."
             column, selections = outcome.status or outcome.column, [outcome.event, outcome.no_event]
-            own = converted(table, column, self.variable(column).multiply, outcome.missing)
+            own = table
+            if not outcome.any_of:
+                own = converted(table, column, self.variable(column).multiply, outcome.missing)
             classes = classify(own, column, selections, outcome.missing, cure)
             status = np.where(classes < 0, np.nan, classes == 0)
         if outcome.type == "binary":
             return status, status
         missing = _of_times(table, outcome) if outcome.status else outcome.missing
-        values = table.numbers(outcome.column, missing) * self.variable(outcome.column).multiply
+        values = measured(table, outcome.column, missing) * factor
         if outcome.status and (values < 0).any():
             raise InputError(
                 f"{table.name}, column {outcome.column!r}: a time is negative. Correct it, or list "

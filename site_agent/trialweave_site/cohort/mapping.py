@@ -9,11 +9,14 @@ import pandas as pd
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Integers
+from trialweave_site.cohort.durations import days_between
+from trialweave_site.cohort.joins import pairs
 from trialweave_site.settings import SETTINGS, Data, Settings, Source, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import fold, fold_name, number_of
 from trialweave_tables.coding import selected
-from trialweave_tables.header import names_an_id
+from trialweave_tables.layout import names_an_id
+from trialweave_tables.table import View
 
 
 class Mapped(NamedTuple):
@@ -32,14 +35,14 @@ def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None
         for name, each in variables.items()
         if each.unit and not (each.since or each.recode)
     ]
-    first = _read(folder, data, expected, numbers)
+    first = _read(folder, data, expected, numbers, data.encoding)
     if not (data.id and data.join):
         if data.id:
             _require_one_row_each(first, data.id, data.trial)
         return _mapped(first, data, variables), None
 
-    second = _read(folder, data.join, expected, numbers)
-    own, others = first.pairs(second, on=data.id)
+    second = _read(folder, data.join, expected, numbers, data.encoding)
+    own, others = pairs(first, second, on=data.id)
     left, right = first.take(own), second.take(others)
     for name, variable in variables.items():
         if variable.joined is None:
@@ -66,12 +69,17 @@ def _columns_of(name: str, variable: Variable) -> list[str]:
 
 
 def _read(
-    folder: Path, source: Source, expected: Collection[str], numbers: Collection[str]
+    folder: Path,
+    source: Source,
+    expected: Collection[str],
+    numbers: Collection[str],
+    encoding: str | None,
 ) -> Table:
     table = read_table(
         folder / source.file,
         [*expected, *source.keep],
         sheet=source.sheet,
+        encoding=source.encoding or encoding,
         only=True,
         numbers=numbers,
     )
@@ -84,40 +92,41 @@ def _read(
 def _mapped(
     table: Table, data: Data, variables: dict[str, Variable], joined: Table | None = None
 ) -> Mapped:
-    parts = [
+    views = [
         _variable(table, joined if variable.joined and joined else table, name, variable, data)
         for name, variable in variables.items()
     ]
-    if (
-        not data.id
-        and (column := undeclared_id(table))
-        and fold_name(column) not in map(fold_name, variables)
-    ):
-        parts.append(table.select({column: column}))
+    if not data.id:
+        # No plan can read these, but they show whether people have several rows.
+        listed = set(map(fold_name, variables))
+        extras = dict.fromkeys([table.columns[0], *filter(names_an_id, table.columns)])
+        own = [c for c in extras if fold_name(c) not in listed and table.columns.count(c) == 1]
+        views[:0] = map(table.view, own)
     trials = _trials(table, data.trial) if data.trial else {"": np.arange(len(table))}
-    return Mapped(table.made_of(parts), trials)
+    return Mapped(Table(table.name, views, len(table)), trials)
 
 
-def _variable(table: Table, home: Table, name: str, variable: Variable, data: Data) -> Table:
-    """A table of one column. `home` has the variable's own, and `table` any others."""
-    column = home.select({name: variable.column or name})
+def _variable(table: Table, home: Table, name: str, variable: Variable, data: Data) -> View:
+    """`home` has the variable's own column, and `table` any others."""
+    _, column, rows = home.view(variable.column or name)
     if variable.asked:
-        column = column.blank(name, ~selected(home.beside(table), variable.asked))
+        column = column.blank(rows[~selected(home.beside(table), variable.asked)])
     blanks = dict.fromkeys(map(str, variable.missing), "")
     if variable.recode or blanks:
-        column = column.recode(name, variable.recode | blanks)
+        column = column.recode(variable.recode | blanks)
+    view = View(name, column, rows)
     if variable.since:
-        start = table.select({name: variable.since}).recode(name, blanks)
-        days = column.days(name, start, data.date_format)
-        column = read_table(pd.DataFrame({name: days}), name=table.name)
-    return column
+        start = table.recode(variable.since, blanks).view(variable.since)
+        days = days_between(start, view, data.date_format)
+        return read_table(pd.DataFrame({name: days}), name=table.name).view(name)
+    return view
 
 
 def _require_agreement(left: Table, right: Table, name: str, column: str, id_column: str) -> None:
     """A score at baseline must not pass for the outcome because both files call it the same."""
     if left.has(column) and right.has(column) and fold_name(column) != fold_name(id_column):
-        pairs = set(zip(left.labels(column), right.labels(column), strict=True))
-        if any(theirs and not _alike(ours, theirs) for ours, theirs in pairs):
+        both = set(zip(left.labels(column), right.labels(column), strict=True))
+        if any(theirs and not _alike(ours, theirs) for ours, theirs in both):
             raise InputError(
                 f"{left.name}, column {column!r}: the joined rows have it too, with other values. "
                 f"In {SETTINGS}, give {name} joined = true for theirs, or joined = false."
