@@ -36,8 +36,8 @@ _HINTS = {
 def toml_text(path: Path) -> str:
     """As it would have been typed in a plain editor."""
     with opening(path, MOST_TOML_BYTES):
-        text = path.read_text(encoding=(encoding := encoding_of(path.read_bytes())))
-    if "\0" in text or encoding == "latin_1":
+        text = path.read_text(encoding=encoding_of(path.read_bytes(), path))
+    if "\0" in text:
         raise not_text(path)
     return _TYPESET.sub(_as_typed, text)
 

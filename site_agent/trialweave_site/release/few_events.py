@@ -20,7 +20,7 @@ from trialweave_site.release.draws import Draws
 
 FEW = 6  # events, or people without one. Counts up to 4 are promised, and they need neighbours
 MOST_CELLS = 4  # the sparsest, since each costs the operation's time again
-MOST_PARTS = 2  # that a made-up event may move a figure by, should a fit leap
+MOST_PARTS = 6  # that a made-up event may move a figure by, should a fit leap
 
 
 def errors_in_few_events(

@@ -52,7 +52,7 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
 def is_published(rows: Rows, published: Collection[str]) -> bool:
     """Of whole arms only, and not at a cut of the analyst's choosing, which nobody has printed."""
     outcome = rows.outcome
-    if outcome is None or rows.cohort or rows.model.horizon or outcome.clip:
+    if outcome is None or rows.cohort or rows.model.horizon or outcome.clip or outcome.any_of:
         return False
     cut = isinstance(outcome.event, Range) or isinstance(outcome.no_event, Range)
     listed = {*map(fold_name, published)} & {

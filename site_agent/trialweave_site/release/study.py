@@ -68,7 +68,11 @@ class Study:
         # Analyses of the same people and variables share their arrays.
         drawn: dict[tuple[str, float | None], tuple[Cohort, Hashes]] = {}
         for digest, rows in self.rows.items():
-            roles = [role.column for role in (rows.treatment, rows.outcome) if role]
+            roles = (
+                [rows.treatment.column, *rows.outcome.columns]
+                if rows.treatment and rows.outcome
+                else []
+            )
             key = rows.model_dump_json(exclude={"moderators", "model", "sites"}), rows.model.horizon
             try:
                 if is_target and not all(map(dataset.table.has, roles)):
