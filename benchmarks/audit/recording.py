@@ -40,7 +40,9 @@ class Asked:
 
 
 def recorded_run(plan, sites, policy="standard"):
-    """The results, and what was asked."""
+    """The results, and what was asked. The site `target` is never a trial."""
+    named = {"sites": [name for name in sites if name != "target"]}
+    plan = plan | {"analyses": {name: named | each for name, each in plan["analyses"].items()}}
     asked, compute = [], gate._Sitting._compute
 
     def noting(sitting, admitted, blank):

@@ -49,7 +49,6 @@ def sites(sizes, seed=0, target=300):
 
 
 def plan(outcome, analyses, seed=1):
-    """Every analysis but fusion is of the trials alone."""
     return {
         "seed": seed,
         "treatment": {"column": "arm", "treated": 1, "control": 0},
