@@ -141,7 +141,7 @@ def simulate(design: Design, replicates: int, seed: int) -> pd.DataFrame:
             result.estimates["doubly_robust"].model_dump()
             | {key: each.estimate for key, each in result.estimates.items()}
             | {"size": result.effective_size, "pooled": pooled, "pooled_se": pooled_se}
-            | {"disagree": any("disagree" in line for line in result.warnings)}
+            | {"disagree": any("estimates disagree" in line for line in result.warnings)}
         )
     return pd.DataFrame(rows)
 

@@ -18,6 +18,14 @@ ANALYSES = {
     "pooled": ("binary", {"method": "cate", "aggregation": "complete-pooling", "sites": "s0"}),
     # Transport
     "transport": ("binary", {"method": "transport", "target": "target"}),
+    "transport-logistic": (
+        "continuous",
+        {"method": "transport", "target": "target", "weights": "logistic", "cluster": "centre"},
+    ),
+    "transport-learned": (
+        "survival",
+        {"method": "transport", "target": "target", "weights": "learned", "horizon": 200},
+    ),
     # Fusion
     "fusion": ("continuous", {"method": "fusion", "observational": "target"}),
 }

@@ -11,9 +11,8 @@ from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
-_TOLERANCE = 1e-9  # in standard deviations
+_TOLERANCE = 1e-11  # in standard deviations
 _PENALTIES = (0, 0.01, 0.1, 1, 10)
-_LEAST_KEPT = 0.1  # of the people, in effect
 _FEWEST = 10
 
 
@@ -69,10 +68,10 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
     raise NoOverlap
 
 
-def nearest_weights(gaps: Floats, base: Floats) -> Floats:
-    """As near the target's means as the people get while enough of them count. They sum to 1."""
+def nearest_weights(gaps: Floats, base: Floats, kept: float = 0.1) -> Floats:
+    """As near the target's means as people get while a share is `kept` in effect. They sum to 1."""
     movable, offsets = np.ptp(gaps, axis=0) > 0, np.log(base)
-    fewest = max(_LEAST_KEPT * len(gaps), min(_FEWEST, len(gaps) / 2))
+    fewest = max(kept * len(gaps), min(_FEWEST, len(gaps) / 2))
     for penalty in _PENALTIES:
         try:
             slopes = tilt(gaps, np.where(movable, penalty * gaps.var(axis=0), np.inf), offsets)

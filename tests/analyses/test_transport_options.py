@@ -8,8 +8,14 @@ import pandas as pd
 import pytest
 
 import trialweave
-from simulated import COVARIATES, analyse, plan, trial
+from analyses.transport_helpers import assert_near, effect, moved
+from simulated import COVARIATES, analyse, plan, trial, trials
+from trialweave.analyses.steps import Failure
+from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
+from trialweave_site.cohort.dataset import Dataset
+from trialweave_site.release.draws import secret_draws
+from trialweave_site.release.lots import row_hashes
 
 TRUTH = 0.65
 SURVIVAL = {"column": "time", "type": "survival", "status": "died", "event": 1, "no_event": 0}
@@ -17,20 +23,6 @@ SURVIVAL = {"column": "time", "type": "survival", "status": "died", "event": 1, 
 
 def people(n=2000, seed=99, mean_age=65):
     return trial(n, seed, mean_age=mean_age)[["age", "sex"]]
-
-
-def moved(sites, **options):
-    return analyse(sites, **{"method": "transport", "target": "clinic", **options})
-
-
-def effect(result, key="doubly_robust"):
-    assert result["status"] == "ok", result["error"]
-    return result["estimates"][key]
-
-
-def assert_near(estimate, truth, largest_se):
-    assert estimate["se"] < largest_se
-    assert abs(estimate["estimate"] - truth) < 3 * estimate["se"]
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +38,7 @@ def sites():
         {"nuisance": "parametric"},
         {"weights": "flexible"},
         {"weights": "logistic"},
+        {"weights": "learned"},
         {"learners": ["linear", "forest", "boosting", "lasso", "neighbours"], "folds": 2},
     ],
     ids=str,
@@ -60,17 +53,21 @@ def test_every_estimator_finds_the_effect_and_both_means(sites, options):
     assert_near(effect(result, "unadjusted"), 0.5, 0.08)
 
 
-@pytest.mark.parametrize(("nuisance", "rounds"), [("super-learner", 3), ("parametric", 2)])
-def test_rounds(sites, nuisance, rounds):
-    analysis = {"method": "transport", "target": "clinic", "nuisance": nuisance}
-    results = trialweave.run(plan(only=analysis), local=sites)
-    assert results.rounds == results.plan.analyses["only"].most_rounds == rounds
+def test_the_default_takes_six_rounds_at_most():
+    whole = plan(binary=True, only={"method": "transport", "target": "clinic"})
+    sites = trials([300, 200, 6], binary=True) | {"clinic": people(400, mean_age=69)}
+    results = trialweave.run(whole, local=sites)
+    assert results.analyses["only"].sites_pooled == ["s02"]
+    assert results.rounds <= results.plan.analyses["only"].most_rounds == 6
 
 
 @pytest.mark.parametrize("weights", ["entropy", "logistic"])
 def test_nothing_depends_on_where_the_outcomes_zero_lies(sites, weights):
     shifted = sites | {"a": sites["a"].assign(y=sites["a"].y + 1e8)}
-    before, after = (moved(each, weights=weights)["estimates"] for each in (sites, shifted))
+    before, after = (
+        moved(each, weights=weights, policy="open", folds=1, nuisance="parametric")["estimates"]
+        for each in (sites, shifted)
+    )
     for key, estimate in before.items():
         assert after[key]["estimate"] == pytest.approx(estimate["estimate"], abs=1e-4)
         assert after[key]["se"] == pytest.approx(estimate["se"], rel=1e-3)
@@ -108,7 +105,7 @@ def test_a_trial_as_the_target_lends_its_outcomes_only_if_asked():
 
 @pytest.mark.parametrize("sex", ["number", "levels", "term"])
 def test_a_table_of_means_stands_in_for_the_rows(sites, sex):
-    clinic, exact = sites["clinic"][:150], {"nuisance": "parametric", "folds": 1}
+    clinic, exact = sites["clinic"][:150], {"nuisance": "parametric", "folds": 1, "policy": "open"}
     male = float((clinic.sex == "M").mean())
     shares = {"number": {"sex": male}, "levels": {"sex": {"F": 1 - male}}, "term": {"sex[M]": male}}
     table = {"means": {"age": clinic.age.mean(), **shares[sex]}, "n": len(clinic)}
@@ -131,7 +128,7 @@ def test_subgroups_of_the_target(sites):
     women, men = people(900, 5, 68).assign(sex="F"), people(600, 6, 55).assign(sex="M")
     result = moved({"a": rows, "clinic": pd.concat([women, men])}, subgroups="sex")
     groups = result["subgroups"]
-    assert [each["n_target"] for each in groups.values()] == [900, 600]
+    assert [each["n_target"] for each in groups.values()] == pytest.approx([900, 600], abs=4)
     assert_near(groups["sex[F]"]["estimates"]["doubly_robust"], 0.74, 0.15)
     assert_near(groups["sex[M]"]["estimates"]["doubly_robust"], 1.35, 0.15)
     assert result["subgroup_agreement"]["sex"]["p"] < 0.01
@@ -182,15 +179,18 @@ def test_clusters_widen_the_interval(sites):
     assert clustered["se"] == pytest.approx(np.sqrt(2 / 20), rel=0.3)
     assert clustered["se"] > 2.5 * effect(moved(sites))["se"]
     assert clustered["df"] < 45
+    with pytest.raises(Failure, match="one cluster"):
+        moved(sites | {"a": sites["a"].assign(ward=rows.ward * arm)}, cluster="ward")
 
 
 def test_diagnostics(sites):
     result = moved(sites)
     age, overlap, sensitivity = result["baseline"]["age"], result["overlap"], result["sensitivity"]
-    assert age["trials"] == pytest.approx(sites["a"].age.mean())
-    assert age["target_sd"] == pytest.approx(sites["clinic"].age.std(ddof=0))
+    assert age["trials"] == pytest.approx(sites["a"].age.mean(), abs=0.05)
+    assert age["target_sd"] == pytest.approx(sites["clinic"].age.std(), abs=0.05)
     assert age["standardised_difference"] == pytest.approx(0.5, abs=0.1)
-    assert (age["weighted"], age["weighted_difference"]) == (pytest.approx(age["target"]), 0)
+    assert age["weighted"] == pytest.approx(sites["clinic"].age.mean(), abs=0.15)
+    assert abs(age["weighted_difference"]) < 0.015
     # For normal populations half a standard deviation apart.
     assert result["effective_size"] == pytest.approx(1500 * np.exp(-0.25), rel=0.1)
     assert overlap["tipton"] == pytest.approx(np.exp(-0.25 / 8), abs=0.015)
@@ -201,8 +201,8 @@ def test_diagnostics(sites):
 
 def test_a_trial_that_is_too_narrow_fails_although_the_means_match():
     rows = trial(6000, 11)
-    result = moved({"a": rows[rows.age.between(57, 63)], "clinic": people(mean_age=60)})
-    assert "age (SD" in result["error"]
+    with pytest.raises(Failure, match=r"age \(SD"):
+        moved({"a": rows[rows.age.between(57, 63)], "clinic": people(mean_age=60)})
 
 
 @pytest.mark.parametrize(
@@ -216,6 +216,7 @@ def test_a_trial_that_is_too_narrow_fails_although_the_means_match():
         ({"target": {"means": {"sex": {"m": 0.5}}, "n": 50}}, "did you mean 'M'"),
         ({"target": {"means": {"age": 65}, "n": 50}, "covariates": "sex"}, "lacks 'sex'"),
         ({"target": {"means": {"age": 65}, "n": 50}, "weights": "logistic"}, "target's rows"),
+        ({"target": {"means": {"age": 65}, "n": 50}, "weights": "learned"}, "target's rows"),
         ({"subgroups": "age"}, "must be categories"),
         ({"horizon": 3}, "survival"),
         ({"outcome": SURVIVAL}, "needs `horizon`"),
@@ -269,6 +270,103 @@ def test_awkward_covariates(name):
 
 def test_a_named_site_that_lacks_a_covariate_fails_the_target(sites):
     blank = people(100).assign(sex=np.nan)
-    result = moved(sites | {"ward": blank}, target={"sites": ["clinic", "ward"]})
-    assert "ward" in result["error"]
-    assert "not collected" in result["error"]
+    with pytest.raises(Failure, match=r"ward.*not collected"):
+        moved(sites | {"ward": blank}, target={"sites": ["clinic", "ward"]})
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "logistic"}, {"weights": "learned"}], ids=str)
+def test_sampling_weights_say_whom_the_target_stands_for(sites, options):
+    sample = people(1500, mean_age=60).assign(w=lambda d: np.where(d.age > 60, 4000, 1000))
+    mean_age = np.average(sample.age, weights=sample.w)
+    sites, target = {"a": trial(1500, 1, slope=1), "clinic": sample}, {"sites": "clinic"}
+    result = moved(sites, target=target | {"weights": "w"}, **options)
+    assert_near(effect(result), 0.5 + (mean_age - 60) / 10, 0.08)
+    assert result["baseline"]["age"]["target"] == pytest.approx(mean_age, abs=0.1)
+    assert (result["target"], result["n_target"]) == ("clinic, weighted by w", 1500)
+
+
+def test_whole_weights_give_the_estimate_of_repeated_rows_but_not_their_precision():
+    sample = people(120).assign(w=lambda d: 1 + 5 * (d.age > 70))
+    exact = {"nuisance": "parametric", "folds": 1, "policy": "open"}
+    rows, target = trial(3000, 1, slope=2), {"sites": ["b", "c"], "weights": "w"}
+    weighted = effect(
+        moved({"a": rows, "b": sample[:40], "c": sample[40:]}, target=target, **exact)
+    )
+    repeated = effect(
+        moved({"a": rows, "clinic": sample.loc[sample.index.repeat(sample.w)]}, **exact)
+    )
+    assert weighted["estimate"] == pytest.approx(repeated["estimate"], abs=1e-8)
+    spread = sample.w * (sample.age - np.average(sample.age, weights=sample.w)) / sample.w.sum()
+    assert weighted["se"] == pytest.approx(np.hypot(0.2 * np.linalg.norm(spread), 0.06), rel=0.1)
+    assert weighted["se"] > 1.4 * repeated["se"]
+
+
+def test_a_sampling_weight_must_be_there_and_is_part_of_the_row(sites):
+    target, sample = {"sites": "clinic", "weights": "w"}, people(50).assign(w=2.0)
+    with pytest.raises(InputError, match="'w': a sampling weight is blank or negative"):
+        analyse(sites | {"clinic": sample.assign(w=-1)}, method="transport", target=target)
+    parsed = read_plan(plan(only={"method": "transport", "target": target}))
+    rows = parsed.analyses["only"].target_rows(parsed)
+    hashes = [
+        row_hashes(Dataset.bare(frame, [rows], "clinic").cohort(rows, ""), secret_draws(b""))
+        for frame in (sample, sample.assign(w=sample.w.mask(sample.index == 3, 2.5)))
+    ]
+    assert np.flatnonzero(hashes[0] != hashes[1]).tolist() == [3]
+
+
+def test_people_who_lack_a_covariate_are_kept():
+    """The effect rests on a score that goes with age, and the old lack it."""
+    random, covariates = np.random.default_rng(0), COVARIATES | {"score": {"type": "number"}}
+    rows, clinic = (
+        each.assign(score=(each.age - 60) / 10 + random.normal(size=len(each)))
+        for each in (trial(3000, 1, slope=0), people(3000))
+    )
+    truth, rows["y"] = 0.5 + clinic.score.mean(), rows.y + rows.arm * rows.score
+    sites = {
+        "a": rows.assign(score=rows.score.mask(random.random(3000) < 0.3)),
+        "clinic": clinic.assign(
+            score=clinic.score.mask((clinic.age > 65) & (clinic.index % 5 > 0))
+        ),
+    }
+    kept = moved(sites, covariates=covariates)
+    assert (kept["n"], kept["n_target"]) == (3000, 3000)
+    assert_near(effect(kept), truth, 0.07)
+    without = moved(sites, covariates=covariates, missing_covariates="exclude")
+    assert truth - effect(without)["estimate"] > 0.3
+    assert any("changes the target" in line for line in without["warnings"])
+
+
+def test_a_hundred_rare_levels_are_no_failure_of_overlap():
+    levels, random = [f"L{level}" for level in range(100)], np.random.default_rng(0)
+    sites = trials([500] * 3) | {"clinic": people(500)}
+    sites = {name: d.assign(ward=random.choice(levels, len(d))) for name, d in sites.items()}
+    result = moved(sites, covariates=COVARIATES | {"ward": {"type": "category", "levels": levels}})
+    assert_near(effect(result), TRUTH, 0.075)
+    assert result["warnings"] == []
+
+
+def test_an_event_at_the_horizon_is_an_event():
+    rows, random = trial(600, 1), np.random.default_rng(0)
+    visit = 6 * np.ceil(random.exponential(np.where(rows.arm, 30, 12)) / 6)
+    rows = rows.assign(time=np.minimum(visit, 24), died=(visit <= 24) * 1)
+    result = moved({"a": rows, "clinic": people(200)}, outcome=SURVIVAL, horizon=12, policy="open")
+    plain, alive = effect(result, "unadjusted"), (rows.time > 12).groupby(rows.arm).mean()
+    assert [plain["control"], plain["treated"]] == pytest.approx(alive.tolist(), abs=1e-8)
+
+
+def ending_early(n, seed):
+    rows = followed(n, seed)
+    cut = (rows.arm == 0) & (rows.time > 2)
+    return rows.assign(time=rows.time.mask(cut, 2), died=rows.died.mask(cut, 0))
+
+
+def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out():
+    options, clinic = {"outcome": SURVIVAL, "horizon": 4}, {"clinic": people(300)}
+    result = moved({"long": followed(600, 1), "brief": ending_early(600, 2)} | clinic, **options)
+    assert (result["n"], list(result["sites_left_out"])) == (600, ["brief"])
+    assert "Left out, as an arm's follow-up ends before the horizon: brief" in result["warnings"]
+    with pytest.raises(Failure, match="earlier `horizon`"):
+        moved({"brief": ending_early(600, 2)} | clinic, **options)
+    small = {f"s{seed}": ending_early(8, seed) for seed in range(10)}
+    with pytest.raises(Failure, match="In the small trials"):
+        moved({"long": followed(600, 1)} | small | clinic, **options)

@@ -1,12 +1,16 @@
 """Transport against base R, with the trial rows as one site and no release rules."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import trialweave
+from analyses.transport_helpers import moved
+from direct_sites import analysed
+from simulated import trial
 
 TOLERANCE = 1e-5  # of a standard error
 NUMBER = {"type": "number"}
@@ -161,11 +165,41 @@ def test_logistic_weights_over_many_sites_equal_the_pooled_fit(shared_data, poli
     )
     result = results.to_dict()["analyses"]["only"]
     expected = reference(shared_data, "ist", "transport_to_poland")
-    assert_same_membership(result, expected["membership_coef"])
+    if policy == "open":
+        assert_same_membership(result, expected["membership_coef"])
     assert results.rounds <= 12
-    # The trials' own outcome models and arm sizes keep the estimate from being the very same.
+    # The trials' own baselines and arm sizes keep the estimate from being the very same.
     effect = result["estimates"]["doubly_robust"]
-    assert abs(effect["estimate"] - expected["logistic_odds"]["doubly_robust"]) < effect["se"] / 10
+    gap = abs(effect["estimate"] - expected["logistic_odds"]["doubly_robust"])
+    assert gap < effect["se"] * (0.1 if policy == "open" else 0.3)
+
+
+def test_the_default_over_countries_is_as_precise_as_r_on_pooled_rows(shared_data):
+    plan, rows, poland = stroke(shared_data)
+    plan["analyses"] = {"only": {"method": "transport", "target": "poland"}}
+    effect = analysed(plan, dict(list(rows.groupby("COUNTRY"))) | {"poland": poland})["only"]
+    effect = effect.estimates["doubly_robust"]
+    expected = reference(shared_data, "ist", "transport_to_poland")["entropy"]
+    assert effect.se == pytest.approx(expected["doubly_robust_se"], rel=0.05)
+    assert abs(effect.estimate - expected["doubly_robust"]) < effect.se
+
+
+STORED = json.loads(Path(__file__).with_name("transport_0.1.0.json").read_text())
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_exact_estimates_are_those_of_the_first_release(name):
+    """On synthetic rows. Standard errors differ a little in how they allow for leverage."""
+    binary, weights = name.startswith("binary"), name.split()[1]
+    options = {"missing_outcomes": "weight"} if weights == "by-arm" else {"weights": weights}
+    sites = {
+        "a": trial(500, 1, binary=binary),
+        "clinic": trial(300, 2, mean_age=65)[["age", "sex"]],
+    }
+    result = moved(sites, binary=binary, policy="open", nuisance="parametric", folds=1, **options)
+    for key, (estimate, se) in STORED[name].items():
+        assert result["estimates"][key]["estimate"] == pytest.approx(estimate, abs=TOLERANCE * se)
+        assert result["estimates"][key]["se"] == pytest.approx(se, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -6,49 +6,56 @@ benchmarks/transport_coverage.py has the full simulations.
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from analyses.site_folders import site_folder
-from simulated import analyse, trial, trials
-from transport_coverage import DESIGNS, simulate
+from analyses import transport_helpers
+from analyses.transport_helpers import assert_near, effect
+from simulated import COVARIATES, trial, trials
+from transport_coverage import DESIGNS, PARAMETRIC, Design, line, shifted, simulate
+from trialweave.analyses.steps import Failure
 
-PARAMETRIC = {"nuisance": "parametric", "folds": 1}
-
-
-def moved(sites, n_target=2000, mean_age=62, **options):
-    clinic = trial(n_target, 99, mean_age=mean_age)[["age", "sex"]]
-    return analyse(sites | {"clinic": clinic}, method="transport", target="clinic", **options)
+PERIOD = COVARIATES | {"period": {"type": "category", "levels": ["early", "late"]}}
 
 
-def effect(result):
-    assert result["status"] == "ok", result["error"]
-    return result["estimates"]["doubly_robust"]
+def moved(sites, mean_age=62, **options):
+    clinic = trial(2000, 99, mean_age=mean_age)[["age", "sex"]]
+    clinic["period"] = ["early", "late"] * 1000
+    return transport_helpers.moved(sites | {"clinic": clinic}, **options)
 
 
 def test_trials_that_differ_only_in_their_people_agree():
     sites = {f"aged{age}": trial(800, age, slope=1, mean_age=age) for age in (55, 60, 68)}
     result = moved(sites)
     assert result["agreement"]["p"] > 0.05
-    assert effect(result)["tau2"] == 0
-    assert abs(effect(result)["estimate"] - 0.7) < 3 * effect(result)["se"] < 0.2
+    assert_near(effect(result), 0.7, 0.07)
+    for each in result["trials"].values():
+        assert_near(effect(each), 0.7, 0.13)
+    assert sum(each["weight"] for each in result["trials"].values()) == pytest.approx(1)
 
 
-def test_trials_that_disagree_get_random_effects():
+def test_trials_that_disagree_change_the_interval_only_if_the_plan_says_so():
     shifts = [-0.6, -0.2, 0.1, 0.7]
     sites = {f"s{i}": trial(800, i, effect=0.5 + shift) for i, shift in enumerate(shifts)}
-    result, common = moved(sites, **PARAMETRIC), moved(sites, pooling="common", **PARAMETRIC)
+    result, common, random = (
+        moved(sites, pooling=p, **PARAMETRIC) for p in ("auto", "common", "reml")
+    )
     assert result["agreement"]["p"] < 1e-6
-    assert effect(result)["tau2"] == pytest.approx(np.var(shifts, ddof=1), rel=0.4)
-    assert result["estimates"]["weighting"]["tau2"] == effect(result)["tau2"]
-    assert effect(result)["se"] > 5 * effect(common)["se"]
-    assert effect(result)["df"] == pytest.approx(3, abs=0.3)
-    assert any("more than chance" in line for line in result["warnings"])
+    assert effect(result)["se"] == pytest.approx(effect(common)["se"], rel=0.05)
+    assert effect(random)["tau2"] == pytest.approx(np.var(shifts, ddof=1), rel=0.4)
+    assert effect(random)["se"] > 5 * effect(result)["se"]
+    assert effect(random)["df"] == pytest.approx(3, abs=0.3)
+    wider = result["random_effects"]
+    assert wider["se"] == pytest.approx(effect(random)["se"], rel=0.15)
+    assert any(f"{wider['lower']:.3g} to" in line for line in result["warnings"])
 
 
-def test_a_noisy_trial_weighs_less():
-    noisy = trial(800, 2)
-    noisy["y"] += np.random.default_rng(0).normal(0, 4, 800)
-    assert moved({"calm": trial(800, 1), "noisy": noisy})["trials"]["noisy"]["weight"] < 0.15
+def test_random_effects_even_out_the_trials():
+    sites = {"large": trial(3000, 1, effect=1.5), "a": trial(300, 2), "b": trial(300, 3, effect=0)}
+    common, random = (moved(sites, pooling=each, **PARAMETRIC) for each in ("common", "reml"))
+    assert common["trials"]["large"]["weight"] == pytest.approx(3000 / 3600, abs=0.02)
+    assert random["trials"]["large"]["weight"] == pytest.approx(1 / 3, abs=0.05)
+    assert effect(random)["estimate"] == pytest.approx(2 / 3 + 0.06, abs=0.2)
 
 
 def by_sex(n, seed):
@@ -63,85 +70,114 @@ def test_a_trial_of_men_and_one_of_women_reach_the_target_together(options):
     result = moved({"men": men, "women": women}, **options)
     assert not any(each["reaches_target"] for each in result["trials"].values())
     assert result["trials"]["men"]["weight"] == pytest.approx(0.5, abs=0.04)
-    assert abs(effect(result)["estimate"] - 1.06) < 3 * effect(result)["se"] < 0.2
-    assert "sex[M]" in moved({"men": men, "more": men[::2]}, **options)["error"]
-
-
-def test_a_trial_that_cannot_reach_the_target_still_adds_precision():
-    both, men = by_sex(600, 1), by_sex(4000, 2).query("sex == 'M'")
-    alone, helped = moved({"both": both}), moved({"both": both, "men": men})
-    assert helped["n"] == len(both) + len(men)
-    assert abs(effect(helped)["estimate"] - 1.06) < 3 * effect(helped)["se"]
-    # The men's half of the variance falls to an eighth of what it was, or so.
-    assert effect(helped)["se"] / effect(alone)["se"] == pytest.approx(0.76, abs=0.08)
+    assert_near(effect(result), 1.06, 0.07)
+    with pytest.raises(Failure, match=r"sex\[M\]"):
+        moved({"men": men, "more": men[::2]}, **options)
 
 
 def test_a_young_and_an_old_trial_cover_a_curved_effect_together():
     rows = trial(6000, 3, slope=0, mean_age=62)
     rows["y"] += rows.arm * np.square((rows.age - 62) / 10)
     result = moved({"young": rows[rows.age < 60], "old": rows[rows.age > 64]})
-    assert abs(effect(result)["estimate"] - 1.5) < 3 * effect(result)["se"] < 0.25
+    assert_near(effect(result), 1.5, 0.08)
 
 
-def errors(name, replicates, **changes):
-    design = replace(DESIGNS[name], **changes)
-    runs = simulate(design, replicates, seed=1000)
-    runs["error"] = runs.estimate - design.truth()
-    return dict(list(runs.groupby(["analysis", "term"])))
+def biased(errors):
+    return abs(errors.mean()) > 3.5 * errors.sem()
 
 
-def biased(rows):
-    return abs(rows.error.mean()) > 3.5 * rows.error.sem()
+def test_the_parametric_estimator_is_doubly_robust_and_says_when_imputation_fails():
+    wrong_effect = replace(DESIGNS["1 of 600, effect wrong, parametric"], sizes=(8000,))
+    wrong_ratio = Design(line, shifted(0.7), sizes=(8000,), options=PARAMETRIC)
+    for design in (wrong_effect, wrong_ratio):
+        runs, truth = simulate(replace(design, n_target=4000), 8, seed=1000), design.truth()
+        assert not biased(runs.doubly_robust - truth)
+        assert biased(runs.imputation - truth) == (design is wrong_effect)
+        assert runs.disagree.mean() == pytest.approx(1.0 * (design is wrong_effect), abs=0.25)
 
 
-def test_the_parametric_estimator_is_doubly_robust():
-    """Imputation fails with a wrong effect model, and the doubly robust estimator does not."""
-    for name in ("effect wrong", "ratio wrong"):
-        runs = errors(name, 8, n=4000, n_target=4000)
-        assert not biased(runs["parametric", "doubly_robust"])
-        assert biased(runs["parametric", "imputation"]) == (name == "effect wrong")
+@pytest.mark.parametrize("weights", ["entropy", "learned"])
+def test_the_super_learner_holds_where_both_linear_models_fail(weights):
+    design = replace(DESIGNS["1 of 600, both wrong"], options={"weights": weights})
+    runs, truth = simulate(design, 16, seed=1000), design.truth()
+    assert biased(runs.pooled - truth)
+    assert not biased(runs.estimate - truth)
+    assert 0.6 < runs.estimate.std() / runs.se.mean() < 1.5
 
 
-def test_the_default_holds_where_both_linear_models_fail():
-    runs = errors("both wrong", 20)
-    default, parametric = (runs[each, "doubly_robust"] for each in ("default", "parametric"))
-    assert biased(parametric)
-    assert not biased(default)
-    assert np.square(default.error).mean() < np.square(parametric.error).mean() / 4
-    assert 0.65 < default.error.std() / default.se.mean() < 1.4
+def test_few_events_a_trial_cost_no_precision():
+    sites = trials([500] * 12, binary=True, baseline=-4.2, effect=0, slope=0)
+    assert min(each.groupby("arm").y.sum().min() for each in sites.values()) <= 2
+    found = moved(sites, mean_age=65, binary=True)
+    together = {"all": pd.concat(sites.values())}
+    pooled = effect(moved(together, mean_age=65, binary=True, policy="open", **PARAMETRIC))
+    assert (found["n"], found["sites_left_out"], len(found["trials"])) == (6000, {}, 12)
+    # The variance itself rests on about 130 events, and is blurred.
+    assert effect(found)["se"] == pytest.approx(pooled["se"], rel=0.1)
+    assert abs(effect(found)["estimate"] - pooled["estimate"]) < pooled["se"]
 
 
-def test_trials_with_few_events_are_pooled_rather_than_dropped():
-    sites = trials([200] * 12, binary=True, baseline=-3.2, effect=0.3, slope=0)
-    everyone = moved(sites, mean_age=60, binary=True, policy="open", **PARAMETRIC)
-    pooling, dropping = (
-        moved(sites, mean_age=60, binary=True, small_sites=each, **PARAMETRIC)
-        for each in ("pool", "leave-out")
+def test_tiny_trials_count_unless_they_are_left_out():
+    sites = trials([100] + [8] * 25)
+    everyone, large = (moved(sites, small_sites=each) for each in ("pool", "leave-out"))
+    assert (everyone["n"], len(everyone["sites_pooled"]), list(everyone["trials"])) == (
+        300,
+        25,
+        ["s00"],
     )
-    assert len(pooling["sites_pooled"]) == len(dropping["sites_left_out"]) + 1 > 3
-    assert pooling["sites_left_out"] == {}
-    assert pooling["n"] > 0.99 * everyone["n"]
-    pooled, dropped = (
-        abs(effect(each)["control"] - effect(everyone)["control"]) for each in (pooling, dropping)
-    )
-    assert pooled < dropped / 3
-    # One small anchor's adjustment stands for the whole pool's, which costs some precision.
-    assert 0.9 < effect(pooling)["se"] / effect(everyone)["se"] < 1.35
+    assert (large["n"], len(large["sites_left_out"])) == (100, 25)
+    assert_near(effect(everyone), 0.56, 0.7 * effect(large)["se"])
+    del sites["s00"]
+    with pytest.raises(Failure, match="`range`"):
+        moved(sites)
+    outcome = {"column": "y", "type": "continuous", "range": [-4, 5]}
+    assert_near(effect(moved(sites, outcome=outcome)), 0.56, 0.25)
 
 
-def test_a_trial_without_events_in_an_arm_is_pooled_with_the_only_other():
-    sites = trials([1500, 500], binary=True, baseline=-2)
-    sites["s01"].loc[sites["s01"].arm == 1, "y"] = 0
-    result = moved(sites, binary=True, **PARAMETRIC)
-    alone = moved({"s00": sites["s00"]}, binary=True, **PARAMETRIC)
-    assert (result["sites_pooled"], list(result["trials"])) == (["s00", "s01"], ["(pool)"])
-    assert effect(result)["treated"] == pytest.approx(0.75 * effect(alone)["treated"], abs=0.015)
+def test_a_risk_difference_and_its_limits_stay_within_one():
+    sites = {name: d.assign(y=d.arm) for name, d in trials([40, 60]).items()}
+    result = moved(sites, binary=True)
+    for found in (result, *result["trials"].values()):
+        for each in found["estimates"].values():
+            assert -1 <= each["lower"] < each["estimate"] <= each["upper"] <= 1
 
 
-def test_a_small_strict_trial_gets_a_strict_anchor(tmp_path):
-    sites = trials([500, 1500, 400], binary=True, baseline=-1)
-    sites["s02"].loc[sites["s02"].arm == 1, "y"] = 0
-    for name in ("s01", "s02"):
-        sites[name] = site_folder(tmp_path, name, sites[name], "strict")
-    result = moved(sites, binary=True, **PARAMETRIC)
-    assert (result["sites_pooled"], result["sites_left_out"]) == (["s01", "s02"], {})
+def in_periods(late_chance):
+    """The effect is 1, and outcomes are 2 higher in the late period."""
+    sites, late = trials([800] * 2, effect=0, slope=0), np.arange(800) >= 400
+    for seed, rows in enumerate(sites.values()):
+        arm = np.random.default_rng(seed).random(800) < np.where(late, late_chance, 0.5)
+        rows["arm"], rows["period"] = arm * 1, np.where(late, "late", "early")
+        rows["y"] += 2 * late + arm
+    return sites
+
+
+@pytest.mark.parametrize("known", [{"covariates": PERIOD}, {"strata": "period"}], ids=str)
+def test_allocation_that_changes_is_allowed_for(known):
+    result = moved(in_periods(0.75), **known)
+    for key in ("imputation", "weighting", "doubly_robust"):
+        assert_near(effect(result, key), 1, 0.1)
+
+
+def test_estimators_that_disagree_are_named():
+    result = moved(in_periods(0.75), covariates=PERIOD, **PARAMETRIC)
+    assert_near(effect(result), 1, 0.07)
+    [warning] = result["warnings"]
+    assert warning.startswith("The weighting and doubly robust estimates disagree")
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "logistic"}], ids=str)
+def test_a_group_with_one_arm_gives_no_effect(options):
+    with pytest.raises(Failure, match=r"period\[late\] is in one arm"):
+        moved(in_periods(0), covariates=PERIOD, **options)
+    result = moved(in_periods(0), strata="period", **options)
+    assert_near(effect(result), 1, 0.12)
+    assert_near(effect(result, "unadjusted"), 1, 0.12)
+
+
+def test_trials_with_unlike_baselines_and_allocations_are_not_confounded():
+    rows = trial(1500, 1, baseline=5)
+    sites = {"uneven": rows[(rows.arm == 1) | (rows.index % 4 == 0)], "even": trial(900, 2)}
+    result = moved(sites)
+    assert_near(effect(result), 0.56, 0.07)
+    assert_near(effect(result, "imputation"), 0.56, 0.08)

@@ -39,24 +39,10 @@ def test_a_high_leverage_is_never_passed_over(seed):
 @pytest.mark.parametrize("shift", [0.02, 0.2, 0.35])
 def test_many_columns_are_balanced_exactly(shift):
     gaps = np.random.default_rng(1).exponential(size=(4000, 60)) - 1 - shift * np.sin(range(60))
-    weights = balancing.balance_terms(gaps, 60).weights
+    weights = balancing.normalised(gaps @ balancing.tilt(gaps, np.zeros(60)))[1]
     assert np.abs(weights @ gaps).max() < 1e-10
     # Of all weights that balance, the nearest to equal have a logarithm linear in the columns.
     assert np.linalg.lstsq(with_intercept(gaps), np.log(weights))[1] < 1e-12
-
-
-def test_a_projector_is_weighted_least_squares_on_its_active_columns():
-    random = np.random.default_rng(2)
-    columns, responses = random.normal(size=(5000, 4)), random.normal(size=(5000, 2))
-    weights = random.dirichlet(np.ones(5000))
-    roots, design = np.sqrt(weights)[:, None], with_intercept(columns[:, [0, 1, 3]])
-    expected = np.linalg.lstsq(roots * design, roots * responses)[0]
-    projector = balancing.Projector(columns + 1e7, weights, np.array([0, 0, np.inf, 0]))
-    fit = projector.fit(responses)
-    assert fit.slopes == pytest.approx(np.insert(expected[1:], 2, 0, axis=0), abs=1e-7)
-    assert fit.residuals == pytest.approx(responses - design @ expected, abs=1e-6)
-    hat = np.square(np.linalg.qr(roots * design)[0]).sum(axis=1)
-    assert projector.leverage == pytest.approx(hat, rel=1e-5)
 
 
 def test_a_group_may_serve_the_baseline_the_effect_or_both():

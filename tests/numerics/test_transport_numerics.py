@@ -1,17 +1,15 @@
-"""Weights, the super learner and its copy, and survival as one number per person."""
+"""Weights, the super learner, and survival as one number per person."""
 
 import numpy as np
 import pytest
 from scipy.optimize import minimize
 
 from trialweave_numerics import balancing
-from trialweave_numerics.arm_models import deal
 from trialweave_numerics.horizons import horizon_values
-from trialweave_numerics.samples import Sample
 from trialweave_numerics.super_learner.candidates import Library
-from trialweave_numerics.super_learner.copying import copy_surfaces
 from trialweave_numerics.super_learner.stacking import best_mixture, stack
 from trialweave_numerics.survival import kaplan_meier, restricted_mean
+from trialweave_protocol.features import Feature, Features
 
 NAMES = ("linear", "ridge", "splines")
 
@@ -23,36 +21,23 @@ def random():
 
 def test_balancing_is_exact_whatever_the_units(random):
     gaps = (random.normal(size=(300, 3)) - [0.5, -0.3, 0]) * [1, 1e6, 1e-6]
-    weights = balancing.balance_terms(gaps, 3).weights
-    np.testing.assert_allclose(weights @ gaps / gaps.std(axis=0), 0, atol=1e-10)
+    weights = balancing.nearest_weights(gaps, random.uniform(1, 3, 300))
+    np.testing.assert_allclose(weights @ gaps / gaps.std(axis=0), 0, atol=1e-8)
     with pytest.raises(balancing.NoOverlap):
-        balancing.balance_terms(np.abs(gaps) + 1e-3, 3)
+        balancing.tilt(np.abs(gaps) + 1e-3, np.zeros(3))
 
 
-def test_the_projections_slopes_are_the_weighted_means_derivatives(random):
-    columns = random.normal(size=(200, 3))
-    response, penalties = np.exp(columns[:, :1]) + columns[:, 1:2] ** 2, np.array([0, 0.3, np.inf])
-    found = balancing.balance(columns - 0.3, penalties)
-    slopes = balancing.Projector(columns, *found).fit(response).slopes
-    for column, nudge in enumerate(1e-6 * np.eye(3)):
-        change = balancing.balance(columns - 0.3 - nudge, penalties).weights - found.weights
-        assert change @ response / 1e-6 == pytest.approx(slopes[column], abs=1e-4)
-
-
-@pytest.mark.parametrize("tuned", [False, True])
-def test_a_feature_is_matched_closely_only_where_it_differs(random, tuned):
-    x = random.normal(size=1000)
-    penalties = []
-    for variance in (1.0, 0.4):
-        gaps = np.column_stack([x, x**2 - variance])
-        linear = balancing.balance_terms(gaps, 1)
-        penalties.append(
-            balancing.tuned_penalties(gaps, linear, np.arange(1000) % 5)
-            if tuned
-            else balancing.adaptive_penalties(gaps, linear, 1000)
-        )
-    assert penalties[1][1] < penalties[0][1] / 2
-    assert abs(balancing.balance(gaps, penalties[1]).weights @ gaps[:, 1]) < 0.03
+def test_cross_products_are_rebuilt_from_those_that_leave(random):
+    level = random.integers(4, size=50)
+    terms = np.column_stack([random.normal(size=50), level[:, None] == [1, 2, 3]])
+    listed, ones = (Feature("product", 0, 1), Feature("sine", 0, 0)), np.ones(4)
+    features = Features(
+        centres=0 * ones, scales=ones, reaches=ones, categories=(-1, 1, 1, 1), listed=listed
+    )
+    design = features.design(terms)
+    whole = design.T @ design
+    assert len(features.pairs()[0]) == 21 - 6
+    np.testing.assert_allclose(features.products(whole[0], whole[features.pairs()]), whole)
 
 
 def test_the_best_mixture_is_the_optimisers(random):
@@ -73,35 +58,20 @@ def test_the_best_mixture_is_the_optimisers(random):
     np.testing.assert_allclose(best_mixture(products), expected.x, atol=1e-5)
 
 
-def test_folds_keep_clusters_whole_and_share_out_strata(random):
-    clusters = np.arange(200) // 5
-    fold = deal(clusters % 2, clusters, 4, random)
-    assert (np.ptp(fold.reshape(40, 5), axis=1) == 0).all()
-    assert (np.bincount(2 * fold + clusters % 2) == 25).all()
-
-
-def stacked(x, treated, outcome):
-    fold = np.arange(len(x)) // 2 % 5
-    return fold, stack(Library(x, treated, outcome, False, 0), NAMES, fold, cross_fitted=True)
-
-
-def test_the_super_learner_and_its_copy_follow_a_rough_effect(random):
+def test_the_super_learner_follows_a_rough_effect(random):
     x, treated = random.normal(size=(1500, 4)), np.arange(1500) % 2 == 0
     effect = 2 * (x[:, 0] > 0.5) + x[:, 1] * x[:, 2]
     outcome = np.sin(2 * x[:, 3]) + treated * effect + random.normal(size=1500)
-    fold, (surfaces, shares) = stacked(x, treated, outcome)
-    assert shares[2] > 0.9
-    sample = Sample(x, [0] * 4, treated * 1.0, outcome, 0.5)
-    copy = copy_surfaces(sample, x, np.ones(4, dtype=bool), surfaces, fold, 30, smallest_cell=5)
-    assert (1, 2) in copy.products
-    assert np.mean(np.square(copy.held_out @ [1, -1] - effect)) < effect.var() / 8
+    found = stack(Library(x, treated, outcome, 0), NAMES, np.arange(1500) // 2 % 5, True)
+    assert found.shares[2] > 0.9
+    assert np.mean(np.square(found.predictions @ [1, -1] - effect)) < effect.var() / 8
 
 
 def test_a_folds_candidates_never_see_its_outcomes(random):
     x, treated = random.normal(size=(200, 3)), np.arange(200) % 2 == 0
     outcome, training = x[:, 0] ** 2 + random.normal(size=200), np.arange(200) >= 40
     before, after = (
-        Library(x, treated, each, False, 0).predict(NAMES, training)
+        Library(x, treated, each, 0).predict(NAMES, training)
         for each in (outcome, outcome + 100 * x[:, 1] * x[:, 2] * ~training)
     )
     np.testing.assert_allclose(before, after, atol=1e-9)
@@ -132,5 +102,5 @@ def test_horizon_values_allow_for_censoring_that_goes_with_risk(random):
 @pytest.mark.parametrize("distance", [30, 300])
 def test_a_trial_far_from_the_target_still_gets_spread_weights(random, distance):
     gaps = random.normal(size=(200, 3)) - [distance, 0, distance / 2]
-    found = balancing.nearest_balance(gaps, 3, lambda weights: True)
-    assert balancing.effective_size(found.weights) >= 100
+    found = balancing.nearest_weights(gaps, np.ones(200), kept=0.5)
+    assert balancing.effective_size(found) >= 100

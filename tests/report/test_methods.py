@@ -58,7 +58,7 @@ CASES = [
     ),
     (
         {"method": "transport", "target": _TABLE, "nuisance": "parametric", "folds": 1},
-        ["published table", "logistic regression for each arm", "not cross-fitted"],
+        ["published table", "linear regression for each arm", "not cross-fitted"],
         ["super learner", "non-linear"],
     ),
     (

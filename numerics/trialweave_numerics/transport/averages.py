@@ -29,12 +29,10 @@ def slopes(setting: Setting) -> Floats:
 
     For logistic weights it is by the target's score, which the stacked sandwich needs.
     """
-    fitted, tilted = regressions.final(setting), tilting.final(setting)
-    target, covariance = tilting.target_of(setting), tilted.covariance
+    tilted, target = tilting.final(setting), tilting.target_of(setting)
+    covariance, means, own = tilted.covariance, target.means.mean(axis=0), _derivatives(setting)
     assert covariance is not None
-    means = target.means.mean(axis=0)
-    own, found = np.zeros((2, len(means), 2))
-    own[list(fitted.models.columns)] = fitted.models.coefficients * fitted.derivative
+    found = np.zeros_like(own)
     own[0] = -means[1:] @ own[1:]
     if target.products is not None:
         moved = setting.people[1] * (target.products @ own)[: len(covariance)]
@@ -46,6 +44,22 @@ def slopes(setting: Setting) -> Floats:
     found[1:][used] = np.linalg.lstsq(ridged, covariance[used] @ own[1:], rcond=1e-12)[0]
     found[0] = -means[1:] @ found[1:]
     return found
+
+
+def linear_slopes(setting: Setting) -> Floats:
+    """Of each arm's model on the terms alone, which stand in for its features: terms × arms."""
+    own, terms = _derivatives(setting)[1:], len(setting.features.scales)
+    covariance = tilting.final(setting).covariance
+    if setting.recipe.logistic or covariance is None:
+        return own[:terms]
+    return np.linalg.lstsq(covariance[:terms, :terms], covariance[:terms] @ own, rcond=1e-12)[0]
+
+
+def _derivatives(setting: Setting) -> Floats:
+    """Of the models' means, on average: design × arms."""
+    fitted, own = regressions.final(setting), np.zeros((setting.features.width, 2))
+    own[list(fitted.models.columns)] = fitted.models.coefficients * fitted.derivative
+    return own
 
 
 def average_request(setting: Setting) -> AverageArms:

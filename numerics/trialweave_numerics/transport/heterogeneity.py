@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
 
 from trialweave_numerics.meta_analysis import restricted_maximum_likelihood
 from trialweave_numerics.transport.setting import Setting, remembered, setting_of
@@ -13,7 +12,6 @@ from trialweave_protocol.wire import Floats
 DIFFERENCE = np.array([-1.0, 1.0])
 # In standard deviations: the usual limit for trusting a regression to close a gap between groups.
 MOST_GAP = 0.25
-_CHANCE = 0.05
 _LEAST_COUNT = 0.01
 
 
@@ -36,11 +34,6 @@ def reaches(setting: Setting, trial: str, alone: Alone) -> bool:
     return 2 * (alone.shortfall[0] - 2 * setting.guarded) <= MOST_GAP * setting.large[trial]
 
 
-def cochran(estimates: Floats, variances: Floats) -> float:
-    mean = np.average(estimates, weights=1 / variances)
-    return float(np.sum((estimates - mean) ** 2 / variances))
-
-
 @remembered
 def spread_of(setting: Setting) -> Spread:
     if setting.within:
@@ -59,12 +52,7 @@ def spread_of(setting: Setting) -> Spread:
         return Spread(list(figures), effects, own, 0.0)
     # A trial with few events can have a small variance by luck, and would then seem to disagree.
     variances = np.maximum(own, (own + np.average(own * sizes, weights=sizes) / sizes) / 2)
-    pooling = setting.recipe.pooling
-    tau2 = 0.0 if pooling == "common" else restricted_maximum_likelihood(effects, variances)
-    if pooling == "auto":
-        # Only the share of Q that chance seldom reaches counts. It grows from 0 without a jump.
-        usual = chdtri(len(effects) - 1, _CHANCE)
-        tau2 *= 1 - usual / max(cochran(effects, variances), usual)
+    tau2 = restricted_maximum_likelihood(effects, variances)
     return Spread(list(figures), effects, variances, float(tau2))
 
 

@@ -17,7 +17,8 @@ from trialweave_protocol.wire import Floats, Integers
 
 _SWEEPS = 12
 _SPARSITY = 0.5  # added to a group's degrees of freedom. One column then needs two errors to stay
-_PRIOR_SD = 2.5  # of a log odds ratio, or in parts of the outcome, over one person's part
+# Of the change over one person's part in a column: in parts of the outcome, or in log odds.
+_PRIOR_SDS = 0.5, 2.5
 _LARGEST = 20.0  # likewise, whatever members answer
 _SETTLED, _NEARLY_SETTLED = 1e-12, 0.5  # squared lengths of a last step, in standard errors
 _LEAST_RESIDUAL = 0.1  # of the outcome's part
@@ -110,7 +111,7 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     precision, pull = to_arms.T @ precision @ to_arms, to_arms.T @ pull
     limits = np.tile(np.append(10, 1 / reach[1:]), 2) * unit
     exact = not (setting.guarded or setting.recipe.learners)
-    priors = (limits * (1e4 if exact else _PRIOR_SD)) ** 2
+    priors = (limits * (1e4 if exact else _PRIOR_SDS[models.logistic])) ** 2
     priors = _learned_priors(precision, pull, priors, _groups(setting, models.columns))
     posterior = to_arms @ np.linalg.inv(precision + np.diag(1 / priors))
     found = posterior @ pull
@@ -143,7 +144,7 @@ def _learned_priors(precision: Floats, pull: Floats, priors: Floats, groups: Int
     """MacKay's fixed point for the marginal likelihood."""
     free, widest = groups >= 0, priors
     group = np.unique(groups[free], return_inverse=True)[1]
-    priors = np.where(free, priors / 25, priors)
+    priors = np.where(free, priors / 9, priors)
     for _ in range(_SWEEPS * free.any()):
         covariance = np.linalg.inv(precision + np.diag(1 / priors))
         freedom = np.bincount(group, (1 - np.diag(covariance) / priors)[free])

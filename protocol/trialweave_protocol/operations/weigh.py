@@ -117,7 +117,7 @@ class Weighed(NamedTuple):
 
     people: Floats  # their number, their weights and their squared weights
     arms: Floats  # by arm, the weights and their squares
-    terms: Floats  # weighted
+    terms: Floats  # arms × terms, weighted
     # By arm, less the request's centres: the unadjusted, doubly robust and weighted outcomes.
     outcomes: Floats
     variances: Floats  # for each estimator, of the control, of the treated, and between them
@@ -167,7 +167,7 @@ class Weigh(PopulationTotal):
         return Weighed(
             np.array([1, weight, 2 * weight**2]),
             np.array([weight * by_arm, 2 * (weight * by_arm) ** 2]),
-            weight * self.features.reaches,
+            np.outer(weight * by_arm, self.features.reaches),
             np.outer(secondary * ends[[0, 1, 3]], by_arm),
             np.outer(squares, products),
             squares[2:] * by_arm.max() ** 2,

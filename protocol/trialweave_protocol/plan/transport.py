@@ -53,9 +53,7 @@ class Transport(Options):
         default="entropy", description="How the trials are weighted to the target."
     )
     folds: int = Field(default=5, ge=1, le=MOST_FOLDS, description="For cross-fitting; 1 is none.")
-    pooling: Pooling = Field(
-        default="auto", description="How far intervals allow for trials that differ."
-    )
+    pooling: Pooling = Field(default="auto", description="`reml` gives the trials random effects.")
     missing_outcomes: Literal["auto", "weight", "ignore"] = Field(
         default="auto", description="Whether to weight for people who lack the outcome."
     )

@@ -15,6 +15,7 @@ from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 
 _LARGEST_EXPONENT = 30.0
+_UNEVEN = 0.3  # of the usual evenness
 _RIDGE = 1.0  # in people, for regressions that fill in missing values
 
 
@@ -73,6 +74,13 @@ class People:
         weight = self.cohort.weight
         return np.ones(len(self.cohort)) if weight is None else weight / request.mean_weight
 
+    def counts(self, request: PopulationTotal) -> Floats:
+        """Before the tilt. Logistic weights are the odds alone, unless nearly all had one arm."""
+        counts = self.evenness / (4 * request.chance * (1 - request.chance))
+        if request.recipe.logistic:
+            counts = np.minimum(counts / _UNEVEN, 1)
+        return request.counts.get(self.cohort.trial, 1) * counts
+
     def log_weights(self, ratio: Ratio) -> Floats:
         """People × fits, each by the coefficients of their own group."""
         exponents = self.design @ ratio.coefficients[0].T
@@ -82,10 +90,8 @@ class People:
         return np.minimum(exponents, _LARGEST_EXPONENT)
 
     def weights(self, request: PopulationTotal, ratio: Ratio) -> Floats:
-        """People × fits. Logistic weights are the odds alone, as on pooled rows."""
-        usual = 4 * request.chance * (1 - request.chance)
-        base = 1.0 if request.recipe.logistic else (self.evenness / usual)[:, None]
-        weights = request.counts.get(self.cohort.trial, 1) * base * np.exp(self.log_weights(ratio))
+        """People × fits."""
+        weights = self.counts(request)[:, None] * np.exp(self.log_weights(ratio))
         if ratio.most is None:
             return weights
         # A weight is later divided by the chance of the person's arm, which may be a rare one.

@@ -21,7 +21,7 @@ def tilt(request: Tilt, cohort: Cohort) -> Total:
     squares = np.square(weights).mean(axis=1)
     if request.recipe.logistic:
         chance = expit(people.log_weights(request.ratio) - request.ratio.log_sizes)
-        count = weights if request.of_target else request.counts.get(cohort.trial, 1)
+        count = weights if request.of_target else people.counts(request)[:, None]
         mistaken = 1 - chance if request.of_target else chance
         weights = count * np.hstack([mistaken, chance * (1 - chance)])
     elif len(request.ratio.coefficients) > 1:

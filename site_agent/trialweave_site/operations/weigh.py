@@ -100,7 +100,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     sums = Weighed(
         people=np.array([n * people.in_arm.any(axis=0).all(), weights.sum(), np.sum(weights**2)]),
         arms=np.array([by_arm.sum(axis=0), np.sum(by_arm**2, axis=0)]),
-        terms=weights[:, 0] @ people.design[:, 1 : 1 + len(request.features.centres)],
+        terms=by_arm.T @ people.design[:, 1 : 1 + len(request.features.centres)],
         outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),

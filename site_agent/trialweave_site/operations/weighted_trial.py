@@ -22,7 +22,10 @@ def plain_means(people: People, centres: Floats) -> tuple[Floats, Floats]:
     """Each arm's mean less its centre, and everyone's influence on it, times the trial's size."""
     if not people.in_arm.any(axis=0).all():
         return np.zeros(2), np.zeros((len(people.outcome), 2))
-    shares, outcome = len(people.outcome) * _shares(people), people.outcome[:, None] - centres
+    shares, outcome = (
+        len(people.outcome) * _shares(people, people.evenness),
+        people.outcome[:, None] - centres,
+    )
     totals = np.sum(shares * outcome, axis=0)
     units = np.count_nonzero(people.by_cluster(people.in_arm * 1.0), axis=0)
     # One unit has no spread of its own, so it is measured from the centre of all the trials.
@@ -41,13 +44,18 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
     effective, shortfall = np.zeros(3), 0.0
     if people.in_arm.any(axis=0).all():
         gaps = people.design[:, terms] - target[terms]
-        weights = nearest_weights(gaps, people.evenness)
+        # Heavy weights draw much noise, and the regression makes up for what lighter ones leave.
+        kept = 0.25 if request.recipe.learners else 0.1
+        weights = nearest_weights(gaps, people.evenness, kept)
         shares = _shares(people, weights)
         if request.recipe.by_arm:
             base = people.evenness / people.own_chance
             for arm, rows in enumerate(people.in_arm.T):
-                shares[rows, arm] = nearest_weights(gaps[rows], base[rows])
-        linear[:, 0], errors[:, 0] = _shares(people), plain_means(people, np.zeros(2))[1] / n
+                shares[rows, arm] = nearest_weights(gaps[rows], base[rows], kept)
+        linear[:, 0], errors[:, 0] = (
+            _shares(people, people.evenness),
+            plain_means(people, np.zeros(2))[1] / n,
+        )
         for arm in range(2):
             linear[:, 1:, arm], errors[:, 1:, arm] = _carried(request, people, arm, shares, weights)
         effective = np.array([effective_size(each) for each in (*shares.T, weights)])
@@ -68,7 +76,7 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
     }
 
 
-def _shares(people: People, weights: Floats | float = 1.0) -> Floats:
+def _shares(people: People, weights: Floats) -> Floats:
     """People × arms. Each arm's add up to 1, so the outcome's zero does not matter."""
     shares = people.in_arm * (weights / people.own_chance)[:, None]
     return shares / np.maximum(shares.sum(axis=0), 1e-300)

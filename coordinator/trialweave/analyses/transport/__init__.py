@@ -68,8 +68,13 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
     _require_follow_up(whole, left_out)
     require_overlap(whole, overlap, left_out)
 
+    if not (setting.guarded or whole.totals.variances[0].any()):
+        raise Failure("The outcome does not vary within any trial's arms. Check its codes.")
+
     found, spread = estimates(whole), spread_of(setting)
     agreed = agreement(spread.effects, spread.variances, "trials")
+    wider = estimates(whole, random_effects=True)["doubly_robust"] if agreed else None
+    notes = diagnostics.disagreement(options, agreed, wider) + notes
     subgroups = _subgroups(dict(zip(within, parts, strict=True)), notes)
     return Result(
         method=options.method,
@@ -78,7 +83,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         sites_used=roster.sites_of(setting.trials),
         sites_pooled=roster.sites_of(setting.trials.keys() - setting.large.keys()),
         sites_left_out=left_out,
-        warnings=diagnostics.warnings(options, whole, found, overlap, agreed) + notes,
+        warnings=diagnostics.warnings(options, whole, found, overlap) + notes,
         estimates=found,
         trials=_trials(whole, found),
         target=in_words(options),
@@ -88,6 +93,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         horizon=options.horizon,
         overlap=overlap,
         agreement=agreed,
+        random_effects=wider,
         sensitivity=diagnostics.sensitivity(whole, found["doubly_robust"]),
         subgroups=subgroups,
         subgroup_agreement=_subgroup_agreement(subgroups, levels),
@@ -129,6 +135,9 @@ def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
             "outcome a `range` in the plan, as [low, high].",
             left_out,
         )
+    clusters = np.sum([each.clusters for each in setting.trials.values()], axis=0)
+    if clusters.size and clusters.min() < 2:
+        raise Failure("An arm has one cluster, so the effect has no standard error.", left_out)
     if not setting.enough:
         raise Failure("The trials or the target have too few people. Use a wider cohort.", left_out)
 

@@ -61,10 +61,19 @@ class Carried:
         return float(shares @ shares + (1 - shares.sum()) ** 2 / small)
 
     @property
-    def weighted_means(self) -> Floats:
-        """Of the terms."""
+    def arm_masses(self) -> Floats:
+        return np.maximum(self.totals.arms[0], self.noise.arms[0] + 1e-100)
+
+    @property
+    def arm_means(self) -> Floats:
+        """Arms × terms, under the weights."""
         features = self.request.features
-        return features.centres + features.scales * self.totals.terms / self.mass
+        return features.centres + features.scales * self.totals.terms / self.arm_masses[:, None]
+
+    @property
+    def weighted_means(self) -> Floats:
+        shares = self.arm_masses * [1 - self.request.chance, self.request.chance]
+        return np.average(self.arm_means, axis=0, weights=shares)
 
     @property
     def target_means(self) -> Floats:
@@ -75,10 +84,10 @@ class Carried:
     def gaps(self) -> Floats:
         """What weighting leaves between the two, in standard deviations, beyond any noise."""
         features, noise = self.request.features, tilting.target_of(self.setting).noise
-        error = features.scales * np.hypot(
-            self.noise.terms / self.mass, noise[1 : 1 + len(features.scales)]
-        )
-        gaps = (np.abs(self.target_means - self.weighted_means) - 3 * error).clip(0)
+        own = self.noise.terms / self.arm_masses[:, None]
+        error = features.scales * np.hypot(own, noise[1 : 1 + len(features.scales)])
+        means = self.arm_means if self.setting.recipe.by_arm else self.weighted_means
+        gaps = (np.abs(self.target_means - means) - 3 * error).clip(0).max(axis=0)
         return gaps / self.setting.comparison.spreads * ~self.setting.fixed
 
 

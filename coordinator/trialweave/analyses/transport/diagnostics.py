@@ -15,7 +15,7 @@ from trialweave.analyses.transport.result import (
     Overlap,
     Sensitivity,
 )
-from trialweave_numerics.transport import regressions
+from trialweave_numerics.transport.averages import linear_slopes
 from trialweave_numerics.transport.heterogeneity import DIFFERENCE, own_figures, reaches
 from trialweave_numerics.transport.populations import Comparison
 from trialweave_numerics.transport.setting import Setting
@@ -24,6 +24,7 @@ from trialweave_protocol.operations.membership import Tilt
 from trialweave_protocol.operations.standing import Overview, evident
 from trialweave_protocol.operations.summarise import Summarise
 from trialweave_protocol.plan.transport import Transport
+from trialweave_protocol.wire import Floats
 
 _IMBALANCES = (0.1, 0.25, 0.5, 1.0)
 _NOTABLE_OUTSIDE = 0.1
@@ -50,7 +51,7 @@ def baseline(carried: Carried) -> dict[str, Baseline]:
     comparison, weighted = analysed(carried), carried.weighted_means
     target, terms = comparison.target, comparison.rows.terms
 
-    def means(values: np.ndarray) -> np.ndarray:
+    def means(values: Floats) -> Floats:
         return np.where(comparison.levels, values.clip(0, 1), comparison.in_own_units(values))
 
     columns = {
@@ -76,20 +77,15 @@ def baseline(carried: Carried) -> dict[str, Baseline]:
 
 
 def sensitivity(carried: Carried, effect: ArmsEstimate) -> Sensitivity:
-    comparison, fitted = analysed(carried), regressions.final(carried.setting)
-    terms, models = comparison.rows.terms, fitted.models
-    gaps = (comparison.trials.means - comparison.target.means) / carried.request.features.scales
-    slopes = fitted.derivative * models.coefficients @ DIFFERENCE
+    comparison, features = analysed(carried), carried.request.features
+    gaps = (comparison.trials.means - comparison.target.means) / features.scales
+    biases = np.nan_to_num(gaps * (linear_slopes(carried.setting) @ DIFFERENCE))
     return Sensitivity(
         bias_to_null=abs(effect.estimate),
         bias_to_interval=max(effect.lower, -effect.upper, 0),
         imbalances=list(_IMBALANCES),
         slopes_to_null=[abs(effect.estimate) / each for each in _IMBALANCES],
-        benchmarks={
-            terms[column - 1]: slope * gaps[column - 1]
-            for column, slope in zip(models.columns, slopes, strict=True)
-            if 0 < column <= len(terms)
-        },
+        benchmarks=dict(zip(comparison.rows.terms, biases.tolist(), strict=True)),
     )
 
 
@@ -98,12 +94,19 @@ def warnings(
     carried: Carried,
     found: Mapping[str, ArmsEstimate],
     overlap: Overlap | None,
-    agreement: Agreement | None,
 ) -> list[str]:
     setting, size, lines = carried.setting, carried.effective_size, []
     n = round(setting.people[0])
     if size < min(_SMALL_EFFECTIVE_SIZE, n / 2) or size < n / 20:
         lines.append(f"Overlap is poor: weighted to the target, {n:,} people count as {size:,}.")
+    if (
+        carried.n
+        < (1 - _NOTABLE_LOSS) * n - 5 * carried.noise.people[0] - 2 * len(setting.trials) ** 0.5
+    ):
+        lines.append(
+            f"About {n - carried.n:,} people are in strata or trials that have one arm. They tell "
+            "nothing of the effect, and the others stand for them."
+        )
     if overlap and overlap.outside > _NOTABLE_OUTSIDE:
         lines.append(
             f"{overlap.outside:.0%} of the target lie beyond the trials' people, where the "
@@ -112,13 +115,6 @@ def warnings(
     far = (carried.gaps > _NOTABLE_DIFFERENCE) & ~setting.rare
     if apart := np.compress(far, setting.comparison.rows.terms).tolist():
         lines.append(f"Weighting leaves differences that models make up for in {', '.join(apart)}.")
-    if agreement and agreement.p < SIGNIFICANCE:
-        allowance = {
-            "common": "do not allow for that",
-            "auto": 'allow for the excess; pooling = "reml" allows for all of it',
-            "reml": "allow for that",
-        }
-        lines.append(f"{agreement.verdict} The intervals {allowance[options.pooling]}.")
     for key in disagreeing(carried, found):
         suspect = "outcome models" if key == "imputation" else "weights"
         lines.append(
@@ -127,6 +123,21 @@ def warnings(
             f"{suspect} alone are not to be trusted. Report the doubly robust one."
         )
     return [*lines, *_missing_covariates(setting), *grouped(_notes(options, setting))]
+
+
+def disagreement(
+    options: Transport, agreement: Agreement | None, wider: ArmsEstimate | None
+) -> list[str]:
+    """The test decides only whether this is said, and changes no figure."""
+    if not (agreement and wider and agreement.p < SIGNIFICANCE):
+        return []
+    if options.pooling == "reml":
+        return [f"{agreement.verdict} The intervals allow for that."]
+    return [
+        f"{agreement.verdict} The intervals are for these trials' settings together. For the mean "
+        f"of settings like theirs, the doubly robust one is {wider.lower:.3g} to {wider.upper:.3g}"
+        '; pooling = "reml" makes that the main result.'
+    ]
 
 
 def _missing_covariates(setting: Setting) -> Iterator[str]:

@@ -13,7 +13,7 @@ from trialweave.analyses.transport.carrying import Carried
 from trialweave.analyses.transport.result import Agreement, ArmsEstimate, Ratio
 from trialweave_numerics.transport import regressions, tilting
 from trialweave_numerics.transport.averages import averaged
-from trialweave_numerics.transport.heterogeneity import DIFFERENCE, cochran, spread_of
+from trialweave_numerics.transport.heterogeneity import DIFFERENCE, spread_of
 from trialweave_numerics.transport.setting import Setting
 from trialweave_protocol.operations.weigh import ESTIMATORS, Alone
 from trialweave_protocol.wire import Floats
@@ -23,8 +23,10 @@ ORDER = ("unadjusted", "imputation", "weighting", "doubly_robust")
 _FAR_APART = 3.0  # standard errors of a difference between two estimators
 
 
-def estimates(carried: Carried) -> dict[str, ArmsEstimate]:
+def estimates(carried: Carried, random_effects: bool = False) -> dict[str, ArmsEstimate]:
+    """With random effects if they are asked for here, or in the plan."""
     setting, means = carried.setting, _means(carried)
+    random_effects |= setting.recipe.pooling == "reml"
     average, noise, divisors = averaged(setting), _noise(carried), _divisors(carried)
     target = [0, average.modelled, average.modelled, average.weighted]
     spread, own_df, found = spread_of(setting), _degrees_of_freedom(carried), {}
@@ -33,7 +35,7 @@ def estimates(carried: Carried) -> dict[str, ArmsEstimate]:
         sampling = tilting.floored(np.array([[control, both], [both, treated]]), np.ones(2), 0)
         own = sampling / np.outer(divisors[place], divisors[place]) + noise[place]
         # The unadjusted one is about these trials' own people, so their differences add no doubt.
-        tau2 = spread.tau2 * bool(place)
+        tau2 = spread.tau2 * bool(place and random_effects)
         between = tau2 * carried.concentration
         covariance = own + target[place] + between * np.outer(DIFFERENCE, DIFFERENCE) / 4
         # Satterthwaite: the trials' variance, and the one between them, are themselves estimated.
@@ -70,7 +72,8 @@ def own_estimates(carried: Carried, alone: Alone) -> dict[str, ArmsEstimate]:
 def agreement(effects: Floats, variances: Floats, what: str) -> Agreement | None:
     if len(effects) < 2:
         return None
-    q, df = cochran(effects, variances), len(effects) - 1
+    mean = np.average(effects, weights=1 / variances)
+    q, df = np.sum((effects - mean) ** 2 / variances), len(effects) - 1
     p = chdtrc(df, q)
     verdict = "differ by more than" if p < SIGNIFICANCE else "differ by no more than"
     return Agreement(
@@ -81,7 +84,7 @@ def agreement(effects: Floats, variances: Floats, what: str) -> Agreement | None
 def _divisors(carried: Carried) -> Floats:
     """Estimators × arms. The textbook doubly robust one does not divide by each arm's weight."""
     recipe, ones = carried.setting.recipe, np.ones(2)
-    arms = np.maximum(carried.totals.arms[0], carried.noise.arms[0] + 1e-100)
+    arms = carried.arm_masses
     whole = carried.request.people if recipe.logistic else carried.mass
     return np.array(
         [

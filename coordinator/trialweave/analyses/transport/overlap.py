@@ -12,6 +12,7 @@ from trialweave_numerics.transport import tilting
 from trialweave_numerics.transport.heterogeneity import MOST_GAP
 from trialweave_numerics.transport.populations import Comparison
 from trialweave_protocol.operations.membership import SCORE_EDGES
+from trialweave_protocol.wire import Floats
 
 _LEAST_EFFECTIVE_SIZE = 10
 _MOST_OUTSIDE = 0.5  # the share of the target that may lie beyond the trials' people
@@ -19,6 +20,8 @@ _MOST_LOGISTIC_GAP = 1.0  # those weights do not set out to match the means
 _LARGE_DIFFERENCE = 0.5
 _LARGE_RATIO = 1.5  # of standard deviations
 _MOST_NAMED = 8
+_NOTABLE_SHARE = 0.02  # of the target
+_PLAINLY = 15  # people, of whom neither chance nor noise would leave a tenth
 
 
 def overlap_of(trials: Summed, target: Summed) -> Overlap | None:
@@ -35,7 +38,7 @@ def overlap_of(trials: Summed, target: Summed) -> Overlap | None:
     )
 
 
-def _evident(tally: Summed) -> np.ndarray:
+def _evident(tally: Summed) -> Floats:
     """Without the bands at either end that noise alone could have filled."""
     sure = tally.values > 2.5 * tally.noise
     between = np.logical_or.accumulate(sure) & np.logical_or.accumulate(sure[::-1])[::-1]
@@ -47,6 +50,13 @@ def require_overlap(carried: Carried, overlap: Overlap | None, left_out: Mapping
     comparison, gaps, logistic = setting.comparison, carried.gaps, setting.recipe.logistic
     # Chance alone gives a rare level a share in the target that the trials lack.
     gaps = gaps - setting.rare * 3 * np.sqrt(1 / setting.people[0] + 1 / setting.people[1])
+    if level := _one_armed(carried):
+        raise Failure(
+            f"Nearly everyone in the trials with {level} is in one arm, so the trials tell nothing "
+            "of the effect in that part of the target. Leave it out, with "
+            "target = { sites = ..., cohort = ... }.",
+            left_out,
+        )
     if overlap and overlap.outside > _MOST_OUTSIDE:
         symptom = f"{overlap.outside:.0%} of it lie beyond their people"
     elif gaps.max() > (_MOST_LOGISTIC_GAP if logistic else MOST_GAP):
@@ -58,6 +68,21 @@ def require_overlap(carried: Carried, overlap: Overlap | None, left_out: Mapping
     else:
         return
     raise _poor_overlap(comparison, symptom, left_out)
+
+
+def _one_armed(carried: Carried) -> str | None:
+    """A level that the target and one arm plainly have, and that the other arm all but lacks."""
+    rows, sizes = carried.request.rows, carried.effective_arms
+    for name, covariate in rows.covariates.items():
+        own = np.isin(rows.terms, rows.terms_of([name])) & ~carried.setting.fixed
+        if covariate.levels and own.any():
+            shares = np.vstack([carried.arm_means, carried.target_means])[:, own]
+            shares = np.column_stack([1 - shares.sum(axis=1), shares])
+            expected = np.minimum(shares[[1, 0]], shares[2])
+            lacking = (shares[:2] < expected / 10) & (expected * sizes[:, None] > _PLAINLY)
+            for level in np.flatnonzero(lacking.any(axis=0) & (shares[2] > _NOTABLE_SHARE)):
+                return f"{name}[{covariate.level_names[level]}]"
+    return None
 
 
 def _poor_overlap(comparison: Comparison, symptom: str, left_out: Mapping[str, str]) -> Failure:

@@ -100,6 +100,8 @@ class Result(AnalysisResult):
     horizon: float | None = None
     overlap: Overlap | None = None  # a published table has no scores
     agreement: Agreement | None = None  # of the trials, where there are several
+    # The doubly robust estimate with the variance between trials in its interval.
+    random_effects: ArmsEstimate | None = None
     sensitivity: Sensitivity | None = None
     subgroups: dict[str, Subgroup] = {}  # by level, as in SEX[M]
     subgroup_agreement: dict[str, Agreement] = {}  # by covariate

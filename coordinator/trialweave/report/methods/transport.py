@@ -39,8 +39,16 @@ class TransportAccount(Account):
 
     def findings(self) -> list[str]:
         result = self.result
+        wider, test, differ = result.random_effects, result.agreement, []
+        if wider and test and test.p < LEVEL and self.options.pooling != "reml":
+            span = self.measure.with_unit(self.measure.span(wider))
+            differ = [
+                f"The trials differ by more than chance would suggest ({p_clause(test.p)}); "
+                f"allowing for that, the interval is {span}."
+            ]
         return [
             *super().findings(),
+            *differ,
             f"Weighted to match that target, the trials' {counted(result.n, 'person', 'people')} "
             f"count as {result.effective_size:,}.",
         ]
@@ -61,11 +69,15 @@ class TransportAccount(Account):
             "the weights are."
         )
         yield Part("The estimators side by side", plot, caption)
-        if len(self.result.trials) > 1:
+        if len(self.result.trials) > 1 or self.result.sites_pooled:
             yield from super().forests()
 
     def forest_caption(self, key: str) -> str:
         caption = super().forest_caption(key)
+        if key != "unadjusted":
+            caption += (
+                " A trial's own rests on linear models; the overall one is not their average."
+            )
         if key == self.headline and (test := self.result.agreement):
             caption += (
                 f" {test.verdict.removesuffix('.')} (Q = {significant(test.q)} on "
@@ -85,10 +97,18 @@ class TransportAccount(Account):
         sentences = [
             f"We estimated the average effect, as a {self.measure.name}, in a target population "
             f"({result.target}; {counted(result.n_target, 'person', 'people')}, {known}), given "
-            f"{names}. People who lacked any of these were excluded.",
-            "We report a doubly robust estimator, beside outcome-model imputation and weighting "
-            "alone.",
+            f"{names}.",
+            "A missing covariate was replaced by its regression on the others, at its own site."
+            if not options.rows(self.plan).complete
+            else "People who lacked any of these were excluded.",
+            "We report the doubly robust estimator of Zhang and colleagues (Cappiello et al. "
+            "2021), beside outcome-model imputation and weighting alone.",
         ]
+        if options.people.weights:
+            sentences.append(
+                f"The target's people were weighted by {options.people.weights}; the survey's own "
+                "strata and clusters were not allowed for."
+            )
         if result.horizon:
             what = "the restricted mean up to" if options.restricted_mean else "survival to"
             sentences.append(f"Times became jackknife pseudo-values of {what} {self.horizon}.")
@@ -96,62 +116,70 @@ class TransportAccount(Account):
 
     def _outcome_models(self) -> str:
         options = self.options
-        binary = self.result.measure == "risk-difference"
-        model = f"a {'logistic' if binary else 'linear'} regression for each arm"
-        if options.candidates:
-            model = f"a super learner (candidates: {listed(options.candidates)})"
-        folds = (
-            f"cross-fitted in {options.folds} folds" if options.folds > 1 else "not cross-fitted"
+        logistic = self.result.measure == "risk-difference" and not options.table
+        sentence = (
+            f"The outcome model was a {'logistic' if logistic else 'linear'} regression for each "
+            "arm, fitted to all the trials"
         )
-        sentence = f"The outcome model was {model}, {folds}."
-        if options.table or (options.weights == "logistic" and len(self.result.trials) > 1):
-            sentence += " Its mean in the target came from its projection on the target's moments."
-        return sentence
+        if options.candidates:
+            sentence += (
+                ", with squares, products and waves of the covariates under a sparsity prior. "
+                f"In each trial a super learner (candidates: {listed(options.candidates)}) was "
+                "fitted to its residuals. Unlike Zhang's, that learner stayed at its site, so it "
+                "reduced the variance but was not averaged over the target"
+            )
+        if options.folds == 1:
+            return f"{sentence}. Models were not cross-fitted."
+        return (
+            f"{sentence}. Predictions were cross-fitted in {options.folds} folds of each trial; a "
+            "fold was taken out of the regression by a Newton step, and not by a new fit."
+        )
 
     def _weighting(self) -> list[str]:
         options = self.options
-        if options.weights == "logistic":
+        recipe = options.recipe(options.rows(self.plan))
+        if recipe.logistic:
             weights = "were the odds from a logistic regression of being in the target"
-        elif options.table:
-            spreads = " and standard deviations" * bool(options.table.sds)
-            weights = f"came from entropy balancing on the target's means{spreads}"
+        elif options.weights == "learned":
+            weights = (
+                "were a log-linear density ratio, whose curves and penalty were chosen by "
+                "cross-validation"
+            ) + ", cross-fitted in both samples" * recipe.cross_fitted
         else:
-            curves = " and, with a penalty, on non-linear terms" * options.curved
-            weights = f"came from entropy balancing on the target's means{curves}"
-        sentences = [f"Weights {weights}, and were not trimmed."]
-        if options.missing_outcomes == "weight":
-            sentences.append("To allow for missing outcomes, each arm was weighted by itself.")
-        elif options.missing_outcomes == "auto" and options.curved:
-            sentences.append("In any trial that lost 5% or more, each arm was weighted by itself.")
+            spreads = " and standard deviations" * bool(options.table and options.table.sds)
+            curves = " and, with a penalty, on non-linear terms" * (not options.table)
+            weights = (
+                "came from entropy balancing (where Zhang models the density ratio) on the "
+                f"target's means{(spreads + curves) * recipe.curved}"
+            )
+        sentences = [
+            f"Weights {weights}. Unless every site's policy was open, none could exceed a limit of "
+            "at least four times their root mean square."
+        ]
+        if recipe.by_arm:
+            sentences.append(
+                "Each arm was weighted by itself, which allows for missing outcomes and for "
+                "allocation that varied with the covariates."
+            )
         return sentences
 
     def _combining(self) -> list[str]:
         options, result, sentences = self.options, self.result, []
-        if len(result.trials) > 1:
-            disagree = result.agreement is not None and result.agreement.p < LEVEL
-            random = options.pooling == "reml" or (options.pooling == "auto" and disagree)
+        if len(result.trials) > 1 or result.sites_pooled:
             sentences.append(
-                (
-                    "Trials counted by their total weights, with "
-                    if options.weights == "logistic"
-                    else "Each trial was transported by itself, and the results were combined with "
-                )
-                + (
-                    "random effects (restricted maximum likelihood)"
-                    if random
-                    else "a common effect"
-                )
-                + ", as a test of their agreement at the 5% level decided"
-                * (options.pooling == "auto")
-                + "."
+                "Zhang's estimators are for one trial; here the trials were carried together, "
+                "each with its own chance of treatment and its own baseline."
             )
-        if short := sum(not trial.reaches_target for trial in result.trials.values()):
+        if result.agreement:
             sentences.append(
-                f"For {counted(short, 'trial')} that weights could not bring to the target, slopes "
-                "pooled over the trials closed the gap."
+                "Weights and intervals allow for random effects of the trials (restricted maximum "
+                "likelihood, from each large trial's own estimate)."
+                if options.pooling == "reml"
+                else "We assumed one effect in all the trials, given the covariates, and tested it."
             )
         clusters = f", and allow for clustering by {options.cluster}" * bool(options.cluster)
-        return [*sentences, f"Intervals include the target's sampling error{clusters}."]
+        errors = "the target's sampling error and any noise that the sites added"
+        return [*sentences, f"Intervals include {errors}{clusters}."]
 
     def assumptions(self) -> list[str]:
         lines = [

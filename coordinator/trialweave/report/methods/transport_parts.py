@@ -110,8 +110,9 @@ def populations(account: "TransportAccount") -> Iterator[Part]:
     headings = ["Trial", "Analysed", "Effective size", "Effective, treated", "Effective, control"]
     table = Table.of([*headings, "Share kept", "Weight", "Reaches the target"], rows)
     caption = (
-        "The effective size is (Σw)²/Σw². No weight is trimmed. The largest is one person's value, "
-        "so it does not leave a site, but its share is at most 1/√(effective size)."
+        "The effective size is (Σw)²/Σw², of each trial weighted by itself. Its weight is its "
+        "share when all are weighted together. The largest weight is one person's value, so it "
+        "does not leave a site, but its share is at most 1/√(effective size)."
     )
     yield Part("Effective sizes after weighting", table, caption, len(rows) > LONG)
 
