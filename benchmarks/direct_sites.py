@@ -16,7 +16,7 @@ from trialweave.analyses.federation import Answers, Federation, Summed
 from trialweave.running import read_plan
 from trialweave_numerics.derivations import derive
 from trialweave_protocol.messages import Trial
-from trialweave_protocol.noise import noise_per_site, total_noise
+from trialweave_protocol.noise import total_noise
 from trialweave_protocol.policies import POLICIES
 from trialweave_protocol.roster import Roster
 from trialweave_site.cohort.dataset import Dataset
@@ -24,7 +24,6 @@ from trialweave_site.release import answers
 from trialweave_site.release.admission import Admitted
 from trialweave_site.release.standing import standing
 from trialweave_site.release.study import Study
-from trialweave_site.release.sums import with_noise
 from trialweave_site.site import Site
 
 
@@ -52,15 +51,8 @@ class DirectFederation(Federation):
     def add_up(self, kind: Any, permit: Any = None, step: int = 0) -> Any:
         yield from ()
         request, roster = derive(self, permit, step), self.roster
-        admitted, policy = Admitted(request, permit, roster), roster.policy(permit)
-        noise, shares = noise_per_site(request, permit, roster), []
-        for study in map(self.studies.__getitem__, roster.holders(permit)):
-            share = np.zeros(len(noise))
-            for label in answers.adding(admitted, study):
-                share += answers._exact_sum(admitted, study, label, policy)
-            if policy.guarded:
-                share = with_noise(share, noise, request, answers.noise_of(admitted, study, ""))
-            shares.append(share)
+        admitted = Admitted(request, permit, roster)
+        shares = [answers.part_of_sum(admitted, self.studies[s]) for s in roster.holders(permit)]
         self.given[permit.key, step] = total = np.sum(shares, axis=0)
         return Summed(total, total_noise(request, permit, roster))
 
