@@ -41,7 +41,7 @@ def test_a_run_writes_results_and_a_report_in_one_round():
     assert ran.status == 0
     assert "treatment:age" in ran.out
     assert "Round 1: 3 of 3 sites" in ran.err
-    assert (results()["format"], results()["rounds"]) == (1, 1)
+    assert (results()["format"], results()["rounds"]) == (2, 1)
     assert results()["analyses"]["by_age"]["sites_used"] == ["s00", "s01", "s02"]
     assert "<svg" in Path("out/report.html").read_text()
 
@@ -150,9 +150,9 @@ def test_predict_for_a_site_and_for_a_new_setting():
 def test_check_forecasts_and_writes_nothing():
     trials([4])["s00"].to_csv("my sites/tiny.csv", index=False)
     before = set(Path().rglob("*"))
-    assert "at most 1 round" in trialweave("check", "plan.toml").out
+    assert "at most 2 rounds" in trialweave("check", "plan.toml").out
     out = trialweave("check", "plan.toml", "--local", "my sites").out
-    assert "tiny, in by_age, answers only inside a masked sum" in out
+    assert "tiny, in by_age, answers only inside masked sums" in out
     assert set(Path().rglob("*")) == before
 
 

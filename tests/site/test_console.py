@@ -270,3 +270,30 @@ def test_a_second_file_and_a_filter(console):
     assert f"has {sum(rows.sex == 'F')} people" in page.text
     kept = {"join-file": "visits.csv", "join-keep": "visit"}
     assert "has 200 people" in console.post("source", file="rows.csv", id="id", **kept).text
+
+
+def test_the_budget_and_the_agreement_to_many_figures_hold_in_the_console_too(console):
+    plan = console.folder.parent / "plan.toml"
+    for age in range(12):
+        plan.write_text(f"{PLAN}\n[cohort]\nage = {{ min = {age} }}\n")
+        shown = open_plan(console)
+        if (page := console.post("approve", by="A", days="9", **shown)).status_code != 200:
+            break
+    assert "tick the box" in page.text
+    assert "Approved" in console.post("approve", by="A", days="9", detailed="on", **shown).text
+    assert "agreeing to more than one figure" in console.get("log").text
+    limits = dict.fromkeys(["budget", "privacy_budget", "smallest_pool", "fewest_sites"], "2")
+    console.post("policy", policy="standard", **limits)
+    page = console.get("plan", plan=shown["plan"]).text
+    assert ("raise `budget`" in page, ">Approve<" in page) == (True, False)
+
+
+def test_a_file_that_needs_a_setting_to_be_read_does_not_stop_the_set_up(folder):
+    (folder / "rows.csv").write_bytes("město,y\nŤok,1\nBrno,2\n".encode("cp1250"))
+    console = Console(folder).enter()
+    assert console.post("set-up", data="gone.csv", name="brno").status_code == 400
+    assert "encoding" in console.post("set-up", data="rows.csv", name="brno").text
+    assert "město" in console.post("source", file="rows.csv", encoding="cp1250").text
+    assert "Ťok (1)" in console.post("offer", offered="město").text
+    console.post("close")
+    console.thread.join()

@@ -93,7 +93,7 @@ def _outcome(outcome: Outcome, signal: Floats, design: Design, random: Generator
     codes = np.where(
         happened, *(_among(each, n, random) for each in (outcome.event, outcome.no_event))
     )
-    return {outcome.status or outcome.column: np.where(lost, None, codes), **times}  # type: ignore[call-overload]
+    return {outcome.status or outcome.column: np.where(lost, None, codes), **times}
 
 
 def _measured(name: str, variable: Covariate | Outcome, score: Floats, design: Design) -> Floats:

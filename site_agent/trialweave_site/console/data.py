@@ -53,8 +53,8 @@ def columns_of(folder: Path, settings: Settings) -> list[str]:
     data, columns = settings.data, list[str]()
     expected = [each.column or name for name, each in settings.variables.items()]
     for source in filter(None, (data, data.join)):
-        options: dict[str, Any] = source.model_dump(include={"sheet", "encoding"})
-        columns += read_table(folder / source.file, expected, **options).columns
+        path, encoding = folder / source.file, source.encoding or data.encoding
+        columns += read_table(path, expected, sheet=source.sheet, encoding=encoding).columns
     return list(dict.fromkeys(filter(None, columns)))
 
 

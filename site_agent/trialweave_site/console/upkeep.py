@@ -16,6 +16,8 @@ from trialweave_site.site import found, has_history, site_keys, unprotected
 from trialweave_site.views import records
 from trialweave_site.views.blocks import Grid
 from trialweave_tables import SUFFIXES
+from trialweave_tables.drafts import assignment
+from trialweave_tables.stored import path_from
 
 _PAGE = 100  # entries of the log
 _LIMITS = "budget", "privacy_budget", "smallest_pool", "fewest_sites"
@@ -62,7 +64,17 @@ def set_up(desk: Desk, form: Form) -> Response:
     data = form["data"].strip('"')
     if not (data or (desk.folder / SETTINGS).exists()):
         raise InputError("Say where the data file is.")
-    found(desk.folder, form["name"], desk.folder / data if data else None)
+    path = desk.folder / data if data else None
+    try:
+        found(desk.folder, form["name"], path)
+    except InputError:
+        if not (path and path.is_file()) or (desk.folder / SETTINGS).exists():
+            raise
+        # The cure may be a sheet or an encoding, for which the next screen has fields.
+        found(desk.folder, form["name"], None)
+        edit = Edit(desk.folder)
+        edit.put("data", {"file": path_from(desk.folder, path)})
+        edit.save()
     membership.write_enrolment(desk.folder, desk.settings.name)
     desk.by = form["by"] or desk.by
     return desk.go("data", "The site is set up. Untick any column that no plan should use.")
@@ -110,15 +122,15 @@ def settings(desk: Desk, form: Form) -> Response:
 
 def save_policy(desk: Desk, form: Form) -> Response:
     before, edit = desk.settings, Edit(desk.folder)
-    values = {name: as_number(form[name]) for name in _LIMITS}
-    chosen = {"policy": form["policy"], "review": bool(form["review"]), **values}
+    chosen: dict[str, object] = {name: as_number(form[name]) for name in _LIMITS}
+    chosen |= {"policy": form["policy"], "review": bool(form["review"])}
     chosen["published"] = tuple(form.all("published"))
     changes = {name: new for name, new in chosen.items() if new != getattr(before, name)}
     edit.put(None, changes)
     after = edit.settings()
     if changes:
         with desk.ledger.transaction() as book:
-            now = ", ".join(f"{name} = {getattr(after, name)}" for name in changes)
+            now = ", ".join(assignment(name, getattr(after, name)) for name in changes)
             book.audit.append("settings changed", detail=f"{now}, by {desk.by}")
             edit.save()
     again = "Plans that this affects must be approved again."

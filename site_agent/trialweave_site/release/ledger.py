@@ -222,7 +222,8 @@ class Book:
         spent = dict(row for table in tables for row in self._execute(query.format(table)))
         reserved = {c: each.reserved for c, each in self.approvals().items() if each.current}
         (carried,) = self._execute("SELECT total(answers) FROM carried").fetchone()
-        return int(carried) + (Counter(spent) | Counter({**reserved, **(reserving or {})})).total()
+        taken = Counter(spent) | Counter({**reserved, **(reserving or {})})
+        return int(carried) + sum(taken.values())
 
     def store_charge(self, charge: Charge) -> None:
         """The same noise a second time tells nothing more, so it is free."""
