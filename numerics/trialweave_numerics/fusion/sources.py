@@ -71,13 +71,21 @@ class Sources:
 
     @property
     def shifts(self) -> Floats:
-        """Each numeric moderator's mean in the trials less the other site's, in that site's SDs."""
-        shifts = np.zeros(self.moderators)
-        for at in range(self.moderators):
+        """How far each numeric moderator's mean in the trials is from the other site's, in SDs.
+
+        That site's people count by their overlap weights, as they do in its effect.
+        """
+        rows, shifts, arms = self.observational.rows, np.zeros(self.moderators), self.models.arms
+        for at, name in enumerate(rows.moderators if arms else ()):
             here, there = self.trials.axes[at], self.observational.axes[at]
             if here.quantiles and there.quantiles:
-                values = typical_values(there)
-                shifts[at] = (typical_values(here).mean() - values.mean()) / (values.std() or 1)
+                term, values = rows.terms.index(name), typical_values(there)
+                weight, moment = (
+                    sum(a.weighted.means[j] or 0 for a in arms) for j in (0, 1 + term)
+                )
+                beyond = rows.covariates[name].scale * moment / weight if weight > 0 else 0
+                gap = typical_values(here).mean() - np.median(values) - beyond
+                shifts[at] = gap / (values.std() or 1)
         return shifts
 
     @property
