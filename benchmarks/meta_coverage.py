@@ -94,14 +94,14 @@ class Shortcut(Federation):
 
     def __init__(self, plan, cohorts, random, policy):
         self.policy, self.random, self.blurs, self.totals = POLICIES[policy], random, {}, {}
-        statements = []
+        statements, blank = [], dict.fromkeys(["contract", "operation", "request"], "")
         for name, cohort in cohorts.items():
             cohort = replace(cohort, trial=name, room=self.policy.room(len(cohort)))
             self.blurs[name] = Blur(cohort, Draws(random.bytes(32)), "")
             sizes = {cohort.rows.digest(): overview(Exit(self.blurs[name], self.policy), "", ())[0]}
-            text = Standing(policy=policy, members="", trials=1, cohorts=sizes).to_bytes().decode()
+            text = Standing(policy=policy, members=(), trials=1, cohorts=sizes).to_bytes().decode()
             trial = Trial(site=name)
-            statements.append(Statement(contract="", trial=trial, operation="", answer=text))
+            statements.append(Statement(**blank, trial=trial, answer=text))
         contract = plan.contract().model_copy(update={"policy": policy})
         super().__init__(Roster(contract, statements), "only")
 
@@ -124,7 +124,8 @@ class Shortcut(Federation):
         yield from ()
         permit, operation = self.permit(kind), computation(kind.operation)
         request = derive(self, permit, step)
-        exact = sum(operation(request, blur.cohort).values for blur in self.blurs.values())
+        cohorts = [blur.cohort for blur in self.blurs.values() if len(blur.cohort)]
+        exact = sum(operation(request, cohort).values for cohort in cohorts)
         noise = total_noise(request, permit, self.roster)
         self.totals[kind.operation, step] = self.random.normal(exact, noise)
         return Summed(self.totals[kind.operation, step], noise)

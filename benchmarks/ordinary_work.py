@@ -3,18 +3,23 @@
     python benchmarks/ordinary_work.py DATA [SEEDS [CASE,...]]
 
 DATA holds a folder for each study. Over the seeds, this prints each estimate's root mean square gap
-in standard errors, and that of its standard error as a share.
+in standard errors, and that of its standard error as a share. As in meta_coverage.py, keys, masks
+and ledgers are left out for speed.
 """
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-import trialweave
+from meta_coverage import analyse
+from trialweave.running import read_plan
+from trialweave_protocol.errors import Refusal
+from trialweave_site.cohort.dataset import Dataset
 
 METHODS = {
     "two-stage": {"method": "two-stage"},
@@ -75,13 +80,11 @@ CASES = {
 
 
 class Cost(NamedTuple):
-    method: str
     key: str
     exact: float
     se: float
     gap: float  # in standard errors
     se_gap: float
-    kept: float  # the share of the people who are analysed under `open`
 
 
 def sites_of(case: Case, data: Path) -> dict[str, pd.DataFrame]:
@@ -95,31 +98,36 @@ def sites_of(case: Case, data: Path) -> dict[str, pd.DataFrame]:
     return {name: frame for name, frame in kept.items() if len(frame)}
 
 
-def costs(case: Case, data: Path, seeds: int, methods=tuple(METHODS)) -> Iterator[Cost]:
+def plan_of(case: Case, method: str) -> dict[str, Any]:
     covariates = {}
     if case.moderator:
         name, detail = case.moderator
         kind = {"type": "category", "levels": detail}
-        covariates[name] = (
-            kind if isinstance(detail, list) else {"type": "number", "center": detail}
-        )
-    plan = {
+        covariates[name] = kind if isinstance(detail, list) else {"type": "number", "center": detail}
+    return {
         "treatment": dict(zip(("column", "treated", "control"), case.treatment, strict=True)),
         "outcome": case.outcome,
         "covariates": covariates,
-        "analyses": {name: METHODS[name] | {"moderators": list(covariates)} for name in methods},
+        "analyses": {"only": METHODS[method] | {"moderators": list(covariates)}},
     }
-    sites = sites_of(case, data)
-    exact = trialweave.run(plan, local=sites, policy="open").analyses
-    runs = [trialweave.run(plan | {"seed": seed}, local=sites).analyses for seed in range(seeds)]
-    for method in methods:
-        kept = min(run[method].n for run in runs) / exact[method].n
-        for key, plain in exact[method].estimates.items():
+
+
+def costs(case: Case, data: Path, seeds: int) -> Iterator[Cost]:
+    sites, random = sites_of(case, data), np.random.default_rng(0)
+    for method in METHODS:
+        plan = read_plan(plan_of(case, method))
+        rows, cohorts = plan.analyses["only"].rows(plan), {}
+        for name, frame in sites.items():
+            with suppress(Refusal):
+                cohorts[name] = Dataset.bare(frame, [rows], name).cohort(rows, "")
+        exact = analyse(plan, cohorts, random, "open")
+        runs = [analyse(plan, cohorts, random, "standard") for _ in range(seeds)]
+        for key, plain in exact.estimates.items():
             if key != "treatment":
-                found = [run[method].estimates[key] for run in runs]
+                found = [run.estimates[key] for run in runs]
                 gaps = [[each.estimate - plain.estimate, each.se - plain.se] for each in found]
                 gap, se_gap = np.sqrt(np.mean(np.square(gaps), axis=0)) / plain.se
-                yield Cost(method, key, plain.estimate, plain.se, gap, se_gap, kept)
+                yield Cost(key, plain.estimate, plain.se, gap, se_gap)
 
 
 def main(data, seeds=20, cases=",".join(CASES)):

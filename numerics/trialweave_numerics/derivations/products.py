@@ -21,10 +21,11 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
     for name, model in totalled(record).items():
         fit = model.start
         if step:
-            latest = solutions(record, step - 1)[name].fit
-            # A column with no information of its own stays where it was.
-            held = np.where(latest.estimable, latest.coefficients, 0)
-            fit = replace(latest, coefficients=held)
+            latest = solutions(record, step - 1)[name]
+            fit = latest.fit
+            if not latest.reweights:
+                earlier = derive(record, permit, step - 1).points[len(points)]
+                fit = replace(fit, between=earlier.between)
         points.append(model.point(fit))
     small = [name for name, each in evidence.trials.items() if not each.answer]
     return {

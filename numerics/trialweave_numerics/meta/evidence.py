@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import NamedTuple, Self, cast
 
 import numpy as np
+from scipy.special import expit
 
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged, ratio_sums
@@ -22,10 +23,11 @@ from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
 
 TINY_ARM = 5  # people; the same under every policy, so that the estimator is too
-# A model is fitted from scores if trials with a cell under the first number, for each effect that
-# it has, hold more than the second share of the information. Their own estimates are then biased,
-# or infinite. The first rule, of cells that are all but empty, is applied to the overall effect.
-_EMPTY, _SPARSE = (3, 0.05), (4, 0.25)
+# Trials' own estimates are biased, or infinite, where a cell has fewer people than this for each
+# effect. A model is fitted from scores if such trials hold much of the information, or if tiny
+# ones hold some of it, or if those with an all but empty cell pull the estimate by so many errors.
+_SPARSE_CELL, _EMPTY_CELL = 4, 2
+_MOST_SPARSE, _MOST_TINY, _MOST_PULL = 0.2, 0.05, 0.6
 _FARTHEST_MEAN = 10  # from the trials' median, in spreads: a member may lie
 
 
@@ -191,31 +193,38 @@ class Evidence:
         above, below = (self.gauge.ratio_sums if self.gauge else sums).clip(0.25)
         return float(np.log(above / below))
 
-    def is_sparse(self, name: str, cell: float, effects: int = 1) -> bool:
+    def _cells(self, name: str) -> Floats:
+        """Events by arm and, of a binary outcome, a second row of the people without one."""
         overview, _, sizes, _ = self.trials[name]
-        if sizes.min() < TINY_ARM * effects:
-            return True
         if not self.rows.kind.has_events or self.rows.model.penalised:
-            return False
+            return np.empty((0, 2))
         events = np.array(overview.events) if overview.events else self.risks() * sizes
-        others = np.inf if self.rows.kind.has_follow_up else (sizes - events).min()
-        return bool(min(events.min(), others) < cell * effects)
+        return np.array([events, sizes - events][: 1 if self.rows.kind.has_follow_up else 2])
 
-    def is_dense(self, name: str, effects: int) -> bool:
-        return not self.is_sparse(name, _SPARSE[0], effects)
+    def is_sparse(self, name: str, effects: int) -> bool:
+        tiny = self.trials[name].sizes.min() < TINY_ARM * effects
+        return bool(tiny or (self._cells(name) < _SPARSE_CELL * effects).any())
+
+    def _pull(self, name: str) -> float:
+        """How many more people the common ratio would put in a trial's empty cell."""
+        sizes, pull = self.trials[name].sizes, 0.0
+        for side, counts in zip((1, -1), self._cells(name).clip(0), strict=False):
+            if counts.min() < _EMPTY_CELL:
+                share = expit(side * self.rough_ratio + np.log(sizes[1] / sizes[0]))
+                pull = max(pull, counts.sum() * [1 - share, share][counts.argmin()] - counts.min())
+        return pull
 
     def has_few(self, effects: int) -> bool:
         """Whether a model with so many effects is to be fitted from scores."""
         if len(self.trials) == len(self.answered) == 1:
             return False
-        information = {}
+        whole = sparse = tiny = pulls = 0.0
         for name, (_, _, sizes, _) in self.comparing.items():
             risk = self.risks(name) @ sizes / sizes.sum() if self.rows.kind.has_events else 1
             unit = risk if self.rows.kind.has_scale else risk * (1 - risk)
-            information[name] = unit * sizes.prod() / sizes.sum()
-        whole = sum(information.values())
-        return self.needs_gauge or any(
-            sum(each for name, each in information.items() if self.is_sparse(name, cell, count))
-            > share * whole
-            for (cell, share), count in ((_EMPTY, 1), (_SPARSE, effects))
-        )
+            whole += (information := unit * sizes.prod() / sizes.sum())
+            sparse += information * self.is_sparse(name, effects)
+            tiny += information * (sizes.min() < TINY_ARM)
+            pulls += self._pull(name) ** 2
+        limits = (sparse, _MOST_SPARSE), (tiny, _MOST_TINY), (pulls, _MOST_PULL**2)
+        return self.needs_gauge or any(found > most * whole for found, most in limits)

@@ -102,7 +102,10 @@ class Model:
             effects = evidence.effects(name, OVERALL)
             if self.linear and self.rows.kind.has_scale:
                 if effects and effects.covariance.item() > 0:
-                    found[name] = effects.covariance.item() / (1 / trial.sizes).sum()
+                    # Noise of two standard deviations in each arm's total is not the outcome's.
+                    noise = 0 if trial.exact or evidence.has_published_row(name) else 4
+                    per_person = (1 / trial.sizes + noise / trial.sizes**2).sum()
+                    found[name] = effects.covariance.item() / per_person
             elif self.linear or self.rows.family == "poisson":
                 risks = evidence.risks(name)
                 variances = risks * (1 - risks) if self.linear else 1 - risks
@@ -152,7 +155,7 @@ class Model:
             for name, block in self.blocks.items()
             if not stack.form.few
             or (self.exact and self.linear)
-            or evidence.is_dense(name, 1 + len(self.terms))
+            or not evidence.is_sparse(name, 1 + len(self.terms))
         ]
         width, count = len(stack.fixed), len(stack.random)
         fit = MixedFit(np.zeros(width), np.zeros((width, width)), np.zeros((count, count)))
@@ -213,9 +216,9 @@ class Model:
         varying = [stack.fixed.index(name) for name in stack.random]
         own, information = reach.parts[:, varying], reach.information[:, varying]
         moments = [
-            2 * own * np.sqrt(information) + own**2,
-            own * information + own**3 / 2,
-            own**2 * information + own**4 / 4,
+            own * np.hypot(2 * np.sqrt(information), own),
+            own * np.hypot(information, own**2 / 2),
+            own**2 * np.hypot(information, own**2 / 4),
         ]
         return Point(
             form=stack.form,

@@ -17,6 +17,8 @@ from trialweave_protocol.wire import Flags, Floats
 _EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
+_LONGEST_STEP = 2.0  # in a log ratio, from a blurred total
+_WORTH_REWEIGHTING = 12.0  # the information that a total would keep at new weights, beside its noise
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Solution:
     covariance: Floats  # robust where that was asked, and with the noise
     noise: Floats  # the noise's part of it
     excess: Floats  # of the score's robust variance over its information
-    moved: Floats  # each coefficient's last step, in standard errors
+    moved: Floats  # each coefficient's last step, in standard errors, with an allowance for noise
+    reweights: bool = True  # whether a total at the new τ² would still stand clear of its noise
 
     def at_between(self, model: Model, between: Floats, trials: float) -> "Solution":
         """With other variances between trials, as if so many trials had equal weights."""
@@ -71,6 +74,8 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
     change, bent = basis @ step, np.ones(len(step))
     if stack.form.few and not model.linear and kept[0]:
         change[0], bent[0] = _bent(model, point, change[0], (to_fixed @ basis.T)[0, 0])
+    if noise.score.any() and not model.linear and not stack.own_fits:
+        change[0] = np.clip(change[0], -_LONGEST_STEP, _LONGEST_STEP)
     to_fixed = to_fixed * bent[:, None]
     covariance, noisy, robust = (
         to_fixed @ each @ to_fixed.T for each in (after * information, score_noise, meat)
@@ -87,7 +92,7 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         (robust + noisy) * known,
         noisy * known,
         raw.T @ (meat - information) @ raw,
-        np.abs(change) * np.sqrt(_over(np.diag(covariance))),
+        np.abs(change) * np.sqrt(_over(np.diag(covariance + 4 * noisy))),
     )
     if stack.own_fits:
         solution = _with_rows(model, point, solution)
@@ -202,16 +207,16 @@ def _with_moments(
         share = fourth / information**2  # one over the effective number of trials
         spare = max(1 - used * share, 0.1)
         change = (squares - before * information * spare) / (fourth * spare)
-        if name in stack.effects and not stack.form.few and noise.moments.any():
+        of_total = np.square(noise.moments[place] * [1, 2 * mean, mean**2]).sum()
+        if name in stack.effects and stack.own_fits and of_total:
             # The rows gave the point's τ², and the step is trusted as far as it has less noise.
             own = weights[:, column]
             blur = 4 * of_rows[:, column] @ (own * (1 - own / own.sum()) ** 2)
-            of_total = np.square(noise.moments[place] * [1, 2 * mean, mean**2]).sum()
-            change *= (
-                blur / (blur + of_total)
-                if stack.own_fits
-                else 1 / (1 + of_total / (4 * blur + 1e-300))
-            )
+            change *= blur / (blur + of_total)
+        else:
+            # Otherwise noise alone would widen the intervals, since τ² cannot fall below zero.
+            chance = 2 * fourth * spare * (1 + max(change, 0) * fourth / information) ** 2
+            change *= chance / (chance + of_total * spare)
         change = max(change, -between[place, place], -0.9 * after * information / fourth)
         between[place, place] += change
         damped = change / (after + change * fourth / information)
@@ -223,10 +228,15 @@ def _with_moments(
         for each in (fit.covariance, solution.covariance)
     ]
     covariance = fit.covariance * np.outer(scales[0], scales[0])
-    moved = np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
+    moved = solution.moved / scales[0]
+    left = sums.information[0, 0] / scales[0][0] ** 2
+    if reweights := bool(left >= _WORTH_REWEIGHTING * noise.information[0, 0] or scales[0][0] <= 1):
+        moved += np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
+        moved = np.maximum(moved, np.abs(scales[0] - 1))
     return replace(
         solution,
         fit=MixedFit(coefficients, covariance, between, fit.residual_variance),
         covariance=solution.covariance * np.outer(scales[1], scales[1]),
-        moved=np.maximum(solution.moved + moved, np.abs(scales[0] - 1)),
+        moved=moved,
+        reweights=reweights,
     )

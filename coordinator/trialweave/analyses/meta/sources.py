@@ -23,6 +23,7 @@ from trialweave_protocol.plan.published import Study
 # The last step, in standard errors. It is taken, so the error that remains is far smaller.
 _EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-5, 0.01
 _NOISY_STEP = 0.5  # blurred scores do not settle much further
+_MOST_NOISY_STEPS = 3
 _UNSETTLED = 1.5
 
 
@@ -64,7 +65,8 @@ class Sources:
         few = any(model.stack.form.few for model in models.values())
         if not evidence.method.one_stage or rows.family == "linear":
             rounds -= not (evidence.needs_gauge or (tiny and few))
-        moved = np.inf
+        # More steps than this would only follow the noise.
+        rounds, moved = min(rounds, _MOST_NOISY_STEPS) if evidence.guarded else rounds, np.inf
         for step in range(rounds):
             total = yield from federation.add_up(RegressionScores, step=step)
             solved = solutions(federation, step)
