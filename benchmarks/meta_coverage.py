@@ -10,11 +10,12 @@ import sys
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
-from trialweave.analyses import method_module
 from trialweave.analyses.federation import Answers, Federation, Summed
+from trialweave.analyses.meta import one_stage, two_stage
 from trialweave.running import read_plan
 from trialweave_numerics.derivations import derive
 from trialweave_protocol.messages import Statement, Trial
@@ -45,15 +46,15 @@ class Design(NamedTuple):
     moderated: bool = False  # with a prognostic covariate, which in truth does not moderate
 
 
-ORDINARY, FIVES, MIXED = ((12, 100, 400),), ((60, 5, 5),), ((6, 60, 200), (40, 4, 8))
+ORDINARY, FIVES, MIXED = ((12, 100, 400),), ((40, 5, 5),), ((4, 60, 200), (24, 4, 8))
 DESIGNS = {
     "numbers": Design("continuous", ORDINARY, 0.3, 0.15, moderated=True),
     "events": Design("binary", ORDINARY, 0.5, 0.3, moderated=True),
     "times": Design("survival", ORDINARY, 0.3, 0.2),
     "alike": Design("binary", ORDINARY, 0.5, 0),
-    "rare": Design("binary", ((15, 200, 600),), -0.7, 0.3, -4),
-    "rare-alike": Design("binary", ((15, 200, 600),), -0.7, 0, -4),
-    "rare-times": Design("survival", ((15, 200, 600),), -0.7, 0.3, -4),
+    "rare": Design("binary", ((12, 200, 600),), -0.7, 0.3, -4),
+    "rare-alike": Design("binary", ((12, 200, 600),), -0.7, 0, -4),
+    "rare-times": Design("survival", ((12, 200, 600),), -0.7, 0.3, -4),
     "huge": Design("binary", ((10, 300, 800),), 5, 0.3, -4.2),
     "fives": Design("continuous", FIVES, 0.5, 0.4, moderated=True),
     "fives-events": Design("binary", FIVES, 0.8, 0.3),
@@ -131,11 +132,15 @@ class Shortcut(Federation):
         return Summed(self.totals[kind.operation, step], noise)
 
 
+# Predictions' risk differences and leaving each trial out take half the time, and are not measured.
+@patch("trialweave_protocol.layout.has_differences", lambda rows: False)
+@patch("trialweave.analyses.meta.pooling._MOST_LEFT_OUT", 0)
 def analyse(plan, cohorts, random, policy):
     options = plan.analyses["only"]
     federation = Shortcut(plan, cohorts, random, policy)
     try:
-        next(method_module(options.method).analyse(options, plan, federation))
+        method = one_stage if options.method == "one-stage" else two_stage
+        next(method.analyse(options, plan, federation))
     except StopIteration as stop:
         return stop.value
 
@@ -162,9 +167,9 @@ def errors(design, runs, policy="standard", seed=0, **options):
     return {key: np.transpose(each) for key, each in found.items()}
 
 
-def main(runs, designs=",".join(DESIGNS), methods="two-stage,one-stage", policy="standard", seed=0):
+def main(runs, designs="", methods="two-stage,one-stage", policy="standard", seed=0):
     print("| Design | Method | Key | Bias | SD | Mean SE | Coverage |\n" + "| --- " * 7 + "|")
-    for name, method in product(designs.split(","), methods.split(",")):
+    for name, method in product(designs.split(",") if designs else DESIGNS, methods.split(",")):
         found = errors(DESIGNS[name], int(runs), policy, int(seed), method=method)
         for key, (error, se, covers) in found.items():
             figures = f"{error.mean():+.3f} | {error.std():.3f} | {se.mean():.3f}"

@@ -8,6 +8,7 @@ DATA holds the folders star, ist, indo_rct and microcredit, each with a CSV file
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,14 +17,12 @@ import numpy as np
 import pandas as pd
 
 import trialweave
-from trialweave.analyses.meta.sources import pooled_means
-from trialweave.analyses.meta.stacking import Source, Stack
+from meta_coverage import Shortcut
 from trialweave.running import read_plan
-from trialweave_protocol.operations.products import CrossProducts
+from trialweave_numerics.derivations.products import models
+from trialweave_numerics.mixed_models import fit_mixed
+from trialweave_protocol.operations.regress import Regress
 from trialweave_site.cohort.dataset import Dataset
-from trialweave_site.operations.context import Context
-from trialweave_site.operations.products import cross_products
-from trialweave_site.release.policy import tightest
 from trialweave_tables import read_table
 
 DATA, RSCRIPT = Path(sys.argv[1]), (sys.argv[2:] or ["Rscript"])[0]
@@ -63,28 +62,21 @@ def speed():
         "female": star.gender == "female",
     }
     people = coded(star, y=star.mathk, **{name: flag * 1 for name, flag in flags.items()})
-    models = {
+    formulas = {
         "y ~ W + (1 | site) + (0 + W | site)": {},
         f"y ~ W * x + female + {SLOPES}": {"moderators": "x", "adjust": "female"},
     }
-    for formula, terms in models.items():
+    for formula, terms in formulas.items():
         plan = read_plan(plan_of({"type": "continuous"}, intercept="random", **terms))
-        options = plan.analyses["only"]
-        rows, answers = options.rows(plan), {}
-        for site, frame in people.groupby("site"):
-            cohort = Dataset(read_table(frame)).cohort(rows, "")
-            context = Context(cohort, tightest("open"), np.random.default_rng, {})
-            answers[site] = cross_products(CrossProducts(rows=rows), context)
-        model = "moderated" if terms else "overall"
-        sources = {
-            site: Source(answer.models[model], answer.means, answer.participants.n)
-            for site, answer in answers.items()
-        }
+        rows = plan.analyses["only"].rows(plan)
+        cohorts = {s: Dataset(read_table(f)).cohort(rows, "") for s, f in people.groupby("site")}
+        federation = Shortcut(plan, cohorts, np.random.default_rng(0), "open")
+        list(federation.ask(Regress))
+        blocks = list(models(federation)["moderated" if terms else "overall"].blocks.values())
         seconds = []
         for _ in range(11):
             start = time.process_time()
-            means = pooled_means(answers)
-            Stack(options, rows, rows.moderating_terms, sources, means, {"x": 0}).fit()
+            fit_mixed([replace(block) for block in blocks])
             seconds.append(time.process_time() - start)
         ours, [theirs] = median(seconds), lme4(people, formula, "gaussian")
         print(f"{formula}: {1000 * ours:.0f} ms, lmer {1000 * theirs:.0f} ms, {theirs / ours:.1f}x")

@@ -23,9 +23,8 @@ from trialweave_site.cohort.dataset import Dataset
 
 METHODS = {
     "two-stage": {"method": "two-stage"},
-    "two-stage common": {"method": "two-stage", "pooling": "common"},
     "one-stage": {"method": "one-stage"},
-    "one-stage common": {"method": "one-stage", "effects": "common"},
+    "common": {"method": "two-stage", "pooling": "common"},
 }
 
 
@@ -103,7 +102,9 @@ def plan_of(case: Case, method: str) -> dict[str, Any]:
     if case.moderator:
         name, detail = case.moderator
         kind = {"type": "category", "levels": detail}
-        covariates[name] = kind if isinstance(detail, list) else {"type": "number", "center": detail}
+        covariates[name] = (
+            kind if isinstance(detail, list) else {"type": "number", "center": detail}
+        )
     return {
         "treatment": dict(zip(("column", "treated", "control"), case.treatment, strict=True)),
         "outcome": case.outcome,
@@ -130,10 +131,10 @@ def costs(case: Case, data: Path, seeds: int) -> Iterator[Cost]:
                 yield Cost(key, plain.estimate, plain.se, gap, se_gap)
 
 
-def main(data, seeds=20, cases=",".join(CASES)):
+def main(data, seeds=20, cases=""):
     print("| Study | Key | `open`, common (SE) | " + " | ".join(METHODS) + " |")
     print("| --- " * (3 + len(METHODS)) + "|")
-    for name in cases.split(","):
+    for name in cases.split(",") if cases else CASES:
         found = list(costs(CASES[name], Path(data), int(seeds)))
         for key in dict.fromkeys(cost.key for cost in found):
             own = [cost for cost in found if cost.key == key]

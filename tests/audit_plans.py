@@ -9,6 +9,10 @@ ANALYSES = {
     # Meta-analysis
     "two-stage": ("binary", {"method": "two-stage", "moderators": ["age", "sex"]}),
     "one-stage": ("survival", {"method": "one-stage", "moderators": "age"}),
+    "one-stage-robust": (
+        "continuous",
+        {"method": "one-stage", "adjust": "bmi", "variance": "robust"},
+    ),
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     # Other aggregations

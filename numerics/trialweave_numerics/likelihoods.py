@@ -166,10 +166,12 @@ def repeatable_root(products: Floats) -> Floats:
 
 def pseudo_inverse(products: Floats) -> Floats:
     """A generalised inverse that does not depend on the columns' scales."""
-    diagonal = np.diag(products)
-    scales = np.sqrt(np.where(diagonal > 0, diagonal, np.inf))
-    outer = np.outer(scales, scales)
-    return np.linalg.pinv(products / outer, _SMALLEST_EIGENVALUE, hermitian=True) / outer
+    diagonal = products.diagonal()
+    scales = np.sqrt(np.where(diagonal > 0, diagonal, np.inf))[:, None]
+    values, vectors = np.linalg.eigh(products / (scales * scales.T))
+    spanned = np.abs(values) > _SMALLEST_EIGENVALUE * np.abs(values).max(initial=0)
+    vectors = vectors[:, spanned] / scales
+    return (vectors / values[spanned]) @ vectors.T
 
 
 def independent_columns(products: Floats) -> Flags:

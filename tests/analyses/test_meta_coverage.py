@@ -1,20 +1,22 @@
-"""Default intervals in a short simulation. benchmarks/meta_coverage.py is the long one."""
+"""Default intervals in short simulations. benchmarks/meta_coverage.py is the long one."""
 
-import runpy
-from pathlib import Path
-
+import numpy as np
 import pytest
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "meta_coverage.py"))
+from meta_coverage import DESIGNS, Design, errors
 
 
 @pytest.mark.parametrize("method", ["two-stage", "one-stage"])
 def test_default_intervals_cover_with_three_differing_trials_where_walds_do_not(method):
-    default, wald = (
-        BENCHMARK["coverage"](
-            BENCHMARK["plan_for"]("continuous", method=method, **options), 3, 0.4, 120
-        )
-        for options in ({}, {"interval": "wald"})
-    )
-    # With 120 runs the standard error is two points.
-    assert default["overall"] > 0.91 > wald["overall"]
+    design = Design("continuous", ((3, 100, 400),), 0.3, 0.4)
+    error, se, covers = errors(design, 100, method=method)["overall"]
+    # With 100 runs the standard error is two points.
+    assert covers.mean() > 0.9 > np.mean(np.abs(error) < 1.96 * se)
+
+
+@pytest.mark.parametrize("name", ["rare", "fives-events"])
+def test_scores_leave_no_gross_bias_where_trials_own_estimates_would(name):
+    """Thirty runs show a bias of half a standard error."""
+    error, se, covers = errors(DESIGNS[name], 30, method="two-stage")["overall"]
+    assert abs(error.mean()) < 0.5 * se.mean()
+    assert covers.sum() >= 26

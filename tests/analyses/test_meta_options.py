@@ -87,7 +87,10 @@ def test_trial_level_moderators_come_from_the_plan_or_from_a_column():
     sites = {
         name: trial(200, dose, effect=dose / 2).assign(dose=dose) for name, dose in doses.items()
     }
-    options = {"method": "two-stage", "covariates": {"dose": {"type": "number", "scales_differ": True}}}
+    options = {
+        "method": "two-stage",
+        "covariates": {"dose": {"type": "number", "scales_differ": True}},
+    }
     given = analyse(sites, trial_moderators={"dose": doses}, **options)
     read = analyse(sites, trial_moderators=["dose"], **options)
     slope = given["estimates"]["treatment:dose"]

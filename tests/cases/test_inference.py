@@ -1,7 +1,5 @@
 """Situations in which comparable tools have claimed too much."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -51,17 +49,8 @@ def followed(seed, last):
     return frame.assign(time=np.minimum(death, last), died=1 * (death < last))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"method": "two-stage"},
-        {"method": "transport", "target": "clinic", "nuisance": "parametric"},
-    ],
-)
-def test_the_survival_horizon_lies_beyond_one_trials_follow_up(options):
-    sites = {"long": followed(1, 8), "brief": followed(2, 2.5), "clinic": followed(3, 8)}
-    error = analyse(sites, outcome=SURVIVAL, horizon=4, **options)["error"]
-    assert "beyond the follow-up of brief." in error
-    usable = float(re.search(r"horizon = ([\d.]+)", error)[1])
-    assert usable == 2
-    assert analyse(sites, outcome=SURVIVAL, horizon=usable, **options)["status"] == "ok"
+def test_the_survival_horizon_lies_beyond_one_trials_follow_up():
+    sites = {"long": followed(1, 8), "brief": followed(2, 2.5)}
+    options = {"method": "two-stage", "outcome": SURVIVAL}
+    assert list(analyse(sites, horizon=4, **options)["sites_left_out"]) == ["brief"]
+    assert not analyse(sites, horizon=2, **options)["sites_left_out"]

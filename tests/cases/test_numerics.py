@@ -11,7 +11,6 @@ from simulated import analyse, plan, trial, trials
 from trialweave.exchange.in_process import InProcessExchange
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.masks import mask, total
-from trialweave_protocol.messages import Trial
 
 EITHER = pytest.mark.parametrize("method", ["two-stage", "one-stage"])
 
@@ -20,11 +19,11 @@ def test_a_secure_sum_mixes_very_different_sizes():
     keys = {name: PrivateKeys.generate() for name in "abc"}
     public = {name: each.public for name, each in keys.items()}
     manifest = Manifest(format=1, coordinator=PrivateKeys.generate().public, sites=public)
-    roster = [Trial(site=name) for name in keys]
+    roster = list(keys)
     # In the second place the large ones cancel, which plain floating point would get wrong.
     values = np.array([[1e7, 1e7], [-3, 1e-4], [1e-4, -1e7]])
     shares = [
-        mask(own, member, roster, keys[member.site], manifest, "a sum")
+        mask(own, member, roster, keys[member], manifest, "a sum")
         for own, member in zip(values, roster, strict=True)
     ]
     assert total(shares) == pytest.approx([9_999_997.0001, 1e-4], rel=1e-15, abs=0)
@@ -64,7 +63,7 @@ def test_there_are_only_one_two_or_three_trials(method, count):
 def test_heterogeneity_is_zero(method):
     frame = trial(200, 1)
     sites = {f"s{shift}": frame.assign(y=frame.y + shift / 10) for shift in range(4)}
-    overall = analyse(sites, method=method)["estimates"]["overall"]
+    overall = analyse(sites, method=method, policy="open")["estimates"]["overall"]
     assert overall["tau2"] == pytest.approx(0, abs=1e-8)
     assert overall["estimate"] == pytest.approx(frame.groupby("arm").y.mean().diff().iloc[1])
     assert overall["se"] > 0.05

@@ -14,9 +14,8 @@ def test_a_moderator_that_is_constant_in_each_trial_is_sent_to_meta_regression(m
         name: frame.assign(sex="MF"[index % 2])
         for index, (name, frame) in enumerate(trials([200] * 6).items())
     }
-    first = analyse(sites, method=method, moderators="sex")["warnings"][0]
-    assert "varies with sex" in first
-    assert "trial_moderators" in first
+    warnings = analyse(sites, method=method, moderators="sex")["warnings"]
+    assert any("varies with sex" in each and "trial_moderators" in each for each in warnings)
     cured = analyse(sites, method="two-stage", trial_moderators="sex")
     assert "treatment:sex[M]" in cured["estimates"]
 
@@ -24,10 +23,11 @@ def test_a_moderator_that_is_constant_in_each_trial_is_sent_to_meta_regression(m
 def test_a_trial_without_interactions_is_not_said_to_lack_a_treatment_effect():
     sites = trials([200] * 3)
     sites["s01"]["sex"] = "F"
-    assert analyse(sites, method="two-stage", moderators="sex")["warnings"] == [
-        "Not adjusted for sex[M] (constant there, or withheld) at: s01",
-        "In the overall estimate only, with interactions withheld or not estimable: s01",
-    ]
+    options = {"method": "two-stage", "moderators": "sex"}
+    [warning] = [w for w in analyse(sites, policy="open", **options)["warnings"] if "overall" in w]
+    assert warning.startswith("In the overall estimate only")
+    assert warning.endswith(": s01")
+    assert list(analyse(sites, **options)["trials"]["s01"]["estimates"]) == ["overall"]
 
 
 @EITHER

@@ -2,13 +2,18 @@
 
 import pytest
 
-from ordinary_work import CASES, costs
+import trialweave
+from ordinary_work import CASES, plan_of, sites_of
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: next(iter(case.analyses)))
-def test_rows_are_kept_and_estimates_hardly_move(shared_data, case):
-    found = list(costs(case, shared_data, "standard"))
-    assert len(found) == len(case.analyses)
-    for cost in found:
-        assert cost.kept >= 0.98
-        assert cost.gap <= 0.2
+@pytest.mark.parametrize(
+    ("name", "value", "se", "slack"),
+    [("colorectal", -0.1057, 0.0344, 0.2), ("psoriasis", 5.216, 0.311, 1)],
+)
+def test_every_trial_counts_and_the_estimate_is_near_rs(shared_data, name, value, se, slack):
+    """R's stratified fits. Psoriasis has only 11 events on placebo, so one event is 0.3 SE."""
+    sites = sites_of(CASES[name], shared_data)
+    result = trialweave.run(plan_of(CASES[name], "common"), local=sites).analyses["only"]
+    arm = CASES[name].treatment[0]
+    assert set(result.trials) == {site for site in sites if sites[site][arm].nunique() == 2}
+    assert result.estimates["overall"].estimate == pytest.approx(value, abs=slack * se)

@@ -9,6 +9,7 @@ from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.evidence import Evidence
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.solving import Solution, solve
+from trialweave_numerics.meta.units import Units
 from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.products import RegressionScores
@@ -26,7 +27,7 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
             if not latest.reweights:
                 earlier = derive(record, permit, step - 1).points[len(points)]
                 fit = replace(fit, between=earlier.between)
-        points.append(model.point(fit))
+        points.append(Units(model).point(fit))
     small = [name for name, each in evidence.trials.items() if not each.answer]
     return {
         "means": evidence.means,

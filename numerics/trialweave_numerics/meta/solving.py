@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.stacking import across_key
 from trialweave_numerics.meta.sums import Sums
+from trialweave_numerics.meta.units import Units
 from trialweave_numerics.mixed_models import MixedFit
 from trialweave_protocol.layout import TREATMENT
 from trialweave_protocol.operations.products import Point
@@ -18,7 +19,9 @@ _EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
 _LONGEST_STEP = 2.0  # in a log ratio, from a blurred total
-_WORTH_REWEIGHTING = 12.0  # the information that a total would keep at new weights, beside its noise
+_WORTH_REWEIGHTING = (
+    12.0  # the information that a total would keep at new weights, beside its noise
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,9 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         meat = _positive(sums.meat, information, kept) if noise.meat.any() else sums.meat
         if stack.form.few:
             before = meat[0, 0] * _over(information[0, 0])
+        if point.has_squares and not model.exact:
+            # The meat is of the residuals before the step, which are larger.
+            meat = meat * after * spare / max(squares, after * spare)
 
     to_fixed, raw = basis @ inverse, np.linalg.inv(basis)
     change, bent = basis @ step, np.ones(len(step))
@@ -133,12 +139,12 @@ def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[flo
     """
     evidence = model.evidence
     risks, (_, sizes) = evidence.risks(), evidence.totals
-    risk = risks @ sizes / max(sizes.sum(), 1)
     odds = model.stack.family == "logistic"
-    rare = abs(1 - 2 * risk) if odds else 1 - risk * (model.stack.family == "cox")
-    side = -1 if odds and risk > 0.5 else 1
-    lean = point.coefficients[0] + side * np.log((sizes[1] + 1) / (sizes[0] + 1))
-    share = 0.5 + rare * (expit(lean) - 0.5)
+    weights, skews = (sizes + 1) * risks * (1 - odds * risks), 1 - 2 * odds * risks
+    skew = (weights[0] * skews[1] - weights[1] * skews[0]) / weights.sum()
+    if model.stack.family == "cox":
+        skew *= 1 - risks.max()
+    share = (1 - skew) / 2
     if model.stack.random_effects:
         shrunk = point.between[0, 0] / (variance * max(len(evidence.comparing), 1))
         share = 0.5 + (share - 0.5) * max(1 - shrunk, 0)
@@ -152,7 +158,7 @@ def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[flo
 def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
     """By trial and fixed effect, the variance of a score from its row's noise, and its weight."""
     evidence, start = model.evidence, model.start
-    reach = model.reach(replace(start, residual_variance=point.dispersion))
+    reach = Units(model).reach(replace(start, residual_variance=point.dispersion))
     exact = [
         trial.exact or (not model.terms and evidence.has_published_row(name))
         for name, trial in evidence.trials.items()

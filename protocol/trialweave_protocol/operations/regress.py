@@ -14,8 +14,6 @@ from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, 
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
 
-FAMILY = "regression"  # OLD
-
 
 def _counted(rows: Rows, _: str) -> list[str]:
     names = [f"{each} off its median" if each in rows.covariates else each for each in cells(rows)]

@@ -32,16 +32,18 @@ def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:
     if cohort.trial in request.short:
         return Total(np.zeros(len(request.parts())))
     design = cohort.remember(Design.of)
-    figures = [_sums(request, point, design).figures(point) for point in request.points]
+    figures = [
+        _sums(request, point, design, cohort.trial).figures(point) for point in request.points
+    ]
     if has_pseudo_values(request.rows):
         figures.append(cohort.follow_up() * float(cohort.trial in request.small))
     return Total(np.concatenate(figures))
 
 
-def _sums(request: RegressionScores, point: Point, design: Design) -> Sums:
+def _sums(request: RegressionScores, point: Point, design: Design, trial: str) -> Sums:
     rows, cohort, form = request.rows, design.cohort, point.form
     stack = Stack(request.method, rows, form, request.means, request.spreads)
-    means, outcomes = stack.means_of(cohort.trial, design.means), design.outcomes_in(form.name)
+    means, outcomes = stack.means_of(trial, design.means), design.outcomes_in(form.name)
     if means is None or not (request.method.one_stage or cohort.sizes.all()):
         return Sums.nothing(point)
     if not stack.own_fits:

@@ -214,7 +214,11 @@ class _SecondStage:
             i2=first.i2 or 0,
             r2=max(1 - (first.tau2 or 0) / before, 0) if before else None,
         )
-        return terms, pooled, summary, regressed.warnings if regressed else []
+        notes = regressed.warnings if regressed else []
+        alike = "The trials differ too little for an effect to show, in"
+        lost = [term for term in every if key_of(term) not in pooled.estimates]
+        notes += grouped((term, alike) for term in lost if not any(term in n for n in notes))
+        return terms, pooled, summary, notes
 
     def _effect_models(self, model: PooledModel, trials: Trials) -> EffectModels | None:
         keys, fit, rows = list(model.estimates), model.fit, self.rows

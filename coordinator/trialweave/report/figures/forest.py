@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 
-from trialweave.analyses.results import AnalysisResult, Estimate
+from trialweave.analyses.results import AnalysisResult, Estimate, TrialResult
 from trialweave.report.figures.axes import Axis
 from trialweave.report.figures.intervals import SIDES, axis_title, estimate_column, in_view, mark_of
 from trialweave.report.figures.marks import Mark, Shape
 from trialweave.report.figures.rows import Column, Row, RowPlot
-from trialweave.report.formats import number, p_clause, percent, significant
+from trialweave.report.formats import Shown, about, number, p_clause, percent, significant
 from trialweave.report.measures import Measure
 from trialweave.report.parts import extra
 
@@ -29,37 +29,56 @@ def forest_plot(
     decimals = max(map(measure.precision, own.values()))
     heaviest = max(weights.values(), default=0)
 
+    counted = change is None and any(
+        extra(t, "events_treated") is not None for t in trials.values()
+    )
+
+    def sizes(name: str) -> list[str]:
+        if counted and extra(trials[name], "events_treated") is not None:
+            return _events_by_arm(trials[name])
+        return [number(trials[name].n) if trials[name].n else "", *[""] * (2 * counted)]
+
     def trial_row(name: str) -> Row:
-        n = number(trials[name].n) if trials[name].n else ""
         if name not in own:
-            return Row(name, [n, "no estimate", ""])
+            return Row(name, [*sizes(name), "no estimate", ""])
         mark, weight = mark_of(own[name]), ""
         if heaviest and name in weights:
             side = _LARGEST_SQUARE * math.sqrt(max(weights[name], 0) / heaviest)
             mark = mark_of(own[name], size=max(side, _SMALLEST_SQUARE))
             weight = percent(weights[name], 1)
-        return Row(name, [n, measure.cell(own[name], decimals), weight], [mark])
+        cell = measure.cell(own[name], decimals)
+        if extra(trials[name], "blurred_effect") or (
+            change and extra(trials[name], "blurred_events")
+        ):
+            cell = Shown(f"≈{cell}", **cell.numbers)
+        return Row(name, [*sizes(name), cell, weight], [mark])
 
     rows, people = [trial_row(name) for name in trials], result.n
-    if extra(pooled, "weights"):
+    gap = [""] * (2 * counted)
+    if small := extra(result, "small_trials"):
+        label = f"{small} too small for a row"
+        rows.append(Row(label, ["", *gap, "in the pooled estimate", ""]))
+    blurred = any(extra(each, "blurred_effect") for each in trials.values())
+    if extra(pooled, "weights") and not (blurred or extra(result, "from_scores")):
         # Only an estimate made from the trials' own loses the people of those that have none.
         people -= sum(trials[name].n for name in trials.keys() - own.keys())
     places = max(decimals, measure.decimals(pooled))
-    cells = [number(people) if people else "", measure.cell(pooled, places), ""]
+    cells = [number(people) if people else "", *gap, measure.cell(pooled, places), ""]
     rows.append(Row("Pooled", cells, [mark_of(pooled, "diamond")], bold=True))
     marks: list[tuple[Shape, str]] = [("square", "Trial"), ("diamond", "Pooled")]
     if common := extra(pooled, "common"):
-        cells = ["", measure.cell(common, places), ""]
+        cells = ["", *gap, measure.cell(common, places), ""]
         rows.append(Row("Common effect", cells, [mark_of(common, "hollow diamond")]))
     if prediction := extra(pooled, "prediction"):
         band = Mark("band", ends=(prediction.lower, prediction.upper))
-        rows.append(Row("In a new trial", ["", measure.span(prediction, places), ""], [band]))
+        rows.append(Row("In a new trial", ["", *gap, measure.span(prediction, places), ""], [band]))
         marks.append(("band", "95% prediction interval"))
     summaries = filter(None, [pooled, common, prediction])
     return RowPlot(
         "Trial",
         [
             Column("n", before=True, optional=True),
+            *[Column(arm, before=True, optional=True) for arm in ("Treated", "Control") if counted],
             estimate_column(measure, change),
             Column("Weight", optional=True),
         ],
@@ -71,6 +90,16 @@ def forest_plot(
         key=marks,
         note=_heterogeneity(pooled, measure) if len(own) > 1 else "",
     )
+
+
+def _events_by_arm(trial: TrialResult) -> list[str]:
+    """Its size, and each arm's events out of its people."""
+    treated, cells = trial.treated or 0, [number(trial.n)]
+    for arm, people in ("treated", treated), ("control", trial.n - treated):
+        events = number(extra(trial, f"events_{arm}"))
+        shown = about(events) if extra(trial, "blurred_events") else events
+        cells.append(Shown(f"{shown}/{number(people)}", events=events.numbers[""], people=people))
+    return list(cells)
 
 
 def _heterogeneity(pooled: Estimate, measure: Measure) -> str:

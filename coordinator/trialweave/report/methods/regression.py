@@ -121,7 +121,7 @@ class RegressionAccount(Account):
         """Those whose interactions draw on differences between trials, which are not randomised."""
         if self.result.method == "aggregate":
             return [name for name in names if name in self.options.moderators]
-        if extra(self.options, "centering") == "none" and len(self.result.trials) > 1:
+        if extra(self.options, "centering") == "none" and self.trial_count > 1:
             return names
         return [name for name in names if name in (extra(self.options, "trial_moderators") or ())]
 
@@ -143,7 +143,19 @@ class RegressionAccount(Account):
 
     def forest_caption(self, key: str) -> str:
         note = " The trials' estimates are the model's predictions, shrunk towards each other."
-        return super().forest_caption(key) + note * self._shrunken
+        trials, counted_ = self.result.trials.values(), not self.is_change(key)
+        events = " Each arm has its events out of its people." * (
+            counted_ and any(each.events_treated is not None for each in trials)
+        )
+        blurred = (
+            " A figure marked ≈ has noise of about one person's part, for privacy. The pooled "
+            "estimate comes from a total with less noise, so it is not exactly the rows' average."
+        ) * any(each.blurred_effect or each.blurred_events for each in trials)
+        return super().forest_caption(key) + events + note * self._shrunken + blurred
+
+    @property
+    def trial_count(self) -> int:
+        return len(self.result.trials) + self.result.small_trials
 
     @property
     def _shrunken(self) -> bool:
@@ -260,7 +272,7 @@ class RegressionAccount(Account):
     @property
     def random(self) -> bool:
         kind = extra(self.options, "effects") or self.options.pooling
-        return kind != "common" and len(self.result.trials) > 1
+        return kind != "common" and self.trial_count > 1
 
     def interaction(self, term: str) -> Interaction | None:
         key, result = _INTERACTION + term, self.result
@@ -280,7 +292,7 @@ class RegressionAccount(Account):
             if across
             else "Each comparison is within trials.",
             f"Trials are combined with {'random effects' if self.random else 'a common effect'}."
-            if len(self.result.trials) > 1
+            if self.trial_count > 1
             else "There is one trial.",
             "No number was cut into groups by the analysis.",
         ]

@@ -23,6 +23,14 @@ def methods(account: "RegressionAccount") -> list[str]:
     for name, knots in options.splines.items():
         places = listed([significant(knot, 6) for knot in knots])
         sentences.append(f"We gave {name} a restricted cubic spline with knots at {places}.")
+    if strata := account.plan.treatment and account.plan.treatment.strata:
+        own = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
+        sentences.append(f"Within a trial, each stratum of {listed(strata)} had its own {own}.")
+    if result.small_trials or any(each.blurred_effect for each in result.trials.values()):
+        sentences.append(
+            "Trials' own estimates carried noise for privacy. Pooled estimates came from a masked "
+            "total over all trials, whose noise of one person's part the intervals allow for."
+        )
     if result.published:
         sentences += [
             f"We added the results of {counted(len(result.published), 'published trial')}.",
@@ -69,19 +77,32 @@ def _two_stage(account: "RegressionAccount") -> list[str]:
         errors = f"robust to clustering by {options.cluster}"
     else:
         errors = "robust (Lin–Wei)" if account.measure.name == "hazard ratio" else "robust (HC3)"
-    first = "In a two-stage meta-analysis, each" if len(account.result.trials) > 1 else "The"
+    first = "In a two-stage meta-analysis, each" if account.trial_count > 1 else "The"
     return [
         f"{first} trial's {account.measure.name} was estimated by {_model(account)}.",
         *([f"{_interactions(account)}."] if options.moderators else []),
         f"Standard errors were {errors}.",
         *_pooling(account),
+        *_scores(account),
         *_meta_regression(tuple(options.trial_moderators)),
+    ]
+
+
+def _scores(account: "RegressionAccount") -> list[str]:
+    if not (models := account.result.from_scores):
+        return []
+    what = "estimates" if "overall" in models else "interactions"
+    return [
+        f"Since many trials had too few people or events for a sound estimate of their own, the "
+        f"pooled {what} came instead from the trials' scores, as in a model stratified by trial"
+        + ", with one scoring step for the variance between trials" * account.random
+        + "."
     ]
 
 
 def _pooling(account: "RegressionAccount") -> list[str]:
     options, result = account.options, account.result
-    if len(result.trials) < 2:
+    if account.trial_count < 2:
         return []
     if not account.random:
         sentences = ["Estimates were pooled by inverse variance, with a common effect."]
@@ -120,17 +141,22 @@ def _one_stage(account: "RegressionAccount") -> list[str]:
         within = options.centering == "within-site"
         sentences.append(
             _interactions(account)
-            + (", centred within trials." if within else ", within and across trials together.")
+            + (
+                ", centred within trials, each of which had its own slopes."
+                if within
+                else ", within and across trials together."
+            )
         )
     if account.random:
         linear = options.rows(account.plan).family == "linear"
-        varying = "Treatment, moderators and interactions had independent random effects"
+        varying = "Treatment" + ", moderators" * (options.centering == "none")
+        varying += " and interactions had independent random effects"
         sentences.append(
             (varying if options.moderators else "Treatment had a random effect")
             + " by trial, estimated by restricted maximum likelihood"
             + ("." if linear else " with penalised quasi-likelihood.")
         )
-    elif len(result.trials) > 1:
+    elif account.trial_count > 1:
         sentences.append("The effect was common to all trials.")
     errors = "robust" if options.robust else "model-based"
     errors += f" to clustering by {options.cluster}" * bool(options.cluster)
@@ -139,7 +165,7 @@ def _one_stage(account: "RegressionAccount") -> list[str]:
 
 
 def assumptions(account: "RegressionAccount") -> list[str]:
-    options, trials, lines = account.options, len(account.result.trials), []
+    options, trials, lines = account.options, account.trial_count, []
     if account.random:
         lines.append(
             "The trials' true effects are draws from one normal distribution."
