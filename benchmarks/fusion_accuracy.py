@@ -11,7 +11,7 @@ import argparse
 import numpy as np
 
 import trialweave
-from fusion_designs import DESIGNS, KINDS, fusion
+from fusion_designs import DESIGNS, HELD_OUT, KINDS, fusion
 
 TRIAL, REGISTRY, PROFILES = 300, 8000, 2000
 CATE = {"method": "cate", "diagnostics": False}
@@ -28,12 +28,12 @@ def replicate(design, seed, size, estimator):
     trial, x = design.sample(TRIAL, random), design.covariates(PROFILES, random, trial=True)
     profiles, truth = design.frame(x, random).assign(site="trial"), design.truth(x)
     average = design.truth(design.covariates(200_000, random, trial=True)).mean()
-    alone = trialweave.run(design.plan(**ALONE), local={"trial": trial})
+    alone = trialweave.run(design.plan(**ALONE), local={"trial": trial}, key="benchmark")
     errors = [np.mean((alone.predict(profiles, name).cate - truth) ** 2) for name in ALONE]
     scores = []
     for kind in KINDS:
         sites = {"trial": trial, "registry": design.sample(REGISTRY, random, kind, size)}
-        results = trialweave.run(design.plan(fused=fusion(estimator)), local=sites)
+        results = trialweave.run(design.plan(fused=fusion(estimator)), local=sites, key="benchmark")
         found, result = results.predict(profiles), results.analyses["fused"]
         overall = result.estimates["overall"]
         covered = (found.lower <= truth) & (truth <= found.upper)
@@ -51,7 +51,7 @@ def replicate(design, seed, size, estimator):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--designs", nargs="+", default=list(DESIGNS), choices=list(DESIGNS))
+    parser.add_argument("--designs", nargs="+", default=list(HELD_OUT), choices=list(DESIGNS))
     parser.add_argument("--replicates", type=int, default=20)
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--size", type=float, default=1.0, help="a multiple of each design's bias")

@@ -36,7 +36,7 @@ def replicate(scenario, seed):
     analyses["confounding-function"]["bias_varies_with"] = biased
     analyses["trial alone"] = {"method": "cate", "diagnostics": False}
     design = replace(DESIGNS["linear"], width=sites["trial"].shape[1] - 2)
-    results = trialweave.run(design.plan(**analyses), local=sites)
+    results = trialweave.run(design.plan(**analyses), local=sites, key="benchmark")
     profiles, truth = sites["trial"].assign(site="trial"), sites["trial"].eval(formula)
     scores = {}
     for name in analyses:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from trialweave_numerics.derivations.describe import public_axes
 from trialweave_numerics.fusion.allowance import allowance_of
 from trialweave_numerics.fusion.sources import Source, Sources
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_protocol.axes import Axis
 from trialweave_protocol.operations.contrasts import Contrast
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.observational import (
@@ -16,6 +19,8 @@ from trialweave_protocol.operations.observational import (
 )
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
+
+LEAST_SHARE = 0.1  # of a level that is common at the other site
 
 
 def fit_observational(record: Record, permit: Permit, step: int) -> dict[str, Any]:
@@ -43,8 +48,7 @@ def sources_of(record: Record) -> Sources:
     here = there  # where every trial is too small to describe its people
     if record.answers(Describe, described := record.permit(Describe, pooling.rows)):
         here = public_axes(record, described)
-    # A number that is constant in the trials has no axis there, yet the other site's models use it.
-    filled = tuple(a if a.levels or a.quantiles else b for a, b in zip(here, there, strict=True))
+    filled = tuple(map(_filled, here, there))
     trials, observational = (
         Source(
             p.rows, axes, reference_of(vocabulary_of(like)), roster.answering(p), roster.policy(p)
@@ -54,3 +58,11 @@ def sources_of(record: Record) -> Sources:
     effects = [each.effect for each in record.answers(ProposeModifiers).values()]
     proposed = [[term for term in each.basis.terms if term] for each in effects if each]
     return Sources(trials, observational, name, models, proposed)
+
+
+def _filled(here: Axis, there: Axis) -> Axis:
+    """Made-up people like the trials' also have what only the other site has, as its models do."""
+    if not here.levels:
+        return here if here.quantiles else there
+    shares = np.maximum(here.shares, np.minimum(there.shares, LEAST_SHARE))
+    return here.model_copy(update={"shares": tuple((shares / shares.sum()).round(4).tolist())})
