@@ -112,5 +112,5 @@ def costs(study: Study, book: Book) -> Iterator[str]:
         if rows.outcome and rows.treatment
     )
     yield from map(str, exposures(study, book))
-    for twins in near_twins(study, book):
-        yield f"{twins} Answers about nearly the same people are further looks at them."
+    if twins := list(near_twins(study, book)):
+        yield from (*twins, "Answers about nearly the same people are further looks at them.")

@@ -45,11 +45,27 @@ def test_the_steward_reads_the_answer_and_may_keep_it_back(federation, monkeypat
     monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\n"))
     declined = federation.steward("leeds", "answer", request)
     assert declined.status == 1
-    assert '"role": "alone"' in declined.out
+    assert "People (exact)" in declined.out
     assert not request.with_suffix(".reply").exists()
     assert "released" not in federation.steward("leeds", "log").out
     succeed(federation.steward("leeds", "answer", request))
     assert "Answered: leeds" in federation.run(plan).err
+
+
+def test_a_request_shows_and_releases_its_own_answers_and_no_other_plans(federation, monkeypatch):
+    def answer(plan, *options):
+        for path in federation.mailbox.glob("*"):
+            path.unlink()
+        federation.run(plan)
+        return federation.steward("leeds", "answer", request_to(federation, "leeds"), *options)
+
+    first, second = federation.plan(), federation.plan(BINARY.replace("center = 60", "center = 50"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\nn\n"))
+    answer(first)
+    answer(second)
+    assert "plan 2" not in succeed(answer(first, "--yes"))
+    held = federation.steward("leeds", "review").out
+    assert ("overview, in “plan 2”" in held, "plan 1" in held) == (True, False)
 
 
 def test_lost_damaged_and_stale_files_cause_no_second_release(federation):
@@ -122,7 +138,7 @@ def test_a_site_that_rotates_its_keys_keeps_its_ledger(federation):
     rows = federation.sites["leeds"] / "rows.csv"
     rows.write_text(rows.read_text() + "1,1,55.5,F\n")
     third = federation.plan(unapproved=["leeds"])
-    assert "set aside" in succeed(federation.steward("leeds", "approve", third))
+    assert "differs by 1 person" in succeed(federation.steward("leeds", "approve", third))
     assert "intact" in succeed(federation.steward("leeds", "log"))
 
 
