@@ -83,7 +83,7 @@ class Design:
         centres = np.linspace(-0.3, 0.3, len(self.sizes)) * (len(self.sizes) > 1)
         for number, (centre, n) in enumerate(zip(centres, self.sizes, strict=True)):
             x, arm = random.normal(centre, 1, (n, len(names))), random.random(n) < 0.5
-            mean = self.mean(x, arm * 1.0)
+            mean = self.mean(x, arm.astype(np.float64))
             y = random.normal(mean) if self.log_odds is None else (random.random(n) < mean) * 1
             sites[f"trial{number}"] = pd.DataFrame(x, columns=names).assign(arm=arm * 1, y=y)
         return sites

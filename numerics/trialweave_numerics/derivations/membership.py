@@ -32,15 +32,10 @@ def tally(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     """The log density ratio if terms were independent, with normal measurements."""
     setting = setting_for(record, permit)
     comparison, features, parts = setting.comparison, setting.features, []
-    zero, one = (
-        (
-            (value - comparison.in_own_units(0 * features.scales))
-            / comparison.in_own_units(1 + 0 * features.scales, centred=False)
-            - features.centres
-        )
-        / features.scales
-        for value in (0, 1)
-    )
+    # Where a term's own 0 and 1 lie, once it is standardised.
+    origin = comparison.in_own_units(features.centres)
+    unit = comparison.in_own_units(features.scales, centred=False)
+    zero, one = -origin / unit, (1 - origin) / unit
     sides = comparison.target, comparison.trials
     both = np.average([comparison.in_own_units(p.means) for p in sides], 0, [p.n for p in sides])
     for people in sides:

@@ -7,6 +7,7 @@ import numpy as np
 from trialweave_numerics.regression import expit
 from trialweave_numerics.transport import regressions, tilting
 from trialweave_numerics.transport.heterogeneity import trial_counts
+from trialweave_numerics.transport.noisy_products import floored
 from trialweave_numerics.transport.setting import Setting, remembered
 from trialweave_protocol.operations.weigh import TO_EFFECT, AverageArms, Weigh
 from trialweave_protocol.wire import Floats
@@ -94,8 +95,8 @@ def averaged(setting: Setting) -> Averaged:
     centre = np.append(values, products[0, 3:] / max(products[0, 0], people / 2))
     around = np.vstack([-centre, np.eye(4)])
     spread = around.T @ products @ around / people**2 * (1 + 1 / max(setting.people[1] - 1, 1))
-    modelled = tilting.floored(spread[:2, :2], np.ones(2), 0) + np.diag(noise.values / people) ** 2
-    weighted = tilting.floored(spread[2:, 2:], np.ones(2), 0)
+    modelled = floored(spread[:2, :2], np.ones(2), 0) + np.diag(noise.values / people) ** 2
+    weighted = floored(spread[2:, 2:], np.ones(2), 0)
     means = request.centres + values @ _TO_ARMS
     reach = setting.features.reach[list(request.models.columns)]
     return Averaged(

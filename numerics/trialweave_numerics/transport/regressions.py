@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
+from trialweave_numerics.transport.noisy_products import crowding, floored
 from trialweave_numerics.transport.setting import PEOPLE_PER_COLUMN, Setting, remembered
-from trialweave_numerics.transport.tilting import floored
 from trialweave_protocol.operations.weigh import ArmModels, FitArms
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.wire import Floats, Integers
@@ -84,10 +84,10 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     totals, noises = (a.reshape(2, -1) for a in setting.total(request, setting.permit(FitArms)))
     width, features = len(models.columns), setting.features
     reach, blocks = features.reach[list(models.columns)], []
-    crowding = np.sqrt(1 + 2 * len(features.pairs(models.columns)[0]) / width)
+    crowded = crowding(len(features.pairs(models.columns)[0]), width)
     for total, noise in zip(totals, noises, strict=True):
         own = features.products(total[width : 2 * width], total[2 * width : -1], models.columns)
-        blocks.append(floored(own, reach, noise[width] * crowding))
+        blocks.append(floored(own, reach, noise[width] * crowded))
     information, score = block_diag(*blocks), totals[:, :width].ravel()
     noise, part, n = noises[:, :width].ravel(), request.part, setting.people[0]
 
@@ -96,9 +96,8 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     squares = totals[:, -1].sum() - (gain if not (step or models.logistic) else 0)
     squares = max(squares, np.linalg.norm(noises[:, -1]))
     people = n if models.logistic else max(mass - 2 * width, mass / 2, 1)
-    variance = np.clip(
-        squares / people, (_LEAST_RESIDUAL * setting.guarded + 1e-6) ** 2 * part**2 / 4, None
-    )
+    least = part * (_LEAST_RESIDUAL if setting.guarded else 1e-6) / 2
+    variance = max(squares / people, least**2)
     dispersion = 1.0 if models.logistic else variance
     # The scores vary by sampling and by the noise, and count for less where the noise is most.
     doubt = dispersion * information + np.diag(noise**2 + 1e-10 * dispersion)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.transport.heterogeneity import trial_counts
+from trialweave_numerics.transport.noisy_products import crowding, floored, inverse_of
+from trialweave_numerics.transport.penalties import adaptive_penalties, tuned_penalties
 from trialweave_numerics.transport.setting import Setting, remembered
 from trialweave_protocol.operations.membership import Ratio, Tilt
 from trialweave_protocol.wire import Flags, Floats
@@ -18,9 +20,7 @@ _LONGEST_STEP = 2.0  # in the weighted people's standard deviations
 _STEEPEST = 10.0  # a log weight's change over one person's part in a column
 _MOST_PARTS = 4.0  # that one person's weight may be
 _NOISE_SHARE = 0.01  # of the variance, to which noise is raised so that weights may be larger
-# The prior variance of the log density ratio beyond its linear part, shared among the features.
-_CURVATURE = 0.1
-_TUNING_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)
+_WORSE = 0.05  # a rise in the dual that limits on the weights do not explain
 _SETTLED, _NEARLY_SETTLED = 1e-12, 3e-3  # squared lengths of a last step
 
 
@@ -111,71 +111,93 @@ def after(setting: Setting, steps: int) -> Tilted:
     return replace(step(setting, before), steps=steps)
 
 
-def _entropy_step(setting: Setting, before: Tilted) -> Tilted:
-    request, target = tilt_request(setting, False, before.steps), target_of(setting)
+class _Reached(NamedTuple):
+    """The trials under one step's weights. Columns are those after the intercept."""
+
+    masses: Floats  # groups × fits, as shares of what they should be
+    means: Floats  # groups × fits × columns
+    noise: Floats  # groups × design, of a mean
+    covariances: Floats  # groups × columns × columns
+    size: float  # effective
+
+
+def _reached(setting: Setting, step: int) -> _Reached:
+    request = tilt_request(setting, False, step)
     totals, noises = (list(request.read(a)) for a in setting.total(request, setting.permit(Tilt)))
     features, fits, n = setting.features, setting.recipe.fits, setting.people[0]
     sums, noise = (np.array([each.sums for each in groups]) for groups in (totals, noises))
-    masses = np.maximum(sums[:, :, 0], noise[:, :, 0] + 1e-200)
-    means, noise = sums[:, :, 1:] / masses[:, :, None], noise[:, 0] / masses.mean(axis=1)[:, None]
-    covariances = []
+    masses = np.maximum(sums[:, :, 0], noise[:, :, 0] + 1e-100)
+    noise, covariances = noise[:, 0] / masses.mean(axis=1)[:, None], []
     for total, mass, error in zip(totals, masses.mean(axis=1), noise[:, 0], strict=True):
         products = features.products(total.sums.mean(axis=0), total.paired) / mass
         centred = products[1:, 1:] - np.outer(products[0, 1:], products[0, 1:])
         covariances.append(floored(centred, features.reach[1:], error * _crowding(setting)))
-    covariance, gaps = np.mean(covariances, axis=0), target.means[:, 1:] - means
-    kept = 1 - (fits > 1) / fits
-    squares = sum(each.squares[0] for each in totals) / n * (n * kept / masses.mean()) ** 2
-    size = n / np.clip(squares, 1, n)
+    shares = masses / (n * (1 - (fits > 1) / fits))
+    squares = sum(each.squares[0] for each in totals) / n / shares.mean() ** 2
+    means = sums[:, :, 1:] / masses[:, :, None]
+    return _Reached(shares, means, noise, np.array(covariances), n / np.clip(squares, 1, n))
 
-    loose, penalties = _loose(setting), before.penalties
-    fixed = np.append(setting.fixed, np.zeros(len(features.listed), dtype=bool))
-    if not setting.recipe.curved:
-        fixed[len(setting.fixed) :] = True
-    loose &= ~fixed
-    # The first step matches the terms alone. What it leaves shows which other columns matter.
-    choosing = loose.any() and before.steps == 1
-    if penalties is None:
-        penalties = np.where(loose | fixed, np.inf, 0)
-    elif choosing and setting.recipe.tuned:
-        penalties = _tuned_penalties(setting, gaps.mean(axis=0), covariance, penalties, loose)
-    elif choosing:
-        errors = np.mean(noise[:, 1:] ** 2, axis=0) + target.noise[1:] ** 2
-        doubt = 1 / size + 1 / target.size
-        gap = gaps.mean(axis=(0, 1))
-        penalties = _adaptive_penalties(gap, covariance, penalties, loose, doubt, errors)
 
+def _loose(setting: Setting) -> Flags:
+    """The columns that are matched with a penalty."""
+    features = np.full(len(setting.features.listed), setting.recipe.curved)
+    return np.append(setting.rare & ~setting.fixed, features)
+
+
+def _penalties(setting: Setting, before: Tilted, reached: _Reached) -> Floats:
+    """The first step matches the terms alone. What it leaves shows which other columns matter."""
+    loose, target = _loose(setting), target_of(setting)
+    if before.penalties is None:
+        penalties = np.full(len(loose), np.inf)
+        penalties[np.flatnonzero(~setting.rare & ~setting.fixed)] = 0
+        return penalties
+    if before.steps > 1 or not loose.any():
+        return before.penalties
+    gaps = (target.means[:, 1:] - reached.means).mean(axis=0)
+    known = reached.covariances.mean(axis=0), before.penalties, loose
+    if setting.recipe.tuned:
+        return tuned_penalties(setting, gaps, *known)
+    errors = np.mean(reached.noise[:, 1:] ** 2, axis=0) + target.noise[1:] ** 2
+    return adaptive_penalties(gaps[0], *known, 1 / reached.size + 1 / target.size, errors)
+
+
+def _entropy_step(setting: Setting, before: Tilted) -> Tilted:
+    reached, wanted = _reached(setting, before.steps), target_of(setting).means[:, 1:]
+    penalties, choosing = _penalties(setting, before, reached), _loose(setting).any()
     used, coefficients = np.isfinite(penalties), before.ratio.coefficients.copy()
+    coefficients[:, :, 0] -= np.log(reached.masses)
     ridge, slopes = penalties[used], coefficients[:, :, 1:]
-    duals = np.log(masses) - coefficients[:, :, 0] - np.sum(slopes * target.means[:, 1:], axis=2)
-    duals += slopes[:, :, used] ** 2 @ ridge / 2
+    duals = slopes[:, :, used] ** 2 @ ridge / 2 - np.sum(slopes * wanted, axis=2)
+    duals -= coefficients[:, :, 0]
     best, least = before.best or (coefficients, duals + np.inf)
-    worse = duals > least + 1e-9 + setting.guarded * 0.05 + 3 * noise[:, :1]
-    coefficients[:, :, 0] -= np.log(masses / (n * kept))
+    worse = duals > least + (_WORSE if setting.guarded else 1e-9) + 3 * reached.noise[:, :1]
     best = np.where(worse[:, :, None], best, coefficients)
+
     longest = 0.0
-    for group, own in enumerate(covariances):
-        inverse = _inverse(own[used][:, used] + np.diag(ridge))
-        gradients = gaps[group][:, used] - ridge * slopes[group][:, used]
-        if not before.steps and loose.any():
+    for group, covariance in enumerate(reached.covariances[:, used][:, :, used]):
+        means, noise = reached.means[group][:, used], reached.noise[group, 1:][used]
+        gradients = wanted[:, used] - means - ridge * slopes[group][:, used]
+        if choosing and not before.steps:
+            # The folds are compared at the same weights, when the penalties are chosen.
             gradients[:] = gradients.mean(axis=0)
-        steps = gradients @ inverse
+        steps = gradients @ (inverse := inverse_of(covariance + np.diag(ridge)))
         lengths = np.sum(steps * gradients, axis=1).clip(1e-300)
         steps *= np.minimum(1, _LONGEST_STEP / np.sqrt(lengths))[:, None]
-        longest = max(longest, lengths.max() - np.diag(inverse) @ noise[group, 1:][used] ** 2 / 2)
+        longest = max(longest, lengths.max() - np.diag(inverse) @ noise**2 / 2)
         slopes[group][:, used] += steps
-        growth = np.sum(steps @ own[used][:, used] * steps, axis=1)
-        coefficients[group, :, 0] -= np.sum(steps * means[group][:, used], axis=1) + growth / 2
+        # This keeps the weights' total, to the second order.
+        coefficients[group, :, 0] -= np.sum(steps * (means + steps @ covariance / 2), axis=1)
     # A step that overshot is halved.
     coefficients[worse] = (best[worse] + before.ratio.coefficients[worse]) / 2
     exact = not (setting.guarded or setting.recipe.curved)
     settled = longest < (_SETTLED if exact else _NEARLY_SETTLED) and not worse.any()
+    mean_square = setting.people[0] / reached.size * np.exp(np.clip(longest, 0, 1))
     return Tilted(
-        _held(setting, coefficients, n / size * np.exp(np.clip(longest, 0, 1))),
-        settled=settled and bool(before.steps or not loose.any()),
+        _held(setting, coefficients, mean_square),
+        settled=bool(settled and (before.steps or not choosing)),
         penalties=penalties,
-        covariance=covariance,
-        noise=noise[:, 1:],
+        covariance=reached.covariances.mean(axis=0),
+        noise=reached.noise[:, 1:],
         best=(best, np.where(worse, least, duals)),
     )
 
@@ -201,7 +223,7 @@ def _logistic_step(setting: Setting, before: Tilted) -> Tilted:
     log_odds = before.ratio.coefficients[0, 0].copy()
     log_odds[0] -= before.ratio.log_sizes
     gradient = score[used] - ridge * log_odds[used]
-    log_odds[used] += (step := (inverse := _inverse(information)) @ gradient)
+    log_odds[used] += (step := (inverse := inverse_of(information)) @ gradient)
     log_odds[0] += (log_sizes := float(np.log(n / n_target)))
     # In the trials' standard errors, less what noise explains.
     length = step @ gradient - np.diag(inverse) @ variance[used] / 2
@@ -215,24 +237,8 @@ def _logistic_step(setting: Setting, before: Tilted) -> Tilted:
     )
 
 
-def floored(products: Floats, reach: Floats, floor: float) -> Floats:
-    """Noisy cross-products, with no direction left below what the noise could hide."""
-    outer = np.outer(reach, reach)
-    values, vectors = np.linalg.eigh(products / outer)
-    return (vectors * np.maximum(values, floor)) @ vectors.T * outer
-
-
-def _inverse(matrix: Floats) -> Floats:
-    return np.linalg.pinv(matrix, rcond=1e-13, hermitian=True) if matrix.size else matrix
-
-
 def _crowding(setting: Setting) -> float:
-    """The noise in a direction of the cross-products, over that in one of them."""
-    return float(np.sqrt(1 + 2 * len(setting.features.pairs()[0]) / setting.features.width))
-
-
-def _loose(setting: Setting) -> Flags:
-    return np.append(setting.rare, np.ones(len(setting.features.listed), dtype=bool))
+    return crowding(len(setting.features.pairs()[0]), setting.features.width)
 
 
 def _held(setting: Setting, coefficients: Floats, mean_square: float) -> Ratio:
@@ -246,51 +252,3 @@ def _held(setting: Setting, coefficients: Floats, mean_square: float) -> Ratio:
     return Ratio(
         coefficients=coefficients.clip(-limits, limits), part=part, most=_MOST_PARTS * part
     )
-
-
-def _beyond(covariance: Floats, firm: Flags, loose: Flags) -> tuple[Floats, Floats]:
-    """The loose columns' slopes on the firm ones, and the variances that those leave."""
-    between = covariance[firm][:, loose]
-    slopes = _inverse(covariance[firm][:, firm]) @ between
-    return slopes, (np.diag(covariance)[loose] - np.sum(slopes * between, axis=0)).clip(1e-8)
-
-
-def _adaptive_penalties(
-    gaps: Floats, covariance: Floats, penalties: Floats, loose: Flags, doubt: float, errors: Floats
-) -> Floats:
-    """Match a column closely where it is plainly out of balance, and loosely otherwise.
-
-    The outcome models catch the columns that matter much, and these weights the columns that
-    differ much. Only one that does neither is missed, and its bias is the product of both.
-    """
-    firm, penalties = penalties == 0, penalties.copy()
-    slopes, variances = _beyond(covariance, firm, loose)
-    chance = variances * doubt + errors[loose]
-    excess = np.maximum((gaps[loose] - gaps[firm] @ slopes) ** 2 - 2 * chance, 0) / variances
-    penalties[loose] = chance / (excess + _CURVATURE / loose.sum())
-    return penalties
-
-
-def _tuned_penalties(
-    setting: Setting, gaps: Floats, covariance: Floats, penalties: Floats, loose: Flags
-) -> Floats:
-    """The columns and the ridge with the least held-out loss. `gaps` lack one fold each."""
-    firm, folds = penalties == 0, len(gaps)
-    variances = np.zeros(len(loose))
-    variances[loose] = _beyond(covariance, firm, loose)[1]
-    held_out = folds * gaps.mean(axis=0) - (folds - 1) * gaps
-    waves = [False] * len(setting.rare) + [f.kind != "product" for f in setting.features.listed]
-
-    def loss(candidate: Floats) -> float:
-        # Kullback-Leibler's, to the second order.
-        used = np.isfinite(candidate)
-        own = covariance[used][:, used]
-        steps = gaps[:, used] @ _inverse(own + np.diag(candidate[used]))
-        return float(np.sum(steps * (steps @ own / 2 - held_out[:, used])))
-
-    candidates = [
-        np.where(columns, ridge * variances, penalties)
-        for columns in (loose & ~np.array(waves), loose)
-        for ridge in _TUNING_PENALTIES
-    ]
-    return min([penalties, *candidates], key=loss)

@@ -45,4 +45,5 @@ def tally(request: Tally, cohort: Cohort) -> Total:
     terms = people.design[:, 1 : 1 + len(request.slopes)]
     scores = request.constant + terms @ request.slopes + np.square(terms) @ request.bends
     bands = np.searchsorted(SCORE_EDGES, scores)
-    return Total(np.bincount(bands, people.sampling_weights(request), len(SCORE_EDGES) + 1))
+    counts = np.bincount(bands, people.sampling_weights(request), len(SCORE_EDGES) + 1)
+    return Total(counts.astype(np.float64))

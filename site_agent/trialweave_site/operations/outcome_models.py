@@ -75,6 +75,12 @@ class PooledModels:
             moves[rows] = np.sum(by_arm * request.gradients, axis=1).clip(-limit, limit)
         return predictions, moves
 
+    def loadings(self, request: Weigh) -> Floats:
+        """How far each arm's mean in the target moves with each person's outcome."""
+        by_arm = request.sensitivity.reshape(2, self.design.shape[1], 2, -1)
+        directions = np.einsum("ac,acbd->dab", request.gradients, by_arm)
+        return np.einsum("iab,ib->ia", np.tensordot(self.design, directions, 1), self.counts)
+
     def leverages(self, request: Weigh) -> Floats:
         width = self.design.shape[1]
         blocks = request.sensitivity[:width, :width], request.sensitivity[width:, width:]

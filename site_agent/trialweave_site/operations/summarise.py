@@ -14,7 +14,7 @@ def summarise(request: Summarise, cohort: Cohort) -> Unreleased:
     weighted = f" weighted by {rows.weights}" if rows.weights else ""
     if cohort.weight is not None and cohort.weight.any():
         weights = cohort.weight / cohort.weight.mean()
-    numbers, varied, levels = {}, {}, {}
+    numbers, varied, levels = {}, {}, dict[str, float]()
     for (name, covariate), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
         known = ~np.isnan(values)
         if covariate.levels:

@@ -77,20 +77,13 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     # Each person's influence on each estimator, times the number of people.
     if recipe.folds == 1:
         errors = errors / np.sqrt(1 - models.leverages(request))[:, None]
-    directions = request.gradients[:, None] @ request.sensitivity.reshape(
-        2, -1, 2 * models.design.shape[1]
-    )
-    directions = directions.reshape(2, 2, -1)  # the mean's arm, the person's arm, the column
-    loadings = np.einsum(
-        "ia,iba->ib", models.counts, np.tensordot(models.design, directions, (1, 2))
-    )
     balanced = by_arm if recipe.by_arm else weights
     if recipe.logistic:
         balanced = weights * expit(ratio.log_sizes - people.log_weights(ratio))
     influences = [
         plain_influence,
         by_arm * errors + weights * level,
-        request.people * loadings * errors + level,
+        request.people * models.loadings(request) * errors + level,
         weighted - balanced * (people.design @ request.slopes),
     ]
     units = np.array([people.by_cluster(each) for each in influences])
@@ -104,7 +97,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
         outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),
-        follow_up=cohort.follow_up()[: 4 * request.rows.survival] * small,
+        follow_up=cohort.follow_up()[: 4 * request.rows.survival].astype(np.float64) * small,
         trials=np.array(trials),
         learners=learners,
     )

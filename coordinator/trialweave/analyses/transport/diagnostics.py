@@ -21,7 +21,7 @@ from trialweave_numerics.transport.populations import Comparison
 from trialweave_numerics.transport.setting import Setting
 from trialweave_numerics.transport.tilting import tilt_request
 from trialweave_protocol.operations.membership import Tilt
-from trialweave_protocol.operations.standing import Overview, evident
+from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview, evident
 from trialweave_protocol.operations.summarise import Summarise
 from trialweave_protocol.plan.transport import Transport
 from trialweave_protocol.wire import Floats
@@ -30,6 +30,7 @@ _IMBALANCES = (0.1, 0.25, 0.5, 1.0)
 _NOTABLE_OUTSIDE = 0.1
 _NOTABLE_DIFFERENCE = 0.1
 _NOTABLE_LOSS = 0.05
+_NOTABLE_GAPS = 0.1
 _SMALL_EFFECTIVE_SIZE = 50
 
 
@@ -99,10 +100,9 @@ def warnings(
     n = round(setting.people[0])
     if size < min(_SMALL_EFFECTIVE_SIZE, n / 2) or size < n / 20:
         lines.append(f"Overlap is poor: weighted to the target, {n:,} people count as {size:,}.")
-    if (
-        carried.n
-        < (1 - _NOTABLE_LOSS) * n - 5 * carried.noise.people[0] - 2 * len(setting.trials) ** 0.5
-    ):
+    # Each trial's size may be blurred too.
+    blur = SURELY_SOMEONE * (carried.noise.people[0] + setting.guarded * len(setting.trials) ** 0.5)
+    if n - carried.n > _NOTABLE_LOSS * n + blur:
         lines.append(
             f"About {n - carried.n:,} people are in strata or trials that have one arm. They tell "
             "nothing of the effect, and the others stand for them."
@@ -122,7 +122,9 @@ def warnings(
             f"({found[key].estimate:.3g} and {found['doubly_robust'].estimate:.3g}). So the "
             f"{suspect} alone are not to be trusted. Report the doubly robust one."
         )
-    return [*lines, *_missing_covariates(setting), *grouped(_notes(options, setting))]
+    for of_target in (False, True)[: 1 + (not options.table)]:
+        lines += _missing_covariates(setting, of_target)
+    return lines + grouped(_notes(options, setting))
 
 
 def disagreement(
@@ -140,36 +142,28 @@ def disagreement(
     ]
 
 
-def _missing_covariates(setting: Setting) -> Iterator[str]:
-    for side, whose in [(False, "the trials'"), (True, "the target's")]:
-        if side and setting.recipe.table:
-            continue
-        permit, used = (
-            setting.permit(Summarise, side),
-            setting.target_sites if side else setting.trials,
+def _missing_covariates(setting: Setting, of_target: bool) -> Iterator[str]:
+    permit = setting.permit(Summarise, of_target)
+    used = setting.target_sites if of_target else list(setting.trials)
+    overviews = setting.record.roster.overviews(permit.rows, permit.sites)
+    people = max(sum(sum(overviews[name].people) for name in used), 1)
+    excluded = evident((n for name in used for n in overviews[name].incomplete), setting.guarded)
+    if of_target and excluded >= _NOTABLE_LOSS * people:
+        yield (
+            f"{excluded / people:.0%} of the target's people lack a covariate and are left out, "
+            'which changes the target. missing_covariates = "predict" keeps them.'
         )
-        overviews = setting.record.roster.overviews(permit.rows, permit.sites)
-        people = max(sum(sum(overviews[name].people) for name in used), 1)
-        excluded = evident(
-            (c for name in used for c in overviews[name].incomplete), setting.guarded
+    summaries = [each for name, each in setting.summaries(of_target).items() if name in used]
+    shares = {
+        name: evident((each.missing[place] for each in summaries), setting.guarded) / people
+        for place, name in enumerate(permit.rows.covariates)
+    }
+    if lacking := [f"{name} ({p:.0%})" for name, p in shares.items() if p >= _NOTABLE_GAPS]:
+        whose = "target's" if of_target else "trials'"
+        yield (
+            f"Some of the {whose} people lack {', '.join(lacking)}. They are kept, with the values "
+            "that their other covariates predict."
         )
-        if side and excluded >= _NOTABLE_LOSS * people:
-            yield (
-                f"{excluded / people:.0%} of {whose} people lack a covariate and are left out, "
-                'which changes the target. missing_covariates = "predict" keeps them.'
-            )
-        counts = [each.missing for name, each in setting.summaries(side).items() if name in used]
-        shares = np.reshape(counts, (-1, len(permit.rows.covariates))).sum(axis=0) / people
-        listed = zip(permit.rows.covariates, shares, strict=True)
-        if lacking := [
-            f"{name} ({share:.0%})"
-            for name, share in listed
-            if share >= 2 * _NOTABLE_LOSS and share * people > 4 * len(counts) ** 0.5
-        ]:
-            yield (
-                f"Some of {whose} people lack {', '.join(lacking)}. They are kept, with the values "
-                "that their other covariates predict."
-            )
 
 
 def _notes(options: Transport, setting: Setting) -> Iterator[tuple[str, str]]:

@@ -14,6 +14,7 @@ from trialweave.analyses.transport.result import Agreement, ArmsEstimate, Ratio
 from trialweave_numerics.transport import regressions, tilting
 from trialweave_numerics.transport.averages import averaged
 from trialweave_numerics.transport.heterogeneity import DIFFERENCE, spread_of
+from trialweave_numerics.transport.noisy_products import floored
 from trialweave_numerics.transport.setting import Setting
 from trialweave_protocol.operations.weigh import ESTIMATORS, Alone
 from trialweave_protocol.wire import Floats
@@ -32,7 +33,7 @@ def estimates(carried: Carried, random_effects: bool = False) -> dict[str, ArmsE
     spread, own_df, found = spread_of(setting), _degrees_of_freedom(carried), {}
     for place, key in enumerate(ESTIMATORS):
         control, treated, both = carried.totals.variances[place]
-        sampling = tilting.floored(np.array([[control, both], [both, treated]]), np.ones(2), 0)
+        sampling = floored(np.array([[control, both], [both, treated]]), np.ones(2), 0)
         own = sampling / np.outer(divisors[place], divisors[place]) + noise[place]
         # The unadjusted one is about these trials' own people, so their differences add no doubt.
         tau2 = spread.tau2 * bool(place and random_effects)
