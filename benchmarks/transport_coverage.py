@@ -16,7 +16,7 @@ import pandas as pd
 
 from direct_sites import analysed
 from trialweave_numerics.balancing import nearest_weights
-from trialweave_numerics.regression import expit, mean_outcome, regress
+from trialweave_numerics.regression import expit, regress, with_intercept
 from trialweave_protocol.wire import Floats
 
 Surface = Callable[[Floats], Floats]
@@ -125,8 +125,9 @@ def on_pooled_rows(sites: dict[str, pd.DataFrame], binary: bool) -> tuple[float,
     effects, scores = np.zeros(len(target)), np.zeros(len(x))
     for sign, arm in ((1, treated.to_numpy()), (-1, ~treated.to_numpy())):
         fit = regress(x[arm], y[arm], binary).coefficients
-        effects += sign * mean_outcome(fit, target, binary)
-        scores += sign * weights * arm / arm.mean() * (y - mean_outcome(fit, x, binary))
+        there, here = (with_intercept(each) @ fit for each in (target, x))
+        effects += sign * (expit(there) if binary else there)
+        scores += sign * weights * arm / arm.mean() * (y - (expit(here) if binary else here))
     return effects.mean() + scores.sum(), np.sqrt(scores @ scores + effects.var() / len(target))
 
 

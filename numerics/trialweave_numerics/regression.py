@@ -38,11 +38,6 @@ def with_intercept(*columns: Floats) -> Floats:
     return np.vstack([np.ones(len(columns[0])), *map(np.transpose, columns)]).T
 
 
-def mean_outcome(coefficients: Floats, columns: Floats, logistic: bool) -> Floats:
-    linear = coefficients[0] + columns @ coefficients[1:]
-    return expit(linear) if logistic else linear
-
-
 @dataclass(frozen=True)
 class Regression:
     coefficients: Floats  # the intercept comes first

@@ -53,24 +53,6 @@ def may_exceed(columns: Floats, transform: Floats, limits: Floats | float) -> Fl
     return np.asarray(stretch * np.einsum("ij,ij->i", columns, columns) >= limits)
 
 
-def highest_leverages(design: Floats, least: float = 0.0) -> Floats:
-    """The largest leverage in a regression on the first column, on the first two, and so on.
-
-    One below `least` is given as that, which spares most of the work.
-    """
-    products = design.T @ design
-    varies = products.diagonal() > 0
-    # With this, a column that earlier ones span adds nothing, where it would stop the factoring.
-    products += np.diag(1e-12 * products.diagonal() + np.finfo(float).tiny)
-    whitening = np.linalg.inv(np.linalg.cholesky(products))
-    highest = np.full(len(products), least)
-    suspects = take_rows(design, may_exceed(design, whitening.T * varies, least))
-    for rows in row_blocks(len(suspects)):
-        leverages = np.square(whitening @ suspects[rows].T).cumsum(axis=0)
-        highest = np.maximum(highest, leverages.max(axis=1))
-    return highest
-
-
 def standardise(columns: Floats) -> tuple[Floats, Floats]:
     """Centre and scale in place. Gives the means, and the spreads: infinite for a constant."""
     centres, varies = columns.mean(axis=0), np.ptp(columns, axis=0) > 0

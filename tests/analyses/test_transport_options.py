@@ -370,3 +370,14 @@ def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out():
     small = {f"s{seed}": ending_early(8, seed) for seed in range(10)}
     with pytest.raises(Failure, match="In the small trials"):
         moved({"long": followed(600, 1)} | small | clinic, **options)
+
+
+def test_a_level_that_few_people_have_shows_in_no_words_and_no_exact_figure():
+    covariates = COVARIATES | {"hiv": {"type": "category", "levels": ["no", "yes"]}}
+    clinic, errors = people(200).assign(hiv="no"), []
+    for count in range(5):
+        rows = trial(100, count).assign(hiv=np.where(np.arange(100) < count, "yes", "no"))
+        result = moved({"a": rows, "clinic": clinic}, covariates=covariates)
+        assert not any("hiv" in line for line in result["warnings"])
+        errors.append(abs(100 * result["baseline"]["hiv[yes]"]["trials"] - count))
+    assert max(errors) > 0.5

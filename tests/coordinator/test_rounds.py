@@ -107,7 +107,7 @@ def test_replay_tolerates_last_digits_but_not_other_questions(tmp_path, monkeypa
 
     def nudged_by(factor):
         def to_bytes(request):
-            nudged = request.model_copy(update={"target_means": request.target_means * factor})
+            nudged = request.model_copy(update={"centres": request.centres * factor})
             return super(Weigh, nudged).to_bytes()
 
         monkeypatch.setattr(Weigh, "to_bytes", to_bytes)

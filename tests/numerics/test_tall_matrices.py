@@ -8,7 +8,7 @@ from trialweave_numerics.hierarchical.screening import screen_roles
 from trialweave_numerics.hierarchical.vocabulary import Heights
 from trialweave_numerics.regression import regress, with_intercept
 from trialweave_numerics.super_learner.sparse_ridge import fit_surfaces
-from trialweave_numerics.tall_matrices import highest_leverages, signed_products
+from trialweave_numerics.tall_matrices import signed_products
 from trialweave_protocol.bases import Ramp
 
 
@@ -30,8 +30,6 @@ def test_a_high_leverage_is_never_passed_over(seed):
     columns[:, 4] = columns[:, 3] + 1e-3 * random.normal(size=3000)
     columns[seed, 4] += 0.01 * 1.4**seed
     expected = leverages(with_intercept(columns))
-    found = highest_leverages(with_intercept(columns, np.zeros(3000)), 0.5)
-    assert found[:-1] == pytest.approx(np.maximum(expected, 0.5), abs=1e-3)
     fit = regress(columns, random.normal(size=3000), logistic=False)
     assert fit.has_leverage(0.8) == (expected[-1] >= 0.8)
 
