@@ -8,12 +8,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from trialweave_numerics.effect_sizes import from_counts, from_means
+from trialweave.published.shared_controls import Sharing, sharing
+from trialweave_numerics.effect_sizes import combined_means, from_counts, from_means
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan.meta import MetaAnalysis
 from trialweave_protocol.plan.published import FORMS, FORMS_IN_WORDS, Columns
 from trialweave_protocol.sections import suggest
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_tables import Table, read_table
 from trialweave_tables.coding import selected
 from trialweave_tables.column import Objects
@@ -93,6 +94,7 @@ class RowEffects(NamedTuple):
     variances: Floats
     sizes: Floats
     corrected: Flags | bool = False  # for an empty cell
+    shared: Sharing | None = None  # rows with one control group all have their combined effect
 
 
 def row_effects(sheet: Sheet, measure: str | None) -> RowEffects:
@@ -131,19 +133,57 @@ def _of_counts(sheet: Sheet, form: str, measure: str) -> RowEffects:
     sizes = _counts(sheet, "n", 1) if form == "events" else events + _counts(sheet, "non_events", 0)
     sheet.refuse(events > sizes, "events", "there are more events than people. Correct it")
     sheet.refuse(sizes == 0, "events", "the arm has nobody in it. Remove the study")
+    shared = _sharing(sheet, np.array([events[1], sizes[1]]), events[0] + sizes[0])
+    for own in shared_rows(shared):
+        events[0, own], sizes[0, own] = events[0, own].sum(), sizes[0, own].sum()
     values, variances = from_counts(events, sizes, measure)
     # With no event in either arm, a ratio would come from the correction alone.
     none, every = events == 0, events == sizes
     silent = none.all(axis=0) | every.all(axis=0)
     values[silent & (measure != "risk-difference")] = np.nan
-    return RowEffects(measure, values, variances, sizes.sum(axis=0), (none | every).any(axis=0))
+    corrected = (none | every).any(axis=0)
+    return RowEffects(measure, values, variances, sizes.sum(axis=0), corrected, shared)
 
 
 def _of_means(sheet: Sheet, measure: str) -> RowEffects:
     sizes, deviations = _counts(sheet, "n", 2), sheet.by_arm("sd")
     sheet.refuse(deviations <= 0, "sd", "a standard deviation must be above 0. Correct it")
-    effects = from_means(sheet.by_arm("mean"), deviations, sizes, measure)
-    return RowEffects(measure, *effects, sizes.sum(axis=0))
+    figures = np.array([sheet.by_arm("mean"), deviations, sizes])
+    shared = _sharing(sheet, figures[:, 1], figures[:, 0].sum(axis=0))
+    for own in shared_rows(shared):
+        figures[:, 0, own] = np.array(combined_means(*figures[:, 0, own]))[:, None]
+    effects = from_means(figures[0], figures[1], figures[2], measure)
+    return RowEffects(measure, *effects, figures[2].sum(axis=0), shared=shared)
+
+
+def shared_rows(shared: Sharing | None) -> list[Integers]:
+    """Each set of several rows that have one control group."""
+    into = shared.into if shared else np.arange(0)
+    return [np.flatnonzero(into == first) for first in np.flatnonzero(np.bincount(into) > 1)]
+
+
+def _sharing(sheet: Sheet, controls: Floats, treated: Floats) -> Sharing:
+    """`treated` is NaN where a row's treated arm has a blank."""
+    role = next(filter(sheet.has, ["subgroup", "term"]), None)
+    keys = list(sheet.table.labels(sheet.column(role))) if role else [""] * len(treated)
+    controls = np.where(np.isnan(treated), np.nan, controls)
+    if not sheet.has("control_group"):
+        shared = sharing(list(sheet.studies), keys, controls)
+    else:
+        labels, firsts = sheet.table.labels(sheet.column("control_group")), dict[object, int]()
+        known = ~np.isnan(controls.sum(axis=0)) & (labels != "")
+        into = [
+            firsts.setdefault((labels[row], key), row) if known[row] else row
+            for row, key in enumerate(keys)
+        ]
+        shared = Sharing(np.array(into), [])
+        differ = known & (controls != controls[:, into]).any(axis=0)
+        cure = "Correct them, or give the row another label"
+        sheet.refuse(differ, "control_group", f"its rows' control figures differ. {cure}")
+    arms = pd.DataFrame({"into": shared.into, "name": sheet.studies, "treated": treated})
+    twice = arms.duplicated().to_numpy()
+    sheet.refuse(twice, "study", "it is listed twice. Delete the row, or name each arm's apart")
+    return shared
 
 
 def _are_ratios(given: Floats) -> Flags:
@@ -177,6 +217,13 @@ def _as_given(sheet: Sheet, form: str, measure: str) -> RowEffects:
         elif measure.startswith("log-") or measure == _UNNAMED:
             sheet.refuse(_are_ratios(given), "estimate", _RATIOS)
         variances = np.square((given[2] - given[1]) / (2 * _NORMAL_95))
+    if sheet.has("control_group"):
+        labels = pd.Series(sheet.table.labels(sheet.column("control_group")))
+        apart = any(map(sheet.has, ["term", "subgroup"]))
+        others = labels.duplicated() & ~(apart & (labels + sheet.studies).duplicated())
+        cure = 'Give each arm\'s counts or means, keep one row, or use method = "network"'
+        faulty = (others & (labels != "")).to_numpy()
+        sheet.refuse(faulty, "control_group", f"estimates cannot share controls. {cure}")
     sizes = np.zeros(len(variances))
     if sheet.has("n"):
         sizes = sheet.numbers("n")

@@ -6,7 +6,7 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from trialweave.published.effects import Sheet, row_effects
+from trialweave.published.effects import Sheet, row_effects, shared_rows
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import OVERALL, TREATMENT, Centres, key_of
 from trialweave_protocol.plan import Plan
@@ -24,6 +24,19 @@ _SUMMARY = re.compile(
     r"(sub[ -]?total|total|overall|summary|combined|pooled|all (studies|trials)|[rf]e model"
     r"|(random|fixed|common)[ -]effects?)( (effect|estimate|model|result))?( ?\(.*\))?:?"
 )
+_COMBINED = (
+    "Published rows that share a control group have their treated arms combined, so that it counts "
+    "once (a `control_group` column overrides this)"
+)
+_DOUBTFUL = (
+    "Published rows with equal control figures are taken for separate trials. If they share one "
+    "control group, give them one name or one label in a `control_group` column"
+)
+_TWICE = (
+    "If its rows are arms that share controls, give each arm's counts or means, or use method = "
+    '"network". Otherwise name the column that tells them apart as `term` or `subgroup`, or give '
+    "separate trials names of their own"
+)
 
 
 def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
@@ -37,13 +50,27 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
     summing = np.array([bool(_SUMMARY.fullmatch(fold(name))) for name in names])
     cure = "Delete the row or, if it is a study, rename it"
     sheet.refuse(usable & summing, "study", f"the row seems to sum up other studies. {cure}")
-    repeated = pd.DataFrame({"study": names, "key": keys}).duplicated().to_numpy()
-    cure = "Give each study its own name, or name the column that tells its rows apart as `term`"
-    sheet.refuse(usable & repeated, "study", f"it is listed twice. {cure} or `subgroup`")
+    lost = ", ".join(dict.fromkeys(filter(None, names[~usable])))
+    notes = [f"Published rows with a blank cell, or no events to compare, are left out: {lost}"]
+    notes, names, combined = notes * bool(lost), names.copy(), shared_rows(effects.shared)
+    for own in combined:
+        names[own] = " + ".join(dict.fromkeys(names[own]))
+        usable[own[1:]] = False
+        notes.append(f"{_COMBINED}: {names[own[0]]}")
+    for own in effects.shared.doubtful if effects.shared else ():
+        notes += [f"{_DOUBTFUL}: {', '.join(dict.fromkeys(names[own]))}"] * int(usable[own].any())
+    repeated = pd.DataFrame({"study": names, "key": keys})[usable].duplicated()
+    twice = np.isin(np.arange(len(names)), repeated.index[repeated])
+    sheet.refuse(twice, "study", f"it is listed twice. {_TWICE}")
     if isinstance(options, Aggregate):
         terms, at, means = _study_level(sheet, options, plan)
     else:
         terms, at, means = {}, {}, _participant_means(sheet, options, rows or Rows())
+    for own in combined if isinstance(options, Aggregate) else ():
+        if any(np.ptp(values[own]) > 0 for values in means.values()):
+            problem = "rows that share controls differ in a moderator, so cannot be combined"
+            cure = 'Keep one of them, or use method = "network"'
+            sheet.refuse(names == names[own[0]], "study", f"{problem}. {cure}")
     if sheet.has("subgroup"):
         levels = [key for key in dict.fromkeys(keys) if key != TREATMENT]
         terms[sheet.column("subgroup")] = tuple(key.partition(":")[2] for key in levels)
@@ -66,15 +93,13 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
             covariance=(contrasts @ covariance @ contrasts.T).tolist(),
             means={t: float(v[own[0]]) for t, v in means.items() if not np.isnan(v[own[0]])},
         )
-    lost = ", ".join(dict.fromkeys(filter(None, names[~usable])))
-    note = f"Published rows with a blank cell, or no events to compare, are left out: {lost}"
     terms = {name: own for name, own in terms.items() if own}
     return Published(
         measure=effects.measure,
         studies=studies,
         terms=terms,
         at=at,
-        notes=(note,) if lost else (),
+        notes=tuple(dict.fromkeys(notes)),
         corrected=len(set(names[usable & effects.corrected])),
     )
 

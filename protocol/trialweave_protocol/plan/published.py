@@ -58,6 +58,9 @@ class Columns(Section):
     study: str | None = Field(default=None, description="Each study's name.")
     term: str | None = Field(default=None, description="Which of a study's effects a row gives.")
     subgroup: str | None = Field(default=None, description="The subgroup that a row describes.")
+    control_group: str | None = Field(
+        default=None, description="A label that rows have in common where they share controls."
+    )
     estimate: str | None = Field(default=None, description="The effect; of a ratio, its logarithm.")
     ratio: str | None = Field(default=None, description="An odds, risk or hazard ratio.")
     se: str | None = Field(default=None, description="The estimate's standard error.")
