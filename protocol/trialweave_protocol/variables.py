@@ -21,6 +21,7 @@ from trialweave_protocol.wire import Floats, Wire
 
 MOST_COVARIATES = 500
 MOST_LEVELS = 100
+MOST_ARMS = 100
 
 Value = str | bool | int | float
 Values = OneOrMore[Value]
@@ -80,11 +81,11 @@ def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
 
 
 class Treatment(Section):
-    """The two arms that are compared. A value listed nowhere is an error."""
+    """The arms that are compared. A value listed nowhere is an error."""
 
     column: str = Field(description="The column that holds each person's arm.")
-    treated: Values = Field(min_length=1, description="The treated arm's value or values.")
-    control: Values = Field(min_length=1, description="The control arm's value or values.")
+    treated: Values = Field(default=(), description="The treated arm's value or values.")
+    control: Values = Field(default=(), description="The control arm's value or values.")
     ignore: Values = Field(default=(), description="Other arms, whose people are not analysed.")
     missing: Missing = ()
     probability: float | None = Field(
@@ -93,16 +94,45 @@ class Treatment(Section):
     strata: OneOrMore[str] = Field(
         default=(), description="Columns within which the chance of each arm was constant."
     )
+    arms: dict[str, Values] = Field(
+        default={},
+        max_length=MOST_ARMS,
+        description="In place of treated and control: each arm's values, the control first.",
+    )
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
+        if self.arms and (self.treated or self.control):
+            raise ValueError("give `arms`, or `treated` and `control`, but not both")
+        for name, values in self.named.items():
+            if not values:
+                raise ValueError(f"the key {name!r} is required, with a value; or list the `arms`")
+        if len(self.codes) < 2:
+            raise ValueError("arms needs two or more, the control first")
+        if self.probability and len(self.codes) > 2:
+            raise ValueError(
+                "probability is for two arms; without it, each trial's shares are used"
+            )
         _require_distinct(*self.codes, self.ignore, self.missing)
         return self
 
     @property
     def codes(self) -> tuple[tuple[Value, ...], ...]:
         """Each arm's values. An arm is its place here, and the control comes first."""
-        return self.control, self.treated
+        return tuple(self.named.values())
+
+    @property
+    def named(self) -> dict[str, tuple[Value, ...]]:
+        return self.arms or {"control": self.control, "treated": self.treated}
+
+    def between(self, treated: str, control: str) -> "Treatment":
+        """Two of the arms. The others' people are ignored."""
+        arms, chance = self.named, self.probability
+        others = [value for name in arms if name not in (treated, control) for value in arms[name]]
+        if chance and control != next(iter(arms)):
+            chance = 1 - chance
+        pair = {"treated": arms[treated], "control": arms[control], "probability": chance}
+        return self.model_copy(update=pair | {"arms": {}, "ignore": (*self.ignore, *others)})
 
 
 class Component(Section):

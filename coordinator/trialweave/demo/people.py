@@ -58,7 +58,11 @@ def _people(design: Design, n: int, random: Generator) -> pd.DataFrame:
         units = groups if clustered else np.arange(n)
         chance = expit(0.8 * first) if design.observational else treatment.probability or 0.5
         arm = (random.random(n)[units] < chance).astype(np.intp)
-        columns[treatment.column] = _coded(treatment.codes, arm)
+        # Analyses may compare different arms. The first one's control stays the control.
+        every = [rows.treatment.codes for rows in trials if rows.treatment]
+        if len(codes := tuple(dict.fromkeys(each for arms in every for each in arms))) > 2:
+            arm = random.integers(len(codes), size=n)[units]
+        columns[treatment.column] = _coded(codes, arm)
         for column in treatment.strata:
             columns.setdefault(column, random.integers(1, 3, n)[units])
         effect = random.normal(0.4, 0.1) + 0.25 * first

@@ -15,7 +15,8 @@ from trialweave.report.measures import Measure
 from trialweave.report.parts import Part, extra
 from trialweave.report.variables import outcome_definition
 from trialweave_protocol.plan import Plan
-from trialweave_protocol.variables import Covariate, Outcome
+from trialweave_protocol.sections import spelt
+from trialweave_protocol.variables import Covariate, Outcome, Treatment
 
 LEVEL = 0.05
 
@@ -53,6 +54,19 @@ class Account:
     @property
     def outcome(self) -> Outcome | None:
         return self.options.outcome or self.plan.outcome
+
+    @property
+    def treatment(self) -> Treatment | None:
+        """The arms that were compared at the sites."""
+        return self.options.treatment(self.plan) if self.result.sites_used else None
+
+    @property
+    def arms(self) -> tuple[str, str] | None:
+        """The names of the treated arm and the control, where the analysis chose them."""
+        if not (self.plan.treatment and self.options.compare):
+            return None
+        treated, control = (spelt(name, self.plan.treatment.named) for name in self.options.compare)
+        return treated, control
 
     @property
     def outcome_definition(self) -> str:
@@ -97,7 +111,8 @@ class Account:
             parts.append(("at " if parts else "") + counted(sites, "site"))
         if published:
             parts.append(f"and {counted(len(published), 'published trial')}")
-        return f"{self.method}, {' '.join(parts)}" if parts else self.method
+        method = f"{self.method} of {' against '.join(self.arms)}" if self.arms else self.method
+        return f"{method}, {' '.join(parts)}" if parts else method
 
     @property
     def at_sites(self) -> int:
@@ -195,9 +210,11 @@ class Account:
     def effect(self, estimate: Estimate, setting: str) -> str:
         figures = f"{self.measure.name} {self.measure.phrase(estimate)}"
         if estimate.lower <= 0 <= estimate.upper:
-            return f"{setting}, there is no clear difference between the arms: {figures}."
+            arms = " and ".join(self.arms or ["the arms"])
+            return f"{setting}, there is no clear difference between {arms}: {figures}."
+        arms = " than with ".join(self.arms or ["treatment"])
         direction = "higher" if estimate.estimate > 0 else "lower"
-        return f"{setting}, {self._quantity} {direction} with treatment: {figures}."
+        return f"{setting}, {self._quantity} {direction} with {arms}: {figures}."
 
     @property
     def _quantity(self) -> str:

@@ -72,7 +72,7 @@ class Contents:
 def _population(account: Account) -> str:
     options = account.options
     observational = any(group.role == "observational" for group in account.checks.baseline)
-    return repr((account.outcome, options.cohort, options.sites, observational))
+    return repr((account.treatment, account.outcome, options.cohort, options.sites, observational))
 
 
 def _detail(account: Account) -> tuple[int, int]:

@@ -34,10 +34,10 @@ _ITEMS = [
 def methods_paragraph(account: Account, policies: Mapping[str, str], version: str) -> str:
     result, plan = account.result, account.plan
     sentences = []
-    if result.sites_used and plan.treatment:
+    if treatment := account.treatment:
         people, sites = counted(account.at_sites, "person", "people"), len(result.sites_used)
         sentences += [
-            f"We compared {contrast(plan.treatment)} in {people} at {counted(sites, 'site')}.",
+            f"We compared {contrast(treatment)} in {people} at {counted(sites, 'site')}.",
             account.outcome_definition.replace(" is ", " was "),
         ]
         if cohort := plan.cohort | account.options.cohort:

@@ -26,7 +26,13 @@ def flows(accounts: Iterable[Account]) -> Iterator[Part]:
         if each.result.sites_used:
             result, flow = each.result, each.checks.flow
             # Their blurred losses may differ, so the charts cannot be compared.
-            people = each.outcome, each.options.cohort, result.n, flow and flow.analysed
+            people = (
+                each.treatment,
+                each.outcome,
+                each.options.cohort,
+                result.n,
+                flow and flow.analysed,
+            )
             sources = result.sites_used, result.sites_left_out, extra(result, "published") or []
             alike.setdefault(repr((people, sources)), []).append(each)
     for index, (first, *others) in enumerate(alike.values()):

@@ -51,8 +51,8 @@ class Plate:
         if title := results.plan.title:
             yield title if title.endswith((".", "?", "!")) else f"{title}."
         if account:
-            if results.plan.treatment and account.result.sites_used:
-                yield f"It compares {contrast(results.plan.treatment)}."
+            if treatment := account.treatment:
+                yield f"It compares {contrast(treatment)}."
             yield account.byline
             yield from (f"{what}: {listed(sites)}." for what, sites in absences(account.result))
             if warnings := account.result.warnings:

@@ -24,6 +24,9 @@ def filters(cohort: Mapping[str, Selection]) -> str:
 
 
 def contrast(treatment: Treatment) -> str:
+    if len(treatment.arms) > 2:
+        return f"the arms {listed(list(treatment.arms))}"
+    treatment = treatment.between(*reversed(treatment.named))
     treated, control = selection(treatment.treated), selection(treatment.control)
     return f"{treatment.column} = {treated} (treatment) with {control} (control)"
 
@@ -44,7 +47,7 @@ def _clipping(outcome: Outcome) -> str:
 def dictionary(plan: Plan) -> Iterator[Part]:
     rows = []
     if treatment := plan.treatment:
-        arms = {"treated": treatment.treated, "control": treatment.control}
+        arms = treatment.arms or {"treated": treatment.treated, "control": treatment.control}
         coding = _codes(arms | {"not analysed": treatment.ignore})
         if treatment.probability:
             coding += f"; chance of treatment {significant(treatment.probability)}"

@@ -70,6 +70,9 @@ class Options(Section):
         default={},
         description="By modifier or term, how treated minus control should move as it rises.",
     )
+    compare: Names | None = Field(
+        default=None, description="The two arms that it compares, the control last."
+    )
     _observational: tuple[str, ...] = PrivateAttr(default=())
 
     @abstractmethod
@@ -83,6 +86,24 @@ class Options(Section):
     @property
     @abstractmethod
     def most_rounds(self) -> int: ...
+
+    def treatment(self, plan: Variables) -> Treatment | None:
+        """The arms that the analysis reads."""
+        if plan.treatment is None:
+            return None
+        arms = list(plan.treatment.named)
+        if self.compare is None and len(arms) > 2:
+            raise ValueError(
+                f'the plan has {len(arms)} arms; add compare = ["{arms[1]}", "{arms[0]}"] or '
+                'another pair, or use method = "network"'
+            )
+        pair = [spelt(name, arms) for name in self.compare or ()] or arms[::-1]
+        for name in pair:
+            if name not in arms:
+                raise ValueError(f"compare: there is no arm {name!r}; {suggest(name, arms)}")
+        if len(pair) != 2 or pair[0] == pair[1]:
+            raise ValueError("compare needs two different arms, the control last")
+        return plan.treatment.between(*pair)
 
     @property
     def trial_sites(self) -> Sites:
@@ -155,7 +176,7 @@ class Options(Section):
                     f"{name!r} is the treatment or outcome; list covariates without it"
                 )
         return Rows(
-            treatment=plan.treatment,
+            treatment=self.treatment(plan),
             outcome=outcome,
             covariates={name: plan.covariates[name] for name in names},
             moderators=tuple(dict.fromkeys(moderators)),

@@ -113,8 +113,8 @@ class Fusion(Options):
         """The plan's chance of treatment, strata and randomised unit belong to the trials alone."""
         rows = self.rows(plan)
         changes = {
-            "treatment": plan.treatment
-            and plan.treatment.model_copy(update={"probability": None, "strata": ()}),
+            "treatment": rows.treatment
+            and rows.treatment.model_copy(update={"probability": None, "strata": ()}),
             "moderators": self.moderating(plan),
             "cluster": None,
             "sites": None,

@@ -28,7 +28,7 @@ class MetaAnalysis(Options):
 
     @model_validator(mode="after")
     def _columns_are_of_a_table(self) -> Self:
-        if self.table is None and (self.sheet or self.columns != Columns()):
+        if self.table is None and (self.sheet or self.columns != type(self.columns)()):
             raise ValueError("sheet and columns describe a published table; add `table`")
         return self
 
@@ -264,6 +264,8 @@ class Aggregate(Pooling):
     def _asks_no_site(self) -> Self:
         if self.sites or self.outcome or self.cluster:
             raise ValueError("aggregate reads only its table; remove sites, outcome and cluster")
+        if self.compare:
+            raise ValueError('to choose among a table\'s arms, use `cohort` or method = "network"')
         return self
 
     @property

@@ -27,7 +27,7 @@ _ENOUGH_TO_SAY_NOT_COLLECTED = 11  # the largest k
 _ODD = 0x9E3779B1  # mixes several columns' hashes
 _AS_IT_IS = Variable()
 _LIST_THE_ARM = (
-    "List it under `treated`, `control`, `ignore` or `missing` in the plan's [treatment]."
+    "List it under `treated`, `control`, `arms`, `ignore` or `missing` in the plan's [treatment]."
 )
 
 
