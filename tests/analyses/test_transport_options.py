@@ -365,6 +365,10 @@ def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out():
     result = moved({"long": followed(600, 1), "brief": ending_early(600, 2)} | clinic, **options)
     assert (result["n"], list(result["sites_left_out"])) == (600, ["brief"])
     assert "Left out, as an arm's follow-up ends before the horizon: brief" in result["warnings"]
+    brief = ending_early(600, 2).assign(age=lambda rows: rows.age + 5)
+    target = {"sites": "brief", "outcomes": True}
+    result = moved({"long": followed(600, 1), "brief": brief}, target=target, **options)
+    assert result["baseline"]["age"]["weighted"] == pytest.approx(brief.age.mean(), abs=1)
     with pytest.raises(Failure, match="earlier `horizon`"):
         moved({"brief": ending_early(600, 2)} | clinic, **options)
     small = {f"s{seed}": ending_early(8, seed) for seed in range(10)}

@@ -80,7 +80,9 @@ def test_transport_shows_its_diagnostics(run):
     _, first, second = rows_of(run, "the target at baseline")
     assert first.startswith(f"age {age.trials:.1f} ({age.trials_sd:.1f}) {age.weighted:.1f} ")
     assert second == f"sex[M] {sex.trials:.1%} {sex.weighted:.1%} {sex.target:.1%}"
-    assert rows_of(run, "love plot")[0] == f"age {age.standardised_difference:z.2f} 0.00"
+    gaps = f"{age.standardised_difference:z.2f} {age.weighted_difference:z.2f}"
+    assert rows_of(run, "love plot")[0] == f"age {gaps}"
+    assert abs(age.weighted_difference) < 0.05
     assert f"{result.overlap.tipton:.2f}" in parts_of(run, "Overlap")[0].content.note
     assert f"{result.estimates['doubly_robust'].ratio.estimate:.2f}" in rows_of(run, "by arm")[-1]
     assert [row.split()[0] for row in rows_of(run, "subgroups")] == ["sex[F]", "sex[M]"]
@@ -144,7 +146,9 @@ def test_releases_are_counted_by_site_and_suppressions_listed():
 
     released = [release("x", False, withheld=["sex[M]"]), release("y", True, refusals=["too few"])]
     results = results_of(meta_analysis(), released=released)
-    assert rows_of(results, "Released by") == ["a standard 2 regress (7) regress (7) regress (too few)"]
+    assert rows_of(results, "Released by") == [
+        "a standard 2 regress (7) regress (7) regress (too few)"
+    ]
     assert rows_of(results, "Withheld") == ["sex[M] was left out of an answer to regress x"]
 
 

@@ -49,4 +49,5 @@ def tally(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         parts.append(np.where(comparison.measured, normal, indicated))
     # Rare levels' shares differ by chance, which is no failure of overlap.
     constants, slopes, bends = np.nan_to_num(parts[0] - parts[1]) * ~setting.rare
-    return setting.shared | {"constant": constants.sum(), "slopes": slopes, "bends": bends}
+    shared = setting.shared_by(of_target=not permit.rows.treatment)
+    return shared | {"constant": constants.sum(), "slopes": slopes, "bends": bends}

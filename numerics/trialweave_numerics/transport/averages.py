@@ -67,7 +67,7 @@ def average_request(setting: Setting) -> AverageArms:
     models = regressions.final(setting).models
     linear = tilting.target_of(setting).means.mean(axis=0)[[*models.columns]] @ models.coefficients
     request = setting.permit(AverageArms, True).request(
-        **setting.shared,
+        **setting.shared_by(of_target=True),
         models=models,
         centres=expit(linear) if models.logistic else linear,
         slopes=slopes(setting),

@@ -172,17 +172,21 @@ class Setting:
 
     @cached_property
     def shared(self) -> dict[str, Any]:
-        """The fields that all the sums have."""
+        """The fields that all the sums over the trials have."""
         sizes = np.sum([each.people for each in self.trials.values()], axis=0).clip(1)
         sites = self._target_sites
         mean = np.average([m for *_, m, _ in sites], weights=[s[1] for s in sites]) if sites else 1
         return {
             "features": self.features,
-            "counts": dict.fromkeys(self.unfit() | self.unfit(True), 0.0),
+            "counts": dict.fromkeys(self.unfit(), 0.0),
             "chance": float(np.clip(sizes[1] / sizes.sum(), 0.05, 0.95)),
             "mean_weight": float(mean),
             "weight_part": max([1.0, *((m + 2 * sd) / mean for *_, m, sd in sites)]),
         }
+
+    def shared_by(self, of_target: bool) -> dict[str, Any]:
+        """A site that is unfit as a trial may still be part of the target."""
+        return self.shared | {"counts": dict.fromkeys(self.unfit(of_target), 0.0)}
 
     @cached_property
     def outcome(self) -> tuple[float, float]:

@@ -45,11 +45,12 @@ class Tilted:
 
 
 def tilt_request(setting: Setting, of_target: bool, step: int) -> Tilt:
-    fields = dict(setting.shared)
+    fields = setting.shared_by(of_target)
     if of_target and not setting.recipe.logistic:
         ratio = Ratio(coefficients=np.zeros((1, setting.recipe.fits, setting.features.width)))
     else:
         ratio = after(setting, step).ratio
+    if not of_target:
         fields["counts"] = trial_counts(setting)
     request = setting.permit(Tilt, of_target).request(step, ratio=ratio, **fields)
     assert isinstance(request, Tilt)

@@ -90,6 +90,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         n_target=setting.comparison.target.n,
         effective_size=whole.effective_size,
         baseline=diagnostics.baseline(whole),
+        together=True,
         horizon=options.horizon,
         overlap=overlap,
         agreement=agreed,

@@ -97,6 +97,7 @@ class Result(AnalysisResult):
     n_target: int
     effective_size: int
     baseline: dict[str, Baseline]
+    together: bool = False  # whether the trials were carried as one. 0.1.0 carried each by itself
     horizon: float | None = None
     overlap: Overlap | None = None  # a published table has no scores
     agreement: Agreement | None = None  # of the trials, where there are several

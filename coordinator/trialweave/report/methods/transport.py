@@ -74,7 +74,7 @@ class TransportAccount(Account):
 
     def forest_caption(self, key: str) -> str:
         caption = super().forest_caption(key)
-        if key != "unadjusted":
+        if key != "unadjusted" and self.result.together:
             caption += (
                 " A trial's own rests on linear models; the overall one is not their average."
             )
@@ -99,7 +99,7 @@ class TransportAccount(Account):
             f"({result.target}; {counted(result.n_target, 'person', 'people')}, {known}), given "
             f"{names}.",
             "A missing covariate was replaced by its regression on the others, at its own site."
-            if not options.rows(self.plan).complete
+            if result.together and options.fills_covariates
             else "People who lacked any of these were excluded.",
             "We report the doubly robust estimator of Zhang and colleagues (Cappiello et al. "
             "2021), beside outcome-model imputation and weighting alone.",
@@ -112,6 +112,8 @@ class TransportAccount(Account):
         if result.horizon:
             what = "the restricted mean up to" if options.restricted_mean else "survival to"
             sentences.append(f"Times became jackknife pseudo-values of {what} {self.horizon}.")
+        if not result.together:
+            return [*sentences, "Each trial was transported by itself, and the results combined."]
         return [*sentences, self._outcome_models(), *self._weighting(), *self._combining()]
 
     def _outcome_models(self) -> str:
