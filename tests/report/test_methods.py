@@ -54,7 +54,7 @@ CASES = [
     (
         {"method": "transport", "target": "s02", "pooling": "reml"},
         ["super learner", "5 folds", "entropy", "non-linear", "random effects"],
-        ["logistic", "5% level"],
+        ["logistic regression of being", "one effect"],
     ),
     (
         {"method": "transport", "target": _TABLE, "nuisance": "parametric", "folds": 1},
