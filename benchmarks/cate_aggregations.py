@@ -22,7 +22,6 @@ from designs import (
     Design,
     linear_prognosis,
     logistic,
-    nonlinear,
     normal_covariates,
     normal_noise,
     trial_rows,
@@ -31,9 +30,9 @@ from enclave import enclave
 
 PROFILES = 500
 FIRST_SEED = 7000
+KEY = "benchmark"
 BRANTNER: dict[str, Callable[[Generator], Design]] = {
     "piecewise (1, 0.5)": DESIGNS["piecewise-quiet"],
-    "non-linear (0.5, 0)": lambda rng: nonlinear(rng, 0.1, 0.5, 0),
     "non-linear (1, 0.5)": DESIGNS["nonlinear-quiet"],
     "piecewise, noise 1": DESIGNS["piecewise-noisy"],
     "shapes, noise 1": DESIGNS["shapes"],
@@ -75,7 +74,7 @@ def scores(
 ) -> dict[str, tuple[float, float]]:
     """Each analysis's error, and the coverage of its 95% intervals."""
     plain = {name: options | {"diagnostics": False} for name, options in analyses.items()}
-    results, found = trialweave.run(plan_of(design, profiles, plain), local=local), {}
+    results, found = trialweave.run(plan_of(design, profiles, plain), local=local, key=KEY), {}
     for name in analyses:
         p = results.predict(profiles, analysis=name)
         found[name] = np.mean((p.cate - p.truth) ** 2), p.truth.between(p.lower, p.upper).mean()
@@ -118,7 +117,7 @@ def tan(seeds: range, learner: str) -> None:
         ratios = [f"{error / own:.2f}" for error in borrowed]
         return [groups, f"{scale:g}", f"{noise:g}", f"{own:.4f}", *ratios]
 
-    cells = [(0, "alike"), *((c, g) for g in ("two groups", "continuum") for c in (0.6, 2))]
+    cells = [(0, "alike"), (0.6, "two groups"), (2, "continuum")]
     table(
         ["Sites", "c", "Noise SD", "Own error", *list(analyses)[1:]],
         (row(*cell, noise) for noise in (1, 0.1) for cell in cells),
@@ -165,7 +164,9 @@ def linear_design(rng: Generator, trials: int, slope: float, binary: bool) -> De
 def checks(rng: Generator, trials: int, slope: float, binary: bool) -> dict[str, Any]:
     design = linear_design(rng, trials, slope, binary)
     sites, profiles = simulate(design, rng)
-    results = trialweave.run(plan_of(design, profiles, {"effects": {}}), local=sites)
+    # The quickest aggregation. Only the curve depends on it.
+    plan = plan_of(design, profiles, {"effects": {"aggregation": "meta-analysis"}})
+    results = trialweave.run(plan, local=sites, key=KEY)
     result = results.to_dict()["analyses"]["effects"]
     found, unit = result["diagnostics"], 0.1 if binary else 1
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.derivations.appraise import linear_factors
-from trialweave_numerics.distillation.factors import well_supported
+from trialweave_numerics.distillation.factors import FEWEST, well_supported
 from trialweave_numerics.distillation.local import EVERYONE, Fitted, influence, least_variance
 from trialweave_numerics.distillation.projection import Distiller
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
@@ -160,7 +160,9 @@ def _constant(sample: Sample, part: float) -> SmallModel:
     """Blurred sizes can hide an arm that is all but empty. The answer then looks like any other."""
     contrast = sample.treatment - sample.propensity
     moving = (contrast - contrast.mean())[:, None] * 4 / len(sample) + 1 / len(sample)
-    fit = Fit((sample.outcome - sample.outcome.mean()) @ moving, np.full((1, 1), part**2), moving)
+    sizes = np.bincount(sample.treatment.astype(np.intp), minlength=2).clip(min=FEWEST)
+    variance = np.full((1, 1), np.sum(1 / sizes) * (part / 2) ** 2)
+    fit = Fit((sample.outcome - sample.outcome.mean()) @ moving, variance, moving)
     return SmallModel(Basis(terms=((),)), Estimates.linear(fit, part))
 
 
