@@ -117,10 +117,10 @@ def tan(seeds: range, learner: str) -> None:
         ratios = [f"{error / own:.2f}" for error in borrowed]
         return [groups, f"{scale:g}", f"{noise:g}", f"{own:.4f}", *ratios]
 
-    cells = [(0, "alike"), (0.6, "two groups"), (2, "continuum")]
+    cells = [(0, "alike", 1), (0.6, "two groups", 1), (2, "continuum", 1), (2, "continuum", 0.1)]
     table(
         ["Sites", "c", "Noise SD", "Own error", *list(analyses)[1:]],
-        (row(*cell, noise) for noise in (1, 0.1) for cell in cells),
+        (row(*cell) for cell in cells),
     )
 
 

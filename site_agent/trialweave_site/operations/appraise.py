@@ -71,7 +71,7 @@ def _by_earlier_parts(trial: Trial, part: Integers) -> Floats:
     predictions = np.zeros((2, len(part)))
     for current in np.unique(part)[1:]:
         # People come in the order of their lots, so the earlier parts are the first rows.
-        earlier = LineSums.of(trial.first(np.count_nonzero(part < current)))
+        earlier = LineSums.of(trial.first(int(np.sum(part < current))))
         predictions[:, part == current] = earlier.predictions(trial, 0)[:, part == current]
     return predictions
 

@@ -7,6 +7,7 @@ covariates, and so is no further look at the outcomes.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,9 @@ from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import allocation
 from trialweave_site.operations.local_samples import can_learn, counted, residual_part, sample_of
-from trialweave_site.unreleased import Deciding, Estimates, Fit, Means, SmallModel
+from trialweave_site.unreleased import Deciding, Estimates, Fit, Means, SmallModel, Unreleased
 
-Weigh = Callable[[Pilot, Floats | None], Floats]  # from a pilot and any held-out effects
+Weigh = Callable[[Pilot, Any], Floats]  # from a pilot and any held-out effects
 
 
 def borrow(request: Borrow, cohort: Cohort) -> Deciding:
@@ -37,7 +38,8 @@ def borrow(request: Borrow, cohort: Cohort) -> Deciding:
     own_terms = len(request.models[cohort.trial].basis.terms)
     most = min(own_terms + min(cohort.room, len(cohort) // 8), MOST_TERMS)
     distiller = Distiller(request.axes, cohort.covariates, counted(cohort), most)
-    contrast, answer = sample.treatment - sample.propensity, {}
+    contrast = sample.treatment - sample.propensity
+    answer: dict[str, Unreleased] = {}
 
     if stacking:
         moving = _stacking_influence(contrast, lending.gaps, part)
@@ -123,8 +125,9 @@ def _blend(distiller: Distiller, cohort: Cohort, lending: Lending, move: Floats)
     surface = lending.own + move
     basis = distiller.basis(surface[distiller.rows], lending.own_error / 2)
     design = basis.evaluate(cohort.covariates)
-    moving = np.linalg.pinv(design).T
+    moving = np.asarray(np.linalg.pinv(design).T, dtype=np.float64)
     residual = surface - design @ (values := surface @ moving)
     fit = Fit(values, np.zeros((len(values),) * 2), moving)
-    part = 2 * float(np.sqrt(max(np.mean(residual**2), TOLERANCE * lending.own_error)))
-    return SmallModel(basis, Estimates.linear(fit, part, False), float(np.mean(residual**2)))
+    missed = float(np.mean(residual**2))
+    part = 2 * max(missed, TOLERANCE * lending.own_error) ** 0.5
+    return SmallModel(basis, Estimates.linear(fit, part, False), missed)

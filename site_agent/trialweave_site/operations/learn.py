@@ -44,12 +44,12 @@ def fit_effect(request: FitEffect, cohort: Cohort) -> Deciding:
     sample, most = sample_of(cohort, found.chance), _most_terms(cohort)
     part = residual_part(cohort, sample)
     search = yield Shifted(min(most, SEARCHED), part)
-    if can_learn(sample):
+    # Several analyses of a plan may start from one learner.
+    if (key := request.digest()) not in cohort.memory and can_learn(sample):
         fitted = Fitted.of(_shifted(sample, search), request.learner, cohort.seed)
         distiller = Distiller(request.axes, cohort.covariates, counted(cohort), most)
-        model = _small_model(fitted, distiller, search, part)
-    else:
-        model = _constant(sample, part)
+        cohort.memory[key] = _small_model(fitted, distiller, search, part)
+    model = cohort.memory.get(key) or _constant(sample, part)
     return {"average": own_average(vocabulary, cohort, found), "model": model}
 
 

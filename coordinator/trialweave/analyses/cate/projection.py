@@ -47,7 +47,8 @@ def project(survey: Survey, federation: Federation) -> Steps[Projection]:
     inverse = np.linalg.inv(information[block])
     slopes = inverse @ scores[linear]
     # The scores' variances count the slopes themselves as noise, as a test must.
-    left = max(squares - slopes @ scores[linear], noise.residual_squares, 1e-9 * squares) / squares
+    explained = float(slopes @ scores[linear])
+    left = max(squares - explained, noise.residual_squares, 1e-9 * squares) / squares
     blur += np.eye(len(kept)) * noise.information[0, 0] ** 2 * (slopes @ slopes)
     variances = np.diag(inverse @ (left * sampling + blur)[block] @ inverse)
     found = {}

@@ -64,8 +64,8 @@ def validate(federation: Federation, kind: type[SumGroups]) -> Steps[Validation]
     by_models = isinstance(request, SumModelGroups) and len(request.models) > 1
     return Validation(
         ranked_by=("local-models" if by_models else "sketches") if several else "earlier-parts",
-        by_predicted_effect=by_effect and _groups(by_effect, by_effect.effects.mean(), counts),
-        by_baseline=by_baseline and _groups(by_baseline, by_baseline.controls.mean(), counts),
+        by_predicted_effect=_groups(by_effect, by_effect.effects, counts) if by_effect else None,
+        by_baseline=_groups(by_baseline, by_baseline.controls, counts) if by_baseline else None,
         slope=_slope(by_effect) if several and by_effect else None,
     )
 
@@ -120,8 +120,9 @@ def _quarters(
     )
 
 
-def _groups(quarters: _Quarters, level: float, counts: dict[str, int]) -> Groups:
-    effects, covariance = quarters.effects, quarters.covariance
+def _groups(quarters: _Quarters, observed: Floats, counts: dict[str, int]) -> Groups:
+    """Predictions are known up to a constant, so they are given the mean of what is `observed`."""
+    effects, covariance, level = quarters.effects, quarters.covariance, observed.mean()
     return Groups(
         groups=[
             Group(predicted=level + score, effect=Estimate.of(effect, variance), control=control)
@@ -129,7 +130,9 @@ def _groups(quarters: _Quarters, level: float, counts: dict[str, int]) -> Groups
                 quarters.predicted, effects, np.diag(covariance), quarters.controls, strict=True
             )
         ],
-        difference=Estimate.of(_EXTREMES @ effects, _EXTREMES @ covariance @ _EXTREMES),
+        difference=Estimate.of(
+            float(_EXTREMES @ effects), float(_EXTREMES @ covariance @ _EXTREMES)
+        ),
         **counts,
     )
 
@@ -137,9 +140,9 @@ def _groups(quarters: _Quarters, level: float, counts: dict[str, int]) -> Groups
 def _slope(quarters: _Quarters) -> Estimate | None:
     """Models that predict much the same for everyone have none."""
     predicted, noise = quarters.predicted, quarters.predicted_noise
-    spread = predicted @ predicted
+    spread = float(predicted @ predicted)
     if spread <= max(2 * GROUPS * noise**2, 1e-12 * quarters.covariance[0, 0]):
         return None
-    slope = predicted @ quarters.effects / spread
-    variance = predicted @ quarters.covariance @ predicted / spread**2
+    slope = float(predicted @ quarters.effects) / spread
+    variance = float(predicted @ quarters.covariance @ predicted) / spread**2
     return Estimate.of(slope, variance + (slope * noise) ** 2 / spread)
