@@ -103,7 +103,8 @@ def test_kallus_reads_no_rounding_error_where_trials_of_one_level_differ():
         sites[name] = trial.assign(y=trial.y + shift * trial.arm)
     found = trialweave.run(design.plan(f=fusion("kallus")), local=sites).predict(sites["registry"])
     assert found.cate.abs().max() < 6
-    assert found.se.max() < 10
+    # A level that no trial has gets one person's worth of information.
+    assert found.se.max() < 20
 
 
 @pytest.mark.parametrize("lacking", ["a level", "two levels", "a second measurement"])
@@ -124,7 +125,7 @@ def test_what_the_trial_cannot_see_is_not_taken_from_rounding_error(lacking):
         found = results.predict(registry, name)
         # The effect's variance is 0.55.
         assert np.mean((found.cate - truth) ** 2) < 0.7, name
-        assert not found.se.max() > 10, name
+        assert not found.se.max() > 20, name
 
 
 def test_a_registry_too_small_for_a_network_loses_that_candidate_alone():

@@ -144,7 +144,7 @@ def _scales(sources: Sources, source: Source) -> Scales:
         sd, part, longest = 0.5, 1.0, LONGEST_IF_BORROWED
     else:
         means = [np.average(each.means, weights=np.maximum(each.people, 1e-9)) for each in told]
-        sd = outcome_sd(told) or 1.0
+        sd = outcome_sd(own) or max(told[0].sds) or 1.0
         part = 2 * float(np.clip(sources.models.residuals.sds[0] or sd, sd / 2 if own else sd, sd))
         longest = (
             max(LONGEST_RESIDUAL, math.sqrt(source.people) / 3) if own else LONGEST_IF_BORROWED

@@ -81,7 +81,7 @@ def _within(vocabulary: Vocabulary, terms: Sequence[Term]) -> list[Term]:
 def _screened(
     vocabulary: Vocabulary, heights: Heights, contrast: Floats, outcome: Floats
 ) -> Screened:
-    level = contrast * (contrast @ outcome) / max(contrast @ contrast, 1e-100)
+    level = contrast * (contrast @ outcome) / max(float(contrast @ contrast), 1e-100)
     roles = [(contrast + 1e-50, outcome - level)]
     scatters = screen_roles(heights, screened_terms(vocabulary), roles, None, 0.0)[0]
     return Screened(vocabulary, evidence(scatters))

@@ -109,7 +109,7 @@ def _sums(
     )
     level = request.scales.centre * constant
     moved = moments.gram @ level
-    total = moments.total + level @ (2 * moments.cross + moved)
+    total = moments.total + float(level @ (2 * moments.cross + moved))
     return Sums(replace(moments, cross=moments.cross + moved, total=total), np.zeros(0))
 
 
@@ -133,6 +133,6 @@ def _discernible(gram: Floats, noise: Floats) -> Floats:
 def with_unexplained(moments: Moments) -> Moments:
     """What the columns leave unexplained of the effect counts as noise too."""
     gram, cross, total, freedom = moments.gram, moments.cross, moments.total, moments.freedom
-    left = (total - cross @ pseudo_inverse(gram) @ cross) / max(freedom - len(cross), 1)
+    left = (total - float(cross @ pseudo_inverse(gram) @ cross)) / max(freedom - len(cross), 1)
     noise = max(left, 1.0)
     return Moments(gram / noise, cross / noise, total / noise, freedom)

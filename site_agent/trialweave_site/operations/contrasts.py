@@ -107,7 +107,7 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
 
 
 def _slope(contrast: Floats, outcome: Floats) -> float:
-    return float(contrast @ outcome / max(contrast @ contrast, 1e-100))
+    return float(contrast @ outcome / max(float(contrast @ contrast), 1e-100))
 
 
 def _predictions(request: Contrast, cohort: Cohort) -> Floats:

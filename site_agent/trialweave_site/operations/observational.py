@@ -91,7 +91,7 @@ def fit_observational(request: FitObservational, cohort: Cohort) -> Deciding:
     if not request.two_arms:
         return answer
 
-    information = Counts(["squared overlap weights"], [round(contrast @ contrast)])
+    information = Counts(["squared overlap weights"], [round(float(contrast @ contrast))])
     answer |= {"information": information, "arms": _arms(vocabulary, cohort, contrast)}
     best = 4 * request.sizes[0] * request.sizes[1] / people
     if 4 * (yield information)[0] < max(FEWEST_COMPARABLE, LEAST_OVERLAP * best):
