@@ -128,10 +128,11 @@ def test_what_the_trial_cannot_see_is_not_taken_from_rounding_error(lacking):
         assert not found.se.max() > 20, name
 
 
-def test_a_registry_too_small_for_a_network_loses_that_candidate_alone():
+def test_a_registry_too_small_for_a_network_keeps_the_candidates_that_it_has_room_for():
     plan = LINEAR.plan(f=fusion(), cornet=fusion("cornet"))
     results = trialweave.run(plan, local=pair("none", registry=90))
-    assert set(PUBLISHED) - set(results.analyses["f"].candidates) == {"cornet"}
+    candidates = set(results.analyses["f"].candidates)
+    assert {"bayesian", "shrinkage", "kallus"} <= candidates and "cornet" not in candidates
     assert "too few people for a network" in results.failed["cornet"].error
 
 
