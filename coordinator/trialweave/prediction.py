@@ -67,7 +67,9 @@ def predict_profiles(
     parts = cores * (len(table) * len(rows.covariates) // (cores * _PART_CELLS) + 1)
     with threadpool_limits(1), ThreadPoolExecutor(cores) as threads:
         list(threads.map(fill, np.array_split(np.arange(len(table)), parts)))
-    frame = frame.assign(cate=effect, se=se, lower=effect - margin, upper=effect + margin)
+    bound = 1 if result.measure == "risk-difference" else np.inf
+    cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
+    frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.
     return frame.assign(**{NOTE: notes}) if NOTE in frame or notes.any() else frame
 

@@ -132,7 +132,8 @@ def test_a_registry_too_small_for_a_network_keeps_the_candidates_that_it_has_roo
     plan = LINEAR.plan(f=fusion(), cornet=fusion("cornet"))
     results = trialweave.run(plan, local=pair("none", registry=90))
     candidates = set(results.analyses["f"].candidates)
-    assert {"bayesian", "shrinkage", "kallus"} <= candidates and "cornet" not in candidates
+    assert {"bayesian", "shrinkage", "kallus"} <= candidates
+    assert "cornet" not in candidates
     assert "too few people for a network" in results.failed["cornet"].error
 
 

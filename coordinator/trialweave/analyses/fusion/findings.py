@@ -40,6 +40,7 @@ def fusion_result(gathered: Gathered, compared: Compared, fit: Fit) -> Result:
         if each.average and each.average.variance > 0
     }
     count = len(site.rows.covariates if fit.reads_confounders else site.rows.moderators)
+    bound = 1 if trials.rows.binary else np.inf
     result = Result(
         method="fusion",
         estimator=gathered.options.estimator,
@@ -50,7 +51,7 @@ def fusion_result(gathered: Gathered, compared: Compared, fit: Fit) -> Result:
         sites_left_out=gathered.left_out,
         warnings=[],
         trials=found,
-        fused_average=float(fit.means @ fit.effect.coefficients),
+        fused_average=float(np.clip(fit.means @ fit.effect.coefficients, -bound, bound)),
         trials_alone=alone,
         observational=observational_site(sources),
         borrowed=float(np.clip(fit.borrowed, 0, 1)),
