@@ -1,11 +1,10 @@
 """The two kinds of request: fixed, in which the coordinator has no choice, and steered."""
 
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from pydantic import Field, NonNegativeInt
 
 from trialweave_protocol.bases import Factor
-from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Array, Floats, Wire
 
@@ -42,9 +41,6 @@ class Request(Wire, Generic[Answer]):
     discloses: ClassVar[str]  # for the steward, in plain words
     briefly: ClassVar[str] = ""  # the same in a line
     one_arm_answers: ClassVar[bool] = False  # in the clear, which only `open` allows
-    family: ClassVar[Any]  # OLD
-    statistic: ClassVar[Any]  # OLD
-    reads_outcome: ClassVar[Any]  # OLD
 
     rows: Rows
     masked: bool = False  # the route of a sum: from each trial in the clear, or one total for all
@@ -104,30 +100,3 @@ class SteeredRequest(Request[Sum]):
     def width(self) -> int:
         """The number of figures in the sum."""
         raise NotImplementedError
-
-
-# OLD: everything below goes once no operation uses it.
-Band = tuple[int, int]
-
-
-class Participants(Wire):
-    n: int
-    treated: int | None = None
-    lost_treated: Band | None = None
-    lost_control: Band | None = None
-    altered: tuple[str, ...] = ()
-
-
-class RelayRequest(Request[Answer], Generic[Answer]):
-    relays: ClassVar[type[Request[Any]]]
-    models: tuple[Statement, ...] = Field(max_length=MOST_TRIALS)
-
-
-class Share(Wire):
-    masked: str
-
-
-class MaskedRequest(Request[Share]):
-    answer = Share
-    roster: tuple[Trial, ...] = Field(max_length=MOST_TRIALS)
-    anchor: Statement

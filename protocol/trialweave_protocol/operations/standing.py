@@ -65,8 +65,3 @@ class Standing(Wire):
     absent: dict[str, Code] = {}
     smallest_pool: int = 2
     harmonised: dict[str, Harmonisation] = {}  # by variable
-
-
-class Withheld(Wire):  # OLD
-    main: tuple[str, ...] = ()
-    interactions: tuple[str, ...] = ()
