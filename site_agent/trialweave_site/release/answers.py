@@ -19,7 +19,7 @@ from trialweave_site.release.blur import Blur, SiteBlur
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
 from trialweave_site.release.study import Study
-from trialweave_site.release.sums import SumDraws, fixed_sum, steered_sum, with_noise
+from trialweave_site.release.sums import SumDraws, fixed_sum, lacking_noise, steered_sum, with_noise
 
 
 def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
@@ -120,6 +120,9 @@ def _sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> Floats
             values = values + error * moved_by_an_event(
                 cohort, among, total, exact, request.parts()
             )
+    if policy.guarded:
+        lacking = lacking_noise(exact, request.parts(), len(cohort))
+        values = values + lacking * blur.fresh("lacking", request.digest()).normal(len(exact))
     return values
 
 

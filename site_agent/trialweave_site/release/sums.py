@@ -19,6 +19,7 @@ STEPS_PER_DEVIATION = 16
 # cannot be averaged away. The rest is drawn afresh in each epoch, so that two totals do not differ
 # by one member's change alone, and most of that is shared by the steps of an iteration.
 LAYERS = np.sqrt([0.5, 0.35, 0.15])
+MOST_PARTS_EACH = 8  # that a trial's people may add to a figure on average, by its declared noise
 
 
 def steered_sum(
@@ -57,6 +58,17 @@ def fixed_sum(request: TotalRequest, returned: object) -> Floats:
     if type(returned) is not Total:
         raise Unsafe("a fixed sum's operation returns a total")
     return _of_width(returned.values, len(request.parts()))
+
+
+def lacking_noise(exact: Floats, parts: Floats, people: int) -> Floats:
+    """Further deviations, which are zero unless the total shows that its parts are far too small.
+
+    Scales come from other members, who may lie, or be too small to tell any. A figure with next to
+    no noise would hold enough digits to spell out everyone's outcome.
+    """
+    excess = max(np.max(np.abs(exact) / parts) / people - MOST_PARTS_EACH, 0)
+    # A sum of n people's random terms is about √n times one of them.
+    return np.minimum(np.abs(exact) / np.sqrt(people), excess * parts)
 
 
 class SumDraws(NamedTuple):
