@@ -65,7 +65,14 @@ class Units:
             moment_parts=np.max(moments, axis=1).T,
             has_meat=stack.robust and not stack.own_fits,
             has_squares=self.model.linear and not stack.own_fits,
+            event_square=self._event_square / fit.residual_variance,
         )
+
+    @property
+    def _event_square(self) -> float:
+        """An event costs up to the whole horizon, so its square would otherwise date a lone one."""
+        horizon = self.rows.model.horizon
+        return horizon**2 / 2 if horizon else float(self.rows.kind.has_events)
 
     @property
     def _widest(self) -> float:

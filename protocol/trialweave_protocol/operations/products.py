@@ -80,6 +80,7 @@ class Point(Wire):
     moment_parts: Array  # for each random effect, of Σu², Σuh and Σh²
     has_meat: bool
     has_squares: bool
+    event_square: float = 0.0  # what one event adds to the sum of squares, however rare events are
 
     def parts(self, clustered: bool) -> list[Floats]:
         """Of the score, information, meat, squares with their degrees of freedom, and moments."""
@@ -89,7 +90,7 @@ class Point(Wire):
             np.ones(width),
             np.full(triangle, _INFORMATION_PART),
             np.full(triangle * self.has_meat, _CLUSTER_MEAT_PART if clustered else 1.0),
-            np.array([_SQUARES_PART, 1.0] * self.has_squares),
+            np.array([max(_SQUARES_PART, self.event_square), 1.0] * self.has_squares),
             self.moment_parts.ravel(),
         ]
 

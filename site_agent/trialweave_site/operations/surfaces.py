@@ -96,7 +96,10 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     residual = adjustment.left(outcome)
     sd = np.sqrt(np.mean(residual**2)) + 1e-100
     beyond = [np.sum(residual / sd - (residual / sd).clip(-clip, clip)) / 2 for clip in CLIPS]
-    if not request.rows.kind.has_events:
+    if request.rows.kind.has_events:
+        # A lone event lies √n deviations out, so these would count rare events all but exactly.
+        beyond = [0.0] * len(CLIPS)
+    else:
         outcome += residual.clip(-FURTHEST * sd, FURTHEST * sd) - residual
     sums = adjustment.scores(columns, outcome)
     freedom = max(len(cohort) - np.square(adjustment.whitened).sum(), 1)

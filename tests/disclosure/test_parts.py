@@ -1,0 +1,73 @@
+"""A fixed sum keeps about one person's part of noise where its scales are at their worst."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from audit.decoding import exact_sum
+from audit.recording import asked_again, on_other_rows, recorded_run
+from audit.sites import plan, sites
+from consortium import Consortium
+from trialweave_numerics.derivations import derive
+from trialweave_protocol.envelopes import read
+from trialweave_protocol.operations.products import RegressionScores
+from trialweave_protocol.operations.regress import Regressions
+from trialweave_protocol.record import Record
+from trialweave_site.release.admission import Admitted
+from trialweave_site.release.answers import part_of_sum
+
+
+def first(asked, operation):
+    return next(e for e in asked if (e.site, e.request.operation) == ("s0", operation))
+
+
+@pytest.mark.parametrize(
+    ("outcome", "options", "operation"),
+    [
+        ("binary", {"method": "two-stage"}, "regression-scores"),
+        ("binary", {"method": "one-stage"}, "regression-scores"),
+        ("survival", {"method": "two-stage", "horizon": 300}, "regression-scores"),
+        ("binary", {"method": "cate"}, "sum-moderation"),
+    ],
+)
+def test_the_first_event_of_all_moves_no_figure_by_many_parts(outcome, options, operation):
+    frames = {name: rows.assign(y=0, days=365) for name, rows in sites([100] * 3).items()}
+    asked = first(recorded_run(plan(outcome, {"only": options}), frames)[1], operation)
+    cohort = asked.cohort
+    event = np.arange(len(cohort)) == 0
+    values = np.where(event, 1 if outcome == "binary" else 100, cohort.outcome)
+    moved = exact_sum(asked, replace(cohort, event=event, outcome=values, memory={}))
+    assert np.max(np.abs(moved - exact_sum(asked, cohort)) / asked.request.parts()) < 2.5
+
+
+def test_trials_too_small_to_tell_a_scale_still_send_noise():
+    frames = {name: rows.assign(score=rows.score * 1e4) for name, rows in sites([8] * 4).items()}
+    _, asked = recorded_run(plan("continuous", {"only": {"method": "cate"}}), frames)
+    asked, rows = first(asked, "sum-average"), frames["s0"]
+    shares = [asked_again(asked, on_other_rows(asked.study, rows, secret)) for secret in range(12)]
+    _, effect, variance = np.std(shares, axis=0) / np.abs(np.mean(shares, axis=0))
+    assert min(effect, variance) > 0.05  # one of the 8 people has 0.12
+
+
+def test_a_member_that_lies_about_a_spread_gets_no_exact_scores(tmp_path):
+    """Beside one tiny trial, its word is all there is. Many made-up trials would do as well."""
+    made = sites([100, 8])
+    frames = {"liar": made["s0"], "honest": made["s1"]}
+    members = Consortium(tmp_path, frames)
+    options = {"method": "one-stage", "moderators": "age"}
+    study = members.approve(plan("binary", {"only": options}))["honest"]
+    roster = members.enrol("only").roster
+    opening = members.post("liar", members.envelope("liar")).statements
+    told = next(each for each in opening if each.operation == "regress")
+    answer = read(Regressions, told.answer)
+    numbers = answer.numbers.model_copy(update={"sds": (1e-6,)})
+    lie = answer.model_copy(update={"numbers": numbers}).to_bytes().decode()
+    record = Record(roster, "only", [told.model_copy(update={"answer": lie})])
+    permit = record.permit(RegressionScores)
+    admitted = Admitted(derive(record, permit), permit, roster)
+    shares = [part_of_sum(admitted, on_other_rows(study, frames["honest"], s)) for s in range(12)]
+    sizes = np.abs(np.mean(shares, axis=0))
+    blown_up = sizes > 1000
+    assert blown_up.any()
+    assert (np.std(shares, axis=0) / sizes)[blown_up].min() > 0.05
