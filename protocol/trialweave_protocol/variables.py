@@ -188,6 +188,12 @@ class Outcome(Section):
         parts: Sequence[Component | Outcome] = self.any_of or [self]
         return [name for part in parts for name in (part.column, part.status) if name]
 
+    @property
+    def sources(self) -> list[str]:
+        """What it tells of. A composite's own name is the analyst's to choose."""
+        parts: Sequence[Component | Outcome] = self.any_of or [self]
+        return sorted({part.column.casefold() for part in parts})
+
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
         KINDS[self.type].validate(self)
@@ -306,10 +312,17 @@ class Rows(Wire):
 
     @property
     def definition(self) -> str:
-        """What decides who is in the cohort, whatever is then done with them."""
+        """What decides who is in the cohort and their values, whatever is then done with them."""
         people = self.model_dump_json(include={"treatment", "outcome", "cohort", "cluster"})
         needed = sorted(self.covariates) if self.complete else []
-        return f"{people} {needed + [self.weights] * bool(self.weights)}"
+        # Or equal answers under two cuts or codes would prove that nobody lies between them.
+        coded = [
+            f"{name} {each.levels} {each.missing}"
+            for name, each in sorted(self.covariates.items())
+            if each.missing or each.cuts or sum(map(len, each.levels)) > 2
+        ]
+        rest = [str(each) for each in (self.weights, self.model.horizon) if each]
+        return f"{people} {needed + rest + coded}"
 
     @property
     def numbers(self) -> dict[str, Covariate | Outcome]:

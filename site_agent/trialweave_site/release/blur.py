@@ -60,7 +60,7 @@ class Blur:
 
     def outcome_name(self, cell: str) -> str:
         outcome = self.cohort.rows.outcome
-        return f"total of {outcome.column if outcome else ''} in {cell}"
+        return f"total of {' or '.join(outcome.sources if outcome else ())} in {cell}"
 
     def groupings(self) -> Iterator[Cells]:
         """Each category's levels by arm, and last the arms."""

@@ -16,16 +16,18 @@ from trialweave_protocol.disclosure import described
 from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.operations.base import FixedRequest
+from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.variables import Rows
 from trialweave_site.release.ledger import Book, Disclosure
 from trialweave_site.release.lots import row_hashes
+from trialweave_site.release.overview import is_tailored
 from trialweave_site.release.study import Study
 
 PEOPLE_PER_FIGURE_UNASKED = 5  # past this, the steward must agree in so many words
 
 
 class Exposure(NamedTuple):
-    """Figures in the clear for each person, at most, beyond the trial's overall rows."""
+    """Figures in the clear for each person, at most, beyond the whole arms' totals."""
 
     trial: Trial
     outcome: str
@@ -54,8 +56,16 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
                 room = int(study.policy.room(people) * kind.portion)
                 figures = permit.calls * min(kind.most_about_outcome(permit.rows, room), room)
                 asked = f"{key} {population.overview.version}"
-                outcome = _outcome_of(permit.rows)
-                yield Disclosure(study.digest, label, outcome, asked, figures / people)
+                for outcome in _outcomes_of(permit.rows):
+                    yield Disclosure(study.digest, label, outcome, asked, figures / people)
+        # Only the whole arms' totals come free. Enough subgroups' or horizons' would tell all.
+        everyone = len(study.site.dataset.trials[label])
+        for population in trial.values():
+            rows = population.cohort.rows
+            if population.overview.large and is_tailored(rows):
+                asked = f"{STANDING} {population.overview.version}"
+                for outcome in _outcomes_of(rows):
+                    yield Disclosure(study.digest, label, outcome, asked, rows.arms / everyone)
 
 
 def exposures(study: Study, book: Book) -> list[Exposure]:
@@ -97,13 +107,14 @@ def near_twins(study: Study, book: Book) -> Iterator[str]:
                 plan = f"the earlier plan {titles[each.contract]!r}"
                 pairs += [(cohort, then, changed, plan) for cohort in own.values()]
         yield from dict.fromkeys(
-            f"{where}, {_outcome_of(first.rows)}: {described(first.rows)} differs by {apart} "
+            f"{where}, {outcome}: {described(first.rows)} differs by {apart} "
             f"{'person' if apart == 1 else 'people'} from {described(second.rows)} in {plan}."
             for first, second, changed, plan in pairs
-            if _outcome_of(first.rows) == _outcome_of(second.rows)
+            for outcome in _outcomes_of(first.rows)
+            if outcome in _outcomes_of(second.rows)
             and 0 < (apart := changed + len(np.setxor1d(first.people, second.people, True))) < k
         )
 
 
-def _outcome_of(rows: Rows) -> str:
-    return rows.outcome.column.casefold() if rows.outcome else ""
+def _outcomes_of(rows: Rows) -> list[str]:
+    return rows.outcome.sources if rows.outcome else []

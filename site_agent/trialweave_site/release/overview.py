@@ -49,16 +49,21 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
     return sizes.model_copy(update={"large": large, "strata": strata, **totals}), chance
 
 
-def is_published(rows: Rows, published: Collection[str]) -> bool:
-    """Of whole arms only, and not at a cut of the analyst's choosing, which nobody has printed."""
+def is_tailored(rows: Rows) -> bool:
+    """Whether the arms' totals are of a subgroup or at a cut, of which a plan can have many."""
     outcome = rows.outcome
-    if outcome is None or rows.cohort or rows.model.horizon or outcome.clip or outcome.any_of:
+    if outcome is None:
         return False
     cut = isinstance(outcome.event, Range) or isinstance(outcome.no_event, Range)
-    listed = {*map(fold_name, published)} & {
-        *map(fold_name, [outcome.column, outcome.status or ""])
-    }
-    return bool(listed) and not cut
+    return bool(cut or rows.cohort or rows.model.horizon or outcome.clip or outcome.any_of)
+
+
+def is_published(rows: Rows, published: Collection[str]) -> bool:
+    """Of whole arms only, and not at a cut of the analyst's choosing, which nobody has printed."""
+    if rows.outcome is None or is_tailored(rows):
+        return False
+    # A survival outcome's totals count its status, and any column can be named as that.
+    return fold_name(rows.outcome.status or rows.outcome.column) in map(fold_name, published)
 
 
 def _totals(exit_: Exit, published: bool) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+"""Plans written to get more than a steward would think."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from audit.sites import plan, site
+from consortium import Consortium, dataset
+from trialweave.running import read_plan
+from trialweave_protocol.errors import InputError
+from trialweave_site.release.approval import approve, prepare
+from trialweave_site.site import Site
+
+FRAME = site(60, 1).assign(never=0, blood="A")
+TWO_STAGE = {"method": "two-stage"}
+CODED = {"event": 1, "no_event": 0}
+
+
+def overview(whole, secret=0, **settings):
+    own = Site("a", dataset(FRAME), None, None, bytes([secret]), **settings)
+    contract = read_plan(whole).contract()
+    return prepare(own, contract).trials[""][contract.permits[0].rows.digest()].overview
+
+
+def composite(name):
+    parts = [{"column": column, **CODED} for column in ("y", "never")]
+    return TWO_STAGE | {"outcome": {"column": name, "type": "binary", "any_of": parts}}
+
+
+@pytest.mark.parametrize(
+    ("name", "read_as"),
+    [
+        ("age", lambda n: {"type": "category", "cuts": [150 + n]}),
+        ("age", lambda n: {"type": "number", "missing": 150 + n}),
+        ("blood", lambda n: {"type": "category", "levels": ["A", *["B", "O"][:: 1 - 2 * n]]}),
+    ],
+)
+def test_equal_versions_do_not_prove_that_nobody_has_a_value(name, read_as):
+    whole = plan("binary", {"only": TWO_STAGE | {"adjust": name}})
+    first, second = (overview(whole | {"covariates": {name: read_as(n)}}) for n in (0, 1))
+    assert first.version != second.version
+
+
+def test_nor_that_nobodys_follow_up_ends_between_two_horizons():
+    plans = [plan("survival", {"only": TWO_STAGE | {"horizon": day}}) for day in (400, 401)]
+    assert len({overview(each).version for each in plans}) == 2
+
+
+def test_renaming_a_composite_does_not_average_its_noise_away():
+    plans = [plan("binary", {"only": composite(f"name{n}")}) for n in range(8)]
+    events = int(FRAME.y[FRAME.arm == 0].sum())
+    errors = [
+        sum(overview(each, secret).events[0] - events for each in plans) / len(plans)
+        for secret in range(16)
+    ]
+    assert sum(each**2 for each in errors) / len(errors) > 0.4
+
+
+@pytest.mark.parametrize(
+    ("outcome", "analysis"),
+    [
+        ("continuous", lambda n: TWO_STAGE | {"cohort": {"age": {"min": 40 + 2 * n}}}),
+        ("survival", lambda n: TWO_STAGE | {"cohort": {"centre": [n, n + 1, n + 2, n + 3]}}),
+        ("binary", lambda n: composite(f"name{n}")),
+    ],
+)
+def test_many_overall_rows_of_one_outcome_need_the_stewards_agreement(tmp_path, outcome, analysis):
+    own, expires = Consortium(tmp_path, {"a": FRAME}).sites["a"], datetime.now(UTC) + timedelta(1)
+    few, many = (
+        read_plan(plan(outcome, {f"a{n}": analysis(n) for n in range(count)})).contract()
+        for count in (1, 9)
+    )
+    approve(own, few, "a test", expires)
+    with pytest.raises(InputError, match="more than one figure per 5 people"):
+        approve(own, many, "a test", expires)
+
+
+def test_a_published_time_does_not_publish_whatever_is_called_its_status():
+    whole = plan("survival", {"only": TWO_STAGE})
+    assert not overview(whole, published=("days",)).published
+    assert overview(whole, published=("y",)).published
