@@ -30,7 +30,7 @@ def noise_per_site(request: SumRequest, permit: Permit, roster: Roster) -> Float
     needed = own_noise(request, policy)
     if isinstance(request, TotalRequest):
         # That member then reads the others' figures, who may be too few for so many.
-        room = policy.room(_without_largest_site(permit, roster)) + OVERALL_FIGURES
+        room = policy.room(without_largest_site(permit, roster)) + OVERALL_FIGURES
         needed *= math.sqrt(max(request.about_outcome() / room, 1))
     return needed / math.sqrt(others)
 
@@ -40,7 +40,7 @@ def total_noise(request: SumRequest, permit: Permit, roster: Roster) -> Floats:
     return noise_per_site(request, permit, roster) * math.sqrt(len(roster.holders(permit)))
 
 
-def _without_largest_site(permit: Permit, roster: Roster) -> int:
+def without_largest_site(permit: Permit, roster: Roster) -> int:
     people: dict[str, int] = {}
     for name, overview in roster.answering(permit).items():
         site = roster.trials[name].site

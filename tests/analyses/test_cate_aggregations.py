@@ -213,7 +213,7 @@ def test_a_change_in_the_allocation_ratio_is_not_taken_for_an_effect(declared):
 
 
 def test_limits_of_a_risk_difference_stay_within_one():
-    sites = {name: f.assign(y=f.arm) for name, f in trials([30, 40, 200], binary=True).items()}
+    sites = {name: f.assign(y=f.arm) for name, f in trials([30, 140, 200], binary=True).items()}
     result = run(sites, ["ensemble-tree"], binary=True).analyses["ensemble-tree"]
     found = result.diagnostics
     limits = [trial.estimates["overall"].upper for trial in result.trials.values()]

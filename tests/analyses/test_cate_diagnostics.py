@@ -208,3 +208,8 @@ def test_a_term_is_not_measured_where_noise_could_account_for_it():
 
 def test_ties_still_give_equal_quarters():
     assert quarters(np.zeros(120), 0.9).sum(axis=0).tolist() == [30] * 4
+
+
+@pytest.mark.parametrize(("sizes", "grouped"), [([400, 100], False), ([160, 160], True)])
+def test_groups_need_enough_people_beside_the_largest_site(sizes, grouped):
+    assert ("by_baseline" in analyse(trials(sizes), **QUICK)["diagnostics"]) == grouped

@@ -15,7 +15,7 @@ from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Combination, Curve, Factor, Levels, Ramp, Term
-from trialweave_protocol.noise import total_noise
+from trialweave_protocol.noise import total_noise, without_largest_site
 from trialweave_protocol.operations.appraise import SumLines
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
@@ -26,6 +26,8 @@ MOST_LINES = 200
 MOST_BENDS = 80
 PEOPLE_PER_BEND = 80  # counting the lines too
 MOST_PAIRED = 12
+# The groups tell of a dozen new sums of outcomes, to anyone and to a site that knows its own part.
+FEWEST_FOR_GROUPS, FEWEST_BESIDE_A_SITE = 250, 150
 MOST_RANKING_MODELS = 12  # of the largest trials; more would add little but length to the request
 
 
@@ -47,14 +49,22 @@ def linear_factors(rows: Rows, axes: Sequence[Axis]) -> list[Factor]:
     return [*(line.factor for line in lines_of(rows, axes)), *spikes(axes)]
 
 
-def room_of(record: Record, permit: Permit) -> int:
+def _room_of(record: Record, permit: Permit) -> int:
     """For figures about the outcome in one masked total."""
     people = record.roster.people(permit.rows, record.roster.answering(permit))
     return record.roster.policy(permit).room(people) + OVERALL_FIGURES
 
 
+def has_groups(record: Record, permit: Permit) -> bool:
+    roster = record.roster
+    people = roster.people(permit.rows, roster.answering(permit))
+    others = without_largest_site(permit, roster)
+    enough = people >= FEWEST_FOR_GROUPS and others >= FEWEST_BESIDE_A_SITE
+    return enough or not roster.policy(permit).guarded
+
+
 def sum_lines(record: Record, permit: Permit, step: int) -> dict[str, Any]:
-    axes, most = public_axes(record), min((room_of(record, permit) - 1) // 3, MOST_LINES)
+    axes, most = public_axes(record), min((_room_of(record, permit) - 1) // 3, MOST_LINES)
     people = record.roster.people(permit.rows, record.roster.answering(permit))
     terms: list[Term] = [(line.factor,) for line in lines_of(permit.rows, axes)[:most]]
     terms += list(_bends(axes))[: np.clip(people // PEOPLE_PER_BEND - len(terms), 0, MOST_BENDS)]
@@ -67,6 +77,8 @@ def sum_lines(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 
 
 def sum_groups(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    if not has_groups(record, permit):
+        raise ValueError("the trials have too few people for groups")
     first, overviews = record.permit(SumLines), record.roster.answering(permit).values()
     request = derive(record, first)
     controls = [

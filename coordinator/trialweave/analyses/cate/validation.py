@@ -14,9 +14,9 @@ from trialweave.analyses.results import Estimate
 from trialweave.analyses.steps import Steps
 from trialweave_numerics.appraisal import RANKED_PARTS, GroupSums
 from trialweave_numerics.derivations import derive
-from trialweave_numerics.derivations.appraise import room_of
+from trialweave_numerics.derivations.appraise import has_groups
 from trialweave_numerics.interactions import measured_columns
-from trialweave_protocol.operations.appraise import GROUP_FIGURES, GROUPS, SumGroups, SumModelGroups
+from trialweave_protocol.operations.appraise import GROUPS, SumGroups, SumModelGroups
 from trialweave_protocol.wire import Floats
 
 # Two trials rank each other, so any chance agreement between them counts twice. That doubles the
@@ -45,7 +45,7 @@ class _Quarters:
 
 def validate(federation: Federation, kind: type[SumGroups]) -> Steps[Validation]:
     permit = federation.permit(kind)
-    if room_of(federation, permit) < GROUP_FIGURES:
+    if not has_groups(federation, permit):
         return Validation()
     values, noise = yield from federation.add_up(kind)
     request, trials = derive(federation, permit), list(federation.roster.answering(permit))
