@@ -1,14 +1,14 @@
 """The default CATE analysis against peers that see all rows pooled, under the standard policy.
 
-    python benchmarks/cate_accuracy.py [DESIGN ...]
+    python benchmarks/cate_accuracy.py [DESIGN ...] [--seeds N] [--open]
 
 Each design is run on the seeds for which peers.csv has the peers' errors (peers.R makes them).
-The ratio is our mean squared error over that of the design's best peer.
+The ratio is our mean squared error over that of the design's best peer. With --open, the same
+under the open policy stands beside it. The held-out designs need TRIALWEAVE_DATA.
 """
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,51 +17,60 @@ import pandas as pd
 import trialweave
 from designs import DESIGNS, write
 from further_designs import DEVELOPMENT
-from held_out_designs import HELD_OUT
+from hard_designs import HARD
+from real_designs import REAL
 
-GROUPS = {"main": DESIGNS, "development": DEVELOPMENT, "held-out": HELD_OUT}
+GROUPS = {"main": DESIGNS, "development": DEVELOPMENT | HARD, "held-out": REAL}
 
 
-def score(build, seed: int) -> tuple[float, float, float]:
-    """The mean squared error, the coverage of the 95% intervals, and the run's CPU seconds."""
+def score(build, seed: int, policy: str) -> tuple[float, float]:
+    """The mean squared error, and the coverage of the 95% intervals."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write(build, seed, folder)
-        start = time.process_time()
-        results = trialweave.run(folder / "plan.toml", local=folder / "sites", policy="standard")
-        seconds = time.process_time() - start
+        with (folder / "plan.toml").open("a") as plan:
+            plan.write("diagnostics = false\n")
+        results = trialweave.run(folder / "plan.toml", local=folder / "sites", policy=policy)
         found = results.predict(pd.read_csv(folder / "profiles.csv"), analysis="effects")
     covered = found.truth.between(found.lower, found.upper)
-    return np.mean((found.cate - found.truth) ** 2), covered.mean(), seconds
+    return np.mean((found.cate - found.truth) ** 2), covered.mean()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("designs", nargs="*", help="names of designs or groups; by default all")
-    wanted = set(parser.parse_args().designs)
+    parser.add_argument("--seeds", type=int, help="at most so many of each design")
+    parser.add_argument("--open", action="store_true", help="also run with no noise")
+    arguments = parser.parse_args()
+    wanted, policies = set(arguments.designs), ["standard", "open"][: 1 + arguments.open]
     peers = pd.read_csv(Path(__file__).with_name("peers.csv"))
     for group, designs in GROUPS.items():
         names = [name for name in designs if not wanted or wanted & {name, group}]
         if not names:
             continue
-        print(f"\n| {group} design | MSE | Best peer | Ratio | Coverage | CPU s | Peer's CPU s |")
-        print("| --- " * 7 + "|")
-        ratios, coverages = [], []
+        columns = "".join(f" Ratio, `{policy}` | Coverage |" for policy in policies)
+        print(f"\n| {group} design | Best peer | Its MSE |{columns}")
+        print("| --- " * (3 + 2 * len(policies)) + "|")
+        found = []
         for name in names:
-            theirs = peers[peers.design == name]
-            means = theirs.groupby("peer")[["mse", "cpu_seconds"]].mean()
-            best = means.loc[means.mse.idxmin()]
-            scores = [score(designs[name], seed) for seed in theirs.seed.unique()]
-            error, coverage, seconds = np.mean(scores, axis=0)
-            ratios.append(error / best.mse)
-            coverages.append(coverage)
-            print(
-                f"| {name} | {error:.2g} | {best.name} | {ratios[-1]:.2f} | {coverage:.1%} "
-                f"| {seconds:.1f} | {best.cpu_seconds:.0f} |",
-                flush=True,
+            seeds = peers[peers.design == name].seed.unique()[: arguments.seeds]
+            theirs = (
+                peers[(peers.design == name) & peers.seed.isin(seeds)].groupby("peer").mse.mean()
             )
-        mean_ratio = np.exp(np.mean(np.log(ratios)))
-        print(f"| **mean** | | | {mean_ratio:.2f} | {np.mean(coverages):.1%} | | |")
+            scores = np.mean(
+                [[score(designs[name], s, p) for p in policies] for s in seeds], axis=0
+            )
+            found.append(scores / [theirs.min(), 1])
+            print(
+                f"| {name} | {theirs.idxmin()} | {theirs.min():.2g} |{cells(found[-1])}", flush=True
+            )
+        ratios, coverages = np.transpose(found)
+        means = zip(np.exp(np.log(ratios).mean(axis=1)), coverages.mean(axis=1), strict=True)
+        print(f"| **mean** | | |{cells(means)}")
+
+
+def cells(scores) -> str:
+    return "".join(f" {ratio:.2f} | {coverage:.1%} |" for ratio, coverage in scores)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ ANALYSES = {
     ),
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
+    "cate-events": ("binary", {"method": "cate", "diagnostics": False}),
     # Other aggregations
     "tan-tree": ("binary", {"method": "cate", "aggregation": "tan-tree", "learner": "linear"}),
     "stacking": ("continuous", {"method": "cate", "aggregation": "stacking", "borrowers": "s2"}),

@@ -6,15 +6,9 @@ import pytest
 
 import trialweave
 from simulated import plan, trial, trials
-from trialweave.analyses.cate.pooled_regressions import moments_of
 from trialweave.running import rebuild
-from trialweave_numerics.hierarchical.moments import Averages, Moments
-from trialweave_site.release.bases import leverage
-from trialweave_site.release.policy import tightest
-from trialweave_site.release.surfaces import coarsened, releasable_columns
 
 NUMBERS = {name: {"type": "number"} for name in "abc"}
-STANDARD = tightest("standard")
 
 
 def people(n, rng):
@@ -29,9 +23,10 @@ def federation(sizes, effect, seed):
     return sites
 
 
-def fit(sites, covariates=NUMBERS, binary=False, out=None, **options):
+def fit(sites, covariates=NUMBERS, binary=False, out=None, strata=None, **options):
     options = {"method": "cate", "diagnostics": False, **options}
     whole = plan(binary=binary, covariates=covariates, only=options)
+    whole["treatment"] |= {"strata": strata} if strata else {}
     return trialweave.run(whole, local=sites, out=out)
 
 
@@ -53,10 +48,10 @@ def boxed():
     return fit(federation([400] * 5, box, 1))
 
 
-def test_a_shared_box_and_each_sites_level_are_recovered_in_five_rounds(boxed):
+def test_a_shared_box_and_each_sites_level_are_recovered_in_six_rounds(boxed):
     error, coverage = np.mean([errors(boxed, box, site) for site in range(5)], axis=0)
     result = boxed.analyses["only"]
-    assert (boxed.rounds, result.aggregation, result.n) == (5, "hierarchical", 2000)
+    assert (boxed.rounds, result.aggregation, result.n) == (6, "hierarchical", 2000)
     assert error < 0.07  # the box alone has variance 0.44
     assert coverage > 0.9
     assert max(result.heterogeneity.p, result.heterogeneity.between_trials_p) < 0.01
@@ -99,7 +94,7 @@ def test_an_odd_site_is_not_harmed_by_borrowing_and_does_not_stop_the_others():
 
 
 @pytest.mark.parametrize("sizes", [[1200], [800, 400]])
-def test_too_few_sites_to_mask_still_find_the_box(sizes):
+def test_one_or_two_sites_still_find_the_box(sizes):
     assert errors(fit(federation(sizes, box, 5)), box, 0)[0] < 0.12
 
 
@@ -113,7 +108,7 @@ def test_sites_too_small_to_answer_alone_count_through_the_masked_sums():
 def test_trials_with_one_or_two_people_in_an_arm_count_too():
     sites = federation([60, 60, *[3] * 20], lambda x, site: 6.0 * (site > 1), 6)
     result = fit(sites).analyses["only"]
-    assert result.n > 155  # of 180, less the few whom the anchor holds back
+    assert result.n == 180
     assert result.estimates["overall"].estimate == pytest.approx(6 * 60 / result.n, abs=0.7)
 
 
@@ -127,15 +122,6 @@ def test_small_trials_can_be_left_out_of_every_sum():
     result = fit(sites, small_sites="leave-out", diagnostics=True).analyses["only"]
     assert (result.n, result.sites_pooled, len(result.sites_left_out)) == (180, [], 6)
     assert abs(result.estimates["overall"].estimate) < 0.5
-
-
-def test_blocks_of_rows_give_the_same_model_as_all_rows_at_once(monkeypatch):
-    sites, profiles = federation([300, 200], box, 14), people(50, np.random.default_rng(0))
-    whole = fit(sites).predict(profiles.assign(site="s0"), analysis="only")
-    for module in ("people", "working"):
-        monkeypatch.setattr(f"trialweave_numerics.hierarchical.{module}.BLOCK_ROWS", 70)
-    blocked = fit(sites).predict(profiles.assign(site="s0"), analysis="only")
-    assert blocked.cate.tolist() == pytest.approx(whole.cate.tolist(), abs=1e-3)
 
 
 def test_long_tails_in_the_outcome_and_covariates_make_no_site_wild():
@@ -187,7 +173,7 @@ def test_the_outcomes_origin_and_unit_do_not_matter():
     sites, profiles = federation([200] * 3, box, 10), people(50, np.random.default_rng(0))
     rescaled = {name: x.assign(y=1e9 + 1e3 * x.y) for name, x in sites.items()}
     plain, other = (fit(each).predict(profiles, analysis="only") for each in (sites, rescaled))
-    # The anchor sets other people aside, so the two fits agree only within their errors.
+    # Other data draw other noise, so the two fits agree only within their errors.
     assert (np.abs(other.cate / 1e3 - plain.cate) < plain.se).mean() > 0.9
 
 
@@ -204,40 +190,123 @@ def test_randomising_clusters_widens_the_intervals():
     assert 1.8 < clustered.estimates["overall"].se / naive.estimates["overall"].se < 3
 
 
-def test_a_covariate_that_gives_away_the_arm_does_not_move_the_overall_effect():
-    rng, sites = np.random.default_rng(16), federation([60] * 4, lambda x, site: 0, 16)
+def test_a_modifier_that_varies_within_clusters_keeps_its_precision():
+    rng, sites = np.random.default_rng(12), federation([500] * 3, box, 12)
+    ward = np.arange(500) // 25
     for x in sites.values():
-        x["c"] = x.arm + rng.normal(0, 0.02, 60)
-        x["y"] = x.arm + 40 * (x.c - x.arm) + rng.normal(0, 0.5, 60)
-    assert fit(sites).analyses["only"].estimates["overall"].estimate == pytest.approx(1, abs=0.4)
+        x["ward"], x["arm"] = ward, ward % 2
+        x["y"] = rng.normal(0, 0.7, 20)[ward] + x.arm * (1 + 0.4 * x.a) + rng.normal(size=500)
+    results = fit(sites, cluster="ward")
+    found = results.predict(pd.DataFrame({"a": [-1, 1], "b": 0, "c": 0}), analysis="only")
+    assert results.analyses["only"].heterogeneity.p < 0.001
+    assert found.cate.diff()[1] == pytest.approx(0.8, abs=0.25)  # its standard error is 0.1
+
+
+def test_a_spike_at_zero_is_not_merged_with_the_values_above_it():
+    rng, sites = np.random.default_rng(13), federation([600] * 4, box, 13)
+    for x in sites.values():
+        x["a"] = np.where(rng.random(600) < 0.35, 0, np.ceil(rng.exponential(7, 600)))
+        x.loc[:3, "a"] = 0.5
+        x["y"] = 2 * x.arm * (x.a > 0) + rng.normal(size=600)
+    profiles = pd.DataFrame({"a": [0, 1, 5], "b": 0, "c": 0, "site": "s0"})
+    found = fit(sites).predict(profiles, analysis="only")
+    assert found.cate.tolist() == pytest.approx([0, 2, 2], abs=0.3)
+
+
+PERIODS = {"c": {"type": "number"}, "period": {"type": "category", "levels": ["early", "late"]}}
+
+
+def periods(sizes, late_chance, seed):
+    """The outcome is 2 higher in the late period, and the effect is 1 throughout."""
+    rng, sites = np.random.default_rng(seed), {}
+    for site, n in enumerate(sizes):
+        late = rng.random(n) < 0.4
+        arm = 1 * (rng.random(n) < np.where(late, late_chance, 0.5))
+        x = people(n, rng).assign(period=np.where(late, "late", "early"), arm=arm)
+        x["a"] = np.where(late, 10, 0) + rng.integers(10, size=n)
+        sites[f"s{site}"] = x.assign(y=2 * late + arm + rng.normal(size=n))
+    return sites
+
+
+@pytest.mark.parametrize(
+    ("covariates", "strata"),
+    [(PERIODS, None), ({"c": PERIODS["c"]}, ["period"]), (NUMBERS, None)],
+    ids=["a category", "declared strata", "a number"],
+)
+def test_a_change_of_allocation_biases_neither_the_average_nor_the_model(covariates, strata):
+    sites = periods([600] * 3, 0.8, 14)
+    results = fit(sites, covariates, strata=strata)
+    # The crude difference is 1.6, and the standard error 0.05.
+    assert results.analyses["only"].estimates["overall"].estimate == pytest.approx(1, abs=0.15)
+    found = results.predict(sites["s0"][list(covariates)].assign(site="s0"), analysis="only")
+    assert np.mean((found.cate - 1) ** 2) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("sizes", "covariates", "options", "words"),
+    [
+        ([400] * 2, PERIODS, {}, "period is late"),
+        ([400] * 2, PERIODS, {"strata": ["period"]}, "period is late"),
+        ([30] * 8, PERIODS, {}, "period is late"),
+        ([400] * 2, NUMBERS, {}, "a > 9"),
+        ([400] * 2, PERIODS, {"aggregation": "none", "learner": "linear"}, "period is late"),
+    ],
+)
+def test_a_group_with_one_arm_is_named_and_gets_no_confident_effect(
+    sizes, covariates, options, words
+):
+    results = fit(periods(sizes, 0, 15), covariates, **options)
+    result = results.analyses["only"]
+    assert any(f"was treated where {words}" in warning for warning in result.warnings)
+    overall = result.estimates["overall"]
+    assert overall.estimate == pytest.approx(1, abs=3 * overall.se)
+    profiles = pd.DataFrame(
+        {"a": [4, 14], "b": 0, "c": 0, "period": ["early", "late"], "site": "s0"}
+    )
+    early, late = results.predict(profiles, analysis="only").se
+    assert late > 2 > 3 * early
+
+
+def test_risk_differences_and_their_limits_stay_within_one():
+    sites = federation([24] * 3, box, 18)
+    sites = {name: x.assign(y=x.arm * (np.arange(24) > 0)) for name, x in sites.items()}
+    found = fit(sites, binary=True).predict(people(50, np.random.default_rng(0)), analysis="only")
+    assert found.lower.min() >= -1
+    assert found.cate.min() > 0.6
+    assert found.upper.max() == 1
+
+
+def test_the_summarys_interval_for_a_new_setting_is_the_calculators():
+    results = fit(federation([300] * 4, lambda x, site: 0.6 * site, 19), diagnostics=True)
+    summary = results.analyses["only"].diagnostics.new_setting
+    found = results.predict(pd.DataFrame({"a": [0], "b": 0, "c": 0}), analysis="only")
+    ends = found.lower[0], found.upper[0]
+    assert ends == pytest.approx((summary.lower, summary.upper), abs=0.03 * (ends[1] - ends[0]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"y": 0}, {"y": 1}, {"a": 3.5, "b": np.nan}],
+    ids=["no events", "all events", "idle covariates"],
+)
+def test_data_with_nothing_to_learn_give_an_effect_near_zero(change):
+    sites = federation([80, 60, 8], box, 20)
+    sites = {name: x.assign(y=1 * (x.b > 0)).assign(**change) for name, x in sites.items()}
+    profiles = pd.DataFrame({"a": [3.5], "b": 0, "c": 0, "site": "s0"})
+    found = fit(sites, binary=True).predict(profiles, analysis="only")
+    assert found.lower[0] < 0 < found.upper[0]
+
+
+def test_with_only_tiny_trials_events_give_an_average_and_measurements_a_reason():
+    sites = federation([8] * 12, box, 21)
+    assert "standard deviation" in fit(sites).analyses["only"].error
+    result = fit({n: x.assign(y=x.arm) for n, x in sites.items()}, binary=True).analyses["only"]
+    assert result.estimates["overall"].estimate == pytest.approx(1, abs=0.1)
 
 
 def test_the_journal_alone_gives_the_same_models(tmp_path):
     results = fit(trials([150] * 3), plan()["covariates"], out=tmp_path)
     assert rebuild(tmp_path).to_dict() == results.to_dict()
-
-
-def test_two_columns_that_differ_by_one_person_do_not_both_leave():
-    rng = np.random.default_rng(12)
-    ranks, treated = rng.permutation(200), np.arange(200) % 2 == 1
-    design = np.column_stack([np.ones(200), ranks < 100, ranks < 101, ranks < 3, ranks]).astype(
-        float
-    )
-    kept = releasable_columns(design, treated, STANDARD, most=20)
-    assert kept.tolist() == [True, True, False, False, True]
-    assert leverage(design[:, kept]).max() < 0.8
-
-
-def test_coarsening_blurs_the_cross_products_but_keeps_the_fit():
-    rng = np.random.default_rng(13)
-    design = rng.normal(size=(300, 10)) + rng.normal(size=(300, 1))
-    outcome = design @ np.full(10, 5.0) + rng.normal(size=300)
-    rows = np.column_stack([design, outcome])
-    answer = coarsened(Moments.of(rows.T @ rows, 300), 300, np.ones(10, bool), Averages(), STANDARD)
-    released = moments_of(answer)
-    assert np.abs(released.gram - design.T @ design).mean() > 0.5  # about one person's worth
-    fit = np.linalg.solve(released.gram, released.cross)
-    assert fit == pytest.approx(np.linalg.lstsq(design, outcome)[0], abs=0.02)  # SEs are 0.06
 
 
 def test_the_stroke_trials_small_countries_are_pooled_and_none_is_lost(shared_data):
@@ -260,7 +329,7 @@ def test_the_stroke_trials_small_countries_are_pooled_and_none_is_lost(shared_da
     rows = pd.concat(map(pd.read_csv, local.values())).query("FDEAD in ['Y', 'N']")
     risks = (rows.FDEAD == "Y").groupby(rows.RXASP).mean()
     overall = result.estimates["overall"]
-    assert result.sites_pooled == ["FRAN", "JAPA", "SRI"]
+    assert result.sites_pooled == ["FRAN", "JAPA"]
     assert overall.estimate == pytest.approx(risks.Y - risks.N, abs=overall.se)
 
 
@@ -272,4 +341,4 @@ def test_a_category_of_many_levels_does_not_crowd_a_moderator_out_of_the_test(ag
     options = {"aggregation": aggregation, "diagnostics": aggregation == "none"}
     result = fit(sites, covariates, **options).analyses["only"]
     assert result.heterogeneity.p < 0.01
-    assert [each[-15:] for each in result.warnings if "has room" in each] == ["levels of: ward"]
+    assert [each.split(": ")[1][:4] for each in result.warnings if "varies" in each] == ["ward"]

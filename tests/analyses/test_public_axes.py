@@ -8,7 +8,6 @@ from consortium import Consortium
 from simulated import plan, trials
 from trialweave.analyses.cate.small_trials import overall_effect
 from trialweave.analyses.cate.survey import take_survey
-from trialweave.analyses.scores import sum_scores
 from trialweave.running import read_plan
 from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_protocol.bases import Basis
@@ -80,10 +79,13 @@ def test_scores_under_open_are_the_exact_sums(tmp_path):
         length=1,
         share=1,
         terms=terms,
-        contrasted=np.eye(3),
-        fits={"": Fitted(prognosis=((0, 0.5),))},
+        loadings=np.eye(3),
+        contrasted=True,
+        reach=10,
+        clip=100,
+        shared=Fitted(prognosis=((0, 0.5),)),
     )
     rows = pd.concat(frames.values())
     design = Basis(terms=terms).evaluate(np.column_stack([rows.age, rows.sex == "M"]))
-    found = sites.carry_out(sum_scores(sites.federation, request))
-    assert found.values == pytest.approx(((rows.arm - 0.5) * (rows.y - 0.5)) @ design, abs=1e-4)
+    found = sites.carry_out(sites.federation.steer(request))
+    assert found.values == pytest.approx(((2 * rows.arm - 1) * (rows.y - 0.5)) @ design, abs=1e-4)

@@ -4,13 +4,17 @@ from itertools import product
 
 import numpy as np
 import pytest
+from scipy.special import ndtri
 
 from trialweave_numerics.hierarchical import averaging
-from trialweave_numerics.hierarchical.axes import describe, pool_axis, recentre_tails
 from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
-from trialweave_numerics.hierarchical.dictionary import Dictionary, Screened
-from trialweave_numerics.hierarchical.moments import Moments, with_stand_ins
-from trialweave_numerics.hierarchical.noise import design_effect, pulled_in
+from trialweave_numerics.hierarchical.dictionary import Screened
+from trialweave_numerics.hierarchical.looks import Look, Looks, moments_of, next_columns
+from trialweave_numerics.hierarchical.moderation import features
+from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_numerics.hierarchical.noise import pulled_in
+from trialweave_numerics.hierarchical.own import Clusters
+from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.screening import evidence
 from trialweave_numerics.hierarchical.search import Choice, Search
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
@@ -19,8 +23,8 @@ from trialweave_protocol.axes import Axis
 
 @pytest.fixture(scope="module")
 def vocabulary():
-    values = np.random.default_rng(0).normal(size=4000)
-    return Vocabulary([pool_axis([describe(values, 0, 5)], [4000], 0)] * 4)
+    quantiles = ndtri(np.linspace(0, 1, 81).clip(1e-3, 0.999)).round(2)
+    return Vocabulary([Axis(quantiles=quantiles.tolist())] * 4)
 
 
 def test_model_averaging_equals_enumeration(vocabulary):
@@ -32,8 +36,7 @@ def test_model_averaging_equals_enumeration(vocabulary):
     design /= np.linalg.norm(design, axis=0)
     # Noise below the stated unit variance keeps the dispersion at its floor of 1.
     outcome = design @ [1, 2.5, 1.5, 0, 0] + 0.7 * rng.normal(size=400)
-    rows = np.column_stack([design, outcome])
-    moments = Moments.of(rows.T @ rows, 400)
+    moments = Moments.of_rows(design, outcome)
     found = averaging.average_models(vocabulary, terms, moments, np.full(5, 1e-9), 8000, rng)
 
     gram, cross = moments.gram[1:, 1:], moments.cross[1:]
@@ -125,55 +128,56 @@ def test_the_search_finds_an_effect_that_reverses_as_one_term(vocabulary):
     assert max(abs(np.corrcoef(column, effect)[0, 1]) for column in design.T) > 0.9
 
 
-def test_a_dictionary_asks_only_for_terms_that_do_not_follow_from_others(vocabulary):
-    first, second = (vocabulary.shapes[j].ramp(0, 0) for j in (0, 1))
-    wanted = [(), (first,), (second,), *vocabulary.orientations((first, second))]
-    dictionary = Dictionary.of(vocabulary, wanted, most=10)
-    assert (len(dictionary.asked), dictionary.candidates) == (4, wanted)
-    heights = Heights(np.random.default_rng(6).exponential(size=(50, 4)) - 1)
-    rebuilt = heights.design(dictionary.asked) @ dictionary.weights
-    assert rebuilt == pytest.approx(heights.design(wanted), abs=1e-4)
-
-
-def test_a_stand_in_owes_nothing_to_the_withheld_column(vocabulary):
-    shapes = vocabulary.shapes[0]
-    terms = [(), vocabulary.lines[0], (shapes.ramp(1, 1),), (shapes.ramp(1.5, 1.5),)]
-    heights = Heights(np.random.default_rng(7).normal(size=(200, 4)))
-    columns = with_stand_ins(vocabulary, terms, np.arange(4) == 3)
-    assert columns.terms == terms[:3]
-    assert np.corrcoef(columns.on(heights)[:, 3], heights.design(terms)[:, 3])[0, 1] > 0.4
-
-
-def test_an_axis_follows_the_pooled_distribution_of_skewed_and_shifted_sites():
-    rng = np.random.default_rng(8)
-    sites = [rng.lognormal(shift, 0.6, 800) for shift in (0, 0.5, 1)]
-    axis = pool_axis([describe(values, 0, 5) for values in sites], [800] * 3, 0)
-    below = [np.mean(np.concatenate(sites) <= knot) for knot in axis.quantiles]
-    assert below == pytest.approx(np.linspace(0, 1, len(below)), abs=0.04)
-
-
-def test_recentred_tails_leave_a_slope_unbiased(vocabulary):
-    values = np.random.default_rng(9).normal(size=20_000)
-    clamped = np.clip(values, -1.2, 1.2)
-    recentred = recentre_tails(values, clamped, vocabulary.axes[0])
-    assert np.polyfit(clamped, values, 1)[0] > 1.15
-    assert np.polyfit(recentred, values, 1)[0] == pytest.approx(1, abs=0.03)
-
-
 def test_only_long_tails_are_pulled_in():
     rng = np.random.default_rng(10)
     contrast, normal, heavy = (
         rng.choice([-0.5, 0.5], 2000),
         *rng.standard_t([[1e6], [2.5]], (2, 2000)),
     )
-    assert np.array_equal(pulled_in(normal, contrast, 5), normal)
-    assert pulled_in(heavy, contrast, 5).var() < 0.6 * heavy.var()
+    assert np.array_equal(pulled_in(normal, contrast), normal)
+    assert pulled_in(heavy, contrast).var() < 0.6 * heavy.var()
 
 
-def test_the_design_effect_matches_its_formula():
+def test_columns_go_to_what_is_still_unknown():
+    gram = np.array([[1, 0.99, 0], [0.99, 1, 0], [0, 0, 1.0]])
+    first = next_columns(gram, np.zeros((3, 0)), np.zeros(0), [0, 1, 2], 2)
+    # The second term nearly repeats the first, so the third takes its place.
+    assert not first[1].any()
+    assert first.T @ gram @ first == pytest.approx(np.eye(2), abs=0.01)
+    second = next_columns(gram, first, np.full(2, 1e-4), [0, 1, 2], 2)
+    assert second.shape[1] == 1
+    assert first.T @ gram @ second == pytest.approx(0, abs=0.02)
+
+
+def test_two_noisy_looks_along_one_direction_average_their_noise_but_not_their_sample():
+    ones = np.ones((100, 1))
+    look = Look(np.array([30.0]), ones, ones, 1.0, 100.0, np.zeros(100))
+
+    def variance(*taken):
+        return 1 / moments_of(Looks(ones[:, 0], list(taken)).whitened(None), ones).gram.item()
+
+    assert variance(look) == pytest.approx(200 / 100**2)
+    assert variance(look, look) == pytest.approx(150 / 100**2, rel=0.02)
+
+
+def test_made_up_people_have_the_released_correlations(vocabulary):
+    rng = np.random.default_rng(8)
+    mixed = Vocabulary([*vocabulary.axes[:2], Axis(levels=3, shares=(0.6, 0.3, 0.1))])
+    latent = rng.normal(size=(5000, 3)) * 0.6 + rng.normal(size=(5000, 1)) * 0.8
+    latent[:, 2] = np.digitize(latent[:, 2], np.quantile(latent[:, 2], [0.6, 0.9]))
+    terms = features(mixed)
+    real = Heights(latent).design(terms)
+    made_up = Population(mixed, terms, 5000 * np.cov(real.T), 1.0).people(3000)
+    assert np.corrcoef(Heights(made_up).design(terms).T) == pytest.approx(
+        np.corrcoef(real.T), abs=0.06
+    )
+
+
+def test_cluster_means_are_removed_as_generalised_least_squares_has_it():
     rng = np.random.default_rng(11)
     cluster = np.repeat(np.arange(600), 10)
-    contrast = rng.choice([-0.5, 0.5], 600)[cluster]
-    outcome = rng.normal(size=600)[cluster] + rng.normal(size=6000)
-    assert design_effect(cluster, outcome, contrast) == pytest.approx(1 + 9 * 0.5, rel=0.1)
-    assert design_effect(np.arange(6000), outcome, contrast) == 1
+    residual = rng.normal(size=600)[cluster] + rng.normal(size=6000)
+    clusters = Clusters.of(cluster, residual)
+    assert clusters.removed == pytest.approx(1 - 1 / np.sqrt(11), abs=0.02)
+    means = clusters.whiten(residual).reshape(600, 10).mean(axis=1)
+    assert 10 * means.var() == pytest.approx(1, rel=0.1)

@@ -64,7 +64,7 @@ def test_a_screen_gives_each_terms_score_with_its_sandwich_variance():
     terms = [(Ramp(covariate=0, low=cut, high=cut + 1),) for cut in np.linspace(-2, 1.5, 40)]
     heights, residual = Heights(covariates), random.normal(size=3000) * (1 + covariates[:, 0] ** 2)
     multipliers = np.ones(3000), (random.random(3000) < 0.3) - 0.3
-    found = screen_roles(heights, terms, [(each, residual) for each in multipliers], None, 0)
+    found = screen_roles(heights, terms, [(each, residual) for each in multipliers], 0)
     for multiplier, (scores, information, *_) in zip(multipliers, found, strict=True):
         design = heights.design(terms)
         design = (design - np.average(design, 0, multiplier**2)) * multiplier[:, None]

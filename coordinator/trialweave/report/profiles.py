@@ -50,7 +50,12 @@ class Form:
             [name for place, (name, _) in every if place not in used],
             capitalised(measure.heading),
             measure != account.measure,
-            packed.to_json() | {"ratio": measure.ratio, "factor": measure.factor},
+            packed.to_json()
+            | {
+                "ratio": measure.ratio,
+                "factor": measure.factor,
+                "risk": measure.name == "risk difference",
+            },
         )
 
 

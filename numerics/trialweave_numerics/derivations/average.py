@@ -3,6 +3,7 @@
 from typing import Any
 
 from trialweave_numerics.derivations.describe import outcome_sd, public_axes, smaller_arm
+from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
@@ -21,4 +22,7 @@ def outcome_part(record: Record, permit: Permit) -> float:
     """One event, or two standard deviations."""
     if permit.rows.kind.has_events:
         return 1.0
-    return 2 * (outcome_sd(record.roster.answering(permit).values()) or 0.5)
+    sd = outcome_sd(record.roster.answering(permit).values())
+    if sd is None:
+        raise Refusal(Code.TOO_SMALL, "no trial is large enough to give the outcome's scale")
+    return 2 * sd

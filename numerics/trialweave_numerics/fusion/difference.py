@@ -83,7 +83,7 @@ def _screened(
 ) -> Screened:
     level = contrast * (contrast @ outcome) / max(float(contrast @ contrast), 1e-100)
     roles = [(contrast + 1e-50, outcome - level)]
-    scatters = screen_roles(heights, screened_terms(vocabulary), roles, None, 0.0)[0]
+    scatters = screen_roles(heights, screened_terms(vocabulary), roles, 0.0)[0]
     return Screened(vocabulary, evidence(scatters))
 
 

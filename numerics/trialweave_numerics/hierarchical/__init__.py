@@ -1,7 +1,7 @@
-"""The hierarchical learner: a sparse shared effect surface, and each site's deviation from it.
+"""The hierarchical learner: a sparse shared effect surface, and each trial's deviation from it.
 
 Public, so known to both sides: `axes`, `shapes`, `vocabulary` and `reference`.
-At a site: `people`, `search`, `working`, `noise`, `screening` and `moments`.
-At the coordinator: `dictionary`, `averaging`, `surface`, `deviations`, `apart`,
-`assembly` and `moderation`.
+At a site: `average`, `search`, `own`, `noise` and `screening`.
+At the coordinator: `moderation`, `population`, `working`, `looks`, `dictionary`, `fitting`,
+`averaging`, `surface`, `deviations`, `apart` and `assembly`.
 """

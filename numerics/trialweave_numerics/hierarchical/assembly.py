@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trialweave_numerics.hierarchical.apart import Apart, Effect, SiteAnswer
+from trialweave_numerics.hierarchical.averaging import FAINT_SQUARE
 from trialweave_numerics.hierarchical.deviations import Deviations, Evidence, fit_deviations
+from trialweave_numerics.hierarchical.fitting import INERTIA
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
+from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
+from trialweave_numerics.hierarchical.search import orthonormal
 from trialweave_numerics.hierarchical.surface import Surface
 from trialweave_numerics.hierarchical.vocabulary import Vocabulary
 from trialweave_numerics.hierarchical.working import Model, Trial
@@ -66,11 +70,15 @@ def site_effects(
 
     shape_covariance = deviated(fit.common, np.zeros((width, width)), np.eye(width)).covariance
     sites, unusual = {}, dict(zip(answers, fit.apart.tolist(), strict=True))
+    varying = float(fit.varies @ [vocabulary.kind(each.term) > 0 for each in surface.columns])
     for place, name in enumerate(answers):
         sites[name] = deviated(fit.means[place], fit.covariances[place], fit.responses[place])
         if unusual[name] > LEAST_APART:
             own = aparts[place].effect(shape_covariance, rng)
             sites[name] = sites[name].mixed(own, unusual[name])
+        # Each curve or product that varies among sites makes the prior expect one more.
+        expected = min(varying + unusual[name], 1)
+        sites[name].covariance[0, 0] += expected * FAINT_SQUARE / aparts[place].moments.gram[0, 0]
     shared = deviated(fit.common, fit.common_covariance, fit.common_response)
     between = loadings @ fit.between @ loadings.T + level_variance
     new_setting = shared._replace(covariance=shared.covariance + between)
@@ -149,7 +157,17 @@ def site_answer(
         [heights.design(surface.posterior.terms) @ surface.loadings, heights.design(own)]
     )
     design *= trial.relative(shared, binary)[:, None]
-    moments = moments_of(trial.effect_figures(), design)
+    figures = trial.effect_figures()
     if more:
-        moments += moments_of(more, design)
+        figures = Figures(*(np.hstack(pair) for pair in zip(figures, more, strict=True)))
+    moments = moments_of(figures, design)
+    # As in the shared fit, this keeps what no figure measures from growing without bound.
+    roots = np.sqrt(trial.contrast_variance)[:, None]
+    measured = orthonormal(figures.response / np.where(roots > 0, roots, 1))
+    design *= roots * np.sqrt(
+        INERTIA * moments.gram[0, 0] / (np.sum((roots[:, 0] * design[:, 0]) ** 2) + 1e-300)
+    )
+    unmeasured = design - measured @ (measured.T @ design)
+    rows = Moments.of_rows(unmeasured, unmeasured[:, : len(surface.offset)] @ surface.offset)
+    moments += replace(rows, freedom=0)
     return SiteAnswer(moments.steadied(trial.size), own)

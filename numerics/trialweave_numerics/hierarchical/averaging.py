@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from math import factorial
 
 import numpy as np
+from scipy.special import chdtr
 
 from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
@@ -26,10 +27,18 @@ PRIOR_LINES, PRIOR_OTHERS = 0.8, 1.5
 FIRST_TERM = 0.5  # times the odds of the first term, since often no covariate matters at all
 SAME_CUT = 2.0  # log odds for a product that cuts a covariate where a term in the model does
 ORDER_SHARES = (0.4, 0.4, 0.2)  # of the other terms, those of one, two and three shapes
+MOST_WEIGHT = np.array([np.inf, 1, 1, 1])  # of the candidates, by kind
 SUM_WEIGHT = 0.4  # of a candidate that sums several terms, counted among the lines
 # A coefficient's prior variance is one of these multiples of its sampling variance.
 SLABS = np.array([4.0, 20.0, 300.0, 20_000.0])
 SLAB_SHARES = np.array([0.45, 0.38, 0.14, 0.03])
+# A product needs about this chi-squared to outweigh its prior odds, and so to be found.
+FOUND_AT = 20.0
+_HIDDEN = FOUND_AT / (1 + SLABS)
+# The mean square of a term's coefficient while it stays below that, in its sampling variance.
+FAINT_SQUARE = float(
+    SLAB_SHARES @ (SLABS * (chdtr(1, _HIDDEN) + SLABS * chdtr(3, _HIDDEN)) / (1 + SLABS))
+)
 
 
 @dataclass(frozen=True)
@@ -173,12 +182,12 @@ class _Prior:
         counts = np.array(
             [PRIOR_LINES + len(active) - others, *np.multiply(ORDER_SHARES, PRIOR_OTHERS + others)]
         )
-        odds = (
-            self.log_weights + np.log(counts * (1 if len(active) else self.first_term))[self.kinds]
-        )
-        odds += self.gains @ self.uses[active].max(axis=0, initial=0)
+        odds = self.log_weights + self.gains @ self.uses[active].max(axis=0, initial=0)
         odds[active] = -np.inf
-        return odds
+        # Familiar traits draw weight from the terms of a kind that are no candidates, up to all of
+        # it. Any more, and each term in the model would bring in several others.
+        counts /= np.maximum(np.bincount(self.kinds, np.exp(odds), len(counts)) / MOST_WEIGHT, 1)
+        return odds + np.log(counts * (1 if len(active) else self.first_term))[self.kinds]
 
 
 class _Chain:

@@ -1,10 +1,16 @@
 """From looks to sparse posteriors, to screens, and to the error that a sparse fit leaves."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.averaging import Posterior, average_models
+from trialweave_numerics.hierarchical.averaging import (
+    FAINT_SQUARE,
+    PRIOR_OTHERS,
+    Posterior,
+    average_models,
+)
 from trialweave_numerics.hierarchical.dictionary import Screened
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.moments import Moments
@@ -17,6 +23,9 @@ from trialweave_protocol.wire import Floats
 # The residuals' variance is known about as well as from so many rows, so a fit that leaves far
 # more than noise in the figures widens its own intervals.
 KNOWN_VARIANCE = 300
+# Differences between near terms may be unmeasured. The fit so far counts as this share of the
+# people, which keeps those differences from growing without bound.
+INERTIA = 0.04
 SCREEN_BLOCK = 256
 # The SD of each missed direction's coefficient, in its standard errors.
 MISSED = np.linspace(0, 1, 200)[1:] ** 2 * 10
@@ -29,23 +38,41 @@ def sparse_fit(
     terms: Sequence[Term],
     figures: Figures,
     level: tuple[float, float],
+    variance: float,
+    so_far: Floats,
     steps: int,
+    least: float,
     rival: Mapping[Term, float] | None = None,
 ) -> Posterior:
-    """`level` is the function's mean and that mean's variance, since looks are within trials."""
+    """`level` is the function's mean and that mean's variance, since looks are within trials.
+
+    `variance` is the residuals'. A candidate needs the `least` share of its information measured.
+    """
     design = crowd.design(terms, contrasted)
     weights = crowd.people * (crowd.contrast_variance > 0 if contrasted else 1)
     means = weights @ design / weights.sum()
     mean, sd = level[0], np.sqrt(level[1])
-    moments = moments_of(figures, design) + Moments.of_rows(means[None] / sd, np.array([mean / sd]))
-    variances = np.maximum(np.einsum("ij,ij->j", design, design) / len(design) - means**2, 0)
-    if contrasted and crowd.binary:
-        variances = crowd.heights.design(terms).var(axis=0)
-    composite = np.array([[rival.get(term, 0.0)] for term in terms]) if rival else None
+    information = crowd.information(contrasted) / variance
+    centred = crowd.centred(design, information) * np.sqrt(information)[:, None]
+    whole, moments = centred.T @ centred, moments_of(figures, design)
+    # A term that the figures barely see could take any size in the part of it that they do not.
+    seen = np.diag(moments.gram) >= least * np.diag(whole)
+    seen[0] = True
+    so_far = crowd.centred(so_far[:, None], information)[:, 0] * np.sqrt(information)
+    moments += Moments(
+        INERTIA * whole, INERTIA * so_far @ centred, INERTIA * float(so_far @ so_far), 0
+    )
+    moments += Moments.of_rows(means[None] / sd, np.array([mean / sd]))
+    moments = replace(moments, gram=moments.gram * np.outer(seen, seen), cross=moments.cross * seen)
+    variances = (np.diag(whole) / (information.sum() + 1e-300)).round(12)
+    composite = (
+        (np.array([rival.get(term, 0.0) for term in terms]) * seen)[:, None] if rival else None
+    )
     # The sampler's seed is fixed, so that the journal alone gives the same result again.
     rng = np.random.default_rng(0)
     steadied = moments.steadied(KNOWN_VARIANCE)
-    return average_models(vocabulary, terms, steadied, variances, steps, rng, composite)
+    fit = average_models(vocabulary, terms, steadied, variances, steps, rng, composite)
+    return replace(fit, gram=whole + np.outer(means, means) / sd**2)
 
 
 def screen(
@@ -67,22 +94,34 @@ def screen(
     return Screened(vocabulary, evidence, np.array([scores, information]))
 
 
-def missed_variance(figures: Figures, fitted: Floats, spent: float, information: Floats) -> float:
-    """The mean square, per person, of what a sparse fit has missed: its posterior mean.
+def missed_variance(
+    vocabulary: Vocabulary, fit: Posterior, figures: Figures, fitted: Floats, information: Floats
+) -> float:
+    """The mean square, per person, of what a sparse fit lacks.
 
-    Beside the sparse terms, every direction that was measured has a normal coefficient. Their
-    common SD has a flat prior, and its likelihood is that of the fit's residuals, on which the fit
-    has `spent` so many degrees of freedom.
+    One part is the prior's: it expects more curves and products the more it has found, and nearly
+    all of those were never candidates. The other part shows in the fit's residuals.
+    """
+    found = fit.inclusion @ [vocabulary.kind(term) > 0 for term in fit.terms]
+    faint = (PRIOR_OTHERS + found) * FAINT_SQUARE
+    residual = figures.values - fitted @ figures.response
+    dense = _dense_part(figures.response, residual, fit.inclusion[1:].sum(), information)
+    return float((faint + dense) / (information.sum() + 1e-300))
+
+
+def _dense_part(response: Floats, residual: Floats, spent: float, information: Floats) -> float:
+    """Were every measured direction to have a normal coefficient, the sum of their variances.
+
+    It is the posterior median, with a half-Cauchy prior for their SD. The fit has `spent` so many
+    of the residuals' degrees of freedom.
     """
     seen = information > 0
-    scaled = figures.response[seen] / np.sqrt(information[seen, None])
+    scaled = response[seen] / np.sqrt(information[seen, None])
     reliabilities, directions = np.linalg.eigh(scaled.T @ scaled)
     if not (count := len(reliabilities)):
         return 0.0
-    squares = np.square((figures.values - fitted @ figures.response) @ directions)
-    left = max(1 - spent / count, 0.2)
     growth = 1 + MISSED[:, None] ** 2 * reliabilities.clip(0, 1)
+    left, squares = max(1 - spent / count, 0.2), np.square(residual @ directions)
     log_likelihood = -0.5 * (left * np.log(growth) + squares / growth).sum(axis=1)
-    weights = np.exp(log_likelihood - log_likelihood.max()) * np.gradient(MISSED)
-    weights /= 1 + MISSED**2
-    return float(weights @ MISSED**2 / weights.sum() * count / information.sum())
+    weights = np.exp(log_likelihood - log_likelihood.max()) * np.gradient(MISSED) / (1 + MISSED**2)
+    return float(MISSED[np.searchsorted(np.cumsum(weights), weights.sum() / 2)] ** 2 * count)

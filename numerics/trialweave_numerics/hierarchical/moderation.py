@@ -32,7 +32,9 @@ def tested_terms(vocabulary: Vocabulary, people: int, curves: bool) -> list[Term
     most = max(len(lines), people // PEOPLE_PER_TERM)
     combs = zip_longest(*(shapes.comb()[1:19:2] for shapes in vocabulary.shapes if shapes.bows))
     steps = dict.fromkeys(step for turn in combs for step in turn if step and curves)
-    return [*lines, *vocabulary.bows, *products, *steps][: min(most, MOST_TESTED)]
+    return list(dict.fromkeys([*lines, *vocabulary.bows, *products, *steps]))[
+        : min(most, MOST_TESTED)
+    ]
 
 
 def untested_covariates(vocabulary: Vocabulary, tested: Sequence[Term]) -> list[int]:

@@ -32,12 +32,6 @@ class Moments:
             weights.T @ self.gram @ weights, self.cross @ weights, self.total, self.freedom
         )
 
-    def less(self, coefficients: Floats) -> "Moments":
-        """For the outcome less this fit."""
-        cross = self.cross - self.gram @ coefficients
-        total = self.total - float(coefficients @ (self.cross + cross))
-        return Moments(self.gram, cross, total, self.freedom)
-
     def steadied(self, rows: float) -> "Moments":
         """With so many more rows of pure noise, for a noise level that is known that well."""
         return Moments(self.gram, self.cross, self.total + rows, self.freedom + rows)

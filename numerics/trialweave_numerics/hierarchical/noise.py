@@ -1,11 +1,11 @@
-"""Noise that is not independent and normal: long tails, and people randomised in clusters."""
+"""Noise with long tails, and terms that rest on few people."""
 
 import numpy as np
 
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Floats
 
 CLIPS = (6.0, 4.0, 3.0, 2.0, 1.5)  # in robust standard deviations
-FEWEST_CLUSTERS = 6
+FEWEST_CLIPPED = 5
 
 
 def winsorised(residual: Floats) -> Floats:
@@ -22,7 +22,7 @@ def effective_people(centred: Floats) -> Floats:
     return np.asarray(squares.sum(axis=0) ** 2 / (np.einsum("ij,ij->j", squares, squares) + 1e-200))
 
 
-def pulled_in(residual: Floats, contrast: Floats, smallest_cell: int) -> Floats:
+def pulled_in(residual: Floats, contrast: Floats) -> Floats:
     """Huber's pseudo-residuals, at the clip that makes effects most precise, if any clearly does.
 
     A long tail on one side may carry the effect itself, so only its far end is ever clipped.
@@ -37,18 +37,6 @@ def pulled_in(residual: Floats, contrast: Floats, smallest_cell: int) -> Floats:
             break
         kept = np.where(treated, np.mean(removed[treated] == 0), np.mean(removed[~treated] == 0))
         pseudo = (inside - inside.mean()) / np.maximum(kept, 0.1)
-        if weights @ pseudo**2 < least and np.count_nonzero(removed) >= smallest_cell:
+        if weights @ pseudo**2 < least and np.count_nonzero(removed) >= FEWEST_CLIPPED:
             best, least = pseudo, weights @ pseudo**2
     return best
-
-
-def design_effect(cluster: Integers, outcome: Floats, contrast: Floats) -> float:
-    """From the cluster-robust variance of the average effect; 1 where nobody shares a cluster."""
-    clusters = np.count_nonzero(np.bincount(cluster))
-    scores = contrast * (outcome - contrast * (contrast @ outcome) / (contrast @ contrast))
-    if clusters == len(scores) or not scores.any():
-        return 1.0
-    if clusters < FEWEST_CLUSTERS:
-        return len(scores) / clusters  # the worst case, as so few cannot show better
-    ratio = np.square(np.bincount(cluster, scores)).sum() / np.square(scores).sum()
-    return max(float(ratio) * clusters / (clusters - 3), 1.0)

@@ -1,12 +1,20 @@
 """A trial's search and regressions on its own rows. Only what the gate blurs of them can leave."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.noise import effective_people
 from trialweave_numerics.hierarchical.screening import evidence, screen_roles, screened_products
-from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal, whitener
+from trialweave_numerics.hierarchical.search import (
+    FEW_PEOPLE,
+    Choice,
+    Search,
+    orthonormal,
+    whitener,
+)
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_numerics.interactions import Adjustment
 from trialweave_protocol.bases import Term
@@ -41,7 +49,21 @@ def find_terms(
     chosen = search.run(outcome, fixed, (False, True), binary=binary)
     if hints := _hints(search, chosen, outcome, fixed):
         chosen = search.run(outcome, fixed, (False, True), chosen, hints, binary=binary)
+    # A term that a few people here decide would be wild for the like of them elsewhere.
+    design = search.heights.design([choice.term for choice in chosen])
+    broad = effective_people(design - design.mean(axis=0)) > min(FEW_PEOPLE, len(design) / 8) / 2
+    chosen = list(compress(chosen, broad))
     return Found(*([c.term for c in chosen if c.modifies == role] for role in (False, True)))
+
+
+def beyond_the_axes(vocabulary: Vocabulary, covariates: Floats) -> Floats:
+    """How far long-tailed numbers pass their axes' ends, where every shape is level."""
+    columns = [np.zeros((len(covariates), 0))]
+    for values, shapes in zip(covariates.T, vocabulary.shapes, strict=True):
+        if shapes.scores:
+            inside = np.clip(values, shapes.knots[0], shapes.knots[-1])
+            columns.append(np.nan_to_num(values - inside)[:, None])
+    return np.hstack(columns)
 
 
 def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats) -> list[Choice]:
@@ -51,7 +73,7 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     products = screened_products(search.vocabulary)
     hints = []
     roles = [(np.ones(len(outcome)), residual), (search.contrast, residual)]
-    scatters = screen_roles(search.heights, products, roles, None, 1e-8 * outcome.var())
+    scatters = screen_roles(search.heights, products, roles, 1e-8 * outcome.var())
     for modifies, strength in enumerate(map(evidence, scatters)):
         best = np.argsort(-strength)[:MOST_HINTS]
         hints += [Choice(bool(modifies), products[j]) for j in best if strength[j] > 12]
@@ -91,7 +113,8 @@ class Regression(NamedTuple):
     coefficients: Floats
     covariance: Floats
     influence: Floats
-    residual: Floats
+    residual: Floats  # times `inflation`, which makes up for what the fit took from it
+    inflation: float = 1.0
 
 
 def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> Regression:
@@ -109,11 +132,11 @@ def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> 
     coefficients = outcome @ influence
     residual = remainder - left @ coefficients
     spent = root.shape[1] + (np.square(adjustment.whitened).sum() if adjustment else 0)
-    residual *= np.sqrt(len(outcome) / max(len(outcome) - spent, 1))
+    residual *= (inflation := float(np.sqrt(len(outcome) / max(len(outcome) - spent, 1))))
     plain = max(np.mean(residual**2), 1e-12 * np.mean(outcome**2), 1e-200)
     sandwich = np.square(residual) @ np.square(influence) / (np.square(influence).sum(0) + 1e-300)
     scaled = influence * np.sqrt(np.maximum(sandwich, plain))
-    return Regression(coefficients, scaled.T @ scaled, influence, residual)
+    return Regression(coefficients, scaled.T @ scaled, influence, residual, inflation)
 
 
 def adjusted(

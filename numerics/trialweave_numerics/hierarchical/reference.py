@@ -9,12 +9,11 @@ from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_numerics.hierarchical.search import Search
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Floats
 
 ROWS = 3000
 SEARCHED_ROWS = 1200
 BLANK_SHARE = 0.15
-LEAST_NOVELTY = 2e-4  # the share of a term's variance that earlier terms must leave unexplained
 
 
 class Reference:
@@ -43,33 +42,6 @@ class Reference:
         """Where the first term is the intercept."""
         gram = self.gram(terms)
         return np.maximum(np.diag(gram) - gram[0] ** 2, 0)
-
-    def spanning(self, terms: Sequence[Term], most: int) -> list[Term]:
-        """The first `most` terms that are no combination of earlier ones; the first is ()."""
-        gram = self.gram(terms)
-        left = np.diag(gram).copy()
-        least = LEAST_NOVELTY * self.variances(terms) + 1e-9
-        root = np.zeros((most, len(terms)))
-        kept: list[Term] = []
-        for place, term in enumerate(terms):
-            if len(kept) < most and left[place] > least[place]:
-                row = (gram[place] - root[: len(kept), place] @ root[: len(kept)]) / np.sqrt(
-                    left[place]
-                )
-                root[len(kept)] = row
-                left -= row**2
-                kept.append(term)
-        return kept
-
-    def stand_ins(self, terms: Sequence[Term], known: Flags) -> tuple[Floats, Floats]:
-        """Each term as a combination of the `known` ones, and the share that this explains."""
-        gram = self.gram(terms)
-        given = gram[np.ix_(known, known)]
-        weights = np.eye(len(terms))[known]
-        ridge = np.diag(1e-7 * np.diag(given) + 1e-12)
-        weights[:, ~known] = np.linalg.solve(given + ridge, gram[np.ix_(known, ~known)])
-        missed = np.diag(gram) - np.einsum("ij,ij->j", weights, gram[known])
-        return weights, 1 - missed / np.maximum(self.variances(terms), 1e-9)
 
     def imitate(self, values: Floats, noise: float) -> list[Term]:
         """A few terms that match `values` on these rows, as far as `noise` per row would show."""

@@ -1,6 +1,6 @@
 """A cheap look at many terms, one at a time, to decide which deserve a place in a dictionary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations
 from math import comb
@@ -9,7 +9,7 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
 from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Floats
 
 MOST_PAIRS = 5000
 MOST_BOWED_PAIRS = 800
@@ -17,8 +17,6 @@ MOST_TRIPLES = 1200
 BLOCK_CELLS = 50_000  # which stay in the processor's cache
 FEWEST_IN_A_BLOCK = 12
 SCATTER_ROWS = 5
-
-Withhold = Callable[[Floats], Flags]  # from a design to the columns that too few people support
 
 
 @lru_cache(maxsize=4)
@@ -40,18 +38,6 @@ def screened_terms(vocabulary: Vocabulary) -> list[Term]:
 def level_scatter(estimate: float, information: float) -> Floats:
     """The scatter of one coefficient, from its estimate."""
     return np.array([estimate, 1, estimate**2, information, 1 / information]) * information
-
-
-def scatter(design: Floats, residual: Floats, least_noise: float) -> Floats:
-    """Per column: the score, its variance, their ratio's square, the variance's square, and 1.
-
-    Summed over sites, these give a column's mean coefficient and how much it varies among them.
-    """
-    return _scatter(
-        _sums(design.copy(order="K"), _weights(np.ones(len(design)), residual)),
-        residual,
-        least_noise,
-    )
 
 
 def _weights(multiplier: Floats, residual: Floats) -> tuple[Floats, ...]:
@@ -80,34 +66,23 @@ def _scatter(sums: Floats, residual: Floats, least_noise: float) -> Floats:
     return np.array([score, information, squared, information**2, informative])
 
 
-def screen(
-    heights: Heights,
-    terms: list[Term],
-    multiplier: Floats,
-    residual: Floats,
-    withhold: Withhold,
-    least_noise: float,
-) -> Floats:
-    """The scatter of each term times `multiplier`, beyond the multiplier itself."""
-    return screen_roles(heights, terms, [(multiplier, residual)], withhold, least_noise)[0]
-
-
 def screen_roles(
     heights: Heights,
     terms: list[Term],
     roles: Sequence[tuple[Floats, Floats]],
-    withhold: Withhold | None,
     least_noise: float,
 ) -> Floats:
-    """The same for several multipliers, each with its residual, which share the terms' columns."""
+    """For each multiplier and its residual, the scatter of each term beyond the multiplier itself.
+
+    A scatter is the score, its variance, their ratio's square, the variance's square, and 1.
+    Summed over sites, these give a term's mean coefficient and how much it varies among them.
+    """
     weights = [_weights(*role) for role in roles]
     shares = [multiplier**2 / np.sum(multiplier**2) for multiplier, _ in roles]
     sums = np.empty((len(roles), SCATTER_ROWS, len(terms)))
     width = max(BLOCK_CELLS // len(heights.covariates), FEWEST_IN_A_BLOCK)
     for start in range(0, len(terms), width):
         design = heights.design(terms[start : start + width])
-        if withhold:
-            design[:, withhold(design)] = 0
         for own, share, weight in zip(sums, shares, weights, strict=True):
             own[:, start : start + width] = _sums(design - share @ design, weight)
     return np.array([_scatter(s, r, least_noise) for s, (_, r) in zip(sums, roles, strict=True)])

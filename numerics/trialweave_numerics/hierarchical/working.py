@@ -60,6 +60,7 @@ class Trial:
     chance: Floats
     own: OwnFit | None = None
     allocation: Function = field(default_factory=Function)
+    level_from_average: bool = False
     spread: float = 1.0  # of its residuals, relative to the other trials'
     gap: Model = field(default_factory=Model)
 
@@ -69,7 +70,21 @@ class Trial:
 
     def effect_figures(self) -> Figures:
         assert self.own
-        return self._figures(self.own.effect, self.contrast_variance)
+        model, average = self.own.effect, self.own.average
+        if self.level_from_average:
+            # The average rests on the same events, with less of the gate's noise.
+            means = self.contrast_variance @ self.heights.design(model.basis.terms)
+            means /= self.contrast_variance.sum() + 1e-300
+            first, root = np.eye(len(means))[0], model.covariance_root
+            level = means @ root
+            change = np.sqrt(average.covariance.item() / (level @ level + 1e-300)) - 1
+            changes = {
+                "coefficients": model.coefficients
+                + first * (average.values - means @ model.coefficients),
+                "covariance_root": root + np.outer(first, change * level),
+            }
+            model = model.model_copy(update=changes)
+        return self._figures(model, self.contrast_variance)
 
     def residual_variance(self) -> float:
         """As the covariance of its own prognosis implies."""

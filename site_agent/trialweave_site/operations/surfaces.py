@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trialweave_numerics.hierarchical.moderation import units
+from trialweave_numerics.hierarchical.noise import pulled_in
 from trialweave_numerics.hierarchical.own import (
     Clusters,
     Found,
     Regression,
     adjusted,
+    beyond_the_axes,
     find_terms,
     regress,
 )
@@ -40,11 +42,12 @@ from trialweave_site.unreleased import (
 MOST_TERMS = 30
 SEARCH_FIGURES = 10  # what a search tells of outcomes, as so many coefficients would
 FEWEST_FOR_A_LINE = 8  # people of each arm who are off its commonest value, by a blurred count
+FEWEST_TO_TAME = 20  # in each arm
 FURTHEST = 5.0  # standard deviations that a residual may count for in the test
 
 
 class _Searched(NamedTuple):
-    allocation: Allocation
+    allocation: Allocation  # its design has the columns that are always adjusted for
     found: Found
     clusters: Clusters
 
@@ -60,11 +63,17 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     moved = contrast * heights.design(modifiers)
 
     adjustment = adjusted(vocabulary, heights, found.prognosis, arms.design, clusters)
-    effect = regress(adjustment, clusters.whiten(moved), clusters.whiten(cohort.outcome))
+    columns, outcome = clusters.whiten(moved), clusters.whiten(cohort.outcome)
+    effect = regress(adjustment, columns, outcome)
+    if (tamed := _tamed(cohort, effect.residual)) is not effect.residual:
+        effect = regress(
+            adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation
+        )
     if clusters.removed is not None:
         effect = effect._replace(influence=clusters.whiten(effect.influence))
     predictors: list[Term] = [(), *found.prognosis]
-    joint = regress(None, np.hstack([heights.design(predictors), moved]), cohort.outcome)
+    far = arms.design[:, 1 + len(arms.groups) :]
+    joint = regress(None, np.hstack([heights.design(predictors), moved, far]), cohort.outcome)
     own = slice(len(predictors))
     prognosis = Regression(
         joint.coefficients[own], joint.covariance[own, own], joint.influence[:, own], joint.residual
@@ -94,13 +103,14 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
-    sd = np.sqrt(np.mean(residual**2)) + 1e-100
-    beyond = [np.sum(residual / sd - (residual / sd).clip(-clip, clip)) / 2 for clip in CLIPS]
-    if request.rows.kind.has_events:
-        # A lone event lies √n deviations out, so these would count rare events all but exactly.
-        beyond = [0.0] * len(CLIPS)
-    else:
-        outcome += residual.clip(-FURTHEST * sd, FURTHEST * sd) - residual
+    beyond = [0.0] * len(CLIPS)
+    if not request.rows.kind.has_events:
+        sd = np.sqrt(np.mean(residual**2)) + 1e-100
+        # Each person counts for one at most, or these would count a few outliers all but exactly.
+        excess = [residual / sd - (residual / sd).clip(-clip, clip) for clip in CLIPS]
+        beyond = [np.clip(each / 2, -1, 1).sum() for each in excess]
+        outcome += _tamed(cohort, residual) - residual
+        outcome += (left := adjustment.left(outcome)).clip(-FURTHEST * sd, FURTHEST * sd) - left
     sums = adjustment.scores(columns, outcome)
     freedom = max(len(cohort) - np.square(adjustment.whitened).sum(), 1)
     tested = slice(request.tested)
@@ -118,14 +128,17 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 
 def _search(vocabulary: Vocabulary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
     """On outcomes that the gate has shifted, so the terms are no exact function of anyone's."""
+    binary = cohort.rows.kind.has_events
     if (key := (_search, vocabulary.axes, most)) not in cohort.memory:
         arms = yield from allocation(vocabulary, cohort)
+        far = beyond_the_axes(vocabulary, cohort.covariates)[:, : 0 if binary else None]
+        arms = arms._replace(design=np.hstack([arms.design, far]))
         contrast, heights = cohort.treatment - arms.chance, Heights(cohort.covariates)
         given, alone = np.column_stack([arms.design, contrast]), Clusters(cohort.cluster, None)
         pilot = adjusted(vocabulary, heights, [], given, alone).left(cohort.outcome)
         shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), _part(cohort, pilot)))
         data = cohort.covariates, contrast, shifted, arms.design
-        found = find_terms(vocabulary, *data, most, cohort.rows.kind.has_events)
+        found = find_terms(vocabulary, *data, most, binary)
         if cohort.rows.cluster:
             residual = adjusted(vocabulary, heights, found.prognosis, given, alone).left(shifted)
             alone = Clusters.of(cohort.cluster, residual)
@@ -151,6 +164,13 @@ def _lines(
     return [
         t for t in kept if vocabulary.axes[t[0].covariate].levels < 3 or t not in lasts.values()
     ]
+
+
+def _tamed(cohort: Cohort, residual: Floats) -> Floats:
+    """A measurement's long tails are pulled in, where that clearly makes effects more precise."""
+    if cohort.rows.kind.has_events or cohort.sizes.min() < FEWEST_TO_TAME:
+        return residual
+    return pulled_in(residual, cohort.treatment - cohort.treatment.mean())
 
 
 def _part(cohort: Cohort, residual: Floats) -> float | None:

@@ -10,13 +10,14 @@ from trialweave.analyses.cate.descriptions import describe
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import grouped
+from trialweave.analyses.results import grouped, nobody_left
 from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.derivations.describe import outcome_sd
 from trialweave_numerics.hierarchical.average import LEAST_CHANCE
 from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.working import Function
 from trialweave_protocol.bases import Basis, Factor, Ramp
+from trialweave_protocol.errors import Code
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.allocation import (
     FEWEST_EXPECTED,
@@ -54,6 +55,10 @@ class Allocation:
 def ask_allocation(federation: Federation) -> Steps[tuple[Survey, Allocation]]:
     """It takes one round. The aggregation, which is advanced after it, finds it in memory."""
     survey = yield from take_survey(federation)
+    if not survey.described and not survey.rows.kind.has_events:
+        small = dict.fromkeys(survey.overviews, Code.TOO_SMALL.meaning)
+        advice = "One trial must be large enough to give the outcome's standard deviation."
+        raise nobody_left(survey.absent | small, advice)
     answers, summed = yield from together(
         federation.ask(FitAllocation), federation.add_up(SumAllocation)
     )

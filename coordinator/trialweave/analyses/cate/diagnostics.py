@@ -10,6 +10,7 @@ from scipy.special import chdtrc
 
 from trialweave.analyses.cate.findings import Calibration, Diagnostics
 from trialweave.analyses.cate.interpretation import interpret
+from trialweave.analyses.cate.prediction import average_in_new_setting
 from trialweave.analyses.cate.projection import Projection, project
 from trialweave.analyses.cate.result import Heterogeneity, Result
 from trialweave.analyses.cate.survey import Survey, take_survey
@@ -60,6 +61,8 @@ def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
     if len(effects) >= FEWEST_FOR_PREDICTION:
         margin = critical_value(len(effects) - 2) * (pooled.variance + pooled.tau2) ** 0.5
         new_setting = Interval(lower=pooled.estimate - margin, upper=pooled.estimate + margin)
+    if result.aggregation == "hierarchical":
+        new_setting = average_in_new_setting(result, survey.reference.rows)
     held_out = held_out_trials(result, survey, projection)
     missed = (
         "projection"

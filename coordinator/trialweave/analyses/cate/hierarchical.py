@@ -30,10 +30,11 @@ from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Floats
 
-# Of μ². A lone trial has no deviation, and shares that part among the others.
-PROGNOSIS_SHARES, EFFECT_SHARES, DEVIATION_SHARE = (0.07, 0.05), (0.2, 0.23, 0.23), 0.2199
+# Of μ², with a little to spare for rounding. A lone trial spreads the last among the others.
+PROGNOSIS_SHARES, EFFECT_SHARES, DEVIATION_SHARE = (0.0699, 0.05), (0.2, 0.23, 0.23), 0.22
 CANDIDATES = {False: 260, True: 420}
-STEPS, FINAL_STEPS = 300, 1200
+STEPS, FINAL_STEPS = 240, 1000
+WELL_MEASURED = (0.2, 0.45)  # of a candidate: while the rounds go on, and at the end
 MOST_PROPOSED = 80
 
 
@@ -107,23 +108,21 @@ class _Learner:
         self._fit(False, (yield from look(False, PROGNOSIS_SHARES[0])))
         both = yield from together(look(False, PROGNOSIS_SHARES[1]), look(True, EFFECT_SHARES[0]))
         self._fit(False, both[0])
-        wanted = both[1]
+        self._fit(True, both[1])
         for share in EFFECT_SHARES[1:]:
-            self._fit(True, wanted)
-            wanted = yield from look(True, share)
-        self.last = wanted
+            self._fit(True, (yield from look(True, share)))
 
     def conclude(self, clustered: bool) -> tuple[Posterior, float]:
         """The effect's posterior, whose first terms are the trials' own, and what it may miss."""
-        crowd, looks = self.crowd, self.looks[True]
+        crowd = self.crowd
         figures = self.opening.moderation.figures(crowd) if clustered else self._figures(True)
-        wanted = self.last if True in self.fits else self._wanted(True)
-        terms = list(dict.fromkeys([(), *self.proposed[True], *wanted]))
+        # Terms near those found can be judged without being asked for, as far as others span them.
+        wanted = self._wanted(True)
+        terms = list(dict.fromkeys([(), *self.proposed[True], *wanted, *self.looks[True].terms]))
         final = self._fit(True, terms, FINAL_STEPS, figures)
         fitted = crowd.design(final.terms, True) @ final.mean
-        variance = looks.variance if looks.taken else self.opening.moderation.variance
-        information = crowd.information(True) / variance
-        return final, missed_variance(figures, fitted, final.inclusion[1:].sum(), information)
+        information = crowd.information(True) / self._variance(True)
+        return final, missed_variance(self.vocabulary, final, figures, fitted, information)
 
     def _wanted(self, contrasted: bool) -> list[Term]:
         vocabulary, fit = self.vocabulary, self.fits.get(contrasted)
@@ -149,13 +148,16 @@ class _Learner:
             wanted = interleave([*(refined[j::hands] for j in range(hands)), wanted], refined[:6])
         return list(dict.fromkeys([(), *wanted]))[: CANDIDATES[contrasted]]
 
+    def _so_far(self, contrasted: bool) -> Floats:
+        """At each made-up person. Before the first fit, it is the average trial's own."""
+        crowd = self.crowd
+        values = crowd.fitted[contrasted]
+        if contrasted not in self.fits:
+            values = values + crowd.mean_gap(contrasted).on(crowd.heights)
+        return values * (crowd.relative if contrasted else 1)
+
     def _figures(self, contrasted: bool) -> Figures:
-        latest: Floats | None = None
-        if contrasted in self.fits:
-            latest = self.crowd.fitted[contrasted] * (self.crowd.relative if contrasted else 1)
-        elif contrasted:
-            latest = self.crowd.mean_gap(True).on(self.crowd.heights) * self.crowd.relative
-        return self.looks[contrasted].whitened(latest)
+        return self.looks[contrasted].whitened(self._so_far(contrasted))
 
     def _fit(
         self,
@@ -175,11 +177,17 @@ class _Learner:
             rival = dictionary.rival_pattern(self.vocabulary, self.fits[False], crowd.binary)
         terms = list(dict.fromkeys([*wanted, *earlier, *rival]))
         figures = figures or self._figures(contrasted)
-        fit = sparse_fit(self.vocabulary, crowd, contrasted, terms, figures, level, steps, rival)
+        evidence = figures, level, self._variance(contrasted), self._so_far(contrasted)
+        least = WELL_MEASURED[steps == FINAL_STEPS and bool(self.fits)]
+        fit = sparse_fit(self.vocabulary, crowd, contrasted, terms, *evidence, steps, least, rival)
         self.fits[contrasted], small = fit, condense(fit)
         function = Function(small.terms, small.mean)
         self._follow(self.shared._replace(**{"effect" if contrasted else "prognosis": function}))
         return fit
+
+    def _variance(self, contrasted: bool) -> float:
+        looks = self.looks[contrasted]
+        return looks.variance if looks.taken else self.opening.scale**2
 
     def _follow(self, shared: Model) -> None:
         self.shared = shared

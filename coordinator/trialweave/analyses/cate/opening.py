@@ -64,7 +64,14 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
         if chances and (beyond := chances.beyond_strata):
             shift = Function(beyond.basis.terms, beyond.coefficients)
         chance = (chance + allocation.shift.on(heights)).clip(0, 1)
-        return Trial(size, heights, chance, own, shift)
+        return Trial(
+            size,
+            heights,
+            chance,
+            own,
+            shift,
+            survey.rows.kind.has_events and not survey.rows.cluster,
+        )
 
     trials = {name: made_up(name, sizes[name], own) for name, own in fits.given.items()}
     trials = {name: trial for name, trial in trials.items() if trial.size > 0}

@@ -121,7 +121,9 @@
       }
       const se = Math.sqrt(variance);
       const margin = (setting.multiple ?? NaN) * se;
-      return { cate, se, lower: cate - margin, upper: cate + margin, interval: setting.interval };
+      const held = (x) => (data.risk ? Math.min(Math.max(x, -1), 1) : x);
+      const [lower, upper] = [held(cate - margin), held(cate + margin)];
+      return { cate: held(cate), se, lower, upper, interval: setting.interval };
     }
 
     function show() {

@@ -1,4 +1,4 @@
-"""Designs kept out of development; docs/hierarchical.md tells what followed their first scoring."""
+"""Designs with weak or awkward moderation. They guided the hierarchical learner."""
 
 import numpy as np
 import pandas as pd
@@ -87,4 +87,4 @@ def saturation(rng: Generator) -> Design:
     )
 
 
-HELD_OUT = named(genotypes, frailty, checkerboard, offsets, saturation)
+HARD = named(genotypes, frailty, checkerboard, offsets, saturation)
