@@ -152,7 +152,8 @@ def site_answer(
 ) -> SiteAnswer:
     """From the trial's own fit and any `more` figures, which are along other directions."""
     assert trial.own
-    own, heights = trial.own.effect.basis.terms[1:], trial.heights
+    heights, columns = trial.heights, {column.term for column in surface.columns}
+    own = [term for term in trial.own.effect.basis.terms if term not in columns]
     design = np.hstack(
         [heights.design(surface.posterior.terms) @ surface.loadings, heights.design(own)]
     )
