@@ -61,12 +61,11 @@ def trial_counts(setting: Setting) -> dict[str, float]:
     counts: dict[str, float] = setting.shared["counts"]
     if setting.recipe.pooling != "reml" or not (spread := spread_of(setting)).tau2:
         return counts
-    own = spread.variances / (spread.variances + spread.tau2)
-    # A trial that gave no figure is taken to be like one of its size that did.
+    # By size alone, since a trial's own variance errs together with its estimate.
     noise = np.median(spread.variances * [setting.large[name] for name in spread.trials])
     shares = {
         name: 1 / (1 + spread.tau2 * max(sum(each.people), 0) / noise)
         for name, each in setting.trials.items()
-    } | dict(zip(spread.trials, own.tolist(), strict=True))
+    }
     most = max(shares.values())
     return counts | {name: max(float(each / most), _LEAST_COUNT) for name, each in shares.items()}
