@@ -83,12 +83,17 @@ def adding(admitted: Admitted, study: Study) -> list[str]:
 def noise_of(admitted: Admitted, study: Study, label: str) -> SumDraws:
     """A sum's noise is keyed by the data that are in it."""
     rows, masked = admitted.request.rows.digest(), admitted.request.masked
-    own = [study.trials[each][rows] for each in (adding(admitted, study) if masked else [label])]
+    labels = adding(admitted, study) if masked else [label]
+    own = [study.trials[each][rows] for each in labels]
     totals = [(p.cohort.sizes.tolist(), [f"{t:.9e}" for t in p.cohort.totals]) for p in own]
     if masked and admitted.roster:
         epoch = study.secret.about("masked", admitted.roster.epoch(admitted.permit.analysis))
     else:
         epoch = study.secret.about("clear", label, own[0].overview.version)
+    # A request has numbers for a trial by its name, which changes if another site takes its label.
+    if admitted.roster and any(labels):
+        names = admitted.roster.names
+        epoch = epoch.about([names[Trial(site=study.site.name, label=each)] for each in labels])
     return SumDraws(epoch, study.secret.about("totals", masked, totals))
 
 
