@@ -71,3 +71,15 @@ def test_a_member_that_lies_about_a_spread_gets_no_exact_scores(tmp_path):
     blown_up = sizes > 1000
     assert blown_up.any()
     assert (np.std(shares, axis=0) / sizes)[blown_up].min() > 0.05
+
+
+def test_a_lone_death_near_the_horizon_does_not_shrink_the_noise_that_hides_its_day():
+    frames = sites([60, 60], target=100)
+    alone = np.arange(60) == frames["s0"].arm.idxmax()
+    frames["s0"] = rows = frames["s0"].assign(y=alone * 1, days=np.where(alone, 199, 365))
+    options = {"method": "transport", "target": "target", "horizon": 200}
+    options |= {"measure": "restricted-mean-difference"}
+    asked = first(recorded_run(plan("survival", {"only": options}), frames)[1], "weigh-alone")
+    answers = [asked_again(asked, on_other_rows(asked.study, rows, s)) for s in range(12)]
+    days_lost = [30 * (200 - each.means.values[1]) for each in answers]
+    assert np.std(days_lost) > 50

@@ -8,7 +8,6 @@ import numpy as np
 from trialweave_numerics.balancing import effective_size, nearest_weights
 from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.operations.weigh import WeighAlone
-from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
@@ -67,7 +66,9 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
     # The gate shifts events, and an event lowers survival.
     influence[people.kept] = -linear if request.rows.survival else linear
     fit = Fit(people.outcome @ linear, units.T @ units, influence)
-    part = person_part(people.outcome) if request.recipe.restricted_mean else None
+    # A part taken from the rows would be a lone event's time.
+    horizon = request.rows.model.horizon
+    part = horizon / 2 if horizon and request.recipe.restricted_mean else None
     names = [f"effective size {place} for {request.digest()}" for place in range(3)]
     return {
         "means": Estimates.linear(fit, part),
