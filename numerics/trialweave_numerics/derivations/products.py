@@ -12,13 +12,13 @@ from trialweave_numerics.meta.solving import Solution, solve
 from trialweave_numerics.meta.units import Units
 from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names
 from trialweave_protocol.noise import total_noise
-from trialweave_protocol.operations.products import RegressionScores
+from trialweave_protocol.operations.products import Point, RegressionScores
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
 
 
 def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
-    evidence, points = Evidence.of(record), []
+    evidence, points = Evidence.of(record), list[Point]()
     for name, model in totalled(record).items():
         fit = model.start
         if step:

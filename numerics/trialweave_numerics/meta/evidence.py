@@ -1,7 +1,7 @@
 """What is public of an analysis's trials before any total of scores: sizes, rows and scales."""
 
 from functools import cached_property
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from scipy.special import expit
@@ -64,9 +64,9 @@ class Evidence:
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        if cls not in record.memory:
-            record.memory[cls] = cls(record)
-        return cast(Self, record.memory[cls])
+        if cls.__name__ not in record.memory:
+            record.memory[cls.__name__] = cls(record)
+        return cast(Self, record.memory[cls.__name__])
 
     @cached_property
     def answered(self) -> dict[str, Regressions]:
@@ -138,7 +138,7 @@ class Evidence:
     @cached_property
     def spreads(self) -> dict[str, float]:
         """Each term's standard deviation within a typical trial. It is never zero."""
-        spreads = {}
+        spreads: dict[str, Any] = {}
         for place, term in enumerate(number_terms(self.rows)):
             given = [sd for each in self.answered.values() if (sd := each.numbers.sds[place])]
             spreads[term] = self.gauge.spreads[term] if self.gauge else np.median(given or 1.0)

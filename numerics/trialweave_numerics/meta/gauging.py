@@ -26,7 +26,7 @@ def gauge_sums(
     outcomes: Outcomes, treated: Flags, levels: Floats, measured: Sequence[Floats]
 ) -> Floats:
     """One trial's figures. Its people come in a secret order, so neighbours are random pairs."""
-    events = np.bincount(treated, outcomes.event, 2)
+    events = np.bincount(treated[outcomes.event], minlength=2).astype(float)
     if outcomes.family == "cox":
         order = np.argsort(-outcomes.values, kind="stable")
         arm, event = treated[order], outcomes.event[order]

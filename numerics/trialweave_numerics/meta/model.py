@@ -68,10 +68,10 @@ class Model:
             return 0.0, 0.0
         large = [name for name, each in evidence.trials.items() if each.overview.large]
         if has_pseudo_values(self.rows):
-            risks = np.array([evidence.risks(name)[0] for name in large or [None]])
+            risks = np.array([evidence.risks(name)[0] for name in large or [""]])
             levels = (self.rows.model.horizon or 0) * (1 - risks / 2)
         elif kind.has_events:
-            risks = np.array([evidence.risks(name)[0] for name in large or [None]])
+            risks = np.array([evidence.risks(name)[0] for name in large or [""]])
             logistic = self.rows.family == "logistic"
             levels = risks if self.linear else logit(risks) if logistic else np.log(risks)
         else:

@@ -140,8 +140,8 @@ class Units:
             columns[name] = Reach(columns[name].parts * kept, columns[name].information * kept)
         for term in stack.form.across:
             size = self._farthest(term)
-            for name, base in (across_key(term), TREATMENT), (mean_key(term), INTERCEPT):
-                columns[name] = Reach(columns[base].parts * size, columns[base].information)
+            for name, key in (across_key(term), TREATMENT), (mean_key(term), INTERCEPT):
+                columns[name] = Reach(columns[key].parts * size, columns[key].information)
         if not (stack.within or stack.own_fits):
             for term in self.model.terms:
                 own, across = columns[key_of(term)], columns[TREATMENT].parts * self._farthest(term)

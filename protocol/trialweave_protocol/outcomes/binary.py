@@ -18,7 +18,7 @@ class Binary(OutcomeKind):
         return outcome
 
     def outcome_with(self, outcome: Floats, event: Flags) -> Floats:
-        return event * 1.0
+        return event.astype(float)
 
     def person_part(self, summands: Floats) -> float:
         return 1.0

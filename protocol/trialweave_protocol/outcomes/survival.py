@@ -16,7 +16,7 @@ class Survival(OutcomeKind):
     total_name = "Events"
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
-        return event * 1.0
+        return event.astype(float)
 
     def person_part(self, summands: Floats) -> float:
         return 1.0

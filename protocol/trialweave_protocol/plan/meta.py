@@ -99,7 +99,10 @@ class Regression(MetaAnalysis):
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         rows, method = self.rows(plan), self.settings
         scope: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
-        totals = scope | {"masked": True, "small_trials": self.small_sites == "pool"}
+        totals: dict[str, Any] = scope | {
+            "masked": True,
+            "small_trials": self.small_sites == "pool",
+        }
         # One model for all rows weights each trial's own by its model's variance.
         robust = method.robust and not method.one_stage
         return [

@@ -36,7 +36,7 @@ def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:
         _sums(request, point, design, cohort.trial).figures(point) for point in request.points
     ]
     if has_pseudo_values(request.rows):
-        figures.append(cohort.follow_up() * float(cohort.trial in request.small))
+        figures.append((cohort.follow_up() * float(cohort.trial in request.small)).astype(float))
     return Total(np.concatenate(figures))
 
 

@@ -78,6 +78,7 @@ def from_total(
     estimates, widening = {}, np.ones(len(keys))
     for place, key in enumerate(keys):
         row = described.get(key)
+        df: float | None
         df = count - used if random and options.interval == "hksj" and count > used else None
         if stack.own_fits and row and len(model.blocks) == model.informing:
             df = row.df
@@ -97,9 +98,9 @@ def from_total(
         estimates[key] = PooledEstimate.of(fit.coefficients[place], variance, df, **fields)
     covariance = fit.covariance * np.sqrt(np.outer(widening, widening))
     pooled = MixedFit(fit.coefficients, covariance, fit.between)
-    return PooledModel(
-        estimates, pooled, of_rows and of_rows.heterogeneity, of_rows and of_rows.note
-    )
+    if of_rows is None:
+        return PooledModel(estimates, pooled)
+    return replace(of_rows, estimates=estimates, fit=pooled)
 
 
 def _typical(trials: Trials, key: str, count: int, variance: float, tau2: float) -> float:

@@ -83,7 +83,7 @@ class _SecondStage:
                 "No trial has a finite estimate, for lack of events or because a covariate "
                 'separates the outcomes. Use fewer covariates, or penalty = "firth".'
             )
-        estimates, notes = dict(overall.estimates), []
+        estimates, notes = dict(overall.estimates), list[str]()
         fields: dict[str, Any] = {"tests": {}}
         if model := self._pooled(trials, full, effect_keys(rows)):
             estimates |= model.estimates
@@ -205,7 +205,9 @@ class _SecondStage:
         assert solution
         units = np.eye(len(model.stack.fixed))
         named = dict(zip([TREATMENT, *map(key_of, model.stack.form.across)], units, strict=False))
-        pooled = from_total(model, solution, named, regressed and regressed.model, {}, {}, options)
+        pooled = from_total(
+            model, solution, named, regressed.model if regressed else None, {}, {}, options
+        )
         assert pooled
         first = pooled.estimates[TREATMENT]
         summary = MetaRegression(
