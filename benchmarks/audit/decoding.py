@@ -1,8 +1,8 @@
 """Decoding outcomes from everything that a run releases, for a reader who knows all covariates.
 
 Each figure is taken as a known linear function of the outcomes, plus the noise that it really got.
-That flatters the reader, who could not linearise a fit without its outcomes, and who is also shown
-the blurred figures that a site only decides by.
+That flatters the reader, who could not linearise a site's own fit without its outcomes and folds,
+and who is also shown the blurred figures that a site only decides by.
 """
 
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from trialweave_site.release.blur import FRESH, LASTING
 from trialweave_site.release.exit import Exit, _leverages
 from trialweave_site.release.sums import fixed_sum, steered_sum, with_noise
 
+MISSES = 12  # other outcomes, on which the linear form of a sum is tried
 EXACT = 1e-5  # the noise that stands for none
 
 
@@ -148,16 +149,25 @@ def _share(asked, decoded):
     cohort = asked.cohort
     now = exact_sum(asked, cohort)
     moves = [exact_sum(asked, with_outcome_changed(cohort, i)) - now for i in range(len(cohort))]
-    return np.array(moves) * (1 - 2 * cohort.outcome)[:, None], error, deviations
+    loadings = np.array(moves) * (1 - 2 * cohort.outcome)[:, None]
+    # To a reader, whatever is not linear in the outcomes, or rests on the secret folds, is noise.
+    random, misses = np.random.default_rng(0), []
+    for _ in range(MISSES):
+        outcome, lot = random.permutation(cohort.outcome), np.sort(random.random(len(cohort)))
+        other = replace(cohort, outcome=outcome, event=outcome == 1, memory={})
+        other = replace(other.take(random.permutation(len(cohort))), lot=lot)
+        misses.append(exact_sum(asked, other) - outcome @ loadings)
+    misses -= np.mean(misses, axis=0)
+    return loadings, error + misses[0], np.hypot(deviations, misses.std(axis=0, ddof=1))
 
 
 def _compressed(loadings, error, variances):
     """A wide sum in no more rows than there are people."""
     moved = np.abs(loadings).max(axis=1) > 1e-12
     loadings, error, variances = loadings[moved], error[moved], variances[moved]
-    scale = np.sqrt(variances) if variances.any() else np.linalg.norm(loadings, axis=1)
+    scale = np.maximum(np.sqrt(variances), EXACT * np.linalg.norm(loadings, axis=1))
     left, right = np.linalg.qr(loadings / scale[:, None])
-    return right, left.T @ (error / scale), 0 * right, np.eye(len(right)) * variances.any()
+    return right, left.T @ (error / scale), 0 * right, np.eye(len(right))
 
 
 def least_squares(known, seen):
