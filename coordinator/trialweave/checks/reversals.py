@@ -72,7 +72,8 @@ def _effect(outcome: Item, trial: Description) -> Signed | None:
     arms, whole = trial.arms, trial.moments(outcome.key)
     if whole is None or not all(outcome.key in arm.moments for arm in arms):
         return None
-    sd = math.sqrt(whole.mean * (1 - whole.mean)) if outcome.level else whole.sd
+    # A blurred share can lie outside 0 to 1.
+    sd = math.sqrt(max(whole.mean * (1 - whole.mean), 0)) if outcome.level else whole.sd
     if not sd or trial.rows.cluster:
         return None
     control, treated = (arm.moments[outcome.key].mean for arm in arms)
