@@ -148,12 +148,15 @@ def run(
         float | None,
         typer.Option(help="The most seconds a round; by default 1800, or 60 for an absent site."),
     ] = None,
+    until_done: Annotated[
+        bool, typer.Option("--until-done", help="Keep asking while sites are awaited.")
+    ] = False,
 ) -> None:
     """Run a plan. Run again with the same folder, it resumes."""
     from trialweave import running
 
-    with _waiting_is_not_an_error():
-        results = running.run(
+    def attempt() -> "Results":
+        return running.run(
             plan,
             local=local,
             federation=federation,
@@ -164,6 +167,9 @@ def run(
             over=_choice(over),
             progress=_show_progress,
         )
+
+    with _waiting_is_not_an_error():
+        results = running.until_done(attempt, _say) if until_done else attempt()
     _finish(results, out)
 
 

@@ -1,6 +1,7 @@
 """Running a plan from start to finish."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -25,6 +26,7 @@ from trialweave_protocol.sections import parse, suggest
 from trialweave_tables import read_toml
 
 PlanSource = str | PathLike[str] | Mapping[str, Any]
+_LONGEST_PAUSE_SECONDS = 600
 
 
 def read_plan(plan: PlanSource) -> Plan:
@@ -141,6 +143,19 @@ def run(
     if out is not None:
         results.save(out)
     return results
+
+
+def until_done(attempt: Callable[[], Results], say: Callable[[str], None]) -> Results:
+    """Each attempt is a line in the awaited sites' logs, so the pauses grow."""
+    started, said = time.monotonic(), ""
+    while True:
+        try:
+            return attempt()
+        except Waiting as waiting:
+            if waiting.status != said:
+                started, said = time.monotonic(), waiting.status
+                say(f"{said}\nAsking again until they answer. Ctrl-C stops, and loses nothing.")
+        time.sleep(min(1 + (time.monotonic() - started) / 5, _LONGEST_PAUSE_SECONDS))
 
 
 def rebuild(out: str | PathLike[str]) -> Results:

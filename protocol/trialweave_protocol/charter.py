@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.serialization import (
 )
 from pydantic import AfterValidator, ConfigDict, Field
 
-from trialweave_protocol.errors import InputError
+from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.keys import Key, Manifest, PrivateKeys, PublicKeys
 from trialweave_protocol.wire import Wire
 
@@ -71,7 +71,7 @@ class Compared(Wire):
 
     @property
     def fingerprint(self) -> str:
-        return "-".join(re.findall("....", self.digest()[:32]))
+        return "-".join(re.findall("....", self.digest(exclude={"signature"})[:32]))
 
     def has_fingerprint(self, typed: str) -> bool:
         return re.sub(r"[\s-]", "", typed.lower()) == self.fingerprint.replace("-", "")
@@ -103,6 +103,22 @@ class Charter(Compared):
     members: Manifest
     link: LinkDetails | None = None
     nodes: dict[str, NodeKey] = {}  # a site that has none exchanges files
+    tokens: dict[str, Key] = {}  # the digest of what each analyst shows the link
+    signature: str = Field(default="", pattern="^([0-9a-f]{128})?$")
+
+    def _signed_text(self) -> bytes:
+        return b"manifest" + self.digest(exclude={"signature"}).encode()
+
+    def signed_by(self, keys: PrivateKeys) -> Self:
+        return self.model_copy(update={"signature": keys.sign(self._signed_text()).hex()})
+
+    def follows(self, earlier: "Charter") -> bool:
+        """Whether it is later, and signed by the operator whom the earlier one names."""
+        try:
+            earlier.members.coordinator.verify(bytes.fromhex(self.signature), self._signed_text())
+        except Refusal:
+            return False
+        return self.members.revision > earlier.members.revision
 
 
 class Letter(Wire):

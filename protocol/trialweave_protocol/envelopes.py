@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import TypeVar, cast
@@ -12,8 +13,8 @@ from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 from pydantic import ValidationError
 
 from trialweave_protocol.errors import Code, Refusal
-from trialweave_protocol.keys import PrivateKeys, PublicKeys
-from trialweave_protocol.messages import MOST_CALLS
+from trialweave_protocol.keys import Manifest, PrivateKeys, PublicKeys
+from trialweave_protocol.messages import MOST_CALLS, Query
 from trialweave_protocol.wire import Wire
 
 MOST_BYTES = 60_000_000
@@ -66,6 +67,19 @@ def seal(message: Wire, sender: PrivateKeys, recipient: PublicKeys) -> bytes:
     return _FORMAT + _SUITE.encrypt(signed, recipient.sealing_key, info=context)
 
 
+class _Anothers(Refusal):
+    def __init__(self) -> None:
+        super().__init__(Code.BAD_MESSAGE, "the envelope was altered or is another's")
+
+
+def unseal_query(envelope: bytes, manifest: Manifest, site: PrivateKeys) -> tuple[str, Query]:
+    """With its sender's name. An envelope names nobody, and opens only for the right pair."""
+    for name, sender in manifest.askers.items():
+        with suppress(_Anothers):
+            return name, unseal(Query, envelope, sender, site)
+    raise _Anothers
+
+
 def unseal(
     kind: type[Message], envelope: bytes, sender: PublicKeys, recipient: PrivateKeys
 ) -> Message:
@@ -78,7 +92,7 @@ def unseal(
     try:
         signed = _SUITE.decrypt(envelope[len(_FORMAT) :], recipient.sealing_key, info=context)
     except (InvalidTag, ValueError):
-        raise Refusal(Code.BAD_MESSAGE, "the envelope was altered or is another's") from None
+        raise _Anothers from None
     signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
     sender.verify(signature, context + body)
     return read(kind, body)

@@ -29,10 +29,12 @@ class Code(StrEnum):
     EXPIRED = "expired"
     REVOKED = "revoked"
     DATA_CHANGED = "data-changed"
+    USED_UP = "used-up"
     OTHER_DATA = "other-data"
     NOT_PERMITTED = "not-permitted"
     BAD_MESSAGE = "bad-message"
     OTHER_MANIFEST = "other-manifest"
+    LATER_MANIFEST = "later-manifest"
     REPLAYED = "replayed"
     HELD = "held"
     DECLINED = "declined"
@@ -60,6 +62,10 @@ _MEANINGS = {
     Code.DATA_CHANGED: (
         "the site's data or policy changed after approval; its steward must approve the plan again"
     ),
+    Code.USED_UP: (
+        "the sites or their data have changed more often than one approval covers; its steward "
+        "must approve the plan again"
+    ),
     Code.OTHER_DATA: (
         "the site's data have changed since this run began; run the plan in a new output folder"
     ),
@@ -67,6 +73,10 @@ _MEANINGS = {
     Code.BAD_MESSAGE: "the message was damaged, not the coordinator's, or from a later version",
     Code.OTHER_MANIFEST: (
         "the site has not joined the federation's current manifest; its steward must join it"
+    ),
+    Code.LATER_MANIFEST: (
+        "the site has joined a later manifest than this run's; get the operator's current one, "
+        "and run the plan in a new output folder"
     ),
     Code.REPLAYED: "the site had already seen this envelope",
     Code.HELD: "the answer awaits the steward's review",

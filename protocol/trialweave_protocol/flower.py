@@ -42,8 +42,8 @@ class Turned(StrEnum):
 
 
 _REFUSALS: dict[str, str] = {
-    Turned.NO_TOKEN: "does not accept this analyst's keys. Get the federation's current folder "
-    "from its operator, and check that the link has the current manifest.",
+    Turned.NO_TOKEN: "does not accept this analyst's keys: they were revoked or replaced, or the "
+    "link lacks the current manifest. Ask the federation's operator.",
     Turned.NOT_ENROLLED: "does not know this site's key: it was never enrolled, was removed or "
     "has been replaced. Send enrolment.json to the operator.",
     Turned.IN_USE: "already has an agent attached with this site's key. Stop that one first.",

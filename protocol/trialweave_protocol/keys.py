@@ -16,6 +16,8 @@ from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.wire import Wire
 
 MOST_SITES = 1000
+MOST_ANALYSTS = 100
+OPERATOR = "the operator"  # or whoever has a copy of the coordinator's keys
 
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -122,6 +124,13 @@ class Manifest(Wire):
     format: Literal[1]
     coordinator: PublicKeys
     sites: dict[str, PublicKeys] = Field(max_length=MOST_SITES)
+    analysts: dict[str, PublicKeys] = Field(default={}, max_length=MOST_ANALYSTS)
+    revision: int = 0  # rises with each change
+
+    @property
+    def askers(self) -> dict[str, PublicKeys]:
+        """Everyone whose queries a site reads."""
+        return {OPERATOR: self.coordinator, **self.analysts}
 
     @cached_property
     def marks(self) -> dict[str, str]:

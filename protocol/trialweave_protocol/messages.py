@@ -38,11 +38,16 @@ class Call(Wire):
 
 
 class Query(Wire):
-    """With no calls, it asks how each trial stands, and for what follows from the plan alone."""
+    """With no calls, it asks how each trial stands, and for what follows from the plan alone.
+
+    With no contract either, it only brings a manifest.
+    """
 
     contract: str
     calls: tuple[Call, ...] = Field(default=(), max_length=MOST_CALLS)
     members: dict[str, str] = {}  # the coordinator's marks of the plan's sites' keys
+    revision: int = 0  # of the manifest that they are from
+    manifest: str = ""  # the operator's latest, signed, as JSON
     plan: str = ""  # as JSON, with the first query, so that a steward needs no file
     # Lists of signed statements as JSON text, so that a site checks the same list only once.
     standings: str = ""

@@ -1,15 +1,45 @@
 """Finding the plan that a steward means: a file, or one that the ledger has."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from trialweave_protocol.errors import InputError
+from trialweave_protocol.errors import Code, InputError
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse
+from trialweave_site.release.ledger import Book
 from trialweave_site.site import has_history, ledger_of
 from trialweave_tables import read_toml
 
 _SHORTEST_CODE = 8
+NEED_APPROVAL = Code.NOT_APPROVED, Code.EXPIRED, Code.DATA_CHANGED, Code.USED_UP, Code.SPENT
+
+
+class Awaiting(NamedTuple):
+    contract: Contract
+    analysts: list[str]  # who have asked for it
+
+    def __str__(self) -> str:
+        return f"“{self.contract.title}”" + f", from {', '.join(self.analysts)}" * bool(
+            self.analysts
+        )
+
+
+def awaiting(book: Book) -> dict[str, Awaiting]:
+    """By code, the new plans, and those that were asked for after their approval had ended."""
+    asked: dict[str, set[str]] = {code: set() for code in book.proposals()}
+    for entry in book.verify():
+        if entry.event in ("approved", "carried over", "revoked"):
+            asked.pop(entry.contract, None)
+        elif entry.event == "refused" and entry.detail.partition(":")[0] in NEED_APPROVAL:
+            asked.setdefault(entry.contract, set()).add(entry.analyst)
+    known = {code: book.contract(code) for code in asked if book.knows(code)}
+    # A plan of 0.1.0 is of requests that no longer exist.
+    return {
+        code: Awaiting(contract, sorted(asked[code] - {""}))
+        for code, contract in known.items()
+        if contract.format > 1
+    }
 
 
 def read_contract(path: Path) -> Contract:
@@ -21,17 +51,17 @@ def named(folder: Path, plan: str | None) -> Contract:
     if plan and (Path(plan).exists() or not has_history(folder)):
         return read_contract(Path(plan))
     with ledger_of(folder).transaction() as book:
-        waiting = book.proposals()
+        waiting = awaiting(book)
         if not plan:
             if len(waiting) == 1:
-                return next(iter(waiting.values()))
+                return next(iter(waiting.values())).contract
             raise InputError(
                 f"{len(waiting) or 'No'} plans await you. Give a plan's file, or a code from: "
                 "trialweave-site approvals"
             )
         # An approval of 0.1.0 is of requests that no longer exist.
         known = [code for code, each in book.approvals().items() if each.mu_squared is not None]
-        codes = [code for code in (*waiting, *known) if code.startswith(plan)]
+        codes = [code for code in {*waiting, *known} if code.startswith(plan)]
         if len(codes) == 1 and len(plan) >= _SHORTEST_CODE:
             return book.contract(codes[0])
     raise InputError(f"{plan} does not exist, and is not a plan's code. Check it, and the folder.")

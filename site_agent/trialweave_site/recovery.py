@@ -18,7 +18,7 @@ from trialweave_protocol.errors import InputError, later_version
 from trialweave_protocol.keys import PrivateKeys
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import MOST_EPOCHS
-from trialweave_site.membership import rotate
+from trialweave_site.membership import UPDATE, rotate
 from trialweave_site.release.approval import prepare, reservation, revoke
 from trialweave_site.release.audit import Entry, LedgerError
 from trialweave_site.release.exposure import disclosed
@@ -30,7 +30,7 @@ from trialweave_tables.keyfiles import KEYS
 from trialweave_tables.stored import read_stored, write_whole
 
 _FORMAT, _VERSION = "format", b"1\n"
-_MEMBERS = KEYS, LEDGER, SETTINGS, MANIFEST
+_MEMBERS = KEYS, LEDGER, SETTINGS, MANIFEST, UPDATE
 _ASK = (
     "Nothing was changed. {} The analyst can tell you which plans you have approved{}. Name each "
     "with --approved PLAN, then add --no-other-plans. They will count as having spent all that "
@@ -114,7 +114,7 @@ def restore(
             write_whole(ledger.path, best.ledger.snapshot(), private=True)
         else:
             ledger.create()
-        for name in (SETTINGS, MANIFEST):
+        for name in (SETTINGS, MANIFEST, UPDATE):
             if (saved / name).exists() and not (folder / name).exists():
                 write_whole(folder / name, (saved / name).read_bytes())
         done = [] if whole else list(_count_the_unknown(folder, new, unverified, approved, by))
@@ -207,7 +207,7 @@ def _unpack(backup: Path, target: Path) -> None:
             if archive.read(_FORMAT) != _VERSION:
                 raise later_version(backup)
             for name in _MEMBERS:
-                if name != MANIFEST or name in archive.namelist():
+                if name not in (MANIFEST, UPDATE) or name in archive.namelist():
                     write_whole(target / name, archive.read(name), private=True)
     except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError):
         raise InputError(f"{backup} is damaged, or is not a site's backup. Try another.") from None

@@ -4,3 +4,9 @@ import pytest
 @pytest.fixture(autouse=True)
 def _no_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(autouse=True)
+def _no_report(monkeypatch):
+    """Drawing it would take most of these tests' time."""
+    monkeypatch.setattr("trialweave.report.exports.write_all", lambda *_: None)

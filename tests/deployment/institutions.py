@@ -21,11 +21,12 @@ from trialweave_site.serve.agent import Agent
 from trialweave_site.site import ledger_in
 from trialweave_tables.keyfiles import read_keys
 
-# The smallest is pooled, so that every plan has masked sums.
-SIZES = {"leeds": 400, "oslo": 300, "St Mary's": 16}
+# The smallest cannot answer alone, so that every plan has masked sums.
+SIZES = {"leeds": 400, "oslo": 300, "St Mary's": 8}
 BINARY = PLAN.replace('type = "continuous"', 'type = "binary"\nevent = 1\nno_event = 0')
 # A one-stage logistic model takes several rounds.
 BINARY += '[analyses.iterated]\nmethod = "one-stage"\neffects = "common"\nmoderators = ["age"]\n'
+DETAILED = "--more-than-one-figure-per-five-people"
 LEARNER = '[analyses.who]\nmethod = "cate"\n'
 
 
@@ -35,10 +36,14 @@ def succeed(ran):
 
 
 class Institutions:
-    def __init__(self, root, by_mail=(), sizes=SIZES):
+    def __init__(self, root, by_mail=(), sizes=SIZES, binary=True):
+        """With no sizes, nothing is set up yet."""
         self.root, self.folder, self.port = root, root / "the federation", free_port()
         self.address, self.mailbox = f"127.0.0.1:{self.port}", root / "mailbox"
-        self.sites, self._numbers = {}, count(1)
+        self.sites, self._numbers, self._binary = {}, count(1), binary and bool(sizes)
+        self.fingerprint = ""
+        if sizes is None:
+            return
         self.operate("init", "--address", self.address)
         for name, size in sizes.items():
             self.found(name, size, *["--mailbox"] * (name in by_mail))
@@ -56,9 +61,10 @@ class Institutions:
     def found(self, name, size, *options):
         folder = self.sites[name] = self.root / name
         folder.mkdir()
-        trial(size, len(self.sites), binary=True).to_csv(folder / "rows.csv", index=False)
+        trial(size, len(self.sites), binary=self._binary).to_csv(folder / "rows.csv", index=False)
         succeed(self.steward(name, "init", "--data", folder / "rows.csv"))
         self.edit(name, "budget = 1000", "budget = 100000")
+        self.edit(name, "privacy_budget = 3", "privacy_budget = 100")
         self.operate("add", folder / "enrolment.json", *options)
 
     def edit(self, name, old, new):
@@ -73,10 +79,13 @@ class Institutions:
 
     def plan(self, text=BINARY, unapproved=()):
         """A plan that no site has answered before."""
-        path = self.root / f"plan {next(self._numbers)}.toml"
+        number = next(self._numbers)
+        path = self.root / f"plan {number}.toml"
+        # Under a new title alone, it would be answered from the ledger.
+        text = text.replace("scale = 10", f"scale = {10 + number}")
         path.write_text(text.replace("Synthetic", path.stem))
         for name in self.sites.keys() - set(unapproved):
-            succeed(self.steward(name, "approve", path))
+            succeed(self.steward(name, "approve", path, DETAILED))
         return path
 
     def run_arguments(self, plan):

@@ -29,7 +29,8 @@ def eventually(condition):
 
 
 class Service:
-    def __init__(self, program, *arguments, **environment):
+    def __init__(self, program, *arguments, typed="", **environment):
+        self._typed = typed
         self._command = [PROGRAMS / program, *map(str, arguments)]
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         self._environment = inherited | environment
@@ -38,11 +39,14 @@ class Service:
     def start(self):
         self.process = subprocess.Popen(
             self._command,
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             env=self._environment,
             text=True,
         )
+        with suppress(BrokenPipeError), self.process.stdin as keyboard:
+            keyboard.write(self._typed)
         self.lines = []
         self._reader = threading.Thread(target=self._read, args=(self.process, self.lines))
         self._reader.start()

@@ -269,7 +269,7 @@ def test_when_one_members_data_change_all_draw_afresh_three_times_at_most(opened
             assert np.std(summed.values - sums[-1]) > 1.2 * summed.noise[0]
             sums.append(summed.values)
     opened.enrol()
-    opened.assert_refused("a", opened.ask("a", request), Code.EXPIRED)
+    opened.assert_refused("a", opened.ask("a", request), Code.USED_UP)
     assert spent(opened, "a") == pytest.approx(1.5**0.5)
 
 

@@ -15,7 +15,7 @@ from trialweave.exchange.mailbox import Mailbox
 from trialweave.rounds.courier import Carrier, Courier
 from trialweave.rounds.journal import Journal
 from trialweave_protocol.charter import Charter
-from trialweave_protocol.errors import InputError
+from trialweave_protocol.errors import Code, InputError
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 from trialweave_protocol.plan import Plan
@@ -97,13 +97,35 @@ def open_federation(
     with ExitStack() as stack:
         courier = exchange = letters = None
         if by_mail and mailbox:
-            letters = Mailbox(mailbox, keys, charter.members, wait or 0.0)
+            letters = Mailbox(mailbox, keys, charter.members, wait or 0.0, _signed(charter))
         if nodes := {site: charter.nodes[site] for site in sites if site in charter.nodes}:
             exchange = stack.enter_context(closing(_remote(charter, keys, nodes, wait)))
-            courier = Courier(exchange, keys, charter.members)
+            courier = Courier(exchange, keys, charter.members, _signed(charter))
         if not journal.started:
             journal.start(plan, charter.members)
         yield _Routes(courier, exchange, letters, by_mail)
+
+
+def send_manifest(folder: Path, wait: float) -> dict[str, str | None]:
+    """Send it to the link's sites. For each site: None if it has the manifest, or else why not."""
+    charter, keys = read_coordinator(folder)
+    by_mail = "it exchanges files, so the next run's first request brings it"
+    outcomes: dict[str, str | None] = dict.fromkeys(charter.members.sites, by_mail)
+    if charter.nodes:
+        query = Query(contract="", revision=charter.members.revision)
+        with closing(_remote(charter, keys, charter.nodes, wait)) as exchange:
+            courier = Courier(exchange, keys, charter.members, _signed(charter))
+            routes = _Routes(courier, exchange, None, ())
+            replies = dict(routes.deliver(dict.fromkeys(charter.nodes, query)))
+            outcomes |= {site: routes.why_silent(site) or "no answer" for site in charter.nodes}
+        for site, reply in replies.items():
+            has_it = reply.refusal in (None, Code.OTHER_MANIFEST)
+            outcomes[site] = None if has_it else "it has joined a later manifest than this one"
+    return outcomes
+
+
+def _signed(charter: Charter) -> str:
+    return charter.to_bytes().decode() if charter.signature else ""
 
 
 def access_to(charter: Charter, keys: PrivateKeys) -> "Access":

@@ -8,7 +8,7 @@ import typer
 from trialweave_protocol.text import printable
 
 if TYPE_CHECKING:
-    from trialweave_protocol.charter import Charter
+    from trialweave_protocol.charter import Charter, Enrolment
 
 UNHEALTHY = 1
 CERTIFICATE_DAYS = 365
@@ -16,6 +16,7 @@ CERTIFICATE_DAYS = 365
 app = typer.Typer(help="Set up and run a federation: keys, manifest, link.", no_args_is_help=True)
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The federation's folder.")]
+Analyst = Annotated[str, typer.Argument(help="As stewards see it.")]
 Days = Annotated[int, typer.Option(min=1, max=3650, help="Until the link's certificate expires.")]
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a TOML file.")]
 Sites = Annotated[Path, typer.Option(help="A folder of site files, as for `run --local`.")]
@@ -24,21 +25,31 @@ Sites = Annotated[Path, typer.Option(help="A folder of site files, as for `run -
 @app.command()
 def init(
     folder: Folder,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Sites' enrolment files.")
+    ] = None,
     address: Annotated[
         str | None,
         typer.Option(help="HOST:PORT, where sites reach the link. Without it, all use a mailbox."),
     ] = None,
     days: Days = CERTIFICATE_DAYS,
 ) -> None:
-    """Write the coordinator's keys, the link's certificate and an empty manifest."""
+    """Write the coordinator's keys, the link's certificate and a manifest of these sites."""
     from trialweave.deployment.folder import create
 
+    # A bad file must come to light before there are keys.
+    _enrolments(files or [])
     create(folder, address, days)
     _show(
         f"The federation is set up in {folder}"
         + (f", with a link at {address}." if address else ", with no link: sites exchange files."),
-        "Ask each steward for their enrolment, then run: trialweave federation add DIR FILE...",
     )
+    if files:
+        add(folder, files)
+    else:
+        _show(
+            "Ask each steward for their enrolment, then run: trialweave federation add DIR FILE..."
+        )
 
 
 @app.command()
@@ -50,10 +61,8 @@ def add(
 ) -> None:
     """Enrol sites. A running link admits them at once."""
     from trialweave.deployment.folder import add
-    from trialweave_protocol.charter import Enrolment
-    from trialweave_tables.stored import read_stored
 
-    enrolments = [read_stored(Enrolment, file, "a site's enrolment") for file in files]
+    enrolments = _enrolments(files)
     charter = add(folder, enrolments, mailbox=mailbox, replace=replace)
     for each in enrolments:
         _show(
@@ -71,6 +80,47 @@ def remove(folder: Folder, site: Annotated[str, typer.Argument(help="Its name.")
     charter = remove(folder, site)
     _show(f"Removed {site}.")
     _announce(folder, charter)
+
+
+@app.command()
+def add_analyst(
+    folder: Folder,
+    name: Analyst,
+    out: Annotated[Path, typer.Option(help="A new folder, for that analyst alone.")],
+) -> None:
+    """Give an analyst keys of their own, and a name that stewards see."""
+    from trialweave.deployment.folder import add_analyst
+
+    charter = add_analyst(folder, name, out)
+    _show(f"Give {out} to {name} privately, and keep no copy. It is their --federation DIR.")
+    _announce(folder, charter)
+
+
+@app.command()
+def remove_analyst(folder: Folder, name: Analyst) -> None:
+    """Revoke an analyst: at a running link at once, and at each site when it is told."""
+    from trialweave.deployment.folder import remove_analyst
+
+    charter = remove_analyst(folder, name)
+    _show(
+        f"Revoked {name}. Each site refuses them once the manifest reaches it. To tell the "
+        "link's sites now, run: trialweave federation send DIR"
+    )
+    _announce(folder, charter)
+
+
+@app.command()
+def send(
+    folder: Folder,
+    wait: Annotated[float, typer.Option(min=1, help="The most seconds to wait for a site.")] = 60,
+) -> None:
+    """Send the manifest over the link now. The status is 1 if one of its sites was not reached."""
+    from trialweave.deployment.carrier import send_manifest
+    from trialweave.deployment.folder import read_charter
+
+    outcomes = send_manifest(folder, wait)
+    _show(*(f"{site}: {why or 'it has the manifest'}." for site, why in outcomes.items()))
+    raise typer.Exit(UNHEALTHY if any(map(outcomes.get, read_charter(folder).nodes)) else 0)
 
 
 @app.command()
@@ -132,8 +182,8 @@ def rotate(
 
     charter = rotate(folder, address, days)
     _show(
-        "The keys are replaced. Restart the link, and give each analyst the new keys.json and "
-        "manifest.json. Keep authority.key and link/ to yourself."
+        "The keys are replaced. Restart the link, and give each steward and analyst the new "
+        "manifest.json as a file. Keep keys.json, authority.key and link/ to yourself."
     )
     _announce(folder, charter)
 
@@ -167,11 +217,19 @@ def rehearse(
     _show(f"{len(charter.members.sites)} sites have joined and approved the plan.")
 
 
+def _enrolments(files: list[Path]) -> list["Enrolment"]:
+    from trialweave_protocol.charter import Enrolment
+    from trialweave_tables.stored import read_stored
+
+    return [read_stored(Enrolment, file, "a site's enrolment") for file in files]
+
+
 def _announce(folder: Path, charter: "Charter") -> None:
     from trialweave_protocol.charter import MANIFEST
 
     _show(
-        f"Send {folder / MANIFEST} to every steward, and tell them this by another way.",
+        f"Send {folder / MANIFEST} to each analyst, and each site that is new or has new keys.",
+        "The next run brings it to the others. Tell every steward this by another way.",
         f"Fingerprint: {charter.fingerprint}",
     )
 

@@ -1,7 +1,7 @@
 """A federation's folder, and the operator's changes to it.
 
 manifest.json   public; it goes to every site
-keys.json       the coordinator's keys, which each analyst needs
+keys.json       the coordinator's keys, which sign the manifest; in an analyst's folder, their own
 authority.key   signs the link's certificates; only the operator needs it
 link/           all that the link needs: its certificate, and a copy of the manifest
 """
@@ -16,7 +16,7 @@ from trialweave.exchange.certificates import expiry_of, new_authority, new_link_
 from trialweave_protocol.charter import MANIFEST, Charter, Enrolment, LinkDetails, host_and_port
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.flower import token_digest
-from trialweave_protocol.keys import Manifest, PrivateKeys
+from trialweave_protocol.keys import MOST_ANALYSTS, OPERATOR, Manifest, PrivateKeys
 from trialweave_protocol.sections import suggest
 from trialweave_tables.keyfiles import KEYS, create_keys, read_keys, rotate_keys
 from trialweave_tables.stored import read_stored, write_public, write_whole
@@ -24,6 +24,7 @@ from trialweave_tables.stored import read_stored, write_public, write_whole
 AUTHORITY_KEY = "authority.key"
 LINK = "link"
 CERTIFICATE = "link.pem"
+_LONGEST_NAME = 100
 
 
 def read_charter(folder: Path) -> Charter:
@@ -36,11 +37,19 @@ def read_charter(folder: Path) -> Charter:
 
 def read_coordinator(folder: Path) -> tuple[Charter, PrivateKeys]:
     charter, keys = read_charter(folder), read_keys(folder)
-    if keys.public != charter.members.coordinator:
+    if keys.public not in charter.members.askers.values():
         raise InputError(
-            f"{folder / KEYS} is not the one that {MANIFEST} names. Get both from the operator."
+            f"{folder / KEYS} is not the one that {MANIFEST} names: it was revoked or replaced. "
+            "Get both from the operator."
         )
     return charter, keys
+
+
+def _read_as_operator(folder: Path) -> Charter:
+    charter = read_charter(folder)
+    if read_keys(folder).public in charter.members.analysts.values():
+        raise InputError(f"{folder} is an analyst's. Only the operator can change the federation.")
+    return charter
 
 
 def link_of(charter: Charter) -> LinkDetails:
@@ -65,9 +74,7 @@ def damaged_certificate(path: Path) -> InputError:
 
 def create(folder: Path, address: str | None, days: int) -> Charter:
     _require_reachable(address)
-    for path in (folder / KEYS, folder / MANIFEST):
-        if path.exists():
-            raise InputError(f"{path} exists, so this folder is in use. Nothing was changed.")
+    _require_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
     keys = create_keys(folder)
     members = Manifest(format=1, coordinator=keys.public, sites={})
@@ -76,7 +83,7 @@ def create(folder: Path, address: str | None, days: int) -> Charter:
 
 
 def add(folder: Path, enrolments: Sequence[Enrolment], *, mailbox: bool, replace: bool) -> Charter:
-    charter = read_charter(folder)
+    charter = _read_as_operator(folder)
     sites, nodes = dict(charter.members.sites), dict(charter.nodes)
     for new in enrolments:
         known = sites.get(new.name, new.keys), nodes.get(new.name, new.node)
@@ -101,13 +108,42 @@ def add(folder: Path, enrolments: Sequence[Enrolment], *, mailbox: bool, replace
 
 
 def remove(folder: Path, site: str) -> Charter:
-    charter = read_charter(folder)
+    charter = _read_as_operator(folder)
     sites, nodes = dict(charter.members.sites), dict(charter.nodes)
     if site not in sites:
         raise InputError(f"There is no site {site!r}; {suggest(site, sites)}")
     del sites[site]
     nodes.pop(site, None)
     return _save(folder, _with(charter, {"sites": sites}, nodes=nodes))
+
+
+def add_analyst(folder: Path, name: str, out: Path) -> Charter:
+    """Write a folder with keys of the analyst's own, which sites know by this name."""
+    charter = _read_as_operator(folder)
+    if not (name.strip() == name and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+        raise InputError(f"An analyst's name has 1 to {_LONGEST_NAME} characters, on one line.")
+    if name.casefold() in map(str.casefold, charter.members.askers):
+        cure = "" if name.casefold() == OPERATOR else ", or remove that analyst first"
+        raise InputError(f"The name {name!r} is taken. Choose another{cure}.")
+    if len(charter.members.analysts) == MOST_ANALYSTS:
+        raise InputError(f"A federation has at most {MOST_ANALYSTS} analysts. Remove one first.")
+    _require_unused(out)
+    out.mkdir(parents=True, exist_ok=True)
+    keys = create_keys(out)
+    analysts = charter.members.analysts | {name: keys.public}
+    tokens = charter.tokens | {name: token_digest(keys.link_token.encode())}
+    charter = _save(folder, _with(charter, {"analysts": analysts}, tokens=tokens))
+    write_public(out / MANIFEST, charter)
+    return charter
+
+
+def remove_analyst(folder: Path, name: str) -> Charter:
+    charter = _read_as_operator(folder)
+    analysts, tokens = dict(charter.members.analysts), dict(charter.tokens)
+    if name not in analysts:
+        raise InputError(f"There is no analyst {name!r}; {suggest(name, analysts)}")
+    del analysts[name], tokens[name]
+    return _save(folder, _with(charter, {"analysts": analysts}, tokens=tokens))
 
 
 def renew(folder: Path, days: int) -> None:
@@ -117,14 +153,20 @@ def renew(folder: Path, days: int) -> None:
 
 
 def rotate(folder: Path, address: str | None, days: int) -> Charter:
-    """Replace the coordinator's keys, the analysts' token and the certificate authority."""
-    charter = read_charter(folder)
+    """Replace the coordinator's keys, their token and the certificate authority."""
+    charter = _read_as_operator(folder)
     _require_reachable(address)
     if address is None and charter.link:
         address = charter.link.address
     keys = rotate_keys(folder)
     link = _new_link(folder, address, keys, days)
     return _save(folder, _with(charter, {"coordinator": keys.public}, link=link))
+
+
+def _require_unused(folder: Path) -> None:
+    for path in (folder / KEYS, folder / MANIFEST):
+        if path.exists():
+            raise InputError(f"{path} exists, so this folder is in use. Nothing was changed.")
 
 
 def _require_reachable(address: str | None) -> None:
@@ -158,11 +200,18 @@ def _issue(folder: Path, address: str, days: int, authority_key: bytes) -> None:
 
 
 def _with(charter: Charter, members: dict[str, Any], **fields: Any) -> Charter:
-    update = {"members": Manifest.model_validate(dict(charter.members) | members), **fields}
-    return charter.model_copy(update=update)
+    """A change raises the revision, so that no earlier manifest can pass for a later one."""
+
+    def at(revision: int) -> Charter:
+        changed = Manifest.model_validate(dict(charter.members) | members | {"revision": revision})
+        return charter.model_copy(update={"members": changed, **fields})
+
+    revision = charter.members.revision
+    return charter if at(revision).fingerprint == charter.fingerprint else at(revision + 1)
 
 
 def _save(folder: Path, charter: Charter) -> Charter:
+    charter = charter.signed_by(read_keys(folder))
     if charter.link:
         (folder / LINK).mkdir(exist_ok=True)
         write_public(folder / LINK / MANIFEST, charter)

@@ -41,7 +41,7 @@ class _FollowedRoll:
     def _read(self) -> None:
         self._stamps = stamps([self._folder / MANIFEST])
         charter = read_charter(self._folder)
-        self._roll = Roll(link_of(charter).token_digest, charter.nodes)
+        self._roll = Roll(link_of(charter).token_digest, charter.nodes, [*charter.tokens.values()])
         logger.info("The manifest is %(fingerprint)s.", {"fingerprint": charter.fingerprint})
 
 

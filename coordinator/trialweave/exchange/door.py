@@ -5,7 +5,7 @@ import logging
 import time
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
 class Roll:
     token_digest: str
     nodes: Mapping[str, str]  # each site's public key, as PEM
+    analysts: Collection[str] = ()  # their tokens' digests
 
 
 class Nodes(Protocol):
@@ -82,7 +83,8 @@ class Door:
     def admit_analyst(self, headers: Headers) -> None:
         self._refresh()
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        known = hmac.compare_digest(token_digest(token), self.roll.token_digest)
+        shown, accepted = token_digest(token), (self.roll.token_digest, *self.roll.analysts)
+        known = any(hmac.compare_digest(shown, each) for each in accepted)
         if scheme != b"Bearer" or not known:
             raise Refused(Turned.NO_TOKEN)
 

@@ -24,11 +24,16 @@ class Mailbox:
     """
 
     def __init__(
-        self, folder: Path, keys: PrivateKeys, manifest: Manifest, wait_seconds: float
+        self,
+        folder: Path,
+        keys: PrivateKeys,
+        manifest: Manifest,
+        wait_seconds: float,
+        signed: str = "",
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._keys, self._manifest = folder, keys, manifest
-        self._wait_seconds = wait_seconds
+        self._wait_seconds, self._signed = wait_seconds, signed
         self._silences: dict[str, str] = {}
 
     def post(self, queries: Mapping[str, Query]) -> dict[str, Path]:
@@ -78,7 +83,7 @@ class Mailbox:
         return reply
 
     def _write(self, site: str, query: Query, request: Path) -> None:
-        envelope = addressed(site, query, self._keys, self._manifest)
+        envelope = addressed(site, query, self._keys, self._manifest, self._signed)
         write_public(request, Letter(format=1, site=site, envelope=envelope))
 
     def _path(self, site: str, query: Query) -> Path:

@@ -11,7 +11,7 @@ from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 
 _ATTEMPTS = 5
-_PASSING = Code.HELD, Code.SPENT, Code.EXPIRED, Code.OTHER_DATA
+_PASSING = Code.HELD, Code.SPENT, Code.USED_UP, Code.OTHER_DATA
 
 
 class Carrier(Protocol):
@@ -27,6 +27,7 @@ class Courier:
     exchange: Exchange
     keys: PrivateKeys
     manifest: Manifest
+    signed: str = ""  # the manifest as the operator signed it
     _rejections: dict[str, str] = field(default_factory=dict)
 
     def deliver(self, queries: Mapping[str, Query]) -> Iterator[tuple[str, Reply]]:
@@ -34,7 +35,7 @@ class Courier:
             if not queries:
                 return
             envelopes = {
-                site: addressed(site, query, self.keys, self.manifest)
+                site: addressed(site, query, self.keys, self.manifest, self.signed)
                 for site, query in queries.items()
             }
             for site in queries:
@@ -60,8 +61,12 @@ class Courier:
         return self._rejections.get(site)
 
 
-def addressed(site: str, query: Query, keys: PrivateKeys, manifest: Manifest) -> bytes:
-    """The query in an envelope that the site will accept."""
+def addressed(
+    site: str, query: Query, keys: PrivateKeys, manifest: Manifest, signed: str = ""
+) -> bytes:
+    """The query in an envelope that the site will accept. A run's first brings the manifest."""
+    if signed and not query.calls:
+        query = query.model_copy(update={"manifest": signed})
     envelope = seal(query, keys, manifest.sites[site])
     try:
         require_size(envelope)
@@ -80,6 +85,8 @@ def verified(
         raise
     except Refusal:
         problem = "its reply is damaged, or it has not joined the current manifest"
+        if keys.public != manifest.coordinator:
+            problem += ", or the operator has revoked this analyst"
         raise Refusal(Code.BAD_MESSAGE, problem) from None
     if not _fits(reply, query, site):
         raise Refusal(Code.BAD_MESSAGE, "its reply is to another request")
@@ -94,6 +101,8 @@ def verified(
 def _fits(reply: Reply, query: Query, site: str) -> bool:
     """Whether it refuses the query, gives standings first, or answers the first calls in order."""
     statements = reply.statements
+    if not query.contract:
+        return not statements
     # A site that said nothing would otherwise drop out of the results unseen.
     if bool(reply.refusal) == bool(statements):
         return False

@@ -42,7 +42,8 @@ class Waiting(Exception):
         lines = [f"Waiting for {', '.join(sites)}: {why}." for why, sites in by_reason.items()]
         if answered:
             lines.insert(0, f"Answered: {', '.join(sorted(answered))}.")
-        super().__init__("\n".join([*lines, "Run the same command again to carry on."]))
+        self.status = "\n".join(lines)
+        super().__init__(f"{self.status}\nRun the same command again to carry on.")
         self.sites, self.answered = dict(reasons), sorted(answered)
         self.results: Results | None = None  # if some analyses have finished
 
@@ -252,6 +253,7 @@ class Runner:
                 contract=self._contract.digest(),
                 calls=tuple(each),
                 members=self._members,
+                revision=self._journal.manifest().revision,
                 plan="" if each else self._plan.for_stewards(),
                 standings=standings,
                 evidence={c.evidence: self._evidence[c.evidence] for c in each if c.evidence},

@@ -3,11 +3,16 @@
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trialweave_site.commands.common import By, Folder, InFull, show, who
+
+if TYPE_CHECKING:
+    from trialweave_protocol.permits import Contract
+    from trialweave_site.briefing import Briefing
+    from trialweave_site.site import Site
 
 app = typer.Typer()
 
@@ -20,24 +25,35 @@ Codes = Annotated[
 ]
 
 
+def present(site: "Site", contract: "Contract", in_full: bool = False) -> "Briefing":
+    from trialweave_site.briefing import briefing
+    from trialweave_site.plans import awaiting
+    from trialweave_site.release.approval import prepare
+    from trialweave_site.views.blocks import as_text
+
+    brief = briefing(prepare(site, contract))
+    with site.ledger.transaction() as book:
+        asked = awaiting(book).get(contract.digest())
+    senders = [f"It comes from {', '.join(asked.analysts)}."] if asked and asked.analysts else []
+    show(as_text([contract.title, *senders, *brief.blocks], in_full), "")
+    return brief
+
+
 @app.command()
 def check(plan: Plan = None, folder: Folder = Path(), in_full: InFull = False) -> None:
     """On your own data: what would leave, to whom, and what it would cost in privacy."""
-    from trialweave_site.briefing import briefing
     from trialweave_site.plans import named
-    from trialweave_site.release.approval import DETAIL, prepare
+    from trialweave_site.release.approval import DETAIL
     from trialweave_site.site import Site, has_history, set_up
-    from trialweave_site.views.blocks import as_text
 
     contract = named(folder, plan)
     with TemporaryDirectory() as scratch:
         # A site that has no keys yet has no history either, so throwaway ones tell the same.
         site = Site.open(folder, folder if has_history(folder) else set_up(Path(scratch)))
-        brief = briefing(prepare(site, contract))
+        brief = present(site, contract, in_full)
     command = f"trialweave-site approve {'PLAN' if plan else contract.digest()[:12]}"
     invitation = DETAIL if brief.detailed else f"If you agree, run: {command}"
-    show(as_text([contract.title, *brief.blocks], in_full), "", brief.obstacle or invitation)
-    show("Nothing was released.")
+    show(brief.obstacle or invitation, "Nothing was released.")
 
 
 @app.command()
@@ -56,17 +72,16 @@ def approve(
     yes: Annotated[bool, typer.Option("--yes", help="With no PLAN, do not ask first.")] = False,
 ) -> None:
     """Let the site answer this plan, on the data as they are now."""
-    from trialweave_site.briefing import briefing, costs
+    from trialweave_site.briefing import costs
     from trialweave_site.plans import named
     from trialweave_site.release import approval
     from trialweave_site.site import Site
-    from trialweave_site.views.blocks import as_text
 
     contract, expires = named(folder, plan), datetime.now(UTC) + timedelta(days=days)
     site = Site.open(folder, folder)
     if not plan:
         # It came from the coordinator, so the steward may not have seen it.
-        show(as_text([contract.title, *briefing(approval.prepare(site, contract)).blocks]), "")
+        present(site, contract)
         if not yes:
             typer.confirm("Approve this plan?", abort=True)
     study = approval.approve(site, contract, who(by), expires, detailed=detailed)
@@ -95,6 +110,8 @@ def revoke(
 @app.command()
 def approvals(folder: Folder = Path()) -> None:
     """List approved and waiting plans, expiry dates, and what is spent of the budgets."""
+    from trialweave_site.membership import news
+    from trialweave_site.plans import awaiting
     from trialweave_site.settings import Settings
     from trialweave_site.site import ledger_of
     from trialweave_site.views import records
@@ -104,13 +121,13 @@ def approvals(folder: Folder = Path()) -> None:
     with ledger_of(folder).transaction() as book:
         book.verify()
         plans, table = records.approvals(book)
-        budgets, waiting = list(records.budgets(book, settings)), book.proposals()
+        budgets, waiting = list(records.budgets(book, settings)), awaiting(book)
     show(as_text([table if plans else "No plan has been approved.", *budgets]))
     if waiting:
-        listed = Points(
-            [f"{c[: records.CODE_LENGTH]}  {each.title}" for c, each in waiting.items()]
-        )
+        listed = Points([f"{c[: records.CODE_LENGTH]}  {each}" for c, each in waiting.items()])
         show("", as_text(["These await you. Read one with: trialweave-site check CODE", listed]))
+    if changes := news(folder, settings.name):
+        show("", *changes, "To accept it, run: trialweave-site join")
 
 
 @app.command()

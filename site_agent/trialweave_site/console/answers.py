@@ -6,8 +6,9 @@ from tempfile import TemporaryDirectory
 from starlette.responses import Response
 
 from trialweave_protocol.charter import REPLY
-from trialweave_protocol.errors import InputError
+from trialweave_protocol.errors import Code, InputError
 from trialweave_site.console.desk import Desk, Form, download
+from trialweave_site.membership import news
 from trialweave_site.release import review
 from trialweave_site.serve.mailbox import Draft, Unanswered
 from trialweave_site.views.answers import ALREADY_TOLD, kept_back
@@ -42,6 +43,10 @@ def open_request(desk: Desk, form: Form) -> Response:
         try:
             desk.letter = path.with_suffix(REPLY).name, Draft(desk.folder, path)
         except Unanswered as refusal:
+            if refusal.code == Code.OTHER_MANIFEST and news(desk.folder, desk.settings.name):
+                return desk.go(
+                    "federation", "Decide on this manifest, then open the request again."
+                )
             with desk.ledger.transaction() as book:
                 if not (refusal.needs_approval and book.knows(refusal.plan)):
                     raise

@@ -10,7 +10,7 @@ from trialweave_site.briefing import briefing
 from trialweave_site.console.answers import resume
 from trialweave_site.console.desk import Desk, Form
 from trialweave_site.console.variables import needs
-from trialweave_site.plans import named, read_contract
+from trialweave_site.plans import awaiting, named, read_contract
 from trialweave_site.release import approval
 from trialweave_site.site import Site
 from trialweave_site.views import records
@@ -24,9 +24,10 @@ def listing(desk: Desk, form: Form) -> Response:
     with desk.ledger.transaction() as book:
         book.verify()
         approvals, table = records.approvals(book)
-        known = book.proposals() | desk.plans
+        asked = {code: str(each) for code, each in awaiting(book).items()}
     decided = {each.contract for each in approvals}
-    undecided = {code: each.title for code, each in known.items() if code not in decided}
+    undecided = {code: each.title for code, each in desk.plans.items() if code not in decided}
+    undecided |= asked
     return desk.page("plans", approvals=approvals, table=table, undecided=undecided)
 
 
@@ -49,7 +50,7 @@ def reading(desk: Desk, form: Form) -> Response:
     code, settings = form["plan"], desk.settings
     contract, brief, data = _contract(desk, code), None, ""
     with desk.ledger.transaction() as book:
-        earlier = book.approvals().get(code)
+        earlier, asked = book.approvals().get(code), awaiting(book).get(code)
     try:
         study = approval.prepare(Site.open(desk.folder, desk.folder), contract)
         brief, data = briefing(study), study.data_hash
@@ -64,6 +65,7 @@ def reading(desk: Desk, form: Form) -> Response:
         "plan",
         code=code,
         title=contract.title,
+        analysts=asked.analysts if asked else [],
         brief=brief,
         data=data,
         variables=variables,

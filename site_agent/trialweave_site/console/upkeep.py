@@ -1,6 +1,6 @@
 """The screens of the site as a whole: its state, its log, its federation and its settings."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from starlette.responses import PlainTextResponse, Response
@@ -10,6 +10,7 @@ from trialweave_protocol.errors import InputError
 from trialweave_site import membership, recovery
 from trialweave_site.console.desk import Desk, Form, download
 from trialweave_site.console.editing import Edit, as_number
+from trialweave_site.plans import awaiting
 from trialweave_site.serve.health import SERVING, trouble
 from trialweave_site.settings import SETTINGS
 from trialweave_site.site import found, has_history, site_keys, unprotected
@@ -38,7 +39,7 @@ def home(desk: Desk, form: Form) -> Response:
         backed_up = [each.time for each in book.verify() if each.event == "backup"]
         approvals, table = records.approvals(book)
         budgets, held = list(records.budgets(book, own)), len(book.held())
-        waiting = book.proposals()
+        waiting = awaiting(book)
     charter = None
     with suppress(InputError):
         charter = membership.joined(desk.folder, own.name, site_keys(desk.folder))
@@ -49,6 +50,7 @@ def home(desk: Desk, form: Form) -> Response:
         settings=own,
         held=held,
         waiting=waiting,
+        news=membership.news(desk.folder, own.name),
         joined=charter is not None,
         agent=(trouble(desk.folder) or SERVING) if linked else None,
         serving=SERVING,
@@ -102,7 +104,8 @@ def federation(desk: Desk, form: Form) -> Response:
         except InputError as error:
             desk.complain(error)
     own = Enrolment.of(name, keys)
-    return desk.page("federation", enrolment=own, charter=charter, typed=form)
+    news = membership.news(desk.folder, name)
+    return desk.page("federation", enrolment=own, charter=charter, news=news, typed=form)
 
 
 def enrolment(desk: Desk, form: Form) -> Response:
@@ -111,7 +114,7 @@ def enrolment(desk: Desk, form: Form) -> Response:
 
 
 def join(desk: Desk, form: Form) -> Response:
-    with form.file("file") as path:
+    with nullcontext() if form["waiting"] else form.file("file") as path:
         membership.accept(desk.folder, desk.settings.name, path, form["fingerprint"], desk.by)
     return desk.go("federation", "You have joined the federation.")
 

@@ -25,6 +25,7 @@ class Entry(Wire):
     trial: str = ""
     operation: str = ""
     detail: str = ""
+    analyst: str = ""  # whose query led to it
     records: tuple[str, ...] = ()  # fingerprints of the rows that the event added to the ledger
 
 
@@ -33,6 +34,7 @@ class AuditLog:
         self._database = database
         self._key = key
         self._records: list[str] = []
+        self.analyst = ""  # whose query is being answered
 
     def last_link(self) -> str:
         """With its position. It stands for the whole log up to there."""
@@ -56,6 +58,7 @@ class AuditLog:
         previous = last[0] if last else ""
         self._require_head(previous)
         records, self._records = tuple(self._records), []
+        fields |= {"analyst": self.analyst}
         entry = (
             Entry(time=datetime.now(UTC), event=event, records=records, **fields)
             .to_bytes()

@@ -1,11 +1,11 @@
 """The gate: every request comes in through it, and nothing leaves by any other way."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trialweave_numerics.regression import NotEstimable
-from trialweave_protocol.envelopes import fingerprint, first_part, seal, unseal
+from trialweave_protocol.envelopes import fingerprint, first_part, seal, unseal_query
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
@@ -29,36 +29,56 @@ _SLACK = 1 + 1e-9  # shares that add up to 1 may do so only to rounding
 
 
 class Gate:
-    def __init__(self, site: Site, manifest: Manifest, study: Study | None = None) -> None:
-        """`study` saves reading the data again for a plan that has just been approved."""
-        self._site, self._manifest, self._study = site, manifest, study
+    def __init__(
+        self,
+        site: Site,
+        manifest: Manifest,
+        study: Study | None = None,
+        keep: Callable[[str, Book], None] | None = None,
+    ) -> None:
+        """`study` saves reading the data again for a plan that has just been approved.
+
+        `keep` is given any manifest that comes with a query, for the steward to decide on.
+        """
+        self._site, self._manifest, self._study, self._keep = site, manifest, study, keep
         with site.ledger.transaction() as book:
             book.verify()
 
     def handle(self, envelope: bytes) -> bytes:
         """The sealed reply. If it cannot be recorded first, this raises and nothing is sent."""
-        site, coordinator, mark = self._site, self._manifest.coordinator, fingerprint(envelope)
+        site, asker, mark = self._site, self._manifest.coordinator, fingerprint(envelope)
         with site.ledger.transaction() as book:
             contract = ""
             try:
-                query = unseal(Query, envelope, coordinator, site.keys)
-                contract = query.contract[:64]
+                book.audit.analyst, query = unseal_query(envelope, self._manifest, site.keys)
+                contract, asker = query.contract[:64], self._manifest.askers[book.audit.analyst]
                 book.note_envelope(mark)
-                # A mask made with a peer's old key would not cancel.
-                if not query.members.items() <= self._manifest.marks.items():
-                    raise Refusal(Code.OTHER_MANIFEST)
-                approval, study = approved(query, site, book, self._study)
-                self._study = study
-                # Or its standing would name other members than the run has.
-                expected = set(filter(study.contract.permits_of, self._manifest.sites))
-                if query.members and not query.calls and query.members.keys() != expected:
-                    raise Refusal(Code.OTHER_MANIFEST)
-                statements = _Sitting(study, approval, self._manifest, book, query).statements()
-                reply = Reply(envelope=mark, statements=tuple(first_part(statements)))
+                reply = Reply(envelope=mark, statements=self._statements(query, book))
             except Refusal as refusal:
                 book.audit.append("refused", contract=contract, detail=_explained(refusal))
                 reply = Reply(envelope=mark, refusal=refusal.code)
-        return seal(reply, site.keys, coordinator)
+        return seal(reply, site.keys, asker)
+
+    def _statements(self, query: Query, book: Book) -> tuple[Statement, ...]:
+        manifest = self._manifest
+        if query.manifest and self._keep:
+            self._keep(query.manifest, book)
+        ahead = manifest.revision > query.revision
+        other = Refusal(Code.LATER_MANIFEST if ahead else Code.OTHER_MANIFEST)
+        if not query.contract:
+            if query.revision != manifest.revision:
+                raise other
+            return ()
+        # A mask made with a peer's old key would not cancel.
+        if not query.members.items() <= manifest.marks.items():
+            raise other
+        approval, study = approved(query, self._site, book, self._study)
+        self._study = study
+        # Or its standing would name other members than the run has.
+        expected = set(filter(study.contract.permits_of, manifest.sites))
+        if query.members and not query.calls and query.members.keys() != expected:
+            raise other
+        return tuple(first_part(_Sitting(study, approval, manifest, book, query).statements()))
 
 
 @dataclass
@@ -131,7 +151,7 @@ class _Sitting:
         if book.asked(turn) not in (None, call.fingerprint):
             raise Refusal(Code.NOT_PERMITTED, "this call of the permit has been made")
         if call.epoch and len(book.epochs(terms, grant) | {call.epoch}) > MOST_EPOCHS:
-            raise Refusal(Code.EXPIRED, f"an approval covers {MOST_EPOCHS} versions of the data")
+            raise Refusal(Code.USED_UP, f"an approval covers {MOST_EPOCHS} versions of the data")
         charges = list(self._charges(turn, admitted))
         for charge in charges:
             if book.share_taken(charge) + charge.share > _SLACK:

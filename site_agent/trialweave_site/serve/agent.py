@@ -6,13 +6,14 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from trialweave_protocol.charter import MANIFEST
 from trialweave_protocol.errors import InputError, message_of
-from trialweave_site.membership import joined
+from trialweave_site.membership import UPDATE, in_force, joined, keep_update
 from trialweave_site.release.gate import Gate
 from trialweave_site.serve.health import CONTACT
 from trialweave_site.settings import SETTINGS, Settings
@@ -35,7 +36,7 @@ class Agent:
     def handle(self, envelope: bytes) -> bytes:
         started = time.monotonic()
         try:
-            if stamps(self._files) != self._stamps:
+            if self._stamped(self._files) != self._stamps:
                 self._load()
                 logger.info("The site's files have changed, and were read again.")
             reply = self._gate.handle(envelope)
@@ -54,7 +55,7 @@ class Agent:
         files = [self._folder / SETTINGS, self._state / KEYS, self._state / MANIFEST]
         files += [self._folder / source.file for source in (data, data.join) if source]
         # Taken before reading, so that an edit made meanwhile is seen next time.
-        before = stamps(files)
+        before = self._stamped(files)
         try:
             site = Site.open(self._folder, self._state)
         except InputError:
@@ -63,7 +64,12 @@ class Agent:
                 f"The data cannot be read as {SETTINGS} describes them. To see why, run: "
                 "trialweave-site check PLAN"
             ) from None
-        self._gate, self._files, self._stamps = Gate(site, self.charter.members), files, before
+        keep = partial(keep_update, self._state, self.charter)
+        self._gate = Gate(site, in_force(self._state, self.charter), keep=keep)
+        self._files, self._stamps = files, before
+
+    def _stamped(self, files: list[Path]) -> list[tuple[int, ...]]:
+        return stamps([*files, *self._state.glob(UPDATE)])
 
 
 def serve(folder: Path, state: Path, relay: str | None) -> None:

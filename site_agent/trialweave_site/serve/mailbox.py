@@ -2,16 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from trialweave_protocol.charter import Letter
-from trialweave_protocol.envelopes import Unreadable, fingerprint, seal, unseal
+from trialweave_protocol.envelopes import Unreadable, fingerprint, seal, unseal, unseal_query
 from trialweave_protocol.errors import Code, InputError, Refusal
-from trialweave_protocol.keys import PrivateKeys
-from trialweave_protocol.messages import Query, Reply, Statement
-from trialweave_site.membership import joined
+from trialweave_protocol.keys import OPERATOR, PrivateKeys
+from trialweave_protocol.messages import Reply, Statement
+from trialweave_site.membership import in_force, joined, keep_update
+from trialweave_site.plans import NEED_APPROVAL
 from trialweave_site.release.gate import Gate
 from trialweave_site.release.ledger import Book
 from trialweave_site.release.review import code_of, decide
@@ -21,19 +23,22 @@ from trialweave_tables.stored import read_stored
 
 _APPROVE = "With that code as PLAN, run `trialweave-site check PLAN`, then `approve PLAN`."
 _CURES = {
-    **dict.fromkeys([Code.NOT_APPROVED, Code.EXPIRED, Code.REVOKED, Code.DATA_CHANGED], _APPROVE),
+    **dict.fromkeys([*NEED_APPROVAL, Code.REVOKED], _APPROVE),
     Code.SPENT: "Raise `budget` or `privacy_budget` in site.toml, or revoke another plan.",
-    Code.OTHER_MANIFEST: "Get it from the operator, run `trialweave-site join`, and answer again.",
+    Code.OTHER_MANIFEST: "Run `trialweave-site join`, or join under Federation, and answer again.",
 }
+_STALLS = Code.USED_UP, Code.SPENT, Code.OTHER_DATA
 
 
 class Unanswered(InputError):
-    def __init__(self, plan: str, code: Code) -> None:
+    def __init__(self, plan: str, code: Code, letter: Letter) -> None:
+        """`letter` is the reply that would tell the analyst why."""
         cure = _CURES.get(code, "Ask the analyst for a fresh request.")
         super().__init__(
             f"Nothing was written for the plan with the code {plan[:12]}: {code.meaning}. {cure}"
         )
-        self.plan, self.needs_approval = plan, cure == _APPROVE or code == Code.SPENT
+        self.plan, self.code, self.letter = plan, code, letter
+        self.needs_approval = code in (*NEED_APPROVAL, Code.REVOKED)
 
 
 class Draft:
@@ -45,23 +50,30 @@ class Draft:
     def __init__(self, folder: Path, path: Path) -> None:
         letter = read_stored(Letter, path, "a request")
         self._site = site = replace(Site.open(folder, folder), review=True)
-        manifest = joined(folder, site.name, site.keys).members
+        charter = joined(folder, site.name, site.keys)
+        manifest = in_force(folder, charter)
         if letter.site != site.name:
             raise InputError(f"{path} is for {letter.site!r}, and this site is {site.name!r}.")
         try:
-            self._query = unseal(Query, letter.envelope, manifest.coordinator, site.keys)
+            self.analyst, self._query = unseal_query(letter.envelope, manifest, site.keys)
         except Refusal as refusal:
             with site.ledger.transaction() as book:
                 book.audit.append("refused", detail=f"{refusal.code}: {refusal.detail}")
             if isinstance(refusal, Unreadable):
                 raise InputError(f"{path}: {refusal.detail}.") from None
             raise InputError(
-                f"{path} is not a request from this federation's coordinator to this site. Get a "
-                "fresh copy, and check that you have joined the current manifest."
+                f"{path} is not a request from this federation's coordinator, or a current "
+                "analyst, to this site. Get a fresh copy, and check that you have joined the "
+                "current manifest."
             ) from None
-        self._coordinator, self.mark = manifest.coordinator, fingerprint(letter.envelope)
+        self._asker, self.mark = manifest.askers[self.analyst], fingerprint(letter.envelope)
         self._steward = PrivateKeys.generate()
-        self._gate = Gate(site, manifest.model_copy(update={"coordinator": self._steward.public}))
+        own = self._steward.public
+        stand_in = (
+            {"coordinator": own} if self.analyst == OPERATOR else {"analysts": {self.analyst: own}}
+        )
+        keep = partial(keep_update, folder, charter)
+        self._gate = Gate(site, manifest.model_copy(update=stand_in), keep=keep)
         self._reply = self._ask()
         with site.ledger.transaction() as book:
             held = book.held()
@@ -76,8 +88,11 @@ class Draft:
             release = [code for code in self.codes if code not in refuse]
             decide(self._site.ledger, release, list(refuse), by)
             reply = self._ask()
+        return self._letter(reply)
+
+    def _letter(self, reply: Reply) -> Letter:
         addressed = reply.model_copy(update={"envelope": self.mark})
-        envelope = seal(addressed, self._site.keys, self._coordinator)
+        envelope = seal(addressed, self._site.keys, self._asker)
         return Letter(format=1, site=self._site.name, envelope=envelope)
 
     def _ask(self) -> Reply:
@@ -85,8 +100,11 @@ class Draft:
         with threadpool_limits(1):
             sealed = self._gate.handle(seal(self._query, self._steward, public))
         reply = unseal(Reply, sealed, public, self._steward)
-        if code := reply.refusal:
-            raise Unanswered(self._query.contract, code)
+        # No answer of a run's is worth reading while the site must first put something right.
+        stalled = (each.refusal for each in reply.statements if each.refusal in _STALLS)
+        if code := reply.refusal or next(stalled, None):
+            why = Reply(envelope=self.mark, refusal=code)
+            raise Unanswered(self._query.contract, code, self._letter(why))
         return reply
 
 

@@ -78,7 +78,7 @@ def log(book: Book, search: str = "") -> tuple[Grid, str]:
     rows = [row for row in rows if all(word in " ".join(row).casefold() for word in words)]
     verdict = f"The log is intact: {len(entries):,} entries, with times in UTC."
     verdict += f" The search finds {len(rows):,}." * bool(words)
-    header = "Time", "Event", "Code", "Plan", "Trial", "Answer", "Details"
+    header = "Time", "Event", "Code", "Plan", "Asked by", "Trial", "Answer", "Details"
     return Grid("", header, rows), verdict
 
 
@@ -93,6 +93,7 @@ def _row(entry: Entry, title: str) -> tuple[str, ...]:
         _OWN_WORDS.get(entry.event, entry.event),
         entry.contract[:CODE_LENGTH],
         title,
+        entry.analyst,
         entry.trial,
         briefly(entry.operation),
         detail,
