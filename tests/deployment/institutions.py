@@ -36,10 +36,10 @@ def succeed(ran):
 
 
 class Institutions:
-    def __init__(self, root, by_mail=(), sizes=SIZES, binary=True):
+    def __init__(self, root, by_mail=(), sizes=SIZES, binary=True, host="127.0.0.1"):
         """With no sizes, nothing is set up yet."""
         self.root, self.folder, self.port = root, root / "the federation", free_port()
-        self.address, self.mailbox = f"127.0.0.1:{self.port}", root / "mailbox"
+        self.address, self.mailbox = f"{host}:{self.port}", root / "mailbox"
         self.sites, self._numbers, self._binary = {}, count(1), binary and bool(sizes)
         self.fingerprint = ""
         if sizes is None:

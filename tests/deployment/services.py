@@ -45,8 +45,9 @@ class Service:
             env=self._environment,
             text=True,
         )
-        with suppress(BrokenPipeError), self.process.stdin as keyboard:
-            keyboard.write(self._typed)
+        if self._typed is not None:
+            with suppress(BrokenPipeError), self.process.stdin as keyboard:
+                keyboard.write(self._typed)
         self.lines = []
         self._reader = threading.Thread(target=self._read, args=(self.process, self.lines))
         self._reader.start()
@@ -67,6 +68,7 @@ class Service:
 
     def wait(self, seconds=PATIENCE):
         status = self.process.wait(seconds)
+        self.process.stdin.close()
         self._reader.join()
         return status
 

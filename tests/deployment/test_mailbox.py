@@ -7,6 +7,12 @@ import pytest
 
 from commandline import trialweave
 from deployment.institutions import BINARY, LEARNER, SIZES, Institutions, succeed
+from trialweave.deployment.folder import read_charter, read_coordinator
+from trialweave_protocol.envelopes import seal
+from trialweave_protocol.keys import PrivateKeys
+from trialweave_protocol.messages import Query
+from trialweave_site.membership import news
+from trialweave_site.serve.agent import Agent
 
 
 @pytest.fixture
@@ -154,3 +160,41 @@ def test_a_run_outlasts_a_rotation_of_the_coordinators_keys(federation):
         request.unlink()
     finish(federation, plan)
     assert federation.outcome(plan) == expected
+
+
+def test_one_command_takes_a_new_manifest_and_a_new_plan(federation, monkeypatch):
+    federation.found("york", 50, "--mailbox")
+    federation.run(federation.plan(unapproved=federation.sites))
+    request = request_to(federation, "leeds")
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{federation.fingerprint}\ny\ny\n"))
+    screen = succeed(federation.steward("leeds", "answer", request))
+    assert all(words in screen for words in ("york joins", "Approve this plan?", "Release this"))
+    assert request.with_suffix(".reply").exists()
+
+
+def test_only_a_later_manifest_from_the_operator_awaits_the_steward(federation):
+    folder = federation.sites["leeds"]
+    first, keys = read_coordinator(federation.folder)
+    federation.operate("remove", "oslo")
+    second = read_charter(federation.folder)
+    federation.operate("remove", "St Mary's")
+    third = read_charter(federation.folder)
+
+    def after(charter):
+        query = Query(contract="", manifest=charter.to_bytes().decode())
+        Agent(folder, folder).handle(seal(query, keys, first.members.sites["leeds"]))
+        return news(folder, "leeds")[1:]
+
+    assert not after(first)
+    assert not after(third.signed_by(PrivateKeys.generate()))
+    assert not after(third.model_copy(update={"signature": second.signature}))
+    assert after(third) == after(second) == ["The site St Mary's leaves.", "The site oslo leaves."]
+
+
+def test_a_run_from_an_older_manifest_is_told_so(federation):
+    plan = federation.plan()
+    federation.run(plan)
+    federation.operate("remove", "oslo")
+    federation.join("leeds")
+    ran = federation.steward("leeds", "answer", request_to(federation, "leeds"), "--yes")
+    assert "a later manifest than this run's" in ran.err

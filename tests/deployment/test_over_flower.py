@@ -90,7 +90,7 @@ def test_a_run_says_who_awaits_approval_and_resumes(federation):
     assert "Waiting for oslo: the site has no current approval" in ran.err
     succeed(federation.steward("oslo", "approve", plan))
     succeed(federation.steward("oslo", "revoke", plan))
-    assert federation.run(plan).status == 3
+    assert "oslo: the site's steward has revoked the plan" in federation.run(plan).err
     succeed(federation.steward("oslo", "approve", plan))
     succeed(federation.run(plan))
 
@@ -214,7 +214,7 @@ def test_an_agent_follows_edits_and_its_log_quotes_no_row(federation, running):
     plan, rows = federation.plan(), federation.sites["leeds"] / "rows.csv"
     original = rows.read_text()
     rows.write_text(original + "1,1,55.5,F\n")
-    assert "leeds: the site has no current approval" in federation.run(plan).err
+    assert "leeds: the site's data or policy changed" in federation.run(plan).err
     federation.edit("leeds", '# id = "USUBJID"', 'id = "age"')
     quoted = federation.steward("leeds", "check", plan).err
     assert "leeds: its agent could not answer" in federation.run(plan).err
@@ -243,9 +243,9 @@ def test_one_run_mixes_the_link_and_the_mailbox_until_a_site_is_removed(federati
             [request] = federation.mailbox.glob("enclave-*.request")
             succeed(federation.steward("enclave", "answer", request, "--yes"))
         succeed(ran)
-    # The others need not join again for a site's departure.
     federation.operate("remove", "enclave")
     del federation.sites["enclave"]
+    federation.join(*federation.sites)
     assert "enclave, since removed" in federation.run(plan).err
     succeed(federation.run(federation.plan()))
 
@@ -253,10 +253,12 @@ def test_one_run_mixes_the_link_and_the_mailbox_until_a_site_is_removed(federati
 def test_a_site_that_is_removed_is_refused_and_one_that_never_returns_is_named(federation, running):
     agent, enrolment = running.agents["oslo"], federation.sites["oslo"] / "enrolment.json"
     federation.operate("remove", "oslo")
+    federation.join("leeds", "St Mary's")
     succeed(federation.run(federation.plan()))
     assert agent.wait() == 2
     assert "does not know this site's key" in agent.log
     federation.operate("add", enrolment)
+    federation.join(*federation.sites)
     ran = federation.run(federation.plan(), "--wait", "2")
     assert ran.status == 3
     assert "oslo: its agent is not attached" in ran.err

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import Counter
 from contextlib import ExitStack, chdir
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -17,7 +18,9 @@ from commandline import PLAN, trialweave, trialweave_site
 from deployment.institutions import Institutions, succeed
 from deployment.services import Service
 from simulated import trial
-from trialweave_site.site import ledger_of
+from trialweave_site.plans import read_contract
+from trialweave_site.release.approval import approve
+from trialweave_site.site import Site, ledger_of
 
 GUIDE = Path(__file__).parents[2] / "docs" / "operator.md"
 # Cork is too small to answer alone, so the first analysis has masked sums.
@@ -256,9 +259,9 @@ def keys_are_lost(year, text):
     year.awaits(["leeds", "oslo", "york"], "current manifest")
     assert "The site cork has new keys." in year.act(year.waits, "join")
     year.act(["cork"], "approve")
-    # This is the fourth time that the sums are drawn.
+    # These are the fourth sums under Leeds's approval. Oslo and York renewed theirs by amendment.
     year.carry_on()
-    year.awaits(["leeds", "oslo", "york"], "more often than one approval covers")
+    year.awaits(["leeds"], "more often than one approval covers")
     year.act(year.waits, "approve")
     after = year.finish()
     assert (after["north"], after["by_sex"]) == (results["north"], results["by_sex"])
@@ -307,3 +310,18 @@ def a_plan_is_revoked(year, text):
     year.awaits(["leeds"], "has revoked the plan")
     year.begin(text.replace("A better title", "In disguise"))
     year.awaits(["leeds"], "no current approval")
+
+
+def test_a_wait_for_an_expired_approval_or_a_spent_budget_says_so(tmp_path):
+    sizes = {"leeds": 100, "oslo": 100}
+    year = Consortium(Institutions(tmp_path, by_mail=sizes, sizes=sizes, binary=False), None)
+    year.federation.edit("oslo", "budget = 100000", "budget = 1")
+    year.begin(PLAN)
+    folder = year.federation.sites["leeds"]
+    approve(Site.open(folder, folder), read_contract(year.path), "Ann", datetime.now(UTC))
+    year.begin(PLAN)
+    assert "has expired; its steward must approve" in year.waits["leeds"]
+    assert "budget does not cover this; its steward must raise it" in year.waits["oslo"]
+    year.federation.edit("oslo", "budget = 1 ", "budget = 1000 ")
+    year.act(sizes, "approve")
+    assert year.finish()["by_age"]["n"] == 200

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from commandline import PLAN, trialweave, trialweave_site
-from deployment.institutions import succeed
+from deployment.institutions import Institutions, succeed
 from simulated import trial
 from trialweave import Results
 from trialweave_site.console.app import serve
@@ -57,6 +57,27 @@ def console(folder):
     succeed(trialweave_site("init", "--site", folder, "--data", folder / "rows.csv"))
     console = Console(folder).enter()
     yield console
+    console.post("close")
+    console.thread.join()
+
+
+def test_a_manifest_and_a_plan_that_come_in_a_letter(tmp_path):
+    federation = Institutions(tmp_path, by_mail=["leeds"], sizes={"leeds": 100})
+    federation.operate("add-analyst", "<i>Ada", "--out", tmp_path / "ada")
+    federation.found("oslo", 50, "--mailbox")
+    federation.run(federation.plan(unapproved=federation.sites))
+    [request] = federation.mailbox.glob("leeds*.request")
+    console = Console(federation.sites["leeds"]).enter()
+    page = console.post("open-request", request).text
+    assert "The site oslo joins." in page
+    assert "The analyst &lt;i&gt;Ada joins." in page
+    assert federation.fingerprint not in page
+    assert console.post("join", waiting="yes", fingerprint="0").status_code == 400
+    page = console.post("join", waiting="yes", fingerprint=federation.fingerprint).text
+    assert "You have joined" in page
+    assert "oslo joins" not in page
+    assert "It comes from the operator." in console.post("open-request", request).text
+    assert "“plan 1”, from the operator" in console.get("").text
     console.post("close")
     console.thread.join()
 
