@@ -41,10 +41,10 @@ def test_the_first_event_of_all_moves_no_figure_by_many_parts(outcome, options, 
     assert np.max(np.abs(moved - exact_sum(asked, cohort)) / asked.request.parts()) < 2.5
 
 
-def test_trials_too_small_to_tell_a_scale_still_send_noise():
-    frames = {name: rows.assign(score=rows.score * 1e4) for name, rows in sites([8] * 4).items()}
+def test_a_trial_in_far_larger_units_than_the_request_supposes_still_sends_noise():
+    frames = sites([8, 60])
     _, asked = recorded_run(plan("continuous", {"only": {"method": "cate"}}), frames)
-    asked, rows = first(asked, "sum-average"), frames["s0"]
+    asked, rows = first(asked, "sum-average"), frames["s0"].eval("score = score * 1e4")
     shares = [asked_again(asked, on_other_rows(asked.study, rows, secret)) for secret in range(12)]
     _, effect, variance = np.std(shares, axis=0) / np.abs(np.mean(shares, axis=0))
     assert min(effect, variance) > 0.05  # one of the 8 people has 0.12

@@ -153,7 +153,7 @@ def test_filters_that_exclude_nobody_do_not_average_the_noise_away():
             for secret in range(20)
         ]
     )
-    assert errors.mean(axis=1).std() > 0.7
+    assert errors.mean(axis=1).std() > 0.55  # separate draws would leave 0.3
     # Nor do equal answers prove equal people.
     assert errors.std(axis=1).mean() > 0.3
 

@@ -63,7 +63,7 @@ def fixed_sum(request: TotalRequest, returned: object) -> Floats:
 def lacking_noise(exact: Floats, parts: Floats, people: int) -> Floats:
     """Further deviations, which are zero unless the total shows that its parts are far too small.
 
-    Scales come from other members, who may lie, or be too small to tell any. A figure with next to
+    Scales come from other members, who may lie, or measure in other units. A figure with next to
     no noise would hold enough digits to spell out everyone's outcome.
     """
     excess = max(np.max(np.abs(exact) / parts) / people - MOST_PARTS_EACH, 0)
