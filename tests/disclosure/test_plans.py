@@ -79,3 +79,19 @@ def test_a_published_time_does_not_publish_whatever_is_called_its_status():
     whole = plan("survival", {"only": TWO_STAGE})
     assert not overview(whole, published=("days",)).published
     assert overview(whole, published=("y",)).published
+
+
+def test_comparisons_that_share_an_arm_share_the_noise_on_its_events():
+    frame = site(90, 1).assign(arm=[0] * 20 + [1] * 30 + [2] * 40)
+    whole = plan("binary", {name: TWO_STAGE | {"compare": list(name)} for name in ("ba", "cb")}) | {
+        "treatment": {"column": "arm", "arms": {"a": 0, "b": 1, "c": 2}}
+    }
+    contract, rows, gaps = read_plan(whole).contract(), dataset(frame), []
+    for secret in range(40):
+        trial = prepare(Site("a", rows, None, None, bytes([secret])), contract).trials[""]
+        first, second = (
+            trial[contract.permits_in(name)[0].rows.digest()].overview for name in ("ba", "cb")
+        )
+        gaps.append(first.events[1] - second.events[0])
+    # It is 2.2 for separate draws, and 0.55 where only the smaller layer and the rounding differ.
+    assert sum(gap**2 for gap in gaps) / len(gaps) < 1

@@ -18,6 +18,7 @@ from trialweave_site.release.draws import Draws
 
 LASTING = 0.9
 FRESH = math.sqrt(1 - LASTING**2)
+_ONE_OF_SEVERAL = "one of several arms"
 
 
 class Cells(NamedTuple):
@@ -34,13 +35,15 @@ class Blur:
         """`values` is a digest of everyone's rows."""
         self.cohort = cohort
         self._of_people = secret.about("people", values)
-        self._lasting = secret.about("figures", cohort.sizes.tolist())
+        self._sizes = cohort.sizes.tolist()
+        self._lasting = secret.about("figures", self._sizes)
+        self._of_arms = secret.about("arms")
         self._fresh = self._lasting.about(cohort.rows.definition)
 
     def figures(self, names: Sequence[str], exact: Floats) -> Floats:
         """One for each figure, which every answer that has that figure shares."""
         keys = _keys(names, exact)
-        return LASTING * self._lasting.normal_each(keys) + FRESH * self._fresh.normal_each(keys)
+        return LASTING * self._lasting_each(keys) + FRESH * self._fresh.normal_each(keys)
 
     def people(self, of_outcome: bool) -> Floats:
         """One for each person, which all estimates on the cohort share.
@@ -58,9 +61,19 @@ class Blur:
     def fresh(self, *purpose: object) -> Draws:
         return self._of_people.about(self.cohort.rows.definition, *purpose)
 
-    def outcome_name(self, cell: str) -> str:
-        outcome = self.cohort.rows.outcome
+    def outcome_name(self, arm: int, level: str = "") -> str:
+        outcome, treatment = self.cohort.rows.outcome, self.cohort.rows.treatment
+        cell = f"{level}arm {arm}"
+        if treatment and (treatment.ignore or len(treatment.codes) > 2):
+            cell = f"{level}{_ONE_OF_SEVERAL} {treatment.codes[arm]} of {self._sizes[arm]}"
         return f"total of {' or '.join(outcome.sources if outcome else ())} in {cell}"
+
+    def _lasting_each(self, keys: Sequence[str]) -> Floats:
+        """An arm's totals keep their draws whichever other arm it is compared with."""
+        draws = self._lasting.normal_each(keys)
+        shared = [place for place, key in enumerate(keys) if _ONE_OF_SEVERAL in key]
+        draws[shared] = self._of_arms.normal_each(keys[place] for place in shared)
+        return draws
 
     def groupings(self) -> Iterator[Cells]:
         """Each category's levels by arm, and last the arms."""
@@ -73,10 +86,10 @@ class Blur:
 
     def _cells(self, level: Integers, labels: Sequence[str]) -> Cells:
         cohort, arms = self.cohort, self.cohort.rows.arms
-        names = [self.outcome_name(f"{each}arm {arm}") for each in labels for arm in range(arms)]
+        names = [self.outcome_name(arm, each) for each in labels for arm in range(arms)]
         cell = level * arms + cohort.arm
         totals = np.bincount(cell, cohort.summands, len(names))
-        draws = self._lasting.normal_each(_keys(names, totals))
+        draws = self._lasting_each(_keys(names, totals))
         return Cells(cell, np.bincount(cell, minlength=len(names)), totals, draws)
 
     @cached_property

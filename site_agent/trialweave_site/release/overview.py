@@ -69,7 +69,7 @@ def is_published(rows: Rows, published: Collection[str]) -> bool:
 def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
     cohort = exit_.blur.cohort
     arms, summands = range(cohort.rows.arms), cohort.summands
-    names = [exit_.blur.outcome_name(f"arm {arm}") for arm in arms]
+    names = [exit_.blur.outcome_name(arm) for arm in arms]
     totals = np.array(cohort.totals if published else np.bincount(cohort.arm, summands, len(arms)))
     if cohort.rows.kind.has_events:
         events = tuple(map(round, totals)) if published else exit_.counts(Counts(names, totals))
