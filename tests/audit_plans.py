@@ -13,6 +13,8 @@ ANALYSES = {
         "continuous",
         {"method": "one-stage", "adjust": "bmi", "variance": "robust"},
     ),
+    "network": ("binary", {"method": "network", "moderators": "age"}),
+    "network-of-means": ("continuous", {"method": "network", "adjust": "age"}),
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),

@@ -29,6 +29,24 @@ def predict_profiles(
     profiles: pd.DataFrame | str | PathLike[str],
     sheet: str | None = None,
 ) -> pd.DataFrame:
+    if not hasattr(result, "by_comparison"):
+        return _predicted(result, rows, profiles, sheet)
+    # A network gives each profile a row for each arm.
+    frames = [
+        _predicted(each, rows, profiles, sheet, comparison=key)
+        for key, each in result.by_comparison().items()
+    ]
+    places = np.arange(len(frames) * len(frames[0])).reshape(len(frames), -1)
+    return pd.concat(frames).iloc[places.T.ravel()]
+
+
+def _predicted(
+    result: AnalysisResult,
+    rows: Rows,
+    profiles: pd.DataFrame | str | PathLike[str],
+    sheet: str | None,
+    **labels: str,
+) -> pd.DataFrame:
     # A regression's effect depends on its moderators alone.
     rows = getattr(result, "profile_rows", rows)
     expected = [*rows.covariates, SITE]
@@ -67,6 +85,7 @@ def predict_profiles(
     parts = cores * (len(table) * len(rows.covariates) // (cores * _PART_CELLS) + 1)
     with threadpool_limits(1), ThreadPoolExecutor(cores) as threads:
         list(threads.map(fill, np.array_split(np.arange(len(table)), parts)))
+    frame = frame.assign(**labels)
     bound = 1 if result.measure == "risk-difference" else np.inf
     cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
     frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)

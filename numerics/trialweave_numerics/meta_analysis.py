@@ -59,6 +59,31 @@ def restricted_maximum_likelihood(estimates: Floats, variances: Floats) -> float
     return _crossing(slope, grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)])
 
 
+def regression_reml(estimates: Floats, variances: Floats, design: Floats) -> float:
+    """The same about a regression, whose `design` must be of full rank."""
+
+    def fitted(tau2: float) -> tuple[Floats, Floats, Floats]:
+        weights = 1 / (variances + tau2)
+        information = (design.T * weights) @ design
+        coefficients = np.linalg.solve(information, (weights * estimates) @ design)
+        return weights, information, estimates - design @ coefficients
+
+    def deviance(tau2: float) -> float:
+        weights, information, residuals = fitted(tau2)
+        determinants = np.linalg.slogdet(information)[1] - np.log(weights).sum()
+        return float(determinants + weights @ residuals**2)
+
+    def slope(tau2: float) -> float:
+        weights, information, residuals = fitted(tau2)
+        lost = np.trace(np.linalg.solve(information, (design.T * weights**2) @ design))
+        return float(np.square(weights * residuals).sum() - weights.sum() + lost)
+
+    ceiling = 4 * (np.square(fitted(0)[2]).sum() + variances.max())
+    grid = np.append(0, np.geomspace(variances.min() * 1e-2, ceiling, 50))
+    best = int(np.argmin([deviance(each) for each in grid]))
+    return _crossing(slope, grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)])
+
+
 def _crossing(falling: Callable[[float], float], low: float, high: float) -> float:
     """Where a falling function crosses zero, or the end nearest to that, by Ridders' method."""
     above, below = falling(low), falling(high)

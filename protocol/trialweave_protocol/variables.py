@@ -303,6 +303,11 @@ class Rows(Wire):
         return len(self.treatment.codes) if self.treatment else 1
 
     @property
+    def networked(self) -> bool:
+        """Whether arms go by name, and a trial may have only some of them."""
+        return bool(self.treatment and self.treatment.arms)
+
+    @property
     def strata(self) -> tuple[str, ...]:
         return self.treatment.strata if self.treatment else ()
 

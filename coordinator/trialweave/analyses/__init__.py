@@ -11,6 +11,7 @@ _MODULES = {
     "two-stage": "meta.two_stage",
     "one-stage": "meta.one_stage",
     "aggregate": "meta.aggregate",
+    "network": "network",
     "cate": "cate",
     "transport": "transport",
     "fusion": "fusion",

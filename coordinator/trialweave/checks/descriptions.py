@@ -135,6 +135,9 @@ def _of_trial(
     arms, sizes = [], overview.analysed(bool(blur))
     outcome = items_of(rows)[-1] if rows.outcome else None
     for index, (n, figures) in enumerate(zip(sizes, told.arms, strict=True)):
+        if rows.networked and index not in overview.shown:
+            arms.append(ArmSummary(0))
+            continue
         units = overview.clusters[index] if overview.clusters else None
         arm = ArmSummary(n, lacking=_firsts(figures.missing), units=units)
         for variable, counts in figures.levels.items():

@@ -1,7 +1,6 @@
 """An analysis's integrity checks, baseline table and flow of participants."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import get_args
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from trialweave.analyses.steps import Steps
 from trialweave.checks.descriptions import ArmSummary, Description, describe
 from trialweave.checks.faults import fault_findings
 from trialweave.checks.flow import flow_of
-from trialweave.checks.results import Arm, Checks, Figure, Group
+from trialweave.checks.results import Checks, Figure, Group
 from trialweave.checks.reversals import reversal_findings
 from trialweave.checks.scales import scale_findings
 from trialweave.checks.twins import twin_findings
@@ -70,7 +69,7 @@ def _baseline(described: Sequence[Description]) -> Iterator[Group]:
     for each in described:
         if each.role == "pool" and len(each.trials) < 2:
             continue  # Results give no figures for a small trial by itself.
-        names: Sequence[Arm] = get_args(Arm)[:2] if each.rows.treatment else ["all"]
+        names = list(each.rows.treatment.named) if each.rows.treatment else ["all"]
         for name, arm in zip(names, each.arms, strict=True):
             if arm.n:
                 yield Group(

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 import numpy as np
 from scipy.special import ndtri
 
-from trialweave.checks.descriptions import Description
+from trialweave.checks.descriptions import ArmSummary, Description
 from trialweave.checks.results import Finding
 from trialweave_numerics.randomisation import (
     FEWEST_FOR_A_TEST,
@@ -68,11 +69,19 @@ def _code(trial: Description, name: str) -> int | None:
 
 def _uneven(trial: Description) -> bool:
     strata = np.clip(trial.overview.strata if trial.overview else (), 0, None)
-    return bool(len(strata)) and np.ptp(strata[:, 1] / strata.sum(axis=1)) > UNEVEN_ALLOCATION
+    return (
+        bool(len(strata))
+        and np.ptp(strata.T / strata.sum(axis=1), axis=1).max() > UNEVEN_ALLOCATION
+    )
 
 
 def _differ(trial: Description, item: Item, tests: int) -> bool:
-    arms = trial.arms[:2]
+    pairs = combinations([arm for arm in trial.arms if arm.n], 2)
+    tests *= math.comb(sum(arm.n > 0 for arm in trial.arms), 2)
+    return any(_pair_differs(trial, pair, item, tests) for pair in pairs)
+
+
+def _pair_differs(trial: Description, arms: Sequence[ArmSummary], item: Item, tests: int) -> bool:
     sizes = np.array([arm.known(item.variable) for arm in arms])
     if sizes.min() < FEWEST_FOR_A_TEST or not all(item.key in arm.moments for arm in arms):
         return False

@@ -6,7 +6,6 @@ from trialweave_protocol.suspicions import Check
 from trialweave_protocol.wire import Wire
 
 Role = Literal["trial", "pool", "target", "observational"]
-Arm = Literal["control", "treated", "all"]
 SMALL_TRIALS = "Small trials"  # the name of those that are described only together
 
 CHECKS: dict[Check, str] = {
@@ -35,7 +34,7 @@ class Group(Wire):
 
     trial: str
     role: Role
-    arm: Arm
+    arm: str  # control, treated or all; in a network, its name
     n: int
     exact: bool  # whether n is
     figures: list[Figure]  # without those that rest on too few people

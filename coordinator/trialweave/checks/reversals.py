@@ -70,7 +70,7 @@ def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
 def _effect(outcome: Item, trial: Description) -> Signed | None:
     """In standard deviations, so that a site in another unit is not taken for a reversed one."""
     arms, whole = trial.arms, trial.moments(outcome.key)
-    if whole is None or not all(outcome.key in arm.moments for arm in arms):
+    if whole is None or len(arms) != 2 or not all(outcome.key in arm.moments for arm in arms):
         return None
     # A blurred share can lie outside 0 to 1.
     sd = math.sqrt(max(whole.mean * (1 - whole.mean), 0)) if outcome.level else whole.sd

@@ -20,8 +20,11 @@ from trialweave_tables.coding import selected
 from trialweave_tables.column import Objects
 
 _NORMAL_95 = 1.959963984540054
-_OF_COUNTS = ("log-odds-ratio", "log-risk-ratio", "risk-difference")
-_OF_MEANS = ("mean-difference", "standardised-mean-difference")
+OF_COUNTS = ("log-odds-ratio", "log-risk-ratio", "risk-difference")
+OF_MEANS = ("mean-difference", "standardised-mean-difference")
+# The names that netmeta's users have in their files.
+_NETMETA = {"study": "studlab", "treated": "treat1", "control": "treat2"}
+_NETMETA |= {"estimate": "TE", "se": "seTE"}
 _UNNAMED = "effect"
 _ROUNDING = 0.02  # of an interval's width
 _RATIOS = (
@@ -40,18 +43,25 @@ class Sheet:
     columns: Columns
 
     @classmethod
-    def read(cls, source: Path | pd.DataFrame, options: MetaAnalysis) -> Self:
+    def read(cls, source: Path | pd.DataFrame, options: MetaAnalysis, alone: bool) -> Self:
+        """The `cohort` of an analysis that has its table `alone` is of the table's rows."""
         roles = {role: given for role, given in options.columns if isinstance(given, str)}
-        expected = [*(roles.values() or Columns.model_fields), *options.moderators]
+        expected = [*(roles.values() or type(options.columns).model_fields), *options.moderators]
+        if options.method == "network":
+            expected += [] if roles else _NETMETA.values()
         name = None if isinstance(source, Path) else "the table"
         table = read_table(source, expected, name=name, sheet=options.sheet)
         for column in [*roles.values(), *options.columns.covariances]:
             table.require(column)
-        if options.method == "aggregate":
+        if alone:
             table = table.take(selected(table, options.cohort))
         if not len(table):
             raise InputError(f"{table.name} has no studies. Add rows, or widen the `cohort`.")
-        return cls(table, options.columns)
+        sheet = cls(table, options.columns)
+        if options.method == "network":
+            usual = {r: c for r, c in _NETMETA.items() if table.has(c) and not sheet.has(r)}
+            return cls(table, options.columns.model_copy(update=usual))
+        return sheet
 
     def column(self, role: str) -> str:
         return getattr(self.columns, role) or role
@@ -67,6 +77,12 @@ class Sheet:
             grouped = filter(_THOUSANDS.fullmatch, table.labels(column))
             table = table.recode(column, {text: int(text.replace(",", "")) for text in grouped})
         return table.numbers(column)
+
+    def counts(self, role: str, least: int) -> Floats:
+        counts = self.numbers(role)
+        wrong = (counts < least) | (counts % 1 > 0)
+        self.refuse(wrong, role, f"a count must be a whole number, {least} or more. Correct it")
+        return counts
 
     def by_arm(self, role: str) -> Floats:
         return np.array([self.numbers(f"{role}_{arm}") for arm in ("treated", "control")])
@@ -97,22 +113,27 @@ class RowEffects(NamedTuple):
     shared: Sharing | None = None  # rows with one control group all have their combined effect
 
 
-def row_effects(sheet: Sheet, measure: str | None) -> RowEffects:
+def form_of(sheet: Sheet) -> str | None:
+    """Where the table has several, one that the plan names."""
     complete = [form for form, roles in FORMS.items() if all(map(sheet.has, roles))]
-    if not complete:
+    named = [form for form in complete if any(getattr(sheet.columns, r) for r in FORMS[form])]
+    return next(iter(named + complete), None)
+
+
+def row_effects(sheet: Sheet, measure: str | None) -> RowEffects:
+    if not (form := form_of(sheet)):
         raise InputError(
             f"{sheet.table.name} has no effects that the plan names. Under `columns`, give "
             f"{FORMS_IN_WORDS}. Its columns are: {', '.join(sheet.table.columns)}."
         )
-    form = max(complete, key=lambda form: any(getattr(sheet.columns, r) for r in FORMS[form]))
     if form in ("events", "non-events"):
-        return _of_counts(sheet, form, _chosen(sheet, measure, _OF_COUNTS))
+        return _of_counts(sheet, form, chosen_measure(sheet, measure, OF_COUNTS))
     if form == "means":
-        return _of_means(sheet, _chosen(sheet, measure, _OF_MEANS))
-    return _as_given(sheet, form, measure or ("log-ratio" if form == "ratio" else _UNNAMED))
+        return _of_means(sheet, chosen_measure(sheet, measure, OF_MEANS))
+    return as_given(sheet, form, measure)
 
 
-def _chosen(sheet: Sheet, measure: str | None, offered: tuple[str, ...]) -> str:
+def chosen_measure(sheet: Sheet, measure: str | None, offered: tuple[str, ...]) -> str:
     if measure and measure not in offered:
         raise InputError(
             f"{sheet.table.name}: its columns give no {measure}. Give each study's estimate and "
@@ -122,10 +143,7 @@ def _chosen(sheet: Sheet, measure: str | None, offered: tuple[str, ...]) -> str:
 
 
 def _counts(sheet: Sheet, role: str, least: int) -> Floats:
-    counts = sheet.by_arm(role)
-    wrong = (counts < least) | (counts % 1 > 0)
-    sheet.refuse(wrong, role, f"a count must be a whole number, {least} or more. Correct it")
-    return counts
+    return np.array([sheet.counts(f"{role}_{arm}", least) for arm in ("treated", "control")])
 
 
 def _of_counts(sheet: Sheet, form: str, measure: str) -> RowEffects:
@@ -199,7 +217,8 @@ def _are_ratios(given: Floats) -> Flags:
     return known if plain > 3 * logged + _ROUNDING else np.zeros_like(known)
 
 
-def _as_given(sheet: Sheet, form: str, measure: str) -> RowEffects:
+def as_given(sheet: Sheet, form: str, measure: str | None) -> RowEffects:
+    measure = measure or ("log-ratio" if form == "ratio" else _UNNAMED)
     given = np.array([sheet.numbers(role) for role in FORMS[form]])
     if form in ("se", "variance"):
         sheet.refuse(given[1] <= 0, form, "it must be above 0. Correct it, or leave it blank")

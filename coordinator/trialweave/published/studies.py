@@ -14,7 +14,7 @@ from trialweave_protocol.plan.meta import Aggregate, MetaAnalysis, Regression, T
 from trialweave_protocol.plan.published import Published, Study
 from trialweave_protocol.sections import parse, suggest
 from trialweave_protocol.variables import Covariate, Rows
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_tables.cells import fold
 from trialweave_tables.coding import covariate_matrix
 from trialweave_tables.column import Objects
@@ -46,10 +46,7 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
     if not usable.any():
         raise InputError(f"{sheet.table.name}: no study has a usable effect. Check `columns`.")
     names, keys = sheet.studies, _keys(sheet, rows)
-    sheet.refuse(usable & (names == ""), "study", "the study has no name. Fill it in")
-    summing = np.array([bool(_SUMMARY.fullmatch(fold(name))) for name in names])
-    cure = "Delete the row or, if it is a study, rename it"
-    sheet.refuse(usable & summing, "study", f"the row seems to sum up other studies. {cure}")
+    require_studies(sheet, usable)
     lost = ", ".join(dict.fromkeys(filter(None, names[~usable])))
     notes = [f"Published rows with a blank cell, or no events to compare, are left out: {lost}"]
     notes, names, combined = notes * bool(lost), names.copy(), shared_rows(effects.shared)
@@ -102,6 +99,14 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
         notes=tuple(dict.fromkeys(notes)),
         corrected=len(set(names[usable & effects.corrected])),
     )
+
+
+def require_studies(sheet: Sheet, usable: Flags) -> None:
+    names = sheet.studies
+    sheet.refuse(usable & (names == ""), "study", "the study has no name. Fill it in")
+    summing = np.array([bool(_SUMMARY.fullmatch(fold(name))) for name in names])
+    cure = "Delete the row or, if it is a study, rename it"
+    sheet.refuse(usable & summing, "study", f"the row seems to sum up other studies. {cure}")
 
 
 def _keys(sheet: Sheet, rows: Rows | None) -> Objects:

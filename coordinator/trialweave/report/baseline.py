@@ -115,8 +115,12 @@ def baseline_parts(checks: Checks, analysis: str, covariates: Sequence[str]) -> 
     everyone = randomised(checks)
     if not (everyone.groups and (covariates or everyone.keys())):
         return
-    columns = {arm.title(): randomised(checks, arm) for arm in ("treated", "control")}
-    columns["All"] = everyone
+    arms = list(dict.fromkeys(group.arm for group in everyone.groups))
+    if {*arms} <= {"treated", "control"}:
+        columns = {arm.title(): randomised(checks, arm) for arm in ("treated", "control")}
+    else:
+        columns = {arm: randomised(checks, arm) for arm in arms}
+    columns["All arms" if "All" in columns else "All"] = everyone
     for arm in "treated", "control":
         if groups := [g for g in checks.baseline if (g.role, g.arm) == ("observational", arm)]:
             columns[f"Observational, {arm}"] = Column(groups)
@@ -174,7 +178,7 @@ def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str)
     table = Table(["Trial", "People", *(_label(*key) for key in shown)], rows)
     rest = " The other variables are in tables/tidy-baseline.csv." * (len(telling) > len(shown))
     small = f" {SMALL_TRIALS} are those too small to be described alone." * (SMALL_TRIALS in trials)
-    caption = f"Both arms together, in the analysis {analysis}.{small}{rest} {BLURRED}"
+    caption = f"The arms together, in the analysis {analysis}.{small}{rest} {BLURRED}"
     yield Part("Baseline characteristics by trial", table, caption, len(rows) > LONG)
 
 

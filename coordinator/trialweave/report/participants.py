@@ -73,6 +73,8 @@ def _flow(result: AnalysisResult, flow: Flow | None) -> FlowChart:
         randomised_ = f"{'≈' * bool(flow.noise)}{sum(flow.randomised):,} randomised at the sites"
         middle = Box(randomised_, [f"{'≈' * bool(blurred)}{analysed} {sources[0]}", *sources[1:]])
         arms = [Box(name, list(_arm(flow, arm))) for name, arm in _ARMS.items()]
+        if extra(result, "arms"):
+            arms = []  # a network's have a table of their own
     asked = Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked")
     return FlowChart(asked, left_out if reasons else None, middle, arms)
 
@@ -120,7 +122,7 @@ def _arms(result: AnalysisResult) -> list[Box]:
 def by_trial(account: Account) -> Iterator[Part]:
     """With each arm's outcome, where the trials gave it."""
     trials, checks = account.result.trials, account.checks
-    if not any(trial.n for trial in trials.values()):
+    if extra(account.result, "arms") or not any(trial.n for trial in trials.values()):
         return
     outcomes = randomised(checks).keys(outcome=True)
     # Of a survival outcome, the share with events says more than the mean time.

@@ -24,9 +24,8 @@ def filters(cohort: Mapping[str, Selection]) -> str:
 
 
 def contrast(treatment: Treatment) -> str:
-    if len(treatment.arms) > 2:
+    if treatment.arms:
         return f"the arms {listed(list(treatment.arms))}"
-    treatment = treatment.between(*reversed(treatment.named))
     treated, control = selection(treatment.treated), selection(treatment.control)
     return f"{treatment.column} = {treated} (treatment) with {control} (control)"
 

@@ -32,6 +32,7 @@ class Overview(Wire):
     clusters: tuple[int, ...] = ()
     strata: tuple[tuple[int, ...], ...] = ()  # in no meaningful order, and only the larger ones
     large: bool = False  # whether it may answer in the clear. If not, what follows is empty
+    shown: tuple[int, ...] = ()  # in a network, the arms that are large enough to be compared
     events: tuple[int, ...] = ()  # these three are 0 for an observational site's small arm
     means: tuple[float, ...] = ()
     sds: tuple[float, ...] = ()

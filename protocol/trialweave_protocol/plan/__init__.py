@@ -10,6 +10,7 @@ from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.plan.fusion import Fusion
 from trialweave_protocol.plan.meta import Aggregate, OneStage, TwoStage
+from trialweave_protocol.plan.network import Network
 from trialweave_protocol.plan.spelling import with_covariates_spelt
 from trialweave_protocol.plan.transport import Transport
 from trialweave_protocol.policies import PolicyName
@@ -19,7 +20,7 @@ MOST_ANALYSES = 100
 MOST_VARIABLE_BYTES = 2_000_000
 _TABLES = {"analyses": {"__all__": {"published"}}}  # which stewards do not have
 
-AnyOptions = TwoStage | OneStage | Aggregate | Cate | Transport | Fusion
+AnyOptions = TwoStage | OneStage | Aggregate | Network | Cate | Transport | Fusion
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
 
 

@@ -96,6 +96,13 @@ class Study(Wire):
     estimates: dict[str, float]  # by key, such as overall or treatment:AGE
     covariance: tuple[tuple[float, ...], ...]
     means: dict[str, float] = {}  # the moderators' terms, for the study as a whole
+    # In a network, people and events by arm. Each later arm's estimate is against the first.
+    arms: dict[str, int] = {}
+    events: dict[str, int] = {}
+
+    @property
+    def has_an_empty_cell(self) -> bool:
+        return any(count in (0, self.arms[arm]) for arm, count in self.events.items())
 
 
 class Published(Wire):

@@ -37,6 +37,7 @@ class Cohort:
     totals: tuple[float, ...] = ()  # of the outcome by arm, the incomplete people included
     repeats: tuple[int, int] = (0, 0)  # in the site's file: of rows beyond chance, and of ids
     factors: Mapping[str, float] = field(default_factory=dict)  # by which the site converts units
+    shown: tuple[int, ...] = ()  # as its overview has them
     trial: str = ""  # its name among the plan's trials, which is not known in an opening answer
     room: int = 0  # for figures about the outcome in this answer, beyond the overall row
     memory: dict[Hashable, Any] = field(default_factory=dict, compare=False)

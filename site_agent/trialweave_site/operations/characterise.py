@@ -66,7 +66,8 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
 
 
 def _arm(cohort: Cohort, arm: int) -> dict[str, dict[str, Unreleased]]:
-    rows, among = cohort.rows, cohort.arm == arm
+    rows = cohort.rows
+    among = (cohort.arm == arm) & (arm in cohort.shown or not rows.networked)
     figures: dict[str, dict[str, Unreleased]] = {"levels": {}, "numbers": {}, "missing": {}}
     for (name, covariate), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
         own = known(values[among])

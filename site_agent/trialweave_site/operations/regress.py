@@ -45,7 +45,7 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)
     models = request.models(rows, cohort.room)
     answer["effects"] = {
-        name: _effects(design, name, design.effects_in(name, comparable), request.robust)
+        name: own_estimates(design, name, design.effects_in(name, comparable), request.robust)
         for name in models
     }
     if exact and rows.model.one_stage:
@@ -53,7 +53,7 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
     return answer
 
 
-def _effects(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
+def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
     cohort, rows, outcomes = design.cohort, design.cohort.rows, design.outcomes_in(model)
     kept = usable_columns(design.columns, outcomes, wanted)
     shown = design.effects_in(model) if model == OVERALL else np.ones(len(wanted), dtype=bool)

@@ -43,6 +43,8 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
     # A registry may have one arm only. Of an arm that is too small, no outcome leaves.
     shown = [people >= policy.smallest_arm for people in analysed]
     large = any(shown) if rows.observational else all(shown)
+    if rows.networked and (large := sum(shown) > 1):
+        sizes = sizes.model_copy(update={"shown": tuple(np.flatnonzero(shown).tolist())})
     totals = _totals(exit_, is_published(rows, published)) if large and rows.outcome else {}
     for name in totals.keys() - {"published"}:
         totals[name] = tuple(v if kept else 0 for v, kept in zip(totals[name], shown, strict=True))

@@ -95,4 +95,6 @@ class Study:
             "version", *excluded, cohort.repeats, is_published(rows, published)
         ).name
         released, chance = overview(Exit(blur, self.policy), version, published)
-        return Population(replace(cohort, chance=chance), hashes, blur, released)
+        return Population(
+            replace(cohort, chance=chance, shown=released.shown), hashes, blur, released
+        )

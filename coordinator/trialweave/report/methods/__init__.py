@@ -6,6 +6,7 @@ from trialweave.checks.results import Checks
 from trialweave.report.account import Account
 from trialweave.report.methods.cate import CateAccount
 from trialweave.report.methods.fusion import FusionAccount
+from trialweave.report.methods.network import NetworkAccount
 from trialweave.report.methods.regression import RegressionAccount
 from trialweave.report.methods.transport import TransportAccount
 
@@ -16,6 +17,7 @@ _ACCOUNTS: dict[str, type[Account]] = {
     "two-stage": RegressionAccount,
     "one-stage": RegressionAccount,
     "aggregate": RegressionAccount,
+    "network": NetworkAccount,
     "cate": CateAccount,
     "transport": TransportAccount,
     "fusion": FusionAccount,

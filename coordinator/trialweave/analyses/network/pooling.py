@@ -1,0 +1,103 @@
+"""From trials' contrasts to every pair's effect, its direct and indirect parts, and the ranks."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+from scipy.special import stdtr
+
+from trialweave.analyses.meta.result import JointTest, PooledEstimate, prediction_interval
+from trialweave.analyses.network.result import Comparison, Ranking, versus
+from trialweave.analyses.results import Estimate, Interval
+from trialweave_numerics.networks import Contrasts, Network
+from trialweave_protocol.plan.network import Network as Options
+from trialweave_protocol.wire import Floats
+
+_DRAWS = 10_000  # so a rank's chance is right to about half a percentage point
+_NO_INDIRECT = 1e-6  # of a pair's information
+
+
+class Pooled:
+    """The trials must link all the arms, of which the first is the reference."""
+
+    def __init__(self, trials: Sequence[Contrasts], arms: Sequence[str], options: Options) -> None:
+        self.arms, self.network = list(arms), Network(trials, arms)
+        self.fit, self.spare = self.network.fit(options.pooling), self.network.heterogeneity.df
+        self.random = options.pooling != "common" and self.spare > 0
+        self.df = self.spare if self.random and options.interval == "hksj" else None
+        self.widening = max(self.fit.unexplained / self.df, 1) if self.df else 1.0
+        self.covariance = self.fit.covariance * self.widening
+        own = np.diag(self.fit.covariance)
+        self._variances = own[:, None] + own - 2 * self.fit.covariance
+
+    def _estimate(self, value: float, variance: float) -> Estimate:
+        return Estimate.of(value, variance * self.widening, self.df)
+
+    def against_reference(self) -> dict[str, PooledEstimate]:
+        """By arm."""
+        estimates, tau2 = {}, self.fit.tau2
+        for place, arm in enumerate(self.arms[1:], 1):
+            value, variance = self.fit.effects[place], self.covariance[place, place]
+            new = prediction_interval(value, variance + tau2, self.spare) if self.random else None
+            estimates[arm] = PooledEstimate.of(value, variance, self.df, tau2=tau2, prediction=new)
+        return estimates
+
+    def tests(self) -> dict[str, JointTest | None]:
+        whole, within = self.network.heterogeneity, self.network.within_designs()
+        tests = {
+            "heterogeneity": (whole.q, whole.df),
+            "within_designs": (within.q, within.df),
+            "inconsistency": self.network.inconsistency(self.random),
+        }
+        return {name: JointTest.of(q, df) if df else None for name, (q, df) in tests.items()}
+
+    def comparisons(self) -> dict[str, Comparison]:
+        """The indirect estimate is what the network's and the direct one together imply."""
+        heads: dict[tuple[str, ...], list[tuple[float, float]]] = {}
+        for trial in self.network.trials:
+            for control, treated in combinations(sorted(trial.arms, key=self.arms.index), 2):
+                value, variance = trial.pair(treated, control)
+                weight = 1 / (variance + trial.share * self.fit.tau2)
+                heads.setdefault((control, treated), []).append((weight, weight * value))
+        comparisons = {}
+        for (b, control), (a, treated) in combinations(enumerate(self.arms), 2):
+            value, variance = self.fit.effects[a] - self.fit.effects[b], self._variances[a, b]
+            own, whole = heads.get((control, treated), []), self._estimate(value, variance)
+            parts: dict[str, Estimate | float] = {"indirect": whole}
+            if own:
+                weight, total = map(sum, zip(*own, strict=True))
+                direct, share = total / weight, min(variance * weight, 1)
+                parts = {"direct": self._estimate(direct, 1 / weight), "direct_share": share}
+                if share < 1 - _NO_INDIRECT:
+                    rest, spread = (value - share * direct) / (1 - share), variance / (1 - share)
+                    parts["indirect"] = self._estimate(rest, spread)
+                    parts["gap"] = self._estimate(direct - rest, 1 / weight + spread)
+            comparisons[versus(treated, control)] = Comparison(
+                treated=treated, control=control, network=whole, trials=len(own), **parts
+            )
+        return comparisons
+
+    def rankings(self, sign: int) -> dict[str, Ranking]:
+        """The highest `sign` × effect ranks first. The draws are the same in every run."""
+        count, effects = len(self.arms), sign * self.fit.effects
+        errors = np.sqrt(self._variances * self.widening + np.eye(count))
+        ahead = stdtr(self.df or np.inf, (effects[:, None] - effects) / errors)
+        scores = (ahead.sum(axis=1) - 0.5) / (count - 1)
+        random = np.random.default_rng(0)
+        draws = np.zeros((_DRAWS, count))
+        root = np.linalg.cholesky(self.covariance[1:, 1:])
+        draws[:, 1:] = random.standard_normal((_DRAWS, count - 1)) @ root.T
+        if self.df:
+            draws /= np.sqrt(random.chisquare(self.df, (_DRAWS, 1)) / self.df)
+        order = np.argsort(-(effects + draws), axis=1)
+        chances = np.array([np.bincount(each, minlength=count) for each in order.T]).T / _DRAWS
+        return {
+            self.arms[place]: _ranking(scores[place], chances[place])
+            for place in np.argsort(-scores, kind="stable")
+        }
+
+
+def _ranking(score: float, chances: Floats) -> Ranking:
+    lower, median, upper = (np.searchsorted(chances.cumsum(), [0.025, 0.5, 0.975]) + 1).tolist()
+    limits = Interval(lower=lower, upper=upper)
+    return Ranking(p_score=score, chances=chances.tolist(), median=median, interval=limits)

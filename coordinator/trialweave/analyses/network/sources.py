@@ -1,0 +1,164 @@
+"""A network's trials, at the sites and in its table, and who took no part."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from trialweave.analyses.federation import Federation
+from trialweave.analyses.network.result import ArmTotals, TrialArms, versus
+from trialweave.analyses.network.totals import with_total
+from trialweave.analyses.results import Estimate, grouped, nobody_left
+from trialweave.analyses.steps import Failure, Steps
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.derivations.arms import SiteRows
+from trialweave_numerics.networks import Contrasts
+from trialweave_protocol.errors import Code
+from trialweave_protocol.layout import has_pseudo_values
+from trialweave_protocol.operations.arms import ArmScores, CompareArms
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
+from trialweave_protocol.plan.network import Network
+
+_FEW_EVENTS = 20  # in an arm over all trials
+
+
+class Sources:
+    def __init__(self, options: Network, federation: Federation) -> None:
+        if options.table and options.published is None:
+            raise Failure(f"The table {options.table} has not been read.")
+        self.options, self.federation = options, federation
+        self.studies = options.published.studies if options.published else {}
+        self.rows = {
+            name: Contrasts(
+                tuple(each.arms), np.array([*each.estimates.values()]), np.array(each.covariance)
+            )
+            for name, each in self.studies.items()
+        }
+        self.pooled = list(self.rows.values())
+        self.sites: SiteRows | None = None
+        self.small: list[str] = []
+        self.left_out: dict[str, str] = {}
+
+    def gather(self) -> Steps[None]:
+        federation, roster = self.federation, self.federation.roster
+        yield from federation.ask(CompareArms)
+        sites = self.sites = SiteRows(federation)
+        here = {name.casefold() for name in sites.overviews}
+        for name in self.studies:
+            if name.casefold() in here:
+                raise Failure(
+                    f"{name!r} is both a trial here and a study in {self.options.table}, so it "
+                    "would count twice. Remove its rows, or rename it if it is another."
+                )
+        self.small = sites.small if sites.contrasts else []
+        self.left_out = roster.absent(sites.rows, sites.permit.sites) | dict(self._reasons(sites))
+        if not sites.contrasts:
+            raise nobody_left(
+                self.left_out,
+                "A network needs a trial with estimates of its own. Check the plan's arms and "
+                'cohort, or for tiny trials use method = "two-stage" with `compare`.',
+            )
+        rows, together = sites.contrasts, list[Contrasts]()
+        if sites.small or sites.blurred:
+            total = yield from federation.add_up(ArmScores)
+            rows, together = with_total(sites, derive(federation, sites.permit), total)
+        self.pooled = [*rows.values(), *together, *self.pooled]
+        self.rows = sites.contrasts | self.rows
+
+    def _reasons(self, sites: SiteRows) -> Iterator[tuple[str, str]]:
+        for name, overview in self.federation.roster.overviews(
+            sites.rows, sites.permit.sites
+        ).items():
+            if name in sites.contrasts or name in self.small:
+                continue
+            if np.count_nonzero(overview.analysed()) < 2:
+                yield name, "it has fewer than two of the network's arms"
+            elif name not in sites.answers or name in sites.small:
+                yield name, Code.TOO_SMALL.meaning
+            elif sites.answers[name].effects:
+                yield name, "it has no finite estimate, for lack of events or of variation"
+            elif has_pseudo_values(sites.rows) and sites.answers[name].follow_up:
+                yield (
+                    name,
+                    f"an arm's follow-up ends before the horizon of {self.options.horizon:g}",
+                )
+            else:
+                yield name, Code.TOO_SMALL.meaning
+
+    def trials(self, order: Sequence[str]) -> dict[str, TrialArms]:
+        trials = {}
+        for name, row in self.rows.items():
+            first, *others = arms = sorted(row.arms, key=order.index)
+            if study := self.studies.get(name):
+                n, sizes, events, blurred = study.n, study.arms, study.events, False
+            else:
+                assert self.sites
+                sites, overview = self.sites, self.sites.overviews[name]
+                sizes = dict(zip(row.arms, map(round, sites.people(name)), strict=True))
+                counts = dict(zip(sites.arms, overview.events, strict=False))
+                events = {a: min(max(counts[a], 0), sizes[a]) for a in arms if a in counts}
+                n, blurred = sum(sizes.values()), sites.guarded[name]
+            trials[name] = TrialArms(
+                n=n,
+                arms={arm: sizes[arm] for arm in arms},
+                events=events,
+                blurred=blurred,
+                estimates={
+                    versus(arm, first): Estimate.of(*row.pair(arm, first)) for arm in others
+                },
+            )
+        return trials
+
+    def fields(self, order: Sequence[str]) -> dict[str, Any]:
+        """Those of a result that are about who took part."""
+        trials, roster, sites = self.trials(order), self.federation.roster, self.sites
+        groups = [each.arms for each in trials.values()]
+        for name in self.small if sites else ():
+            assert sites
+            groups.append(
+                {a: int(n) for a, n in zip(sites.arms, sites.sizes[name], strict=True) if n}
+            )
+        own = [name for name in trials if name not in self.studies]
+        n = sum(each.n for each in self.studies.values())
+        if sites:
+            n += roster.people(sites.rows, [*own, *self.small])
+            n -= sum(int(sites.sizes[name].sum()) - trials[name].n for name in own)
+        return {
+            "n": n,
+            "trials": trials,
+            "arms": {
+                arm: ArmTotals(
+                    trials=sum(arm in each for each in groups),
+                    n=sum(each.get(arm, 0) for each in groups),
+                )
+                for arm in order
+            },
+            "small_trials": len(self.small),
+            "published": list(self.studies),
+            "sites_used": roster.sites_of([*own, *self.small]),
+            "sites_pooled": roster.sites_of(self.small),
+            "sites_left_out": dict(sorted(self.left_out.items())),
+            "warnings": [*self._warnings(trials)],
+        }
+
+    def _warnings(self, trials: dict[str, TrialArms]) -> Iterator[str]:
+        if published := self.options.published:
+            yield from published.notes
+        if sites := self.sites:
+            yield from grouped(
+                (name, f"The arm {arm} has too few people to be compared, and is left out, in")
+                for name, row in sites.contrasts.items()
+                for arm, n in zip(sites.arms, sites.sizes[name], strict=True)
+                if arm not in row.arms
+                if n >= (1 if sites.overviews[name].exact else SURELY_SOMEONE)
+            )
+        counted = [each for each in trials.values() if each.events]
+        events: dict[str, int] = {}
+        for each in counted:
+            events |= {arm: events.get(arm, 0) + count for arm, count in each.events.items()}
+        rare = [arm for arm, count in events.items() if count < _FEW_EVENTS]
+        if rare and len(counted) == len(trials) and not self.small:
+            yield (
+                "Each trial's own estimates are biased where events are few, so treat as rough the "
+                f"comparisons with an arm that has under {_FEW_EVENTS} in all: {', '.join(rare)}"
+            )

@@ -1,0 +1,265 @@
+"""Networks: each arm against the reference, every pair, their agreement, and the ranks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from trialweave.analyses.network.result import versus
+from trialweave.analyses.results import Estimate
+from trialweave.report.account import LEVEL, Account, Interaction, evidence
+from trialweave.report.figures.intervals import interval_plot
+from trialweave.report.figures.network import NetworkPlot
+from trialweave.report.formats import listed, number, p_clause, p_value, percent
+from trialweave.report.parts import LONG, Part, extra
+from trialweave.report.tables import Table
+
+if TYPE_CHECKING:
+    from trialweave.analyses.network.result import Result, TrialArms
+
+_MOST_STATED, _MOST_IN_A_SQUARE = 8, 7  # arms
+_POOLINGS = {"reml": "restricted maximum likelihood", "dl": "the method of moments"}
+
+
+class NetworkAccount(Account):
+    result: "Result"
+
+    @property
+    def method(self) -> str:
+        return f"network of {len(self.result.arms)} arms"
+
+    @property
+    def main(self) -> dict[str, Estimate]:
+        """Each arm against the reference."""
+        reference, *arms = self.result.arms
+        return {arm: self.result.estimates[versus(arm, reference)] for arm in arms}
+
+    @property
+    def random(self) -> bool:
+        return self.options.pooling != "common" and self.result.heterogeneity is not None
+
+    def is_change(self, key: str) -> bool:
+        return key not in self.result.covariance.keys
+
+    def label(self, key: str) -> str:
+        if not self.is_change(key):
+            return key
+        pair = max((k for k in self.result.covariance.keys if key.startswith(f"{k}:")), key=len)
+        change = f"ratio of {self.measure.name}s" if self.measure.ratio else "change in effect"
+        return f"{pair}: {change} {self.step(key[len(pair) + 1 :])}"
+
+    def findings(self) -> list[str]:
+        result, main = self.result, self.main
+        arms = [arm for arm in result.rankings if arm in main]
+        arms = arms if len(arms) <= _MOST_STATED else arms[:3]
+        effects = "; ".join(f"{self.measure.phrase(main[arm])} with {arm}" for arm in arms)
+        rest = len(main) - len(arms)
+        sentences = [f"Against {result.reference}, the {self.measure.name} is {effects}."]
+        sentences += [f"The estimates' table has the other {rest} arms."] * (rest > 0)
+        top, ranking = next(iter(result.rankings.items()))
+        sentences.append(
+            f"The chance that {top} has the {result.first.removesuffix('r')}st {self._ranked} is "
+            f"{percent(min(ranking.chances[0], 0.99))}{' or more' * (ranking.chances[0] > 0.99)}."
+        )
+        if (test := result.within_designs) and test.p < LEVEL:
+            sentences.append(
+                f"Trials of the same arms differ by more than chance would suggest "
+                f"({p_clause(test.p)})."
+            )
+        if test := result.inconsistency:
+            sentences.append(
+                f"There is {evidence(test.p)} that direct and indirect comparisons disagree "
+                f"({p_clause(test.p)})."
+            )
+        elif any(not each.trials for each in result.comparisons.values()):
+            sentences.append("No loop of trials allows the indirect comparisons to be checked.")
+        return sentences + self.variation()
+
+    @property
+    def _ranked(self) -> str:
+        name = self.measure.name
+        words = {"odds ratio": "odds", "hazard ratio": "hazard"}
+        word = words.get(name, "risk" if name.startswith("risk") else None)
+        return f"{word} of the event" if word else "outcome"
+
+    def variation(self) -> list[str]:
+        return [
+            f"There is {evidence(test.p)} that the arms' effects vary with {name} "
+            f"({p_clause(test.p)})."
+            for name, test in self.result.tests.items()
+        ]
+
+    def interaction(self, term: str) -> Interaction | None:
+        test = self.result.tests.get(self.terms[term].variable)
+        return Interaction(test.p) if test else None
+
+    def interaction_facts(self) -> list[str]:
+        return [
+            "Each comparison is within the sites' trials, and each test is of all arms at once."
+        ]
+
+    def forests(self) -> Iterator[Part]:
+        result, main = self.result, self.main
+        sized = all(each.n for each in result.trials.values())
+        sizes = {
+            arm: each.n if sized and each.n else each.trials for arm, each in result.arms.items()
+        }
+        links = {(c.treated, c.control): c.trials for c in result.comparisons.values() if c.trials}
+        caption = (
+            "A line joins two arms that trials compare, and its number and width say how many do. "
+            f"An arm's area follows its {'people' if sized else 'trials'}."
+        )
+        caption += " The small trials count as one." * bool(result.small_trials)
+        yield Part("The network", NetworkPlot(sizes, links), caption)
+        arms = [arm for arm in result.rankings if arm in main]
+        trials = {"Trials": [number(result.arms[arm].trials) for arm in arms]}
+        plot = interval_plot("Arm", {arm: main[arm] for arm in arms}, self.measure, notes=trials)
+        plot = replace(plot, sides=("Lower with the arm", "Higher with the arm"))
+        caption = "From direct and indirect comparisons together, with 95% intervals."
+        yield Part(f"Each arm against {result.reference}: forest plot", plot, caption)
+
+    def parts(self) -> Iterator[Part]:
+        yield from (self._league(), self._ranks(), self._sources())
+        yield from self._agreement()
+        yield self._trials()
+
+    def _league(self) -> Part:
+        pairs, arms, show = self.result.comparisons, list(self.result.arms), self.measure.cell
+        if len(arms) > _MOST_IN_A_SQUARE:
+            rows = [
+                [key, show(each.network), p_value(each.network.p)] for key, each in pairs.items()
+            ]
+            table = Table(["Comparison", f"{self.measure.heading} (95% CI)", "p"], rows)
+            return Part("League table", table, "Every pair of arms.", closed=True)
+        rows = [
+            [
+                arm,
+                *(
+                    show(pairs[k].network) if (k := versus(arm, b)) in pairs else ""
+                    for b in arms[:-1]
+                ),
+            ]
+            for arm in arms[1:]
+        ]
+        caption = f"The {self.measure.heading} (95% CI) of the row's arm against the column's."
+        return Part("League table", Table(["Arm", *arms[:-1]], rows), caption)
+
+    def _ranks(self) -> Part:
+        rows = [
+            [
+                arm,
+                number(each.median),
+                f"{each.interval.lower:.0f} to {each.interval.upper:.0f}",
+                percent(each.chances[0]),
+                number(each.p_score, 2),
+            ]
+            for arm, each in self.result.rankings.items()
+        ]
+        headings = ["Arm", "Median rank", "95% interval", "Chance of first", "P-score"]
+        caption = f"The {self.result.first.removesuffix('r')}st {self._ranked} ranks first"
+        stated = self.options.better or extra(self.outcome, "better")
+        caption += "." if stated else ", which need not be the best: the plan's `better` can say."
+        caption += (
+            " A P-score is the mean chance of being ahead of another arm. A rank does not show by "
+            "how much arms differ."
+        )
+        return Part("Rankings", Table(headings, rows), caption, len(rows) > LONG)
+
+    def _sources(self) -> Part:
+        def show(estimate: Estimate | None) -> str:
+            return self.measure.cell(estimate) if estimate else ""
+
+        rows = [
+            [
+                *(key, number(each.trials), percent(each.direct_share)),
+                *(show(each.direct), show(each.indirect), p_value(each.gap.p) if each.gap else ""),
+            ]
+            for key, each in self.result.comparisons.items()
+            if each.trials
+        ]
+        headings = ["Comparison", "Trials", "Direct share", "Direct", "Indirect", "p of the gap"]
+        caption = (
+            f"The {self.measure.heading} (95% CI) from the trials that have both arms, and from "
+            "the rest of the network. Other pairs have only indirect evidence. The p-values do not "
+            "allow for testing many pairs."
+        )
+        table = Table.of(headings, rows)
+        return Part("Direct and indirect evidence", table, caption, len(rows) > 2 * LONG)
+
+    def _agreement(self) -> Iterator[Part]:
+        result = self.result
+        tests = {
+            "All trials agree": result.heterogeneity,
+            "Trials of the same arms agree": result.within_designs,
+            "Trials of different arms are consistent": result.inconsistency,
+        }
+        rows = [
+            [name, number(test.statistic, 2), f"χ²({test.df})", p_value(test.p)]
+            for name, test in tests.items()
+            if test
+        ]
+        if rows:
+            tau = number(math.sqrt(result.tau2) * self.measure.factor, 2)
+            caption = f"I² = {percent(result.i2 or 0)}."
+            if self.random:
+                size = (
+                    f"{tau} on the log scale" if self.measure.ratio else self.measure.with_unit(tau)
+                )
+                caption += f" Between trials, τ = {size}. The test of consistency allows for the "
+                caption += "variation between trials of the same arms."
+            table = Table(["Null hypothesis", "Q", "Distribution", "p"], rows)
+            yield Part("Heterogeneity and inconsistency", table, caption)
+
+    def _trials(self) -> Part:
+        def row(name: str, trial: "TrialArms", arm: str) -> list[str]:
+            own = trial.estimates.get(versus(arm, next(iter(trial.arms))))
+            events = f"{'≈' * trial.blurred}{trial.events[arm]:,}" if trial.events else ""
+            people = number(trial.arms[arm]) if trial.arms[arm] else ""
+            return [name, arm, people, events, self.measure.cell(own) if own else ""]
+
+        trials = self.result.trials
+        rows = [row(name, trial, arm) for name, trial in trials.items() for arm in trial.arms]
+        headings = ["Trial", "Arm", "People", "Events", "Against its first arm (95% CI)"]
+        caption = f"Each trial's own {self.measure.heading}."
+        caption += " The sites' figures are blurred." * any(t.blurred for t in trials.values())
+        return Part("Participants by trial and arm", Table.of(headings, rows), caption, closed=True)
+
+    def methods(self) -> list[str]:
+        result, options = self.result, self.options
+        names = [*dict.fromkeys([*options.moderators, *options.adjust])]
+        adjusted = f", adjusted at the sites for {listed(names)}" if names else ""
+        sentences = [
+            f"In a network meta-analysis of {len(result.arms)} arms, each trial gave its "
+            f"{self.measure.name}s among its arms with their covariance{adjusted}, and these "
+            "were pooled by generalised least squares."
+        ]
+        if options.published and options.published.corrected:
+            sentences.append("A published trial with an empty cell had ½ added to every cell.")
+        if self.random:
+            sentences.append(
+                "Effects varied between trials with one variance for all comparisons, estimated by "
+                f"{_POOLINGS[options.pooling]}."
+            )
+            if options.interval == "hksj":
+                sentences.append("Intervals had the modified Hartung–Knapp adjustment.")
+        else:
+            sentences.append("Each comparison had one effect in all trials.")
+        if result.inconsistency:
+            sentences.append(
+                "We tested inconsistency by the design-by-treatment interaction, and by setting "
+                "each pair's direct estimate against the back-calculated indirect one."
+            )
+        if result.tests:
+            sentences.append(
+                "Interactions were estimated within trials, and pooled in the same way."
+            )
+        return [*sentences, "Arms were ranked by P-scores, and by simulation from the estimates."]
+
+    def assumptions(self) -> list[str]:
+        lines = [
+            "Trials of different arms are alike in whatever changes the effects, so that anyone "
+            "could have been randomised to any arm.",
+            "An arm is the same treatment in every trial.",
+        ]
+        spread = ["Every comparison varies equally between trials."] * self.random
+        return [*super().assumptions(), *lines, *spread]

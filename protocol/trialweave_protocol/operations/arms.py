@@ -1,0 +1,111 @@
+"""A network's trials: each one's contrasts among its arms, and one total for them all."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from trialweave_protocol.captions import Caption, arm_names
+from trialweave_protocol.layout import (
+    MODERATED,
+    OVERALL,
+    cells,
+    effects_width,
+    has_pseudo_values,
+    number_terms,
+)
+from trialweave_protocol.operations.base import (
+    MOST_TRIALS,
+    BlurredEstimates,
+    BlurredMeans,
+    FixedRequest,
+    TotalRequest,
+)
+from trialweave_protocol.variables import Rows
+from trialweave_protocol.wire import Floats, Wire
+
+FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy
+
+
+def _by_arm(rows: Rows, _: str) -> list[str]:
+    return [f"{cell}, {arm}" for cell in cells(rows) for arm in arm_names(rows)]
+
+
+class ArmContrasts(Wire):
+    """Of the arms that the trial's overview shows. With no variance there is no estimate."""
+
+    # By model: for each later arm, its effect against the first, and then any interactions.
+    effects: dict[str, BlurredEstimates] = {}
+    counts: Annotated[tuple[int, ...], Caption("People", _by_arm)] = ()
+    numbers: Annotated[
+        BlurredMeans, Caption("Centred and scaled", lambda rows, _: number_terms(rows))
+    ]
+    follow_up: tuple[int, ...] = ()
+
+
+class CompareArms(FixedRequest[ArmContrasts]):
+    operation = "compare-arms"
+    briefly = "Each arm's effect against the first, with counts and means"
+    answer = ArmContrasts
+    discloses = (
+        "The effect of each arm that is large enough against the first such arm, with their "
+        "variances; with 20 people for each, their interactions with the moderators; each arm's "
+        "number of people at each level; each number's mean and standard deviation; and for a "
+        "restricted mean, how many were followed to the horizon. All are blurred."
+    )
+
+    robust: bool
+
+    @classmethod
+    def most_descriptive(cls, rows: Rows) -> int:
+        return rows.arms * len(cells(rows)) + 2 * len(number_terms(rows))
+
+    @classmethod
+    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+        interactions = effects_width(rows) * bool(rows.moderators)
+        return min(rows.arms - 2 + interactions + 2 * rows.arms * has_pseudo_values(rows), room)
+
+    @staticmethod
+    def models(rows: Rows, room: int) -> list[str]:
+        """`rows` have only the arms that are shown."""
+        return [OVERALL, *[MODERATED] * bool(rows.moderators and 2 * effects_width(rows) <= room)]
+
+
+class ArmScores(TotalRequest):
+    """Scores for the arms' effects at `effects`, with the outcome in `unit`s.
+
+    First come those of the trials `with_rows`, by arm. Then come those of the `small` trials, and
+    their information on each pair of arms.
+    """
+
+    operation = "arm-scores"
+    briefly = "A total of how far the trials are from each arm's pooled effect"
+    derived = ("with_rows", "small", "arms", "effects", "tau2", "unit", "part", "limit")
+    follows = (CompareArms.operation,)
+    discloses = (
+        "Nothing that can be read by itself. The blurred total says, for each arm, how far all "
+        "the trials together are from its pooled effect. Trials too small to answer alone have "
+        "such a total of their own, and one of how much they weigh."
+    )
+
+    robust: bool
+    random: bool
+    with_rows: tuple[str, ...] = Field(max_length=MOST_TRIALS)
+    small: tuple[str, ...] = Field(max_length=MOST_TRIALS)
+    arms: tuple[int, ...]  # that some trial has
+    effects: tuple[float, ...]  # of every arm of the rows
+    tau2: NonNegativeFloat
+    unit: PositiveFloat
+    part: PositiveFloat  # one person's, in a score
+    limit: PositiveFloat  # the most that an arm's residual counts for
+
+    def layout(self) -> list[int]:
+        count, small = len(self.arms), bool(self.small)
+        return [count * bool(self.with_rows), count * small, count * (count - 1) // 2 * small]
+
+    def parts(self) -> Floats:
+        # Of a binary outcome, one event adds at most about this much to a pair's information.
+        return np.repeat([self.part, self.part, 0.5], self.layout())
+
+    def about_outcome(self) -> int:
+        return (len(self.arms) - 1) * (bool(self.with_rows) + bool(self.small))

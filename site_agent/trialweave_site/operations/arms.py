@@ -1,0 +1,159 @@
+"""A trial's part in a network: its contrasts among the arms that it has, and its scores.
+
+Why this is safe. The contrasts leave as any regression's do, and only for arms that the gate has
+found large enough. The scores leave only inside a total, and however another member has placed the
+pooled effects, a residual counts for no more than the request's limit.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trialweave_numerics.derivations.arms import is_covariance, score_of
+from trialweave_numerics.likelihoods import Outcomes, expand
+from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.networks import Contrasts
+from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_protocol.layout import (
+    OVERALL,
+    cells,
+    comparable_terms,
+    falls_short,
+    has_pseudo_values,
+    number_terms,
+    width_of,
+)
+from trialweave_protocol.operations.arms import ArmScores, CompareArms
+from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.design import Design
+from trialweave_site.operations.regress import own_estimates
+from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means, Total
+
+
+def compare_arms(request: CompareArms, cohort: Cohort) -> Deciding:
+    rows, shown = cohort.rows, list(cohort.shown)
+    among, design = np.isin(cohort.arm, shown), cohort.remember(_design)
+    own, numbers = design.cohort, number_terms(rows)
+    # Only `open` leaves room for more figures than there are people.
+    exact = cohort.room > len(cohort) + 3 * (width_of(rows) + 2) ** 2
+    counts = np.zeros((len(cells(rows)), rows.arms))
+    counts[:, shown] = design.counts().reshape(-1, len(shown))
+    names = [f"{cell} arm {arm}" for cell in cells(rows) for arm in range(rows.arms)]
+    values = cohort.columns()[:, list(map(rows.terms.index, numbers))]
+    answer: dict[str, Any] = {
+        "counts": Counts(names, counts.ravel()),
+        "numbers": Means(numbers, values, among),
+    }
+    room = cohort.room
+    if has_pseudo_values(rows):
+        # An arm's follow-up takes two figures, and its effect a third.
+        if 3 * len(shown) - 5 > room:
+            return answer
+        ends = f"followed to {rows.model.horizon}", f"censored before {rows.model.horizon}"
+        names = [f"{end} in arm {arm}" for end in ends for arm in shown]
+        answer["follow_up"] = Counts(names, own.follow_up(), of_outcome=True)
+        if falls_short((yield answer["follow_up"]), own.sizes, exact):
+            return answer
+        room -= 2 * len(shown) - 4
+    elif len(shown) - 5 > room:
+        return answer
+    blurred = np.reshape((yield answer["counts"]), (-1, rows.arms))[:, shown]
+    comparable = comparable_terms(own.rows, blurred, exact)
+    answer["effects"] = {
+        name: _widened(_estimates(design, name, comparable, request.robust), among)
+        for name in request.models(own.rows, room)
+    }
+    return answer
+
+
+def _design(cohort: Cohort) -> Design:
+    """Of the arms that are shown, as if there were no others."""
+    treatment, shown = cohort.rows.treatment, cohort.shown
+    assert treatment
+    arms = {name: codes for a, (name, codes) in enumerate(treatment.named.items()) if a in shown}
+    rows = cohort.rows.model_copy(update={"treatment": treatment.model_copy(update={"arms": arms})})
+    own = cohort.take(np.isin(cohort.arm, shown))
+    return Design.of(replace(own, rows=rows, arm=np.searchsorted(shown, own.arm)))
+
+
+def _estimates(design: Design, model: str, comparable: Flags | bool, robust: bool) -> Estimates:
+    wanted = design.effects_in(model, comparable)
+    estimates = own_estimates(design, model, wanted, robust)
+    shown = wanted | (model != OVERALL)
+
+    def refit(shift: Floats) -> Fit:
+        fit = estimates.refit(shift)
+        if shift.any() or fit.covariance.any():
+            return fit
+        return Fit(*_despite_separation(design, wanted, shown, robust), fit.influence)
+
+    return replace(estimates, refit=refit)
+
+
+def _despite_separation(
+    design: Design, wanted: Flags, shown: Flags, robust: bool
+) -> tuple[Floats, Floats]:
+    """One arm with no events must not cost the network the trial's other arms.
+
+    Without covariates, Firth's penalty on an odds ratio adds the usual half to every cell.
+    """
+    outcomes = design.outcomes
+    kept = usable_columns(design.columns, outcomes, wanted)
+    placed, columns = (
+        np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))],
+        design.columns[:, kept],
+    )
+    if outcomes.family == "poisson" and outcomes.informative:
+        still = np.zeros(len(columns))
+        values, covariance, _ = shifted_fit(columns, outcomes, design.cohort.arm, still, robust)
+    else:
+        values, covariance = own_effects(columns, outcomes, robust, outcomes.family != "linear")
+    return values @ placed, placed.T @ covariance @ placed
+
+
+def _widened(estimates: Estimates, among: Flags) -> Estimates:
+    """To the whole cohort, in which the others move nothing."""
+
+    def placed(rows: Floats) -> Floats:
+        whole = np.zeros((len(among), rows.shape[1]))
+        whole[among] = rows
+        return whole
+
+    def refit(shift: Floats) -> Fit:
+        fit = estimates.refit(shift[among])
+        return fit._replace(influence=placed(fit.influence))
+
+    return replace(estimates, directions=placed(estimates.directions), refit=refit)
+
+
+def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
+    arms, blocks = list(request.arms), [np.zeros(width) for width in request.layout()]
+    if cohort.trial in request.small:
+        blocks[1], information = _scores_of_small(request, cohort)
+        blocks[2] = -information[np.triu_indices(len(arms), 1)]
+    elif cohort.trial in request.with_rows and np.isin(cohort.shown, cohort.arm).all():
+        design = _design(cohort)
+        own, treatment = design.cohort, design.cohort.rows.treatment
+        assert treatment
+        fit = _estimates(design, OVERALL, True, request.robust).refit(np.zeros(len(own)))
+        if is_covariance(fit.covariance, len(treatment.named) - 1):
+            trial = Contrasts(tuple(treatment.named), fit.values, fit.covariance)
+            blocks[0] = score_of(request, trial, own.sizes * 1.0)[0][arms]
+    return Total(np.concatenate(blocks))
+
+
+def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats]:
+    """Unadjusted, since so few people cannot spare a slope."""
+    rows, arms = cohort.rows, list(request.arms)
+    outcomes = Outcomes(
+        rows.family,
+        cohort.outcome / request.unit,
+        cohort.event,
+        efron=rows.model.efron,
+        stratum=cohort.stratum if rows.strata else None,
+        conditional=len(cohort) > 1,
+    )
+    at = expand(np.eye(rows.arms)[cohort.arm], outcomes, np.array(request.effects))
+    return at.score[arms], at.information[np.ix_(arms, arms)]
