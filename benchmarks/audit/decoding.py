@@ -100,7 +100,8 @@ def evidence(plan, sites, policy, member=None):
 
     loadings, errors, shared, own = zip(*figures.values(), strict=True)
     loadings, shared = np.vstack(loadings), np.vstack(shared)
-    scale = np.maximum(np.linalg.norm(loadings, axis=1), 1e-300)
+    scale = np.linalg.norm(loadings, axis=1)
+    scale[scale < 1e-100] = 1
     covariance = (shared @ shared.T + block_diag(*own)) / np.outer(scale, scale)
     whiten = np.linalg.inv(np.linalg.cholesky(covariance + EXACT**2 * np.eye(len(scale))))
     frames = [sites[name] for name in names]

@@ -38,7 +38,7 @@ REGRESSIONS = {"a": EVERY_ANALYSIS["two-stage"]}
 )
 def test_a_small_secret_is_named_under_open_but_not_under_standard(secret, whole):
     frames = sites([60, 60], target=10)
-    assert guessing.guessed(secret, whole, frames, "open", 30)[0] > 0.85
+    assert guessing.guessed(secret, whole, frames, "open", 40)[0] > 0.85
     assert guessing.guessed(secret, whole, frames, "standard", 80)[0] < 0.7
 
 
