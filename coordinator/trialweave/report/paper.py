@@ -18,7 +18,7 @@ _ITEMS = [
     ("7–10", "Search, selection and how data were obtained", [], "describe them"),
     ("11", "Variables and their harmonisation", ["Data dictionary", "Sites' recodes"], ""),
     ("A1, A3", "Integrity of the data", ["Integrity checks"], "add any checks made at sites"),
-    ("12, 15, 19, 22", "Risk of bias, in and across trials", [], "assess it"),
+    ("12, 15, 19, 22", "Risk of bias, in and across trials", ["Funnel plot"], "assess it"),
     ("13", "Outcomes and effect measures", ["Analyses"], ""),
     ("14", "How the trials were combined", ["Analyses"], "adapt each Methods paragraph"),
     ("A2", "Modifiers examined", ["Modifiers examined"], ""),

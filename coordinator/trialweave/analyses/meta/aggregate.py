@@ -3,9 +3,11 @@
 from typing import Any
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.meta.asymmetry import funnel_of
 from trialweave.analyses.meta.meta_regression import meta_regress
 from trialweave.analyses.meta.pooling import TrialEffects, pool_jointly, pool_separately
 from trialweave.analyses.meta.result import Matrix, Result, TrialRow, joint_tests
+from trialweave.analyses.meta.sources import overall_effects
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_protocol.layout import OVERALL, TREATMENT
 from trialweave_protocol.plan import Plan
@@ -62,5 +64,6 @@ def analyse(options: Aggregate, plan: Plan, federation: Federation) -> Steps[Res
             for name, trial in trials.items()
         },
         published=list(trials),
+        funnel=funnel_of(overall_effects(table.studies), table.measure),
         **fields,
     )

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
+from trialweave.analyses.meta.asymmetry import Funnel
 from trialweave.analyses.results import (
     AnalysisResult,
     Estimate,
@@ -147,6 +148,7 @@ class Result(AnalysisResult):
     heterogeneity: JointTest | None = None  # the multivariate or residual Q
     meta_regression: MetaRegression | None = None
     effect_models: EffectModels | None = None
+    funnel: Funnel | None = None  # of the overall effect
 
     @property
     def profile_rows(self) -> Rows:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.meta.asymmetry import funnel_of
 from trialweave.analyses.meta.result import TrialRow
 from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps
@@ -13,7 +14,7 @@ from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
 from trialweave_numerics.meta.solving import Solution
 from trialweave_protocol.errors import Code
-from trialweave_protocol.layout import comparable_terms, has_pseudo_values, key_of
+from trialweave_protocol.layout import OVERALL, comparable_terms, has_pseudo_values, key_of
 from trialweave_protocol.operations.products import Gauge, RegressionScores
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
@@ -25,6 +26,16 @@ _EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-5, 0.01
 _NOISY_STEP = 0.5  # blurred scores do not settle much further
 _MOST_NOISY_STEPS = 3
 _UNSETTLED = 1.5
+
+
+def overall_effects(studies: Mapping[str, Study]) -> dict[str, tuple[float, float, int]]:
+    """Each one's estimate, variance and size."""
+    return {
+        name: (each.estimates[OVERALL], each.covariance[place][place], each.n)
+        for name, each in studies.items()
+        for place, key in enumerate(each.estimates)
+        if key == OVERALL
+    }
 
 
 class Sources:
@@ -156,6 +167,12 @@ class Sources:
             )
         for name, study in self.studies.items():
             trials[name] = TrialRow(n=study.n, estimates=estimates.get(name, {}))
+        # One-stage's rows may be shrunk towards each other, so the funnel has the trials' own.
+        own = {
+            name: (effects.values.item(), effects.covariance.item(), trials[name].n)
+            for name in evidence.answered
+            if (effects := evidence.effects(name, OVERALL))
+        }
         small = [name for name in evidence.trials if name not in evidence.answered]
         return {
             "method": self.options.method,
@@ -165,6 +182,7 @@ class Sources:
             "trials": trials,
             "small_trials": sum(evidence.trials[name].compares for name in small),
             "published": list(self.studies),
+            "funnel": funnel_of(own | overall_effects(self.studies), rows.measure),
             "sites_used": roster.sites_of(evidence.trials),
             "sites_pooled": roster.sites_of(small),
             "sites_left_out": self.left_out,

@@ -48,9 +48,12 @@ def analyse(options: Network, plan: Plan, federation: Federation) -> Steps[Resul
         fields["warnings"] += moderation.gaps(fields["arms"])
     first: Any = options.better or getattr(options.outcome or plan.outcome, "better", None)
     q, df, _ = pooled.network.heterogeneity
+    measure = options.published.measure if options.published else rows.measure
+    sizes = {name: each.n for name, each in fields["trials"].items()}
     return Result(
         method=options.method,
-        measure=options.published.measure if options.published else rows.measure,
+        measure=measure,
+        funnel=pooled.funnel(sources.rows, sizes, measure),
         horizon=options.horizon,
         estimates=estimates,
         reference=arms[0],

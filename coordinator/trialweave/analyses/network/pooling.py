@@ -1,15 +1,16 @@
 """From trials' contrasts to every pair's effect, its direct and indirect parts, and the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
 from scipy.special import stdtr
 
+from trialweave.analyses.meta.asymmetry import FEWEST_TRIALS, Funnel, last_slope, predictor_for
 from trialweave.analyses.meta.result import JointTest, PooledEstimate, prediction_interval
 from trialweave.analyses.network.result import Comparison, Ranking, versus
 from trialweave.analyses.results import Estimate, Interval
-from trialweave_numerics.networks import Contrasts, Network
+from trialweave_numerics.networks import Contrasts, Network, differences
 from trialweave_protocol.plan.network import Network as Options
 from trialweave_protocol.wire import Floats
 
@@ -76,6 +77,29 @@ class Pooled:
                 treated=treated, control=control, network=whole, trials=len(own), **parts
             )
         return comparisons
+
+    def funnel(
+        self, trials: Mapping[str, Contrasts], sizes: Mapping[str, int], measure: str
+    ) -> Funnel | None:
+        """Whether small trials favour their later arms, beyond what each comparison explains."""
+        if len(trials) < FEWEST_TRIALS:
+            return None
+        predictor, points, blocks = predictor_for(measure, [*sizes.values()]), {}, []
+        effects = dict(zip(self.arms, self.fit.effects.tolist(), strict=True))
+        for name, trial in trials.items():
+            first, smallness = min(trial.arms, key=self.arms.index), np.zeros(len(trial.arms))
+            for place, arm in enumerate(trial.arms):
+                if arm != first:
+                    value, variance = trial.pair(arm, first)
+                    residual, se = value - effects[arm] + effects[first], variance**0.5
+                    points[f"{name}: {versus(arm, first)}"] = residual, se
+                    smallness[place] = sizes[name] ** -0.5 if predictor == "size" else se
+            columns = trial.design(self.arms)[:, 1:], differences(len(smallness)) @ smallness
+            blocks.append(trial.turned[0] @ np.column_stack([trial.values, *columns]))
+        stacked = np.vstack(blocks)
+        variances = np.concatenate([trial.turned[1] for trial in trials.values()])
+        slope = last_slope(stacked[:, 0], variances, stacked[:, 1:][:, stacked[:, 1:].any(axis=0)])
+        return Funnel(points=points, centre=0, predictor=predictor, slope=slope)
 
     def rankings(self, sign: int) -> dict[str, Ranking]:
         """The highest `sign` × effect ranks first. The draws are the same in every run."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from trialweave.analyses.meta.asymmetry import Funnel
 from trialweave.analyses.meta.result import EffectLine, JointTest, Matrix, PooledEstimate
 from trialweave.analyses.results import (
     AnalysisResult,
@@ -73,6 +74,7 @@ class Result(AnalysisResult):
     first: Literal["lower", "higher"]  # the end of the outcome that ranks first
     rankings: dict[str, Ranking]
     tests: dict[str, JointTest] = {}  # that no arm's effect varies with a moderator
+    funnel: Funnel | None = None
     small_trials: int = 0  # that count through a total, and have no row
     published: list[str] = []
     horizon: float | None = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from trialweave.analyses.network.result import versus
 from trialweave.analyses.results import Estimate
 from trialweave.report.account import LEVEL, Account, Interaction, evidence
+from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.network import NetworkPlot
 from trialweave.report.formats import listed, number, p_clause, p_value, percent
@@ -121,6 +122,11 @@ class NetworkAccount(Account):
     def parts(self) -> Iterator[Part]:
         yield from (self._league(), self._ranks(), self._sources())
         yield from self._agreement()
+        note = (
+            "Each point is a trial's contrast with its first arm, less the network's, so the plot "
+            "makes sense only if the arms are listed from older to newer. "
+        )
+        yield from funnel_parts(self.result.funnel, self.measure, note)
         yield self._trials()
 
     def _league(self) -> Part:

@@ -11,6 +11,7 @@ from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.baseline import spread_of
 from trialweave.report.calculator import Setting, Surface, columns_of
 from trialweave.report.figures.curves import Curve, curve_parts
+from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import (
     counted,
@@ -171,6 +172,7 @@ class RegressionAccount(Account):
         yield from self._tests()
         yield from self._across()
         yield from self._leaving_one_out()
+        yield from funnel_parts(self.result.funnel, self.measure)
 
     def _curve(self, name: str) -> Curve | None:
         result = self.result
