@@ -111,12 +111,15 @@ def spread_of(checks: Checks, name: str) -> Summary | None:
     return summary if summary and not math.isnan(summary.sd) else None
 
 
-def baseline_parts(checks: Checks, analysis: str, covariates: Sequence[str]) -> Iterator[Part]:
+def baseline_parts(
+    checks: Checks, analysis: str, covariates: Sequence[str], order: Sequence[str] = ()
+) -> Iterator[Part]:
+    """`order` has a network's arms."""
     everyone = randomised(checks)
     if not (everyone.groups and (covariates or everyone.keys())):
         return
-    arms = list(dict.fromkeys(group.arm for group in everyone.groups))
-    if {*arms} <= {"treated", "control"}:
+    arms = [arm for arm in order if any(group.arm == arm for group in everyone.groups)]
+    if not arms:
         columns = {arm.title(): randomised(checks, arm) for arm in ("treated", "control")}
     else:
         columns = {arm: randomised(checks, arm) for arm in arms}

@@ -12,7 +12,7 @@ from trialweave.report.estimates import credibility, estimates_table
 from trialweave.report.figures import Figure
 from trialweave.report.integrity import integrity
 from trialweave.report.methods import account_of
-from trialweave.report.parts import Part
+from trialweave.report.parts import Part, extra
 
 if TYPE_CHECKING:
     from trialweave.results import Results
@@ -65,7 +65,8 @@ class Contents:
         for account in self.accounts.values():
             if fullest[_population(account)] is account and account.checks.baseline:
                 covariates = list(account.options.rows(account.plan).covariates)
-                yield from baseline_parts(account.checks, account.name, covariates)
+                arms = list(extra(account.result, "arms") or ())
+                yield from baseline_parts(account.checks, account.name, covariates, arms)
         yield from integrity(self.results.checks)
 
 

@@ -51,7 +51,7 @@ class Plate:
         if title := results.plan.title:
             yield title if title.endswith((".", "?", "!")) else f"{title}."
         if account:
-            if treatment := account.treatment:
+            if (treatment := account.treatment) and not treatment.arms:
                 yield f"It compares {contrast(treatment)}."
             yield account.byline
             yield from (f"{what}: {listed(sites)}." for what, sites in absences(account.result))

@@ -11,14 +11,15 @@ from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.network import NetworkPlot
-from trialweave.report.formats import listed, number, p_clause, p_value, percent
+from trialweave.report.formats import counted, listed, number, p_clause, p_value, percent
 from trialweave.report.parts import LONG, Part, extra
 from trialweave.report.tables import Table
+from trialweave_protocol.variables import Treatment
 
 if TYPE_CHECKING:
     from trialweave.analyses.network.result import Result, TrialArms
 
-_MOST_STATED, _MOST_IN_A_SQUARE = 8, 7  # arms
+_MOST_STATED, _MOST_IN_A_SQUARE = 8, 5  # arms
 _POOLINGS = {"reml": "restricted maximum likelihood", "dl": "the method of moments"}
 
 
@@ -28,6 +29,16 @@ class NetworkAccount(Account):
     @property
     def method(self) -> str:
         return f"network of {len(self.result.arms)} arms"
+
+    @property
+    def treatment(self) -> Treatment | None:
+        """Without the arms that only published trials have."""
+        result, planned = self.result, super().treatment
+        here = [each.arms for name, each in result.trials.items() if name not in result.published]
+        if not planned or not result.published:
+            return planned
+        arms = {name: codes for name, codes in planned.arms.items() if any(name in a for a in here)}
+        return planned.model_copy(update={"arms": arms})
 
     @property
     def main(self) -> dict[str, Estimate]:
@@ -136,7 +147,7 @@ class NetworkAccount(Account):
                 [key, show(each.network), p_value(each.network.p)] for key, each in pairs.items()
             ]
             table = Table(["Comparison", f"{self.measure.heading} (95% CI)", "p"], rows)
-            return Part("League table", table, "Every pair of arms.", closed=True)
+            return Part("League table", table, "Every pair of arms.", len(rows) > 2 * LONG)
         rows = [
             [
                 arm,
@@ -239,6 +250,10 @@ class NetworkAccount(Account):
             f"{self.measure.name}s among its arms with their covariance{adjusted}, and these "
             "were pooled by generalised least squares."
         ]
+        if result.sites_used and result.published:
+            sentences.append(
+                f"The network included {counted(len(result.published), 'published trial')}."
+            )
         if options.published and options.published.corrected:
             sentences.append("A published trial with an empty cell had ½ added to every cell.")
         if self.random:
