@@ -76,21 +76,20 @@ def test_a_constant_effect_is_fitted_as_nearly_constant():
     assert results.analyses["only"].heterogeneity.p > 0.05
 
 
-def test_an_odd_site_is_not_harmed_by_borrowing_and_does_not_stop_the_others():
+def test_an_odd_site_stands_apart_and_does_not_stop_the_others():
     def effect(x, site):
         return x.a + x.b.abs() if site else -x.c
 
-    together, alone = [], []
+    found = []
     for seed in (4, 5, 6):
-        sites = federation([400] * 5, effect, seed)
-        whole = fit(sites)
+        whole = fit(federation([400] * 5, effect, seed))
         unusual = [trial.unusual for trial in whole.analyses["only"].trials.values()]
         assert unusual[0] > 0.9 > 0.3 > max(unusual[1:])
-        together.append([errors(whole, effect, site)[0] for site in (0, 1)])
-        alone.append([errors(fit({f"s{k}": sites[f"s{k}"]}), effect, k)[0] for k in (0, 1)])
-    odd, usual = np.sum(together, axis=0) / np.sum(alone, axis=0)
-    assert odd < 1.1
-    assert usual < 0.6
+        found.append([errors(whole, effect, site)[0] for site in (0, 1)])
+    odd, usual = np.mean(found, axis=0)
+    # At one site each coefficient costs 0.01, so an intercept and all three lines would cost 0.04.
+    assert odd < 0.05
+    assert usual < 0.03
 
 
 @pytest.mark.parametrize("sizes", [[1200], [800, 400]])

@@ -118,7 +118,7 @@ def _without_empty_arms(cohort: Cohort, found: Allocation) -> Generator[Statisti
 def _model(found: Allocation, values: Floats) -> SmallModel | None:
     if not found.groups:
         return None
-    influence = np.linalg.pinv(found.design).T
+    influence = np.asarray(np.linalg.pinv(found.design).T, dtype=np.float64)
     fit = Fit(values @ influence, influence.T @ influence / 4, influence)
     return SmallModel(Basis(terms=((), *found.groups)), Estimates.linear(fit, of_outcome=False))
 

@@ -45,7 +45,9 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
     permit, guarded = federation.permit(SumModeration), bool(summed.noise.any())
     sizes = {n: sum(o.analysed(guarded)) for n, o in federation.roster.answering(permit).items()}
     people = max(sum(sizes.values()), 1)
-    moderation = Moderation.of(survey.vocabulary, derive(federation, permit), *summed, people)
+    moderation = Moderation.of(
+        survey.vocabulary, derive(federation, permit), summed.values, summed.noise, people
+    )
     products = moderation.terms, moderation.gram, moderation.noise
     population = Population(survey.vocabulary, *products)
 

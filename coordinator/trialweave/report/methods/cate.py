@@ -17,7 +17,8 @@ _MAIN_SHARE = 0.2  # of the modelled variation
 _MOST_NAMED = 12  # covariates
 _HIERARCHY = (
     "We fitted a hierarchical model to the trials' summed statistics: one sparse Bayesian effect "
-    "surface for all trials, and for each trial a deviation shrunk towards zero."
+    "surface for all trials, and for each trial a deviation shrunk towards zero. Its "
+    "likelihood allowed for the noise that protects participants."
 )
 
 
