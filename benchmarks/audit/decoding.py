@@ -5,6 +5,7 @@ That flatters the reader, who could not linearise a site's own fit without its o
 and who is also shown the blurred figures that a site only decides by.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from unittest.mock import patch
 
@@ -121,7 +122,8 @@ def exact_sum(asked, cohort):
     if isinstance(request, SteeredRequest):
         with np.errstate(all="ignore"):
             return steered_sum(request, cohort, operation, asked.study.policy.guarded)
-    blur = asked.study.trials[""][request.rows.digest()].blur
+    blur = copy(asked.study.trials[""][request.rows.digest()].blur)
+    blur.cohort = cohort  # a search is sent one shift for each of these people
     return fixed_sum(
         request, Exit(blur, asked.study.policy, request).settled(operation(request, cohort))
     )
