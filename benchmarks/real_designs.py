@@ -3,7 +3,7 @@
     python real_designs.py DESIGN SEED FOLDER
 
 People are drawn from public data sets, so the covariates have their ties, spikes, skew and
-correlation. TRIALWEAVE_DATA names the folder that holds them (docs/benchmarks.md has the sources).
+correlation. TRIALWEAVE_DATA names the folder that holds them (docs/hierarchical.md lists them).
 None of these designs guided the learner.
 """
 
