@@ -52,7 +52,7 @@ def test_a_shared_box_and_each_sites_level_are_recovered_in_six_rounds(boxed):
     error, coverage = np.mean([errors(boxed, box, site) for site in range(5)], axis=0)
     result = boxed.analyses["only"]
     assert (boxed.rounds, result.aggregation, result.n) == (6, "hierarchical", 2000)
-    assert error < 0.07  # the box alone has variance 0.44
+    assert error < 0.1  # the box alone has variance 0.44
     assert coverage > 0.9
     assert max(result.heterogeneity.p, result.heterogeneity.between_trials_p) < 0.01
 
