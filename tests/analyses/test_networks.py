@@ -171,6 +171,13 @@ def test_a_network_in_two_pieces_is_refused_with_the_pieces_named():
     assert "2 pieces that no trial links: A, B, C; X, Y" in of_table(apart).error
 
 
+def test_inconsistency_allows_for_heterogeneity_being_estimated():
+    table = pd.concat([ARMS, ARMS.assign(study=ARMS.study + 3, mean=ARMS["mean"] * 1.5)])
+    plain, allowing = (of_table(table, interval=each).inconsistency for each in ("wald", "hksj"))
+    assert (allowing.df, allowing.denominator_df) == (2, 4)
+    assert allowing.p == pytest.approx((1 + plain.statistic / 4) ** -2)
+
+
 def test_ranks_follow_the_better_end_and_their_chances_add_up():
     result = of_table(ARMS, better="lower", pooling="common")
     assert list(result.rankings) == ["A", "B", "C"]

@@ -45,12 +45,14 @@ class Pooled:
 
     def tests(self) -> dict[str, JointTest | None]:
         whole, within = self.network.heterogeneity, self.network.within_designs()
+        # Few trials may show τ² within designs, and a chi-squared would take it as known.
+        known_from = within.df if self.df and within.df else None
         tests = {
-            "heterogeneity": (whole.q, whole.df),
-            "within_designs": (within.q, within.df),
-            "inconsistency": self.network.inconsistency(self.random),
+            "heterogeneity": (whole.q, whole.df, None),
+            "within_designs": (within.q, within.df, None),
+            "inconsistency": (*self.network.inconsistency(self.random), known_from),
         }
-        return {name: JointTest.of(q, df) if df else None for name, (q, df) in tests.items()}
+        return {name: JointTest.of(*test) if test[1] else None for name, test in tests.items()}
 
     def comparisons(self) -> dict[str, Comparison]:
         """The indirect estimate is what the network's and the direct one together imply."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from trialweave.analyses.meta.result import JointTest
 from trialweave.analyses.network.result import versus
 from trialweave.analyses.results import Estimate
 from trialweave.report.account import LEVEL, Account, Interaction, evidence
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
 
 _MOST_STATED, _MOST_IN_A_SQUARE = 8, 5  # arms
 _POOLINGS = {"reml": "restricted maximum likelihood", "dl": "the method of moments"}
+
+
+def _distribution(test: JointTest) -> str:
+    if test.denominator_df:
+        return f"{test.df} × F({test.df}, {test.denominator_df:.0f})"
+    return f"χ²({test.df})"
 
 
 class NetworkAccount(Account):
@@ -83,6 +90,8 @@ class NetworkAccount(Account):
                 f"There is {evidence(test.p)} that direct and indirect comparisons disagree "
                 f"({p_clause(test.p)})."
             )
+            if test.p < 2 * LEVEL and not result.within_designs:
+                sentences.append("No two trials have the same arms, so trials may simply differ.")
         elif any(not each.trials for each in result.comparisons.values()):
             sentences.append("No loop of trials allows the indirect comparisons to be checked.")
         return sentences + self.variation()
@@ -211,7 +220,7 @@ class NetworkAccount(Account):
             "Trials of different arms are consistent": result.inconsistency,
         }
         rows = [
-            [name, number(test.statistic, 2), f"χ²({test.df})", p_value(test.p)]
+            [name, number(test.statistic, 2), _distribution(test), p_value(test.p)]
             for name, test in tests.items()
             if test
         ]
