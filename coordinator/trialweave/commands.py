@@ -212,13 +212,13 @@ def report(folder: RunFolder) -> None:
     from trialweave.rounds.runner import Waiting
     from trialweave.running import rebuild
 
-    with _waiting_is_not_an_error():
-        try:
-            _finish(rebuild(folder), folder)
-        except Waiting as waiting:
-            if waiting.results is not None:
-                _show(waiting.results, folder)
-            raise
+    try:
+        _finish(rebuild(folder), folder)
+    except Waiting as waiting:
+        if waiting.results is not None:
+            _show(waiting.results, folder)
+        _say(f"{waiting.status}\nTo ask them again, repeat `trialweave run`.")
+        raise typer.Exit(WAITING) from None
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialweave_protocol.errors import Code, InputError
+from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse
@@ -29,7 +30,9 @@ def awaiting(book: Book) -> dict[str, Awaiting]:
     """By code, the new plans, and those that were asked for after their approval had ended."""
     asked: dict[str, set[str]] = {code: set() for code in book.proposals()}
     for entry in book.verify():
-        if entry.event in ("approved", "carried over", "revoked"):
+        # A site gives its standing only under a current approval.
+        stood = entry.operation == STANDING and entry.event != "refused"
+        if stood or entry.event in ("approved", "carried over", "revoked"):
             asked.pop(entry.contract, None)
         elif entry.event == "refused" and entry.detail.partition(":")[0] in NEED_APPROVAL:
             asked.setdefault(entry.contract, set()).add(entry.analyst)

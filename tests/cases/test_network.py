@@ -8,7 +8,6 @@ from commandline import PLAN
 from deployment.institutions import Institutions, succeed
 
 SIZES = {"leeds": 120, "oslo": 100}
-TWO_ROUNDS = PLAN + '[analyses.robust]\nmethod = "one-stage"\nvariance = "robust"\n'
 
 
 @pytest.fixture
@@ -24,9 +23,9 @@ def answer(federation, *names):
 
 
 def test_a_site_restarts_mid_run(federation):
-    plan = federation.plan(TWO_ROUNDS)
+    plan = federation.plan()
     expected = federation.in_process(plan)
-    for _ in "approval", "round 1", "round 2":
+    for _ in range(1 + expected[0]["rounds"]):
         assert federation.run(plan).status == 3
         # It stops after recording its answers and before they get anywhere.
         answer(federation, "leeds")

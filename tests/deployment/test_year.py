@@ -208,7 +208,8 @@ def files_are_sorted_and_corrected(year, text):
     year.begin(text)
     year.awaits(["york"], "data or policy changed")
     # What does not need York is finished, and can be reported meanwhile.
-    assert trialweave("report", year.path.with_suffix("")).status == 3
+    ran = trialweave("report", year.path.with_suffix(""))
+    assert (ran.status, "york: the site's data or policy changed" in ran.err) == (3, True)
     assert year.results()["north"] == results["north"]
     assert "waits for york" in year.results()["by_age"]["error"]
     year.act(["york"], "approve")
@@ -310,6 +311,10 @@ def a_plan_is_revoked(year, text):
     year.awaits(["leeds"], "has revoked the plan")
     year.begin(text.replace("A better title", "In disguise"))
     year.awaits(["leeds"], "no current approval")
+    succeed(year.federation.steward("leeds", "revoke", year.path))
+    year.begin(text.replace("A better title", "In disguise"))
+    year.awaits(["leeds"], "has revoked the plan")
+    assert "await you" not in year.federation.steward("leeds", "approvals").out
 
 
 def test_a_wait_for_an_expired_approval_or_a_spent_budget_says_so(tmp_path):

@@ -7,7 +7,7 @@ Each finished analysis' result is kept too, for later versions that would ask ot
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +33,7 @@ CREATE TABLE IF NOT EXISTS steps (analysis TEXT, step INTEGER, position INTEGER,
 CREATE TABLE IF NOT EXISTS answers (site TEXT, label TEXT, digest TEXT, statement TEXT,
     PRIMARY KEY (site, label, digest));
 CREATE TABLE IF NOT EXISTS records (analysis TEXT PRIMARY KEY, failed INTEGER, record BLOB);
+CREATE TABLE IF NOT EXISTS waits (site TEXT PRIMARY KEY, reason TEXT);
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 """
@@ -170,6 +171,15 @@ class Journal:
         with self._database:
             self._database.execute("DELETE FROM records WHERE analysis = ? AND failed", (analysis,))
             self._database.execute("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", row)
+
+    def store_waits(self, reasons: Mapping[str, str]) -> None:
+        with self._database:
+            self._database.executemany("REPLACE INTO waits VALUES (?, ?)", reasons.items())
+
+    def why_silent(self, site: str) -> str | None:
+        """As of the last time that the run waited for it."""
+        rows = self._database.execute("SELECT reason FROM waits WHERE site = ?", (site,))
+        return next((reason for (reason,) in rows), None)
 
     def _statement(self, text: str) -> Statement:
         """A changed digit would still parse, and quietly change the results."""

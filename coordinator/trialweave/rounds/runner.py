@@ -270,6 +270,10 @@ class Runner:
             if self._progress:
                 self._progress(step, len(asked) - len(waiting), len(asked))
         for site, reason in waiting.items():
-            self._awaited[site] = reason or (courier and courier.why_silent(site)) or "no answer"
+            self._awaited[site] = (
+                reason or (courier or self._journal).why_silent(site) or "no answer"
+            )
+        if waiting and courier:
+            self._journal.store_waits(self._awaited)
         if waiting:
             self._answered |= set(asked)

@@ -1,6 +1,6 @@
 """The steward's decisions: approving a plan, and revoking it."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.permits import Contract
@@ -152,6 +152,20 @@ def _remember(study: Study, book: Book) -> None:
             book.store_cohort(ApprovedCohort(study.digest, label, each.cohort.rows, each.hashes))
 
 
+def _declined(contract: Contract) -> Approval:
+    """A plan that only waits is turned down as an approval that never held."""
+    return Approval(
+        contract=contract.digest(),
+        title=contract.title,
+        approver="nobody",
+        expires=datetime.now(UTC),
+        data_hash="",
+        policy=contract.policy,
+        reserved=0,
+        mu_squared=0.0,
+    )
+
+
 def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
     """Revoke a plan, given whole or by the start of its approval code, and return its title.
 
@@ -159,7 +173,8 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
     plans that it was carried over from, or to, are revoked with it, or it could return renamed.
     """
     with ledger.transaction() as book:
-        approvals = book.approvals()
+        waiting = {code: _declined(each) for code, each in book.proposals().items()}
+        approvals = book.approvals() | waiting
         plans = {digest: book.contract(digest).plan_hash for digest in approvals}
         if isinstance(plan, str):
             named = {plans[digest] for digest in plans if digest.startswith(plan)}
@@ -168,7 +183,7 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
         if len(named) != 1:
             raise InputError(
                 f"{plan if isinstance(plan, str) else plan.title!r} is not the file or code of one "
-                "approved plan. `trialweave-site approvals` lists them, each with its code."
+                "approved or waiting plan. `trialweave-site approvals` lists them, each with its code."
             )
         matches = [each for digest, each in approvals.items() if plans[digest] in named]
         given = {grant.given for each in matches for grant in each.grants.values()}
