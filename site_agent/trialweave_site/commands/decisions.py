@@ -97,7 +97,7 @@ def revoke(
     folder: Folder = Path(),
     by: By = None,
 ) -> None:
-    """Stop answering a plan, or turn down one that waits. Answers that have left are not recalled."""
+    """Stop answering a plan, or turn down one that waits. No answer is recalled."""
     from trialweave_site.plans import read_contract
     from trialweave_site.release import approval
     from trialweave_site.site import ledger_of

@@ -183,7 +183,7 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
         if len(named) != 1:
             raise InputError(
                 f"{plan if isinstance(plan, str) else plan.title!r} is not the file or code of one "
-                "approved or waiting plan. `trialweave-site approvals` lists them, each with its code."
+                "approved or waiting plan. `trialweave-site approvals` lists their codes."
             )
         matches = [each for digest, each in approvals.items() if plans[digest] in named]
         given = {grant.given for each in matches for grant in each.grants.values()}
