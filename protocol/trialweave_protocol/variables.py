@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    Tag,
+    model_validator,
+)
 
 from trialweave_protocol.bands import band_names
 from trialweave_protocol.outcomes import KINDS, OutcomeKind
@@ -80,8 +88,17 @@ def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
             raise ValueError(f"{value!r} is listed twice; keep it in one place")
 
 
+# Tells an editor what the validator demands.
+_TWO_ARMS: dict[str, Any] = {
+    "required": ["treated", "control"],
+    "properties": {"treated": {"minItems": 1}, "control": {"minItems": 1}},
+}
+
+
 class Treatment(Section):
     """The arms that are compared. A value listed nowhere is an error."""
+
+    model_config = ConfigDict(json_schema_extra={"anyOf": [_TWO_ARMS, {"required": ["arms"]}]})
 
     column: str = Field(description="The column that holds each person's arm.")
     treated: Values = Field(default=(), description="The treated arm's value or values.")

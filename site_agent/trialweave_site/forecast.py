@@ -53,9 +53,10 @@ def _fill(result: Forecast, study: Study, permits: list[Permit]) -> None:
         summed = any(permit.masked and permit.small_trials for permit in permits)
         result.verdict = "answers only inside masked sums" if summed else "is left out"
         k = study.policy.smallest_arm
-        result.notes.append(f"To answer alone it needs {k} people in each arm.")
+        arms = "two arms" if rows.networked else "each arm"
+        result.notes.append(f"To answer alone it needs {k} people in {arms}.")
     if not len(cohort):
         result.notes.append("Nobody is analysed. Check the plan's codes and cohort against yours.")
-    elif not cohort.sizes.all():
+    elif sum(cohort.sizes > 0) < min(rows.arms, 2):
         result.notes.append("It has one arm only. Check the plan's treatment codes against yours.")
     result.notes += own_findings(cohort)

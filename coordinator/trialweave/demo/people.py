@@ -58,8 +58,9 @@ def _people(design: Design, n: int, random: Generator) -> pd.DataFrame:
         units = groups if clustered else np.arange(n)
         chance = expit(0.8 * first) if design.observational else treatment.probability or 0.5
         arm = (random.random(n)[units] < chance).astype(np.intp)
-        # Analyses may compare different arms. The first one's control stays the control.
+        # Analyses may compare different arms. A network has them all, in the plan's order.
         every = [rows.treatment.codes for rows in trials if rows.treatment]
+        every.sort(key=len, reverse=True)
         if len(codes := tuple(dict.fromkeys(each for arms in every for each in arms))) > 2:
             arm = random.integers(len(codes), size=n)[units]
         columns[treatment.column] = _coded(codes, arm)

@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from trialweave_protocol.captions import Caption, arm_names
+from trialweave_protocol.captions import Caption, arm_names, each_by_arm
 from trialweave_protocol.layout import (
     MODERATED,
     OVERALL,
@@ -27,16 +27,22 @@ from trialweave_protocol.wire import Floats, Wire
 FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy
 
 
-def _by_arm(rows: Rows, _: str) -> list[str]:
-    return [f"{cell}, {arm}" for cell in cells(rows) for arm in arm_names(rows)]
+def _effect_names(rows: Rows, model: str) -> list[str]:
+    """They fit a trial that has every arm. Another's effects are numbered."""
+    terms = ["", *(f" × {term}" for term in rows.moderating_terms if model == MODERATED)]
+    return [arm + term for arm in arm_names(rows)[1:] for term in terms]
 
 
 class ArmContrasts(Wire):
     """Of the arms that the trial's overview shows. With no variance there is no estimate."""
 
     # By model: for each later arm, its effect against the first, and then any interactions.
-    effects: dict[str, BlurredEstimates] = {}
-    counts: Annotated[tuple[int, ...], Caption("People", _by_arm)] = ()
+    effects: Annotated[
+        dict[str, BlurredEstimates], Caption("Against the first arm", _effect_names)
+    ] = {}
+    counts: Annotated[
+        tuple[int, ...], Caption("People", lambda rows, _: each_by_arm(rows, cells(rows)))
+    ] = ()
     numbers: Annotated[
         BlurredMeans, Caption("Centred and scaled", lambda rows, _: number_terms(rows))
     ]
