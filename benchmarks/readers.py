@@ -42,16 +42,16 @@ def write(path, n_rows, n_columns, style):
     path.write_bytes(path.read_bytes().replace(b".", mark.encode()))
 
 
-def ours(path, names, style, spelling=False):
-    numbers = () if spelling else set(names) - set(names[::5])
-    table = read_table(path, names, only=True, numbers=numbers)
+def ours(path, names, style, mapped=False):
+    known = {"undecided": names} if mapped else {"numbers": set(names) - set(names[::5])}
+    table = read_table(path, names, only=True, **known)
     for index, name in enumerate(names):
         table.numbers(name) if index % 5 else table.classify(name, [[each] for each in LEVELS])
 
 
-def as_text(path, names, style):
+def without_units(path, names, style):
     """As for variables that a site.toml gives no `unit`, whose spelling a plan may yet need."""
-    ours(path, names, style, spelling=True)
+    ours(path, names, style, mapped=True)
 
 
 def pandas(path, names, style):
@@ -80,10 +80,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     print(
-        "| File | Columns used | pandas | trialweave | Numbers kept as text |"
-        + "\n"
-        + "| --- " * 5
-        + "|"
+        "| File | Columns used | pandas | trialweave | With no `unit` |" + "\n" + "| --- " * 5 + "|"
     )
     with TemporaryDirectory() as folder:
         path = Path(folder, "site.csv")
@@ -91,7 +88,7 @@ def main():
             apart(write, path, given.rows, given.columns, style)
             for used in dict.fromkeys([given.columns, 5]):
                 arguments = path, [f"x{index}" for index in range(used)], style
-                readers = pandas, ours, as_text
+                readers = pandas, ours, without_units
                 turns = [
                     [apart(measure, r, *arguments) for r in readers] for _ in range(given.repeats)
                 ]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -57,18 +58,15 @@ class Column:
     cells: pd.Series
     value_labels: Mapping[Any, str] = field(default_factory=dict)
     stored_as: str = ""  # what its numbers count, where that is neither a quantity nor days
+    read_text: Callable[[], Self] | None = None  # where its text was parsed and not kept
 
     @cached_property
     def _texts(self) -> pa.ChunkedArray:
         """Every cell of a column of text, or else the distinct ones that are text."""
-        if self._is_text:
+        if self.cells.dtype.type is str:
             return pa.table({"cells": self.cells})[0]
         cells = [] if self.cells.dtype.kind in "biuf" else self.distinct()[1]
         return pa.chunked_array([[cell for cell in cells if isinstance(cell, str)]], pa.string())
-
-    @property
-    def _is_text(self) -> bool:
-        return self.cells.dtype.type is str
 
     @cached_property
     def _signs(self) -> str:
@@ -113,7 +111,7 @@ class Column:
     def plain_numbers(self, rows: Integers | None, listed: Iterable[Value] = ()) -> Floats:
         """The numbers that need no closer look; NaN for the rest, and any that may be listed."""
         cells = self.at(rows)
-        if self._is_text:
+        if self.cells.dtype.type is str:
             numbers = np.require(self._cast(pa.array(cells)), requirements="W")
         elif cells.dtype.kind in "biuf":
             numbers = np.require(cells.astype(np.float64), requirements="W")
@@ -161,7 +159,7 @@ class Column:
         return text
 
     def key(self, cell: object) -> str | float:
-        return _key(text_of(cell), self.number(cell))
+        return _key(cell, self.mark)
 
     @cached_property
     def spellings(self) -> set[str]:
@@ -176,12 +174,12 @@ class Column:
         for index, group in enumerate(groups):
             for value in group:
                 exact.setdefault(text_of(value), index)
-                key = _listed_key(value)
+                key = _key(value)
                 loose[key] = index if loose.get(key, index) == index else NOT_LISTED
                 alike.setdefault(key, []).append(value)
 
         def group_of(value: Value) -> int:
-            return exact.get(text_of(value), loose.get(_listed_key(value), NOT_LISTED))
+            return exact.get(text_of(value), loose.get(_key(value), NOT_LISTED))
 
         def group_of_cell(cell: object) -> int:
             if (text := text_of(cell)) in exact:
@@ -217,22 +215,18 @@ class Column:
 
     def recode(self, mapping: Mapping[str, Value]) -> Self:
         olds, news = [[old] for old in mapping], np.array(list(mapping.values()), dtype=object)
-        codes, cells = self.distinct(
-            rows := np.flatnonzero(~np.isfinite(self.plain_numbers(None, mapping)))
-        )
+        rows = np.flatnonzero(~np.isfinite(self.plain_numbers(None, mapping)))
+        codes, cells = self.distinct(rows)
         found = self.match(olds, cells)[codes]
         recoded = self.blank(rows := rows[found >= 0]).cells
         if any(new != "" for new in news):
             recoded = recoded.astype(object)
             recoded.iloc[rows] = news[found[found >= 0]]
         # An old label must not attach to a new value that happens to equal its code.
-        kept = zip(
-            self.value_labels.items(), self.match(olds, list(self.value_labels)) < 0, strict=True
-        )
-        labels = {
-            code: label for (code, label), keep in kept if keep and code not in mapping.values()
-        }
-        return replace(self, cells=recoded, value_labels=labels)
+        kept = compress(self.value_labels, self.match(olds, list(self.value_labels)) < 0)
+        labels = {code: self.value_labels[code] for code in kept if code not in mapping.values()}
+        read_text = cache(lambda: read().recode(mapping)) if (read := self.read_text) else None
+        return replace(self, cells=recoded, value_labels=labels, read_text=read_text)
 
     def blank(self, rows: Integers) -> Self:
         return replace(self, cells=self.cells.mask(np.isin(np.arange(len(self.cells)), rows)))
@@ -253,15 +247,11 @@ def respelt(cell: object, value: Value) -> bool:
     return short != long != f"{short}.0" and long.strip("0.") == short.strip("0.") != ""
 
 
-def _listed_key(value: Value) -> str | float:
-    return _key(text_of(value), number_of(value, "."))
-
-
-def _key(text: str, number: float) -> str | float:
+def _key(cell: object, mark: str | None = ".") -> str | float:
     """What all spellings of a value have in common."""
     # Beyond 2**53, different ids round to the same float.
-    if not abs(number) < 2**53:
-        return fold(text)
+    if not abs(number := number_of(cell, mark)) < 2**53:
+        return fold(text_of(cell))
     # Stata stores 0.1 in single precision, where it is 0.10000000149.
     if not number.is_integer() and float(single := np.float32(number)) == number:
         return float(str(single))

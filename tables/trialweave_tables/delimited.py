@@ -3,7 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import mode
@@ -17,14 +18,25 @@ from trialweave_protocol.wire import Integers
 from trialweave_tables import layout
 from trialweave_tables.cells import INVISIBLE, fold, fold_name, readings, shared_mark
 from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import MOST_CELLS, MOST_ROWS, check_shape, no_rows, not_text
+from trialweave_tables.files import (
+    MOST_BYTES,
+    MOST_CELLS,
+    MOST_ROWS,
+    check_shape,
+    no_rows,
+    not_text,
+    opening,
+)
 from trialweave_tables.layout import CLOSING_ROWS, SEARCHED_ROWS, Row
 from trialweave_tables.lines import END, Block, Kind, TextFile
+from trialweave_tables.stored import stamps
+from trialweave_tables.summaries import MOST_LEVELS
 
 # In order of preference: commas are the likeliest to occur inside cells.
 _SEPARATORS = "\t;|,"
 _NO_SEPARATOR = "\x1f"
 _DECLARATION = re.compile(rb'"?sep=([\t !#-~])"?[\t;,| ]*$', re.IGNORECASE | re.MULTILINE)
+_PLAIN_OR_BLANK = re.compile(r"-?\d*[.,]?\d*([eE][+-]?\d+)?|NA")
 _SAMPLED_ROWS, _SAMPLED_BLOCKS = 1000, 16
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
 
@@ -34,9 +46,10 @@ def read_delimited(
     expected: Collection[str],
     only: Collection[str] | None,
     numbers: Collection[str],
+    undecided: Collection[str],
     encoding: str | None,
 ) -> list[Column]:
-    file = TextFile(path, encoding)
+    stamp, file = stamps([path]), TextFile(path, encoding)
     top = list(islice(file.blocks(), _SAMPLED_BLOCKS))
     separators = [each for each in _SEPARATORS if any(each.encode() in b.content for b in top)]
     if top and (declared := _DECLARATION.match(top[0].content)):
@@ -53,14 +66,11 @@ def read_delimited(
         raise no_rows(str(path))
     if separator != "," and _has_row_names(names, rows):
         names.insert(0, "")
+    start = sample[header.row + 1].position
     # Lines are counted beforehand only where the top suggests that a limit is near.
     n_lines = path.stat().st_size * sum(b.n_lines for b in top) // sum(len(b.content) for b in top)
     if 2 * n_lines > min(MOST_ROWS, MOST_CELLS // len(names)):
-        check_shape(
-            str(path),
-            sum(b.n_lines for b in file.blocks(sample[header.row + 1].position)),
-            len(names),
-        )
+        check_shape(str(path), sum(b.n_lines for b in file.blocks(start)), len(names))
 
     @cache
     def mark() -> str | None:
@@ -70,22 +80,42 @@ def read_delimited(
     # Semicolons are the habit of countries where the comma is the decimal mark.
     settled = assumed = "," if separator == ";" else "."
     kinds: dict[int, Kind] = dict.fromkeys(layout.chosen(names, only), "text")
+    wanted, perhaps = set(map(fold_name, numbers)), set(map(fold_name, undecided))
     if n_lines > _SAMPLED_ROWS:
         # A large file's numbers take less time to parse than to keep as text.
-        wanted, tops = set(map(fold_name, numbers)), list(zip_longest(*rows, fillvalue=""))
+        tops = list(zip_longest(*rows, fillvalue=""))
         for index in kinds.keys() & range(len(tops)):
-            if fold_name(names[index]) in wanted:
+            name = fold_name(names[index])
+            # The first column and the ids are always compared by their spelling.
+            is_id = not any(names[:index]) or layout.names_an_id(name)
+            if name in wanted or (name in perhaps and not is_id and _is_measured(tops[index])):
                 kinds[index] = "numbers"
             elif not any(map(readings, set(tops[index][:5]))) and all(tops[index]):
                 kinds[index] = "words"
         if own := [tops[index] for index in kinds if kinds[index] == "numbers"]:
             settled = shared_mark(own) or mark() or assumed
     width = max(mode(map(len, rows)), *(index + 1 for index, name in enumerate(names) if name))
-    body = _Body(separator, settled, names, width, sample[header.row + 1].position)
+    body = _Body(separator, settled, names, width, start)
     positions, cells, last = _read(file, body, {i: kinds[i] for i in kinds if i < width})
     guessed = not encoding and not file.encoding.startswith("utf")
     origin = Origin(str(path), names, "line", positions, mark, assumed, guessed)
-    return layout.data_columns(origin, cells, last)
+
+    def spelt(column: Column, index: int) -> Column:
+        with opening(path, MOST_BYTES):
+            text = _read(file, body, {index: "text"})[1][index]
+            if stamps([path]) != stamp:
+                raise InputError(f"{path} has changed since it was read. Run the analysis again.")
+        return replace(column, cells=text.iloc[: len(column.cells)])
+
+    columns = layout.data_columns(origin, cells, last)
+    for index, column in columns.items():
+        if column.cells.dtype.kind in "if" and fold_name(column.name) not in wanted:
+            columns[index] = replace(column, read_text=cache(partial(spelt, column, index)))
+    return list(columns.values())
+
+
+def _is_measured(cells: Sequence[str]) -> bool:
+    return len(set(cells)) > MOST_LEVELS and all(map(_PLAIN_OR_BLANK.fullmatch, cells))
 
 
 def _has_row_names(names: list[str], rows: Sequence[Sequence[str]]) -> bool:

@@ -161,7 +161,7 @@ def _filled(row: Row) -> dict[int, str]:
     return {place: text for place, text in enumerate(map(text_of, row.cells)) if text}
 
 
-def data_columns(origin: Origin, cells: Mapping[int, pd.Series], last: Row) -> list[Column]:
+def data_columns(origin: Origin, cells: Mapping[int, pd.Series], last: Row) -> dict[int, Column]:
     """The columns that have a name or a value, without a closing row of totals."""
     columns = {i: Column(origin.titles[i] or f"column {i + 1}", origin, cells[i]) for i in cells}
     if _ends_in_totals(origin, columns, last):
@@ -169,7 +169,9 @@ def data_columns(origin: Origin, cells: Mapping[int, pd.Series], last: Row) -> l
         columns = {
             i: Column(own.name, origin, own.cells.iloc[:-1].copy()) for i, own in columns.items()
         }
-    return [c for i, c in columns.items() if origin.titles[i] or any(map(text_of, c.distinct()[1]))]
+    return {
+        i: c for i, c in columns.items() if origin.titles[i] or any(map(text_of, c.distinct()[1]))
+    }
 
 
 def _ends_in_totals(origin: Origin, columns: Mapping[int, Column], last: Row) -> bool:

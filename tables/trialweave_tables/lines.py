@@ -7,6 +7,7 @@ from io import BytesIO
 from itertools import chain, pairwise, repeat, takewhile
 from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -129,10 +130,11 @@ class TextFile:
         """
         names, end = range(max(kinds) + 1), f"{separator}{END}\n".encode()
         header = separator.join(map(str, names)).encode() + b"\n"
+        parts = chain([header], (block.content.replace(b"\n", end) for block in blocks))
         text = pd.ArrowDtype(pa.large_string())
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
-                _Stream(chain([header], (block.content.replace(b"\n", end) for block in blocks))),
+                SimpleNamespace(read=lambda _: next(parts, b""), __iter__=parts.__iter__),
                 sep=separator,
                 header=0,
                 names=names,
@@ -150,17 +152,6 @@ class TextFile:
             if not (own.dtype.kind in "if" if kind == "numbers" else is_string_dtype(own)):
                 raise ValueError(f"column {index} is not of {kind}")
         return frame
-
-
-class _Stream:
-    def __init__(self, parts: Iterator[bytes]) -> None:
-        self._parts = parts
-
-    def __iter__(self) -> Iterator[bytes]:
-        return self._parts
-
-    def read(self, size: int = -1) -> bytes:
-        return next(self._parts, b"")
 
 
 def _well_quoted(row: list[str], content: bytes) -> bool:

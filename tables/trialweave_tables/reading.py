@@ -25,12 +25,14 @@ def read_table(
     encoding: str | None = None,
     only: bool = False,
     numbers: Collection[str] = (),
+    undecided: Collection[str] = (),
 ) -> Table:
     """Read a data file or a data frame. A file with an unknown suffix is read as CSV.
 
     `expected` holds column names that the caller hopes for. They help to find the header, the
     separator and the sheet, and some may be absent. With `only`, no others need be kept.
-    Of those in `numbers`, the spelling need not be kept. `name` labels a data frame in messages.
+    Of those in `numbers`, the spelling need not be kept. Of those in `undecided`, it may be
+    left in the file until a level or a label needs it. `name` labels a data frame in messages.
     """
     kept = expected if only else None
     if isinstance(source, pd.DataFrame):
@@ -48,4 +50,4 @@ def read_table(
             return Table.of(read_statistical(path, kept, encoding))
         if suffix == ".parquet":
             return Table.of(read_parquet(path, kept))
-        return Table.of(read_delimited(path, expected, kept, numbers, encoding))
+        return Table.of(read_delimited(path, expected, kept, numbers, undecided, encoding))

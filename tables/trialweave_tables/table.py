@@ -50,6 +50,10 @@ class View(NamedTuple):
     def distinct(self) -> Distinct:
         return self.column.distinct(self.rows)
 
+    def spelt(self) -> "View":
+        """With its numbers as they were written, as codes need them."""
+        return self._replace(column=read()) if (read := self.column.read_text) else self
+
     def place(self, row: int) -> str:
         origin = self.column.origin
         return f"{origin.unit} {origin.positions[self.rows[row]]}"
@@ -133,7 +137,7 @@ class Table:
         Given `unlisted`, a cell in no group is an error whose message ends with that cure.
         When `filtering`, nothing else would show that a quoted code took another, so that is one.
         """
-        view = self.view(column)
+        view = self.view(column).spelt()
         source = view.column
         codes, cells = view.distinct()
         found = source.match([missing, *groups], cells)
@@ -166,7 +170,7 @@ class Table:
 
     def labels(self, column: str) -> Objects:
         """Each cell's value label, or else its canonical text; "" if it is missing."""
-        view = self.view(column)
+        view = self.view(column).spelt()
         source = view.column
         codes, cells = view.distinct()
         texts = [source.value_labels.get(cell) or source.text(cell) for cell in cells]

@@ -37,10 +37,7 @@ class _Sheet(NamedTuple):
 def read_workbook(
     path: Path, expected: Collection[str], only: Collection[str] | None, sheet: str | None
 ) -> list[Column]:
-    sheets = _sheets(path, expected, sheet)
-    # An empty form has the data's header, and a codebook may have more rows than the data.
-    sheets = [found for found in sheets if found.rows[found.header.row + 1 :]]
-    if not sheets:
+    if not (sheets := _sheets(path, expected, sheet)):
         raise no_rows(str(path))
     best = max(sheets, key=lambda found: (found.header.hits, _n_numbers(found), len(found.rows)))
     rivals = [repr(found.name) for found in sheets if found.header.hits == best.header.hits > 0]
@@ -50,10 +47,8 @@ def read_workbook(
             "Name one as `sheet`, or save it as a file of its own."
         )
     name = f"{path} (sheet {best.name!r})"
-    names, below = (
-        layout.column_names(name, best.rows, best.header),
-        best.rows[best.header.row + 1 :],
-    )
+    names = layout.column_names(name, best.rows, best.header)
+    below = best.rows[best.header.row + 1 :]
     positions, last = layout.data_rows(name, names, below, len(names))
     body = list(map({row.position: row.cells for row in below}.__getitem__, positions))
     mark = cache(lambda: shared_mark(zip(*body[:1000], strict=True)))
@@ -61,7 +56,8 @@ def read_workbook(
         index: pd.Series([row[index] for row in body], dtype=object)
         for index in layout.chosen(names, only)
     }
-    return layout.data_columns(Origin(name, names, "row", np.array(positions), mark), cells, last)
+    origin = Origin(name, names, "row", np.array(positions), mark)
+    return list(layout.data_columns(origin, cells, last).values())
 
 
 def _n_numbers(sheet: _Sheet) -> int:
@@ -76,18 +72,12 @@ def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_
     try:
         _check_size(path)
         with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
-            names = [
-                sheet.name
-                for sheet in book.sheets_metadata
-                if (
-                    sheet.visible == SheetVisibleEnum.Visible
-                    if wanted is None
-                    else fold(sheet.name) == fold(wanted)
-                )
-            ]
-            if wanted is not None and not names:
-                known = ", ".join(map(repr, book.sheet_names))
-                raise InputError(f"{path} has no sheet {wanted!r}. Its sheets are {known}.")
+            names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+            if wanted is not None:
+                names = [name for name in book.sheet_names if fold(name) == fold(wanted)]
+                if not names:
+                    known = ", ".join(map(repr, book.sheet_names))
+                    raise InputError(f"{path} has no sheet {wanted!r}. Its sheets are {known}.")
             for name in names:
                 sheet = book.get_sheet_by_name(name, load_merged_cells=True)
                 check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
@@ -95,7 +85,8 @@ def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_
                     sheets.append(_Sheet(name, rows, layout.find_header(rows, expected)))
     except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise unreadable(path, "workbook", error) from None
-    return sheets
+    # An empty form has the data's header, and a codebook may have more rows than the data.
+    return [found for found in sheets if found.rows[found.header.row + 1 :]]
 
 
 def _grid(sheet: Any) -> list[list[Any]]:

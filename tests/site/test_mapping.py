@@ -1,10 +1,14 @@
 """A site's own names, codes and units give the same results as a clean file."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from simulated import analyse, trials
 from trialweave import InputError, run
+from trialweave_site.checks.values import run_of_codes
+from trialweave_site.cohort.dataset import Dataset
+from trialweave_site.settings import Settings
 
 BY_AGE = {"method": "two-stage", "moderators": ["age", "sex"]}
 MAPPED = """
@@ -48,14 +52,12 @@ def test_a_file_that_holds_several_trials(tmp_path):
         f'name = "enclave"\n[data]\nfile = "all.csv"\ntrial = "STUDY"\n[variables]\n{variables}'
     )
     (tmp_path / "site.toml").write_text(settings)
-    together, apart = analyse(tmp_path, **BY_AGE), analyse(sites, **BY_AGE)
+    # Sites of other names draw other noise.
+    together, apart = (analyse(each, policy="open", **BY_AGE) for each in (tmp_path, sites))
     assert together["sites_used"] == ["enclave"]
     assert together["trials"].keys() == apart["trials"].keys()
     for key, estimate in apart["estimates"].items():
-        assert together["estimates"][key]["estimate"] == pytest.approx(
-            estimate["estimate"],
-            abs=0.1 * estimate["se"],  # the anchor's secret noise differs
-        )
+        assert together["estimates"][key]["estimate"] == pytest.approx(estimate["estimate"])
 
 
 def test_a_cohort_filter_is_in_the_plans_unit(tmp_path):
@@ -122,3 +124,46 @@ def test_a_plans_missing_code_blanks_a_time_only_where_it_could_not_be_one():
     outcome = {"column": "time", "type": "survival", "status": "y", "event": 1, "no_event": 0}
     outcome["missing"] = [9, 9999, -1, "unknown"]
     assert analyse({"s00": frame}, method="two-stage", outcome=outcome)["n"] == 285
+
+
+def test_a_run_of_missing_codes_is_refused_until_the_plan_says_what_it_is():
+    frame = trials([200])["s00"]
+    frame.loc[:9, "age"] = [-1, -2] * 5
+
+    def result(data=frame, **age):
+        options = {"method": "two-stage", "moderators": "age", "policy": "open"}
+        return analyse({"s00": data}, covariates={"age": {"type": "number", **age}}, **options)
+
+    for age in {}, {"range": {"min": 0}}:
+        with pytest.raises(InputError, match=r"'age', row 1: .* -1, -2\. .*`missing`.*`range`"):
+            result(**age)
+    clean = result(frame.assign(age=frame.age.mask(frame.age < 0)))
+    assert result(missing=[-1, -2])["estimates"] == clean["estimates"]
+    assert result(range={"min": -2})["n"] == 200
+
+
+@pytest.mark.parametrize("n", [40, 300, 3000])
+def test_runs_of_codes_are_told_from_the_tail_of_a_change_score(n):
+    random = np.random.default_rng(n)
+    ages, incomes = random.integers(25, 90, n), random.lognormal(9, 1, n).round()
+    for measured in ages, incomes * (ages > 40):
+        assert run_of_codes(np.append(measured, [-1, -2, -2.0])) == [-1, -2]
+    assert run_of_codes(np.append(ages % 11, [-8.0, -9] * (n // 10))) == [-8, -9]
+    changes = (random.normal(z * sd, sd, n).round() for z in np.linspace(0, 4, 50) for sd in (2, 9))
+    assert not any(map(run_of_codes, changes))
+
+
+def test_codes_that_look_like_measurements_keep_their_spelling_in_a_large_file(tmp_path):
+    codes = [*(f"{250 + row % 97}.2" for row in range(3000)), "250.10", "250.1", "042", "999", "NA"]
+    text = "arm,dx\n" + "".join(f"{row % 2},{code}\n" for row, code in enumerate(codes))
+    (tmp_path / "a.csv").write_text(text + "\nSource: made up\n")
+    (tmp_path / "site.toml").write_text(
+        'name="a"\n[data]\nfile="a.csv"\n[variables]\narm={}\ndx={missing=[999]}'
+    )
+    table, stale = (Dataset.read(tmp_path, Settings.read(tmp_path)).table for _ in range(2))
+    np.testing.assert_array_equal(table.numbers("dx")[-5:], [250.1, 250.1, 42, np.nan, np.nan])
+    assert table.labels("dx").tolist() == [*codes[:-2], "", ""]
+    assert table.classify("dx", [["250.10"]])[-5:].tolist() == [0, -2, -2, -1, -1]
+    (tmp_path / "a.csv").write_text(text.replace("042", "43"))
+    with pytest.raises(InputError, match="has changed since it was read"):
+        stale.labels("dx")

@@ -1,6 +1,5 @@
 """From a site's own files to a table under the plans' names and codes."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,21 +26,13 @@ class Mapped(NamedTuple):
 def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None]:
     """The site's people, and those of its first file who have no row in the joined one."""
     data, variables = settings.data, settings.variables
-    expected = list(filter(None, [data.id, data.trial]))
-    for name, variable in variables.items():
-        expected += _columns_of(name, variable)
-    numbers = [
-        each.column or name
-        for name, each in variables.items()
-        if each.unit and not (each.since or each.recode)
-    ]
-    first = _read(folder, data, expected, numbers, data.encoding)
+    first = _read(folder, data, settings)
     if not (data.id and data.join):
         if data.id:
             _require_one_row_each(first, data.id, data.trial)
         return _mapped(first, data, variables), None
 
-    second = _read(folder, data.join, expected, numbers, data.encoding)
+    second = _read(folder, data.join, settings)
     own, others = pairs(first, second, on=data.id)
     left, right = first.take(own), second.take(others)
     for name, variable in variables.items():
@@ -68,20 +59,24 @@ def _columns_of(name: str, variable: Variable) -> list[str]:
     return [variable.column or name, *filter(None, [variable.since]), *variable.asked]
 
 
-def _read(
-    folder: Path,
-    source: Source,
-    expected: Collection[str],
-    numbers: Collection[str],
-    encoding: str | None,
-) -> Table:
+def _read(folder: Path, source: Source, settings: Settings) -> Table:
+    data, numbers, undecided = settings.data, list[str](), list[str]()
+    spelt = [*filter(None, [data.id, data.trial]), *source.keep]
+    for name, variable in settings.variables.items():
+        own, *others = _columns_of(name, variable)
+        spelt += others
+        if variable.since or variable.recode or (variable.asked and not variable.unit):
+            spelt.append(own)
+        else:
+            (numbers if variable.unit else undecided).append(own)
     table = read_table(
         folder / source.file,
-        [*expected, *source.keep],
+        [*spelt, *numbers, *undecided],
         sheet=source.sheet,
-        encoding=source.encoding or encoding,
+        encoding=source.encoding or data.encoding,
         only=True,
         numbers=numbers,
+        undecided=set(map(fold_name, undecided)) - set(map(fold_name, spelt)),
     )
     table = table.take(selected(table, source.keep))
     if not len(table):
