@@ -35,8 +35,9 @@ def people():
 
 
 @cache
-def clean():
-    return analyse({"a": people()}, **BY_AGE)
+def clean(policy=None):
+    """Noise differs with the rows and the plan, so where those differ the policy is `open`."""
+    return analyse({"a": people()}, policy=policy, **BY_AGE)
 
 
 def site(folder, data, variables=AS_THEY_ARE):
@@ -149,8 +150,10 @@ def test_spss_labels_stand_for_codes_and_its_own_missing_codes_are_missing(tmp_p
     labels, missing = {"sex": {1: "M", 2: "F"}}, {"age": [99]}
     path = tmp_path / "a.sav"
     pyreadstat.write_sav(rows, path, variable_value_labels=labels, missing_ranges=missing)
-    for key, ours in analyse({"a": path}, **BY_AGE)["estimates"].items():
-        assert_matches(ours, *(clean()["estimates"][key][part] for part in ("estimate", "se")))
+    for key, ours in analyse({"a": path}, policy="open", **BY_AGE)["estimates"].items():
+        assert_matches(
+            ours, *(clean("open")["estimates"][key][part] for part in ("estimate", "se"))
+        )
 
 
 # REDCap
@@ -189,9 +192,9 @@ def test_redcap_events_and_repeating_forms_as_codes_or_labels(tmp_path, labelled
     data = 'file = "export.csv"\nid = "record_id"\n'
     events = """keep = { redcap_event_name = "baseline_arm_1", redcap_repeat_instrument = "" }
         join = { file = "export.csv", keep = { redcap_event_name = "month_6_arm_1" } }"""
-    result = analyse(site(tmp_path, data + events, variables), **BY_AGE)
-    assert result["estimates"] == clean()["estimates"]
-    low, high = result["trials"]["a"]["lost_treated"]
+    folder = site(tmp_path, data + events, variables)
+    assert analyse(folder, policy="open", **BY_AGE)["estimates"] == clean("open")["estimates"]
+    low, high = analyse(folder, **BY_AGE)["trials"]["a"]["lost_treated"]
     assert 0 < low <= 12 <= high
     with pytest.raises(InputError, match="the joined rows have it too, with other values"):
         analyse(site(tmp_path, data + events, variables.replace(", joined = true", "")), **BY_AGE)
@@ -294,10 +297,10 @@ def test_a_site_names_its_code_page(tmp_path):
 def test_none_and_na_can_be_real_categories(tmp_path):
     people().replace({"F": "None", "M": "NA"}).to_csv(tmp_path / "a.csv")
     covariates = COVARIATES | {"sex": {"type": "category", "levels": ["None", "NA"]}}
-    ours = analyse(tmp_path, covariates=covariates, **BY_AGE)["estimates"]
+    ours = analyse(tmp_path, covariates=covariates, policy="open", **BY_AGE)["estimates"]
     assert (
         ours["treatment:sex[NA]"]["estimate"]
-        == clean()["estimates"]["treatment:sex[M]"]["estimate"]
+        == clean("open")["estimates"]["treatment:sex[M]"]["estimate"]
     )
 
 
