@@ -12,7 +12,7 @@ from trialweave.rounds.records import as_recorded
 from trialweave.rounds.releases import Release, releases
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.harmonisation import Harmonisation
-from trialweave_protocol.messages import Statement
+from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.roster import by_name
 from trialweave_protocol.variables import Rows
 
@@ -64,7 +64,7 @@ def _releases(journal: Journal, signed: Mapping[str, Statement]) -> Iterator[Rel
     """With what that version's rules withheld or altered."""
     contract, answered = journal.contract(), journal.answered()
     rows = {permit.rows.digest(): permit.rows for permit in contract.permits}
-    groups = defaultdict(list)
+    groups: dict[tuple[Trial, str], list[Statement]] = defaultdict(list)
     for _, each in answered:
         groups[each.trial, each.operation] += [each] * bool(each.answer)
     for release in releases(answered, signed, contract):
