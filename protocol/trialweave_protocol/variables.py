@@ -16,7 +16,8 @@ from pydantic import (
 )
 
 from trialweave_protocol.bands import band_names
-from trialweave_protocol.outcomes import KINDS, OutcomeKind
+from trialweave_protocol.outcomes import KINDS
+from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.regression_models import (
     Family,
     Measure,

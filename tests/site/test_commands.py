@@ -162,7 +162,9 @@ def test_review_shows_the_answer_before_it_leaves():
 def test_a_plan_that_came_with_a_request_is_shown_before_it_is_approved(monkeypatch):
     assert "No plans await" in trialweave_site("approve").err
     assert enrol() == Code.NOT_APPROVED
-    code = re.search(r"- (\w{12})  “Synthetic”, from the operator", trialweave_site("approvals").out)[1]
+    code = re.search(
+        r"- (\w{12})  “Synthetic”, from the operator", trialweave_site("approvals").out
+    )[1]
     assert "by_age reads" in trialweave_site("check", code).out
     monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\n"))
     declined = trialweave_site("approve")

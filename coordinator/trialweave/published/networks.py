@@ -179,7 +179,7 @@ class _Reader:
             refuse("a contrast is listed twice, or sets an arm against itself. Correct it")
         rows = rows[(self.arms[:, rows] != "").all(axis=0)]
         arms = list(dict.fromkeys(self.arms[:, rows].T.ravel()))
-        if len(arms) < len({*map(fold, self.labels[:, rows].ravel())}):
+        if len(arms) < len({*map(fold, self.labels[:, rows].ravel().tolist())}):
             refuse("the plan merges two of its arms, which needs a row per arm. Keep them apart")
         if len(arms) < 2:
             self._note("Published studies with only one of the network's arms are left out", name)

@@ -31,7 +31,7 @@ def _axis(answers: Sequence[Marginals], place: int, levels: int) -> Axis:
     blank = Axis(levels=levels, blanks=missing > 0, blank_share=share)
     if levels:
         counted = [each.levels for _, each in own if len(each.levels) == levels]
-        counts = np.sum([np.zeros(levels), *counted], axis=0).clip(0) + 1e-9
+        counts = np.sum([(0.0,) * levels, *counted], axis=0).clip(0) + 1e-9
         shares = (counts / counts.sum()).round(4)
         return blank.model_copy(update={"shares": tuple(shares.tolist())})
     curves = [

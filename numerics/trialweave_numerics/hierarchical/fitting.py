@@ -82,7 +82,7 @@ def screen(
     terms, count = screened_terms(vocabulary), len(vocabulary.singles)
     response = figures.response.astype(np.float32)
     blocks = (terms[start : start + SCREEN_BLOCK] for start in range(0, len(terms), SCREEN_BLOCK))
-    slopes = np.hstack(
+    slopes: Floats = np.hstack(
         [np.zeros((response.shape[1], 0))]
         + [response.T @ crowd.design(each, contrasted).astype(np.float32) for each in blocks]
     )

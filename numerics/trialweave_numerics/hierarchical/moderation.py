@@ -109,7 +109,7 @@ class Moderation:
             variances * part**2,
             noise * part,
             max(squares, noise, 1e-12) * part**2 / people,
-            CLIPS[min(np.count_nonzero(lopsided), len(CLIPS) - 1)],
+            CLIPS[min(int(np.count_nonzero(lopsided)), len(CLIPS) - 1)],
         )
 
     @property

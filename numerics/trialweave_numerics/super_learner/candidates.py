@@ -55,7 +55,8 @@ class Library:
 
 
 def _line(design: Floats, outcome: Floats) -> Floats:
-    return np.linalg.solve(design.T @ design + 0.1 * np.eye(design.shape[1]), outcome @ design)
+    gram = design.T @ design + 0.1 * np.eye(design.shape[1])
+    return np.asarray(np.linalg.solve(gram, outcome @ design), float)
 
 
 def _regressor(name: str, n: int, seed: int) -> Any:

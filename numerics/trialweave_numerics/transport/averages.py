@@ -1,6 +1,6 @@
 """The outcome models' means in the target, and the last request of the trials."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,7 +53,8 @@ def linear_slopes(setting: Setting) -> Floats:
     covariance = tilting.final(setting).covariance
     if setting.recipe.logistic or covariance is None:
         return own[:terms]
-    return np.linalg.lstsq(covariance[:terms, :terms], covariance[:terms] @ own, rcond=1e-12)[0]
+    solved = np.linalg.lstsq(covariance[:terms, :terms], covariance[:terms] @ own, rcond=1e-12)
+    return np.asarray(solved[0], float)
 
 
 def _derivatives(setting: Setting) -> Floats:
@@ -124,8 +125,9 @@ def _from_table(setting: Setting) -> Averaged:
 
 def weigh_request(setting: Setting) -> Weigh:
     fitted, average = regressions.final(setting), averaged(setting)
+    shared: dict[str, Any] = setting.shared | {"counts": trial_counts(setting)}
     request = setting.permit(Weigh).request(
-        **setting.shared | {"counts": trial_counts(setting)},
+        **shared,
         ratio=tilting.final(setting).ratio,
         models=fitted.models,
         centres=average.means,

@@ -13,7 +13,9 @@ def floored(products: Floats, reach: Floats, floor: float) -> Floats:
 
 
 def inverse_of(matrix: Floats) -> Floats:
-    return np.linalg.pinv(matrix, rcond=1e-13, hermitian=True) if matrix.size else matrix
+    if not matrix.size:
+        return matrix
+    return np.asarray(np.linalg.pinv(matrix, rcond=1e-13, hermitian=True), float)
 
 
 def crowding(pairs: int, width: int) -> float:

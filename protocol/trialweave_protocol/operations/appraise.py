@@ -60,7 +60,7 @@ class SumGroups(OnTerms):
     operation = "sum-groups"
     briefly = "The effect and the outcome in four ranked groups"
     derived = (*OnTerms.derived, "centre", "lines", "noise")
-    follows = (Describe.operation, SumLines.operation)
+    follows: ClassVar[tuple[str, ...]] = (Describe.operation, SumLines.operation)
     discloses = (
         f"{_MASKED} the effect and the controls' mean outcome over all trials, in quarters ranked "
         "by predicted effect and again by predicted outcome, each blurred by about one person's "

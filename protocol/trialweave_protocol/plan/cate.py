@@ -120,7 +120,7 @@ class Cate(Options):
         return self._rows(plan, self.covariates, complete=False)
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
-        where = {
+        where: dict[str, Any] = {
             "analysis": name,
             "rows": self.rows(plan),
             "sites": self.trial_sites,
@@ -148,7 +148,7 @@ class Cate(Options):
         permits = [Permit.of(FitEffect, settings=settings, **where)] if self.fits_locally else []
         if self.borrows:
             settings["ensemble"] = self.aggregation
-            borrowing = where | {"sites": self.borrowing_sites}
+            borrowing: dict[str, Any] = where | {"sites": self.borrowing_sites}
             permits.append(Permit.of(Borrow, settings=settings, **borrowing))
         return permits
 

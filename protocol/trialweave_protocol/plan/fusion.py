@@ -125,7 +125,10 @@ class Fusion(Options):
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         rows = self.rows(plan)
         trials: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
-        site = trials | {"rows": self.observational_rows(plan), "sites": self.observational_sites}
+        site: dict[str, Any] = trials | {
+            "rows": self.observational_rows(plan),
+            "sites": self.observational_sites,
+        }
         settings = {
             "estimators": self.fitted,
             "alone": self.estimator != "auto",

@@ -140,7 +140,7 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
         fit = _estimates(design, OVERALL, True, request.robust).refit(np.zeros(len(own)))
         if is_covariance(fit.covariance, len(treatment.named) - 1):
             trial = Contrasts(tuple(treatment.named), fit.values, fit.covariance)
-            blocks[0] = score_of(request, trial, own.sizes * 1.0)[0][arms]
+            blocks[0] = score_of(request, trial, own.sizes.astype(float))[0][arms]
     return Total(np.concatenate(blocks))
 
 

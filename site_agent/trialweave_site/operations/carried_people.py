@@ -116,7 +116,7 @@ def _filled(design: Floats, lines: int) -> Floats:
     means = np.nansum(design, axis=0) / np.maximum((~blank).sum(axis=0), 1)
     centred = np.where(blank, 0, design - means)
     patterns: dict[bytes, list[int]] = {}
-    for column in np.flatnonzero(blank.any(axis=0)):
+    for column in np.flatnonzero(blank.any(axis=0)).tolist():
         patterns.setdefault(blank[:, column].tobytes(), []).append(column)
     whole = centred[:, :lines].T @ centred[:, :lines]
     for columns in patterns.values():
@@ -127,7 +127,8 @@ def _filled(design: Floats, lines: int) -> Floats:
         gram = whole[others][:, others] - unseen.T @ unseen - np.outer(totals, totals) / known
         cross = (centred[:, columns].T @ centred[:, :lines])[:, others].T
         slopes = np.linalg.solve(gram + _RIDGE * np.eye(len(others)), cross)
-        design[np.ix_(lacking, columns)] = means[columns] + (unseen - totals / known) @ slopes
+        blanks = np.ix_(lacking, np.array(columns))
+        design[blanks] = means[columns] + (unseen - totals / known) @ slopes
     return design
 
 

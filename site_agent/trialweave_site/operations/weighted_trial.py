@@ -26,7 +26,7 @@ def plain_means(people: People, centres: Floats) -> tuple[Floats, Floats]:
         people.outcome[:, None] - centres,
     )
     totals = np.sum(shares * outcome, axis=0)
-    units = np.count_nonzero(people.by_cluster(people.in_arm * 1.0), axis=0)
+    units = np.count_nonzero(people.by_cluster(people.in_arm.astype(float)), axis=0)
     # One unit has no spread of its own, so it is measured from the centre of all the trials.
     spread = outcome - (units > 1) * totals / len(outcome)
     return totals, shares * spread * np.sqrt(units / np.maximum(units - 1, 1))
@@ -94,7 +94,9 @@ def _carried(
     ridge = (
         1.0 if rows.sum() < _PEOPLE_PER_COLUMN * width or request.recipe.learners else 1e-9
     ) / 4
-    gram = weighted_products(design, rows * 1.0) + ridge * np.diag(request.features.reach[1:] ** 2)
+    gram = weighted_products(design, rows.astype(float)) + ridge * np.diag(
+        request.features.reach[1:] ** 2
+    )
     solver = rows[:, None] * (design @ np.linalg.pinv(gram, hermitian=True))
     gap = request.target_means[1:] - centre[1:]
     imputed, robust = rows / rows.sum() + solver @ gap, own + solver @ (gap - own @ design)

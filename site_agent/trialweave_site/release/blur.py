@@ -8,7 +8,7 @@ do not prove equal people. Titles, analyses' names and the order of rows key not
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -88,7 +88,7 @@ class Blur:
         cohort, arms = self.cohort, self.cohort.rows.arms
         names = [self.outcome_name(arm, each) for each in labels for arm in range(arms)]
         cell = level * arms + cohort.arm
-        totals = np.bincount(cell, cohort.summands, len(names))
+        totals = cast(Floats, np.bincount(cell, cohort.summands, len(names)))
         draws = self._lasting_each(_keys(names, totals))
         return Cells(cell, np.bincount(cell, minlength=len(names)), totals, draws)
 

@@ -50,7 +50,7 @@ def errors_in_few_events(
         yield within, error
         # The rest of the arm makes up for it, which spares the overall effect.
         yield (cohort.arm == cell % arms) & ~within, -error
-    for arm in np.flatnonzero(by_arm):
+    for arm in np.flatnonzero(by_arm).tolist():
         yield cohort.arm == arm, by_arm[arm]
 
 

@@ -1,8 +1,10 @@
 """Each person's secret lot, which gives folds and an order that owes nothing to the file's."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.draws import Draws, Words, uniform
@@ -15,6 +17,7 @@ def row_hashes(cohort: Cohort, draws: Draws) -> Hashes:
 
     Adding or removing a person therefore adds or removes one hash, and changes no other.
     """
+    columns: list[NDArray[Any]]
     columns = [cohort.arm, cohort.cluster, cohort.stratum, cohort.event, cohort.outcome]
     columns += [*cohort.covariates.T, *([] if cohort.weight is None else [cohort.weight])]
     # Secret multipliers fold a row into one word, and a block cipher then hides the word.

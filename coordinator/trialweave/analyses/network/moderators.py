@@ -51,15 +51,15 @@ class Moderation:
         given, later = sites.answers[name].effects.get(MODERATED), len(arms) - 1
         if not given or given.values.shape != (later * width,):
             return None
-        known = (np.diag(given.covariance).reshape(later, width) > 0).all(axis=0)
+        known = np.asarray((np.diag(given.covariance).reshape(later, width) > 0).all(axis=0))
         estimated = {term for term, flag in zip(self.terms, known[1:], strict=True) if flag}
         moved = np.eye(width)
         moved[0, 1:] = steps * known[1:]
         # Without one of the moderators, the arms' effects are at another point altogether.
         known[0] &= all(estimated & {*self.rows.terms_of([m])} for m in self.rows.moderators)
-        moved = np.kron(np.eye(later), moved)
-        values = (moved @ given.values).reshape(later, width)
-        covariance = (moved @ given.covariance @ moved.T).reshape(later, width, later, width)
+        by_arm = np.kron(np.eye(later), moved)
+        values = (by_arm @ given.values).reshape(later, width)
+        covariance = (by_arm @ given.covariance @ by_arm.T).reshape(later, width, later, width)
         parts = {
             part: Contrasts(arms, values[:, part], covariance[:, part, :, part])
             for part in np.flatnonzero(known).tolist()
