@@ -124,7 +124,7 @@ def on_pooled_rows(sites: dict[str, pd.DataFrame], binary: bool) -> tuple[float,
     weights = nearest_weights(x - target.mean(axis=0), np.ones(len(x)))
     effects, scores = np.zeros(len(target)), np.zeros(len(x))
     for sign, arm in ((1, treated.to_numpy()), (-1, ~treated.to_numpy())):
-        fit = regress(x[arm], y[arm], binary).coefficients
+        fit = regress(x[arm], y[arm], binary)
         there, here = (with_intercept(each) @ fit for each in (target, x))
         effects += sign * (expit(there) if binary else there)
         scores += sign * weights * arm / arm.mean() * (y - (expit(here) if binary else here))

@@ -1,16 +1,8 @@
 """Linear and logistic regression with an intercept, for working and outcome models."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
 
-from trialweave_numerics.tall_matrices import (
-    may_exceed,
-    squared_lengths,
-    standardise,
-    weighted_products,
-)
+from trialweave_numerics.tall_matrices import standardise, weighted_products
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
@@ -38,33 +30,8 @@ def with_intercept(*columns: Floats) -> Floats:
     return np.vstack([np.ones(len(columns[0])), *map(np.transpose, columns)]).T
 
 
-@dataclass(frozen=True)
-class Regression:
-    coefficients: Floats  # the intercept comes first
-    residuals: Floats
-    weights: Floats  # the variance function at each row
-    logistic: bool
-    design: Floats  # standardised
-    whitening: Floats
-    solver: Floats
-
-    @cached_property
-    def leverage(self) -> Floats:
-        return self.weights * squared_lengths(self.design, self.whitening)
-
-    def has_leverage(self, limit: float) -> bool:
-        """Whether some row's reaches the limit."""
-        suspects = may_exceed(self.design, self.whitening, limit / self.weights.max())
-        return bool(suspects.any() and self.leverage.max() >= limit)
-
-    @cached_property
-    def sensitivity(self) -> Floats:
-        """Rows × coefficients: their change per unit of a row's residual."""
-        return self.design @ self.solver
-
-
-def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0) -> Regression:
-    """Fit an intercept and `columns`. `ridge` penalises their standardised coefficients."""
+def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0) -> Floats:
+    """Coefficients of an intercept and `columns`. `ridge` penalises the latter, standardised."""
     if np.ptp(outcome) == 0:
         raise NotEstimable("the outcome is constant")
     design = np.ones((len(columns), 1 + columns.shape[1]), order="F")
@@ -78,25 +45,12 @@ def regress(columns: Floats, outcome: Floats, logistic: bool, ridge: float = 0.0
 
     if logistic:
         standardised = _maximise_likelihood(design, outcome, penalty, gram)
-        fitted = expit(design @ standardised)
-        weights = fitted * (1 - fitted)
-        information = weighted_products(design, weights) + penalty
     else:
         standardised = np.linalg.solve(information, design.T @ outcome)
-        fitted, weights = design @ standardised, np.ones(len(design))
-    whitening = np.linalg.inv(np.linalg.cholesky(information)).T
 
     to_original = np.diag(np.append(1, 1 / spreads))
     to_original[0, 1:] = -centres / spreads
-    return Regression(
-        coefficients=to_original @ standardised,
-        residuals=outcome - fitted,
-        weights=weights,
-        design=design,
-        whitening=whitening,
-        solver=whitening @ (to_original @ whitening).T,
-        logistic=logistic,
-    )
+    return to_original @ standardised
 
 
 def corrected_hessian(

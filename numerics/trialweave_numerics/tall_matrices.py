@@ -37,22 +37,6 @@ def signed_products(columns: Floats, weights: Floats) -> Floats:
     return products
 
 
-def squared_lengths(columns: Floats, transform: Floats) -> Floats:
-    """Of each row of `columns @ transform`, which is never held whole."""
-    lengths = np.empty(len(columns))
-    for rows in row_blocks(len(columns)):
-        block = transform.T @ columns[rows].T
-        lengths[rows] = np.einsum("ij,ij->j", block, block)
-    return lengths
-
-
-def may_exceed(columns: Floats, transform: Floats, limits: Floats | float) -> Flags:
-    """The rows whose `squared_lengths` may reach their limits. Of many, that is seldom any."""
-    # Gershgorin's bound on how far the transform can stretch a row.
-    stretch = np.abs(transform.T @ transform).sum(axis=0).max(initial=0)
-    return np.asarray(stretch * np.einsum("ij,ij->i", columns, columns) >= limits)
-
-
 def standardise(columns: Floats) -> tuple[Floats, Floats]:
     """Centre and scale in place. Gives the means, and the spreads: infinite for a constant."""
     centres, varies = columns.mean(axis=0), np.ptp(columns, axis=0) > 0

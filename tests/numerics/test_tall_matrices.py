@@ -6,32 +6,16 @@ import pytest
 from trialweave_numerics import balancing
 from trialweave_numerics.hierarchical.screening import screen_roles
 from trialweave_numerics.hierarchical.vocabulary import Heights
-from trialweave_numerics.regression import regress, with_intercept
+from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.super_learner.sparse_ridge import fit_surfaces
 from trialweave_numerics.tall_matrices import signed_products
 from trialweave_protocol.bases import Ramp
-
-
-def leverages(design):
-    return np.square(np.linalg.qr(design)[0]).cumsum(axis=1).max(axis=0)
 
 
 def test_signed_products_span_several_blocks():
     random = np.random.default_rng(0)
     columns, weights = random.normal(size=(5000, 7)), random.integers(-2, 3, 5000) / 3
     assert signed_products(columns, weights) == pytest.approx((columns.T * weights) @ columns)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_high_leverage_is_never_passed_over(seed):
-    random = np.random.default_rng(seed)
-    columns = random.normal(size=(3000, 6)) @ random.normal(size=(6, 6))
-    # An ordinary value in each column, but far from where the other columns would put it.
-    columns[:, 4] = columns[:, 3] + 1e-3 * random.normal(size=3000)
-    columns[seed, 4] += 0.01 * 1.4**seed
-    expected = leverages(with_intercept(columns))
-    fit = regress(columns, random.normal(size=3000), logistic=False)
-    assert fit.has_leverage(0.8) == (expected[-1] >= 0.8)
 
 
 @pytest.mark.parametrize("shift", [0.02, 0.2, 0.35])

@@ -80,7 +80,7 @@ def propensity_terms(
 def log_odds(design: Floats, treatment: Floats) -> Floats:
     """The coefficients of a design that starts with the intercept."""
     try:
-        return regress(design[:, 1:], treatment, True, _PROPENSITY_RIDGE).coefficients
+        return regress(design[:, 1:], treatment, True, _PROPENSITY_RIDGE)
     except NotEstimable:
         odds = (treatment.sum() + 0.5) / (len(treatment) - treatment.sum() + 0.5)
         return np.log(odds) * np.eye(design.shape[1])[0]
