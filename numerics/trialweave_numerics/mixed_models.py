@@ -90,14 +90,6 @@ class MixedFit:
             sensitivity,
         )
 
-    def sandwich(self, blocks: Sequence[Block], excesses: Sequence[Floats]) -> Floats:
-        """The covariance, given how far each block's score varies beyond what the model says."""
-        middle = np.zeros_like(self.covariance)
-        for block, excess in zip(blocks, excesses, strict=True):
-            sensitivity = self.own(block).sensitivity / self.dispersion(block)
-            middle += sensitivity.T @ excess @ sensitivity
-        return self.covariance + self.covariance @ middle @ self.covariance
-
 
 def fit_mixed(blocks: Sequence[Block], between: Structure | Floats = "diagonal") -> MixedFit:
     """`between` is the random effects' covariance, or the form in which to estimate it."""
