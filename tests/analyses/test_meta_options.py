@@ -41,7 +41,9 @@ def test_measures_and_clusters_match_r(method, options, expected):
 
 @EITHER
 def test_a_restricted_mean_is_the_area_between_the_curves(method):
-    result = analyse(worked_trial(), policy="open", outcome=SURVIVAL, horizon=10, **method)
+    # Unless they are named as clusters, the groups look like people with six visits each.
+    sites = {"a": worked_trial()["a"].drop(columns="group")}
+    result = analyse(sites, policy="open", outcome=SURVIVAL, horizon=10, **method)
     assert (result["measure"], result["horizon"]) == ("restricted-mean-difference", 10)
     assert result["estimates"]["overall"]["estimate"] == pytest.approx(0.377175906973)
     # R's is Greenwood's variance, and ours the jackknife's, which is a little larger.

@@ -87,7 +87,6 @@ def test_the_paragraph_follows_the_options(results, index):
 
 def test_published_people_are_not_at_the_sites_and_departures_are_told():
     sites = simulated.trials([300, 300, 12], binary=True)
-    sites["s01"] = sites["s01"].assign(sex=["M"] * 2 + ["F"] * 298)
     table = pd.DataFrame(
         {"study": ["P", "Q"], "events_treated": [0, 9], "events_control": [4, 12]}
     ).assign(n_treated=50, n_control=50)
@@ -96,7 +95,7 @@ def test_published_people_are_not_at_the_sites_and_departures_are_told():
     account = account_of("only", results)
     assert account.description == "two-stage, 612 people at 3 sites and 2 published trials"
     paragraph = methods_paragraph(account, results.policies, "1.0")
-    for words in "in 612 people at 3", "In 1 trial with an empty", "left out a term", "replaced":
+    for words in "in 612 people at 3", "In 1 trial with an empty", "carried noise for privacy":
         assert words in paragraph
-    assert "for scale and codes only" in parts_of(results, "Integrity")[0].caption
+    assert "covered 3 data sets" in parts_of(results, "Integrity")[0].caption
     assert "were analysed" not in parts_of(results, "Baseline")[0].caption
