@@ -4,6 +4,9 @@ Each is run on `audit_sites`, whose `target` can stand for a target or a registr
 `centre` column can be a cluster or a stratum. The covariates are `age`, `bmi` and `sex`.
 """
 
+# These are run on trials of eight, since only then is `gauge` asked.
+AT_TINY_TRIALS = "tiny", "tiny-events"
+
 # By name: the type of outcome, and the analysis's options.
 ANALYSES = {
     # Meta-analysis
@@ -15,6 +18,8 @@ ANALYSES = {
     ),
     "network": ("binary", {"method": "network", "moderators": "age"}),
     "network-of-means": ("continuous", {"method": "network", "adjust": "age"}),
+    "tiny": ("continuous", {"method": "two-stage", "moderators": "age", "adjust": "sex"}),
+    "tiny-events": ("survival", {"method": "one-stage"}),
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),

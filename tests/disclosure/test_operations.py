@@ -14,7 +14,7 @@ import toy_operations
 from audit.decoding import exact_sum
 from audit.recording import Asked, asked_again, on_other_rows
 from audit.sites import plan
-from audit_plans import ANALYSES
+from audit_plans import ANALYSES, AT_TINY_TRIALS
 from trialweave.running import read_plan
 from trialweave_protocol.errors import Code
 from trialweave_protocol.noise import noise_per_site, own_noise
@@ -32,9 +32,9 @@ each_analysis = pytest.mark.parametrize("name", ANALYSES)
 
 def at_first_site(asked, kind):
     """One request of each permit, at the first site that answers it."""
-    first = {}
+    first, fewest = {}, min(max(len(each.cohort or ()) for each in asked), 21)
     for each in asked:
-        if isinstance(each.request, kind) and each.cohort and len(each.cohort) > 20:
+        if isinstance(each.request, kind) and each.cohort and len(each.cohort) >= fewest:
             first[each.admitted.permit.key, each.site == "target"] = each
     return list(first.values())
 
@@ -47,6 +47,12 @@ def test_every_operation_is_fixed_or_steered_and_in_some_audited_plan():
     }
     assert permitted == requests().keys()
     assert all(issubclass(kind, FixedRequest | SteeredRequest) for kind in requests().values())
+
+
+@pytest.mark.parametrize("name", AT_TINY_TRIALS)
+def test_what_is_only_asked_of_tiny_trials_is_audited_too(audited, name):
+    asked = {each.request.operation for each in at_first_site(audited(name), TotalRequest)}
+    assert asked >= {"gauge", "regression-scores"}
 
 
 def hostile(request, random):
@@ -166,7 +172,7 @@ def awkward(frame):
 @each_analysis
 def test_outcomes_never_decide_whether_a_fixed_request_is_answered(audited, name):
     for each in at_first_site(audited(name), FixedRequest):
-        frame = audited.sites[each.site]
+        frame = audited.sites(name)[each.site]
         for place, other in enumerate(awkward(frame)):
             study = on_other_rows(each.study, other, place)
             if each.request.masked:
@@ -184,7 +190,7 @@ def test_a_fixed_sums_noise_is_about_one_persons_part(audited, name):
         cohort, whole = each.cohort, exact_sum(each, each.cohort)
         moves = [
             np.abs(whole - exact_sum(each, cohort.take(np.arange(len(cohort)) != person)))
-            for person in range(0, len(cohort), len(cohort) // 9)
+            for person in range(0, len(cohort), max(len(cohort) // 9, 1))
         ]
         parts = np.median(moves, axis=0) / each.request.parts()
         assert parts.max() < 1.5, (each.request.operation, each.request.step, parts.argmax())
