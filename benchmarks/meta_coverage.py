@@ -3,7 +3,7 @@
     python benchmarks/meta_coverage.py RUNS [DESIGN,... [METHOD,...]]
 
 The operations, the gate's blurring and the analyses are the real ones. Keys, masks and ledgers are
-left out for speed, and a masked total is its exact value plus the noise that it would have.
+left out for speed, and a masked total gets all sites' noise at once.
 """
 
 import sys
@@ -25,10 +25,13 @@ from trialweave_protocol.policies import POLICIES
 from trialweave_protocol.roster import Roster
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations import computation
+from trialweave_site.release.admission import Admitted
+from trialweave_site.release.answers import trial_total
 from trialweave_site.release.blur import Blur
 from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit
 from trialweave_site.release.overview import overview
+from trialweave_site.release.sums import SumDraws, with_noise
 
 OUTCOMES = {
     "continuous": {},
@@ -94,7 +97,8 @@ class Shortcut(Federation):
     """It answers its own requests."""
 
     def __init__(self, plan, cohorts, random, policy):
-        self.policy, self.random, self.blurs, self.totals = POLICIES[policy], random, {}, {}
+        self.policy, self.blurs, self.totals = POLICIES[policy], {}, {}
+        self.secret = Draws(random.bytes(32))
         statements, blank = [], dict.fromkeys(["contract", "operation", "request"], "")
         for name, cohort in cohorts.items():
             cohort = replace(cohort, trial=name, room=self.policy.room(len(cohort)))
@@ -123,13 +127,20 @@ class Shortcut(Federation):
 
     def add_up(self, kind, permit=None, step=0):
         yield from ()
-        permit, operation = self.permit(kind), computation(kind.operation)
+        permit = self.permit(kind)
         request = derive(self, permit, step)
-        cohorts = [blur.cohort for blur in self.blurs.values() if len(blur.cohort)]
-        exact = sum(operation(request, cohort).values for cohort in cohorts)
+        admitted = Admitted(request, permit, self.roster)
+        total = sum(
+            trial_total(admitted, blur.cohort, blur, self.policy, self.secret.about(name))
+            for name, blur in self.blurs.items()
+            if len(blur.cohort)
+        )
         noise = total_noise(request, permit, self.roster)
-        self.totals[kind.operation, step] = self.random.normal(exact, noise)
-        return Summed(self.totals[kind.operation, step], noise)
+        if self.policy.guarded:
+            draws = SumDraws(self.secret.about("epoch"), self.secret.about("totals"))
+            total = with_noise(total, noise, request, draws)
+        self.totals[kind.operation, step] = total
+        return Summed(total, noise)
 
 
 # Predictions' risk differences and leaving each trial out take half the time, and are not measured.

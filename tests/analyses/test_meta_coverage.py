@@ -1,9 +1,11 @@
-"""Default intervals in short simulations. benchmarks/meta_coverage.py is the long one."""
+"""Coverage and the cost of noise, in brief. benchmarks/meta_coverage.py is the long simulation."""
 
 import numpy as np
 import pytest
 
-from meta_coverage import DESIGNS, Design, errors
+from meta_coverage import DESIGNS, Design, analyse, errors, plan_for, simulate
+
+ONE_STAGE_COMMON = {"method": "one-stage", "effects": "common"}
 
 
 @pytest.mark.parametrize("method", ["two-stage", "one-stage"])
@@ -20,3 +22,32 @@ def test_scores_leave_no_gross_bias_where_trials_own_estimates_would(name):
     error, se, covers = errors(DESIGNS[name], 30, method="two-stage")["overall"]
     assert abs(error.mean()) < 0.5 * se.mean()
     assert covers.sum() >= 26
+
+
+def blurred_and_exact(design, runs, **options):
+    plan, random = plan_for(design, **options), np.random.default_rng(0)
+    rows = plan.analyses["only"].rows(plan)
+    sizes = [n for count, n, _ in design.sizes for _ in range(count)]
+    cohorts = {f"t{i}": simulate(design, rows, random, n) for i, n in enumerate(sizes)}
+    results = [analyse(plan, cohorts, random, each) for each in ["open", *["standard"] * runs]]
+    return [each.estimates for each in results[1:]], results[0].estimates
+
+
+def gap(blurred, exact, key="overall"):
+    """The root mean square, in standard errors."""
+    gaps = [each[key].estimate - exact[key].estimate for each in blurred]
+    return np.sqrt(np.mean(np.square(gaps))) / exact[key].se
+
+
+@pytest.mark.parametrize("options", [{"pooling": "common"}, ONE_STAGE_COMMON])
+@pytest.mark.parametrize("trials", [1, 2])
+def test_a_hundred_people_an_arm_keep_within_a_fifth_of_an_error_but_not_exact(trials, options):
+    design = Design("continuous", ((trials, 200 // trials, 0),), 0.3, 0)
+    found = blurred_and_exact(design, 60, **{"method": "two-stage"} | options)
+    # A person two deviations out moves the effect by 0.14 standard errors.
+    assert 0.09 < gap(*found) < 0.2
+
+
+def test_an_interaction_in_tiny_centres_does_not_take_on_its_slopes_noise():
+    design = Design("continuous", ((20, 6, 0),), 0.3, 0, moderated=True)
+    assert 0.15 < gap(*blurred_and_exact(design, 12, **ONE_STAGE_COMMON), "treatment:x") < 0.6

@@ -21,6 +21,7 @@ from trialweave_protocol.operations.products import Form
 from trialweave_protocol.wire import Floats
 
 MOST_UNSTRUCTURED = 6  # terms; their 21 variances and covariances are as much as trials support
+_FEWEST_ROWS = 4
 _FEWEST_DF = 2  # that interactions across trials must leave to the variation between trials
 
 
@@ -165,7 +166,9 @@ class Model:
 
     def _between(self, blocks: list[Block]) -> Floats | Structure:
         method, count = self.evidence.method, len(self.stack.random)
-        if len(blocks) <= 1 + len(self.stack.form.across) and not (self.exact and self.linear):
+        # Beside many sparse trials, the τ² of a few others is a worse start than none.
+        fewest = max(2 + len(self.stack.form.across), self.stack.form.few * _FEWEST_ROWS)
+        if len(blocks) < fewest and not (self.exact and self.linear):
             return np.zeros((count, count))
         if method.pooling == "dl":
             return np.diag([self._dersimonian_laird(blocks, place) for place in range(count)])

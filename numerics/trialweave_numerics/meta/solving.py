@@ -7,7 +7,7 @@ from scipy.special import logit
 
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.meta.model import Model
-from trialweave_numerics.meta.stacking import across_key
+from trialweave_numerics.meta.stacking import Stack, across_key
 from trialweave_numerics.meta.sums import Sums
 from trialweave_numerics.meta.units import Units
 from trialweave_numerics.mixed_models import MixedFit
@@ -18,6 +18,7 @@ from trialweave_protocol.wire import Flags, Floats
 _EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
+_OVERBLURRED = 0.85  # the residual variance, beside the one that was expected
 _LONGEST_STEP = 2.0  # in a log ratio, from a blurred total
 _WORTH_REWEIGHTING = (
     12.0  # the information that a total would keep at new weights, beside its noise
@@ -31,6 +32,7 @@ class Solution:
     noise: Floats  # the noise's part of it
     excess: Floats  # of the score's robust variance over its information
     moved: Floats  # each coefficient's last step, in standard errors, with an allowance for noise
+    overblurred: bool  # whether the scale that set the noise has proved too wide
     reweights: bool = True  # whether a total at the new τ² would still stand clear of its noise
 
     def at_between(self, model: Model, between: Floats, trials: float) -> "Solution":
@@ -53,7 +55,7 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
     information = sums.information.copy()
     if noise.information.any():
         information[0, 0] = max(information[0, 0], noise.information[0, 0])
-    kept = _informed(information, noise.information)
+    kept = _informed(information, noise.information, stack)
     inverse = np.zeros_like(information)
     inverse[np.ix_(kept, kept)] = pseudo_inverse(information[np.ix_(kept, kept)])
     step = inverse @ sums.score
@@ -99,8 +101,9 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         noisy * known,
         raw.T @ (meat - information) @ raw,
         np.abs(change) * np.sqrt(_over(np.diag(covariance + 4 * noisy))),
+        bool(noise.score.any() and after < _OVERBLURRED),
     )
-    if stack.own_fits:
+    if not stack.form.few:
         solution = _with_rows(model, point, solution)
     totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
     return _with_moments(model, point, solution, totals, sums, noise, (before, after))
@@ -110,11 +113,13 @@ def _over(values: Floats) -> Floats:
     return 1 / np.where(values > 0, values, np.inf)
 
 
-def _informed(information: Floats, noise: Floats) -> Flags:
+def _informed(information: Floats, noise: Floats, stack: Stack) -> Flags:
     """The columns that say something beyond the earlier ones, and beyond the noise."""
     kept = np.zeros(len(information), dtype=bool)
-    for place, column in enumerate(information):
-        contrast = np.eye(len(kept))[place]
+    # As in R, an interaction gives way to a slope from which it cannot be told apart.
+    slopes = [stack.fixed.index(term) for term in stack.terms if term in stack.fixed]
+    for place in dict.fromkeys([0, *slopes, *range(len(kept))]):
+        column, contrast = information[place], np.eye(len(kept))[place]
         if kept.any():
             contrast[kept] = -pseudo_inverse(information[np.ix_(kept, kept)]) @ column[kept]
         blur = np.sqrt(2 * contrast**2 @ noise**2 @ contrast**2 - noise[place, place] ** 2)
@@ -158,7 +163,7 @@ def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[flo
 def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
     """By trial and fixed effect, the variance of a score from its row's noise, and its weight."""
     evidence, start = model.evidence, model.start
-    reach = Units(model).reach(replace(start, residual_variance=point.dispersion))
+    reach = Units(model).reach(replace(start, residual_variance=point.dispersion), by_arm=True)
     exact = [
         trial.exact or (not model.terms and evidence.has_published_row(name))
         for name, trial in evidence.trials.items()
@@ -170,13 +175,20 @@ def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
     """With few trials, their rows together have little more noise than the total, and it is other
     noise. So the two estimates are averaged, each by its precision."""
     evidence, start, fit = model.evidence, model.start, solution.fit
-    if len(model.blocks) < len(evidence.comparing) or (start.estimable != fit.estimable).any():
+    # Rows hold no adjusters' slopes, and nothing of what a random intercept says of the effect.
+    effects = np.arange(len(fit.estimable)) < len([*model.stack.effects, *model.stack.form.across])
+    if (
+        len(model.blocks) < len(evidence.comparing)
+        or (start.estimable != fit.estimable)[effects].any()
+        or model.rows.model.intercept
+    ):
         return solution
     of_rows = fit.covariance * _row_noise(model, point)[0].sum(axis=0) @ fit.covariance
-    shares = np.diag(solution.noise) * _over(np.diag(solution.noise) + np.diag(of_rows))
+    shares = effects * np.diag(solution.noise) * _over(np.diag(solution.noise + of_rows))
     coefficients = fit.coefficients + shares * (start.coefficients - fit.coefficients)
     noise = solution.noise * np.sqrt(np.outer(1 - shares, 1 - shares))
-    fit, covariance = replace(fit, coefficients=coefficients), fit.covariance + noise
+    fit = replace(fit, coefficients=coefficients)
+    covariance = solution.covariance - solution.noise + noise
     return replace(solution, fit=fit, covariance=covariance, noise=noise)
 
 
@@ -235,13 +247,16 @@ def _with_moments(
     ]
     covariance = fit.covariance * np.outer(scales[0], scales[0])
     moved = solution.moved / scales[0]
-    left = sums.information[0, 0] / scales[0][0] ** 2
+    # One person's part shrinks with their trial's weight, and the noise with it.
+    settled = MixedFit(coefficients, covariance, between, fit.residual_variance)
+    part = Units(model).reach(settled).parts[:, 0].max()
+    left = totals[1][0] / (after * (part * scales[0][0]) ** 2)
     if reweights := bool(left >= _WORTH_REWEIGHTING * noise.information[0, 0] or scales[0][0] <= 1):
         moved += np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
         moved = np.maximum(moved, np.abs(scales[0] - 1))
     return replace(
         solution,
-        fit=MixedFit(coefficients, covariance, between, fit.residual_variance),
+        fit=settled,
         covariance=solution.covariance * np.outer(scales[1], scales[1]),
         moved=moved,
         reweights=reweights,

@@ -22,6 +22,8 @@ from trialweave_protocol.wire import Floats
 # A member may lie, and steep coefficients would single people out. So none exceeds these: on a log
 # scale for each standard deviation of its column, or in a linear model's residual deviations.
 _STEEPEST_LOG, _STEEPEST_LINEAR = 4.0, 30.0
+# A lopsided centre of three does not set the noise for all, but keeps this much of its own part.
+_LEAST_OF_OWN_PART = 0.8
 
 
 class Reach(NamedTuple):
@@ -50,6 +52,9 @@ class Units:
         # Σu², Σuh and Σh² change by 2u, h and 2h times a person's part in u or in h.
         varying = [stack.fixed.index(name) for name in stack.random]
         own, information = reach.parts[:, varying], reach.information[:, varying]
+        if stack.form.few:
+            # A tiny trial has no slope of its own to take a share of its interaction's score.
+            own[:, 1:] = self.reach(fit, by_arm=True).parts[:, varying[1:]]
         moments = [
             own * np.hypot(2 * np.sqrt(information), own),
             own * np.hypot(information, own**2 / 2),
@@ -116,14 +121,36 @@ class Units:
         part = 2 * np.sqrt(dispersion) if rows.kind.has_scale else 1.0
         return max(part, (rows.model.horizon or 0) / 2) / dispersion, sizes / dispersion
 
-    def reach(self, fit: MixedFit) -> Reach:
+    @cached_property
+    def _treated_share(self) -> float:
+        """Of all the information."""
+        arms = np.sum([self._unit(name, 1)[1] for name in self.evidence.trials], axis=0)
+        return float(arms[1] / arms.sum())
+
+    def _levers(self, arms: Floats, by_arm: bool) -> Floats:
+        """By trial, how far the treatment's score moves with one outcome."""
+        shares = arms / arms.sum(axis=1, keepdims=True)
+        # A trial with one arm has no such score, unless its intercept is drawn towards the others'.
+        overviews = [each.overview for each in self.evidence.trials.values()]
+        adds = [self.rows.model.intercept or not o.exact or all(o.people) for o in overviews]
+        if by_arm:
+            levers = np.linalg.norm(shares, axis=1)
+        else:
+            pooled = max(self._treated_share, 1 - self._treated_share)
+            levers = shares.max(axis=1)
+            levers = np.clip(pooled, _LEAST_OF_OWN_PART * levers, levers)
+        return np.where(adds, levers, 0)
+
+    def reach(self, fit: MixedFit, by_arm: bool = False) -> Reach:
+        """`by_arm` gives each arm's total a part of its own, as in a trial's row. Events always
+        have that, since a few of them could be counted."""
+        by_arm |= self.rows.kind.has_events
         stack, evidence, numbers = self.stack, self.evidence, number_terms(self.rows)
         units = [self._unit(name, fit.residual_variance) for name in evidence.trials]
         part, arms = np.array([each[0] for each in units]), np.array([each[1] for each in units])
-        # With one person's part in each arm's total, and in each arm's total of a level.
         whole = arms.sum(axis=1)
-        effect = Reach(part * np.linalg.norm(arms, axis=1) / whole, arms.prod(axis=1) / whole)
-        columns = {TREATMENT: effect, INTERCEPT: Reach(part * np.sqrt(2), whole)}
+        effect = Reach(part * self._levers(arms, by_arm), arms.prod(axis=1) / whole)
+        columns = {TREATMENT: effect, INTERCEPT: Reach(part * np.sqrt(1 + by_arm), whole)}
         for term in self.rows.terms:
             spread, share = stack.spreads[term], stack.means[term]
             size = spread if term in numbers else np.hypot(share, 1 - share)
@@ -162,6 +189,10 @@ class Units:
                 if names[0] in stack.fixed:
                     places = list(map(stack.fixed.index, names))
                     basis[:, places] = basis[:, places] @ np.linalg.inv(np.linalg.cholesky(alike)).T
+        # Taken about the treated share, an interaction's score does not inherit its slope's noise.
+        for term in set(self.model.terms).intersection(stack.fixed):
+            slope, interaction = stack.fixed.index(term), stack.fixed.index(key_of(term))
+            basis[slope] -= self._treated_share * basis[interaction]
         if stack.own_fits and self.evidence.method.joint:
             distances = [stack.means[term] - stack.origin[term] for term in self.model.terms]
             basis[0] -= distances @ basis[1 : 1 + len(distances)]

@@ -16,6 +16,7 @@ from trialweave_site.cohort.cohort import Cohort, SiteCohort
 from trialweave_site.operations import computation
 from trialweave_site.release.admission import Admitted
 from trialweave_site.release.blur import Blur, SiteBlur
+from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
 from trialweave_site.release.study import Study
@@ -105,22 +106,31 @@ def _require_room(request: SumRequest, policy: Policy, people: int) -> None:
 
 def _sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> Floats:
     request, cohort = admitted.request, _cohort(admitted, study, label)
-    operation = computation(request.operation)
     if isinstance(request, SteeredRequest):
         # An overflow in one person's vector must not show, so such a vector counts as zero.
         with np.errstate(all="ignore"):
-            return steered_sum(request, cohort, operation, policy.guarded)
+            return steered_sum(request, cohort, computation(request.operation), policy.guarded)
     assert isinstance(request, TotalRequest)
     if not len(cohort):
         return np.zeros(len(request.parts()))
     blur = study.trials[label][request.rows.digest()].blur
+    return trial_total(admitted, cohort, blur, policy, study.secret)
+
+
+def trial_total(
+    admitted: Admitted, cohort: Cohort, blur: Blur, policy: Policy, secret: Draws
+) -> Floats:
+    """A trial's figures for a fixed sum, with what they need beyond the sum's own noise."""
+    request = admitted.request
+    assert isinstance(request, TotalRequest)
+    operation = computation(request.operation)
 
     def total(people: Cohort) -> Floats:
         return fixed_sum(request, Exit(blur, policy, request).settled(operation(request, people)))
 
     values = exact = total(cohort)
     if policy.guarded and request.about_outcome():
-        where = admitted.permit, admitted.roster, cohort.trial, study.secret
+        where = admitted.permit, admitted.roster, cohort.trial, secret
         for among, error in errors_in_few_events(blur, *where):
             values = values + error * moved_by_an_event(
                 cohort, among, total, exact, request.parts()

@@ -87,7 +87,8 @@ class Sources:
             lagging = (
                 evidence.method.robust and tolerance == _EXACT_STEP and before > 100 * tolerance
             )
-            if moved < tolerance and not (lagging and rows.family != "linear"):
+            overblurred = any(each.overblurred for each in solved.values())
+            if moved < tolerance and not (overblurred or (lagging and rows.family != "linear")):
                 break
         if has_pseudo_values(rows) and evidence.small_trials_fall_short(
             total.values[-2 * rows.arms :]
