@@ -86,7 +86,9 @@ def _predicted(
     with threadpool_limits(1), ThreadPoolExecutor(cores) as threads:
         list(threads.map(fill, np.array_split(np.arange(len(table)), parts)))
     frame = frame.assign(**labels)
-    bound = 1 if result.measure == "risk-difference" else np.inf
+    # An analysis of odds ratios predicts risk differences too.
+    measure = (getattr(result, "effect_models", None) or result).measure
+    bound = 1 if measure == "risk-difference" else np.inf
     cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
     frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.
