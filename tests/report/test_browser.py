@@ -125,8 +125,8 @@ def test_the_calculator_agrees_under_every_aggregation(show):
 
 
 def test_the_calculator_agrees_under_every_fusion_estimator(show):
-    sites = varied_sites(binary=False, count=3)
-    sites = {"s00": sites["s00"], "registry": pd.concat([sites["s01"], sites["s02"]])}
+    trial, *others = varied_sites(binary=False, count=5).values()
+    sites = {"s00": trial, "registry": pd.concat(others)}
     analyses = {
         name: {"method": "fusion", "observational": "registry", "estimator": name}
         for name in get_args(Estimator)
