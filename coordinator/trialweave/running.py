@@ -133,7 +133,7 @@ def run(
                 key=key,
             )
             if not journal.started:
-                journal.start(parsed, simulation.manifest)
+                journal.start(parsed, simulation.manifest, simulated=True)
             exchange = stack.enter_context(simulation.exchange(over))
             courier = Courier(exchange, simulation.keys, simulation.manifest)
         elif not journal.started:

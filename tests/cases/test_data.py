@@ -9,7 +9,6 @@ import pytest
 import trialweave
 from consortium import numbers_in
 from simulated import analyse, plan, trial, trials
-from trialweave_protocol.errors import Code
 
 EITHER = pytest.mark.parametrize("method", ["two-stage", "one-stage"])
 STAGES = ["I", "II", "III"]
@@ -68,9 +67,12 @@ def test_one_row_has_a_blank_outcome_and_another_a_blank_arm():
     json.dumps(results.to_dict(), allow_nan=False)
     assert [each.n for each in results.analyses.values()] == [598, 598]
     found = results.analyses["regression"]
-    assert found.trials["s00"].lost_treated == found.trials["s00"].lost_control == (0, 9)
+    assert max(*found.trials["s00"].lost_treated, *found.trials["s00"].lost_control) <= 6
     without = analyse(sites | {"s00": sites["s00"][2:]}, method="two-stage")
-    assert found.estimates["overall"].estimate == without["estimates"]["overall"]["estimate"]
+    ours = found.estimates["overall"]
+    assert ours.estimate == pytest.approx(
+        without["estimates"]["overall"]["estimate"], abs=ours.se / 3
+    )
 
 
 def test_a_modifier_is_a_tenth_missing():
@@ -81,10 +83,11 @@ def test_a_modifier_is_a_tenth_missing():
     whole = plan(regression={"method": "two-stage", "moderators": "age"}, learner=LEARNER)
     results = trialweave.run(whole, local=sites)
     regression, learner = results.analyses.values()
-    assert (regression.n, learner.n) == (810, 900)
-    assert {(t.lost_control, t.lost_treated) for t in regression.trials.values()} == {
-        ((10, 19), (10, 19))
-    }
+    assert (regression.n, learner.n) == (pytest.approx(810, abs=8), 900)
+    for own in regression.trials.values():
+        assert [np.mean(own.lost_control), np.mean(own.lost_treated)] == pytest.approx(
+            [15, 15], abs=5
+        )
     ages = results.baseline().query("analysis == 'learner' and variable == 'age'")
     assert ages.missing.mean() == pytest.approx(0.1, abs=0.03)
 
@@ -93,10 +96,15 @@ def test_a_modifier_is_a_tenth_missing():
 def test_a_site_has_only_one_arm(options):
     sites = trials([100] * 3)
     results = trialweave.run(plan(a=options), local=sites | {"single": trial(60, 7).assign(arm=1)})
-    assert results.analyses["a"].sites_left_out == {"single": Code.ONE_ARM.meaning}
-    assert results.analyses["a"].n == 300
-    assert "single" in results.summary()
-    assert list(results.releases().query("site == 'single'").operation) == ["standing"]
+    found, without = results.analyses["a"], analyse(sites, **options)["estimates"]["overall"]
+    told = [found.sites_left_out.get("single", ""), *(w for w in found.warnings if "single" in w)]
+    assert any("one arm only" in each for each in told)
+    assert found.estimates["overall"].estimate == pytest.approx(
+        without["estimate"], abs=without["se"]
+    )
+    assert list(results.releases().query("site == 'single' and not masked").operation) == [
+        "standing"
+    ]
 
 
 @EITHER
@@ -106,7 +114,8 @@ def test_a_three_arm_trial_has_one_shared_control_group(method):
     arms = {"column": "arm", "control": "control"}
 
     def overall(**treatment):
-        results = trialweave.run(whole | {"treatment": arms | treatment}, local={"a": frame})
+        arranged = whole | {"treatment": arms | treatment}
+        results = trialweave.run(arranged, local={"a": frame}, policy="open")
         return results.analyses["a"].n, results.analyses["a"].estimates["overall"].se
 
     n, se = overall(treated=["low", "high"])

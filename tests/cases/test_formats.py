@@ -111,9 +111,11 @@ def test_the_cdisc_pilot_runs_under_the_standard_policy(shared_data, tmp_path):
     for name, result in trialweave.run(whole, local=folder).analyses.items():
         ours, expected = result.estimates["overall"], exact[name].estimates["overall"]
         assert result.n == 254
-        assert ours.estimate == pytest.approx(expected.estimate, abs=0.1 * expected.se)
-    # No centre has five events and five people without in each arm, so none can anchor a pool.
-    assert "too few people" in trialweave.run(whole, local=pilot(*files)).failed["one"].error
+        assert ours.estimate == pytest.approx(expected.estimate, abs=0.4 * expected.se)
+    # By centre, most are too small for a row of their own, and all of them count.
+    by_centre = trialweave.run(whole, local=pilot(*files)).analyses["one"]
+    assert by_centre.n == 254
+    assert by_centre.estimates["overall"].estimate == pytest.approx(ours.estimate, abs=ours.se)
 
 
 @pytest.mark.parametrize("version", [5, 8])

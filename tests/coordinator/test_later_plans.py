@@ -18,19 +18,19 @@ def run(sites, whole, out):
         return Runner(journal, Courier(exchange, sites.keys, sites.manifest)).run()
 
 
-def test_later_plans_keep_the_pool_and_nearly_everyone(tmp_path):
+def test_later_plans_keep_everyone_and_give_the_same_result(tmp_path):
     sites = Consortium(tmp_path, trials([400, 300, 250, 200, 6, 8]))
     by_age, by_sex = ({"method": "two-stage", "moderators": name} for name in ("age", "sex"))
     others = {"effects": {"method": "cate"}, "moved": {"method": "transport", "target": "s00"}}
     plans = [plan(main=by_age), plan(main=by_sex, **others), plan(main=by_age, other=by_sex)]
     first, *later = (run(sites, each, tmp_path / str(n)) for n, each in enumerate(plans))
     expected = first.analyses["main"]
-    assert {"s04", "s05"} < set(expected.sites_pooled)
+    assert {"s04", "s05"} == set(expected.sites_pooled)
     for results in later:
         assert not results.failed
         main = results.analyses["main"]
         assert (main.sites_pooled, main.sites_left_out) == (expected.sites_pooled, {})
-        assert main.n > 0.96 * expected.n
+        assert main.n == expected.n == 1164
         overall = expected.estimates["overall"]
         assert main.estimates["overall"].estimate == pytest.approx(overall.estimate, abs=overall.se)
 
@@ -41,5 +41,5 @@ def test_one_strict_site_does_not_void_the_default_cate(tmp_path, strict, n):
     sites.restart(strict, policy="strict")
     results = run(sites, plan(effects={"method": "cate"}), tmp_path / "out")
     assert not results.failed
-    # No anchor is as strict as the tiny site, so it alone is left out, and named.
-    assert list(results.analyses["effects"].sites_left_out) == [strict] * (n < 20)
+    effects = results.analyses["effects"]
+    assert (effects.sites_left_out, effects.sites_pooled) == ({}, [strict] * (n < 20))

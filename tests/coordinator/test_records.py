@@ -10,6 +10,7 @@ from trialweave.analyses.meta import two_stage
 from trialweave.analyses.steps import Failure
 from trialweave.exchange.in_process import InProcessExchange
 from trialweave.running import rebuild
+from trialweave_protocol.operations.describe import Describe
 
 SITES = trials([200, 150, 180])
 PLAN = plan(
@@ -28,8 +29,8 @@ def asks_fewer_sites(*arguments):
     yield next(ANALYSE(*arguments))[:1]
 
 
-def asks_without_a_permit(options, *arguments):
-    return ANALYSE(options.model_copy(update={"adjust": ("sex",)}), *arguments)
+def asks_without_a_permit(options, plan, federation):
+    return (yield from federation.ask(Describe))
 
 
 def pools_otherwise(options, *arguments):

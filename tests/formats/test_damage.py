@@ -10,22 +10,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commandline import trialweave, trialweave_site
+from consortium import Consortium
 from formats.damage import altered, corrupted, damaged_json, damaged_toml, fuzzing
 from formats.sample import FEDERATION
 from simulated import plan, trials
 from trialweave import InputError, Waiting, run
-from trialweave.analyses import steps
 from trialweave.deployment.folder import read_coordinator
+from trialweave.exchange.in_process import InProcessExchange
 from trialweave.exchange.mailbox import Mailbox
+from trialweave.rounds.courier import Courier
 from trialweave.rounds.journal import open_journal
 from trialweave.rounds.runner import Runner
+from trialweave_protocol import record
 from trialweave_protocol.charter import Letter
 from trialweave_protocol.envelopes import read, seal, unseal
 from trialweave_protocol.errors import Code
-from trialweave_protocol.messages import Query, Reply
+from trialweave_protocol.messages import Query
 from trialweave_protocol.operations.regress import Regress
 from trialweave_site.release.ledger import Book
-from trialweave_site.serve.agent import Agent
 from trialweave_tables.keyfiles import read_keys
 from trialweave_tables.stored import read_stored
 
@@ -99,40 +101,47 @@ def test_a_damaged_reply_is_the_true_one_or_is_still_awaited(sample):
     check()
 
 
-def test_a_gate_replies_to_any_envelope_and_any_signed_request(sample, monkeypatch):
-    # The sample has spent its calls, which would stop every request at the first check.
-    monkeypatch.setattr(Book, "calls_made", lambda *_: 0)
-    charter, keys = read_coordinator(sample / FEDERATION)
-    oslo, agent = charter.members.sites["oslo"], Agent(sample / "oslo", sample / "oslo")
-    queries = list(queries_to_oslo().values())
+def test_a_gate_replies_to_any_envelope_and_any_signed_request(tmp_path, monkeypatch):
+    sites, queries = Consortium(tmp_path, trials([60, 60])), []
+    sites.approve(plan(a={"method": "two-stage", "moderators": "age"}, b={"method": "cate"}))
+    keys, site = sites.keys, sites.manifest.sites["s00"]
 
-    def reply_to(envelope):
-        return unseal(Reply, agent.handle(envelope), oslo, keys)
+    def noting(envelope):
+        queries.append(unseal(Query, envelope, keys.public, sites.sites["s00"].keys))
+        return sites.gates["s00"].handle(envelope)
+
+    exchange = InProcessExchange({"s00": noting, "s01": sites.gates["s01"].handle})
+    with open_journal(tmp_path / "out", create=True) as journal:
+        journal.start(sites.plan, sites.manifest)
+        Runner(journal, Courier(exchange, keys, sites.manifest)).run()
+    # The run has spent its calls, which would stop every request before its operation.
+    monkeypatch.setattr(Book, "asked", lambda *_: None)
+    monkeypatch.setattr(Book, "share_taken", lambda *_: 0)
 
     @fuzzing
     @given(st.data())
     def check(data):
         query = queries[data.draw(st.integers(1, len(queries) - 1))]
-        envelope = seal(query, keys, oslo)
+        envelope = seal(query, keys, site)
         if (damaged := data.draw(corrupted(envelope))) != envelope:
-            assert reply_to(damaged).refusal == Code.BAD_MESSAGE
+            assert sites.post("s00", damaged).refusal == Code.BAD_MESSAGE
         call = query.calls[data.draw(st.integers(0, len(query.calls) - 1))]
         text = data.draw(damaged_json(call.request.encode())).decode(errors="replace")
-        calls = (call.model_copy(update={"request": text}),)
-        [statement] = reply_to(
-            seal(query.model_copy(update={"calls": calls}), keys, oslo)
-        ).statements
+        altered_query = query.model_copy(
+            update={"calls": (call.model_copy(update={"request": text}),)}
+        )
+        [statement] = sites.post("s00", seal(altered_query, keys, site)).statements
         assert bool(statement.refusal) != bool(statement.answer)
 
     check()
 
 
-def test_a_faulty_answer_costs_only_the_analysis_that_asked(tmp_path, monkeypatch):
+def test_a_faulty_answer_costs_only_the_analysis_that_asked(monkeypatch):
     analyses = plan(
         asks={"method": "two-stage", "moderators": ["age", "sex"]},
         other={"method": "one-stage", "effects": "common"},
     )
-    run(analyses, local=trials([80, 90, 100]), out=tmp_path)
+    sites = trials([80, 90])
 
     @fuzzing
     @given(st.data())
@@ -144,11 +153,8 @@ def test_a_faulty_answer_costs_only_the_analysis_that_asked(tmp_path, monkeypatc
                 text = json.dumps(faults.pop().draw(altered(json.loads(text))))
             return read(kind, text)
 
-        monkeypatch.setattr(steps, "read", faulty)
-        with closing(sqlite3.connect(tmp_path / "journal/journal.sqlite")) as database, database:
-            database.execute("DELETE FROM records")
-        with open_journal(tmp_path) as journal:
-            assert "other" in Runner(journal).run().succeeded
+        monkeypatch.setattr(record, "read", faulty)
+        assert "other" in run(analyses, local=sites).succeeded
         assert not faults
 
     check()

@@ -80,12 +80,14 @@ def test_a_site_with_many_trials_answers_in_several_messages(tmp_path, monkeypat
     replies, verified = [], courier.verified
     monkeypatch.setattr(courier, "verified", lambda *a: replies.append(len(a[1])) or verified(*a))
     expected = trialweave.run(whole, local=sites).to_dict()
-    _standings, in_one = replies
+    first, _total = replies
+    # The first reply has the standings, and as many of the trials' own fits as there is room for.
+    room = 0.95 * first
     replies.clear()
-    monkeypatch.setattr(envelopes, "MOST_BYTES", in_one // 2)
+    monkeypatch.setattr(envelopes, "MOST_BYTES", room)
     assert trialweave.run(whole, local=sites).to_dict() == expected
-    _standings, *parts = replies
-    assert max(parts) <= in_one // 2 < sum(parts)
+    assert len(replies) > 2
+    assert max(replies) <= room
 
 
 def test_a_call_that_no_message_can_hold_is_refused_with_the_cure(monkeypatch):

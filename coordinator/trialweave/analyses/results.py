@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
+import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
+from trialweave_protocol.record import Record
 from trialweave_protocol.variables import Rows
 from trialweave_protocol.wire import Wire
 
@@ -108,3 +110,18 @@ def grouped(notes: Iterable[tuple[str, str]]) -> list[str]:
 def nobody_left(left_out: Mapping[str, str], advice: str = "") -> Failure:
     reasons = "; ".join(grouped(left_out.items())) or "the plan names none"
     return Failure(f"No trial could take part ({reasons}). {advice}".strip(), left_out)
+
+
+def naming_one_armed(result: AnalysisResult, record: Record) -> AnalysisResult:
+    """Such a trial may inform the outcome's model, but a slip in its codes is as likely."""
+    names = {
+        name
+        for permit in record.permits
+        if permit.rows.treatment and not permit.rows.observational
+        for name, each in record.roster.overviews(permit.rows, permit.sites).items()
+        if each.exact and np.count_nonzero(each.people) == 1 and sum(each.people) >= SURELY_SOMEONE
+    }
+    if not (names := names - result.sites_left_out.keys()):
+        return result
+    note = f"These have one arm only, and so add no comparison: {', '.join(sorted(names))}"
+    return result.model_copy(update={"warnings": [*result.warnings, note]})

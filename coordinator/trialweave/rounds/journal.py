@@ -23,10 +23,9 @@ from trialweave_protocol.wire import Wire, close
 
 FORMAT = 2
 FOLDER = "journal"
-SIMULATION = "simulation"  # within it, where simulated sites keep their keys and ledgers
 _FILE = "journal.sqlite"
 _SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS run (plan TEXT, contract TEXT, manifest TEXT);
+CREATE TABLE IF NOT EXISTS run (plan TEXT, contract TEXT, manifest TEXT, simulated INTEGER);
 CREATE TABLE IF NOT EXISTS requests (digest TEXT PRIMARY KEY, operation TEXT, request TEXT);
 CREATE TABLE IF NOT EXISTS steps (analysis TEXT, step INTEGER, position INTEGER, site TEXT,
     label TEXT, digest TEXT, part TEXT, turn INTEGER, PRIMARY KEY (analysis, part, turn, position));
@@ -79,7 +78,9 @@ class Journal:
 
     @property
     def simulated(self) -> bool:
-        return (self.folder / SIMULATION).is_dir()
+        if not self.resumable:
+            return (self.folder / "simulation").is_dir()
+        return bool(self._database.execute("SELECT simulated FROM run").fetchone()[0])
 
     @property
     def resumable(self) -> bool:
@@ -91,11 +92,11 @@ class Journal:
         """The exchanges after approval's."""
         return self._database.execute("SELECT max(step) FROM steps").fetchone()[0] or 0
 
-    def start(self, plan: Plan, manifest: Manifest) -> None:
+    def start(self, plan: Plan, manifest: Manifest, simulated: bool = False) -> None:
         parts = plan.model_dump_json(exclude_none=True), plan.contract().to_bytes().decode()
         self._run = *parts, manifest.to_bytes().decode()
         with self._database:
-            self._database.execute("INSERT INTO run VALUES (?, ?, ?)", self._run)
+            self._database.execute("INSERT INTO run VALUES (?, ?, ?, ?)", (*self._run, simulated))
 
     def plan(self) -> Plan:
         return _parsed(Plan, self._run[0])
