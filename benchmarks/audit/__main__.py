@@ -13,14 +13,14 @@ POLICIES = "open", "standard"
 
 def outcomes(replicates=3):
     print("| Trials | Reader | Policy | Least squares | Linear programme | Exact search |")
-    for sizes, member in (([40] * 4, None), ([100] * 3, None), ([40] * 2, "s0"), ([100] * 2, "s0")):
+    for sizes, member in (([40] * 3, None), ([100] * 3, None), ([40] * 2, "s0"), ([100] * 2, "s0")):
         for policy in POLICIES:
             scores = []
             for seed in range(replicates if policy == "standard" else 1):
                 whole = plan("binary", EVERY_ANALYSIS, seed)
-                known = evidence(whole, sites(sizes, seed), policy, member)
-                scores.append([advantage(known, each) for each in DECODERS])
-            means = " | ".join(f"{each:.0f}" for each in np.mean(scores, axis=0))
+                known = evidence(whole, sites(sizes, seed, target=150), policy, member)
+                scores.append([advantage(known, each, draws=30) for each in DECODERS])
+            means = " | ".join(f"{each:.1f}" for each in np.mean(scores, axis=0))
             reader = "a member" if member else "the coordinator"
             print(f"| {len(sizes)} of {sizes[0]} | {reader} | {policy} | {means} |", flush=True)
 
@@ -39,8 +39,8 @@ def counts(replicates=400):
         (guessing.day_of_a_lone_death, plan("survival", timed)),
     ):
         shares = [
-            guessing.guessed(secret, whole, sites([100] * 2), policy, trials)
-            for policy, trials in zip(POLICIES, (60, replicates), strict=True)
+            guessing.guessed(secret, whole, sites([100] * 2, target=150), policy, trials)
+            for policy, trials in zip(POLICIES, (40, replicates), strict=True)
         ]
         cells = " | ".join(f"{right:.0%} ± {error:.0%}" for right, error in shares)
         print(f"| {secret.__name__.replace('_', ' ')} | {cells} |", flush=True)

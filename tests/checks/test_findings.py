@@ -160,7 +160,7 @@ def test_findings_reach_the_summary_and_both_check_commands(tmp_path):
     assert "999" in out
     own = trialweave_site("check", tmp_path / "plan.toml", "--site", tmp_path / "sites/s01").out
     assert "age has the value 999" in own
-    assert "characterise (once)" in own
+    assert "A baseline table by arm" in own
     del sites["s03"]
     summary = trialweave.run(tmp_path / "plan.toml", local=sites).summary()
     assert "The codes of arm may be reversed at s02" in summary

@@ -2,6 +2,7 @@
 
 import errno
 import ntpath
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path, PureWindowsPath
@@ -80,9 +81,9 @@ def test_each_site_sends_an_enrolment_with_a_name_of_its_own():
     assert "St-Mary-s.enrolment.json" in succeed(trialweave_site("init", "--name", "../St Mary's"))
     succeed(trialweave("federation", "init", "fed"))
     succeed(trialweave("federation", "add", "fed", "St-Mary-s.enrolment.json"))
-    assert "Keep authority.key" in succeed(trialweave("federation", "rotate", "fed"))
+    assert re.search(r"Keep .*authority\.key", succeed(trialweave("federation", "rotate", "fed")))
 
 
 def test_help_has_no_stray_backslash():
-    for ran in (trialweave("run", "--help"), trialweave_site("join", "--help")):
+    for ran in (trialweave("run", "--help"), trialweave_site("answer", "--help")):
         assert ("[required]" in ran.out, "\\" in ran.out) == (True, False)

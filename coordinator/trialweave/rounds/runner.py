@@ -81,7 +81,8 @@ class Runner:
         finished = self._lockstep([name for name in plan.analyses if name not in records])
         for name in plan.analyses.keys() & records.keys():
             finished[name] = recalled(records[name], partial(self._replay, name))
-            if (checks := records[name].checks) is not None:
+            mended = records[name].failed and not isinstance(finished[name], Failed)
+            if (checks := records[name].checks) is not None and not mended:
                 self._checks[name] = Checks.model_validate(checks)
         if unfinished := plan.analyses.keys() - finished.keys():
             waiting = Waiting(self._awaited, self._answered - self._awaited.keys())
