@@ -249,8 +249,8 @@ def test_in_a_cluster_trial_what_varies_within_clusters_keeps_its_precision():
 
 
 def test_risk_differences_and_their_limits_stay_within_one():
-    design = replace(LINEAR, width=3, binary=True, baseline=lambda x: x[:, 0] - 4)
-    design = replace(design, effect=lambda x: 8 + 2 * x[:, 1])
+    design = replace(LINEAR, width=3, binary=True, baseline=lambda x: x[:, 0] - 10)
+    design = replace(design, effect=lambda x: 20 + 2 * x[:, 1])
     results = run(design, pair(design, "none", trials=(60,), registry=600))
     result = results.analyses["f"]
     limits = [each.upper for each in (result.estimates["overall"], result.trials_alone)]
