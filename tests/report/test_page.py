@@ -84,7 +84,8 @@ def test_transport_shows_its_diagnostics(run):
     assert rows_of(run, "love plot")[0] == f"age {gaps}"
     assert abs(age.weighted_difference) < 0.05
     assert f"{result.overlap.tipton:.2f}" in parts_of(run, "Overlap")[0].content.note
-    assert f"{result.estimates['doubly_robust'].ratio.estimate:.2f}" in rows_of(run, "by arm")[-1]
+    ratio = float(rows_of(run, "by arm")[-1].split()[4])
+    assert ratio == pytest.approx(result.estimates["doubly_robust"].ratio.estimate, abs=0.005)
     assert [row.split()[0] for row in rows_of(run, "subgroups")] == ["sex[F]", "sex[M]"]
     assert len(rows_of(run, "unmeasured modifier")) == len(result.sensitivity.imbalances)
 
