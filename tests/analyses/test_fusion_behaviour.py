@@ -270,7 +270,7 @@ def test_trials_that_differ_get_their_own_effects_and_a_wider_new_setting():
     sites = pair(LINEAR, "none", trials=(300, 300, 300))
     for name, shift in (("t0", -1), ("t2", 1)):
         sites[name]["y"] += shift * sites[name].arm
-    results = run(LINEAR, sites)
+    results = run(LINEAR, sites, "open")
     profiles = pd.DataFrame(0.0, range(3), [f"x{j}" for j in range(5)])
     found = results.predict(profiles.assign(site=["t0", "t2", ""]))
     assert found.cate.tolist() == pytest.approx([0, 2, 1], abs=0.3)
