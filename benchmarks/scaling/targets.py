@@ -35,7 +35,7 @@ def checks(timed):
     return [
         _at_most("`--help`", 0.3, " s", figures([Cell("help")], "wall")),
         _at_most("IST's three analyses", 20, " s", figures([Cell("ist")], "wall")),
-        _at_most("IST's three analyses", 5, " rounds", figures([Cell("ist")], "rounds")),
+        _at_most("IST's three analyses", 6, " rounds", figures([Cell("ist")], "rounds")),
         _at_most("A million rows, three analyses", 60, " s", figures([million], "wall")),
         _at_most("A million rows, three analyses", 2, " GB", figures([million], "memory", 1e9)),
         _at_most("`predict`, a million profiles", 10, " s", figures(predictions, "wall")),

@@ -127,7 +127,8 @@ def test_that_audit_catches_a_vector_that_depends_on_other_people(audited, toys,
     assert_bounded(asked, np.random.default_rng(0))
 
     def centred(request, cohort):
-        return Contributions((cohort.outcome - cohort.outcome.mean())[:, None])
+        older = cohort.covariates[:, :1] > 62
+        return Contributions((cohort.outcome - cohort.outcome.mean())[:, None] * older)
 
     monkeypatch.setattr(toy_operations, "toy_scores", centred)
     with pytest.raises(AssertionError):

@@ -25,12 +25,16 @@ def approved(query: Query, site: Site, book: Book, last: Study | None) -> tuple[
         raise Refusal(Code.REVOKED)
     if approval and approval.mu_squared is None:
         raise Refusal(Code.NOT_APPROVED, "approvals given with version 0.1.0 have lapsed")
-    contract = book.contract(query.contract) if book.knows(query.contract) else _proposed(query)
+    if last and last.digest == query.contract:
+        contract = last.contract
+    else:
+        last = None
+        contract = book.contract(query.contract) if book.knows(query.contract) else _proposed(query)
     terms = {contract.terms[permit.analysis] for permit in contract.permits_of(site.name)}
     # Nothing that the rows hold may shape the refusal of an analysis that was never approved.
     if approval or terms <= {t for each in approvals.values() if each.current for t in each.grants}:
         try:
-            study = last if last and last.digest == query.contract else prepare(site, contract)
+            study = last or prepare(site, contract)
         except InputError as error:
             raise Refusal(Code.DATA_CHANGED, str(error)) from None
         if approval and approval.current and approval.data_hash == study.data_hash:
