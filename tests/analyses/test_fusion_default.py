@@ -21,7 +21,7 @@ def pair(kind, seed=0, registry=3000, design=LINEAR):
     return {"trial": design.sample(300, random), "registry": design.sample(registry, random, kind)}
 
 
-def with_candidates(design, sites, **analyses):
+def with_candidates(design, sites, policy=None, **analyses):
     """The results, and each of the default's candidates at the trial's people."""
     effects, weighted = {}, auto._weighted
     covariates = sites["trial"].filter(like="x").to_numpy()
@@ -33,16 +33,26 @@ def with_candidates(design, sites, **analyses):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(auto, "_weighted", noting)
-        return trialweave.run(design.plan(f=fusion(), **analyses), local=sites), effects
+        plan = design.plan(f=fusion(), **analyses)
+        return trialweave.run(plan, local=sites, policy=policy), effects
+
+
+def on_quadratic(policy, names=()):
+    """Wu and Yang's design, whose bias is x, with the named estimators by themselves too."""
+    random = np.random.default_rng(2)
+    sites = {"trial": wu_yang(1500, random, True), "registry": wu_yang(6000, random, False)}
+    others = {name: fusion(name) for name in names}
+    return sites["trial"], *with_candidates(replace(LINEAR, width=1), sites, policy, **others)
 
 
 @pytest.fixture(scope="module")
 def quadratic():
-    """Wu and Yang's design, whose bias is x, with every estimator by itself too."""
-    random = np.random.default_rng(2)
-    sites = {"trial": wu_yang(1500, random, True), "registry": wu_yang(6000, random, False)}
-    others = {name: fusion(name) for name in PUBLISHED}
-    return sites["trial"], *with_candidates(replace(LINEAR, width=1), sites, **others)
+    return on_quadratic("standard")
+
+
+@pytest.fixture(scope="module")
+def without_noise():
+    return on_quadratic("open", PUBLISHED)
 
 
 def test_the_default_is_the_weighted_average_of_all_its_candidates(quadratic):
@@ -66,8 +76,8 @@ def test_weights_fall_exponentially_with_held_out_loss(quadratic):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_candidate_is_close_to_the_estimator_by_itself(quadratic, name):
-    trial, results, effects = quadratic
+def test_a_candidate_is_close_to_the_estimator_by_itself(without_noise, name):
+    trial, results, effects = without_noise
     gap = effects[name] - results.predict(trial, name).cate
     # The effect's variance is 1.4. A candidate smooths the steps between strata.
     assert np.mean(gap**2) < (0.1 if name in ("shrinkage", "propensity-strata") else 0.01)
