@@ -6,7 +6,6 @@ import pytest
 
 from simulated import analyse, trials
 from trialweave import InputError, run
-from trialweave_site.checks.values import run_of_codes
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.settings import Settings
 
@@ -126,31 +125,19 @@ def test_a_plans_missing_code_blanks_a_time_only_where_it_could_not_be_one():
     assert analyse({"s00": frame}, method="two-stage", outcome=outcome)["n"] == 285
 
 
-def test_a_run_of_missing_codes_is_refused_until_the_plan_says_what_it_is():
+@pytest.mark.parametrize("codes", [[-1, -2], [-99, -98, -97]])
+def test_a_run_of_missing_codes_is_named_until_the_plan_lists_it(codes):
     frame = trials([200])["s00"]
-    frame.loc[:9, "age"] = [-1, -2] * 5
+    frame.loc[:29, "age"] = np.resize(codes, 30)
 
     def result(data=frame, **age):
-        options = {"method": "two-stage", "moderators": "age", "policy": "open"}
+        options = {"method": "two-stage", "moderators": "age"}
         return analyse({"s00": data}, covariates={"age": {"type": "number", **age}}, **options)
 
-    for age in {}, {"range": {"min": 0}}:
-        with pytest.raises(InputError, match=r"'age', row 1: .* -1, -2\. .*`missing`.*`range`"):
-            result(**age)
-    clean = result(frame.assign(age=frame.age.mask(frame.age < 0)))
-    assert result(missing=[-1, -2])["estimates"] == clean["estimates"]
-    assert result(range={"min": -2})["n"] == 200
-
-
-@pytest.mark.parametrize("n", [40, 300, 3000])
-def test_runs_of_codes_are_told_from_the_tail_of_a_change_score(n):
-    random = np.random.default_rng(n)
-    ages, incomes = random.integers(25, 90, n), random.lognormal(9, 1, n).round()
-    for measured in ages, incomes * (ages > 40):
-        assert run_of_codes(np.append(measured, [-1, -2, -2.0])) == [-1, -2]
-    assert run_of_codes(np.append(ages % 11, [-8.0, -9] * (n // 10))) == [-8, -9]
-    changes = (random.normal(z * sd, sd, n).round() for z in np.linspace(0, 4, 50) for sd in (2, 9))
-    assert not any(map(run_of_codes, changes))
+    assert any("missing code" in each for each in result()["warnings"])
+    listed = result(missing=codes)
+    assert not any("missing code" in each for each in listed["warnings"])
+    assert listed["n"] == pytest.approx(170, abs=5)
 
 
 def test_codes_that_look_like_measurements_keep_their_spelling_in_a_large_file(tmp_path):

@@ -1,7 +1,6 @@
 """Numbers that cannot be right, and arms that randomisation would not have made."""
 
 import numpy as np
-from scipy.special import bdtrc
 
 from trialweave_numerics.randomisation import (
     FEWEST_FOR_A_TEST,
@@ -16,7 +15,6 @@ from trialweave_site.checks.columns import known
 from trialweave_site.cohort.cohort import Cohort
 
 MISSING_CODES = np.array(suspicions.MISSING_CODES)
-_AS_A_TAIL = 0.01
 
 
 def out_of_range(values: Floats, plausible: Range | None) -> int:
@@ -58,30 +56,6 @@ def code_counts(values: Floats, multiply: float) -> Integers:
     # Beside two or three small values, as where a few teachers have all the pupils, 9 is a value.
     apart &= (MISSING_CODES != 9) | (distinct > 3)
     return np.array([a and np.sum(values == c) for c, a in zip(codes, apart, strict=True)], np.intp)
-
-
-def run_of_codes(values: Floats) -> list[int]:
-    """Consecutive negative codes, such as −1 and −2, that are no tail of the other values."""
-    if not (values < 0).any():
-        return []
-    counts = code_counts(values, 1) * (MISSING_CODES < 0)
-    held = np.sort(MISSING_CODES[counts > 0])
-    others = known(values[~np.isin(values, held)])
-    if len(held) < 2 or others.min() < 0:
-        return []
-    lowest = np.sort(others[others > 0])
-    lowest = lowest[: len(lowest) // 4 + 1]
-    for run in np.split(held, np.flatnonzero(np.diff(held) > 1) + 1):
-        people = np.count_nonzero(np.isin(values, run))
-        # A change score goes on from the run, through 1 and 2. A scale may have a heap at 0.
-        next_up = (values > run[-1]) & (values <= run[-1] + 5) & (values != 0)
-        if len(run) < 2 or 20 * np.count_nonzero(next_up) > people:
-            continue
-        # A tail is no denser than the stretch above it, wherever in the lowest quarter that ends.
-        below, share = np.searchsorted(lowest, lowest), len(run) / (lowest - run[0])
-        if bdtrc(people - 1, people + below, share).min() < _AS_A_TAIL:
-            return [int(code) for code in held[::-1]]
-    return []
 
 
 def imbalanced(cohort: Cohort) -> list[str]:

@@ -13,7 +13,7 @@ from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.checks.repeats import repeated_ids, repeated_rows
-from trialweave_site.checks.values import missing_code, out_of_range, run_of_codes
+from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.composites import composed
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
@@ -100,7 +100,6 @@ class Dataset:
             randomised = (arm >= 0) & (arm < rows.arms)
             people, arm = people[randomised], arm[randomised].astype(np.intp)
             outcome, status = self._outcome(self.table.take(people), rows.outcome)
-        self._require_codes_listed(self.table.take(everyone), rows)
         table = self.table.take(people)
         covariates = covariate_matrix(table, rows.covariates, self._factors(rows))
 
@@ -147,25 +146,6 @@ class Dataset:
                 unfiltered = not rows.cohort and len(blank) >= _ENOUGH_TO_SAY_NOT_COLLECTED
                 if unfiltered or (self.table.take(everyone).labels(name) == "").all():
                     raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
-
-    def _require_codes_listed(self, trial: Table, rows: Rows) -> None:
-        """Judged on the whole trial, so that no filter can ask who has such a code."""
-        for name, each in rows.numbers.items():
-            if isinstance(each, Outcome) and each.status:
-                continue  # A negative time is refused in any case.
-            view = trial.view(name)
-            numbers = view.column.plain_numbers(
-                view.rows, [*each.missing, *view.column.value_labels]
-            )
-            codes = run_of_codes(numbers)
-            converted_codes = np.array(codes) * self.variable(name).multiply
-            if codes and (each.range is None or out_of_range(converted_codes, each.range)):
-                raise view.error(
-                    np.isin(numbers, codes),
-                    "looks like a missing code, since the column has no negative values but "
-                    f"{', '.join(map(str, codes))}. List them under `missing` or, if they are "
-                    f"measurements, give {name} a `range` in the plan that includes them.",
-                )
 
     def _selected(self, table: Table, rows: Rows) -> Flags:
         return selected(table, rows.cohort, self._factors(rows))
