@@ -47,8 +47,8 @@ _DRAWING = pytest.MonkeyPatch()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Outside the report's own tests each figure is drawn once, as SVG. That spares minutes."""
+    """Outside tests of the report, each figure is drawn once, as SVG. That spares minutes."""
     _DRAWING.undo()
-    if item.path.parent.name != "report" and item.path.name != "test_docs.py":
+    if "report" not in item.nodeid and item.path.name != "test_docs.py":
         _DRAWING.setattr("trialweave.report.plates.FigurePlate.pdf", lambda _: b"")
         _DRAWING.setattr("trialweave.report.plates.FigurePlate.inline", lambda _: "")
