@@ -28,12 +28,14 @@ def predict_profiles(
     rows: Rows,
     profiles: pd.DataFrame | str | PathLike[str],
     sheet: str | None = None,
+    bounded: bool = True,
 ) -> pd.DataFrame:
+    """With `bounded`, risk differences and their limits stay within ±1."""
     if not hasattr(result, "by_comparison"):
-        return _predicted(result, rows, profiles, sheet)
+        return _predicted(result, rows, profiles, sheet, bounded)
     # A network gives each profile a row for each arm.
     frames = [
-        _predicted(each, rows, profiles, sheet, comparison=key)
+        _predicted(each, rows, profiles, sheet, bounded, comparison=key)
         for key, each in result.by_comparison().items()
     ]
     places = np.arange(len(frames) * len(frames[0])).reshape(len(frames), -1)
@@ -45,6 +47,7 @@ def _predicted(
     rows: Rows,
     profiles: pd.DataFrame | str | PathLike[str],
     sheet: str | None,
+    bounded: bool,
     **labels: str,
 ) -> pd.DataFrame:
     # A regression's effect depends on its moderators alone.
@@ -88,7 +91,7 @@ def _predicted(
     frame = frame.assign(**labels)
     # An analysis of odds ratios predicts risk differences too.
     measure = (getattr(result, "effect_models", None) or result).measure
-    bound = 1 if measure == "risk-difference" else np.inf
+    bound = 1 if bounded and measure == "risk-difference" else np.inf
     cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
     frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.

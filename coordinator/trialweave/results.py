@@ -196,9 +196,10 @@ class Results:
                 else f"{analysis!r} gives no effects for profiles"
             )
             raise InputError(f"Cannot predict: {problem}; {suggest(analysis or '', able)}")
-        return predict_profiles(
-            able[analysis], self.plan.analyses[analysis].rows(self.plan), profiles, sheet=sheet
-        )
+        rows = self.plan.analyses[analysis].rows(self.plan)
+        # Stored results go on predicting the numbers that they did.
+        bounded = self.version != "0.1.0"
+        return predict_profiles(able[analysis], rows, profiles, sheet, bounded)
 
     def figures(self) -> list[str]:
         """The names of the report's figures, which are those of their files."""

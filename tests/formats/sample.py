@@ -34,6 +34,7 @@ name = "oslo"
 policy = "standard"
 review = false
 budget = 5000
+privacy_budget = 4
 smallest_pool = 2
 
 [data]
@@ -58,7 +59,9 @@ def write_sample(root: Path) -> None:
     for folder in federation.sites.values():
         # Longer than the command allows, so that the tests do not expire.
         expires = datetime(2999, 1, 1, tzinfo=UTC)
-        approve(Site.open(folder, folder), read_plan(plan).contract(), "a test", expires)
+        approve(
+            Site.open(folder, folder), read_plan(plan).contract(), "a test", expires, detailed=True
+        )
     _run_keeping_the_letters(federation, plan, root / "letters")
     _write_predictions(root)
     for name in SIZES.keys() - set(KEPT):

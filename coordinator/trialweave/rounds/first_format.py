@@ -28,6 +28,7 @@ def recorded_results(journal: Journal) -> Results:
     standings = {s.trial.site: json.loads(s.answer) for s in signed.values() if s.answer}
     return Results(
         plan=plan,
+        version=next(iter(records.values())).version,
         plan_hash=journal.contract().plan_hash,
         rounds=journal.rounds,
         policies={site: each["policy"] for site, each in standings.items()},
