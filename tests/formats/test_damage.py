@@ -86,7 +86,8 @@ def test_a_damaged_file(sample, pattern, program, arguments):
 
 def test_a_damaged_reply_is_the_true_one_or_is_still_awaited(sample):
     charter, keys = read_coordinator(sample / FEDERATION)
-    request, query = next(iter(queries_to_oslo().items()))
+    # A first query is sealed with the manifest, which its file's name does not rest on.
+    request, query = next(each for each in queries_to_oslo().items() if each[1].calls)
     path, mailbox = request.with_suffix(".reply"), Mailbox(request.parent, keys, charter.members, 0)
     content = path.read_bytes()
     [true] = mailbox.deliver({"oslo": query})
