@@ -117,8 +117,8 @@ class Consortium:
         return read(request.answer, statement.answer)
 
     def log(self, site):
-        with self.sites[site].ledger.transaction() as book:
-            return book.verify()
+        with self.sites[site].ledger.transaction() as transaction:
+            return transaction.verify()
 
     def assert_refused(self, site, outcome, code):
         """Refused with this code and nothing else, and the refusal is in the site's log."""

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from trialweave.analyses import method_module
 from trialweave.analyses.results import AnalysisResult
 from trialweave_numerics.cores import usable_cores
-from trialweave_protocol.variables import Covariate, Range, Rows
+from trialweave_protocol.variables import CohortDefinition, Covariate, Range
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_tables import read_table
 from trialweave_tables.coding import covariate_matrix
@@ -25,7 +25,7 @@ _BLOCK = 16_384  # profiles at a time, which bounds the memory of a wide basis
 
 def predict_profiles(
     result: AnalysisResult,
-    rows: Rows,
+    rows: CohortDefinition,
     profiles: pd.DataFrame | str | PathLike[str],
     sheet: str | None = None,
     bounded: bool = True,
@@ -44,7 +44,7 @@ def predict_profiles(
 
 def _predicted(
     result: AnalysisResult,
-    rows: Rows,
+    rows: CohortDefinition,
     profiles: pd.DataFrame | str | PathLike[str],
     sheet: str | None,
     bounded: bool,

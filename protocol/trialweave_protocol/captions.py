@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
-Labels = Callable[[Rows, str], Sequence[str]]  # from the rows, and the key in any dictionary
+Labels = Callable[
+    [CohortDefinition, str], Sequence[str]
+]  # from the rows, and the key in any dictionary
 
 
 @dataclass(frozen=True)
@@ -17,30 +19,30 @@ class Caption:
     leading: bool = False  # whether the field may stop short of its labels
 
 
-def arm_names(rows: Rows, _: str = "") -> list[str]:
+def arm_names(rows: CohortDefinition, _: str = "") -> list[str]:
     if rows.treatment is None:
         return ["everyone"]
     column = rows.treatment.column
     return [f"{column} = {' or '.join(map(str, codes))}" for codes in rows.treatment.codes]
 
 
-def each_by_arm(rows: Rows, names: Sequence[str]) -> list[str]:
+def each_by_arm(rows: CohortDefinition, names: Sequence[str]) -> list[str]:
     return [f"{name}, {arm}" for name in names for arm in arm_names(rows)]
 
 
-def effect_names(rows: Rows, _: str = "") -> list[str]:
+def effect_names(rows: CohortDefinition, _: str = "") -> list[str]:
     return ["treatment", *(f"treatment × {term}" for term in rows.moderating_terms)]
 
 
-def number_names(rows: Rows, _: str = "") -> list[str]:
+def number_names(rows: CohortDefinition, _: str = "") -> list[str]:
     return [name for name, each in rows.covariates.items() if not each.levels]
 
 
-def covariate_names(rows: Rows, _: str = "") -> list[str]:
+def covariate_names(rows: CohortDefinition, _: str = "") -> list[str]:
     return list(rows.covariates)
 
 
-def level_names(rows: Rows, key: str = "") -> list[str]:
+def level_names(rows: CohortDefinition, key: str = "") -> list[str]:
     """Of the covariate that the key names, or else of all."""
     if key in rows.covariates:
         return rows.covariates[key].level_names

@@ -7,7 +7,7 @@ from operator import or_
 
 from trialweave_protocol.operations import requests, standing
 from trialweave_protocol.permits import Contract, Permit, Sites
-from trialweave_protocol.variables import Range, Rows
+from trialweave_protocol.variables import CohortDefinition, Range
 
 
 def disclosures(contract: Contract) -> Iterator[str]:
@@ -67,13 +67,13 @@ def _sites(sites: Sites) -> str:
     return f"{named} but {', '.join(sites.without)}" if sites.without else named
 
 
-def described(rows: Rows) -> str:
+def described(rows: CohortDefinition) -> str:
     """Who is in a cohort."""
     needed = f" with {', '.join(rows.covariates)}" if rows.complete and rows.covariates else ""
     return f"“{_people(rows)}{needed}”"
 
 
-def _people(rows: Rows) -> str:
+def _people(rows: CohortDefinition) -> str:
     filters = [
         f"{column} is from {_bound(allowed.min)} to {_bound(allowed.max)}"
         if isinstance(allowed, Range)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags
 
 # The models: without interactions, with them, linear for risk differences, and a meta-regression.
@@ -26,36 +26,36 @@ def key_of(term: str) -> str:
     return f"{TREATMENT}:{term}"
 
 
-def effect_keys(rows: Rows) -> list[str]:
+def effect_keys(rows: CohortDefinition) -> list[str]:
     return [TREATMENT, *map(key_of, rows.moderating_terms)]
 
 
-def effects_width(rows: Rows) -> int:
+def effects_width(rows: CohortDefinition) -> int:
     return (rows.arms - 1) * (1 + len(rows.moderating_terms))
 
 
-def width_of(rows: Rows) -> int:
+def width_of(rows: CohortDefinition) -> int:
     return effects_width(rows) + len(rows.terms)
 
 
-def has_differences(rows: Rows) -> bool:
+def has_differences(rows: CohortDefinition) -> bool:
     """Whether a linear model is fitted too, since predictions are risk differences."""
     return not rows.kind.has_scale and rows.family != "linear"
 
 
-def has_pseudo_values(rows: Rows) -> bool:
+def has_pseudo_values(rows: CohortDefinition) -> bool:
     return rows.kind.has_follow_up and rows.family == "linear"
 
 
-def model_names(rows: Rows) -> list[str]:
+def model_names(rows: CohortDefinition) -> list[str]:
     return [OVERALL, *[MODERATED] * bool(rows.moderators), *[DIFFERENCES] * has_differences(rows)]
 
 
-def number_terms(rows: Rows) -> list[str]:
+def number_terms(rows: CohortDefinition) -> list[str]:
     return rows.terms_of([name for name, each in rows.covariates.items() if not each.levels])
 
 
-def cells(rows: Rows) -> list[str]:
+def cells(rows: CohortDefinition) -> list[str]:
     """What is counted in each arm: each level, and who is off a moderating number's median."""
     return [
         cell
@@ -65,7 +65,7 @@ def cells(rows: Rows) -> list[str]:
     ]
 
 
-def comparable_terms(rows: Rows, counts: ArrayLike, exact: bool) -> Flags:
+def comparable_terms(rows: CohortDefinition, counts: ArrayLike, exact: bool) -> Flags:
     """The moderating terms for which every arm has people to compare, by the counts of `cells`."""
     fewest = np.reshape(counts, (-1, rows.arms)).min(axis=1)
     filled = dict(zip(cells(rows), fewest >= (1 if exact else SURELY_SOMEONE), strict=True))
@@ -85,12 +85,12 @@ def falls_short(follow_up: ArrayLike, sizes: ArrayLike, exact: bool) -> bool:
     return bool(((followed < least) & unfinished).any())
 
 
-def moderators_only(rows: Rows) -> Rows:
+def moderators_only(rows: CohortDefinition) -> CohortDefinition:
     covariates = {name: rows.covariates[name] for name in rows.moderators}
-    return Rows(covariates=covariates, model=rows.model)
+    return CohortDefinition(covariates=covariates, model=rows.model)
 
 
-def centres(rows: Rows, means: Mapping[str, float]) -> tuple[Centres, dict[str, float]]:
+def centres(rows: CohortDefinition, means: Mapping[str, float]) -> tuple[Centres, dict[str, float]]:
     """Where `treatment` is reported, in words and by term. `means` are the terms' pooled means."""
     moderators, at = moderators_only(rows), Centres()
     for name, each in moderators.covariates.items():

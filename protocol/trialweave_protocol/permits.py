@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.base import FixedRequest, Request, SteeredRequest
 from trialweave_protocol.policies import PolicyName
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 
@@ -40,7 +40,7 @@ class Permit(Wire):
     analysis: str
     operation: str
     masked: bool
-    rows: Rows
+    rows: CohortDefinition
     sites: Sites  # whose people are read
     recipients: Sites = Sites(only=())  # who may see the answer, beside the coordinator
     calls: PositiveInt = 1  # per trial

@@ -13,7 +13,7 @@ from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.operations.base import Answer, Request, Sum
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 # A coordinator can get any other refusal at will, and so could leave out whom it liked.
@@ -37,7 +37,7 @@ class Record:
     def permit(
         self,
         kind: type[Request[Any]],
-        rows: Rows | None = None,
+        rows: CohortDefinition | None = None,
         masked: bool | None = None,
         **settings: Any,
     ) -> Permit:

@@ -10,7 +10,7 @@ from trialweave_protocol.messages import Statement
 from trialweave_protocol.operations.standing import Overview, Standing, evident
 from trialweave_protocol.permits import Contract, Permit, Sites
 from trialweave_protocol.policies import Policy, tightest
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 # At most one member colludes, so one of two is honest, and without its share there is no total.
 WITNESSES = 2
@@ -42,7 +42,7 @@ class Roster:
         }
         self._epochs: dict[str, str] = {}
 
-    def overviews(self, rows: Rows, sites: Sites) -> dict[str, Overview]:
+    def overviews(self, rows: CohortDefinition, sites: Sites) -> dict[str, Overview]:
         """Of the trials at these sites that have such rows."""
         digest = rows.digest()
         return {
@@ -51,7 +51,7 @@ class Roster:
             if digest in standing.cohorts and sites.includes(self.trials[name].site)
         }
 
-    def absent(self, rows: Rows, sites: Sites) -> dict[str, str]:
+    def absent(self, rows: CohortDefinition, sites: Sites) -> dict[str, str]:
         """Why the other trials at these sites have none."""
         reasons, digest = {}, rows.digest()
         for name, statement in self.signed.items():
@@ -88,7 +88,7 @@ class Roster:
         }
         return tightest(self.contract.policy, *names)
 
-    def people(self, rows: Rows, trials: Iterable[str]) -> int:
+    def people(self, rows: CohortDefinition, trials: Iterable[str]) -> int:
         """How many are analysed in these trials together."""
         standings = [self.standings[name] for name in trials]
         cohorts = [each.cohorts[rows.digest()] for each in standings]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 Check = Literal["scale", "codes", "duplicates", "range", "balance"]
 
@@ -30,7 +30,7 @@ class Suspicion(NamedTuple):
     cure: str
 
 
-def worded(found: Suspicions, rows: Rows) -> Iterator[Suspicion]:
+def worded(found: Suspicions, rows: CohortDefinition) -> Iterator[Suspicion]:
     if found.repeated_ids:
         once = "Keep one row per person, and declare `id` in site.toml"
         yield Suspicion("duplicates", None, "Some ids are duplicates", once)

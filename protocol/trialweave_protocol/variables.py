@@ -288,7 +288,7 @@ class Covariate(Section):
         return np.where(np.isnan(values), np.nan, indicators).T
 
 
-class Rows(Wire):
+class CohortDefinition(Wire):
     """Which people an operation reads, and which of their variables.
 
     A target population has covariates alone.

@@ -12,7 +12,7 @@ from trialweave_protocol.permits import Permit
 from trialweave_site.forecast import forecast
 from trialweave_site.release.approval import granted, over_budget, reservation
 from trialweave_site.release.exposure import exposures, near_twins
-from trialweave_site.release.ledger import Book
+from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_site.release.overview import is_published
 from trialweave_site.release.study import Study
 from trialweave_site.views.blocks import Block, Grid, Heading, Points
@@ -32,10 +32,13 @@ class Briefing:
 
 
 def briefing(study: Study) -> Briefing:
-    with study.site.ledger.transaction() as book:
-        cost, problem = list(costs(study, book)), over_budget(study.site, study.contract, book)
-        settled = granted(study, book)
-        detailed = any(each.detailed for each in exposures(study, book))
+    with study.site.ledger.transaction() as transaction:
+        cost, problem = (
+            list(costs(study, transaction)),
+            over_budget(study.site, study.contract, transaction),
+        )
+        settled = granted(study, transaction)
+        detailed = any(each.detailed for each in exposures(study, transaction))
     blocks: list[Block] = [f"Approval code: {study.digest}"]
     if not study.permits:
         blocks.append("This plan asks nothing of your site.")
@@ -90,12 +93,12 @@ def _on_own_data(study: Study, analyses: set[str]) -> Iterator[Block]:
     yield Points([f"{listed(trials)}: " * several + note for note, trials in notes.items()])
 
 
-def costs(study: Study, book: Book) -> Iterator[str]:
+def costs(study: Study, transaction: LedgerTransaction) -> Iterator[str]:
     site = study.site
-    calls, mu_squared = reservation(site, study.contract, book)
-    taken = book.budget_taken({study.digest: calls})
+    calls, mu_squared = reservation(site, study.contract, transaction)
+    taken = transaction.budget_taken({study.digest: calls})
     yield f"Budget: it needs {calls} answers, which makes {taken} of {site.budget}."
-    own, mu = math.sqrt(mu_squared), book.mu_taken(reserving={study.digest: mu_squared})
+    own, mu = math.sqrt(mu_squared), transaction.mu_taken(reserving={study.digest: mu_squared})
     if own:
         found = NormalDist().cdf(own + NormalDist().inv_cdf(0.05))
         yield (
@@ -111,6 +114,6 @@ def costs(study: Study, book: Book) -> Iterator[str]:
         for rows in public
         if rows.outcome and rows.treatment
     )
-    yield from map(str, exposures(study, book))
-    if twins := list(near_twins(study, book)):
+    yield from map(str, exposures(study, transaction))
+    if twins := list(near_twins(study, transaction)):
         yield from (*twins, "Answers about nearly the same people are further looks at them.")

@@ -9,7 +9,7 @@ from trialweave_protocol.envelopes import read
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_site.release.approval import revoke
-from trialweave_site.release.ledger import Book
+from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_site.site import ledger_of, site_keys
 from trialweave_tables.keyfiles import rotate_keys
 from trialweave_tables.stored import read_stored, write_public
@@ -50,14 +50,14 @@ def joined(state: Path, name: str, keys: PrivateKeys) -> Charter:
     return offered(state / MANIFEST, name, keys)
 
 
-def keep_update(state: Path, charter: Charter, text: str, book: Book) -> None:
+def keep_update(state: Path, charter: Charter, text: str, transaction: LedgerTransaction) -> None:
     """Keep a manifest for the steward, if the operator signed it and it is the latest yet."""
     update, waiting = read(Charter, text), waiting_update(state, charter)
     if update.follows(charter) and not (
         waiting and waiting.members.revision >= update.members.revision
     ):
         told = " ".join([f"{update.fingerprint}.", *changes(charter, update)])
-        book.audit.append("manifest received", detail=told)
+        transaction.audit.append("manifest received", detail=told)
         write_public(state / UPDATE, update)
 
 
@@ -123,11 +123,11 @@ def accept(state: Path, name: str, path: Path | None, fingerprint: str, by: str)
 
 
 def join(state: Path, charter: Charter, by: str) -> None:
-    with ledger_of(state).transaction() as book:
+    with ledger_of(state).transaction() as transaction:
         members = ", ".join(charter.members.sites)
         if analysts := ", ".join(charter.members.analysts):
             members += f", and the analysts {analysts}"
-        book.audit.append("joined", detail=f"{charter.fingerprint}, by {by}, with {members}")
+        transaction.audit.append("joined", detail=f"{charter.fingerprint}, by {by}, with {members}")
     write_public(state / MANIFEST, charter)
 
 
@@ -137,9 +137,9 @@ def rotate(state: Path, by: str) -> list[str]:
     Their stored answers bear the old signature, and their masks would cancel only with old keys.
     """
     ledger = ledger_of(state)
-    with ledger.transaction() as book:
-        current = [code for code, approval in book.approvals().items() if approval.current]
-        book.audit.append("keys rotated", detail=f"by {by}")
+    with ledger.transaction() as transaction:
+        current = [code for code, approval in transaction.approvals().items() if approval.current]
+        transaction.audit.append("keys rotated", detail=f"by {by}")
     titles = [revoke(ledger, code, by) for code in current]
     rotate_keys(state)
     return titles

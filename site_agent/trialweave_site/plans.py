@@ -8,7 +8,7 @@ from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse
-from trialweave_site.release.ledger import Book
+from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_site.site import has_history, ledger_of
 from trialweave_tables import read_toml
 
@@ -26,17 +26,17 @@ class Awaiting(NamedTuple):
         )
 
 
-def awaiting(book: Book) -> dict[str, Awaiting]:
+def awaiting(transaction: LedgerTransaction) -> dict[str, Awaiting]:
     """By code, the new plans, and those that were asked for after their approval had ended."""
-    asked: dict[str, set[str]] = {code: set() for code in book.proposals()}
-    for entry in book.verify():
+    asked: dict[str, set[str]] = {code: set() for code in transaction.proposals()}
+    for entry in transaction.verify():
         # A site gives its standing only under a current approval.
         stood = entry.operation == STANDING and entry.event != "refused"
         if stood or entry.event in ("approved", "carried over", "revoked"):
             asked.pop(entry.contract, None)
         elif entry.event == "refused" and entry.detail.partition(":")[0] in NEED_APPROVAL:
             asked.setdefault(entry.contract, set()).add(entry.analyst)
-    known = {code: book.contract(code) for code in asked if book.knows(code)}
+    known = {code: transaction.contract(code) for code in asked if transaction.knows(code)}
     # A plan of 0.1.0 is of requests that no longer exist.
     return {
         code: Awaiting(contract, sorted(asked[code] - {""}))
@@ -53,8 +53,8 @@ def named(folder: Path, plan: str | None) -> Contract:
     """By its file, or the start of its approval code. With neither, the one plan that waits."""
     if plan and (Path(plan).exists() or not has_history(folder)):
         return read_contract(Path(plan))
-    with ledger_of(folder).transaction() as book:
-        waiting = awaiting(book)
+    with ledger_of(folder).transaction() as transaction:
+        waiting = awaiting(transaction)
         if not plan:
             if len(waiting) == 1:
                 return next(iter(waiting.values())).contract
@@ -63,8 +63,10 @@ def named(folder: Path, plan: str | None) -> Contract:
                 "trialweave-site approvals"
             )
         # An approval of 0.1.0 is of requests that no longer exist.
-        known = [code for code, each in book.approvals().items() if each.mu_squared is not None]
+        known = [
+            code for code, each in transaction.approvals().items() if each.mu_squared is not None
+        ]
         codes = [code for code in {*waiting, *known} if code.startswith(plan)]
         if len(codes) == 1 and len(plan) >= _SHORTEST_CODE:
-            return book.contract(codes[0])
+            return transaction.contract(codes[0])
     raise InputError(f"{plan} does not exist, and is not a plan's code. Check it, and the folder.")

@@ -47,10 +47,10 @@ def back_up(folder: Path, target: Path, by: str) -> Path:
     if not target.parent.is_dir():
         raise InputError(f"{target.parent} is not a folder. Check the path.")
     ledger = ledger_of(folder)
-    with ledger.transaction() as book:
+    with ledger.transaction() as transaction:
         # A damaged ledger must not pass for a good backup.
-        book.verify()
-        book.audit.append("backup", detail=f"to {target}, by {by}")
+        transaction.verify()
+        transaction.audit.append("backup", detail=f"to {target}, by {by}")
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_FORMAT, _VERSION)
@@ -118,9 +118,9 @@ def restore(
             if (saved / name).exists() and not (folder / name).exists():
                 write_whole(folder / name, (saved / name).read_bytes())
         done = [] if whole else list(_count_the_unknown(folder, new, unverified, approved, by))
-        with ledger.transaction() as book:
+        with ledger.transaction() as transaction:
             source = f"from {backup}" if backup else "with no backup"
-            book.audit.append("restored", detail=" ".join([f"{source}, by {by}.", *done]))
+            transaction.audit.append("restored", detail=" ".join([f"{source}, by {by}.", *done]))
         # The backup's keys may be those that were replaced because they had been stolen.
         since = best.entries[len(kept.entries) :] if best and kept else []
         stale = not own_keys and any(each.event == "keys rotated" for each in since)
@@ -153,38 +153,38 @@ def _count_the_unknown(
     site = Site.open(folder, new)
     answers = 0
     squares: dict[str, float] = defaultdict(float)
-    with site.ledger.transaction() as book:
+    with site.ledger.transaction() as transaction:
         # One that has expired by now may have gone on answering after the last record.
-        last, approvals = book.verify()[-1].time, book.approvals().values()
+        last, approvals = transaction.verify()[-1].time, transaction.approvals().values()
         live = [a for a in approvals if a.grants and not a.revoked and a.expires > last]
-        told = book.disclosures([each.contract for each in live])
-        trials = {*site.dataset.trials, *book.mu_spent()}
+        told = transaction.disclosures([each.contract for each in live])
+        trials = {*site.dataset.trials, *transaction.mu_spent()}
     for each in live:
         revoke(site.ledger, each.contract, by)
     if unverified:
-        with unverified.transaction() as book:
-            answers = book.budget_taken(dict.fromkeys(book.approvals(), 0))
-            squares |= {trial: mu**2 for trial, mu in book.mu_spent().items()}
-            told += book.disclosures()
+        with unverified.transaction() as transaction:
+            answers = transaction.budget_taken(dict.fromkeys(transaction.approvals(), 0))
+            squares |= {trial: mu**2 for trial, mu in transaction.mu_spent().items()}
+            told += transaction.disclosures()
         yield "What the old ledger records still counts. Approve each plan again."
     told += [each for contract in approved for each in disclosed(prepare(site, contract))]
-    with site.ledger.transaction() as book:
+    with site.ledger.transaction() as transaction:
         # One that was carried over from another can ask nothing more than that one.
         given = [a for a in live if any(g.given == a.contract for g in a.grants.values())]
-        plans = [(replace(site, policy=a.policy), book.contract(a.contract)) for a in given]
+        plans = [(replace(site, policy=a.policy), transaction.contract(a.contract)) for a in given]
         # The policy may have been looser then.
         plans += [(replace(site, policy="standard"), contract) for contract in approved]
         for then, contract in plans:
-            calls, mu_squared = reservation(then, contract, book)
+            calls, mu_squared = reservation(then, contract, transaction)
             # An approval lets each answer be drawn afresh so many times, as sites' data change.
             answers += MOST_EPOCHS * calls
             for trial in trials:
                 squares[trial] += MOST_EPOCHS * mu_squared
             yield f"{contract.title!r} counts as fully spent, and needs a new approval."
-        book.carry_over(answers, squares, told)
-        mu = max(book.mu_spent().values(), default=0)
-        spent = f"Spent in all: {book.budget_taken():,} answers, and μ = {mu:.2f}."
-        book.audit.append("counted as spent", detail=spent)
+        transaction.carry_over(answers, squares, told)
+        mu = max(transaction.mu_spent().values(), default=0)
+        spent = f"Spent in all: {transaction.budget_taken():,} answers, and μ = {mu:.2f}."
+        transaction.audit.append("counted as spent", detail=spent)
     yield spent
 
 
@@ -225,8 +225,8 @@ def _verified(folder: Path, keys: PrivateKeys | None, tally: str) -> _Copy | Non
         return None
     ledger = replace(ledger_in(folder, keys), tallied=False)
     try:
-        with ledger.transaction() as book:
-            return _Copy(ledger, book.verify(), book.audit.has_link(tally))
+        with ledger.transaction() as transaction:
+            return _Copy(ledger, transaction.verify(), transaction.audit.has_link(tally))
     except LedgerError:
         return None
 
@@ -234,7 +234,7 @@ def _verified(folder: Path, keys: PrivateKeys | None, tally: str) -> _Copy | Non
 def _readable(folder: Path, tally: str) -> Ledger | None:
     ledger = Ledger(folder / LEDGER, b"", tallied=False)
     try:
-        with ledger.transaction() as book:
-            return ledger if not tally or book.audit.has_link(tally) else None
+        with ledger.transaction() as transaction:
+            return ledger if not tally or transaction.audit.has_link(tally) else None
     except LedgerError:
         return None

@@ -50,8 +50,8 @@ class SimulatedSite:
     def approved(self) -> Study:
         expires = datetime.now(UTC) + timedelta(days=30)
         site = self._site()
-        with site.ledger.transaction() as book:
-            earlier = book.approvals().get(self.contract.digest())
+        with site.ledger.transaction() as transaction:
+            earlier = transaction.approvals().get(self.contract.digest())
         study = approve(site, self.contract, "the simulation", expires, detailed=True)
         if earlier and earlier.data_hash != study.data_hash:
             raise Changed(f"{self.name} has other data than it had")

@@ -9,7 +9,7 @@ from simulated import plan, trials
 from trialweave.analyses.cate.small_trials import overall_effect
 from trialweave.analyses.cate.survey import take_survey
 from trialweave.running import read_plan
-from trialweave_numerics.hierarchical.axes import typical_values
+from trialweave_numerics.terms.axes import typical_values
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.operations.describe import Describe
@@ -72,7 +72,7 @@ def test_the_average_effect_counts_the_smallest_trials(tmp_path):
 def test_scores_under_open_are_the_exact_sums(tmp_path):
     frames = trials([60, 40])
     sites, survey = surveyed(tmp_path, frames, "open")
-    terms = ((), *survey.vocabulary.lines)
+    terms = ((), *survey.library.lines)
     request = Scores(
         rows=survey.rows,
         masked=True,

@@ -125,7 +125,7 @@ class Institutions:
 def _releases(folders, plan):
     code, releases = read_plan(plan).contract().digest(), Counter()
     for name, folder in folders.items():
-        with ledger_in(folder, read_keys(folder)).transaction() as book:
-            entries = [each for each in book.verify() if each.contract == code]
+        with ledger_in(folder, read_keys(folder)).transaction() as transaction:
+            entries = [each for each in transaction.verify() if each.contract == code]
         releases.update((name, each.operation) for each in entries if each.event == "released")
     return releases

@@ -99,15 +99,17 @@ class Consortium:
         """At each site: answers released, other than overviews, and what counts against budgets."""
         spent = {}
         for name, folder in self.federation.sites.items():
-            with ledger_of(folder).transaction() as book:
-                released = Counter(e.operation for e in book.verify() if e.event == "released")
+            with ledger_of(folder).transaction() as transaction:
+                released = Counter(
+                    e.operation for e in transaction.verify() if e.event == "released"
+                )
                 del released["standing"]
-                spent[name] = released, book.budget_taken(), book.mu_spent()
+                spent[name] = released, transaction.budget_taken(), transaction.mu_spent()
         return spent
 
     def entries(self, name):
-        with ledger_of(self.federation.sites[name]).transaction() as book:
-            return book.verify()
+        with ledger_of(self.federation.sites[name]).transaction() as transaction:
+            return transaction.verify()
 
     def rewrite(self, name, change):
         path = self.federation.sites[name] / "rows.csv"

@@ -7,7 +7,7 @@ from flwr.proto.node_pb2 import Node
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from trialweave.exchange.door import Roll
+from trialweave.exchange.authenticator import Roll
 from trialweave.exchange.grid import nodes_of
 from trialweave_protocol.flower import FIELD, RECORD, inline, token_digest
 from trialweave_protocol.keys import PrivateKeys

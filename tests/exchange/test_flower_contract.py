@@ -15,7 +15,7 @@ from flwr.supercore import date
 from flwr.supercore.corestate import in_memory_corestate
 
 from exchange.scripted import ScriptedNode
-from trialweave.exchange import door, guard
+from trialweave.exchange import authenticator, guard
 from trialweave.exchange import grid as connection
 from trialweave.exchange.grid import connect, is_from_link, new_message
 from trialweave_protocol.flower import payload_of
@@ -81,8 +81,10 @@ def test_attaching_again_ends_the_lease_and_reports_the_message_in_hand_as_lost(
 
 
 def test_the_door_allows_the_clocks_that_flower_does():
-    assert door.LEAST_AGE_SECONDS == -common.SYSTEM_TIME_TOLERANCE
-    assert door.MOST_AGE_SECONDS == common.TIMESTAMP_TOLERANCE + common.SYSTEM_TIME_TOLERANCE
+    assert authenticator.LEAST_AGE_SECONDS == -common.SYSTEM_TIME_TOLERANCE
+    assert (
+        authenticator.MOST_AGE_SECONDS == common.TIMESTAMP_TOLERANCE + common.SYSTEM_TIME_TOLERANCE
+    )
 
 
 def test_a_stranger_can_neither_attach_nor_pull_for_a_site(access, grid, node):

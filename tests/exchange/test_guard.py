@@ -13,7 +13,7 @@ from flwr.superlink.main import create_app
 from flwr.supernode import node_auth_http_interceptor
 
 from exchange.scripted import ScriptedNode
-from trialweave.exchange import door, guard
+from trialweave.exchange import authenticator, guard
 from trialweave.exchange.certificates import new_authority
 from trialweave.exchange.grid import LinkError, new_message, nodes_of
 from trialweave_protocol.errors import InputError
@@ -25,7 +25,7 @@ TOKEN = {"authorization": "Bearer analyst-token"}
 
 @pytest.fixture(autouse=True)
 def _ample_allowance(monkeypatch):
-    monkeypatch.setattr(door, "CALLS_PER_SECOND", 1e6)
+    monkeypatch.setattr(authenticator, "CALLS_PER_SECOND", 1e6)
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +117,8 @@ def test_an_oversized_body_is_refused_though_it_declares_no_length(client):
 
 
 def test_a_caller_that_floods_the_link_holds_up_nobody_else(access, client, node, monkeypatch):
-    monkeypatch.setattr(door, "CALLS_PER_SECOND", 0.0)
-    monkeypatch.setattr(door, "BURST", 3.0)
+    monkeypatch.setattr(authenticator, "CALLS_PER_SECOND", 0.0)
+    monkeypatch.setattr(authenticator, "BURST", 3.0)
     assert [client.post(guard.SITE_PULL).status_code for _ in range(4)][-1] == 429
     for _ in range(3):
         node.attach()

@@ -27,7 +27,7 @@ from trialweave_protocol.envelopes import read, seal, unseal
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Query
 from trialweave_protocol.operations.regress import Regress
-from trialweave_site.release.ledger import Book
+from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_tables.keyfiles import read_keys
 from trialweave_tables.stored import read_stored
 
@@ -116,8 +116,8 @@ def test_a_gate_replies_to_any_envelope_and_any_signed_request(tmp_path, monkeyp
         journal.start(sites.plan, sites.manifest)
         Runner(journal, Courier(exchange, keys, sites.manifest)).run()
     # The run has spent its calls, which would stop every request before its operation.
-    monkeypatch.setattr(Book, "asked", lambda *_: None)
-    monkeypatch.setattr(Book, "share_taken", lambda *_: 0)
+    monkeypatch.setattr(LedgerTransaction, "asked", lambda *_: None)
+    monkeypatch.setattr(LedgerTransaction, "share_taken", lambda *_: 0)
 
     @fuzzing
     @given(st.data())

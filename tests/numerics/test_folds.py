@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trialweave_numerics.fusion.folds import simulated_folds, squared_loss
-from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_numerics.terms.moments import Moments
 
 
 def sums(design, outcome):

@@ -6,38 +6,38 @@ import numpy as np
 import pytest
 from scipy.special import ndtri
 
-from trialweave_numerics.hierarchical import averaging
 from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
-from trialweave_numerics.hierarchical.dictionary import Screened
 from trialweave_numerics.hierarchical.looks import Look, Looks, moments_of, next_columns
 from trialweave_numerics.hierarchical.moderation import features
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.noise import pulled_in
-from trialweave_numerics.hierarchical.own import Clusters
 from trialweave_numerics.hierarchical.population import Population
-from trialweave_numerics.hierarchical.screening import evidence
-from trialweave_numerics.hierarchical.search import Choice, Search
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
+from trialweave_numerics.hierarchical.trial_fits import Clusters
+from trialweave_numerics.terms import model_averaging as averaging
+from trialweave_numerics.terms.dictionary import Screened
+from trialweave_numerics.terms.heavy_tails import pulled_in
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.screening import evidence
+from trialweave_numerics.terms.search import Choice, Search
 from trialweave_protocol.axes import Axis
 
 
 @pytest.fixture(scope="module")
-def vocabulary():
+def library():
     quantiles = ndtri(np.linspace(0, 1, 81).clip(1e-3, 0.999)).round(2)
-    return Vocabulary([Axis(quantiles=quantiles.tolist())] * 4)
+    return TermLibrary([Axis(quantiles=quantiles.tolist())] * 4)
 
 
-def test_model_averaging_equals_enumeration(vocabulary):
+def test_model_averaging_equals_enumeration(library):
     rng = np.random.default_rng(1)
     covariates = rng.normal(size=(400, 4)) + rng.normal(size=(400, 1))
-    terms = [(), *vocabulary.lines]
-    design = Heights(covariates).design(terms)
+    terms = [(), *library.lines]
+    design = BasisEvaluator(covariates).design(terms)
     design[:, 1:] -= design[:, 1:].mean(axis=0)
     design /= np.linalg.norm(design, axis=0)
     # Noise below the stated unit variance keeps the dispersion at its floor of 1.
     outcome = design @ [1, 2.5, 1.5, 0, 0] + 0.7 * rng.normal(size=400)
     moments = Moments.of_rows(design, outcome)
-    found = averaging.average_models(vocabulary, terms, moments, np.full(5, 1e-9), 8000, rng)
+    found = averaging.average_models(library, terms, moments, np.full(5, 1e-9), 8000, rng)
 
     gram, cross = moments.gram[1:, 1:], moments.cross[1:]
     weights, means = [], []
@@ -57,8 +57,8 @@ def test_model_averaging_equals_enumeration(vocabulary):
     assert found.inclusion[1:] == pytest.approx(included, abs=0.04)
 
 
-def test_the_evidence_for_sparse_models_is_near_their_exact_bayes_factor(vocabulary):
-    terms, scores = [(), *vocabulary.lines], np.array([0, 6.0, 1.0, -0.5, 0])
+def test_the_evidence_for_sparse_models_is_near_their_exact_bayes_factor(library):
+    terms, scores = [(), *library.lines], np.array([0, 6.0, 1.0, -0.5, 0])
     moments = Moments(np.eye(5), scores, 100.0, 400)
     slabs = averaging.SLABS[:, None]
     factors = averaging.SLAB_SHARES @ (
@@ -68,15 +68,15 @@ def test_the_evidence_for_sparse_models_is_near_their_exact_bayes_factor(vocabul
     for chosen in map(np.flatnonzero, list(product([0, 1], repeat=4))[1:]):
         prior = np.prod((averaging.PRIOR_LINES + np.arange(len(chosen))) / 4)
         exact += 0.2 * prior * np.prod(factors[chosen])
-    found = averaging.log_evidence(vocabulary, terms, moments, np.full(5, 1e-9), 0.2)
+    found = averaging.log_evidence(library, terms, moments, np.full(5, 1e-9), 0.2)
     assert found == pytest.approx(np.log(exact), abs=0.3)
 
 
 def test_a_category_is_split_by_its_levels_effects():
-    vocabulary, slopes = Vocabulary([Axis(levels=8)]), np.array([1, -1, -1, 1, -1, 1, 1, -1])
-    scatters = np.zeros((5, len(vocabulary.singles)))
+    library, slopes = TermLibrary([Axis(levels=8)]), np.array([1, -1, -1, 1, -1, 1, 1, -1])
+    scatters = np.zeros((5, len(library.singles)))
     scatters[0, :8], scatters[1, :8] = 2 * slopes, 1
-    assert Screened(vocabulary, evidence(scatters), scatters).cuts[0].levels == (0, 3, 5, 6)
+    assert Screened(library, evidence(scatters), scatters).cuts[0].levels == (0, 3, 5, 6)
 
 
 def deviations_of(truth, seed):
@@ -106,24 +106,24 @@ def test_one_outlying_site_stands_apart_and_leaves_the_others_pooled():
     assert fit.apart[0] > 0.9 > 0.05 > fit.apart[1:].mean()
 
 
-def test_the_search_tells_a_box_of_effect_from_the_prognosis(vocabulary):
+def test_the_search_tells_a_box_of_effect_from_the_prognosis(library):
     rng = np.random.default_rng(5)
     x, contrast = rng.normal(size=(1500, 4)), rng.choice([-0.5, 0.5], 1500)
     outcome = x[:, 3] + contrast * 2 * (x[:, 0] > 0.4) * (x[:, 1] < 0) + rng.normal(0, 0.5, 1500)
     fixed = np.column_stack([np.ones(1500), contrast])
-    found = Search(vocabulary, Heights(x), contrast).run(outcome, fixed, (False, True))
-    assert Choice(False, vocabulary.lines[3]) in found
+    found = Search(library, BasisEvaluator(x), contrast).run(outcome, fixed, (False, True))
+    assert Choice(False, library.lines[3]) in found
     assert [covariates_of(choice.term) for choice in found if choice.modifies] == [(0, 1)]
 
 
-def test_the_search_finds_an_effect_that_reverses_as_one_term(vocabulary):
+def test_the_search_finds_an_effect_that_reverses_as_one_term(library):
     rng = np.random.default_rng(12)
     x, contrast = rng.normal(size=(1500, 4)), rng.choice([-0.5, 0.5], 1500)
     effect = np.sign((x[:, 0] - 0.3) * x[:, 2])
     fixed = np.column_stack([np.ones(1500), contrast])
-    search = Search(vocabulary, Heights(x), contrast)
+    search = Search(library, BasisEvaluator(x), contrast)
     found = search.run(contrast * effect + rng.normal(0, 0.5, 1500), fixed, (False, True))
-    design = Heights(x).design([choice.term for choice in found if choice.modifies])
+    design = BasisEvaluator(x).design([choice.term for choice in found if choice.modifies])
     # A product of lines has a correlation of 0.65, and a box one of 0.6.
     assert max(abs(np.corrcoef(column, effect)[0, 1]) for column in design.T) > 0.9
 
@@ -160,15 +160,15 @@ def test_two_noisy_looks_along_one_direction_average_their_noise_but_not_their_s
     assert variance(look, look) == pytest.approx(150 / 100**2, rel=0.02)
 
 
-def test_made_up_people_have_the_released_correlations(vocabulary):
+def test_made_up_people_have_the_released_correlations(library):
     rng = np.random.default_rng(8)
-    mixed = Vocabulary([*vocabulary.axes[:2], Axis(levels=3, shares=(0.6, 0.3, 0.1))])
+    mixed = TermLibrary([*library.axes[:2], Axis(levels=3, shares=(0.6, 0.3, 0.1))])
     latent = rng.normal(size=(5000, 3)) * 0.6 + rng.normal(size=(5000, 1)) * 0.8
     latent[:, 2] = np.digitize(latent[:, 2], np.quantile(latent[:, 2], [0.6, 0.9]))
     terms = features(mixed)
-    real = Heights(latent).design(terms)
+    real = BasisEvaluator(latent).design(terms)
     made_up = Population(mixed, terms, 5000 * np.cov(real.T), 1.0).people(3000)
-    assert np.corrcoef(Heights(made_up).design(terms).T) == pytest.approx(
+    assert np.corrcoef(BasisEvaluator(made_up).design(terms).T) == pytest.approx(
         np.corrcoef(real.T), abs=0.06
     )
 

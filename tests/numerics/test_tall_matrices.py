@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from trialweave_numerics import balancing
-from trialweave_numerics.hierarchical.screening import screen_roles
-from trialweave_numerics.hierarchical.vocabulary import Heights
 from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.super_learner.sparse_ridge import fit_surfaces
 from trialweave_numerics.tall_matrices import signed_products
+from trialweave_numerics.terms.library import BasisEvaluator
+from trialweave_numerics.terms.screening import screen_roles
 from trialweave_protocol.bases import Ramp
 
 
@@ -46,7 +46,10 @@ def test_a_screen_gives_each_terms_score_with_its_sandwich_variance():
     random = np.random.default_rng(4)
     covariates = random.normal(size=(3000, 2))
     terms = [(Ramp(covariate=0, low=cut, high=cut + 1),) for cut in np.linspace(-2, 1.5, 40)]
-    heights, residual = Heights(covariates), random.normal(size=3000) * (1 + covariates[:, 0] ** 2)
+    heights, residual = (
+        BasisEvaluator(covariates),
+        random.normal(size=3000) * (1 + covariates[:, 0] ** 2),
+    )
     multipliers = np.ones(3000), (random.random(3000) < 0.3) - 0.3
     found = screen_roles(heights, terms, [(each, residual) for each in multipliers], 0)
     for multiplier, (scores, information, *_) in zip(multipliers, found, strict=True):

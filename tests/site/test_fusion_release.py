@@ -71,9 +71,9 @@ def test_nor_does_an_outcome_model_that_is_the_arm_but_for_one_person(asked):
 def test_terms_are_chosen_on_shifted_outcomes(asked, monkeypatch, where):
     search, seen = observational.outcome_terms, []
 
-    def noting(vocabulary, covariates, contrast, outcome, *rest):
+    def noting(library, covariates, contrast, outcome, *rest):
         seen.append(outcome)
-        return search(vocabulary, covariates, contrast, outcome, *rest)
+        return search(library, covariates, contrast, outcome, *rest)
 
     monkeypatch.setattr(observational, "outcome_terms", noting)
     each = asked[where]

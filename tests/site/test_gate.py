@@ -55,8 +55,8 @@ def scores(sites, **changes):
 
 
 def spent(sites, site):
-    with sites.sites[site].ledger.transaction() as book:
-        return book.mu_spent().get("", 0)
+    with sites.sites[site].ledger.transaction() as transaction:
+        return transaction.mu_spent().get("", 0)
 
 
 def test_an_approved_request_is_answered_and_logged(approved):

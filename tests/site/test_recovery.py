@@ -35,17 +35,21 @@ def site(tmp_path, monkeypatch):
 def approve_and_spend(plan):
     succeed(trialweave_site("approve", plan, AGREED))
     code = read_contract(Path(plan)).digest()
-    with ledger_of(Path()).transaction() as book:
-        book.store_charge(Charge(code, "who", "", "an epoch", f"a draw of {code}", 1.0, 1.0))
-        book.audit.append("released", contract=code)
+    with ledger_of(Path()).transaction() as transaction:
+        transaction.store_charge(Charge(code, "who", "", "an epoch", f"a draw of {code}", 1.0, 1.0))
+        transaction.audit.append("released", contract=code)
 
 
 def spent():
     """μ², answers, and figures per person."""
-    with ledger_of(Path()).transaction() as book:
-        book.verify()
-        told = {each.asked: each.figures_per_person for each in book.disclosures()}
-        return round(book.mu_spent()[""] ** 2, 9), book.budget_taken(), sum(told.values())
+    with ledger_of(Path()).transaction() as transaction:
+        transaction.verify()
+        told = {each.asked: each.figures_per_person for each in transaction.disclosures()}
+        return (
+            round(transaction.mu_spent()[""] ** 2, 9),
+            transaction.budget_taken(),
+            sum(told.values()),
+        )
 
 
 def lose(*names):

@@ -45,8 +45,8 @@ def answers(tmp_path_factory):
     with closing(sqlite3.connect(ledger.path)) as database:
         texts = database.execute("SELECT statement FROM statements").fetchall()
     statements = [Statement.model_validate_json(text) for (text,) in texts]
-    with ledger.transaction() as book:
-        return first, list(zip(statements, shown(statements, book), strict=True))
+    with ledger.transaction() as transaction:
+        return first, list(zip(statements, shown(statements, transaction), strict=True))
 
 
 def figures(answer):

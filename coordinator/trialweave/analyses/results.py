@@ -11,7 +11,7 @@ from scipy.special import stdtr, stdtrit
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
 from trialweave_protocol.record import Record
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 
@@ -57,7 +57,7 @@ class TrialResult(Wire):
     estimates: Mapping[str, Estimate] = {}
 
     @classmethod
-    def of(cls, standing: Standing, rows: Rows, **fields: Any) -> Self:
+    def of(cls, standing: Standing, rows: CohortDefinition, **fields: Any) -> Self:
         overview, guarded = standing.cohorts[rows.digest()], standing.policy != "open"
         analysed = overview.analysed(guarded)
         if rows.treatment is None:
@@ -95,7 +95,7 @@ class AnalysisResult(Wire):
     trials: Mapping[str, TrialResult]
 
 
-def difference_measure(rows: Rows) -> str:
+def difference_measure(rows: CohortDefinition) -> str:
     return "risk-difference" if rows.binary else "mean-difference"
 
 

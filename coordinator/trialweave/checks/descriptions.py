@@ -23,7 +23,7 @@ from trialweave_protocol.operations.characterise import (
 )
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 _FEWEST_SUMMED = 5  # people in all the small trials, of whom fewer would show nothing but noise
 _FEWEST_FOR_AN_SD = 20  # in that sum, whose noise would be most of a smaller one
@@ -52,7 +52,7 @@ class ArmSummary:
     def known(self, variable: str) -> int:
         return self.n - self.lacking.get(variable, 0)
 
-    def count_levels(self, rows: Rows, name: str, counts: Sequence[float]) -> None:
+    def count_levels(self, rows: CohortDefinition, name: str, counts: Sequence[float]) -> None:
         """From those of all levels but the first."""
         if (known := self.known(name)) >= min(_FEWEST_KNOWN, max(self.n, 1)):
             levels, every = rows.covariates[name].level_names, [known - sum(counts), *counts]
@@ -67,7 +67,7 @@ class Description:
     name: str
     role: Role
     trials: Sequence[str]
-    rows: Rows
+    rows: CohortDefinition
     arms: Sequence[ArmSummary]
     blur: float = 0  # the standard deviation of the noise on a count
     overview: Overview | None = None  # of a single trial
@@ -130,7 +130,7 @@ def describe(federation: Federation) -> Steps[tuple[list[Description], dict[str,
 
 
 def _of_trial(
-    name: str, rows: Rows, overview: Overview, told: Characteristics, blur: float
+    name: str, rows: CohortDefinition, overview: Overview, told: Characteristics, blur: float
 ) -> Description:
     arms, sizes = [], overview.analysed(bool(blur))
     outcome = items_of(rows)[-1] if rows.outcome else None

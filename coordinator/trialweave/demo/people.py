@@ -9,7 +9,14 @@ import pandas as pd
 from numpy.random import Generator
 from scipy.special import expit
 
-from trialweave_protocol.variables import Covariate, Outcome, Range, Rows, Selection, Value
+from trialweave_protocol.variables import (
+    CohortDefinition,
+    Covariate,
+    Outcome,
+    Range,
+    Selection,
+    Value,
+)
 from trialweave_protocol.wire import Floats, Integers
 
 _FEWEST, _MOST = 400, 3000  # people in a trial
@@ -20,7 +27,7 @@ _LOST = 0.03
 
 @dataclass(frozen=True)
 class Design:
-    read: Sequence[Rows]
+    read: Sequence[CohortDefinition]
     target: Mapping[str, float]  # a published table's means, which the trials must reach
     observational: bool
 

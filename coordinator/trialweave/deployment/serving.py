@@ -14,7 +14,7 @@ from trialweave.deployment.folder import (
     read_charter,
     read_expiry,
 )
-from trialweave.exchange.door import Roll
+from trialweave.exchange.authenticator import Roll
 from trialweave.exchange.link import Link
 from trialweave_protocol.charter import MANIFEST, host_and_port
 from trialweave_protocol.errors import InputError

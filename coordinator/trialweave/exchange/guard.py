@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
-from trialweave.exchange.door import Door, Refused
+from trialweave.exchange.authenticator import Authenticator, Refused
 from trialweave_protocol.flower import LARGEST_BODY, REFUSAL_HEADER, Turned
 
 Scope = MutableMapping[str, Any]
@@ -66,8 +66,8 @@ STALL_SECONDS = 30.0
 class Guard:
     """An ASGI application around the SuperLink's."""
 
-    def __init__(self, superlink: Application, door: Door) -> None:
-        self._superlink, self._door = superlink, door
+    def __init__(self, superlink: Application, authenticator: Authenticator) -> None:
+        self._superlink, self._authenticator = superlink, authenticator
         self._pushed = {path: asyncio.Event() for path in HOLD_SECONDS}
         self._calls_open: Counter[str] = Counter()
 
@@ -78,7 +78,7 @@ class Guard:
         try:
             response = await self._serve(scope, receive)
         except Refused as refusal:
-            status, reason = self._door.turn_away(refusal)
+            status, reason = self._authenticator.turn_away(refusal)
             response = _empty(status, (REFUSAL_HEADER.encode(), reason.encode()))
         for event in response:
             await send(event)
@@ -92,14 +92,14 @@ class Guard:
         # No body is read until its sender is known.
         most_bytes = LARGEST_BODY if path in (*WAKES, ANALYST_PULL) else SMALL_BODY
         if path in ANALYST_PATHS:
-            self._door.admit_analyst(headers)
+            self._authenticator.admit_analyst(headers)
             return await self._respond(scope, await _read_body(receive, most_bytes), receive)
-        site = self._door.admit_site(headers)
+        site = self._authenticator.admit_site(headers)
         if path == ATTACH:
             # An idle agent always has a pull open, and a dead one's closed with its connection.
             if self._calls_open[site]:
                 raise Refused(Turned.IN_USE, site)
-            self._door.make_room_for(site)
+            self._authenticator.make_room_for(site)
         if self._calls_open[site] >= MOST_CALLS_OPEN:
             raise Refused(Turned.TOO_FAST, site)
         self._calls_open[site] += 1
@@ -128,7 +128,7 @@ class Guard:
     ) -> list[Event]:
         """Repeat a pull after each push, until it brings something or the hold is over."""
         clock = asyncio.get_running_loop().time
-        deadline, roll = clock() + HOLD_SECONDS[scope["path"]], self._door.roll
+        deadline, roll = clock() + HOLD_SECONDS[scope["path"]], self._authenticator.roll
         while True:
             # Taken before asking, so that a push during the question is not missed.
             pushed = self._pushed[scope["path"]]
@@ -145,7 +145,7 @@ class Guard:
             if departure.done() or not pushed.is_set() or clock() >= deadline:
                 return response
             # A site that was removed meanwhile must come to the door again.
-            if self._door.roll is not roll:
+            if self._authenticator.roll is not roll:
                 return response
 
     async def _ask(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import uvicorn
 
-from trialweave.exchange.door import Door, Roll
+from trialweave.exchange.authenticator import Authenticator, Roll
 from trialweave.exchange.guard import Guard
 from trialweave_protocol.flower import SWITCHES
 
@@ -50,9 +50,9 @@ class Link:
     def __init__(self, certificate: Path, roll: Callable[[], Roll]) -> None:
         os.environ.pop("FLWR_DATABASE", None)
         superlink = create_app()
-        door = Door(roll, _Nodes(superlink.state.linkstate_factory.state()))
+        authenticator = Authenticator(roll, _Nodes(superlink.state.linkstate_factory.state()))
         config = uvicorn.Config(
-            Guard(superlink, door),
+            Guard(superlink, authenticator),
             ssl_certfile=certificate,
             ws="none",
             lifespan="on",

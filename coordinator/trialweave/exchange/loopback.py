@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 
 from trialweave.exchange import Exchange
+from trialweave.exchange.authenticator import Roll
 from trialweave.exchange.certificates import new_authority, new_link_certificate
-from trialweave.exchange.door import Roll
 from trialweave.exchange.flower import WAIT_SECONDS, FlowerExchange
 from trialweave.exchange.grid import Access, LinkError, connect, nodes_of
 from trialweave.exchange.workers import child_settings

@@ -13,7 +13,7 @@ from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import Aggregate, MetaAnalysis, Regression, TwoStage
 from trialweave_protocol.plan.published import Published, Study
 from trialweave_protocol.sections import parse, suggest
-from trialweave_protocol.variables import Covariate, Rows
+from trialweave_protocol.variables import CohortDefinition, Covariate
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_tables.cells import fold
 from trialweave_tables.coding import covariate_matrix
@@ -62,7 +62,7 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
     if isinstance(options, Aggregate):
         terms, at, means = _study_level(sheet, options, plan)
     else:
-        terms, at, means = {}, {}, _participant_means(sheet, options, rows or Rows())
+        terms, at, means = {}, {}, _participant_means(sheet, options, rows or CohortDefinition())
     for own in combined if isinstance(options, Aggregate) else ():
         if any(np.ptp(values[own]) > 0 for values in means.values()):
             problem = "rows that share controls differ in a moderator, so cannot be combined"
@@ -109,7 +109,7 @@ def require_studies(sheet: Sheet, usable: Flags) -> None:
     sheet.refuse(usable & summing, "study", f"the row seems to sum up other studies. {cure}")
 
 
-def _keys(sheet: Sheet, rows: Rows | None) -> Objects:
+def _keys(sheet: Sheet, rows: CohortDefinition | None) -> Objects:
     """What each row estimates. A subgroup goes by its interaction, the first by `treatment`."""
     table = sheet.table
     if sheet.has("subgroup"):
@@ -200,7 +200,9 @@ def _guessed(sheet: Sheet, name: str) -> Covariate:
     return parse(Covariate, {"type": "category", "levels": levels}, source)
 
 
-def _participant_means(sheet: Sheet, options: MetaAnalysis, rows: Rows) -> dict[str, Floats]:
+def _participant_means(
+    sheet: Sheet, options: MetaAnalysis, rows: CohortDefinition
+) -> dict[str, Floats]:
     """From columns named like the terms: AGE for a mean, and SEX[M] for a share."""
     table, means = sheet.table, {}
     for name in (*rows.moderators, *rows.model.averaged):

@@ -13,7 +13,7 @@ from trialweave.analyses.results import critical_value
 from trialweave_protocol.bases import Combination, Factor
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.regressors import Regressors
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
     predictive: bool = False  # whether the interval is for a new trial's effect
 
 
-def columns_of(rows: Rows) -> dict[str, Column]:
+def columns_of(rows: CohortDefinition) -> dict[str, Column]:
     """By term."""
     columns = {}
     for place, (name, each) in enumerate(rows.covariates.items()):

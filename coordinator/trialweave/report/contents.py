@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from trialweave.report import paper, participants, variables
-from trialweave.report.account import Account
 from trialweave.report.baseline import baseline_parts, randomised
 from trialweave.report.disclosures import disclosures
 from trialweave.report.estimates import credibility, estimates_table
@@ -13,6 +12,7 @@ from trialweave.report.figures import Figure
 from trialweave.report.integrity import integrity
 from trialweave.report.methods import account_of
 from trialweave.report.parts import Part, extra
+from trialweave.report.report_section import ReportSection
 
 if TYPE_CHECKING:
     from trialweave.results import Results
@@ -70,17 +70,17 @@ class Contents:
         yield from integrity(self.results.checks)
 
 
-def _population(account: Account) -> str:
+def _population(account: ReportSection) -> str:
     options = account.options
     observational = any(group.role == "observational" for group in account.checks.baseline)
     return repr((account.treatment, account.outcome, options.cohort, options.sites, observational))
 
 
-def _detail(account: Account) -> tuple[int, int]:
+def _detail(account: ReportSection) -> tuple[int, int]:
     return len(randomised(account.checks).keys()), account.result.n
 
 
-def _analysis(account: Account) -> Iterator[Part]:
+def _analysis(account: ReportSection) -> Iterator[Part]:
     if account.result.estimates:
         yield Part("Estimates", estimates_table(account, labelled=True))
     yield from account.forests()

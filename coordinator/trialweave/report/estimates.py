@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from trialweave.analyses.results import Estimate
-from trialweave.report.account import LEVEL, Account
 from trialweave.report.formats import capitalised, counted, p_value, percent
 from trialweave.report.parts import LONG, Part, extra
+from trialweave.report.report_section import LEVEL, ReportSection
 from trialweave.report.tables import Aside, Blank, Table
 from trialweave_protocol.plan.base import Modifier
 
 
-def estimates_table(account: Account, *, labelled: bool = False) -> Table:
+def estimates_table(account: ReportSection, *, labelled: bool = False) -> Table:
     """Rows go by their keys in results.json, unless `labelled` in words."""
     measure = account.measure
     scales = [measure, measure.stored] if measure.ratio else [measure]
@@ -46,7 +46,7 @@ def planning(prespecified: object) -> str:
     return "pre-specified" if prespecified else "exploratory"
 
 
-def credibility(account: Account) -> Iterator[Part]:
+def credibility(account: ReportSection) -> Iterator[Part]:
     """What ICEMAN asks about. The rating is a person's to give."""
     modifiers = account.options.modifiers(account.plan)
     if not modifiers:

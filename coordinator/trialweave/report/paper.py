@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from trialweave.report.account import Account
 from trialweave.report.estimates import planning
 from trialweave.report.formats import counted, listed
 from trialweave.report.notes import policies_in_use
 from trialweave.report.parts import Part
+from trialweave.report.report_section import ReportSection
 from trialweave.report.tables import Blank, Table
 from trialweave.report.variables import contrast, filters
 
@@ -31,7 +31,7 @@ _ITEMS = [
 ]
 
 
-def methods_paragraph(account: Account, policies: Mapping[str, str], version: str) -> str:
+def methods_paragraph(account: ReportSection, policies: Mapping[str, str], version: str) -> str:
     result, plan = account.result, account.plan
     sentences = []
     if treatment := account.treatment:
@@ -60,7 +60,7 @@ def methods_paragraph(account: Account, policies: Mapping[str, str], version: st
     return " ".join(sentences)
 
 
-def analyses_part(accounts: Iterable[Account]) -> Part:
+def analyses_part(accounts: Iterable[ReportSection]) -> Part:
     rows = [
         [
             account.name,

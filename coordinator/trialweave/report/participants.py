@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from trialweave.analyses.results import AnalysisResult, Band, TrialResult
 from trialweave.checks.results import SMALL_TRIALS, Flow
-from trialweave.report.account import Account
 from trialweave.report.baseline import BLURRED, randomised
 from trialweave.report.figures.flow import Box, FlowChart
 from trialweave.report.formats import about, band, capitalised, counted, listed, number
 from trialweave.report.parts import Part, extra
+from trialweave.report.report_section import ReportSection
 from trialweave.report.tables import Table
 
 _MOST_NAMES = 6
@@ -19,9 +19,9 @@ _LOSSES = (
 )
 
 
-def flows(accounts: Iterable[Account]) -> Iterator[Part]:
+def flows(accounts: Iterable[ReportSection]) -> Iterator[Part]:
     """Analyses of the same people share one."""
-    alike: dict[str, list[Account]] = {}
+    alike: dict[str, list[ReportSection]] = {}
     for each in accounts:
         if each.result.sites_used:
             result, flow = each.result, each.checks.flow
@@ -119,7 +119,7 @@ def _arms(result: AnalysisResult) -> list[Box]:
     return boxes if trials else []
 
 
-def by_trial(account: Account) -> Iterator[Part]:
+def by_trial(account: ReportSection) -> Iterator[Part]:
     """With each arm's outcome, where the trials gave it."""
     trials, checks = account.result.trials, account.checks
     if extra(account.result, "arms") or not any(trial.n for trial in trials.values()):

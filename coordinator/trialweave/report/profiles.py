@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from trialweave.prediction import range_in_words
-from trialweave.report.account import Account
 from trialweave.report.baseline import spread_of
 from trialweave.report.calculator import Packed
 from trialweave.report.formats import capitalised, decimals_for, number
+from trialweave.report.report_section import ReportSection
 from trialweave_protocol.variables import Covariate
 from trialweave_tables.cells import readings
 
@@ -35,7 +35,7 @@ class Form:
     data: dict[str, Any]
 
     @classmethod
-    def of(cls, account: Account) -> Self | None:
+    def of(cls, account: ReportSection) -> Self | None:
         settings = account.settings()
         if not settings:
             return None
@@ -59,7 +59,7 @@ class Form:
         )
 
 
-def _field(account: Account, place: int, name: str, covariate: Covariate) -> Field:
+def _field(account: ReportSection, place: int, name: str, covariate: Covariate) -> Field:
     label = f"{name}, {covariate.unit}" if covariate.unit else name
     if covariate.levels:
         return Field(place, label, covariate.level_names, "", "", {})

@@ -14,7 +14,7 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.harmonisation import Harmonisation
 from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.roster import by_name
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 
 def recorded_results(journal: Journal) -> Results:
@@ -79,7 +79,9 @@ def _releases(journal: Journal, signed: Mapping[str, Statement]) -> Iterator[Rel
         yield release.model_copy(update=found)
 
 
-def _withheld(operation: str, rows: Rows | None, answer: Mapping[str, Any]) -> list[str]:
+def _withheld(
+    operation: str, rows: CohortDefinition | None, answer: Mapping[str, Any]
+) -> list[str]:
     terms = [term for term in answer.get("withheld", []) if isinstance(term, str)]
     if operation == "regress" and rows:
         given = answer.get("moderated", {}).get("terms", [])

@@ -11,8 +11,8 @@ from trialweave_numerics.derivations.average import outcome_part
 from trialweave_numerics.derivations.describe import public_axes
 from trialweave_numerics.derivations.learn import local_models
 from trialweave_numerics.distillation.factors import spikes
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_numerics.terms.library import library_of
+from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Combination, Curve, Factor, Levels, Ramp, Term
 from trialweave_protocol.noise import total_noise, without_largest_site
@@ -20,7 +20,7 @@ from trialweave_protocol.operations.appraise import SumLines
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 MOST_LINES = 200
 MOST_BENDS = 80
@@ -37,14 +37,14 @@ class Line(NamedTuple):
     height: float  # its rise over one of the plan's units
 
 
-def lines_of(rows: Rows, axes: Sequence[Axis]) -> list[Line]:
+def lines_of(rows: CohortDefinition, axes: Sequence[Axis]) -> list[Line]:
     """Each covariate has a turn before any has a second, so that a lack of room is shared."""
     own = (list(each) for _, each in groupby(_lines(rows, axes), lambda e: e.factor.covariate))
     turns = [line for turn in zip_longest(*own) for line in turn if line]
     return sorted(turns, key=lambda line: line.name is None)
 
 
-def linear_factors(rows: Rows, axes: Sequence[Axis]) -> list[Factor]:
+def linear_factors(rows: CohortDefinition, axes: Sequence[Axis]) -> list[Factor]:
     """Of the linear meta-analysis, the most needed first."""
     return [*(line.factor for line in lines_of(rows, axes)), *spikes(axes)]
 
@@ -68,7 +68,7 @@ def sum_lines(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     people = record.roster.people(permit.rows, record.roster.answering(permit))
     terms: list[Term] = [(line.factor,) for line in lines_of(permit.rows, axes)[:most]]
     terms += list(_bends(axes))[: np.clip(people // PEOPLE_PER_BEND - len(terms), 0, MOST_BENDS)]
-    spreads = reference_of(vocabulary_of(axes)).design(terms).std(axis=0)
+    spreads = reference_of(library_of(axes)).design(terms).std(axis=0)
     sizes = [
         1.0 if any(isinstance(f, Levels) for f in term) else float(f"{max(2 * spread, 0.05):.2g}")
         for term, spread in zip(terms, spreads, strict=True)
@@ -105,7 +105,7 @@ def sum_model_groups(record: Record, permit: Permit, step: int) -> dict[str, Any
     }
 
 
-def _lines(rows: Rows, axes: Sequence[Axis]) -> Iterator[Line]:
+def _lines(rows: CohortDefinition, axes: Sequence[Axis]) -> Iterator[Line]:
     for place, (name, covariate) in enumerate(rows.covariates.items()):
         axis = axes[place]
         if axis.levels:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.axes import pool_axes
+from trialweave_numerics.terms.axes import pool_axes
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.standing import Overview

@@ -7,8 +7,8 @@ import numpy as np
 from trialweave_numerics.derivations.describe import public_axes
 from trialweave_numerics.fusion.allowance import allowance_of
 from trialweave_numerics.fusion.sources import Source, Sources
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_numerics.terms.library import library_of
+from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.operations.contrasts import Contrast
 from trialweave_protocol.operations.describe import Describe
@@ -50,9 +50,7 @@ def sources_of(record: Record) -> Sources:
         here = public_axes(record, described)
     filled = tuple(map(_filled, here, there))
     trials, observational = (
-        Source(
-            p.rows, axes, reference_of(vocabulary_of(like)), roster.answering(p), roster.policy(p)
-        )
+        Source(p.rows, axes, reference_of(library_of(like)), roster.answering(p), roster.policy(p))
         for p, axes, like in ((pooling, here, filled), (fitting, there, there))
     )
     effects = [each.effect for each in record.answers(ProposeModifiers).values()]

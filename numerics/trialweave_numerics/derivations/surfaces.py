@@ -6,7 +6,7 @@ from trialweave_numerics.derivations.average import outcome_part
 from trialweave_numerics.derivations.describe import public_axes
 from trialweave_numerics.derivations.learn import at_one_site
 from trialweave_numerics.hierarchical.moderation import crossed_terms, tested_terms
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_numerics.terms.library import library_of
 from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
@@ -22,10 +22,10 @@ def fit_own(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 def sum_moderation(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     axes = public_axes(record)
     people = record.roster.people(permit.rows, record.roster.answering(permit))
-    tested = tested_terms(vocabulary_of(axes), people, curves=bool(permit.rows.cluster))
+    tested = tested_terms(library_of(axes), people, curves=bool(permit.rows.cluster))
     return {
         "axes": axes,
-        "terms": crossed_terms(vocabulary_of(axes), tested),
+        "terms": crossed_terms(library_of(axes), tested),
         "tested": len(tested),
         "part": outcome_part(record, permit),
     }

@@ -9,8 +9,8 @@ import numpy as np
 from trialweave_numerics.fusion import groups, shapes
 from trialweave_numerics.fusion.frames import Frame, Shape, is_curved, shape_of
 from trialweave_numerics.fusion.sources import Sources, Unsupported
-from trialweave_numerics.hierarchical.dictionary import interleave
-from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
+from trialweave_numerics.terms.dictionary import interleave
+from trialweave_numerics.terms.library import covariates_of, library_of
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.contrasts import MOST_TESTED, Loss
@@ -41,16 +41,16 @@ class Comparison(NamedTuple):
 
 def comparison_of(sources: Sources, room: int) -> Comparison:
     """Small trials keep the first columns."""
-    model, vocabulary = sources.models.difference, vocabulary_of(sources.trials.axes)
+    model, library = sources.models.difference, library_of(sources.trials.axes)
     lines, parts, proposed = shapes.lines(sources), shapes.parts(sources), shapes.proposals(sources)
-    favoured = [at for term in proposed if not vocabulary.kind(term) for at in covariates_of(term)]
-    others = [term for term in proposed if vocabulary.kind(term)]
+    favoured = [at for term in proposed if not library.kind(term) for at in covariates_of(term)]
+    others = [term for term in proposed if library.kind(term)]
     wanted = [line for at in favoured for line in lines if covariates_of(line) == (at,)]
     fixed = [*([shape_of(model)] if model else []), *parts[: room // 3]]
     fixed += shapes.singly(lines[: min(room // 5, MOST_TESTED)])
     later = interleave([wanted[:8], others[:LEADING_PROPOSALS]]) + interleave([lines, others])
     borrowed = [term for term in (model.basis.terms if model else ()) if term][: room // 2]
-    bows = [bow for bow in vocabulary.bows if bow[0].covariate < sources.moderators][:room]
+    bows = [bow for bow in library.bows if bow[0].covariate < sources.moderators][:room]
     others = list(dict.fromkeys([*others, *filter(is_curved, borrowed), *bows]))
     frame = Frame(sources.trials.reference, [*fixed, *shapes.singly(later + others), *parts], room)
     tested = sum(any(shape is each for each in fixed) for shape in frame.spanned)
@@ -100,10 +100,10 @@ def _kallus(sources: Sources, room: Room) -> Design:
 
 
 def _r_learner(sources: Sources, room: Room) -> Design:
-    vocabulary = vocabulary_of(sources.observational.axes[: sources.moderators])
+    library = library_of(sources.observational.axes[: sources.moderators])
     lines = shapes.lines(sources)
     order = list(dict.fromkeys(at for line in lines for at in covariates_of(line)))
-    squares = [bow for at in order for bow in vocabulary.bows if covariates_of(bow) == (at,)]
+    squares = [bow for at in order for bow in library.bows if covariates_of(bow) == (at,)]
     pairs = [a + b for a, b in combinations(lines, 2) if covariates_of(a) != covariates_of(b)]
     return _framed(sources, shapes.singly([*lines, *squares, *pairs][:MOST_QUADRATIC]), room)
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from trialweave_numerics.fusion.frames import is_curved
 from trialweave_numerics.fusion.nuisances import SEARCHED, Residuals
-from trialweave_numerics.hierarchical.averaging import Posterior, average_models
-from trialweave_numerics.hierarchical.dictionary import Screened, first_terms, refined_terms
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.screening import evidence, screen_roles, screened_terms
-from trialweave_numerics.hierarchical.search import Choice, Search, orthonormal
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
 from trialweave_numerics.likelihoods import pseudo_inverse, square_root
+from trialweave_numerics.terms.dictionary import Screened, first_terms, refined_terms
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
+from trialweave_numerics.terms.model_averaging import Posterior, average_models
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.reference import reference_of
+from trialweave_numerics.terms.screening import evidence, screen_roles, screened_terms
+from trialweave_numerics.terms.search import Choice, Search, orthonormal
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats, Integers
@@ -29,7 +29,7 @@ Usable = Callable[[Sequence[Term]], list[Term]]  # those that a model may have, 
 
 
 def fit_difference(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     moderators: Floats,
     residuals: Residuals,
     modifiers: Sequence[Term],
@@ -39,52 +39,52 @@ def fit_difference(
 ) -> PortableModel:
     """The search starts from the `modifiers` that are of moderators alone."""
     contrast, outcome = residuals.contrast[SEARCHED], residuals.outcome[SEARCHED]
-    search = Search(vocabulary, Heights(moderators[SEARCHED]), contrast)
-    start = [Choice(True, term) for term in _within(vocabulary, modifiers)]
+    search = Search(library, BasisEvaluator(moderators[SEARCHED]), contrast)
+    start = [Choice(True, term) for term in _within(library, modifiers)]
     chosen = search.run(outcome, contrast[:, None], (True,), start, binary=binary)
     found = [choice.term for choice in chosen]
-    screened = _screened(vocabulary, search.heights, contrast, outcome)
+    screened = _screened(library, search.heights, contrast, outcome)
 
     def posterior(wanted: Sequence[Term], people: Integers, steps: int) -> Posterior:
         terms = list(dict.fromkeys([(), *found, *wanted]))[:MOST_CANDIDATES]
         moments = _moments(terms, moderators, residuals, people)
-        variances = reference_of(vocabulary).variances(terms)
-        return average_models(vocabulary, terms, moments, variances, steps, rng)
+        variances = reference_of(library).variances(terms)
+        return average_models(library, terms, moments, variances, steps, rng)
 
     everyone = np.arange(len(moderators))
-    first = posterior(first_terms(vocabulary, screened, [found]), everyone[SEARCHED], FIRST_STEPS)
-    refined = refined_terms(vocabulary, screened, first, [])
+    first = posterior(first_terms(library, screened, [found]), everyone[SEARCHED], FIRST_STEPS)
+    refined = refined_terms(library, screened, first, [])
     return _condensed(posterior(refined, everyone, FINAL_STEPS), usable)
 
 
 def likeliest_modifiers(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     covariates: Floats,
     contrast: Floats,
     outcome: Floats,
     found: Sequence[Term],
 ) -> list[Term]:
     """Those that a search has `found`, and then the best of each other set of moderators."""
-    heights, contrast = Heights(covariates[SEARCHED]), contrast[SEARCHED]
-    found = _within(vocabulary, found)
+    heights, contrast = BasisEvaluator(covariates[SEARCHED]), contrast[SEARCHED]
+    found = _within(library, found)
     span = orthonormal(heights.design([(), *found]) * contrast[:, None])
     left = outcome[SEARCHED] - span @ (outcome[SEARCHED] @ span)
-    ranked = _screened(vocabulary, heights, contrast, left).ranked
+    ranked = _screened(library, heights, contrast, left).ranked
     best = {covariates_of(term): term for term in reversed(ranked)}
     return [*found, *(term for term in ranked if best[covariates_of(term)] == term)]
 
 
-def _within(vocabulary: Vocabulary, terms: Sequence[Term]) -> list[Term]:
-    return [term for term in terms if max(covariates_of(term)) < len(vocabulary.axes)]
+def _within(library: TermLibrary, terms: Sequence[Term]) -> list[Term]:
+    return [term for term in terms if max(covariates_of(term)) < len(library.axes)]
 
 
 def _screened(
-    vocabulary: Vocabulary, heights: Heights, contrast: Floats, outcome: Floats
+    library: TermLibrary, heights: BasisEvaluator, contrast: Floats, outcome: Floats
 ) -> Screened:
     level = contrast * (contrast @ outcome) / max(float(contrast @ contrast), 1e-100)
     roles = [(contrast + 1e-50, outcome - level)]
-    scatters = screen_roles(heights, screened_terms(vocabulary), roles, 0.0)[0]
-    return Screened(vocabulary, evidence(scatters))
+    scatters = screen_roles(heights, screened_terms(library), roles, 0.0)[0]
+    return Screened(library, evidence(scatters))
 
 
 def _moments(
@@ -95,7 +95,7 @@ def _moments(
     contrast, outcome = scale * residuals.contrast, scale * residuals.outcome
     gram, cross = np.zeros((len(terms),) * 2), np.zeros(len(terms))
     for block in np.array_split(people, 1 + len(people) // BLOCK_ROWS):
-        design = Heights(moderators[block]).design(terms)
+        design = BasisEvaluator(moderators[block]).design(terms)
         design *= contrast[block, None]
         gram += design.T @ design
         cross += outcome[block] @ design

@@ -6,8 +6,8 @@ So they can be drawn here, and are then distributed as those of a random split o
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import repeatable_root
+from trialweave_numerics.terms.moments import Moments
 from trialweave_protocol.wire import Floats
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.reference import Reference
+from trialweave_numerics.terms.reference import Reference
 from trialweave_protocol.bases import Basis, Curve, Ramp, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.regressors import Regressors

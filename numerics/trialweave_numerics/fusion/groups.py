@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from trialweave_numerics.fusion.sources import Sources
-from trialweave_numerics.hierarchical.axes import typical_values
+from trialweave_numerics.terms.axes import typical_values
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import MOST_FACTORS, Basis, Levels, Ramp, Term
 from trialweave_protocol.models import PortableModel

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.search import Search
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_numerics.regression import NotEstimable, expit, regress, with_intercept
 from trialweave_numerics.scoring import joint_fit
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
+from trialweave_numerics.terms.search import Search
 from trialweave_protocol.bases import Levels, Term
 from trialweave_protocol.wire import Floats, Integers
 
@@ -42,14 +42,14 @@ class Residuals(NamedTuple):
         return float(np.average(self.errors**2, weights=self.contrast**2 + 1e-12))
 
 
-def plain_terms(vocabulary: Vocabulary) -> list[Term]:
+def plain_terms(library: TermLibrary) -> list[Term]:
     """Every covariate's lines, and whether it is missing."""
-    blanks = [place for place, axis in enumerate(vocabulary.axes) if axis.blanks]
-    return [*vocabulary.lines, *((Levels(covariate=at, levels=(), blank=True),) for at in blanks)]
+    blanks = [place for place, axis in enumerate(library.axes) if axis.blanks]
+    return [*library.lines, *((Levels(covariate=at, levels=(), blank=True),) for at in blanks)]
 
 
 def outcome_terms(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     covariates: Floats,
     contrast: Floats,
     outcome: Floats,
@@ -57,7 +57,7 @@ def outcome_terms(
     binary: bool,
 ) -> tuple[list[Term], list[Term]]:
     """Those that predict the outcome beyond the `given` columns, and the effect's modifiers."""
-    search = Search(vocabulary, Heights(covariates[SEARCHED]), contrast[SEARCHED])
+    search = Search(library, BasisEvaluator(covariates[SEARCHED]), contrast[SEARCHED])
     fixed = with_intercept(given[SEARCHED], contrast[SEARCHED])
     roles = (False, True) if contrast.any() else (False,)
     chosen = search.run(outcome[SEARCHED], fixed, roles, binary=binary)
@@ -65,14 +65,14 @@ def outcome_terms(
 
 
 def propensity_terms(
-    vocabulary: Vocabulary, covariates: Floats, treatment: Floats, shift: Floats
+    library: TermLibrary, covariates: Floats, treatment: Floats, shift: Floats
 ) -> list[Term]:
     """Those that one more Newton step from the plain logistic model would want."""
-    heights, treatment = Heights(covariates[SEARCHED]), treatment[SEARCHED]
-    design = heights.design([(), *plain_terms(vocabulary)])
+    heights, treatment = BasisEvaluator(covariates[SEARCHED]), treatment[SEARCHED]
+    design = heights.design([(), *plain_terms(library)])
     chance = expit(design @ log_odds(design, treatment))
     spread = np.sqrt(np.maximum(chance * (1 - chance), _LEAST_VARIANCE))
-    search = Search(vocabulary, heights, chance * (1 - chance) / spread)
+    search = Search(library, heights, chance * (1 - chance) / spread)
     working = (treatment + shift[SEARCHED] - chance) / spread
     return [each.term for each in search.run(working, search.contrast[:, None] * design, (True,))]
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from trialweave_numerics.fusion.frames import Shape, shape_of
 from trialweave_numerics.fusion.sources import Sources
-from trialweave_numerics.hierarchical.axes import typical_values
-from trialweave_numerics.hierarchical.dictionary import interleave
-from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
+from trialweave_numerics.terms.axes import typical_values
+from trialweave_numerics.terms.dictionary import interleave
+from trialweave_numerics.terms.library import covariates_of, library_of
 from trialweave_protocol.bases import Ramp, Term
 
 MOST_PARTS = 10
@@ -21,7 +21,7 @@ def lines(sources: Sources, covariates: Sequence[int] | None = None) -> list[Ter
 
     A number's line runs over both sources' ranges, so that it carries a slope beyond the trials.
     """
-    trials, found = vocabulary_of(sources.trials.axes), list[Term]()
+    trials, found = library_of(sources.trials.axes), list[Term]()
     active = [at for part in parts(sources) for term in part for at in covariates_of(term)]
     wanted = range(sources.moderators) if covariates is None else covariates
     for at in dict.fromkeys([*(each for each in active if each in wanted), *wanted]):

@@ -7,15 +7,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.axes import typical_values
-from trialweave_numerics.hierarchical.reference import Reference
+from trialweave_numerics.terms.axes import typical_values
+from trialweave_numerics.terms.reference import Reference
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.observational import ObservationalModels
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.policies import Policy
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 Model = TypeVar("Model")
@@ -27,7 +27,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Source:
-    rows: Rows
+    rows: CohortDefinition
     axes: tuple[Axis, ...]
     reference: Reference
     overviews: dict[str, Overview]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.terms.moments import Moments
 from trialweave_protocol.operations.contrasts import Contrast, Regression
 from trialweave_protocol.wire import Floats
 

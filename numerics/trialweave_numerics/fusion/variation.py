@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import chdtrc
 
 from trialweave_numerics.fusion.sums import Average
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.screening import SCATTER_ROWS, dispersion, level_scatter
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.screening import SCATTER_ROWS, dispersion, level_scatter
 from trialweave_protocol.wire import Floats
 
 _LEVEL = 0.02  # over all slopes, since one that varies by chance widens every interval

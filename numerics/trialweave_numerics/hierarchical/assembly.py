@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.apart import Apart, Effect, SiteAnswer
-from trialweave_numerics.hierarchical.averaging import FAINT_SQUARE
 from trialweave_numerics.hierarchical.deviations import Deviations, Evidence, fit_deviations
 from trialweave_numerics.hierarchical.fitting import INERTIA
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
-from trialweave_numerics.hierarchical.search import orthonormal
+from trialweave_numerics.hierarchical.outlying_trials import Apart, Effect, SiteAnswer
 from trialweave_numerics.hierarchical.surface import Surface
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary
-from trialweave_numerics.hierarchical.working import Model, Trial
+from trialweave_numerics.hierarchical.working_model import Model, Trial
+from trialweave_numerics.terms.library import TermLibrary
+from trialweave_numerics.terms.model_averaging import FAINT_SQUARE
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.reference import reference_of
+from trialweave_numerics.terms.screening import SCATTER_ROWS
+from trialweave_numerics.terms.search import orthonormal
 from trialweave_protocol.bases import Basis, Combination, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats
@@ -35,7 +35,7 @@ class Effects:
 
 
 def site_effects(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     surface: Surface,
     answers: Mapping[str, SiteAnswer],
     silent_share: float,
@@ -54,7 +54,7 @@ def site_effects(
         shared = Effect(posterior.terms, posterior.mean, posterior.covariance)
         new_setting = shared._replace(covariance=shared.covariance + level_variance)
         return Effects({}, shared, new_setting, np.zeros(width), {})
-    aparts = [Apart(vocabulary, surface, answer) for answer in answers.values()]
+    aparts = [Apart(library, surface, answer) for answer in answers.values()]
     fit = _deviations(surface, aparts, silent_share, rng)
 
     # To a site, an error in the shared surface looks like this combination of the columns.
@@ -70,7 +70,7 @@ def site_effects(
 
     shape_covariance = deviated(fit.common, np.zeros((width, width)), np.eye(width)).covariance
     sites, unusual = {}, dict(zip(answers, fit.apart.tolist(), strict=True))
-    varying = float(fit.varies @ [vocabulary.kind(each.term) > 0 for each in surface.columns])
+    varying = float(fit.varies @ [library.kind(each.term) > 0 for each in surface.columns])
     for place, name in enumerate(answers):
         sites[name] = deviated(fit.means[place], fit.covariances[place], fit.responses[place])
         if unusual[name] > LEAST_APART:
@@ -86,12 +86,12 @@ def site_effects(
 
 
 def portable(
-    vocabulary: Vocabulary, effect: Effect, allowance: float, log_odds: Combination | None
+    library: TermLibrary, effect: Effect, allowance: float, log_odds: Combination | None
 ) -> PortableModel:
     """With the covariance cut to the directions that carry all but a thousandth of it."""
     values, vectors = np.linalg.eigh((effect.covariance + effect.covariance.T) / 2)
     root = vectors * np.sqrt(np.maximum(values, 0))
-    values, vectors = np.linalg.eigh(root.T @ reference_of(vocabulary).gram(effect.terms) @ root)
+    values, vectors = np.linalg.eigh(root.T @ reference_of(library).gram(effect.terms) @ root)
     kept = np.cumsum(np.maximum(values, 0)) >= 1e-3 * values.sum()
     return PortableModel(
         basis=Basis(terms=tuple(effect.terms), log_odds=log_odds),

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.averaging import (
+from trialweave_numerics.hierarchical.looks import Figures, moments_of
+from trialweave_numerics.hierarchical.working_model import Crowd
+from trialweave_numerics.terms.dictionary import Screened
+from trialweave_numerics.terms.library import TermLibrary
+from trialweave_numerics.terms.model_averaging import (
     FAINT_SQUARE,
     PRIOR_OTHERS,
     Posterior,
     average_models,
 )
-from trialweave_numerics.hierarchical.dictionary import Screened
-from trialweave_numerics.hierarchical.looks import Figures, moments_of
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.screening import screened_terms
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary
-from trialweave_numerics.hierarchical.working import Crowd
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.screening import screened_terms
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -32,7 +32,7 @@ MISSED = np.linspace(0, 1, 200)[1:] ** 2 * 10
 
 
 def sparse_fit(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     crowd: Crowd,
     contrasted: bool,
     terms: Sequence[Term],
@@ -71,15 +71,15 @@ def sparse_fit(
     # The sampler's seed is fixed, so that the journal alone gives the same result again.
     rng = np.random.default_rng(0)
     steadied = moments.steadied(KNOWN_VARIANCE)
-    fit = average_models(vocabulary, terms, steadied, variances, steps, rng, composite)
+    fit = average_models(library, terms, steadied, variances, steps, rng, composite)
     return replace(fit, gram=whole + np.outer(means, means) / sd**2)
 
 
 def screen(
-    vocabulary: Vocabulary, crowd: Crowd, contrasted: bool, figures: Figures, singles: Floats
+    library: TermLibrary, crowd: Crowd, contrasted: bool, figures: Figures, singles: Floats
 ) -> Screened:
     """Products are judged beyond the fitted `singles`, which they would otherwise echo."""
-    terms, count = screened_terms(vocabulary), len(vocabulary.singles)
+    terms, count = screened_terms(library), len(library.singles)
     response = figures.response.astype(np.float32)
     blocks = (terms[start : start + SCREEN_BLOCK] for start in range(0, len(terms), SCREEN_BLOCK))
     slopes: Floats = np.hstack(
@@ -91,18 +91,18 @@ def screen(
     information = np.square(slopes).sum(axis=0)
     # Of terms that the figures see alike, the one that they see best is the likelier.
     evidence = scores**2 / (information + 0.02 * information.max(initial=0) + 1e-300)
-    return Screened(vocabulary, evidence, np.array([scores, information]))
+    return Screened(library, evidence, np.array([scores, information]))
 
 
 def missed_variance(
-    vocabulary: Vocabulary, fit: Posterior, figures: Figures, fitted: Floats, information: Floats
+    library: TermLibrary, fit: Posterior, figures: Figures, fitted: Floats, information: Floats
 ) -> float:
     """The mean square, per person, of what a sparse fit lacks.
 
     One part is the prior's: it expects more curves and products the more it has found, and nearly
     all of those were never candidates. The other part shows in the fit's residuals.
     """
-    found = fit.inclusion @ [vocabulary.kind(term) > 0 for term in fit.terms]
+    found = fit.inclusion @ [library.kind(term) > 0 for term in fit.terms]
     faint = (PRIOR_OTHERS + found) * FAINT_SQUARE
     residual = figures.values - fitted @ figures.response
     dense = _dense_part(figures.response, residual, fit.inclusion[1:].sum(), information)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.search import whitener
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.search import whitener
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 

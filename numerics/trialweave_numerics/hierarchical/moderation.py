@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 
 from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_coefficients
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
-from trialweave_numerics.hierarchical.working import Crowd
+from trialweave_numerics.hierarchical.working_model import Crowd
 from trialweave_numerics.interactions import no_interaction_p
+from trialweave_numerics.terms.library import TermLibrary, covariates_of
 from trialweave_protocol.bases import Curve, Factor, Levels, Term
 from trialweave_protocol.operations.surfaces import CLIPS, MOST_CROSSED, SumModeration
 from trialweave_protocol.wire import Flags, Floats
@@ -22,35 +22,33 @@ PEOPLE_PER_LINE, PEOPLE_PER_TERM = 22, 35
 LOPSIDED = 0.04  # in SDs: a clip that moves the mean residual by more might cut off an effect
 
 
-def tested_terms(vocabulary: Vocabulary, people: int, curves: bool) -> list[Term]:
+def tested_terms(library: TermLibrary, people: int, curves: bool) -> list[Term]:
     """Lines, and as far as there is room, squares, products of two lines, and any `curves`."""
-    pairs = combinations([line for (line,) in vocabulary.plain[:MOST_PAIRED_LINES]], 2)
+    pairs = combinations([line for (line,) in library.plain[:MOST_PAIRED_LINES]], 2)
     products = [pair for pair in pairs if len(set(covariates_of(pair))) == 2]
     # Each covariate has a turn before any category has a second, whatever the plan's order.
-    turns = zip_longest(*(list(own) for _, own in groupby(features(vocabulary), covariates_of)))
+    turns = zip_longest(*(list(own) for _, own in groupby(features(library), covariates_of)))
     lines = [line for turn in turns for line in turn if line][: people // PEOPLE_PER_LINE]
     most = max(len(lines), people // PEOPLE_PER_TERM)
-    combs = zip_longest(*(shapes.comb()[1:19:2] for shapes in vocabulary.shapes if shapes.bows))
+    combs = zip_longest(*(shapes.comb()[1:19:2] for shapes in library.shapes if shapes.bows))
     steps = dict.fromkeys(step for turn in combs for step in turn if step and curves)
-    return list(dict.fromkeys([*lines, *vocabulary.bows, *products, *steps]))[
-        : min(most, MOST_TESTED)
-    ]
+    return list(dict.fromkeys([*lines, *library.bows, *products, *steps]))[: min(most, MOST_TESTED)]
 
 
-def untested_covariates(vocabulary: Vocabulary, tested: Sequence[Term]) -> list[int]:
+def untested_covariates(library: TermLibrary, tested: Sequence[Term]) -> list[int]:
     """Those with a line or level for which the test has no room."""
-    return sorted({line[0].covariate for line in set(features(vocabulary)) - set(tested)})
+    return sorted({line[0].covariate for line in set(features(library)) - set(tested)})
 
 
-def crossed_terms(vocabulary: Vocabulary, tested: Sequence[Term]) -> list[Term]:
+def crossed_terms(library: TermLibrary, tested: Sequence[Term]) -> list[Term]:
     """The terms whose cross-products are summed, which show how the covariates go together."""
-    return list(dict.fromkeys([*tested, *features(vocabulary)]))[:MOST_CROSSED]
+    return list(dict.fromkeys([*tested, *features(library)]))[:MOST_CROSSED]
 
 
-def features(vocabulary: Vocabulary) -> list[Term]:
+def features(library: TermLibrary) -> list[Term]:
     """For each covariate: whether it is missing, and its line or all but its commonest level."""
     found: list[Factor] = []
-    for shapes in vocabulary.shapes:
+    for shapes in library.shapes:
         own = shapes.scores or shapes.lines
         if shapes.axis.levels > 2:
             commonest = int(np.argmax(shapes.axis.shares or [1]))
@@ -60,13 +58,13 @@ def features(vocabulary: Vocabulary) -> list[Term]:
     return [(factor,) for factor in found]
 
 
-def units(vocabulary: Vocabulary, terms: Sequence[Term]) -> Floats:
+def units(library: TermLibrary, terms: Sequence[Term]) -> Floats:
     """About what one person adds to each: a level's step, or two SDs of a number's curve."""
 
     def unit(factor: Factor) -> float:
         if not isinstance(factor, Curve):
             return 1.0
-        return 2.0 if len(np.unique(vocabulary.shapes[factor.covariate].typical)) < 3 else 0.5
+        return 2.0 if len(np.unique(library.shapes[factor.covariate].typical)) < 3 else 0.5
 
     return np.array([prod(map(unit, term)) for term in terms])
 
@@ -88,7 +86,7 @@ class Moderation:
     @classmethod
     def of(
         cls,
-        vocabulary: Vocabulary,
+        library: TermLibrary,
         request: SumModeration,
         values: Floats,
         noises: Floats,
@@ -102,7 +100,7 @@ class Moderation:
         lopsided = 2 * (np.abs(beyond) - noise) > LOPSIDED * people
         return cls(
             request.terms,
-            units(vocabulary, request.terms) / 2,
+            units(library, request.terms) / 2,
             lower + np.tril(lower, -1).T,
             noise,
             scores * part,
@@ -116,9 +114,9 @@ class Moderation:
     def tested(self) -> Sequence[Term]:
         return self.terms[: len(self.scores)]
 
-    def p(self, vocabulary: Vocabulary) -> float | None:
+    def p(self, library: TermLibrary) -> float | None:
         kept, _, covariance = self._measured()
-        lines = set(features(vocabulary))
+        lines = set(features(library))
         linear = np.array([term in lines for term in self.tested], dtype=bool)
         return no_interaction_p(self.scores[kept], covariance, linear[kept])
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.axes import typical_values
 from trialweave_numerics.hierarchical.moderation import features
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
 from trialweave_numerics.marginals import distribution, is_whole
+from trialweave_numerics.terms.axes import typical_values
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
 from trialweave_protocol.bases import Levels, Term
 from trialweave_protocol.operations.describe import Marginals
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
@@ -25,13 +25,13 @@ class Population:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        library: TermLibrary,
         terms: Sequence[Term] = (),
         products: Floats | None = None,
         noise: float = 0.0,
     ) -> None:
         """`products` are the cross-products of the `terms` within trials, with so much noise."""
-        self.vocabulary, self.features = vocabulary, features(vocabulary)
+        self.library, self.features = library, features(library)
         self._rng = np.random.default_rng(0)
         self._root = np.eye(len(self.features))
         places = {term: place for place, term in enumerate(terms)}
@@ -65,7 +65,7 @@ class Population:
         for step in range(MATCHING_STEPS):
             if step:
                 people = self._assign(scores @ self._root, None)
-                design = Heights(people).design([self.features[j] for j in known])
+                design = BasisEvaluator(people).design([self.features[j] for j in known])
                 design = (design - design.mean(axis=0)) / (design.std(axis=0) + 1e-9)
                 reached = design.T @ design / len(design)
             latent[np.ix_(known, known)] += free * (wanted - reached) * (1.4 if step else 1)
@@ -75,7 +75,7 @@ class Population:
             latent = self._root.T @ self._root
 
     def _assign(self, latent: Floats, own: Marginals | None) -> Floats:
-        count, axes = len(latent), self.vocabulary.axes
+        count, axes = len(latent), self.library.axes
         people = np.full((count, len(axes)), np.nan, order="F")
         scores: dict[int, dict[Term, Floats]] = {place: {} for place in range(len(axes))}
         for feature, column in zip(self.features, latent.T, strict=True):
@@ -100,7 +100,7 @@ class Population:
 
     def _blank_share(self, place: int, own: Marginals | None) -> float:
         if own is None:
-            return self.vocabulary.axes[place].blank_share
+            return self.library.axes[place].blank_share
         missing, people = own.marginals[place].missing[0], max(own.people[0], 1)
         if missing > people - SURELY_SOMEONE:
             return 1.0
@@ -108,7 +108,7 @@ class Population:
 
     def _values(self, place: int, count: int, own: Marginals | None) -> Floats:
         """In ascending order."""
-        axis = self.vocabulary.axes[place]
+        axis = self.library.axes[place]
         if not count:
             return np.zeros(0)
         ranks = (np.arange(count) + 0.5) / count

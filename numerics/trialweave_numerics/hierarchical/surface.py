@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.averaging import Posterior
 from trialweave_numerics.hierarchical.deviations import Priors
-from trialweave_numerics.hierarchical.dictionary import Varying
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
+from trialweave_numerics.terms.dictionary import Varying
+from trialweave_numerics.terms.library import TermLibrary, covariates_of
+from trialweave_numerics.terms.model_averaging import Posterior
+from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -67,15 +67,15 @@ def condense(posterior: Posterior, needed: Sequence[Term] = ()) -> Posterior:
     )
 
 
-def shared_surface(vocabulary: Vocabulary, full: Posterior, varying: Varying) -> Surface:
+def shared_surface(library: TermLibrary, full: Posterior, varying: Varying) -> Surface:
     """The most needed columns come first, since a small site reports on only a few."""
     seen = [term for term, inclusion in zip(full.terms, full.inclusion, strict=True) if inclusion]
-    lines = [term for term in seen if vocabulary.kind(term) == 0][:MOST_LINES]
+    lines = [term for term in seen if library.kind(term) == 0][:MOST_LINES]
     posterior = condense(full, [*varying, *lines])
     unit = np.eye(len(posterior.terms))
     level = posterior.gram[0] / (posterior.gram[0, 0] + 1e-100)
     centred = posterior.gram - np.outer(level, posterior.gram[0])
-    moments = reference_of(vocabulary).gram(posterior.terms)
+    moments = reference_of(library).gram(posterior.terms)
     people = moments - np.outer(moments[0], moments[0])
 
     def strength(vector: Floats) -> float:
@@ -90,9 +90,9 @@ def shared_surface(vocabulary: Vocabulary, full: Posterior, varying: Varying) ->
 
     def single(term: Term) -> Column:
         known = len(familiar.intersection(covariates_of(term)))
-        weight = np.exp(vocabulary.log_weight(term) + known * vocabulary.log_familiarity)
+        weight = np.exp(library.log_weight(term) + known * library.log_familiarity)
         odds = (0.3 if known else 0.1) * min(weight * (3 if term in varying else 1), 1)
-        odds *= INTRICATE ** max(len(term) - known - (vocabulary.kind(term) == 0), 0)
+        odds *= INTRICATE ** max(len(term) - known - (library.kind(term) == 0), 0)
         place = posterior.terms.index(term)
         # A term that only varies has had no say in the surface, so γ must not bring it in.
         correction = (

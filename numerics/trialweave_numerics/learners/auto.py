@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialweave_numerics.learners.base import Learner, Rows
+from trialweave_numerics.learners.base import Learner, TrainingRows
 from trialweave_numerics.learners.forests import CausalForest, estimated_propensity
 from trialweave_numerics.learners.pilot import Pilot, forest_size
 from trialweave_protocol.wire import Floats
@@ -20,7 +20,7 @@ class AutoLearner(Learner):
 
     random_state: int | None = 0
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         seed = self.random_state
         propensity = estimated_propensity(rows, seed)
         self.pilot_ = pilot = Pilot.fitted(

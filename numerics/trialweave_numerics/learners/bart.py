@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trialweave_numerics.learners.base import Learner, Rows
+from trialweave_numerics.learners.base import Learner, TrainingRows
 from trialweave_numerics.learners.linear import Imputer
 from trialweave_numerics.learners.meta import in_arm
 from trialweave_protocol.wire import Floats
@@ -22,7 +22,7 @@ class BartLearner(Learner):
     n_draws: int = 50  # per chain
     random_state: int | None = 0
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         if self.kind not in ("s", "t"):
             raise ValueError(f"kind must be 's' or 't'; got {self.kind!r}")
         self._require_at_least(n_estimators=1, n_chains=1, n_burn_in=0, n_draws=2)

@@ -57,7 +57,7 @@ class Estimator:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingRows:
     """Checked training data. The propensity is None where it must be estimated."""
 
     features: Floats
@@ -94,7 +94,7 @@ class Learner(Estimator, ABC):
         return effect, np.sqrt(variance)
 
     @abstractmethod
-    def _fit(self, rows: Rows) -> None: ...
+    def _fit(self, rows: TrainingRows) -> None: ...
 
     @abstractmethod
     def _effect(self, features: Floats) -> Floats: ...
@@ -107,7 +107,7 @@ class Learner(Estimator, ABC):
 
     def _rows(
         self, X: ArrayLike, treatment: ArrayLike, outcome: ArrayLike, probability: ArrayLike | None
-    ) -> Rows:
+    ) -> TrainingRows:
         features = self._training_features(X)
         n = len(features)
         arms = column("treatment", treatment, n)
@@ -121,7 +121,7 @@ class Learner(Estimator, ABC):
             propensity = column("probability", given, n)
             if propensity.min() <= 0 or propensity.max() >= 1:
                 raise ValueError("probability must lie strictly between 0 and 1")
-        return Rows(features, arms, column("outcome", outcome, n), propensity)
+        return TrainingRows(features, arms, column("outcome", outcome, n), propensity)
 
 
 def dealt_folds(treatment: Floats, count: int, random: np.random.Generator) -> list[Integers]:

@@ -7,7 +7,7 @@ from typing import Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trialweave_numerics.learners.base import Estimator, Learner, Rows, column
+from trialweave_numerics.learners.base import Estimator, Learner, TrainingRows, column
 from trialweave_numerics.trees.forest import Forest
 from trialweave_protocol.wire import Floats, Integers
 
@@ -138,7 +138,7 @@ class CausalForest(_ForestEstimator, Learner):
 
     def _fit(
         self,
-        rows: Rows,
+        rows: TrainingRows,
         expected_outcome: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         clusters: ArrayLike | None = None,
@@ -198,7 +198,7 @@ class CausalForest(_ForestEstimator, Learner):
         return self._scale * slope, self._scale**2 * np.nan_to_num(variance, nan=np.inf)
 
 
-def estimated_propensity(rows: Rows, seed: int | None) -> Floats:
+def estimated_propensity(rows: TrainingRows, seed: int | None) -> Floats:
     """The known chance of treatment or, failing that, a forest's, kept clear of 0 and 1."""
     if rows.propensity is not None:
         return rows.propensity

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialweave_numerics.learners.base import Learner, Rows
+from trialweave_numerics.learners.base import Learner, TrainingRows
 from trialweave_protocol.wire import Floats, Integers
 
 
@@ -35,7 +35,7 @@ class Imputer:
 class LinearLearner(Learner):
     """Least squares with all treatment-by-covariate interactions, and HC3 standard errors."""
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         self._imputer = Imputer.of(rows.features)
         main = self._imputer.design(rows.features)
         centre = rows.treatment.mean() if rows.propensity is None else rows.propensity

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trialweave_numerics.learners.base import Learner, Rows, dealt_folds
+from trialweave_numerics.learners.base import Learner, TrainingRows, dealt_folds
 from trialweave_numerics.learners.forests import (
     PROPENSITY_BOUND,
     RegressionForest,
@@ -38,7 +38,7 @@ class _MetaLearner(Learner):
             model.fit(features, response, **{_weight_keyword(model): weights / weights.mean()})
         return model
 
-    def _held_out(self, rows: Rows, arm: int | None = None) -> Floats:
+    def _held_out(self, rows: TrainingRows, arm: int | None = None) -> Floats:
         """The outcome's regression, on one arm or both, for each row from other rows."""
         used = np.isin(rows.treatment, (0, 1) if arm is None else arm)
         predictions = np.empty(len(used))
@@ -54,7 +54,7 @@ class _MetaLearner(Learner):
             predictions[held] = model.predict(rows.features[held])
         return predictions
 
-    def _by_arm(self, rows: Rows, response: Floats) -> list[Any]:
+    def _by_arm(self, rows: TrainingRows, response: Floats) -> list[Any]:
         arms = (rows.treatment == 0, rows.treatment == 1)
         return [self._regress(rows.features[arm], response[arm]) for arm in arms]
 
@@ -62,7 +62,7 @@ class _MetaLearner(Learner):
 class SLearner(_MetaLearner):
     """One regression, with treatment as a feature."""
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         self._model = self._regress(np.column_stack([rows.features, rows.treatment]), rows.outcome)
 
     def _effect(self, features: Floats) -> Floats:
@@ -73,7 +73,7 @@ class SLearner(_MetaLearner):
 class TLearner(_MetaLearner):
     """One regression per arm."""
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         self._models = self._by_arm(rows, rows.outcome)
 
     def _effect(self, features: Floats) -> Floats:
@@ -84,7 +84,7 @@ class TLearner(_MetaLearner):
 class XLearner(_MetaLearner):
     """Each arm's effects imputed from the other arm's regression, smoothed, then blended."""
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         control, treated = (
             model.predict(rows.features) for model in self._by_arm(rows, rows.outcome)
         )
@@ -110,7 +110,7 @@ class _PseudoOutcomeLearner(_MetaLearner):
 class RLearner(_PseudoOutcomeLearner):
     """The outcome's residual regressed on the treatment's. The regressor must take weights."""
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         contrast = rows.treatment - estimated_propensity(rows, self.random_state)
         residual = rows.outcome - self._held_out(rows)
         self._model = self._regress(rows.features, residual / contrast, contrast**2)
@@ -119,7 +119,7 @@ class RLearner(_PseudoOutcomeLearner):
 class DRLearner(_PseudoOutcomeLearner):
     """A regression of cross-fitted doubly robust scores."""
 
-    def _fit(self, rows: Rows) -> None:
+    def _fit(self, rows: TrainingRows) -> None:
         propensity = estimated_propensity(rows, self.random_state)
         control, treated = self._held_out(rows, 0), self._held_out(rows, 1)
         residual = rows.outcome - np.where(rows.treatment == 1, treated, control)

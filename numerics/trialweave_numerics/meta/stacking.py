@@ -33,7 +33,7 @@ from trialweave_protocol.layout import (
 )
 from trialweave_protocol.operations.products import Form, Method
 from trialweave_protocol.regression_models import Family
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 # Where events are few, a free slope in each trial would bias a ratio. Each is then drawn towards
@@ -56,7 +56,9 @@ class Effects(NamedTuple):
     values: Floats
     covariance: Floats
 
-    def at(self, rows: Rows, means: Mapping[str, float], origin: Mapping[str, float]) -> "Effects":
+    def at(
+        self, rows: CohortDefinition, means: Mapping[str, float], origin: Mapping[str, float]
+    ) -> "Effects":
         """With treatment's effect moved from the trial's `means` to `origin`."""
         terms, known = rows.moderating_terms, np.diag(self.covariance) > 0
         contrasts = np.diag(known * 1.0)
@@ -80,7 +82,7 @@ class Maps(NamedTuple):
 @dataclass(frozen=True)
 class Stack:
     method: Method
-    rows: Rows
+    rows: CohortDefinition
     form: Form
     means: Mapping[str, float]  # M
     spreads: Mapping[str, float]

@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 
 from trialweave_protocol.operations.summarise import Summary
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 
-def categories_of(rows: Rows) -> Integers:
+def categories_of(rows: CohortDefinition) -> Integers:
     """For each term, the place of the category whose level it is, or -1 for a number."""
     owners = [[place] * (n - 1) if n else [-1] for place, n in enumerate(rows.levels)]
     return np.concatenate(owners).astype(np.intp)
@@ -28,7 +28,7 @@ class Population:
     varied: Floats  # the share of people who are not at a number's median
 
     @classmethod
-    def of(cls, summary: Summary, rows: Rows, n: int) -> Self:
+    def of(cls, summary: Summary, rows: CohortDefinition, n: int) -> Self:
         numbers = zip(summary.numbers.means, summary.numbers.sds, summary.varied, strict=True)
         counts, figures = iter(summary.levels), []
         for covariate, missing in zip(rows.covariates.values(), summary.missing, strict=True):
@@ -44,7 +44,7 @@ class Population:
         return cls(n, means, deviations, shares)
 
     @classmethod
-    def merged(cls, parts: Sequence[Self], rows: Rows, sizes: Sequence[float]) -> Self:
+    def merged(cls, parts: Sequence[Self], rows: CohortDefinition, sizes: Sequence[float]) -> Self:
         """`sizes` are what the parts stand for. With no parts, nothing is known."""
         shape, levels = (len(parts), len(rows.terms)), categories_of(rows) >= 0
         means = np.reshape([each.means for each in parts], shape)
@@ -65,7 +65,7 @@ class Population:
 
 @dataclass(frozen=True)
 class Comparison:
-    rows: Rows
+    rows: CohortDefinition
     trials: Population
     target: Population
 

@@ -6,7 +6,7 @@ from trialweave_protocol.bases import Factor, Levels, Ramp
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import Sum, TotalRequest
 from trialweave_protocol.operations.describe import OnAxes
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 MOST_GROUPS = 4
@@ -31,11 +31,11 @@ class FitAllocation(OnAxes[Chances]):
     )
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return 2 * (1 + MOST_GROUPS)
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return 0
 
 

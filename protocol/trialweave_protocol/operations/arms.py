@@ -21,13 +21,13 @@ from trialweave_protocol.operations.base import (
     FixedRequest,
     TotalRequest,
 )
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy
 
 
-def _effect_names(rows: Rows, model: str) -> list[str]:
+def _effect_names(rows: CohortDefinition, model: str) -> list[str]:
     """They fit a trial that has every arm. Another's effects are numbered."""
     terms = ["", *(f" × {term}" for term in rows.moderating_terms if model == MODERATED)]
     return [arm + term for arm in arm_names(rows)[1:] for term in terms]
@@ -63,16 +63,16 @@ class CompareArms(FixedRequest[ArmContrasts]):
     robust: bool
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return rows.arms * len(cells(rows)) + 2 * len(number_terms(rows))
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         interactions = effects_width(rows) * bool(rows.moderators)
         return min(rows.arms - 2 + interactions + 2 * rows.arms * has_pseudo_values(rows), room)
 
     @staticmethod
-    def models(rows: Rows, room: int) -> list[str]:
+    def models(rows: CohortDefinition, room: int) -> list[str]:
         """`rows` have only the arms that are shown."""
         return [OVERALL, *[MODERATED] * bool(rows.moderators and 2 * effects_width(rows) <= room)]
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, TypeVar
 from pydantic import Field, NonNegativeInt
 
 from trialweave_protocol.bases import Factor
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 MOST_TRIALS = 2000
@@ -42,7 +42,7 @@ class Request(Wire, Generic[Answer]):
     briefly: ClassVar[str] = ""  # the same in a line
     one_arm_answers: ClassVar[bool] = False  # in the clear, which only `open` allows
 
-    rows: Rows
+    rows: CohortDefinition
     masked: bool = False  # the route of a sum: from each trial in the clear, or one total for all
     step: NonNegativeInt = 0  # among its permit's calls, each of which is answered once
 
@@ -60,12 +60,12 @@ class FixedRequest(Request[Answer], Generic[Answer]):
     portion: ClassVar[float] = 1.0  # of its analysis's room for figures about the outcome
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         """The most figures in an answer that are not about the outcome."""
         return 0
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         """The most that are, beyond the overall row. A steward is shown their total."""
         return room
 

@@ -16,7 +16,7 @@ from trialweave_protocol.operations.base import (
 )
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.suspicions import MISSING_CODES
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 EVENT = "event"
@@ -35,7 +35,7 @@ class Item(NamedTuple):
         return self.variable if self.level is None else f"{self.variable}[{self.level}]"
 
 
-def items_of(rows: Rows) -> list[Item]:
+def items_of(rows: CohortDefinition) -> list[Item]:
     items = []
     for name, covariate in rows.covariates.items():
         items += [Item(name, level) for level in covariate.level_names] or [Item(name)]
@@ -46,7 +46,7 @@ def items_of(rows: Rows) -> list[Item]:
     return items
 
 
-def spread_figures(rows: Rows) -> int:
+def spread_figures(rows: CohortDefinition) -> int:
     """What the outcome's spread takes: a count, and a mean and SD of distances and of any times."""
     return 0 if rows.binary or not rows.outcome else 5 if rows.survival else 3
 
@@ -99,12 +99,12 @@ class Characterise(FixedRequest[Characteristics]):
     )
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         by_arm = sum(max(levels, 3) for levels in rows.levels)
         return rows.arms * by_arm + len(rows.numbers) * (len(MISSING_CODES) + 5) + 2
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         if rows.outcome is None:
             return 0
         spread = spread_figures(rows) * (spread_figures(rows) <= room)
@@ -171,7 +171,7 @@ class CharacteriseSmall(TotalRequest):
 
 def checks_of(permits: Sequence[Permit]) -> list[Permit]:
     """A description of each population that one analysis reads: its trials, and any others."""
-    populations: dict[tuple[bool, bool], Rows] = {}
+    populations: dict[tuple[bool, bool], CohortDefinition] = {}
     for permit in permits:
         populations.setdefault((not permit.rows.treatment, permit.rows.observational), permit.rows)
     checks = []

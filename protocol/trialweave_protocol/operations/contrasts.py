@@ -18,7 +18,7 @@ from trialweave_protocol.operations.base import Sum, TotalRequest
 from trialweave_protocol.operations.describe import Describe, OnAxes
 from trialweave_protocol.operations.observational import FitObservational, ProposeModifiers
 from trialweave_protocol.regressors import Regressors
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Wire
 
 LONGEST = 2.0
@@ -100,7 +100,7 @@ class Contrast(OnAxes[Sum], TotalRequest):
     adjusters: tuple[Term, ...] = ()  # the observational site's own terms
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         if rows.observational:
             return min(
                 int(room * (1 - FitObservational.portion) / cls.portion), MOST_OBSERVATIONAL_COLUMNS
@@ -159,5 +159,5 @@ class ContrastBriefly(Contrast):
     )
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room, MOST_TESTED)

@@ -8,7 +8,7 @@ from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Factor
 from trialweave_protocol.captions import Caption, covariate_names
 from trialweave_protocol.operations.base import Answer, BlurredMeans, FixedRequest
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 MOST_SPLITS = 40  # of one number's range
@@ -42,11 +42,11 @@ class Describe(FixedRequest[Marginals]):
     )
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return 1 + sum(1 + (levels or 3 + 2 * MOST_SPLITS) for levels in rows.levels)
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return 0
 
 

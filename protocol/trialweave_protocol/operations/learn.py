@@ -7,7 +7,7 @@ from pydantic import PositiveFloat
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.operations.describe import Describe, OnAxes
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 Learner = Literal["auto", "causal-forest", "s", "t", "x", "r", "dr", "bart-s", "bart-t", "linear"]
@@ -38,7 +38,7 @@ class FitEffect(OnAxes[LocalEffect]):
     learner: Learner
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room, MOST_TERMS)
 
 
@@ -52,7 +52,7 @@ class FitLines(OnAxes[LocalEffect]):
     )
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room, len(rows.terms) + 3 * len(rows.covariates))
 
 
@@ -77,7 +77,7 @@ class FitPooled(OnAxes[PooledEffect]):
     indicator: bool  # whether the learner knows the trial; if not, one model describes them all
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room, MOST_TERMS)
 
 
@@ -113,9 +113,9 @@ class Borrow(OnAxes[BorrowedEffect]):
         return [borrower, *[name for name in self.models if name != borrower][:MOST_LENDERS]]
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return MOST_TERMS + MOST_REGIONS * (1 + 2 * (MOST_LENDERS + 1))
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room, MOST_LENDERS)

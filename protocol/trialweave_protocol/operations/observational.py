@@ -8,7 +8,7 @@ from trialweave_protocol.captions import Caption
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.operations.describe import OnAxes
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 BANDS = 10
@@ -78,11 +78,11 @@ class FitObservational(OnAxes[ObservationalModels]):
     two_arms: bool  # whether both are large enough to be described
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return 1 + MOST_TERMS + 2 * (BANDS + 2 + 4 * len(rows.terms))
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         inputs = 1 + sum(1 + (levels or 1) for levels in rows.levels)
         return min(room, 2 * MOST_TERMS + 4 + MOST_HIDDEN_UNITS * (inputs + 2))
 
@@ -104,5 +104,5 @@ class ProposeModifiers(OnAxes[Proposal]):
     moderators: NonNegativeInt  # how many of the leading covariates are
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room, MOST_PROPOSED)

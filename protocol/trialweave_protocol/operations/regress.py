@@ -11,11 +11,11 @@ from trialweave_protocol.layout import (
     number_terms,
 )
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, FixedRequest
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 
-def _counted(rows: Rows, _: str) -> list[str]:
+def _counted(rows: CohortDefinition, _: str) -> list[str]:
     names = [f"{each} off its median" if each in rows.covariates else each for each in cells(rows)]
     return each_by_arm(rows, names)
 
@@ -49,15 +49,15 @@ class Regress(FixedRequest[Regressions]):
     robust: bool
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return rows.arms * len(cells(rows)) + 2 * len(number_terms(rows))
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         further = len(cls.models(rows, room)) - 1
         return further * effects_width(rows) + 2 * rows.arms * has_pseudo_values(rows)
 
     @staticmethod
-    def models(rows: Rows, room: int) -> list[str]:
+    def models(rows: CohortDefinition, room: int) -> list[str]:
         """A trial with too few people for its own interactions adds them to the masked total."""
         return model_names(rows)[: None if 2 * effects_width(rows) <= room else 1]

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 from trialweave_protocol.captions import Caption, number_names
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredMeans, FixedRequest, TotalRequest
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 MOST_FOLDS = 20
@@ -42,11 +42,11 @@ class Summarise(FixedRequest[Summary]):
     )
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return 2 + sum(1 + (levels or 3) for levels in rows.levels)
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return 0
 
 

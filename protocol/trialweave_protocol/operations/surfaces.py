@@ -8,7 +8,7 @@ from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, Sum, TotalRequest
 from trialweave_protocol.operations.describe import OnAxes
 from trialweave_protocol.policies import OVERALL_FIGURES
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 MOST_CROSSED = 160
@@ -33,7 +33,7 @@ class FitOwn(OnAxes[OwnFit]):
     )
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return min(room + OVERALL_FIGURES, 100)
 
 

@@ -13,7 +13,7 @@ from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import SHARED, PopulationTotal, Recipe
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 ESTIMATORS = ("unadjusted", "doubly_robust", "imputation", "weighting")
@@ -221,11 +221,11 @@ class WeighAlone(FixedRequest[Alone]):
     target_means: Array  # of the design
 
     @classmethod
-    def most_descriptive(cls, rows: Rows) -> int:
+    def most_descriptive(cls, rows: CohortDefinition) -> int:
         return 4
 
     @classmethod
-    def most_about_outcome(cls, rows: Rows, room: int) -> int:
+    def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         return 4
 
 
@@ -238,6 +238,6 @@ def _shaped(figures: Floats, like: tuple[Floats, ...]) -> list[Floats]:
     return [piece.reshape(each.shape) for piece, each in zip(pieces, like, strict=True)]
 
 
-def _square_part(rows: Rows, part: float) -> float:
+def _square_part(rows: CohortDefinition, part: float) -> float:
     """A sum of squares of events counts those events again, so it gets more noise."""
     return (3 if rows.kind.has_events else 1) * part**2

@@ -12,10 +12,10 @@ from trialweave_protocol.regression_models import Model
 from trialweave_protocol.sections import OneOrMore, Section, spelt, suggest
 from trialweave_protocol.variables import (
     MOST_COVARIATES,
+    CohortDefinition,
     Covariate,
     Outcome,
     OutcomeType,
-    Rows,
     Selection,
     Treatment,
 )
@@ -76,7 +76,7 @@ class Options(Section):
     _observational: tuple[str, ...] = PrivateAttr(default=())
 
     @abstractmethod
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         """What the analysis reads at each trial."""
 
     @abstractmethod
@@ -151,7 +151,7 @@ class Options(Section):
         moderators: Sequence[str] = (),
         complete: bool = True,
         horizon: float | None = None,
-    ) -> Rows:
+    ) -> CohortDefinition:
         """With `covariates` None, all of the plan's are read."""
         outcome = self.outcome or plan.outcome
         if plan.treatment is None or outcome is None:
@@ -175,7 +175,7 @@ class Options(Section):
                 raise ValueError(
                     f"{name!r} is the treatment or outcome; list covariates without it"
                 )
-        return Rows(
+        return CohortDefinition(
             treatment=self.treatment(plan),
             outcome=outcome,
             covariates={name: plan.covariates[name] for name in names},

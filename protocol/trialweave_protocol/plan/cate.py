@@ -20,7 +20,7 @@ from trialweave_protocol.operations.scores import Scores
 from trialweave_protocol.operations.surfaces import FitOwn, SumModeration
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 Aggregation = Literal[
     "hierarchical",
@@ -116,7 +116,7 @@ class Cate(Options):
         rounds = _HIERARCHICAL_ROUNDS if self.is_hierarchical else 1 + self.borrows
         return max(rounds, _DIAGNOSTIC_ROUNDS * self.diagnostics)
 
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         return self._rows(plan, self.covariates, complete=False)
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:

@@ -10,7 +10,7 @@ from trialweave_protocol.operations.observational import FitObservational, Propo
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.sections import suggest
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 Estimator = Literal[
     "auto",
@@ -97,7 +97,7 @@ class Fusion(Options):
         terms = super().modifier_terms(plan)
         return {name: terms[name] for name in self.moderating(plan)}
 
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         """The moderators come first, so that a model of them reads profiles that hold no more."""
         confounders = plan.covariates if self.confounders is None else self.confounders
         names = list(dict.fromkeys([*self.moderating(plan), *confounders]))
@@ -109,7 +109,7 @@ class Fusion(Options):
                 )
         return self._rows(plan, names, complete=False)
 
-    def observational_rows(self, plan: Variables) -> Rows:
+    def observational_rows(self, plan: Variables) -> CohortDefinition:
         """The plan's chance of treatment, strata and randomised unit belong to the trials alone."""
         rows = self.rows(plan)
         changes = {

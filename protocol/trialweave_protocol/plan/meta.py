@@ -12,7 +12,7 @@ from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
 from trialweave_protocol.regression_models import Knots, Measure, Model
-from trialweave_protocol.variables import OutcomeType, Rows
+from trialweave_protocol.variables import CohortDefinition, OutcomeType
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
 _ONLY_ROBUST = ("log-risk-ratio", "risk-difference", "restricted-mean-difference")
@@ -117,11 +117,13 @@ class Regression(MetaAnalysis):
     @abstractmethod
     def settings(self) -> Method: ...
 
-    def rounds(self, rows: Rows) -> int:
+    def rounds(self, rows: CohortDefinition) -> int:
         """The most that these rows can take, which they do only beside tiny trials."""
         return self.most_rounds
 
-    def _regression_rows(self, plan: Variables, averaged: Names = (), **form: Any) -> Rows:
+    def _regression_rows(
+        self, plan: Variables, averaged: Names = (), **form: Any
+    ) -> CohortDefinition:
         names = dict.fromkeys(self.moderators + self.adjust + averaged)
         rows = self._rows(plan, list(names), moderators=self.moderators, horizon=self.horizon)
         offered = tuple(rows.kind.measures)
@@ -188,7 +190,7 @@ class TwoStage(Regression, Pooling):
             trial_values={name: given for name, given in self.trial_moderators.items() if given},
         )
 
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         if both := set(self.trial_moderators) & set(self.moderators):
             raise ValueError(f"{min(both)!r} is in moderators and trial_moderators; keep one")
         averaged = tuple(name for name, values in self.trial_moderators.items() if not values)
@@ -239,11 +241,11 @@ class OneStage(Regression):
             within=self.centering == "within-site",
         )
 
-    def rounds(self, rows: Rows) -> int:
+    def rounds(self, rows: CohortDefinition) -> int:
         # A sandwich needs residuals, and so the coefficients that the first round gives.
         return 2 + self.robust if rows.family == "linear" else self.most_rounds
 
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         rows = self._regression_rows(plan, one_stage=True, intercept=self.intercept == "random")
         if rows.model.intercept and rows.family == "cox":
             raise ValueError(
@@ -275,8 +277,8 @@ class Aggregate(Pooling):
     def most_rounds(self) -> int:
         return 0
 
-    def rows(self, plan: Variables) -> Rows:
-        return Rows()
+    def rows(self, plan: Variables) -> CohortDefinition:
+        return CohortDefinition()
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         return []

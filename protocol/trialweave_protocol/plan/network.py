@@ -11,7 +11,7 @@ from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.plan.published import AnySpelling, Columns
 from trialweave_protocol.sections import spelt, suggest
-from trialweave_protocol.variables import Rows, Treatment
+from trialweave_protocol.variables import CohortDefinition, Treatment
 
 
 class NetworkColumns(Columns):
@@ -82,7 +82,7 @@ class Network(Regression):
         named = {"arms": plan.treatment.named, "treated": (), "control": (), "probability": None}
         return plan.treatment.model_copy(update=named)
 
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         if self.asks_sites(plan):
             return self._regression_rows(plan)
         if self.moderators or self.adjust or self.cluster:
@@ -90,7 +90,7 @@ class Network(Regression):
                 "moderators, adjust and cluster need sites, with [treatment] and [outcome]; a "
                 "table cannot show how effects vary within trials"
             )
-        return Rows()
+        return CohortDefinition()
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         rows = self.rows(plan)

@@ -23,7 +23,7 @@ from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
 from trialweave_protocol.sections import OneOrMore, suggest
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 Measure = Literal[
     "mean-difference", "risk-difference", "survival-difference", "restricted-mean-difference"
@@ -152,7 +152,7 @@ class Transport(Options):
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
         return {name: plan.covariates[name].terms(name) for name in self.rows(plan).moderators}
 
-    def rows(self, plan: Variables) -> Rows:
+    def rows(self, plan: Variables) -> CohortDefinition:
         names = self.covariates
         if self.table:
             for name in set(self.table.covariates) - plan.covariates.keys():
@@ -178,7 +178,7 @@ class Transport(Options):
         self.measure_of(rows)
         return rows
 
-    def measure_of(self, rows: Rows) -> str:
+    def measure_of(self, rows: CohortDefinition) -> str:
         """The name of the difference that is estimated. A ratio is given beside it."""
         if rows.survival and self.horizon is None:
             raise ValueError("a survival outcome needs `horizon`, in the outcome's unit of time")
@@ -189,10 +189,10 @@ class Transport(Options):
             raise ValueError(f"this outcome's measure is {' or '.join(map(repr, offered))}")
         return self.measure or offered[0]
 
-    def target_rows(self, plan: Variables) -> Rows:
+    def target_rows(self, plan: Variables) -> CohortDefinition:
         rows = self.rows(plan)
         cohort = dict(sorted(self.people.cohort.items()))
-        return Rows(
+        return CohortDefinition(
             covariates=rows.covariates,
             cohort=cohort,
             complete=rows.complete,
@@ -200,7 +200,7 @@ class Transport(Options):
             sites=self.people.sites and tuple(sorted(set(self.people.sites))),
         )
 
-    def recipe(self, rows: Rows) -> Recipe:
+    def recipe(self, rows: CohortDefinition) -> Recipe:
         table = None
         if self.table:
             means, sds = zip(*self.table.moments(rows.covariates), strict=True)
@@ -239,7 +239,7 @@ class Transport(Options):
         return of_trials + ([] if self.table else of_target)
 
 
-def subgroup_levels(rows: Rows) -> dict[str, Level]:
+def subgroup_levels(rows: CohortDefinition) -> dict[str, Level]:
     return {
         f"{name}[{label}]": Level(name, level)
         for name in rows.moderators

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from trialweave_protocol.harmonisation import Harmonisation
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.dataset import Dataset
 
 
-def harmonised(dataset: Dataset, read: Iterable[Rows]) -> dict[str, Harmonisation]:
+def harmonised(dataset: Dataset, read: Iterable[CohortDefinition]) -> dict[str, Harmonisation]:
     """Of the variables that a plan reads and that are not taken as they stand."""
     units: dict[str, set[str | None]] = {}
     for rows in read:

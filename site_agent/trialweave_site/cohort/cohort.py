@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from trialweave_numerics.samples import Sample
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 Result = TypeVar("Result")
@@ -19,7 +19,7 @@ _PER_PERSON = "people", "arm", "outcome", "event", "cluster", "stratum", "lot", 
 class Cohort:
     """A row is one person. An operation gets them in the order of their lots, not of the file."""
 
-    rows: Rows
+    rows: CohortDefinition
     people: Integers  # positions in the site's file
     arm: Integers  # 0 for the control; in a target population 0 throughout, as is the outcome
     outcome: Floats  # of a survival outcome, the time

@@ -10,7 +10,7 @@ import pandas as pd
 
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.outcomes import KINDS
-from trialweave_protocol.variables import Covariate, Outcome, Rows, Treatment
+from trialweave_protocol.variables import CohortDefinition, Covariate, Outcome, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.checks.repeats import repeated_ids, repeated_rows
 from trialweave_site.checks.values import missing_code
@@ -54,7 +54,9 @@ class Dataset:
         return cls(people.table, settings.variables, people.trials, unjoined)
 
     @classmethod
-    def bare(cls, source: Path | pd.DataFrame, read: Collection[Rows], name: str | None) -> Self:
+    def bare(
+        cls, source: Path | pd.DataFrame, read: Collection[CohortDefinition], name: str | None
+    ) -> Self:
         """A file or data frame with no site.toml, and only the columns that are read."""
         columns = sorted({column for rows in read for column in rows.columns})
         # The spelling of a code matters: 250.0 and 250.00 can be two diagnoses.
@@ -65,7 +67,7 @@ class Dataset:
     def variable(self, name: str) -> Variable:
         return (self._variables or {}).get(name) or self._folded.get(fold_name(name), _AS_IT_IS)
 
-    def require(self, rows: Rows) -> None:
+    def require(self, rows: CohortDefinition) -> None:
         """Raise unless every variable is on offer, in the plan's unit."""
         for column in rows.columns:
             if self._variables is not None and fold_name(column) not in self._folded:
@@ -84,7 +86,7 @@ class Dataset:
                     f'{SETTINGS} with unit = "{variable.unit}", and `multiply` if yours differs.'
                 )
 
-    def cohort(self, rows: Rows, label: str) -> Cohort:
+    def cohort(self, rows: CohortDefinition, label: str) -> Cohort:
         """One trial's people who have what `rows` needs, in the file's order and with no lots.
 
         Clusters and strata are hashes of their labels. There may be nobody.
@@ -138,7 +140,9 @@ class Dataset:
         repeats = repeated_rows(cohort, self.table), repeated_ids(cohort, self.table, self.ids)
         return replace(cohort, repeats=repeats, factors=self._factors(rows))
 
-    def _require_collected(self, rows: Rows, label: str, blanks: Mapping[str, Flags]) -> None:
+    def _require_collected(
+        self, rows: CohortDefinition, label: str, blanks: Mapping[str, Flags]
+    ) -> None:
         """Said only of a whole trial of some size. Of a few people, it would tell of each."""
         everyone = self.trials[label]
         for name, blank in blanks.items():
@@ -147,10 +151,10 @@ class Dataset:
                 if unfiltered or (self.table.take(everyone).labels(name) == "").all():
                     raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
 
-    def _selected(self, table: Table, rows: Rows) -> Flags:
+    def _selected(self, table: Table, rows: CohortDefinition) -> Flags:
         return selected(table, rows.cohort, self._factors(rows))
 
-    def _factors(self, rows: Rows) -> dict[str, float]:
+    def _factors(self, rows: CohortDefinition) -> dict[str, float]:
         return {name: self.variable(name).multiply for name in rows.columns}
 
     def _arms(self, table: Table, treatment: Treatment, unlisted: str | None) -> Integers:
@@ -158,7 +162,7 @@ class Dataset:
         table = converted(table, column, self.variable(column).multiply, treatment.missing)
         return table.classify(column, groups, treatment.missing, unlisted=unlisted)
 
-    def _lost(self, rows: Rows, label: str) -> Integers:
+    def _lost(self, rows: CohortDefinition, label: str) -> Integers:
         """By arm, the people who were randomised but have no row in the joined file."""
         table, trials = self._unjoined or (self.table, {})
         treatment = rows.treatment

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Integers
 from trialweave_tables import Table
 from trialweave_tables.cells import fold_name
@@ -18,7 +18,7 @@ _MOST_VISITS = 12  # of a person whom nothing but the arm tells from a cluster
 _AGREEING, _BY_CHANCE = 0.95, 0.7
 
 
-def require_one_row_each(table: Table, rows: Rows) -> None:
+def require_one_row_each(table: Table, rows: CohortDefinition) -> None:
     """Rows that share an id and also the arm or a covariate are one person's.
 
     Ids that start again at each centre share neither, and exact copies are left to the checks.
@@ -38,7 +38,7 @@ def require_one_row_each(table: Table, rows: Rows) -> None:
             )
 
 
-def _groupings(table: Table, rows: Rows) -> Iterator[tuple[str, Integers]]:
+def _groupings(table: Table, rows: CohortDefinition) -> Iterator[tuple[str, Integers]]:
     """Each column that may name people, and then the covariates together. A blank is −1."""
     read = set(map(fold_name, rows.columns))
     for column in dict.fromkeys([*table.columns[:1], *filter(names_an_id, table.columns)]):
@@ -53,7 +53,7 @@ def _groupings(table: Table, rows: Rows) -> Iterator[tuple[str, Integers]]:
         yield ", ".join(covariates), groups
 
 
-def _covariates(rows: Rows) -> list[str]:
+def _covariates(rows: CohortDefinition) -> list[str]:
     return [each.column or name for name, each in rows.covariates.items()]
 
 
@@ -66,7 +66,7 @@ def _filled(table: Table, column: str) -> Flags:
 
 
 def _require_one_row_for_all_variables(
-    table: Table, id_: str, groups: Integers, rows: Rows
+    table: Table, id_: str, groups: Integers, rows: CohortDefinition
 ) -> None:
     """A REDCap export has the arm on the baseline row, and the outcome on a later one."""
     assert rows.treatment
@@ -81,7 +81,7 @@ def _require_one_row_for_all_variables(
             )
 
 
-def _are_people(table: Table, groups: Integers, rows: Rows, named: bool) -> bool:
+def _are_people(table: Table, groups: Integers, rows: CohortDefinition, named: bool) -> bool:
     order = np.argsort(groups, kind="stable")
     together = (np.diff(groups[order]) == 0) & (groups[order][1:] >= 0)
     earlier, later = order[:-1][together], order[1:][together]

@@ -32,8 +32,8 @@ def present(site: "Site", contract: "Contract", in_full: bool = False) -> "Brief
     from trialweave_site.views.blocks import as_text
 
     brief = briefing(prepare(site, contract))
-    with site.ledger.transaction() as book:
-        asked = awaiting(book).get(contract.digest())
+    with site.ledger.transaction() as transaction:
+        asked = awaiting(transaction).get(contract.digest())
     senders = [f"It comes from {', '.join(asked.analysts)}."] if asked and asked.analysts else []
     show(as_text([contract.title, *senders, *brief.blocks], in_full), "")
     return brief
@@ -85,8 +85,8 @@ def approve(
         if not yes:
             typer.confirm("Approve this plan?", abort=True)
     study = approval.approve(site, contract, who(by), expires, detailed=detailed)
-    with site.ledger.transaction() as book:
-        cost = list(costs(study, book))
+    with site.ledger.transaction() as transaction:
+        cost = list(costs(study, transaction))
     approved = f"Approved {contract.title!r} until {expires:%Y-%m-%d}."
     show(approved, f"Approval code: {study.digest}", *cost)
 
@@ -118,10 +118,10 @@ def approvals(folder: Folder = Path()) -> None:
     from trialweave_site.views.blocks import Points, as_text
 
     settings = Settings.read(folder)
-    with ledger_of(folder).transaction() as book:
-        book.verify()
-        plans, table = records.approvals(book)
-        budgets, waiting = list(records.budgets(book, settings)), awaiting(book)
+    with ledger_of(folder).transaction() as transaction:
+        transaction.verify()
+        plans, table = records.approvals(transaction)
+        budgets, waiting = list(records.budgets(transaction, settings)), awaiting(transaction)
     show(as_text([table if plans else "No plan has been approved.", *budgets]))
     if waiting:
         listed = Points([f"{c[: records.CODE_LENGTH]}  {each}" for c, each in waiting.items()])
@@ -175,5 +175,5 @@ def log(
     from trialweave_site.views import records
     from trialweave_site.views.blocks import as_text
 
-    with ledger_of(folder).transaction() as book:
-        show(as_text(records.log(book, search)))
+    with ledger_of(folder).transaction() as transaction:
+        show(as_text(records.log(transaction, search)))

@@ -145,8 +145,8 @@ def _put_right(refusal: "Unanswered", folder: Path, by: str | None) -> bool:
     if refusal.code == Code.OTHER_MANIFEST and news(folder, site.name):
         join(folder=folder, by=by)
         return True
-    with site.ledger.transaction() as book:
-        asked = awaiting(book).get(refusal.plan)
+    with site.ledger.transaction() as transaction:
+        asked = awaiting(transaction).get(refusal.plan)
     if not (refusal.needs_approval and asked):
         return False
     brief = present(site, asked.contract)

@@ -47,8 +47,8 @@ def open_request(desk: Desk, form: Form) -> Response:
                 return desk.go(
                     "federation", "Decide on this manifest, then open the request again."
                 )
-            with desk.ledger.transaction() as book:
-                if not (refusal.needs_approval and book.knows(refusal.plan)):
+            with desk.ledger.transaction() as transaction:
+                if not (refusal.needs_approval and transaction.knows(refusal.plan)):
                     raise
             desk.unanswered = refusal.plan, path.name, path.read_bytes()
             return desk.go("plan", "This request needs your approval first.", plan=refusal.plan)

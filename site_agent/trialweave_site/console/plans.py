@@ -21,10 +21,10 @@ _DIGEST = 64  # characters
 
 
 def listing(desk: Desk, form: Form) -> Response:
-    with desk.ledger.transaction() as book:
-        book.verify()
-        approvals, table = records.approvals(book)
-        asked = {code: str(each) for code, each in awaiting(book).items()}
+    with desk.ledger.transaction() as transaction:
+        transaction.verify()
+        approvals, table = records.approvals(transaction)
+        asked = {code: str(each) for code, each in awaiting(transaction).items()}
     decided = {each.contract for each in approvals}
     undecided = {code: each.title for code, each in desk.plans.items() if code not in decided}
     undecided |= asked
@@ -49,8 +49,8 @@ def _contract(desk: Desk, code: str) -> Contract:
 def reading(desk: Desk, form: Form) -> Response:
     code, settings = form["plan"], desk.settings
     contract, brief, data = _contract(desk, code), None, ""
-    with desk.ledger.transaction() as book:
-        earlier, asked = book.approvals().get(code), awaiting(book).get(code)
+    with desk.ledger.transaction() as transaction:
+        earlier, asked = transaction.approvals().get(code), awaiting(transaction).get(code)
     try:
         study = approval.prepare(Site.open(desk.folder, desk.folder), contract)
         brief, data = briefing(study), study.data_hash

@@ -35,11 +35,11 @@ def home(desk: Desk, form: Form) -> Response:
             has_settings=(desk.folder / SETTINGS).exists(),
         )
     own = desk.settings
-    with desk.ledger.transaction() as book:
-        backed_up = [each.time for each in book.verify() if each.event == "backup"]
-        approvals, table = records.approvals(book)
-        budgets, held = list(records.budgets(book, own)), len(book.held())
-        waiting = awaiting(book)
+    with desk.ledger.transaction() as transaction:
+        backed_up = [each.time for each in transaction.verify() if each.event == "backup"]
+        approvals, table = records.approvals(transaction)
+        budgets, held = list(records.budgets(transaction, own)), len(transaction.held())
+        waiting = awaiting(transaction)
     charter = None
     with suppress(InputError):
         charter = membership.joined(desk.folder, own.name, site_keys(desk.folder))
@@ -83,8 +83,8 @@ def set_up(desk: Desk, form: Form) -> Response:
 
 
 def log(desk: Desk, form: Form) -> Response:
-    with desk.ledger.transaction() as book:
-        table, verdict = records.log(book, form["search"])
+    with desk.ledger.transaction() as transaction:
+        table, verdict = records.log(transaction, form["search"])
     start = int(form["from"][:9]) if form["from"].isdecimal() else 0
     newest = table.rows[::-1]
     return desk.page(
@@ -132,9 +132,9 @@ def save_policy(desk: Desk, form: Form) -> Response:
     edit.put(None, changes)
     after = edit.settings()
     if changes:
-        with desk.ledger.transaction() as book:
+        with desk.ledger.transaction() as transaction:
             now = ", ".join(assignment(name, getattr(after, name)) for name in changes)
-            book.audit.append("settings changed", detail=f"{now}, by {desk.by}")
+            transaction.audit.append("settings changed", detail=f"{now}, by {desk.by}")
             edit.save()
     again = "Plans that this affects must be approved again."
     return desk.go("settings", "Saved.", *[again] * bool(changes.keys() & {"policy", "published"}))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary, vocabulary_of
+from trialweave_numerics.terms.library import TermLibrary, library_of
 from trialweave_protocol.bases import Basis, Levels, Ramp, Term
 from trialweave_protocol.operations.allocation import (
     FEWEST_EXPECTED,
@@ -42,12 +42,12 @@ Choosing = Generator[Statistic, Any, Allocation]
 
 
 def fit_allocation(request: FitAllocation, cohort: Cohort) -> Deciding:
-    vocabulary = vocabulary_of(request.axes)
-    found = yield from allocation(vocabulary, cohort)
+    library = library_of(request.axes)
+    found = yield from allocation(library, cohort)
     if not request.rows.strata:
         return {"treated": _model(found, cohort.treatment)}
     level = np.full(len(cohort), cohort.chance.mean() if len(cohort) else 0.5)
-    marginal = yield from _choose(vocabulary, cohort, level, "whatever the strata")
+    marginal = yield from _choose(library, cohort, level, "whatever the strata")
     beyond = _model(found, cohort.treatment - cohort.chance)
     return {"treated": _model(marginal, cohort.treatment), "beyond_strata": beyond}
 
@@ -57,17 +57,17 @@ def sum_allocation(request: SumAllocation, cohort: Cohort) -> Total:
     return Total(np.concatenate([np.bincount(cohort.arm, each, 2) for each in members]) * 1.0)
 
 
-def allocation(vocabulary: Vocabulary, cohort: Cohort) -> Choosing:
+def allocation(library: TermLibrary, cohort: Cohort) -> Choosing:
     """Groups are chosen on blurred counts, and so are those that had one arm."""
-    if (key := (allocation, vocabulary.axes)) not in cohort.memory:
-        found = yield from _choose(vocabulary, cohort, cohort.chance, "within strata")
+    if (key := (allocation, library.axes)) not in cohort.memory:
+        found = yield from _choose(library, cohort, cohort.chance, "within strata")
         if found.groups or cohort.rows.strata:
             found = found._replace(chance=(yield from _without_empty_arms(cohort, found)))
         cohort.memory[key] = found
     return Allocation(*cohort.memory[key])
 
 
-def _choose(vocabulary: Vocabulary, cohort: Cohort, given: Floats, purpose: str) -> Choosing:
+def _choose(library: TermLibrary, cohort: Cohort, given: Floats, purpose: str) -> Choosing:
     """Where clusters are randomised, a group must stand out beyond what whole clusters could do."""
     chosen: list[Term] = []
     design, chance = np.ones((len(cohort), 1)), given
@@ -90,13 +90,13 @@ def _choose(vocabulary: Vocabulary, cohort: Cohort, given: Floats, purpose: str)
         squares = (np.abs(excess) >= SURELY_SOMEONE) * excess**2 / (sums[1] + 1)
         return groups[int(squares.argmax())], float(squares.max())
 
-    candidates = _groups(vocabulary)
+    candidates = _groups(library)
     while candidates and len(cohort) and len(chosen) < MOST_GROUPS:
         group, square = yield from best_of(candidates, "coarse")
         if square < IMBALANCE + 2 * np.log(len(candidates)):
             break
         if isinstance(group[0], Ramp):
-            group, _ = yield from best_of(_cuts(vocabulary, group[0].covariate), "fine")
+            group, _ = yield from best_of(_cuts(library, group[0].covariate), "fine")
         chosen.append(group)
         design = np.column_stack([design, _members(cohort, group)])
         chance = (given + design @ np.linalg.lstsq(design, cohort.treatment - given)[0]).clip(0, 1)
@@ -127,18 +127,18 @@ def _members(cohort: Cohort, group: Term) -> Floats:
     return group[0].evaluate(cohort.covariates[:, group[0].covariate])
 
 
-def _cuts(vocabulary: Vocabulary, covariate: int) -> list[Term]:
-    knots = vocabulary.shapes[covariate].knots[:-1]
+def _cuts(library: TermLibrary, covariate: int) -> list[Term]:
+    knots = library.shapes[covariate].knots[:-1]
     return [(Ramp(covariate=covariate, low=knot, high=knot),) for knot in knots]
 
 
 @lru_cache(maxsize=4)
-def _groups(vocabulary: Vocabulary) -> list[Term]:
+def _groups(library: TermLibrary) -> list[Term]:
     """Each level, each blank, and the people above some knots."""
     groups: list[Term] = []
-    for place, shapes in enumerate(vocabulary.shapes):
+    for place, shapes in enumerate(library.shapes):
         groups += [(shape,) for shape in shapes.catalogue if isinstance(shape, Levels)]
-        cuts = _cuts(vocabulary, place)
+        cuts = _cuts(library, place)
         spaced = np.linspace(0, len(cuts) - 1, min(FIRST_CUTS + 2, len(cuts))).round()
         groups += [cuts[int(each)] for each in spaced]
     return groups

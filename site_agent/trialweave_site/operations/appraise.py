@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.appraisal import RANKED_PARTS, GroupSums, LineSums, Trial, quarters
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
+from trialweave_numerics.terms.library import library_of
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.operations.appraise import (
     GROUPS,
@@ -56,7 +56,7 @@ sum_model_groups = sum_groups
 
 
 def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Statistic, Any, Trial]:
-    found = yield from allocation(vocabulary_of(request.axes), cohort)
+    found = yield from allocation(library_of(request.axes), cohort)
     outcome = (cohort.outcome - centre) / request.part
     for arm in (cohort.arm == each for each in np.unique(cohort.arm)):
         middle = np.median(outcome[arm])

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.average import Average, average_effect
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, vocabulary_of
+from trialweave_numerics.average_effect import Average, average_effect
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, library_of
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import Allocation, allocation
@@ -11,19 +11,19 @@ from trialweave_site.unreleased import Deciding, Estimates, Fit, Total
 
 
 def sum_average(request: SumAverage, cohort: Cohort) -> Deciding:
-    vocabulary = vocabulary_of(request.axes)
-    found = yield from allocation(vocabulary, cohort)
-    people, effect, variance, _ = _average(vocabulary, cohort, found, request.part)
+    library = library_of(request.axes)
+    found = yield from allocation(library, cohort)
+    people, effect, variance, _ = _average(library, cohort, found, request.part)
     return Total(np.array([people, people * effect, people**2 * variance]))
 
 
-def own_average(vocabulary: Vocabulary, cohort: Cohort, found: Allocation) -> Estimates:
+def own_average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Estimates:
     """For a trial that answers alone."""
-    _, effect, variance, influence = _average(vocabulary, cohort, found, 1.0)
+    _, effect, variance, influence = _average(library, cohort, found, 1.0)
     return Estimates.linear(Fit(np.array([effect]), np.array([[variance]]), influence[:, None]))
 
 
-def _average(vocabulary: Vocabulary, cohort: Cohort, found: Allocation, unit: float) -> Average:
-    lines = Heights(cohort.covariates).design([*vocabulary.lines, *vocabulary.scores])
+def _average(library: TermLibrary, cohort: Cohort, found: Allocation, unit: float) -> Average:
+    lines = BasisEvaluator(cohort.covariates).design([*library.lines, *library.scores])
     data = cohort.outcome / unit, cohort.treatment, found.chance, cohort.cluster
     return average_effect(*data, found.design[:, 1:], lines)

@@ -15,9 +15,9 @@ from trialweave_numerics import ensembles
 from trialweave_numerics.distillation.local import held_out_effects
 from trialweave_numerics.distillation.projection import TOLERANCE, Distiller
 from trialweave_numerics.ensembles import Lending
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_numerics.learners.pilot import Pilot
 from trialweave_numerics.samples import Sample
+from trialweave_numerics.terms.library import library_of
 from trialweave_protocol.operations.learn import MOST_REGIONS, MOST_TERMS, Borrow
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.wire import Floats
@@ -30,7 +30,7 @@ Weigh = Callable[[Pilot, Any], Floats]  # from a pilot and any held-out effects
 
 
 def borrow(request: Borrow, cohort: Cohort) -> Deciding:
-    found = yield from allocation(vocabulary_of(request.axes), cohort)
+    found = yield from allocation(library_of(request.axes), cohort)
     sample, seed = sample_of(cohort, found.chance), cohort.seed
     stacking, names = request.ensemble == "stacking", request.lending(cohort.trial)
     names = names[: cohort.room + OVERALL_FIGURES] if stacking else names

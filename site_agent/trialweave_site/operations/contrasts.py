@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.average_effect import average_effect, randomised
 from trialweave_numerics.fusion.nuisances import (
     FOLDS,
     Residuals,
@@ -18,10 +19,9 @@ from trialweave_numerics.fusion.nuisances import (
     outcome_terms,
     plain_terms,
 )
-from trialweave_numerics.hierarchical.average import average_effect, randomised
-from trialweave_numerics.hierarchical.search import orthonormal
-from trialweave_numerics.hierarchical.vocabulary import Heights, vocabulary_of
 from trialweave_numerics.regression import with_intercept
+from trialweave_numerics.terms.library import BasisEvaluator, library_of
+from trialweave_numerics.terms.search import orthonormal
 from trialweave_protocol.operations.contrasts import LONGEST, Contrast, Regression
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -59,8 +59,8 @@ contrast_briefly = contrast
 
 def _observed(request: Contrast, cohort: Cohort) -> People:
     """Outside a trial, a confounder too weak to be found must still be adjusted for."""
-    terms = dict.fromkeys([(), *plain_terms(vocabulary_of(request.axes)), *request.adjusters])
-    design, folds = Heights(cohort.covariates).design(list(terms)), cohort.folds(FOLDS)
+    terms = dict.fromkeys([(), *plain_terms(library_of(request.axes)), *request.adjusters])
+    design, folds = BasisEvaluator(cohort.covariates).design(list(terms)), cohort.folds(FOLDS)
     treatment, outcome = cohort.treatment, cohort.outcome / request.scales.part
     chance = cross_fitted_chance(design, treatment, folds)
     modifying = with_intercept(_predictions(request, cohort)[:, 1:])
@@ -71,8 +71,8 @@ def _observed(request: Contrast, cohort: Cohort) -> People:
 
 def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, People]:
     """However confounded a predictor is, it cannot bias a randomised comparison."""
-    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
-    found = yield from allocation(vocabulary, cohort)
+    library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
+    found = yield from allocation(library, cohort)
     counted, outcome = randomised(found.chance), cohort.outcome / request.scales.part
     contrast = counted * (cohort.treatment - found.chance)
     # Centred on the share that was in fact treated, so that a trial with one arm adds nothing.
@@ -89,7 +89,7 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
             predictions = predictions[:, :0]
         given = np.column_stack([predictions, found.chance, groups])
         prognostic, modifiers = outcome_terms(
-            vocabulary, cohort.covariates, contrast, outcome, given, cohort.rows.binary
+            library, cohort.covariates, contrast, outcome, given, cohort.rows.binary
         )
         baseline = with_intercept(given, heights.design(prognostic))
         modifying = with_intercept(predictions[:, 1:], heights.design(modifiers))

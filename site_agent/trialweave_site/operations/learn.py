@@ -15,11 +15,11 @@ from trialweave_numerics.derivations.appraise import linear_factors
 from trialweave_numerics.distillation.factors import FEWEST, well_supported
 from trialweave_numerics.distillation.local import EVERYONE, Fitted, influence, least_variance
 from trialweave_numerics.distillation.projection import Distiller
-from trialweave_numerics.hierarchical.vocabulary import vocabulary_of
 from trialweave_numerics.interactions import Adjustment
 from trialweave_numerics.learners.smoother import Smoother
 from trialweave_numerics.likelihoods import independent_columns, pseudo_inverse
 from trialweave_numerics.samples import Sample
+from trialweave_numerics.terms.library import library_of
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.operations.learn import MOST_TERMS, FitEffect, FitLines, FitPooled
 from trialweave_protocol.wire import Floats
@@ -39,8 +39,8 @@ MISFIT_ROWS = 2000
 
 
 def fit_effect(request: FitEffect, cohort: Cohort) -> Deciding:
-    vocabulary = vocabulary_of(request.axes)
-    found = yield from allocation(vocabulary, cohort)
+    library = library_of(request.axes)
+    found = yield from allocation(library, cohort)
     sample, most = sample_of(cohort, found.chance), _most_terms(cohort)
     part = residual_part(cohort, sample)
     search = yield Shifted(min(most, SEARCHED), part)
@@ -50,13 +50,13 @@ def fit_effect(request: FitEffect, cohort: Cohort) -> Deciding:
         distiller = Distiller(request.axes, cohort.covariates, counted(cohort), most)
         cohort.memory[key] = _small_model(fitted, distiller, search, part)
     model = cohort.memory.get(key) or _constant(sample, part)
-    return {"average": own_average(vocabulary, cohort, found), "model": model}
+    return {"average": own_average(library, cohort, found), "model": model}
 
 
 def fit_pooled(request: FitPooled, site: SiteCohort) -> Deciding:
-    vocabulary, own = vocabulary_of(request.axes), site.trials[site.trial]
-    found = yield from allocation(vocabulary, own)
-    average = own_average(vocabulary, own, found)
+    library, own = library_of(request.axes), site.trials[site.trial]
+    found = yield from allocation(library, own)
+    average = own_average(library, own, found)
     places, fit = site.places(site.trial), average.refit(np.zeros(len(own)))
     average = Estimates.linear(fit._replace(influence=_within(fit.influence, places, len(site))))
     if not request.indicator and places.start:
@@ -73,8 +73,8 @@ def fit_pooled(request: FitPooled, site: SiteCohort) -> Deciding:
 
 
 def fit_lines(request: FitLines, cohort: Cohort) -> Deciding:
-    vocabulary = vocabulary_of(request.axes)
-    found = yield from allocation(vocabulary, cohort)
+    library = library_of(request.axes)
+    found = yield from allocation(library, cohort)
     sample, weights = sample_of(cohort, found.chance), counted(cohort)
     contrast, part = sample.treatment - sample.propensity, residual_part(cohort, sample)
     lines = [(), *((factor,) for factor in linear_factors(request.rows, request.axes))]
@@ -83,7 +83,7 @@ def fit_lines(request: FitLines, cohort: Cohort) -> Deciding:
     usable[usable] = independent_columns(every[:, usable].T @ every[:, usable])
     kept = np.flatnonzero(usable)[: min(cohort.room, len(cohort) // 5) + OVERALL_TERMS]
 
-    bends = Basis(terms=((), *vocabulary.bows)).evaluate(cohort.covariates)
+    bends = Basis(terms=((), *library.bows)).evaluate(cohort.covariates)
     free = np.column_stack([found.chance, found.design[:, 1:]])
     adjustment = Adjustment.of(free, np.hstack([every[:, 1:], bends[:, 1:]]), cohort.cluster)
     columns = contrast[:, None] * every[:, kept]
@@ -113,7 +113,7 @@ def fit_lines(request: FitLines, cohort: Cohort) -> Deciding:
     basis = Basis(terms=tuple(lines[place] for place in kept))
     slopes = Estimates(moving, refit, part, covariance_shifts=True)
     return {
-        "average": own_average(vocabulary, cohort, found),
+        "average": own_average(library, cohort, found),
         "model": SmallModel(basis, slopes, misfit),
     }
 
@@ -123,7 +123,7 @@ def _pooled_fit(
 ) -> Generator[Any, Any, tuple[Sample, Fitted | None, Floats, float]]:
     chances = []
     for each in site.trials.values():
-        chances.append((yield from allocation(vocabulary_of(request.axes), each)).chance)
+        chances.append((yield from allocation(library_of(request.axes), each)).chance)
     sample, count = sample_of(site, np.concatenate(chances)), len(chances)
     if request.indicator and count > 1:
         trial = np.repeat(np.arange(count), list(map(len, chances)))

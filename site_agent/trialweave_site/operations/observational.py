@@ -23,11 +23,11 @@ from trialweave_numerics.fusion.nuisances import (
     plain_terms,
     propensity_terms,
 )
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.search import orthonormal
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, vocabulary_of
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.regression import expit
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, library_of
+from trialweave_numerics.terms.reference import reference_of
+from trialweave_numerics.terms.search import orthonormal
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.operations.observational import (
     BANDS,
@@ -58,21 +58,25 @@ FEWEST_TO_PROPOSE = 100
 
 
 def fit_observational(request: FitObservational, cohort: Cohort) -> Deciding:
-    vocabulary, people = vocabulary_of(request.axes), sum(request.sizes)
-    heights, folds, treatment = Heights(cohort.covariates), cohort.folds(FOLDS), cohort.treatment
+    library, people = library_of(request.axes), sum(request.sizes)
+    heights, folds, treatment = (
+        BasisEvaluator(cohort.covariates),
+        cohort.folds(FOLDS),
+        cohort.treatment,
+    )
     room = min(cohort.room, people // PEOPLE_PER_FIGURE) + 2
-    most, part = min(room // 2, MOST_TERMS), _residual_part(vocabulary, cohort)
-    usable = partial(_usable, vocabulary=vocabulary, people=people, most=most)
+    most, part = min(room // 2, MOST_TERMS), _residual_part(library, cohort)
+    usable = partial(_usable, library=library, people=people, most=most)
     outcome = cohort.outcome + (yield Shifted(min(room, MOST_TERMS), part))
-    confounding, (centred, contrast) = plain_terms(vocabulary), np.zeros((2, len(cohort)))
+    confounding, (centred, contrast) = plain_terms(library), np.zeros((2, len(cohort)))
     if request.two_arms:
         shift = yield Shifted(most, of_outcome=False)
-        found = propensity_terms(vocabulary, cohort.covariates, treatment, shift)
+        found = propensity_terms(library, cohort.covariates, treatment, shift)
         confounding = list(dict.fromkeys([*found, *confounding]))
         chance = cross_fitted_chance(heights.design([(), *confounding]), treatment, folds)
         centred, contrast = treatment - treatment.mean(), treatment - chance
     prognostic, modifiers = outcome_terms(
-        vocabulary,
+        library,
         cohort.covariates,
         centred,
         outcome,
@@ -92,15 +96,15 @@ def fit_observational(request: FitObservational, cohort: Cohort) -> Deciding:
         return answer
 
     information = Counts(["squared overlap weights"], [round(float(contrast @ contrast))])
-    answer |= {"information": information, "arms": _arms(vocabulary, cohort, contrast)}
+    answer |= {"information": information, "arms": _arms(library, cohort, contrast)}
     best = 4 * request.sizes[0] * request.sizes[1] / people
     if 4 * (yield information)[0] < max(FEWEST_COMPARABLE, LEAST_OVERLAP * best):
         return answer
     difference = _difference(request, cohort, residuals, modifiers, usable, part)
-    named = _usable(confounding, vocabulary, people, MOST_TERMS)
+    named = _usable(confounding, library, people, MOST_TERMS)
     answer |= {"difference": difference, "propensity": _propensity(named, heights, treatment)}
     # Each unit has a weight on every input and one in each head, and the heads have intercepts.
-    inputs = _usable(plain_terms(vocabulary), vocabulary, people, room)
+    inputs = _usable(plain_terms(library), library, people, room)
     left = room - len(terms) - len(difference.basis.terms) - 2
     if (units := min(left // (len(inputs) + 2), request.hidden_units)) > 0:
         answer["network"] = _network(inputs, heights, cohort, outcome, units, part)
@@ -111,38 +115,38 @@ def propose_modifiers(request: ProposeModifiers, cohort: Cohort) -> Deciding:
     # Where anything is blurred the room decides, and it follows from released sizes.
     if not cohort.room or len(cohort) < FEWEST_TO_PROPOSE / 2:
         return {}
-    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
-    most, part = min(cohort.room + 4, MOST_PROPOSED), _residual_part(vocabulary, cohort)
+    library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
+    most, part = min(cohort.room + 4, MOST_PROPOSED), _residual_part(library, cohort)
     outcome = cohort.outcome + (yield Shifted(most, part))
     contrast, chance = cohort.treatment - cohort.chance, cohort.chance[:, None]
     prognostic, found = outcome_terms(
-        vocabulary, cohort.covariates, contrast, outcome, chance, cohort.rows.binary
+        library, cohort.covariates, contrast, outcome, chance, cohort.rows.binary
     )
     span = orthonormal(np.hstack([chance, heights.design([(), *prognostic])]))
     outcome = outcome - span @ (outcome @ span)
-    moderating = vocabulary_of(request.axes[: request.moderators])
+    moderating = library_of(request.axes[: request.moderators])
     ranked = likeliest_modifiers(moderating, cohort.covariates, contrast, outcome, found)
-    terms = _usable(ranked[: 4 * most], vocabulary, FEWEST_TO_PROPOSE * cohort.room, most)
+    terms = _usable(ranked[: 4 * most], library, FEWEST_TO_PROPOSE * cohort.room, most)
     design = heights.design(terms) * contrast[:, None]
     return {
         "effect": _least_squares(terms, design - span @ (span.T @ design), cohort.outcome, part)
     }
 
 
-def _residual_part(vocabulary: Vocabulary, cohort: Cohort) -> float:
+def _residual_part(library: TermLibrary, cohort: Cohort) -> float:
     """Whoever knows the covariates can be kept only from what they leave unexplained."""
     kind, outcome = cohort.rows.kind, cohort.outcome[SEARCHED]
-    lines = Heights(cohort.covariates[SEARCHED]).design([(), *vocabulary.lines])
+    lines = BasisEvaluator(cohort.covariates[SEARCHED]).design([(), *library.lines])
     span = orthonormal(np.column_stack([lines, cohort.treatment[SEARCHED]]))
     return max(
         kind.person_part(outcome - span @ (outcome @ span)), kind.person_part(cohort.outcome) / 2
     )
 
 
-def _usable(terms: Sequence[Term], vocabulary: Vocabulary, people: int, most: int) -> list[Term]:
+def _usable(terms: Sequence[Term], library: TermLibrary, people: int, most: int) -> list[Term]:
     """The intercept, and the first terms that enough people have, going by the public axes."""
     terms = list(dict.fromkeys([(), *terms]))
-    design = reference_of(vocabulary).design(terms)
+    design = reference_of(library).design(terms)
     shares = np.mean(design != np.median(design, axis=0), axis=0)
     common = [
         t for t, share in zip(terms, shares, strict=True) if share * people >= FEWEST_IN_A_TERM
@@ -150,7 +154,7 @@ def _usable(terms: Sequence[Term], vocabulary: Vocabulary, people: int, most: in
     return [(), *common][:most]
 
 
-def _by_strength(terms: list[Term], heights: Heights, outcome: Floats) -> list[Term]:
+def _by_strength(terms: list[Term], heights: BasisEvaluator, outcome: Floats) -> list[Term]:
     design = heights.design(terms)[SEARCHED]
     inverse = _inverse(design)
     strength = (inverse @ (outcome[SEARCHED] @ design)) ** 2 / np.diag(inverse)
@@ -178,7 +182,7 @@ def _blurred(values: Floats, influence: Floats, part: float) -> Estimates:
     return Estimates.linear(Fit(values, np.zeros((len(values),) * 2), influence), part)
 
 
-def _propensity(terms: list[Term], heights: Heights, treatment: Floats) -> SmallModel:
+def _propensity(terms: list[Term], heights: BasisEvaluator, treatment: Floats) -> SmallModel:
     design = heights.design(terms)
     coefficients = log_odds(design, treatment)
     chance = expit(design @ coefficients)
@@ -197,8 +201,8 @@ def _difference(
 ) -> SmallModel:
     count = len(request.rows.moderators)
     moderators, random = cohort.covariates[:, :count], np.random.default_rng(cohort.seed)
-    vocabulary, binary = vocabulary_of(request.axes[:count]), cohort.rows.binary
-    model = fit_difference(vocabulary, moderators, residuals, modifiers, binary, usable, random)
+    library, binary = library_of(request.axes[:count]), cohort.rows.binary
+    model = fit_difference(library, moderators, residuals, modifiers, binary, usable, random)
     covariance = model.covariance_root @ model.covariance_root.T
     design = model.basis.evaluate(moderators) * residuals.contrast[:, None]
     # A posterior mean moves with the data as its covariance says.
@@ -208,7 +212,12 @@ def _difference(
 
 
 def _network(
-    inputs: list[Term], heights: Heights, cohort: Cohort, outcome: Floats, units: int, part: float
+    inputs: list[Term],
+    heights: BasisEvaluator,
+    cohort: Cohort,
+    outcome: Floats,
+    units: int,
+    part: float,
 ) -> Unreleased:
     """It learns from the shifted outcomes, and each unit is then blurred given the others."""
     from trialweave_numerics.fusion.network import fit_network, influences
@@ -224,13 +233,13 @@ def _network(
     }
 
 
-def _arms(vocabulary: Vocabulary, cohort: Cohort, contrast: Floats) -> list[Unreleased]:
+def _arms(library: TermLibrary, cohort: Cohort, contrast: Floats) -> list[Unreleased]:
     """Numbers are taken about their public medians, and a missing level is no level."""
     rows, weight = cohort.rows, np.abs(contrast)[:, None]
     numbers = np.array(
         [not each.levels for name, each in rows.covariates.items() for _ in each.terms(name)]
     )
-    typical = np.array([[np.median(shapes.typical) for shapes in vocabulary.shapes]])
+    typical = np.array([[np.median(shapes.typical) for shapes in library.shapes]])
     columns = cohort.columns()
     columns = np.where(numbers, columns - rows.expand(typical), np.nan_to_num(columns))
     bands = np.minimum((cohort.treatment - contrast) * BANDS, BANDS - 1).astype(np.intp).clip(0)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.average import randomised
-from trialweave_numerics.hierarchical.vocabulary import Heights
+from trialweave_numerics.average_effect import randomised
 from trialweave_numerics.regression import expit
 from trialweave_numerics.scores import largest_contrast, largest_residual, shortened
+from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import risk_scale
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores
 from trialweave_protocol.wire import Floats
@@ -14,7 +14,7 @@ from trialweave_site.unreleased import Contributions
 
 
 def scores(request: Scores, cohort: Cohort) -> Contributions:
-    heights, shared = Heights(cohort.covariates), request.shared
+    heights, shared = BasisEvaluator(cohort.covariates), request.shared
     own = request.own.get(cohort.trial) or Fitted()
 
     def value(pairs: Coefficients) -> Floats:

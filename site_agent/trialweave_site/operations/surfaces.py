@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trialweave_numerics.hierarchical.moderation import units
-from trialweave_numerics.hierarchical.noise import pulled_in
-from trialweave_numerics.hierarchical.own import (
+from trialweave_numerics.hierarchical.trial_fits import (
     Clusters,
     Found,
     Regression,
@@ -16,11 +15,12 @@ from trialweave_numerics.hierarchical.own import (
     find_terms,
     regress,
 )
-from trialweave_numerics.hierarchical.vocabulary import (
-    Heights,
-    Vocabulary,
+from trialweave_numerics.terms.heavy_tails import pulled_in
+from trialweave_numerics.terms.library import (
+    BasisEvaluator,
+    TermLibrary,
     covariates_of,
-    vocabulary_of,
+    library_of,
 )
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.operations.surfaces import CLIPS, OWN_PORTION, FitOwn, SumModeration
@@ -53,16 +53,16 @@ class _Searched(NamedTuple):
 
 
 def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
-    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
+    library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
     most = min(cohort.room, len(cohort) // 10, MOST_TERMS)
-    arms, found, clusters = yield from _search(vocabulary, cohort, most)
+    arms, found, clusters = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance)[:, None]
     spare = most - len(found.prognosis) - len(found.effect)
-    lines = yield from _lines(vocabulary, cohort, heights, found, spare)
+    lines = yield from _lines(library, cohort, heights, found, spare)
     modifiers: list[Term] = [(), *found.effect, *lines]
     moved = contrast * heights.design(modifiers)
 
-    adjustment = adjusted(vocabulary, heights, found.prognosis, arms.design, clusters)
+    adjustment = adjusted(library, heights, found.prognosis, arms.design, clusters)
     columns, outcome = clusters.whiten(moved), clusters.whiten(cohort.outcome)
     effect = regress(adjustment, columns, outcome)
     if (tamed := _tamed(cohort, effect.residual)) is not effect.residual:
@@ -84,7 +84,7 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
         return SmallModel(Basis(terms=tuple(terms)), estimates)
 
     return {
-        "average": own_average(vocabulary, cohort, arms),
+        "average": own_average(library, cohort, arms),
         "prognosis": model(predictors, prognosis),
         "effect": model(modifiers, effect),
     }
@@ -92,13 +92,13 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
 
 def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     """Residuals are from a constant effect, and owe nothing to the effect terms found."""
-    vocabulary, heights = vocabulary_of(request.axes), Heights(cohort.covariates)
+    library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
     most = min(int(cohort.room * OWN_PORTION), len(cohort) // 10, MOST_TERMS)
-    arms, found, clusters = yield from _search(vocabulary, cohort, most)
+    arms, found, clusters = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
     given = np.column_stack([arms.design, contrast])
-    adjustment = adjusted(vocabulary, heights, found.prognosis, given, clusters)
-    columns = heights.design(request.terms) * (2 / units(vocabulary, request.terms))
+    adjustment = adjusted(library, heights, found.prognosis, given, clusters)
+    columns = heights.design(request.terms) * (2 / units(library, request.terms))
     columns = clusters.whiten(columns * contrast[:, None])
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
@@ -126,32 +126,32 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     )
 
 
-def _search(vocabulary: Vocabulary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
+def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
     """On outcomes that the gate has shifted, so the terms are no exact function of anyone's."""
     binary = cohort.rows.kind.has_events
-    if (key := (_search, vocabulary.axes, most)) not in cohort.memory:
-        arms = yield from allocation(vocabulary, cohort)
-        far = beyond_the_axes(vocabulary, cohort.covariates)[:, : 0 if binary else None]
+    if (key := (_search, library.axes, most)) not in cohort.memory:
+        arms = yield from allocation(library, cohort)
+        far = beyond_the_axes(library, cohort.covariates)[:, : 0 if binary else None]
         arms = arms._replace(design=np.hstack([arms.design, far]))
-        contrast, heights = cohort.treatment - arms.chance, Heights(cohort.covariates)
+        contrast, heights = cohort.treatment - arms.chance, BasisEvaluator(cohort.covariates)
         given, alone = np.column_stack([arms.design, contrast]), Clusters(cohort.cluster, None)
-        pilot = adjusted(vocabulary, heights, [], given, alone).left(cohort.outcome)
+        pilot = adjusted(library, heights, [], given, alone).left(cohort.outcome)
         shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), _part(cohort, pilot)))
         data = cohort.covariates, contrast, shifted, arms.design
-        found = find_terms(vocabulary, *data, most, binary)
+        found = find_terms(library, *data, most, binary)
         if cohort.rows.cluster:
-            residual = adjusted(vocabulary, heights, found.prognosis, given, alone).left(shifted)
+            residual = adjusted(library, heights, found.prognosis, given, alone).left(shifted)
             alone = Clusters.of(cohort.cluster, residual)
         cohort.memory[key] = arms, found, alone
     return _Searched(*cohort.memory[key])
 
 
 def _lines(
-    vocabulary: Vocabulary, cohort: Cohort, heights: Heights, found: Found, most: int
+    library: TermLibrary, cohort: Cohort, heights: BasisEvaluator, found: Found, most: int
 ) -> Generator[Any, Any, list[Term]]:
     """Where there is room for all, the lines of the covariates that have no term of their own."""
     taken = {covariates_of(term) for term in found.effect}
-    lines = [line for line in vocabulary.plain if covariates_of(line) not in taken]
+    lines = [line for line in library.plain if covariates_of(line) not in taken]
     if not 0 < len(lines) <= most:
         return []
     design = heights.design(lines)
@@ -161,9 +161,7 @@ def _lines(
     kept = [line for line, n in zip(lines, blurred, strict=True) if n >= FEWEST_FOR_A_LINE]
     # A category's last level follows from the others.
     lasts = {line[0].covariate: line for line in kept}
-    return [
-        t for t in kept if vocabulary.axes[t[0].covariate].levels < 3 or t not in lasts.values()
-    ]
+    return [t for t in kept if library.axes[t[0].covariate].levels < 3 or t not in lasts.values()]
 
 
 def _tamed(cohort: Cohort, residual: Floats) -> Floats:

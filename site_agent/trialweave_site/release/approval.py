@@ -6,7 +6,13 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import tightest
 from trialweave_site.release.exposure import PEOPLE_PER_FIGURE_UNASKED, disclosed, exposures
-from trialweave_site.release.ledger import Approval, ApprovedCohort, Book, Grant, Ledger
+from trialweave_site.release.ledger import (
+    Approval,
+    ApprovedCohort,
+    Grant,
+    Ledger,
+    LedgerTransaction,
+)
 from trialweave_site.release.study import Study
 from trialweave_site.site import Site
 
@@ -31,20 +37,20 @@ def approve(
     With `detailed`, the steward has agreed to more than one figure for every five people.
     """
     study = prepare(site, contract)
-    with site.ledger.transaction() as book:
-        book.verify()
-        if problem := over_budget(site, contract, book):
+    with site.ledger.transaction() as transaction:
+        transaction.verify()
+        if problem := over_budget(site, contract, transaction):
             raise InputError(problem)
         detail = f"{contract.title!r}, by {approver}, until {expires:%Y-%m-%d}"
-        if fine := [each for each in exposures(study, book) if each.detailed]:
+        if fine := [each for each in exposures(study, transaction) if each.detailed]:
             if not detailed:
                 raise InputError(f"{fine[0]} {DETAIL}")
             detail += f", agreeing to more than one figure per {PEOPLE_PER_FIGURE_UNASKED} people"
-        earlier = book.approvals().get(study.digest)
+        earlier = transaction.approvals().get(study.digest)
         if study.policy.guarded and (earlier is None or earlier.data_hash != study.data_hash):
-            _remember(study, book)
-        accounts = _accounts(site, contract, book)
-        calls, mu_squared = reservation(site, contract, book)
+            _remember(study, transaction)
+        accounts = _accounts(site, contract, transaction)
+        calls, mu_squared = reservation(site, contract, transaction)
         grants = {
             contract.terms[name]: Grant(
                 data=study.data_of(name),
@@ -54,16 +60,16 @@ def approve(
             )
             for name in study.analyses
         }
-        approval = _approval(study, book, approver, expires, grants)
+        approval = _approval(study, transaction, approver, expires, grants)
         reserving = approval.model_copy(update={"reserved": calls, "mu_squared": mu_squared})
-        book.store_approval(reserving, "approved", detail)
+        transaction.store_approval(reserving, "approved", detail)
     return study
 
 
-def granted(study: Study, book: Book) -> dict[str, Grant]:
+def granted(study: Study, transaction: LedgerTransaction) -> dict[str, Grant]:
     """By name, the analyses that the steward has approved in some plan, on the data as they are."""
     found: dict[str, Grant] = {}
-    current = (each for each in book.approvals().values() if each.current)
+    current = (each for each in transaction.approvals().values() if each.current)
     for approval in sorted(current, key=lambda each: each.expires):
         for name in study.analyses:
             grant = approval.grants.get(study.contract.terms[name])
@@ -72,24 +78,28 @@ def granted(study: Study, book: Book) -> dict[str, Grant]:
     return found
 
 
-def carried_over(study: Study, book: Book) -> Approval | None:
+def carried_over(study: Study, transaction: LedgerTransaction) -> Approval | None:
     """A plan whose every analysis is approved already, as under another title, needs no steward."""
-    grants = granted(study, book)
+    grants = granted(study, transaction)
     if not grants or len(grants) < len(study.analyses):
         return None
     by_terms = {study.contract.terms[name]: grant for name, grant in grants.items()}
     expires = min(grant.expires for grant in grants.values())
-    approval = _approval(study, book, "earlier approvals", expires, by_terms)
+    approval = _approval(study, transaction, "earlier approvals", expires, by_terms)
     given = ", ".join(sorted({grant.given[:12] for grant in grants.values()}))
-    book.store_approval(approval, "carried over", f"{approval.title!r}, from {given}")
+    transaction.store_approval(approval, "carried over", f"{approval.title!r}, from {given}")
     return approval
 
 
 def _approval(
-    study: Study, book: Book, approver: str, expires: datetime, grants: dict[str, Grant]
+    study: Study,
+    transaction: LedgerTransaction,
+    approver: str,
+    expires: datetime,
+    grants: dict[str, Grant],
 ) -> Approval:
-    if not book.knows(study.digest):
-        book.store_contract(study.digest, study.contract)
+    if not transaction.knows(study.digest):
+        transaction.store_contract(study.digest, study.contract)
     return Approval(
         contract=study.digest,
         title=study.contract.title,
@@ -103,9 +113,9 @@ def _approval(
     )
 
 
-def _accounts(site: Site, contract: Contract, book: Book) -> dict[str, str]:
+def _accounts(site: Site, contract: Contract, transaction: LedgerTransaction) -> dict[str, str]:
     """An analysis that a current approval has reserved for stays on that plan's account."""
-    approvals = book.approvals()
+    approvals = transaction.approvals()
     reserved = {
         terms: grant.account
         for approval in approvals.values()
@@ -116,24 +126,29 @@ def _accounts(site: Site, contract: Contract, book: Book) -> dict[str, str]:
     return {name: reserved.get(contract.terms[name], contract.digest()) for name in names}
 
 
-def reservation(site: Site, contract: Contract, book: Book) -> tuple[int, float]:
+def reservation(
+    site: Site, contract: Contract, transaction: LedgerTransaction
+) -> tuple[int, float]:
     """The answers and the μ² that approving this plan would set aside for a trial."""
-    accounts, policy = _accounts(site, contract, book), tightest(site.policy, contract.policy)
+    accounts, policy = (
+        _accounts(site, contract, transaction),
+        tightest(site.policy, contract.policy),
+    )
     own = [p for p in contract.permits_of(site.name) if accounts[p.analysis] == contract.digest()]
     steering = len({permit.analysis for permit in own if permit.steered})
     return sum(permit.calls for permit in own), steering * policy.mu**2 if policy.guarded else 0.0
 
 
-def over_budget(site: Site, contract: Contract, book: Book) -> str | None:
+def over_budget(site: Site, contract: Contract, transaction: LedgerTransaction) -> str | None:
     """Why the site's budgets do not allow this plan, if they do not."""
-    calls, mu_squared = reservation(site, contract, book)
-    taken = book.budget_taken({contract.digest(): calls})
+    calls, mu_squared = reservation(site, contract, transaction)
+    taken = transaction.budget_taken({contract.digest(): calls})
     if calls and site.budget is not None and taken > site.budget:
         return (
             f"This plan needs {calls} answers, which would make {taken} of the site's budget of "
             f"{site.budget}. Revoke a plan, or raise `budget` in site.toml."
         )
-    mu = book.mu_taken(reserving={contract.digest(): mu_squared})
+    mu = transaction.mu_taken(reserving={contract.digest(): mu_squared})
     if mu_squared and site.privacy_budget is not None and mu > site.privacy_budget + 1e-9:
         return (
             f"With this plan a trial's private sums could add up to μ = {mu:.2f}, above the "
@@ -143,13 +158,15 @@ def over_budget(site: Site, contract: Contract, book: Book) -> str | None:
     return None
 
 
-def _remember(study: Study, book: Book) -> None:
+def _remember(study: Study, transaction: LedgerTransaction) -> None:
     for disclosure in disclosed(study):
-        book.store_disclosure(disclosure)
+        transaction.store_disclosure(disclosure)
     # A simulation's ledger serves one plan, so it need not recognise people in a later one.
     for label, trial in study.trials.items() if study.site.ledger.durable else ():
         for each in {p.cohort.rows.definition: p for p in trial.values()}.values():
-            book.store_cohort(ApprovedCohort(study.digest, label, each.cohort.rows, each.hashes))
+            transaction.store_cohort(
+                ApprovedCohort(study.digest, label, each.cohort.rows, each.hashes)
+            )
 
 
 def _declined(contract: Contract) -> Approval:
@@ -172,10 +189,10 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
     Each version of trialweave may give a plan other permits, so it can have several approvals. The
     plans that it was carried over from, or to, are revoked with it, or it could return renamed.
     """
-    with ledger.transaction() as book:
-        waiting = {code: _declined(each) for code, each in book.proposals().items()}
-        approvals = book.approvals() | waiting
-        plans = {digest: book.contract(digest).plan_hash for digest in approvals}
+    with ledger.transaction() as transaction:
+        waiting = {code: _declined(each) for code, each in transaction.proposals().items()}
+        approvals = transaction.approvals() | waiting
+        plans = {digest: transaction.contract(digest).plan_hash for digest in approvals}
         if isinstance(plan, str):
             named = {plans[digest] for digest in plans if digest.startswith(plan)}
         else:
@@ -194,5 +211,5 @@ def revoke(ledger: Ledger, plan: Contract | str, by: str) -> str:
         ]
         for each in matches + kin:
             revoked = each.model_copy(update={"revoked": True})
-            book.store_approval(revoked, "revoked", f"{each.title!r}, by {by}")
+            transaction.store_approval(revoked, "revoked", f"{each.title!r}, by {by}")
     return matches[0].title

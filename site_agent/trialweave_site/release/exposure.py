@@ -17,8 +17,8 @@ from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.operations.base import FixedRequest
 from trialweave_protocol.operations.standing import STANDING
-from trialweave_protocol.variables import Rows
-from trialweave_site.release.ledger import Book, Disclosure
+from trialweave_protocol.variables import CohortDefinition
+from trialweave_site.release.ledger import Disclosure, LedgerTransaction
 from trialweave_site.release.lots import row_hashes
 from trialweave_site.release.overview import is_tailored
 from trialweave_site.release.study import Study
@@ -68,13 +68,13 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
                     yield Disclosure(study.digest, label, outcome, asked, rows.arms / everyone)
 
 
-def exposures(study: Study, book: Book) -> list[Exposure]:
+def exposures(study: Study, transaction: LedgerTransaction) -> list[Exposure]:
     """The same request on the same data gives the same figures, so it counts once."""
     if not study.policy.guarded:
         return []
     own: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     everything: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for each in [*book.disclosures(), *(planned := list(disclosed(study)))]:
+    for each in [*transaction.disclosures(), *(planned := list(disclosed(study)))]:
         everything[each.trial, each.outcome][each.asked] = each.figures_per_person
     for each in planned:
         own[each.trial, each.outcome][each.asked] = each.figures_per_person
@@ -89,10 +89,10 @@ def exposures(study: Study, book: Book) -> list[Exposure]:
     ]
 
 
-def near_twins(study: Study, book: Book) -> Iterator[str]:
+def near_twins(study: Study, transaction: LedgerTransaction) -> Iterator[str]:
     """Cohorts with one outcome that differ by fewer than k people, in this plan or across plans."""
-    k, earlier = study.policy.smallest_arm, book.cohorts()
-    titles = {contract: each.title for contract, each in book.approvals().items()}
+    k, earlier = study.policy.smallest_arm, transaction.cohorts()
+    titles = {contract: each.title for contract, each in transaction.approvals().items()}
     for label, trial in study.trials.items():
         where = Trial(site=study.site.name, label=label)
         own = {p.cohort.rows.definition: p.cohort for p in trial.values() if p.cohort.rows.outcome}
@@ -116,5 +116,5 @@ def near_twins(study: Study, book: Book) -> Iterator[str]:
         )
 
 
-def _outcomes_of(rows: Rows) -> list[str]:
+def _outcomes_of(rows: CohortDefinition) -> list[str]:
     return rows.outcome.sources if rows.outcome else []

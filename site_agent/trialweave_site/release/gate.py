@@ -16,7 +16,7 @@ from trialweave_protocol.policies import MOST_EPOCHS
 from trialweave_protocol.wire import Wire
 from trialweave_site.release.admission import Admitted, admit
 from trialweave_site.release.answers import adding, in_the_clear, masked_share, noise_of
-from trialweave_site.release.ledger import Approval, Book, Charge, State, Turn
+from trialweave_site.release.ledger import Approval, Charge, LedgerTransaction, State, Turn
 from trialweave_site.release.proposals import approved
 from trialweave_site.release.standing import lonely_rows, standing
 from trialweave_site.release.study import Study
@@ -34,35 +34,38 @@ class Gate:
         site: Site,
         manifest: Manifest,
         study: Study | None = None,
-        keep: Callable[[str, Book], None] | None = None,
+        keep: Callable[[str, LedgerTransaction], None] | None = None,
     ) -> None:
         """`study` saves reading the data again for a plan that has just been approved.
 
         `keep` is given any manifest that comes with a query, for the steward to decide on.
         """
         self._site, self._manifest, self._study, self._keep = site, manifest, study, keep
-        with site.ledger.transaction() as book:
-            book.verify()
+        with site.ledger.transaction() as transaction:
+            transaction.verify()
 
     def handle(self, envelope: bytes) -> bytes:
         """The sealed reply. If it cannot be recorded first, this raises and nothing is sent."""
         site, asker, mark = self._site, self._manifest.coordinator, fingerprint(envelope)
-        with site.ledger.transaction() as book:
+        with site.ledger.transaction() as transaction:
             contract = ""
             try:
-                book.audit.analyst, query = unseal_query(envelope, self._manifest, site.keys)
-                contract, asker = query.contract[:64], self._manifest.askers[book.audit.analyst]
-                book.note_envelope(mark)
-                reply = Reply(envelope=mark, statements=self._statements(query, book))
+                transaction.audit.analyst, query = unseal_query(envelope, self._manifest, site.keys)
+                contract, asker = (
+                    query.contract[:64],
+                    self._manifest.askers[transaction.audit.analyst],
+                )
+                transaction.note_envelope(mark)
+                reply = Reply(envelope=mark, statements=self._statements(query, transaction))
             except Refusal as refusal:
-                book.audit.append("refused", contract=contract, detail=_explained(refusal))
+                transaction.audit.append("refused", contract=contract, detail=_explained(refusal))
                 reply = Reply(envelope=mark, refusal=refusal.code)
         return seal(reply, site.keys, asker)
 
-    def _statements(self, query: Query, book: Book) -> tuple[Statement, ...]:
+    def _statements(self, query: Query, transaction: LedgerTransaction) -> tuple[Statement, ...]:
         manifest = self._manifest
         if query.manifest and self._keep:
-            self._keep(query.manifest, book)
+            self._keep(query.manifest, transaction)
         ahead = manifest.revision > query.revision
         other = Refusal(Code.LATER_MANIFEST if ahead else Code.OTHER_MANIFEST)
         if not query.contract:
@@ -72,13 +75,15 @@ class Gate:
         # A mask made with a peer's old key would not cancel.
         if not query.members.items() <= manifest.marks.items():
             raise other
-        approval, study = approved(query, self._site, book, self._study)
+        approval, study = approved(query, self._site, transaction, self._study)
         self._study = study
         # Or its standing would name other members than the run has.
         expected = set(filter(study.contract.permits_of, manifest.sites))
         if query.members and not query.calls and query.members.keys() != expected:
             raise other
-        return tuple(first_part(_Sitting(study, approval, manifest, book, query).statements()))
+        return tuple(
+            first_part(_Sitting(study, approval, manifest, transaction, query).statements())
+        )
 
 
 @dataclass
@@ -88,7 +93,7 @@ class _Sitting:
     study: Study
     approval: Approval
     manifest: Manifest
-    book: Book
+    transaction: LedgerTransaction
     query: Query
 
     def __post_init__(self) -> None:
@@ -144,24 +149,24 @@ class _Sitting:
 
     def _account(self, call: Call, admitted: Admitted) -> None:
         """Take the permit's turn and charge for any steering, or else store nothing."""
-        book, terms = self.book, self.study.contract.terms[call.analysis]
+        transaction, terms = self.transaction, self.study.contract.terms[call.analysis]
         grant = self.approval.grants[terms]
         place = admitted.permit.key, admitted.request.step, call.epoch
         turn = Turn(grant.account, terms, call.label, *place)
-        if book.asked(turn) not in (None, call.fingerprint):
+        if transaction.asked(turn) not in (None, call.fingerprint):
             raise Refusal(Code.NOT_PERMITTED, "this call of the permit has been made")
-        if call.epoch and len(book.epochs(terms, grant) | {call.epoch}) > MOST_EPOCHS:
+        if call.epoch and len(transaction.epochs(terms, grant) | {call.epoch}) > MOST_EPOCHS:
             raise Refusal(Code.USED_UP, f"an approval covers {MOST_EPOCHS} versions of the data")
         charges = list(self._charges(turn, admitted))
         for charge in charges:
-            if book.share_taken(charge) + charge.share > _SLACK:
+            if transaction.share_taken(charge) + charge.share > _SLACK:
                 raise Refusal(Code.NOT_PERMITTED, "the analysis's allowance of μ is spent")
             budget = self.study.site.privacy_budget
-            if budget is not None and book.mu_taken(charge) > budget * _SLACK:
+            if budget is not None and transaction.mu_taken(charge) > budget * _SLACK:
                 raise Refusal(Code.SPENT, f"the privacy budget of {budget:g} is spent")
         for charge in charges:
-            book.store_charge(charge)
-        book.store_call(turn, call.fingerprint, grant)
+            transaction.store_charge(charge)
+        transaction.store_call(turn, call.fingerprint, grant)
 
     def _charges(self, turn: Turn, admitted: Admitted) -> Iterator[Charge]:
         request, roster, study = admitted.request, admitted.roster, self.study
@@ -204,12 +209,12 @@ class _Sitting:
             filled = blank.model_copy(update={"answer": answer.to_bytes().decode()})
             statement, detail = filled.signed_by(self.study.site.keys), ""
         state: State = "held" if self.study.site.review else "released"
-        self.book.store(statement, data, key, state, detail)
+        self.transaction.store(statement, data, key, state, detail)
         return statement if state == "released" else self._refuse(blank, Code.HELD)
 
     def _repeat(self, blank: Statement, data: str, key: str) -> Statement | None:
         """What was stored under any plan, signed for this one. It tells nothing new."""
-        stored = self.book.stored(data, blank.trial.label, key)
+        stored = self.transaction.stored(data, blank.trial.label, key)
         if stored is None:
             return None
         statement, state = stored
@@ -218,13 +223,13 @@ class _Sitting:
             return None
         if state in _KEPT_BACK:
             return self._refuse(blank, _KEPT_BACK[state])
-        self.book.log("sent from store", blank)
+        self.transaction.log("sent from store", blank)
         same = blank.model_copy(update={"answer": statement.answer, "refusal": statement.refusal})
         return same.signed_by(self.study.site.keys)
 
     def _decline(self, blank: Statement, refusal: Refusal) -> Statement:
         """For a refusal that tells nothing of the data, and so is logged but not stored."""
-        self.book.log("refused", blank, _explained(refusal))
+        self.transaction.log("refused", blank, _explained(refusal))
         return self._refuse(blank, refusal.code)
 
     def _refuse(self, blank: Statement, code: Code) -> Statement:

@@ -17,7 +17,7 @@ from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import PolicyName
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 from trialweave_site.release import audit
 from trialweave_site.release.audit import AuditLog, Entry, LedgerError
@@ -118,11 +118,11 @@ class Disclosure(NamedTuple):
 class ApprovedCohort(NamedTuple):
     contract: str
     trial: str
-    rows: Rows
+    rows: CohortDefinition
     hashes: Hashes  # keyed, of each person's values
 
 
-class Book:
+class LedgerTransaction:
     """The ledger inside one transaction."""
 
     def __init__(self, database: sqlite3.Connection, key: bytes) -> None:
@@ -165,7 +165,9 @@ class Book:
 
     def cohorts(self) -> list[ApprovedCohort]:
         return [
-            ApprovedCohort(contract, trial, Rows.model_validate_json(rows), np.frombuffer(b, "<u8"))
+            ApprovedCohort(
+                contract, trial, CohortDefinition.model_validate_json(rows), np.frombuffer(b, "<u8")
+            )
             for contract, trial, rows, b in self._of_plans_that_count("cohorts")
         ]
 
@@ -339,7 +341,7 @@ class Ledger:
         self.tally_file.unlink(missing_ok=True)
 
     @contextmanager
-    def transaction(self) -> Iterator[Book]:
+    def transaction(self) -> Iterator[LedgerTransaction]:
         """Everything done inside is on disk when the block ends, or none of it is."""
         with self._open() as database:
             version = database.execute("PRAGMA user_version").fetchone()[0]
@@ -351,14 +353,17 @@ class Ledger:
                     f"{self.path} has format {version}, and this version reads format {FORMAT}. "
                     "Upgrade trialweave, or restore the ledger from a backup."
                 )
-            book, tally = Book(database, self.key), self.tally if self.tallied else ""
-            if tally and not book.audit.has_link(tally):
+            transaction, tally = (
+                LedgerTransaction(database, self.key),
+                self.tally if self.tallied else "",
+            )
+            if tally and not transaction.audit.has_link(tally):
                 raise LedgerError(
                     f"{self.path} has lost its last entries: it is an old copy, or was tampered "
                     "with. Nothing is sent. Run: trialweave-site restore"
                 )
-            yield book
-            grown = book.audit.last_link() != tally
+            yield transaction
+            grown = transaction.audit.last_link() != tally
         if grown and self.tallied:
             # After the commit, so that it is never ahead, and before anything is sent.
             with self._open() as database:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trialweave_protocol.operations.standing import Overview
-from trialweave_protocol.variables import Range, Rows
+from trialweave_protocol.variables import CohortDefinition, Range
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.release.exit import Exit
 from trialweave_site.unreleased import Counts
@@ -51,7 +51,7 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
     return sizes.model_copy(update={"large": large, "strata": strata, **totals}), chance
 
 
-def is_tailored(rows: Rows) -> bool:
+def is_tailored(rows: CohortDefinition) -> bool:
     """Whether the arms' totals are of a subgroup or at a cut, of which a plan can have many."""
     outcome = rows.outcome
     if outcome is None:
@@ -60,7 +60,7 @@ def is_tailored(rows: Rows) -> bool:
     return bool(cut or rows.cohort or rows.model.horizon or outcome.clip or outcome.any_of)
 
 
-def is_published(rows: Rows, published: Collection[str]) -> bool:
+def is_published(rows: CohortDefinition, published: Collection[str]) -> bool:
     """Of whole arms only, and not at a cut of the analyst's choosing, which nobody has printed."""
     if rows.outcome is None or is_tailored(rows):
         return False

@@ -11,7 +11,7 @@ from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import Policy
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur
 from trialweave_site.release.draws import Draws, secret_draws
@@ -85,7 +85,9 @@ class Study:
             except Refusal as refusal:
                 self.absent[label][digest] = refusal
 
-    def _population(self, rows: Rows, cohort: Cohort, hashes: Hashes, secret: Draws) -> Population:
+    def _population(
+        self, rows: CohortDefinition, cohort: Cohort, hashes: Hashes, secret: Draws
+    ) -> Population:
         cohort = replace(cohort, rows=rows, memory={})
         values = hashlib.sha256(hashes.tobytes()).hexdigest()
         blur = Blur(cohort, secret, values)

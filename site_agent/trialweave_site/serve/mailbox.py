@@ -15,7 +15,7 @@ from trialweave_protocol.messages import Reply, Statement
 from trialweave_site.membership import in_force, joined, keep_update
 from trialweave_site.plans import NEED_APPROVAL
 from trialweave_site.release.gate import Gate
-from trialweave_site.release.ledger import Book
+from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_site.release.review import code_of, decide
 from trialweave_site.site import Site
 from trialweave_site.views.answers import shown
@@ -57,8 +57,8 @@ class Draft:
         try:
             self.analyst, self._query = unseal_query(letter.envelope, manifest, site.keys)
         except Refusal as refusal:
-            with site.ledger.transaction() as book:
-                book.audit.append("refused", detail=f"{refusal.code}: {refusal.detail}")
+            with site.ledger.transaction() as transaction:
+                transaction.audit.append("refused", detail=f"{refusal.code}: {refusal.detail}")
             if isinstance(refusal, Unreadable):
                 raise InputError(f"{path}: {refusal.detail}.") from None
             raise InputError(
@@ -75,10 +75,10 @@ class Draft:
         keep = partial(keep_update, folder, charter)
         self._gate = Gate(site, manifest.model_copy(update=stand_in), keep=keep)
         self._reply = self._ask()
-        with site.ledger.transaction() as book:
-            held = book.held()
-            statements = [_held_for(each, book, held) for each in self._reply.statements]
-            self.answers = shown(statements, book)
+        with site.ledger.transaction() as transaction:
+            held = transaction.held()
+            statements = [_held_for(each, transaction, held) for each in self._reply.statements]
+            self.answers = shown(statements, transaction)
         self.codes = [code_of(each) for each in statements if each in held]
 
     def release(self, by: str, refuse: Collection[str] = ()) -> Letter:
@@ -108,11 +108,11 @@ class Draft:
         return reply
 
 
-def _held_for(sent: Statement, book: Book, held: list[Statement]) -> Statement:
+def _held_for(sent: Statement, transaction: LedgerTransaction, held: list[Statement]) -> Statement:
     """The answer behind a "held". It may have been stored under an earlier plan."""
 
     def reads(statement: Statement) -> set[str]:
-        permits = book.contract(statement.contract).permits_of(sent.trial.site)
+        permits = transaction.contract(statement.contract).permits_of(sent.trial.site)
         return {permit.rows.digest() for permit in permits}
 
     if sent.refusal != Code.HELD:

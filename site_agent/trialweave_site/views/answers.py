@@ -11,8 +11,8 @@ from trialweave_protocol.messages import Statement
 from trialweave_protocol.operations.base import Sum
 from trialweave_protocol.operations.standing import BRIEFLY, STANDING, Overview, Standing
 from trialweave_protocol.permits import Contract, Permit
-from trialweave_protocol.variables import Rows
-from trialweave_site.release.ledger import Book, Ledger
+from trialweave_protocol.variables import CohortDefinition
+from trialweave_site.release.ledger import Ledger, LedgerTransaction
 from trialweave_site.release.review import code_of
 from trialweave_site.views.blocks import Block, Grid, Heading, Points, counted
 from trialweave_site.views.figures import number, tables_of
@@ -40,13 +40,17 @@ class Shown:
 
 def kept_back(ledger: Ledger) -> tuple[list[Shown], list[Shown]]:
     """The answers that await the steward, and those that the steward has refused."""
-    with ledger.transaction() as book:
-        return shown(book.held(), book), shown(book.held("declined"), book)
+    with ledger.transaction() as transaction:
+        return shown(transaction.held(), transaction), shown(
+            transaction.held("declined"), transaction
+        )
 
 
-def shown(statements: Iterable[Statement], book: Book) -> list[Shown]:
+def shown(statements: Iterable[Statement], transaction: LedgerTransaction) -> list[Shown]:
     statements = list(statements)
-    contracts = {digest: book.contract(digest) for digest in {s.contract for s in statements}}
+    contracts = {
+        digest: transaction.contract(digest) for digest in {s.contract for s in statements}
+    }
     return [_shown(each, contracts[each.contract]) for each in statements]
 
 
@@ -110,7 +114,7 @@ def _standing(standing: Standing, permits: list[Permit]) -> Iterator[Block]:
     )
 
 
-def _overview(overview: Overview, rows: Rows) -> Iterator[tuple[str, ...]]:
+def _overview(overview: Overview, rows: CohortDefinition) -> Iterator[tuple[str, ...]]:
     sizes = "exact" if overview.exact else "with noise"
     totals = "exact, as published" if overview.published else "with noise"
     outcome = rows.outcome.column if rows.outcome else ""

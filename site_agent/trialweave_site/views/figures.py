@@ -27,7 +27,7 @@ from trialweave_protocol.captions import (
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 from trialweave_site.views.blocks import Grid
 
@@ -83,7 +83,7 @@ class _Place(NamedTuple):
 
 
 class _Walk:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: CohortDefinition) -> None:
         self._rows = rows
 
     def grids(self, value: Any, place: _Place) -> Iterator[Grid]:

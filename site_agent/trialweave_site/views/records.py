@@ -8,7 +8,7 @@ from trialweave_protocol.disclosure import briefly
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Trial
 from trialweave_site.release.audit import Entry
-from trialweave_site.release.ledger import Approval, Book
+from trialweave_site.release.ledger import Approval, LedgerTransaction
 from trialweave_site.settings import Settings
 from trialweave_site.views.blocks import Block, Grid, counted
 
@@ -16,9 +16,11 @@ CODE_LENGTH = 12
 _OWN_WORDS = {"declined": "refused by the steward", "sent from store": "sent as recorded"}
 
 
-def approvals(book: Book) -> tuple[list[Approval], Grid]:
+def approvals(transaction: LedgerTransaction) -> tuple[list[Approval], Grid]:
     """Current ones first, by their expiry."""
-    ordered = sorted(book.approvals().values(), key=lambda each: (not each.current, each.expires))
+    ordered = sorted(
+        transaction.approvals().values(), key=lambda each: (not each.current, each.expires)
+    )
     header = "Plan", "Code", "State", "Expires", "Approved by", "Answers", "μ"
     rows = [
         (
@@ -44,20 +46,23 @@ def state_of(approval: Approval) -> str:
     return "lapsed with version 0.1.0" if approval.mu_squared is None else "expired"
 
 
-def budgets(book: Book, settings: Settings) -> Iterator[Block]:
-    spent, mu = book.budget_taken(dict.fromkeys(book.approvals(), 0)), book.mu_spent()
+def budgets(transaction: LedgerTransaction, settings: Settings) -> Iterator[Block]:
+    spent, mu = (
+        transaction.budget_taken(dict.fromkeys(transaction.approvals(), 0)),
+        transaction.mu_spent(),
+    )
     figures = [
-        ("Answers", f"{spent:,}", f"{book.budget_taken():,}", f"{settings.budget:,}"),
+        ("Answers", f"{spent:,}", f"{transaction.budget_taken():,}", f"{settings.budget:,}"),
         (
             "Privacy (μ)",
             f"{max(mu.values(), default=0):.2f}",
-            f"{book.mu_taken():.2f}",
+            f"{transaction.mu_taken():.2f}",
             f"{settings.privacy_budget:.2f}",
         ),
     ]
     yield Grid("", ("", "Spent", "With all that is approved", "Budget"), figures, figures=True)
     told: dict[tuple[str, str], dict[str, float]] = {}
-    for each in book.disclosures():
+    for each in transaction.disclosures():
         told.setdefault((each.trial, each.outcome), {})[each.asked] = each.figures_per_person
     rows = [
         (f"{Trial(site=settings.name, label=label)}, {outcome}", f"{100 * sum(each.values()):.0f}")
@@ -68,11 +73,11 @@ def budgets(book: Book, settings: Settings) -> Iterator[Block]:
         yield Grid(title, ("", "Figures per 100 people"), rows, figures=True)
 
 
-def log(book: Book, search: str = "") -> tuple[Grid, str]:
+def log(transaction: LedgerTransaction, search: str = "") -> tuple[Grid, str]:
     """The entries that have every word of `search`, and the verdict on the whole log."""
-    entries = book.verify()
-    titles = {digest: each.title for digest, each in book.approvals().items()}
-    titles |= {digest: each.title for digest, each in book.proposals().items()}
+    entries = transaction.verify()
+    titles = {digest: each.title for digest, each in transaction.approvals().items()}
+    titles |= {digest: each.title for digest, each in transaction.proposals().items()}
     words = search.casefold().split()
     rows = [_row(each, titles.get(each.contract, "")) for each in entries]
     rows = [row for row in rows if all(word in " ".join(row).casefold() for word in words)]

@@ -12,10 +12,10 @@ from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import grouped, nobody_left
 from trialweave.analyses.steps import Steps, together
+from trialweave_numerics.average_effect import LEAST_CHANCE
 from trialweave_numerics.derivations.describe import outcome_sd
-from trialweave_numerics.hierarchical.average import LEAST_CHANCE
 from trialweave_numerics.hierarchical.population import Population
-from trialweave_numerics.hierarchical.working import Function
+from trialweave_numerics.hierarchical.working_model import Function
 from trialweave_protocol.bases import Basis, Factor, Ramp
 from trialweave_protocol.errors import Code
 from trialweave_protocol.models import PortableModel
@@ -82,7 +82,7 @@ def ask_allocation(federation: Federation) -> Steps[tuple[Survey, Allocation]]:
 def _in_trials(survey: Survey, chances: dict[str, Chances]) -> Iterator[OneArmed]:
     if not any(each.treated for each in chances.values()):
         return
-    population, trials = Population(survey.vocabulary), dict[tuple[Factor, int], list[str]]()
+    population, trials = Population(survey.library), dict[tuple[Factor, int], list[str]]()
     people = {name: population.people(MADE_UP, survey.described.get(name)) for name in chances}
     sizes = {name: sum(survey.overviews[name].analysed()) / MADE_UP for name in chances}
     lacking = {name: np.zeros(MADE_UP, dtype=bool) for name in chances}
@@ -107,7 +107,7 @@ def _in_trials(survey: Survey, chances: dict[str, Chances]) -> Iterator[OneArmed
 def _sides(survey: Survey, group: Factor) -> list[Factor]:
     if isinstance(group, Ramp):
         return [group, group.model_copy(update={"falling": True})]
-    return list(dict.fromkeys([group, survey.vocabulary.shapes[group.covariate].complement(group)]))
+    return list(dict.fromkeys([group, survey.library.shapes[group.covariate].complement(group)]))
 
 
 def _members(group: Factor, people: Floats) -> Floats:

@@ -16,10 +16,10 @@ from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.learn import Borrow, BorrowedEffect
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 
-def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
+def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     _, own = yield from fit_locally(options, federation)
     if len(own.models) < 2:
         return own
@@ -39,7 +39,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
     return own.but(warnings=grouped(notes) + own.warnings, trials=trials, models=models)
 
 
-def _shares(blend: BorrowedEffect, names: list[str], rows: Rows) -> dict[str, Any]:
+def _shares(blend: BorrowedEffect, names: list[str], rows: CohortDefinition) -> dict[str, Any]:
     if blend.regions is None:
         # A small trial has room for the weights of its first lenders only.
         weights = as_shares(blend.weights.values)

@@ -1,15 +1,15 @@
 """Groups of people, in the plan's own words."""
 
 from trialweave_protocol.bases import Factor, Levels, Ramp
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 
-def describe(box: tuple[Factor, ...], rows: Rows) -> str:
+def describe(box: tuple[Factor, ...], rows: CohortDefinition) -> str:
     """A product of steps and level sets, such as "AGE > 70 and SEX is M"."""
     return " and ".join(conditions(box, rows)) or "everyone"
 
 
-def conditions(box: tuple[Factor, ...], rows: Rows) -> list[str]:
+def conditions(box: tuple[Factor, ...], rows: CohortDefinition) -> list[str]:
     """Without those that a later one makes idle, as "AGE > 70" does "AGE > 60"."""
     return [
         _condition(factor, rows)
@@ -29,7 +29,7 @@ def _implies(later: Factor, earlier: Factor) -> bool:
     return False
 
 
-def _condition(factor: Factor, rows: Rows) -> str:
+def _condition(factor: Factor, rows: CohortDefinition) -> str:
     name, covariate = list(rows.covariates.items())[factor.covariate]
     if isinstance(factor, Levels):
         values = [covariate.level_names[level] for level in factor.levels]

@@ -6,7 +6,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps
 from trialweave_numerics.reference_ensembles import ModelTable
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 _SURFACES = {
     "ensemble-forest": ModelTable.forest,
@@ -15,7 +15,7 @@ _SURFACES = {
 }
 
 
-def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
+def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     survey, own = yield from fit_locally(options, federation)
     table = ModelTable(own.new_setting, survey.reference.rows, survey.axes)
     if options.aggregation == "minimax-regret":

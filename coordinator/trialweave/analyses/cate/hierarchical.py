@@ -16,18 +16,18 @@ from trialweave.analyses.cate.steering import Residuals, Steering
 from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps, together
-from trialweave_numerics.hierarchical import dictionary
 from trialweave_numerics.hierarchical.assembly import site_answer, site_effects, variation
-from trialweave_numerics.hierarchical.averaging import Posterior
-from trialweave_numerics.hierarchical.dictionary import Screened, interleave
 from trialweave_numerics.hierarchical.fitting import missed_variance, screen, sparse_fit
 from trialweave_numerics.hierarchical.looks import Figures, Looks
 from trialweave_numerics.hierarchical.surface import condense, shared_surface
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary
-from trialweave_numerics.hierarchical.working import Crowd, Function, Model
+from trialweave_numerics.hierarchical.working_model import Crowd, Function, Model
+from trialweave_numerics.terms import dictionary
+from trialweave_numerics.terms.dictionary import Screened, interleave
+from trialweave_numerics.terms.library import TermLibrary
+from trialweave_numerics.terms.model_averaging import Posterior
 from trialweave_protocol.bases import Term
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 # Of μ², with a little to spare for rounding. A lone trial spreads the last among the others.
@@ -38,18 +38,18 @@ WELL_MEASURED = (0.2, 0.45)  # of a candidate: while the rounds go on, and at th
 MOST_PROPOSED = 80
 
 
-def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
+def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     survey = yield from take_survey(federation)
     opening = yield from open_learning(survey, federation)
-    vocabulary, binary, trials = survey.vocabulary, rows.kind.has_events, opening.trials
+    library, binary, trials = survey.library, rows.kind.has_events, opening.trials
     crowd = Crowd([*trials.values(), *opening.others], MADE_UP, binary)
-    learner = _Learner(vocabulary, opening, crowd)
+    learner = _Learner(library, opening, crowd)
     clip = 1.0 if binary else opening.moderation.clip
     residuals = Residuals(opening.scale, clip, 1.0 if binary else 0.9)
     steering = Steering(federation, crowd, trials, opening.allocation.shift, residuals)
 
     # Each cluster would count as one person in a steered sum, which leaves too few.
-    steered = not rows.cluster and bool(vocabulary.singles)
+    steered = not rows.cluster and bool(library.singles)
     if steered:
         yield from learner.learn(
             steering, 1 if len(trials) > 1 else 1 / (1 - DEVIATION_SHARE) - 1e-3
@@ -58,8 +58,8 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
 
     terms = final.terms[: 1 + len(learner.proposed[True])]
     scatters = variation(list(trials.values()), learner.shared, terms, binary)
-    varying = dictionary.varying_terms(vocabulary, final, scatters)
-    surface = shared_surface(vocabulary, final, varying)
+    varying = dictionary.varying_terms(library, final, scatters)
+    surface = shared_surface(library, final, varying)
     more: dict[str, Figures] = {}
     if steered and len(trials) > 1:
         more = yield from steering.deviations(learner.shared, surface, DEVIATION_SHARE)
@@ -70,7 +70,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
     answers = {name: answer for name, answer in answers.items() if answer.moments.gram[0, 0] > 0}
     silent = max(1 - sum(trials[name].size for name in answers) / crowd.people.sum(), 0)
     rng = np.random.default_rng(0)
-    effects = site_effects(vocabulary, surface, answers, round(silent, 6), varying[()], rng)
+    effects = site_effects(library, surface, answers, round(silent, 6), varying[()], rng)
     findings = Findings(opening, crowd, learner.shared, surface, effects, scatters, missed)
     return hierarchical_result(options, survey, federation, findings)
 
@@ -79,7 +79,7 @@ def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result
 class _Learner:
     """Whatever is indexed by a truth value is of the effect if true, and else of the prognosis."""
 
-    vocabulary: Vocabulary
+    library: TermLibrary
     opening: Opening
     crowd: Crowd
     shared: Model = field(default_factory=Model)
@@ -122,10 +122,10 @@ class _Learner:
         final = self._fit(True, terms, FINAL_STEPS, figures)
         fitted = crowd.design(final.terms, True) @ final.mean
         information = crowd.information(True) / self._variance(True)
-        return final, missed_variance(self.vocabulary, final, figures, fitted, information)
+        return final, missed_variance(self.library, final, figures, fitted, information)
 
     def _wanted(self, contrasted: bool) -> list[Term]:
-        vocabulary, fit = self.vocabulary, self.fits.get(contrasted)
+        library, fit = self.library, self.fits.get(contrasted)
         proposals, looks = self.proposals[contrasted], self.looks[contrasted]
         if looks.taken:
             singles = np.zeros(len(self.crowd.people))
@@ -134,16 +134,14 @@ class _Learner:
                 singles = (
                     self.crowd.design([fit.terms[j] for j in kept], contrasted) @ fit.mean[kept]
                 )
-            screened = screen(
-                vocabulary, self.crowd, contrasted, self._figures(contrasted), singles
-            )
+            screened = screen(library, self.crowd, contrasted, self._figures(contrasted), singles)
         else:
-            screened = Screened(vocabulary, dictionary.evidence_of_proposals(vocabulary, proposals))
-        wanted = dictionary.first_terms(vocabulary, screened, proposals)
+            screened = Screened(library, dictionary.evidence_of_proposals(library, proposals))
+        wanted = dictionary.first_terms(library, screened, proposals)
         if not contrasted and not fit:
-            wanted = interleave([wanted[1:], vocabulary.lines[::2], vocabulary.lines[1::2]], [()])
+            wanted = interleave([wanted[1:], library.lines[::2], library.lines[1::2]], [()])
         if fit:
-            refined = dictionary.refined_terms(vocabulary, screened, fit, [])[1:]
+            refined = dictionary.refined_terms(library, screened, fit, [])[1:]
             hands = 2 if len(looks.taken) < 3 else 4
             wanted = interleave([*(refined[j::hands] for j in range(hands)), wanted], refined[:6])
         return list(dict.fromkeys([(), *wanted]))[: CANDIDATES[contrasted]]
@@ -174,12 +172,12 @@ class _Learner:
             variance = self.opening.scale**2 / crowd.information(False).sum()
             level = float(np.average(mean, weights=crowd.people)), variance
         elif False in self.fits:
-            rival = dictionary.rival_pattern(self.vocabulary, self.fits[False], crowd.binary)
+            rival = dictionary.rival_pattern(self.library, self.fits[False], crowd.binary)
         terms = list(dict.fromkeys([*wanted, *earlier, *rival]))
         figures = figures or self._figures(contrasted)
         evidence = figures, level, self._variance(contrasted), self._so_far(contrasted)
         least = WELL_MEASURED[steps == FINAL_STEPS and bool(self.fits)]
-        fit = sparse_fit(self.vocabulary, crowd, contrasted, terms, *evidence, steps, least, rival)
+        fit = sparse_fit(self.library, crowd, contrasted, terms, *evidence, steps, least, rival)
         self.fits[contrasted], small = fit, condense(fit)
         function = Function(small.terms, small.mean)
         self._follow(self.shared._replace(**{"effect" if contrasted else "prognosis": function}))

@@ -10,13 +10,13 @@ from trialweave.analyses.cate.result import CateTrial, Heterogeneity, Result
 from trialweave.analyses.cate.survey import Survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate, difference_measure, grouped
-from trialweave_numerics.hierarchical.apart import Effect
 from trialweave_numerics.hierarchical.assembly import Effects, portable
 from trialweave_numerics.hierarchical.moderation import untested_covariates
-from trialweave_numerics.hierarchical.screening import dispersion
+from trialweave_numerics.hierarchical.outlying_trials import Effect
 from trialweave_numerics.hierarchical.surface import Surface
-from trialweave_numerics.hierarchical.vocabulary import covariates_of
-from trialweave_numerics.hierarchical.working import Crowd, Function, Model
+from trialweave_numerics.hierarchical.working_model import Crowd, Function, Model
+from trialweave_numerics.terms.library import covariates_of
+from trialweave_numerics.terms.screening import dispersion
 from trialweave_protocol.bases import Combination
 from trialweave_protocol.errors import Code
 from trialweave_protocol.models import PortableModel
@@ -53,7 +53,7 @@ def hierarchical_result(
                 Function([()], np.zeros(1)).plus(findings.shared.prognosis).plus(gap or Function())
             )
             log_odds = Combination(terms=tuple(terms), coefficients=tuple(values.tolist()))
-        return portable(survey.vocabulary, effect, allowance, log_odds)
+        return portable(survey.library, effect, allowance, log_odds)
 
     def own(name: str) -> CateTrial:
         trial, estimates = opening.trials[name], {}
@@ -92,7 +92,7 @@ def hierarchical_result(
 
 def _untested(survey: Survey, opening: Opening) -> list[str]:
     names, tested = list(survey.rows.covariates), opening.moderation.tested
-    if missed := [names[place] for place in untested_covariates(survey.vocabulary, tested)]:
+    if missed := [names[place] for place in untested_covariates(survey.library, tested)]:
         return [
             f"The test of whether the effect varies has room for {len(tested)} terms, taken in "
             f"the plan's order, so it misses all or some levels of: {', '.join(missed)}"
@@ -119,7 +119,7 @@ def _heterogeneity(findings: Findings, survey: Survey) -> Heterogeneity:
         for covariate in covariates_of(term):
             expected[names[covariate]] += inclusion
     return Heterogeneity(
-        p=findings.opening.moderation.p(survey.vocabulary),
+        p=findings.opening.moderation.p(survey.library),
         between_trials_p=chdtrc(freedom, statistic) if freedom else None,
         terms_per_covariate={name: round(count, 2) for name, count in expected.items()},
     )

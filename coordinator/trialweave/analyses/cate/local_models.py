@@ -14,13 +14,13 @@ from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
 from trialweave_protocol.operations.learn import FitEffect
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 _COUNTED = "Counted in the overall effect only, and given the effect in a new setting"
 _ADVICE = 'Each is too small for a model of its own; aggregation = "hierarchical" needs none.'
 
 
-def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
+def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     return (yield from fit_locally(options, federation))[1]
 
 

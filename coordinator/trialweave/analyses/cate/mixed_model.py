@@ -14,13 +14,13 @@ from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.learn import FitLines
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 MOST_RANDOM_TERMS = 25  # later slopes are common to all trials, which bounds the cost of REML
 
 
-def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
+def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     survey, own = yield from fit_locally(options, federation, FitLines)
     given = {term for model in own.models.values() for term in model.basis.terms}
     every = lines_of(rows, survey.axes)

@@ -13,8 +13,8 @@ from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.hierarchical.moderation import Moderation
 from trialweave_numerics.hierarchical.population import Population
-from trialweave_numerics.hierarchical.vocabulary import Heights
-from trialweave_numerics.hierarchical.working import Function, Trial
+from trialweave_numerics.hierarchical.working_model import Function, Trial
+from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.operations.surfaces import FitOwn, OwnFit, SumModeration
 from trialweave_protocol.wire import Floats
@@ -46,14 +46,14 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
     sizes = {n: sum(o.analysed(guarded)) for n, o in federation.roster.answering(permit).items()}
     people = max(sum(sizes.values()), 1)
     moderation = Moderation.of(
-        survey.vocabulary, derive(federation, permit), summed.values, summed.noise, people
+        survey.library, derive(federation, permit), summed.values, summed.noise, people
     )
     products = moderation.terms, moderation.gram, moderation.noise
-    population = Population(survey.vocabulary, *products)
+    population = Population(survey.library, *products)
 
     def made_up(name: str | None, size: int, own: OwnFit | None) -> Trial:
         count = max(min(3 * size, MOST_MADE_UP), MADE_UP * size // people + 1, FEWEST_MADE_UP)
-        heights = Heights(population.people(count, survey.described.get(name or "")))
+        heights = BasisEvaluator(population.people(count, survey.described.get(name or "")))
         chance = _chance(survey, survey.overviews.get(name or ""), count)
         shift = Function()
         if (chances := allocation.chances.get(name or "")) and chances.treated:

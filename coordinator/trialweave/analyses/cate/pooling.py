@@ -13,10 +13,10 @@ from trialweave_numerics.derivations.learn import at_one_site
 from trialweave_numerics.meta_analysis import pool
 from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 
-def aggregate(options: Cate, rows: Rows, federation: Federation) -> Steps[Result]:
+def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     if at_one_site(federation, federation.permit(FitPooled)):
         return (yield from _on_rows(options, federation)).but(pooled="rows")
     result = yield from hierarchical.aggregate(options, rows, federation)

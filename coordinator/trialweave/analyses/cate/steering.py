@@ -10,7 +10,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps
 from trialweave_numerics.hierarchical.looks import DIGITS, Figures, Looks, next_columns
 from trialweave_numerics.hierarchical.surface import Surface
-from trialweave_numerics.hierarchical.working import Crowd, Function, Model, Trial
+from trialweave_numerics.hierarchical.working_model import Crowd, Function, Model, Trial
 from trialweave_numerics.scores import largest_contrast, shortened
 from trialweave_protocol.bases import Term
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores

@@ -6,30 +6,30 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Steps
 from trialweave_numerics.derivations.describe import public_axes
-from trialweave_numerics.hierarchical.reference import Reference, reference_of
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary, vocabulary_of
+from trialweave_numerics.terms.library import TermLibrary, library_of
+from trialweave_numerics.terms.reference import Reference, reference_of
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.operations.describe import Describe, Marginals
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 
 
 @dataclass(frozen=True)
 class Survey:
-    rows: Rows
+    rows: CohortDefinition
     axes: tuple[Axis, ...]
     overviews: dict[str, Overview]  # of every trial that has these rows, however small
     described: dict[str, Marginals]  # of those that are large enough to answer alone
     absent: dict[str, str]  # why the others have no such rows
 
     @property
-    def vocabulary(self) -> Vocabulary:
-        return vocabulary_of(self.axes)
+    def library(self) -> TermLibrary:
+        return library_of(self.axes)
 
     @property
     def reference(self) -> Reference:
-        return reference_of(self.vocabulary)
+        return reference_of(self.library)
 
 
 def take_survey(federation: Federation, permit: Permit | None = None) -> Steps[Survey]:

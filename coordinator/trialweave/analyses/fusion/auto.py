@@ -18,7 +18,7 @@ from trialweave.analyses.fusion.recipes import Evidence, recipe_of
 from trialweave.analyses.fusion.result import Candidate, Fit, Pointwise, portable
 from trialweave_numerics.fusion.folds import simulated_folds, squared_loss
 from trialweave_numerics.fusion.sources import Unsupported
-from trialweave_numerics.hierarchical.moments import Moments
+from trialweave_numerics.terms.moments import Moments
 from trialweave_protocol.wire import Floats
 
 FOLDS = 10

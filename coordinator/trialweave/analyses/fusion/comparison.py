@@ -23,10 +23,10 @@ from trialweave_numerics.fusion.biases import (
 from trialweave_numerics.fusion.frames import Frame
 from trialweave_numerics.fusion.sources import Sources
 from trialweave_numerics.fusion.sums import Answered, Sums, with_unexplained
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.screening import SCATTER_ROWS
-from trialweave_numerics.hierarchical.vocabulary import covariates_of, vocabulary_of
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.terms.library import covariates_of, library_of
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.screening import SCATTER_ROWS
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -133,7 +133,7 @@ def _evidence(frame: Frame, gathered: Gathered, errors: Floats) -> TrialEvidence
 def _candidates(
     sources: Sources, frame: Frame, lines: list[Term], others: list[Term]
 ) -> tuple[Candidates, Candidates]:
-    vocabulary = vocabulary_of(sources.trials.reference.vocabulary.axes[: sources.moderators])
+    library = library_of(sources.trials.reference.library.axes[: sources.moderators])
     active = {at for part in shapes.parts(sources) for term in part for at in covariates_of(term)}
 
     def of(terms: list[Term], shares: list[float]) -> Candidates:
@@ -145,7 +145,7 @@ def _candidates(
 
     return (
         of(lines, [1 / len(lines) for _ in lines]),
-        of(others, [ORDER_SHARES[len(t) - 1] * np.exp(vocabulary.log_weight(t)) for t in others]),
+        of(others, [ORDER_SHARES[len(t) - 1] * np.exp(library.log_weight(t)) for t in others]),
     )
 
 

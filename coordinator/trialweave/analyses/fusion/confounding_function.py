@@ -7,8 +7,8 @@ from trialweave.analyses.fusion.linear import Paired, paired, solved
 from trialweave.analyses.fusion.recipes import Recipe
 from trialweave.analyses.fusion.result import Fit
 from trialweave_numerics.fusion.designs import Design
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.vocabulary import covariates_of
+from trialweave_numerics.terms.library import covariates_of
+from trialweave_numerics.terms.moments import Moments
 
 
 def recipe(design: Design, gathered: Gathered) -> Recipe:

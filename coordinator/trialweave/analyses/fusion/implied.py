@@ -12,8 +12,8 @@ from trialweave.analyses.fusion.comparison import Compared
 from trialweave_numerics.fusion.designs import Design
 from trialweave_numerics.fusion.sources import Sources
 from trialweave_numerics.fusion.sums import Sums
-from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.terms.moments import Moments
 from trialweave_protocol.wire import Floats
 
 

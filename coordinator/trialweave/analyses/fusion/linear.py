@@ -11,8 +11,8 @@ from trialweave_numerics.fusion.designs import Design
 from trialweave_numerics.fusion.frames import Frame
 from trialweave_numerics.fusion.sums import Sums, with_unexplained
 from trialweave_numerics.fusion.variation import widened
-from trialweave_numerics.hierarchical.moments import Moments
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.terms.moments import Moments
 from trialweave_protocol.wire import Floats
 
 

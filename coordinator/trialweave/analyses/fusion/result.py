@@ -13,7 +13,7 @@ from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.plan.fusion import Estimator
 from trialweave_protocol.regressors import Regressors
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 
@@ -130,7 +130,7 @@ class Result(AnalysisResult):
     details: dict[str, float] = {}  # what the estimator chose from the data
     between_trials_variance: float | None = None  # of the average effect
     curves: dict[str, Curve] = {}  # by moderator, where there are intervals
-    profile_rows: Rows
+    profile_rows: CohortDefinition
     model: PortableModel | None = None  # of the effect that the sources share
     differences: Differences | None = None
     surface: Pointwise | None = None  # in place of both, where there are no intervals

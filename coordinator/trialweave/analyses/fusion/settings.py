@@ -4,7 +4,7 @@ import numpy as np
 
 from trialweave.analyses.fusion.comparison import Compared
 from trialweave.analyses.fusion.result import Differences
-from trialweave_numerics.hierarchical.reference import Reference
+from trialweave_numerics.terms.reference import Reference
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats

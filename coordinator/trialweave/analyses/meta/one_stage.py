@@ -7,7 +7,7 @@ import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta import result as shared
-from trialweave.analyses.meta.readings import Reading
+from trialweave.analyses.meta.fit_summary import FitSummary
 from trialweave.analyses.meta.result import Across, joint_tests, predict
 from trialweave.analyses.meta.sources import Sources
 from trialweave.analyses.meta.totals import with_studies
@@ -87,7 +87,7 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
 
 def _reading(
     options: OneStage, model: Model, solution: Solution | None, studies: Mapping[str, Study]
-) -> Reading:
+) -> FitSummary:
     published = {n: block for n, s in studies.items() if (block := _of_study(model.stack, s))}
     blocks = model.blocks | published
     if model.exact and model.linear:
@@ -106,7 +106,7 @@ def _reading(
         if published:
             fit, covariance = with_studies(fit, covariance, list(published.values()))
     means = model.evidence.trial_means | {name: dict(s.means) for name, s in studies.items()}
-    return Reading(model, fit, covariance, blocks, means, options.interval == "wald")
+    return FitSummary(model, fit, covariance, blocks, means, options.interval == "wald")
 
 
 def _of_study(stack: Stack, study: Study) -> Block | None:
@@ -126,7 +126,7 @@ def _of_study(stack: Stack, study: Study) -> Block | None:
     )
 
 
-def _warnings(sources: Sources, full: Reading | None) -> list[str]:
+def _warnings(sources: Sources, full: FitSummary | None) -> list[str]:
     evidence, one_arm = (
         sources.evidence,
         "One arm only, which says nothing of the effect by itself, at",

@@ -18,7 +18,7 @@ from trialweave.analyses.results import (
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import Centres, key_of
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 FEW_TRIALS = 5  # with fewer, the variation between trials is poorly known
@@ -119,7 +119,7 @@ class EffectLine(Wire):
 
 class EffectModels(Wire):
     measure: str
-    rows: Rows  # the moderators alone
+    rows: CohortDefinition  # the moderators alone
     terms: tuple[str, ...]  # those of their terms that were estimated
     new_setting: EffectLine
     trials: dict[str, EffectLine]
@@ -151,9 +151,9 @@ class Result(AnalysisResult):
     funnel: Funnel | None = None  # of the overall effect
 
     @property
-    def profile_rows(self) -> Rows:
+    def profile_rows(self) -> CohortDefinition:
         """What a profile must give."""
-        return self.effect_models.rows if self.effect_models else Rows()
+        return self.effect_models.rows if self.effect_models else CohortDefinition()
 
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:

@@ -14,7 +14,7 @@ from trialweave.analyses.results import (
     TrialResult,
     critical_value,
 )
-from trialweave_protocol.variables import Rows
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 
@@ -78,7 +78,7 @@ class Result(AnalysisResult):
     small_trials: int = 0  # that count through a total, and have no row
     published: list[str] = []
     horizon: float | None = None
-    profile_rows: Rows = Rows()  # the moderators alone
+    profile_rows: CohortDefinition = CohortDefinition()  # the moderators alone
     effects: dict[str, ArmEffect] = {}  # by key, for the arms that can be predicted
 
     def by_comparison(self) -> dict[str, "Result"]:

@@ -12,7 +12,6 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave.analyses.transport import diagnostics
-from trialweave.analyses.transport.carrying import Carried, carry
 from trialweave.analyses.transport.estimators import agreement, estimates, own_estimates
 from trialweave.analyses.transport.overlap import overlap_of, require_overlap
 from trialweave.analyses.transport.result import (
@@ -24,6 +23,7 @@ from trialweave.analyses.transport.result import (
     TransportedTrial,
 )
 from trialweave.analyses.transport.target import cannot_answer, in_words
+from trialweave.analyses.transport.transported_effects import Carried, carry
 from trialweave_numerics.transport.averages import membership
 from trialweave_numerics.transport.heterogeneity import own_figures, reaches, spread_of
 from trialweave_numerics.transport.setting import SHORT_FOLLOW_UP, Setting, setting_of

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from trialweave.analyses.results import grouped
-from trialweave.analyses.transport.carrying import Carried
 from trialweave.analyses.transport.estimators import SIGNIFICANCE, disagreeing
 from trialweave.analyses.transport.result import (
     Agreement,
@@ -15,6 +14,7 @@ from trialweave.analyses.transport.result import (
     Overlap,
     Sensitivity,
 )
+from trialweave.analyses.transport.transported_effects import Carried
 from trialweave_numerics.transport.averages import linear_slopes
 from trialweave_numerics.transport.heterogeneity import DIFFERENCE, own_figures, reaches
 from trialweave_numerics.transport.populations import Comparison

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import chdtrc
 
 from trialweave.analyses.results import critical_value
-from trialweave.analyses.transport.carrying import Carried
 from trialweave.analyses.transport.result import Agreement, ArmsEstimate, Ratio
+from trialweave.analyses.transport.transported_effects import Carried
 from trialweave_numerics.transport import regressions, tilting
 from trialweave_numerics.transport.averages import averaged
 from trialweave_numerics.transport.heterogeneity import DIFFERENCE, spread_of

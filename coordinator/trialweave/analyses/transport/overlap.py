@@ -6,8 +6,8 @@ import numpy as np
 
 from trialweave.analyses.federation import Summed
 from trialweave.analyses.steps import Failure
-from trialweave.analyses.transport.carrying import Carried
 from trialweave.analyses.transport.result import Overlap
+from trialweave.analyses.transport.transported_effects import Carried
 from trialweave_numerics.transport import tilting
 from trialweave_numerics.transport.heterogeneity import MOST_GAP
 from trialweave_numerics.transport.populations import Comparison

@@ -3,27 +3,27 @@
 from typing import TYPE_CHECKING
 
 from trialweave.checks.results import Checks
-from trialweave.report.account import Account
-from trialweave.report.methods.cate import CateAccount
-from trialweave.report.methods.fusion import FusionAccount
-from trialweave.report.methods.network import NetworkAccount
-from trialweave.report.methods.regression import RegressionAccount
-from trialweave.report.methods.transport import TransportAccount
+from trialweave.report.methods.cate import CateSection
+from trialweave.report.methods.fusion import FusionSection
+from trialweave.report.methods.network import NetworkSection
+from trialweave.report.methods.regression import RegressionSection
+from trialweave.report.methods.transport import TransportSection
+from trialweave.report.report_section import ReportSection
 
 if TYPE_CHECKING:
     from trialweave.results import Results
 
-_ACCOUNTS: dict[str, type[Account]] = {
-    "two-stage": RegressionAccount,
-    "one-stage": RegressionAccount,
-    "aggregate": RegressionAccount,
-    "network": NetworkAccount,
-    "cate": CateAccount,
-    "transport": TransportAccount,
-    "fusion": FusionAccount,
+_ACCOUNTS: dict[str, type[ReportSection]] = {
+    "two-stage": RegressionSection,
+    "one-stage": RegressionSection,
+    "aggregate": RegressionSection,
+    "network": NetworkSection,
+    "cate": CateSection,
+    "transport": TransportSection,
+    "fusion": FusionSection,
 }
 
 
-def account_of(name: str, results: "Results") -> Account:
+def account_of(name: str, results: "Results") -> ReportSection:
     result, checks = results.succeeded[name], results.checks.get(name, Checks())
-    return _ACCOUNTS.get(result.method, Account)(name, result, results.plan, checks)
+    return _ACCOUNTS.get(result.method, ReportSection)(name, result, results.plan, checks)

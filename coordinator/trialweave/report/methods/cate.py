@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import Estimate
-from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.calculator import Setting
 from trialweave.report.formats import listed, p_clause
 from trialweave.report.methods import cate_aggregations, cate_parts
 from trialweave.report.parts import Part
+from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
 
 if TYPE_CHECKING:
     from trialweave.analyses.cate.result import Result
@@ -22,7 +22,7 @@ _HIERARCHY = (
 )
 
 
-class CateAccount(Account):
+class CateSection(ReportSection):
     result: "Result"
 
     @property

@@ -14,7 +14,7 @@ from trialweave.report.tables import Table
 if TYPE_CHECKING:
     from trialweave.analyses.cate.findings import Diagnostics, Groups
     from trialweave.analyses.cate.result import Result
-    from trialweave.report.methods.cate import CateAccount
+    from trialweave.report.methods.cate import CateSection
 
 RANKINGS: dict[str | None, str] = {
     "earlier-parts": "a simple model of the earlier parts of the trial",
@@ -26,7 +26,7 @@ _MOST_LENDERS = 3
 _LEAST_SHARE = 0.005  # below this a share would print as 0%
 
 
-def description(account: "CateAccount", found: "Diagnostics") -> Iterator[Part]:
+def description(account: "CateSection", found: "Diagnostics") -> Iterator[Part]:
     measure, caution = account.measure, account.caution
     rest = len(found.importance) - len(found.curves)
     caption = "In the average trial, averaged over the other covariates. Limits are pointwise."
@@ -57,7 +57,7 @@ def description(account: "CateAccount", found: "Diagnostics") -> Iterator[Part]:
         yield Part("Best linear projection", table, caption, len(rows) > LONG)
 
 
-def validation(account: "CateAccount", found: "Diagnostics") -> Iterator[Part]:
+def validation(account: "CateSection", found: "Diagnostics") -> Iterator[Part]:
     measure, calibration = account.measure, found.calibration
     if groups := found.by_predicted_effect:
         effects = dict(zip(_QUARTERS, (each.effect for each in groups.groups), strict=True))
@@ -85,14 +85,14 @@ def validation(account: "CateAccount", found: "Diagnostics") -> Iterator[Part]:
         yield from _risk_groups(account, found.by_baseline)
 
 
-def _extremes(account: "CateAccount", groups: "Groups") -> str:
+def _extremes(account: "CateSection", groups: "Groups") -> str:
     sentence = f"Highest less lowest: {account.measure.phrase(groups.difference)}."
     if groups.n < account.result.n:
         sentence += f" The quarters hold {groups.n:,} people."
     return sentence
 
 
-def _risk_groups(account: "CateAccount", groups: "Groups") -> Iterator[Part]:
+def _risk_groups(account: "CateSection", groups: "Groups") -> Iterator[Part]:
     """PATH's risk modelling: the spread of risk, with absolute and relative effects."""
     measure, every = account.measure, groups.groups
     risks = account.result.measure == "risk-difference"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trialweave.report.account import Account, evidence
 from trialweave.report.calculator import Setting, Surface
 from trialweave.report.figures.balance import OverlapPlot, love_plot
 from trialweave.report.figures.curves import curve_parts
@@ -18,6 +17,7 @@ from trialweave.report.formats import (
     significant,
 )
 from trialweave.report.parts import Part
+from trialweave.report.report_section import ReportSection, evidence
 from trialweave.report.tables import Table
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ _DEPARTURES = {
 }
 
 
-class FusionAccount(Account):
+class FusionSection(ReportSection):
     result: "Result"
 
     @property

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from trialweave.analyses.meta.result import JointTest
 from trialweave.analyses.network.result import versus
 from trialweave.analyses.results import Estimate
-from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.network import NetworkPlot
 from trialweave.report.formats import counted, listed, number, p_clause, p_value, percent
 from trialweave.report.parts import LONG, Part, extra
+from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
 from trialweave.report.tables import Table
 from trialweave_protocol.variables import Treatment
 
@@ -30,7 +30,7 @@ def _distribution(test: JointTest) -> str:
     return f"χ²({test.df})"
 
 
-class NetworkAccount(Account):
+class NetworkSection(ReportSection):
     result: "Result"
 
     @property

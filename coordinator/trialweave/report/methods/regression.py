@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trialweave.analyses.results import Estimate, critical_value
-from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.baseline import spread_of
 from trialweave.report.calculator import Setting, Surface, columns_of
 from trialweave.report.figures.curves import Curve, curve_parts
@@ -25,6 +24,7 @@ from trialweave.report.formats import (
 from trialweave.report.measures import Measure
 from trialweave.report.methods import regression_words
 from trialweave.report.parts import Part, extra
+from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
 from trialweave.report.tables import Table
 from trialweave_numerics.likelihoods import square_root
 
@@ -36,7 +36,7 @@ _FEW_INTERACTIONS = 3  # of more, only those with some evidence start open
 _CURVE_POINTS, _CURVE_REACH = 25, 1.5  # the reach is in standard deviations about the mean
 
 
-class RegressionAccount(Account):
+class RegressionSection(ReportSection):
     result: "Result"
 
     def is_central(self, key: str) -> bool:

@@ -9,10 +9,12 @@ from trialweave.report.formats import counted, listed, significant
 from trialweave.report.parts import extra
 
 if TYPE_CHECKING:
-    from trialweave.report.methods.regression import RegressionAccount
+    from trialweave.report.methods.regression import RegressionSection
+
+    pass
 
 
-def methods(account: "RegressionAccount") -> list[str]:
+def methods(account: "RegressionSection") -> list[str]:
     options, result = account.options, account.result
     if result.method == "aggregate":
         source = counted(len(result.trials), "trial")
@@ -41,7 +43,7 @@ def methods(account: "RegressionAccount") -> list[str]:
     return [*sentences, "People who lacked any of the model's variables were excluded."]
 
 
-def _corrections(account: "RegressionAccount") -> list[str]:
+def _corrections(account: "RegressionSection") -> list[str]:
     if not (corrected := extra(account.options.published, "corrected")):
         return []
     purpose = ", for the variance alone" * (account.measure.name == "risk difference")
@@ -50,7 +52,7 @@ def _corrections(account: "RegressionAccount") -> list[str]:
     ]
 
 
-def _model(account: "RegressionAccount") -> str:
+def _model(account: "RegressionSection") -> str:
     options = account.options
     model = {
         "odds ratio": "logistic regression",
@@ -64,12 +66,12 @@ def _model(account: "RegressionAccount") -> str:
     return f"{model}{penalty}" + (f", adjusted for {listed(names)}" if names else "")
 
 
-def _interactions(account: "RegressionAccount") -> str:
+def _interactions(account: "RegressionSection") -> str:
     names = account.options.moderators
     return f"A second model added the interaction of treatment with {listed(names)}"
 
 
-def _two_stage(account: "RegressionAccount") -> list[str]:
+def _two_stage(account: "RegressionSection") -> list[str]:
     options = account.options
     if not options.robust or options.penalty == "firth":
         errors = "model-based"
@@ -88,7 +90,7 @@ def _two_stage(account: "RegressionAccount") -> list[str]:
     ]
 
 
-def _scores(account: "RegressionAccount") -> list[str]:
+def _scores(account: "RegressionSection") -> list[str]:
     if not (models := account.result.from_scores):
         return []
     what = "estimates" if "overall" in models else "interactions"
@@ -100,7 +102,7 @@ def _scores(account: "RegressionAccount") -> list[str]:
     ]
 
 
-def _pooling(account: "RegressionAccount") -> list[str]:
+def _pooling(account: "RegressionSection") -> list[str]:
     options, result = account.options, account.result
     if account.trial_count < 2:
         return []
@@ -129,7 +131,7 @@ def _meta_regression(names: tuple[str, ...]) -> list[str]:
     return [f"The trials' effects were regressed on {listed(names)}."] if names else []
 
 
-def _one_stage(account: "RegressionAccount") -> list[str]:
+def _one_stage(account: "RegressionSection") -> list[str]:
     options, result = account.options, account.result
     baseline = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
     baseline = "a random intercept" if options.intercept == "random" else f"a separate {baseline}"
@@ -164,7 +166,7 @@ def _one_stage(account: "RegressionAccount") -> list[str]:
     return [*sentences, f"Standard errors were {errors}, with {interval} intervals."]
 
 
-def assumptions(account: "RegressionAccount") -> list[str]:
+def assumptions(account: "RegressionSection") -> list[str]:
     options, trials, lines = account.options, account.trial_count, []
     if account.random:
         lines.append(

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from trialweave.report.account import LEVEL, Account, Interaction, evidence
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import counted, listed, p_clause, significant
 from trialweave.report.methods import transport_parts
 from trialweave.report.parts import Part
+from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
 
 if TYPE_CHECKING:
     from trialweave.analyses.transport.result import Result
@@ -18,7 +18,7 @@ _LABELS = {
 }
 
 
-class TransportAccount(Account):
+class TransportSection(ReportSection):
     result: "Result"
 
     @property

@@ -12,10 +12,10 @@ from trialweave.report.tables import Table
 
 if TYPE_CHECKING:
     from trialweave.analyses.transport.result import Ratio
-    from trialweave.report.methods.transport import TransportAccount
+    from trialweave.report.methods.transport import TransportSection
 
 
-def outcomes(account: "TransportAccount") -> Iterator[Part]:
+def outcomes(account: "TransportSection") -> Iterator[Part]:
     result, measure = account.result, account.measure
     show, rows = percent if measure.factor != 1 else number, []
     for key, each in result.estimates.items():
@@ -48,7 +48,7 @@ def _ratio(ratio: "Ratio | None") -> str:
     return Measure("ratio").cell(ratio, max(decimals_for((ratio.upper - ratio.lower) / 2), 2))
 
 
-def populations(account: "TransportAccount") -> Iterator[Part]:
+def populations(account: "TransportSection") -> Iterator[Part]:
     result = account.result
 
     def cell(term: str, mean: float | None, sd: float | None = None) -> str:
@@ -117,7 +117,7 @@ def populations(account: "TransportAccount") -> Iterator[Part]:
     yield Part("Effective sizes after weighting", table, caption, len(rows) > LONG)
 
 
-def sensitivity(account: "TransportAccount") -> Iterator[Part]:
+def sensitivity(account: "TransportSection") -> Iterator[Part]:
     found, measure = account.result.sensitivity, account.measure
     if found is None:
         return

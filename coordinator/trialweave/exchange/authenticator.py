@@ -71,7 +71,7 @@ class _Allowance:
         return allowed
 
 
-class Door:
+class Authenticator:
     def __init__(self, roll: Callable[[], Roll], nodes: Nodes) -> None:
         self._read_roll, self._nodes = roll, nodes
         self.roll = Roll("", {})

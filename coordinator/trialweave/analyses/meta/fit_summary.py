@@ -34,7 +34,7 @@ from trialweave_protocol.wire import Floats
 
 
 @dataclass(frozen=True)
-class Reading:
+class FitSummary:
     model: Model
     fit: MixedFit
     covariance_of_fixed: Floats  # the model's or the sandwich, with any noise
@@ -132,7 +132,7 @@ class Reading:
             )
         return estimates
 
-    def _common(self) -> "Reading | None":
+    def _common(self) -> "FitSummary | None":
         """The fit with no random effect but the intercept's, as far as the rows show the change."""
         fit, blocks = self.fit, list(self.blocks.values())
         if self.model.evidence.comparing.keys() - self.blocks.keys():

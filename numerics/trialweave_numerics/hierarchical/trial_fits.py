@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.noise import effective_people
-from trialweave_numerics.hierarchical.screening import evidence, screen_roles, screened_products
-from trialweave_numerics.hierarchical.search import (
+from trialweave_numerics.interactions import Adjustment
+from trialweave_numerics.terms.heavy_tails import effective_people
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
+from trialweave_numerics.terms.screening import evidence, screen_roles, screened_products
+from trialweave_numerics.terms.search import (
     FEW_PEOPLE,
     Choice,
     Search,
     orthonormal,
     whitener,
 )
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
-from trialweave_numerics.interactions import Adjustment
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats, Integers
 
@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
 
 def find_terms(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     covariates: Floats,
     contrast: Floats,
     outcome: Floats,
@@ -41,10 +41,10 @@ def find_terms(
     binary: bool,
 ) -> Found:
     """The rows must be in a random order. The columns of `given` are always in the model."""
-    rows = slice(int(np.clip(SEARCH_CELLS // (len(vocabulary.singles) + 1), *SEARCH_ROWS)))
+    rows = slice(int(np.clip(SEARCH_CELLS // (len(library.singles) + 1), *SEARCH_ROWS)))
     if not most or not contrast[rows].any():
         return Found([], [])
-    search = Search(vocabulary, Heights(covariates[rows]), contrast[rows], most)
+    search = Search(library, BasisEvaluator(covariates[rows]), contrast[rows], most)
     fixed, outcome = np.column_stack([given, contrast])[rows], outcome[rows] - outcome[rows].mean()
     chosen = search.run(outcome, fixed, (False, True), binary=binary)
     if hints := _hints(search, chosen, outcome, fixed):
@@ -56,10 +56,10 @@ def find_terms(
     return Found(*([c.term for c in chosen if c.modifies == role] for role in (False, True)))
 
 
-def beyond_the_axes(vocabulary: Vocabulary, covariates: Floats) -> Floats:
+def beyond_the_axes(library: TermLibrary, covariates: Floats) -> Floats:
     """How far long-tailed numbers pass their axes' ends, where every shape is level."""
     columns = [np.zeros((len(covariates), 0))]
-    for values, shapes in zip(covariates.T, vocabulary.shapes, strict=True):
+    for values, shapes in zip(covariates.T, library.shapes, strict=True):
         if shapes.scores:
             inside = np.clip(values, shapes.knots[0], shapes.knots[-1])
             columns.append(np.nan_to_num(values - inside)[:, None])
@@ -70,7 +70,7 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     """Products that show in the residual although their factors alone may not."""
     span = orthonormal(np.hstack([fixed, search.columns(chosen)]))
     residual = outcome - span @ (span.T @ outcome)
-    products = screened_products(search.vocabulary)
+    products = screened_products(search.library)
     hints = []
     roles = [(np.ones(len(outcome)), residual), (search.contrast, residual)]
     scatters = screen_roles(search.heights, products, roles, 1e-8 * outcome.var())
@@ -140,13 +140,13 @@ def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> 
 
 
 def adjusted(
-    vocabulary: Vocabulary,
-    heights: Heights,
+    library: TermLibrary,
+    heights: BasisEvaluator,
     terms: Sequence[Term],
     given: Floats,
     clusters: Clusters,
 ) -> Adjustment:
     """For the `given` columns and the `terms` freely, and for all lines under a ridge."""
     free = clusters.whiten(np.hstack([given, heights.design(terms)]))
-    lines = clusters.whiten(heights.design([*vocabulary.lines, *vocabulary.scores]))
+    lines = clusters.whiten(heights.design([*library.lines, *library.scores]))
     return Adjustment.of(free, lines, clusters.cluster)

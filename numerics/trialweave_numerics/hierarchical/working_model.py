@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.average import randomised
+from trialweave_numerics.average_effect import randomised
 from trialweave_numerics.hierarchical.looks import (
     Figures,
     Look,
@@ -15,9 +15,9 @@ from trialweave_numerics.hierarchical.looks import (
     from_coefficients,
     moments_of,
 )
-from trialweave_numerics.hierarchical.vocabulary import Heights
 from trialweave_numerics.regression import expit
 from trialweave_numerics.scores import largest_contrast, largest_residual
+from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.surfaces import OwnFit
@@ -33,7 +33,7 @@ class Function(NamedTuple):
     terms: Sequence[Term] = ()
     coefficients: Floats = np.zeros(0)
 
-    def on(self, heights: Heights) -> Floats:
+    def on(self, heights: BasisEvaluator) -> Floats:
         return heights.design(self.terms) @ self.coefficients
 
     def plus(self, other: "Function", times: float = 1.0) -> "Function":
@@ -56,7 +56,7 @@ class Trial:
     """One that released a fit of its own or, without `own`, all the others together."""
 
     size: int
-    heights: Heights  # its made-up people
+    heights: BasisEvaluator  # its made-up people
     chance: Floats
     own: OwnFit | None = None
     allocation: Function = field(default_factory=Function)
@@ -141,7 +141,9 @@ class Crowd:
         self.starts = np.cumsum([0, *self.counts[:-1]])
         self.heights = trials[0].heights
         if len(trials) > 1 or self.counts[0] < len(trials[0].chance):
-            self.heights = Heights(self._gather([each.heights.covariates for each in trials]))
+            self.heights = BasisEvaluator(
+                self._gather([each.heights.covariates for each in trials])
+            )
         self.people = np.repeat(sizes / self.counts, self.counts)  # that each stands for
         self.chance = self._gather([trial.chance for trial in trials])
         self.contrast_variance = self._gather([trial.contrast_variance for trial in trials])

@@ -6,7 +6,7 @@ from math import factorial, log, prod
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.shapes import Shapes
+from trialweave_numerics.terms.shapes import Shapes
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Factor, Term
 from trialweave_protocol.wire import Floats
@@ -14,7 +14,7 @@ from trialweave_protocol.wire import Floats
 HIGHEST_ORDER = 3
 
 
-class Vocabulary:
+class TermLibrary:
     """All covariates' shapes. A term's kind is 0 for a line or normal scores, else its order."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
@@ -76,8 +76,8 @@ class Vocabulary:
 
 
 @lru_cache(maxsize=4)
-def vocabulary_of(axes: tuple[Axis, ...]) -> Vocabulary:
-    return Vocabulary(axes)
+def library_of(axes: tuple[Axis, ...]) -> TermLibrary:
+    return TermLibrary(axes)
 
 
 def product(term: Term, factor: Factor) -> Term:
@@ -89,7 +89,7 @@ def covariates_of(term: Term) -> tuple[int, ...]:
     return tuple(factor.covariate for factor in term)
 
 
-class Heights:
+class BasisEvaluator:
     """Evaluates terms on fixed rows, each factor once."""
 
     def __init__(self, covariates: Floats) -> None:

@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.axes import typical_values
+from trialweave_numerics.terms.axes import typical_values
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Curve, Factor, Levels, Ramp, Term
 from trialweave_protocol.wire import Floats

@@ -41,7 +41,7 @@ class Interaction(NamedTuple):
 
 
 @dataclass
-class Account:
+class ReportSection:
     name: str
     result: AnalysisResult
     plan: Plan

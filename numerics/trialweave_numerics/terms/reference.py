@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.axes import typical_values
-from trialweave_numerics.hierarchical.search import Search
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary
+from trialweave_numerics.terms.axes import typical_values
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
+from trialweave_numerics.terms.search import Search
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -19,14 +19,14 @@ BLANK_SHARE = 0.15
 class Reference:
     """The covariates are independent, and the same wherever the axes are."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, library: TermLibrary) -> None:
         rng = np.random.default_rng(0)
-        self.vocabulary = vocabulary
-        self.rows = np.empty((ROWS, len(vocabulary.axes)), order="F")
-        for column, axis in zip(self.rows.T, vocabulary.axes, strict=True):
+        self.library = library
+        self.rows = np.empty((ROWS, len(library.axes)), order="F")
+        for column, axis in zip(self.rows.T, library.axes, strict=True):
             column[:] = rng.permutation(typical_values(axis, ROWS))
             column[rng.random(ROWS) < (axis.blank_share or BLANK_SHARE) * axis.blanks] = np.nan
-        self.design = Heights(self.rows).design
+        self.design = BasisEvaluator(self.rows).design
         self._last: tuple[Sequence[Term], Floats] = ((), np.zeros((0, 0)))
 
     def gram(self, terms: Sequence[Term]) -> Floats:
@@ -46,7 +46,9 @@ class Reference:
     def imitate(self, values: Floats, noise: float) -> list[Term]:
         """A few terms that match `values` on these rows, as far as `noise` per row would show."""
         ones = np.ones(SEARCHED_ROWS)
-        search = Search(self.vocabulary, Heights(self.rows[:SEARCHED_ROWS]), ones, most_terms=12)
+        search = Search(
+            self.library, BasisEvaluator(self.rows[:SEARCHED_ROWS]), ones, most_terms=12
+        )
         found = search.run(
             values[:SEARCHED_ROWS], ones[:, None], (False,), noise=noise * SEARCHED_ROWS
         )
@@ -54,5 +56,5 @@ class Reference:
 
 
 @lru_cache(maxsize=2)
-def reference_of(vocabulary: Vocabulary) -> Reference:
-    return Reference(vocabulary)
+def reference_of(library: TermLibrary) -> Reference:
+    return Reference(library)

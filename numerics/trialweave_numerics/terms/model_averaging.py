@@ -13,9 +13,9 @@ from math import factorial
 import numpy as np
 from scipy.special import chdtr
 
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary, covariates_of
 from trialweave_numerics.regression import NotEstimable
+from trialweave_numerics.terms.library import TermLibrary, covariates_of
+from trialweave_numerics.terms.moments import Moments
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -52,7 +52,7 @@ class Posterior:
 
 
 def average_models(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     terms: Sequence[Term],
     moments: Moments,
     variances: Floats,
@@ -69,7 +69,7 @@ def average_models(
     """
     width = len(moments.cross)
     extra = np.zeros((width, 0)) if composites is None else composites
-    candidates, chain = _prepared(vocabulary, terms, moments, variances, extra, first_term)
+    candidates, chain = _prepared(library, terms, moments, variances, extra, first_term)
     mean, spread, inclusion, dispersion = chain.sample(steps, rng)
     seen = np.flatnonzero(np.diag(spread))
     spread = spread[np.ix_(seen, seen)]
@@ -91,7 +91,7 @@ def average_models(
 
 
 def log_evidence(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     terms: Sequence[Term],
     moments: Moments,
     variances: Floats,
@@ -99,11 +99,11 @@ def log_evidence(
 ) -> float:
     """Roughly, the log Bayes factor of all the sparse models together against the intercept."""
     no_composites = np.zeros((len(terms), 0))
-    return _prepared(vocabulary, terms, moments, variances, no_composites, first_term)[1].climb()
+    return _prepared(library, terms, moments, variances, no_composites, first_term)[1].climb()
 
 
 def _prepared(
-    vocabulary: Vocabulary,
+    library: TermLibrary,
     terms: Sequence[Term],
     moments: Moments,
     variances: Floats,
@@ -136,19 +136,19 @@ def _prepared(
         moments.total - level * moments.cross[0],
         moments.freedom - 1,
     )
-    prior = _Prior(vocabulary, [*terms[1:], *[()] * extra.shape[1]], usable, first_term)
+    prior = _Prior(library, [*terms[1:], *[()] * extra.shape[1]], usable, first_term)
     return candidates, _Chain(scaled, prior)
 
 
 class _Prior:
     def __init__(
-        self, vocabulary: Vocabulary, terms: Sequence[Term], usable: Flags, first_term: float
+        self, library: TermLibrary, terms: Sequence[Term], usable: Flags, first_term: float
     ) -> None:
         self.first_term = first_term
-        self.kinds = np.array([vocabulary.kind(term) for term in terms], dtype=np.intp)
+        self.kinds = np.array([library.kind(term) for term in terms], dtype=np.intp)
         # Several sums are mostly parts of one another, so together they get less than one would.
         sum_weight = np.log(SUM_WEIGHT / max(sum(not term for term in terms), 1) ** 2)
-        weights = [vocabulary.log_weight(term) if term else sum_weight for term in terms]
+        weights = [library.log_weight(term) if term else sum_weight for term in terms]
         self.log_weights = np.where(usable, weights, -np.inf)
         # Many variants of one term must not add up to more than their covariates' whole share.
         families = defaultdict(list)
@@ -156,7 +156,7 @@ class _Prior:
             if self.kinds[row]:
                 families[covariates_of(term)].append(row)
         for family, rows in families.items():
-            share = factorial(len(family)) / len(vocabulary.axes) ** len(family)
+            share = factorial(len(family)) / len(library.axes) ** len(family)
             self.log_weights[rows] -= np.log(max(np.exp(self.log_weights[rows]).sum() / share, 1))
         # A term in the model makes its traits familiar, and candidates that share them likelier.
         traits: dict[tuple[int, ...], int] = {}
@@ -166,9 +166,9 @@ class _Prior:
                 # A line says less than other terms about whether its covariate will matter again.
                 use = 1 if self.kinds[row] else 0.5
                 found: dict[tuple[int, ...], float] = {
-                    (factor.covariate,): use * vocabulary.log_familiarity
+                    (factor.covariate,): use * library.log_familiarity
                 }
-                for band in vocabulary.shapes[factor.covariate].bands(factor):
+                for band in library.shapes[factor.covariate].bands(factor):
                     found[factor.covariate, band] = SAME_CUT / 2 * (len(term) > 1)
                 for trait, gain in found.items():
                     entries.append((row, traits.setdefault(trait, len(traits)), use, gain))

@@ -7,7 +7,7 @@ from math import comb
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.vocabulary import Heights, Vocabulary, covariates_of
+from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -20,10 +20,10 @@ SCATTER_ROWS = 5
 
 
 @lru_cache(maxsize=4)
-def screened_products(vocabulary: Vocabulary) -> list[Term]:
+def screened_products(library: TermLibrary) -> list[Term]:
     """Products of the plainest shapes, as many kinds as the number of covariates allows."""
-    lines = [term[0] for term in vocabulary.plain]
-    plain = sorted([*lines, *(term[0] for term in vocabulary.bows)], key=lambda f: f.covariate)
+    lines = [term[0] for term in library.plain]
+    plain = sorted([*lines, *(term[0] for term in library.bows)], key=lambda f: f.covariate)
     paired = plain if comb(len(plain), 2) <= MOST_BOWED_PAIRS else lines
     terms: list[Term] = list(combinations(paired[: int((2 * MOST_PAIRS) ** 0.5)], 2))
     if comb(len(lines), 3) <= MOST_TRIPLES:
@@ -31,8 +31,8 @@ def screened_products(vocabulary: Vocabulary) -> list[Term]:
     return [term for term in terms if len(set(covariates_of(term))) == len(term)]
 
 
-def screened_terms(vocabulary: Vocabulary) -> list[Term]:
-    return [*vocabulary.singles, *screened_products(vocabulary)]
+def screened_terms(library: TermLibrary) -> list[Term]:
+    return [*library.singles, *screened_products(library)]
 
 
 def level_scatter(estimate: float, information: float) -> Floats:
@@ -67,7 +67,7 @@ def _scatter(sums: Floats, residual: Floats, least_noise: float) -> Floats:
 
 
 def screen_roles(
-    heights: Heights,
+    heights: BasisEvaluator,
     terms: list[Term],
     roles: Sequence[tuple[Floats, Floats]],
     least_noise: float,

@@ -7,18 +7,18 @@ from itertools import chain, combinations, zip_longest
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.averaging import Posterior
-from trialweave_numerics.hierarchical.reference import reference_of
-from trialweave_numerics.hierarchical.screening import (
+from trialweave_numerics.terms.library import (
+    HIGHEST_ORDER,
+    TermLibrary,
+    covariates_of,
+    product,
+)
+from trialweave_numerics.terms.model_averaging import Posterior
+from trialweave_numerics.terms.reference import reference_of
+from trialweave_numerics.terms.screening import (
     dispersion,
     screened_terms,
     variation_evidence,
-)
-from trialweave_numerics.hierarchical.vocabulary import (
-    HIGHEST_ORDER,
-    Vocabulary,
-    covariates_of,
-    product,
 )
 from trialweave_protocol.bases import Curve, Factor, Ramp, Term, risk_scale
 from trialweave_protocol.wire import Floats
@@ -40,12 +40,12 @@ class Screened:
     """The screened terms in order of merit, and each covariate's best shapes among them."""
 
     def __init__(
-        self, vocabulary: Vocabulary, evidence: Floats, scatters: Floats | None = None
+        self, library: TermLibrary, evidence: Floats, scatters: Floats | None = None
     ) -> None:
-        terms, log_weights = _screened(vocabulary)
+        terms, log_weights = _screened(library)
         merits = evidence / 2 + log_weights
         if scatters is not None:
-            groups = _level_groups(vocabulary, scatters)
+            groups = _level_groups(library, scatters)
             terms, merits = [*terms, *groups], np.append(merits, list(groups.values()))
         self.ranked = list(
             dict.fromkeys(terms[j] for j in np.argsort(-merits.round(3), kind="stable"))
@@ -64,11 +64,11 @@ class Screened:
         self.leading = [covariate for covariate in seen if covariate in self.cuts]
 
 
-def _level_groups(vocabulary: Vocabulary, scatters: Floats) -> dict[Term, float]:
+def _level_groups(library: TermLibrary, scatters: Floats) -> dict[Term, float]:
     """Each category split as a tree would, with its levels in order of effect, and the merits."""
     groups: dict[Term, float] = {}
-    starts = np.cumsum([0, *(len(shapes.catalogue) for shapes in vocabulary.shapes)])
-    for start, shapes in zip(starts, vocabulary.shapes, strict=False):
+    starts = np.cumsum([0, *(len(shapes.catalogue) for shapes in library.shapes)])
+    for start, shapes in zip(starts, library.shapes, strict=False):
         if shapes.axis.levels > 3:
             score, information = scatters[:2, start : start + shapes.axis.levels]
             order = np.argsort(-(score / (information + 1e-100)).round(9), kind="stable")
@@ -77,26 +77,26 @@ def _level_groups(vocabulary: Vocabulary, scatters: Floats) -> dict[Term, float]
             squares = np.cumsum(score[order]) ** 2 / np.where(spread > 0, spread, np.inf)
             for end in range(2, len(order) - 1):
                 term = (shapes.levels(order[:end].tolist()),)
-                groups[term] = squares[end - 1] / 2 + vocabulary.log_weight(term)
+                groups[term] = squares[end - 1] / 2 + library.log_weight(term)
     return groups
 
 
-def evidence_of_proposals(vocabulary: Vocabulary, proposals: Sequence[Sequence[Term]]) -> Floats:
+def evidence_of_proposals(library: TermLibrary, proposals: Sequence[Sequence[Term]]) -> Floats:
     """A stand-in for the screen, before anything is measured: earlier terms count more."""
     points = Counter[Term]()
     for terms in proposals:
         points.update({term: len(terms) - place + 20 for place, term in enumerate(terms)})
-    return np.array([float(points[term]) for term in _screened(vocabulary)[0]])
+    return np.array([float(points[term]) for term in _screened(library)[0]])
 
 
 @lru_cache(maxsize=2)
-def _screened(vocabulary: Vocabulary) -> tuple[list[Term], Floats]:
-    terms = screened_terms(vocabulary)
-    return terms, np.array([vocabulary.log_weight(term) for term in terms])
+def _screened(library: TermLibrary) -> tuple[list[Term], Floats]:
+    terms = screened_terms(library)
+    return terms, np.array([library.log_weight(term) for term in terms])
 
 
 def first_terms(
-    vocabulary: Vocabulary, screened: Screened, proposals: Sequence[Sequence[Term]]
+    library: TermLibrary, screened: Screened, proposals: Sequence[Sequence[Term]]
 ) -> list[Term]:
     """Lines, the sites' proposals, and the terms and products that the screen favours."""
     ranked, corners, cuts, leading = (
@@ -105,10 +105,10 @@ def first_terms(
         screened.cuts,
         screened.leading,
     )
-    lines = [term for term in ranked if vocabulary.kind(term) == 0]
+    lines = [term for term in ranked if library.kind(term) == 0]
 
     def boxes(covariates: Sequence[int], sides: dict[int, Factor]) -> list[Term]:
-        return vocabulary.orientations(tuple(sides[j] for j in sorted(covariates) if j in sides))
+        return library.orientations(tuple(sides[j] for j in sorted(covariates) if j in sides))
 
     favoured = [term for term in ranked if len(term) > 1][:20]
     products: list[Term] = []
@@ -116,8 +116,8 @@ def first_terms(
         products += [term, *boxes(covariates_of(term), cuts), *boxes(covariates_of(term), corners)]
         for place, factor in enumerate(term if len(term) == 2 else ()):
             side = boxes([factor.covariate], corners)[0]
-            products += vocabulary.orientations(product(side, term[1 - place]))
-    gridded = [box for term in favoured[:2] for box in vocabulary.boxes(term)]
+            products += library.orientations(product(side, term[1 - place]))
+    gridded = [box for term in favoured[:2] for box in library.boxes(term)]
     among: list[Term] = []
     for count, newest in enumerate(leading[:7]):
         groups: list[tuple[int, ...]] = [(j, newest) for j in leading[:count]]
@@ -136,14 +136,14 @@ def first_terms(
 
 
 def refined_terms(
-    vocabulary: Vocabulary, screened: Screened, posterior: Posterior, needed: Sequence[Term]
+    library: TermLibrary, screened: Screened, posterior: Posterior, needed: Sequence[Term]
 ) -> list[Term]:
     """The terms that the first fit used, their variants, and their products with each other."""
     order = np.argsort(-posterior.inclusion, kind="stable")[1:]
     ranked = [posterior.terms[j] for j in order]
     used = [posterior.terms[j] for j in order if posterior.inclusion[j] > 0.15][:40]
-    leading = list(dict.fromkeys([*_compact(vocabulary, posterior), *used[:6], *needed[:3]]))
-    variants = [vocabulary.variants(term, place) for term in leading for place in range(len(term))]
+    leading = list(dict.fromkeys([*_compact(library, posterior), *used[:6], *needed[:3]]))
+    variants = [library.variants(term, place) for term in leading for place in range(len(term))]
     # Grow as a tree would: split each leading term by the best shape of each promising covariate.
     splits = {
         factor.covariate: factor for term in reversed(leading) for factor in term if len(term) > 1
@@ -166,13 +166,13 @@ def refined_terms(
                         else f
                         for f in parent
                     )
-                    grown[-1] += vocabulary.orientations(product(cornered, sides[covariate]))
-    lines = [term for term in ranked if vocabulary.kind(term) == 0][:60]
+                    grown[-1] += library.orientations(product(cornered, sides[covariate]))
+    lines = [term for term in ranked if library.kind(term) == 0][:60]
     smooth = [t for t in leading if len(t) > 1 and any(isinstance(f, Curve) for f in t)]
-    gridded = [box for term in smooth[:3] for box in vocabulary.boxes(term)]
+    gridded = [box for term in smooth[:3] for box in library.boxes(term)]
     # Where a covariate acts alone, a fine comb of steps can show any shape that it may have.
     alone = dict.fromkeys(term[0].covariate for term in used if len(term) == 1)
-    combs = [vocabulary.shapes[covariate].comb() for covariate in list(alone)[:4]]
+    combs = [library.shapes[covariate].comb() for covariate in list(alone)[:4]]
     lists = [
         *_dealt(interleave(variants), 3),
         *_dealt(interleave(grown[:6]), 4),
@@ -189,9 +189,9 @@ def _dealt(terms: list[Term], hands: int) -> list[list[Term]]:
     return [terms[start::hands] for start in range(hands)]
 
 
-def _compact(vocabulary: Vocabulary, posterior: Posterior) -> list[Term]:
+def _compact(library: TermLibrary, posterior: Posterior) -> list[Term]:
     """A few terms that say what the fit says with many, such as one box for its several edges."""
-    reference = reference_of(vocabulary)
+    reference = reference_of(library)
     used = np.flatnonzero(posterior.inclusion > 0.002)[1:]
     design = reference.design([posterior.terms[j] for j in used])
     information = np.diag(posterior.gram)[used].sum() / (design.var(axis=0).sum() + 1e-100)
@@ -200,7 +200,7 @@ def _compact(vocabulary: Vocabulary, posterior: Posterior) -> list[Term]:
     return reference.imitate(design @ posterior.mean[used], noise)
 
 
-def rival_pattern(vocabulary: Vocabulary, prognosis: Posterior, binary: bool) -> dict[Term, float]:
+def rival_pattern(library: TermLibrary, prognosis: Posterior, binary: bool) -> dict[Term, float]:
     """The effect's shape if it were constant on the other scale, as terms and coefficients.
 
     For a number, that is an effect in proportion to the prognosis. A binary outcome's effect is
@@ -211,7 +211,7 @@ def rival_pattern(vocabulary: Vocabulary, prognosis: Posterior, binary: bool) ->
         return {
             prognosis.terms[j]: prognosis.mean[j] for j in likeliest if prognosis.inclusion[j] > 0.3
         }
-    reference = reference_of(vocabulary)
+    reference = reference_of(library)
     scale = risk_scale(reference.design(prognosis.terms) @ prognosis.mean)
     values = 1 / (scale + 0.2 * scale.mean())
     terms = reference.imitate(values, 2e-4 * float(values.var()))
@@ -219,7 +219,7 @@ def rival_pattern(vocabulary: Vocabulary, prognosis: Posterior, binary: bool) ->
     return dict(zip(terms, coefficients[1:].tolist(), strict=True))
 
 
-def varying_terms(vocabulary: Vocabulary, posterior: Posterior, scatters: Floats) -> Varying:
+def varying_terms(library: TermLibrary, posterior: Posterior, scatters: Floats) -> Varying:
     """The intercept and the terms whose coefficients differ most among sites."""
     statistic, freedom = dispersion(scatters)
     _, information, _, squared, _ = scatters
@@ -230,7 +230,7 @@ def varying_terms(vocabulary: Vocabulary, posterior: Posterior, scatters: Floats
     excess, asked = statistic - freedom, len(statistic)
     terms: list[Term] = [()]
     variances = [max(excess[0], 0.5 * freedom[0], 1) / weight[0]]
-    log_weights = np.array([vocabulary.log_weight(term) for term in posterior.terms[:asked]])
+    log_weights = np.array([library.log_weight(term) for term in posterior.terms[:asked]])
     gram = posterior.gram[:asked, :asked]
     gram = gram - np.outer(gram[0], gram[0]) / (gram[0, 0] + 1e-100)
     original = np.diag(gram).copy()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.search import whitener
+from trialweave_numerics.terms.search import whitener
 from trialweave_protocol.wire import Floats, Integers
 
 PEOPLE_PER_ADJUSTER = 10

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.averaging import average_models, log_evidence
-from trialweave_numerics.hierarchical.moments import Moments
-from trialweave_numerics.hierarchical.reference import reference_of
 from trialweave_numerics.hierarchical.surface import Surface
-from trialweave_numerics.hierarchical.vocabulary import Vocabulary
+from trialweave_numerics.terms.library import TermLibrary
+from trialweave_numerics.terms.model_averaging import average_models, log_evidence
+from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
@@ -53,8 +53,8 @@ class Effect(NamedTuple):
 
 
 class Apart:
-    def __init__(self, vocabulary: Vocabulary, surface: Surface, answer: SiteAnswer) -> None:
-        self.vocabulary, self.surface, self.answer = vocabulary, surface, answer
+    def __init__(self, library: TermLibrary, surface: Surface, answer: SiteAnswer) -> None:
+        self.library, self.surface, self.answer = library, surface, answer
         given, count = answer.moments, answer.shared
         gram, cross = given.gram, given.cross
         fit = np.linalg.lstsq(gram[:count, :count], cross[:count], rcond=1e-10)[0]
@@ -66,14 +66,14 @@ class Apart:
             gram / dispersion, cross / dispersion, given.total / dispersion, given.freedom
         )
         self.terms = [*(column.term for column in surface.columns[:count]), *answer.own_terms]
-        own_variances = reference_of(vocabulary).variances([(), *answer.own_terms])[1:]
+        own_variances = reference_of(library).variances([(), *answer.own_terms])[1:]
         self.variances = np.append(np.ones(count), own_variances)
 
         information, score = self.moments.gram[0, 0], self.moments.cross[0]
         level_spread = LEVEL_SPREAD**2 + information * np.sum(surface.offset[:2] ** 2)
         distance = (score - information * surface.offset[0]) ** 2 / information
         log_level = -0.5 * (np.log1p(level_spread) + distance / (1 + level_spread))
-        sparse = log_evidence(vocabulary, self.terms, self.moments, self.variances, FIRST_TERM)
+        sparse = log_evidence(library, self.terms, self.moments, self.variances, FIRST_TERM)
         active = sparse + 0.5 * score**2 / information
         either = np.logaddexp(active, np.log(INACTIVE_ODDS))
         self.active_share = float(np.exp(active - either))
@@ -82,7 +82,7 @@ class Apart:
     def effect(self, shape_covariance: Floats, rng: np.random.Generator) -> Effect:
         surface, count, own = self.surface, self.answer.shared, len(self.answer.own_terms)
         fit = average_models(
-            self.vocabulary,
+            self.library,
             self.terms,
             self.answer.moments,
             self.variances,

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.hierarchical.noise import effective_people, winsorised
-from trialweave_numerics.hierarchical.vocabulary import (
+from trialweave_numerics.terms.heavy_tails import effective_people, winsorised
+from trialweave_numerics.terms.library import (
     HIGHEST_ORDER,
-    Heights,
-    Vocabulary,
+    BasisEvaluator,
+    TermLibrary,
     covariates_of,
     product,
 )
@@ -38,20 +38,20 @@ class Search:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
-        heights: Heights,
+        library: TermLibrary,
+        heights: BasisEvaluator,
         contrast: Floats,
         most_terms: int = 40,
     ) -> None:
-        self.vocabulary, self.heights = vocabulary, heights
+        self.library, self.heights = library, heights
         self.contrast = contrast
         self.most_terms = min(len(contrast) // ROWS_PER_TERM, most_terms)
-        singles = self.heights.design(vocabulary.singles)
+        singles = self.heights.design(library.singles)
         singles -= singles.mean(axis=0)
         self.singles = singles.astype(np.float32)
         self.squares = np.square(self.singles)
-        self.single_prices = -2 * np.array([vocabulary.log_weight(t) for t in vocabulary.singles])
-        self.single_covariates = np.array([term[0].covariate for term in vocabulary.singles])
+        self.single_prices = -2 * np.array([library.log_weight(t) for t in library.singles])
+        self.single_covariates = np.array([term[0].covariate for term in library.singles])
         self.chosen: list[Choice] = []
         self._prices: dict[Term, float] = {}
         self._spreads: dict[Choice, tuple[Floats, Floats, Floats]] = {}
@@ -95,9 +95,9 @@ class Search:
 
     def _price(self, term: Term, familiar: set[int]) -> float:
         if term not in self._prices:
-            self._prices[term] = ENTRY_PRICE - 2 * self.vocabulary.log_weight(term)
+            self._prices[term] = ENTRY_PRICE - 2 * self.library.log_weight(term)
         known = sum(factor.covariate in familiar for factor in term)
-        return max(self._prices[term] - 2 * self.vocabulary.log_familiarity * known, 4.0)
+        return max(self._prices[term] - 2 * self.library.log_familiarity * known, 4.0)
 
     def _context(self, choices: Sequence[Choice]) -> "_Context":
         span = orthonormal(np.column_stack([self.fixed, self.columns(choices)]))
@@ -129,7 +129,7 @@ class Search:
     def _climb(self, choice: Choice, profit: float, context: "_Context") -> tuple[Choice, float]:
         for _ in range(4):
             places = range(len(choice.term))
-            terms = [t for place in places for t in self.vocabulary.variants(choice.term, place)]
+            terms = [t for place in places for t in self.library.variants(choice.term, place)]
             if not terms:
                 break
             better, gain = self._best([Choice(choice.modifies, t) for t in terms], context)
@@ -152,11 +152,11 @@ class Search:
 
     def _shortlist(self, modifies: bool, context: "_Context") -> list[Choice]:
         """The products of a parent and a catalogue shape that best match the residual."""
-        if not self.vocabulary.singles:
+        if not self.library.singles:
             return []
         terms = [choice.term for choice in self.chosen if choice.modifies == modifies]
         parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
-        candidates = [(), *terms, *parts, *self.vocabulary.plain[:MOST_LINE_PARENTS]]
+        candidates = [(), *terms, *parts, *self.library.plain[:MOST_LINE_PARENTS]]
         parents = [term for term in dict.fromkeys(candidates) if len(term) < HIGHEST_ORDER]
         columns, means, spreads = self._spreads_of([Choice(modifies, term) for term in parents])
         scaled = context.residual / np.sqrt(np.mean(context.residual**2) + self.least_variance)
@@ -165,17 +165,17 @@ class Search:
         familiar = context.familiar[modifies]
         known = np.isin(self.single_covariates, list(familiar))
         profit = np.square(scores) / spreads - self.single_prices
-        profit += 2 * self.vocabulary.log_familiarity * known
+        profit += 2 * self.library.log_familiarity * known
         profit -= np.array([[self._price(term, familiar) if term else 0] for term in parents])
         profit, found = profit.round(1), []
         for _ in range(SHORTLIST):
             row, column = divmod(int(profit.argmax()), profit.shape[1])
-            term = product(parents[row], self.vocabulary.singles[column][0])
+            term = product(parents[row], self.library.singles[column][0])
             profit[row, self.single_covariates == self.single_covariates[column]] = -np.inf
             if len(set(covariates_of(term))) == len(term):
-                found += self.vocabulary.orientations(term)
+                found += self.library.orientations(term)
         # A line costs little, and the screen underrates one whose neighbours are in the model.
-        found += [*self.vocabulary.lines, *self.vocabulary.scores]
+        found += [*self.library.lines, *self.library.scores]
         return [Choice(modifies, term) for term in found]
 
     def _spreads_of(self, parents: Sequence[Choice]) -> list[Floats]:
