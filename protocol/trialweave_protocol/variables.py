@@ -336,7 +336,7 @@ class CohortDefinition(Wire):
     @property
     def definition(self) -> str:
         """What decides who is in the cohort and their values, whatever is then done with them."""
-        people = self.model_dump_json(include={"treatment", "outcome", "cohort", "cluster"})
+        people = self.canonical(include={"treatment", "outcome", "cohort", "cluster"})
         needed = sorted(self.covariates) if self.complete else []
         # Or equal answers under two cuts or codes would prove that nobody lies between them.
         coded = [

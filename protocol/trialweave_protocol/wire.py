@@ -53,10 +53,13 @@ class Wire(BaseModel):
         return self._digest_without(None)
 
     def _digest_without(self, exclude: Any) -> str:
-        # Parties compare these, and versions of pydantic differ in how they spell 1e16.
-        fields = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
-        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
-        return hashlib.sha256(text.encode()).hexdigest()
+        return hashlib.sha256(self.canonical(exclude=exclude).encode()).hexdigest()
+
+    def canonical(self, include: Any = None, exclude: Any = None) -> str:
+        """JSON that every installation writes alike. Versions of pydantic spell 1e16 apart."""
+        chosen = {"include": include, "exclude": exclude}
+        fields = self.model_dump(mode="json", exclude_defaults=True, **chosen)
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
 
 def close(stored: Any, asked: Any) -> bool:

@@ -211,7 +211,9 @@ class Runner:
                 evidence = listed(part.federation.evidence(permit)) if permit.follows else ""
                 key = evidence and fingerprint(evidence.encode())[:16]
                 self._evidence[key] = evidence
-                shared[id(request)] = request.to_bytes().decode(), key, roster.holders(permit)
+                # A site writes an opening request by itself, and both must have the same text.
+                text = request.canonical() if permit.opens else request.to_bytes().decode()
+                shared[id(request)] = text, key, roster.holders(permit)
             text, key, holders = shared[id(request)]
             call = Call(
                 label=trial.label,

@@ -110,7 +110,7 @@ class _Sitting:
             for permit in openings.values():
                 rows = permit.rows.digest()
                 if rows in trial.keys() - self._lonely and trial[rows].overview.large:
-                    request = permit.request().to_bytes().decode()
+                    request = permit.request().canonical()
                     asked = {"operation": permit.operation, "analysis": permit.analysis}
                     yield self._answer(Call(label=label, request=request, **asked))
 
