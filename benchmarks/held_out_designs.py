@@ -1,0 +1,185 @@
+"""Held-out designs: real covariates, with synthetic arms and outcomes.
+
+    python held_out_designs.py DESIGN SEED FOLDER
+
+They are for scoring the default learner, never for guiding it. TRIALWEAVE_DATA names the folder
+that holds the public data sets (docs/benchmarks.md lists them).
+"""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+
+from designs import Design, logistic, normal_noise, write
+from further_designs import named
+from real_designs import HIV, PANCREAS, STROKE, drawn, from_one, of_risks, people
+
+SURVEY = "age sbp school ht wt71 smokeintensity smokeyrs alcoholfreq alcoholhowmuch cholesterol sex"
+HISTORY = (
+    "dbp income marital race asthma bronch hbp pepticulcer colitis chroniccough hayfever diabetes "
+    "tumor nervousbreak alcoholpy alcoholtype pica headache otherpain weakheart allergies nerves "
+    "lackpep hbpmed boweltrouble wtloss infection active exercise birthcontrol pregnancies "
+    "hightax82 price71 price82 tax71 tax82 price71_82 tax71_82 qsmk wt82_71 smkintensity82_71"
+)
+SKIN = "age bmi pasi_w0 bsa weight durnpso"
+
+
+@cache
+def nhefs() -> pd.DataFrame:
+    path = Path(os.environ["TRIALWEAVE_DATA"]) / "formats" / "nhefs.dta"
+    return pd.read_stata(path)[[*SURVEY.split(), *HISTORY.split()]].astype(float).round(3)
+
+
+def smokers(rng: Generator) -> Design:
+    """NHEFS. A step at a heaped value and a smooth curve; the trials' ages differ."""
+    shift, rows = rng.normal(0, 0.25, 5), nhefs()[SURVEY.split()]
+
+    def covariates(rng: Generator, n: int, k: int) -> pd.DataFrame:
+        weights = np.exp(0.02 * (k - 2) * rows.age)
+        return rows.sample(n, replace=True, weights=weights, random_state=rng, ignore_index=True)
+
+    return Design(
+        [700, 550, 450, 400, 300],
+        covariates,
+        lambda x, k: 0.03 * x.wt71 - 0.0015 * (x.age - 45) ** 2 + 0.4 * x.sex + 0.2 * k,
+        lambda x, k: shift[k] + 0.8 * (x.smokeintensity >= 20) + 0.5 * np.sin((x.age - 25) / 10),
+        normal_noise(1),
+    )
+
+
+def histories(rng: Generator) -> Design:
+    """NHEFS, 52 covariates. A dense prognosis; two clear moderators and eight faint ones."""
+    rows = nhefs()
+    means, sds, shift = rows.mean(), rows.std(), rng.normal(0, 0.2, 4)
+    prognosis, slopes = rng.normal(0, 0.12, 52), np.zeros(52)
+    slopes[rng.choice(52, 8, replace=False)] = rng.normal(0, 0.08, 8)
+
+    def standard(x: pd.DataFrame) -> pd.DataFrame:
+        return ((x - means) / sds).fillna(0).clip(-3, 3)
+
+    return Design(
+        [700, 600, 500, 400],
+        lambda rng, n, k: drawn(rows, rng, n),
+        lambda x, k: standard(x) @ prognosis + 0.02 * x.age,
+        lambda x, k: shift[k] + standard(x) @ slopes + 0.7 * x.headache + 0.025 * (x.wt71 - 70),
+        normal_noise(1),
+    )
+
+
+def plaques(rng: Generator) -> Design:
+    """Psoriasis trials' simulated rows. A large odds ratio that falls with weight."""
+    level, shift = rng.normal(-1.5, 0.3, 4), rng.normal(0, 0.25, 4)
+
+    def risk(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        weight, years = x.weight.fillna(90), x.durnpso.fillna(18)
+        benefit = 2 + shift[k] - 0.03 * (weight - 90) - 0.7 * (years > 25)
+        return logistic(level[k] + 0.05 * (x.pasi_w0.fillna(20) - 20) + arm * benefit)
+
+    return of_risks([800, 700, 600, 300], from_one("psoriasis/[IU]*.csv", SKIN), risk)
+
+
+def pancreas(rng: Generator) -> Design:
+    """indo_rct, mostly rare flags. One event in six, and a benefit in two groups."""
+    level = rng.normal(-1.5, 0.3, 4)
+
+    def risk(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        prognosis = level[k] + 0.5 * (x.risk - 2.4) + 0.6 * (x.pep == "v1_yes")
+        benefit = -1.1 * (x.difcan == "v1_yes") - 0.8 * (x.age < 40)
+        return logistic(prognosis + arm * benefit)
+
+    return of_risks([900, 700, 500, 300], from_one("indo_rct/*.csv", f"age {PANCREAS}"), risk)
+
+
+def receptors(rng: Generator) -> Design:
+    """GBSG. A skewed outcome whose spread grows with its mean, and an effect on the log scale."""
+    shift = rng.normal(0, 0.08, 5)
+
+    def mean(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        benefit = shift[k] + 0.12 * np.log1p(x.pgr) - 0.1
+        return np.exp(0.6 - 0.3 * np.log(x.nodes) - 0.006 * x["size"] + arm * benefit)
+
+    return Design(
+        [650, 550, 450, 400, 350],
+        from_one("breast/gbsg.csv", "age meno size grade nodes pgr er"),
+        lambda x, k: (mean(x, k, 1) + mean(x, k, 0)) / 2,
+        lambda x, k: mean(x, k, 1) - mean(x, k, 0),
+        lambda rng, n: rng.gamma(2.5, 0.4, n) - 1,
+        noise_scale=lambda expected: expected,
+    )
+
+
+def wages(rng: Generator) -> Design:
+    """The Current Population Survey. A stepped effect, log-normal noise, a third treated."""
+    shift = rng.normal(0, 0.2, 6)
+    return Design(
+        [600, 500, 400, 400, 300, 200],
+        from_one("nsw/target/cps.csv", "age educ black hisp marr nodegree re74 re75"),
+        lambda x, k: np.sqrt(x.re74 / 5000) + x.re75 / 15000 + 0.3 * x.marr,
+        lambda x, k: shift[k] + 1.0 * (x.re74 == 0) + 0.7 * (x.educ > 12) * (x.age < 40),
+        lambda rng, n: rng.lognormal(0, 0.7, n) - np.exp(0.245),
+        treated_share=1 / 3,
+    )
+
+
+def inert(rng: Generator) -> Design:
+    """IST. A binary outcome with a strong prognosis, and no effect at all."""
+    level = rng.normal(0.3, 0.4, 5)
+
+    def risk(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        return logistic(level[k] + 0.05 * (x.AGE - 72) + 1.4 * (x.RCONSC != "vF"))
+
+    return of_risks([700, 600, 400, 300, 200], from_one("ist/UK.csv", STROKE), risk)
+
+
+def steady(rng: Generator) -> Design:
+    """ACTG 175. One constant effect, under a curved prognosis."""
+    return Design(
+        [600, 500, 400, 300, 300],
+        from_one("actg175/*.csv", HIV),
+        lambda x, k: np.sqrt(x.cd40) / 3 - 0.4 * (x.preanti > 0) - 0.3 * x.symptom + 0.2 * k,
+        lambda x, k: 0.45 + 0 * x.age,
+        normal_noise(1),
+    )
+
+
+def index(rng: Generator) -> Design:
+    """ACTG 175. A dense effect: a bend in a score of all fourteen covariates."""
+    rows, gain = people("actg175/*.csv", HIV), rng.normal(1, 0.15, 5)
+    slopes = rng.normal(0, 0.16, 14) / rows.std()
+    return Design(
+        [500] * 5,
+        from_one("actg175/*.csv", HIV),
+        lambda x, k: 0.004 * x.cd40 + 0.02 * x.age - 0.3 * x.z30,
+        lambda x, k: gain[k] * np.logaddexp(0, 2 * ((x - rows.mean()) @ slopes)) * 0.7,
+        normal_noise(1),
+    )
+
+
+def countries(rng: Generator) -> Design:
+    """IST, each country's own patients. Slopes differ, and the last gains only when drowsy."""
+    names, slope = ["ITAL", "SWIT", "POLA", "NETH", "SWED", "ARGE"], rng.normal(0.03, 0.012, 6)
+    columns, shift = "RDELAY RCONSC SEX AGE RSLEEP RCT RSBP", rng.normal(0.5, 0.3, 6)
+    return Design(
+        [600, 500, 400, 400, 300, 300],
+        lambda rng, n, k: drawn(people(f"ist/{names[k]}.csv", columns), rng, n),
+        lambda x, k: -0.03 * x.AGE + 0.9 * (x.RCONSC == "vF") - ((x.RSBP - 155) / 50) ** 2,
+        lambda x, k: (
+            1.0 * (x.RCONSC != "vF")
+            if k == 5
+            else shift[k] + slope[k] * (24 - x.RDELAY) + 0.6 * (x.RSBP < 150)
+        ),
+        lambda rng, n: 0.8 * rng.standard_t(6, n),
+    )
+
+
+HELD_OUT = named(
+    *(smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries)
+)
+
+if __name__ == "__main__":
+    write(HELD_OUT[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3]))
