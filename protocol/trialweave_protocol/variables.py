@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from trialweave_protocol.bands import band_names
+from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.regression_models import (
@@ -306,6 +307,8 @@ class CohortDefinition(Wire):
     # Where given, so that a masked sum over these sites is not one over all.
     sites: tuple[str, ...] | None = None
     observational: bool = False  # treatment was not randomised, and one arm may be all there is
+    imputes_covariates: bool = False
+    missing_outcomes: MissingOutcomes = "auto"
 
     @property
     def columns(self) -> list[str]:

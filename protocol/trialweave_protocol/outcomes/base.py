@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
+from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.regression_models import Family, Measure
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -19,6 +20,7 @@ class OutcomeKind(ABC):
     measures: ClassVar[Mapping[Measure, Family]]
     difference: ClassVar[Measure]  # between the arms' means of the pseudo-outcome
     total_name: ClassVar[str]  # what a table calls an arm's summary
+    handlings: ClassVar[tuple[MissingOutcomes, ...]] = ("auto", "weight", "ignore")
 
     def validate(self, outcome: "Outcome") -> None:
         """Raise `ValueError` unless the plan's keys suit this type."""

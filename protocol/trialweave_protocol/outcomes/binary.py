@@ -1,7 +1,9 @@
 """An event that happened or did not."""
 
 from types import MappingProxyType
+from typing import get_args
 
+from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.wire import Flags, Floats
 
@@ -13,6 +15,7 @@ class Binary(OutcomeKind):
     )
     difference = "risk-difference"
     total_name = "Events"
+    handlings = get_args(MissingOutcomes)
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         return outcome

@@ -1,9 +1,11 @@
 """A measurement."""
 
 from types import MappingProxyType
+from typing import get_args
 
 import numpy as np
 
+from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.wire import Flags, Floats
 
@@ -28,6 +30,7 @@ class Continuous(OutcomeKind):
     measures = MappingProxyType({"mean-difference": "linear"})
     difference = "mean-difference"
     total_name = "Mean"
+    handlings = get_args(MissingOutcomes)
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         return outcome

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool
 
+from trialweave_protocol.missing import MissingCovariates, MissingOutcomes
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.regression_models import Model
@@ -52,6 +53,9 @@ class Options(Section):
     """One analysis. Its own `outcome` replaces the plan's; its `cohort` does so by column."""
 
     outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary")
+    covariate_handlings: ClassVar[tuple[MissingCovariates, ...]] = ("keep", "drop")
+    outcome_handlings: ClassVar[tuple[MissingOutcomes, ...]] = ("auto", "weight", "ignore")
+    searches_covariates: ClassVar[bool] = False  # for modifiers, as learners do
 
     method: str
     outcome: Outcome | None = Field(default=None, description="In place of the plan's outcome.")
@@ -72,6 +76,12 @@ class Options(Section):
     )
     compare: Names | None = Field(
         default=None, description="The two arms that it compares, the control last."
+    )
+    missing_covariates: MissingCovariates = Field(
+        default="keep", description="What becomes of people who lack a covariate."
+    )
+    missing_outcomes: MissingOutcomes = Field(
+        default="auto", description="How to allow for people who lack the outcome."
     )
     _observational: tuple[str, ...] = PrivateAttr(default=())
 
@@ -120,8 +130,7 @@ class Options(Section):
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
         """The terms of each variable by which the effect is examined."""
         rows = self.rows(plan)
-        # Learners, which keep incomplete rows, search all their covariates.
-        names = rows.moderators or (() if rows.complete else rows.covariates)
+        names = rows.moderators or (rows.covariates if self.searches_covariates else ())
         return {name: rows.covariates[name].terms(name) for name in names}
 
     def modifiers(self, plan: Variables) -> list[Modifier]:
@@ -143,13 +152,29 @@ class Options(Section):
             for term in own
         ]
 
+    def _require_handlings(self, outcome: Outcome) -> None:
+        offers = [
+            (self.method, "missing_covariates", self.covariate_handlings),
+            (self.method, "missing_outcomes", self.outcome_handlings),
+            (f"a {outcome.type} outcome", "missing_outcomes", KINDS[outcome.type].handlings),
+        ]
+        for what, key, offered in offers:
+            if (given := getattr(self, key)) not in offered:
+                raise ValueError(f'{key} = "{given}" is not for {what}; use {" or ".join(offered)}')
+
+    def _forbid_handlings(self) -> None:
+        if (self.missing_covariates, self.missing_outcomes) != ("keep", "auto"):
+            raise ValueError(
+                "a published table has no people to keep, weight or impute; remove "
+                "missing_covariates and missing_outcomes"
+            )
+
     def _rows(
         self,
         plan: Variables,
         covariates: Sequence[str] | None,
         *,
         moderators: Sequence[str] = (),
-        complete: bool = True,
         horizon: float | None = None,
     ) -> CohortDefinition:
         """With `covariates` None, all of the plan's are read."""
@@ -162,6 +187,7 @@ class Options(Section):
             raise ValueError(f"{outcome.column!r} is both the treatment and the outcome")
         if horizon and not KINDS[outcome.type].has_follow_up:
             raise ValueError('horizon needs an outcome of type = "survival"')
+        self._require_handlings(outcome)
         names = list(plan.covariates if covariates is None else covariates)
         for name in names:
             if name not in plan.covariates:
@@ -181,7 +207,9 @@ class Options(Section):
             covariates={name: plan.covariates[name] for name in names},
             moderators=tuple(dict.fromkeys(moderators)),
             cohort=dict(sorted((plan.cohort | self.cohort).items())),
-            complete=complete,
+            complete=self.missing_covariates == "drop",
+            imputes_covariates=self.missing_covariates == "impute",
+            missing_outcomes=self.missing_outcomes,
             cluster=self.cluster,
             sites=self.sites and tuple(sorted(set(self.sites))),
             model=Model(measure="restricted-mean-difference", horizon=horizon)

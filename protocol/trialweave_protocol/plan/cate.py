@@ -44,6 +44,8 @@ _DIAGNOSTIC_ROUNDS = 2
 
 
 class Cate(Options):
+    searches_covariates = True
+
     method: Literal["cate"]
     covariates: Names | None = Field(
         default=None, description="Those that the effect may depend on; by default all."
@@ -117,7 +119,7 @@ class Cate(Options):
         return max(rounds, _DIAGNOSTIC_ROUNDS * self.diagnostics)
 
     def rows(self, plan: Variables) -> CohortDefinition:
-        return self._rows(plan, self.covariates, complete=False)
+        return self._rows(plan, self.covariates)
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         where: dict[str, Any] = {

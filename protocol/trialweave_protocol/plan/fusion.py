@@ -32,6 +32,8 @@ _UNCLUSTERED = ("propensity-strata", "cornet")
 
 
 class Fusion(Options):
+    searches_covariates = True
+
     method: Literal["fusion"]
     observational: str = Field(description="The site where treatment was not randomised.")
     moderators: Names | None = Field(
@@ -107,7 +109,7 @@ class Fusion(Options):
                     f"{name!r} in bias_varies_with is no moderator or confounder; "
                     + suggest(name, names)
                 )
-        return self._rows(plan, names, complete=False)
+        return self._rows(plan, names)
 
     def observational_rows(self, plan: Variables) -> CohortDefinition:
         """The plan's chance of treatment, strata and randomised unit belong to the trials alone."""

@@ -1,11 +1,12 @@
 """Options and permits of meta-analysis."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from trialweave_protocol.missing import MissingCovariates, MissingOutcomes
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
@@ -54,6 +55,8 @@ class Regression(MetaAnalysis):
     """What is fitted to each trial's rows."""
 
     outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary", "survival")
+    covariate_handlings = get_args(MissingCovariates)
+    outcome_handlings = get_args(MissingOutcomes)
 
     adjust: Names = Field(default=(), description="Covariates that enter without an interaction.")
     splines: dict[str, Knots] = Field(
@@ -140,7 +143,7 @@ class Regression(MetaAnalysis):
             averaged=averaged,
             **form,
         )
-        return rows.model_copy(update={"model": model})
+        return rows.model_copy(update={"model": model, "complete": True})
 
 
 def _names_as_keys(given: Any) -> Any:
@@ -271,6 +274,7 @@ class Aggregate(Pooling):
             raise ValueError("aggregate reads only its table; remove sites, outcome and cluster")
         if self.compare:
             raise ValueError('to choose among a table\'s arms, use `cohort` or method = "network"')
+        self._forbid_handlings()
         return self
 
     @property

@@ -31,6 +31,9 @@ class NetworkColumns(Columns):
 class Network(Regression):
     """Each trial's contrasts among the arms that it has, pooled over a network of arms."""
 
+    # Trials have different control arms, so there is no one reference to jump to.
+    outcome_handlings = ("auto", "weight", "impute", "ignore")
+
     method: Literal["network"]
     reference: str | None = Field(
         default=None, description="The arm that the others are set against; by default the first."
@@ -90,6 +93,7 @@ class Network(Regression):
                 "moderators, adjust and cluster need sites, with [treatment] and [outcome]; a "
                 "table cannot show how effects vary within trials"
             )
+        self._forbid_handlings()
         return CohortDefinition()
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:

@@ -2,10 +2,11 @@
 
 import math
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
+from trialweave_protocol.missing import MissingCovariates
 from trialweave_protocol.operations.membership import Tally, Tilt
 from trialweave_protocol.operations.summarise import (
     MOST_FOLDS,
@@ -22,7 +23,7 @@ from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
-from trialweave_protocol.sections import OneOrMore, suggest
+from trialweave_protocol.sections import OneOrMore, spelt, suggest
 from trialweave_protocol.variables import CohortDefinition
 
 Measure = Literal[
@@ -32,11 +33,21 @@ Measure = Literal[
 # These need neither scikit-learn's import nor a compiler, each of which outlasts the analysis.
 DEFAULT_LEARNERS: tuple[Candidate, ...] = ("linear", "ridge", "splines")
 
+_SYNONYMS = {"auto": "keep", "predict": "impute", "exclude": "drop"}
+_MissingCovariates = Annotated[
+    MissingCovariates,
+    BeforeValidator(
+        lambda given: _SYNONYMS.get(str(spelt(given, _SYNONYMS)), given),
+        json_schema_input_type=MissingCovariates | Literal["auto", "predict", "exclude"],
+    ),
+]
+
 
 class Transport(Options):
     """The trials' effect, carried to another population."""
 
     outcome_types = ("continuous", "binary", "survival")
+    covariate_handlings = get_args(MissingCovariates)
 
     method: Literal["transport"]
     target: Target = Field(description="A site's name, { sites, cohort, weights } or { means, n }.")
@@ -54,11 +65,8 @@ class Transport(Options):
     )
     folds: int = Field(default=5, ge=1, le=MOST_FOLDS, description="For cross-fitting; 1 is none.")
     pooling: Pooling = Field(default="auto", description="`reml` gives the trials random effects.")
-    missing_outcomes: Literal["auto", "weight", "ignore"] = Field(
-        default="auto", description="Whether to weight for people who lack the outcome."
-    )
-    missing_covariates: Literal["auto", "predict", "exclude"] = Field(
-        default="auto", description="What becomes of people who lack a covariate."
+    missing_covariates: _MissingCovariates = Field(
+        default="keep", description="What becomes of people who lack a covariate."
     )
     small_sites: Literal["pool", "leave-out"] = Field(
         default="pool", description="What becomes of trials too small to answer alone."
@@ -136,9 +144,7 @@ class Transport(Options):
 
     @property
     def fills_covariates(self) -> bool:
-        if self.missing_covariates == "auto":
-            return bool(self.candidates)
-        return self.missing_covariates == "predict"
+        return self.missing_covariates != "drop"
 
     @property
     def most_steps(self) -> int:
@@ -161,10 +167,7 @@ class Transport(Options):
             names = tuple(self.table.covariates) if names is None else names
         if names is not None:
             names = tuple(dict.fromkeys(names + self.subgroups))
-        complete = not self.fills_covariates
-        rows = self._rows(
-            plan, names, moderators=self.subgroups, complete=complete, horizon=self.horizon
-        )
+        rows = self._rows(plan, names, moderators=self.subgroups, horizon=self.horizon)
         if not rows.covariates:
             raise ValueError("transport needs at least one covariate; add it to [covariates]")
         categories = [name for name, each in rows.covariates.items() if each.levels]

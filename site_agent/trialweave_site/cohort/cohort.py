@@ -40,6 +40,9 @@ class Cohort:
     shown: tuple[int, ...] = ()  # as its overview has them
     trial: str = ""  # its name among the plan's trials, which is not known in an opening answer
     room: int = 0  # for figures about the outcome in this answer, beyond the overall row
+    # Those who were randomised but lack the outcome, which is NaN for them. None if there are none,
+    # or if the plan ignores them. Their clusters and strata are numbered as the cohort's are.
+    unobserved: "Cohort | None" = None
     memory: dict[Hashable, Any] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
@@ -54,7 +57,28 @@ class Cohort:
             # Column by column, so that each one's values stay together.
             places = np.flatnonzero(kept) if kept.dtype == bool else kept
             covariates = self.covariates.T.take(places, axis=1).T
-        return replace(self, covariates=covariates, memory={}, **each)
+        return replace(self, covariates=covariates, unobserved=None, memory={}, **each)
+
+    def randomised(self) -> "Cohort":
+        """These people, and after them the `unobserved`."""
+        if not (others := self.unobserved):
+            return self
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(self, name), getattr(others, name)])
+            for name in (*_PER_PERSON, "covariates")
+        }
+        return replace(self, unobserved=None, memory={}, **joined)
+
+    @property
+    def observed(self) -> Flags:
+        """Who has the outcome."""
+        return ~np.isnan(self.outcome)
+
+    def split(self) -> Self:
+        """The reverse of `randomised`."""
+        if (observed := self.observed).all():
+            return self
+        return replace(self.take(observed), unobserved=self.take(~observed))
 
     def remember(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
         """`compute(self, *arguments)`, worked out once for these people. A restart forgets it."""

@@ -108,6 +108,7 @@ class Dataset:
         needed = {rows.outcome.column: np.isnan(outcome)} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
             needed[rows.outcome.status] = np.isnan(status)
+        of_outcome = set(needed)
         cluster = stratum = np.zeros(len(people), dtype=np.intp)
         if rows.cluster:
             cluster, needed[rows.cluster] = (
@@ -128,6 +129,11 @@ class Dataset:
         def by_arm(among: Flags) -> Integers:
             return np.bincount(arm[among], minlength=rows.arms)
 
+        # Whoever lacks only the outcome stays, for the operations that weight or impute.
+        unplaced = np.zeros(len(people), dtype=bool)
+        for name in needed.keys() - of_outcome:
+            unplaced |= needed[name]
+        outcome, status = np.where(lost, np.nan, outcome), np.where(lost, 0, status)
         blank, summands = np.zeros(len(people)), rows.kind.summand(outcome, status == 1)
         cohort = Cohort(
             *(rows, people, arm, outcome, covariates, status == 1, cluster, stratum, blank, blank),
@@ -136,7 +142,8 @@ class Dataset:
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(np.bincount(arm[~lost], summands[~lost], rows.arms).tolist()),
         )
-        cohort = cohort.take(~unusable) if unusable.any() else cohort
+        left_out = unusable if rows.missing_outcomes == "ignore" else unplaced
+        cohort = (cohort.take(~left_out) if left_out.any() else cohort).split()
         repeats = repeated_rows(cohort, self.table), repeated_ids(cohort, self.table, self.ids)
         return replace(cohort, repeats=repeats, factors=self._factors(rows))
 

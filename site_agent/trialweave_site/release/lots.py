@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trialweave_protocol.wire import Flags, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.draws import Draws, Words, uniform
 
@@ -47,6 +48,17 @@ def in_order_of_lots(cohort: Cohort, hashes: Hashes, draws: Draws) -> Cohort:
     stratum = cohort.stratum
     if cohort.rows.strata:
         strata = draws.about("strata").scramble(stratum.astype(np.uint64), nothing)
-        stratum = np.unique(strata, return_inverse=True)[1]
+        stratum = _numbered(strata, cohort.observed)
     ordered = replace(cohort, lot=uniform(units), stratum=stratum).take(order)
-    return replace(ordered, cluster=np.cumsum(np.diff(units[order], prepend=units[order][:1]) != 0))
+    return replace(ordered, cluster=_numbered(units[order], ordered.observed))
+
+
+def _numbered(groups: Words, observed: Flags) -> Integers:
+    """From 0, in their order, but with those last in which nobody has the outcome."""
+    number = np.unique(groups, return_inverse=True)[1]
+    empty = np.bincount(number, observed) == 0
+    return (
+        np.argsort(np.argsort(empty, kind="stable"), kind="stable")[number]
+        if empty.any()
+        else number
+    )

@@ -15,7 +15,7 @@ from trialweave_tables.cells import fold_name
 
 
 def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Overview, Floats]:
-    """And each person's chance of treatment, which follows from it."""
+    """And the chance of treatment of each person randomised, which follows from it."""
     cohort, policy = exit_.blur.cohort, exit_.policy
     rows, whole = cohort.rows, not cohort.rows.cohort
 
@@ -88,11 +88,12 @@ def _allocation(exit_: Exit, analysed: tuple[int, ...]) -> tuple[tuple[Any, ...]
     """Strata too small to release take the whole trial's chance."""
     cohort = exit_.blur.cohort
     rows, treatment = cohort.rows, cohort.rows.treatment
+    everyone = cohort.randomised()
     if treatment is None:
         return (), np.zeros(len(cohort))
     overall = treatment.probability or (analysed[1] / sum(analysed) if sum(analysed) else 0.5)
     if not rows.strata or not len(cohort):
-        return (), np.full(len(cohort), overall)
+        return (), np.full(len(everyone), overall)
     cells: Integers = np.bincount(
         cohort.stratum * rows.arms + cohort.arm, minlength=(cohort.stratum.max() + 1) * rows.arms
     )
@@ -101,4 +102,5 @@ def _allocation(exit_: Exit, analysed: tuple[int, ...]) -> tuple[tuple[Any, ...]
     shown = blurred.sum(axis=1) >= (2 * exit_.policy.smallest_arm if exit_.policy.guarded else 1)
     counts = blurred.clip(0)
     chances = np.where(shown, counts[:, 1] / np.maximum(counts.sum(axis=1), 1), overall)
-    return tuple(map(tuple, blurred[shown].tolist())), chances[cohort.stratum]
+    chances = np.append(chances, overall)[np.minimum(everyone.stratum, len(chances))]
+    return tuple(map(tuple, blurred[shown].tolist())), chances

@@ -29,6 +29,10 @@ class Population:
     overview: Overview
 
 
+def _digest(cohort: Cohort, secret: Draws) -> str:
+    return hashlib.sha256(np.sort(row_hashes(cohort, secret)).tobytes()).hexdigest()
+
+
 class Study:
     def __init__(self, site: Site, contract: Contract, policy: Policy) -> None:
         self.site, self.contract, self.policy = site, contract, policy
@@ -78,9 +82,10 @@ class Study:
                 if is_target and not all(map(dataset.table.has, roles)):
                     raise Refusal(Code.NOT_A_TRIAL)
                 if key not in drawn:
-                    cohort = dataset.cohort(rows, label)
-                    hashes = row_hashes(cohort, secret)
-                    drawn[key] = in_order_of_lots(cohort, hashes, secret), np.sort(hashes)
+                    everyone = dataset.cohort(rows, label).randomised()
+                    hashes = row_hashes(everyone, secret)
+                    cohort = in_order_of_lots(everyone, hashes, secret).split()
+                    drawn[key] = cohort, np.sort(hashes[everyone.observed])
                 self.trials[label][digest] = self._population(rows, *drawn[key], secret)
             except Refusal as refusal:
                 self.absent[label][digest] = refusal
@@ -93,10 +98,10 @@ class Study:
         blur = Blur(cohort, secret, values)
         published = self.site.published
         excluded = cohort.lost, cohort.incomplete, [f"{total:.9e}" for total in cohort.totals]
+        others = [_digest(cohort.unobserved, secret)] if cohort.unobserved else []
         version = blur.fresh(
-            "version", *excluded, cohort.repeats, is_published(rows, published)
+            "version", *excluded, cohort.repeats, is_published(rows, published), *others
         ).name
-        released, chance = overview(Exit(blur, self.policy), version, published)
-        return Population(
-            replace(cohort, chance=chance, shown=released.shown), hashes, blur, released
-        )
+        released, chances = overview(Exit(blur, self.policy), version, published)
+        everyone = replace(cohort.randomised(), chance=chances, shown=released.shown)
+        return Population(everyone.split(), hashes, blur, released)

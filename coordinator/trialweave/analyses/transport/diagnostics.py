@@ -151,7 +151,7 @@ def _missing_covariates(setting: Setting, of_target: bool) -> Iterator[str]:
     if of_target and excluded >= _NOTABLE_LOSS * people:
         yield (
             f"{excluded / people:.0%} of the target's people lack a covariate and are left out, "
-            'which changes the target. missing_covariates = "predict" keeps them.'
+            'which changes the target. missing_covariates = "keep" keeps them.'
         )
     summaries = [each for name, each in setting.summaries(of_target).items() if name in used]
     shares = {
