@@ -90,7 +90,7 @@ def simulate(design, rows, random, n):
         outcome, event = np.minimum(time, censored), time < censored
     people, blank, covariates = np.arange(n), np.zeros(n), x[:, None][:, : len(rows.covariates)]
     columns = people, arm, outcome, covariates, event, people, 0 * people, blank, blank
-    return Cohort(rows, *columns, lost=(0, 0), incomplete=(0, 0))
+    return Cohort(rows, *columns, competing=blank > 0, lost=(0, 0), incomplete=(0, 0))
 
 
 class Shortcut(Federation):

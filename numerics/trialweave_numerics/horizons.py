@@ -3,7 +3,8 @@
 import numpy as np
 
 from trialweave_numerics.regression import with_intercept
-from trialweave_numerics.survival import kaplan_meier, pseudo_values
+from trialweave_protocol.outcomes.curves import horizon_values, kaplan_meier
+from trialweave_protocol.regression_models import Measure
 from trialweave_protocol.wire import Flags, Floats
 
 _SIGNIFICANCE = 0.01  # of the covariates in censoring, short of which there is one stratum
@@ -11,23 +12,18 @@ _MOST_STRATA = 8
 _FEWEST_FOLLOWED = 5  # to the horizon, in each stratum
 
 
-def horizon_values(
-    time: Floats, event: Flags, columns: Floats, horizon: float, restricted_mean: bool
+def stratified_values(
+    time: Floats, event: Flags, competing: Flags, columns: Floats, horizon: float, measure: Measure
 ) -> Floats:
     """One arm's pseudo-values, taken within strata of like risk of being censored.
 
     Pseudo-values are unbiased only among people who are censored alike.
     """
     values = np.empty(len(time))
-    for stratum in _censoring_strata(time, event, columns, horizon):
-        own = time[stratum], event[stratum]
-        values[stratum] = pseudo_values(*own, horizon)
-        if not restricted_mean:
-            # Survival is the restricted mean's slope, which is constant up to the next time.
-            later = own[0][own[0] > horizon].min(initial=2 * horizon)
-            values[stratum] = (pseudo_values(*own, later) - values[stratum]) / (later - horizon)
+    for own in _censoring_strata(time, event | competing, columns, horizon):
+        values[own] = horizon_values(time[own], event[own], competing[own], horizon, measure)
     # Without censoring these are the outcomes themselves, which rounding error must not hide.
-    return values.round(9 - restricted_mean * int(np.log10(horizon)))
+    return values.round(9 - int(np.log10(max(np.abs(values).max(), 1))))
 
 
 def _censoring_strata(time: Floats, event: Flags, columns: Floats, horizon: float) -> list[Flags]:

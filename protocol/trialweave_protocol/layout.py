@@ -47,6 +47,24 @@ def has_pseudo_values(rows: CohortDefinition) -> bool:
     return rows.kind.has_follow_up and rows.family == "linear"
 
 
+def pseudo_range(rows: CohortDefinition) -> float:
+    """The most that the mean of pseudo-values can be: the horizon, or a chance of 1."""
+    return (rows.model.horizon or 1.0) if rows.measure == "restricted-mean-difference" else 1.0
+
+
+def pseudo_part(rows: CohortDefinition) -> float | None:
+    """What one event moves their total by. A part taken from the rows would date a lone event."""
+    if not has_pseudo_values(rows):
+        return None
+    return pseudo_range(rows) / (2 if rows.measure == "restricted-mean-difference" else 1)
+
+
+def event_sign(rows: CohortDefinition) -> int:
+    """The gate shifts events, and an event lowers survival. With the wrong sign, the noise in an
+    estimate would cancel that in the count of events."""
+    return -1 if rows.measure in ("restricted-mean-difference", "survival-difference") else 1
+
+
 def model_names(rows: CohortDefinition) -> list[str]:
     return [OVERALL, *[MODERATED] * bool(rows.moderators), *[DIFFERENCES] * has_differences(rows)]
 

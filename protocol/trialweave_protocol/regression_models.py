@@ -16,7 +16,15 @@ Measure = Literal[
     "risk-difference",
     "log-hazard-ratio",
     "restricted-mean-difference",
+    "survival-difference",
+    "cumulative-incidence-difference",
 ]
+# Differences between means of pseudo-values, which need a horizon.
+AT_A_HORIZON: tuple[Measure, ...] = (
+    "restricted-mean-difference",
+    "survival-difference",
+    "cumulative-incidence-difference",
+)
 
 
 def _ascending(knots: tuple[float, ...]) -> tuple[float, ...]:

@@ -81,6 +81,9 @@ ScalesDiffer = Annotated[
 ]
 Unit = Annotated[str | None, Field(description="The unit, which each site.toml must confirm.")]
 Missing = Annotated[Values, Field(description="Codes that stand for a missing value.")]
+Competing = Annotated[
+    Values, Field(description="Values of `status` for an event that rules out the one of interest.")
+]
 
 
 def _require_distinct(*groups: Sequence[Value] | Range | None) -> None:
@@ -161,11 +164,14 @@ class Component(Section):
     status: str | None = Field(default=None, description="For survival, the column of events.")
     event: Selection = Field(description="Values, or a range, of an event.")
     no_event: Selection = Field(description="Values, or a range, of none.")
+    competing: Competing = ()
     missing: Missing = ()
 
     @model_validator(mode="after")
     def _values_differ(self) -> Self:
-        _require_distinct(self.event, self.no_event, self.missing)
+        if self.competing and not self.status:
+            raise ValueError("competing goes with `status`, in a survival outcome")
+        _require_distinct(self.event, self.no_event, self.competing, self.missing)
         return self
 
 
@@ -177,6 +183,7 @@ class Outcome(Section):
     status: str | None = Field(default=None, description="For survival, the column of events.")
     event: Selection | None = Field(default=None, description="Values, or a range, of an event.")
     no_event: Selection | None = Field(default=None, description="Values, or a range, of none.")
+    competing: Competing = ()
     missing: Missing = ()
     unit: Unit = None
     clip: tuple[float, float] | None = Field(
@@ -196,8 +203,11 @@ class Outcome(Section):
                 raise ValueError('any_of needs type = "binary", or "survival" and each `status`')
             coding = {"event": (1,), "no_event": (0,), "missing": ()}
             coding |= {"status": f"{self.column} event"} if timed else {}  # type: ignore[dict-item]
-            if any(getattr(self, key) not in (None, value) for key, value in coding.items()):
-                raise ValueError("status, event, no_event and missing belong inside any_of")
+            coding |= {"competing": (2,) * any(each.competing for each in self.any_of)}
+            if any(getattr(self, key) not in (None, (), value) for key, value in coding.items()):
+                raise ValueError(
+                    "status, event, no_event, competing and missing belong inside any_of"
+                )
             self.__dict__.update(coding)
         return self
 
@@ -218,7 +228,7 @@ class Outcome(Section):
         KINDS[self.type].validate(self)
         if self.clip and self.clip[0] >= self.clip[1]:
             raise ValueError("clip must be [low, high], with low below high")
-        _require_distinct(self.event, self.no_event, self.missing)
+        _require_distinct(self.event, self.no_event, self.competing, self.missing)
         return self
 
 

@@ -3,6 +3,7 @@ import pytest
 
 from trialweave_numerics.likelihoods import Outcomes, expand
 from trialweave_numerics.survival import kaplan_meier, pseudo_values, restricted_mean
+from trialweave_protocol.outcomes.curves import incidence
 
 
 def tied_times(seed, n=25):
@@ -37,3 +38,15 @@ def test_score_and_information_are_the_likelihoods_derivatives(family, efron):
         above, below = (expand(design, outcomes, point + sign * nudge) for sign in (1, -1))
         assert here.score[column] == pytest.approx((above.value - below.value) / 2e-5)
         assert here.information[column] == pytest.approx((below.score - above.score) / 2e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_influence_on_incidence_is_the_derivative_in_a_persons_weight(seed):
+    time, ended = tied_times(seed)
+    event, at = ended & (np.arange(25) % 3 > 0), np.array([0, 2.5, 5, 8, 12])
+    weights = np.random.default_rng(seed).uniform(0.5, 2, 25)
+    values, influence = incidence(time, event, ended & ~event, at, weights)
+    nudged = [
+        incidence(time, event, ended & ~event, at, weights * w)[0] for w in 1 + np.eye(25) / 1e6
+    ]
+    assert influence == pytest.approx((nudged - values) * 1e6, abs=1e-6)

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from simulated import plan, trial
 
+from simulated import plan, trial
 from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.policies import POLICIES

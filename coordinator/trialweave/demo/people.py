@@ -105,6 +105,9 @@ def _outcome(outcome: Outcome, signal: Floats, design: Design, random: Generator
     codes = np.where(
         happened, *(_among(each, n, random) for each in (outcome.event, outcome.no_event))
     )
+    if outcome.competing:
+        competed = ~happened & (random.random(n) < 0.25)
+        codes = np.where(competed, _among(outcome.competing, n, random), codes)
     return {outcome.status or outcome.column: np.where(lost, None, codes), **times}
 
 

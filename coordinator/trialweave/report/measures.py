@@ -35,7 +35,7 @@ class Measure:
         words = measure.replace("-", " ").replace("_", " ")
         if words.startswith("log ") and "ratio" in words.split():
             return cls(words.removeprefix("log "), ratio=True)
-        if words in ("risk difference", "survival difference"):
+        if words in ("risk difference", "survival difference", "cumulative incidence difference"):
             return cls(words, factor=100, unit="percentage points")
         return cls(
             words, unit=unit if words in ("mean difference", "restricted mean difference") else None

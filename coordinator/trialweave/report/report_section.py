@@ -79,6 +79,22 @@ class ReportSection:
         time = significant(extra(self.result, "horizon") or 0, 6)
         return f"{time} {unit}" if unit else f"time {time}"
 
+    @property
+    def competing(self) -> bool:
+        return bool(self.outcome and self.outcome.competing and self.result.sites_used)
+
+    @property
+    def at_horizon(self) -> str:
+        """What is compared between the arms, where the measure is of pseudo-values."""
+        events = "the event and of competing events" if self.competing else "the event"
+        return {
+            "survival difference": f"chance of being free of {events} at {self.horizon}",
+            "restricted mean difference": f"mean time free of {events} up to {self.horizon}"
+            if self.competing
+            else f"mean event-free time up to {self.horizon}",
+            "cumulative incidence difference": f"chance of having the event by {self.horizon}",
+        }.get(self.measure.name, "")
+
     @cached_property
     def measure(self) -> Measure:
         return Measure.named(self.result.measure, extra(self.outcome, "unit"))
@@ -208,7 +224,8 @@ class ReportSection:
         return [f"{sentence}."]
 
     def effect(self, estimate: Estimate, setting: str) -> str:
-        figures = f"{self.measure.name} {self.measure.phrase(estimate)}"
+        cause = "cause-specific " * (self.competing and self.measure.ratio)
+        figures = f"{cause}{self.measure.name} {self.measure.phrase(estimate)}"
         if estimate.lower <= 0 <= estimate.upper:
             arms = " and ".join(self.arms or ["the arms"])
             return f"{setting}, there is no clear difference between {arms}: {figures}."
@@ -222,10 +239,10 @@ class ReportSection:
             "odds ratio": "the odds of the event were",
             "risk ratio": "the risk of the event was",
             "risk difference": "the risk of the event was",
-            "hazard ratio": "the hazard of the event was",
-            "survival difference": f"the chance of being free of the event at {self.horizon} was",
-            "restricted mean difference": f"the mean event-free time up to {self.horizon} was",
+            "hazard ratio": f"the {'cause-specific ' * self.competing}hazard of the event was",
         }
+        if self.at_horizon:
+            return f"the {self.at_horizon} was"
         column = self.outcome.column if self.outcome and self.result.sites_used else "the outcome"
         return quantities.get(self.measure.name, f"{column} was")
 

@@ -35,7 +35,9 @@ def outcome_definition(outcome: Outcome) -> str:
         return f"The outcome is {outcome.column}{_clipping(outcome)}."
     time = f", and the time is {outcome.column}" if outcome.status else ""
     column = outcome.status or outcome.column
-    return f"The event is that {column} is {selection(outcome.event)}{time}."
+    competing = f" A competing event is that {column} is {selection(outcome.competing)}."
+    sentence = f"The event is that {column} is {selection(outcome.event)}{time}."
+    return sentence + competing * bool(outcome.competing)
 
 
 def _clipping(outcome: Outcome) -> str:
@@ -52,7 +54,8 @@ def dictionary(plan: Plan) -> Iterator[Part]:
             coding += f"; chance of treatment {significant(treatment.probability)}"
         rows.append([treatment.column, "treatment", coding, "", selection(treatment.missing)])
     for outcome in filter(None, [plan.outcome, *(each.outcome for each in plan.analyses.values())]):
-        coding = _codes({"event": outcome.event, "no event": outcome.no_event})
+        events = {"event": outcome.event, "competing event": outcome.competing}
+        coding = _codes(events | {"no event": outcome.no_event})
         if outcome.status:
             coding = f"time, with {outcome.status} for {coding}"
         cells = [coding or _number(outcome) + _clipping(outcome), outcome.unit or ""]

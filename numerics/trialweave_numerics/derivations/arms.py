@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
-from trialweave_protocol.layout import OVERALL, has_pseudo_values
+from trialweave_protocol.layout import OVERALL, has_pseudo_values, pseudo_part
 from trialweave_protocol.operations.arms import FEWEST_IN_AN_ARM, ArmScores, CompareArms
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
@@ -73,8 +73,8 @@ class SiteRows:
     @cached_property
     def part(self) -> float:
         """One person's in the outcome, in units."""
-        if has_pseudo_values(self.rows):
-            return max((self.rows.model.horizon or 0) / 2 / self.unit, 2)
+        if part := pseudo_part(self.rows):
+            return max(part / self.unit, 2)
         if self.rows.kind.has_events:
             return 1 / min(self.unit, 1)
         sds = [sd for name in self.contrasts for sd in self.overviews[name].sds if sd]

@@ -15,7 +15,10 @@ from trialweave_protocol.layout import (
     MODERATED,
     OVERALL,
     REGRESSED,
+    event_sign,
     has_pseudo_values,
+    pseudo_part,
+    pseudo_range,
 )
 from trialweave_protocol.operations.products import Form
 from trialweave_protocol.wire import Floats
@@ -70,7 +73,8 @@ class Model:
         large = [name for name, each in evidence.trials.items() if each.overview.large]
         if has_pseudo_values(self.rows):
             risks = np.array([evidence.risks(name)[0] for name in large or [""]])
-            levels = (self.rows.model.horizon or 0) * (1 - risks / 2)
+            sign, part = event_sign(self.rows), pseudo_part(self.rows) or 0
+            levels = (sign < 0) * pseudo_range(self.rows) + sign * part * risks
         elif kind.has_events:
             risks = np.array([evidence.risks(name)[0] for name in large or [""]])
             logistic = self.rows.family == "logistic"

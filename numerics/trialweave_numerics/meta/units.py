@@ -14,6 +14,8 @@ from trialweave_protocol.layout import (
     TREATMENT,
     key_of,
     number_terms,
+    pseudo_part,
+    pseudo_range,
 )
 from trialweave_protocol.operations.products import Point
 from trialweave_protocol.regression_models import spline_columns
@@ -76,8 +78,8 @@ class Units:
     @property
     def _event_square(self) -> float:
         """An event costs up to the whole horizon, so its square would otherwise date a lone one."""
-        horizon = self.rows.model.horizon
-        return horizon**2 / 2 if horizon else float(self.rows.kind.has_events)
+        part = pseudo_part(self.rows)
+        return part * pseudo_range(self.rows) if part else float(self.rows.kind.has_events)
 
     @property
     def _widest(self) -> float:
@@ -119,7 +121,7 @@ class Units:
             variances = risks * (1 - risks * (stack.family == "logistic"))
             return 1 / dispersion, sizes * variances / dispersion
         part = 2 * np.sqrt(dispersion) if rows.kind.has_scale else 1.0
-        return max(part, (rows.model.horizon or 0) / 2) / dispersion, sizes / dispersion
+        return max(part, pseudo_part(rows) or 0) / dispersion, sizes / dispersion
 
     @cached_property
     def _treated_share(self) -> float:

@@ -118,7 +118,8 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
         found = found.clip(-_LARGEST * limits, _LARGEST * limits)
     length = (found - current) @ information @ (found - current) / dispersion
     coefficients = (start + found).reshape(2, width).T
-    events = setting.comparison.rows.kind.has_events and not setting.recipe.restricted_mean
+    rows = setting.comparison.rows
+    events = rows.kind.has_events and rows.measure != "restricted-mean-difference"
     tolerance = _SETTLED if exact else _NEARLY_SETTLED
     return Fitted(
         models.model_copy(update={"coefficients": coefficients}),

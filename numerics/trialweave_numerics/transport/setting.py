@@ -15,7 +15,7 @@ import numpy as np
 from trialweave_numerics.derivations.describe import outcome_sd
 from trialweave_numerics.transport.populations import Comparison, Population, categories_of
 from trialweave_protocol.features import Feature, Features
-from trialweave_protocol.layout import falls_short
+from trialweave_protocol.layout import falls_short, pseudo_range
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.base import Request, TotalRequest
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
@@ -193,8 +193,7 @@ class Setting:
         """Its usual value and one person's part. NaN where nothing public gives a scale."""
         rows, large = self.comparison.rows, [self.trials[name] for name in self.large]
         if rows.model.horizon:
-            unit = rows.model.horizon if self.recipe.restricted_mean else 1.0
-            return unit / 2, unit
+            return pseudo_range(rows) / 2, pseudo_range(rows)
         if rows.kind.has_events:
             events = sum(sum(each.events) for each in large)
             return float(np.clip((events + 1) / (sum(self.large.values()) + 2), 1e-3, 0.999)), 1.0

@@ -73,7 +73,6 @@ class Recipe(Wire):
     learners: tuple[Candidate, ...]
     folds: int
     pooling: Pooling
-    restricted_mean: bool = False  # the time event-free up to the horizon, not survival to it
     table: Published | None = None
 
     @property

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.regression_models import Family, Measure
-from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
     from trialweave_protocol.variables import Outcome
@@ -26,6 +26,8 @@ class OutcomeKind(ABC):
         """Raise `ValueError` unless the plan's keys suit this type."""
         if self.has_follow_up != (outcome.status is not None):
             raise ValueError('type = "survival" goes with `status`, the column that marks events')
+        if outcome.competing and not self.has_follow_up:
+            raise ValueError('competing needs type = "survival"')
         coded = [each is not None for each in (outcome.event, outcome.no_event)]
         if not self.has_events and any(coded):
             raise ValueError('event and no_event need type = "binary" or "survival"')
@@ -51,9 +53,3 @@ class OutcomeKind(ABC):
     @abstractmethod
     def person_part(self, summands: Floats) -> float:
         """How far one person moves that total."""
-
-    def pseudo_outcome(
-        self, outcome: Floats, event: Flags, arm: Integers, horizon: float | None = None
-    ) -> Floats:
-        """A number for each person, which a learner or a linear model can take as the outcome."""
-        return outcome

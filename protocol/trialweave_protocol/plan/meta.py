@@ -12,11 +12,11 @@ from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
-from trialweave_protocol.regression_models import Knots, Measure, Model
+from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Measure, Model
 from trialweave_protocol.variables import CohortDefinition, OutcomeType
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
-_ONLY_ROBUST = ("log-risk-ratio", "risk-difference", "restricted-mean-difference")
+_ONLY_ROBUST = ("log-risk-ratio", "risk-difference", *AT_A_HORIZON)
 
 
 class MetaAnalysis(Options):
@@ -88,8 +88,8 @@ class Regression(MetaAnalysis):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.measure == "restricted-mean-difference" and not self.horizon:
-            raise ValueError("a restricted mean needs `horizon`, in the outcome's unit of time")
+        if self.measure in AT_A_HORIZON and not self.horizon:
+            raise ValueError(f"{self.measure} needs `horizon`, in the outcome's unit of time")
         if self.variance == "model" and self._needs_robust:
             cause = "cluster" if self.cluster else self.measure
             raise ValueError(f'{cause} needs robust variances; remove variance = "model"')

@@ -12,6 +12,7 @@ _SPELLINGS = {
     "odds-ratio": "log-odds-ratio",
     "risk-ratio": "log-risk-ratio",
     "hazard-ratio": "log-hazard-ratio",
+    "cumulative-incidence": "cumulative-incidence-difference",
     "rmst": "restricted-mean-difference",
     "restricted-mean": "restricted-mean-difference",
     "restricted-mean-survival": "restricted-mean-difference",

@@ -23,11 +23,16 @@ from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
+from trialweave_protocol.regression_models import AT_A_HORIZON
 from trialweave_protocol.sections import OneOrMore, spelt, suggest
 from trialweave_protocol.variables import CohortDefinition
 
 Measure = Literal[
-    "mean-difference", "risk-difference", "survival-difference", "restricted-mean-difference"
+    "mean-difference",
+    "risk-difference",
+    "survival-difference",
+    "restricted-mean-difference",
+    "cumulative-incidence-difference",
 ]
 
 # These need neither scikit-learn's import nor a compiler, each of which outlasts the analysis.
@@ -75,7 +80,7 @@ class Transport(Options):
         default=(), description="Categories within whose levels the effect is also given."
     )
     measure: Annotated[Measure, AnySpelling] | None = Field(
-        default=None, description="For survival, a difference in survival or in restricted mean."
+        default=None, description="For survival, which difference at the horizon."
     )
     horizon: PositiveFloat | None = Field(
         default=None, description="The time at which survival is compared."
@@ -129,10 +134,6 @@ class Transport(Options):
         return tuple(dict.fromkeys(self.learners or DEFAULT_LEARNERS))
 
     @property
-    def restricted_mean(self) -> bool:
-        return self.measure == "restricted-mean-difference"
-
-    @property
     def textbook(self) -> bool:
         """Whether it is one of Zhang's estimators, to which `auto` adds nothing."""
         return not self.candidates or self.weights in ("logistic", "learned")
@@ -178,8 +179,10 @@ class Transport(Options):
             )
         if self.table:
             self.table.moments(rows.covariates)
-        self.measure_of(rows)
-        return rows
+        measure = self.measure_of(rows)
+        if not self.horizon:
+            return rows
+        return rows.model_copy(update={"model": rows.model.model_copy(update={"measure": measure})})
 
     def measure_of(self, rows: CohortDefinition) -> str:
         """The name of the difference that is estimated. A ratio is given beside it."""
@@ -187,7 +190,10 @@ class Transport(Options):
             raise ValueError("a survival outcome needs `horizon`, in the outcome's unit of time")
         offered = ["risk-difference" if rows.binary else "mean-difference"]
         if rows.survival:
-            offered = ["survival-difference", "restricted-mean-difference"]
+            first = (
+                "cumulative-incidence" if rows.outcome and rows.outcome.competing else "survival"
+            )
+            offered = list(dict.fromkeys([f"{first}-difference", *AT_A_HORIZON]))
         if self.measure not in (None, *offered):
             raise ValueError(f"this outcome's measure is {' or '.join(map(repr, offered))}")
         return self.measure or offered[0]
@@ -215,7 +221,6 @@ class Transport(Options):
             learners=self.candidates,
             folds=self.folds,
             pooling=self.pooling,
-            restricted_mean=self.restricted_mean,
             table=table,
         )
 

@@ -8,11 +8,22 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from trialweave_numerics.samples import Sample
+from trialweave_protocol.outcomes.curves import horizon_values
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 Result = TypeVar("Result")
-_PER_PERSON = "people", "arm", "outcome", "event", "cluster", "stratum", "lot", "chance"
+_PER_PERSON = (
+    "people",
+    "arm",
+    "outcome",
+    "event",
+    "competing",
+    "cluster",
+    "stratum",
+    "lot",
+    "chance",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Cohort:
     # Uniform from 0 to 1, by a keyed hash of the person's own row, or of their cluster. For folds.
     lot: Floats
     chance: Floats  # of arm 1, from the plan or from released counts, and so safe in a steered sum
+    competing: Flags  # whose time is that of a competing event. Their `event` is false
     weight: Floats | None = None  # where the rows name sampling weights
     # By arm, the people who were randomised but lack the outcome, and those who lack a covariate.
     lost: tuple[int, ...] = ()
@@ -112,8 +124,17 @@ class Cohort:
     def follow_up(self) -> Integers:
         """By arm, the people followed to the horizon, and then those censored before it."""
         followed = self.outcome >= (self.rows.model.horizon or 0)
-        groups = followed, ~followed & ~self.event
+        groups = followed, ~followed & ~self.event & ~self.competing
         return np.concatenate([np.bincount(self.arm[g], minlength=self.rows.arms) for g in groups])
+
+    def pseudo_values(self) -> Floats:
+        """For the rows' measure at their horizon. Each depends on the others in the arm."""
+        values, horizon = np.empty(len(self)), self.rows.model.horizon
+        assert horizon
+        for own in self.arm == np.unique(self.arm)[:, None]:
+            arm = self.outcome[own], self.event[own], self.competing[own]
+            values[own] = horizon_values(*arm, horizon, self.rows.measure)
+        return values
 
     def folds(self, count: int) -> Integers:
         return (self.lot * count).astype(np.intp)

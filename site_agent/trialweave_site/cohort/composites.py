@@ -17,6 +17,7 @@ from trialweave_tables.coding import classify, converted, measured
 def composed(table: Table, outcome: Outcome, factors: Mapping[str, float]) -> Table:
     """A table of the outcome's `column` and `status`, with 1 for an event and 0 for none.
 
+    A competing event that came first is 2.
     `factors` convert the components' columns to the plan's units.
     """
     events = np.array([_events(table, each, factors) for each in outcome.any_of])
@@ -27,8 +28,9 @@ def composed(table: Table, outcome: Outcome, factors: Mapping[str, float]) -> Ta
         time = np.where(np.isnan(events), np.nan, times).min(axis=0, initial=np.inf)
         # Once one component's follow-up ends, a later event of another may not be the first.
         happened = ((events == 1) & (times == time)).any(axis=0)
-        known = np.isfinite(time)
-        columns = {outcome.column: np.where(known, time, np.nan), outcome.status: 1.0 * happened}
+        competed = ((events == 2) & (times == time)).any(axis=0)
+        known, status = np.isfinite(time), np.where(happened, 1.0, 2.0 * competed)
+        columns = {outcome.column: np.where(known, time, np.nan), outcome.status: status}
     else:
         columns = {outcome.column: np.where((events == 1).any(axis=0), 1, events.sum(axis=0))}
     if not len(table):
@@ -40,10 +42,17 @@ def composed(table: Table, outcome: Outcome, factors: Mapping[str, float]) -> Ta
 
 def _events(table: Table, component: Component, factors: Mapping[str, float]) -> Floats:
     column = component.status or component.column
-    cure = "List it under `event`, `no_event` or `missing` in the plan's `any_of`."
+    keys = "`event`, `no_event`" + ", `competing`" * bool(component.status)
+    cure = f"List it under {keys} or `missing` in the plan's `any_of`."
     own = converted(table, column, factors[column], component.missing)
-    classes = classify(own, column, [component.event, component.no_event], component.missing, cure)
-    return np.where(classes < 0, np.nan, classes == 0)
+    return status_of(own, column, component, cure)
+
+
+def status_of(table: Table, column: str, coding: Component | Outcome, cure: str) -> Floats:
+    """1 for an event, 0 for none, 2 for a competing event, and NaN where it is missing."""
+    selections = [coding.event or (), coding.competing, coding.no_event or ()]
+    classes = classify(table, column, selections, coding.missing, cure)
+    return np.where(classes < 0, np.nan, np.array([1, 2, 0])[classes.clip(0)])
 
 
 def _times(table: Table, component: Component, factors: Mapping[str, float]) -> Floats:

@@ -10,18 +10,19 @@ import pandas as pd
 
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.outcomes import KINDS
+from trialweave_protocol.outcomes.curves import snapped
 from trialweave_protocol.variables import CohortDefinition, Covariate, Outcome, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.checks.repeats import repeated_ids, repeated_rows
 from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.cohort.composites import composed
+from trialweave_site.cohort.composites import composed, status_of
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.cohort.people import require_one_row_each
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, fold_name, number_of
-from trialweave_tables.coding import classify, converted, covariate_matrix, measured, selected
+from trialweave_tables.coding import converted, covariate_matrix, measured, selected
 
 _ENOUGH_TO_SAY_NOT_COLLECTED = 11  # the largest k
 _ODD = 0x9E3779B1  # mixes several columns' hashes
@@ -124,6 +125,7 @@ class Dataset:
         unusable = np.any([lost, *needed.values()], axis=0)
         self._require_collected(rows, label, needed)
         if horizon := rows.model.horizon:
+            outcome = snapped(outcome, [horizon], rows, self._factors(rows))
             status, outcome = status * (outcome <= horizon), np.minimum(outcome, horizon)
 
         def by_arm(among: Flags) -> Integers:
@@ -137,6 +139,7 @@ class Dataset:
         blank, summands = np.zeros(len(people)), rows.kind.summand(outcome, status == 1)
         cohort = Cohort(
             *(rows, people, arm, outcome, covariates, status == 1, cluster, stratum, blank, blank),
+            competing=status == 2,
             weight=weight,
             lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
@@ -183,19 +186,18 @@ class Dataset:
         return np.bincount(arms[arms >= 0], minlength=rows.arms)[: rows.arms]
 
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
-        """The outcome or time, and whether the event happened."""
+        """The outcome or time, and the status as `status_of` codes it."""
         status, factor = np.zeros(len(table)), self.variable(outcome.column).multiply
         if outcome.any_of:
             factors = {name: self.variable(name).multiply for name in outcome.columns}
             table, factor = composed(table, outcome, factors), 1
         if outcome.event is not None and outcome.no_event is not None:
-            cure = "List it under `event`, `no_event` or `missing` in the plan's outcome."
-            column, selections = outcome.status or outcome.column, [outcome.event, outcome.no_event]
-            own = table
+            keys = "`event`, `no_event`" + ", `competing`" * bool(outcome.status)
+            cure = f"List it under {keys} or `missing` in the plan's outcome."
+            column, own = outcome.status or outcome.column, table
             if not outcome.any_of:
                 own = converted(table, column, self.variable(column).multiply, outcome.missing)
-            classes = classify(own, column, selections, outcome.missing, cure)
-            status = np.where(classes < 0, np.nan, classes == 0)
+            status = status_of(own, column, outcome, cure)
         if not KINDS[outcome.type].has_scale:
             return status, status
         missing = _of_times(table, outcome) if outcome.status else outcome.missing

@@ -32,7 +32,7 @@ class Design:
         effects = [by_arm * (cohort.arm == arm) for arm in range(1, rows.arms)]
         values = cohort.outcome
         if has_pseudo_values(rows):
-            values = rows.kind.pseudo_outcome(values, cohort.event, cohort.arm, rows.model.horizon)
+            values = cohort.pseudo_values()
         outcomes = Outcomes(
             rows.family,
             values,

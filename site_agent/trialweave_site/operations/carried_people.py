@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from trialweave_numerics.horizons import horizon_values
+from trialweave_numerics.horizons import stratified_values
 from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.membership import Ratio
@@ -43,10 +43,10 @@ class People:
             cohort.memory[People] = features.digest(), design
         outcome = cohort.outcome
         if horizon := cohort.rows.model.horizon:
-            key = horizon_values, features.digest(exclude={"listed"}), recipe.restricted_mean
+            key = stratified_values, features.digest(exclude={"listed"})
             if key not in cohort.memory:
                 terms = design[:, 1 : 1 + len(features.centres)]
-                cohort.memory[key] = _at_horizon(cohort, terms, horizon, recipe.restricted_mean)
+                cohort.memory[key] = _at_horizon(cohort, terms, horizon)
             outcome = cohort.memory[key]
         own = cohort if kept.all() else cohort.take(kept)
         return cls(own, kept, take_rows(design, kept), outcome[kept])
@@ -132,9 +132,9 @@ def _filled(design: Floats, lines: int) -> Floats:
     return design
 
 
-def _at_horizon(cohort: Cohort, terms: Floats, horizon: float, restricted_mean: bool) -> Floats:
+def _at_horizon(cohort: Cohort, terms: Floats, horizon: float) -> Floats:
     values = np.empty(len(cohort))
     for arm in filter(np.any, (cohort.treated, ~cohort.treated)):
-        time, event = cohort.outcome[arm], cohort.event[arm]
-        values[arm] = horizon_values(time, event, terms[arm], horizon, restricted_mean)
+        own = cohort.outcome[arm], cohort.event[arm], cohort.competing[arm]
+        values[arm] = stratified_values(*own, terms[arm], horizon, cohort.rows.measure)
     return values

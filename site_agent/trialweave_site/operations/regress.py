@@ -11,9 +11,11 @@ from trialweave_protocol.layout import (
     OVERALL,
     cells,
     comparable_terms,
+    event_sign,
     falls_short,
     has_pseudo_values,
     number_terms,
+    pseudo_part,
     width_of,
 )
 from trialweave_protocol.operations.regress import Regress
@@ -65,7 +67,7 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     def refit(shift: Floats) -> Fit:
         if shift.any():
             values, covariance, influence = shifted_fit(
-                columns, outcomes, cohort.arm, shift, robust
+                columns, outcomes, cohort.arm, event_sign(rows) * shift, robust
             )
         else:
             values, covariance = own_effects(columns, outcomes, robust, rows.model.penalised)
@@ -77,10 +79,8 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     moderating = [rows.terms.index(term) + len(wanted) for term in rows.moderating_terms]
     overall = design.columns[:, moderating][:, wanted[1 : 1 + len(moderating)]]
     directions = np.column_stack([np.ones(len(cohort)), by_arm, overall, outcomes.centred(by_arm)])
-    # A part taken from the rows would be a lone event's time.
-    part = rows.model.horizon / 2 if rows.model.horizon and has_pseudo_values(rows) else None
     shifts = outcomes.family in ("logistic", "poisson") and not rows.cluster
-    return Estimates(directions, refit, part, covariance_shifts=shifts)
+    return Estimates(directions, refit, pseudo_part(rows), covariance_shifts=shifts)
 
 
 def _products(design: Design, model: str) -> Estimates:

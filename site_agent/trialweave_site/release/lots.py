@@ -18,8 +18,9 @@ def row_hashes(cohort: Cohort, draws: Draws) -> Hashes:
 
     Adding or removing a person therefore adds or removes one hash, and changes no other.
     """
+    status = cohort.event + 2 * cohort.competing
     columns: list[NDArray[Any]]
-    columns = [cohort.arm, cohort.cluster, cohort.stratum, cohort.event, cohort.outcome]
+    columns = [cohort.arm, cohort.cluster, cohort.stratum, status, cohort.outcome]
     columns += [*cohort.covariates.T, *([] if cohort.weight is None else [cohort.weight])]
     # Secret multipliers fold a row into one word, and a block cipher then hides the word.
     multipliers = draws.about("multipliers").words(len(columns)) | np.uint64(1)

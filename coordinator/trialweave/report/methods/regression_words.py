@@ -40,6 +40,8 @@ def methods(account: "RegressionSection") -> list[str]:
         ]
     if result.horizon and account.measure.name == "hazard ratio":
         sentences.append(f"Follow-up was censored at {account.horizon}.")
+    if account.competing and account.measure.name == "hazard ratio":
+        sentences.append("Hazard ratios are cause-specific: a competing event ended follow-up.")
     return [*sentences, "People who lacked any of the model's variables were excluded."]
 
 
@@ -58,9 +60,9 @@ def _model(account: "RegressionSection") -> str:
         "odds ratio": "logistic regression",
         "risk ratio": "Poisson regression",
         "hazard ratio": f"Cox regression ({options.ties.title()}'s method for ties)",
-        "restricted mean difference": "linear regression of jackknife pseudo-values of the "
-        f"restricted mean survival time up to {account.horizon}",
     }.get(account.measure.name, "linear regression")
+    if account.at_horizon:
+        model += f" of pseudo-values of the {account.at_horizon}"
     names = list(dict.fromkeys(options.moderators + options.adjust))
     penalty = " with Firth's penalty" * (extra(options, "penalty") == "firth")
     return f"{model}{penalty}" + (f", adjusted for {listed(names)}" if names else "")
@@ -184,7 +186,7 @@ def assumptions(account: "RegressionSection") -> list[str]:
         lines.append(f"The {scale} changes in a straight line with {listed(straight)}.")
     if account.measure.name == "hazard ratio":
         lines.append("Hazards are proportional, and censoring is unrelated to prognosis.")
-    if account.measure.name == "restricted mean difference":
+    if account.at_horizon:
         lines.append("Within an arm, censoring is unrelated to prognosis and to the covariates.")
     if account.result.published:
         lines.append("The published trials are a fair sample of those that were run.")

@@ -110,8 +110,7 @@ class TransportSection(ReportSection):
                 "strata and clusters were not allowed for."
             )
         if result.horizon:
-            what = "the restricted mean up to" if options.restricted_mean else "survival to"
-            sentences.append(f"Times became jackknife pseudo-values of {what} {self.horizon}.")
+            sentences.append(f"Times became pseudo-values of the {self.at_horizon}.")
         if not result.together:
             return [*sentences, "Each trial was transported by itself, and the results combined."]
         return [*sentences, self._outcome_models(), *self._weighting(), *self._combining()]

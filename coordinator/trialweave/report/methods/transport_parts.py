@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 
 from trialweave.report.figures.balance import OverlapPlot, love_plot
 from trialweave.report.figures.intervals import interval_plot
-from trialweave.report.formats import Shown, decimals_for, number, p_clause, percent, significant
+from trialweave.report.formats import (
+    Shown,
+    capitalised,
+    decimals_for,
+    number,
+    p_clause,
+    percent,
+    significant,
+)
 from trialweave.report.measures import Measure
 from trialweave.report.parts import LONG, Part
 from trialweave.report.tables import Table
@@ -21,11 +29,8 @@ def outcomes(account: "TransportSection") -> Iterator[Part]:
     for key, each in result.estimates.items():
         arms = [show(mean, measure.precision(each)) for mean in (each.treated, each.control)]
         rows.append([account.label(key), *arms, _ratio(each.ratio)])
-    quantity = {
-        "risk-difference": "Risk of the event",
-        "survival-difference": f"Chance of being free of the event at {account.horizon}",
-        "restricted-mean-difference": f"Mean event-free time up to {account.horizon}",
-    }.get(result.measure, "Mean outcome")
+    plain = "Risk of the event" if result.measure == "risk-difference" else "Mean outcome"
+    quantity = capitalised(account.at_horizon or plain)
     table = Table.of(["Estimator", "Treated", "Control", "Ratio (95% CI)"], rows)
     yield Part(f"{quantity}, by arm", table)
     if groups := result.subgroups.values():

@@ -1,0 +1,87 @@
+"""Measures at a horizon, with and without competing events."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from simulated import analyse
+from trialweave_protocol.variables import Outcome
+
+TIMED = {"column": "time", "type": "survival", "status": "cause", "event": 1, "no_event": 0}
+COMPETING = TIMED | {"competing": 2}
+X = {"x": {"type": "number"}}
+METHODS = {
+    "two-stage": {"method": "two-stage"},
+    "one-stage": {"method": "one-stage", "effects": "common"},
+    "network": {"method": "network"},
+    "transport": {"method": "transport", "target": "target", "nuisance": "parametric"},
+}
+
+
+def visits(n=240, censored=False):
+    """Times are whole weeks, so many events fall on the horizon."""
+    random = np.random.default_rng(n)
+    arm = np.arange(n) % 2
+    time = np.ceil(random.exponential(8 + 5 * arm)).clip(max=20)
+    cause = random.choice([0, 1, 2], n, p=[0.2, 0.5, 0.3] if censored else [0, 0.6, 0.4])
+    columns = {"arm": arm, "time": time, "cause": cause * (time < 20), "x": random.normal(size=n)}
+    return pd.DataFrame(columns)
+
+
+def effect(rows, method="two-stage", outcome=COMPETING, **options):
+    sites = {"a": rows} | ({"target": rows[["x"]]} if method == "transport" else {})
+    result = analyse(
+        sites, covariates=X, policy="open", outcome=outcome, **METHODS[method], **options
+    )
+    return next(iter(result["estimates"].values()))["estimate"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_without_censoring_each_measure_is_a_difference_of_means(method):
+    rows = visits()
+    for measure, values in {
+        "survival-difference": rows.time > 6,
+        "cumulative-incidence-difference": (rows.time <= 6) & (rows.cause == 1),
+        "restricted-mean-difference": rows.time.clip(upper=6),
+    }.items():
+        expected = values.groupby(rows.arm).mean().diff()[1]
+        assert effect(rows, method, horizon=6, measure=measure) == pytest.approx(expected)
+
+
+def test_a_competing_event_censors_a_hazard_ratio():
+    rows = visits(censored=True)
+    assert effect(rows) == pytest.approx(effect(rows, outcome=TIMED | {"no_event": [0, 2]}))
+
+
+def test_rounding_error_does_not_move_an_event_past_the_horizon():
+    rows, options = visits(censored=True), {"measure": "cumulative-incidence-difference"}
+    assert 3 * 0.1 > 0.3
+    tenths = effect(rows.assign(time=rows.time * 0.1), horizon=0.3, **options)
+    assert tenths == pytest.approx(effect(rows, horizon=3, **options))
+
+
+def test_a_composite_ends_at_a_competing_event_unless_a_part_happens_then():
+    rows = visits(censored=True)
+    also = (rows.cause == 2) & (rows.x > 0)
+    parts = [
+        {"column": "time", "status": "cause", "event": 1, "no_event": 0, "competing": 2},
+        {"column": "later", "status": "other", "event": 1, "no_event": 0},
+    ]
+    composite = {"column": "first", "type": "survival", "any_of": parts}
+    options = {"horizon": 9, "measure": "cumulative-incidence-difference"}
+    found = effect(rows.assign(later=rows.time + ~also, other=1), outcome=composite, **options)
+    assert found == pytest.approx(effect(rows.assign(cause=rows.cause.mask(also, 1)), **options))
+    whole = Outcome.model_validate(composite)
+    assert Outcome.model_validate_json(whole.model_dump_json()) == whole
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message"),
+    [
+        (COMPETING | {"competing": 1}, "listed twice"),
+        (COMPETING | {"type": "binary", "status": None}, "competing needs"),
+    ],
+)
+def test_competing_codes_are_checked(outcome, message):
+    with pytest.raises(ValueError, match=message):
+        Outcome.model_validate(outcome)
