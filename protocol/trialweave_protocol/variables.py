@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Discriminator,
@@ -28,10 +29,13 @@ from trialweave_protocol.regression_models import (
 )
 from trialweave_protocol.sections import OneOrMore, Section
 from trialweave_protocol.wire import Floats, Wire
+from trialweave_protocol.wording import Label, Worded, by_name
 
 MOST_COVARIATES = 500
 MOST_LEVELS = 100
 MOST_ARMS = 100
+# The measures that rise as an event becomes rarer.
+_EVENT_FREE = ("restricted-mean-difference", "survival-difference")
 
 Value = str | bool | int | float
 Values = OneOrMore[Value]
@@ -100,7 +104,7 @@ _TWO_ARMS: dict[str, Any] = {
 }
 
 
-class Treatment(Section):
+class Treatment(Worded):
     """The arms that are compared. A value listed nowhere is an error."""
 
     model_config = ConfigDict(json_schema_extra={"anyOf": [_TWO_ARMS, {"required": ["arms"]}]})
@@ -121,6 +125,9 @@ class Treatment(Section):
         max_length=MOST_ARMS,
         description="In place of treated and control: each arm's values, the control first.",
     )
+    labels: dict[str, Label] | None = Field(
+        default=None, description="What the report calls each arm, by its name or value."
+    )
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
@@ -136,6 +143,8 @@ class Treatment(Section):
                 "probability is for two arms; without it, each trial's shares are used"
             )
         _require_distinct(*self.codes, self.ignore, self.missing)
+        if self.labels:
+            self.__dict__["labels"] = by_name(self.labels, self.named, "arm")
         return self
 
     @property
@@ -154,7 +163,8 @@ class Treatment(Section):
         if chance and control != next(iter(arms)):
             chance = 1 - chance
         pair = {"treated": arms[treated], "control": arms[control], "probability": chance}
-        return self.model_copy(update=pair | {"arms": {}, "ignore": (*self.ignore, *others)})
+        rest = {"arms": {}, "labels": None, "ignore": (*self.ignore, *others)}
+        return self.model_copy(update=pair | rest)
 
 
 class Component(Section):
@@ -175,7 +185,7 @@ class Component(Section):
         return self
 
 
-class Outcome(Section):
+class Outcome(Worded):
     """What the treatment is meant to change."""
 
     column: str = Field(description="The outcome's column; for survival, the time.")
@@ -194,6 +204,17 @@ class Outcome(Section):
     any_of: tuple[Component, ...] = Field(
         default=(), max_length=20, description="A composite's events. `column` is then its name."
     )
+    label: Label | None = Field(
+        default=None, description="What the report calls the outcome, or its event if it has one."
+    )
+    better: Literal["lower", "higher"] | None = Field(
+        default=None, description="Which is better for a patient. Of an event, lower means rarer."
+    )
+
+    def gain(self, measure: str) -> int:
+        """1 where an effect above zero is good, -1 where it is bad, 0 if `better` is not given."""
+        sign = {"higher": 1, "lower": -1, None: 0}[self.better]
+        return -sign if measure in _EVENT_FREE else sign
 
     @model_validator(mode="after")
     def _composite_is_coded_0_and_1(self) -> Self:
@@ -232,7 +253,7 @@ class Outcome(Section):
         return self
 
 
-class Covariate(Section):
+class Covariate(Worded):
     """A variable measured before randomisation."""
 
     type: Literal["number", "category"] = Field(description="The kind of variable.")
@@ -256,6 +277,10 @@ class Covariate(Section):
     )
     column: str | None = Field(
         default=None, description="The number that `cuts` divide, if it has another name."
+    )
+    label: Label | None = Field(default=None, description="What the report calls it.")
+    labels: dict[str, Label] | None = Field(
+        default=None, description="What the report calls each level, by its value."
     )
 
     @model_validator(mode="after")
@@ -281,6 +306,9 @@ class Covariate(Section):
         elif self.range or self.scales_differ:
             raise ValueError('range and scales_differ need type = "number"')
         _require_distinct(*self.levels, self.missing)
+        if self.labels:
+            codes = dict(zip(self.level_names, self.levels, strict=True))
+            self.__dict__["labels"] = by_name(self.labels, codes, "level")
         return self
 
     @property
@@ -299,15 +327,20 @@ class Covariate(Section):
         return np.where(np.isnan(values), np.nan, indicators).T
 
 
+_UNWORDED = AfterValidator(Worded.unworded)
+
+
 class CohortDefinition(Wire):
     """Which people an operation reads, and which of their variables.
 
     A target population has covariates alone.
     """
 
-    treatment: Treatment | None = None
-    outcome: Outcome | None = None
-    covariates: dict[str, Covariate] = Field(default={}, max_length=MOST_COVARIATES)
+    treatment: Annotated[Treatment, _UNWORDED] | None = None
+    outcome: Annotated[Outcome, _UNWORDED] | None = None
+    covariates: dict[str, Annotated[Covariate, _UNWORDED]] = Field(
+        default={}, max_length=MOST_COVARIATES
+    )
     moderators: tuple[str, ...] = ()  # the covariates whose interactions with treatment leave
     cohort: dict[str, Selection] = {}
     complete: bool = True  # whether a missing covariate excludes a person

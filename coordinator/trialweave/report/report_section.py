@@ -14,6 +14,7 @@ from trialweave.report.formats import capitalised, counted, p_clause, significan
 from trialweave.report.measures import Measure
 from trialweave.report.parts import Part, extra
 from trialweave.report.variables import outcome_definition
+from trialweave.report.words import Words
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Covariate, Outcome, Treatment
@@ -54,6 +55,10 @@ class ReportSection:
     @property
     def outcome(self) -> Outcome | None:
         return self.options.outcome or self.plan.outcome
+
+    @cached_property
+    def words(self) -> Words:
+        return Words.of(self.plan, self.name, self.result.measure)
 
     @property
     def treatment(self) -> Treatment | None:

@@ -15,10 +15,12 @@ from trialweave_protocol.plan.spelling import with_covariates_spelt
 from trialweave_protocol.plan.transport import Transport
 from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.sections import spelt, suggest
+from trialweave_protocol.wording import WORDING
 
 MOST_ANALYSES = 100
 MOST_VARIABLE_BYTES = 2_000_000
 _TABLES = {"analyses": {"__all__": {"published"}}}  # which stewards do not have
+_FOR_READERS = {"published": True, "prespecified": True, "expected": True, "outcome": set(WORDING)}
 
 AnyOptions = TwoStage | OneStage | Aggregate | Network | Cate | Transport | Fusion
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
@@ -100,10 +102,7 @@ class Plan(Variables):
             title=self.title,
             plan_hash=self.digest(exclude=_TABLES),
             policy=self.policy,
-            options={
-                name: options.digest(exclude={"published", "prespecified", "expected"})[:32]
-                for name, options in self.analyses.items()
-            },
+            options={name: each.digest(_FOR_READERS)[:32] for name, each in self.analyses.items()},
             permits=tuple(permit for group in permits for permit in with_recipients(group)),
             checks=tuple(check for group in permits for check in with_recipients(checks_of(group))),
         )

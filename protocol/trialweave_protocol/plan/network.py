@@ -52,7 +52,7 @@ class Network(Regression):
         default="hksj", description="hksj allows for the number of trials being small."
     )
     better: Literal["lower", "higher"] | None = Field(
-        default=None, description="Which end of the outcome ranks first; by default the higher."
+        default=None, description="Which end of the measure ranks first; by default the outcome's."
     )
 
     @model_validator(mode="after")

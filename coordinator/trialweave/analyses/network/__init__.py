@@ -1,7 +1,6 @@
 """Network meta-analysis: each trial's contrasts among its own arms, pooled over all arms."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.result import Matrix
@@ -46,9 +45,10 @@ def analyse(options: Network, plan: Plan, federation: Federation) -> Steps[Resul
         fields |= {"effects": moderation.effects(), "tests": moderation.tests()}
         fields["profile_rows"] = moderators_only(rows)
         fields["warnings"] += moderation.gaps(fields["arms"])
-    first: Any = options.better or getattr(options.outcome or plan.outcome, "better", None)
     q, df, _ = pooled.network.heterogeneity
     measure = options.published.measure if options.published else rows.measure
+    outcome = options.outcome or plan.outcome
+    first = options.better or ("lower" if outcome and outcome.gain(measure) < 0 else "higher")
     sizes = {name: each.n for name, each in fields["trials"].items()}
     return Result(
         method=options.method,
@@ -61,7 +61,7 @@ def analyse(options: Network, plan: Plan, federation: Federation) -> Steps[Resul
         i2=max(1 - df / max(q, df), 0) if df else None,
         covariance=covariance,
         comparisons=pooled.comparisons(),
-        first=first or "higher",
+        first=first,
         rankings=pooled.rankings(-1 if first == "lower" else 1),
         **pooled.tests(),
         **fields,
