@@ -79,6 +79,10 @@ class Roster:
         """The sites that add noise and masks to a sum, whether or not they have rows for it."""
         return [site for site in self.sites_of(self.standings) if permit.sites.includes(site)]
 
+    def witnesses(self, permit: Permit) -> list[str]:
+        """Those that check a fixed sum's request. Where all are `open`, nothing is at stake."""
+        return self.holders(permit)[: WITNESSES * self.policy(permit).guarded]
+
     def policy(self, permit: Permit) -> Policy:
         """A masked sum has the noise that its most careful member demands."""
         names = {

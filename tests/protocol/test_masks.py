@@ -19,10 +19,10 @@ MANIFEST = Manifest(
 )
 
 
-def shares(values, context="a request"):
+def shares(values, context="a request", steps=None):
     roster = list(KEYS)[: len(values)]
     return [
-        mask(np.array(own, dtype=float), member, roster, KEYS[member], MANIFEST, context)
+        mask(np.array(own, dtype=float), member, roster, KEYS[member], MANIFEST, context, steps)
         for member, own in zip(roster, values, strict=True)
     ]
 
@@ -32,6 +32,20 @@ def shares(values, context="a request"):
 def test_the_total_is_the_exact_sum(values):
     exact = [math.fsum(column) for column in zip(*values, strict=True)]
     assert total(shares(values)) == pytest.approx(exact, rel=1e-15, abs=7 * 2.0**-96)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(*[st.integers(-(2**49), 2**49)] * 3), min_size=1, max_size=7))
+def test_noisy_figures_add_up_exactly_in_their_own_steps(wholes):
+    steps = 2.0 ** np.array([-300, 0, 200])
+    assert list(total(shares(wholes * steps, steps=steps))) == list(np.sum(wholes, axis=0) * steps)
+
+
+def test_a_noisy_figure_takes_eight_bytes_and_no_size_is_refused():
+    steps = np.ones(3000)
+    wide = shares([[1e300, -math.inf, math.nan] * 1000, [0] * 3000], steps=steps)
+    assert len(wide[0]) < 11 * len(steps)
+    assert list(total(wide)[:3]) == [2**52, -(2**52), 0]
 
 
 def test_very_different_sizes():
@@ -47,9 +61,10 @@ def test_sums_of_squares_in_mixed_currencies(shared_data):
     assert total(shares(squares)) == pytest.approx(exact, rel=1e-12)
 
 
-def test_masks_that_do_not_cancel_are_caught_and_never_decoded():
-    some = shares([[1.0] * 50] * 3)
-    other_request = shares([[1.0] * 50] * 3, context="another request")
+@pytest.mark.parametrize("steps", [None, np.ones(50)])
+def test_masks_that_do_not_cancel_are_caught_and_never_decoded(steps):
+    some = shares([[1.0] * 50] * 3, steps=steps)
+    other_request = shares([[1.0] * 50] * 3, "another request", steps)
     for wrong in (some[:1], some[:2], [*some[:2], other_request[2]]):
         with pytest.raises(ValueError, match="do not cancel"):
             total(wrong)

@@ -16,7 +16,7 @@ from trialweave_protocol.operations.base import MOST_SUMMED, FixedRequest, Reque
 from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.permits import Contract, Permit
 from trialweave_protocol.record import Record
-from trialweave_protocol.roster import WITNESSES, Roster, members_digest
+from trialweave_protocol.roster import Roster, members_digest
 from trialweave_protocol.wire import close
 from trialweave_site.release.study import Study
 
@@ -48,7 +48,7 @@ def admit(call: Call, query: Query, study: Study, manifest: Manifest) -> Admitte
     _require_own_standings(roster, study, call.analysis)
     if call.epoch != roster.epoch(call.analysis):
         raise _forbidden("the epoch is not that of the standings")
-    checks = not permit.masked or site in roster.holders(permit)[:WITNESSES]
+    checks = site in roster.witnesses(permit) or not permit.masked
     if isinstance(request, FixedRequest) and request.derived and checks:
         evidence = query.evidence.get(call.evidence, "")
         record = _record(context, query.standings, call.analysis, evidence)

@@ -20,7 +20,14 @@ from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
 from trialweave_site.release.study import Study
-from trialweave_site.release.sums import SumDraws, fixed_sum, lacking_noise, steered_sum, with_noise
+from trialweave_site.release.sums import (
+    SumDraws,
+    fixed_sum,
+    lacking_noise,
+    steered_sum,
+    steps_of,
+    with_noise,
+)
 
 
 def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
@@ -57,7 +64,9 @@ def masked_share(admitted: Admitted, study: Study, manifest: Manifest, once: str
         raise Refusal(Code.TOO_SMALL, f"all the trials together have only {people} people")
     _require_room(request, policy, people)
     values, holders = part_of_sum(admitted, study), roster.holders(permit)
-    return Sum(masked=mask(values, site.name, holders, site.keys, manifest, f"{once} {holders}"))
+    steps = steps_of(noise_per_site(request, permit, roster)) if policy.guarded else None
+    context = f"{once} {holders}"
+    return Sum(masked=mask(values, site.name, holders, site.keys, manifest, context, steps))
 
 
 def part_of_sum(admitted: Admitted, study: Study) -> Floats:

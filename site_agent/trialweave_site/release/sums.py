@@ -15,6 +15,7 @@ from trialweave_site.unreleased import Contributions, Total
 
 BLOCK = 8192  # people at a time, whose vectors stay in the cache
 STEPS_PER_DEVIATION = 16
+_OFF_ROUND = 1e-3  # or a deviation of exactly 1 would lie where machines round apart
 # A fixed sum's noise. Half of its variance outlasts a filter that excludes nobody, so that it
 # cannot be averaged away. The rest is drawn afresh in each epoch, so that two totals do not differ
 # by one member's change alone, and most of that is shared by the steps of an iteration.
@@ -84,10 +85,15 @@ def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: Su
         planned = request.digest(exclude={"step", *request.derived})
         lasting = draws.of_totals.about(request.operation, width).normal(width)
         noise = LAYERS @ [lasting, draws.of_epoch.about(planned).normal(width), noise]
-    steps = deviations / STEPS_PER_DEVIATION
-    if not (steps > 0).all():
+    if not (deviations > 0).all():
         raise Unsafe("every figure of a sum needs noise")
+    steps = steps_of(deviations)
     return np.round((exact + deviations * noise) / steps) * steps + 0.0
+
+
+def steps_of(deviations: Floats) -> Floats:
+    """To which a sum is rounded. Powers of two, so that every member has the very same."""
+    return np.exp2(np.floor(np.log2(deviations / STEPS_PER_DEVIATION) + _OFF_ROUND))
 
 
 def _of_width(values: Floats, width: int) -> Floats:
