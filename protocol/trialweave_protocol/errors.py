@@ -47,6 +47,7 @@ class Code(StrEnum):
     TOO_SMALL = "too-small"
     TOO_FEW_SITES = "too-few-sites"
     ONE_ARM = "one-arm"
+    SHORT_FOLLOW_UP = "short-follow-up"
     NOT_ESTIMABLE = "not-estimable"
     SITE_FAULT = "site-fault"
 
@@ -92,6 +93,7 @@ _MEANINGS = {
     Code.TOO_FEW_SITES: "the site's policy demands more sites than the analysis has",
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",
     Code.ONE_ARM: "the site has one arm only",
+    Code.SHORT_FOLLOW_UP: "an arm's follow-up ends before the horizon",
     Code.NOT_ESTIMABLE: "no finite estimate (no events, separation or a constant variable)",
     Code.NO_OVERLAP: "the trial's participants cannot be weighted to match the target",
     Code.SITE_FAULT: "the site could not compute the answer; its steward's log says why",

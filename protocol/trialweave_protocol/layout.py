@@ -18,6 +18,7 @@ OVERALL, MODERATED, DIFFERENCES, REGRESSED = "overall", "moderated", "difference
 TREATMENT, INTERCEPT = "treatment", "(intercept)"
 # Where nobody reaches the horizon, an arm's curve has ended if fewer than this share were censored.
 _NEGLIGIBLE_CENSORING = 0.1
+_NOTABLE_SHARE = 0.05
 
 Centres = dict[str, float | str]
 
@@ -101,6 +102,11 @@ def falls_short(follow_up: ArrayLike, sizes: ArrayLike, exact: bool) -> bool:
     least = 1 if exact else SURELY_SOMEONE
     unfinished = censored >= np.maximum(least, _NEGLIGIBLE_CENSORING * np.asarray(sizes))
     return bool(((followed < least) & unfinished).any())
+
+
+def small_trials_fall_short(follow_up: ArrayLike, sizes: ArrayLike, n: float, exact: bool) -> bool:
+    """Tiny trials can end early unnoticed one by one. Together they show, if they matter to `n`."""
+    return bool(np.sum(sizes) > _NOTABLE_SHARE * n) and falls_short(follow_up, sizes, exact)
 
 
 def moderators_only(rows: CohortDefinition) -> CohortDefinition:

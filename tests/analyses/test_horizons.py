@@ -85,3 +85,24 @@ def test_a_composite_ends_at_a_competing_event_unless_a_part_happens_then():
 def test_competing_codes_are_checked(outcome, message):
     with pytest.raises(ValueError, match=message):
         Outcome.model_validate(outcome)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("people", [8, 30])
+def test_a_small_trial_that_ends_a_week_early_is_named_and_fails_no_other(method, people):
+    early = visits(people).assign(time=11, cause=0)
+    sites = {"a": visits(), "b": visits(200), "early": early}
+    sites |= {"target": visits()[["x"]]} if method == "transport" else {}
+    result = analyse(sites, covariates=X, outcome=COMPETING, horizon=12, **METHODS[method])
+    assert (result["n"], list(result["sites_left_out"])) == (440, ["early"])
+    assert "Left out, as an arm's follow-up ends before the horizon: early" in result["warnings"]
+
+
+@pytest.mark.parametrize("policy", ["open", "standard"])
+def test_a_low_curve_is_not_carried_on_to_the_horizon_either(policy):
+    rows = visits(1000)
+    cut = (rows.arm == 0) & (rows.time == 20)
+    assert 10 < cut.sum() < 50
+    rows = rows.assign(time=rows.time.mask(rows.time == 20, np.where(cut, 20, 60)))
+    result = analyse({"a": rows}, method="two-stage", policy=policy, outcome=COMPETING, horizon=50)
+    assert "earlier `horizon`" in result["error"]

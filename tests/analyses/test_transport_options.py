@@ -364,7 +364,7 @@ def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out():
     options, clinic = {"outcome": SURVIVAL, "horizon": 4}, {"clinic": people(300)}
     result = moved({"long": followed(600, 1), "brief": ending_early(600, 2)} | clinic, **options)
     assert (result["n"], list(result["sites_left_out"])) == (600, ["brief"])
-    assert "Left out, as an arm's follow-up ends before the horizon: brief" in result["warnings"]
+    assert result["sites_left_out"]["brief"] == "an arm's follow-up ends before the horizon"
     brief = ending_early(600, 2).assign(age=lambda rows: rows.age + 5)
     target = {"sites": "brief", "outcomes": True}
     result = moved({"long": followed(600, 1), "brief": brief}, target=target, **options)
@@ -372,8 +372,10 @@ def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out():
     with pytest.raises(Failure, match="earlier `horizon`"):
         moved({"brief": ending_early(600, 2)} | clinic, **options)
     small = {f"s{seed}": ending_early(8, seed) for seed in range(10)}
+    assert len(moved({"long": followed(600, 1)} | small | clinic, **options)["sites_left_out"]) > 4
+    tiny = {f"s{seed}": ending_early(4, seed) for seed in range(20)}
     with pytest.raises(Failure, match="In the small trials"):
-        moved({"long": followed(600, 1)} | small | clinic, **options)
+        moved({"long": followed(300, 1)} | tiny | clinic, **options)
 
 
 def test_a_level_that_few_people_have_shows_in_no_words_and_no_exact_figure():

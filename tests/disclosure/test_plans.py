@@ -42,7 +42,8 @@ def test_equal_versions_do_not_prove_that_nobody_has_a_value(name, read_as):
 
 
 def test_nor_that_nobodys_follow_up_ends_between_two_horizons():
-    plans = [plan("survival", {"only": TWO_STAGE | {"horizon": day}}) for day in (400, 401)]
+    cox = TWO_STAGE | {"measure": "hazard-ratio"}
+    plans = [plan("survival", {"only": cox | {"horizon": day}}) for day in (400, 401)]
     assert len({overview(each).version for each in plans}) == 2
 
 

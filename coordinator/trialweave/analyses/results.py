@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from trialweave.analyses.steps import Failure
+from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
 from trialweave_protocol.record import Record
 from trialweave_protocol.variables import CohortDefinition
@@ -109,7 +110,17 @@ def grouped(notes: Iterable[tuple[str, str]]) -> list[str]:
 
 def nobody_left(left_out: Mapping[str, str], advice: str = "") -> Failure:
     reasons = "; ".join(grouped(left_out.items())) or "the plan names none"
+    if Code.SHORT_FOLLOW_UP.meaning in left_out.values():
+        advice = "Choose an earlier `horizon`."
     return Failure(f"No trial could take part ({reasons}). {advice}".strip(), left_out)
+
+
+def naming_short_follow_up(result: AnalysisResult) -> AnalysisResult:
+    why = Code.SHORT_FOLLOW_UP.meaning
+    notes = grouped(
+        (n, f"Left out, as {why}") for n, r in result.sites_left_out.items() if r == why
+    )
+    return result.model_copy(update={"warnings": [*result.warnings, *notes]})
 
 
 def naming_one_armed(result: AnalysisResult, record: Record) -> AnalysisResult:

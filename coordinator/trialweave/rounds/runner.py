@@ -10,7 +10,7 @@ from typing import Any
 
 from trialweave.analyses import method_module
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import Failed, naming_one_armed
+from trialweave.analyses.results import Failed, naming_one_armed, naming_short_follow_up
 from trialweave.analyses.steps import Ask, Failure, Steps
 from trialweave.checks.examination import examine, fatal_error, with_findings, with_flow
 from trialweave.checks.results import Checks
@@ -194,7 +194,7 @@ class Runner:
         if isinstance(outcome, Exception):
             _log.debug("%s failed", part.name, exc_info=outcome)
             return Failed(method=method, error=f"The sites' answers give no estimate: {outcome}")
-        return naming_one_armed(outcome, part.federation)
+        return naming_one_armed(naming_short_follow_up(outcome), part.federation)
 
     def _checks_of(self, part: _Part) -> Checks:
         if not isinstance(part.outcome, Exception):

@@ -33,7 +33,6 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
         "means": evidence.means,
         "spreads": evidence.spreads,
         "points": points,
-        "short": evidence.short,
         "small": small * has_pseudo_values(evidence.rows),
     }
 

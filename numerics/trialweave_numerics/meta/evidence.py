@@ -12,9 +12,8 @@ from trialweave_numerics.meta.stacking import Effects
 from trialweave_protocol.layout import (
     OVERALL,
     cells,
-    falls_short,
-    has_pseudo_values,
     number_terms,
+    small_trials_fall_short,
 )
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress, Regressions
@@ -50,15 +49,10 @@ class Evidence:
         self.guarded = roster.policy(self.permit).guarded
         answers = record.answers(Regress)
         self.trials: dict[str, Trial] = {}
-        self.short: list[str] = []
         for name, overview in roster.answering(self.permit).items():
             exact, answer = roster.standings[name].policy == "open", answers.get(name)
             trial = Trial(overview, exact, np.array(overview.analysed(not exact), float), answer)
-            if answer and has_pseudo_values(self.rows) and not answer.effects:
-                self.short.append(name)
-            elif (
-                trial.compares or not overview.exact or (self.method.one_stage and any(trial.sizes))
-            ):
+            if trial.compares or not overview.exact or (self.method.one_stage and any(trial.sizes)):
                 self.trials[name] = trial
         self.people = max(sum(float(each.sizes.sum()) for each in self.trials.values()), 1)
 
@@ -92,7 +86,8 @@ class Evidence:
 
     def small_trials_fall_short(self, follow_up: Floats) -> bool:
         small = [each.sizes for each in self.trials.values() if not each.answer]
-        return bool(small) and falls_short(follow_up, np.sum(small, axis=0), not self.guarded)
+        sizes = np.sum(small, axis=0)
+        return small_trials_fall_short(follow_up, sizes, self.people, not self.guarded)
 
     def effects(self, name: str, model: str) -> Effects | None:
         answer = self.answered.get(name)

@@ -15,7 +15,7 @@ import numpy as np
 from trialweave_numerics.derivations.describe import outcome_sd
 from trialweave_numerics.transport.populations import Comparison, Population, categories_of
 from trialweave_protocol.features import Feature, Features
-from trialweave_protocol.layout import falls_short, pseudo_range
+from trialweave_protocol.layout import pseudo_range
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.base import Request, TotalRequest
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
@@ -31,7 +31,6 @@ _MOST_CURVED = 12  # terms with features of their own
 _RARE = 30  # people in the trials with a level
 _MANY_LEVELS = 10
 _FEWEST = 10, 2  # in the trials, and in the target
-SHORT_FOLLOW_UP = "an arm's follow-up ends before the horizon"
 NOT_COLLECTED = "a covariate was not collected"
 
 Found = TypeVar("Found")
@@ -77,8 +76,6 @@ class Setting:
             arms = self._overviews(of_target)[name].analysed(self.guarded)
             if max(summary.missing) >= max(0.9 * sum(arms) - least + 1, 0.6 * sum(arms)):
                 reasons[name] = NOT_COLLECTED
-            if summary.follow_up and falls_short(summary.follow_up, arms, not self.guarded):
-                reasons[name] = SHORT_FOLLOW_UP
         return reasons
 
     @cached_property

@@ -11,7 +11,6 @@ from trialweave_protocol.layout import (
     OVERALL,
     cells,
     effects_width,
-    has_pseudo_values,
     number_terms,
 )
 from trialweave_protocol.operations.base import (
@@ -46,7 +45,6 @@ class ArmContrasts(Wire):
     numbers: Annotated[
         BlurredMeans, Caption("Centred and scaled", lambda rows, _: number_terms(rows))
     ]
-    follow_up: tuple[int, ...] = ()
 
 
 class CompareArms(FixedRequest[ArmContrasts]):
@@ -56,8 +54,8 @@ class CompareArms(FixedRequest[ArmContrasts]):
     discloses = (
         "The effect of each arm that is large enough against the first such arm, with their "
         "variances; with 20 people for each, their interactions with the moderators; each arm's "
-        "number of people at each level; each number's mean and standard deviation; and for a "
-        "restricted mean, how many were followed to the horizon. All are blurred."
+        "number of people at each level; and each number's mean and standard deviation. All are "
+        "blurred."
     )
 
     robust: bool
@@ -69,7 +67,7 @@ class CompareArms(FixedRequest[ArmContrasts]):
     @classmethod
     def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         interactions = effects_width(rows) * bool(rows.moderators)
-        return min(rows.arms - 2 + interactions + 2 * rows.arms * has_pseudo_values(rows), room)
+        return min(rows.arms - 2 + interactions, room)
 
     @staticmethod
     def models(rows: CohortDefinition, room: int) -> list[str]:

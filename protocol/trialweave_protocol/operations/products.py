@@ -96,11 +96,11 @@ class Point(Wire):
 
 
 class RegressionScores(TotalRequest):
-    """Each point's figures in turn, and for a restricted mean the small trials' follow-up."""
+    """Each point's figures in turn, and at a horizon the small trials' follow-up."""
 
     operation = "regression-scores"
     briefly = "Totals for a regression, and how much the trials differ"
-    derived = "means", "spreads", "points", "short", "small"
+    derived = "means", "spreads", "points", "small"
     follows = "regress", "gauge", "regression-scores"
     discloses = (
         "Nothing that can be read by itself. Added to the other members' shares, it gives blurred "
@@ -112,8 +112,7 @@ class RegressionScores(TotalRequest):
     means: dict[str, float]  # by term, over all trials
     spreads: dict[str, float]  # within a trial
     points: tuple[Point, ...]
-    short: tuple[str, ...]  # trials whose follow-up ends before the horizon, which add nothing
-    small: tuple[str, ...]  # those that could not say so themselves
+    small: tuple[str, ...]  # trials whose follow-up is judged together
 
     def parts(self) -> Floats:
         clustered = self.rows.cluster is not None

@@ -6,7 +6,6 @@ from trialweave_protocol.captions import Caption, each_by_arm
 from trialweave_protocol.layout import (
     cells,
     effects_width,
-    has_pseudo_values,
     model_names,
     number_terms,
 )
@@ -29,7 +28,6 @@ class Regressions(Wire):
     numbers: Annotated[
         BlurredMeans, Caption("Centred and scaled", lambda rows, _: number_terms(rows))
     ]
-    follow_up: tuple[int, ...] = ()  # as `falls_short` takes it
     # By model, all its cross-products, as `Expansion.summary` has them. Only ever under `open`.
     products: dict[str, BlurredEstimates] = {}
 
@@ -42,8 +40,8 @@ class Regress(FixedRequest[Regressions]):
     discloses = (
         "The treatment's effect in this trial, with its variance; with 20 people for each, its "
         "interactions with the moderators, and for a binary outcome the same as risk differences; "
-        "each arm's number of people at each level; each number's mean and standard deviation; "
-        "and for a restricted mean, how many were followed to the horizon. All are blurred."
+        "each arm's number of people at each level; and each number's mean and standard "
+        "deviation. All are blurred."
     )
 
     robust: bool
@@ -55,7 +53,7 @@ class Regress(FixedRequest[Regressions]):
     @classmethod
     def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
         further = len(cls.models(rows, room)) - 1
-        return further * effects_width(rows) + 2 * rows.arms * has_pseudo_values(rows)
+        return further * effects_width(rows)
 
     @staticmethod
     def models(rows: CohortDefinition, room: int) -> list[str]:

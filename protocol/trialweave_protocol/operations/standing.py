@@ -15,7 +15,8 @@ DISCLOSES = (
     "but none of its own names or codes; which variables it lacks. For each analysis, the number "
     "of people in each arm, which is exact for a whole trial and blurred for a subgroup; blurred "
     "numbers lost, and in any strata; and, if each arm is large enough, its blurred number of "
-    "events, or mean and standard deviation."
+    "events, or mean and standard deviation. With a horizon, whether follow-up reaches it, which "
+    "is judged on blurred counts."
 )
 # A blurred count of nobody reaches this about once in 5,000 times.
 SURELY_SOMEONE = 4

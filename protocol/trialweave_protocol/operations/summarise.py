@@ -26,7 +26,6 @@ class Summary(Wire):
     levels: Annotated[tuple[int, ...], Caption("People")]
     missing: Annotated[tuple[int, ...], Caption("People who lack")]
     weights: BlurredMeans | None = None
-    follow_up: tuple[int, ...] = ()  # by arm, those followed to any horizon, and then those lost
 
 
 class Summarise(FixedRequest[Summary]):
@@ -37,8 +36,7 @@ class Summarise(FixedRequest[Summary]):
     discloses = (
         "Blurred: each number's mean and standard deviation, and how many people are not at its "
         "median; how many have each level, and lack each covariate. Of any sampling weights, the "
-        "mean and standard deviation. With a horizon, how many in each arm were followed to it, "
-        "and lost before it."
+        "mean and standard deviation."
     )
 
     @classmethod

@@ -122,7 +122,7 @@ class Weighed(NamedTuple):
     outcomes: Floats
     variances: Floats  # for each estimator, of the control, of the treated, and between them
     disagreements: Floats  # variances of the doubly robust effect less each of the other two
-    follow_up: Floats  # with a horizon, of the trials that are not listed, as in a `Summary`
+    follow_up: Floats  # with a horizon, of the trials that are not listed, for `falls_short`
     trials: Floats  # the weights of each listed trial
     learners: Floats  # the people of trials with a super learner, and each candidate's part of them
 

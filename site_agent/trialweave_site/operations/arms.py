@@ -19,8 +19,6 @@ from trialweave_protocol.layout import (
     OVERALL,
     cells,
     comparable_terms,
-    falls_short,
-    has_pseudo_values,
     number_terms,
     width_of,
 )
@@ -46,24 +44,13 @@ def compare_arms(request: CompareArms, cohort: Cohort) -> Deciding:
         "counts": Counts(names, counts.ravel()),
         "numbers": Means(numbers, values, among),
     }
-    room = cohort.room
-    if has_pseudo_values(rows):
-        # An arm's follow-up takes two figures, and its effect a third.
-        if 3 * len(shown) - 5 > room:
-            return answer
-        ends = f"followed to {rows.model.horizon}", f"censored before {rows.model.horizon}"
-        names = [f"{end} in arm {arm}" for end in ends for arm in shown]
-        answer["follow_up"] = Counts(names, own.follow_up(), of_outcome=True)
-        if falls_short((yield answer["follow_up"]), own.sizes, exact):
-            return answer
-        room -= 2 * len(shown) - 4
-    elif len(shown) - 5 > room:
+    if len(shown) - 5 > cohort.room:
         return answer
     blurred = np.reshape((yield answer["counts"]), (-1, rows.arms))[:, shown]
     comparable = comparable_terms(own.rows, blurred, exact)
     answer["effects"] = {
         name: _widened(_estimates(design, name, comparable, request.robust), among)
-        for name in request.models(own.rows, room)
+        for name in request.models(own.rows, cohort.room)
     }
     return answer
 

@@ -29,8 +29,6 @@ def gauge(request: Gauge, cohort: Cohort) -> Total:
 
 
 def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:
-    if cohort.trial in request.short:
-        return Total(np.zeros(len(request.parts())))
     design = cohort.remember(Design.of)
     figures = [
         _sums(request, point, design, cohort.trial).figures(point) for point in request.points

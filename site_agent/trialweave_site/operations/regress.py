@@ -12,8 +12,6 @@ from trialweave_protocol.layout import (
     cells,
     comparable_terms,
     event_sign,
-    falls_short,
-    has_pseudo_values,
     number_terms,
     pseudo_part,
     width_of,
@@ -38,12 +36,6 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
         ),
         "numbers": Means(numbers, design.terms[:, list(map(rows.terms.index, numbers))]),
     }
-    if has_pseudo_values(rows):
-        ends = f"followed to {rows.model.horizon}", f"censored before {rows.model.horizon}"
-        names = [f"{end} in arm {arm}" for end in ends for arm in arms]
-        answer["follow_up"] = Counts(names, cohort.follow_up(), of_outcome=True)
-        if falls_short((yield answer["follow_up"]), cohort.sizes, exact):
-            return answer
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)
     models = request.models(rows, cohort.room)
     answer["effects"] = {

@@ -40,8 +40,4 @@ def summarise(request: Summarise, cohort: Cohort) -> Unreleased:
     }
     if rows.weights and cohort.weight is not None:
         summary["weights"] = Means([rows.weights], cohort.weight[:, None])
-    if horizon := rows.model.horizon:
-        ends = f"followed to {horizon}", f"censored before {horizon}"
-        names = [f"{end} in arm {arm}" for end in ends for arm in range(rows.arms)]
-        summary["follow_up"] = Counts(names, cohort.follow_up(), of_outcome=True)
     return summary

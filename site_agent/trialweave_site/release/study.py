@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.layout import has_pseudo_values
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import Policy
@@ -16,6 +17,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
+from trialweave_site.release.follow_up import ends_early
 from trialweave_site.release.lots import Hashes, in_order_of_lots, row_hashes
 from trialweave_site.release.overview import is_published, overview
 from trialweave_site.site import Site
@@ -102,6 +104,9 @@ class Study:
         version = blur.fresh(
             "version", *excluded, cohort.repeats, is_published(rows, published), *others
         ).name
-        released, chances = overview(Exit(blur, self.policy), version, published)
+        exit_ = Exit(blur, self.policy)
+        released, chances = overview(exit_, version, published)
+        if has_pseudo_values(rows) and ends_early(exit_, released.shown):
+            raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
         everyone = replace(cohort.randomised(), chance=chances, shown=released.shown)
         return Population(everyone.split(), hashes, blur, released)

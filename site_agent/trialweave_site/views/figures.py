@@ -19,7 +19,6 @@ from trialweave_protocol.captions import (
     Labels,
     arm_names,
     covariate_names,
-    each_by_arm,
     effect_names,
     level_names,
     number_names,
@@ -35,7 +34,6 @@ _ESTIMATES = ("", "Estimate", "Standard error")
 _BY_NAME: dict[str, Labels] = {
     "arms": arm_names,
     "effects": effect_names,
-    "follow_up": lambda rows, _: each_by_arm(rows, ["to the horizon", "lost before it"]),
     "levels": level_names,
     "missing": covariate_names,
     "numbers": number_names,

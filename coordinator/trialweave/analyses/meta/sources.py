@@ -8,7 +8,7 @@ import numpy as np
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.asymmetry import funnel_of
 from trialweave.analyses.meta.result import TrialRow
-from trialweave.analyses.results import Estimate, grouped, nobody_left
+from trialweave.analyses.results import Estimate, nobody_left
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
@@ -63,7 +63,7 @@ class Sources:
         yield from federation.ask(Regress)
         evidence, rows = self.evidence, self.evidence.rows
         if not evidence.comparing or not (evidence.answered or evidence.needs_gauge):
-            raise nobody_left(self.left_out, self._advice())
+            raise nobody_left(self.left_out, "Check the plan's treatment codes and cohort filters.")
         if evidence.needs_gauge:
             yield from federation.add_up(Gauge)
         self._require_events()
@@ -129,11 +129,6 @@ class Sources:
                 "trials together. The ratio is then only a rough guide; a difference is sounder"
             )
 
-    def _advice(self) -> str:
-        if self.evidence.short:
-            return "Shorten the horizon."
-        return "Check the plan's treatment codes and its cohort filters."
-
     @property
     def left_out(self) -> dict[str, str]:
         evidence, roster = self.evidence, self.federation.roster
@@ -141,11 +136,7 @@ class Sources:
         reasons = roster.absent(rows, sites)
         for name, overview in roster.overviews(rows, sites).items():
             sizes = overview.analysed(roster.standings[name].policy != "open")
-            if name in evidence.short:
-                reasons[name] = (
-                    f"an arm's follow-up ends before the horizon of {rows.model.horizon:g}"
-                )
-            elif not any(sizes) and (overview.exact or not evidence.comparing):
+            if not any(sizes) and (overview.exact or not evidence.comparing):
                 reasons[name] = "it has nobody to analyse in either arm"
             elif name not in evidence.trials or not evidence.comparing:
                 reasons[name] = (Code.TOO_SMALL if all(sizes) else Code.ONE_ARM).meaning
@@ -191,10 +182,7 @@ class Sources:
 
     def notes(self, keys: Collection[str]) -> list[str]:
         """The warnings, given the keys that were estimated."""
-        horizon = self.evidence.rows.model.horizon
-        short = f"Left out, as an arm's follow-up ends before the horizon of {horizon or 0:g}"
-        notes = grouped((name, short) for name in self.evidence.short)
-        return [*self._unestimated(keys), *notes, *self.warnings]
+        return [*self._unestimated(keys), *self.warnings]
 
     def _unestimated(self, keys: Collection[str]) -> Iterator[str]:
         evidence, rows = self.evidence, self.evidence.rows

@@ -14,7 +14,6 @@ from trialweave_numerics.derivations import derive
 from trialweave_numerics.derivations.arms import SiteRows
 from trialweave_numerics.networks import Contrasts
 from trialweave_protocol.errors import Code
-from trialweave_protocol.layout import has_pseudo_values
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.plan.network import Network
@@ -77,11 +76,6 @@ class Sources:
                 yield name, Code.TOO_SMALL.meaning
             elif sites.answers[name].effects:
                 yield name, "it has no finite estimate, for lack of events or of variation"
-            elif has_pseudo_values(sites.rows) and sites.answers[name].follow_up:
-                yield (
-                    name,
-                    f"an arm's follow-up ends before the horizon of {self.options.horizon:g}",
-                )
             else:
                 yield name, Code.TOO_SMALL.meaning
 

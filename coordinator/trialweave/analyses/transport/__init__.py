@@ -26,9 +26,9 @@ from trialweave.analyses.transport.target import cannot_answer, in_words
 from trialweave.analyses.transport.transported_effects import Carried, carry
 from trialweave_numerics.transport.averages import membership
 from trialweave_numerics.transport.heterogeneity import own_figures, reaches, spread_of
-from trialweave_numerics.transport.setting import SHORT_FOLLOW_UP, Setting, setting_of
+from trialweave_numerics.transport.setting import Setting, setting_of
 from trialweave_protocol.errors import Code
-from trialweave_protocol.layout import falls_short
+from trialweave_protocol.layout import small_trials_fall_short
 from trialweave_protocol.operations.membership import Tally
 from trialweave_protocol.operations.summarise import Level, Summarise
 from trialweave_protocol.operations.weigh import Weigh, WeighAlone
@@ -36,8 +36,6 @@ from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.transport import Transport, subgroup_levels
 
 __all__ = ["Result", "analyse"]
-
-_NOTABLE_SHARE = 0.02
 
 
 def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Result]:
@@ -125,8 +123,7 @@ def _target_notes(options: Transport, setting: Setting) -> list[str]:
 
 def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
     if not setting.trials:
-        horizon = "Choose an earlier `horizon`." * (SHORT_FOLLOW_UP in left_out.values())
-        raise nobody_left(left_out, horizon)
+        raise nobody_left(left_out)
     if not np.isfinite(setting.comparison.target.means).all():
         few = dict.fromkeys(setting.target_sites, "too few people have every covariate")
         raise cannot_answer(few)
@@ -147,14 +144,11 @@ def _require_follow_up(whole: Carried, left_out: Mapping[str, str]) -> None:
     """Small trials are judged together, and by then they are in the totals."""
     setting, counts = whole.setting, whole.totals.follow_up
     small = [each.people for name, each in setting.trials.items() if name not in setting.large]
-    if (
-        counts.size
-        and np.sum(small) > _NOTABLE_SHARE * whole.n
-        and falls_short(counts, np.sum(small, axis=0), not setting.guarded)
-    ):
+    sizes = np.sum(small, axis=0)
+    if counts.size and small_trials_fall_short(counts, sizes, whole.n, not setting.guarded):
         raise Failure(
-            f"In the small trials, {SHORT_FOLLOW_UP}. Choose an earlier `horizon`, or "
-            'small_sites = "leave-out".',
+            f"In the small trials, {Code.SHORT_FOLLOW_UP.meaning}. Choose an earlier `horizon`, "
+            'or small_sites = "leave-out".',
             left_out,
         )
 

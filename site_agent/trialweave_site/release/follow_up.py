@@ -1,0 +1,41 @@
+"""Whether a trial's follow-up reaches a horizon. Only the verdict leaves, and not the counts."""
+
+import numpy as np
+
+from trialweave_protocol.layout import falls_short
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
+from trialweave_protocol.outcomes.curves import kaplan_meier
+from trialweave_protocol.wire import Floats
+from trialweave_site.release.exit import Exit
+from trialweave_site.unreleased import Counts
+
+# A tiny trial's arms have too few people to show, so it is judged as a whole too.
+_FEWEST_IN_A_TRIAL = 3
+
+
+def ends_early(exit_: Exit, arms: tuple[int, ...]) -> bool:
+    """Whether a curve would have to be carried on to the horizon, which would invent an effect.
+
+    `arms` are those that are compared, or none for all.
+    """
+    cohort, exact = exit_.blur.cohort, not exit_.policy.guarded
+    kept = list(arms or range(cohort.rows.arms))
+    followed, censored = cohort.follow_up().reshape(2, -1)[:, kept]
+    unseen = np.zeros(len(kept))  # people whom the curve takes to be free of events by then
+    for place, own in enumerate(cohort.arm == np.array(kept)[:, None]):
+        if own.any():
+            curve = kaplan_meier(cohort.outcome[own], (cohort.event | cohort.competing)[own])[1]
+            unseen[place] = max(np.ceil(own.sum() * curve[-1] - 1e-9) - followed[place], 0)
+
+    def blurred(what: str, counts: Floats) -> Floats:
+        groups = [*(f"arm {arm}" for arm in kept), "all arms"]
+        names = [f"{what} {cohort.rows.model.horizon} in {group}" for group in groups]
+        return np.array(exit_.counts(Counts(names, np.append(counts, counts.sum()))), dtype=float)
+
+    followed, unseen = blurred("followed to", followed), blurred("unseen at", unseen)
+    censored = blurred("censored before", censored)
+    least = np.append(np.full(len(kept), SURELY_SOMEONE), _FEWEST_IN_A_TRIAL)
+    least = np.ones(len(least)) if exact else least
+    return bool(((followed < least) & (unseen >= least)).any()) or falls_short(
+        [followed[:-1], censored[:-1]], cohort.sizes[kept], exact
+    )
