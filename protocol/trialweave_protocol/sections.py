@@ -65,7 +65,11 @@ def _words_in(annotation: Any) -> list[str]:
 @cache
 def _choices(section: type[Wire]) -> dict[str, list[str]]:
     """The words among which each key chooses, if it does."""
-    return {key: _words_in(field.annotation) for key, field in section.model_fields.items()}
+    return {
+        key: _words_in(field.annotation)
+        for name, field in section.model_fields.items()
+        for key in (*getattr(field.validation_alias, "choices", ()), name)
+    }
 
 
 class Section(Wire):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BeforeValidator,
     ConfigDict,
     Discriminator,
@@ -20,6 +21,7 @@ from trialweave_protocol.bands import band_names
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.base import OutcomeKind
+from trialweave_protocol.outcomes.repeated import MOST_VISITS
 from trialweave_protocol.regression_models import (
     Family,
     Measure,
@@ -39,7 +41,7 @@ _EVENT_FREE = ("restricted-mean-difference", "survival-difference")
 
 Value = str | bool | int | float
 Values = OneOrMore[Value]
-OutcomeType = Literal["continuous", "binary", "survival"]
+OutcomeType = Literal["continuous", "binary", "survival", "repeated"]
 
 
 class Range(Section):
@@ -185,10 +187,20 @@ class Component(Section):
         return self
 
 
+# A visit is often a number, and TOML's keys are text.
+_Visit = Annotated[
+    str,
+    BeforeValidator(
+        lambda given: str(given) if type(given) in (int, float) else given,
+        json_schema_input_type=str | float,
+    ),
+]
+
+
 class Outcome(Worded):
     """What the treatment is meant to change."""
 
-    column: str = Field(description="The outcome's column; for survival, the time.")
+    column: str = Field(default="", description="The outcome's column; for survival, the time.")
     type: OutcomeType = Field(description="The kind of outcome.")
     status: str | None = Field(default=None, description="For survival, the column of events.")
     event: Selection | None = Field(default=None, description="Values, or a range, of an event.")
@@ -203,6 +215,15 @@ class Outcome(Worded):
     scales_differ: ScalesDiffer = False
     any_of: tuple[Component, ...] = Field(
         default=(), max_length=20, description="A composite's events. `column` is then its name."
+    )
+    visits: dict[_Visit, str] = Field(
+        default={},
+        max_length=MOST_VISITS,
+        validation_alias=AliasChoices("columns", "visits"),
+        description="In place of `column`, if it is repeated: each visit's, in order of time.",
+    )
+    at: _Visit | None = Field(
+        default=None, description="The visit at which effects are given; by default the last."
     )
     label: Label | None = Field(
         default=None, description="What the report calls the outcome, or its event if it has one."
@@ -220,7 +241,7 @@ class Outcome(Worded):
     def _composite_is_coded_0_and_1(self) -> Self:
         if self.any_of:
             timed = self.type == "survival"
-            if self.type == "continuous" or any(bool(c.status) != timed for c in self.any_of):
+            if not KINDS[self.type].has_events or any(bool(c.status) != timed for c in self.any_of):
                 raise ValueError('any_of needs type = "binary", or "survival" and each `status`')
             coding = {"event": (1,), "no_event": (0,), "missing": ()}
             coding |= {"status": f"{self.column} event"} if timed else {}  # type: ignore[dict-item]
@@ -235,6 +256,8 @@ class Outcome(Worded):
     @property
     def columns(self) -> list[str]:
         """Those that it is read from."""
+        if self.visits:
+            return list(self.visits.values())
         parts: Sequence[Component | Outcome] = self.any_of or [self]
         return [name for part in parts for name in (part.column, part.status) if name]
 
@@ -246,6 +269,7 @@ class Outcome(Worded):
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
+        self.__dict__.update(KINDS[self.type].implied(self))
         KINDS[self.type].validate(self)
         if self.clip and self.clip[0] >= self.clip[1]:
             raise ValueError("clip must be [low, high], with low below high")
@@ -400,6 +424,11 @@ class CohortDefinition(Wire):
             {self.outcome.column: self.outcome} if self.outcome and self.kind.has_scale else {}
         )
         return {name: each for name, each in self.covariates.items() if not each.levels} | outcome
+
+    @property
+    def visits(self) -> dict[str, str]:
+        """Each one's column, where a repeated outcome's other visits are used."""
+        return self.outcome.visits if self.outcome and self.missing_outcomes != "ignore" else {}
 
     @property
     def survival(self) -> bool:

@@ -45,6 +45,9 @@ class Data(Source):
     trial: str | None = Field(
         default=None, description="The column that divides the file into trials."
     )
+    visit: str | None = Field(
+        default=None, description="The column that names the visit, in a file with a row for each."
+    )
     join: Source | None = Field(default=None, description="A second table, joined on the id.")
     date_format: str | None = Field(
         default=None, description='How dates in digits are written, such as "%d/%m/%Y".'
@@ -54,6 +57,8 @@ class Data(Source):
     def _joins_on_the_id(self) -> Self:
         if self.join and not self.id:
             raise ValueError("a join needs `id`, the column that both files share")
+        if self.visit and not self.id:
+            raise ValueError("`visit` needs `id`, the column that names each person")
         return self
 
 
@@ -64,6 +69,9 @@ class Variable(Section):
     joined: bool | None = Field(
         default=None,
         description="Where both tables have the column: whether it is the joined one's.",
+    )
+    visit: Value | None = Field(
+        default=None, description="In a file with a row per visit, the one that it is taken from."
     )
     since: str | None = Field(
         default=None, description="A column of dates. The variable is the days from it to `column`."
@@ -108,10 +116,12 @@ class Settings(Section):
     )
 
     @model_validator(mode="after")
-    def _joined_variables_have_a_join(self) -> Self:
+    def _variables_fit_the_data(self) -> Self:
         for name, variable in self.variables.items():
             if variable.joined and not self.data.join:
                 raise ValueError(f"variables.{name}: `joined` needs a `join` under [data]")
+            if variable.visit is not None and not self.data.visit:
+                raise ValueError(f"variables.{name}: `visit` needs a `visit` under [data]")
         return self
 
     @classmethod

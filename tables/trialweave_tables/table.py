@@ -80,9 +80,9 @@ class Table:
         self, name: str, views: Sequence[View], length: int, titles: Sequence[str] = ()
     ) -> None:
         self.name = name
-        self._titles = titles or [view.name for view in views]  # some may not have been read
+        self.titles = titles or [view.name for view in views]  # some may not have been read
         self.columns = tuple(view.name for view in views)
-        self._views = views
+        self.views = views
         self._length = length
         self._by_name: dict[str, list[View]] = {}
         for view in views:
@@ -107,11 +107,11 @@ class Table:
 
     def take(self, rows: Flags | Integers) -> "Table":
         # Columns of one source share their rows, which a wide table should not copy for each.
-        sources = {id(view.rows): view.rows for view in self._views}
+        sources = {id(view.rows): view.rows for view in self.views}
         taken = {key: source[rows] for key, source in sources.items()}
-        views = [View(name, column, taken[id(own)]) for name, column, own in self._views]
+        views = [View(name, column, taken[id(own)]) for name, column, own in self.views]
         length = int(rows.sum()) if rows.dtype == bool else len(rows)
-        return Table(self.name, views, length, self._titles)
+        return Table(self.name, views, length, self.titles)
 
     def numbers(self, column: str, missing: Sequence[Value] = ()) -> Floats:
         """The column as numbers, with NaN where it is missing."""
@@ -183,25 +183,25 @@ class Table:
     def recode(self, column: str, mapping: Mapping[str, Value]) -> "Table":
         old = self.view(column)
         new = old._replace(column=old.column.recode(mapping))
-        views = [new if view is old else view for view in self._views]
-        return Table(self.name, views, len(self), self._titles)
+        views = [new if view is old else view for view in self.views]
+        return Table(self.name, views, len(self), self.titles)
 
     def beside(self, other: "Table") -> "Table":
         """The columns of two tables of the same rows. A name that both have is this one's."""
         own = set(map(fold, self.columns))
-        views = [*self._views, *(view for view in other._views if fold(view.name) not in own)]
+        views = [*self.views, *(view for view in other.views if fold(view.name) not in own)]
         name = self.name if self.name == other.name else f"{self.name} joined to {other.name}"
-        return Table(name, views, len(self), [*self._titles, *other._titles])
+        return Table(name, views, len(self), [*self.titles, *other.titles])
 
     def to_frame(self) -> pd.DataFrame:
         """The cells as given: text from a text file, and typed values from other sources."""
-        cells = [pd.Series(column.at(rows), name=name) for name, column, rows in self._views]
+        cells = [pd.Series(column.at(rows), name=name) for name, column, rows in self.views]
         return pd.concat(cells, axis=1).infer_objects()
 
     def view(self, column: str) -> View:
         views = self._by_name.get(fold_name(column))
         if not views:
-            titles = {fold(title): title for title in self._titles if title}
+            titles = {fold(title): title for title in self.titles if title}
             near = get_close_matches(fold(column), titles, n=1)
             hint = (
                 f"Did you mean {titles[near[0]]!r}?"

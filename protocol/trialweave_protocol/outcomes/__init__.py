@@ -3,10 +3,12 @@
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.binary import Binary
 from trialweave_protocol.outcomes.continuous import Continuous
+from trialweave_protocol.outcomes.repeated import Repeated
 from trialweave_protocol.outcomes.survival import Survival
 
 KINDS: dict[str, OutcomeKind] = {
     "continuous": Continuous(),
     "binary": Binary(),
     "survival": Survival(),
+    "repeated": Repeated(),
 }

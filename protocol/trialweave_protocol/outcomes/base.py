@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.regression_models import Family, Measure
@@ -21,6 +21,14 @@ class OutcomeKind(ABC):
     difference: ClassVar[Measure]  # between the arms' means of the pseudo-outcome
     total_name: ClassVar[str]  # what a table calls an arm's summary
     handlings: ClassVar[tuple[MissingOutcomes, ...]] = ("auto", "weight", "ignore")
+
+    def implied(self, outcome: "Outcome") -> dict[str, Any]:
+        """The keys that follow from the others. Raise `ValueError` if it has no column."""
+        if outcome.visits or outcome.at:
+            raise ValueError('columns and at need type = "repeated"')
+        if not outcome.column:
+            raise ValueError("the key 'column' is required; add it")
+        return {}
 
     def validate(self, outcome: "Outcome") -> None:
         """Raise `ValueError` unless the plan's keys suit this type."""

@@ -52,7 +52,7 @@ class Variables(Section):
 class Options(Section):
     """One analysis. Its own `outcome` replaces the plan's; its `cohort` does so by column."""
 
-    outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary")
+    outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary", "repeated")
     covariate_handlings: ClassVar[tuple[MissingCovariates, ...]] = ("keep", "drop")
     outcome_handlings: ClassVar[tuple[MissingOutcomes, ...]] = ("auto", "weight", "ignore")
     searches_covariates: ClassVar[bool] = False  # for modifiers, as learners do
@@ -183,8 +183,8 @@ class Options(Section):
             raise ValueError(f"the plan needs a [{'treatment' if outcome else 'outcome'}] section")
         if outcome.type not in self.outcome_types:
             raise ValueError(f"{self.method} needs a {' or '.join(self.outcome_types)} outcome")
-        if plan.treatment.column == outcome.column:
-            raise ValueError(f"{outcome.column!r} is both the treatment and the outcome")
+        if plan.treatment.column in (outcome.column, *outcome.visits.values()):
+            raise ValueError(f"{plan.treatment.column!r} is both the treatment and the outcome")
         if horizon and not KINDS[outcome.type].has_follow_up:
             raise ValueError('horizon needs an outcome of type = "survival"')
         self._require_handlings(outcome)
@@ -196,7 +196,7 @@ class Options(Section):
                 )
             source = plan.covariates[name].column or name
             if {name, source} & {plan.treatment.column, outcome.column} or (
-                outcome.any_of and source in outcome.columns
+                (outcome.any_of or outcome.visits) and source in outcome.columns
             ):
                 raise ValueError(
                     f"{name!r} is the treatment or outcome; list covariates without it"

@@ -54,7 +54,7 @@ class Pooling(MetaAnalysis):
 class Regression(MetaAnalysis):
     """What is fitted to each trial's rows."""
 
-    outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary", "survival")
+    outcome_types: ClassVar[tuple[OutcomeType, ...]] = get_args(OutcomeType)
     covariate_handlings = get_args(MissingCovariates)
     outcome_handlings = get_args(MissingOutcomes)
 

@@ -51,7 +51,7 @@ _MissingCovariates = Annotated[
 class Transport(Options):
     """The trials' effect, carried to another population."""
 
-    outcome_types = ("continuous", "binary", "survival")
+    outcome_types = ("continuous", "binary", "survival", "repeated")
     covariate_handlings = get_args(MissingCovariates)
 
     method: Literal["transport"]

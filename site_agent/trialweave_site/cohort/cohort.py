@@ -43,12 +43,16 @@ class Cohort:
     chance: Floats  # of arm 1, from the plan or from released counts, and so safe in a steered sum
     competing: Flags  # whose time is that of a competing event. Their `event` is false
     weight: Floats | None = None  # where the rows name sampling weights
+    # Of a repeated outcome, people × `rows.visits`, with NaN where one was missed. `outcome` is one
+    # of its columns.
+    visits: Floats | None = None
     # By arm, the people who were randomised but lack the outcome, and those who lack a covariate.
     lost: tuple[int, ...] = ()
     incomplete: tuple[int, ...] = ()
     totals: tuple[float, ...] = ()  # of the outcome by arm, the incomplete people included
     repeats: tuple[int, int] = (0, 0)  # in the site's file: of rows beyond chance, and of ids
     factors: Mapping[str, float] = field(default_factory=dict)  # by which the site converts units
+    names: Mapping[str, str] = field(default_factory=dict)  # the site's one for each visit's column
     shown: tuple[int, ...] = ()  # as its overview has them
     trial: str = ""  # its name among the plan's trials, which is not known in an opening answer
     room: int = 0  # for figures about the outcome in this answer, beyond the overall row
@@ -60,9 +64,20 @@ class Cohort:
     def __len__(self) -> int:
         return len(self.people)
 
+    @property
+    def _per_person(self) -> list[str]:
+        optional = [name for name in ("weight", "visits") if getattr(self, name) is not None]
+        return [*_PER_PERSON, *optional]
+
+    @property
+    def earlier(self) -> Floats:
+        """People × the visits before the chosen one. Most outcomes have none."""
+        if self.visits is None or self.rows.outcome is None:
+            return np.empty((len(self), 0))
+        return self.visits[:, : list(self.rows.visits).index(self.rows.outcome.at or "")]
+
     def take(self, kept: Flags | Integers | slice) -> Self:
-        each: dict[str, Any] = {name: getattr(self, name)[kept] for name in _PER_PERSON}
-        each["weight"] = None if self.weight is None else self.weight[kept]
+        each: dict[str, Any] = {name: getattr(self, name)[kept] for name in self._per_person}
         if isinstance(kept, slice):
             covariates = self.covariates[kept]
         else:
@@ -77,7 +92,7 @@ class Cohort:
             return self
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(self, name), getattr(others, name)])
-            for name in (*_PER_PERSON, "covariates")
+            for name in (*self._per_person, "covariates")
         }
         return replace(self, unobserved=None, memory={}, **joined)
 
@@ -157,7 +172,7 @@ class SiteCohort(Cohort):
     def of(cls, trials: dict[str, Cohort], **fields: Any) -> Self:
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(each, name) for each in trials.values()])
-            for name in (*_PER_PERSON, "covariates")
+            for name in (*next(iter(trials.values()))._per_person, "covariates")
         }
         return cls(rows=next(iter(trials.values())).rows, trials=trials, **joined, **fields)
 

@@ -19,6 +19,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.composites import composed, status_of
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.cohort.people import require_one_row_each
+from trialweave_site.cohort.visits import ByVisit
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, fold_name, number_of
@@ -63,15 +64,24 @@ class Dataset:
         # The spelling of a code matters: 250.0 and 250.00 can be two diagnoses.
         coded = {fold_name(name) for rows in read for name in {*rows.columns} - rows.numbers.keys()}
         numbers = [column for column in columns if fold_name(column) not in coded]
+        numbers += sorted({column for rows in read for column in rows.visits.values()} - {*numbers})
         return cls(read_table(source, columns, name=name, only=True, numbers=numbers))
 
     def variable(self, name: str) -> Variable:
+        name = self._meaning(name)[0]
         return (self._variables or {}).get(name) or self._folded.get(fold_name(name), _AS_IT_IS)
+
+    def _meaning(self, name: str) -> tuple[str, ...]:
+        """The variable and, if it is taken from a file with a row per visit, the visit."""
+        return (isinstance(self.table, ByVisit) and self.table.meaning(name)) or (name,)
 
     def require(self, rows: CohortDefinition) -> None:
         """Raise unless every variable is on offer, in the plan's unit."""
         for column in rows.columns:
-            if self._variables is not None and fold_name(column) not in self._folded:
+            if isinstance(self.table, ByVisit):
+                self.table.require_known_visit(column)
+            offered = fold_name(self._meaning(column)[0]) in self._folded
+            if self._variables is not None and not offered:
                 raise Refusal(
                     Code.NOT_COLLECTED, f"{column} is not under [variables] in {SETTINGS}"
                 )
@@ -80,6 +90,7 @@ class Dataset:
         sources = [(each.column or name, each) for name, each in rows.covariates.items()]
         if outcome := rows.outcome:
             sources += [(each.column, outcome) for each in outcome.any_of or [outcome]]
+            sources += [(column, outcome) for column in rows.visits.values()]
         for name, variable in sources:
             if self._variables and variable.unit and self.variable(name).unit != variable.unit:
                 raise InputError(
@@ -141,6 +152,8 @@ class Dataset:
             *(rows, people, arm, outcome, covariates, status == 1, cluster, stratum, blank, blank),
             competing=status == 2,
             weight=weight,
+            visits=self._visits(table, rows),
+            names=self._names(rows),
             lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(np.bincount(arm[~lost], summands[~lost], rows.arms).tolist()),
@@ -184,6 +197,17 @@ class Dataset:
         table = table.take(self._selected(table, rows))
         arms = self._arms(table, treatment, None)
         return np.bincount(arms[arms >= 0], minlength=rows.arms)[: rows.arms]
+
+    def _visits(self, table: Table, rows: CohortDefinition) -> Floats | None:
+        if not (rows.outcome and rows.visits):
+            return None
+        each = [rows.outcome.model_copy(update={"column": name}) for name in rows.visits.values()]
+        return np.column_stack([self._outcome(table, visit)[0] for visit in each])
+
+    def _names(self, rows: CohortDefinition) -> dict[str, str]:
+        """A plan can spell a visit in several ways, which must not each draw their own noise."""
+        columns = rows.outcome.columns if rows.outcome else []
+        return {name.casefold(): "_".join(self._meaning(name)).casefold() for name in columns}
 
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
         """The outcome or time, and the status as `status_of` codes it."""

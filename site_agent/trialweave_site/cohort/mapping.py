@@ -10,6 +10,7 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Integers
 from trialweave_site.cohort.durations import days_between
 from trialweave_site.cohort.joins import pairs
+from trialweave_site.cohort.visits import ByVisit, Schedule, Visits, with_blank_row
 from trialweave_site.settings import SETTINGS, Data, Settings, Source, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import fold, fold_name, number_of
@@ -22,11 +23,20 @@ class Mapped(NamedTuple):
     table: Table
     trials: dict[str, Integers]
 
+    def holding(self, name: str) -> Table:
+        """The people or, for a variable that changes from visit to visit, the visits."""
+        if isinstance(self.table, ByVisit) and fold_name(name) in self.table.changing:
+            return self.table.visits.long.take(np.arange(len(self.table.visits.long) - 1))
+        return self.table
+
 
 def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None]:
     """The site's people, and those of its first file who have no row in the joined one."""
     data, variables = settings.data, settings.variables
     first = _read(folder, data, settings)
+    if data.visit:
+        second = _read(folder, data.join, settings) if data.join else None
+        return _by_person(first, second, data, variables), None
     if not (data.id and data.join):
         if data.id:
             _require_one_row_each(first, data.id, data.trial)
@@ -51,6 +61,44 @@ def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None
     return people, _mapped(rest, data, known)
 
 
+def _by_person(
+    first: Table, second: Table | None, data: Data, variables: dict[str, Variable]
+) -> Mapped:
+    """Of two files, either may be the one with a row per visit. The first lists the people."""
+    assert data.id
+    assert data.visit
+    later = second and second.has(data.visit) and second.codes(data.id).max() + 1 < len(second)
+    long = second if second and (later or not first.has(data.visit)) else first
+    schedule = Schedule.of(long, data.id, data.trial, data.visit)
+    person, rows, left, right = schedule.person, schedule.rows, with_blank_row(first), None
+    if second and long is first:
+        own, others = pairs(first.take(schedule.first), second, on=data.id)
+        match = np.full(len(schedule.first), -1)
+        match[own] = others
+        right = with_blank_row(second).take(np.append(match[person], -1))
+    elif second:
+        own, others = pairs(first, second.take(schedule.first), on=data.id)
+        listed, visitor = np.full(len(schedule.first), -1), np.full(len(first), -1)
+        listed[others], visitor[own] = own, others
+        kept, absent = np.flatnonzero(listed[person] >= 0), np.flatnonzero(visitor < 0)
+        place = np.full(len(second) + 1, -1)
+        place[kept] = np.arange(len(kept))
+        rows = {visit: place[np.append(each, -1)[visitor]] for visit, each in rows.items()}
+        person = np.append(listed[person[kept]], absent)
+        left = left.take(np.append(person, -1))
+        right = with_blank_row(second).take(np.r_[kept, np.full(len(absent) + 1, -1)])
+    table = left.beside(right) if right else left
+    for name, variable in variables.items():
+        if right and variable.joined is None:
+            _require_agreement(left, right, name, variable.column or name, data.id)
+    mapped = _mapped(table, data.model_copy(update={"trial": None}), variables, right).table
+    pinned = {name: each.visit for name, each in variables.items() if each.visit is not None}
+    people = Visits(mapped, person, rows, data.visit, schedule.codes).by_person(pinned)
+    if not data.trial:
+        return Mapped(people, {"": np.arange(len(people))})
+    return Mapped(people, _trials(table.take(np.unique(person, return_index=True)[1]), data.trial))
+
+
 def undeclared_id(table: Table) -> str | None:
     return next(filter(names_an_id, table.columns), None)
 
@@ -61,7 +109,7 @@ def _columns_of(name: str, variable: Variable) -> list[str]:
 
 def _read(folder: Path, source: Source, settings: Settings) -> Table:
     data, numbers, undecided = settings.data, list[str](), list[str]()
-    spelt = [*filter(None, [data.id, data.trial]), *source.keep]
+    spelt = [*filter(None, [data.id, data.trial, data.visit]), *source.keep]
     for name, variable in settings.variables.items():
         own, *others = _columns_of(name, variable)
         spelt += others
@@ -138,7 +186,8 @@ def _require_one_row_each(table: Table, column: str, trial: str | None) -> None:
     if len(repeats):
         raise InputError(
             f"{table.name}, column {column!r}: the id {repeats.iloc[0]!r} is a duplicate. Keep one "
-            f"row per person, with `keep` under [data] in {SETTINGS} if the file has several."
+            f"row per person, with `keep` under [data] in {SETTINGS} if the file has several. If "
+            "it has a row per visit, name the visits' column there as `visit`."
         )
 
 

@@ -34,7 +34,8 @@ def require_one_row_each(table: Table, rows: CohortDefinition) -> None:
             raise InputError(
                 f"{table.name} has several rows for each person, as its duplicates of {column!r} "
                 "show. Keep one row per person, such as one visit's, with [cohort] in the plan or "
-                "`keep` in site.toml. If the rows are a cluster's members, name it as `cluster`."
+                "`keep` in site.toml. If the rows are a cluster's members, name it as `cluster`. "
+                "To analyse all the visits, name their column as `visit` under [data] in site.toml."
             )
 
 

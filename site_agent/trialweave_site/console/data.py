@@ -33,7 +33,7 @@ def overview(desk: Desk, form: Form) -> Response:
         people, _ = read_mapped(desk.folder, settings)
         size = f"{len(people.table):,} people in {counted(len(people.trials), 'trial')}"
         for name, variable in settings.variables.items():
-            summaries[name] = summary(people.table, name, variable.multiply)
+            summaries[name] = summary(people.holding(name), name, variable.multiply)
     except InputError as error:
         desk.complain(error)
     used = {variable.column or name for name, variable in settings.variables.items()}

@@ -88,8 +88,11 @@ def editor(desk: Desk, form: Form) -> Response:
 def _preview(desk: Desk, candidate: Settings, name: str) -> tuple[Counter[str], Grid]:
     """By the very code that prepares the rows for a plan."""
     variable = candidate.variables["mapped"]
-    both = {"own": Variable(column=variable.column, joined=variable.joined), "mapped": variable}
-    table = read_mapped(desk.folder, candidate.model_copy(update={"variables": both}))[0].table
+    plain = Variable(column=variable.column, joined=variable.joined, visit=variable.visit)
+    both = {"own": plain, "mapped": variable}
+    table = read_mapped(desk.folder, candidate.model_copy(update={"variables": both}))[0].holding(
+        "own"
+    )
     own, mapped = table.labels("own").tolist(), table.labels("mapped").tolist()
     counts, header = Counter(own), (f"Your {variable.column}", f"The plan's {name}")
     if len(counts) > _MOST_CODES or variable.multiply != 1:

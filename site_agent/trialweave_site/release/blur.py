@@ -66,7 +66,8 @@ class Blur:
         cell = f"{level}arm {arm}"
         if treatment and (treatment.ignore or len(treatment.codes) > 2):
             cell = f"{level}{_ONE_OF_SEVERAL} {treatment.codes[arm]} of {self._sizes[arm]}"
-        return f"total of {' or '.join(outcome.sources if outcome else ())} in {cell}"
+        sources = [self.cohort.names.get(each, each) for each in outcome.sources] if outcome else []
+        return f"total of {' or '.join(sources)} in {cell}"
 
     def _lasting_each(self, keys: Sequence[str]) -> Floats:
         """An arm's totals keep their draws whichever other arm it is compared with."""

@@ -17,7 +17,7 @@ from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.operations.base import FixedRequest
 from trialweave_protocol.operations.standing import STANDING
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.ledger import Disclosure, LedgerTransaction
 from trialweave_site.release.lots import row_hashes
 from trialweave_site.release.overview import is_tailored
@@ -56,7 +56,7 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
                 room = int(study.policy.room(people) * kind.portion)
                 figures = permit.calls * min(kind.most_about_outcome(permit.rows, room), room)
                 asked = f"{key} {population.overview.version}"
-                for outcome in _outcomes_of(permit.rows):
+                for outcome in _outcomes_of(population.cohort):
                     yield Disclosure(study.digest, label, outcome, asked, figures / people)
         # Only the whole arms' totals come free. Enough subgroups' or horizons' would tell all.
         everyone = len(study.site.dataset.trials[label])
@@ -64,7 +64,7 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
             rows = population.cohort.rows
             if population.overview.large and is_tailored(rows):
                 asked = f"{STANDING} {population.overview.version}"
-                for outcome in _outcomes_of(rows):
+                for outcome in _outcomes_of(population.cohort):
                     yield Disclosure(study.digest, label, outcome, asked, rows.arms / everyone)
 
 
@@ -110,11 +110,14 @@ def near_twins(study: Study, transaction: LedgerTransaction) -> Iterator[str]:
             f"{where}, {outcome}: {described(first.rows)} differs by {apart} "
             f"{'person' if apart == 1 else 'people'} from {described(second.rows)} in {plan}."
             for first, second, changed, plan in pairs
-            for outcome in _outcomes_of(first.rows)
-            if outcome in _outcomes_of(second.rows)
+            for outcome in _outcomes_of(first)
+            if outcome in _outcomes_of(second)
             and 0 < (apart := changed + len(np.setxor1d(first.people, second.people, True))) < k
         )
 
 
-def _outcomes_of(rows: CohortDefinition) -> list[str]:
-    return rows.outcome.sources if rows.outcome else []
+def _outcomes_of(cohort: Cohort) -> list[str]:
+    """A figure about a repeated outcome counts against every visit that it rests on."""
+    rows = cohort.rows
+    sources = [*(rows.outcome.sources if rows.outcome else ()), *rows.visits.values()]
+    return sorted({cohort.names.get(name, name) for name in map(str.casefold, sources)})
