@@ -19,11 +19,11 @@ from trialweave.report.tables import Table
 from trialweave.report.variables import contrast
 
 if TYPE_CHECKING:
-    from xml.etree.ElementTree import Element
-
     import matplotlib.figure
 
+    from trialweave.report.figures.drawing import Drawing
     from trialweave.report.figures.sheet import Sheet
+    from trialweave.report.figures.svg import Svg
     from trialweave.results import Results
 
 _LONGEST_NAME = 70
@@ -86,48 +86,46 @@ class FigurePlate(Plate):
             sheet.caption(part.title, part.caution, self.notes())
         return sheet
 
-    @cached_property
-    def _drawn(self) -> tuple["Sheet", "Element"]:
-        from trialweave.report.figures.files import svg_of
-        from trialweave.report.figures.sheet import house_style
-
-        with house_style():
-            sheet = self._sheet()
-            return sheet, svg_of(sheet, self.name, self._title)
-
     @property
     def _title(self) -> str:
         kind, number, part, analysis = self.exhibit
         return f"{kind} {number}. {part.title}" + f" ({analysis})" * bool(analysis)
 
+    @cached_property
+    def _drawn(self) -> tuple["Drawing", "Svg"]:
+        from trialweave.report.figures.drawing import Drawing
+        from trialweave.report.figures.sheet import house_style
+        from trialweave.report.figures.svg import Svg
+
+        with house_style():
+            drawing = Drawing(self._sheet())
+            return drawing, Svg(drawing, self.name, self._title)
+
     def figure(self, caption: bool) -> "matplotlib.figure.Figure":
         from trialweave.report.figures.sheet import house_style
 
         with house_style():
-            return self._sheet(caption).figure
+            return self._sheet(caption).editable()
 
     def svg(self) -> bytes:
-        from trialweave.report.figures.files import svg_file
-
-        return svg_file(self._drawn[1])
+        return self._drawn[1].file()
 
     def pdf(self) -> bytes:
-        from trialweave.report.figures.files import pdf_file
+        from trialweave.report.figures.pdf import pdf_file
         from trialweave.report.figures.sheet import house_style
 
         with house_style():
             return pdf_file(self._drawn[0], self._title)
 
     def inline(self) -> Markup:
-        """At two widths, of which the style sheet shows one. The XML writer escapes all text."""
-        from trialweave.report.figures.files import svg_inline, svg_of
+        """At two widths, of which the style sheet shows one."""
+        from trialweave.report.figures.drawing import Drawing
         from trialweave.report.figures.sheet import Sheet, house_style
+        from trialweave.report.figures.svg import Svg
 
         def drawn(plot: Figure, width: int, part: str = "") -> str:
-            sheet = Sheet(plot, width)
-            return svg_inline(
-                svg_of(sheet, f"{self.name} {width}{part}", self._title + part), sheet
-            )
+            drawing = Drawing(Sheet(plot, width))
+            return Svg(drawing, f"{self.name} {width}{part}", self._title + part).inline()
 
         with house_style():
             if len(pieces := self._plot.pieces()) > 1:
@@ -135,7 +133,7 @@ class FigurePlate(Plate):
                     drawn(piece, WIDE, f", part {i}") for i, piece in enumerate(pieces, 1)
                 )
             else:
-                wide = svg_inline(self._drawn[1], self._drawn[0])
+                wide = self._drawn[1].inline()
             narrow = drawn(self._plot, NARROW)
         return Markup(f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>')
 

@@ -51,13 +51,16 @@ class Axis:
 
     def along_x(self, axes: "Axes", left: float, right: float, width: float) -> None:
         """With as many labels as have room, between these places on a sheet of this width."""
+        from matplotlib.ticker import FixedFormatter, FixedLocator, NullLocator
+
         if self.measure.ratio:
             axes.set_xscale("log")
-            axes.set_xticks([], minor=True)
+            axes.xaxis.set_minor_locator(NullLocator())
         values, labels = zip(*self.ticks, strict=True)
         places = [self.place(value, left, right) for value in values]
         named = thinned(labels, places, values.index(0) if 0 in values else 0, width)
-        axes.set_xticks([*map(self.shown, values)], named)
+        axes.xaxis.set_major_locator(FixedLocator([*map(self.shown, values)]))
+        axes.xaxis.set_major_formatter(FixedFormatter(named))
         axes.set_xlim(self.shown(self.low), self.shown(self.high))
 
     def along_y(self, axes: "Axes") -> None:

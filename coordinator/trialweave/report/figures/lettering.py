@@ -2,13 +2,35 @@
 
 import re
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trialweave.report.figures.style import FONTS, SIZE
 from trialweave.report.formats import Shown
 from trialweave_protocol.text import printable
 
 _NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
+
+
+Align = Literal["left", "center", "right"]
+
+
+class Line(NamedTuple):
+    """Of text, whose baseline is at `y`."""
+
+    x: float
+    y: float
+    text: str
+    align: Align
+    size: float
+    bold: bool
+    ink: str
+    angle: float = 0
+    caption: bool = False  # which the page sets by itself
+
+    @property
+    def left(self) -> float:
+        before = {"left": 0, "center": 0.5, "right": 1}[self.align]
+        return self.x - before * text_width(self.text, self.size, self.bold)
 
 
 class _Letter(NamedTuple):

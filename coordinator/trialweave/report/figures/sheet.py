@@ -1,19 +1,21 @@
 """A matplotlib figure that is laid out from the top down, and grows to hold what is put on it."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure as MatplotlibFigure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedFormatter, NullLocator
 from matplotlib.transforms import Affine2D, Bbox
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.lettering import families, legible, wrapped
+from trialweave.report.figures.lettering import Align, Line, families, legible, wrapped
 from trialweave.report.figures.style import (
     DPI,
     FONTS,
@@ -27,10 +29,7 @@ from trialweave.report.figures.style import (
     TINT,
 )
 
-Align = Literal["left", "center", "right"]
-CAPTION = "caption"  # begins the id of each text that the page sets by itself
-
-_MARGIN, _TITLE = 12, 14
+_MARGIN, _TITLE, _TICK = 12, 14, 4
 _STYLE: dict[Any, Any] = {
     "font.sans-serif": FONTS,
     "font.size": SIZE * POINT,
@@ -56,11 +55,10 @@ _STYLE: dict[Any, Any] = {
             "color": QUIET,
             "labelcolor": INK,
             "labelsize": SMALL * POINT,
-            "major.size": 4 * POINT,
+            "major.size": _TICK * POINT,
             "major.pad": 3 * POINT,
         }.items()
     },
-    "svg.fonttype": "none",  # text stays text
     "pdf.fonttype": 42,  # TrueType, since journals refuse Type 3
 }
 
@@ -89,6 +87,7 @@ class Sheet:
         self.figure = MatplotlibFigure(dpi=DPI)
         self._scale = Affine2D()
         self.pixels = self._scale + self.figure.transFigure
+        self.lettering: list[Line] = []
         self._panels: dict[Axes, Bbox] = {}
         self.height = plot.draw(self) + 2
         self._fit(0, self.height)
@@ -98,13 +97,12 @@ class Sheet:
         heading = wrapped(title, self.width, _TITLE, bold=True)
         cautions = wrapped(caution, self.width) if caution else []
         top = -LEADING * len(heading + cautions) - 15
-        first = len(self.figure.texts)
+        first = len(self.lettering)
         self.lines(0, self.lines(0, top, heading, size=_TITLE, bold=True) + 3, cautions, ink=ORANGE)
         bottom = self.height + 2
         for note in notes:
             bottom = self.note(bottom + 3, note)
-        for index, text in enumerate(self.figure.texts[first:]):
-            text.set_gid(f"{CAPTION}-{index}")
+        self.lettering[first:] = [line._replace(caption=True) for line in self.lettering[first:]]
         self._fit(top, bottom)
 
     def _fit(self, top: float, bottom: float) -> None:
@@ -142,19 +140,39 @@ class Sheet:
     ) -> None:
         """One line, whose middle is at `y`."""
         if text := legible(text):
+            self.lettering.append(Line(x, y + 0.35 * size, text, align, size, bold, ink))
+
+    def editable(self) -> MatplotlibFigure:
+        """With the lettering as matplotlib's own texts, which the report's files can do without."""
+        for line in self.lettering:
             self.figure.text(
-                x,
-                y + 0.35 * size,
-                text,
-                color=ink,
-                horizontalalignment=align,
-                family=families(text),
-                size=size * POINT,
-                weight="bold" if bold else "normal",
+                line.x,
+                line.y,
+                line.text,
+                color=line.ink,
+                horizontalalignment=line.align,
+                family=families(line.text),
+                size=line.size * POINT,
+                weight="bold" if line.bold else "normal",
                 transform=self.pixels,
-                # Widths are sums of letters', and each ligature would embed its font again.
-                fontfeatures=("-kern", "-liga"),
+                fontfeatures=("-kern", "-liga"),  # since widths are sums of letters'
             )
+        return self.figure
+
+    def settle_ticks(self) -> None:
+        """Turns plain ticks into lines and lettering, since matplotlib's are slow to make."""
+        for axes, box in self._panels.items():
+            axis, shown = axes.xaxis, axes.xaxis.get_tick_params()
+            labels, plain = axis.get_major_formatter(), shown["labelbottom"] and not shown["gridOn"]
+            if not (isinstance(labels, FixedFormatter) and axis.get_visible() and plain):
+                continue
+            to_pixels = axes.get_xaxis_transform() - self.pixels
+            places = to_pixels.transform([(each, 0) for each in axis.get_majorticklocs()])[:, 0]
+            xs = [x for place in places for x in (place, place, math.nan)]
+            self.line(xs, [box.y0, box.y0 + _TICK, math.nan] * len(places))
+            for x, label in zip(places, labels.seq, strict=True):
+                self.text(x, box.y0 + _TICK + 9, label, "center", size=SMALL)
+            axis.set_major_locator(NullLocator())
 
     def lines(
         self, x: float, top: float, lines: Sequence[str], align: Align = "left", **font: Any
