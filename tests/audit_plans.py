@@ -20,6 +20,7 @@ ANALYSES = {
     "network-of-means": ("continuous", {"method": "network", "adjust": "age"}),
     "tiny": ("continuous", {"method": "two-stage", "moderators": "age", "adjust": "sex"}),
     "tiny-events": ("survival", {"method": "one-stage"}),
+    "subgroups": ("binary", {"method": "subgroups", "moderators": ["age", "sex"]}),
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),

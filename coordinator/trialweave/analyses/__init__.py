@@ -12,6 +12,7 @@ _MODULES = {
     "one-stage": "meta.one_stage",
     "aggregate": "meta.aggregate",
     "network": "network",
+    "subgroups": "subgroups",
     "cate": "cate",
     "transport": "transport",
     "fusion": "fusion",

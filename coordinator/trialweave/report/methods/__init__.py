@@ -7,6 +7,7 @@ from trialweave.report.methods.cate import CateSection
 from trialweave.report.methods.fusion import FusionSection
 from trialweave.report.methods.network import NetworkSection
 from trialweave.report.methods.regression import RegressionSection
+from trialweave.report.methods.subgroups import SubgroupsSection
 from trialweave.report.methods.transport import TransportSection
 from trialweave.report.report_section import ReportSection
 
@@ -18,6 +19,7 @@ _ACCOUNTS: dict[str, type[ReportSection]] = {
     "one-stage": RegressionSection,
     "aggregate": RegressionSection,
     "network": NetworkSection,
+    "subgroups": SubgroupsSection,
     "cate": CateSection,
     "transport": TransportSection,
     "fusion": FusionSection,

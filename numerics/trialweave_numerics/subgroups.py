@@ -1,0 +1,66 @@
+"""From the subgroups' total to each level's effect, and to the test that the levels differ."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.marginals import rounded
+from trialweave_protocol.axes import Axis
+from trialweave_protocol.operations.subgroups import LevelSums
+from trialweave_protocol.wire import Flags, Floats
+
+_EVIDENT = 2.5  # information, in its noise's standard deviations
+_NOTHING = 1e-6
+_LONGEST_STEP = 2.0  # in a log ratio
+# Where an arm has no events, every step of Newton's method moves the log ratio by about 1.
+_RUNAWAY_STEP = 0.75
+
+
+class LevelEffects(NamedTuple):
+    effects: Floats
+    variances: Floats  # with the noise's
+    informed: Flags
+    finite: Flags  # as far as the last step shows
+    moved: float  # the longest step, in standard errors
+
+
+def round_cuts(axis: Axis) -> tuple[float, ...]:
+    """Near the tertiles, on the roundest values that leave the three groups much as they are."""
+    if not axis.quantiles:
+        return ()
+    values = np.array(axis.quantiles)
+    distinct = np.unique(values)
+    if len(distinct) <= 3:
+        return tuple(distinct[1:].tolist())
+    low, *tertiles, high = np.quantile(values, [0.1, 1 / 3, 2 / 3, 0.9]).tolist()
+    gap = 0.6 * (tertiles[1] - tertiles[0]) or (high - low) / 4 or np.ptp(values) / 4
+    cuts = {rounded(each, gap if (values % 1).any() else max(gap, 1)) + 0.0 for each in tertiles}
+    # A band starts at its cut, so a cut at the lowest value would leave nobody below it.
+    return tuple(sorted({cut if cut > values[0] else float(distinct[1]) for cut in cuts}))
+
+
+def level_effects(at: Floats, sums: LevelSums, noise: LevelSums, linear: bool) -> LevelEffects:
+    """One step of Newton's method from `at`."""
+    informed = sums.information > np.maximum(_EVIDENT * noise.information, _NOTHING)
+    information = np.where(informed, sums.information, np.inf)
+    step = sums.scores / information
+    step = step if linear else step.clip(-_LONGEST_STEP, _LONGEST_STEP)
+    meat = np.maximum(sums.meat, noise.meat) if len(sums.meat) else sums.information
+    variances = (meat + noise.scores**2 + (noise.information * step) ** 2) / information**2
+    informed &= variances > 0
+    moved = np.abs(step[informed]) / np.sqrt(variances[informed])
+    finite = linear | (np.abs(step) < _RUNAWAY_STEP)
+    return LevelEffects(at + step, variances, informed, finite, float(moved.max(initial=0)))
+
+
+def interaction_statistic(sums: LevelSums, noise: LevelSums, part: float) -> tuple[float, int]:
+    """Rao's chi-squared and its degrees of freedom: the contrasts that trials hold within them."""
+    count = len(sums.scores)
+    covariance = np.zeros((count, count))
+    covariance[np.tril_indices(count, -1)] = sums.interaction_covariances
+    covariance += covariance.T
+    variances, contrasts = np.linalg.eigh(covariance - np.diag(covariance.sum(axis=1)))
+    blur = noise.interaction_covariances[0] * np.sqrt(2 * count)
+    kept = variances > max(_EVIDENT * blur, _NOTHING * part**2)
+    squares = np.square(sums.interaction_scores @ contrasts[:, kept])
+    return float(squares @ (1 / (variances[kept] + noise.interaction_scores[0] ** 2))), kept.sum()

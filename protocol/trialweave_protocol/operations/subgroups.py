@@ -1,0 +1,90 @@
+"""The treatment's effect at each level of each moderator, from one masked total."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from trialweave_protocol.operations.base import TotalRequest
+from trialweave_protocol.wire import Floats, Wire
+
+# A level's events are in its scores and information too, so their own count gets more than one.
+_EVENT_PART = 1.5
+_LINEAR_INFORMATION_PART = 0.5
+_CLUSTER_MEAT_PART = 3.0
+
+
+class Grouping(Wire):
+    """One moderator's levels, and where each one's likelihood is expanded."""
+
+    moderator: str
+    cuts: tuple[float, ...] = ()  # of a number
+    effects: tuple[float, ...]
+    information: tuple[NonNegativeFloat, ...]  # from the last total, for leverages; at first 0
+    sparse: bool  # whether a trial has few people at a level
+
+
+class LevelSums(NamedTuple):
+    """One moderator's figures, by level. Those that a request does not need are empty."""
+
+    people: Floats  # the controls, and then the treated
+    events: Floats  # likewise
+    clusters: Floats
+    scores: Floats
+    information: Floats
+    meat: Floats  # the scores' robust variances
+    interaction_scores: Floats  # beyond each trial's own effect, so they add up to zero
+    interaction_covariances: Floats  # below the diagonal, which follows from them
+
+
+class SubgroupScores(TotalRequest):
+    operation = "subgroup-scores"
+    briefly = "Totals for the effect in each subgroup"
+    derived = "groupings", "overall", "part", "counts_events"
+    follows = "describe", "regress", "gauge", "subgroup-scores"
+    discloses = (
+        "Nothing that can be read by itself. Added to the other members' shares, it gives blurred "
+        "totals over all trials for each level of each moderator: each arm's people and events, "
+        "and the scores and information for the treatment's effect and for a test that it differs."
+    )
+
+    robust: bool
+    cuts: dict[str, tuple[float, ...]] = {}  # that the plan gives
+    groupings: tuple[Grouping, ...]
+    overall: float  # roughly, the effect in everyone
+    part: PositiveFloat  # one person's, in a score
+    counts_events: bool
+
+    def layout(self) -> Iterator[LevelSums]:
+        """One person's part in each figure."""
+        rows, square = self.rows, self.part**2
+        variance = square * (_CLUSTER_MEAT_PART if rows.cluster else 1)
+        information = _LINEAR_INFORMATION_PART if rows.family == "linear" else square
+        for levels in (len(each.effects) for each in self.groupings):
+            yield LevelSums(
+                np.ones(2 * levels),
+                np.full(2 * levels * self.counts_events, _EVENT_PART),
+                np.ones(levels * bool(rows.cluster)),
+                np.full(levels, self.part),
+                np.full(levels, information),
+                np.full(levels * self.robust, variance),
+                np.full(levels, self.part * np.sqrt(2)),
+                np.full(levels * (levels - 1) // 2, variance),
+            )
+
+    def parts(self) -> Floats:
+        return np.concatenate([figures for each in self.layout() for figures in each])
+
+    def unpack(self, total: Floats) -> list[LevelSums]:
+        ends = np.cumsum([len(figures) for each in self.layout() for figures in each])
+        pieces, count = np.split(total, ends[:-1]), len(LevelSums._fields)
+        return [LevelSums(*pieces[at : at + count]) for at in range(0, len(pieces), count)]
+
+    def about_outcome(self) -> int:
+        return figures_about_outcome([len(e.effects) for e in self.groupings], self.counts_events)
+
+
+def figures_about_outcome(levels: list[int], counts_events: bool) -> int:
+    """A moderator's last level adds nothing to the whole trials' totals."""
+    return 1 + sum(count - 1 for count in levels) * (4 if counts_events else 2)

@@ -1,0 +1,95 @@
+"""Options and permits of the subgroup forest plot."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PositiveFloat
+
+from trialweave_protocol.bands import band_names
+from trialweave_protocol.operations.describe import Describe
+from trialweave_protocol.operations.subgroups import SubgroupScores
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.plan.meta import OneStage
+from trialweave_protocol.plan.published import AnySpelling
+from trialweave_protocol.regression_models import Measure
+from trialweave_protocol.sections import OneOrMore, suggest
+from trialweave_protocol.variables import MOST_LEVELS, CohortDefinition, OutcomeType
+
+_Cuts = Annotated[OneOrMore[float], Field(min_length=1, max_length=MOST_LEVELS - 1)]
+_OWN = {"method", "moderators", "cuts", "prespecified", "expected", "missing_covariates"}
+
+
+class Subgroups(Options):
+    """The effect at each level of each moderator, one moderator at a time."""
+
+    outcome_types: ClassVar[tuple[OutcomeType, ...]] = OneStage.outcome_types
+    covariate_handlings = ("keep",)
+    outcome_handlings = ("auto", "ignore")
+
+    method: Literal["subgroups"]
+    moderators: Names | None = Field(
+        default=None, min_length=1, description="Variables that make subgroups; by default all."
+    )
+    cuts: dict[str, _Cuts] = Field(
+        default={}, description="By number, where its bands start; by default near its tertiles."
+    )
+    measure: Annotated[Measure, AnySpelling] | None = Field(
+        default=None,
+        description="By default a mean difference, log odds ratio or log hazard ratio.",
+    )
+    horizon: PositiveFloat | None = Field(
+        default=None, description="The time at which follow-up is cut, as for a restricted mean."
+    )
+    small_sites: Literal["pool", "leave-out"] = Field(
+        default="pool", description="Whether trials too small for a row add to the masked totals."
+    )
+
+    @property
+    def most_rounds(self) -> int:
+        return 5
+
+    def overall(self, plan: Variables) -> OneStage:
+        """The analysis of everyone. Each level's is the same model."""
+        shared = {name: getattr(self, name) for name in self.model_fields_set - _OWN}
+        options = OneStage.model_validate(shared | {"method": "one-stage", "effects": "common"})
+        options.set_apart(self._observational)
+        # Levels may differ in their spread, which a linear model's own variance would not allow.
+        linear = options.rows(plan).family == "linear"
+        return options.model_copy(update={"variance": "robust"}) if linear else options
+
+    def rows(self, plan: Variables) -> CohortDefinition:
+        names = list(dict.fromkeys(self.moderators or plan.covariates))
+        if not names:
+            raise ValueError("subgroups needs a variable in [covariates]")
+        read = self._rows(plan, names, moderators=names)
+        numbers = [name for name in names if not read.covariates[name].levels]
+        for name, cuts in self.cuts.items():
+            if name not in numbers:
+                raise ValueError(
+                    f"cuts: {name!r} is no number among the moderators; {suggest(name, numbers)}"
+                )
+            band_names(cuts)
+        return read.model_copy(update={"model": self.overall(plan).rows(plan).model})
+
+    def permits(self, name: str, plan: Variables) -> list[Permit]:
+        rows, overall = self.rows(plan), self.overall(plan)
+        scope: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
+        scores = Permit.of(
+            SubgroupScores,
+            masked=True,
+            settings={"robust": overall.robust, "cuts": self.cuts},
+            calls=self.most_rounds,
+            small_trials=self.small_sites == "pool",
+            **scope,
+        )
+        described = [Permit.of(Describe, **scope)] * bool(self.uncut(plan))
+        return [scores, *described, *overall.permits(name, plan)]
+
+    def uncut(self, plan: Variables) -> list[str]:
+        """The numbers whose cuts come from the trials' released distributions."""
+        covariates = self.rows(plan).covariates
+        return [name for name, each in covariates.items() if not (each.levels or name in self.cuts)]
+
+    def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
+        """Each is tested once, over all its levels."""
+        return {name: [name] for name in self.rows(plan).moderators}

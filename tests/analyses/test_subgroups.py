@@ -1,0 +1,171 @@
+"""The subgroup forest plot, against R's stratified fits and by its properties."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit, ndtr
+
+import trialweave
+from trialweave_protocol.errors import InputError
+
+REFERENCE = json.loads(Path(__file__).with_name("subgroups_reference.json").read_text())
+EVENT = {"type": "binary", "event": 1, "no_event": 0}
+
+
+def category(*levels):
+    return {"type": "category", "levels": list(levels)}
+
+
+def assert_like_r(result, reference, tolerance):
+    assert result.estimates.keys() == reference["estimates"].keys()
+    for key, (value, se, n) in reference["estimates"].items():
+        ours = result.estimates[key]
+        assert [ours.estimate, ours.se] == pytest.approx([value, se], abs=tolerance * se), key
+        assert (result.levels[key].n if key in result.levels else result.n) == n
+    for name, statistic in reference["tests"].items():
+        assert result.tests[name].statistic == pytest.approx(statistic, abs=10 * tolerance), name
+
+
+def test_ist_equals_logistic_regressions_stratified_by_country(shared_data):
+    rows = pd.concat(map(pd.read_csv, sorted((shared_data / "ist").glob("*.csv"))))
+    plan = {
+        "treatment": {"column": "RXASP", "treated": "Y", "control": "N"},
+        "outcome": {"column": "OCCODE", **EVENT, "event": [1, 2], "no_event": [3, 4]}
+        | {"missing": [0, 8, 9]},
+        "covariates": {
+            "SEX": category("F", "M"),
+            "RATRIAL": category("N", "Y"),
+            "AGE": {"type": "number"},
+        },
+        "analyses": {"a": {"method": "subgroups", "cuts": {"AGE": [65, 80]}}},
+    }
+    results = trialweave.run(plan, local=dict(list(rows.groupby("COUNTRY"))), policy="open")
+    assert_like_r(results.analyses["a"], REFERENCE["ist"], 1e-4)
+    lacking = rows.OCCODE.between(1, 4) & rows.RATRIAL.isna()
+    assert results.analyses["a"].lacking == {"RATRIAL": lacking.sum()}
+    assert results.rounds <= 5
+
+
+def test_colon_equals_cox_and_linear_regressions_and_stays_near_them_when_blurred(shared_data):
+    subgroups = {"method": "subgroups", "cuts": {"age": 60}}
+    plan = {
+        "treatment": {"column": "rx", "treated": "Lev+5FU", "control": "Obs", "ignore": "Lev"},
+        "outcome": {"column": "death_days", **EVENT, "type": "survival", "status": "died"},
+        "covariates": {
+            "sex": category(0, 1),
+            "differ": category(1, 2, 3),
+            "age": {"type": "number"},
+        },
+        "analyses": {
+            "colon": subgroups,
+            "colon_difference": subgroups
+            | {"outcome": {"column": "died", **EVENT}, "measure": "risk-difference"},
+        },
+    }
+    site = {"colon": pd.read_csv(shared_data / "colon" / "colon.csv")}
+    exact, blurred = (trialweave.run(plan, local=site, policy=p) for p in ("open", "standard"))
+    for name, result in exact.analyses.items():
+        assert_like_r(result, REFERENCE[name], 1e-4)
+        noisy = blurred.analyses[name].estimates
+        gaps = [(noisy[key].estimate - e.estimate) / e.se for key, e in result.estimates.items()]
+        assert 0 < np.sqrt(np.mean(np.square(gaps))) < 0.4
+
+
+PLAN = {
+    "treatment": {"column": "w", "treated": 1, "control": 0},
+    "outcome": {"column": "y", **EVENT, "label": "relapse", "better": "lower"},
+    "covariates": {"sex": category("F", "M"), "age": {"type": "number"}},
+    "analyses": {"a": {"method": "subgroups"}},
+}
+
+
+def trial(rng, n, effect, men=0.5):
+    rows = pd.DataFrame({"sex": np.where(rng.random(n) < men, "M", "F"), "w": np.arange(n) % 2})
+    rows["age"] = rng.normal(64, 11, n).round()
+    return rows.assign(y=1 * (rng.random(n) < expit(rows.w * effect(rows))))
+
+
+def run(sites, policy="standard", **options):
+    plan = PLAN | {"analyses": {"a": {"method": "subgroups", **options}}}
+    return trialweave.run(plan, local=sites, policy=policy)
+
+
+def test_trials_that_differ_in_their_effect_and_their_mix_make_no_interaction():
+    rng = np.random.default_rng(1)
+    sites = {"a": trial(rng, 1500, lambda _: 1, 0.9), "b": trial(rng, 1500, lambda _: -1, 0.1)}
+    result = run(sites).analyses["a"]
+    men, women = result.estimates["sex[M]"], result.estimates["sex[F]"]
+    assert men.lower > 0 > women.upper
+    assert result.tests["sex"].p > 0.05
+    assert result.cuts == {"age": (60, 70)}
+
+
+def test_an_interaction_is_found_and_told_and_a_missing_moderator_costs_only_its_own_rows(tmp_path):
+    rng = np.random.default_rng(2)
+    sites = {name: trial(rng, 500, lambda rows: -1.2 * (rows.sex == "M")) for name in "ab"}
+    sites["b"]["age"] = np.nan
+    results = run(sites, cuts={"age": 65})
+    result = results.analyses["a"]
+    assert result.n == 1000
+    assert result.levels["sex[F]"].n + result.levels["sex[M]"].n == pytest.approx(1000, abs=10)
+    assert result.lacking == {"age": pytest.approx(500, abs=10)}
+    told = " ".join(results.summary().split())
+    assert 'differs by sex (p < 0.001): people in the group "M" do better with treatment' in told
+    assert any("subgroup" in name for name in results.figures())
+
+
+def test_a_level_without_events_in_an_arm_has_no_estimate_and_spares_the_others():
+    rows = trial(np.random.default_rng(3), 400, lambda _: 0, men=0.1)
+    rows.loc[(rows.sex == "M") & (rows.w == 1), "y"] = 0
+    result = run({"a": rows}, "open", moderators="sex").analyses["a"]
+    assert set(result.estimates) == {"overall", "sex[F]"}
+    assert result.levels["sex[M]"].events_treated == 0
+    assert result.warnings == ["Too few people or events in an arm for an estimate at: sex[M]"]
+
+
+def test_tiny_trials_all_count():
+    rng = np.random.default_rng(4)
+    sites = {f"s{n}": trial(rng, 8, lambda rows: 2.0 * (rows.sex == "M")) for n in range(25)}
+    result = run(sites).analyses["a"]
+    assert result.small_trials == 25
+    for key, truth in {"sex[M]": 2, "sex[F]": 0}.items():
+        assert abs(result.estimates[key].estimate - truth) < 3 * result.estimates[key].se < 2.2
+    assert any(each.endswith("Give `cuts` for: age") for each in result.warnings)
+
+
+def test_a_small_count_within_a_level_is_hidden_by_all_the_figures_together(monkeypatch):
+    """The best guess of 0 to 4 events, by a reader who knows every other person's outcome."""
+    from trialweave.analyses import subgroups
+
+    seen, levels_at = [], subgroups.levels_at
+    monkeypatch.setattr(subgroups, "levels_at", lambda *a: seen.append(a) or levels_at(*a))
+    rows = trial(np.random.default_rng(5), 400, lambda _: 0, men=0.1)
+    cell = rows.index[(rows.sex == "M") & (rows.w == 1)]
+    totals = []
+    for events in (2, 3):
+        rows.loc[cell, "y"] = 1 * (np.arange(len(cell)) < events)
+        run({"a": rows}, "open", moderators="sex")
+        federation = seen[-1][0]
+        permit = federation.permit(subgroups.SubgroupScores)
+        totals.append(federation.total(permit))
+    distance = np.linalg.norm(
+        (totals[1] - totals[0]) / subgroups.derive(federation, permit).parts()
+    )
+    assert 0.4 < 1 - 1.6 * ndtr(-distance / 2) < 0.7
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cuts": {"sex": 1}}, "'sex' is no number among the moderators"),
+        ({"cuts": {"age": [70, 60]}}, "rising order"),
+        ({"moderators": "agee"}, "not in .covariates."),
+        ({"measure": "log-hazard-ratio"}, "measure is log-odds-ratio"),
+    ],
+)
+def test_a_slip_in_the_plan_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        run({}, **options)
