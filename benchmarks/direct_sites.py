@@ -50,6 +50,7 @@ class DirectFederation(Federation):
 
     def add_up(self, kind: Any, permit: Any = None, step: int = 0) -> Any:
         yield from ()
+        permit = permit or self.permit(kind, masked=True)
         request, roster = derive(self, permit, step), self.roster
         admitted = Admitted(request, permit, roster)
         shares = [answers.part_of_sum(admitted, self.studies[s]) for s in roster.holders(permit)]

@@ -49,9 +49,7 @@ class Contrasts:
 
     def design(self, arms: Sequence[str]) -> Floats:
         """A row per contrast, and a column for each of the network's arms."""
-        design = np.zeros((len(self.values), len(arms)))
-        design[:, [arms.index(arm) for arm in self.arms]] = differences(len(self.arms))
-        return design
+        return differences(len(self.arms)) @ np.equal.outer(self.arms, arms)
 
     def weights(self, tau2: float) -> Floats:
         between = self.share * tau2 * (np.eye(len(self.values)) + 1) / 2
@@ -64,6 +62,13 @@ class Contrasts:
         root = np.sqrt(2 / self.share) * (np.eye(count) - (1 - (count + 1) ** -0.5) / count)
         variances, axes = np.linalg.eigh(root @ self.covariance @ root)
         return axes.T @ root, variances
+
+
+def is_covariance(matrix: Floats, width: int) -> bool:
+    if matrix.shape != (width, width) or not width or np.diag(matrix).min() <= 0:
+        return False
+    scales = np.sqrt(np.diag(matrix))
+    return bool(np.linalg.eigvalsh(matrix / np.outer(scales, scales))[0] > 1e-9)
 
 
 def pieces(groups: Iterable[Sequence[str]]) -> list[set[str]]:

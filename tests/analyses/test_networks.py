@@ -9,8 +9,13 @@ import pytest
 
 import simulated
 import trialweave
+from direct_sites import analysed
+from trialweave.analyses.network import predict
+from trialweave_numerics.likelihoods import Outcomes
+from trialweave_numerics.local_fits import own_effects
 
 R = json.loads(Path(__file__).with_name("network_reference.json").read_text())
+POLICIES = "open", "standard"
 WALD = {"method": "network", "interval": "wald"}
 
 
@@ -259,3 +264,56 @@ def test_an_arm_with_no_events_is_corrected_as_in_a_table():
     assert [each.estimate for each in own.estimates.values()] == pytest.approx(
         [each.estimate for each in wanted.estimates.values()], abs=1e-5
     )
+
+
+def directly(sites, policy="standard", binary=False, seed=1, **options):
+    plan = simulated.plan(binary=binary, a={"method": "network", **options})
+    treatment = {"column": "arm", "arms": {"none": 0, "low": 1, "high": 2}}
+    return analysed(plan | {"treatment": treatment, "seed": seed}, sites, policy)["a"]
+
+
+def test_trials_with_no_room_for_interactions_of_their_own_still_give_theirs():
+    sites = {f"s{i}": site(48, i, [0, 1, 2]) for i in range(12)}
+    exact, blurred = (directly(sites, each, moderators=["age", "sex"]) for each in POLICIES)
+    assert list(blurred.estimates) == list(exact.estimates)
+    for key, wanted in exact.estimates.items():
+        assert abs(blurred.estimates[key].estimate - wanted.estimate) < 0.6 * wanted.se
+        assert blurred.estimates[key].se == pytest.approx(wanted.se, rel=0.2)
+    profiles = np.array([[45.0, 0], [75, 1]])
+    own, wanted = (
+        predict(r.by_comparison()["high vs none"], profiles, None) for r in (blurred, exact)
+    )
+    assert (np.abs(own[0] - wanted[0]) < 0.6 * wanted[1] ** 0.5).all()
+
+
+def test_interactions_on_psoriasis_are_near_the_exact_ones(shared_data):
+    """Their rows alone were 0.8 of a standard error off, since few on placebo respond."""
+    sites = {path.stem: pd.read_csv(path) for path in (shared_data / "psoriasis").glob("*.csv")}
+    plan = {
+        "treatment": named("trtc", "PBO", "ETN", "IXE_Q2W", "IXE_Q4W", "UST"),
+        "outcome": {"column": "pasi75", "type": "binary", "event": 1, "no_event": 0},
+        "covariates": {"weight": {"type": "number"}},
+        "analyses": {"a": {"method": "network", "moderators": "weight"}},
+    }
+    key = "ETN vs PBO:weight"
+    wanted = analysed(plan, sites, "open")["a"].estimates[key]
+    own = [analysed(plan | {"seed": s}, sites)["a"].estimates[key].estimate for s in range(4)]
+    assert np.sqrt(np.mean(np.square(np.subtract(own, wanted.estimate)))) < 0.3 * wanted.se
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_network_of_tiny_centres_is_their_stratified_model(binary):
+    sites = {f"s{i}": site(9 + i % 6, i, [0, 1, 2], binary) for i in range(40)}
+    rows = pd.concat(sites, names=["centre"]).reset_index()
+    design = np.eye(3)[rows.arm][:, 1:]
+    centre = pd.factorize(rows.centre)[0]
+    family, y = "logistic" if binary else "linear", rows.y.to_numpy(float)
+    outcomes = Outcomes(family, y, y > 0, stratum=centre, conditional=True)
+    values, covariance = own_effects(design, outcomes, robust=False, penalised=False)
+    result = directly(sites, binary=binary)
+    assert (result.n, result.small_trials, result.sites_left_out) == (len(rows), 40, {})
+    for own, value, se in zip(
+        result.estimates.values(), values, np.diag(covariance) ** 0.5, strict=True
+    ):
+        assert abs(own.estimate - value) < 0.5 * se
+        assert own.se == pytest.approx(se, rel=0.1)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 from scipy.special import ndtri
@@ -34,7 +35,8 @@ def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
     rows, mirrored = trials[0].rows, partial(_mirrored, trials)
     items = items_of(rows)
     outcome = items[-1]
-    effects = mirrored(partial(_effect, outcome), 0)
+    pairs = combinations(range(rows.arms), 2)
+    effects = {index for pair in pairs for index in mirrored(partial(_effect, outcome, pair), 0)}
     events = mirrored(partial(_log_odds, outcome, None), _EVENT_LEEWAY) if outcome.level else []
     shares, links = {}, {}
     for name in rows.covariates:
@@ -67,10 +69,10 @@ def reversal_findings(described: Sequence[Description]) -> Iterator[Finding]:
         yield Finding(check="codes", trials=names, variable=variable, message=message)
 
 
-def _effect(outcome: Item, trial: Description) -> Signed | None:
+def _effect(outcome: Item, pair: tuple[int, int], trial: Description) -> Signed | None:
     """In standard deviations, so that a site in another unit is not taken for a reversed one."""
-    arms, whole = trial.arms, trial.moments(outcome.key)
-    if whole is None or len(arms) != 2 or not all(outcome.key in arm.moments for arm in arms):
+    arms, whole = [trial.arms[arm] for arm in pair], trial.moments(outcome.key)
+    if whole is None or not all(arm.n and outcome.key in arm.moments for arm in arms):
         return None
     # A blurred share can lie outside 0 to 1.
     sd = math.sqrt(max(whole.mean * (1 - whole.mean), 0)) if outcome.level else whole.sd

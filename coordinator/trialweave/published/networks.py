@@ -15,9 +15,8 @@ from trialweave.published.effects import (
     form_of,
 )
 from trialweave.published.studies import require_studies
-from trialweave_numerics.derivations.arms import is_covariance
 from trialweave_numerics.effect_sizes import arms_from_counts, combined_means, hedges_correction
-from trialweave_numerics.networks import Contrasts
+from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.network import Network

@@ -22,7 +22,7 @@ from trialweave.rounds.releases import releases
 from trialweave_protocol.envelopes import fingerprint, first_part
 from trialweave_protocol.errors import Refusal
 from trialweave_protocol.messages import Call, Query, Statement, listed
-from trialweave_protocol.roster import WITNESSES, Roster
+from trialweave_protocol.roster import Roster
 
 _log = logging.getLogger(__name__)
 
@@ -208,20 +208,22 @@ class Runner:
         shared: dict[int, tuple[str, str, list[str]]] = {}
         for trial, request, permit in asks:
             if id(request) not in shared:
-                evidence = listed(part.federation.evidence(permit)) if permit.follows else ""
+                witnesses = roster.witnesses(permit)
+                checked = permit.follows and (witnesses or not permit.masked)
+                evidence = listed(part.federation.evidence(permit)) if checked else ""
                 key = evidence and fingerprint(evidence.encode())[:16]
                 self._evidence[key] = evidence
                 # A site writes an opening request by itself, and both must have the same text.
                 text = request.canonical() if permit.opens else request.to_bytes().decode()
-                shared[id(request)] = text, key, roster.holders(permit)
-            text, key, holders = shared[id(request)]
+                shared[id(request)] = text, key, witnesses
+            text, key, witnesses = shared[id(request)]
             call = Call(
                 label=trial.label,
                 operation=request.operation,
                 request=text,
                 analysis=part.name,
                 epoch="" if permit.opens else roster.epoch(part.name),
-                evidence=key if not permit.masked or trial.site in holders[:WITNESSES] else "",
+                evidence=key if not permit.masked or trial.site in witnesses else "",
             )
             questions.append(Question(trial.site, call))
         return questions

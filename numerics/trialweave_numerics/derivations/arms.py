@@ -1,144 +1,104 @@
-"""A network's rows as the sites signed them, and the total that follows from them.
+"""The total that follows from a network's rows.
 
-A member may lie in its row. Scales are therefore medians, and in the total a trial's weight and its
-residuals are both held within limits.
+A member may lie in its row, so a trial's weight and its residuals are both held within limits.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logit
 
+from trialweave_numerics.network_rows import SiteRows, of_means
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
-from trialweave_protocol.layout import OVERALL, has_pseudo_values, pseudo_part
-from trialweave_protocol.operations.arms import FEWEST_IN_AN_ARM, ArmScores, CompareArms
+from trialweave_protocol.layout import number_terms
+from trialweave_protocol.operations.arms import ArmPoint
 from trialweave_protocol.permits import Permit
+from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
 
 _LEAST_VARIANCE = 0.5  # of a person in any trial, in squared units
 _LARGEST_LOG = 10.0
+_INTERACTION_LIMIT = 4.0  # wider than an effect's, since there may be no row to start from
 
 
-class SiteRows:
-    """Arms go by their names in the plan."""
+class TrialScore(NamedTuple):
+    """By arm of the rows."""
 
-    def __init__(self, record: Record) -> None:
-        self.permit, roster = record.permit(ArmScores), record.roster
-        self.rows = rows = self.permit.rows
-        assert rows.treatment
-        self.arms = list(rows.treatment.named)
-        self.answers, self.overviews = record.answers(CompareArms), roster.answering(self.permit)
-        self.guarded = {name: roster.standings[name].policy != "open" for name in self.overviews}
-        self.sizes = {
-            name: np.array(each.analysed(self.guarded[name]))
-            for name, each in self.overviews.items()
-        }
-        self.shown = {name: self.overviews[name].shown for name in self.answers}
-        # Their own estimates would be too rough to weigh, so they count through their scores.
-        summed = self.permit.small_trials and not (rows.cluster or has_pseudo_values(rows))
-        self.small = [
-            name
-            for name, sizes in self.sizes.items()
-            if summed and np.sum(sizes > 0) > 1
-            if name not in self.answers or np.sum(sizes >= FEWEST_IN_AN_ARM) < 2
-        ]
-        self.contrasts: dict[str, Contrasts] = {}
-        for name, answer in self.answers.items():
-            own, arms = answer.effects.get(OVERALL), [self.arms[a] for a in self.shown[name]]
-            if own and name not in self.small and is_covariance(own.covariance, len(arms) - 1):
-                self.contrasts[name] = Contrasts(tuple(arms), own.values, own.covariance)
-
-    @property
-    def blurred(self) -> list[str]:
-        """The trials whose rows a total would sharpen. A lone trial's it would only repeat."""
-        names = [name for name in self.contrasts if self.guarded[name]]
-        return names if len(names) > 1 else []
-
-    def people(self, name: str) -> Floats:
-        return np.asarray(self.sizes[name][list(self.shown[name])], dtype=np.float64).clip(1)
-
-    @cached_property
-    def unit(self) -> float:
-        """A typical trial's residual standard deviation, or 1 on a log scale."""
-        if self.rows.family != "linear":
-            return 1.0
-        ratios = [
-            np.trace(each.covariance) / np.trace(_of_means(self.people(name)))
-            for name, each in self.contrasts.items()
-        ]
-        return float(np.sqrt(np.median(ratios)))
-
-    @cached_property
-    def part(self) -> float:
-        """One person's in the outcome, in units."""
-        if part := pseudo_part(self.rows):
-            return max(part / self.unit, 2)
-        if self.rows.kind.has_events:
-            return 1 / min(self.unit, 1)
-        sds = [sd for name in self.contrasts for sd in self.overviews[name].sds if sd]
-        return 2 * max(float(np.median(sds or 0)) / self.unit, 1)
-
-    def noise(self, name: str) -> Floats:
-        """Roughly, the covariance of the noise in a trial's contrasts, in units."""
-        people = self.people(name)
-        moves = self.part / people
-        if self.rows.family != "linear":
-            events = np.array(self.overviews[name].events)[list(self.shown[name])].clip(1)
-            others = (people - events).clip(1) if self.rows.family == "logistic" else np.inf
-            moves = 1 / events + 1 / others
-        return _of_means(moves**-2.0)
+    score: Floats
+    slopes: Floats  # how it moves with the trial's contrasts
+    information: Floats
+    squares: float
 
 
-def _of_means(people: Floats) -> Floats:
-    return Contrasts.of_arms([], np.zeros(len(people)), 1 / people).covariance
-
-
-def is_covariance(matrix: Floats, width: int) -> bool:
-    if matrix.shape != (width, width) or not width or np.diag(matrix).min() <= 0:
-        return False
-    scales = np.sqrt(np.diag(matrix))
-    return bool(np.linalg.eigvalsh(matrix / np.outer(scales, scales))[0] > 1e-9)
-
-
-def score_of(request: ArmScores, trial: Contrasts, people: Floats) -> tuple[Floats, Floats]:
-    """A trial's score for each arm of the rows, and how it moves with the trial's contrasts."""
-    assert request.rows.treatment
-    design = trial.design(list(request.rows.treatment.named))
-    covariance = trial.covariance / request.unit**2
-    least = np.linalg.eigvals(np.linalg.solve(_of_means(people), covariance)).real.min()
+def score_of(point: ArmPoint, arms: Sequence[str], trial: Contrasts, people: Floats) -> TrialScore:
+    design, covariance = trial.design(arms), trial.covariance / point.unit**2
+    least = np.linalg.eigvals(np.linalg.solve(of_means(people), covariance)).real.min()
     held = replace(trial, covariance=covariance * max(_LEAST_VARIANCE / least, 1))
-    slopes = design.T @ held.weights(request.tau2)
-    residuals = np.append(0, trial.values / request.unit - design @ request.effects)
-    residuals = (residuals - np.median(residuals)).clip(-request.limit, request.limit)
-    return slopes @ differences(len(residuals)) @ residuals, slopes
+    residuals = np.append(0, trial.values / point.unit - design @ point.effects)
+    residuals = (residuals - np.median(residuals)).clip(-point.limit, point.limit)
+    weights, gaps = held.weights(point.tau2), differences(len(residuals)) @ residuals
+    slopes = design.T @ weights
+    return TrialScore(slopes @ gaps, slopes, slopes @ design, float(gaps @ weights @ gaps))
 
 
 def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
-    sites = SiteRows(record)
-    effects, squares, df = dict.fromkeys(sites.arms, 0.0), 0.0, 0
-    for piece in pieces(each.arms for each in sites.contrasts.values()):
-        arms = [arm for arm in sites.arms if arm in piece]
-        network = Network(
-            [each for each in sites.contrasts.values() if each.arms[0] in piece], arms
-        )
-        fit, own = network.fit("reml"), network.heterogeneity.df
-        effects |= dict(zip(arms, (fit.effects / sites.unit).tolist(), strict=True))
-        squares, df = squares + own * fit.tau2 / sites.unit**2, df + own
-    values = np.array(list(effects.values()))
-    if sites.rows.family != "linear":
-        values = values.clip(-_LARGEST_LOG, _LARGEST_LOG)
-    tau2 = squares / max(df, 1) * bool(permit.settings["random"])
-    present = {arm for name in sites.blurred for arm in sites.shown[name]}
+    sites, random = SiteRows(record), bool(permit.settings["random"])
+    effects, tau2 = _pooled(sites, list(sites.contrasts.values()), sites.unit, random)
+    if sites.gauge:
+        effects = _crude(sites, sites.gauge.events)
+    limit = 2 / min(sites.part, 2) + 2 * tau2**0.5
+    overall = ArmPoint(effects=effects, tau2=tau2, unit=sites.unit, part=sites.part, limit=limit)
+    present = {arm for name in sites.contrasts if sites.blurred for arm in sites.shown[name]}
     present |= {int(arm) for name in sites.small for arm in np.flatnonzero(sites.sizes[name])}
-    return {
-        "with_rows": sites.blurred,
-        "small": sites.small,
-        "arms": sorted(present),
-        "effects": values.tolist(),
-        "tau2": tau2,
-        "unit": sites.unit,
-        "part": sites.part,
-        "limit": 2 / min(sites.part, 2) + 2 * tau2**0.5,
-    }
+    fields = {"with_rows": sites.blurred, "small": sites.small, "arms": sorted(present)}
+    figures = (len(present) - 1) * (3 + len(sites.rows.moderating_terms))
+    room = record.roster.policy(permit).room(sites.in_all.sum()) + OVERALL_FIGURES
+    if sites.rows.moderators and sites.blurred and figures <= room:
+        fields |= {"moderated": list(sites.contrasts), "origin": sites.origin.tolist()}
+        fields |= {"points": list(_points(sites, random))}
+    return fields | {"overall": overall}
+
+
+def _pooled(
+    sites: SiteRows, trials: Sequence[Contrasts], unit: float, random: bool
+) -> tuple[list[float], float]:
+    """Each arm's effect against the first in its piece, and τ², in units."""
+    effects, squares, df = dict.fromkeys(sites.arms, 0.0), 0.0, 0
+    for piece in pieces(each.arms for each in trials):
+        arms = [arm for arm in sites.arms if arm in piece]
+        network = Network([each for each in trials if each.arms[0] in piece], arms)
+        fit, own = network.fit("reml"), network.heterogeneity.df
+        effects |= dict(zip(arms, (fit.effects / unit).tolist(), strict=True))
+        squares, df = squares + own * fit.tau2 / unit**2, df + own
+    largest = np.inf if sites.rows.family == "linear" else _LARGEST_LOG
+    return np.clip([*effects.values()], -largest, largest).tolist(), squares / max(df, 1) * random
+
+
+def _crude(sites: SiteRows, events: Floats) -> list[float]:
+    """From each arm's events over all trials. It is only where one step of Newton's starts."""
+    if sites.rows.family == "linear" or not sites.rows.kind.has_events:
+        return [0.0] * len(sites.arms)
+    risks = (events.clip(0, sites.in_all) + 0.5) / (sites.in_all + 1)
+    links = {"logistic": logit(risks), "cox": np.log(-np.log1p(-risks))}
+    return list(links.get(sites.rows.family, np.log(risks)))
+
+
+def _points(sites: SiteRows, random: bool) -> Iterator[ArmPoint]:
+    """Each part's unit gives its estimates about the variances of the overall ones."""
+    numbers = np.isin(sites.rows.moderating_terms, number_terms(sites.rows))
+    distances = np.square((sites.origin - sites.means) / sites.spreads)
+    widening = np.sqrt(1 + distances.sum())
+    sizes = np.where(numbers, 1, np.hypot(sites.means, 1 - sites.means) / sites.spreads)
+    units = sites.unit * np.append(widening, 1 / sites.spreads)
+    parts = sites.part * np.append(widening / np.sqrt(1 + distances[numbers].sum()), sizes)
+    # Variation between trials takes weight from every person, and least in the smallest trial.
+    widest = max(np.diag(each.covariance).max() for each in sites.contrasts.values())
+    for place, (unit, part) in enumerate(zip(units.tolist(), parts.tolist(), strict=True)):
+        own = [each.parts[place] for each in sites.interactions.values() if place in each.parts]
+        effects, tau2 = _pooled(sites, own, unit, random)
+        kept = 1 / (1 + tau2 * sites.unit**2 / widest)
+        limit = _INTERACTION_LIMIT + 2 * tau2**0.5
+        yield ArmPoint(effects=effects, tau2=tau2, unit=unit, part=part * kept, limit=limit)

@@ -20,10 +20,12 @@ from trialweave_protocol.operations.base import (
     FixedRequest,
     TotalRequest,
 )
+from trialweave_protocol.operations.products import Gauge
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy
+_TRIALS_SQUARES_PART = 1.0  # one person's, in the squared residuals of trials' estimates
 
 
 def _effect_names(rows: CohortDefinition, model: str) -> list[str]:
@@ -75,21 +77,30 @@ class CompareArms(FixedRequest[ArmContrasts]):
         return [OVERALL, *[MODERATED] * bool(rows.moderators and 2 * effects_width(rows) <= room)]
 
 
-class ArmScores(TotalRequest):
-    """Scores for the arms' effects at `effects`, with the outcome in `unit`s.
+class ArmPoint(Wire):
+    """The arms' effects at which one part of the model is scored, with the outcome in `unit`s."""
 
-    First come those of the trials `with_rows`, by arm. Then come those of the `small` trials, and
-    their information on each pair of arms.
+    effects: tuple[float, ...]  # of every arm of the rows
+    tau2: NonNegativeFloat
+    unit: PositiveFloat
+    part: PositiveFloat  # one person's, in a score
+    limit: PositiveFloat  # the most that an arm's residual counts for
+
+
+class ArmScores(TotalRequest):
+    """First come the overall scores of the trials `with_rows`, by arm. Then comes a block for the
+    `small` trials, and one for each of the `points` from the `moderated` trials. A block has the
+    scores, the information on each pair of arms, and a sum of squares.
     """
 
     operation = "arm-scores"
     briefly = "A total of how far the trials are from each arm's pooled effect"
-    derived = ("with_rows", "small", "arms", "effects", "tau2", "unit", "part", "limit")
-    follows = (CompareArms.operation,)
+    derived = ("with_rows", "small", "arms", "overall", "moderated", "origin", "points")
+    follows = (CompareArms.operation, Gauge.operation)
     discloses = (
         "Nothing that can be read by itself. The blurred total says, for each arm, how far all "
-        "the trials together are from its pooled effect. Trials too small to answer alone have "
-        "such a total of their own, and one of how much they weigh."
+        "the trials together are from its pooled effect. The trials too small to answer alone, "
+        "and each moderator, have such a total of their own, and one of how much they weigh."
     )
 
     robust: bool
@@ -97,19 +108,28 @@ class ArmScores(TotalRequest):
     with_rows: tuple[str, ...] = Field(max_length=MOST_TRIALS)
     small: tuple[str, ...] = Field(max_length=MOST_TRIALS)
     arms: tuple[int, ...]  # that some trial has
-    effects: tuple[float, ...]  # of every arm of the rows
-    tau2: NonNegativeFloat
-    unit: PositiveFloat
-    part: PositiveFloat  # one person's, in a score
-    limit: PositiveFloat  # the most that an arm's residual counts for
+    overall: ArmPoint
+    moderated: tuple[str, ...] = Field(default=(), max_length=MOST_TRIALS)
+    origin: tuple[float, ...] = ()  # the moderating terms at the centres
+    points: tuple[ArmPoint, ...] = ()  # for the effects there, and then each term's interactions
 
-    def layout(self) -> list[int]:
-        count, small = len(self.arms), bool(self.small)
-        return [count * bool(self.with_rows), count * small, count * (count - 1) // 2 * small]
+    def blocks(self) -> list[Floats]:
+        """One person's part in each figure of each block."""
+        count, part = len(self.arms), self.overall.part
+        widths = [count, count * (count - 1) // 2, 1]
+        # Of a binary outcome, one event adds at most about this much to a pair's information.
+        small = np.repeat([part, 0.5, part**2], widths)
+        own = (
+            np.repeat([p.part, p.part**2 / 2, _TRIALS_SQUARES_PART], widths) for p in self.points
+        )
+        return [
+            np.full(count * bool(self.with_rows), part),
+            small[: len(small) * bool(self.small)],
+            *own,
+        ]
 
     def parts(self) -> Floats:
-        # Of a binary outcome, one event adds at most about this much to a pair's information.
-        return np.repeat([self.part, self.part, 0.5], self.layout())
+        return np.concatenate(self.blocks())
 
     def about_outcome(self) -> int:
-        return (len(self.arms) - 1) * (bool(self.with_rows) + bool(self.small))
+        return (len(self.arms) - 1) * (bool(self.with_rows) + bool(self.small) + len(self.points))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
-from trialweave_protocol.operations.products import Method
+from trialweave_protocol.operations.products import Gauge, Method
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.meta import Regression
@@ -109,6 +109,7 @@ class Network(Regression):
         fits = {"robust": self.settings.robust}
         return [
             Permit.of(CompareArms, settings=fits, **scope),
+            *[Permit.of(Gauge, masked=True, **scope)] * (self.small_sites == "pool"),
             Permit.of(
                 ArmScores,
                 masked=True,

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from trialweave_numerics.derivations.arms import is_covariance, score_of
+from trialweave_numerics.derivations.arms import score_of
 from trialweave_numerics.likelihoods import Outcomes, expand
 from trialweave_numerics.local_fits import own_effects, usable_columns
-from trialweave_numerics.networks import Contrasts
+from trialweave_numerics.network_interactions import TrialParts
+from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_numerics.shifted_fits import shifted_fit
 from trialweave_protocol.layout import (
+    MODERATED,
     OVERALL,
     cells,
     comparable_terms,
@@ -116,31 +118,47 @@ def _widened(estimates: Estimates, among: Flags) -> Estimates:
 
 
 def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
-    arms, blocks = list(request.arms), [np.zeros(width) for width in request.layout()]
+    blocks = [np.zeros(len(each)) for each in request.blocks()]
     if cohort.trial in request.small:
-        blocks[1], information = _scores_of_small(request, cohort)
-        blocks[2] = -information[np.triu_indices(len(arms), 1)]
-    elif cohort.trial in request.with_rows and np.isin(cohort.shown, cohort.arm).all():
-        design = _design(cohort)
-        own, treatment = design.cohort, design.cohort.rows.treatment
-        assert treatment
-        fit = _estimates(design, OVERALL, True, request.robust).refit(np.zeros(len(own)))
-        if is_covariance(fit.covariance, len(treatment.named) - 1):
-            trial = Contrasts(tuple(treatment.named), fit.values, fit.covariance)
-            blocks[0] = score_of(request, trial, own.sizes.astype(float))[0][arms]
+        blocks[1] = _block(request, *_scores_of_small(request, cohort))
+    elif cohort.shown and np.isin(cohort.shown, cohort.arm).all():
+        assert request.rows.treatment
+        design, arms = _design(cohort), list(request.rows.treatment.named)
+        people, shown = design.cohort.sizes.astype(float), tuple(arms[a] for a in cohort.shown)
+        still = np.zeros(len(design.cohort))
+        if cohort.trial in request.with_rows:
+            fit = _estimates(design, OVERALL, True, request.robust).refit(still)
+            if is_covariance(fit.covariance, len(shown) - 1):
+                trial = Contrasts(shown, fit.values, fit.covariance)
+                blocks[0] = score_of(request.overall, arms, trial, people).score[list(request.arms)]
+        if cohort.trial in request.moderated:
+            rows = design.cohort.rows
+            comparable = comparable_terms(rows, design.counts(), exact=True)
+            fit = _estimates(design, MODERATED, comparable, request.robust).refit(still)
+            steps = request.origin - np.array([design.means[t] for t in rows.moderating_terms])
+            parts = TrialParts.of(rows, shown, fit.values, fit.covariance, steps).parts
+            for part, trial in parts.items():
+                score, _, information, squares = score_of(request.points[part], arms, trial, people)
+                blocks[2 + part] = _block(request, score, information, squares)
     return Total(np.concatenate(blocks))
 
 
-def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats]:
+def _block(request: ArmScores, score: Floats, information: Floats, squares: float) -> Floats:
+    arms = list(request.arms)
+    pairs = -information[np.ix_(arms, arms)][np.triu_indices(len(arms), 1)]
+    return np.hstack([score[arms], pairs, squares])
+
+
+def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats, float]:
     """Unadjusted, since so few people cannot spare a slope."""
-    rows, arms = cohort.rows, list(request.arms)
+    rows, point = cohort.rows, request.overall
     outcomes = Outcomes(
         rows.family,
-        cohort.outcome / request.unit,
+        cohort.outcome / point.unit,
         cohort.event,
         efron=rows.model.efron,
         stratum=cohort.stratum if rows.strata else None,
         conditional=len(cohort) > 1,
     )
-    at = expand(np.eye(rows.arms)[cohort.arm], outcomes, np.array(request.effects))
-    return at.score[arms], at.information[np.ix_(arms, arms)]
+    at = expand(np.eye(rows.arms)[cohort.arm], outcomes, np.array(point.effects))
+    return at.score, at.information, -2 * at.value * (rows.family == "linear")

@@ -40,7 +40,7 @@ def analyse(options: Network, plan: Plan, federation: Federation) -> Steps[Resul
         for key, each in estimates.items()
     }
     if sources.sites and rows.moderators:
-        moderation = Moderation(sources.sites, arms, options)
+        moderation = Moderation(sources.sites, sources.totals, arms, options)
         estimates |= moderation.estimates()
         fields |= {"effects": moderation.effects(), "tests": moderation.tests()}
         fields["profile_rows"] = moderators_only(rows)

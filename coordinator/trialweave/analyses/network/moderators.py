@@ -1,71 +1,72 @@
 """How each arm's effect varies between people, from interactions within the sites' trials."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
 from trialweave.analyses.meta.result import JointTest, PooledEstimate
-from trialweave.analyses.network.pooling import Pooled
+from trialweave.analyses.network.pooling import ArmEffects, Pooled
 from trialweave.analyses.network.result import ArmEffect, versus
-from trialweave_numerics.derivations.arms import SiteRows, is_covariance
-from trialweave_numerics.networks import Contrasts, pieces
-from trialweave_protocol.layout import MODERATED, cells, centres, number_terms
+from trialweave.analyses.network.totals import Totals
+from trialweave_numerics.network_interactions import (
+    PooledPart,
+    TrialParts,
+    joint_covariance,
+    linked,
+)
+from trialweave_numerics.network_rows import SiteRows
+from trialweave_numerics.networks import Contrasts, Fit
 from trialweave_protocol.plan.network import Network
 from trialweave_protocol.wire import Floats
 
 
-class _Trial(NamedTuple):
-    """Its effects at the centres, and then each term's interactions."""
-
-    parts: dict[int, Contrasts]  # those that it estimated
-    covariance: Floats  # by later arm and part, twice over
-
-
 class Moderation:
-    """Each part is pooled as a network of its own. They are correlated through the trials."""
+    """From a masked total where several trials' rows are blurred, and otherwise from the rows."""
 
-    def __init__(self, sites: SiteRows, arms: Sequence[str], options: Network) -> None:
-        self.rows, self.reference = sites.rows, arms[0]
+    def __init__(
+        self, sites: SiteRows, totals: Totals | None, arms: Sequence[str], options: Network
+    ) -> None:
+        self.sites, self.rows, self.reference = sites, sites.rows, arms[0]
         self.terms = self.rows.moderating_terms
-        means = {name: _means(sites, name) for name in sites.contrasts}
-        people = [sites.people(name).sum() for name in means]
-        pooled = np.average(list(means.values()), axis=0, weights=people)
-        self.at, origin = centres(self.rows, dict(zip(self.terms, pooled.tolist(), strict=True)))
-        self.origin = np.array([origin[term] for term in self.terms])
-        self.trials = [
-            trial
-            for name in means
-            if (trial := self._trial(sites, name, self.origin - means[name]))
-        ]
-        self.parts: dict[int, Pooled] = {}
+        self.trials: list[TrialParts] = list(sites.interactions.values())
+        if totals := totals if totals and totals.request.points else None:
+            others = (name for name in sites.contrasts if name not in sites.interactions)
+            self.trials += map(sites.expected_interactions, others)
+        self.parts: dict[int, ArmEffects] = {}
         for part in range(1 + len(self.terms)):
-            own = [trial.parts[part] for trial in self.trials if part in trial.parts]
-            for piece in pieces(each.arms for each in own):
-                if self.reference in piece:
-                    linked = [each for each in own if each.arms[0] in piece]
-                    self.parts[part] = Pooled(linked, [a for a in arms if a in piece], options)
+            if not (own := linked(self.trials, part, arms)):
+                continue
+            present = [arm for arm in arms if any(arm in each.arms for each in own)]
+            if not totals:
+                self.parts[part] = Pooled(own, present, options)
+            elif summed := self._summed(totals, part, own, present, options):
+                self.parts[part] = summed
 
-    def _trial(self, sites: SiteRows, name: str, steps: Floats) -> _Trial | None:
-        arms, width = sites.contrasts[name].arms, 1 + len(self.terms)
-        given, later = sites.answers[name].effects.get(MODERATED), len(arms) - 1
-        if not given or given.values.shape != (later * width,):
+    def _summed(
+        self, totals: Totals, part: int, own: list[Contrasts], arms: list[str], options: Network
+    ) -> ArmEffects | None:
+        if not (found := totals.part(part, self.reference)):
             return None
-        known = np.asarray((np.diag(given.covariance).reshape(later, width) > 0).all(axis=0))
-        estimated = {term for term, flag in zip(self.terms, known[1:], strict=True) if flag}
-        moved = np.eye(width)
-        moved[0, 1:] = steps * known[1:]
-        # Without one of the moderators, the arms' effects are at another point altogether.
-        known[0] &= all(estimated & {*self.rows.terms_of([m])} for m in self.rows.moderators)
-        by_arm = np.kron(np.eye(later), moved)
-        values = (by_arm @ given.values).reshape(later, width)
-        covariance = (by_arm @ given.covariance @ by_arm.T).reshape(later, width, later, width)
-        parts = {
-            part: Contrasts(arms, values[:, part], covariance[:, part, :, part])
-            for part in np.flatnonzero(known).tolist()
-            if is_covariance(covariance[:, part, :, part], later)
-        }
-        return _Trial(parts, covariance)
+        (effects, noise, _), left = found
+        arms, point = [arm for arm in arms if arm in effects.arms], totals.request.points[part]
+        if len(arms) < 2:
+            return None
+        placed = np.equal.outer(arms, effects.arms[1:]).astype(float)
+        placed -= placed[0]
+        spare = sum(len(each.values) for each in own) - len(effects.values)
+        covariance, tau2 = (
+            placed @ (effects.covariance + noise) @ placed.T,
+            point.tau2 * point.unit**2,
+        )
+        if options.pooling != "common" and 2 * len(self.sites.interactions) < len(self.trials):
+            # Too few rows show τ², so it comes from what the total leaves unexplained.
+            typical = np.median([np.diag(each.covariance).mean() for each in own]) + tau2
+            excess = max(left / max(spare, 1) - 1, 0) * (spare > 0)
+            covariance, tau2, left = covariance * (1 + excess), tau2 + excess * typical, spare
+        return ArmEffects(
+            arms, Fit(placed @ effects.values, covariance, tau2, left), spare, options
+        )
 
     def estimates(self) -> dict[str, PooledEstimate]:
         return {
@@ -75,25 +76,20 @@ class Moderation:
             if part
         }
 
-    def _loadings(self, part: int, trial: _Trial) -> Floats:
-        """How a part's pooled effects move with a trial's own."""
-        pooled, own = self.parts[part], trial.parts.get(part)
-        if own is None or own.arms[0] not in pooled.arms:
-            return np.zeros((len(pooled.arms), len(trial.covariance)))
-        return pooled.fit.covariance @ own.design(pooled.arms).T @ own.weights(pooled.fit.tau2)
+    @cached_property
+    def _covariance(self) -> Floats:
+        pooled = {
+            part: PooledPart(each.arms, each.covariance[1:, 1:], each.fit.tau2)
+            for part, each in self.parts.items()
+        }
+        return joint_covariance(self.trials, pooled)
 
     def _joint(self, wanted: Sequence[tuple[int, str]]) -> tuple[Floats, Floats]:
         """The values and covariance of these parts of these arms."""
-        places = [(part, self.parts[part].arms.index(arm)) for part, arm in wanted]
-        parts, covariance = [part for part, _ in places], np.zeros((len(places),) * 2)
-        for trial in self.trials:
-            loadings = {part: self._loadings(part, trial) for part in {*parts}}
-            rows = np.array([loadings[part][arm] for part, arm in places])
-            among = trial.covariance[:, parts][:, :, :, parts]
-            covariance += np.einsum("ia,aibj,jb->ij", rows, among, rows)
-        for i, j in np.argwhere(np.equal.outer(parts, parts)):
-            covariance[i, j] = self.parts[parts[i]].covariance[places[i][1], places[j][1]]
-        return np.array([self.parts[part].fit.effects[arm] for part, arm in places]), covariance
+        every = [(part, arm) for part, each in self.parts.items() for arm in each.arms[1:]]
+        values = np.concatenate([each.fit.effects[1:] for each in self.parts.values()])
+        places = list(map(every.index, wanted))
+        return values[places], self._covariance[np.ix_(places, places)]
 
     def _df(self, wanted: Sequence[tuple[int, str]]) -> int | None:
         return min(filter(None, (self.parts[part].df for part, _ in wanted)), default=None)
@@ -113,7 +109,7 @@ class Moderation:
             (values, covariance), slopes = self._joint(wanted), [part - 1 for part, _ in wanted[1:]]
             effects[versus(arm, self.reference)] = ArmEffect(
                 terms=tuple(self.terms[place] for place in slopes),
-                origin=self.origin[slopes],
+                origin=self.sites.origin[slopes],
                 coefficients=values,
                 covariance=covariance + np.diag([self.parts[part].fit.tau2 for part, _ in wanted]),
                 df=self._df(wanted),
@@ -132,13 +128,3 @@ class Moderation:
                     f"with {', '.join(terms)}, for want of trials, people or events, for these "
                     f"arms: {', '.join(own)}"
                 )
-
-
-def _means(sites: SiteRows, name: str) -> Floats:
-    """Of a trial's moderating terms."""
-    rows, answer = sites.rows, sites.answers[name]
-    counts = np.reshape(answer.counts, (-1, rows.arms))[:, list(sites.shown[name])].sum(axis=1)
-    shares = (counts / sites.people(name).sum()).clip(0, 1).tolist()
-    means = dict(zip(cells(rows), shares, strict=True))
-    means |= dict(zip(number_terms(rows), answer.numbers.means, strict=True))
-    return np.array([means[term] or 0.0 for term in rows.moderating_terms])

@@ -10,7 +10,7 @@ from trialweave.analyses.meta.asymmetry import FEWEST_TRIALS, Funnel, last_slope
 from trialweave.analyses.meta.result import JointTest, PooledEstimate, prediction_interval
 from trialweave.analyses.network.result import Comparison, Ranking, versus
 from trialweave.analyses.results import Estimate, Interval
-from trialweave_numerics.networks import Contrasts, Network, differences
+from trialweave_numerics.networks import Contrasts, Fit, Network, differences
 from trialweave_protocol.plan.network import Network as Options
 from trialweave_protocol.wire import Floats
 
@@ -18,21 +18,15 @@ _DRAWS = 10_000  # so a rank's chance is right to about half a percentage point
 _NO_INDIRECT = 1e-6  # of a pair's information
 
 
-class Pooled:
-    """The trials must link all the arms, of which the first is the reference."""
+class ArmEffects:
+    """Against the first arm. `spare` counts the trials' contrasts less the effects."""
 
-    def __init__(self, trials: Sequence[Contrasts], arms: Sequence[str], options: Options) -> None:
-        self.arms, self.network = list(arms), Network(trials, arms)
-        self.fit, self.spare = self.network.fit(options.pooling), self.network.heterogeneity.df
-        self.random = options.pooling != "common" and self.spare > 0
-        self.df = self.spare if self.random and options.interval == "hksj" else None
-        self.widening = max(self.fit.unexplained / self.df, 1) if self.df else 1.0
-        self.covariance = self.fit.covariance * self.widening
-        own = np.diag(self.fit.covariance)
-        self._variances = own[:, None] + own - 2 * self.fit.covariance
-
-    def _estimate(self, value: float, variance: float) -> Estimate:
-        return Estimate.of(value, variance * self.widening, self.df)
+    def __init__(self, arms: Sequence[str], fit: Fit, spare: int, options: Options) -> None:
+        self.arms, self.fit, self.spare = list(arms), fit, spare
+        self.random = options.pooling != "common" and spare > 0
+        self.df = spare if self.random and options.interval == "hksj" else None
+        self.widening = max(fit.unexplained / self.df, 1) if self.df else 1.0
+        self.covariance = fit.covariance * self.widening
 
     def against_reference(self) -> dict[str, PooledEstimate]:
         """By arm."""
@@ -42,6 +36,19 @@ class Pooled:
             new = prediction_interval(value, variance + tau2, self.spare) if self.random else None
             estimates[arm] = PooledEstimate.of(value, variance, self.df, tau2=tau2, prediction=new)
         return estimates
+
+
+class Pooled(ArmEffects):
+    """The trials must link all the arms, of which the first is the reference."""
+
+    def __init__(self, trials: Sequence[Contrasts], arms: Sequence[str], options: Options) -> None:
+        network = self.network = Network(trials, arms)
+        super().__init__(arms, network.fit(options.pooling), network.heterogeneity.df, options)
+        own = np.diag(self.fit.covariance)
+        self._variances = own[:, None] + own - 2 * self.fit.covariance
+
+    def _estimate(self, value: float, variance: float) -> Estimate:
+        return Estimate.of(value, variance * self.widening, self.df)
 
     def tests(self) -> dict[str, JointTest | None]:
         whole, within = self.network.heterogeneity, self.network.within_designs()

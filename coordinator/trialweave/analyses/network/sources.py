@@ -7,14 +7,15 @@ import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.network.result import ArmTotals, TrialArms, versus
-from trialweave.analyses.network.totals import with_total
+from trialweave.analyses.network.totals import Totals
 from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.derivations import derive
-from trialweave_numerics.derivations.arms import SiteRows
+from trialweave_numerics.network_rows import SiteRows
 from trialweave_numerics.networks import Contrasts
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
+from trialweave_protocol.operations.products import Gauge
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.plan.network import Network
 
@@ -35,6 +36,7 @@ class Sources:
         }
         self.pooled = list(self.rows.values())
         self.sites: SiteRows | None = None
+        self.totals: Totals | None = None
         self.small: list[str] = []
         self.left_out: dict[str, str] = {}
 
@@ -49,18 +51,19 @@ class Sources:
                     f"{name!r} is both a trial here and a study in {self.options.table}, so it "
                     "would count twice. Remove its rows, or rename it if it is another."
                 )
-        self.small = sites.small if sites.contrasts else []
+        self.small = sites.small
         self.left_out = roster.absent(sites.rows, sites.permit.sites) | dict(self._reasons(sites))
-        if not sites.contrasts:
-            raise nobody_left(
-                self.left_out,
-                "A network needs a trial with estimates of its own. Check the plan's arms and "
-                'cohort, or for tiny trials use method = "two-stage" with `compare`.',
-            )
+        if not (sites.contrasts or sites.small):
+            raise nobody_left(self.left_out, "Check the plan's arms and its cohort filters.")
         rows, together = sites.contrasts, list[Contrasts]()
+        if sites.needs_gauge:
+            yield from federation.add_up(Gauge)
         if sites.small or sites.blurred:
             total = yield from federation.add_up(ArmScores)
-            rows, together = with_total(sites, derive(federation, sites.permit), total)
+            self.totals = Totals(sites, derive(federation, sites.permit), total)
+            rows, together = self.totals.rows(), self.totals.small_trials()
+        if not (rows or together or self.pooled):
+            raise Failure("The trials have too few events to compare any two arms.")
         self.pooled = [*rows.values(), *together, *self.pooled]
         self.rows = sites.contrasts | self.rows
 

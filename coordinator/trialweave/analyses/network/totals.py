@@ -2,27 +2,100 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from trialweave.analyses.federation import Summed
-from trialweave_numerics.derivations.arms import SiteRows, score_of
-from trialweave_numerics.networks import Contrasts, differences, pieces
-from trialweave_protocol.operations.arms import ArmScores
-from trialweave_protocol.wire import Floats
+from trialweave_numerics.derivations.arms import score_of
+from trialweave_numerics.network_rows import SiteRows
+from trialweave_numerics.networks import Contrasts, differences, is_covariance, pieces
+from trialweave_protocol.operations.arms import ArmPoint, ArmScores
+from trialweave_protocol.wire import Flags, Floats
 
 _LEAST_INFORMATION = 1e-9
+_EVIDENT = 3.5  # a pair's information, in its noise's standard deviations
+_PRIOR_PEOPLE = 20  # what the unit is worth, beside the small trials' own residual variance
 
 
-def with_total(
-    sites: SiteRows, request: ArmScores, total: Summed
-) -> tuple[dict[str, Contrasts], list[Contrasts]]:
-    """The rows with less noise, and the small trials together."""
-    ends = np.cumsum(request.layout())[:-1]
-    scores, small, pairs = map(Summed, np.split(total.values, ends), np.split(total.noise, ends))
-    sharpened = _sharpened(sites, request, scores) if request.with_rows else {}
-    together = _small_trials(sites, request, small, pairs.values) if request.small else ()
-    return sites.contrasts | sharpened, list(together)
+class Step(NamedTuple):
+    """One piece's effects, one step of Newton's method from a point."""
+
+    effects: Contrasts  # with the variance from sampling alone
+    noise: Floats
+    explained: float  # of the sum of squares
+
+
+class Totals:
+    def __init__(self, sites: SiteRows, request: ArmScores, total: Summed) -> None:
+        self.sites, self.request = sites, request
+        ends = np.cumsum(list(map(len, request.blocks())))[:-1]
+        self._blocks = list(map(Summed, np.split(total.values, ends), np.split(total.noise, ends)))
+
+    def rows(self) -> dict[str, Contrasts]:
+        """With less noise."""
+        sites, request = self.sites, self.request
+        return sites.contrasts | (
+            _sharpened(sites, request, self._blocks[0]) if request.with_rows else {}
+        )
+
+    def small_trials(self) -> list[Contrasts]:
+        """Together. Their average has only a share of τ²."""
+        sites, request = self.sites, self.request
+        if not request.small:
+            return []
+        sizes = np.array([sites.sizes[name] for name in request.small])
+        steps = list(self._steps(self._blocks[1], request.overall, sizes > 0, evident=0))
+        dispersion = 1.0
+        if sites.rows.family == "linear":
+            squares = self._blocks[1].values[-1] - sum(each.explained for each in steps)
+            spare = sizes.sum() - len(sizes) - sum(len(each.effects.values) for each in steps)
+            dispersion = (max(squares, 0) + _PRIOR_PEOPLE) / (max(spare, 0) + _PRIOR_PEOPLE)
+        together = []
+        for effects, noise, _ in steps:
+            people = sizes[:, np.isin(sites.arms, effects.arms)].sum(axis=1)
+            share = float(people @ people / people.sum() ** 2)
+            covariance = dispersion * effects.covariance + noise
+            together.append(replace(effects, covariance=covariance, share=share))
+        return together
+
+    def part(self, part: int, reference: str) -> tuple[Step, float] | None:
+        """Of the moderated model, for the arms linked to the reference, and its squares left."""
+        block, sites = self._blocks[2 + part], self.sites
+        has = [np.isin(sites.arms, sites.contrasts[name].arms) for name in self.request.moderated]
+        steps = list(self._steps(block, self.request.points[part], np.array(has), _EVIDENT))
+        left = block.values[-1] - sum(each.explained for each in steps)
+        return next(((each, left) for each in steps if reference in each.effects.arms), None)
+
+    def _steps(self, block: Summed, point: ArmPoint, has: Flags, evident: float) -> Iterator[Step]:
+        """`has` says which arms each trial in the block has."""
+        present = list(self.request.arms)
+        arms, count = [self.sites.arms[arm] for arm in present], len(present)
+        weights, blur = np.zeros((2, count, count))
+        for matrix, figures in zip((weights, blur), block, strict=True):
+            matrix[np.triu_indices(count, 1)] = figures[count:-1]
+        # Only where some trial has both arms is a pair's information more than noise.
+        weights = (weights + weights.T) * (has[:, present].T @ has[:, present])
+        links = weights > np.maximum(evident * (blur + blur.T), _LEAST_INFORMATION)
+        for piece in pieces([arms[a], arms[b]] for a, b in np.argwhere(links)):
+            own = [place for place, arm in enumerate(arms) if arm in piece]
+            information, to_first = _laplacian(weights[np.ix_(own, own)]), differences(len(own))
+            if not is_covariance(information[1:, 1:], len(own) - 1):
+                information = _laplacian((weights * links)[np.ix_(own, own)])
+            step, scores = to_first @ np.linalg.pinv(information, 1e-12), block.values[own]
+            change, covariance = step @ scores, step @ to_first.T
+            values = to_first @ np.array(point.effects)[present][own] + change
+            yield Step(
+                Contrasts(
+                    tuple(arms[p] for p in own), point.unit * values, point.unit**2 * covariance
+                ),
+                point.unit**2 * (step * block.noise[own] ** 2) @ step.T,
+                float(change @ information[1:, 1:] @ change),
+            )
+
+
+def _laplacian(weights: Floats) -> Floats:
+    return np.diag(weights.sum(axis=1)) - weights
 
 
 def _sharpened(sites: SiteRows, request: ArmScores, total: Summed) -> dict[str, Contrasts]:
@@ -32,41 +105,13 @@ def _sharpened(sites: SiteRows, request: ArmScores, total: Summed) -> dict[str, 
     """
     arms, gap, variance, shared = list(request.arms), total.values, np.diag(total.noise**2), {}
     for name in request.with_rows:
-        score, slopes = score_of(request, sites.contrasts[name], sites.people(name))
+        score, slopes, *_ = score_of(
+            request.overall, sites.arms, sites.contrasts[name], sites.people(name)
+        )
         shared[name] = sites.noise(name) @ slopes[arms].T
         gap, variance = gap - score[arms], variance + slopes[arms] @ shared[name]
-    step = request.unit * np.linalg.solve(variance, gap)
+    step = request.overall.unit * np.linalg.solve(variance, gap)
     return {
         name: replace(sites.contrasts[name], values=sites.contrasts[name].values + each @ step)
         for name, each in shared.items()
     }
-
-
-def _small_trials(
-    sites: SiteRows, request: ArmScores, scores: Summed, pairs: Floats
-) -> Iterator[Contrasts]:
-    """One step from the pooled effects. Their average has only a share of τ²."""
-    arms = [sites.arms[arm] for arm in request.arms]
-    sizes = np.array([sites.sizes[name][list(request.arms)] for name in request.small])
-    weights = np.zeros((len(arms), len(arms)))
-    weights[np.triu_indices(len(arms), 1)] = pairs
-    # Only where some trial has both arms is a pair's information more than noise.
-    weights = (weights + weights.T) * (sizes.T @ sizes > 0)
-    weights[weights < _LEAST_INFORMATION] = 0
-    information = np.diag(weights.sum(axis=1)) - weights
-    for piece in pieces([arms[a], arms[b]] for a, b in np.argwhere(weights)):
-        own = [place for place, arm in enumerate(arms) if arm in piece]
-        to_first, inverse = (
-            differences(len(own)),
-            np.linalg.pinv(information[np.ix_(own, own)], 1e-12),
-        )
-        step = to_first @ inverse
-        values = to_first @ np.array(request.effects)[list(request.arms)][own]
-        covariance = step @ to_first.T + (step * scores.noise[own] ** 2) @ step.T
-        people = sizes[:, own].sum(axis=1)
-        yield Contrasts(
-            tuple(arms[place] for place in own),
-            request.unit * (values + step @ scores.values[own]),
-            request.unit**2 * covariance,
-            float(people @ people / people.sum() ** 2),
-        )

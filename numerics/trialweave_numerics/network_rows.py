@@ -1,0 +1,203 @@
+"""A network's rows as the sites signed them, and the scales that follow from them.
+
+A member may lie in its row, so scales are medians.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from trialweave_numerics.derivations import derive
+from trialweave_numerics.meta.gauging import Gauged, gauged
+from trialweave_numerics.network_interactions import TrialParts
+from trialweave_numerics.networks import Contrasts, is_covariance
+from trialweave_protocol.layout import (
+    MODERATED,
+    OVERALL,
+    cells,
+    centres,
+    comparable_terms,
+    has_pseudo_values,
+    number_terms,
+    pseudo_part,
+)
+from trialweave_protocol.operations.arms import FEWEST_IN_AN_ARM, ArmScores, CompareArms
+from trialweave_protocol.operations.products import Gauge
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
+from trialweave_protocol.record import Record
+from trialweave_protocol.wire import Floats
+
+_MOST_LEFT_OUT = 0.05  # of a trial's people, in arms that are too small for its row
+
+
+class SiteRows:
+    """Arms go by their names in the plan."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.permit, roster = record, record.permit(ArmScores), record.roster
+        self.rows = rows = self.permit.rows
+        assert rows.treatment
+        self.arms = list(rows.treatment.named)
+        self.answers, self.overviews = record.answers(CompareArms), roster.answering(self.permit)
+        self.guarded = {name: roster.standings[name].policy != "open" for name in self.overviews}
+        self.sizes = {
+            name: np.array(each.analysed(self.guarded[name]))
+            for name, each in self.overviews.items()
+        }
+        self.shown = {name: self.overviews[name].shown for name in self.answers}
+        # Their own estimates would be too rough to weigh, so they count through their scores.
+        summed = self.permit.small_trials and not (rows.cluster or has_pseudo_values(rows))
+        self.small = [
+            name
+            for name, sizes in self.sizes.items()
+            if summed and np.sum(sizes > 0) > 1
+            if not self._has_row(name)
+        ]
+        self.contrasts: dict[str, Contrasts] = {}
+        for name, answer in self.answers.items():
+            own, arms = answer.effects.get(OVERALL), [self.arms[a] for a in self.shown[name]]
+            if own and name not in self.small and is_covariance(own.covariance, len(arms) - 1):
+                self.contrasts[name] = Contrasts(tuple(arms), own.values, own.covariance)
+
+    def _has_row(self, name: str) -> bool:
+        """Whether a row would hold next to all its people."""
+        sizes, shown = self.sizes[name], self.shown.get(name, ())
+        large = np.isin(range(len(sizes)), shown) & (sizes >= FEWEST_IN_AN_ARM)
+        present = sizes >= (1 if self.overviews[name].exact else SURELY_SOMEONE)
+        return bool(
+            large.sum() > 1 and sizes[present & ~large].sum() <= _MOST_LEFT_OUT * sizes.sum()
+        )
+
+    @cached_property
+    def in_all(self) -> Floats:
+        """The people in each arm."""
+        return np.sum([np.zeros(len(self.arms)), *self.sizes.values()], axis=0)
+
+    @property
+    def needs_gauge(self) -> bool:
+        """Whether so few people are in trials with rows that their scales will not do."""
+        known = sum(self.people(name).sum() for name in self.contrasts)
+        return bool(self.small and known < self.in_all.sum() / 4)
+
+    @cached_property
+    def gauge(self) -> Gauged | None:
+        if not self.needs_gauge:
+            return None
+        permit = self.record.permit(Gauge)
+        return gauged(derive(self.record, permit), self.record.total(permit), self.in_all.sum())
+
+    @property
+    def blurred(self) -> list[str]:
+        """The trials whose rows a total would sharpen. A lone trial's it would only repeat."""
+        names = [name for name in self.contrasts if self.guarded[name]]
+        return names if len(names) > 1 else []
+
+    def people(self, name: str) -> Floats:
+        return np.asarray(self.sizes[name][list(self.shown[name])], dtype=np.float64).clip(1)
+
+    @cached_property
+    def unit(self) -> float:
+        """A typical trial's residual standard deviation, or 1 on a log scale."""
+        if self.rows.family != "linear":
+            return 1.0
+        if self.gauge:
+            risk = (self.gauge.events.sum().clip(0, self.in_all.sum()) + 0.5) / (
+                self.in_all.sum() + 1
+            )
+            return self.gauge.spreads.get("") or float(np.sqrt(risk * (1 - risk)))
+        ratios = [
+            np.trace(each.covariance) / np.trace(of_means(self.people(name)))
+            for name, each in self.contrasts.items()
+        ]
+        return float(np.sqrt(np.median(ratios)))
+
+    @cached_property
+    def part(self) -> float:
+        """One person's in the outcome, in units."""
+        if part := pseudo_part(self.rows):
+            return max(part / self.unit, 2)
+        if self.rows.kind.has_events:
+            return 1 / min(self.unit, 1)
+        sds = [sd for name in self.contrasts for sd in self.overviews[name].sds if sd]
+        return 2 * max(float(np.median(sds or 0)) / self.unit, 1)
+
+    def noise(self, name: str) -> Floats:
+        """Roughly, the covariance of the noise in a trial's contrasts, in units."""
+        people = self.people(name)
+        moves = self.part / people
+        if self.rows.family != "linear":
+            events = np.array(self.overviews[name].events)[list(self.shown[name])].clip(1)
+            others = (people - events).clip(1) if self.rows.family == "logistic" else np.inf
+            moves = 1 / events + 1 / others
+        return of_means(moves**-2.0)
+
+    def _counts(self, name: str) -> Floats:
+        counts = np.reshape(self.answers[name].counts, (-1, self.rows.arms))
+        return np.asarray(counts[:, list(self.shown[name])], dtype=np.float64)
+
+    def _means(self, name: str) -> Floats:
+        """Of a trial's moderating terms."""
+        rows, shares = self.rows, self._counts(name).sum(axis=1) / self.people(name).sum()
+        means = dict(zip(cells(rows), shares.clip(0, 1).tolist(), strict=True))
+        means |= dict(zip(number_terms(rows), self.answers[name].numbers.means, strict=True))
+        return np.array([means[term] or 0.0 for term in rows.moderating_terms])
+
+    @cached_property
+    def means(self) -> Floats:
+        people = [self.people(name).sum() for name in self.contrasts]
+        return np.average(list(map(self._means, self.contrasts)), axis=0, weights=people)
+
+    @cached_property
+    def origin(self) -> Floats:
+        terms = self.rows.moderating_terms
+        origin = centres(self.rows, dict(zip(terms, self.means.tolist(), strict=True)))[1]
+        return np.array([origin[term] for term in terms])
+
+    @cached_property
+    def spreads(self) -> Floats:
+        """Each moderating term's standard deviation within a typical trial."""
+        shares = self.means.clip(0.02, 0.98)
+        spreads, numbers = np.sqrt(shares * (1 - shares)), number_terms(self.rows)
+        for place, term in enumerate(self.rows.moderating_terms):
+            if term in numbers:
+                sds = (self.answers[n].numbers.sds[numbers.index(term)] for n in self.contrasts)
+                spreads[place] = np.median([sd for sd in sds if sd] or 1.0)
+        return spreads
+
+    @cached_property
+    def interactions(self) -> dict[str, TrialParts]:
+        """Of the trials that had the people to release theirs."""
+        found = {}
+        for name, row in self.contrasts.items():
+            given = self.answers[name].effects.get(MODERATED)
+            if given and given.values.shape == (len(row.values) * (1 + len(self.origin)),):
+                found[name] = self._parts(name, given.values, given.covariance)
+        return found
+
+    def expected_interactions(self, name: str) -> TrialParts:
+        """For another trial, the covariance that its sizes imply, about effects of zero."""
+        rows, blocks = self.rows, [np.eye(1)]
+        means = dict(zip(rows.moderating_terms, self._means(name).clip(0.01, 0.99), strict=True))
+        spreads = dict(zip(rows.moderating_terms, self.spreads, strict=True))
+        for moderator in rows.moderators:
+            terms = rows.terms_of([moderator])
+            if rows.covariates[moderator].levels:
+                shares = np.array([means[term] for term in terms])
+                blocks.append(np.diag(1 / shares) + 1 / max(1 - shares.sum(), 0.01))
+            else:
+                blocks.append(np.diag([spreads[term] ** -2.0 for term in terms]))
+        filled = np.repeat(self._counts(name).min(axis=1), rows.arms)
+        kept = np.append(True, comparable_terms(rows, filled, exact=True))
+        covariance = np.kron(
+            self.contrasts[name].covariance, block_diag(*blocks) * np.outer(kept, kept)
+        )
+        return self._parts(name, np.zeros(len(covariance)), covariance)
+
+    def _parts(self, name: str, values: Floats, covariance: Floats) -> TrialParts:
+        arms, steps = self.contrasts[name].arms, self.origin - self._means(name)
+        return TrialParts.of(self.rows, arms, values, covariance, steps)
+
+
+def of_means(people: Floats) -> Floats:
+    return Contrasts.of_arms([], np.zeros(len(people)), 1 / people).covariance
