@@ -24,7 +24,7 @@ def analyse(options: Network, plan: Plan, federation: Federation) -> Steps[Resul
         yield from sources.gather()
     planned = list(plan.treatment.named) if plan.treatment else []
     arms = _linked_arms(sources.pooled, planned, options.reference, sources.left_out)
-    pooled, fields = Pooled(sources.pooled, arms, options), sources.fields(arms)
+    pooled, fields = Pooled(sources.pooled, arms, options, sources.removed), sources.fields(arms)
     if absent := [arm for arm in planned if arm not in arms and rows.treatment]:
         fields["warnings"].append(f"No trial compares these arms with another: {', '.join(absent)}")
     estimates = {versus(arm, arms[0]): each for arm, each in pooled.against_reference().items()}

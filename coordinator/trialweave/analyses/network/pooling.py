@@ -16,6 +16,10 @@ from trialweave_protocol.wire import Floats
 
 _DRAWS = 10_000  # so a rank's chance is right to about half a percentage point
 _NO_INDIRECT = 1e-6  # of a pair's information
+_MOST_REMOVED = 0.5  # of a variance, since the noise that a total removes is known only roughly
+
+# Rows, each with its part of a root of the noise that a total has taken out of them together.
+RemovedNoise = Sequence[tuple[Contrasts, Floats]]
 
 
 class ArmEffects:
@@ -41,11 +45,31 @@ class ArmEffects:
 class Pooled(ArmEffects):
     """The trials must link all the arms, of which the first is the reference."""
 
-    def __init__(self, trials: Sequence[Contrasts], arms: Sequence[str], options: Options) -> None:
+    def __init__(
+        self,
+        trials: Sequence[Contrasts],
+        arms: Sequence[str],
+        options: Options,
+        removed: RemovedNoise = (),
+    ) -> None:
         network = self.network = Network(trials, arms)
         super().__init__(arms, network.fit(options.pooling), network.heterogeneity.df, options)
         own = np.diag(self.fit.covariance)
         self._variances = own[:, None] + own - 2 * self.fit.covariance
+        if removed:
+            fit = self.fit
+            scores = (row.design(arms).T @ row.weights(fit.tau2) @ root for row, root in removed)
+            root = fit.covariance @ np.sum(list(scores), axis=0)
+            share = np.linalg.eigvals(
+                np.linalg.solve(fit.covariance[1:, 1:], root[1:] @ root[1:].T)
+            )
+            self.covariance -= (
+                self.widening * root @ root.T * _MOST_REMOVED / max(share.real.max(), _MOST_REMOVED)
+            )
+
+    def _pair(self, a: int, b: int) -> float:
+        """The variance of the network's estimate of one arm against another."""
+        return float(self.covariance[a, a] + self.covariance[b, b] - 2 * self.covariance[a, b])
 
     def _estimate(self, value: float, variance: float) -> Estimate:
         return Estimate.of(value, variance * self.widening, self.df)
@@ -72,7 +96,8 @@ class Pooled(ArmEffects):
         comparisons = {}
         for (b, control), (a, treated) in combinations(enumerate(self.arms), 2):
             value, variance = self.fit.effects[a] - self.fit.effects[b], self._variances[a, b]
-            own, whole = heads.get((control, treated), []), self._estimate(value, variance)
+            own = heads.get((control, treated), [])
+            whole = Estimate.of(value, self._pair(a, b), self.df)
             parts: dict[str, Estimate | float] = {"indirect": whole}
             if own:
                 weight, total = map(sum, zip(*own, strict=True))
@@ -113,7 +138,7 @@ class Pooled(ArmEffects):
     def rankings(self, sign: int) -> dict[str, Ranking]:
         """The highest `sign` × effect ranks first. The draws are the same in every run."""
         count, effects = len(self.arms), sign * self.fit.effects
-        errors = np.sqrt(self._variances * self.widening + np.eye(count))
+        errors = np.sqrt([[self._pair(a, b) or 1 for a in range(count)] for b in range(count)])
         ahead = stdtr(self.df or np.inf, (effects[:, None] - effects) / errors)
         scores = (ahead.sum(axis=1) - 0.5) / (count - 1)
         random = np.random.default_rng(0)

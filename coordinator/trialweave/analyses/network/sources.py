@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.network.pooling import RemovedNoise
 from trialweave.analyses.network.result import ArmTotals, TrialArms, versus
 from trialweave.analyses.network.totals import Totals
 from trialweave.analyses.results import Estimate, grouped, nobody_left
@@ -37,6 +38,7 @@ class Sources:
         self.pooled = list(self.rows.values())
         self.sites: SiteRows | None = None
         self.totals: Totals | None = None
+        self.removed: RemovedNoise = ()
         self.small: list[str] = []
         self.left_out: dict[str, str] = {}
 
@@ -61,7 +63,7 @@ class Sources:
         if sites.small or sites.blurred:
             total = yield from federation.add_up(ArmScores)
             self.totals = Totals(sites, derive(federation, sites.permit), total)
-            rows, together = self.totals.rows(), self.totals.small_trials()
+            (rows, self.removed), together = self.totals.sharpened(), self.totals.small_trials()
         if not (rows or together or self.pooled):
             raise Failure("The trials have too few events to compare any two arms.")
         self.pooled = [*rows.values(), *together, *self.pooled]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave.analyses.federation import Summed
+from trialweave.analyses.network.pooling import RemovedNoise
 from trialweave_numerics.derivations.arms import score_of
 from trialweave_numerics.network_rows import SiteRows
 from trialweave_numerics.networks import Contrasts, differences, is_covariance, pieces
@@ -32,12 +33,28 @@ class Totals:
         ends = np.cumsum(list(map(len, request.blocks())))[:-1]
         self._blocks = list(map(Summed, np.split(total.values, ends), np.split(total.noise, ends)))
 
-    def rows(self) -> dict[str, Contrasts]:
-        """With less noise."""
-        sites, request = self.sites, self.request
-        return sites.contrasts | (
-            _sharpened(sites, request, self._blocks[0]) if request.with_rows else {}
-        )
+    def sharpened(self) -> tuple[dict[str, Contrasts], RemovedNoise]:
+        """The total has one trial's noise, and the same sum of the rows has every trial's.
+
+        Their gap therefore measures the rows' noise, and each row loses its expected part of it.
+        """
+        sites, request, total = self.sites, self.request, self._blocks[0]
+        if not request.with_rows:
+            return sites.contrasts, ()
+        arms, gap, variance, shared = list(request.arms), total.values, np.diag(total.noise**2), {}
+        for name in request.with_rows:
+            row = sites.contrasts[name]
+            score, slopes, *_ = score_of(request.overall, sites.arms, row, sites.people(name))
+            shared[name] = sites.noise(name) @ slopes[arms].T
+            gap, variance = gap - score[arms], variance + slopes[arms] @ shared[name]
+        whitening = request.overall.unit * np.linalg.inv(np.linalg.cholesky(variance))
+        roots = {name: each @ whitening.T for name, each in shared.items()}
+        step = whitening @ gap / request.overall.unit
+        rows = sites.contrasts | {
+            name: replace(sites.contrasts[name], values=sites.contrasts[name].values + root @ step)
+            for name, root in roots.items()
+        }
+        return rows, [(rows[name], root) for name, root in roots.items()]
 
     def small_trials(self) -> list[Contrasts]:
         """Together. Their average has only a share of τ²."""
@@ -96,22 +113,3 @@ class Totals:
 
 def _laplacian(weights: Floats) -> Floats:
     return np.diag(weights.sum(axis=1)) - weights
-
-
-def _sharpened(sites: SiteRows, request: ArmScores, total: Summed) -> dict[str, Contrasts]:
-    """The total has one trial's noise, and the same sum of the rows has every trial's.
-
-    Their gap therefore measures the rows' noise, and each row loses its expected part of it.
-    """
-    arms, gap, variance, shared = list(request.arms), total.values, np.diag(total.noise**2), {}
-    for name in request.with_rows:
-        score, slopes, *_ = score_of(
-            request.overall, sites.arms, sites.contrasts[name], sites.people(name)
-        )
-        shared[name] = sites.noise(name) @ slopes[arms].T
-        gap, variance = gap - score[arms], variance + slopes[arms] @ shared[name]
-    step = request.overall.unit * np.linalg.solve(variance, gap)
-    return {
-        name: replace(sites.contrasts[name], values=sites.contrasts[name].values + each @ step)
-        for name, each in shared.items()
-    }
