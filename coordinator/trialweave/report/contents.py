@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from trialweave.report import paper, participants, variables
 from trialweave.report.baseline import baseline_parts, randomised
@@ -13,9 +13,7 @@ from trialweave.report.integrity import integrity
 from trialweave.report.methods import account_of
 from trialweave.report.parts import Part, extra
 from trialweave.report.report_section import ReportSection
-
-if TYPE_CHECKING:
-    from trialweave.results import Results
+from trialweave.stored_results import StoredResults
 
 
 class Exhibit(NamedTuple):
@@ -30,7 +28,7 @@ class Exhibit(NamedTuple):
 
 
 class Contents:
-    def __init__(self, results: "Results") -> None:
+    def __init__(self, results: StoredResults) -> None:
         self.results = results
         self.accounts = {name: account_of(name, results) for name in results.succeeded}
         self.exhibits: list[Exhibit] = []

@@ -3,11 +3,13 @@
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
-if TYPE_CHECKING:
-    from trialweave.report.plates import Plates
-    from trialweave.results import Results
+from trialweave.report.contents import Contents
+from trialweave.report.page import render_plates
+from trialweave.report.plates import Plates
+from trialweave.stored_results import StoredResults
+from trialweave_tables import write_csv, write_rows
 
 REPORT = "report.html"
 # The files that the last run wrote. Only they are ever removed, as the folders may be the user's.
@@ -15,11 +17,7 @@ _WRITTEN = ".exports"
 _FOLDERS = ("figures", "tables")
 
 
-def write_all(results: "Results", folder: Path) -> None:
-    from trialweave.report.contents import Contents
-    from trialweave.report.page import render_plates
-    from trialweave.report.plates import Plates
-
+def write_all(results: StoredResults, folder: Path) -> None:
     plates = Plates(Contents(results))
     (folder / REPORT).write_text(render_plates(plates), encoding="utf-8")
     files, record = dict(_files(plates)), folder / _WRITTEN
@@ -34,9 +32,7 @@ def write_all(results: "Results", folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _files(plates: "Plates") -> Iterator[tuple[str, bytes]]:
-    from trialweave_tables import write_csv, write_rows
-
+def _files(plates: Plates) -> Iterator[tuple[str, bytes]]:
     results = plates.contents.results
     for name, figure in plates.figures.items():
         yield f"figures/{name}.svg", figure.svg()

@@ -4,7 +4,6 @@ import base64
 import hashlib
 from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -14,13 +13,11 @@ from trialweave.report.contents import Contents
 from trialweave.report.plates import Plates
 from trialweave.report.profiles import Form
 from trialweave.report.tables import Aside, Blank, Table, unwieldy
+from trialweave.stored_results import StoredResults
 from trialweave_protocol.text import printable
 
-if TYPE_CHECKING:
-    from trialweave.results import Results
 
-
-def render(results: "Results") -> str:
+def render(results: StoredResults) -> str:
     return render_plates(Plates(Contents(results)))
 
 

@@ -17,6 +17,7 @@ from trialweave.report.notes import absences, open_policy_warning
 from trialweave.report.parts import extra
 from trialweave.report.tables import Table
 from trialweave.report.variables import contrast
+from trialweave.stored_results import StoredResults
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from trialweave.report.figures.drawing import Drawing
     from trialweave.report.figures.sheet import Sheet
     from trialweave.report.figures.svg import Svg
-    from trialweave.results import Results
 
 _LONGEST_NAME = 70
 
@@ -148,5 +148,5 @@ class Plates:
         self.figures = {p.name: p for p in self.by_label.values() if isinstance(p, FigurePlate)}
 
 
-def figures_of(results: "Results") -> dict[str, FigurePlate]:
+def figures_of(results: StoredResults) -> dict[str, FigurePlate]:
     return Plates(Contents(results)).figures

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.report.estimates import estimates_table
@@ -10,10 +9,8 @@ from trialweave.report.formats import listed
 from trialweave.report.methods import account_of
 from trialweave.report.notes import absences, open_policy_warning
 from trialweave.report.tables import Aside, Table
+from trialweave.stored_results import StoredResults
 from trialweave_protocol.text import printable
-
-if TYPE_CHECKING:
-    from trialweave.results import Results
 
 WIDTH = 100
 _INDENT = "  "
@@ -21,7 +18,7 @@ _INDENT = "  "
 _MOST_NAMES, _MOST_WARNINGS = 6, 3
 
 
-def summary_text(results: "Results") -> str:
+def summary_text(results: StoredResults) -> str:
     lines = _wrapped(results.plan.title, "")
     if warning := open_policy_warning(results.policies):
         lines += _wrapped(f"Warning: {warning}", "")

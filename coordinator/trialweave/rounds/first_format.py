@@ -29,6 +29,7 @@ def recorded_results(journal: Journal) -> Results:
     return Results(
         plan=plan,
         version=next(iter(records.values())).version,
+        recorded_format=1,
         plan_hash=journal.contract().plan_hash,
         rounds=journal.rounds,
         policies={site: each["policy"] for site, each in standings.items()},

@@ -7,8 +7,8 @@ from typing import Any
 
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.checks.results import Checks
-from trialweave.results import parse_result
 from trialweave.rounds.journal import Record
+from trialweave.stored_results import parse_result
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import close
 

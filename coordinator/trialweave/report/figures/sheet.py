@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,7 +14,6 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedFormatter, NullLocator
 from matplotlib.transforms import Affine2D, Bbox
 
-from trialweave.report.figures import Figure
 from trialweave.report.figures.lettering import Align, Line, families, legible, wrapped
 from trialweave.report.figures.style import (
     DPI,
@@ -79,10 +78,14 @@ def house_style() -> Iterator[None]:
         fonts.setLevel(level)
 
 
+class Drawable(Protocol):
+    def draw(self, sheet: "Sheet") -> float: ...
+
+
 class Sheet:
     """Places are in pixels from the plot's top left. Make and use one within `house_style`."""
 
-    def __init__(self, plot: Figure, width: int) -> None:
+    def __init__(self, plot: Drawable, width: int) -> None:
         self.width = width
         self.figure = MatplotlibFigure(dpi=DPI)
         self._scale = Affine2D()

@@ -1,7 +1,5 @@
 """Each method's own wording. A method that is not named here gets the general account."""
 
-from typing import TYPE_CHECKING
-
 from trialweave.checks.results import Checks
 from trialweave.report.methods.cate import CateSection
 from trialweave.report.methods.fusion import FusionSection
@@ -10,9 +8,7 @@ from trialweave.report.methods.regression import RegressionSection
 from trialweave.report.methods.subgroups import SubgroupsSection
 from trialweave.report.methods.transport import TransportSection
 from trialweave.report.report_section import ReportSection
-
-if TYPE_CHECKING:
-    from trialweave.results import Results
+from trialweave.stored_results import StoredResults
 
 _ACCOUNTS: dict[str, type[ReportSection]] = {
     "two-stage": RegressionSection,
@@ -26,6 +22,6 @@ _ACCOUNTS: dict[str, type[ReportSection]] = {
 }
 
 
-def account_of(name: str, results: "Results") -> ReportSection:
+def account_of(name: str, results: StoredResults) -> ReportSection:
     result, checks = results.succeeded[name], results.checks.get(name, Checks())
     return _ACCOUNTS.get(result.method, ReportSection)(name, result, results.plan, checks)

@@ -8,10 +8,10 @@ from trialweave.report.calculator import Setting
 from trialweave.report.formats import listed, p_clause
 from trialweave.report.methods import cate_aggregations, cate_parts
 from trialweave.report.parts import Part
-from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
+from trialweave.report.report_section import LEVEL, Interaction, evidence
 
 if TYPE_CHECKING:
-    from trialweave.analyses.cate.result import Result
+    pass
 
 _MAIN_SHARE = 0.2  # of the modelled variation
 _MOST_NAMED = 12  # covariates
@@ -22,9 +22,7 @@ _HIERARCHY = (
 )
 
 
-class CateSection(ReportSection):
-    result: "Result"
-
+class CateSection(cate_parts.CateFacts):
     @property
     def method(self) -> str:
         result = self.result
@@ -74,14 +72,6 @@ class CateSection(ReportSection):
     def _new_setting(self) -> str:
         interval = self.result.diagnostics.new_setting if self.result.diagnostics else None
         return self.measure.with_unit(self.measure.span(interval)) if interval else ""
-
-    @property
-    def caution(self) -> str:
-        """For the descriptions of the fitted effect, where they may be of noise alone."""
-        p = self.result.heterogeneity.p if self.result.heterogeneity else None
-        if p is not None and p < LEVEL:
-            return ""
-        return "No clear variation between people was found, so these differences may be noise."
 
     def forest_caption(self, key: str) -> str:
         caption = f"{super().forest_caption(key)} Trials count by their sizes."

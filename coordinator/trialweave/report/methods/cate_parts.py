@@ -9,12 +9,12 @@ from trialweave.report.figures.intervals import interval_plot, tree_plot
 from trialweave.report.formats import capitalised, counted, number, p_value, percent
 from trialweave.report.measures import Measure
 from trialweave.report.parts import LONG, Part
+from trialweave.report.report_section import LEVEL, ReportSection
 from trialweave.report.tables import Table
 
 if TYPE_CHECKING:
     from trialweave.analyses.cate.findings import Diagnostics, Groups
     from trialweave.analyses.cate.result import Result
-    from trialweave.report.methods.cate import CateSection
 
 RANKINGS: dict[str | None, str] = {
     "earlier-parts": "a simple model of the earlier parts of the trial",
@@ -26,7 +26,21 @@ _MOST_LENDERS = 3
 _LEAST_SHARE = 0.005  # below this a share would print as 0%
 
 
-def description(account: "CateSection", found: "Diagnostics") -> Iterator[Part]:
+class CateFacts(ReportSection):
+    """What the parts need of the section."""
+
+    result: "Result"
+
+    @property
+    def caution(self) -> str:
+        """For the descriptions of the fitted effect, where they may be of noise alone."""
+        p = self.result.heterogeneity.p if self.result.heterogeneity else None
+        if p is not None and p < LEVEL:
+            return ""
+        return "No clear variation between people was found, so these differences may be noise."
+
+
+def description(account: CateFacts, found: "Diagnostics") -> Iterator[Part]:
     measure, caution = account.measure, account.caution
     rest = len(found.importance) - len(found.curves)
     caption = "In the average trial, averaged over the other covariates. Limits are pointwise."
@@ -57,7 +71,7 @@ def description(account: "CateSection", found: "Diagnostics") -> Iterator[Part]:
         yield Part("Best linear projection", table, caption, len(rows) > LONG)
 
 
-def validation(account: "CateSection", found: "Diagnostics") -> Iterator[Part]:
+def validation(account: CateFacts, found: "Diagnostics") -> Iterator[Part]:
     measure, calibration = account.measure, found.calibration
     if groups := found.by_predicted_effect:
         effects = dict(zip(_QUARTERS, (each.effect for each in groups.groups), strict=True))
@@ -85,14 +99,14 @@ def validation(account: "CateSection", found: "Diagnostics") -> Iterator[Part]:
         yield from _risk_groups(account, found.by_baseline)
 
 
-def _extremes(account: "CateSection", groups: "Groups") -> str:
+def _extremes(account: CateFacts, groups: "Groups") -> str:
     sentence = f"Highest less lowest: {account.measure.phrase(groups.difference)}."
     if groups.n < account.result.n:
         sentence += f" The quarters hold {groups.n:,} people."
     return sentence
 
 
-def _risk_groups(account: "CateSection", groups: "Groups") -> Iterator[Part]:
+def _risk_groups(account: CateFacts, groups: "Groups") -> Iterator[Part]:
     """PATH's risk modelling: the spread of risk, with absolute and relative effects."""
     measure, every = account.measure, groups.groups
     risks = account.result.measure == "risk-difference"

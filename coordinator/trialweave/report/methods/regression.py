@@ -24,21 +24,19 @@ from trialweave.report.formats import (
 from trialweave.report.measures import Measure
 from trialweave.report.methods import regression_words
 from trialweave.report.parts import Part, extra
-from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
+from trialweave.report.report_section import LEVEL, Interaction, evidence
 from trialweave.report.tables import Table
 from trialweave_numerics.likelihoods import square_root
 
 if TYPE_CHECKING:
-    from trialweave.analyses.meta.result import EffectLine, Result
+    from trialweave.analyses.meta.result import EffectLine
 
 _INTERACTION = "treatment:"
 _FEW_INTERACTIONS = 3  # of more, only those with some evidence start open
 _CURVE_POINTS, _CURVE_REACH = 25, 1.5  # the reach is in standard deviations about the mean
 
 
-class RegressionSection(ReportSection):
-    result: "Result"
-
+class RegressionSection(regression_words.RegressionFacts):
     def is_central(self, key: str) -> bool:
         if not self.is_change(key) or self._of_spline(key):
             return super().is_central(key)
@@ -155,10 +153,6 @@ class RegressionSection(ReportSection):
         return super().forest_caption(key) + events + note * self._shrunken + blurred
 
     @property
-    def trial_count(self) -> int:
-        return len(self.result.trials) + self.result.small_trials
-
-    @property
     def _shrunken(self) -> bool:
         return extra(self.options, "effects") == "random"
 
@@ -270,11 +264,6 @@ class RegressionSection(ReportSection):
 
     def assumptions(self) -> list[str]:
         return super().assumptions() + regression_words.assumptions(self)
-
-    @property
-    def random(self) -> bool:
-        kind = extra(self.options, "effects") or self.options.pooling
-        return kind != "common" and self.trial_count > 1
 
     def interaction(self, term: str) -> Interaction | None:
         key, result = _INTERACTION + term, self.result

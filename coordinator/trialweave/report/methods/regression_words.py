@@ -1,20 +1,29 @@
 """The methods and assumptions of meta-analyses, as the options that ran make them."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from trialweave.analyses.meta.result import FEW_TRIALS
+from trialweave.analyses.meta.result import FEW_TRIALS, Result
 from trialweave.report.formats import counted, listed, significant
 from trialweave.report.parts import extra
-
-if TYPE_CHECKING:
-    from trialweave.report.methods.regression import RegressionSection
-
-    pass
+from trialweave.report.report_section import ReportSection
 
 
-def methods(account: "RegressionSection") -> list[str]:
+class RegressionFacts(ReportSection):
+    """What the methods text needs of the section."""
+
+    result: Result
+
+    @property
+    def trial_count(self) -> int:
+        return len(self.result.trials) + self.result.small_trials
+
+    @property
+    def random(self) -> bool:
+        kind = extra(self.options, "effects") or self.options.pooling
+        return kind != "common" and self.trial_count > 1
+
+
+def methods(account: RegressionFacts) -> list[str]:
     options, result = account.options, account.result
     if result.method == "aggregate":
         source = counted(len(result.trials), "trial")
@@ -45,7 +54,7 @@ def methods(account: "RegressionSection") -> list[str]:
     return [*sentences, "People who lacked any of the model's variables were excluded."]
 
 
-def _corrections(account: "RegressionSection") -> list[str]:
+def _corrections(account: RegressionFacts) -> list[str]:
     if not (corrected := extra(account.options.published, "corrected")):
         return []
     purpose = ", for the variance alone" * (account.measure.name == "risk difference")
@@ -54,7 +63,7 @@ def _corrections(account: "RegressionSection") -> list[str]:
     ]
 
 
-def _model(account: "RegressionSection") -> str:
+def _model(account: RegressionFacts) -> str:
     options = account.options
     model = {
         "odds ratio": "logistic regression",
@@ -68,12 +77,12 @@ def _model(account: "RegressionSection") -> str:
     return f"{model}{penalty}" + (f", adjusted for {listed(names)}" if names else "")
 
 
-def _interactions(account: "RegressionSection") -> str:
+def _interactions(account: RegressionFacts) -> str:
     names = account.options.moderators
     return f"A second model added the interaction of treatment with {listed(names)}"
 
 
-def _two_stage(account: "RegressionSection") -> list[str]:
+def _two_stage(account: RegressionFacts) -> list[str]:
     options = account.options
     if not options.robust or options.penalty == "firth":
         errors = "model-based"
@@ -92,7 +101,7 @@ def _two_stage(account: "RegressionSection") -> list[str]:
     ]
 
 
-def _scores(account: "RegressionSection") -> list[str]:
+def _scores(account: RegressionFacts) -> list[str]:
     if not (models := account.result.from_scores):
         return []
     what = "estimates" if "overall" in models else "interactions"
@@ -104,7 +113,7 @@ def _scores(account: "RegressionSection") -> list[str]:
     ]
 
 
-def _pooling(account: "RegressionSection") -> list[str]:
+def _pooling(account: RegressionFacts) -> list[str]:
     options, result = account.options, account.result
     if account.trial_count < 2:
         return []
@@ -133,7 +142,7 @@ def _meta_regression(names: tuple[str, ...]) -> list[str]:
     return [f"The trials' effects were regressed on {listed(names)}."] if names else []
 
 
-def _one_stage(account: "RegressionSection") -> list[str]:
+def _one_stage(account: RegressionFacts) -> list[str]:
     options, result = account.options, account.result
     baseline = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
     baseline = "a random intercept" if options.intercept == "random" else f"a separate {baseline}"
@@ -168,7 +177,7 @@ def _one_stage(account: "RegressionSection") -> list[str]:
     return [*sentences, f"Standard errors were {errors}, with {interval} intervals."]
 
 
-def assumptions(account: "RegressionSection") -> list[str]:
+def assumptions(account: RegressionFacts) -> list[str]:
     options, trials, lines = account.options, account.trial_count, []
     if account.random:
         lines.append(

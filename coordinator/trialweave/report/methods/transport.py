@@ -7,10 +7,10 @@ from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import counted, listed, p_clause, significant
 from trialweave.report.methods import transport_parts
 from trialweave.report.parts import Part
-from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
+from trialweave.report.report_section import LEVEL, Interaction, evidence
 
 if TYPE_CHECKING:
-    from trialweave.analyses.transport.result import Result
+    pass
 
 _LABELS = {
     "unadjusted": "Unadjusted, in the trials",
@@ -18,13 +18,7 @@ _LABELS = {
 }
 
 
-class TransportSection(ReportSection):
-    result: "Result"
-
-    @property
-    def headline(self) -> str:
-        return "doubly_robust"
-
+class TransportSection(transport_parts.TransportFacts):
     @property
     def setting(self) -> str:
         return f"Carried over to {self.result.target}"

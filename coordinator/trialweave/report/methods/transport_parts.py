@@ -16,14 +16,24 @@ from trialweave.report.formats import (
 )
 from trialweave.report.measures import Measure
 from trialweave.report.parts import LONG, Part
+from trialweave.report.report_section import ReportSection
 from trialweave.report.tables import Table
 
 if TYPE_CHECKING:
-    from trialweave.analyses.transport.result import Ratio
-    from trialweave.report.methods.transport import TransportSection
+    from trialweave.analyses.transport.result import Ratio, Result
 
 
-def outcomes(account: "TransportSection") -> Iterator[Part]:
+class TransportFacts(ReportSection):
+    """What the parts need of the section."""
+
+    result: "Result"
+
+    @property
+    def headline(self) -> str:
+        return "doubly_robust"
+
+
+def outcomes(account: TransportFacts) -> Iterator[Part]:
     result, measure = account.result, account.measure
     show, rows = percent if measure.factor != 1 else number, []
     for key, each in result.estimates.items():
@@ -53,7 +63,7 @@ def _ratio(ratio: "Ratio | None") -> str:
     return Measure("ratio").cell(ratio, max(decimals_for((ratio.upper - ratio.lower) / 2), 2))
 
 
-def populations(account: "TransportSection") -> Iterator[Part]:
+def populations(account: TransportFacts) -> Iterator[Part]:
     result = account.result
 
     def cell(term: str, mean: float | None, sd: float | None = None) -> str:
@@ -122,7 +132,7 @@ def populations(account: "TransportSection") -> Iterator[Part]:
     yield Part("Effective sizes after weighting", table, caption, len(rows) > LONG)
 
 
-def sensitivity(account: "TransportSection") -> Iterator[Part]:
+def sensitivity(account: TransportFacts) -> Iterator[Part]:
     found, measure = account.result.sensitivity, account.measure
     if found is None:
         return
