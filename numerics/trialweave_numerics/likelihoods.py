@@ -9,6 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
+from trialweave_numerics.negative_binomial import Counted, best_overdispersion
+from trialweave_numerics.proportional_odds import profile_likelihood
 from trialweave_numerics.regression import NotEstimable, expit, softplus, with_intercept
 from trialweave_numerics.survival import partial_likelihood
 from trialweave_numerics.tall_matrices import row_blocks, weighted_products
@@ -21,6 +23,7 @@ _SMALLEST_EIGENVALUE = 1e-11
 _MOST_MODE_STEPS = 30
 _LARGEST_PREDICTOR = 50.0
 _SMALL_STRATUM = 30  # people; with more, an intercept's bias in an odds ratio is negligible
+_BY_ROWS = "cox", "proportional-odds"  # whose people's parts of the score are rows
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,16 @@ class Outcomes:
     stratum: Integers | None = None  # each has its own intercept or baseline hazard
     profiled: bool = True  # if not, any intercept is one of the design's columns
     conditional: bool = False  # whether to take out the bias that small strata give an odds ratio
+    exposure: Floats | None = None  # of counts
+    overdispersion: float | None = None  # theirs; by default the likeliest at each expansion
 
     @property
     def informative(self) -> bool:
         """Whether the likelihood depends on the slopes at all."""
         if self.family == "linear" or not self.profiled:
             return len(self.values) > 0
+        if self.family == "proportional-odds":
+            return bool((self.values != self.values[:1]).any())
         return bool(self.event.any() and not (self.family == "logistic" and self.event.all()))
 
     @cached_property
@@ -46,11 +53,20 @@ class Outcomes:
         """Each one's people, and their outcomes."""
         assert self.stratum is not None
         order = np.argsort(self.stratum, kind="stable")
-        unstratified = replace(self, cluster=None, stratum=None)
-        return [
-            (own, replace(unstratified, values=self.values[own], event=self.event[own]))
-            for own in np.split(order, np.flatnonzero(np.diff(self.stratum[order])) + 1)
-        ]
+        groups = np.split(order, np.flatnonzero(np.diff(self.stratum[order])) + 1)
+        return [(own, self._among(own)) for own in groups]
+
+    def _among(self, people: Integers) -> "Outcomes":
+        exposure = None if self.exposure is None else self.exposure[people]
+        own = replace(self, values=self.values[people], event=self.event[people], exposure=exposure)
+        return replace(own, cluster=None, stratum=None)
+
+    def counts(self, predictor: Floats) -> list[tuple[Counted, Floats]]:
+        """Of each stratum that has events, with its people's offsets."""
+        if self.stratum is not None and len(predictor):
+            return [each for own, within in self.strata for each in within.counts(predictor[own])]
+        offset = predictor if self.exposure is None else predictor + np.log(self.exposure)
+        return [(Counted(self.values, np.ones(len(offset))), offset)] if self.informative else []
 
     @property
     def intercepts(self) -> int:
@@ -71,7 +87,8 @@ class Expansion:
     coefficients: Floats
     value: float
     information: Floats
-    # Each person's part of the score: a multiple of their centred row or, in a Cox model, a row.
+    # Each person's part of the score: a multiple of their centred row or, with a baseline hazard
+    # or thresholds, a row.
     parts: Floats
     weights: Floats  # the variance function at each person; in a Cox model, their hazard
     residuals: Floats  # in a Cox model, the martingale ones
@@ -124,10 +141,11 @@ class Expansion:
         elif cluster is None:
             if bread is not None:
                 slack = 1 - self.leverage(bread)
-                parts = parts / np.where(slack > 1e-10, slack, np.inf) ** (0.5 if halved else 1)
-            return weighted_products(self.centred, np.square(parts))
+                parts = (parts.T / np.where(slack > 1e-10, slack, np.inf) ** (1 - halved / 2)).T
+            if parts.ndim == 1:
+                return weighted_products(self.centred, np.square(parts))
         elif bread is None:
-            parts = _by_cluster(self.centred * parts[:, None], cluster)
+            parts = _by_cluster(self.centred * self.residuals[:, None], cluster)
         else:
             design = with_intercept(self.centred)
             inverse = np.pad(bread, (1, 0))
@@ -187,14 +205,22 @@ def independent_columns(products: Floats) -> Flags:
 
 def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansion:
     design = np.asfortranarray(design)  # NumPy sums a narrow matrix's columns far faster so
+    if outcomes.family == "negative-binomial" and outcomes.overdispersion is None:
+        likeliest = best_overdispersion(outcomes.counts(design @ coefficients))
+        outcomes = replace(outcomes, overdispersion=likeliest)
     if outcomes.stratum is not None and len(design):
         return _stratified(design, outcomes, coefficients)
     (n, width), family, values = design.shape, outcomes.family, outcomes.values
     if not outcomes.informative:
         none, flat = np.zeros(n), np.zeros_like(design)
-        figures = np.zeros((width, width)), flat if family == "cox" else none, none, none, flat
+        figures = np.zeros((width, width)), flat if family in _BY_ROWS else none, none, none, flat
         return Expansion(outcomes, coefficients, 0, *figures, np.zeros(width + 1), none)
-    predictor = design @ coefficients
+    predictor, alpha = design @ coefficients, outcomes.overdispersion or 0.0
+    if family == "proportional-odds":
+        small = outcomes.conditional and n < _SMALL_STRATUM
+        at = profile_likelihood(design, predictor, values, np.ones(n), small)
+        shares = at.weights / at.weights.sum()
+        return Expansion(outcomes, coefficients, *at, np.zeros(width + 1), shares)
     if outcomes.profiled:
         predictor = _with_own_intercept(predictor - predictor.mean(), outcomes)
     if family == "linear":
@@ -204,6 +230,10 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
         fitted = expit(predictor)
         weights = np.maximum(fitted * (1 - fitted), 1e-300)
         value = -float((softplus(predictor) - values * predictor).sum())
+    elif family == "negative-binomial":
+        ((counts, offset),) = outcomes.counts(predictor)
+        fitted = counts.means(offset, alpha)
+        weights, value = fitted / (1 + alpha * fitted), counts.value(fitted, alpha)
     else:
         fitted = weights = np.exp(np.minimum(predictor, _LARGEST_PREDICTOR))
         value = float(values @ predictor - fitted.sum())
@@ -221,7 +251,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
         )
         residuals = outcomes.event - weights
     else:
-        residuals = values - fitted
+        residuals = (values - fitted) / (1 + alpha * fitted) if alpha else values - fitted
         information, parts = weighted_products(centred, weights), residuals
     if family == "logistic" and outcomes.conditional and outcomes.profiled and n < _SMALL_STRATUM:
         # The modified profile likelihood, which is close to the conditional one. As in the

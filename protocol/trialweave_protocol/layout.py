@@ -41,7 +41,7 @@ def width_of(rows: CohortDefinition) -> int:
 
 def has_differences(rows: CohortDefinition) -> bool:
     """Whether a linear model is fitted too, since predictions are risk differences."""
-    return not rows.kind.has_scale and rows.family != "linear"
+    return rows.kind.has_events and rows.family in ("logistic", "poisson")
 
 
 def has_pseudo_values(rows: CohortDefinition) -> bool:

@@ -8,13 +8,17 @@ from pydantic import AfterValidator, Field, PositiveFloat
 
 from trialweave_protocol.wire import Floats, Wire
 
-Family = Literal["linear", "logistic", "poisson", "cox"]
+Family = Literal["linear", "logistic", "poisson", "cox", "proportional-odds", "negative-binomial"]
+OF_ODDS: tuple[Family, ...] = "logistic", "proportional-odds"
 Measure = Literal[
     "mean-difference",
     "log-odds-ratio",
     "log-risk-ratio",
     "risk-difference",
     "log-hazard-ratio",
+    "log-rate-ratio",
+    "rate-difference",
+    "mean-level-difference",
     "restricted-mean-difference",
     "survival-difference",
     "cumulative-incidence-difference",

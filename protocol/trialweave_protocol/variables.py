@@ -41,7 +41,7 @@ _EVENT_FREE = ("restricted-mean-difference", "survival-difference")
 
 Value = str | bool | int | float
 Values = OneOrMore[Value]
-OutcomeType = Literal["continuous", "binary", "survival", "repeated"]
+OutcomeType = Literal["continuous", "binary", "survival", "ordinal", "count", "repeated"]
 
 
 class Range(Section):
@@ -206,10 +206,24 @@ class Outcome(Worded):
     event: Selection | None = Field(default=None, description="Values, or a range, of an event.")
     no_event: Selection | None = Field(default=None, description="Values, or a range, of none.")
     competing: Competing = ()
+    levels: tuple[Values, ...] = Field(
+        default=(),
+        max_length=MOST_LEVELS,
+        description="An ordinal outcome's values, in rising order. An inner list merges codes.",
+    )
+    labels: dict[str, Label] | None = Field(
+        default=None, description="By level, what the report calls it."
+    )
+    exposure: str | None = Field(
+        default=None, description="For a count, the column of time at risk, which `unit` is of."
+    )
+    per: PositiveFloat | None = Field(
+        default=None, description="Rates are per this much exposure, such as 365.25 days."
+    )
     missing: Missing = ()
     unit: Unit = None
     clip: tuple[float, float] | None = Field(
-        default=None, description="[low, high], to which a continuous outcome is held."
+        default=None, description="[low, high], to which a measurement or count is held."
     )
     range: Plausible = None
     scales_differ: ScalesDiffer = False
@@ -240,7 +254,7 @@ class Outcome(Worded):
     @model_validator(mode="after")
     def _composite_is_coded_0_and_1(self) -> Self:
         if self.any_of:
-            timed = self.type == "survival"
+            timed = KINDS[self.type].has_follow_up
             if not KINDS[self.type].has_events or any(bool(c.status) != timed for c in self.any_of):
                 raise ValueError('any_of needs type = "binary", or "survival" and each `status`')
             coding = {"event": (1,), "no_event": (0,), "missing": ()}
@@ -259,7 +273,12 @@ class Outcome(Worded):
         if self.visits:
             return list(self.visits.values())
         parts: Sequence[Component | Outcome] = self.any_of or [self]
-        return [name for part in parts for name in (part.column, part.status) if name]
+        names = [name for part in parts for name in (part.column, part.status)]
+        return [name for name in (*names, self.exposure) if name]
+
+    @property
+    def level_names(self) -> list[str]:
+        return ["+".join(map(str, level)) for level in self.levels]
 
     @property
     def sources(self) -> list[str]:
@@ -270,10 +289,14 @@ class Outcome(Worded):
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
         self.__dict__.update(KINDS[self.type].implied(self))
+        for name, kind in KINDS.items():
+            for key in kind.keys:
+                if getattr(self, key) and key not in KINDS[self.type].keys:
+                    raise ValueError(f'{key} needs type = "{name}"')
         KINDS[self.type].validate(self)
         if self.clip and self.clip[0] >= self.clip[1]:
             raise ValueError("clip must be [low, high], with low below high")
-        _require_distinct(self.event, self.no_event, self.competing, self.missing)
+        _require_distinct(self.event, self.no_event, self.competing, *self.levels, self.missing)
         return self
 
 

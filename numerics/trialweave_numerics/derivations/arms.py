@@ -51,6 +51,8 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         effects = _crude(sites, sites.gauge.events)
     limit = 2 / min(sites.part, 2) + 2 * tau2**0.5
     overall = ArmPoint(effects=effects, tau2=tau2, unit=sites.unit, part=sites.part, limit=limit)
+    if sites.rows.kind.is_whole:
+        overall = overall.model_copy(update={"overdispersion": sites.moments.overdispersion})
     present = {arm for name in sites.contrasts if sites.blurred for arm in sites.shown[name]}
     present |= {int(arm) for name in sites.small for arm in np.flatnonzero(sites.sizes[name])}
     fields = {"with_rows": sites.blurred, "small": sites.small, "arms": sorted(present)}

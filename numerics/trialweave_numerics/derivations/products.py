@@ -20,14 +20,14 @@ from trialweave_protocol.record import Record
 def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     evidence, points = Evidence.of(record), list[Point]()
     for name, model in totalled(record).items():
-        fit = model.start
+        fit, overdispersion = model.start, None
         if step:
             latest = solutions(record, step - 1)[name]
-            fit = latest.fit
+            fit, overdispersion = latest.fit, latest.overdispersion
             if not latest.reweights:
                 earlier = derive(record, permit, step - 1).points[len(points)]
                 fit = replace(fit, between=earlier.between)
-        points.append(Units(model).point(fit))
+        points.append(Units(model, overdispersion).point(fit))
     small = [name for name, each in evidence.trials.items() if not each.answer]
     return {
         "means": evidence.means,

@@ -9,6 +9,7 @@ from scipy.special import expit
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged, ratio_sums
 from trialweave_numerics.meta.stacking import Effects
+from trialweave_numerics.meta.whole_numbers import ArmMoments
 from trialweave_protocol.layout import (
     OVERALL,
     cells,
@@ -19,6 +20,7 @@ from trialweave_protocol.operations.products import Gauge, Method, RegressionSco
 from trialweave_protocol.operations.regress import Regress, Regressions
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.record import Record
+from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Floats
 
 TINY_ARM = 5  # people; the same under every policy, so that the estimator is too
@@ -96,11 +98,17 @@ class Evidence:
         given = answer.effects.get(model) if answer else None
         return Effects(given.values, given.covariance) if given else None
 
+    @property
+    def has_plain_events(self) -> bool:
+        """Whether each arm's events and people give an effect by themselves."""
+        return self.rows.kind.has_events and not self.rows.kind.has_follow_up
+
     def has_published_row(self, name: str) -> bool:
         """Whether the trial's overall effect follows from totals that it has made public."""
         rows, trial = self.rows, self.trials[name]
         adjusted = rows.covariates or rows.strata or rows.cluster or rows.model.penalised
-        return trial.overview.published and not (adjusted or rows.kind.has_follow_up or trial.exact)
+        needs_more = adjusted or rows.kind.has_follow_up or rows.kind.is_whole
+        return trial.overview.published and not (needs_more or trial.exact)
 
     def from_totals(self, name: str) -> Effects:
         """The unadjusted effect. As is usual, an empty cell adds a half to all four."""
@@ -163,38 +171,54 @@ class Evidence:
         return float(np.average(means, weights=sizes))
 
     @cached_property
+    def moments(self) -> ArmMoments:
+        """Of a level or a count."""
+        trials = {name: (each.overview, each.sizes) for name, each in self.trials.items()}
+        return ArmMoments(self.rows, trials, self.gauge)
+
+    @cached_property
+    def events(self) -> dict[str, Floats]:
+        """By arm, of the trials that give them. A level is its share of the way up its scale."""
+        outcome = self.rows.outcome
+        if outcome and self.rows.kind.is_whole:
+            top = max(len(outcome.levels) - 1, 1)
+            given = {n: t for n, t in self.trials.items() if t.overview.means}
+            return {name: each.sizes * each.overview.means / top for name, each in given.items()}
+        given = {name: each for name, each in self.trials.items() if each.overview.events}
+        return {name: np.array(each.overview.events, float) for name, each in given.items()}
+
+    @cached_property
     def totals(self) -> tuple[Floats, Floats]:
         """Events and people by arm, as far as they are known."""
         if self.gauge:
             return self.gauge.events, np.sum([each.sizes for each in self.trials.values()], axis=0)
-        known = [each for each in self.trials.values() if each.overview.events]
-        events = sum((np.array(each.overview.events) for each in known), np.zeros(2))
-        return events, sum((each.sizes for each in known), np.zeros(2))
+        sizes = sum((self.trials[name].sizes for name in self.events), np.zeros(2))
+        return sum(self.events.values(), np.zeros(2)), sizes
 
     def risks(self, name: str | None = None) -> Floats:
         """By arm, and never 0 or 1. A trial that gives none has those of all."""
         events, sizes = self.totals
-        if name and self.trials[name].overview.events:
-            events, sizes = np.array(self.trials[name].overview.events), self.trials[name].sizes
+        if name in self.events:
+            events, sizes = self.events[name], self.trials[name].sizes
         return (events.clip(0, sizes) + 0.5) / (sizes + 1)
 
     @cached_property
     def rough_ratio(self) -> float:
         """The logarithm of Mantel and Haenszel's, which needs no event in any one trial."""
-        odds, sums = self.rows.family == "logistic", np.zeros(2)
-        for each in self.trials.values():
-            if each.overview.events:
-                sums += ratio_sums(np.array(each.overview.events, dtype=float), each.sizes, odds)
+        odds, sums = self.rows.family in OF_ODDS, np.zeros(2)
+        for name, events in self.events.items():
+            times = np.abs(self.trials[name].overview.exposures or 1.0) + 1e-100
+            sums += ratio_sums(events, self.trials[name].sizes * times / times.mean(), odds)
         above, below = (self.gauge.ratio_sums if self.gauge else sums).clip(0.25)
         return float(np.log(above / below))
 
     def _cells(self, name: str) -> Floats:
-        """Events by arm and, of a binary outcome, a second row of the people without one."""
-        overview, _, sizes, _ = self.trials[name]
-        if not self.rows.kind.has_events or self.rows.model.penalised:
+        """Events by arm and, where they have a limit, a second row of what is left of it."""
+        sizes, rows = self.trials[name].sizes, self.rows
+        if not (rows.kind.has_events or rows.kind.is_whole) or rows.model.penalised:
             return np.empty((0, 2))
-        events = np.array(overview.events) if overview.events else self.risks() * sizes
-        return np.array([events, sizes - events][: 1 if self.rows.kind.has_follow_up else 2])
+        events = self.events.get(name, self.risks() * sizes)
+        return np.array([events, sizes - events][: 1 if rows.kind.has_scale else 2])
 
     def is_sparse(self, name: str, effects: int) -> bool:
         tiny = self.trials[name].sizes.min() < TINY_ARM * effects
@@ -217,6 +241,8 @@ class Evidence:
         for name, (_, _, sizes, _) in self.comparing.items():
             risk = self.risks(name) @ sizes / sizes.sum() if self.rows.kind.has_events else 1
             unit = risk if self.rows.kind.has_scale else risk * (1 - risk)
+            if self.rows.kind.is_whole:
+                unit = self.moments.score(name).information.mean()
             whole += (information := unit * sizes.prod() / sizes.sum())
             sparse += information * self.is_sparse(name, effects)
             tiny += information * (sizes.min() < TINY_ARM)

@@ -8,6 +8,7 @@ import numpy as np
 from trialweave_numerics.likelihoods import Outcomes
 from trialweave_protocol.layout import number_terms
 from trialweave_protocol.operations.products import OCTAVES, Gauge
+from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _EVIDENT = 2.5  # people; fewer in an octave may be noise
@@ -33,7 +34,7 @@ def gauge_sums(
         share = np.cumsum(arm) / np.arange(1, len(arm) + 1)
         sums = np.array([(1 - share) @ (event & arm), share @ (event & ~arm)])
     else:
-        sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family == "logistic")
+        sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family in OF_ODDS)
     figures = [sums, events, levels.sum(axis=0)]
     for values in measured:
         gaps = np.abs(values - np.roll(values, 1))

@@ -13,6 +13,7 @@ from trialweave_numerics.meta.units import Units
 from trialweave_numerics.mixed_models import MixedFit
 from trialweave_protocol.layout import TREATMENT
 from trialweave_protocol.operations.products import Point
+from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Flags, Floats
 
 _EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
@@ -34,6 +35,7 @@ class Solution:
     moved: Floats  # each coefficient's last step, in standard errors, with an allowance for noise
     overblurred: bool  # whether the scale that set the noise has proved too wide
     reweights: bool = True  # whether a total at the new τ² would still stand clear of its noise
+    overdispersion: float | None = None  # of counts that have one for all trials
 
     def at_between(self, model: Model, between: Floats, trials: float) -> "Solution":
         """With other variances between trials, as if so many trials had equal weights."""
@@ -69,6 +71,11 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         before = max(
             max(squares - sums.score[0] ** 2 * _over(information[0, 0]), least) / spare, after
         )
+    alpha = None
+    if point.overdispersion_parts:
+        figured = sums.overdispersion, noise.overdispersion
+        alpha, after = model.evidence.moments.stepped(point.overdispersion, *figured)
+        before = after
     meat = after * information
     if point.has_meat:
         meat = _positive(sums.meat, information, kept) if noise.meat.any() else sums.meat
@@ -93,7 +100,7 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         (point.coefficients + change) * kept,
         covariance * known,
         point.between.reshape(len(stack.random), len(stack.random)),
-        point.dispersion * after,
+        point.dispersion * (after if point.has_squares else 1),
     )
     solution = Solution(
         fit,
@@ -102,7 +109,10 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         raw.T @ (meat - information) @ raw,
         np.abs(change) * np.sqrt(_over(np.diag(covariance + 4 * noisy))),
         bool(noise.score.any() and after < _OVERBLURRED),
+        overdispersion=alpha,
     )
+    if alpha is not None:
+        solution = replace(solution, moved=np.maximum(solution.moved, 2 * abs(np.log(after))))
     if not stack.form.few:
         solution = _with_rows(model, point, solution)
     totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
@@ -144,7 +154,7 @@ def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[flo
     """
     evidence = model.evidence
     risks, (_, sizes) = evidence.risks(), evidence.totals
-    odds = model.stack.family == "logistic"
+    odds = model.stack.family in OF_ODDS
     weights, skews = (sizes + 1) * risks * (1 - odds * risks), 1 - 2 * odds * risks
     skew = (weights[0] * skews[1] - weights[1] * skews[0]) / weights.sum()
     if model.stack.family == "cox":
@@ -163,7 +173,8 @@ def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[flo
 def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
     """By trial and fixed effect, the variance of a score from its row's noise, and its weight."""
     evidence, start = model.evidence, model.start
-    reach = Units(model).reach(replace(start, residual_variance=point.dispersion), by_arm=True)
+    units = Units(model, point.overdispersion)
+    reach = units.reach(replace(start, residual_variance=point.dispersion), by_arm=True)
     exact = [
         trial.exact or (not model.terms and evidence.has_published_row(name))
         for name, trial in evidence.trials.items()
@@ -249,7 +260,7 @@ def _with_moments(
     moved = solution.moved / scales[0]
     # One person's part shrinks with their trial's weight, and the noise with it.
     settled = MixedFit(coefficients, covariance, between, fit.residual_variance)
-    part = Units(model).reach(settled).parts[:, 0].max()
+    part = Units(model, point.overdispersion).reach(settled).parts[:, 0].max()
     left = totals[1][0] / (after * (part * scales[0][0]) ** 2)
     if reweights := bool(left >= _WORTH_REWEIGHTING * noise.information[0, 0] or scales[0][0] <= 1):
         moved += np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))

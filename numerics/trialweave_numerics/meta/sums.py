@@ -1,5 +1,6 @@
 """What a trial adds to a model's masked total: its likelihood, with its own effects taken out."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ class Sums(NamedTuple):
     squares: Floats  # a linear model's generalised sum of them, and its degrees of freedom
     # For each random effect, with u the trial's score for it and h its information: u², uh and h².
     moments: Floats
+    overdispersion: Floats = np.zeros(2)  # of counts: its score and information
 
     @classmethod
     def nothing(cls, point: Point) -> Self:
@@ -32,6 +34,7 @@ class Sums(NamedTuple):
         rest = (
             self.squares[: 2 * point.has_squares],
             self.moments.ravel()[: point.moment_parts.size],
+            self.overdispersion[: len(point.overdispersion_parts)],
         )
         return np.concatenate([self.score @ basis, *triangles, *rest])
 
@@ -39,11 +42,11 @@ class Sums(NamedTuple):
     def of(cls, figures: Floats, point: Point) -> Self:
         """Back from `figures`, but still in the point's basis."""
         widths = np.cumsum([len(each) for each in point.parts(False)])
-        score, *triangles, squares, moments = np.split(figures, widths[:-1])
+        score, *triangles, squares, moments, overdispersion = np.split(figures, widths[:-1])
         lower, matrices = np.tri(len(score), dtype=bool), np.zeros((2, len(score), len(score)))
         for matrix, triangle in zip(matrices, triangles, strict=True):
             matrix[lower] = matrix.T[lower] = triangle if len(triangle) else 0
-        return cls(score, matrices[0], matrices[1], squares, moments.reshape(-1, 3))
+        return cls(score, matrices[0], matrices[1], squares, moments.reshape(-1, 3), overdispersion)
 
 
 def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point) -> Sums:
@@ -53,6 +56,7 @@ def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point
     ridge = np.append(np.ones(loaded.shape[1]), maps.ridge)
     start = maps.fixed @ point.coefficients
     start[0] += point.form.level
+    outcomes = replace(outcomes, overdispersion=point.overdispersion)
     at, place = penalised_mode(design, outcomes, start, directions, ridge * dispersion)
     information = at.information / dispersion
     inverse = pseudo_inverse(directions.T @ information @ directions + np.diag(ridge))
@@ -64,6 +68,13 @@ def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point
         bread = (uncertainty + sensitivity @ point.covariance @ sensitivity.T) / dispersion
         excess = at.meat(bread, halved=point.form.few) / dispersion**2 - information
         sums = sums._replace(meat=sums.information + sensitivity.T @ excess @ sensitivity)
+    if point.overdispersion_parts:
+        alpha, own = point.overdispersion, np.zeros(2)
+        for counts, offset in outcomes.counts(design @ at.coefficients):
+            own += counts.in_overdispersion(counts.means(offset, alpha), alpha)
+        # Cox and Reid's allowance for what each trial fits to itself, as in REML.
+        own[0] += point.restricted * at.leverage(uncertainty) @ at.weights / 2
+        sums = sums._replace(overdispersion=own)
     free = np.diag(inverse @ directions.T @ information @ directions)[ridge == 0].sum()
     squares = -2 * at.value / dispersion + ridge @ place**2
     return sums._replace(squares=np.array([squares, len(design) - outcomes.intercepts - free]))

@@ -36,16 +36,21 @@ class Reach(NamedTuple):
 
 
 class Units:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, overdispersion: float | None = None) -> None:
         self.model, self.evidence, self.stack, self.rows = (
             model,
             model.evidence,
             model.stack,
             model.rows,
         )
+        # Of counts, unless each trial fits its own.
+        self.overdispersion: float | None = None
+        if model.stack.family == "negative-binomial" and not model.stack.own_fits:
+            rough = self.evidence.moments.overdispersion
+            self.overdispersion = rough if overdispersion is None else overdispersion
 
     def point(self, fit: MixedFit) -> Point:
-        stack, coefficients = self.stack, fit.coefficients
+        stack, coefficients, alpha = self.stack, fit.coefficients, self.overdispersion
         reach = self.reach(fit)
         parts = reach.parts.max(axis=0)
         if self.evidence.guarded:
@@ -73,6 +78,11 @@ class Units:
             has_meat=stack.robust and not stack.own_fits,
             has_squares=self.model.linear and not stack.own_fits,
             event_square=self._event_square / fit.residual_variance,
+            overdispersion=alpha or 0.0,
+            overdispersion_parts=()
+            if alpha is None
+            else self.evidence.moments.overdispersion_parts(alpha),
+            restricted=alpha is not None and stack.random_effects,
         )
 
     @property
@@ -116,6 +126,9 @@ class Units:
         sizes = evidence.trials[name].sizes.clip(1)
         if stack.own_fits:
             dispersion = self.model.dispersions.get(name, dispersion)
+        if rows.kind.is_whole:
+            parts, information = evidence.moments.score(name, self.overdispersion)
+            return float(parts.max()), sizes * information
         if not self.model.linear:
             risks = evidence.risks(name)
             variances = risks * (1 - risks * (stack.family == "logistic"))
@@ -146,7 +159,7 @@ class Units:
     def reach(self, fit: MixedFit, by_arm: bool = False) -> Reach:
         """`by_arm` gives each arm's total a part of its own, as in a trial's row. Events always
         have that, since a few of them could be counted."""
-        by_arm |= self.rows.kind.has_events
+        by_arm |= self.rows.kind.has_events or self.rows.kind.is_whole
         stack, evidence, numbers = self.stack, self.evidence, number_terms(self.rows)
         units = [self._unit(name, fit.residual_variance) for name in evidence.trials]
         part, arms = np.array([each[0] for each in units]), np.array([each[1] for each in units])

@@ -85,6 +85,7 @@ class ArmPoint(Wire):
     unit: PositiveFloat
     part: PositiveFloat  # one person's, in a score
     limit: PositiveFloat  # the most that an arm's residual counts for
+    overdispersion: NonNegativeFloat = 0.0  # of counts in the small trials
 
 
 class ArmScores(TotalRequest):
@@ -118,7 +119,8 @@ class ArmScores(TotalRequest):
         count, part = len(self.arms), self.overall.part
         widths = [count, count * (count - 1) // 2, 1]
         # Of a binary outcome, one event adds at most about this much to a pair's information.
-        small = np.repeat([part, 0.5, part**2], widths)
+        information = max(0.5, self.rows.kind.is_whole * part**2 / 4)
+        small = np.repeat([part, information, part**2], widths)
         own = (
             np.repeat([p.part, p.part**2 / 2, _TRIALS_SQUARES_PART], widths) for p in self.points
         )

@@ -39,7 +39,7 @@ def items_of(rows: CohortDefinition) -> list[Item]:
     items = []
     for name, covariate in rows.covariates.items():
         items += [Item(name, level) for level in covariate.level_names] or [Item(name)]
-    if rows.outcome and not rows.binary:
+    if rows.outcome and (rows.kind.has_scale or not rows.kind.has_events):
         items.append(Item(rows.outcome.column, outcome=True))
     if rows.outcome and rows.kind.has_events:
         items.append(Item(rows.outcome.status or rows.outcome.column, EVENT, outcome=True))
@@ -48,7 +48,7 @@ def items_of(rows: CohortDefinition) -> list[Item]:
 
 def spread_figures(rows: CohortDefinition) -> int:
     """What the outcome's spread takes: a count, and a mean and SD of distances and of any times."""
-    return 0 if rows.binary or not rows.outcome else 5 if rows.survival else 3
+    return 3 + 2 * rows.kind.has_follow_up if rows.outcome and rows.kind.has_scale else 0
 
 
 class ArmFigures(Wire):

@@ -33,7 +33,8 @@ class Gauge(TotalRequest):
 
     @property
     def measured(self) -> int:
-        return len(number_terms(self.rows)) + (self.rows.kind.has_scale and self.linear)
+        kind = self.rows.kind
+        return len(number_terms(self.rows)) + ((kind.has_scale and self.linear) or kind.is_whole)
 
     @property
     def linear(self) -> bool:
@@ -81,9 +82,14 @@ class Point(Wire):
     has_meat: bool
     has_squares: bool
     event_square: float = 0.0  # what one event adds to the sum of squares, however rare events are
+    # Of counts: one overdispersion for all trials, a person's part in its score and information,
+    # and whether that score allows for the trials' own intercepts and effects.
+    overdispersion: float = 0.0
+    overdispersion_parts: tuple[float, ...] = ()
+    restricted: bool = False
 
     def parts(self, clustered: bool) -> list[Floats]:
-        """Of the score, information, meat, squares with their degrees of freedom, and moments."""
+        """In the order of the numerics' `Sums`."""
         width = len(self.coefficients)
         triangle = width * (width + 1) // 2
         return [
@@ -92,6 +98,7 @@ class Point(Wire):
             np.full(triangle * self.has_meat, _CLUSTER_MEAT_PART if clustered else 1.0),
             np.array([max(_SQUARES_PART, self.event_square), 1.0] * self.has_squares),
             self.moment_parts.ravel(),
+            np.array(self.overdispersion_parts),
         ]
 
 

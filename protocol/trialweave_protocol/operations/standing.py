@@ -15,8 +15,8 @@ DISCLOSES = (
     "but none of its own names or codes; which variables it lacks. For each analysis, the number "
     "of people in each arm, which is exact for a whole trial and blurred for a subgroup; blurred "
     "numbers lost, and in any strata; and, if each arm is large enough, its blurred number of "
-    "events, or mean and standard deviation. With a horizon, whether follow-up reaches it, which "
-    "is judged on blurred counts."
+    "events, or mean and standard deviation, and for a count the mean time at risk. With a "
+    "horizon, whether follow-up reaches it, which is judged on blurred counts."
 )
 # A blurred count of nobody reaches this about once in 5,000 times.
 SURELY_SOMEONE = 4
@@ -37,6 +37,7 @@ class Overview(Wire):
     events: tuple[int, ...] = ()  # these three are 0 for an observational site's small arm
     means: tuple[float, ...] = ()
     sds: tuple[float, ...] = ()
+    exposures: tuple[float, ...] = ()  # of a count, the mean time at risk
     published: bool = False  # if so, `events` or `means` are exact, and of all the `people`
 
     def may_answer(self, one_arm_answers: bool, guarded: bool) -> bool:

@@ -3,6 +3,8 @@
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.binary import Binary
 from trialweave_protocol.outcomes.continuous import Continuous
+from trialweave_protocol.outcomes.count import Count
+from trialweave_protocol.outcomes.ordinal import Ordinal
 from trialweave_protocol.outcomes.repeated import Repeated
 from trialweave_protocol.outcomes.survival import Survival
 
@@ -10,5 +12,7 @@ KINDS: dict[str, OutcomeKind] = {
     "continuous": Continuous(),
     "binary": Binary(),
     "survival": Survival(),
+    "ordinal": Ordinal(),
+    "count": Count(),
     "repeated": Repeated(),
 }

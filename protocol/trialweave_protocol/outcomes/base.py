@@ -16,6 +16,8 @@ class OutcomeKind(ABC):
     has_events: ClassVar[bool]  # whether an arm is summed up by a count, and not by a mean
     has_scale: ClassVar[bool] = True  # whether its column holds measurements, and not codes
     has_follow_up: ClassVar[bool] = False  # whether it can be cut short at a horizon
+    is_whole: ClassVar[bool] = False  # whether it is a count, or the place of a level
+    keys: ClassVar[tuple[str, ...]] = ()  # of the plan's outcome, that are for this type alone
     # Each measure of a regression's effect, the default first, and its likelihood.
     measures: ClassVar[Mapping[Measure, Family]]
     difference: ClassVar[Measure]  # between the arms' means of the pseudo-outcome
@@ -44,10 +46,10 @@ class OutcomeKind(ABC):
                 f"a {outcome.type} outcome needs event and no_event, such as [1] and [0]"
             )
         if self.has_events and outcome.clip:
-            raise ValueError('clip needs type = "continuous"')
+            raise ValueError('clip needs type = "continuous" or "count"')
         if not self.has_scale and (outcome.range or outcome.scales_differ):
             raise ValueError(
-                f"range and scales_differ are for numbers, not a {outcome.type} outcome"
+                f"range and scales_differ are for numbers, not for {outcome.type} outcomes"
             )
 
     @abstractmethod

@@ -199,7 +199,9 @@ class TwoStage(Regression, Pooling):
         averaged = tuple(name for name, values in self.trial_moderators.items() if not values)
         rows = self._regression_rows(plan, averaged, penalised=self.penalty == "firth")
         if rows.model.penalised and (rows.family not in ("logistic", "cox") or self.cluster):
-            raise ValueError("penalty is for odds ratios and hazard ratios, without cluster")
+            raise ValueError(
+                "penalty is for odds ratios and hazard ratios of an event, without cluster"
+            )
         return rows
 
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
@@ -254,6 +256,8 @@ class OneStage(Regression):
             raise ValueError(
                 'a Cox model has a baseline hazard per site; use intercept = "by-site"'
             )
+        if rows.model.intercept and rows.kind.is_whole:
+            raise ValueError('each trial has its own thresholds or rate; use intercept = "by-site"')
         if rows.model.intercept and rows.strata:
             raise ValueError('each stratum has its own intercept; use intercept = "by-site"')
         return rows

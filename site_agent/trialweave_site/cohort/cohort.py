@@ -35,13 +35,14 @@ class Cohort:
     arm: Integers  # 0 for the control; in a target population 0 throughout, as is the outcome
     outcome: Floats  # of a survival outcome, the time
     covariates: Floats
-    event: Flags  # of a binary or survival outcome
+    event: Flags  # of a binary or survival outcome; of a count or a level, whether it is above 0
     cluster: Integers  # each person is their own where the rows name no cluster
     stratum: Integers
     # Uniform from 0 to 1, by a keyed hash of the person's own row, or of their cluster. For folds.
     lot: Floats
     chance: Floats  # of arm 1, from the plan or from released counts, and so safe in a steered sum
     competing: Flags  # whose time is that of a competing event. Their `event` is false
+    exposure: Floats | None = None  # the time at risk, where a count has one
     weight: Floats | None = None  # where the rows name sampling weights
     # Of a repeated outcome, people × `rows.visits`, with NaN where one was missed. `outcome` is one
     # of its columns.
@@ -66,8 +67,8 @@ class Cohort:
 
     @property
     def _per_person(self) -> list[str]:
-        optional = [name for name in ("weight", "visits") if getattr(self, name) is not None]
-        return [*_PER_PERSON, *optional]
+        optional = "exposure", "weight", "visits"
+        return [*_PER_PERSON, *(name for name in optional if getattr(self, name) is not None)]
 
     @property
     def earlier(self) -> Floats:

@@ -20,6 +20,7 @@ from trialweave_site.cohort.composites import composed, status_of
 from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
 from trialweave_site.cohort.people import require_one_row_each
 from trialweave_site.cohort.visits import ByVisit
+from trialweave_site.cohort.whole_numbers import time_at_risk, whole_numbers
 from trialweave_site.settings import SETTINGS, Settings, Variable
 from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, fold_name, number_of
@@ -89,7 +90,8 @@ class Dataset:
         sources: list[tuple[str, Covariate | Outcome]]
         sources = [(each.column or name, each) for name, each in rows.covariates.items()]
         if outcome := rows.outcome:
-            sources += [(each.column, outcome) for each in outcome.any_of or [outcome]]
+            parts = [each.column for each in outcome.any_of]
+            sources += [(name, outcome) for name in parts or [outcome.exposure or outcome.column]]
             sources += [(column, outcome) for column in rows.visits.values()]
         for name, variable in sources:
             if self._variables and variable.unit and self.variable(name).unit != variable.unit:
@@ -120,6 +122,12 @@ class Dataset:
         needed = {rows.outcome.column: np.isnan(outcome)} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
             needed[rows.outcome.status] = np.isnan(status)
+        exposure, totalled = None, None
+        if rows.outcome and (column := rows.outcome.exposure):
+            exposure = time_at_risk(table, rows.outcome, self.variable(column).multiply)
+            needed[column] = np.isnan(exposure)
+            # A published total is everyone's, or another column's blanks could single people out.
+            totalled = np.bincount(arm, np.nan_to_num(outcome), rows.arms)
         of_outcome = set(needed)
         cluster = stratum = np.zeros(len(people), dtype=np.intp)
         if rows.cluster:
@@ -148,15 +156,18 @@ class Dataset:
             unplaced |= needed[name]
         outcome, status = np.where(lost, np.nan, outcome), np.where(lost, 0, status)
         blank, summands = np.zeros(len(people)), rows.kind.summand(outcome, status == 1)
+        if totalled is None:
+            totalled = np.bincount(arm[~lost], summands[~lost], rows.arms)
         cohort = Cohort(
             *(rows, people, arm, outcome, covariates, status == 1, cluster, stratum, blank, blank),
             competing=status == 2,
+            exposure=None if exposure is None else np.nan_to_num(exposure, nan=1),
             weight=weight,
             visits=self._visits(table, rows),
             names=self._names(rows),
             lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
-            totals=tuple(np.bincount(arm[~lost], summands[~lost], rows.arms).tolist()),
+            totals=tuple(totalled.tolist()),
         )
         left_out = unusable if rows.missing_outcomes == "ignore" else unplaced
         cohort = (cohort.take(~left_out) if left_out.any() else cohort).split()
@@ -212,6 +223,9 @@ class Dataset:
     def _outcome(self, table: Table, outcome: Outcome) -> tuple[Floats, Floats]:
         """The outcome or time, and the status as `status_of` codes it."""
         status, factor = np.zeros(len(table)), self.variable(outcome.column).multiply
+        if KINDS[outcome.type].is_whole:
+            values = whole_numbers(table, outcome, factor)
+            return values, 1.0 * (values > 0)
         if outcome.any_of:
             factors = {name: self.variable(name).multiply for name in outcome.columns}
             table, factor = composed(table, outcome, factors), 1

@@ -40,6 +40,7 @@ class Design:
             cohort.cluster if rows.cluster else None,
             rows.model.efron,
             cohort.stratum if rows.strata else None,
+            exposure=cohort.exposure,
         )
         named = dict(zip(rows.terms, means.tolist(), strict=True))
         return cls(cohort, terms, np.vstack([*effects, centred.T]).T, named, outcomes)

@@ -94,7 +94,7 @@ def _despite_separation(
         np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))],
         design.columns[:, kept],
     )
-    if outcomes.family == "poisson" and outcomes.informative:
+    if outcomes.family not in ("linear", "logistic", "cox") and outcomes.informative:
         still = np.zeros(len(columns))
         values, covariance, _ = shifted_fit(columns, outcomes, design.cohort.arm, still, robust)
     else:
@@ -159,6 +159,8 @@ def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats
         efron=rows.model.efron,
         stratum=cohort.stratum if rows.strata else None,
         conditional=len(cohort) > 1,
+        exposure=cohort.exposure,
+        overdispersion=point.overdispersion,
     )
     at = expand(np.eye(rows.arms)[cohort.arm], outcomes, np.array(point.effects))
     return at.score, at.information, -2 * at.value * (rows.family == "linear")

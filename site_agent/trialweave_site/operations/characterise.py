@@ -115,7 +115,7 @@ def _spread(cohort: Cohort, name: str, values: Floats) -> Means:
         logarithms = logarithms.clip(*np.nanquantile(logarithms, [_TRIMMED, 1 - _TRIMMED]))
     of_outcome = name not in cohort.rows.covariates
     columns = {f"{name} distance": logarithms}
-    if of_outcome and cohort.rows.survival:
+    if of_outcome and cohort.rows.kind.has_follow_up:
         columns[name] = values
     return Means(list(columns), np.column_stack([*columns.values()]), of_outcome=of_outcome)
 

@@ -71,8 +71,10 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     moderating = [rows.terms.index(term) + len(wanted) for term in rows.moderating_terms]
     overall = design.columns[:, moderating][:, wanted[1 : 1 + len(moderating)]]
     directions = np.column_stack([np.ones(len(cohort)), by_arm, overall, outcomes.centred(by_arm)])
+    # The shift of a level is in its score, which runs from -1 to 1.
+    part = 1.0 if outcomes.family == "proportional-odds" else pseudo_part(rows)
     shifts = outcomes.family in ("logistic", "poisson") and not rows.cluster
-    return Estimates(directions, refit, pseudo_part(rows), covariance_shifts=shifts)
+    return Estimates(directions, refit, part, covariance_shifts=shifts)
 
 
 def _products(design: Design, model: str) -> Estimates:

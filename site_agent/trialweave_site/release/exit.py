@@ -100,17 +100,18 @@ class Exit:
             if not len(values) or (self.policy.guarded and round(people) < FEWEST_FOR_A_MEAN):
                 pairs.append((None, None))
             else:
-                pairs.append(self.mean_and_sd(name, values, column[known]))
+                pairs.append(self.mean_and_sd(name, values, person_part(column[known])))
         return BlurredMeans(means=tuple(m for m, _ in pairs), sds=tuple(s for _, s in pairs))
 
-    def mean_and_sd(self, name: str, values: Floats, everyone: Floats) -> tuple[float, float]:
+    def mean_and_sd(
+        self, name: str, values: Floats, part: float, least_square: float = 0
+    ) -> tuple[float, float]:
         n, total = len(values), values.sum()
         squares = (values - total / n) ** 2
         if not self.policy.guarded:
             return total / n, math.sqrt(squares.sum() / max(n - 1, 1))
-        part = person_part(everyone)
         # The largest square counts too, or an outlier's value could be read from the deviation.
-        square_part = max(part**2, squares.max())
+        square_part = max(part**2, squares.max(), least_square)
         first, second = self._noise([name, f"squares of {name}"], np.array([total, squares.sum()]))
         blurred = max(abs(squares.sum() + square_part * second), square_part / 4)
         sd = math.sqrt(blurred / max(n - 1, 1))

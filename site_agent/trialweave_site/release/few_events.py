@@ -13,7 +13,7 @@ import numpy as np
 
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import LASTING, Blur
 from trialweave_site.release.draws import Draws
@@ -28,7 +28,7 @@ def errors_in_few_events(
 ) -> Iterator[tuple[Flags, float]]:
     """Groups of people, and the error to add to each one's number of events."""
     cohort, arms = blur.cohort, blur.cohort.rows.arms
-    if not cohort.rows.kind.has_events:
+    if not (cohort.rows.kind.has_events or cohort.rows.kind.is_whole):
         return
     *levels, whole = blur.groupings()
     if roster and permit.masked and (others := _hiding(permit, roster, trial)):
@@ -37,9 +37,9 @@ def errors_in_few_events(
         for arm in _rare_in_all_trials(permit, roster):
             yield cohort.arm == arm, LASTING * draws[arm] / math.sqrt(others)
         return
-    by_arm = LASTING * whole.draws * (np.minimum(whole.totals, whole.sizes - whole.totals) <= FEW)
+    by_arm = LASTING * whole.draws * (_off_a_level(whole.totals, whole.sizes) <= FEW)
     sparse = [
-        (min(each.totals[cell], each.sizes[cell] - each.totals[cell]), place, cell)
+        (_off_a_level(each.totals, each.sizes)[cell], place, cell)
         for place, each in enumerate(levels)
         for cell in np.flatnonzero(
             (each.sizes > 0) & (each.sizes < np.tile(whole.sizes, len(each.sizes) // arms))
@@ -69,6 +69,11 @@ def moved_by_an_event(
     return np.clip(moved if event[person] else -moved, -MOST_PARTS * parts, MOST_PARTS * parts)
 
 
+def _off_a_level(totals: Floats, sizes: Floats | Integers) -> Floats:
+    """How far each total is from that of people who are all alike: none with an event, or all."""
+    return np.abs(totals - sizes * np.round(totals / np.maximum(sizes, 1)))
+
+
 def _hiding(permit: Permit, roster: Roster, trial: str) -> int:
     """The trials left in the sum once any one other site takes its own out; 0 if only this one."""
     sites = [roster.trials[name].site for name in roster.answering(permit)]
@@ -80,12 +85,10 @@ def _hiding(permit: Permit, roster: Roster, trial: str) -> int:
 def _rare_in_all_trials(permit: Permit, roster: Roster) -> list[int]:
     """By the released counts, if those are of most of the people."""
     overviews = roster.answering(permit).values()
-    counted = [each for each in overviews if each.events]
+    counted = [each for each in overviews if each.events or each.means]
     if 2 * sum(sum(each.people) for each in counted) < sum(sum(e.people) for e in overviews):
         return []
-    events, people = (
-        np.sum([getattr(e, name) for e in counted], axis=0) for name in ("events", "people")
-    )
-    return np.flatnonzero(
-        np.minimum(events, people - events) <= FEW + 2 * math.sqrt(len(counted))
-    ).tolist()
+    events = np.sum([e.events or np.multiply(e.means, e.analysed()) for e in counted], axis=0)
+    people = np.sum([e.people if e.events else e.analysed() for e in counted], axis=0)
+    few = _off_a_level(events.clip(0), people) <= FEW + 2 * math.sqrt(len(counted))
+    return np.flatnonzero(few).tolist()

@@ -23,6 +23,7 @@ def row_hashes(cohort: Cohort, draws: Draws) -> Hashes:
     columns = [cohort.arm, cohort.cluster, cohort.stratum, status, cohort.outcome]
     columns += [*cohort.covariates.T, *([] if cohort.weight is None else [cohort.weight])]
     columns += [] if cohort.visits is None else list(cohort.visits.T)
+    columns += [] if cohort.exposure is None else [cohort.exposure]
     # Secret multipliers fold a row into one word, and a block cipher then hides the word.
     multipliers = draws.about("multipliers").words(len(columns)) | np.uint64(1)
     folded = np.zeros(len(cohort), dtype=np.uint64)

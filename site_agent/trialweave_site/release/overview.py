@@ -7,11 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trialweave_protocol.operations.standing import Overview
+from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.variables import CohortDefinition, Range
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.release.exit import Exit
 from trialweave_site.unreleased import Counts
 from trialweave_tables.cells import fold_name
+
+# The least noise in a sum of whole numbers' squares, which is a second look at a few events.
+_WHOLE_SQUARE = 4.0
 
 
 def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Overview, Floats]:
@@ -76,12 +80,29 @@ def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
     if cohort.rows.kind.has_events:
         events = tuple(map(round, totals)) if published else exit_.counts(Counts(names, totals))
         return {"events": events, "published": published}
-    # Noise can make an empty arm seem large, and the answer must then look like any other.
-    values = [summands[cohort.arm == arm] if cohort.sizes[arm] else np.zeros(1) for arm in arms]
-    means, sds = zip(*(exit_.mean_and_sd(names[a], values[a], summands) for a in arms), strict=True)
+    kind, outcome, found = cohort.rows.kind, cohort.rows.outcome, dict[str, Any]()
+    part = kind.person_part(summands)
+    means, sds = _moments(exit_, names, summands, part, _WHOLE_SQUARE * kind.is_whole)
+    if outcome and (times := cohort.exposure) is not None:
+        names = [f"{outcome.exposure} in arm {arm}" for arm in arms]
+        # Where nearly all are followed alike, a smaller part would date the one who left.
+        part = max(person_part(times), times.max(initial=0) / 2)
+        found["exposures"] = _moments(exit_, names, times, part)[0]
     if published:
         means = tuple((totals / np.maximum(cohort.sizes + cohort.incomplete, 1)).tolist())
-    return {"means": tuple(map(float, means)), "sds": sds, "published": published}
+    return found | {"means": means, "sds": sds, "published": published}
+
+
+def _moments(
+    exit_: Exit, names: list[str], values: Floats, part: float, least_square: float = 0
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each arm's mean, and then each one's standard deviation."""
+    pairs = []
+    for arm, name in enumerate(names):
+        own = values[exit_.blur.cohort.arm == arm]
+        # Noise can make an empty arm seem large, and the answer must then look like any other.
+        pairs.append(exit_.mean_and_sd(name, own if len(own) else np.zeros(1), part, least_square))
+    return tuple(float(mean) for mean, _ in pairs), tuple(sd for _, sd in pairs)
 
 
 def _allocation(exit_: Exit, analysed: tuple[int, ...]) -> tuple[tuple[Any, ...], Floats]:

@@ -125,7 +125,7 @@ class _SecondStage:
         evidence, rows, keys = self.evidence, self.rows, effect_keys(self.rows)
         overall, trial = evidence.effects(name, OVERALL), evidence.trials[name]
         assert overall
-        if self._few(OVERALL) and not overall.covariance.any() and not rows.kind.has_scale:
+        if self._few(OVERALL) and not overall.covariance.any() and evidence.has_plain_events:
             # It counts through its scores, so it is shown too.
             overall = evidence.from_totals(name)
         effects = overall if model == OVERALL else evidence.effects(name, model)

@@ -1,0 +1,82 @@
+"""What arms' released means and deviations say of a level's or a count's likelihood.
+
+These rough figures set the noise and the start of a fit. No estimate rests on them.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from trialweave_numerics.meta.gauging import Gauged
+from trialweave_numerics.negative_binomial import MOST_OVERDISPERSION
+from trialweave_protocol.operations.standing import Overview
+from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.wire import Floats
+
+_MOST_OF_A_LEVEL = 0.3  # a person's information, which nears 1/3 as the levels become many
+_PEOPLE_LIKE_THE_REST = 20  # who steady a small arm's blurred figures
+
+
+class Score(NamedTuple):
+    """Of one person, by arm."""
+
+    part: Floats  # how far their outcome moves it
+    information: Floats
+
+
+class ArmMoments:
+    def __init__(
+        self,
+        rows: CohortDefinition,
+        trials: Mapping[str, tuple[Overview, Floats]],
+        gauge: Gauged | None = None,
+    ) -> None:
+        """`trials` have their sizes by arm."""
+        self.rows, self.are_counts = rows, rows.family == "negative-binomial"
+        self._arms = {
+            name: np.array([sizes * (np.array(each.sds) > 0), each.means, np.square(each.sds)])
+            for name, (each, sizes) in trials.items()
+            if each.means
+        }
+        people, means, variances = np.hstack([np.zeros((3, 0)), *self._arms.values()])
+        if gauge:
+            people = np.array([sum(sizes.sum() for _, sizes in trials.values())])
+            means, variances = np.array([[gauge.means[""]], [gauge.spreads[""] ** 2]])
+        self.people = max(float(people.sum()), 1)
+        self.mean, self.variance = (
+            max(float(people @ each), 0.5) / self.people for each in (means, variances)
+        )
+        squares = max(float(people @ means**2) / self.people, self.mean**2)
+        excess = (self.variance - self.mean) / squares * self.are_counts
+        self.overdispersion = float(np.clip(excess, 0, MOST_OVERDISPERSION))
+
+    def score(self, name: str, overdispersion: float | None = None) -> Score:
+        """In a model with that overdispersion, or else in the trial's own fit."""
+        people, means, variances = self._arms.get(name, np.zeros((3, self.rows.arms)))
+        share = people / (people + _PEOPLE_LIKE_THE_REST)
+        means = self.mean + share * (means.clip(0) - self.mean)
+        variances = self.variance + share * (variances - self.variance)
+        if not self.are_counts:
+            return Score(np.ones(len(means)), np.minimum(variances, _MOST_OF_A_LEVEL))
+        variances = np.maximum(variances, means)
+        inflation = variances / means if overdispersion is None else 1 + overdispersion * means
+        # With each arm's total blurred so, their difference has two deviations of noise.
+        return Score(np.sqrt(2 * variances).clip(1) / inflation, means / inflation)
+
+    def overdispersion_parts(self, alpha: float) -> tuple[float, float]:
+        """One person's, in the score for the overdispersion and in its information."""
+        inflation, second_event = 1 + alpha * self.mean, 1 / (1 + alpha)
+        score = max(2 * max(self.variance, self.mean) / inflation**2, second_event)
+        return score, 2 * score * max(self.mean / inflation, second_event)
+
+    def stepped(self, alpha: float, sums: Floats, noise: Floats) -> tuple[float, float]:
+        """The next overdispersion, and the factor by which it changes a typical count's variance.
+
+        This is Newton's step in 1 ÷ that variance, in which the score is nearly straight.
+        """
+        (score, information), slope = sums, self.mean / (1 + alpha * self.mean)
+        least = max(self.people * slope**2 / (1 + alpha) / 20, 2 * noise[1])
+        step = score / max(information - 2 * slope * score, least)
+        reached = float(np.clip(alpha + step, 0, MOST_OVERDISPERSION))
+        return reached, (1 + reached * self.mean) / (1 + alpha * self.mean)

@@ -1,0 +1,32 @@
+"""A level of an ordered scale. A person's outcome is their level's place, from 0."""
+
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from trialweave_protocol.outcomes.whole_numbers import WholeNumber
+from trialweave_protocol.wording import by_name
+
+if TYPE_CHECKING:
+    from trialweave_protocol.variables import Outcome
+
+
+class Ordinal(WholeNumber):
+    has_scale = False
+    keys = "levels", "labels"
+    measures = MappingProxyType({"log-odds-ratio": "proportional-odds"})
+    difference = "mean-level-difference"
+    total_name = "Mean level"
+
+    def validate(self, outcome: "Outcome") -> None:
+        super().validate(outcome)
+        if len(outcome.levels) < 2 or not all(outcome.levels):
+            raise ValueError(
+                "an ordinal outcome needs two or more levels in rising order, such as [0, 1, 2]"
+            )
+        if outcome.clip:
+            raise ValueError("in place of clip, merge levels in an inner list, as in [0, [1, 2]]")
+        by_name(
+            outcome.labels or {},
+            dict(zip(outcome.level_names, outcome.levels, strict=True)),
+            "level",
+        )

@@ -1,0 +1,23 @@
+"""What levels and counts share: a whole number from 0, of which anything more is an event."""
+
+import numpy as np
+
+from trialweave_protocol.outcomes.base import OutcomeKind
+from trialweave_protocol.wire import Flags, Floats
+
+
+class WholeNumber(OutcomeKind):
+    has_events, is_whole = False, True
+
+    def summand(self, outcome: Floats, event: Flags) -> Floats:
+        return outcome
+
+    def outcome_with(self, outcome: Floats, event: Flags) -> Floats:
+        return np.where(event, np.maximum(outcome, 1), 0)
+
+    def person_part(self, summands: Floats) -> float:
+        """Two standard deviations, but at least one step, and half of a lone extreme's lead."""
+        if len(summands) < 2:
+            return float(summands.max(initial=1))
+        second, largest = np.partition(summands, -2)[-2:]
+        return float(max(2 * summands.std(), (largest - second) / 2, 1))
