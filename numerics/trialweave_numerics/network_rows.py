@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged
+from trialweave_numerics.meta.whole_numbers import ArmMoments
 from trialweave_numerics.network_interactions import TrialParts
 from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_protocol.layout import (
@@ -113,10 +114,18 @@ class SiteRows:
         return float(np.sqrt(np.median(ratios)))
 
     @cached_property
+    def moments(self) -> ArmMoments:
+        """Of a level or a count."""
+        sized = {name: (each, 1.0 * self.sizes[name]) for name, each in self.overviews.items()}
+        return ArmMoments(self.rows, sized, self.gauge)
+
+    @cached_property
     def part(self) -> float:
         """One person's in the outcome, in units."""
         if part := pseudo_part(self.rows):
             return max(part / self.unit, 2)
+        if self.rows.kind.is_whole:
+            return float(np.median([self.moments.score(n).part.max() for n in self.overviews]))
         if self.rows.kind.has_events:
             return 1 / min(self.unit, 1)
         sds = [sd for name in self.contrasts for sd in self.overviews[name].sds if sd]
@@ -126,7 +135,10 @@ class SiteRows:
         """Roughly, the covariance of the noise in a trial's contrasts, in units."""
         people = self.people(name)
         moves = self.part / people
-        if self.rows.family != "linear":
+        if self.rows.kind.is_whole:
+            part, information = self.moments.score(name)
+            moves = (part / information)[list(self.shown[name])] / people
+        elif self.rows.family != "linear":
             events = np.array(self.overviews[name].events)[list(self.shown[name])].clip(1)
             others = (people - events).clip(1) if self.rows.family == "logistic" else np.inf
             moves = 1 / events + 1 / others
