@@ -1,0 +1,151 @@
+"""A mixed model's fit at one visit, restated as ordinary least squares.
+
+Pooling, noise and networks are written for a linear regression on the people who have the outcome.
+So that regression's columns are stretched, and its outcomes moved, until its coefficients and their
+covariance are the mixed model's. Its residuals keep their pattern.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from trialweave_numerics.likelihoods import Outcomes, independent_columns, pseudo_inverse
+from trialweave_numerics.local_fits import own_effects
+from trialweave_numerics.repeated_measures import RepeatedMeasures
+from trialweave_protocol.wire import Flags, Floats, Integers
+
+_FEWEST_FOR_A_JACKKNIFE = 10  # degrees of freedom
+_NOTHING = 1e-9  # beside columns of unit scale
+
+
+@dataclass(frozen=True)
+class Visits:
+    """A trial's randomised people. The `observed` ones, who have the chosen visit, come first."""
+
+    outcomes: Floats  # people × visits, NaN where one was missed
+    chosen: int
+    observed: Outcomes
+    arm: Integers
+    stratum: Integers
+    cluster: Integers | None
+    jump_to_reference: bool
+    jackknife: bool  # or else the model's own covariance
+    _fits: dict[bytes, RepeatedMeasures] = field(default_factory=dict)
+
+    def regression(self, columns: Floats, effects: Flags, visit: int) -> tuple[Floats, Outcomes]:
+        """From everyone's columns, of which `effects` involve treatment, to the observed's."""
+        count, intercepts = len(self.observed.values), np.unique(self.stratum)
+        scales = np.abs(columns).max(axis=0, initial=0)
+        scales[scales == 0] = 1
+        design = np.column_stack([self.stratum[:, None] == intercepts, columns / scales])
+        both = np.flatnonzero(~np.isnan(self.outcomes[:count, visit]))
+        kept, loadings = _basis(design[both])
+        slopes = kept & (np.arange(len(kept)) >= len(intercepts))
+        if not slopes.any():
+            # Nothing is compared here, but a visit's level and spread can still count.
+            plain = self.observed if visit == self.chosen else self._nothing
+            return columns[:count] * (visit == self.chosen), plain
+
+        # Columns that those people cannot tell from the others keep only what is new in the rest.
+        spare = design - design[:, kept] @ loadings
+        fitted = np.where(kept, design, spare * (np.abs(spare) > _NOTHING))
+        fit, place = self._fit(fitted, visit)
+        coefficients, information = fit.coefficients[place], fit.information(place)
+        changes = None
+        own, levels = design[:count, kept], design[:count, kept & ~slopes]
+        if self.jackknife and count - kept.sum() >= _FEWEST_FOR_A_JACKKNIFE:
+            changes = fit.without_each(place)
+        if self.jump_to_reference:
+            # What treatment adds to each dropout's mean, by coefficient of the fitted columns.
+            gained = design * np.append(np.zeros(len(intercepts)), effects)
+            gained -= gained[:, kept] @ loadings * ~kept
+            gained *= np.isnan(self.outcomes[:, visit:]).all(axis=1)[:, None]
+            coefficients, changes = _jumped(fitted, gained, coefficients, changes)
+            information = fitted.T @ fitted
+
+        centred = _residuals(own[:, slopes[kept]], levels)
+        basis, triangle = np.linalg.qr(centred)
+        residuals = _residuals(self.observed.values, own) * (count > kept.sum())
+        squares = fit.variance(place) * (count - kept.sum())
+        residuals *= np.sqrt(squares / (residuals @ residuals or 1))
+        whitening = np.linalg.inv(triangle)
+        stretch = _power(whitening.T @ _profiled(information, slopes) @ whitening, 0.5)
+        if changes is not None:
+            wanted = self._jackknifed(changes[:, slopes] @ triangle.T)
+            found = own_effects(basis, replace(self.observed, values=residuals), True, False)[1]
+            if _is_definite(wanted) and _is_definite(found):
+                root = _power(found, 0.5)
+                stretch = root @ _power(root @ wanted @ root, -0.5) @ root
+        own[:, slopes[kept]] += basis @ stretch @ triangle - centred
+        values = own @ coefficients[kept] + residuals
+        return (own @ loadings)[:, len(intercepts) :] * scales, replace(self.observed, values=values)
+
+    @property
+    def _nothing(self) -> Outcomes:
+        return replace(self.observed, values=np.zeros_like(self.observed.values))
+
+    def _fit(self, columns: Floats, visit: int) -> tuple[RepeatedMeasures, int]:
+        """And the visit's place in it. Another at which everyone is alike, or nobody, is left out."""
+        varied = np.array([len(np.unique(y[~np.isnan(y)])) > 1 for y in self.outcomes.T])
+        varied[visit] = True
+        if (key := varied.tobytes() + columns.tobytes()) not in self._fits:
+            self._fits[key] = RepeatedMeasures(columns, self.outcomes[:, varied])
+        return self._fits[key], int(varied[:visit].sum())
+
+    def _jackknifed(self, changes: Floats) -> Floats:
+        """A cluster's change is its people's, and larger by its share of their arm."""
+        if self.cluster is not None:
+            cell = self.cluster * (self.arm.max() + 1) + self.arm
+            sizes, arms = np.bincount(cell)[cell], np.bincount(self.arm)[self.arm]
+            changes = changes * ((arms - 1) / np.maximum(arms - sizes, 1))[:, None]
+            unit = np.unique(self.cluster, return_inverse=True)[1]
+            changes = np.column_stack([np.bincount(unit, column) for column in changes.T])
+        changes = changes - changes.mean(axis=0)
+        return changes.T @ changes * (1 - 1 / len(changes))
+
+
+def _jumped(
+    columns: Floats, gained: Floats, coefficients: Floats, changes: Floats | None
+) -> tuple[Floats, Floats | None]:
+    """The regression on everyone's conditional means, once dropouts lose what they `gained`.
+
+    Were they missing at random, that regression would give the mixed model's own coefficients.
+    """
+    bread = pseudo_inverse(columns.T @ columns)
+    lost = bread @ columns.T @ gained
+    if changes is not None:
+        # Leaving a person out changes the model, and also takes their row from this regression.
+        pulls = columns @ bread
+        slack = 1 - np.einsum("ij,ij->i", pulls, columns)
+        misfit = np.einsum("ij,ij->i", gained - columns @ lost, coefficients + changes)
+        changes = changes - changes @ lost.T + pulls * (misfit / slack.clip(_NOTHING))[:, None]
+    return coefficients - lost @ coefficients, changes
+
+
+def _basis(design: Floats) -> tuple[Flags, Floats]:
+    """The columns that are no combination of earlier ones, and how they give every column."""
+    products = design.T @ design
+    kept = independent_columns(products)
+    loadings = np.linalg.solve(products[np.ix_(kept, kept)], products[kept])
+    loadings[:, kept] = np.eye(kept.sum())
+    return kept, loadings * (np.abs(loadings) > _NOTHING)
+
+
+def _residuals(values: Floats, columns: Floats) -> Floats:
+    return values - columns @ (pseudo_inverse(columns.T @ columns) @ (columns.T @ values))
+
+
+def _profiled(information: Floats, own: Flags) -> Floats:
+    crossed = information[np.ix_(~own, own)]
+    taken = crossed.T @ pseudo_inverse(information[np.ix_(~own, ~own)]) @ crossed
+    return information[np.ix_(own, own)] - taken
+
+
+def _power(matrix: Floats, exponent: float) -> Floats:
+    roots, vectors = np.linalg.eigh(matrix)
+    return (vectors * roots.clip(0) ** exponent) @ vectors.T
+
+
+def _is_definite(matrix: Floats) -> bool:
+    roots = np.linalg.eigvalsh(matrix)
+    return bool(roots[0] > 1e-6 * roots[-1] > 0)
