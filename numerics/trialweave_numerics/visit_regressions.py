@@ -78,14 +78,16 @@ class Visits:
                 stretch = root @ _power(root @ wanted @ root, -0.5) @ root
         own[:, slopes[kept]] += basis @ stretch @ triangle - centred
         values = own @ coefficients[kept] + residuals
-        return (own @ loadings)[:, len(intercepts) :] * scales, replace(self.observed, values=values)
+        return (own @ loadings)[:, len(intercepts) :] * scales, replace(
+            self.observed, values=values
+        )
 
     @property
     def _nothing(self) -> Outcomes:
         return replace(self.observed, values=np.zeros_like(self.observed.values))
 
     def _fit(self, columns: Floats, visit: int) -> tuple[RepeatedMeasures, int]:
-        """And the visit's place in it. Another at which everyone is alike, or nobody, is left out."""
+        """And the visit's place in it. Another that is empty or constant is left out."""
         varied = np.array([len(np.unique(y[~np.isnan(y)])) > 1 for y in self.outcomes.T])
         varied[visit] = True
         if (key := varied.tobytes() + columns.tobytes()) not in self._fits:

@@ -18,6 +18,7 @@ privacy_budget = 3      # the most μ over all plans: nine analyses at μ = 1
 file = {file}
 # id = "USUBJID"        # a column that names each person; duplicates are refused
 # trial = "STUDYID"     # if the file holds several trials
+# visit = "AVISIT"      # with `id`, if the file has a row for each visit
 
 # Plans may use only the variables listed here, and only once you approve them.
 # Delete the lines of any that no plan should use. To rename, recode or convert one:

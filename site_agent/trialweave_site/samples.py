@@ -14,6 +14,7 @@ from trialweave_protocol.wire import Floats
 from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.cohort.durations import looks_like_a_date
+from trialweave_site.cohort.visits import ByVisit
 from trialweave_site.settings import Settings
 from trialweave_site.simulated import find_sites
 from trialweave_tables import Table, read_table
@@ -62,7 +63,10 @@ def _tables(paths: Sequence[Path]) -> Iterator[tuple[str, Table, dict[str, float
         if source.is_dir():
             settings = Settings.read(source)
             factors = {column: each.multiply for column, each in settings.variables.items()}
-            yield name, Dataset.read(source, settings).table, factors
+            table = Dataset.read(source, settings).table
+            if isinstance(table, ByVisit):
+                factors = {at: factors[each] for each in factors for at in table.columns_of(each)}
+            yield name, table, factors
         else:
             table = read_table(source)
             yield name, table, {c: 1 for c, times in Counter(table.columns).items() if times == 1}

@@ -1,10 +1,15 @@
 """A file with a row per visit gives the cohort that a column per visit would."""
 
+import tomllib
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from trialweave.demo.stand_ins import stand_ins
+from trialweave.drafting import draft_plan
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse
 from trialweave_protocol.variables import CohortDefinition, Outcome
 from trialweave_site.cohort.dataset import Dataset
@@ -141,3 +146,13 @@ def test_the_outcome_survives_the_wire():
     outcome = Outcome(type="repeated", columns={1: "y", 2: "y", 3: "y"}, at=2)
     assert (outcome.column, outcome.at) == ("y_2", "2")
     assert Outcome.model_validate_json(outcome.to_bytes()).digest() == outcome.digest()
+
+
+def test_a_draft_from_a_long_site_has_every_visit_and_stand_ins_fit_it(tmp_path):
+    dataset(tmp_path)
+    settings = 'name = "a"\ndata = { file = "visits.csv", id = "id", visit = "week" }\n'
+    (tmp_path / "site.toml").write_text(settings + "[variables]\narm = {}\nage = {}\nscore = {}\n")
+    plan = parse(Plan, tomllib.loads(draft_plan([tmp_path], "arm", "score_4")), "draft")
+    assert (plan.outcome.visits, plan.outcome.at) == (PLAIN, "4")
+    missed = pd.concat(stand_ins(plan).values())[list(PLAIN.values())].isna().mean()
+    assert 0 == missed.iloc[0] < missed.iloc[1] < missed.iloc[2] < 0.3

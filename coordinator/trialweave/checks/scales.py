@@ -48,7 +48,7 @@ def scale_findings(
             continue
         having = [each for each in described if name in each.rows.numbers]
         vouched = all(name in confirmed[trial] for each in having for trial in each.trials)
-        decisive = variable.type == "continuous" and not vouched
+        decisive = variable.type in ("continuous", "repeated") and not vouched
         yield from _between(name, variable, having, decisive)
         # With no larger trial, the plan's range set their scale, and it may be far too wide.
         compared = any(each.role == "trial" and each.moments(name) for each in having)

@@ -22,7 +22,7 @@ from trialweave_protocol.wire import Floats, Integers
 _FEWEST, _MOST = 400, 3000  # people in a trial
 _LARGEST = 20_000
 _CLUSTER = 10  # people
-_LOST = 0.03
+_LOST, _DROPPING_OUT = 0.03, 0.3
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ def _outcome(outcome: Outcome, signal: Floats, design: Design, random: Generator
         [r for r in design.read if r.outcome and r.outcome.column == outcome.column],
     )
     lost = random.random(n) < _LOST
+    if outcome.visits:
+        return _visits(outcome, signal, design, random)
     if outcome.event is None or outcome.no_event is None:
         values = _measured(outcome.column, outcome, (signal + random.normal(size=n)) / 1.3, design)
         return {outcome.column: np.where(lost, np.nan, values)}
@@ -109,6 +111,17 @@ def _outcome(outcome: Outcome, signal: Floats, design: Design, random: Generator
         competed = ~happened & (random.random(n) < 0.25)
         codes = np.where(competed, _among(outcome.competing, n, random), codes)
     return {outcome.status or outcome.column: np.where(lost, None, codes), **times}
+
+
+def _visits(outcome: Outcome, signal: Floats, design: Design, random: Generator) -> dict[str, Any]:
+    """The effect grows with time, and those who do worse are likelier to drop out."""
+    n, columns = len(signal), {}
+    own, stays = random.normal(size=n), np.ones(n, dtype=bool)
+    for place, column in enumerate(outcome.columns, 1):
+        score = signal * place / len(outcome.visits) + 0.8 * own + random.normal(0, 0.6, n)
+        columns[column] = np.where(stays, _measured(column, outcome, score / 1.3, design), np.nan)
+        stays &= random.random(n) > _DROPPING_OUT / len(outcome.visits) * 2 * expit(-score)
+    return columns
 
 
 def _measured(name: str, variable: Covariate | Outcome, score: Floats, design: Design) -> Floats:

@@ -95,7 +95,11 @@ def _write_site(folder: Path, name: str, frame: pd.DataFrame, plan: Plan) -> Non
         column: variable.unit
         for permit in plan.contract().permits
         for column, variable in [*permit.rows.covariates.items(), *permit.rows.numbers.items()]
-        + ([(permit.rows.outcome.column, permit.rows.outcome)] if permit.rows.outcome else [])
+        + [
+            (name, each)
+            for each in filter(None, [permit.rows.outcome])
+            for name in (each.column, *each.visits.values())
+        ]
         if variable.unit
     }
     variables = {column: {"unit": units[column]} if column in units else {} for column in frame}

@@ -31,7 +31,8 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
         )
     if treatment.column is outcome.column:
         raise InputError(f"{outcome.column.name!r} cannot be both the treatment and the outcome.")
-    needed = [treatment.column, outcome.column, *filter(None, [outcome.status])]
+    visits = roles.visits_of(outcome, columns)
+    needed = [treatment.column, outcome.column, *filter(None, [outcome.status]), *visits.values()]
     trials = [site for site in samples if all(site in column.files for column in needed)]
     targets = [site for site in samples if not any(site in column.files for column in needed)]
     if not trials:
@@ -50,7 +51,7 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
     sections = [
         _opening(samples, columns),
         _treatment(treatment),
-        _outcome(outcome),
+        _repeated(outcome, visits) if visits else _outcome(outcome),
         _covariates(doubts, covariates),
         _left_out(unusable),
         *_analyses(outcome, covariates, samples, trials, targets),
@@ -111,7 +112,8 @@ def _opening(sites: Collection[str], columns: Sequence[Column]) -> Iterator[str]
         if names_an_id(column.name) and repeats:
             yield from comment(
                 f"CHECK: {column.name} repeats in {named(repeats)}, and each row counts as a "
-                "person. Keep one row for each, under [cohort] or with `keep` in a site.toml."
+                "person. Keep one row for each, under [cohort] or with `keep` in a site.toml. To "
+                "analyse every visit, give `id` and `visit` in a site.toml, and draft from that."
             )
     yield assignment("title", "Untitled plan")
 
@@ -146,6 +148,19 @@ def _outcome(guess: Guess) -> Iterator[str]:
         for key, levels in zip(["event", "no_event"], roles.events_of(coded), strict=True):
             yield from _guessed(key, values_of(levels))
     yield from _guessed("missing", coded.missing)
+
+
+def _repeated(guess: Guess, visits: Mapping[str, Column]) -> Iterator[str]:
+    yield "[outcome]"
+    yield from _guess("outcome", guess)
+    yield from _checks(*visits.values())
+    yield from _guessed("type", "repeated")
+    yield from _guessed("columns", {visit: column.name for visit, column in visits.items()})
+    told = [
+        visit for visit, column in visits.items() if column is guess.column and not guess.reason
+    ]
+    yield from _guessed("at", told[0] if told else list(visits)[-1])
+    yield from _guessed("missing", [*dict.fromkeys(v for c in visits.values() for v in c.missing)])
 
 
 def _covariates(doubts: Mapping[Column, str | None], chosen: Sequence[Column]) -> Iterator[str]:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 from trialweave.drafting import words
 from trialweave.drafting.columns import Column, Level
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.outcomes.repeated import MOST_VISITS
 from trialweave_protocol.sections import spelt, suggest
 from trialweave_tables.cells import fold
 from trialweave_tables.summaries import MOST_LEVELS
 
 _MOST_ARMS = 6
 _MOST_STATUSES = 3  # censored, the event and one that competes with it
+_LAST_VISIT = 60  # a larger number in a name is likelier a year, which may be before the trial
 _LEADING = 3  # a file may open with ids, the arm and the outcome, and then list covariates
 
 
@@ -179,6 +181,23 @@ def _is_sibling(column: Column, outcome: Column) -> bool:
     """Whether it is named as the outcome is but for a number, as pasi90 is beside pasi75."""
     stems = [re.sub(r"\d+", "0", each.words) for each in (column, outcome)]
     return stems[0] == stems[1] and not re.search(r"\b0+$", column.words)
+
+
+def visits_of(outcome: Guess, columns: Sequence[Column]) -> dict[str, Column]:
+    """Measurements that are named as the outcome is but for a number, by that number."""
+
+    def stem(column: Column) -> str:
+        return re.sub(r"\d+(?=\D*$)", "#", column.words)
+
+    if outcome.status or not outcome.column.is_number or "#" not in stem(outcome.column):
+        return {}
+    alike = [each for each in columns if each.is_number and stem(each) == stem(outcome.column)]
+    numbered = {int(re.findall(r"\d+", each.words)[-1]): each for each in alike}
+    # Visit 0 is the baseline, and x1 to x9 are no visits.
+    visits = {str(n): numbered[n] for n in sorted(numbered) if n}
+    usable = 1 < len(visits) <= MOST_VISITS and not words.BASELINE.search(outcome.column.words)
+    usable &= max(numbered) <= _LAST_VISIT or bool(words.VISIT.search(outcome.column.words))
+    return visits if usable and outcome.column in visits.values() else {}
 
 
 def _splits(column: Column) -> dict[str, list[int]]:

@@ -37,6 +37,7 @@ PERHAPS_OUTCOME = _any_word(
     r"(pasi|easi|acr|asas)\s\d\d+"
 )
 TIME = _any_word(r"\w*time days months years aval os pfs dfs surv\w* duration tte follow\w* fu")
+VISIT = _any_word("visit day d week wk w month")
 STATUS = _any_word(r"status event death died dead")
 TIME_ENDING = re.compile(r"(time|days|weeks|months|years|yrs|mos)$")
 STATUS_ENDING = re.compile(r"(ind(icator)?|stat(us)?|ev(ent|t)?|flag|fl|cens\w*|cnsr)$")

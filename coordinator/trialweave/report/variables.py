@@ -31,6 +31,8 @@ def contrast(treatment: Treatment) -> str:
 
 
 def outcome_definition(outcome: Outcome) -> str:
+    if outcome.at:
+        return f"The outcome is {outcome.column}, at visit {outcome.at}{_clipping(outcome)}."
     if outcome.event is None:
         return f"The outcome is {outcome.column}{_clipping(outcome)}."
     time = f", and the time is {outcome.column}" if outcome.status else ""
@@ -58,6 +60,9 @@ def dictionary(plan: Plan) -> Iterator[Part]:
         coding = _codes(events | {"no event": outcome.no_event})
         if outcome.status:
             coding = f"time, with {outcome.status} for {coding}"
+        if outcome.visits:
+            visits = {visit: (column,) for visit, column in outcome.visits.items()}
+            coding = f"{_number(outcome)}{_clipping(outcome)}; by visit, {_codes(visits)}"
         cells = [coding or _number(outcome) + _clipping(outcome), outcome.unit or ""]
         row = [outcome.column, f"{outcome.type} outcome", *cells, selection(outcome.missing)]
         rows += [row] * (row not in rows)

@@ -14,7 +14,7 @@ import pandas as pd
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Flags, Integers
 from trialweave_site.settings import SETTINGS
-from trialweave_tables.cells import Value, fold_name, text_of
+from trialweave_tables.cells import Value, fold_name, number_of, text_of
 from trialweave_tables.column import Column
 from trialweave_tables.table import Table, View
 
@@ -191,6 +191,15 @@ class ByVisit(Table):
         changing = [name for name in self.visits.long.columns if fold_name(name) in self.changing]
         visit = self.visits.visit_named(column)
         return (changing[0], visit) if visit and len(changing) == 1 else None
+
+    def columns_of(self, variable: str) -> list[str]:
+        """Itself or, if it changes, itself at each visit in the order of their codes."""
+        if fold_name(variable) not in self.changing:
+            return [variable]
+        numbers = {visit: number_of(code, ".") for visit, code in self.visits.codes.items()}
+        known = not np.isnan(list(numbers.values())).any()
+        order = sorted(numbers, key=numbers.__getitem__) if known else numbers
+        return [f"{variable}_{visit}" for visit in order]
 
     def require_known_visit(self, column: str) -> None:
         """A plan's slip in a visit's name must not pass for a variable that was not collected."""

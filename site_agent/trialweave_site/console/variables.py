@@ -40,6 +40,7 @@ def needs(permits: Iterable[Permit]) -> dict[str, str]:
         for name, allowed in rows.cohort.items():
             add(name, allowed)
         measured: dict[str, Covariate | Outcome] = rows.numbers
+        measured |= dict.fromkeys(rows.visits.values(), outcome) if outcome else {}
         for name, variable in measured.items():
             expected[name] = {"a number" + f", in {variable.unit}" * bool(variable.unit): None}
     return {name: ", ".join(words) or "any values" for name, words in expected.items()}
