@@ -92,6 +92,14 @@ def test_a_baseline_may_be_on_one_row_only(tmp_path):
     np.testing.assert_array_equal(people(dataset(tmp_path, long)), expected())
 
 
+def test_ids_and_visits_may_be_spelt_in_two_ways(tmp_path):
+    late = LONG.week == 8
+    long = LONG.assign(id=LONG.id.astype(str).mask(late, LONG.id.map("{:03}".format)))
+    long["week"] = np.where(LONG.id % 2, "Week ", "WEEK ") + LONG.week.astype(str)
+    rows = definition({f"week{week}": "score" for week in PLAIN})
+    np.testing.assert_array_equal(people(dataset(tmp_path, long), rows), expected())
+
+
 def test_either_joined_file_may_have_the_visits(tmp_path):
     WIDE[["id", "arm", "age"]].to_csv(tmp_path / "people.csv", index=False)
     long = LONG[["id", "week", "score"]]

@@ -41,6 +41,13 @@ def _longer(column: Column) -> Column:
     )
 
 
+def _values(view: View) -> Integers:
+    """From 0, equal for equal values however they are spelt, and -1 where there is none."""
+    codes, cells = view.distinct()
+    keys = [view.column.key(cell) if view.column.text(cell) else None for cell in cells]
+    return np.asarray(pd.factorize(np.array(keys, dtype=object))[0])[codes]
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Which row is whose, and at which visit."""
@@ -55,25 +62,31 @@ class Schedule:
             if (blank := table.labels(name) == "").any():
                 cure = f"Fill it in, or leave such rows out with `keep` in {SETTINGS}."
                 raise table.view(name).error(blank, f"names no {what}. {cure}")
-        keys = [table.labels(name) for name in (trial, id_) if name and table.has(name)]
-        person = pd.MultiIndex.from_arrays(keys).factorize()[0]
-        visit, names = pd.factorize(table.labels(column))
+        visit, ids = _values(table.view(column)), table.labels(id_)
+        firsts = np.unique(visit, return_index=True)[1]
+        names = table.take(firsts).labels(column)
+        trials = [table.labels(trial)] if trial and table.has(trial) else []
+        # As in a join, spelling counts only where it tells two people apart.
+        for spelt in _values(table.view(id_)), ids:
+            person = pd.MultiIndex.from_arrays([*trials, spelt]).factorize()[0]
+            if not (again := pd.Index(person * len(names) + visit).duplicated()).any():
+                break
         if len(names) > MOST_VISITS_IN_A_FILE:
             raise InputError(
                 f"{table.name}, column {column!r} has {len(names):,} different visits, and the "
                 f"limit is {MOST_VISITS_IN_A_FILE}. In {SETTINGS}, `visit` is the column of the "
                 "scheduled visit, and not of its date or day."
             )
-        if (again := pd.Index(person * len(names) + visit).duplicated()).any():
+        if again.any():
             raise table.view(column).error(
                 again,
-                f"is there twice for {id_} {keys[-1][again.argmax()]!r}. Keep one row for each "
+                f"is there twice for {id_} {ids[again.argmax()]!r}. Keep one row for each "
                 f"person and visit, with `keep` in {SETTINGS} if the file has several measures.",
             )
         rows = np.full((len(names), person.max() + 1), -1)
         rows[visit, person] = np.arange(len(table))
         _, source, places = table.view(column)
-        codes = map(source.text, source.at(places[np.unique(visit, return_index=True)[1]]))
+        codes = map(source.text, source.at(places[firsts]))
         return cls(
             dict(zip(names, codes, strict=True)), person, dict(zip(names, rows, strict=True))
         )
@@ -103,7 +116,7 @@ class Visits:
                 rows = self.rows[self._visit(view.name, pinned[view.name])]
             else:
                 # A baseline value is often on the first row alone.
-                values = self._values(view)
+                values = _values(view)[:-1]
                 filled, rows = everyone[values >= 0][::-1], np.full(people, -1)
                 rows[self.person[filled]] = filled
                 if (differs := (values >= 0) & (values != values[rows[self.person]])).any():
@@ -111,12 +124,6 @@ class Visits:
                     continue
             views.append(view._replace(rows=view.rows[rows]))
         return ByVisit(Table(self.long.name, views, people), self, np.arange(people), changing)
-
-    def _values(self, view: View) -> Integers:
-        """Equal for equal values, however they are spelt, and -1 where there is none."""
-        codes, cells = view.distinct()
-        keys = [view.column.key(cell) if view.column.text(cell) else None for cell in cells]
-        return np.asarray(pd.factorize(np.array(keys, dtype=object))[0])[codes[:-1]]
 
     def _changes(self, view: View, differs: Flags) -> InputError:
         return view.error(
