@@ -1,7 +1,7 @@
-"""Runs an analysis of fixed requests several times as fast as a simulation does, for coverage.
+"""Runs an analysis several times as fast as a simulation does, for coverage.
 
 The sites' cohorts, operations and noise are the real ones. What changes no figure is left out:
-signatures, masks, the ledger, the journal and the integrity checks.
+signatures, masks, the ledger, the journal and the integrity checks. It cannot steer in the clear.
 """
 
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from trialweave.running import read_plan
 from trialweave_numerics.derivations import derive
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.noise import total_noise
+from trialweave_protocol.plan import Plan
 from trialweave_protocol.policies import POLICIES
 from trialweave_protocol.roster import Roster
 from trialweave_site.cohort.dataset import Dataset
@@ -48,31 +49,38 @@ class DirectFederation(Federation):
         }
         return Answers(given, {})
 
-    def add_up(self, kind: Any, permit: Any = None, step: int = 0) -> Any:
+    def _masked(self, permit: Any, request: Any) -> Any:
         yield from ()
-        permit = permit or self.permit(kind, masked=True)
-        request, roster = derive(self, permit, step), self.roster
+        roster, step = self.roster, request.step
         admitted = Admitted(request, permit, roster)
         shares = [answers.part_of_sum(admitted, self.studies[s]) for s in roster.holders(permit)]
         self.given[permit.key, step] = total = np.sum(shares, axis=0)
         return Summed(total, total_noise(request, permit, roster))
 
 
-def analysed(
-    plan: dict[str, Any], frames: Mapping[str, pd.DataFrame], policy: Any = "standard"
-) -> dict[str, Any]:
-    """Each analysis's result. The plan's seed keys the noise."""
-    parsed, studies, statements = read_plan(plan), {}, list[Any]()
-    contract, unused = parsed.contract(), list[Any]([None, None])
+def federation_of(
+    plan: Plan, frames: Mapping[str, pd.DataFrame], policy: Any, analysis: str
+) -> DirectFederation:
+    """The plan's seed keys the noise."""
+    contract, unused = plan.contract(), list[Any]([None, None])
+    studies, statements = {}, list[Any]()
     for name, frame in frames.items():
         dataset = Dataset.bare(frame, [each.rows for each in contract.permits_of(name)], name)
-        site = Site(name, dataset, unused[0], unused[1], f"{parsed.seed} {name}".encode())
+        site = Site(name, dataset, unused[0], unused[1], f"{plan.seed} {name}".encode())
         studies[name] = Study(site, contract, POLICIES[policy])
         said = standing(studies[name], "", frames).to_bytes().decode()
         statements.append(SimpleNamespace(trial=Trial(site=name), answer=said, refusal=None))
-    roster, results = Roster(contract, statements), {}
+    return DirectFederation(Roster(contract, statements), analysis, studies)
+
+
+def analysed(
+    plan: dict[str, Any], frames: Mapping[str, pd.DataFrame], policy: Any = "standard"
+) -> dict[str, Any]:
+    """Each analysis's result."""
+    parsed, results = read_plan(plan), {}
+    first = federation_of(parsed, frames, policy, "")
     for name, options in parsed.analyses.items():
-        federation = DirectFederation(roster, name, studies)
+        federation = DirectFederation(first.roster, name, first.studies)
         try:
             next(method_module(options.method).analyse(options, parsed, federation))
         except StopIteration as stop:

@@ -78,9 +78,15 @@ def _first(record: Record, permit: Permit) -> dict[str, Any]:
             )
     room = record.roster.policy(permit).room(evidence.people) + OVERALL_FIGURES
     wanted = figures_about_outcome([len(each.effects) for each in groupings], counts_events=True)
+    part = units.reach(model.start).parts[:, 0].max() * model.start.residual_variance
+    if rows.kind.has_events:
+        # That is an event in each arm at once. Here the other figures make up for the second.
+        arms = np.sum([each.sizes for each in evidence.trials.values()], axis=0)
+        part *= arms.max() / np.linalg.norm(arms)
     return {
         "groupings": groupings,
         "overall": overall,
-        "part": units.reach(model.start).parts[:, 0].max() * model.start.residual_variance,
+        "overdispersion": units.overdispersion or 0.0,
+        "part": part,
         "counts_events": rows.kind.has_events and wanted <= room,
     }

@@ -9,10 +9,11 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from trialweave_protocol.operations.base import TotalRequest
 from trialweave_protocol.wire import Floats, Wire
 
-# A level's events are in its scores and information too, so their own count gets more than one.
-_EVENT_PART = 1.5
+# Every figure of a level is a look at its events. The estimate needs the score most, so the others
+# get more than one person's part: in events, and in the score's own part or its square.
+_EVENT_PART, _INTERACTION_PART, _VARIANCE_PART = 1.5, 2.0, 2.5
 _LINEAR_INFORMATION_PART = 0.5
-_CLUSTER_MEAT_PART = 3.0
+_CLUSTER_MEAT_PART = 2.0
 
 
 class Grouping(Wire):
@@ -41,7 +42,7 @@ class LevelSums(NamedTuple):
 class SubgroupScores(TotalRequest):
     operation = "subgroup-scores"
     briefly = "Totals for the effect in each subgroup"
-    derived = "groupings", "overall", "part", "counts_events"
+    derived = "groupings", "overall", "overdispersion", "part", "counts_events"
     follows = "describe", "regress", "gauge", "subgroup-scores"
     discloses = (
         "Nothing that can be read by itself. Added to the other members' shares, it gives blurred "
@@ -53,12 +54,13 @@ class SubgroupScores(TotalRequest):
     cuts: dict[str, tuple[float, ...]] = {}  # that the plan gives
     groupings: tuple[Grouping, ...]
     overall: float  # roughly, the effect in everyone
+    overdispersion: NonNegativeFloat = 0.0  # of counts, and as roughly
     part: PositiveFloat  # one person's, in a score
     counts_events: bool
 
     def layout(self) -> Iterator[LevelSums]:
         """One person's part in each figure."""
-        rows, square = self.rows, self.part**2
+        rows, square = self.rows, _VARIANCE_PART * self.part**2
         variance = square * (_CLUSTER_MEAT_PART if rows.cluster else 1)
         information = _LINEAR_INFORMATION_PART if rows.family == "linear" else square
         for levels in (len(each.effects) for each in self.groupings):
@@ -69,7 +71,7 @@ class SubgroupScores(TotalRequest):
                 np.full(levels, self.part),
                 np.full(levels, information),
                 np.full(levels * self.robust, variance),
-                np.full(levels, self.part * np.sqrt(2)),
+                np.full(levels, self.part * _INTERACTION_PART),
                 np.full(levels * (levels - 1) // 2, variance),
             )
 

@@ -77,13 +77,17 @@ class Subgroups(Options):
         scores = Permit.of(
             SubgroupScores,
             masked=True,
-            settings={"robust": overall.robust, "cuts": self.cuts},
+            settings={"robust": self.robust(plan), "cuts": self.cuts},
             calls=self.most_rounds,
             small_trials=self.small_sites == "pool",
             **scope,
         )
         described = [Permit.of(Describe, **scope)] * bool(self.uncut(plan))
         return [scores, *described, *overall.permits(name, plan)]
+
+    def robust(self, plan: Variables) -> bool:
+        """Whether the levels' variances are. They may differ in a count's overdispersion too."""
+        return self.overall(plan).robust or self.rows(plan).family == "negative-binomial"
 
     def uncut(self, plan: Variables) -> list[str]:
         """The numbers whose cuts come from the trials' released distributions."""

@@ -19,11 +19,11 @@ def subgroup_scores(request: SubgroupScores, cohort: Cohort) -> Total:
 
 def _sums(request: SubgroupScores, grouping: Grouping, cohort: Cohort) -> LevelSums:
     # The test does not change from one round to the next.
-    fixed = grouping.model_copy(update={"effects": (request.overall,) * len(grouping.effects)})
-    fixed = fixed.model_copy(update={"information": ()})
+    common = (request.overall,) * len(grouping.effects)
+    fixed = grouping.model_copy(update={"effects": common, "information": ()})
     level, count = _levels(cohort, grouping), len(grouping.effects)
     members, arms = np.eye(count + 1)[level, :count], np.eye(2)[cohort.arm].T
-    at = expand(*_regression(cohort, grouping), np.array(grouping.effects))
+    at = expand(*_regression(cohort, grouping, request.overdispersion), np.array(grouping.effects))
     meat = clusters = events = np.zeros(0)
     if request.robust:
         bread = np.diag([1 / each if each else 0.0 for each in grouping.information])
@@ -39,7 +39,7 @@ def _sums(request: SubgroupScores, grouping: Grouping, cohort: Cohort) -> LevelS
         at.score,
         np.diag(at.information),
         meat,
-        *cohort.remember(_interaction, fixed, request.robust),
+        *cohort.remember(_interaction, fixed, request.overdispersion, request.robust),
     )
 
 
@@ -55,7 +55,9 @@ def _unadjusted(cohort: Cohort) -> Design:
     return Design.of(replace(cohort, rows=rows, covariates=cohort.covariates[:, :0], memory={}))
 
 
-def _regression(cohort: Cohort, grouping: Grouping) -> tuple[Floats, Outcomes]:
+def _regression(
+    cohort: Cohort, grouping: Grouping, overdispersion: float
+) -> tuple[Floats, Outcomes]:
     """Each level is a stratum with its own effect, as if it were analysed by itself."""
     design, level = cohort.remember(_unadjusted), _levels(cohort, grouping)
     count = len(grouping.effects)
@@ -63,15 +65,19 @@ def _regression(cohort: Cohort, grouping: Grouping) -> tuple[Floats, Outcomes]:
         design.outcomes,
         stratum=cohort.stratum * (count + 1) + level,
         conditional=grouping.sparse or bool(cohort.rows.strata),
+        overdispersion=overdispersion,
     )
 
 
-def _interaction(cohort: Cohort, grouping: Grouping, robust: bool) -> tuple[Floats, Floats]:
+def _interaction(
+    cohort: Cohort, grouping: Grouping, overdispersion: float, robust: bool
+) -> tuple[Floats, Floats]:
     """Rao's scores for the levels' effects where the trial has one of its own, and their
     covariances. A sparse trial cannot fit its own, so that is only projected out."""
     start, ones = np.array(grouping.effects), np.ones((len(grouping.effects), 1))
     own = ones[:, : 0 if grouping.sparse else 1]
-    at, _ = penalised_mode(*_regression(cohort, grouping), start, own, np.zeros(own.shape[1]))
+    columns, outcomes = _regression(cohort, grouping, overdispersion)
+    at, _ = penalised_mode(columns, outcomes, start, own, np.zeros(own.shape[1]))
     whole = max(float(at.information.sum()), 1e-12)
     beyond = np.eye(len(start)) - at.information @ ones @ ones.T / whole
     covariance = at.meat(own @ own.T / whole, halved=True) if robust else at.information

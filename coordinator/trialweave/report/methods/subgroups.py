@@ -181,9 +181,9 @@ class SubgroupsSection(ReportSection):
             "are not adjusted for the number of tests.",
             "People who lacked a variable were left out of that variable's subgroups only.",
         ]
-        if options.overall(self.plan).robust:
+        if options.robust(self.plan):
             allowing = f", allowing for clustering by {rows.cluster}" * bool(rows.cluster)
-            sentences.append(f"Standard errors were robust{allowing}.")
+            sentences.append(f"The levels' standard errors were robust{allowing}.")
         if chosen := [name for name in result.cuts if name not in options.cuts]:
             sentences.append(
                 f"We cut {listed([*map(self.words.covariate, chosen)])} at round values near the "
