@@ -1,6 +1,7 @@
 """The diagnostics' sums: how a trial adds to them, and what is read from their totals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,10 +28,11 @@ class Trial:
         return self.treatment - self.chance
 
     def first(self, count: int) -> Self:
-        return type(self)(*(values[:count] for values in vars(self).values()))
+        return type(self)(*(getattr(self, each.name)[:count] for each in fields(self)))
 
-    def adjustment(self, *free: Floats) -> Adjustment:
-        return Adjustment.of(np.column_stack([self.allocation, *free]), self.columns, self.cluster)
+    @cached_property
+    def adjustment(self) -> Adjustment:
+        return Adjustment.of(self.allocation, self.columns, self.cluster)
 
 
 class LineSums(NamedTuple):
@@ -44,14 +46,17 @@ class LineSums(NamedTuple):
     @classmethod
     def of(cls, trial: Trial) -> Self:
         contrast = trial.contrast
-        adjustment, weights = trial.adjustment(contrast), contrast**2
-        centred = trial.columns - weights @ trial.columns / (weights.sum() or 1.0)
-        found = adjustment.scores(contrast[:, None] * centred, trial.outcome)
+        weights = contrast**2
+        free = np.column_stack([trial.allocation, contrast])
+        adjustment = Adjustment.of(free, trial.columns, trial.cluster)
+        moved = trial.columns - weights @ trial.columns / (weights.sum() or 1.0)
+        moved *= contrast[:, None]
+        found = adjustment.scores(moved, trial.outcome)
         # Weighted so that the same information serves for the outcome's slopes.
-        kept = np.trace(found.information) / (weights @ np.square(centred).sum(axis=1) or 1.0)
-        plain = Adjustment.of(contrast[:, None], centred[:, :0], trial.cluster).left(trial.outcome)
-        freedom = len(contrast) - float(np.square(adjustment.whitened).sum())
-        return cls(*found[:3], kept * (weights * plain) @ centred, found.residual_squares, freedom)
+        kept = np.trace(found.information) / (np.einsum("ij,ij->", moved, moved) or 1.0)
+        plain = Adjustment.of(contrast[:, None], moved[:, :0], trial.cluster).left(trial.outcome)
+        freedom = len(contrast) - adjustment.spent
+        return cls(*found[:3], kept * (contrast * plain) @ moved, found.residual_squares, freedom)
 
     def pack(self) -> Floats:
         return np.concatenate([_lower(self.information), *self[1:4], self[4:]])
@@ -84,10 +89,10 @@ class GroupSums(NamedTuple):
     @classmethod
     def of(cls, trial: Trial, members: Floats, prediction: Floats) -> Self:
         """`members` is people × groups. Weights make every figure one of the same people."""
-        contrast, adjustment = trial.contrast, trial.adjustment()
+        contrast, adjustment = trial.contrast, trial.adjustment
         residual, units = adjustment.left(trial.outcome), len(np.unique(trial.cluster))
         if units >= FEWEST_FOR_OWN_EFFECT:
-            own = trial.adjustment(contrast, contrast * prediction).left(trial.outcome)
+            own = adjustment.beside(contrast, contrast * prediction).left(trial.outcome)
             residual = own * np.sqrt(units / (units - 2))
         found = adjustment.scores(contrast[:, None] * members, trial.outcome, residual)
         controls, weights = (1 - trial.treatment) * trial.chance, contrast**2

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.tall_matrices import quadratic_forms, row_blocks
 from trialweave_numerics.terms.search import whitener
 from trialweave_protocol.wire import Floats, Integers
 
@@ -54,14 +55,17 @@ def average_effect(
         return Average(people, float(contrast @ outcome), float(variance), contrast)
 
     free = np.column_stack([chance, free])[:, : 1 + people // PEOPLE_PER_ADJUSTER]
-    adjusters = np.hstack([free, shrunken]) * inside[:, None]
+    within = np.empty((len(outcome), free.shape[1] + shrunken.shape[1]), order="F")
+    np.concatenate([free, shrunken], axis=1, out=within)
+    within *= inside[:, None]
     means = (arms / np.sqrt(arms.sum(axis=1, keepdims=True))).T
-    within = _beyond(adjusters, means)
+    imbalance = contrast @ within
+    _take_out(within, means)
     centred = inside * outcome - means @ (outcome @ means)
     slopes = _ridge(centred, within, free.shape[1], people - 2)
     residual = centred - within @ (slopes @ (centred @ within))
-    influence = contrast - within @ (slopes @ (contrast @ adjusters))
-    leverage = np.einsum("ij,ij->i", within @ slopes, within) + np.square(means).sum(axis=1)
+    influence = contrast - within @ (slopes @ imbalance)
+    leverage = quadratic_forms(within, slopes) + np.square(means).sum(axis=1)
     parts = influence * residual / np.sqrt(np.maximum(1 - leverage, 0.1))
     variance = np.square(np.bincount(cluster, parts)).sum()
     if units.sum() < people:
@@ -87,6 +91,9 @@ def _ridge(outcome: Floats, design: Floats, free: int, freedom: int) -> Floats:
     return first @ first.T + (rest * best / values) @ rest.T
 
 
-def _beyond(columns: Floats, span: Floats) -> Floats:
-    left = columns - span @ (span.T @ columns)
-    return left * (np.square(left).sum(axis=0) > 1e-10 * np.square(columns).sum(axis=0))
+def _take_out(columns: Floats, span: Floats) -> None:
+    """In place. Rounding leaves no trace of a column that lies in the orthonormal `span`."""
+    before, loadings = np.einsum("ij,ij->j", columns, columns), span.T @ columns
+    for rows in row_blocks(len(columns)):
+        columns[rows] -= (loadings.T @ span[rows].T).T
+    columns[:, np.einsum("ij,ij->j", columns, columns) <= 1e-10 * before] = 0

@@ -4,11 +4,15 @@ The contrast is treatment less its chance. Each trial takes its main effects out
 its scores can be added to other trials', and differences between trials do not count in them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.linalg.blas import dtrmm
 
+from trialweave_numerics.tall_matrices import inverse_root
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _LEAST_LEFT = 0.05  # of a residual's variance, after fitting
@@ -29,42 +33,74 @@ class Scores(NamedTuple):
 class Adjustment:
     """A ridge regression on main effects. Randomisation keeps it valid, however poor its fit."""
 
-    whitened: Floats  # the fit to any column is whitened @ whitened.T @ column
+    # Side by side, these are W. The fit to any column is W @ W.T @ column.
+    whitened: tuple[Floats, ...]
     cluster: Integers  # in runs
 
     @classmethod
     def of(cls, free: Floats, shrunk: Floats, cluster: Integers) -> Self:
         """Beside an intercept. Together, the `shrunk` columns may explain as much as the noise."""
-        centred = shrunk - shrunk.mean(axis=0)
-        columns = np.column_stack([np.ones(len(free)), free, centred])
-        spreads = centred.std(axis=0)
-        penalties = np.append(np.zeros(1 + free.shape[1]), len(spreads) * spreads**2)
+        first = 1 + free.shape[1]
+        columns = np.empty((len(free), first + shrunk.shape[1]), order="F")
+        columns[:, 0], columns[:, 1:first] = 1, free
+        np.subtract(shrunk, shrunk.mean(axis=0), out=columns[:, first:])
         products = columns.T @ columns
-        products += np.diag(penalties + 1e-9 * np.diag(products) + 1e-18)
-        return cls(np.linalg.solve(np.linalg.cholesky(products), columns.T).T, cluster)
+        squares = np.diag(products)
+        penalties = squares * (np.arange(len(squares)) >= first) * shrunk.shape[1] / len(free)
+        root = np.linalg.cholesky(products + np.diag(penalties + 1e-9 * squares + 1e-18))
+        inverse = solve_triangular(root, np.eye(len(root)), lower=True)
+        return cls((dtrmm(1.0, inverse.T, columns, side=1, overwrite_b=True),), cluster)
+
+    def beside(self, *free: Floats) -> Self:
+        """With more columns that are not shrunk, at a fraction of a new fit's cost."""
+        columns = np.column_stack(free)
+        left, squares = self.left(columns), np.square(columns).sum(axis=0)
+        root = np.linalg.cholesky(columns.T @ left + np.diag(1e-9 * squares + 1e-18))
+        return replace(self, whitened=(*self.whitened, np.linalg.solve(root, left.T).T))
+
+    @cached_property
+    def spent(self) -> float:
+        """The fit's degrees of freedom."""
+        return float(sum(np.einsum("ij,ij->", each, each) for each in self.whitened))
 
     def left(self, values: Floats) -> Floats:
-        return values - self.whitened @ (self.whitened.T @ values)
+        left = values
+        for each in self.whitened:
+            # Transposed, so that the fit keeps each column's values together.
+            fit = ((values.T @ each) @ each.T).T
+            left = np.subtract(left, fit, out=fit)
+        return left
 
     def by_cluster(self, values: Floats) -> Floats:
-        return np.add.reduceat(values, np.flatnonzero(np.diff(self.cluster, prepend=-1)))
+        return values if len(self._starts) == len(values) else np.add.reduceat(values, self._starts)
+
+    @cached_property
+    def _starts(self) -> Integers:
+        return np.flatnonzero(np.diff(self.cluster, prepend=-1))
+
+    def _kept(self, fitted: int) -> Floats:
+        """By cluster, the share of its residual's variance that the fits leave."""
+        sizes, sums = (
+            self.by_cluster(np.ones(len(self.cluster))),
+            map(self.by_cluster, self.whitened),
+        )
+        leverage = np.sum([np.einsum("ij,ij->i", each, each) for each in sums], axis=0) / sizes
+        return np.maximum(1 - leverage - fitted / len(sizes), _LEAST_LEFT)
 
     def cluster_scores(self, columns: Floats, residual: Floats, fitted: int = 0) -> Floats:
         """Enlarged for what this fit, and one of `fitted` more columns, took from the residual."""
-        sizes = self.by_cluster(np.ones(len(residual)))
-        leverage = np.square(self.by_cluster(self.whitened)).sum(axis=1) / sizes
-        left = (1 - leverage - fitted / len(sizes)).clip(min=_LEAST_LEFT)
-        return self.by_cluster(columns * residual[:, None]) / np.sqrt(left)[:, None]
+        return self.by_cluster(columns * residual[:, None]) / np.sqrt(self._kept(fitted))[:, None]
 
     def scores(self, columns: Floats, outcome: Floats, residual: Floats | None = None) -> Scores:
         """By default the variances hold where none of the columns matters."""
         left = self.left(columns)
         residual = self.left(outcome) if residual is None else residual
-        information = columns.T @ left
+        information, scores = columns.T @ left, outcome @ left
         # What the ridge leaves of the main effects varies too.
-        widening = np.diag(information) / np.square(left).sum(axis=0).clip(min=1e-12)
-        variances = np.square(self.cluster_scores(left, residual)).sum(axis=0) * widening
-        return Scores(information, outcome @ left, variances, float(residual @ residual))
+        widening = np.diag(information) / np.einsum("ij,ij->j", left, left).clip(min=1e-12)
+        parts = self.by_cluster(np.multiply(left, residual[:, None], out=left))
+        variances = 1 / self._kept(0) @ np.square(parts, out=parts) * widening
+        return Scores(information, scores, variances, float(residual @ residual))
 
 
 def measured_columns(information: Floats, noise: float) -> Flags:
@@ -93,9 +129,9 @@ def shrunk_slopes(information: Floats, scores: Floats, dispersion: float, noise:
     priors = 1 / np.diag(precision)
     slopes = np.zeros(len(scores))
     for _ in range(_SHRINKING_STEPS if len(scores) else 0):
-        covariance = np.linalg.inv(precision + np.diag(1 / priors))
-        slopes = covariance @ scores / dispersion
-        squares = slopes**2 + np.diag(covariance)
+        root = inverse_root(precision, 1 / priors)
+        slopes = root @ scores @ root / dispersion
+        squares = slopes**2 + np.square(root).sum(axis=0)
         priors = (squares + np.exp(np.log(squares).mean()) / 2) / 1.5
     return slopes
 

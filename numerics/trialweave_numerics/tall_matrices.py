@@ -1,6 +1,7 @@
 """Products of a matrix with a row per person, formed without a copy of it."""
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_protocol.wire import Flags, Floats
 
@@ -18,23 +19,27 @@ def take_rows(columns: Floats, chosen: Flags) -> Floats:
 
 
 def weighted_products(columns: Floats, weights: Floats) -> Floats:
-    """X′WX for weights that are not negative."""
+    """X′WX for weights that are not negative. Rows of no weight cost next to nothing."""
     products, roots = np.zeros((columns.shape[1],) * 2), np.sqrt(weights)[:, None]
     for rows in row_blocks(len(columns)):
-        block = columns[rows] * roots[rows]
+        block = take_rows(columns[rows] * roots[rows], weights[rows] != 0)
         products += block.T @ block
     return products
 
 
-def signed_products(columns: Floats, weights: Floats) -> Floats:
-    """X′WX for weights of either sign. Rows of no weight cost nothing."""
-    products, roots = np.zeros((columns.shape[1],) * 2), np.sqrt(np.abs(weights))[:, None]
+def quadratic_forms(columns: Floats, matrix: Floats) -> Floats:
+    """x′Mx for each row x, as leverages are."""
+    forms = np.empty(len(columns))
     for rows in row_blocks(len(columns)):
-        block = columns[rows] * roots[rows]
-        for sign in (1, -1):
-            part = take_rows(block, sign * weights[rows] > 0)
-            products += sign * (part.T @ part)
-    return products
+        block = columns[rows].T
+        forms[rows] = np.einsum("ij,ij->j", matrix @ block, block)
+    return forms
+
+
+def signed_products(columns: Floats, weights: Floats) -> Floats:
+    """X′WX for weights of either sign."""
+    above, below = (weighted_products(columns, each.clip(0)) for each in (weights, -weights))
+    return above - below
 
 
 def standardise(columns: Floats) -> tuple[Floats, Floats]:
@@ -45,3 +50,14 @@ def standardise(columns: Floats) -> tuple[Floats, Floats]:
     spreads = np.where(varies, np.sqrt(squares / len(columns)), np.inf)
     columns /= spreads
     return centres, spreads
+
+
+def inverse_root(gram: Floats, ridge: Floats) -> Floats:
+    """R, such that R′R is the inverse of the ridged matrix, in a third of an inversion's time."""
+    ridged = gram.copy()
+    # Equal columns under a noiseless outcome would otherwise be singular to rounding.
+    np.fill_diagonal(ridged, gram.diagonal() * (1 + 1e-12) + ridge)
+    factor, failed = dpotrf(ridged.T, lower=True, overwrite_a=True)
+    if failed:
+        raise np.linalg.LinAlgError("the cross-products are not positive definite")
+    return dtrtri(factor, lower=True, overwrite_c=True)[0]

@@ -50,7 +50,8 @@ class Features(Wire):
     def design(self, terms: Floats) -> Floats:
         """From a column per term. What rests on a missing value is NaN."""
         design = np.ones((len(terms), self.width), order="F")
-        design[:, 1 : 1 + len(self.centres)] = (terms - self.centres) / self.scales
+        lines = np.subtract(terms, self.centres, out=design[:, 1 : 1 + len(self.centres)])
+        lines /= self.scales
         for place, (kind, first, second) in enumerate(self.listed, 1 + len(self.centres)):
             one, other = design[:, [1 + first, 1 + second]].clip(-_FURTHEST, _FURTHEST).T
             wave = np.sin if kind == "sine" else np.cos

@@ -131,7 +131,7 @@ def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> 
     influence = whitened @ root.T
     coefficients = outcome @ influence
     residual = remainder - left @ coefficients
-    spent = root.shape[1] + (np.square(adjustment.whitened).sum() if adjustment else 0)
+    spent = root.shape[1] + (adjustment.spent if adjustment else 0)
     residual *= (inflation := float(np.sqrt(len(outcome) / max(len(outcome) - spent, 1))))
     plain = max(np.mean(residual**2), 1e-12 * np.mean(outcome**2), 1e-200)
     sandwich = np.square(residual) @ np.square(influence) / (np.square(influence).sum(0) + 1e-300)

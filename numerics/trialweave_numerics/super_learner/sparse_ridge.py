@@ -6,11 +6,16 @@ Every group has its own prior variance, found by MacKay's fixed point for the ma
 from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_numerics.arm_models import arms
 from trialweave_numerics.learners.expansion import Places, expansions
-from trialweave_numerics.tall_matrices import row_blocks, signed_products, standardise, take_rows
+from trialweave_numerics.tall_matrices import (
+    inverse_root,
+    row_blocks,
+    signed_products,
+    standardise,
+    take_rows,
+)
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 MOST_CURVES = 5
@@ -130,7 +135,7 @@ def _posterior_mean(
     for _ in range(_SWEEPS):
         live = np.flatnonzero(variances[owner] > 1e-3 * noise / n)
         ridge, block = noise / variances[owner[live]], products[live].take(live, axis=1)
-        root = _inverse_root(block, ridge)
+        root = inverse_root(block, ridge)
         mean = root @ cross[live] @ root
         freedom = np.bincount(owner[live], 1 - ridge * np.square(root).sum(axis=0), len(flat))
         squares = np.bincount(owner[live], mean**2, len(flat))
@@ -140,14 +145,3 @@ def _posterior_mean(
     coefficients = np.zeros(len(owner))
     coefficients[live] = mean
     return coefficients
-
-
-def _inverse_root(gram: Floats, ridge: Floats) -> Floats:
-    """R, such that R′R is the inverse of the ridged matrix, in a third of an inversion's time."""
-    ridged = gram.copy()
-    # Equal columns under a noiseless outcome would otherwise be singular to rounding.
-    np.fill_diagonal(ridged, gram.diagonal() * (1 + 1e-12) + ridge)
-    factor, failed = dpotrf(ridged.T, lower=True, overwrite_a=True)
-    if failed:
-        raise np.linalg.LinAlgError("the cross-products are not positive definite")
-    return dtrtri(factor, lower=True, overwrite_c=True)[0]

@@ -18,11 +18,20 @@ def person_part(values: Floats) -> float:
     """
     if not len(values):
         return 1.0
-    middle = np.median(values)
+    middle, usual = median(values), 2 * float(values.std())
     distances = np.abs(values - middle)
-    if not distances.any():
-        return float(max(abs(middle), 1.0))
-    return float(max(2 * values.std(), np.median(distances[distances > 0])))
+    if not (apart := np.count_nonzero(distances)):
+        return max(abs(middle), 1.0)
+    if 2 * np.count_nonzero(distances > usual) < apart:
+        return usual
+    return max(usual, median(distances[distances > 0]))
+
+
+def median(values: Floats) -> float:
+    """Of numbers that are all there. NumPy's own takes five times as long, to look for NaN."""
+    half = len(values) // 2
+    parted = np.partition(values, half)
+    return float(parted[half] if len(values) % 2 else (parted[:half].max() + parted[half]) / 2)
 
 
 class Continuous(OutcomeKind):

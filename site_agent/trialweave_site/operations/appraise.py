@@ -25,7 +25,7 @@ FURTHEST = 3.0
 
 
 def sum_lines(request: SumLines, cohort: Cohort) -> Deciding:
-    return Total(LineSums.of((yield from _trial(request, cohort))).pack())
+    return Total(_lines(request, cohort, (yield from _trial(request, cohort))))
 
 
 def sum_groups(request: SumGroups, cohort: Cohort) -> Deciding:
@@ -37,7 +37,7 @@ def sum_groups(request: SumGroups, cohort: Cohort) -> Deciding:
         )
     else:
         # Without this trial's own share, the total knows nothing of its outcomes.
-        others = LineSums.unpack(request.lines - LineSums.of(trial).pack(), len(request.terms))
+        others = LineSums.unpack(request.lines - _lines(request, cohort, trial), len(request.terms))
         part, predictions = np.ones(len(cohort), np.intp), others.predictions(trial, request.noise)
         if isinstance(request, SumModelGroups) and len(request.models) > 1:
             predictions[0] = _by_other_models(request, cohort)
@@ -55,13 +55,21 @@ def sum_groups(request: SumGroups, cohort: Cohort) -> Deciding:
 sum_model_groups = sum_groups
 
 
+def _lines(request: OnTerms, cohort: Cohort, trial: Trial) -> Floats:
+    """They do not depend on the outcome's centre, so two rounds share them."""
+    if (key := (LineSums, request.axes, request.terms, request.part)) not in cohort.memory:
+        cohort.memory[key] = LineSums.of(trial).pack()
+    return np.array(cohort.memory[key])
+
+
 def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Statistic, Any, Trial]:
     found = yield from allocation(library_of(request.axes), cohort)
     outcome = (cohort.outcome - centre) / request.part
     for arm in (cohort.arm == each for each in np.unique(cohort.arm)):
         middle = np.median(outcome[arm])
         outcome[arm] = outcome[arm].clip(middle - FURTHEST, middle + FURTHEST)
-    columns = Basis(terms=((), *request.terms)).evaluate(cohort.covariates)[:, 1:] / request.sizes
+    columns = Basis(terms=((), *request.terms)).evaluate(cohort.covariates)[:, 1:]
+    columns /= request.sizes
     groups = np.column_stack([found.chance, found.design[:, 1:]])
     return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns)
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from trialweave_numerics.regression import expit
-from trialweave_numerics.tall_matrices import weighted_products
+from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
 from trialweave_protocol.operations.summarise import VALIDATION_FOLDS
 from trialweave_protocol.operations.weigh import ArmModels, Weigh
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.operations.carried_people import People
 
 _LEVEL_PRIOR = 10.0  # people, who draw a trial's own level towards that of all the trials
 _FEWEST_TO_LEARN = 30  # in each arm of each fold's training set
+_MOST_LEARNT = 24  # terms, among which a trial looks for curves and products of its own
 _SERIES = 3  # terms of the inverse that takes a fold out of a fit
 
 
@@ -61,13 +61,14 @@ class PooledModels:
         predictions, moves = self.fitted.copy(), np.zeros_like(self.fitted)
         fold, limit = self.people.cohort.folds(folds), 2 * request.parts_of_outcome[0]
         for rows in (fold == each for each in range(folds * (folds > 1))):
-            design, counts = self.design[rows], self.counts[rows]
-            weights = (counts * self.derivatives[rows]).T
-            information = block_diag(*(weighted_products(design, each) for each in weights))
+            design, counts = take_rows(self.design, rows), self.counts[rows]
+            weights = counts * self.derivatives[rows]
             term = sensitivity @ ((counts * self.residuals[rows]).T @ design).ravel()
             change = -term
             for _ in range(_SERIES - 1):
-                term = sensitivity @ (information @ term)
+                term = (
+                    sensitivity @ ((weights * (design @ term.reshape(2, -1).T)).T @ design).ravel()
+                )
                 change -= term
             by_arm = change.reshape(2, -1)
             linear = design @ (self.models.coefficients + by_arm.T)
@@ -84,7 +85,7 @@ class PooledModels:
     def leverages(self, request: Weigh) -> Floats:
         width = self.design.shape[1]
         blocks = request.sensitivity[:width, :width], request.sensitivity[width:, width:]
-        lengths = np.column_stack([np.sum(self.design @ b * self.design, axis=1) for b in blocks])
+        lengths = np.column_stack([quadratic_forms(self.design, each) for each in blocks])
         return np.sum(lengths * self.counts * self.derivatives, axis=1).clip(0, 0.9)
 
 
@@ -107,9 +108,18 @@ def own_baseline(request: Weigh, people: People, residuals: Floats) -> tuple[Flo
     from trialweave_numerics.super_learner.candidates import NOTHING, Library
     from trialweave_numerics.super_learner.stacking import stack
 
-    terms = people.design[:, 1 : 1 + len(request.features.centres)]
+    terms = people.design[:, _strongest_terms(request)]
     library = Library(terms, cohort.treated, residuals - baseline, cohort.seed)
     found = stack(library, (NOTHING, *recipe.learners), fold, cross_fitted=recipe.folds > 1)
     treated, control = found.predictions.T
     baseline += (1 - cohort.chance) * treated + cohort.chance * control
     return baseline, len(cohort) * np.append(1, found.shares[1:])
+
+
+def _strongest_terms(request: Weigh) -> Integers:
+    """In the models of all the trials, which hold every term's line already."""
+    features, models = request.features, request.models
+    strengths = np.zeros(features.width)
+    strengths[list(models.columns)] = np.abs(models.coefficients).sum(axis=1)
+    strengths = (strengths * features.reach)[1 : 1 + len(features.centres)]
+    return 1 + np.sort(np.argsort(-strengths, kind="stable")[:_MOST_LEARNT])
