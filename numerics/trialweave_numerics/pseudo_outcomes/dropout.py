@@ -1,0 +1,72 @@
+"""Outcomes that are missing at random, given the arm, the covariates and any earlier visits."""
+
+import numpy as np
+
+from trialweave_numerics.pseudo_outcomes.nuisances import (
+    LARGEST_WEIGHT,
+    NOTABLE_LOSS,
+    Predictors,
+    mean_model,
+)
+from trialweave_protocol.bases import Term
+from trialweave_protocol.wire import Floats, Integers
+
+_MOST_LEVERAGE = 0.7
+
+
+def without_dropout(people: Predictors, values: Floats, earlier: Floats, binary: bool) -> Floats:
+    """`values` is NaN for those who left, and `earlier` has a column per visit before it.
+
+    Going back from the last visit, each step stands in for the people who left at that one.
+    """
+    values, stayed = values.copy(), visits_stayed(values, earlier)
+    for visit in reversed(range(earlier.shape[1] + 1)):
+        present = stayed >= visit
+        if not np.isnan(values[present]).any():
+            continue
+        history = carried_forward(earlier[present, :visit])
+        covariates = np.column_stack([people.covariates[present], history])
+        known = Predictors(covariates, [*people.levels, *[0] * visit], people.arm[present])
+        # The latest visit foretells the outcome, however few people there are to show it.
+        latest: list[Term] = [(line,) for line in known.library.shapes[-1].lines] if visit else []
+        values[present] = _augmented(known, values[present], latest, binary)
+        binary = False
+    return np.nan_to_num(values)
+
+
+def visits_stayed(values: Floats, earlier: Floats) -> Integers:
+    """The number of the last visit that each person came to, which is 0 for none."""
+    seen = ~np.isnan(np.column_stack([earlier, values]))
+    return np.max(seen * np.arange(1, seen.shape[1] + 1), axis=1)
+
+
+def carried_forward(visits: Floats) -> Floats:
+    """A visit that someone skipped takes the value of their previous one."""
+    latest = np.maximum.accumulate(~np.isnan(visits) * np.arange(visits.shape[1]), axis=1)
+    return np.take_along_axis(visits, latest, axis=1)
+
+
+def _augmented(people: Predictors, values: Floats, given: list[Term], binary: bool) -> Floats:
+    """m + w·(y − m), with m the outcome's model and w the inverse chance of staying, or 0."""
+    stayed, everyone = ~np.isnan(values), np.ones(len(values), dtype=bool)
+    if not stayed.any():
+        return values
+    of_outcome, of_staying = given, []
+    if np.mean(~stayed) >= NOTABLE_LOSS:
+        of_outcome = list(dict.fromkeys([*given, *people.evident(values, stayed, binary)]))
+        of_staying = people.evident(stayed * 1.0, everyone, True)
+    # What predicts either one is a suspect in the other, since bias takes an error in both.
+    design = people.design(of_staying, of_outcome, stayed * 1.0, everyone)
+    chance = mean_model(design, stayed * 1.0, everyone, True).means
+    weights = stayed / np.maximum(chance, min(1 / LARGEST_WEIGHT, stayed.mean() / 3))
+
+    design = people.design(of_outcome, of_staying, values, stayed)
+    means, slopes, covariance = mean_model(design, values, stayed, binary)
+    moving = design.columns @ covariance
+    # Through the model, an outcome also stands for whomever the weights leave unmatched. With that
+    # in its weight, the pseudo-outcomes' spread shows the cost of any extrapolation.
+    weights += stayed * (moving @ (((1 - weights) * slopes) @ design.columns))
+    leverages = np.minimum(slopes * np.sum(moving * design.columns, axis=1), _MOST_LEVERAGE)
+    # Each person is predicted as if by the others alone.
+    errors = np.where(stayed, values - means, 0) / (1 - leverages)
+    return np.where(stayed, values + (weights - 1) * errors, means)
