@@ -122,7 +122,7 @@ def exact_sum(asked, cohort):
     if isinstance(request, SteeredRequest):
         with np.errstate(all="ignore"):
             return steered_sum(request, cohort, operation, asked.study.policy.guarded)
-    blur = copy(asked.study.trials[""][request.rows.digest()].blur)
+    blur = copy(asked.study.trials[""][request.rows.digest()].blur_for(request))
     blur.cohort = cohort  # a search is sent one shift for each of these people
     return fixed_sum(
         request, Exit(blur, asked.study.policy, request).settled(operation(request, cohort))

@@ -36,7 +36,8 @@ class Asked:
             return None
         room = self.study.policy.room(sum(population.overview.analysed()))
         portion = getattr(self.request, "portion", 0)
-        return replace(population.cohort, room=int(room * portion), trial=self.site, memory={})
+        cohort = population.cohort.everyone() if self.request.of_everyone else population.cohort
+        return replace(cohort, room=int(room * portion), trial=self.site, memory={})
 
 
 def recorded_run(plan, sites, policy="standard"):

@@ -30,7 +30,7 @@ def predict_profiles(
     sheet: str | None = None,
     bounded: bool = True,
 ) -> pd.DataFrame:
-    """With `bounded`, risk differences and their limits stay within ±1."""
+    """With `bounded`, effects and their limits stay within the outcome's range."""
     if not hasattr(result, "by_comparison"):
         return _predicted(result, rows, profiles, sheet, bounded)
     # A network gives each profile a row for each arm.
@@ -51,7 +51,7 @@ def _predicted(
     **labels: str,
 ) -> pd.DataFrame:
     # A regression's effect depends on its moderators alone.
-    rows = getattr(result, "profile_rows", rows)
+    scale, rows = rows.scale, getattr(result, "profile_rows", rows)
     expected = [*rows.covariates, SITE]
     if isinstance(profiles, str | PathLike):
         table = read_table(Path(profiles), expected, sheet=sheet)
@@ -91,7 +91,8 @@ def _predicted(
     frame = frame.assign(**labels)
     # An analysis of odds ratios predicts risk differences too.
     measure = (getattr(result, "effect_models", None) or result).measure
-    bound = 1 if bounded and measure == "risk-difference" else np.inf
+    bounds = {scale.measure: scale.bound, "risk-difference": 1}
+    bound = bounds.get(measure, np.inf) if bounded else np.inf
     cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
     frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.

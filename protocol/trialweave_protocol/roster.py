@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from trialweave_protocol.envelopes import read
 from trialweave_protocol.errors import Code
@@ -99,6 +99,16 @@ class Roster:
         guarded = any(each.policy != "open" for each in standings)
         gone = evident((count for each in cohorts for count in each.incomplete), guarded)
         return max(sum(sum(each.people) for each in cohorts) - gone, 0)
+
+    def stood_in_for(self, rows: CohortDefinition, trials: Iterable[str]) -> int:
+        """How many more lack the outcome, and are given a pseudo-outcome."""
+        standings = [self.standings[name] for name in trials]
+        guarded = any(each.policy != "open" for each in standings)
+        counts = (n for s in standings for n in s.cohorts[rows.digest()].stood_in_for(guarded))
+        return max(evident(counts, guarded), 0)
+
+    def everyone(self, rows: CohortDefinition, trials: Collection[str]) -> int:
+        return self.people(rows, trials) + self.stood_in_for(rows, trials)
 
     def epoch(self, analysis: str) -> str:
         """Commits to an analysis's trials and each one's data. With it, all noise is drawn afresh.

@@ -22,6 +22,7 @@ from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.repeated import MOST_VISITS
+from trialweave_protocol.outcomes.scales import Scale
 from trialweave_protocol.regression_models import (
     Family,
     Measure,
@@ -425,6 +426,10 @@ class CohortDefinition(Wire):
     @property
     def kind(self) -> OutcomeKind:
         return KINDS[self.outcome.type if self.outcome else "continuous"]
+
+    @property
+    def scale(self) -> Scale:
+        return self.kind.scale(self)
 
     @property
     def definition(self) -> str:

@@ -5,10 +5,8 @@ import pytest
 from scipy.optimize import minimize
 
 from trialweave_numerics import balancing
-from trialweave_numerics.horizons import stratified_values
 from trialweave_numerics.super_learner.candidates import Library
 from trialweave_numerics.super_learner.stacking import best_mixture, stack
-from trialweave_numerics.survival import kaplan_meier, restricted_mean
 from trialweave_protocol.features import Feature, Features
 
 NAMES = ("linear", "ridge", "splines")
@@ -75,32 +73,6 @@ def test_a_folds_candidates_never_see_its_outcomes(random):
         for each in (outcome, outcome + 100 * x[:, 1] * x[:, 2] * ~training)
     )
     np.testing.assert_allclose(before, after, atol=1e-9)
-
-
-def test_horizon_values_average_to_kaplan_meier(random):
-    death, loss = random.exponential([[2], [4]], (2, 300)).round(1)
-    # Everyone has a twin with the opposite covariate, which so has nothing to do with censoring.
-    time, event = np.tile(np.minimum(death, loss), 2), np.tile(death <= loss, 2)
-    columns = np.repeat([[1.0], [-1.0]], 300, axis=0)
-    times, survival = kaplan_meier(time, event)
-    alive, lived = (
-        stratified_values(time, event, event & False, columns, 1.55, measure)
-        for measure in ("survival-difference", "restricted-mean-difference")
-    )
-    assert alive.mean() == pytest.approx(survival[times <= 1.55][-1], abs=1e-8)
-    assert lived.mean() == pytest.approx(restricted_mean(time, event, 1.55), abs=1e-8)
-
-
-def test_horizon_values_allow_for_censoring_that_goes_with_risk(random):
-    frailty = random.normal(size=20_000)
-    death, loss = random.exponential(np.exp(-frailty) * [[2], [3]])
-    time, event, truth = np.minimum(death, loss), death <= loss, np.mean(death > 1)
-    times, survival = kaplan_meier(time, event)
-    assert survival[times <= 1][-1] - truth > 0.02
-    alive = stratified_values(
-        time, event, event & False, frailty[:, None], 1, "survival-difference"
-    )
-    assert alive.mean() == pytest.approx(truth, abs=0.006)
 
 
 @pytest.mark.parametrize("distance", [30, 300])

@@ -11,6 +11,7 @@ from scipy.special import stdtr, stdtrit
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
+from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
@@ -96,8 +97,17 @@ class AnalysisResult(Wire):
     trials: Mapping[str, TrialResult]
 
 
-def difference_measure(rows: CohortDefinition) -> str:
-    return "risk-difference" if rows.binary else "mean-difference"
+class DifferenceResult(AnalysisResult):
+    """Of a method that takes each person's outcome as one number."""
+
+    horizon: float | None = None
+    # Beside `n`, about how many of the trials' people lack the outcome, and count all the same.
+    n_without_outcome: int = 0
+
+
+def scale_fields(record: Record, permit: Permit) -> dict[str, Any]:
+    more = record.roster.stood_in_for(permit.rows, record.roster.answering(permit))
+    return {"horizon": permit.rows.model.horizon, "n_without_outcome": more}
 
 
 def grouped(notes: Iterable[tuple[str, str]]) -> list[str]:

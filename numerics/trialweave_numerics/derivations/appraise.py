@@ -82,9 +82,7 @@ def sum_groups(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     first, overviews = record.permit(SumLines), record.roster.answering(permit).values()
     request = derive(record, first)
     controls = [
-        each.means[0] if each.means else each.events[0] / max(each.people[0], 1)
-        for each in overviews
-        if each.large
+        permit.rows.kind.levels(permit.rows, each).means[0] for each in overviews if each.large
     ]
     return {name: getattr(request, name) for name in request.derived} | {
         "centre": float(np.median(controls)) if controls else 0.0,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trialweave_numerics.derivations.describe import outcome_sd, public_axes, smaller_arm
+from trialweave_numerics.derivations.describe import outcome_sd, public_axes, smaller_arm, weighting
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.permits import Permit
@@ -19,10 +19,9 @@ def sum_average(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 
 
 def outcome_part(record: Record, permit: Permit) -> float:
-    """One event, or two standard deviations."""
-    if permit.rows.kind.has_events:
-        return 1.0
-    sd = outcome_sd(record.roster.answering(permit).values())
+    """One event, or two standard deviations, times the people that an outcome stands for."""
+    overviews = record.roster.answering(permit).values()
+    sd = outcome_sd(permit.rows, overviews)
     if sd is None:
         raise Refusal(Code.TOO_SMALL, "no trial is large enough to give the outcome's scale")
-    return 2 * sd
+    return 2 * sd * weighting(overviews)

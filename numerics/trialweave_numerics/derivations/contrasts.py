@@ -7,7 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from trialweave_numerics.derivations.describe import outcome_sd, smaller_arm
+from trialweave_numerics.derivations.describe import (
+    outcome_centre,
+    outcome_sd,
+    smaller_arm,
+    weighting,
+)
 from trialweave_numerics.derivations.observational import sources_of
 from trialweave_numerics.fusion.allowance import TYPICAL_LENGTH, Allowance, allowance_of
 from trialweave_numerics.fusion.designs import Comparison, Design, comparison_of, design_of
@@ -139,21 +144,22 @@ def _scales(sources: Sources, source: Source) -> Scales:
     """The trials' come from the trials, where any is large enough to have released one."""
     own = [each for each in source.overviews.values() if each.large]
     told = own or list(sources.observational.overviews.values())
-    if source.rows.kind.has_events:
-        means = [sum(each.events) / max(sum(each.people), 1) for each in told]
-        sd, part, longest = 0.5, 1.0, LONGEST_IF_BORROWED
+    rows, weight = source.rows, weighting(source.overviews.values())
+    sd = outcome_sd(rows, own) or max(rows.kind.levels(rows, told[0]).sds) or 1.0
+    if part := rows.scale.part:
+        # A weighted residual can be longer than the outcome's whole range.
+        weighted = rows.model.horizon or any(e.weighting() > 1 for e in source.overviews.values())
+        longest = LONGEST_RESIDUAL if weighted else LONGEST_IF_BORROWED
     else:
-        means = [np.average(each.means, weights=np.maximum(each.people, 1e-9)) for each in told]
-        sd = outcome_sd(own) or max(told[0].sds) or 1.0
         part = 2 * float(np.clip(sources.models.residuals.sds[0] or sd, sd / 2 if own else sd, sd))
         longest = (
             max(LONGEST_RESIDUAL, math.sqrt(source.people) / 3) if own else LONGEST_IF_BORROWED
         )
     clusters = sum(sum(each.clusters) for each in source.overviews.values())
     return Scales(
-        centre=float(np.median(means)),
+        centre=outcome_centre(rows, told),
         sd=sd,
-        part=part,
+        part=part * weight,
         smaller_arm=smaller_arm(source.overviews.values()),
         cluster_size=max(source.people / clusters, 1) if clusters > 0 else 1,
         limit=longest * sd / part if source.policy.guarded else None,

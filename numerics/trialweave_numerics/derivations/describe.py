@@ -10,6 +10,7 @@ from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
+from trialweave_protocol.variables import CohortDefinition
 
 
 def public_axes(record: Record, described: Permit | None = None) -> tuple[Axis, ...]:
@@ -19,10 +20,29 @@ def public_axes(record: Record, described: Permit | None = None) -> tuple[Axis, 
     return pool_axes(tuple(answers.values()), tuple(described.rows.levels))
 
 
-def outcome_sd(overviews: Iterable[Overview]) -> float | None:
-    """A measurement's typical SD within arms: the upper median, which one trial cannot shrink."""
-    sds = sorted(float(np.sqrt(np.mean(np.square(each.sds)))) for each in overviews if each.sds)
+def outcome_sd(rows: CohortDefinition, overviews: Iterable[Overview]) -> float | None:
+    """The typical SD within arms: the upper median, which one trial cannot shrink."""
+    if part := rows.scale.part:
+        return part / 2
+    levels = (rows.kind.levels(rows, each) for each in overviews if each.large)
+    sds = sorted(float(np.sqrt(np.mean(np.square(each.sds)))) for each in levels)
     return (sds[len(sds) // 2] or 1.0) if sds else None
+
+
+def outcome_centre(rows: CohortDefinition, overviews: Iterable[Overview]) -> float:
+    """The median of the large trials' means."""
+    means = [
+        np.average(rows.kind.levels(rows, each).means, weights=np.maximum(each.people, 1e-9))
+        for each in overviews
+        if each.large
+    ]
+    return float(np.median(means or 0))
+
+
+def weighting(overviews: Iterable[Overview]) -> float:
+    """How many people each outcome stands for in the typical trial: the upper median."""
+    weights = sorted(each.weighting() for each in overviews) or [1.0]
+    return weights[len(weights) // 2]
 
 
 def smaller_arm(overviews: Iterable[Overview]) -> float:

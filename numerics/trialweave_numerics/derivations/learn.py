@@ -27,7 +27,7 @@ def fit_pooled(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 
 def borrow(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     part = outcome_part(record, record.permit(FitEffect))
-    limit = 1.0 if permit.rows.binary else LARGEST_EFFECT * part
+    limit = min(permit.rows.scale.bound, LARGEST_EFFECT * part)
     return {"axes": public_axes(record), "models": local_models(record), "limit": limit}
 
 

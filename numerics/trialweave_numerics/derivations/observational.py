@@ -30,7 +30,7 @@ def fit_observational(record: Record, permit: Permit, step: int) -> dict[str, An
     units = min(max(allowance_of(record).own.columns // 2 - 1, 1), MOST_HIDDEN_UNITS)
     return {
         "axes": public_axes(record, record.permit(Describe, permit.rows)),
-        "sizes": sizes,
+        "sizes": overview.everyone(),
         "hidden_units": units if permit.settings["network"] else 0,
         "two_arms": min(sizes) >= record.roster.policy(permit).smallest_arm,
     }

@@ -15,11 +15,13 @@ from trialweave_numerics.hierarchical.looks import (
     from_coefficients,
     moments_of,
 )
+from trialweave_numerics.pseudo_outcomes.released import Inflation
 from trialweave_numerics.regression import expit
 from trialweave_numerics.scores import largest_contrast, largest_residual
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.models import PortableModel
+from trialweave_protocol.operations.losses import Losses
 from trialweave_protocol.operations.surfaces import OwnFit
 from trialweave_protocol.wire import Floats
 
@@ -63,6 +65,8 @@ class Trial:
     level_from_average: bool = False
     spread: float = 1.0  # of its residuals, relative to the other trials'
     gap: Model = field(default_factory=Model)
+    losses: Losses | None = None
+    inflation: Inflation | None = None  # by those losses, at its made-up people
 
     @cached_property
     def contrast_variance(self) -> Floats:
@@ -148,6 +152,10 @@ class Crowd:
         self.chance = self._gather([trial.chance for trial in trials])
         self.contrast_variance = self._gather([trial.contrast_variance for trial in trials])
         self.spread = np.repeat([trial.spread for trial in trials], self.counts)
+        inflations = [each.inflation or np.ones((2, len(each.chance))) for each in trials]
+        self.inflation = Inflation(
+            *(self._gather([each[j] for each in inflations]) for j in (0, 1))
+        )
         self.follow(Model())
 
     def follow(self, shared: Model) -> None:
@@ -163,6 +171,8 @@ class Crowd:
             self.relative = risk_scale(prognosis)
             self.slope = self.variance = np.maximum(self.relative / 4, 1e-3)
             self.unit = largest_residual(expit(prognosis), self.relative * effect, self.chance)
+        self.variance = self.variance * self.inflation.variance
+        self.unit = self.unit * self.inflation.unit
 
     def mean_gap(self, contrasted: bool) -> Function:
         mean = Function()

@@ -73,7 +73,9 @@ def _columns(setting: Setting) -> tuple[int, ...]:
     features = range(terms, terms + len(setting.features.listed) * bool(setting.recipe.learners))
     common = [term for term in setting.order if not rare[term]]
     wanted = [*common, *features, *(term for term in setting.order if rare[term])]
-    room = (int(setting.people[0]) // PEOPLE_PER_COLUMN + OVERALL_FIGURES) // 2 - 1
+    rows, roster = setting.comparison.rows, setting.record.roster
+    seen = roster.people(rows, setting.trials) / max(roster.everyone(rows, setting.trials), 1)
+    room = (int(setting.people[0] * seen) // PEOPLE_PER_COLUMN + OVERALL_FIGURES) // 2 - 1
     if not setting.guarded:
         room = max(room, len(common))
     return (0, *sorted(1 + each for each in wanted[:room]))
@@ -118,8 +120,7 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
         found = found.clip(-_LARGEST * limits, _LARGEST * limits)
     length = (found - current) @ information @ (found - current) / dispersion
     coefficients = (start + found).reshape(2, width).T
-    rows = setting.comparison.rows
-    events = rows.kind.has_events and rows.measure != "restricted-mean-difference"
+    events = setting.comparison.rows.scale.binary
     tolerance = _SETTLED if exact else _NEARLY_SETTLED
     return Fitted(
         models.model_copy(update={"coefficients": coefficients}),

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trialweave_numerics.derivations.describe import outcome_sd
+from trialweave_numerics.derivations.describe import outcome_sd, weighting
 from trialweave_numerics.transport.populations import Comparison, Population, categories_of
 from trialweave_protocol.features import Feature, Features
-from trialweave_protocol.layout import pseudo_range
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.base import Request, TotalRequest
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
@@ -73,7 +72,7 @@ class Setting:
         """Why some large trials, or sites of the target, cannot be used."""
         reasons, least = {}, SURELY_SOMEONE if self.guarded else 1
         for name, summary in self.summaries(of_target).items():
-            arms = self._overviews(of_target)[name].analysed(self.guarded)
+            arms = self._overviews(of_target)[name].everyone(self.guarded)
             if max(summary.missing) >= max(0.9 * sum(arms) - least + 1, 0.6 * sum(arms)):
                 reasons[name] = NOT_COLLECTED
         return reasons
@@ -88,7 +87,7 @@ class Setting:
 
     @cached_property
     def large(self) -> dict[str, int]:
-        sizes = {name: sum(each.analysed(self.guarded)) for name, each in self.trials.items()}
+        sizes = {name: sum(each.everyone(self.guarded)) for name, each in self.trials.items()}
         return {name: sizes[name] for name in self.summaries() if name in sizes}
 
     @cached_property
@@ -113,7 +112,7 @@ class Setting:
     def people(self) -> tuple[float, float]:
         """About how many there are in the trials, and in the target."""
         comparison = self.comparison
-        sizes = self.record.roster.people(comparison.rows, self.trials), comparison.target.n
+        sizes = self.record.roster.everyone(comparison.rows, self.trials), comparison.target.n
         if self.within is None:
             return sizes
         own = [each.means[self.fixed] for each in (comparison.trials, comparison.target)]
@@ -170,7 +169,9 @@ class Setting:
     @cached_property
     def shared(self) -> dict[str, Any]:
         """The fields that all the sums over the trials have."""
-        sizes = np.sum([each.people for each in self.trials.values()], axis=0).clip(1)
+        sizes = np.sum([each.everyone(self.guarded) for each in self.trials.values()], axis=0).clip(
+            1
+        )
         sites = self._target_sites
         mean = np.average([m for *_, m, _ in sites], weights=[s[1] for s in sites]) if sites else 1
         return {
@@ -189,14 +190,16 @@ class Setting:
     def outcome(self) -> tuple[float, float]:
         """Its usual value and one person's part. NaN where nothing public gives a scale."""
         rows, large = self.comparison.rows, [self.trials[name] for name in self.large]
-        if rows.model.horizon:
-            return pseudo_range(rows) / 2, pseudo_range(rows)
-        if rows.kind.has_events:
+        scale, weight = rows.scale, weighting(self.trials.values())
+        if rows.binary:
             events = sum(sum(each.events) for each in large)
-            return float(np.clip((events + 1) / (sum(self.large.values()) + 2), 1e-3, 0.999)), 1.0
-        if large:
-            middle = float(np.median([np.mean(each.means) for each in large]))
-            return middle, 2 * (outcome_sd(large) or 1.0)
+            people = sum(sum(each.analysed(self.guarded)) for each in large)
+            return float(np.clip((events + 1) / (people + 2), 1e-3, 0.999)), weight
+        if large and not scale.part:
+            middle = np.median([np.mean(rows.kind.levels(rows, each).means) for each in large])
+            return float(middle), 2 * (outcome_sd(rows, large) or 1.0) * weight
+        if scale.bounded:
+            return sum(scale.limits) / 2, scale.bound * weight
         assert rows.outcome
         stated = rows.outcome.range
         ends = rows.outcome.clip or (stated and (stated.min, stated.max)) or (None, None)

@@ -41,6 +41,8 @@ class Request(Wire, Generic[Answer]):
     discloses: ClassVar[str]  # for the steward, in plain words
     briefly: ClassVar[str] = ""  # the same in a line
     one_arm_answers: ClassVar[bool] = False  # in the clear, which only `open` allows
+    # Whether it reads all who were randomised. A fixed request then gets their pseudo-outcomes.
+    of_everyone: ClassVar[bool] = False
 
     rows: CohortDefinition
     masked: bool = False  # the route of a sum: from each trial in the clear, or one total for all

@@ -35,6 +35,7 @@ class Describe(FixedRequest[Marginals]):
     briefly = "How each covariate is distributed"
     answer = Marginals
     portion = 0.0
+    of_everyone = True
     discloses = (
         "For each covariate, blurred numbers of people who lack it, who have each level, or who "
         "lie below and at some round points; and a number's blurred mean and standard deviation. "
@@ -55,6 +56,7 @@ class OnAxes(FixedRequest[Answer], Generic[Answer]):
 
     derived: ClassVar[tuple[str, ...]] = ("axes",)
     follows: ClassVar[tuple[str, ...]] = (Describe.operation,)
+    of_everyone = True
 
     axes: tuple[Axis, ...]
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, mode
 
 from trialweave_protocol.bases import MOST_TERMS, Term
 from trialweave_protocol.operations.base import MOST_TRIALS, SteeredRequest
+from trialweave_protocol.operations.losses import LATEST, Losses
 from trialweave_protocol.wire import Wire
 
 MOST_COLUMNS = 600
@@ -29,12 +30,14 @@ class Fitted(Wire):
     effect: Coefficients = ()
     allocation: Coefficients = ()  # added to the cohort's chance, which then stays within 0 and 1
     scale: PositiveFloat = 1.0  # of a measurement's residuals
+    losses: Losses | None = None  # a trial's own take the place of the shared ones
 
 
 class Scores(SteeredRequest):
     """A person's vector is their terms × `loadings`, times their residual and any contrast."""
 
     operation = "scores"
+    of_everyone = True
     briefly = "Differentially private totals that the coordinator chooses"
     discloses = (
         "Sums over people of terms of the covariates, times the treatment and the outcome, that "
@@ -65,6 +68,10 @@ class Scores(SteeredRequest):
                 raise ValueError("a coefficient needs a term")
         if any(f.covariate >= len(self.rows.covariates) for term in self.terms for f in term):
             raise ValueError("a term needs a covariate")
+        hazards = [fit.losses.hazard for fit in (self.shared, *self.own.values()) if fit.losses]
+        factors = (factor for hazard in hazards for term in hazard.terms for factor in term)
+        if any(factor.covariate > len(self.rows.covariates) + LATEST for factor in factors):
+            raise ValueError("a term of the losses needs a covariate")
         return self
 
     @property

@@ -20,6 +20,7 @@ DISCLOSES = (
 )
 # A blurred count of nobody reaches this about once in 5,000 times.
 SURELY_SOMEONE = 4
+FEWEST_TO_STAND_IN = 3  # people with the outcome, for those of their arm who lack it
 
 
 class Overview(Wire):
@@ -30,6 +31,7 @@ class Overview(Wire):
     exact: bool  # whether `people` and `clusters` are, as they are without a cohort filter
     incomplete: tuple[int, ...] = ()  # of those people, the ones who lack a needed covariate
     lost: tuple[int, ...] = ()  # randomised, but with no outcome
+    unobserved: tuple[int, ...] | None = None  # of those, the ones that can be used, if not all
     clusters: tuple[int, ...] = ()
     strata: tuple[tuple[int, ...], ...] = ()  # in no meaningful order, and only the larger ones
     large: bool = False  # whether it may answer in the clear. If not, what follows is empty
@@ -49,6 +51,28 @@ class Overview(Wire):
         least = SURELY_SOMEONE if guarded else 0
         gone = self.incomplete or (0,) * len(self.people)
         return tuple(max(n - m * (m >= least), 0) for n, m in zip(self.people, gone, strict=True))
+
+    def restored(self, guarded: bool = True) -> tuple[int, ...]:
+        """The arms in which people who lack the outcome are given a pseudo-outcome."""
+        enough = (arm for arm, n in enumerate(self.analysed(guarded)) if n >= FEWEST_TO_STAND_IN)
+        return tuple(enough) if self.lost and self.unobserved != () else ()
+
+    def stood_in_for(self, guarded: bool = True) -> tuple[int, ...]:
+        """By arm, how many such people there are."""
+        counts, restored = self.unobserved or self.lost, self.restored(guarded)
+        return tuple(counts[arm] if arm in restored else 0 for arm in range(len(self.people)))
+
+    def everyone(self, guarded: bool = True) -> tuple[int, ...]:
+        """By arm, the people who have an outcome or a pseudo-outcome."""
+        more = self.stood_in_for(guarded)
+        any_ = evident(more, guarded) > 0
+        return tuple(
+            n + max(m, 0) * any_ for n, m in zip(self.analysed(guarded), more, strict=True)
+        )
+
+    def weighting(self, guarded: bool = True) -> float:
+        """How many of them each person with an outcome stands for."""
+        return max(sum(self.everyone(guarded)) / max(sum(self.analysed(guarded)), 1), 1)
 
 
 def evident(counts: Iterable[int], guarded: bool = True) -> int:

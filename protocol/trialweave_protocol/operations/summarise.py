@@ -32,6 +32,7 @@ class Summarise(FixedRequest[Summary]):
     operation = "summarise"
     briefly = "The covariates' means and counts"
     answer = Summary
+    of_everyone = True
     portion = 0.0
     discloses = (
         "Blurred: each number's mean and standard deviation, and how many people are not at its "
@@ -101,6 +102,7 @@ class Recipe(Wire):
 class PopulationTotal(TotalRequest):
     """A sum over the trials' people or the target's, or over one subgroup of them."""
 
+    of_everyone = True
     recipe: Recipe
     within: Level | None = None
 

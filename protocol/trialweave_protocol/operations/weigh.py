@@ -207,6 +207,7 @@ class WeighAlone(FixedRequest[Alone]):
     operation = "weigh-alone"
     briefly = "Each arm's mean outcome, plain and weighted to the target"
     answer = Alone
+    of_everyone = True
     derived = ("features", "target_means")
     follows = ("summarise",)
     portion = 0.4

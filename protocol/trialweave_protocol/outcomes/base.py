@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trialweave_protocol.missing import MissingOutcomes
+from trialweave_protocol.outcomes.scales import Levels, People, Scale
 from trialweave_protocol.regression_models import Family, Measure
 from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import Outcome
+    from trialweave_protocol.operations.standing import Overview
+    from trialweave_protocol.variables import CohortDefinition, Outcome
 
 
 class OutcomeKind(ABC):
@@ -63,3 +65,24 @@ class OutcomeKind(ABC):
     @abstractmethod
     def person_part(self, summands: Floats) -> float:
         """How far one person moves that total."""
+
+    def differences(self, outcome: "Outcome") -> tuple[Measure, ...]:
+        """The measures on which it can be one number for each person, the default first."""
+        return (self.difference,)
+
+    def scale(self, rows: "CohortDefinition") -> Scale:
+        """Of that number."""
+        return Scale(self.difference)
+
+    def score(self, people: People) -> Floats:
+        """That number, from each person's own row. It counts only for those who were not lost."""
+        return people.outcome
+
+    def levels(self, rows: "CohortDefinition", overview: "Overview") -> Levels:
+        """Of that number in a large trial. They set the size of noise, and starting points."""
+        scale = self.scale(rows)
+        if not (self.has_events and scale.part):
+            return Levels(overview.means, overview.sds)
+        risks = (e / max(n, 1) for e, n in zip(overview.events, overview.people, strict=True))
+        means = tuple(scale.event_free + scale.sign * scale.part * risk for risk in risks)
+        return Levels(means, (scale.part / 2,) * len(means))

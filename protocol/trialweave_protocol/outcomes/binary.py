@@ -1,11 +1,15 @@
 """An event that happened or did not."""
 
 from types import MappingProxyType
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.base import OutcomeKind
+from trialweave_protocol.outcomes.scales import Scale
 from trialweave_protocol.wire import Flags, Floats
+
+if TYPE_CHECKING:
+    from trialweave_protocol.variables import CohortDefinition
 
 
 class Binary(OutcomeKind):
@@ -25,3 +29,6 @@ class Binary(OutcomeKind):
 
     def person_part(self, summands: Floats) -> float:
         return 1.0
+
+    def scale(self, rows: "CohortDefinition") -> Scale:
+        return Scale(self.difference, (0, 1), part=1.0, binary=True)

@@ -1,10 +1,17 @@
 """The time to an event, which may be censored."""
 
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from trialweave_protocol.outcomes.base import OutcomeKind
-from trialweave_protocol.regression_models import AT_A_HORIZON
+from trialweave_protocol.outcomes.scales import People, Scale
+from trialweave_protocol.regression_models import AT_A_HORIZON, Measure
 from trialweave_protocol.wire import Flags, Floats
+
+if TYPE_CHECKING:
+    from trialweave_protocol.variables import CohortDefinition, Outcome
+
+_INCIDENCE: Measure = "cumulative-incidence-difference"
 
 
 class Survival(OutcomeKind):
@@ -20,3 +27,21 @@ class Survival(OutcomeKind):
 
     def person_part(self, summands: Floats) -> float:
         return 1.0
+
+    def differences(self, outcome: "Outcome") -> tuple[Measure, ...]:
+        return tuple(dict.fromkeys([*[_INCIDENCE] * bool(outcome.competing), *AT_A_HORIZON]))
+
+    def scale(self, rows: "CohortDefinition") -> Scale:
+        """A part that was taken from the rows would date a lone event."""
+        horizon = rows.model.horizon or 1.0
+        if rows.measure == "restricted-mean-difference":
+            return Scale(rows.measure, (0, horizon), part=horizon / 2, sign=-1)
+        if rows.measure == "survival-difference":
+            return Scale(rows.measure, (0, 1), part=1.0, binary=True, sign=-1)
+        return Scale(_INCIDENCE, (0, 1), part=1.0, binary=True)
+
+    def score(self, people: People) -> Floats:
+        """Times are cut at the horizon. To survive is to have neither kind of event."""
+        if not (scale := self.scale(people.rows)).binary:
+            return people.outcome
+        return 1.0 * (people.event if scale.sign > 0 else ~(people.event | people.competing))

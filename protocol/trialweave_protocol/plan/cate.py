@@ -16,10 +16,12 @@ from trialweave_protocol.operations.learn import (
     FitPooled,
     Learner,
 )
+from trialweave_protocol.operations.losses import FitLosses
 from trialweave_protocol.operations.scores import Scores
 from trialweave_protocol.operations.surfaces import FitOwn, SumModeration
 from trialweave_protocol.permits import Permit, Sites
-from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.plan.base import Names, Variables
+from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.variables import CohortDefinition
 
 Aggregation = Literal[
@@ -43,7 +45,7 @@ _HIERARCHICAL_ROUNDS = 6
 _DIAGNOSTIC_ROUNDS = 2
 
 
-class Cate(Options):
+class Cate(Differences):
     searches_covariates = True
 
     method: Literal["cate"]
@@ -119,7 +121,7 @@ class Cate(Options):
         return max(rounds, _DIAGNOSTIC_ROUNDS * self.diagnostics)
 
     def rows(self, plan: Variables) -> CohortDefinition:
-        return self._rows(plan, self.covariates)
+        return self._scored_rows(plan, self.covariates)
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         where: dict[str, Any] = {
@@ -158,4 +160,4 @@ class Cate(Options):
         fixed = [Permit.of(FitOwn, **where), Permit.of(SumModeration, masked=True, **where)]
         # Two totals are for the prognosis and three for the effect. Then come the deviations.
         steered = [Permit.of(Scores, masked=True, calls=5, **where), Permit.of(Scores, **where)]
-        return fixed if self.cluster else fixed + steered
+        return fixed if self.cluster else [*fixed, Permit.of(FitLosses, **where), *steered]

@@ -8,7 +8,8 @@ from trialweave_protocol.operations.contrasts import Contrast, ContrastBriefly
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.observational import FitObservational, ProposeModifiers
 from trialweave_protocol.permits import Permit, Sites
-from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.plan.base import Names, Variables
+from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.sections import suggest
 from trialweave_protocol.variables import CohortDefinition
 
@@ -31,7 +32,7 @@ _OWN_KEYS: dict[str, Estimator] = {
 _UNCLUSTERED = ("propensity-strata", "cornet")
 
 
-class Fusion(Options):
+class Fusion(Differences):
     searches_covariates = True
 
     method: Literal["fusion"]
@@ -109,7 +110,7 @@ class Fusion(Options):
                     f"{name!r} in bias_varies_with is no moderator or confounder; "
                     + suggest(name, names)
                 )
-        return self._rows(plan, names)
+        return self._scored_rows(plan, names)
 
     def observational_rows(self, plan: Variables) -> CohortDefinition:
         """The plan's chance of treatment, strata and randomised unit belong to the trials alone."""

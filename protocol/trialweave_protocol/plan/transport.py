@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from trialweave_protocol.missing import MissingCovariates
 from trialweave_protocol.operations.membership import Tally, Tilt
@@ -20,20 +20,11 @@ from trialweave_protocol.operations.summarise import (
 )
 from trialweave_protocol.operations.weigh import AverageArms, FitArms, Weigh, WeighAlone
 from trialweave_protocol.permits import Permit, Sites
-from trialweave_protocol.plan.base import Names, Options, Variables
-from trialweave_protocol.plan.published import AnySpelling
+from trialweave_protocol.plan.base import Names, Variables
+from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
-from trialweave_protocol.regression_models import AT_A_HORIZON
 from trialweave_protocol.sections import OneOrMore, spelt, suggest
 from trialweave_protocol.variables import CohortDefinition
-
-Measure = Literal[
-    "mean-difference",
-    "risk-difference",
-    "survival-difference",
-    "restricted-mean-difference",
-    "cumulative-incidence-difference",
-]
 
 # These need neither scikit-learn's import nor a compiler, each of which outlasts the analysis.
 DEFAULT_LEARNERS: tuple[Candidate, ...] = ("linear", "ridge", "splines")
@@ -48,10 +39,10 @@ _MissingCovariates = Annotated[
 ]
 
 
-class Transport(Options):
+class Transport(Differences):
     """The trials' effect, carried to another population."""
 
-    outcome_types = ("continuous", "binary", "survival", "repeated")
+    preferred = "survival-difference"
     covariate_handlings = get_args(MissingCovariates)
 
     method: Literal["transport"]
@@ -78,12 +69,6 @@ class Transport(Options):
     )
     subgroups: Names = Field(
         default=(), description="Categories within whose levels the effect is also given."
-    )
-    measure: Annotated[Measure, AnySpelling] | None = Field(
-        default=None, description="For survival, which difference at the horizon."
-    )
-    horizon: PositiveFloat | None = Field(
-        default=None, description="The time at which survival is compared."
     )
 
     @model_validator(mode="after")
@@ -168,7 +153,7 @@ class Transport(Options):
             names = tuple(self.table.covariates) if names is None else names
         if names is not None:
             names = tuple(dict.fromkeys(names + self.subgroups))
-        rows = self._rows(plan, names, moderators=self.subgroups, horizon=self.horizon)
+        rows = self._scored_rows(plan, names, self.subgroups)
         if not rows.covariates:
             raise ValueError("transport needs at least one covariate; add it to [covariates]")
         categories = [name for name, each in rows.covariates.items() if each.levels]
@@ -179,24 +164,7 @@ class Transport(Options):
             )
         if self.table:
             self.table.moments(rows.covariates)
-        measure = self.measure_of(rows)
-        if not self.horizon:
-            return rows
-        return rows.model_copy(update={"model": rows.model.model_copy(update={"measure": measure})})
-
-    def measure_of(self, rows: CohortDefinition) -> str:
-        """The name of the difference that is estimated. A ratio is given beside it."""
-        if rows.survival and self.horizon is None:
-            raise ValueError("a survival outcome needs `horizon`, in the outcome's unit of time")
-        offered = ["risk-difference" if rows.binary else "mean-difference"]
-        if rows.survival:
-            first = (
-                "cumulative-incidence" if rows.outcome and rows.outcome.competing else "survival"
-            )
-            offered = list(dict.fromkeys([f"{first}-difference", *AT_A_HORIZON]))
-        if self.measure not in (None, *offered):
-            raise ValueError(f"this outcome's measure is {' or '.join(map(repr, offered))}")
-        return self.measure or offered[0]
+        return rows
 
     def target_rows(self, plan: Variables) -> CohortDefinition:
         rows = self.rows(plan)

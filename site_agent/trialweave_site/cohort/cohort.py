@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from trialweave_numerics.samples import Sample
+from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.outcomes.curves import horizon_values
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -60,6 +61,13 @@ class Cohort:
     # Those who were randomised but lack the outcome, which is NaN for them. None if there are none,
     # or if the plan ignores them. Their clusters and strata are numbered as the cohort's are.
     unobserved: "Cohort | None" = None
+    # These two follow from its overview: the arms whose `unobserved` get a pseudo-outcome, and how
+    # many people each one with an outcome then stands for.
+    restored: tuple[int, ...] = ()
+    weighting: float = 1.0
+    recorded: "Cohort | None" = (
+        None  # where `outcome` holds pseudo-outcomes, the people before that
+    )
     memory: dict[Hashable, Any] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
@@ -85,7 +93,9 @@ class Cohort:
             # Column by column, so that each one's values stay together.
             places = np.flatnonzero(kept) if kept.dtype == bool else kept
             covariates = self.covariates.T.take(places, axis=1).T
-        return replace(self, covariates=covariates, unobserved=None, memory={}, **each)
+        return replace(
+            self, covariates=covariates, unobserved=None, recorded=None, memory={}, **each
+        )
 
     def randomised(self) -> "Cohort":
         """These people, and after them the `unobserved`."""
@@ -96,6 +106,18 @@ class Cohort:
             for name in (*self._per_person, "covariates")
         }
         return replace(self, unobserved=None, memory={}, **joined)
+
+    def everyone(self) -> "Cohort":
+        """With the `unobserved` of the `restored` arms, all in the order of their lots."""
+        if not self.unobserved:
+            return self
+        return replace(self.remember(_everyone), trial=self.trial, room=self.room)
+
+    def places_in_everyone(self) -> Integers:
+        """Of those people, among the `randomised`."""
+        whole = self.randomised()
+        order = np.argsort(whole.lot, kind="stable")
+        return order[(whole.observed | np.isin(whole.arm, self.restored))[order]]
 
     @property
     def observed(self) -> Flags:
@@ -132,6 +154,11 @@ class Cohort:
         """What each person adds to their arm's total of the outcome."""
         return self.rows.kind.summand(self.outcome, self.event)
 
+    def part_in(self, values: Floats) -> float:
+        """How far one person moves a sum of these pseudo-outcomes, or of their residuals."""
+        part = self.rows.scale.part
+        return part * self.weighting if part else person_part(values)
+
     @property
     def seed(self) -> int:
         """For a learner's random choices. It follows from everyone's rows, so not for steering."""
@@ -161,6 +188,12 @@ class Cohort:
 
     def sample(self) -> Sample:
         return Sample(self.covariates, self.rows.levels, self.treatment, self.outcome, self.chance)
+
+
+def _everyone(cohort: Cohort) -> Cohort:
+    people = cohort.randomised().take(cohort.places_in_everyone())
+    starts = np.diff(people.cluster, prepend=people.cluster[:1]) != 0
+    return replace(people, cluster=np.cumsum(starts))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from importlib import import_module
 from threading import Lock
 from typing import Any
 
-from trialweave_protocol.operations import function_name, module_name
+from trialweave_protocol.operations import function_name, module_name, requests
+from trialweave_protocol.operations.base import FixedRequest
 
 _IMPORTING = Lock()  # simulated sites share a process, and must not see a half-imported library
 
@@ -21,4 +22,10 @@ def module_of(operation: str) -> str:
 
 def computation(operation: str) -> Callable[..., Any]:
     with _IMPORTING:
-        return getattr(import_module(module_of(operation)), function_name(operation))
+        compute = getattr(import_module(module_of(operation)), function_name(operation))
+        kind = requests()[operation]
+        if not (kind.of_everyone and issubclass(kind, FixedRequest) and kind.portion):
+            return compute
+        from trialweave_site.cohort.pseudo_outcomes import scored
+
+    return lambda request, cohort: compute(request, scored(cohort))

@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 
-from trialweave_numerics.horizons import stratified_values
 from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.membership import Ratio
@@ -41,15 +40,8 @@ class People:
         if key != features.digest():
             design = _filled(features.design(cohort.columns()), 1 + len(features.centres))
             cohort.memory[People] = features.digest(), design
-        outcome = cohort.outcome
-        if horizon := cohort.rows.model.horizon:
-            key = stratified_values, features.digest(exclude={"listed"})
-            if key not in cohort.memory:
-                terms = design[:, 1 : 1 + len(features.centres)]
-                cohort.memory[key] = _at_horizon(cohort, terms, horizon)
-            outcome = cohort.memory[key]
         own = cohort if kept.all() else cohort.take(kept)
-        return cls(own, kept, take_rows(design, kept), outcome[kept])
+        return cls(own, kept, take_rows(design, kept), cohort.outcome[kept])
 
     @classmethod
     def asked(cls, request: PopulationTotal, cohort: Cohort) -> Self | None:
@@ -130,11 +122,3 @@ def _filled(design: Floats, lines: int) -> Floats:
         blanks = np.ix_(lacking, np.array(columns))
         design[blanks] = means[columns] + (unseen - totals / known) @ slopes
     return design
-
-
-def _at_horizon(cohort: Cohort, terms: Floats, horizon: float) -> Floats:
-    values = np.empty(len(cohort))
-    for arm in filter(np.any, (cohort.treated, ~cohort.treated)):
-        own = cohort.outcome[arm], cohort.event[arm], cohort.competing[arm]
-        values[arm] = stratified_values(*own, terms[arm], horizon, cohort.rows.measure)
-    return values

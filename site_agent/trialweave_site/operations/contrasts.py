@@ -89,7 +89,7 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
             predictions = predictions[:, :0]
         given = np.column_stack([predictions, found.chance, groups])
         prognostic, modifiers = outcome_terms(
-            library, cohort.covariates, contrast, outcome, given, cohort.rows.binary
+            library, cohort.covariates, contrast, outcome, given, cohort.rows.scale.bounded
         )
         baseline = with_intercept(given, heights.design(prognostic))
         modifying = with_intercept(predictions[:, 1:], heights.design(modifiers))

@@ -31,14 +31,13 @@ def counted(cohort: Cohort) -> Floats:
 
 def residual_part(cohort: Cohort, sample: Sample) -> float:
     """One event, or one person's part in what the covariates and arm leave of a measurement."""
-    kind = cohort.rows.kind
-    whole = kind.person_part(sample.outcome)
-    if kind.has_events or not can_learn(sample):
+    whole = cohort.part_in(sample.outcome)
+    if cohort.rows.scale.part or not can_learn(sample):
         return whole
     if (key := ("residual part", len(sample.levels))) not in cohort.memory:
         rows = sample.some_rows(PART_ROWS, cohort.seed)
         contrast, outcome = (sample.treatment - sample.propensity)[rows], sample.outcome[rows]
         fit = Smoother.fitted(sample.features()[rows], contrast, outcome, cohort.seed)
-        left = kind.person_part(outcome - fit.held_out_outcome - contrast * fit.held_out_effect)
+        left = cohort.part_in(outcome - fit.held_out_outcome - contrast * fit.held_out_effect)
         cohort.memory[key] = min(max(left, LEAST_PART * whole), whole)
     return float(cohort.memory[key])

@@ -81,7 +81,7 @@ def fit_observational(request: FitObservational, cohort: Cohort) -> Deciding:
         centred,
         outcome,
         heights.design(confounding),
-        cohort.rows.binary,
+        cohort.rows.scale.bounded,
     )
     terms = list(dict.fromkeys([(), *prognostic, *confounding]))
     modifying = heights.design([(), *modifiers])
@@ -120,7 +120,7 @@ def propose_modifiers(request: ProposeModifiers, cohort: Cohort) -> Deciding:
     outcome = cohort.outcome + (yield Shifted(most, part))
     contrast, chance = cohort.treatment - cohort.chance, cohort.chance[:, None]
     prognostic, found = outcome_terms(
-        library, cohort.covariates, contrast, outcome, chance, cohort.rows.binary
+        library, cohort.covariates, contrast, outcome, chance, cohort.rows.scale.bounded
     )
     span = orthonormal(np.hstack([chance, heights.design([(), *prognostic])]))
     outcome = outcome - span @ (outcome @ span)
@@ -135,11 +135,11 @@ def propose_modifiers(request: ProposeModifiers, cohort: Cohort) -> Deciding:
 
 def _residual_part(library: TermLibrary, cohort: Cohort) -> float:
     """Whoever knows the covariates can be kept only from what they leave unexplained."""
-    kind, outcome = cohort.rows.kind, cohort.outcome[SEARCHED]
+    outcome = cohort.outcome[SEARCHED]
     lines = BasisEvaluator(cohort.covariates[SEARCHED]).design([(), *library.lines])
     span = orthonormal(np.column_stack([lines, cohort.treatment[SEARCHED]]))
     return max(
-        kind.person_part(outcome - span @ (outcome @ span)), kind.person_part(cohort.outcome) / 2
+        cohort.part_in(outcome - span @ (outcome @ span)), cohort.part_in(cohort.outcome) / 2
     )
 
 
@@ -201,7 +201,7 @@ def _difference(
 ) -> SmallModel:
     count = len(request.rows.moderators)
     moderators, random = cohort.covariates[:, :count], np.random.default_rng(cohort.seed)
-    library, binary = library_of(request.axes[:count]), cohort.rows.binary
+    library, binary = library_of(request.axes[:count]), cohort.rows.scale.binary
     model = fit_difference(library, moderators, residuals, modifiers, binary, usable, random)
     covariance = model.covariance_root @ model.covariance_root.T
     design = model.basis.evaluate(moderators) * residuals.contrast[:, None]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trialweave_numerics.average_effect import randomised
+from trialweave_numerics.pseudo_outcomes.released import inflation
 from trialweave_numerics.regression import expit
 from trialweave_numerics.scores import largest_contrast, largest_residual, shortened
 from trialweave_numerics.terms.library import BasisEvaluator
@@ -10,6 +11,7 @@ from trialweave_protocol.bases import risk_scale
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.pseudo_outcomes import steered_outcomes
 from trialweave_site.unreleased import Contributions
 
 
@@ -25,10 +27,13 @@ def scores(request: Scores, cohort: Cohort) -> Contributions:
     contrast = (cohort.treatment - chance) * randomised(chance) * randomised(cohort.chance)
     prognosis, effect = value(shared.prognosis + own.prognosis), value(shared.effect + own.effect)
     unit = np.full(len(cohort), shared.scale * own.scale)
-    if request.rows.kind.has_events:
+    if request.rows.scale.binary:
         prognosis, effect = expit(prognosis), risk_scale(prognosis) * effect
         unit = largest_residual(prognosis, effect, chance)
-    residual = (cohort.outcome - prognosis - contrast * effect) / unit
+    losses = own.losses if cohort.trial in request.own else shared.losses
+    outcome = steered_outcomes(cohort, losses, prognosis + contrast * effect)
+    unit = unit * inflation(request.rows, cohort.covariates, losses).unit
+    residual = (outcome - prognosis - contrast * effect) / unit
     inside, residual = np.abs(residual) < request.clip, residual.clip(-request.clip, request.clip)
 
     design = heights.design(request.terms[: len(request.loadings)])

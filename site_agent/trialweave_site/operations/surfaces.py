@@ -15,6 +15,7 @@ from trialweave_numerics.hierarchical.trial_fits import (
     find_terms,
     regress,
 )
+from trialweave_numerics.pseudo_outcomes.nuisances import NOTABLE_LOSS
 from trialweave_numerics.terms.heavy_tails import pulled_in
 from trialweave_numerics.terms.library import (
     BasisEvaluator,
@@ -104,7 +105,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
     beyond = [0.0] * len(CLIPS)
-    if not request.rows.kind.has_events:
+    if not request.rows.scale.bounded:
         sd = np.sqrt(np.mean(residual**2)) + 1e-100
         # Each person counts for one at most, or these would count a few outliers all but exactly.
         excess = [residual / sd - (residual / sd).clip(-clip, clip) for clip in CLIPS]
@@ -128,7 +129,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 
 def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
     """On outcomes that the gate has shifted, so the terms are no exact function of anyone's."""
-    binary = cohort.rows.kind.has_events
+    binary = cohort.rows.scale.bounded
     if (key := (_search, library.axes, most)) not in cohort.memory:
         arms = yield from allocation(library, cohort)
         far = beyond_the_axes(library, cohort.covariates)[:, : 0 if binary else None]
@@ -166,13 +167,14 @@ def _lines(
 
 def _tamed(cohort: Cohort, residual: Floats) -> Floats:
     """A measurement's long tails are pulled in, where that clearly makes effects more precise."""
-    if cohort.rows.kind.has_events or cohort.sizes.min() < FEWEST_TO_TAME:
+    weighted = cohort.weighting > 1 + NOTABLE_LOSS
+    if cohort.rows.scale.bounded or weighted or cohort.sizes.min() < FEWEST_TO_TAME:
         return residual
     return pulled_in(residual, cohort.treatment - cohort.treatment.mean())
 
 
 def _part(cohort: Cohort, residual: Floats) -> float | None:
     """A reader may know what the covariates predict, so the residual is what must be hidden."""
-    if cohort.rows.kind.has_events:
+    if cohort.rows.scale.part:
         return None
     return max(person_part(residual), 0.02 * person_part(cohort.outcome))

@@ -88,6 +88,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     ]
     units = np.array([people.by_cluster(each) for each in influences])
     effects = units @ [-1, 1]
+    assert cohort.recorded is not None
     small = cohort.trial not in request.sizes
     trials = [weights.sum() * (name == cohort.trial) for name in request.sizes]
     sums = Weighed(
@@ -97,7 +98,10 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
         outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),
-        follow_up=cohort.follow_up()[: 4 * request.rows.survival].astype(np.float64) * small,
+        follow_up=cohort.recorded.split()
+        .follow_up()[: 4 * request.rows.survival]
+        .astype(np.float64)
+        * small,
         trials=np.array(trials),
         learners=learners,
     )

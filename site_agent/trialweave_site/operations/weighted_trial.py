@@ -7,7 +7,6 @@ import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
 from trialweave_numerics.tall_matrices import weighted_products
-from trialweave_protocol.layout import event_sign, pseudo_part
 from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -64,11 +63,11 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
         shortfall = n * np.abs(weights @ gaps / spreads).max() / 2
     linear, errors = (each[:, :estimators].reshape(n, 2 * estimators) for each in (linear, errors))
     units, influence = people.by_cluster(errors), np.zeros((len(cohort), 2 * estimators))
-    influence[people.kept] = event_sign(request.rows) * linear
+    influence[people.kept] = linear
     fit = Fit(people.outcome @ linear, units.T @ units, influence)
     names = [f"effective size {place} for {request.digest()}" for place in range(3)]
     return {
-        "means": Estimates.linear(fit, pseudo_part(request.rows)),
+        "means": Estimates.linear(fit),
         "effective": Counts(names, effective.round()),
         "shortfall": Counts([f"shortfall for {request.digest()}"], [round(shortfall)]),
     }

@@ -1,6 +1,7 @@
 """From an admitted request to wire data: run the operation, and pass what it returns to an exit."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,13 +10,19 @@ from trialweave_protocol.keys import Manifest
 from trialweave_protocol.masks import mask
 from trialweave_protocol.messages import Trial
 from trialweave_protocol.noise import SumRequest, noise_per_site, own_noise
-from trialweave_protocol.operations.base import FixedRequest, SteeredRequest, Sum, TotalRequest
+from trialweave_protocol.operations.base import (
+    FixedRequest,
+    Request,
+    SteeredRequest,
+    Sum,
+    TotalRequest,
+)
 from trialweave_protocol.policies import OVERALL_FIGURES, Policy
 from trialweave_protocol.wire import Floats, Wire
 from trialweave_site.cohort.cohort import Cohort, SiteCohort
 from trialweave_site.operations import computation
 from trialweave_site.release.admission import Admitted
-from trialweave_site.release.blur import Blur, SiteBlur
+from trialweave_site.release.blur import Blur, EveryoneBlur, SiteBlur
 from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
@@ -46,7 +53,7 @@ def in_the_clear(admitted: Admitted, study: Study, label: str) -> Wire:
         return Sum(values=tuple(values.tolist()))
     if not isinstance(request, FixedRequest):
         raise Unsafe("a request is fixed or steered")
-    cohort, blur = _cohort(admitted, study, label), population.blur
+    cohort, blur = _read_by(request, _cohort(admitted, study, label)), population.blur_for(request)
     if request.whole_site:
         cohort, blur = _whole_site(admitted, study, cohort)
     exit_ = Exit(blur, policy, request, cohort.room)
@@ -118,7 +125,9 @@ def _sum(admitted: Admitted, study: Study, label: str, policy: Policy) -> Floats
     if isinstance(request, SteeredRequest):
         # An overflow in one person's vector must not show, so such a vector counts as zero.
         with np.errstate(all="ignore"):
-            return steered_sum(request, cohort, computation(request.operation), policy.guarded)
+            return steered_sum(
+                request, _read_by(request, cohort), computation(request.operation), policy.guarded
+            )
     assert isinstance(request, TotalRequest)
     if not len(cohort):
         return np.zeros(len(request.parts()))
@@ -133,9 +142,10 @@ def trial_total(
     request = admitted.request
     assert isinstance(request, TotalRequest)
     operation = computation(request.operation)
+    exit_ = Exit(EveryoneBlur(blur, cohort) if request.of_everyone else blur, policy, request)
 
     def total(people: Cohort) -> Floats:
-        return fixed_sum(request, Exit(blur, policy, request).settled(operation(request, people)))
+        return fixed_sum(request, exit_.settled(operation(request, _read_by(request, people))))
 
     values = exact = total(cohort)
     if policy.guarded and request.about_outcome():
@@ -153,11 +163,17 @@ def trial_total(
 def _whole_site(admitted: Admitted, study: Study, own: Cohort) -> tuple[Cohort, Blur]:
     """Its large trials together. The first has the room of all, for one model of them all."""
     labels, rows = adding(admitted, study), admitted.request.rows.digest()
-    cohorts = [_cohort(admitted, study, label) for label in labels]
+    cohorts = [_cohort(admitted, study, label).everyone() for label in labels]
     room = sum(each.room for each in cohorts) if own.trial == cohorts[0].trial else own.room
     memory = cohorts[0].memory.setdefault(SiteCohort, {})
-    site = SiteCohort.of({c.trial: c for c in cohorts}, trial=own.trial, room=room, memory=memory)
-    return site, SiteBlur(site, study.secret, [study.trials[each][rows].blur for each in labels])
+    shared = {"trial": own.trial, "room": room, "weighting": max(c.weighting for c in cohorts)}
+    site = SiteCohort.of({c.trial: c for c in cohorts}, memory=memory, **shared)
+    blurs = [study.trials[each][rows].blur_for(admitted.request) for each in labels]
+    return site, SiteBlur(site, study.secret, blurs)
+
+
+def _read_by(request: Request[Any], cohort: Cohort) -> Cohort:
+    return cohort.everyone() if request.of_everyone else cohort
 
 
 def _cohort(admitted: Admitted, study: Study, label: str) -> Cohort:

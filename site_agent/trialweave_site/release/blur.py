@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.draws import Draws
@@ -57,6 +58,10 @@ class Blur:
     def searching(self, of_outcome: bool) -> Floats:
         """Another for each person, which all searches for a model's terms share."""
         return self._of_people.about("search", of_outcome).normal(len(self.cohort))
+
+    def part(self) -> float:
+        """One person's, in the outcome."""
+        return self.cohort.rows.kind.person_part(self.cohort.summands)
 
     def fresh(self, *purpose: object) -> Draws:
         return self._of_people.about(self.cohort.rows.definition, *purpose)
@@ -107,11 +112,36 @@ class Blur:
         return draws
 
 
-class SiteBlur(Blur):
+class EveryoneBlur(Blur):
+    """For pseudo-outcomes. They move as if by the draws that the recorded outcomes have."""
+
+    def __init__(self, own: Blur, cohort: Cohort) -> None:
+        vars(self).update(vars(own))
+        self.cohort, self._own = cohort.everyone(), own
+        self._places = cohort.places_in_everyone() if cohort.unobserved else None
+
+    def people(self, of_outcome: bool) -> Floats:
+        if not of_outcome:
+            return super().people(of_outcome)
+        # With the wrong sign, the noise in an estimate would cancel that in the count of events.
+        draws = self.cohort.rows.scale.sign * self._own.people(of_outcome)
+        if self._places is None:
+            return draws
+        # Those with an outcome carry the others' share of the noise, as they carry their weight.
+        carried = np.append(draws * math.sqrt(self.cohort.weighting), 0)
+        return carried[np.minimum(self._places, len(draws))]
+
+    def part(self) -> float:
+        cohort = self.cohort
+        scores = cohort.rows.kind.score(cohort)[cohort.observed]
+        return (cohort.rows.scale.part or person_part(scores)) * cohort.weighting
+
+
+class SiteBlur(EveryoneBlur):
     """For several trials together. Each person keeps the draws that they have in their own."""
 
     def __init__(self, cohort: Cohort, secret: Draws, blurs: Sequence[Blur]) -> None:
-        super().__init__(cohort, secret, repr([each._of_people.name for each in blurs]))
+        Blur.__init__(self, cohort, secret, repr([each._of_people.name for each in blurs]))
         self._blurs = blurs
 
     def people(self, of_outcome: bool) -> Floats:

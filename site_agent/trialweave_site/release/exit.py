@@ -167,8 +167,7 @@ class Exit:
     def _part(self, statistic: Estimates | Shifted) -> float:
         if statistic.part is not None:
             return statistic.part
-        cohort = self.blur.cohort
-        return cohort.rows.kind.person_part(cohort.summands) if statistic.of_outcome else 1.0
+        return self.blur.part() if statistic.of_outcome else 1.0
 
     def _fresh(self, *purpose: object) -> Draws:
         return self.blur.fresh(self.request and self.request.digest(), *purpose)

@@ -42,8 +42,13 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
         if rows.cluster
         else (),
     )
+    if rows.missing_outcomes == "ignore":
+        sizes = sizes.model_copy(update={"unobserved": ()})
+    elif rows.outcome and rows.complete and rows.covariates:
+        usable = by_arm("unobserved", cohort.randomised().sizes - cohort.sizes)
+        sizes = sizes.model_copy(update={"unobserved": usable})
     analysed = sizes.analysed(policy.guarded)
-    strata, chance = _allocation(exit_, analysed)
+    strata, chance = _allocation(exit_, sizes.everyone(policy.guarded))
     # A registry may have one arm only. Of an arm that is too small, no outcome leaves.
     shown = [people >= policy.smallest_arm for people in analysed]
     large = any(shown) if rows.observational else all(shown)
@@ -105,23 +110,23 @@ def _moments(
     return tuple(float(mean) for mean, _ in pairs), tuple(sd for _, sd in pairs)
 
 
-def _allocation(exit_: Exit, analysed: tuple[int, ...]) -> tuple[tuple[Any, ...], Floats]:
+def _allocation(exit_: Exit, sizes: tuple[int, ...]) -> tuple[tuple[Any, ...], Floats]:
     """Strata too small to release take the whole trial's chance."""
     cohort = exit_.blur.cohort
     rows, treatment = cohort.rows, cohort.rows.treatment
     everyone = cohort.randomised()
     if treatment is None:
         return (), np.zeros(len(cohort))
-    overall = treatment.probability or (analysed[1] / sum(analysed) if sum(analysed) else 0.5)
+    overall = treatment.probability or (sizes[1] / sum(sizes) if sum(sizes) else 0.5)
     if not rows.strata or not len(cohort):
         return (), np.full(len(everyone), overall)
     cells: Integers = np.bincount(
-        cohort.stratum * rows.arms + cohort.arm, minlength=(cohort.stratum.max() + 1) * rows.arms
+        everyone.stratum * rows.arms + everyone.arm,
+        minlength=(everyone.stratum.max() + 1) * rows.arms,
     )
     names = [f"cell {place} of the strata {rows.strata}" for place in range(len(cells))]
     blurred = np.reshape(exit_.counts(Counts(names, cells)), (-1, rows.arms))
     shown = blurred.sum(axis=1) >= (2 * exit_.policy.smallest_arm if exit_.policy.guarded else 1)
     counts = blurred.clip(0)
     chances = np.where(shown, counts[:, 1] / np.maximum(counts.sum(axis=1), 1), overall)
-    chances = np.append(chances, overall)[np.minimum(everyone.stratum, len(chances))]
-    return tuple(map(tuple, blurred[shown].tolist())), chances
+    return tuple(map(tuple, blurred[shown].tolist())), chances[everyone.stratum]

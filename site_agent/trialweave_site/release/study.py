@@ -4,17 +4,19 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.layout import has_pseudo_values
+from trialweave_protocol.operations.base import Request
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import Policy
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.blur import Blur
+from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
 from trialweave_site.release.follow_up import ends_early
@@ -29,6 +31,9 @@ class Population:
     hashes: Hashes  # sorted
     blur: Blur
     overview: Overview
+
+    def blur_for(self, request: Request[Any]) -> Blur:
+        return EveryoneBlur(self.blur, self.cohort) if request.of_everyone else self.blur
 
 
 def _digest(cohort: Cohort, secret: Draws) -> str:
@@ -108,5 +113,11 @@ class Study:
         released, chances = overview(exit_, version, published)
         if has_pseudo_values(rows) and ends_early(exit_, released.shown):
             raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
-        everyone = replace(cohort.randomised(), chance=chances, shown=released.shown)
+        everyone = replace(
+            cohort.randomised(),
+            chance=chances,
+            shown=released.shown,
+            restored=released.restored(self.policy.guarded),
+            weighting=released.weighting(self.policy.guarded),
+        )
         return Population(everyone.split(), hashes, blur, released)

@@ -9,7 +9,9 @@ from trialweave.analyses.cate.prediction import predict
 from trialweave.analyses.cate.ranges import within_range
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.results import scale_fields
 from trialweave.analyses.steps import Steps, together
+from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.cate import Aggregation, Cate
 
@@ -41,4 +43,5 @@ def analyse(options: Cate, plan: Plan, federation: Federation) -> Steps[Result]:
     parts += [gather_evidence(options, federation)] if options.diagnostics else []
     (survey, allocation), result, *evidence = yield from together(*parts)
     result = with_allocation(result, survey, allocation)
-    return within_range(diagnosed(result, evidence[0]) if evidence else result)
+    result = result.but(**scale_fields(federation, federation.permit(SumAverage)))
+    return within_range(diagnosed(result, evidence[0]) if evidence else result, rows.scale.bound)

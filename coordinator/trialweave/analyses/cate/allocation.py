@@ -55,7 +55,7 @@ class Allocation:
 def ask_allocation(federation: Federation) -> Steps[tuple[Survey, Allocation]]:
     """It takes one round. The aggregation, which is advanced after it, finds it in memory."""
     survey = yield from take_survey(federation)
-    if not survey.described and not survey.rows.kind.has_events:
+    if not survey.described and not survey.rows.scale.part:
         small = dict.fromkeys(survey.overviews, Code.TOO_SMALL.meaning)
         advice = "One trial must be large enough to give the outcome's standard deviation."
         raise nobody_left(survey.absent | small, advice)
@@ -84,7 +84,7 @@ def _in_trials(survey: Survey, chances: dict[str, Chances]) -> Iterator[OneArmed
         return
     population, trials = Population(survey.library), dict[tuple[Factor, int], list[str]]()
     people = {name: population.people(MADE_UP, survey.described.get(name)) for name in chances}
-    sizes = {name: sum(survey.overviews[name].analysed()) / MADE_UP for name in chances}
+    sizes = {name: sum(survey.overviews[name].everyone()) / MADE_UP for name in chances}
     lacking = {name: np.zeros(MADE_UP, dtype=bool) for name in chances}
     for name, each in chances.items():
         if each.treated is None:
@@ -131,7 +131,7 @@ def with_allocation(result: Result, survey: Survey, allocation: Allocation) -> R
             "there: its intervals are wide, and the overall effect says nothing of it."
         )
     # As wide as the outcome itself varies, which for a risk difference is all of its range.
-    sd = 1.0 if survey.rows.kind.has_events else 2 * (outcome_sd(survey.overviews.values()) or 1.0)
+    sd = 2 * (outcome_sd(survey.rows, survey.overviews.values()) or 1.0)
 
     def widened(model: PortableModel, trial: str | None = None) -> PortableModel:
         groups = [e.group for e in allocation.one_armed if not e.trials or trial in e.trials]

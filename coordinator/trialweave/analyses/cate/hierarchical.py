@@ -41,10 +41,10 @@ MOST_PROPOSED = 80
 def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     survey = yield from take_survey(federation)
     opening = yield from open_learning(survey, federation)
-    library, binary, trials = survey.library, rows.kind.has_events, opening.trials
+    library, binary, trials = survey.library, rows.scale.binary, opening.trials
     crowd = Crowd([*trials.values(), *opening.others], MADE_UP, binary)
     learner = _Learner(library, opening, crowd)
-    clip = 1.0 if binary else opening.moderation.clip
+    clip = 1.0 if binary else opening.clip
     residuals = Residuals(opening.scale, clip, 1.0 if binary else 0.9)
     steering = Steering(federation, crowd, trials, opening.allocation.shift, residuals)
 

@@ -9,7 +9,7 @@ from trialweave.analyses.cate.opening import Opening
 from trialweave.analyses.cate.result import CateTrial, Heterogeneity, Result
 from trialweave.analyses.cate.survey import Survey
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import Estimate, difference_measure, grouped
+from trialweave.analyses.results import Estimate, grouped
 from trialweave_numerics.hierarchical.assembly import Effects, portable
 from trialweave_numerics.hierarchical.moderation import untested_covariates
 from trialweave_numerics.hierarchical.outlying_trials import Effect
@@ -68,7 +68,7 @@ def hierarchical_result(
     return Result(
         method=options.method,
         aggregation=options.aggregation,
-        measure=difference_measure(survey.rows),
+        measure=survey.rows.scale.measure,
         n=roster.people(survey.rows, counted),
         sites_used=roster.sites_of(counted),
         sites_pooled=roster.sites_of(silent),

@@ -7,7 +7,7 @@ from trialweave.analyses.cate.result import CateTrial, Result
 from trialweave.analyses.cate.small_trials import overall_effect
 from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Answers, Federation
-from trialweave.analyses.results import Estimate, difference_measure, grouped, nobody_left
+from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Steps, together
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.average import SumAverage
@@ -51,7 +51,7 @@ def _result(
         method=options.method,
         aggregation=options.aggregation,
         learner=learner,
-        measure=difference_measure(rows),
+        measure=rows.scale.measure,
         n=roster.people(rows, used),
         sites_used=roster.sites_of(used),
         sites_pooled=roster.sites_of(silent),

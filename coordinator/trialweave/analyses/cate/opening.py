@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trialweave.analyses.cate.allocation import Allocation
+from trialweave.analyses.cate.losses import ask_losses, weight_by
 from trialweave.analyses.cate.small_trials import overall_effect
 from trialweave.analyses.cate.survey import Survey
 from trialweave.analyses.federation import Federation
@@ -14,6 +15,7 @@ from trialweave_numerics.derivations import derive
 from trialweave_numerics.hierarchical.moderation import Moderation
 from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.working_model import Function, Trial
+from trialweave_numerics.pseudo_outcomes.nuisances import NOTABLE_LOSS
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.operations.surfaces import FitOwn, OwnFit, SumModeration
@@ -22,6 +24,8 @@ from trialweave_protocol.wire import Floats
 MADE_UP = 3000  # people for all trials together
 FEWEST_MADE_UP, MOST_MADE_UP = 200, 1500  # for a trial's own use: three for each real one
 STEADY_SPREAD = 60  # people at which a trial's residual SD counts as much as the others'
+# Clipping biases the residuals of a bounded or weighted outcome, so it spares nearly all of them.
+WIDE_CLIPS, USED_RANGE = (3.0, 8.0), 0.8
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,23 @@ class Opening:
     others: list[Trial]  # one that stands for the rest, if there are any
     scale: float  # the residuals' typical SD
     refused: dict[str, str]
+    clip: float  # of a measurement's residuals, in that SD
 
 
 def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
-    overall, fits, summed = yield from together(
+    overall, fits, summed, losses = yield from together(
         overall_effect(federation),
         federation.ask(FitOwn),
         federation.add_up(SumModeration),
+        ask_losses(survey.rows, federation),
     )
     allocation: Allocation = federation.memory[Allocation]
     permit, guarded = federation.permit(SumModeration), bool(summed.noise.any())
-    sizes = {n: sum(o.analysed(guarded)) for n, o in federation.roster.answering(permit).items()}
-    people = max(sum(sizes.values()), 1)
+    sizes = {n: sum(o.everyone(guarded)) for n, o in federation.roster.answering(permit).items()}
+    # Small trials' losses show only in their total.
+    weighted = federation.roster.stood_in_for(survey.rows, sizes)
+    people = sum(sum(o.analysed(guarded)) for o in federation.roster.answering(permit).values())
+    people = max(people + weighted, 1)
     moderation = Moderation.of(
         survey.library, derive(federation, permit), summed.values, summed.noise, people
     )
@@ -72,22 +81,32 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
             chance,
             own,
             shift,
-            survey.rows.kind.has_events and not survey.rows.cluster,
+            survey.rows.scale.binary and not survey.rows.cluster,
         )
 
     trials = {name: made_up(name, sizes[name], own) for name, own in fits.given.items()}
     trials = {name: trial for name, trial in trials.items() if trial.size > 0}
     rest = people - sum(trial.size for trial in trials.values())
-    others = [made_up(None, rest, None)] if rest > 0 else []
-    scale = 1.0 if survey.rows.kind.has_events else _spreads(list(trials.values()), moderation)
-    return Opening(overall, moderation, allocation, trials, others, scale, fits.reasons)
+    silent = any(size > 0 for name, size in sizes.items() if name not in trials)
+    others = [made_up(None, rest, None)] if rest > 0 and silent else []
+    for name, trial in trials.items():
+        weight_by(losses.get(name), trial, survey.rows)
+    for trial in others:
+        weight_by(losses.get(max(trials, key=sizes.__getitem__, default="")), trial, survey.rows)
+    scale = 1.0 if survey.rows.scale.binary else _spreads(list(trials.values()), moderation)
+    clip = moderation.clip
+    if survey.rows.scale.bounded:
+        clip = float(np.clip(USED_RANGE * survey.rows.scale.bound / scale, *WIDE_CLIPS))
+    elif weighted > NOTABLE_LOSS * people:
+        clip = max(clip, WIDE_CLIPS[0])
+    return Opening(overall, moderation, allocation, trials, others, scale, fits.reasons, clip)
 
 
 def _chance(survey: Survey, overview: Overview | None, count: int) -> Floats:
     """Where no covariate predicts the arm, made-up people fall into the strata at random."""
     planned = survey.rows.treatment.probability if survey.rows.treatment else None
     overviews = [overview] if overview else list(survey.overviews.values())
-    arms = np.sum([each.analysed() for each in overviews], axis=0).clip(1)
+    arms = np.sum([each.everyone() for each in overviews], axis=0).clip(1)
     if overview is None or not overview.strata:
         return np.full(count, planned or arms[1] / arms.sum())
     strata = np.clip(overview.strata, 0, None)

@@ -1,4 +1,4 @@
-"""A difference between two risks lies from −1 to 1, and so do its limits."""
+"""A difference between two risks lies from −1 to 1, as do its limits. So for any bounded scale."""
 
 from typing import Any
 
@@ -12,18 +12,20 @@ _EFFECTS = {"estimate", "effect", "lower", "upper"}
 _OTHERS = {"projection", "difference", "slope"}
 
 
-def within_range(result: Result) -> Result:
-    if result.measure != "risk-difference":
+def within_range(result: Result, bound: float) -> Result:
+    if not np.isfinite(bound):
         return result
     fields = "estimates", "trials", "diagnostics"
-    return result.but(**{name: _held(name, getattr(result, name)) for name in fields})
+    return result.but(**{name: _held(name, getattr(result, name), bound) for name in fields})
 
 
-def _held(field: str, value: Any) -> Any:
+def _held(field: str, value: Any, bound: float) -> Any:
     if isinstance(value, BaseModel):
-        return value.model_copy(update={n: _held(n, v) for n, v in value if n not in _OTHERS})
+        return value.model_copy(
+            update={n: _held(n, v, bound) for n, v in value if n not in _OTHERS}
+        )
     if isinstance(value, dict):
-        return {key: _held(field, each) for key, each in value.items()}
+        return {key: _held(field, each, bound) for key, each in value.items()}
     if isinstance(value, list):
-        return [_held(field, each) for each in value]
-    return float(np.clip(value, -1, 1)) if field in _EFFECTS else value
+        return [_held(field, each, bound) for each in value]
+    return float(np.clip(value, -bound, bound)) if field in _EFFECTS else value

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from trialweave.analyses.cate.findings import Diagnostics
-from trialweave.analyses.results import AnalysisResult, TrialResult
+from trialweave.analyses.results import DifferenceResult, TrialResult
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats, Wire
 
@@ -30,7 +30,7 @@ class Heterogeneity(Wire):
     terms_per_covariate: dict[str, float] = {}  # how many of the shared effect's terms use each
 
 
-class Result(AnalysisResult):
+class Result(DifferenceResult):
     aggregation: str
     learner: str | None = None  # the one that ran, unless the aggregation is its own learner
     pooled: Literal["rows", "sums"] | None = None  # what one learner for all trials was given

@@ -13,6 +13,7 @@ from trialweave_numerics.hierarchical.surface import Surface
 from trialweave_numerics.hierarchical.working_model import Crowd, Function, Model, Trial
 from trialweave_numerics.scores import largest_contrast, shortened
 from trialweave_protocol.bases import Term
+from trialweave_protocol.operations.losses import Losses
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import POLICIES, Policy
@@ -158,17 +159,22 @@ class Steering:
                     pairs.append((places[term], float(f"{value:.10g}")))
             return tuple(pairs)
 
-        def fitted(model: Model, allocation: Function, scale: float) -> Fitted:
+        def fitted(
+            model: Model, allocation: Function, scale: float, losses: Losses | None
+        ) -> Fitted:
             prognosis, effect, shift = map(listed, (*model, allocation))
-            return Fitted(prognosis=prognosis, effect=effect, allocation=shift, scale=scale)
+            return Fitted(
+                prognosis=prognosis, effect=effect, allocation=shift, scale=scale, losses=losses
+            )
 
-        own = {name: fitted(t.gap, t.allocation, t.spread) for name, t in trials.items()}
+        rest = next((each.losses for each in self.crowd.trials if each.own is None), None)
+        own = {name: fitted(t.gap, t.allocation, t.spread, t.losses) for name, t in trials.items()}
         return Scores(
             rows=permit.rows,
             masked=permit.masked,
             share=1,
             length=reach * self.residuals.clip,
-            shared=fitted(shared, self.allocation, self.residuals.scale),
+            shared=fitted(shared, self.allocation, self.residuals.scale, rest),
             own=own,
             terms=tuple(terms),
             loadings=loadings.tolist(),

@@ -49,7 +49,7 @@ def validate(federation: Federation, kind: type[SumGroups]) -> Steps[Validation]
         return Validation()
     values, noise = yield from federation.add_up(kind)
     request, trials = derive(federation, permit), list(federation.roster.answering(permit))
-    several, people = len(trials) > 1, federation.roster.people(permit.rows, trials)
+    several, people = len(trials) > 1, federation.roster.everyone(permit.rows, trials)
     counts = {
         "n": people if several else round(people * (1 - 1 / RANKED_PARTS)),
         "trials": len(trials),
@@ -114,7 +114,7 @@ def _quarters(
     return _Quarters(
         part * effects,
         part**2 * (sampling + inverse * blur @ inverse),
-        controls.clip(0, 1) if request.rows.binary else controls,
+        controls.clip(*request.rows.scale.limits),
         part * _CENTRING @ (total.predictions / total.weights),
         part * float(np.mean(noise.predictions / total.weights)),
     )

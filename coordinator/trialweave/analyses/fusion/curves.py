@@ -30,7 +30,7 @@ def effect_curves(sources: Sources, model: PortableModel, means: Floats) -> dict
         effects = design @ model.coefficients
         variances = np.square(design @ model.covariance_root).sum(axis=1)
         margins = critical_value() * np.sqrt(variances + model.approximation_variance)
-        bound = 1 if trials.rows.binary else np.inf
+        bound = trials.rows.scale.bound
         effect, lower, upper = (
             (effects + np.outer([0, -1, 1], margins)).clip(-bound, bound).tolist()
         )

@@ -11,10 +11,11 @@ from trialweave.analyses.fusion.curves import effect_curves
 from trialweave.analyses.fusion.gathering import Gathered
 from trialweave.analyses.fusion.result import Fit, Pointwise, Result
 from trialweave.analyses.fusion.settings import differences_among_trials
-from trialweave.analyses.results import Estimate, TrialResult, difference_measure, grouped
+from trialweave.analyses.results import Estimate, TrialResult, grouped, scale_fields
 from trialweave_numerics.fusion.sources import Sources
 from trialweave_numerics.fusion.sums import Average
 from trialweave_protocol.errors import Code
+from trialweave_protocol.operations.contrasts import Contrast
 
 LEVEL = 0.05
 POOR_OVERLAP = 0.25  # the effective size, as a share of what arms of these sizes could give
@@ -40,11 +41,12 @@ def fusion_result(gathered: Gathered, compared: Compared, fit: Fit) -> Result:
         if each.average and each.average.variance > 0
     }
     count = len(site.rows.covariates if fit.reads_confounders else site.rows.moderators)
-    bound = 1 if trials.rows.binary else np.inf
+    bound = trials.rows.scale.bound
     result = Result(
         method="fusion",
         estimator=gathered.options.estimator,
-        measure=difference_measure(trials.rows),
+        measure=trials.rows.scale.measure,
+        **scale_fields(gathered.federation, gathered.federation.permit(Contrast, masked=True)),
         n=roster.people(trials.rows, trials.overviews) + site.people,
         sites_used=roster.sites_of([*trials.overviews, sources.name]),
         sites_pooled=roster.sites_of(n for n, each in trials.overviews.items() if not each.large),
@@ -82,9 +84,11 @@ def _average(average: Average, spread: float, gathered: Gathered, trials: list[s
 
 
 def _possible(estimate: Estimate, sources: Sources) -> Estimate:
-    """A difference of risks, and its limits, lie within ±1."""
-    names = ("estimate", "lower", "upper") if sources.trials.rows.binary else ()
-    return estimate.model_copy(update={n: min(max(getattr(estimate, n), -1.0), 1.0) for n in names})
+    """A difference, and its limits, lie within the outcome's range."""
+    names, bound = ("estimate", "lower", "upper"), float(sources.trials.rows.scale.bound)
+    return estimate.model_copy(
+        update={n: min(max(getattr(estimate, n), -bound), bound) for n in names}
+    )
 
 
 def _effect(gathered: Gathered, compared: Compared, fit: Fit, alone: Estimate) -> dict[str, Any]:
@@ -161,7 +165,11 @@ def _warnings(result: Result, gathered: Gathered) -> list[str]:
             f"{site.name} disagrees with the trials at the 5% level. Unless the "
             f'assumptions of {estimator} allow for that, use estimator = "auto".'
         )
-    if (unrandomised := round(sources.trials.people - gathered.average.people)) > 0:
+    if (
+        unrandomised := round(
+            sources.trials.people + result.n_without_outcome - gathered.average.people
+        )
+    ) > 0:
         notes.append(
             f"About {unrandomised:,} people were in trials or groups that had one arm only. They "
             "tell nothing of the effect, and are left out of every average."

@@ -111,7 +111,7 @@ def _in_the_clear(
             request,
             np.array(answer.values),
             own_noise(request, POLICIES[roster.standings[name].policy]),
-            roster.people(permit.rows, [name]),
+            roster.everyone(permit.rows, [name]),
         )
         for name, answer in answers.given.items()
     }
@@ -121,7 +121,7 @@ def _masked(federation: Federation, permit: Permit, wanted: bool) -> Steps[Answe
     if not wanted:
         return None
     summed = yield from federation.add_up(Contrast, permit)
-    people = federation.roster.people(permit.rows, federation.roster.answering(permit))
+    people = federation.roster.everyone(permit.rows, federation.roster.answering(permit))
     return answered(derive(federation, permit), *summed, people)
 
 

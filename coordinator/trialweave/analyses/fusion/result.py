@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import model_validator
 
 from trialweave.analyses.cate.findings import Curve
-from trialweave.analyses.results import AnalysisResult, Estimate, critical_value
+from trialweave.analyses.results import DifferenceResult, Estimate, critical_value
 from trialweave_numerics.likelihoods import repeatable_root
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.models import PortableModel
@@ -115,7 +115,7 @@ class Differences(Wire):
         )
 
 
-class Result(AnalysisResult):
+class Result(DifferenceResult):
     estimator: Estimator
     population: str = "the trials' participants"  # over whom every average is taken
     intervals: bool  # without them, `overall` is the trials' own

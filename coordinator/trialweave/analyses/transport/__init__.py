@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import grouped, nobody_left
+from trialweave.analyses.results import grouped, nobody_left, scale_fields
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave.analyses.transport import diagnostics
 from trialweave.analyses.transport.estimators import agreement, estimates, own_estimates
@@ -76,7 +76,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
     subgroups = _subgroups(dict(zip(within, parts, strict=True)), notes)
     return Result(
         method=options.method,
-        measure=options.measure_of(rows),
+        measure=rows.scale.measure,
         n=roster.people(rows, setting.trials),
         sites_used=roster.sites_of(setting.trials),
         sites_pooled=roster.sites_of(setting.trials.keys() - setting.large.keys()),
@@ -89,7 +89,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         effective_size=whole.effective_size,
         baseline=diagnostics.baseline(whole),
         together=True,
-        horizon=options.horizon,
+        **scale_fields(federation, setting.permit(Weigh)),
         overlap=overlap,
         agreement=agreed,
         random_effects=wider,

@@ -136,12 +136,11 @@ def _estimate(
         # An arm without events has no spread, and an interval still needs some width.
         return float(max(contrast @ covariance @ contrast, 1e-12 * covariance.max(), 1e-300))
 
-    # The most that a risk, or a restricted mean, can be.
-    most = setting.outcome[1] if setting.comparison.rows.kind.has_events else None
-    means = means.clip(0, most) if most else means
+    scale = setting.comparison.rows.scale
+    most, means = scale.bound, means.clip(*scale.limits)
     control_se, treated_se = (np.sqrt(variance(each)) for each in np.eye(2))
     fields = {"control": means[0], "treated": means[1], "tau2": tau2}
-    if most and means.min() > 0:
+    if scale.limits[0] == 0 and means.min() > 0:
         log_ratio = np.log(means) @ DIFFERENCE
         margin = min(critical_value(df) * np.sqrt(variance(DIFFERENCE / means)), 100)
         lower, middle, upper = np.exp([log_ratio - margin, log_ratio, log_ratio + margin])
@@ -154,8 +153,6 @@ def _estimate(
         treated_se=treated_se,
         **fields,
     )
-    if most is None:
-        return found
     return found.model_copy(
         update={"lower": max(found.lower, -most), "upper": min(found.upper, most)}
     )

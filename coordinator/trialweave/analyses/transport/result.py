@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trialweave.analyses.results import AnalysisResult, Estimate, Interval, TrialResult
+from trialweave.analyses.results import DifferenceResult, Estimate, Interval, TrialResult
 from trialweave_protocol.wire import Wire
 
 
@@ -90,7 +90,7 @@ class Subgroup(Wire):
     sites_left_out: dict[str, str] = {}
 
 
-class Result(AnalysisResult):
+class Result(DifferenceResult):
     estimates: Mapping[str, ArmsEstimate]
     trials: Mapping[str, TransportedTrial]
     target: str  # in words
@@ -98,7 +98,6 @@ class Result(AnalysisResult):
     effective_size: int
     baseline: dict[str, Baseline]
     together: bool = False  # whether the trials were carried as one. 0.1.0 carried each by itself
-    horizon: float | None = None
     overlap: Overlap | None = None  # a published table has no scores
     agreement: Agreement | None = None  # of the trials, where there are several
     # The doubly robust estimate with the variance between trials in its interval.

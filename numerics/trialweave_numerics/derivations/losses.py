@@ -1,0 +1,16 @@
+"""The axes on which a trial describes its losses."""
+
+from typing import Any
+
+from trialweave_numerics.derivations.describe import outcome_centre, outcome_sd, public_axes
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.record import Record
+
+
+def fit_losses(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    overviews = record.roster.answering(permit).values()
+    return {
+        "axes": public_axes(record),
+        "centre": outcome_centre(permit.rows, overviews),
+        "sd": outcome_sd(permit.rows, overviews) or 1.0,
+    }
