@@ -14,6 +14,13 @@ from simulated import trial
 
 TOLERANCE = 1e-5  # of a standard error
 NUMBER = {"type": "number"}
+# R's values are of complete cases.
+TEXTBOOK = {
+    "nuisance": "parametric",
+    "folds": 1,
+    "missing_outcomes": "ignore",
+    "missing_covariates": "drop",
+}
 
 
 def category(*levels):
@@ -122,7 +129,7 @@ def assert_matches(result, expected, weights):
 def test_entropy_estimates_match_r(shared_data, study):
     load, name = CASES[study]
     expected = reference(shared_data, study, name)
-    result = transported(*load(shared_data), nuisance="parametric", folds=1)
+    result = transported(*load(shared_data), **TEXTBOOK)
     assert_matches(result, expected, "entropy")
     # R treats the weights as fixed and makes no allowance for leverage, hence the 5%.
     assert result["estimates"]["doubly_robust"]["se"] == pytest.approx(
@@ -139,7 +146,7 @@ def assert_same_membership(result, expected):
 def test_logistic_estimates_match_r(shared_data, study):
     load, name = CASES[study]
     expected = reference(shared_data, study, name)
-    result = transported(*load(shared_data), nuisance="parametric", folds=1, weights="logistic")
+    result = transported(*load(shared_data), **TEXTBOOK, weights="logistic")
     assert_same_membership(result, expected["membership_coef"])
     assert_matches(result, expected, "logistic_odds")
 
@@ -148,7 +155,7 @@ def test_logistic_estimates_match_r(shared_data, study):
 def test_weighting_each_arm_by_itself_matches_r(shared_data, study):
     load, name = CASES[study]
     expected = reference(shared_data, study, name)["entropy_by_arm"]
-    result = transported(*load(shared_data), nuisance="parametric", missing_outcomes="weight")
+    result = transported(*load(shared_data), **TEXTBOOK | {"missing_outcomes": "weight"})
     weighting = result["estimates"]["weighting"]
     assert abs(weighting["estimate"] - expected["estimate"]) < TOLERANCE * weighting["se"]
 
@@ -157,7 +164,7 @@ def test_weighting_each_arm_by_itself_matches_r(shared_data, study):
 def test_logistic_weights_over_many_sites_equal_the_pooled_fit(shared_data, policy):
     plan, rows, poland = stroke(shared_data)
     parts = {f"part{part}": rows[part::4] for part in range(4)}
-    analysis = {"method": "transport", "target": "poland", "nuisance": "parametric", "folds": 1}
+    analysis = {"method": "transport", "target": "poland", **TEXTBOOK}
     results = trialweave.run(
         plan | {"analyses": {"only": analysis | {"weights": "logistic"}}},
         local=parts | {"poland": poland},
@@ -196,7 +203,7 @@ def test_exact_estimates_are_those_of_the_first_release(name):
         "a": trial(500, 1, binary=binary),
         "clinic": trial(300, 2, mean_age=65)[["age", "sex"]],
     }
-    result = moved(sites, binary=binary, policy="open", nuisance="parametric", folds=1, **options)
+    result = moved(sites, binary=binary, policy="open", **TEXTBOOK, **options)
     for key, (estimate, se) in STORED[name].items():
         assert result["estimates"][key]["estimate"] == pytest.approx(estimate, abs=TOLERANCE * se)
         assert result["estimates"][key]["se"] == pytest.approx(se, rel=0.03)
@@ -212,9 +219,7 @@ def test_exact_estimates_are_those_of_the_first_release(name):
 )
 def test_nsw_matches_r_with_a_warning_where_overlap_allows(shared_data, name, weights, options):
     expected = reference(shared_data, "nsw", f"transport_cps_{name}")
-    result = transported(
-        *training(shared_data), nuisance="parametric", folds=1, weights=weights, **options
-    )
+    result = transported(*training(shared_data), **TEXTBOOK, weights=weights, **options)
     assert_matches(result, expected, {"entropy": "entropy", "logistic": "logistic_odds"}[weights])
     assert any("Overlap is poor" in line for line in result["warnings"])
 

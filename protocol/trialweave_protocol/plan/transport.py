@@ -164,6 +164,9 @@ class Transport(Differences):
             )
         if self.table:
             self.table.moments(rows.covariates)
+        if self.missing_outcomes == "weight":
+            # Each arm's people with an outcome are weighted to the target, and nobody else is read.
+            return rows.model_copy(update={"missing_outcomes": "ignore"})
         return rows
 
     def target_rows(self, plan: Variables) -> CohortDefinition:

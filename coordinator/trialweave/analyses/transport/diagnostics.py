@@ -171,11 +171,8 @@ def _notes(options: Transport, setting: Setting) -> Iterator[tuple[str, str]]:
         if not reaches(setting, name, alone):
             yield name, "These trials count in full, but cannot reach the target by themselves"
     for name in (name for name in setting.large if _loses_many(setting.trials[name])):
-        if options.by_arm:
+        if options.missing_outcomes == "weight":
             yield name, "Each arm was weighted by itself, to make up for missing values, at"
-        elif options.missing_outcomes == "auto":
-            note = 'which missing_outcomes = "weight" would make up for, at'
-            yield name, f"People with missing values are left out, {note}"
 
 
 def _loses_many(overview: Overview) -> bool:
