@@ -35,7 +35,9 @@ def test_the_default_describes_a_real_moderator_within_six_rounds(default):
     assert found.tree.explained > 0.75
     assert found.calibration.slope.lower < 1 < found.calibration.slope.upper
     assert found.new_setting.lower < 0.5 < found.new_setting.upper
-    assert "mostly with age. Held-out people bear this out" in " ".join(default.summary().split())
+    told = " ".join(default.summary().split())
+    assert "The higher the age, the higher y with treatment" in told
+    assert "without their own outcomes bears this out" in told
 
 
 def test_groups_recover_the_effects_of_their_quarters(default):

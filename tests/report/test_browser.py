@@ -169,7 +169,7 @@ def test_every_figure_has_a_name_and_its_numbers_for_a_screen_reader(show, run):
         assert page.get_by_role("img").count() == len(run.figures())
         for number in range(1, len(run.figures()) + 1):
             assert page.get_by_role("img", name=f"Figure {number}. ").count() == 1
-    numbers = page.get_by_role("table", name="Figure 3. Overall effect: forest plot: its numbers")
+    numbers = page.get_by_role("table", name="Figure 5. Overall effect: forest plot: its numbers")
     assert numbers.get_by_role("rowheader", name="Pooled").count() == 1
 
 

@@ -35,7 +35,7 @@ def cate_result(trials, **fields):
 def test_findings_come_first_and_every_shared_estimate_has_a_forest(run):
     page = page_of(run)
     findings, analyses = page.all("section")[0], page.all(".analysis")
-    assert "evidence that the effect varies with age (p" in findings.text
+    assert "The higher the age, the higher the odds of the event with treatment" in findings.text
     assert "Carried over to s01" in findings.text
     titles = [[each.text for each in section.all("summary")] for section in analyses]
     assert [sum("forest plot" in title for title in own) for own in titles] == [3, 4]
@@ -79,14 +79,14 @@ def test_transport_shows_its_diagnostics(run):
     age, sex = result.baseline.values()
     _, first, second = rows_of(run, "the target at baseline")
     assert first.startswith(f"age {age.trials:.1f} ({age.trials_sd:.1f}) {age.weighted:.1f} ")
-    assert second == f"sex[M] {sex.trials:.1%} {sex.weighted:.1%} {sex.target:.1%}"
+    assert second == f"sex: M {sex.trials:.1%} {sex.weighted:.1%} {sex.target:.1%}"
     gaps = f"{age.standardised_difference:z.2f} {age.weighted_difference:z.2f}"
     assert rows_of(run, "love plot")[0] == f"age {gaps}"
     assert abs(age.weighted_difference) < 0.05
     assert f"{result.overlap.tipton:.2f}" in parts_of(run, "Overlap")[0].content.note
     ratio = float(rows_of(run, "by arm")[-1].split()[4])
     assert ratio == pytest.approx(result.estimates["doubly_robust"].ratio.estimate, abs=0.005)
-    assert [row.split()[0] for row in rows_of(run, "subgroups")] == ["sex[F]", "sex[M]"]
+    assert [row.split()[1] for row in rows_of(run, "subgroups")] == ["F", "M"]
     assert len(rows_of(run, "unmeasured modifier")) == len(result.sensitivity.imbalances)
 
 

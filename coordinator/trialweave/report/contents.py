@@ -33,9 +33,13 @@ class Contents:
         self.accounts = {name: account_of(name, results) for name in results.succeeded}
         self.exhibits: list[Exhibit] = []
         self._counts: Counter[str] = Counter()
+        keys = {name: account.key_figure() for name, account in self.accounts.items()}
+        self.key_figures = {
+            name: self._numbered([part], name)[0] for name, part in keys.items() if part
+        }
         self.people = self._numbered(self._people())
         self.analyses = {
-            name: self._numbered(_analysis(account), name)
+            name: self._numbered(_analysis(account, keys[name]), name)
             for name, account in self.accounts.items()
         }
         self.released = self._numbered(disclosures(results.released, results.policies))
@@ -78,10 +82,10 @@ def _detail(account: ReportSection) -> tuple[int, int]:
     return len(randomised(account.checks).keys()), account.result.n
 
 
-def _analysis(account: ReportSection) -> Iterator[Part]:
+def _analysis(account: ReportSection, key: Part | None) -> Iterator[Part]:
     if account.result.estimates:
         yield Part("Estimates", estimates_table(account, labelled=True))
-    yield from account.forests()
-    yield from account.parts()
+    own = [*account.forests(), *account.parts()]
+    yield from (part for part in own if not (key and part.title == key.title))
     yield from credibility(account)
     yield from participants.by_trial(account)

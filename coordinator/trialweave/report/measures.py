@@ -28,6 +28,9 @@ class Measure:
     ratio: bool = False  # whether results hold its logarithm
     factor: float = 1
     unit: str | None = None
+    # What a plot says lies left and right of no effect, and what it calls the two arms.
+    sides: tuple[str, str] = ("Lower with treatment", "Higher with treatment")
+    arms: tuple[str, str] = ("Treated", "Control")
 
     @classmethod
     def named(cls, measure: str, unit: str | None = None) -> Self:

@@ -16,6 +16,7 @@ class Part:
     caption: str = ""
     closed: bool = False  # on a screen, until it is asked for; it always prints
     caution: str = ""
+    beside: bool = False  # whether a key figure is small enough to stand beside the findings
 
 
 def extra(source: object, field: str) -> Any:

@@ -118,7 +118,7 @@ class FigurePlate(Plate):
             return pdf_file(self._drawn[0], self._title)
 
     def inline(self) -> Markup:
-        """At two widths, of which the style sheet shows one."""
+        """At two widths, of which the style sheet shows one. Beside text, only the narrow."""
         from trialweave.report.figures.drawing import Drawing
         from trialweave.report.figures.sheet import Sheet, house_style
         from trialweave.report.figures.svg import Svg
@@ -128,6 +128,8 @@ class FigurePlate(Plate):
             return Svg(drawing, f"{self.name} {width}{part}", self._title + part).inline()
 
         with house_style():
+            if self.exhibit.part.beside:
+                return Markup(drawn(self._plot, NARROW))
             if len(pieces := self._plot.pieces()) > 1:
                 wide = "".join(
                     drawn(piece, WIDE, f", part {i}") for i, piece in enumerate(pieces, 1)

@@ -1,20 +1,22 @@
 """What there is to say about any analysis. A method's own account extends it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from trialweave.analyses.results import AnalysisResult, Estimate, Interval
 from trialweave.checks.results import Checks
+from trialweave.report import trends
 from trialweave.report.calculator import Setting
+from trialweave.report.figures.curves import Curve
 from trialweave.report.figures.forest import forest_plot
 from trialweave.report.formats import capitalised, counted, p_clause, significant
-from trialweave.report.measures import Measure
+from trialweave.report.measures import Estimated, Measure
 from trialweave.report.parts import Part, extra
 from trialweave.report.variables import outcome_definition
-from trialweave.report.words import Words
+from trialweave.report.words import Words, is_clear
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Covariate, Outcome, Treatment
@@ -91,18 +93,21 @@ class ReportSection:
     @property
     def at_horizon(self) -> str:
         """What is compared between the arms, where the measure is of pseudo-values."""
-        events = "the event and of competing events" if self.competing else "the event"
+        event = extra(self.words.of_outcome, "label") or "the event"
+        having = "having the event" if event == "the event" else event
+        events = f"{event} and of competing events" if self.competing else event
         return {
             "survival difference": f"chance of being free of {events} at {self.horizon}",
             "restricted mean difference": f"mean time free of {events} up to {self.horizon}"
-            if self.competing
+            if events != "the event"
             else f"mean event-free time up to {self.horizon}",
-            "cumulative incidence difference": f"chance of having the event by {self.horizon}",
+            "cumulative incidence difference": f"chance of {having} by {self.horizon}",
         }.get(self.measure.name, "")
 
     @cached_property
     def measure(self) -> Measure:
-        return Measure.named(self.result.measure, extra(self.outcome, "unit"))
+        measure = Measure.named(self.result.measure, extra(self.outcome, "unit"))
+        return replace(measure, sides=self.words.sides(), arms=self.words.arms)
 
     @cached_property
     def terms(self) -> dict[str, Term]:
@@ -132,7 +137,8 @@ class ReportSection:
             parts.append(("at " if parts else "") + counted(sites, "site"))
         if published:
             parts.append(f"and {counted(len(published), 'published trial')}")
-        method = f"{self.method} of {' against '.join(self.arms)}" if self.arms else self.method
+        arms = " against ".join(map(self.words.arm, self.arms or ()))
+        method = f"{self.method} of {arms}" if arms else self.method
         return f"{method}, {' '.join(parts)}" if parts else method
 
     @property
@@ -176,9 +182,11 @@ class ReportSection:
         """The difference between people that a term's coefficient is for."""
         if term not in self.terms:
             return f"per unit of {term}"
-        name, covariate, level = self.terms[term]
+        variable, covariate, level = self.terms[term]
+        name = self.words.covariate(variable)
         if level is not None:
-            return f"for {name} = {level} against {covariate.level_names[0]}"
+            own, first = (self.words.level(variable, e) for e in (level, covariate.level_names[0]))
+            return f"for {name} = {own} against {first}"
         if covariate.scale == 1:
             return f"per {covariate.unit or 'unit'} of {name}"
         return f"per {significant(covariate.scale, 6)} {covariate.unit or 'units'} of {name}"
@@ -194,7 +202,7 @@ class ReportSection:
         return given or {name: weight for name, weight in own.items() if weight is not None}
 
     def findings(self) -> list[str]:
-        """Sentences for a reader in a hurry. None of them says which direction is good."""
+        """Sentences for a reader in a hurry, who reads the first as a headline."""
         if self.headline is None:
             return []
         sentences = [
@@ -202,7 +210,15 @@ class ReportSection:
             for setting, estimate in self.effects(self.headline).items()
             for sentence in (self.effect(estimate, setting), *self.spread(estimate))
         ]
-        return sentences + self.variation()
+        return [*self.who_gains(), *sentences, *self.variation()]
+
+    def who_gains(self) -> list[str]:
+        """How the effect differs between people, only where the evidence bears that out."""
+        return []
+
+    def key_figure(self) -> Part | None:
+        """Shown with the findings, in place of any of the method's parts with its title."""
+        return None
 
     def effects(self, headline: str) -> dict[str, Estimate]:
         """Those that the findings state, by the words that open each."""
@@ -213,7 +229,7 @@ class ReportSection:
         return "Overall"
 
     def variation(self) -> list[str]:
-        """Whether the effect differs between people."""
+        """What is left to say of whether the effect differs between people."""
         return []
 
     def spread(self, estimate: Estimate) -> list[str]:
@@ -228,28 +244,82 @@ class ReportSection:
             sentence += f"; in a new one, the {self.measure.name} could be {span}"
         return [f"{sentence}."]
 
-    def effect(self, estimate: Estimate, setting: str) -> str:
+    def figures(self, estimate: Estimated) -> str:
         cause = "cause-specific " * (self.competing and self.measure.ratio)
-        figures = f"{cause}{self.measure.name} {self.measure.phrase(estimate)}"
-        if estimate.lower <= 0 <= estimate.upper:
-            arms = " and ".join(self.arms or ["the arms"])
-            return f"{setting}, there is no clear difference between {arms}: {figures}."
-        arms = " than with ".join(self.arms or ["treatment"])
-        direction = "higher" if estimate.estimate > 0 else "lower"
-        return f"{setting}, {self._quantity} {direction} with {arms}: {figures}."
+        return f"{cause}{self.measure.name} {self.measure.phrase(estimate)}"
+
+    def effect(self, estimate: Estimated, setting: str) -> str:
+        words, figures = self.words, self.figures(estimate)
+        if not is_clear(estimate):
+            arms = f"{words.treated} and {words.control}" if words.named else "the arms"
+            what = f" in {words.outcome}" if extra(words.of_outcome, "label") else ""
+            return f"{setting}, there is no clear difference{what} between {arms}: {figures}."
+        if better := words.better_arm(estimate.estimate):
+            return (
+                f"{setting}, people did better with {better}: {self._moved(estimate)}, {figures}."
+            )
+        return f"{setting}, {self._moved(estimate)}: {figures}."
+
+    def _moved(self, estimate: Estimated) -> str:
+        words, way = self.words, "higher" if estimate.estimate > 0 else "lower"
+        against = f" than with {words.control}" * words.named
+        return f"{self.quantity} {self.was} {way} with {words.treated}{against}"
 
     @property
-    def _quantity(self) -> str:
-        quantities = {
-            "odds ratio": "the odds of the event were",
-            "risk ratio": "the risk of the event was",
-            "risk difference": "the risk of the event was",
-            "hazard ratio": f"the {'cause-specific ' * self.competing}hazard of the event was",
-        }
+    def was(self) -> str:
+        return "were" if self.quantity.startswith("the odds") else "was"
+
+    def briefly(self, estimate: Estimated, setting: str, leaning: bool = False) -> str:
+        """For one of several groups. With `leaning`, an unclear effect has a direction too."""
+        better = self.words.better_arm(estimate.estimate)
+        if is_clear(estimate):
+            found = f"people did better with {better}" if better else self._moved(estimate)
+        elif better and leaning:
+            found = f"the estimate leans to {better}, but not clearly"
+        else:
+            found = "there is no clear difference"
+        return f"{setting}, {found}: {self.figures(estimate)}."
+
+    def tell(self, trend: trends.Trend, grounds: str) -> list[str]:
+        """The direction, and then the effect in those who gain most and least."""
+        words, lead = self.words, f"The effect differs with {trend.covariate}"
+        if trend.slope:
+            way = f"{'higher' if trend.slope > 0 else 'lower'} {self.quantity}"
+            way += f" with {words.treated}, relative to {words.control}"
+            if better := words.better_arm(trend.slope):
+                way = f"more the results favour {better}"
+            lead = f"The higher the {trend.covariate}, the {way}"
+        ends = [
+            self.briefly(effect, f"Where {trend.covariate} is {value}", leaning=True)
+            for value, effect in trend.extremes(words.gain).items()
+        ]
+        return [f"{lead} ({grounds}).", " ".join(ends)]
+
+    @property
+    def quantity(self) -> str:
+        """What the arms are compared in."""
         if self.at_horizon:
-            return f"the {self.at_horizon} was"
-        column = self.outcome.column if self.outcome and self.result.sites_used else "the outcome"
-        return quantities.get(self.measure.name, f"{column} was")
+            return f"the {self.at_horizon}"
+        outcome, name = self.words.of_outcome, self.measure.name
+        known = outcome and (outcome.label or self.result.sites_used)
+        what = self.words.outcome if known else "the outcome"
+        kind = name.partition(" ")[0]
+        if kind not in ("odds", "risk", "hazard", "rate"):
+            return what
+        if extra(outcome, "levels"):
+            return f"the {kind} of a higher level of {what}"
+        event = what if known and outcome and (outcome.label or kind == "rate") else "the event"
+        return f"the {'cause-specific ' * self.competing}{kind} of {event}"
+
+    def worded(self, curves: Mapping[str, trends.Curve]) -> dict[str, Curve]:
+        """With their covariates' and levels' labels."""
+        words = self.words
+        worded: dict[str, Curve] = {}
+        for name, each in curves.items():
+            at = [words.level(name, v) if isinstance(v, str) else v for v in each.at]
+            label = name if words.covariate(name) in worded else words.covariate(name)
+            worded[label] = Curve(at, each.effect, each.lower, each.upper)
+        return worded
 
     def forests(self) -> Iterator[Part]:
         """One for each estimate that any trial has too."""

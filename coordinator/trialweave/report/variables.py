@@ -24,13 +24,34 @@ def filters(cohort: Mapping[str, Selection]) -> str:
 
 
 def contrast(treatment: Treatment) -> str:
+    labels = treatment.labels or {}
     if treatment.arms:
-        return f"the arms {listed(list(treatment.arms))}"
+        return f"the arms {listed([labels.get(name, name) for name in treatment.arms])}"
     treated, control = selection(treatment.treated), selection(treatment.control)
+    if labels:
+        first, second = labels.get("treated", "treatment"), labels.get("control", "control")
+        return f"{first} ({treatment.column} = {treated}) with {second} ({control})"
     return f"{treatment.column} = {treated} (treatment) with {control} (control)"
 
 
 def outcome_definition(outcome: Outcome) -> str:
+    if not outcome.label:
+        return _coded(outcome)
+    coded = _coded(outcome).removeprefix("The event is that ").removeprefix("The outcome is ")
+    return f"The {'event' if outcome.event else 'outcome'} is {outcome.label} ({coded[:-1]})."
+
+
+def which_way(outcome: Outcome | None) -> str:
+    """How the plan's `better` was read."""
+    if not (outcome and outcome.better):
+        return ""
+    ways = {"lower": "Lower", "higher": "Higher"}
+    if outcome.event:
+        ways = {"lower": "Less of it", "higher": "More of it"}
+    return f"{ways[outcome.better]} counts as better."
+
+
+def _coded(outcome: Outcome) -> str:
     if outcome.at:
         return f"The outcome is {outcome.column}, at visit {outcome.at}{_clipping(outcome)}."
     if outcome.event is None:

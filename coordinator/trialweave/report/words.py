@@ -6,9 +6,11 @@ All are users' text. Pages, figures, files and the terminal each escape it as th
 from dataclasses import dataclass
 from typing import Self
 
-from trialweave.report.formats import significant
+from trialweave.report.formats import capitalised, significant
 from trialweave.report.measures import Estimated, Interval
 from trialweave_protocol.plan import Plan
+from trialweave_protocol.plan.meta import Aggregate
+from trialweave_protocol.plan.network import Network
 from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Outcome
 
@@ -18,17 +20,26 @@ class Words:
     plan: Plan
     of_outcome: Outcome | None
     pair: tuple[str, str] | None  # the names in the plan of the treated arm and the control
-    measure: str  # as results.json names it
+    gain: int  # 1 where an effect above zero is good, -1 where it is bad, 0 if that is not said
 
     @classmethod
     def of(cls, plan: Plan, analysis: str, measure: str) -> Self:
-        options, pair = plan.analyses[analysis], None
-        if plan.treatment and len(arms := list(plan.treatment.named)) == 2:
+        """`measure` is named as in results.json."""
+        options, treatment, pair = plan.analyses[analysis], plan.treatment, None
+        outcome = options.outcome or plan.outcome
+        if treatment and isinstance(options, Aggregate):
+            # A published table need not be of the outcome and arms that the sites have.
+            outcome, treatment = options.outcome, None
+        arms = list(treatment.named) if treatment else []
+        if len(arms) == 2:
             pair = arms[1], arms[0]
-        if plan.treatment and options.compare:
+        if arms and options.compare:
             treated, control = (spelt(name, arms) for name in options.compare)
             pair = treated, control
-        return cls(plan, options.outcome or plan.outcome, pair, measure)
+        gain = outcome.gain(measure) if outcome else 0
+        if isinstance(options, Network) and options.better:
+            gain = 1 if options.better == "higher" else -1
+        return cls(plan, outcome, pair, gain)
 
     @property
     def outcome(self) -> str:
@@ -70,12 +81,44 @@ class Words:
         """A number with its covariate's unit."""
         covariate = self.plan.covariates.get(name)
         unit = covariate and covariate.unit
-        return f"{significant(value)} {unit}" if unit else significant(value)
+        return f"{significant(value, 5)} {unit}" if unit else significant(value, 5)
+
+    def term(self, term: str) -> str:
+        """A regression's column, such as `SEX[M]`."""
+        for name, covariate in self.plan.covariates.items():
+            for level in covariate.level_names:
+                if term == f"{name}[{level}]":
+                    return self.group(name, level)
+        return self.covariate(term)
+
+    def condition(self, text: str) -> str:
+        """One of a tree's, such as `AGE > 70` or `SEX is M`."""
+        for name in sorted(self.plan.covariates, key=len, reverse=True):
+            before, found, rest = text.partition(f"{name} ")
+            if found and before in ("", "("):
+                if rest.startswith("is "):
+                    levels = [self.level(name, each) for each in rest[3:].split(" or ")]
+                    rest = f"is {' or '.join(levels)}"
+                return f"{before}{self.covariate(name)} {rest}"
+        return text
 
     @property
-    def gain(self) -> int:
-        """1 where an effect above zero is good, -1 where it is bad, 0 if the plan does not say."""
-        return self.of_outcome.gain(self.measure) if self.of_outcome else 0
+    def named(self) -> bool:
+        """Whether the arms have names of their own."""
+        return (self.treated, self.control) != ("treatment", "control")
+
+    @property
+    def arms(self) -> tuple[str, str]:
+        """As headings, the treated first."""
+        return capitalised(self.treated) if self.named else "Treated", capitalised(self.control)
+
+    def sides(self, treated: str | None = None, control: str | None = None) -> tuple[str, str]:
+        """What lies left and right of no effect."""
+        treated, control = treated or self.treated, control or self.control
+        if not self.gain:
+            return f"Lower with {treated}", f"Higher with {treated}"
+        left, right = (treated, control)[:: -self.gain]
+        return f"Favours {left}", f"Favours {right}"
 
     def better_arm(self, effect: float) -> str | None:
         """With which arm people are better off, given treated minus control."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from trialweave.analyses.results import AnalysisResult, Estimate, TrialResult
 from trialweave.report.figures.axes import Axis
-from trialweave.report.figures.intervals import SIDES, axis_title, estimate_column, in_view, mark_of
+from trialweave.report.figures.intervals import axis_title, estimate_column, in_view, mark_of
 from trialweave.report.figures.marks import Mark, Shape
 from trialweave.report.figures.rows import Column, Row, RowPlot
 from trialweave.report.formats import Shown, about, number, p_clause, percent, significant
@@ -78,7 +78,7 @@ def forest_plot(
         "Trial",
         [
             Column("n", before=True, optional=True),
-            *[Column(arm, before=True, optional=True) for arm in ("Treated", "Control") if counted],
+            *[Column(arm, before=True, optional=True) for arm in measure.arms if counted],
             estimate_column(measure, change),
             Column("Weight", optional=True),
         ],
@@ -86,7 +86,7 @@ def forest_plot(
         Axis.covering([pooled.estimate, *in_view(own.values(), summaries)], measure),
         axis_title(measure, change),
         guides=[pooled.estimate],
-        sides=None if change else SIDES,
+        sides=None if change else measure.sides,
         key=marks,
         note=_heterogeneity(pooled, measure) if len(own) > 1 else "",
     )

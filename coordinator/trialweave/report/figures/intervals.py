@@ -10,8 +10,6 @@ from trialweave.report.figures.rows import Column, Row, RowPlot
 from trialweave.report.formats import capitalised
 from trialweave.report.measures import Estimated, Interval, Measure
 
-SIDES = ("Lower with treatment", "Higher with treatment")
-
 
 def mark_of(estimate: Estimated, shape: Shape = "square", size: float = 7) -> Mark:
     return Mark(shape, estimate.estimate, (estimate.lower, estimate.upper), size)
@@ -80,7 +78,7 @@ def interval_plot(
         axis,
         axis_title(measure, change),
         guides=[estimates[main].estimate] if main else (),
-        sides=None if change else SIDES,
+        sides=None if change else measure.sides,
         key=[("square", "Observed, with 95% CI"), ("ring", "Predicted")] if predicted else (),
     )
 

@@ -37,6 +37,11 @@ class Row:
     bold: bool = False
     depth: int = 0  # in a tree, whose root is 0
 
+    @property
+    def spans(self) -> bool:
+        """A heading has the whole width."""
+        return self.bold and not (self.cells or self.marks)
+
 
 class _Layout(NamedTuple):
     label: float  # the room for labels
@@ -80,8 +85,9 @@ class RowPlot(Figure):
         layout = (self.whole or self)._layout(sheet.width)
         top = (self.whole or self)._draw_headings(sheet, layout)
         labels = [
-            wrapped(row.label, layout.label - _INDENT * row.depth, bold=row.bold)
+            wrapped(row.label, room - _INDENT * row.depth, bold=row.bold)
             for row in self.rows
+            for room in [sheet.width if row.spans else layout.label]
         ]
         padding = 3 if len(self.rows) > 12 else 7
         tops = [top]
@@ -90,7 +96,7 @@ class RowPlot(Figure):
             tops.append(tops[-1] + LEADING * len(lines) + padding + strip)
         sheet.boxes(((0, sheet.width, *band) for band in list(pairwise(tops))[1::2]), TINT)
         placed: list[tuple[Mark, float]] = []
-        strips = [] if layout.stacked else [(top, tops[-1])]
+        strips: list[tuple[float, float]] = []
         for row, lines, (start, end) in zip(self.rows, labels, pairwise(tops), strict=True):
             below = sheet.lines(_INDENT * row.depth, start + padding / 2, lines, bold=row.bold)
             y = below - LEADING * len(lines) / 2
@@ -100,6 +106,10 @@ class RowPlot(Figure):
             if layout.stacked and row.marks:
                 y = below + LEADING / 2
                 strips.append((below, end))
+            elif not layout.stacked and text_width(lines[0], bold=True) * row.spans < layout.left:
+                strips.append(
+                    (strips.pop()[0] if strips and strips[-1][1] == start else start, end)
+                )
             placed += [(mark, y) for mark in row.marks]
         axes = sheet.axes(layout.left, layout.right, top, tops[-1])
         axes.set_ylim(tops[-1], top)
@@ -120,7 +130,8 @@ class RowPlot(Figure):
         }
         longest = max(
             text_width(legible(row.label), bold=row.bold) + _INDENT * row.depth + 1
-            for row in [Row(self.heading, bold=True), *self.rows]
+            for row in [Row(self.heading, [""], bold=True), *self.rows]
+            if not row.spans
         )
         label = min(longest, 0.32 * width)
         essential = {i: each for i, each in widths.items() if not self.columns[i].optional}

@@ -1,6 +1,7 @@
 """Effects for individuals: whether they vary, and whom each trial borrowed from."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import Estimate
@@ -9,16 +10,20 @@ from trialweave.report.formats import listed, p_clause
 from trialweave.report.methods import cate_aggregations, cate_parts
 from trialweave.report.parts import Part
 from trialweave.report.report_section import LEVEL, Interaction, evidence
+from trialweave.report.trends import Trend, key_part
+from trialweave.report.words import is_clear
 
 if TYPE_CHECKING:
     pass
 
 _MAIN_SHARE = 0.2  # of the modelled variation
+_SURELY_USED = 0.9  # terms of the fit that a covariate is expected to be in
+_MOST_TRENDS = 2
 _MOST_NAMED = 12  # covariates
 _HIERARCHY = (
-    "We fitted a hierarchical model to the trials' summed statistics: one sparse Bayesian effect "
-    "surface for all trials, and for each trial a deviation shrunk towards zero. Its "
-    "likelihood allowed for the noise that protects participants."
+    "We fitted a hierarchical model to the trials' summed statistics: one sparse Bayesian "
+    "model of the effect for all trials, and each trial's departure from it, shrunk towards zero."
+    " Its likelihood allowed for the noise that protects participants."
 )
 
 
@@ -39,25 +44,104 @@ class CateSection(cate_parts.CateFacts):
         shares = {name: trial.n / self.result.n for name, trial in self.result.trials.items()}
         return super().weights(key) or (shares if key == "overall" else {})
 
-    def variation(self) -> list[str]:
-        p = self.result.heterogeneity.p if self.result.heterogeneity else None
-        if p is None:
-            return ["This analysis does not test whether the effect varies between people."]
-        sentence = f"There is {evidence(p)} that the effect varies between people ({p_clause(p)})"
+    @property
+    def _p(self) -> float | None:
+        return self.result.heterogeneity.p if self.result.heterogeneity else None
+
+    @cached_property
+    def _trends(self) -> list[Trend]:
+        """The covariates that the fit leans on, where there is evidence for each by itself."""
+        found, tested = self.result.diagnostics, self.result.heterogeneity
+        if not (found and tested) or self.caution:
+            return []
+        trends = []
+        for name, curve in found.curves.items():
+            trend = Trend.along(self.words, name, curve)
+            slopes = [e for t, e in found.projection.items() if self._variable(t) == name]
+            borne_out = (
+                trend.apart
+                or tested.terms_per_covariate.get(name, 0) >= _SURELY_USED
+                or any(e.p < LEVEL / len(slopes) and e.estimate * trend.slope >= 0 for e in slopes)
+            )
+            if found.importance[name] >= _MAIN_SHARE and len(trend.points) > 1 and borne_out:
+                trends.append(trend)
+        return trends[:_MOST_TRENDS]
+
+    def _variable(self, term: str) -> str:
+        return self.terms[term].variable if term in self.terms else term
+
+    @cached_property
+    def _quarters(self) -> dict[str, Estimate]:
+        """The effects seen in the first and last quarters of a ranking made without them."""
         found = self.result.diagnostics
-        if p >= LEVEL or found is None:
-            return [f"{sentence}."]
-        if main := [name for name, share in found.importance.items() if share >= _MAIN_SHARE]:
-            sentence += f", mostly with {listed(main)}"
-        if not (groups := found.by_predicted_effect):
-            return [f"{sentence}."]
-        held = "bear this out" if groups.difference.lower > 0 else "do not confirm the ranking"
-        low, high = (self.measure.point(groups.groups[end].effect) for end in (0, -1))
-        return [
-            f"{sentence}.",
-            f"Held-out people {held}: from the lowest predicted quarter to the highest, the effect "
-            f"went from {low} to {self.measure.with_unit(high)}.",
+        if self.caution or not (found and found.by_predicted_effect):
+            return {}
+        lowest, *_, highest = (each.effect for each in found.by_predicted_effect.groups)
+        if not self.words.gain:
+            return {"the highest effect": highest, "the lowest effect": lowest}
+        most, least = (highest, lowest)[:: self.words.gain]
+        return {"most gain": most, "least gain": least}
+
+    def who_gains(self) -> list[str]:
+        if self._p is None or self.caution:
+            return []
+        grounds = f"{evidence(self._p)} that the effect varies between people, {p_clause(self._p)}"
+        sentences = [
+            sentence
+            for place, trend in enumerate(self._trends)
+            for sentence in self.tell(
+                trend, "a smaller part of the variation" if place else grounds
+            )
+        ] or [
+            f"There is {evidence(self._p)} that the effect varies between people "
+            f"({p_clause(self._p)}), but this analysis does not show clearly with what."
         ]
+        return sentences + self._checked()
+
+    def _checked(self) -> list[str]:
+        found = self.result.diagnostics
+        if not (self._quarters and found and (groups := found.by_predicted_effect)):
+            return []
+        check = "A check on people who were ranked without their own outcomes"
+        if not (is_clear(groups.difference) and groups.difference.estimate > 0):
+            return [f"{check} does not confirm that they can be told apart."]
+        ends = (
+            self.briefly(effect, f"In the quarter with {name} predicted")
+            for name, effect in self._quarters.items()
+        )
+        return [f"{check} bears this out. {' '.join(ends)}"]
+
+    def variation(self) -> list[str]:
+        if (p := self._p) is None:
+            return ["This analysis does not test whether the effect varies between people."]
+        if p < LEVEL:
+            return []
+        sentence = f"There is {evidence(p)} that the effect varies between people ({p_clause(p)})"
+        return [f"{sentence}, so the average is the best guide for everyone."]
+
+    def key_figure(self) -> Part | None:
+        found, everyone = self.result.diagnostics, {"Everyone": self.result.estimates["overall"]}
+        groups = {f"{each.covariate}, as fitted": each.rows() for each in self._trends}
+        caption = "Fitted effects are for the average trial. " * bool(groups)
+        if found and found.by_predicted_effect:
+            ranked = [each.effect for each in found.by_predicted_effect.groups]
+            gain = self.words.gain
+            names = ["most", "second", "third", "least"] if gain else ["highest", "second"]
+            names += ["third", "lowest"] * (not gain)
+            heading = f"quarters by predicted {'gain' if gain else 'effect'}, as observed"
+            groups[heading] = dict(zip(names, ranked[:: -(gain or 1)], strict=True))
+            caption += "Nobody's quarter depends on their own outcome. "
+        if not groups:
+            return None
+        caption += "Lines are 95% intervals."
+        caption += " The quarters differ no more than chance allows." * self._quarters_alike
+        return key_part("The effect in different people", everyone, groups, self.measure, caption)
+
+    @property
+    def _quarters_alike(self) -> bool:
+        found = self.result.diagnostics
+        groups = found and found.by_predicted_effect
+        return bool(groups and self.caution and not is_clear(groups.difference))
 
     def spread(self, estimate: Estimate) -> list[str]:
         p = self.result.heterogeneity.between_trials_p if self.result.heterogeneity else None

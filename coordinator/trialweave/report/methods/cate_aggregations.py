@@ -79,6 +79,6 @@ def fitting(result: "Result") -> list[str]:
         ]
     if result.pooled == "sums":
         sentence = "This stood in for one learner on the pooled rows, which were at several sites."
-        shared = "Every trial was given the shared surface, with the intervals of a new setting."
+        shared = "Every trial was given the shared model, with the intervals of a new setting."
         return [sentence] + [shared] * (aggregation == "complete-pooling")
     return []

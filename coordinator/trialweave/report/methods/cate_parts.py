@@ -41,20 +41,21 @@ class CateFacts(ReportSection):
 
 
 def description(account: CateFacts, found: "Diagnostics") -> Iterator[Part]:
-    measure, caution = account.measure, account.caution
+    measure, caution, words = account.measure, account.caution, account.words
     rest = len(found.importance) - len(found.curves)
     caption = "In the average trial, averaged over the other covariates. Limits are pointwise."
     caption += f" Not drawn: {counted(rest, 'less important covariate')}." * (rest > 0)
     title = "The fitted effect along each covariate"
-    yield from curve_parts(title, found.curves, measure, caption, caution)
+    yield from curve_parts(title, account.worded(found.curves), measure, caption, caution)
     if tree := found.tree:
-        plot = tree_plot([(leaf.conditions, leaf.effect) for leaf in tree.leaves], measure)
+        leaves = [([*map(words.condition, leaf.conditions)], leaf.effect) for leaf in tree.leaves]
+        plot = tree_plot(leaves, measure)
         caption = (
             f"These groups hold {percent(tree.explained)} of the fitted variation. They were "
             "chosen to differ, so they describe the model and do not test it."
         )
         yield Part("The fitted effect as a small tree", plot, caption, caution=caution)
-    if shares := {name: s for name, s in found.importance.items() if s >= _LEAST_SHARE}:
+    if shares := {words.covariate(n): s for n, s in found.importance.items() if s >= _LEAST_SHARE}:
         plot = share_plot("Covariate", shares, "Share of the fitted variation")
         caption = "Sobol's total indices, as shares, with the covariates taken as independent."
         yield Part("What the fitted effect depends on", plot, caption, bool(caution), caution)
@@ -132,8 +133,8 @@ def _risk_groups(account: CateFacts, groups: "Groups") -> Iterator[Part]:
             rows.append(
                 [name, predicted, control, percent(treated), measure.cell(each.effect), ratio]
             )
-        headings = ["Group", "Predicted risk", "Control", "Treated", "Difference, points (95% CI)"]
-        caption = "The ratio has no interval, as no variance of the controls' risk leaves."
+        headings = ["Group", "Predicted risk", *measure.arms[::-1], "Difference, points (95% CI)"]
+        caption = "The ratio has no interval, as sites give no variance of the controls' risk."
         table = Table.of([*headings, "Risk ratio"], rows)
         yield Part("Absolute and relative effects by baseline risk", table, caption)
 

@@ -1,6 +1,7 @@
 """Fusion: whether the observational site agrees with the trials, and how much of it was used."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from trialweave.report.calculator import Setting, Surface
@@ -19,6 +20,7 @@ from trialweave.report.formats import (
 from trialweave.report.parts import Part
 from trialweave.report.report_section import ReportSection, evidence
 from trialweave.report.tables import Table
+from trialweave.report.trends import Trend, key_part
 
 if TYPE_CHECKING:
     from trialweave.analyses.fusion.result import Result
@@ -129,6 +131,31 @@ class FusionSection(ReportSection):
             f"The share borrowed from it is {percent(result.borrowed)}.",
         ]
 
+    @cached_property
+    def _trends(self) -> list[Trend]:
+        """There is no test, so only a moderator whose ends' intervals are apart counts."""
+        trends = (Trend.along(self.words, *each) for each in self.result.curves.items())
+        return [trend for trend in trends if trend.apart][:2]
+
+    def who_gains(self) -> list[str]:
+        grounds = "the 95% intervals do not overlap"
+        return [sentence for trend in self._trends for sentence in self.tell(trend, grounds)]
+
+    def variation(self) -> list[str]:
+        if self._trends or not self.result.curves:
+            return []
+        return ["No moderator shows a clear difference between people."]
+
+    def key_figure(self) -> Part:
+        result = self.result
+        main = {"Combined": result.estimates["overall"]} if result.intervals else {}
+        main["Trials alone"] = result.trials_alone
+        groups = {f"{each.covariate}, combined": each.rows() for each in self._trends}
+        caption = f"Among {result.population}, with 95% intervals."
+        return key_part(
+            "The effect, with and without borrowing", main, groups, self.measure, caption
+        )
+
     def forests(self) -> Iterator[Part]:
         result, site = self.result, self.result.observational
         estimates = {"Trials alone": result.trials_alone}
@@ -150,10 +177,11 @@ class FusionSection(ReportSection):
 
     def parts(self) -> Iterator[Part]:
         caption = (
-            "Each moderator is varied in turn, among made-up people like the trials'. The bands "
+            "Each moderator is varied in turn, averaged over the other covariates. The bands "
             "are 95% intervals."
         )
-        yield from curve_parts("The combined effect", self.result.curves, self.measure, caption)
+        curves = self.worded(self.result.curves)
+        yield from curve_parts("The combined effect", curves, self.measure, caption)
         yield from self._confounding()
         yield from self._borrowing()
         yield from self._comparability()
@@ -222,7 +250,10 @@ class FusionSection(ReportSection):
                 f"{overlap.effective_size:,}. A band of very few people may show as empty.",
             )
         if site.balance:
-            gaps = {term: (each.before, each.after) for term, each in site.balance.items()}
+            gaps = {
+                self.words.term(term): (each.before, each.after)
+                for term, each in site.balance.items()
+            }
             yield Part(
                 f"Balance at {site.name}",
                 love_plot(gaps, "Treated less control"),

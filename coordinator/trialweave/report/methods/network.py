@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import TYPE_CHECKING
 
 from trialweave.analyses.meta.result import JointTest
@@ -11,10 +12,19 @@ from trialweave.analyses.results import Estimate
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.network import NetworkPlot
-from trialweave.report.formats import counted, listed, number, p_clause, p_value, percent
-from trialweave.report.parts import LONG, Part, extra
+from trialweave.report.formats import (
+    capitalised,
+    counted,
+    listed,
+    number,
+    p_clause,
+    p_value,
+    percent,
+)
+from trialweave.report.parts import LONG, Part
 from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
 from trialweave.report.tables import Table
+from trialweave.report.words import is_clear
 from trialweave_protocol.variables import Treatment
 
 if TYPE_CHECKING:
@@ -71,13 +81,16 @@ class NetworkSection(ReportSection):
         result, main = self.result, self.main
         arms = [arm for arm in result.rankings if arm in main]
         arms = arms if len(arms) <= _MOST_STATED else arms[:3]
-        effects = "; ".join(f"{self.measure.phrase(main[arm])} with {arm}" for arm in arms)
+        named, reference = self.words.arm, self.words.arm(result.reference)
+        effects = "; ".join(f"{self.measure.phrase(main[arm])} with {named(arm)}" for arm in arms)
         rest = len(main) - len(arms)
-        sentences = [f"Against {result.reference}, the {self.measure.name} is {effects}."]
+        sentences = [self._against_reference(), *self.who_gains()]
+        sentences.append(f"Against {reference}, the {self.measure.name} is {effects}.")
         sentences += [f"The estimates' table has the other {rest} arms."] * (rest > 0)
         top, ranking = next(iter(result.rankings.items()))
+        first = f"has the {result.first.removesuffix('r')}st {self._ranked}"
         sentences.append(
-            f"The chance that {top} has the {result.first.removesuffix('r')}st {self._ranked} is "
+            f"The chance that {named(top)} {'is the best' if self.words.gain else first} is "
             f"{percent(min(ranking.chances[0], 0.99))}{' or more' * (ranking.chances[0] > 0.99)}."
         )
         if (test := result.within_designs) and test.p < LEVEL:
@@ -96,17 +109,54 @@ class NetworkSection(ReportSection):
             sentences.append("No loop of trials allows the indirect comparisons to be checked.")
         return sentences + self.variation()
 
+    def _against_reference(self) -> str:
+        words, main = self.words, self.main
+        reference, arms = words.arm(self.result.reference), self.result.rankings
+        sides: dict[int, list[str]] = {1: [], -1: [], 0: []}
+        for arm in (arm for arm in arms if arm in main):
+            side = is_clear(main[arm]) * (1 if main[arm].estimate > 0 else -1)
+            sides[side].append(words.arm(arm))
+        named = {
+            side: listed(own) if len(own) <= _MOST_STATED else f"{len(own)} arms"
+            for side, own in sides.items()
+            if own
+        }
+        ways = {1: "higher", -1: "lower"}
+        if words.gain:
+            ways = {words.gain: "better", -words.gain: "worse"}
+        clear = [f"{way} with {named[side]}" for side, way in ways.items() if side in named]
+        if not clear:
+            return f"No arm is clearly different from {reference} in {self.quantity}."
+        subject = "people did" if words.gain else f"{self.quantity} {self.was}"
+        rest = f" There is no clear difference with {named[0]}." if 0 in named else ""
+        return f"Compared with {reference}, {subject} {', and '.join(clear)}.{rest}"
+
     @property
     def _ranked(self) -> str:
-        name = self.measure.name
-        words = {"odds ratio": "odds", "hazard ratio": "hazard"}
-        word = words.get(name, "risk" if name.startswith("risk") else None)
-        return f"{word} of the event" if word else "outcome"
+        return self.quantity.removeprefix("the ")
+
+    def who_gains(self) -> list[str]:
+        """Each clear interaction of a moderator that passes its test of all arms at once."""
+        words, tests, sentences = self.words, self.result.tests, []
+        change = "is multiplied by" if self.measure.ratio else "changes by"
+        for arm, (term, known) in product(self.main, self.terms.items()):
+            test = tests.get(known.variable)
+            slope = self.result.estimates.get(f"{versus(arm, self.result.reference)}:{term}")
+            if test and test.p < LEVEL / len(tests) and slope and is_clear(slope):
+                pair = words.arm(arm), words.arm(self.result.reference)
+                better = pair[words.gain * slope.estimate < 0]
+                sentences.append(
+                    f"{capitalised(self.step(term))}, the {self.measure.name} of {pair[0]} against "
+                    f"{pair[1]} {change} {self.measure.phrase(slope)}"
+                    + f", a shift in favour of {better}" * abs(words.gain)
+                    + "."
+                )
+        return sentences[:_MOST_STATED]
 
     def variation(self) -> list[str]:
         return [
-            f"There is {evidence(test.p)} that the arms' effects vary with {name} "
-            f"({p_clause(test.p)})."
+            f"There is {evidence(test.p)} that the arms' effects vary with "
+            f"{self.words.covariate(name)} ({p_clause(test.p)})."
             for name, test in self.result.tests.items()
         ]
 
@@ -120,24 +170,35 @@ class NetworkSection(ReportSection):
         ]
 
     def forests(self) -> Iterator[Part]:
-        result, main = self.result, self.main
+        result, named = self.result, self.words.arm
         sized = all(each.n for each in result.trials.values())
         sizes = {
-            arm: each.n if sized and each.n else each.trials for arm, each in result.arms.items()
+            named(arm): each.n if sized and each.n else each.trials
+            for arm, each in result.arms.items()
         }
-        links = {(c.treated, c.control): c.trials for c in result.comparisons.values() if c.trials}
+        links = {
+            (named(c.treated), named(c.control)): c.trials
+            for c in result.comparisons.values()
+            if c.trials
+        }
         caption = (
             "A line joins two arms that trials compare, and its number and width say how many do. "
             f"An arm's area follows its {'people' if sized else 'trials'}."
         )
         caption += " The small trials count as one." * bool(result.small_trials)
         yield Part("The network", NetworkPlot(sizes, links), caption)
+
+    def key_figure(self) -> Part:
+        result, main = self.result, self.main
         arms = [arm for arm in result.rankings if arm in main]
         trials = {"Trials": [number(result.arms[arm].trials) for arm in arms]}
-        plot = interval_plot("Arm", {arm: main[arm] for arm in arms}, self.measure, notes=trials)
-        plot = replace(plot, sides=("Lower with the arm", "Higher with the arm"))
+        effects = {self.words.arm(arm): main[arm] for arm in arms}
+        reference = self.words.arm(result.reference)
+        plot = interval_plot("Arm", effects, self.measure, notes=trials)
+        plot = replace(plot, sides=self.words.sides("the arm", reference))
         caption = "From direct and indirect comparisons together, with 95% intervals."
-        yield Part(f"Each arm against {result.reference}: forest plot", plot, caption)
+        title = f"Each arm against {reference}: forest plot"
+        return Part(title, plot, caption, beside=len(arms) <= _MOST_STATED)
 
     def parts(self) -> Iterator[Part]:
         yield from (self._league(), self._ranks(), self._sources())
@@ -183,8 +244,9 @@ class NetworkSection(ReportSection):
         ]
         headings = ["Arm", "Median rank", "95% interval", "Chance of first", "P-score"]
         caption = f"The {self.result.first.removesuffix('r')}st {self._ranked} ranks first"
-        stated = self.options.better or extra(self.outcome, "better")
-        caption += "." if stated else ", which need not be the best: the plan's `better` can say."
+        caption += (
+            "." if self.words.gain else ", which need not be the best: the plan's `better` can say."
+        )
         caption += (
             " A P-score is the mean chance of being ahead of another arm. A rank does not show by "
             "how much arms differ."

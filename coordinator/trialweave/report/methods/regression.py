@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from trialweave.report.figures.curves import Curve, curve_parts
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import (
+    capitalised,
     counted,
     listed,
     number,
@@ -26,6 +28,7 @@ from trialweave.report.methods import regression_words
 from trialweave.report.parts import Part, extra
 from trialweave.report.report_section import LEVEL, Interaction, evidence
 from trialweave.report.tables import Table
+from trialweave.report.trends import Trend, key_part
 from trialweave_numerics.likelihoods import square_root
 
 if TYPE_CHECKING:
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
 
 _INTERACTION = "treatment:"
 _FEW_INTERACTIONS = 3  # of more, only those with some evidence start open
+_MOST_TRENDS = 2  # moderators that the findings describe
+_OTHERS = " Other moderators are at their centres or first levels."
 _CURVE_POINTS, _CURVE_REACH = 25, 1.5  # the reach is in standard deviations about the mean
 
 
@@ -69,19 +74,61 @@ class RegressionSection(regression_words.RegressionFacts):
         if key != "treatment":
             return super().label(key)
         point = [
-            f"{name} = {value if isinstance(value, str) else significant(value, 4)}"
+            f"{self.words.covariate(name)} = "
+            + (self.words.level(name, value) if isinstance(value, str) else significant(value, 4))
             for name, value in (self.result.estimates[key].at or {}).items()
         ]
         return f"Effect at {', '.join(point)}" if point else "Effect of treatment"
 
-    def variation(self) -> list[str]:
+    @cached_property
+    def _trends(self) -> dict[str, tuple[float, Trend]]:
+        """Each moderator within trials, with its test's p-value, the smallest first."""
+        found, across = {}, self._between_trials(list(self.options.moderators))
+        for name in self.options.moderators:
+            test = self.result.tests.get(name) or self.result.estimates.get(_INTERACTION + name)
+            if test and name not in across and (curve := self._curve(name)):
+                found[name] = test.p, Trend.along(self.words, name, curve)
+        return dict(sorted(found.items(), key=lambda each: each[1][0]))
+
+    @property
+    def _borne_out(self) -> dict[str, tuple[float, Trend]]:
+        # With many moderators one will pass by chance, which is no matter for a headline.
+        level = LEVEL / max(len(self.options.moderators), 1)
+        return dict([each for each in self._trends.items() if each[1][0] < level][:_MOST_TRENDS])
+
+    def who_gains(self) -> list[str]:
+        sentences = []
+        for name, (p, trend) in self._borne_out.items():
+            sentences += self.tell(trend, f"{evidence(p)} that the effect varies, {p_clause(p)}")
+            if len(terms := self._interactions[name]) == 1:
+                [(term, estimate)] = terms.items()
+                sentences[-1] += f" {capitalised(self._change(term, estimate))}."
+        return sentences
+
+    def key_figure(self) -> Part | None:
+        if not self._trends:
+            return None
+        groups = {
+            f"{trend.covariate} ({p_clause(p)} for a difference)": trend.rows()
+            for p, trend in list(self._trends.values())[:_MOST_TRENDS]
+        }
+        caption = "The pooled model's effect at these values, with 95% intervals."
+        caption += _OTHERS * (len(self.options.moderators) > 1)
+        everyone = {"Everyone": self.result.estimates["overall"]}
+        return key_part("The effect in different people", everyone, groups, self.measure, caption)
+
+    @cached_property
+    def _interactions(self) -> dict[str, dict[str, Estimate]]:
         by_variable: dict[str, dict[str, Estimate]] = defaultdict(dict)
         for key in filter(self.is_change, self.result.estimates):
             term = key.removeprefix(_INTERACTION)
             by_variable[self._variable(term)][term] = self.result.estimates[key]
-        found = {name: self._varying(name, terms) for name, terms in by_variable.items()}
-        sentences = [sentence for own in found.values() for sentence in own]
-        if sentences:
+        return by_variable
+
+    def variation(self) -> list[str]:
+        found = {name: self._varying(name, terms) for name, terms in self._interactions.items()}
+        sentences = [s for name, own in found.items() if name not in self._borne_out for s in own]
+        if any(found.values()):
             if len(found) > 1:
                 sentences.append(
                     f"The p-values do not allow for testing {len(found)} interactions."
@@ -91,9 +138,8 @@ class RegressionSection(regression_words.RegressionFacts):
                     "This draws on differences between trials, so may not hold for people."
                 )
         if others := [name for name, own in found.items() if not own]:
-            sentences.append(
-                f"There is no evidence that the effect varies with {listed(others, 'or')}."
-            )
+            named = listed([*map(self.words.covariate, others)], "or")
+            sentences.append(f"There is no evidence that the effect varies with {named}.")
         return sentences
 
     def _varying(self, name: str, terms: dict[str, Estimate]) -> list[str]:
@@ -101,20 +147,21 @@ class RegressionSection(regression_words.RegressionFacts):
         if len(terms) > 1 and (test := self.result.tests.get(name)):
             grounds = [(test.p, f" (joint test of {len(terms)} terms, {p_clause(test.p)})")]
         else:
-            change = "is multiplied by" if self.measure.ratio else "changes by"
             grounds = [
-                (
-                    each.p,
-                    f" ({p_clause(each.p)}): {self.step(term)}, the {self.measure.name} {change} "
-                    + self.measure.phrase(each),
-                )
+                (each.p, f" ({p_clause(each.p)}): {self._change(term, each)}")
                 for term, each in terms.items()
             ]
         return [
-            f"There is {evidence(p)} that the effect varies with {name}{how}."
+            f"There is {evidence(p)} that the effect varies with {self.words.covariate(name)}{how}."
             for p, how in grounds
             if p < 2 * LEVEL
         ]
+
+    def _change(self, term: str, estimate: Estimate) -> str:
+        change = "is multiplied by" if self.measure.ratio else "changes by"
+        return (
+            f"{self.step(term)}, the {self.measure.name} {change} {self.measure.phrase(estimate)}"
+        )
 
     def _between_trials(self, names: list[str]) -> list[str]:
         """Those whose interactions draw on differences between trials, which are not randomised."""
@@ -159,10 +206,10 @@ class RegressionSection(regression_words.RegressionFacts):
     def parts(self) -> Iterator[Part]:
         curves = {name: self._curve(name) for name in self.options.moderators}
         caption = "The pooled effect, with pointwise 95% limits."
-        caption += " Other moderators are at their centres or first levels." * (len(curves) > 1)
+        caption += _OTHERS * (len(curves) > 1)
         drawn = {name: curve for name, curve in curves.items() if curve}
         title = "The effect along each moderator"
-        yield from curve_parts(title, drawn, self.measure, caption, most_levels=0)
+        yield from curve_parts(title, self.worded(drawn), self.measure, caption, most_levels=0)
         yield from self._tests()
         yield from self._across()
         yield from self._leaving_one_out()
@@ -186,7 +233,10 @@ class RegressionSection(regression_words.RegressionFacts):
             if knots:
                 values = np.linspace(knots[0], knots[-1], _CURVE_POINTS)
             elif spread and spread.sd:
-                values = spread.mean + _CURVE_REACH * spread.sd * np.linspace(-1, 1, _CURVE_POINTS)
+                ends = spread.mean + _CURVE_REACH * spread.sd * np.array([-1, 1])
+                if limits := rows.covariates[name].range:
+                    ends = ends.clip(limits.min, limits.max)
+                values = np.linspace(ends[0], ends[1], _CURVE_POINTS)
             else:
                 return None
         steps = rows.expand(values[:, None]) - rows.expand(np.array([[origin]]))
@@ -194,8 +244,8 @@ class RegressionSection(regression_words.RegressionFacts):
         effect = design @ [result.estimates[key].estimate for key in keys]
         variance = np.einsum("ij,jk,ik->i", design, result.covariance.among(keys), design)
         margin = critical_value(centre.df) * np.sqrt(variance)
-        ends = (each.tolist() for each in (effect, effect - margin, effect + margin))
-        return Curve(levels or values.tolist(), *ends)
+        lines = (each.tolist() for each in (effect, effect - margin, effect + margin))
+        return Curve(levels or values.tolist(), *lines)
 
     def _tests(self) -> Iterator[Part]:
         result = self.result

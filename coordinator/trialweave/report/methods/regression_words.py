@@ -39,8 +39,9 @@ def methods(account: RegressionFacts) -> list[str]:
         sentences.append(f"Within a trial, each stratum of {listed(strata)} had its own {own}.")
     if result.small_trials or any(each.blurred_effect for each in result.trials.values()):
         sentences.append(
-            "Trials' own estimates carried noise for privacy. Pooled estimates came from a masked "
-            "total over all trials, whose noise of one person's part the intervals allow for."
+            "Trials' own estimates carried noise for privacy. Pooled estimates came from a "
+            "securely aggregated total over all trials, whose noise of one person's part the "
+            "intervals allow for."
         )
     if result.published:
         sentences += [

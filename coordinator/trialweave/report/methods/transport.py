@@ -1,16 +1,15 @@
 """Transport: the effect in the target, and how unlike the trials the target is."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import cached_property
 
+from trialweave.analyses.results import Estimate
 from trialweave.report.figures.intervals import interval_plot
-from trialweave.report.formats import counted, listed, p_clause, significant
+from trialweave.report.formats import counted, listed, p_clause, percent, significant
 from trialweave.report.methods import transport_parts
 from trialweave.report.parts import Part
 from trialweave.report.report_section import LEVEL, Interaction, evidence
-
-if TYPE_CHECKING:
-    pass
+from trialweave.report.trends import Trend, key_part
 
 _LABELS = {
     "unadjusted": "Unadjusted, in the trials",
@@ -47,12 +46,63 @@ class TransportSection(transport_parts.TransportFacts):
             f"count as {result.effective_size:,}.",
         ]
 
+    @cached_property
+    def _trends(self) -> dict[str, tuple[float, Trend]]:
+        """Each subgrouping with its test's p-value, the smallest first."""
+        groups, found = self.result.subgroups, {}
+        for name, test in sorted(self.result.subgroup_agreement.items(), key=lambda e: e[1].p):
+            effects = {
+                level: groups[key].estimates[self.headline]
+                for level in self.plan.covariates[name].level_names
+                if (key := f"{name}[{level}]") in groups
+            }
+            found[name] = test.p, Trend.of_levels(self.words, name, effects)
+        return found
+
+    def _is_borne_out(self, p: float) -> bool:
+        return p < LEVEL / len(self._trends)
+
+    def who_gains(self) -> list[str]:
+        where = f"in {self.result.target}"
+        return [
+            sentence
+            for p, trend in self._trends.values()
+            if self._is_borne_out(p)
+            for sentence in self.tell(
+                trend, f"{evidence(p)} of a difference {where}, {p_clause(p)}"
+            )
+        ]
+
+    def spread(self, estimate: Estimate) -> list[str]:
+        result, measure, words = self.result, self.measure, self.words
+        sentences = []
+        if measure.factor == 100:
+            carried = result.estimates[self.headline]
+            treated, control = (percent(each, 1) for each in (carried.treated, carried.control))
+            sentences.append(
+                f"There, {self.quantity} would be {treated} with {words.treated} and {control} "
+                f"with {words.control}."
+            )
+        own = self.briefly(result.estimates["unadjusted"], "In the trials themselves")
+        return [*sentences, own]
+
     def variation(self) -> list[str]:
         return [
-            f"There is {evidence(test.p)} that the effect there varies with {name} "
-            f"({p_clause(test.p)})."
-            for name, test in self.result.subgroup_agreement.items()
+            f"There is {evidence(p)} that the effect there varies with {trend.covariate} "
+            f"({p_clause(p)})."
+            for p, trend in self._trends.values()
+            if not self._is_borne_out(p)
         ]
+
+    def key_figure(self) -> Part:
+        estimates = self.result.estimates
+        main = {"In the target": estimates[self.headline], "In the trials": estimates["unadjusted"]}
+        groups = {
+            f"{trend.covariate}, in the target ({p_clause(p)})": trend.rows()
+            for p, trend in list(self._trends.values())[:2]
+        }
+        caption = f"The target is {self.result.target}. Lines are 95% intervals."
+        return key_part("The effect in the target", main, groups, self.measure, caption)
 
     def forests(self) -> Iterator[Part]:
         estimates = {self.label(key): each for key, each in self.result.estimates.items()}

@@ -41,11 +41,12 @@ def outcomes(account: TransportFacts) -> Iterator[Part]:
         rows.append([account.label(key), *arms, _ratio(each.ratio)])
     plain = "Risk of the event" if result.measure == "risk-difference" else "Mean outcome"
     quantity = capitalised(account.at_horizon or plain)
-    table = Table.of(["Estimator", "Treated", "Control", "Ratio (95% CI)"], rows)
+    table = Table.of(["Estimator", *measure.arms, "Ratio (95% CI)"], rows)
     yield Part(f"{quantity}, by arm", table)
     if groups := result.subgroups.values():
         effects = {
-            name: each.estimates[account.headline] for name, each in result.subgroups.items()
+            account.words.term(name): each.estimates[account.headline]
+            for name, each in result.subgroups.items()
         }
         notes = {
             "In trials": [number(each.n) for each in groups],
@@ -78,7 +79,7 @@ def populations(account: TransportFacts) -> Iterator[Part]:
     sizes = [number(n) for n in (result.n, result.effective_size, result.n_target)]
     rows = [
         [
-            t,
+            account.words.term(t),
             cell(t, row.trials, row.trials_sd),
             cell(t, row.weighted),
             cell(t, row.target, row.target_sd),
@@ -92,7 +93,8 @@ def populations(account: TransportFacts) -> Iterator[Part]:
     yield Part("The trials and the target at baseline", table, caption)
 
     gaps = {
-        t: (r.standardised_difference, r.weighted_difference) for t, r in result.baseline.items()
+        account.words.term(t): (r.standardised_difference, r.weighted_difference)
+        for t, r in result.baseline.items()
     }
     caption = "Differences beyond the dashed lines are notable, by convention."
     yield Part("Balance: love plot", love_plot(gaps, "Target less trials"), caption)
@@ -160,7 +162,10 @@ def sensitivity(account: TransportFacts) -> Iterator[Part]:
         + ("." if found.bias_to_interval else ", whose interval includes 0 already.")
     )
     yield Part("Sensitivity to an unmeasured modifier", Table.of(headings, rows), caption)
-    if rows := [[term, measure.value(b, decimals + 1)] for term, b in found.benchmarks.items()]:
+    if rows := [
+        [account.words.term(term), measure.value(b, decimals + 1)]
+        for term, b in found.benchmarks.items()
+    ]:
         table = Table(["Covariate", f"Bias in the {measure.heading}"], rows)
         caption = "What leaving out each measured covariate would have done, to compare with."
         yield Part("Sensitivity: the measured covariates", table, caption, len(rows) > LONG)
