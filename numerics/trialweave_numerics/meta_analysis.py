@@ -85,23 +85,14 @@ def regression_reml(estimates: Floats, variances: Floats, design: Floats) -> flo
 
 
 def _crossing(falling: Callable[[float], float], low: float, high: float) -> float:
-    """Where a falling function crosses zero, or the end nearest to that, by Ridders' method."""
-    above, below = falling(low), falling(high)
-    if above <= 0 or below >= 0:
-        return float(low if above <= 0 else high)
-    point = math.inf
-    for _ in range(200):
-        middle, before = (low + high) / 2, point
-        height = falling(middle)
-        point = middle + (middle - low) * height / math.sqrt(height**2 - above * below)
-        for place, value in ((middle, height), (point, falling(point))):
-            if low <= place <= high and value > 0:
-                low, above = place, value
-            elif low <= place <= high:
-                high, below = place, value
-        if below == 0 or abs(point - before) <= 1e-11 * point:
-            break
-    return float(point)
+    """Where a falling function crosses zero, or the end nearest to that."""
+    if falling(low) <= 0:
+        return float(low)
+    if falling(high) >= 0:
+        return float(high)
+    from scipy.optimize import brentq  # only now, since it takes a fifth of a second
+
+    return float(brentq(falling, low, high, xtol=1e-14 * high, rtol=1e-12))
 
 
 class Heterogeneity(NamedTuple):
