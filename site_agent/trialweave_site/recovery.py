@@ -22,7 +22,7 @@ from trialweave_site.membership import UPDATE, rotate
 from trialweave_site.release.approval import prepare, reservation, revoke
 from trialweave_site.release.audit import Entry, LedgerError
 from trialweave_site.release.exposure import disclosed
-from trialweave_site.release.ledger import Ledger
+from trialweave_site.release.ledger_file import Ledger
 from trialweave_site.settings import SETTINGS, Settings
 from trialweave_site.site import LEDGER, Site, ledger_in, ledger_of
 from trialweave_tables.files import MOST_BYTES, opening

@@ -10,7 +10,7 @@ from trialweave_protocol.policies import PolicyName
 from trialweave_protocol.schemas import schema_text
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.drafting import draft_settings
-from trialweave_site.release.ledger import Ledger
+from trialweave_site.release.ledger_file import Ledger
 from trialweave_site.settings import SETTINGS, Settings
 from trialweave_tables.drafts import write_draft
 from trialweave_tables.keyfiles import KEYS, create_keys, open_to_others, read_keys

@@ -12,7 +12,7 @@ import pytest
 
 from commandline import trialweave, trialweave_site
 from deployment.institutions import succeed
-from trialweave_site.release.ledger import sqlite_uri
+from trialweave_site.release.ledger_file import sqlite_uri
 from trialweave_site.settings import Settings
 from trialweave_tables import keyfiles, stored
 

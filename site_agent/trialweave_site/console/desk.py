@@ -22,7 +22,7 @@ from trialweave_protocol.errors import InputError, message_of
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.text import printable
 from trialweave_site.console.guard import Pass, same
-from trialweave_site.release.ledger import Ledger
+from trialweave_site.release.ledger_file import Ledger
 from trialweave_site.serve.mailbox import Draft
 from trialweave_site.settings import Settings
 from trialweave_site.site import has_history, ledger_of

@@ -6,13 +6,8 @@ from trialweave_protocol.errors import InputError
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import tightest
 from trialweave_site.release.exposure import PEOPLE_PER_FIGURE_UNASKED, disclosed, exposures
-from trialweave_site.release.ledger import (
-    Approval,
-    ApprovedCohort,
-    Grant,
-    Ledger,
-    LedgerTransaction,
-)
+from trialweave_site.release.ledger import Approval, ApprovedCohort, Grant, LedgerTransaction
+from trialweave_site.release.ledger_file import Ledger
 from trialweave_site.release.study import Study
 from trialweave_site.site import Site
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from trialweave_protocol.envelopes import fingerprint
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.messages import Statement
-from trialweave_site.release.ledger import Ledger
+from trialweave_site.release.ledger_file import Ledger
 
 ALL = "all"
 

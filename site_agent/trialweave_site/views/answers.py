@@ -12,7 +12,8 @@ from trialweave_protocol.operations.base import Sum
 from trialweave_protocol.operations.standing import BRIEFLY, STANDING, Overview, Standing
 from trialweave_protocol.permits import Contract, Permit
 from trialweave_protocol.variables import CohortDefinition
-from trialweave_site.release.ledger import Ledger, LedgerTransaction
+from trialweave_site.release.ledger import LedgerTransaction
+from trialweave_site.release.ledger_file import Ledger
 from trialweave_site.release.review import code_of
 from trialweave_site.views.blocks import Block, Grid, Heading, Points, counted
 from trialweave_site.views.figures import number, tables_of
