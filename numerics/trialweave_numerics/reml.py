@@ -3,7 +3,6 @@
 Parameters are the chosen entries of a root L of the random effects' covariance, and then log σ².
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ class Evaluation(NamedTuple):
     parameters: Floats
     root: Floats
     criterion: float
+    rounding: float  # a bound on the criterion's error
     gradient: Floats
     coefficients: Floats
     covariance: Floats
@@ -71,12 +71,15 @@ class Criterion:
         gradient = np.append((2 * slopes @ root)[self._entries], self._contrasts - explained)
         criterion = unexplained + self._contrasts * parameters[-1]
         criterion += np.linalg.slogdet(inner)[1].sum() - np.linalg.slogdet(covariance)[1]
+        # Where trials differ far more than they err, `total` is a small difference of large sums.
+        cancelled = np.vdot(np.abs(precision * self._fixed[0] + self._fixed[1]), np.abs(moments))
+        rounding = 1e-11 * (1 + abs(criterion)) + 1e-15 * cancelled
         fit = coefficients, covariance, unexplained
-        return Evaluation(parameters, root, criterion, gradient, *fit, marginal, slopes)
+        return Evaluation(parameters, root, criterion, rounding, gradient, *fit, marginal, slopes)
 
     def curvature(self, at: Evaluation) -> Floats:
         """Second derivatives: exact in the root's entries, and by a difference in log σ²."""
-        curvature = np.eye(len(at.parameters))  # with no rows, σ² has no say and stays as it is
+        curvature = np.zeros((len(at.parameters),) * 2)
         curvature[:-1, :-1] = _root_curvature(at, self._entries)
         if self._of_rows:
             nudged = self(np.append(at.parameters[:-1], at.parameters[-1] + _NUDGE))
@@ -122,19 +125,23 @@ def _root_curvature(at: Evaluation, entries: Flags) -> Floats:
 
 
 def minimise(criterion: Criterion, parameters: Floats) -> Floats:
-    """In a root's entries, a variance of zero is a minimum like any other."""
-    from scipy.optimize import minimize  # only now, since it takes a fifth of a second
+    """Newton's method. In a root's entries, a variance of zero is a minimum like any other.
 
-    @lru_cache(maxsize=2)
-    def at(point: bytes) -> Evaluation:
-        return criterion(np.frombuffer(point))
-
-    found = minimize(
-        lambda point: (at(point.tobytes()).criterion, at(point.tobytes()).gradient),
-        parameters,
-        method="trust-exact",
-        jac=True,
-        hess=lambda point: criterion.curvature(at(point.tobytes())),
-        options={"gtol": 1e-7, "maxiter": _MOST_STEPS},
-    )
-    return np.asarray(found.x, dtype=np.float64)
+    SciPy's methods stop once rounding hides the criterion's fall. Where trials differ far more than
+    they err, that leaves a variance wrong in its fourth digit, which the gradient still shows.
+    """
+    at = criterion(parameters)
+    for _ in range(_MOST_STEPS):
+        reach = np.append(1 + np.abs(at.parameters[:-1]), 1)
+        values, vectors = np.linalg.eigh(criterion.curvature(at) * np.outer(reach, reach))
+        step = -vectors @ (vectors.T @ (at.gradient * reach) / np.maximum(np.abs(values), 1e-7))
+        step *= reach / max(1, np.abs(step).max())
+        if -at.gradient @ step < 1e-12:
+            return at.parameters + step
+        # Close to the minimum, rounding hides the gain that a step makes.
+        while (reached := criterion(at.parameters + step)).criterion > at.criterion + at.rounding:
+            step /= 3
+            if -at.gradient @ step < 1e-12:
+                return at.parameters
+        at = reached
+    return at.parameters
