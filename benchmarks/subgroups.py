@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from direct_sites import analysed
 from scipy.special import expit
+
+from direct_sites import analysed
 
 EFFECT = 0.4
 EVENT = {"event": 1, "no_event": 0}

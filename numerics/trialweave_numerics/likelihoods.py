@@ -282,7 +282,8 @@ def _with_own_intercept(offset: Floats, outcomes: Outcomes) -> Floats:
     if outcomes.family == "logistic":
         return offset + _logistic_intercept(offset, float(outcomes.values.sum()))
     offset = offset - offset.max()
-    return offset + np.log(outcomes.event.sum() / np.exp(offset).sum())
+    events = outcomes.values if outcomes.family == "poisson" else outcomes.event
+    return offset + np.log(events.sum() / np.exp(offset).sum())
 
 
 def _logistic_intercept(offset: Floats, events: float) -> float:

@@ -16,12 +16,12 @@ from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_protocol.layout import (
     MODERATED,
     OVERALL,
-    cells,
     centres,
     comparable_terms,
     has_pseudo_values,
     number_terms,
     pseudo_part,
+    term_means,
 )
 from trialweave_protocol.operations.arms import FEWEST_IN_AN_ARM, ArmScores, CompareArms
 from trialweave_protocol.operations.products import Gauge
@@ -148,17 +148,22 @@ class SiteRows:
         counts = np.reshape(self.answers[name].counts, (-1, self.rows.arms))
         return np.asarray(counts[:, list(self.shown[name])], dtype=np.float64)
 
+    def _known_means(self, name: str) -> Floats:
+        """Of a trial's moderating terms, and NaN for one that it lacks."""
+        rows, counts = self.rows, self._counts(name).sum(axis=1)
+        means = term_means(rows, counts, self.answers[name].numbers.means, self.people(name).sum())
+        means |= dict.fromkeys(rows.terms_of(self.record.roster.uncollected(rows, name)), np.nan)
+        return np.array([means.get(term, np.nan) for term in rows.moderating_terms])
+
     def _means(self, name: str) -> Floats:
-        """Of a trial's moderating terms."""
-        rows, shares = self.rows, self._counts(name).sum(axis=1) / self.people(name).sum()
-        means = dict(zip(cells(rows), shares.clip(0, 1).tolist(), strict=True))
-        means |= dict(zip(number_terms(rows), self.answers[name].numbers.means, strict=True))
-        return np.array([means[term] or 0.0 for term in rows.moderating_terms])
+        own = self._known_means(name)
+        return np.where(np.isnan(own), self.means, own)
 
     @cached_property
     def means(self) -> Floats:
-        people = [self.people(name).sum() for name in self.contrasts]
-        return np.average(list(map(self._means, self.contrasts)), axis=0, weights=people)
+        people = np.array([self.people(name).sum() for name in self.contrasts])
+        own = np.array(list(map(self._known_means, self.contrasts)))
+        return np.asarray(people @ np.nan_to_num(own) / (people @ ~np.isnan(own)).clip(1))
 
     @cached_property
     def origin(self) -> Floats:
@@ -200,7 +205,8 @@ class SiteRows:
             else:
                 blocks.append(np.diag([spreads[term] ** -2.0 for term in terms]))
         filled = np.repeat(self._counts(name).min(axis=1), rows.arms)
-        kept = np.append(True, comparable_terms(rows, filled, exact=True))
+        known = ~np.isnan(self._known_means(name))
+        kept = np.append(True, comparable_terms(rows, filled, exact=True) & known)
         covariance = np.kron(
             self.contrasts[name].covariance, block_diag(*blocks) * np.outer(kept, kept)
         )

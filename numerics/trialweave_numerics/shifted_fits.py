@@ -98,7 +98,7 @@ def _held(events: Floats, arm: Integers, bounded: bool) -> Floats:
 
 
 def _as_it_is(design: Floats, outcomes: Outcomes, priors: Floats, arm: Integers) -> _Recast:
-    return _Recast(outcomes.family, 1.0 * outcomes.event, np.zeros(len(design)), bounded=True)
+    return _Recast(outcomes.family, outcomes.values, np.zeros(len(design)), bounded=True)
 
 
 def _unshifted(design: Floats, outcomes: Outcomes, priors: Floats) -> Expansion:

@@ -107,3 +107,11 @@ class Refusal(Exception):
         super().__init__(detail or code.meaning)
         self.code = code
         self.detail = detail or code.meaning
+
+
+class NotCollected(Refusal):
+    """The variable's name, which is the plan's, leaves too."""
+
+    def __init__(self, variable: str, why: str) -> None:
+        super().__init__(Code.NOT_COLLECTED, f"{variable} {why}")
+        self.variable = variable

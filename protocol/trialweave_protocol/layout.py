@@ -4,7 +4,7 @@ For each arm but the control, the columns are its indicator and that times each 
 Then comes every term. Terms are centred in their trial.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,18 +70,39 @@ def model_names(rows: CohortDefinition) -> list[str]:
     return [OVERALL, *[MODERATED] * bool(rows.moderators), *[DIFFERENCES] * has_differences(rows)]
 
 
+def has_interactions(rows: CohortDefinition, model: str) -> bool:
+    return bool(rows.moderators) and model in (MODERATED, DIFFERENCES)
+
+
 def number_terms(rows: CohortDefinition) -> list[str]:
-    return rows.terms_of([name for name, each in rows.covariates.items() if not each.levels])
+    return rows.terms_of([name for name, each in rows.modelled.items() if not each.levels])
 
 
 def cells(rows: CohortDefinition) -> list[str]:
     """What is counted in each arm: each level, and who is off a moderating number's median."""
     return [
         cell
-        for name, each in rows.covariates.items()
+        for name, each in rows.modelled.items()
         for cell in [f"{name}[{level}]" for level in each.level_names]
         or [name] * (name in rows.moderators)
     ]
+
+
+def term_means(
+    rows: CohortDefinition, counts: ArrayLike, numbers: Sequence[float | None], people: float
+) -> dict[str, float]:
+    """A trial's, among those who have each term. `counts` are of `cells`, and of all arms together.
+
+    A term that nobody has is left out.
+    """
+    counted = dict(zip(cells(rows), np.clip(counts, 0, None).tolist(), strict=True))
+    given = zip(number_terms(rows), numbers, strict=True)
+    means = {term: mean for term, mean in given if mean is not None}
+    for name, each in rows.modelled.items():
+        levels = [f"{name}[{level}]" for level in each.level_names]
+        if known := max(people, 1) if rows.complete else sum(counted[level] for level in levels):
+            means |= {level: min(counted[level] / known, 1) for level in levels[1:]}
+    return means
 
 
 def comparable_terms(rows: CohortDefinition, counts: ArrayLike, exact: bool) -> Flags:

@@ -6,3 +6,7 @@ MissingCovariates = Literal["keep", "impute", "drop"]
 MissingOutcomes = Literal["auto", "weight", "impute", "jump-to-reference", "ignore"]
 
 IMPUTING: tuple[MissingOutcomes, ...] = ("impute", "jump-to-reference")
+IMPUTATIONS, MOST_IMPUTATIONS = 30, 200
+# With fewer outcomes than this in an arm, a trial fits no model of what is missing.
+FEWEST_TO_MODEL = 10
+MOST_AUXILIARY = 30

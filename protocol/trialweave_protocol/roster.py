@@ -22,6 +22,10 @@ def members_digest(contract: Contract, analysis: str, members: Iterable[str]) ->
     return hashlib.sha256(repr(named).encode()).hexdigest()[:32]
 
 
+def not_collected(names: Sequence[str]) -> str:
+    return f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} not collected there"
+
+
 def by_name(standings: Sequence[Statement]) -> dict[str, Statement]:
     """A trial goes by its label, or by its site's name where it has none."""
     ordered = sorted(standings, key=lambda each: (each.trial.site, each.trial.label))
@@ -58,7 +62,15 @@ class Roster:
             code = statement.refusal or self.standings[name].absent.get(digest)
             if code not in (None, Code.NOT_A_TRIAL) and sites.includes(statement.trial.site):
                 reasons[name] = Code(code or "").meaning
+                if code == Code.NOT_COLLECTED and (names := self.uncollected(rows, name)):
+                    reasons[name] = not_collected(names)
         return reasons
+
+    def uncollected(self, rows: CohortDefinition, trial: str) -> list[str]:
+        """Only the plan's own names, whatever a site says."""
+        standing = self.standings.get(trial)
+        said = standing.uncollected.get(rows.digest(), ()) if standing else ()
+        return [name for name in said if name in rows.covariates or name in rows.columns]
 
     def answering(self, permit: Permit) -> dict[str, Overview]:
         """The trials whose people a permit's answers are about."""

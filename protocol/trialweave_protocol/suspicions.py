@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from trialweave_protocol.variables import CohortDefinition
 
-Check = Literal["scale", "codes", "duplicates", "range", "balance"]
+Check = Literal["scale", "codes", "duplicates", "range", "balance", "missing"]
 
 _REPDIGITS = [88, 99, 777, 888, 999, 7777, 8888, 9999, 99999, 999999, 9999999]
 # Each reason for a blank may have a code of its own, as in −1 to −5 or 996 to 999.

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from trialweave_protocol.bands import band_names
-from trialweave_protocol.missing import MissingOutcomes
+from trialweave_protocol.missing import IMPUTATIONS, MOST_IMPUTATIONS, MissingOutcomes
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.repeated import MOST_VISITS
@@ -400,6 +400,8 @@ class CohortDefinition(Wire):
     observational: bool = False  # treatment was not randomised, and one arm may be all there is
     imputes_covariates: bool = False
     missing_outcomes: MissingOutcomes = "auto"
+    auxiliary: tuple[str, ...] = ()  # the last covariates, which serve only to weight or impute
+    imputations: int = Field(default=IMPUTATIONS, ge=2, le=MOST_IMPUTATIONS)
 
     @property
     def columns(self) -> list[str]:
@@ -481,8 +483,23 @@ class CohortDefinition(Wire):
         return [len(covariate.levels) for covariate in self.covariates.values()]
 
     @property
+    def outcome_handling(self) -> MissingOutcomes | None:
+        """What a regression does about missing outcomes, beyond its own model of any visits."""
+        plain = self.visits or self.missing_outcomes in ("auto", "ignore")
+        return None if plain else self.missing_outcomes
+
+    @property
+    def completes(self) -> bool:
+        """Whether a regression weights or imputes."""
+        return bool(self.outcome_handling or self.imputes_covariates)
+
+    @property
+    def modelled(self) -> dict[str, Covariate]:
+        return {name: each for name, each in self.covariates.items() if name not in self.auxiliary}
+
+    @property
     def terms(self) -> list[str]:
-        return self.terms_of(list(self.covariates))
+        return self.terms_of(list(self.modelled))
 
     @property
     def moderating_terms(self) -> list[str]:
@@ -499,7 +516,7 @@ class CohortDefinition(Wire):
     def expand(self, covariates: Floats) -> Floats:
         """A column per term, from a column per covariate."""
         columns, start = np.empty((len(covariates), len(self.terms)), order="F"), 0
-        for (name, covariate), values in zip(self.covariates.items(), covariates.T, strict=False):
+        for (name, covariate), values in zip(self.modelled.items(), covariates.T, strict=False):
             blocks = [covariate.expand(values)]
             if knots := self.model.knots.get(name):
                 blocks.append(spline_columns(values, knots) / covariate.scale)

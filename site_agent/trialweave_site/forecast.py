@@ -59,4 +59,7 @@ def _fill(result: Forecast, study: Study, permits: list[Permit]) -> None:
         result.notes.append("Nobody is analysed. Check the plan's codes and cohort against yours.")
     elif sum(cohort.sizes > 0) < min(rows.arms, 2):
         result.notes.append("It has one arm only. Check the plan's treatment codes against yours.")
+    if cohort.uncollected:
+        names = ", ".join(cohort.uncollected)
+        result.notes.append(f"It takes part without {names}. If the site has that, map it.")
     result.notes += own_findings(cohort)

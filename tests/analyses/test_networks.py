@@ -87,7 +87,7 @@ def test_one_trial_of_several_arms_is_its_cox_model(
             "no_event": 0,
         },
         "covariates": {"age": {"type": "number"}},
-        "analyses": {"a": {"method": "network", "adjust": adjust}},
+        "analyses": {"a": {"method": "network", "adjust": adjust, "missing_covariates": "drop"}},
     }
     assert_agrees(
         trialweave.run(plan, local=shared_data / name, policy="open").analyses["a"], R[name]

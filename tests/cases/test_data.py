@@ -51,9 +51,10 @@ def test_one_site_never_measured_a_variable(tmp_path):
         'name = "s01"\n[data]\nfile = "rows.csv"\n[variables]\narm = {}\ny = {}\nsex = {}\n'
     )
     for source in tmp_path, sites["s01"].assign(age=np.nan):
-        result = analyse(sites | {"s01": source}, **options)
+        result = analyse(sites | {"s01": source}, **options, missing_covariates="drop")
         assert result["sites_used"] == ["s00", "s02"]
-        assert "not collected" in result["sites_left_out"]["s01"]
+        assert result["sites_left_out"] == {"s01": "age is not collected there"}
+        assert analyse(sites | {"s01": source}, **options)["n"] == 600
     with pytest.raises(trialweave.InputError, match=r"rows\.csv.*'age'.*not collected"):
         analyse(sites | {"s01": tmp_path / "rows.csv"}, **options)
 
@@ -80,7 +81,8 @@ def test_a_modifier_is_a_tenth_missing():
     for frame in sites.values():
         for arm in 0, 1:
             frame.loc[frame.index[frame.arm == arm][:15], "age"] = np.nan
-    whole = plan(regression={"method": "two-stage", "moderators": "age"}, learner=LEARNER)
+    complete = {"method": "two-stage", "moderators": "age", "missing_covariates": "drop"}
+    whole = plan(regression=complete, learner=LEARNER)
     results = trialweave.run(whole, local=sites)
     regression, learner = results.analyses.values()
     assert (regression.n, learner.n) == (pytest.approx(810, abs=8), 900)

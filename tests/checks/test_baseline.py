@@ -83,7 +83,8 @@ def test_the_flow_adds_up_and_marks_what_is_blurred(policy, cohort):
     for frame in sites.values():
         frame["y"] = frame.y.mask(frame.index % 10 == 3)
         frame["sex"] = frame.sex.mask((frame.index % 7 == 2) & (frame.arm == 1))
-    results = trialweave.run(plan(a=ADJUSTED | {"cohort": cohort}), local=sites, policy=policy)
+    options = ADJUSTED | {"cohort": cohort, "missing_covariates": "drop"}
+    results = trialweave.run(plan(a=options), local=sites, policy=policy)
     flow, left_out = results.checks["a"].flow, results.analyses["a"].sites_left_out
     people = pd.concat(frame for name, frame in sites.items() if name not in left_out)
     people = people[people.age >= 55] if cohort else people

@@ -2,12 +2,20 @@ import pytest
 
 from audit.recording import recorded_run
 from audit.sites import plan, sites
-from audit_plans import ANALYSES, AT_TINY_TRIALS
+from audit_plans import ANALYSES, AT_TINY_TRIALS, WITH_GAPS
 
 SITES, TINY_SITES = sites([120, 90, 60, 6]), sites([8] * 5, target=8)
 
 
+def with_gaps(frame):
+    lost, unknown = frame.index % 4 == 1, frame.index % 8 < 2
+    outcomes = {name: frame[name].mask(lost) for name in ("y", "score", "days")}
+    return frame.assign(**outcomes, age=frame.age.mask(unknown))
+
+
 def sites_of(name):
+    if name in WITH_GAPS:
+        return {site: with_gaps(frame) for site, frame in SITES.items()}
     return TINY_SITES if name in AT_TINY_TRIALS else SITES
 
 

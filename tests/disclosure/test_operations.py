@@ -174,7 +174,8 @@ def awkward(frame):
 def test_outcomes_never_decide_whether_a_fixed_request_is_answered(audited, name):
     for each in at_first_site(audited(name), FixedRequest):
         frame = audited.sites(name)[each.site]
-        for place, other in enumerate(awkward(frame)):
+        for place, whole in enumerate(awkward(frame)):
+            other = whole.mask(frame.isna())
             study = on_other_rows(each.study, other, place)
             if each.request.masked:
                 elsewhere = replace(each, study=study)
@@ -189,8 +190,11 @@ def test_a_fixed_sums_noise_is_about_one_persons_part(audited, name):
     """A typical person moves no figure by much more than its noise."""
     for each in at_first_site(audited(name), TotalRequest):
         cohort, whole = each.cohort, exact_sum(each, each.cohort)
+        everyone = cohort.randomised()
         moves = [
-            np.abs(whole - exact_sum(each, cohort.take(np.arange(len(cohort)) != person)))
+            np.abs(
+                whole - exact_sum(each, everyone.take(np.arange(len(everyone)) != person).split())
+            )
             for person in range(0, len(cohort), max(len(cohort) // 9, 1))
         ]
         parts = np.median(moves, axis=0) / each.request.parts()

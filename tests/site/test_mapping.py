@@ -131,7 +131,7 @@ def test_a_run_of_missing_codes_is_named_until_the_plan_lists_it(codes):
     frame.loc[:29, "age"] = np.resize(codes, 30)
 
     def result(data=frame, **age):
-        options = {"method": "two-stage", "moderators": "age"}
+        options = {"method": "two-stage", "moderators": "age", "missing_covariates": "drop"}
         return analyse({"s00": data}, covariates={"age": {"type": "number", **age}}, **options)
 
     assert any("missing code" in each for each in result()["warnings"])

@@ -1,5 +1,6 @@
 """What is public of an analysis's trials before any total of scores: sizes, rows and scales."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
@@ -8,13 +9,14 @@ from scipy.special import expit
 
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged, ratio_sums
-from trialweave_numerics.meta.stacking import Effects
+from trialweave_numerics.meta.stacking import Effects, with_usual_means
 from trialweave_numerics.meta.whole_numbers import ArmMoments
 from trialweave_protocol.layout import (
     OVERALL,
-    cells,
+    has_interactions,
     number_terms,
     small_trials_fall_short,
+    term_means,
 )
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress, Regressions
@@ -95,7 +97,7 @@ class Evidence:
         answer = self.answered.get(name)
         if model == OVERALL and self.has_published_row(name):
             return self.from_totals(name)
-        given = answer.effects.get(model) if answer else None
+        given = answer.effects.get(model) if answer and name not in self.silent(model) else None
         return Effects(given.values, given.covariance) if given else None
 
     @property
@@ -103,10 +105,20 @@ class Evidence:
         """Whether each arm's events and people give an effect by themselves."""
         return self.rows.kind.has_events and not self.rows.kind.has_follow_up
 
+    def lacking(self, moderators: Collection[str]) -> set[str]:
+        """The trials that never collected any of these."""
+        roster = self.record.roster
+        return {n for n in self.trials if {*moderators} <= {*roster.uncollected(self.rows, n)}}
+
+    def silent(self, model: str) -> set[str]:
+        """The trials that have no part in a model, for lack of its moderators."""
+        return self.lacking(self.rows.moderators) if has_interactions(self.rows, model) else set()
+
     def has_published_row(self, name: str) -> bool:
         """Whether the trial's overall effect follows from totals that it has made public."""
         rows, trial = self.rows, self.trials[name]
         adjusted = rows.covariates or rows.strata or rows.cluster or rows.model.penalised
+        adjusted = adjusted or bool(rows.outcome_handling)
         needs_more = adjusted or rows.kind.has_follow_up or rows.kind.is_whole
         return trial.overview.published and not (needs_more or trial.exact)
 
@@ -129,13 +141,16 @@ class Evidence:
     @cached_property
     def trial_means(self) -> dict[str, dict[str, float]]:
         """By trial and term."""
+        return {n: with_usual_means(self.rows, own, self.means) for n, own in self._known.items()}
+
+    @cached_property
+    def _known(self) -> dict[str, dict[str, float]]:
         rows, means = self.rows, {}
         for name, answer in self.answered.items():
             counts = np.reshape(answer.counts, (-1, rows.arms)).sum(axis=1)
-            shares = (counts / max(self.trials[name].sizes.sum(), 1)).clip(0, 1).tolist()
-            own = dict(zip(cells(rows), shares, strict=True))
-            own |= dict(zip(number_terms(rows), answer.numbers.means, strict=True))
-            means[name] = {term: own[term] or 0.0 for term in rows.terms}
+            own = term_means(rows, counts, answer.numbers.means, self.trials[name].sizes.sum())
+            lacked = rows.terms_of(self.record.roster.uncollected(rows, name))
+            means[name] = {term: mean for term, mean in own.items() if term not in lacked}
         return means
 
     @cached_property
@@ -162,12 +177,15 @@ class Evidence:
     def _mean(self, term: str, spread: float) -> float:
         if self.gauge:
             return self.gauge.means[term]
-        means = np.array([each[term] for each in self.trial_means.values()])
+        known = {name: own[term] for name, own in self._known.items() if term in own}
+        if not known:
+            return 0.0
+        means = np.array(list(known.values()))
         if self.guarded:
             middle = np.median(means)
             reach = _FARTHEST_MEAN * max(spread, np.median(np.abs(means - middle)))
             means = means.clip(middle - reach, middle + reach)
-        sizes = [max(self.trials[name].sizes.sum(), 1) for name in self.trial_means]
+        sizes = [max(self.trials[name].sizes.sum(), 1) for name in known]
         return float(np.average(means, weights=sizes))
 
     @cached_property

@@ -35,8 +35,9 @@ def gauge_sums(
         sums = np.array([(1 - share) @ (event & arm), share @ (event & ~arm)])
     else:
         sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family in OF_ODDS)
-    figures = [sums, events, levels.sum(axis=0)]
-    for values in measured:
+    figures = [sums, events, np.nansum(levels, axis=0)]
+    for column in measured:
+        values = column[~np.isnan(column)]
         gaps = np.abs(values - np.roll(values, 1))
         figures.append(np.bincount(_octave(gaps), gaps > 0, len(OCTAVES)))
         for sizes in (values.clip(0), (-values).clip(0)):
@@ -54,16 +55,21 @@ def ratio_sums(events: Floats, sizes: Floats | Integers, odds: bool) -> Floats:
 def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     rows, numbers = request.rows, number_terms(request.rows)
     levels = [term for term in rows.terms if term not in numbers]
-    sums, events, counts, rest = np.split(total, np.cumsum([2, rows.arms, len(levels)]))
-    means = dict(zip(levels, (counts / people).clip(0, 1).tolist(), strict=True))
+    widths = [2, rows.arms, len(levels), len(request.gapped)]
+    sums, events, counts, having, rest = np.split(total, np.cumsum(widths))
+    known = dict.fromkeys([*rows.terms, ""], people)
+    for name, count in zip(request.gapped, having.tolist(), strict=True):
+        known |= dict.fromkeys(rows.terms_of([name]), min(max(count, 1), people))
+    shares = counts / [known[term] for term in levels]
+    means = dict(zip(levels, shares.clip(0, 1).tolist(), strict=True))
     spreads = {}
     by_number = rest.reshape(request.measured, 3, len(OCTAVES))
     for term, (gaps, above, below) in zip([*numbers, ""], by_number, strict=False):
         used = _occupied(gaps)
         squares = max(gaps[used] @ 4.0 ** OCTAVES[used], 4.0 ** OCTAVES[used].max())
-        spreads[term] = float(np.sqrt(_MEAN_SQUARE * squares / 2 / people))
+        spreads[term] = float(np.sqrt(_MEAN_SQUARE * squares / 2 / known[term]))
         used = _occupied(above + below)
-        means[term] = float((above - below)[used] @ 2.0 ** OCTAVES[used] / people)
+        means[term] = float((above - below)[used] @ 2.0 ** OCTAVES[used] / known[term])
     return Gauged(sums, events, means, spreads)
 
 

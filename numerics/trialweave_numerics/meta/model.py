@@ -38,7 +38,8 @@ class Model:
         form = Form(name=name, across=self._across(few), few=few, level=self._levels()[0])
         self.stack = Stack(evidence.method, self.rows, form, evidence.means, evidence.spreads)
         # Under `open`, each trial sends all its cross-products for a one-stage model.
-        self.exact = evidence.method.one_stage and not evidence.guarded
+        self.exact = evidence.method.one_stage and not (evidence.guarded or self.rows.completes)
+        self.comparing = evidence.comparing.keys() - evidence.silent(name)
 
     def _across(self, few: bool) -> tuple[str, ...]:
         """The terms whose means differ between enough trials. Of a spline, its straight part."""
@@ -55,7 +56,7 @@ class Model:
             return unseen or bool(np.ptp(means) > 1e-9 * (1 + abs(evidence.means[term])))
 
         terms = tuple(term for term in self.terms if term in straight and differs(term))
-        spare = len(evidence.trials) - 1 - len(terms)
+        spare = len(evidence.trials) - len(evidence.silent(self.name)) - 1 - len(terms)
         return terms * (spare >= (0 if method.pooling == "common" else _FEWEST_DF))
 
     @property
@@ -63,7 +64,7 @@ class Model:
         """The number of trials that compare the arms, however small."""
         own = self.evidence.means.keys() - self.evidence.method.trial_values.keys()
         means = dict.fromkeys(own, 0.0)
-        return sum(self.stack.means_of(name, means) is not None for name in self.evidence.comparing)
+        return sum(self.stack.means_of(name, means) is not None for name in self.comparing)
 
     def _levels(self) -> tuple[float, float]:
         """The middle and variance of the controls' outcomes, for a random intercept to start at."""
@@ -158,7 +159,7 @@ class Model:
             # Counts say nothing of a hazard ratio where nearly everyone has the event.
             by_counts = stack.family != "cox" or evidence.gauge or evidence.risks().max() < 0.5
             most = len(blocks) >= len(evidence.comparing) / 2
-            if not blocks or (by_counts and not (most and self.rows.covariates)):
+            if not blocks or (by_counts and not (most and self.rows.modelled)):
                 coefficients[:] = np.eye(width)[0] * evidence.rough_ratio
         for place, name in enumerate(stack.random):
             # Rows hold no intercepts or slopes, so these variances start from a guess.

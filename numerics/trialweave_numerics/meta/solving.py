@@ -185,11 +185,11 @@ def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
 def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
     """With few trials, their rows together have little more noise than the total, and it is other
     noise. So the two estimates are averaged, each by its precision."""
-    evidence, start, fit = model.evidence, model.start, solution.fit
+    start, fit = model.start, solution.fit
     # Rows hold no adjusters' slopes, and nothing of what a random intercept says of the effect.
     effects = np.arange(len(fit.estimable)) < len([*model.stack.effects, *model.stack.form.across])
     if (
-        len(model.blocks) < len(evidence.comparing)
+        len(model.blocks) < len(model.comparing)
         or (start.estimable != fit.estimable)[effects].any()
         or model.rows.model.intercept
     ):

@@ -50,6 +50,14 @@ def mean_key(term: str) -> str:
     return f"{term} (mean)"
 
 
+def with_usual_means(
+    rows: CohortDefinition, own: Mapping[str, float], usual: Mapping[str, float]
+) -> dict[str, float]:
+    """A trial that lacks a term counts as average in it, unless trials are compared by it."""
+    compared = rows.terms_of(rows.model.averaged)
+    return {term: usual[term] for term in rows.terms if term not in compared} | dict(own)
+
+
 class Effects(NamedTuple):
     """A trial's own, for treatment and then each moderating term. No variance means no estimate."""
 
@@ -119,7 +127,8 @@ class Stack:
         if self.method.one_stage:
             return self.method.robust
         # A few events' residuals say less about a variance than the model's own law does.
-        if self.form.few and self.family in ("logistic", "cox") and not self.rows.cluster:
+        lawful = not self.rows.cluster and self.rows.outcome_handling != "weight"
+        if self.form.few and self.family in ("logistic", "cox") and lawful:
             return False
         return self.method.robust or self.family != self.rows.family
 
@@ -146,7 +155,8 @@ class Stack:
     def means_of(self, trial: str, own: Mapping[str, float]) -> dict[str, float] | None:
         """With the values that the plan gives a trial, or None if it lacks one that is needed."""
         given = self.method.trial_values.items()
-        means = {**own, **{name: values[trial] for name, values in given if trial in values}}
+        means = with_usual_means(self.rows, own, self.means)
+        means = {**means, **{name: values[trial] for name, values in given if trial in values}}
         return means if means.keys() >= set(self.form.across) else None
 
     def maps(self, means: Mapping[str, float], people: float = np.inf) -> Maps:
@@ -210,7 +220,8 @@ class Stack:
         left = products - crossed @ inverse @ crossed.T
         # Rounding must not leave a faint trace of a column that the slopes have taken.
         traced = np.diag(left) > 1e-11 * np.diag(products)
-        contrasts = people - intercepts - round(np.vdot(inverse, own))
+        # A linear model's weight is its people, who are fewer where some lack the moderators.
+        contrasts = round(weight.item()) - intercepts - round(np.vdot(inverse, own))
         linear = self.family == "linear"
         return Block(left * np.outer(traced, traced), maps.fixed, maps.random, linear * contrasts)
 

@@ -1,5 +1,6 @@
 """What a trial adds to a model's masked total: its likelihood, with its own effects taken out."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes, penalised_mode, pseudo_inverse, square_root
 from trialweave_numerics.meta.stacking import Maps
+from trialweave_numerics.missing.imputation import between
 from trialweave_numerics.mixed_models import Block
 from trialweave_protocol.operations.products import Point
 from trialweave_protocol.wire import Floats
@@ -78,6 +80,32 @@ def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point
     free = np.diag(inverse @ directions.T @ information @ directions)[ridge == 0].sum()
     squares = -2 * at.value / dispersion + ridge @ place**2
     return sums._replace(squares=np.array([squares, len(design) - outcomes.intercepts - free]))
+
+
+def over_imputations(each: Sequence[Sums]) -> Sums:
+    """Rubin's rules, for a likelihood. The mean score points at the mean estimate, and it is shrunk
+    until its information is that estimate's precision."""
+    if len(each) == 1:
+        return each[0]
+    mean = Sums(*(np.mean(figures, axis=0) for figures in zip(*each, strict=True)))
+    scores = np.array([sums.score for sums in each])
+    added, inverse = between(scores), pseudo_inverse(mean.information)
+    kept = mean.information @ pseudo_inverse(mean.information + added)
+    score, information = kept @ mean.score, kept @ mean.information
+    # What the fixed effects could explain of the squares shrinks with them.
+    explained = mean.score @ inverse @ score - np.mean(np.sum(scores @ inverse * scores, axis=1))
+    moments = np.array([sums.moments for sums in each])
+    h = np.sqrt(moments[..., 2])
+    u = moments[..., 1] / np.where(h > 0, h, np.inf)
+    shares = h.mean(axis=0) / (h.mean(axis=0) + np.diag(between(u))).clip(1e-300)
+    u, h = shares * u.mean(axis=0), shares * h.mean(axis=0)
+    return mean._replace(
+        score=score,
+        information=(information + information.T) / 2,
+        meat=kept @ (mean.meat + added) @ kept.T,
+        squares=mean.squares + np.array([explained, 0]),
+        moments=np.column_stack([u * u, u * h, h * h]),
+    )
 
 
 def estimate_sums(block: Block, point: Point) -> Sums:

@@ -116,7 +116,7 @@ class Units:
         if given := evidence.method.trial_values.get(term):
             means, least = list(given.values()), spread
         else:
-            means = [each[term] for each in evidence.trial_means.values()]
+            means = [each[term] for each in evidence.trial_means.values() if term in each]
             least = spread if len(means) < len(evidence.trials) else spread / 10
         return max([least, *(abs(mean - evidence.means[term]) for mean in means)])
 

@@ -1,5 +1,7 @@
 """Outcomes that are missing at random, given the arm, the covariates and any earlier visits."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from trialweave_numerics.pseudo_outcomes.nuisances import (
@@ -12,6 +14,12 @@ from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_LEVERAGE = 0.7
+
+
+class Augmented(NamedTuple):
+    values: Floats
+    expected: Floats
+    weights: Floats
 
 
 def without_dropout(people: Predictors, values: Floats, earlier: Floats, binary: bool) -> Floats:
@@ -29,7 +37,7 @@ def without_dropout(people: Predictors, values: Floats, earlier: Floats, binary:
         known = Predictors(covariates, [*people.levels, *[0] * visit], people.arm[present])
         # The latest visit foretells the outcome, however few people there are to show it.
         latest: list[Term] = [(line,) for line in known.library.shapes[-1].lines] if visit else []
-        values[present] = _augmented(known, values[present], latest, binary)
+        values[present] = augmented(known, values[present], latest, binary).values
         binary = False
     return np.nan_to_num(values)
 
@@ -46,11 +54,11 @@ def carried_forward(visits: Floats) -> Floats:
     return np.take_along_axis(visits, latest, axis=1)
 
 
-def _augmented(people: Predictors, values: Floats, given: list[Term], binary: bool) -> Floats:
+def augmented(people: Predictors, values: Floats, given: list[Term], binary: bool) -> Augmented:
     """m + w·(y − m), with m the outcome's model and w the inverse chance of staying, or 0."""
     stayed, everyone = ~np.isnan(values), np.ones(len(values), dtype=bool)
     if not stayed.any():
-        return values
+        return Augmented(values, values, stayed * 1.0)
     of_outcome, of_staying = given, []
     if np.mean(~stayed) >= NOTABLE_LOSS:
         of_outcome = list(dict.fromkeys([*given, *people.evident(values, stayed, binary)]))
@@ -68,5 +76,5 @@ def _augmented(people: Predictors, values: Floats, given: list[Term], binary: bo
     weights += stayed * (moving @ (((1 - weights) * slopes) @ design.columns))
     leverages = np.minimum(slopes * np.sum(moving * design.columns, axis=1), _MOST_LEVERAGE)
     # Each person is predicted as if by the others alone.
-    errors = np.where(stayed, values - means, 0) / (1 - leverages)
-    return np.where(stayed, values + (weights - 1) * errors, means)
+    weights = stayed * (1 + (weights - 1) / (1 - leverages))
+    return Augmented(means + weights * np.nan_to_num(values - means), means, weights)

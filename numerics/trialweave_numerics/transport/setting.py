@@ -22,6 +22,7 @@ from trialweave_protocol.operations.summarise import Level, Recipe, Summarise, S
 from trialweave_protocol.operations.weigh import Weigh
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
+from trialweave_protocol.roster import not_collected
 from trialweave_protocol.wire import Flags, Floats
 
 PEOPLE_PER_COLUMN = 24
@@ -30,7 +31,6 @@ _MOST_CURVED = 12  # terms with features of their own
 _RARE = 30  # people in the trials with a level
 _MANY_LEVELS = 10
 _FEWEST = 10, 2  # in the trials, and in the target
-NOT_COLLECTED = "a covariate was not collected"
 
 Found = TypeVar("Found")
 
@@ -73,8 +73,12 @@ class Setting:
         reasons, least = {}, SURELY_SOMEONE if self.guarded else 1
         for name, summary in self.summaries(of_target).items():
             arms = self._overviews(of_target)[name].everyone(self.guarded)
-            if max(summary.missing) >= max(0.9 * sum(arms) - least + 1, 0.6 * sum(arms)):
-                reasons[name] = NOT_COLLECTED
+            most = max(0.9 * sum(arms) - least + 1, 0.6 * sum(arms))
+            names = self.permit(Summarise, of_target).rows.covariates
+            if lacked := [
+                n for n, gaps in zip(names, summary.missing, strict=True) if gaps >= most
+            ]:
+                reasons[name] = not_collected(lacked)
         return reasons
 
     @cached_property

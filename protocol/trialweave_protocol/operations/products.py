@@ -18,8 +18,9 @@ _CLUSTER_MEAT_PART = 3.0
 class Gauge(TotalRequest):
     """Scales and a starting point, where no trial is large enough to release its own.
 
-    The figures are Mantel and Haenszel's two sums; each arm's events; each level's people; and for
-    each number and a measured outcome, three rows by octave: the count of gaps between people of
+    The figures are Mantel and Haenszel's two sums; each arm's events; each level's people; the
+    people who have each covariate, where some may not; and for each number and a measured outcome,
+    three rows by octave: the count of gaps between people of
     one trial, and the totals of the positive and of the negative values, in the octave's unit.
     """
 
@@ -28,7 +29,8 @@ class Gauge(TotalRequest):
     discloses = (
         "Nothing that can be read by itself. It is asked only if most people are in very small "
         "trials. Added to the other members' shares, it gives blurred totals over all trials: "
-        "events by arm, people by level, and each number's size and spread within a factor of two."
+        "events by arm, people by level and with each covariate, and each number's size and "
+        "spread within a factor of two."
     )
 
     @property
@@ -40,8 +42,12 @@ class Gauge(TotalRequest):
     def linear(self) -> bool:
         return self.rows.family == "linear"
 
+    @property
+    def gapped(self) -> list[str]:
+        return [] if self.rows.complete else list(self.rows.modelled)
+
     def parts(self) -> Floats:
-        levels = len(self.rows.terms) - len(number_terms(self.rows))
+        levels = len(self.rows.terms) - len(number_terms(self.rows)) + len(self.gapped)
         return np.ones(2 + self.rows.arms + levels + 3 * len(OCTAVES) * self.measured)
 
     def about_outcome(self) -> int:

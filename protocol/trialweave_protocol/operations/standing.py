@@ -87,8 +87,9 @@ class Standing(Wire):
     policy: PolicyName
     members: tuple[str, ...]  # a digest of each analysis's sites, as this site's manifest has them
     trials: int  # at its site
-    # These two are keyed by the digest of the rows.
+    # These three are keyed by the digest of the rows.
     cohorts: dict[str, Overview] = {}
     absent: dict[str, Code] = {}
+    uncollected: dict[str, tuple[str, ...]] = {}  # the variables that nobody in the trial has
     smallest_pool: int = 2
     harmonised: dict[str, Harmonisation] = {}  # by variable

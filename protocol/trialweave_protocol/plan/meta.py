@@ -6,7 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from trialweave_protocol.missing import MissingCovariates, MissingOutcomes
+from trialweave_protocol.missing import (
+    IMPUTATIONS,
+    IMPUTING,
+    MOST_AUXILIARY,
+    MOST_IMPUTATIONS,
+    MissingCovariates,
+    MissingOutcomes,
+)
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
@@ -59,6 +66,13 @@ class Regression(MetaAnalysis):
     outcome_handlings = get_args(MissingOutcomes)
 
     adjust: Names = Field(default=(), description="Covariates that enter without an interaction.")
+    auxiliary: Names | None = Field(
+        default=None,
+        description="Covariates that serve only to weight or impute; by default all the others.",
+    )
+    imputations: int = Field(
+        default=IMPUTATIONS, ge=5, le=MOST_IMPUTATIONS, description="In each trial, if it imputes."
+    )
     splines: dict[str, Knots] = Field(
         default={}, description="By number, 3 to 7 knots of a restricted cubic spline."
     )
@@ -91,13 +105,15 @@ class Regression(MetaAnalysis):
         if self.measure in AT_A_HORIZON and not self.horizon:
             raise ValueError(f"{self.measure} needs `horizon`, in the outcome's unit of time")
         if self.variance == "model" and self._needs_robust:
-            cause = "cluster" if self.cluster else self.measure
+            weights = "weighting" * (self.missing_outcomes == "weight")
+            cause = "cluster" if self.cluster else weights or self.measure
             raise ValueError(f'{cause} needs robust variances; remove variance = "model"')
         return self
 
     @property
     def _needs_robust(self) -> bool:
-        return self.cluster is not None or self.measure in _ONLY_ROBUST
+        weights = self.missing_outcomes == "weight"
+        return self.cluster is not None or weights or self.measure in _ONLY_ROBUST
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         rows, method = self.rows(plan), self.settings
@@ -129,6 +145,9 @@ class Regression(MetaAnalysis):
     ) -> CohortDefinition:
         names = dict.fromkeys(self.moderators + self.adjust + averaged)
         rows = self._rows(plan, list(names), moderators=self.moderators, horizon=self.horizon)
+        if auxiliary := self._auxiliary(plan, rows):
+            every = [*names, *auxiliary]
+            rows = self._rows(plan, every, moderators=self.moderators, horizon=self.horizon)
         offered = tuple(rows.kind.measures)
         if self.measure and self.measure not in offered:
             raise ValueError(f"for this outcome, measure is {' or '.join(offered)}")
@@ -143,7 +162,47 @@ class Regression(MetaAnalysis):
             averaged=averaged,
             **form,
         )
-        return rows.model_copy(update={"model": model, "complete": True})
+        # With no covariates nobody lacks one, so either handling is the same request.
+        handling = {"complete": rows.complete or not rows.covariates, "auxiliary": auxiliary}
+        return rows.model_copy(update={"model": model, "imputations": self.imputations, **handling})
+
+    def _auxiliary(self, plan: Variables, rows: CohortDefinition) -> Names:
+        """Once it is sure that the handling of missing values suits the rest."""
+        assert rows.outcome
+        outcomes, kind = f'missing_outcomes = "{self.missing_outcomes}"', rows.outcome.type
+        if self.missing_outcomes == "weight" and "impute" not in rows.kind.handlings:
+            raise ValueError(f"in a regression, {outcomes} needs a continuous or binary outcome")
+        if rows.outcome_handling in IMPUTING and self.cluster:
+            raise ValueError(
+                f'{outcomes} takes people to be independent; with cluster, use "weight"'
+            )
+        if rows.visits and rows.imputes_covariates:
+            raise ValueError(f'missing_covariates = "impute" is not for a {kind} outcome; use keep')
+        imputes = rows.imputes_covariates or rows.outcome_handling in IMPUTING
+        if self.imputations != IMPUTATIONS and not imputes:
+            raise ValueError('imputations needs missing_covariates or missing_outcomes = "impute"')
+        if not rows.completes:
+            if self.auxiliary:
+                raise ValueError(
+                    "auxiliary is for weighting or imputing; ask for one, or use adjust"
+                )
+            return ()
+        taken = {
+            *rows.outcome.columns,
+            rows.outcome.column,
+            rows.treatment and rows.treatment.column,
+        }
+        usual = [n for n, each in plan.covariates.items() if taken.isdisjoint({n, each.column})]
+        # Each would cost a complete-case analysis more people.
+        usual *= not rows.complete
+        given = dict.fromkeys(usual if self.auxiliary is None else self.auxiliary)
+        names = tuple(name for name in given if name not in rows.covariates)
+        if len(names) > MOST_AUXILIARY:
+            raise ValueError(
+                f"{len(names)} covariates are too many to weight or impute by; list as `auxiliary` "
+                f"up to {MOST_AUXILIARY} that best foretell the outcome or its loss"
+            )
+        return names
 
 
 def _names_as_keys(given: Any) -> Any:
@@ -202,6 +261,8 @@ class TwoStage(Regression, Pooling):
             raise ValueError(
                 "penalty is for odds ratios and hazard ratios of an event, without cluster"
             )
+        if rows.model.penalised and self.missing_outcomes == "weight":
+            raise ValueError('a penalised fit has no robust variance for weights; use "impute"')
         return rows
 
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from trialweave_protocol.errors import Code, InputError, Refusal
+from trialweave_protocol.errors import InputError, NotCollected
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.curves import snapped
 from trialweave_protocol.variables import CohortDefinition, Covariate, Outcome, Treatment
@@ -27,6 +27,7 @@ from trialweave_tables.cells import Value, fold_name, number_of
 from trialweave_tables.coding import converted, covariate_matrix, measured, selected
 
 _ENOUGH_TO_SAY_NOT_COLLECTED = 11  # the largest k
+_TOO_MANY_TO_DROP_OUT = 40  # a smaller trial with no outcome may simply have lost everyone
 _ODD = 0x9E3779B1  # mixes several columns' hashes
 _AS_IT_IS = Variable()
 _LIST_THE_ARM = (
@@ -76,16 +77,33 @@ class Dataset:
         """The variable and, if it is taken from a file with a row per visit, the visit."""
         return (isinstance(self.table, ByVisit) and self.table.meaning(name)) or (name,)
 
+    def _offers(self, column: str) -> bool:
+        if self._variables is None:
+            return self.table.has(column)
+        return fold_name(self._meaning(column)[0]) in self._folded
+
+    def _held(self, rows: CohortDefinition) -> CohortDefinition:
+        """Without the covariates that a trial has no column for, and can do without.
+
+        In a bare file, a moderator with no column is likelier to be misnamed.
+        """
+        if rows.complete or rows.observational or not rows.treatment:
+            return rows
+        vital = rows.moderators if self._variables is None else ()
+        held = {
+            name: each
+            for name, each in rows.covariates.items()
+            if self._offers(each.column or name) or name in vital
+        }
+        return rows.model_copy(update={"covariates": held})
+
     def require(self, rows: CohortDefinition) -> None:
         """Raise unless every variable is on offer, in the plan's unit."""
         for column in rows.columns:
             if isinstance(self.table, ByVisit):
                 self.table.require_known_visit(column)
-            offered = fold_name(self._meaning(column)[0]) in self._folded
-            if self._variables is not None and not offered:
-                raise Refusal(
-                    Code.NOT_COLLECTED, f"{column} is not under [variables] in {SETTINGS}"
-                )
+            if self._variables is not None and not self._offers(column):
+                raise NotCollected(column, f"is not under [variables] in {SETTINGS}")
             self.table.require(column)
         sources: list[tuple[str, Covariate | Outcome]]
         sources = [(each.column or name, each) for name, each in rows.covariates.items()]
@@ -105,10 +123,11 @@ class Dataset:
 
         Clusters and strata are hashes of their labels. There may be nobody.
         """
-        self.require(rows)
+        held = self._held(rows)
+        self.require(held)
         everyone = self.trials[label]
         people = everyone[self._selected(self.table.take(everyone), rows)]
-        require_one_row_each(self.table.take(people), rows)
+        require_one_row_each(self.table.take(people), held)
         arm = np.zeros(len(people), dtype=np.intp)
         outcome = status = np.zeros(len(people))
         if rows.treatment and rows.outcome:
@@ -117,7 +136,11 @@ class Dataset:
             people, arm = people[randomised], arm[randomised].astype(np.intp)
             outcome, status = self._outcome(self.table.take(people), rows.outcome)
         table = self.table.take(people)
-        covariates = covariate_matrix(table, rows.covariates, self._factors(rows))
+        covariates = covariate_matrix(table, held.covariates, self._factors(rows))
+        if absent := [name for name in rows.covariates if name not in held.covariates]:
+            places = [list(rows.covariates).index(name) - n for n, name in enumerate(absent)]
+            covariates = np.asfortranarray(np.insert(covariates, places, np.nan, axis=1))
+        blanks = dict(zip(rows.covariates, np.isnan(covariates).T, strict=True))
 
         needed = {rows.outcome.column: np.isnan(outcome)} if rows.outcome else {}
         if rows.outcome and rows.outcome.status:
@@ -139,10 +162,15 @@ class Dataset:
         for column in rows.strata:
             stratum = stratum * _ODD + _hashed(table, column)
         lost = np.any([np.zeros(len(people), dtype=bool), *needed.values()], axis=0)
-        if rows.complete:
-            needed |= dict(zip(rows.covariates, np.isnan(covariates).T, strict=True))
+        needed |= blanks if rows.complete else {}
         unusable = np.any([lost, *needed.values()], axis=0)
-        self._require_collected(rows, label, needed)
+        uncollected = [
+            name
+            for name, gaps in (blanks | needed).items()
+            if name in absent or self._never_collected(rows, label, name, gaps, name in of_outcome)
+        ]
+        for name in filter(needed.__contains__, uncollected):
+            raise NotCollected(name, "is missing for everyone")
         if horizon := rows.model.horizon:
             outcome = snapped(outcome, [horizon], rows, self._factors(rows))
             status, outcome = status * (outcome <= horizon), np.minimum(outcome, horizon)
@@ -165,6 +193,7 @@ class Dataset:
             weight=weight,
             visits=self._visits(table, rows),
             names=self._names(rows),
+            uncollected=tuple(uncollected),
             lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(totalled.tolist()),
@@ -174,16 +203,19 @@ class Dataset:
         repeats = repeated_rows(cohort, self.table), repeated_ids(cohort, self.table, self.ids)
         return replace(cohort, repeats=repeats, factors=self._factors(rows))
 
-    def _require_collected(
-        self, rows: CohortDefinition, label: str, blanks: Mapping[str, Flags]
-    ) -> None:
+    def _never_collected(
+        self, rows: CohortDefinition, label: str, name: str, blank: Flags, of_outcome: bool
+    ) -> bool:
         """Said only of a whole trial of some size. Of a few people, it would tell of each."""
         everyone = self.trials[label]
-        for name, blank in blanks.items():
-            if len(everyone) >= _ENOUGH_TO_SAY_NOT_COLLECTED and blank.all():
-                unfiltered = not rows.cohort and len(blank) >= _ENOUGH_TO_SAY_NOT_COLLECTED
-                if unfiltered or (self.table.take(everyone).labels(name) == "").all():
-                    raise Refusal(Code.NOT_COLLECTED, f"{name} is missing for everyone")
+        enough = _TOO_MANY_TO_DROP_OUT if of_outcome else _ENOUGH_TO_SAY_NOT_COLLECTED
+        if len(everyone) < enough or not blank.all():
+            return False
+        if not rows.cohort and len(blank) >= enough:
+            return True
+        column = (name in rows.covariates and rows.covariates[name].column) or name
+        table = self.table.take(everyone)
+        return table.has(column) and bool((table.labels(column) == "").all())
 
     def _selected(self, table: Table, rows: CohortDefinition) -> Flags:
         return selected(table, rows.cohort, self._factors(rows))

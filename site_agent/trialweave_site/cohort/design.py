@@ -1,11 +1,13 @@
 """A cohort as a regression sees it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes
+from trialweave_numerics.missing.filling import centred_and_filled, known_means
 from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_pseudo_values
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
@@ -16,17 +18,25 @@ class Design:
     """Terms are centred in the trial, so that in a sum their interactions stay within trials."""
 
     cohort: Cohort
-    terms: Floats  # as they are
+    terms: Floats  # as they are, NaN where missing
     columns: Floats  # in the protocol's layout
-    means: dict[str, float]  # by term
+    means: dict[str, float]  # by term, of the people who have it
     outcomes: Outcomes
+    added: Floats | None = None  # to each outcome's variance, by weighting for missing ones
 
     @classmethod
-    def of(cls, cohort: Cohort) -> Self:
+    def of(
+        cls, cohort: Cohort, means: dict[str, float] | None = None, centred: Floats | None = None
+    ) -> Self:
+        """By default about the cohort's own means, and with a missing term filled in."""
         rows, terms = cohort.rows, cohort.columns()
-        means = terms.sum(axis=0) / max(len(cohort), 1)
-        # Rounding must not turn a constant term into a faint one.
-        centred = (terms - means) * (terms != terms[:1]).any(axis=0)
+        if means is None:
+            known = zip(rows.terms, known_means(terms).tolist(), strict=True)
+            means = {term: mean for term, mean in known if not math.isnan(mean)}
+        if centred is None:
+            centred = centred_and_filled(
+                terms, np.array([means.get(t, np.nan) for t in rows.terms])
+            )
         moderating = centred[:, list(map(rows.terms.index, rows.moderating_terms))]
         by_arm = np.vstack([np.ones(len(cohort)), moderating.T])
         effects = [by_arm * (cohort.arm == arm) for arm in range(1, rows.arms)]
@@ -42,8 +52,7 @@ class Design:
             cohort.stratum if rows.strata else None,
             exposure=cohort.exposure,
         )
-        named = dict(zip(rows.terms, means.tolist(), strict=True))
-        return cls(cohort, terms, np.vstack([*effects, centred.T]).T, named, outcomes)
+        return cls(cohort, terms, np.vstack([*effects, centred.T]).T, means, outcomes)
 
     def outcomes_in(self, model: str) -> Outcomes:
         return replace(self.outcomes, family="linear") if model == DIFFERENCES else self.outcomes
@@ -57,8 +66,8 @@ class Design:
     def counts(self) -> Integers:
         """Of the protocol's `cells`, by arm."""
         cohort, rows, counts = self.cohort, self.cohort.rows, []
-        for (name, each), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
-            arms = [values[cohort.arm == arm] for arm in range(rows.arms)]
+        for (name, each), values in zip(rows.modelled.items(), cohort.covariates.T, strict=False):
+            arms = [values[(cohort.arm == arm) & ~np.isnan(values)] for arm in range(rows.arms)]
             counts += [np.sum(own == level) for level in range(len(each.levels)) for own in arms]
             if not each.levels and name in rows.moderators:
                 counts += [len(own) and np.sum(own != np.median(own)) for own in arms]

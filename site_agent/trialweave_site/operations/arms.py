@@ -28,14 +28,14 @@ from trialweave_protocol.operations.arms import ArmScores, CompareArms
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
-from trialweave_site.operations.regress import own_estimates
+from trialweave_site.operations.regress import completed_estimates, own_estimates
 from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means, Total
 
 
 def compare_arms(request: CompareArms, cohort: Cohort) -> Deciding:
     rows, shown = cohort.rows, list(cohort.shown)
-    among, design = np.isin(cohort.arm, shown), cohort.remember(_design)
-    own, numbers = design.cohort, number_terms(rows)
+    among, own = np.isin(cohort.arm, shown), cohort.remember(_shown)
+    design, numbers = own.remember(Design.of), number_terms(rows)
     # Only `open` leaves room for more figures than there are people.
     exact = cohort.room > len(cohort) + 3 * (width_of(rows) + 2) ** 2
     counts = np.zeros((len(cells(rows)), rows.arms))
@@ -51,24 +51,26 @@ def compare_arms(request: CompareArms, cohort: Cohort) -> Deciding:
     blurred = np.reshape((yield answer["counts"]), (-1, rows.arms))[:, shown]
     comparable = comparable_terms(own.rows, blurred, exact)
     answer["effects"] = {
-        name: _widened(_estimates(design, name, comparable, request.robust), among)
+        name: _widened(
+            completed_estimates(_estimates, own, name, comparable, request.robust), among
+        )
         for name in request.models(own.rows, cohort.room)
     }
     return answer
 
 
-def _design(cohort: Cohort) -> Design:
-    """Of the arms that are shown, as if there were no others."""
+def _shown(cohort: Cohort) -> Cohort:
+    """The arms that are shown, as if there were no others."""
     treatment, shown = cohort.rows.treatment, cohort.shown
     assert treatment
     arms = {name: codes for a, (name, codes) in enumerate(treatment.named.items()) if a in shown}
     rows = cohort.rows.model_copy(update={"treatment": treatment.model_copy(update={"arms": arms})})
-    own = cohort.take(np.isin(cohort.arm, shown))
-    return Design.of(replace(own, rows=rows, arm=np.searchsorted(shown, own.arm)))
+    everyone = cohort.randomised()
+    own = everyone.take(np.isin(everyone.arm, shown))
+    return replace(own, rows=rows, arm=np.searchsorted(shown, own.arm)).split()
 
 
-def _estimates(design: Design, model: str, comparable: Flags | bool, robust: bool) -> Estimates:
-    wanted = design.effects_in(model, comparable)
+def _estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
     estimates = own_estimates(design, model, wanted, robust)
     shown = wanted | (model != OVERALL)
 
@@ -123,19 +125,24 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
         blocks[1] = _block(request, *_scores_of_small(request, cohort))
     elif cohort.shown and np.isin(cohort.shown, cohort.arm).all():
         assert request.rows.treatment
-        design, arms = _design(cohort), list(request.rows.treatment.named)
-        people, shown = design.cohort.sizes.astype(float), tuple(arms[a] for a in cohort.shown)
-        still = np.zeros(len(design.cohort))
+        own, arms = cohort.remember(_shown), list(request.rows.treatment.named)
+        people, shown = own.sizes.astype(float), tuple(arms[a] for a in cohort.shown)
+        design, rows = own.remember(Design.of), own.rows
+        comparable = comparable_terms(rows, design.counts(), exact=True)
+
+        def fitted(model: str) -> Fit:
+            estimates = completed_estimates(_estimates, own, model, comparable, request.robust)
+            return estimates.refit(np.zeros(len(own)))
+
         if cohort.trial in request.with_rows:
-            fit = _estimates(design, OVERALL, True, request.robust).refit(still)
+            fit = fitted(OVERALL)
             if is_covariance(fit.covariance, len(shown) - 1):
                 trial = Contrasts(shown, fit.values, fit.covariance)
                 blocks[0] = score_of(request.overall, arms, trial, people).score[list(request.arms)]
         if cohort.trial in request.moderated:
-            rows = design.cohort.rows
-            comparable = comparable_terms(rows, design.counts(), exact=True)
-            fit = _estimates(design, MODERATED, comparable, request.robust).refit(still)
-            steps = request.origin - np.array([design.means[t] for t in rows.moderating_terms])
+            fit = fitted(MODERATED)
+            means = [design.means.get(term, np.nan) for term in rows.moderating_terms]
+            steps = np.nan_to_num(request.origin - np.array(means))
             parts = TrialParts.of(rows, shown, fit.values, fit.covariance, steps).parts
             for part, trial in parts.items():
                 score, _, information, squares = score_of(request.points[part], arms, trial, people)

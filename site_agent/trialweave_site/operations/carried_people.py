@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from trialweave_numerics.missing.filling import filled
 from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.membership import Ratio
@@ -15,7 +16,6 @@ from trialweave_site.cohort.cohort import Cohort
 
 _LARGEST_EXPONENT = 30.0
 _UNEVEN = 0.3  # of the usual evenness
-_RIDGE = 1.0  # in people, for regressions that fill in missing values
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class People:
         # One design at a time is kept, since each subgroup has its own.
         key, design = cohort.memory.get(People, (None, None))
         if key != features.digest():
-            design = _filled(features.design(cohort.columns()), 1 + len(features.centres))
+            design = filled(features.design(cohort.columns()), 1 + len(features.centres))
             cohort.memory[People] = features.digest(), design
         own = cohort if kept.all() else cohort.take(kept)
         return cls(own, kept, take_rows(design, kept), cohort.outcome[kept])
@@ -95,30 +95,3 @@ class People:
         if not self.cohort.rows.cluster or not len(values):
             return values
         return np.add.reduceat(values, np.flatnonzero(np.diff(self.cohort.cluster, prepend=-1)))
-
-
-def _filled(design: Floats, lines: int) -> Floats:
-    """A missing value becomes its regression on the person's other terms, at this site.
-
-    Features are filled in likewise, since a curve of a mean is not the mean of the curve.
-    """
-    blank = np.isnan(design)
-    if not blank.any():
-        return design
-    means = np.nansum(design, axis=0) / np.maximum((~blank).sum(axis=0), 1)
-    centred = np.where(blank, 0, design - means)
-    patterns: dict[bytes, list[int]] = {}
-    for column in np.flatnonzero(blank.any(axis=0)).tolist():
-        patterns.setdefault(blank[:, column].tobytes(), []).append(column)
-    whole = centred[:, :lines].T @ centred[:, :lines]
-    for columns in patterns.values():
-        lacking = blank[:, columns[0]]
-        others = np.setdiff1d(np.arange(1, lines), columns)
-        unseen, known = centred[lacking][:, others], max(np.count_nonzero(~lacking), 1)
-        totals = centred[:, others].sum(axis=0) - unseen.sum(axis=0)
-        gram = whole[others][:, others] - unseen.T @ unseen - np.outer(totals, totals) / known
-        cross = (centred[:, columns].T @ centred[:, :lines])[:, others].T
-        slopes = np.linalg.solve(gram + _RIDGE * np.eye(len(others)), cross)
-        blanks = np.ix_(lacking, np.array(columns))
-        design[blanks] = means[columns] + (unseen - totals / known) @ slopes
-    return design

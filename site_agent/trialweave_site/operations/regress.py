@@ -1,11 +1,14 @@
 """A trial's own regressions: its row of the forest plot, and its interactions."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trialweave_numerics.likelihoods import penalised_mode
 from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.shifted_fits import shifted_fit
 from trialweave_protocol.layout import (
     OVERALL,
@@ -19,6 +22,7 @@ from trialweave_protocol.layout import (
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.completions import Completions
 from trialweave_site.cohort.design import Design
 from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means
 
@@ -39,12 +43,49 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)
     models = request.models(rows, cohort.room)
     answer["effects"] = {
-        name: own_estimates(design, name, design.effects_in(name, comparable), request.robust)
+        name: completed_estimates(own_estimates, cohort, name, comparable, request.robust)
         for name in models
     }
-    if exact and rows.model.one_stage:
-        answer["products"] = {name: _products(design, name) for name in models}
+    if exact and rows.model.one_stage and not rows.completes:
+        designs = {name: next(Completions.of(cohort, name).designs()) for name in models}
+        answer["products"] = {name: _products(each, name) for name, each in designs.items()}
     return answer
+
+
+def completed_estimates(
+    estimator: Callable[[Design, str, Flags, bool], Estimates],
+    cohort: Cohort,
+    model: str,
+    comparable: Flags,
+    robust: bool,
+) -> Estimates:
+    """By Rubin's rules, where values are imputed. The gate shifts only the real outcomes, so each
+    one's shift counts for everyone for whom it stands."""
+    wanted = cohort.remember(Design.of).effects_in(model, comparable)
+    # Too few have a moderator to compare, so they must not have an estimate to themselves.
+    done = Completions.of(cohort, model if comparable.any() else OVERALL)
+    first, observed = next(done.designs()), len(done.stands_for)
+    estimates = estimator(first, model, wanted, robust)
+    if first is cohort.remember(Design.of):
+        return estimates
+
+    def placed(rows: Floats) -> Floats:
+        whole = np.zeros((len(cohort), rows.shape[1]))
+        whole[done.among] = rows[:observed] * done.stands_for[:, None]
+        return whole
+
+    def refit(shift: Floats) -> Fit:
+        own = np.pad(shift[done.among] * done.stands_for, (0, len(first.cohort) - observed))
+        fits, influence = [], np.zeros((1, 1))
+        for design in done.designs():
+            fit = estimator(design, model, wanted, robust).refit(own)
+            fits.append((fit.values, fit.covariance))
+            influence = influence + fit.influence
+        return Fit(*rubins_rules(fits), placed(influence / len(fits)))
+
+    shifts = estimates.covariance_shifts and not cohort.rows.completes
+    directions = placed(estimates.directions)
+    return replace(estimates, directions=directions, refit=refit, covariance_shifts=shifts)
 
 
 def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
@@ -61,6 +102,9 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
             values, covariance, influence = shifted_fit(
                 columns, outcomes, cohort.arm, event_sign(rows) * shift, robust
             )
+            # These have the likelihood's own variance, which knows nothing of weights.
+            if design.added is not None and outcomes.family != "linear" and not rows.cluster:
+                covariance = covariance + (influence.T * design.added) @ influence
         else:
             values, covariance = own_effects(columns, outcomes, robust, rows.model.penalised)
             influence = np.zeros_like(columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from trialweave_protocol.errors import Code
+from trialweave_protocol.errors import Code, NotCollected
 from trialweave_protocol.operations.standing import Standing
 from trialweave_protocol.roster import members_digest
 from trialweave_site.checks.harmonised import harmonised
@@ -18,9 +18,20 @@ def standing(study: Study, label: str, members: Collection[str]) -> Standing:
         trials=len(study.trials),
         cohorts={r: each.overview for r, each in study.trials[label].items() if r not in absent},
         absent=dict(sorted(absent.items())),
+        uncollected={
+            rows: names
+            for rows in sorted(study.rows)
+            if (names := _uncollected(study, label, rows))
+        },
         smallest_pool=study.site.smallest_pool,
         harmonised=harmonised(study.site.dataset, study.rows.values()),
     )
+
+
+def _uncollected(study: Study, label: str, rows: str) -> tuple[str, ...]:
+    if isinstance(refusal := study.absent[label].get(rows), NotCollected):
+        return (refusal.variable,)
+    return () if refusal else study.trials[label][rows].cohort.uncollected
 
 
 def lonely_rows(study: Study, members: Collection[str]) -> set[str]:

@@ -78,7 +78,7 @@ class FitSummary:
         # A trial with no row in this model is taken to inform it.
         if key not in self.stack.effects:
             return len(evidence.trials)
-        return int(shown) + len(evidence.comparing.keys() - self.blocks.keys())
+        return int(shown) + len(self.model.comparing - self.blocks.keys())
 
     def _df(self, key: str | None) -> float | None:
         evidence = self.model.evidence
@@ -135,7 +135,7 @@ class FitSummary:
     def _common(self) -> "FitSummary | None":
         """The fit with no random effect but the intercept's, as far as the rows show the change."""
         fit, blocks = self.fit, list(self.blocks.values())
-        if self.model.evidence.comparing.keys() - self.blocks.keys():
+        if self.model.comparing - self.blocks.keys():
             return None
         kept = np.diag([name == INTERCEPT for name in self.stack.random])
         random, common = (fit_mixed(blocks, each) for each in (fit.between, fit.between * kept))

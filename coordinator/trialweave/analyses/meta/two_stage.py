@@ -171,7 +171,7 @@ class _SecondStage:
                 continue
             if OVERALL not in trials[name].values:
                 yield name, f"No finite estimate, and so no weight, for {cause}"
-            elif self._few(MODERATED):
+            elif self._few(MODERATED) or name in self.evidence.silent(MODERATED):
                 continue
             elif lacking == keys:
                 yield name, f"In the overall estimate only, for a constant moderator, {cause}"

@@ -1,0 +1,1 @@
+"""Missing values within one trial: filling them in, and multiple imputation."""

@@ -1,0 +1,69 @@
+"""Proper draws of one variable given the others, for many imputations at once.
+
+Predictors are imputations × people × columns, or people × columns where all imputations share them.
+They have no intercept, and are on a common scale.
+"""
+
+import numpy as np
+from numpy.random import Generator
+from scipy.special import logit
+
+from trialweave_numerics.regression import expit
+from trialweave_protocol.wire import Flags, Floats
+
+_FEWEST_DF = 3  # with fewer, a drawn variance has no mean
+_MOST_STEPS, _LONGEST_STEP = 30, 4.0
+
+
+def _with_penalty(predictors: Floats) -> tuple[Floats, Floats]:
+    """And with a free intercept. The prior gives the linear predictor an SD of about 3, in residual
+    deviations or log odds: it matters only where the people cannot tell."""
+    width = predictors.shape[-1]
+    design = np.concatenate([np.ones((*predictors.shape[:-1], 1)), predictors], axis=-1)
+    return design, np.diag(np.append(1e-9, np.full(width, max(width / 8, 0.25))))
+
+
+def _times(matrices: Floats, vectors: Floats) -> Floats:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def drawn_numbers(
+    predictors: Floats, values: Floats, known: Flags, count: int, random: Generator
+) -> Floats:
+    """For everyone, `count` draws from a normal regression's posterior predictive distribution."""
+    whole, penalty = _with_penalty(predictors)
+    design, values = whole[..., known, :], values[known]
+    across, level = design.swapaxes(-1, -2), values.mean()
+    inverse = np.linalg.inv(across @ design + penalty)
+    best = _times(inverse, across @ (values - level))
+    squares = np.square(values - level - _times(design, best)).sum(axis=-1)
+    df = len(values) - len(penalty) + np.einsum("...ii,i", inverse, np.diag(penalty))
+    sd = np.sqrt(squares / random.chisquare(np.maximum(df, _FEWEST_DF), count))[:, None]
+    errors = _times(np.linalg.cholesky(inverse), random.standard_normal((count, len(penalty))))
+    noise = random.standard_normal((count, len(known)))
+    return level + _times(whole, best + sd * errors) + sd * noise
+
+
+def drawn_events(
+    predictors: Floats, events: Floats, known: Flags, count: int, random: Generator
+) -> Floats:
+    """The same from a logistic regression, by the Bayesian bootstrap. Draws from its normal
+    approximation would invent events in an arm that has few."""
+    whole, penalty = _with_penalty(predictors)
+    design, events = whole[..., known, :], events[known]
+    if np.ptp(events) == 0:
+        return np.full((count, len(known)), events[0])
+    across, weights = design.swapaxes(-1, -2), random.standard_exponential((count, len(events)))
+    coefficients = np.zeros((count, len(penalty)))
+    coefficients[:, 0] = logit(weights @ events / weights.sum(axis=1))
+    for _ in range(_MOST_STEPS):
+        risks = expit(_times(design, coefficients))
+        score = _times(across, weights * (events - risks)) - coefficients @ penalty
+        information = across * (weights * risks * (1 - risks))[:, None] @ design + penalty
+        step = np.linalg.solve(information, score[..., None])[..., 0]
+        longest = np.abs(_times(design, step)).max(axis=1, keepdims=True)
+        # A full step can overshoot where events are rare.
+        coefficients += step / np.maximum(longest / _LONGEST_STEP, 1)
+        if longest.max() < 1e-4:
+            break
+    return 1.0 * (random.random((count, len(known))) < expit(_times(whole, coefficients)))
