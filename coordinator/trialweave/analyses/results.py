@@ -76,6 +76,21 @@ def _band(count: int, blurred: bool) -> Band:
     return max(count - margin, 0), max(count + margin, 0)
 
 
+class ShiftedArm(Wire):
+    """The overall effect, were one arm's missing outcomes not as the analysis assumes."""
+
+    missing: float  # the share of the arm, with the trials weighted as in the effect
+    shift: float | None  # at which the 95% interval meets no effect; None if it never does
+    shifts: tuple[float, ...]
+    estimates: tuple[float, ...]  # at each of the shifts
+
+
+class TippingPoint(Wire):
+    scale: Literal["outcome", "log-odds"]  # of the shifts
+    outcome_sd: float | None = None  # within an arm of a typical trial
+    arms: dict[str, ShiftedArm]  # `treated` and `control`, where they lost people
+
+
 class Failed(Wire):
     method: str
     status: Literal["failed"] = "failed"
@@ -95,6 +110,7 @@ class AnalysisResult(Wire):
     warnings: list[str]
     estimates: Mapping[str, Estimate]
     trials: Mapping[str, TrialResult]
+    tipping_point: TippingPoint | None = None
 
 
 class DifferenceResult(AnalysisResult):

@@ -10,6 +10,7 @@ from trialweave.analyses.steps import Steps
 from trialweave.checks.descriptions import ArmSummary, Description, describe
 from trialweave.checks.faults import fault_findings
 from trialweave.checks.flow import flow_of
+from trialweave.checks.gaps import gaps_by_trial, loss_findings, uncollected_findings
 from trialweave.checks.results import Checks, Figure, Group
 from trialweave.checks.reversals import reversal_findings
 from trialweave.checks.scales import scale_findings
@@ -29,9 +30,13 @@ def examine(federation: Federation) -> Steps[Checks]:
         *reversal_findings(described),
         *twin_findings(described),
         *fault_findings(described),
+        *uncollected_findings(federation),
+        *loss_findings(federation),
     ]
+    baseline = list(_baseline(described))
     return Checks(
-        baseline=list(_baseline(described)),
+        baseline=baseline,
+        missing=gaps_by_trial(federation, baseline),
         findings=findings,
         checked=sorted({trial for each in described for trial in each.trials}),
         unchecked=unchecked,
@@ -54,7 +59,7 @@ def with_flow(checks: Checks, outcome: AnalysisResult | Failed, federation: Fede
         return checks
     left_out = outcome.sites_left_out
     baseline = [group for group in checks.baseline if group.trial not in left_out]
-    return checks.model_copy(update={"baseline": baseline, "flow": flow_of(federation, left_out)})
+    return checks.model_copy(update={"baseline": baseline, "flow": flow_of(federation, outcome)})
 
 
 def _baseline(described: Sequence[Description]) -> Iterator[Group]:

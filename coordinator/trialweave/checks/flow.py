@@ -1,44 +1,83 @@
 """The flow of participants, from the trials' standings, in numbers that add up."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.results import AnalysisResult
 from trialweave.checks.results import Flow
 from trialweave_protocol.operations.characterise import Characterise, CharacteriseSmall
 from trialweave_protocol.operations.standing import Overview
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.roster import Roster
+from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.wire import Integers
 
 _CLEAR = 3  # standard deviations of the noise, under which a total of losses may be nobody
 
 
-def flow_of(federation: Federation, left_out: Collection[str]) -> Flow | None:
-    roster = federation.roster
-    # The sum, where there is one, comes last and has the small trials too.
-    permits = [
+def randomised_trials(
+    federation: Federation,
+) -> tuple[CohortDefinition | None, dict[str, Overview]]:
+    """What an analysis reads of its trials, and each one that has those variables."""
+    permits = _described(federation)
+    if not permits:
+        return None, {}
+    return permits[0].rows, federation.roster.overviews(permits[0].rows, permits[0].sites)
+
+
+def _described(federation: Federation) -> list[Permit]:
+    """The sum, where there is one, comes last and has the small trials too."""
+    return [
         each
         for each in federation.permits
         if each.kind in (Characterise, CharacteriseSmall)
         if each.rows.treatment and not each.rows.observational
     ]
+
+
+def _noise(roster: Roster, trials: Collection[str]) -> float:
+    return math.sqrt(sum(roster.standings[name].policy != "open" for name in trials))
+
+
+def total_lost(roster: Roster, trials: Mapping[str, Overview]) -> Integers:
+    """By arm. So few that they may be mere noise count as none."""
+    lost = np.sum([each.lost for each in trials.values()], axis=0)
+    return np.asarray(
+        lost.clip(0) * (lost.sum() > _CLEAR * _noise(roster, trials) * len(lost) ** 0.5)
+    )
+
+
+def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
+    roster, permits = federation.roster, _described(federation)
     answering = roster.answering(permits[-1]) if permits else {}
-    trials = {name: each for name, each in answering.items() if name not in left_out}
-    if not trials:
+    trials = {name: each for name, each in answering.items() if name not in result.sites_left_out}
+    rows, every = randomised_trials(federation)
+    if not (rows and trials):
         return None
-    rows, overviews = permits[-1].rows, list(trials.values())
-    noise = math.sqrt(sum(roster.standings[name].policy != "open" for name in trials))
-    analysed = analysed_by_arm(overviews, roster.people(rows, trials))
-    with_outcome = np.maximum(np.sum([each.people for each in overviews], axis=0), analysed)
-    lost = np.sum([each.lost for each in overviews], axis=0)
-    lost = lost.clip(0) * (lost.sum() > _CLEAR * noise * math.sqrt(len(lost)))
+    # Leaving out a trial that lost a whole arm must not hide its losses.
+    emptied = {
+        name: each
+        for name, each in every.items()
+        if name not in trials and each.exact and not rows.networked
+        if any(lost > 0 and not n for n, lost in zip(each.people, each.lost, strict=True))
+    }
+    analysed = analysed_by_arm(list(trials.values()), roster.people(rows, trials))
+    uncompared = sum((np.array(each.people) for each in emptied.values()), np.zeros(rows.arms, int))
+    with_outcome = np.maximum(np.sum([each.people for each in trials.values()], axis=0), analysed)
+    with_outcome += uncompared
+    stand_ins = rows.outcome_handling or rows.visits or getattr(result, "n_without_outcome", 0)
     return Flow(
         trials=list(trials),
-        randomised=(with_outcome + lost).tolist(),
+        randomised=(with_outcome + total_lost(roster, trials | emptied)).tolist(),
         with_outcome=with_outcome.tolist(),
         analysed=tuple(analysed),
         subgroup=bool(rows.cohort),
-        noise=noise,
+        noise=_noise(roster, trials | emptied),
+        uncompared=uncompared.tolist() if uncompared.any() else (),
+        allowed_for=bool(stand_ins),
     )
 
 

@@ -13,6 +13,7 @@ CHECKS: dict[Check, str] = {
     "codes": "No site has reversed the codes of treatment, outcome or a category",
     "duplicates": "No site repeats rows or ids, and no two hold the same people",
     "range": "Numbers lie in the plan's range, and none looks like an undeclared missing code",
+    "missing": "Every site has each variable; few people lack the outcome, as many in each arm",
     "balance": "The arms are alike at baseline, and of the planned sizes",
 }
 
@@ -42,7 +43,7 @@ class Group(Wire):
 
 
 class Flow(Wire):
-    """Over the trials that were analysed. Counts are by arm, the control first."""
+    """By arm, the control first, over the trials analysed and those that lost a whole arm."""
 
     trials: list[str]
     randomised: tuple[int, ...]
@@ -50,6 +51,18 @@ class Flow(Wire):
     analysed: tuple[int, ...]
     subgroup: bool  # if so, `with_outcome` is without those who lack a needed covariate
     noise: float  # the standard deviation of a count that is blurred
+    uncompared: tuple[int, ...] = ()  # who have the outcome, in trials that lost their other arm
+    allowed_for: bool = False  # whether the people with no outcome count all the same
+
+
+class Gaps(Wire):
+    """How many of a trial's people lack each variable."""
+
+    trial: str
+    randomised: int
+    outcome: int
+    covariates: dict[str, int] = {}  # of those who have the outcome
+    uncollected: list[str] = []
 
 
 class Finding(Wire):
@@ -63,6 +76,7 @@ class Finding(Wire):
 class Checks(Wire):
     baseline: list[Group] = []
     flow: Flow | None = None
+    missing: list[Gaps] = []  # empty if nothing evidently is
     findings: list[Finding] = []
     checked: list[str] = []
     unchecked: dict[str, str] = {}  # the reason, by trial

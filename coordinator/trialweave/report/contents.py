@@ -11,6 +11,7 @@ from trialweave.report.estimates import credibility, estimates_table
 from trialweave.report.figures import Figure
 from trialweave.report.integrity import integrity
 from trialweave.report.methods import account_of
+from trialweave.report.missing import missing_table, tipping_figure
 from trialweave.report.parts import Part, extra
 from trialweave.report.report_section import ReportSection
 from trialweave.stored_results import StoredResults
@@ -69,6 +70,8 @@ class Contents:
                 covariates = list(account.options.rows(account.plan).covariates)
                 arms = list(extra(account.result, "arms") or ())
                 yield from baseline_parts(account.checks, account.name, covariates, arms)
+            if fullest[_population(account)] is account:
+                yield from missing_table(account.checks, account.words, account.name)
         yield from integrity(self.results.checks)
 
 
@@ -87,5 +90,6 @@ def _analysis(account: ReportSection, key: Part | None) -> Iterator[Part]:
         yield Part("Estimates", estimates_table(account, labelled=True))
     own = [*account.forests(), *account.parts()]
     yield from (part for part in own if not (key and part.title == key.title))
+    yield from tipping_figure(account.result, account.words, account.measure)
     yield from credibility(account)
     yield from participants.by_trial(account)

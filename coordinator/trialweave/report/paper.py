@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from trialweave.report.estimates import planning
 from trialweave.report.formats import counted, listed
+from trialweave.report.missing import regression_handling
 from trialweave.report.notes import policies_in_use
 from trialweave.report.parts import Part
 from trialweave.report.report_section import ReportSection
 from trialweave.report.tables import Blank, Table
 from trialweave.report.variables import contrast, filters
+from trialweave_protocol.plan.meta import Regression
 
 # Item numbers alone are PRISMA-IPD's, whose wording is not free to reuse. Each has the titles of
 # the parts that answer it, as far as they are in this report, and what is left to the authors.
@@ -43,6 +45,8 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
         if cohort := plan.cohort | account.options.cohort:
             sentences.append(f"People were included if {filters(cohort).replace(' is ', ' was ')}.")
     sentences += account.methods()
+    if result.sites_used and isinstance(account.options, Regression):
+        sentences += regression_handling(account.options.rows(plan))
     if pooled := len(result.sites_pooled):
         sentences.append(
             f"At {counted(pooled, 'site')}, a trial too small to be shown alone contributed "

@@ -14,7 +14,7 @@ from trialweave.report.tables import Table
 _MOST_NAMES = 6
 _ARMS = {"Treated": 1, "Control": 0}
 _LOSSES = (
-    "The lost were randomised but not analysed, mostly for a missing value. Where their number is "
+    "The lost were randomised, but lack the outcome or a needed covariate. Where their number is "
     "blurred, a trial's is given as the range in which it probably lies."
 )
 
@@ -31,7 +31,7 @@ def flows(accounts: Iterable[ReportSection]) -> Iterator[Part]:
                 each.outcome,
                 each.options.cohort,
                 result.n,
-                flow and flow.analysed,
+                flow and (flow.analysed, flow.allowed_for and flow.randomised != flow.with_outcome),
             )
             sources = result.sites_used, result.sites_left_out, extra(result, "published") or []
             alike.setdefault(repr((people, sources)), []).append(each)
@@ -69,7 +69,7 @@ def _flow(result: AnalysisResult, flow: Flow | None) -> FlowChart:
     analysed, arms = f"{counted(result.n, 'person', 'people')} analysed", _arms(result)
     middle = Box(analysed, sources)
     if flow:
-        blurred = flow.noise and (flow.subgroup or flow.analysed != flow.with_outcome)
+        blurred = flow.noise and (flow.subgroup or _lack_covariates(flow))
         randomised_ = f"{'≈' * bool(flow.noise)}{sum(flow.randomised):,} randomised at the sites"
         middle = Box(randomised_, [f"{'≈' * bool(blurred)}{analysed} {sources[0]}", *sources[1:]])
         arms = [Box(name, list(_arm(flow, arm))) for name, arm in _ARMS.items()]
@@ -93,11 +93,22 @@ def _arm(flow: Flow, arm: int) -> Iterator[str]:
         if randomised > having
         else "None" + " or few" * bool(rough)
     )
-    yield f"{lost} lacked {lacked}"
+    yield f"{lost} lacked {lacked}" + ", and are allowed for" * (
+        flow.allowed_for and randomised > having
+    )
     if flow.analysed != flow.with_outcome and not flow.subgroup:
         yield f"{having:,} had the outcome"
-        yield f"{rough}{having - analysed:,} of those lacked a covariate"
-    yield f"{rough * (flow.subgroup or flow.analysed != flow.with_outcome)}{analysed:,} analysed"
+        if flow.uncompared:
+            yield f"{flow.uncompared[arm]:,} of those were in trials that lost their other arm"
+        if _lack_covariates(flow):
+            lacking = having - analysed - (flow.uncompared[arm] if flow.uncompared else 0)
+            yield f"{rough}{lacking:,} of those lacked a covariate"
+    with_outcome = " with an outcome" * (flow.allowed_for and randomised > having)
+    yield f"{rough * (flow.subgroup or _lack_covariates(flow))}{analysed:,} analysed{with_outcome}"
+
+
+def _lack_covariates(flow: Flow) -> bool:
+    return sum(flow.analysed) + sum(flow.uncompared) != sum(flow.with_outcome)
 
 
 def _arms(result: AnalysisResult) -> list[Box]:

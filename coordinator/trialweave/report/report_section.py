@@ -14,6 +14,7 @@ from trialweave.report.figures.curves import Curve
 from trialweave.report.figures.forest import forest_plot
 from trialweave.report.formats import capitalised, counted, p_clause, significant
 from trialweave.report.measures import Estimated, Measure
+from trialweave.report.missing import assumption, tipping_sentence
 from trialweave.report.parts import Part, extra
 from trialweave.report.variables import outcome_definition
 from trialweave.report.words import Words, is_clear
@@ -216,6 +217,10 @@ class ReportSection:
         """How the effect differs between people, only where the evidence bears that out."""
         return []
 
+    def all_findings(self) -> list[str]:
+        """And then how far they rest on the missing outcomes."""
+        return [*self.findings(), *tipping_sentence(self.result, self.words)]
+
     def key_figure(self) -> Part | None:
         """Shown with the findings, in place of any of the method's parts with its title."""
         return None
@@ -347,7 +352,7 @@ class ReportSection:
         if self.result.sites_used:
             lines += [
                 "Each variable means the same at every site.",
-                "Having a value missing is unrelated to how treatment would have worked.",
+                assumption(self.options.rows(self.plan)),
                 f"Groups by {self.options.cluster} are independent of each other."
                 if self.options.cluster
                 else "People were randomised one by one, and their outcomes are independent.",

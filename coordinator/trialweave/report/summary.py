@@ -29,7 +29,7 @@ def summary_text(results: StoredResults) -> str:
         else:
             account = account_of(name, results)
             lines += _wrapped(f"{name}: {account.description}", "")
-            lines += _wrapped(" ".join(account.findings()))
+            lines += _wrapped(" ".join(account.all_findings()))
             lines += _aligned(estimates_table(account))
         lines += _notes(result, results.policies)
     return "\n".join(lines)

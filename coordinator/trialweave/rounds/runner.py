@@ -14,6 +14,7 @@ from trialweave.analyses.results import Failed, naming_one_armed, naming_short_f
 from trialweave.analyses.steps import Ask, Failure, Steps
 from trialweave.checks.examination import examine, fatal_error, with_findings, with_flow
 from trialweave.checks.results import Checks
+from trialweave.checks.tipping_point import with_tipping_point
 from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, hindrance
 from trialweave.rounds.journal import Journal, Question, Turn
@@ -194,7 +195,8 @@ class Runner:
         if isinstance(outcome, Exception):
             _log.debug("%s failed", part.name, exc_info=outcome)
             return Failed(method=method, error=f"The sites' answers give no estimate: {outcome}")
-        return naming_one_armed(naming_short_follow_up(outcome), part.federation)
+        outcome = naming_one_armed(naming_short_follow_up(outcome), part.federation)
+        return with_tipping_point(outcome, part.federation)
 
     def _checks_of(self, part: _Part) -> Checks:
         if not isinstance(part.outcome, Exception):

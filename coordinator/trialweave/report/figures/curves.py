@@ -1,7 +1,7 @@
 """The effect along each covariate, in panels that share one axis so that slopes can be compared."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -59,6 +59,8 @@ def curve_parts(
 class CurvePlot(Figure):
     curves: Mapping[str, "Curve | findings.Curve"]  # by the title of their horizontal axis
     measure: Measure
+    along: Measure | None = None  # the horizontal axes' scale, if they are of logarithms
+    marks: Mapping[str, float] = field(default_factory=dict)  # of an upright line, by title
 
     @cached_property
     def _effects(self) -> Axis:
@@ -69,11 +71,18 @@ class CurvePlot(Figure):
         return Table.of(
             ["Covariate", "Value", self.measure.heading, "95% CI lower", "95% CI upper"],
             (
-                [name, _label(at), *(self.measure.value(value, 3) for value in values)]
+                [
+                    name,
+                    _label(self._across(at)),
+                    *(self.measure.value(value, 3) for value in values),
+                ]
                 for name, c in self.curves.items()
                 for at, *values in zip(c.at, c.effect, c.lower, c.upper, strict=True)
             ),
         )
+
+    def _across(self, at: float | str) -> float | str:
+        return self.along.shown(at) if self.along and not isinstance(at, str) else at
 
     def draw(self, sheet: "Sheet") -> float:
         width, names = sheet.width, list(self.curves)
@@ -104,9 +113,14 @@ class CurvePlot(Figure):
         numbers = [value for value in curve.at if not isinstance(value, str)]
         below = bottom + TICKS_HEIGHT
         if len(numbers) > 2:
-            Axis(numbers[0], numbers[-1], Measure(name)).along_x(axes, left, right, sheet.width)
+            across = Axis(numbers[0], numbers[-1], self.along or Measure(name))
+            across.along_x(axes, left, right, sheet.width)
+            numbers = [*map(across.shown, numbers)]
             axes.fill_between(numbers, lower, upper, color=PALE_BLUE, linewidth=0, label="interval")
             axes.plot(numbers, effect, color=BLUE, linewidth=2 * POINT, label="effect")
+            if name in self.marks:
+                ends = effects.shown(effects.low), effects.shown(effects.high)
+                axes.vlines([across.shown(self.marks[name])], *ends, color=QUIET, label="mark")
         else:
             places, slot = range(len(curve.at)), (right - left) / len(curve.at)
             labels = [wrapped(_label(at), slot - 4, SMALL) for at in curve.at]
