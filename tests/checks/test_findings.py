@@ -217,3 +217,16 @@ def test_reversed_arms_are_found_as_often_as_the_effect_is_clear_and_steady():
     assert sum(bool(each.named()) for each in federations(0.3, 0.2)) <= 6
     assert sum("0" in each.reversed().named() for each in federations(0.5, 0.15)) >= 120
     assert sum("0" in each.reversed().named() for each in federations(1, 0.15)) >= 190
+
+
+def test_two_of_three_arms_swapped_are_found():
+    def three_arms(frame, arms=(0, 1, 2)):
+        arm = np.arange(len(frame)) % 3
+        return frame.assign(arm=np.take(arms, arm), y=frame.y + arm)
+
+    treatment = {"column": "arm", "arms": {"none": 0, "low": 1, "high": 2}}
+    network = plan(only={"method": "network"}) | {"treatment": treatment}
+    sites = {name: three_arms(frame) for name, frame in CLEAN.items()}
+    assert not findings(network, sites, "standard")
+    [finding] = findings(network, sites | {"s01": three_arms(CLEAN["s01"], (0, 2, 1))}, "standard")
+    assert (finding.variable, finding.trials) == ("arm", ["s01"])

@@ -6,7 +6,7 @@ Every estimate is a weighted sum of outcomes, with weights from the covariates a
 import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
-from trialweave_numerics.tall_matrices import weighted_products
+from trialweave_numerics.tall_matrices import quadratic_forms, weighted_products
 from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -84,7 +84,7 @@ def _carried(
 ) -> tuple[Floats, Floats]:
     """For the three adjusted estimators, each outcome's multiplier and each person's influence."""
     rows, own = people.in_arm[:, arm], shares[:, arm]
-    centre = people.design[rows].mean(axis=0)
+    centre = rows.astype(float) @ people.design / rows.sum()
     design, width = people.design[:, 1:] - centre[1:], len(centre)
     # Few people, or a level that the trial lacks, must not send the regression far.
     ridge = (
@@ -93,13 +93,14 @@ def _carried(
     gram = weighted_products(design, rows.astype(float)) + ridge * np.diag(
         request.features.reach[1:] ** 2
     )
-    solver = rows[:, None] * (design @ np.linalg.pinv(gram, hermitian=True))
+    inverse = np.asarray(np.linalg.pinv(gram, hermitian=True), dtype=np.float64)
     gap = request.target_means[1:] - centre[1:]
-    imputed, robust = rows / rows.sum() + solver @ gap, own + solver @ (gap - own @ design)
+    imputed = rows * (1 / rows.sum() + design @ (inverse @ gap))
+    robust = own + rows * (design @ (inverse @ (gap - own @ design)))
 
     outcome = people.outcome - people.outcome[rows].mean()
-    fitted = design @ (outcome @ solver)
-    leverage = np.minimum(1 / rows.sum() + np.sum(solver * design, axis=1), 0.9)
+    fitted = design @ (inverse @ ((rows * outcome) @ design))
+    leverage = np.minimum(1 / rows.sum() + rows * quadratic_forms(design, inverse), 0.9)
     residuals = (outcome - fitted) / (1 - leverage) ** 0.75
     unbalanced = (own - weights) * (fitted - weights @ fitted) * (not request.recipe.by_arm)
     errors = [robust * residuals, imputed * residuals, own * residuals + unbalanced]
