@@ -6,12 +6,13 @@ They have no intercept, and are on a common scale.
 
 import numpy as np
 from numpy.random import Generator
-from scipy.special import logit
+from scipy.special import logit, ndtr
 
 from trialweave_numerics.regression import expit
 from trialweave_protocol.wire import Flags, Floats
 
 _FEWEST_DF = 3  # with fewer, a drawn variance has no mean
+_FEWEST_TO_BALANCE = 5
 _MOST_STEPS, _LONGEST_STEP = 30, 4.0
 
 
@@ -27,6 +28,15 @@ def _times(matrices: Floats, vectors: Floats) -> Floats:
     return (matrices @ vectors[..., None])[..., 0]
 
 
+def _normal(count: int, width: int, random: Generator) -> Floats:
+    """Standard normal draws that cancel over the imputations, so that a result owes little to
+    their luck."""
+    draws = random.standard_normal((count, width))
+    if count < _FEWEST_TO_BALANCE:
+        return draws
+    return (draws - draws.mean(axis=0)) * (count / (count - 1)) ** 0.5
+
+
 def drawn_numbers(
     predictors: Floats, values: Floats, known: Flags, count: int, random: Generator
 ) -> Floats:
@@ -39,8 +49,8 @@ def drawn_numbers(
     squares = np.square(values - level - _times(design, best)).sum(axis=-1)
     df = len(values) - len(penalty) + np.einsum("...ii,i", inverse, np.diag(penalty))
     sd = np.sqrt(squares / random.chisquare(np.maximum(df, _FEWEST_DF), count))[:, None]
-    errors = _times(np.linalg.cholesky(inverse), random.standard_normal((count, len(penalty))))
-    noise = random.standard_normal((count, len(known)))
+    errors = _times(np.linalg.cholesky(inverse), _normal(count, len(penalty), random))
+    noise = _normal(count, len(known), random)
     return level + _times(whole, best + sd * errors) + sd * noise
 
 
@@ -66,4 +76,4 @@ def drawn_events(
         coefficients += step / np.maximum(longest / _LONGEST_STEP, 1)
         if longest.max() < 1e-4:
             break
-    return 1.0 * (random.random((count, len(known))) < expit(_times(whole, coefficients)))
+    return 1.0 * (ndtr(_normal(count, len(known), random)) < expit(_times(whole, coefficients)))
