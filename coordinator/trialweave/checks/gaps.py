@@ -67,7 +67,7 @@ def loss_findings(federation: Federation) -> Iterator[Finding]:
         named = list(trials)
     if problems:
         text = "; ".join(problems)
-        message = f"{text[0].upper()}{text[1:]}. The result rests on what is assumed of them"
+        message = f"{text[0].upper()}{text[1:]}. The result rests on what is assumed of them."
         yield Finding(check="missing", trials=named, variable=rows.outcome.column, message=message)
 
 

@@ -41,12 +41,12 @@ def missing_table(checks: Checks, words: Words, analysis: str) -> Iterator[Part]
         covariates={name: sum(lacking(each, name) for each in gaps) for name in names},
     )
     headings = ["Trial", "Randomised", "Outcome", *map(words.covariate, names)]
-    caption = "People who lack each variable."
+    caption = f"The people of the analysis {analysis} who lack each variable."
     caption += " A covariate's are counted among those who have the outcome." * bool(names)
     if checks.flow and checks.flow.noise:
         caption += " Each count is blurred by one or two people."
     table = Table.of(headings, [*map(row, gaps), row(total)], totalled=True)
-    yield Part(f"Missing values: {analysis}", table, caption, closed=len(gaps) > LONG)
+    yield Part("Missing values", table, caption, closed=len(gaps) > LONG)
 
 
 def _count(lacking: int, among: int) -> Shown:
@@ -123,13 +123,13 @@ def regression_handling(rows: CohortDefinition) -> list[str]:
         )
     elif rows.modelled:
         sentences.append(
-            "A missing covariate was replaced by its regression on the other covariates, within "
+            "Any missing covariate was replaced by its regression on the other covariates, within "
             "its trial."
             + " Interactions were estimated from those who had a moderator."
             * bool(rows.moderators)
         )
     sentences += {
-        None: ["People with no outcome were left out."] * (not rows.visits),
+        None: ["Anyone with no outcome was left out."] * (not rows.visits),
         "weight": [
             "We allowed for missing outcomes by augmented inverse probability weighting within "
             f"each trial, given {given}."
