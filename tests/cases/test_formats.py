@@ -198,6 +198,13 @@ def test_redcap_events_and_repeating_forms_as_codes_or_labels(tmp_path, labelled
     assert analyse(folder, policy="open", **BY_AGE)["estimates"] == clean("open")["estimates"]
     low, high = analyse(folder, **BY_AGE)["trials"]["a"]["lost_treated"]
     assert 0 < low <= 12 <= high
+    one_file = pd.concat([people(), people().head(12).assign(arm=1, y=np.nan)], ignore_index=True)
+    joined, plain = (
+        analyse(each, policy="open", **BY_AGE, missing_outcomes="weight")["estimates"]["overall"]
+        for each in (folder, {"a": one_file})
+    )
+    assert joined["estimate"] == pytest.approx(plain["estimate"], abs=1e-6)
+    assert joined["estimate"] != pytest.approx(clean("open")["estimates"]["overall"]["estimate"])
     with pytest.raises(InputError, match="the joined rows have it too, with other values"):
         analyse(site(tmp_path, data + events, variables.replace(", joined = true", "")), **BY_AGE)
     with pytest.raises(InputError, match=r"is a duplicate.*`keep`"):

@@ -17,7 +17,7 @@ from trialweave_site.checks.repeats import repeated_ids, repeated_rows
 from trialweave_site.checks.values import missing_code
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.composites import composed, status_of
-from trialweave_site.cohort.mapping import Mapped, read_mapped, undeclared_id
+from trialweave_site.cohort.mapping import read_mapped, undeclared_id
 from trialweave_site.cohort.people import require_one_row_each
 from trialweave_site.cohort.visits import ByVisit
 from trialweave_site.cohort.whole_numbers import time_at_risk, whole_numbers
@@ -43,14 +43,14 @@ class Dataset:
         table: Table,
         variables: Mapping[str, Variable] | None = None,
         trials: Mapping[str, Integers] | None = None,
-        unjoined: Mapped | None = None,
+        unjoined: Flags | None = None,
     ) -> None:
         self.table = table
         self.trials = trials or {"": np.arange(len(table))}
         self.ids = undeclared_id(table)
         self._variables = variables
         self._folded = {fold_name(name): variable for name, variable in (variables or {}).items()}
-        self._unjoined = unjoined
+        self._unjoined = np.zeros(len(table), dtype=bool) if unjoined is None else unjoined
 
     @classmethod
     def read(cls, folder: Path, settings: Settings) -> Self:
@@ -125,7 +125,7 @@ class Dataset:
         """
         held = self._held(rows)
         self.require(held)
-        everyone = self.trials[label]
+        everyone = self._listed(rows, label)
         people = everyone[self._selected(self.table.take(everyone), rows)]
         require_one_row_each(self.table.take(people), held)
         arm = np.zeros(len(people), dtype=np.intp)
@@ -150,9 +150,11 @@ class Dataset:
             exposure = time_at_risk(table, rows.outcome, self.variable(column).multiply)
             needed[column] = np.isnan(exposure)
             # A published total is everyone's, or another column's blanks could single people out.
-            totalled = np.bincount(arm, np.nan_to_num(outcome), rows.arms)
+            totalled = np.bincount(arm, np.nan_to_num(outcome) * ~self._unjoined[people], rows.arms)
         of_outcome = set(needed)
         cluster = stratum = np.zeros(len(people), dtype=np.intp)
+        # A join may be how a site chooses its people, so an outcome from outside it is not used.
+        unplaced = self._unjoined[people] & ~np.isnan(outcome)
         if rows.cluster:
             cluster, needed[rows.cluster] = (
                 _hashed(table, rows.cluster),
@@ -161,7 +163,7 @@ class Dataset:
         weight = _sampling_weights(table, rows.weights) if rows.weights else None
         for column in rows.strata:
             stratum = stratum * _ODD + _hashed(table, column)
-        lost = np.any([np.zeros(len(people), dtype=bool), *needed.values()], axis=0)
+        lost = np.any([unplaced, *needed.values()], axis=0)
         needed |= blanks if rows.complete else {}
         unusable = np.any([lost, *needed.values()], axis=0)
         uncollected = [
@@ -179,7 +181,6 @@ class Dataset:
             return np.bincount(arm[among], minlength=rows.arms)
 
         # Whoever lacks only the outcome stays, for the operations that weight or impute.
-        unplaced = np.zeros(len(people), dtype=bool)
         for name in needed.keys() - of_outcome:
             unplaced |= needed[name]
         outcome, status = np.where(lost, np.nan, outcome), np.where(lost, 0, status)
@@ -194,7 +195,7 @@ class Dataset:
             visits=self._visits(table, rows),
             names=self._names(rows),
             uncollected=tuple(uncollected),
-            lost=tuple((by_arm(lost) + self._lost(rows, label)).tolist()),
+            lost=tuple(by_arm(lost).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(totalled.tolist()),
         )
@@ -202,6 +203,15 @@ class Dataset:
         cohort = (cohort.take(~left_out) if left_out.any() else cohort).split()
         repeats = repeated_rows(cohort, self.table), repeated_ids(cohort, self.table, self.ids)
         return replace(cohort, repeats=repeats, factors=self._factors(rows))
+
+    def _listed(self, rows: CohortDefinition, label: str) -> Integers:
+        """The trial's people. With no row in a joined file, someone counts only if randomised."""
+        everyone = self.trials[label]
+        dropped = self._unjoined[everyone]
+        if rows.treatment and dropped.any():
+            arms = self._arms(self.table.take(everyone[dropped]), rows.treatment, None)
+            dropped[dropped] = arms < 0
+        return everyone[~dropped]
 
     def _never_collected(
         self, rows: CohortDefinition, label: str, name: str, blank: Flags, of_outcome: bool
@@ -227,19 +237,6 @@ class Dataset:
         column, groups = treatment.column, [*treatment.codes, treatment.ignore]
         table = converted(table, column, self.variable(column).multiply, treatment.missing)
         return table.classify(column, groups, treatment.missing, unlisted=unlisted)
-
-    def _lost(self, rows: CohortDefinition, label: str) -> Integers:
-        """By arm, the people who were randomised but have no row in the joined file."""
-        table, trials = self._unjoined or (self.table, {})
-        treatment = rows.treatment
-        if not (
-            treatment and label in trials and all(map(table.has, [treatment.column, *rows.cohort]))
-        ):
-            return np.zeros(rows.arms, dtype=np.intp)
-        table = table.take(trials[label])
-        table = table.take(self._selected(table, rows))
-        arms = self._arms(table, treatment, None)
-        return np.bincount(arms[arms >= 0], minlength=rows.arms)[: rows.arms]
 
     def _visits(self, table: Table, rows: CohortDefinition) -> Floats | None:
         if not (rows.outcome and rows.visits):

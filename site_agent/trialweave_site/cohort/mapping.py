@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Integers
+from trialweave_protocol.wire import Flags, Integers
 from trialweave_site.cohort.durations import days_between
 from trialweave_site.cohort.joins import pairs
 from trialweave_site.cohort.visits import ByVisit, Schedule, Visits, with_blank_row
@@ -30,8 +30,8 @@ class Mapped(NamedTuple):
         return self.table
 
 
-def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None]:
-    """The site's people, and those of its first file who have no row in the joined one."""
+def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Flags | None]:
+    """The site's people, and which of them have no row in a joined file."""
     data, variables = settings.data, settings.variables
     first = _read(folder, data, settings)
     if data.visit:
@@ -44,21 +44,14 @@ def read_mapped(folder: Path, settings: Settings) -> tuple[Mapped, Mapped | None
 
     second = _read(folder, data.join, settings)
     own, others = pairs(first, second, on=data.id)
-    left, right = first.take(own), second.take(others)
+    match = np.full(len(first), -1)
+    match[own] = others
+    placed = (match >= 0) | (not data.trial or first.has(data.trial))
+    left, right = first.take(placed), with_blank_row(second).take(match[placed])
     for name, variable in variables.items():
         if variable.joined is None:
             _require_agreement(left, right, name, variable.column or name, data.id)
-    people = _mapped(left.beside(right), data, variables, right)
-    rest = first.take(np.setdiff1d(np.arange(len(first)), own))
-    if not len(rest) or (data.trial and not rest.has(data.trial)):
-        return people, None
-    known = {
-        name: variable
-        for name, variable in variables.items()
-        if not (variable.joined or variable.since)
-        and all(map(rest.has, _columns_of(name, variable)))
-    }
-    return people, _mapped(rest, data, known)
+    return _mapped(left.beside(right), data, variables, right), match[placed] < 0
 
 
 def _by_person(
