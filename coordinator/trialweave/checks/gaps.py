@@ -9,6 +9,8 @@ import numpy as np
 from trialweave.analyses.federation import Federation
 from trialweave.checks.flow import randomised_trials, total_lost
 from trialweave.checks.results import SMALL_TRIALS, Finding, Gaps, Group
+from trialweave_protocol.operations.arms import CompareArms
+from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.roster import Roster
 from trialweave_protocol.variables import CohortDefinition
@@ -30,15 +32,18 @@ def uncollected_findings(federation: Federation) -> Iterator[Finding]:
                 read[name].add(trial)
             for name in roster.uncollected(permit.rows, trial):
                 lacking[name].add(trial)
+    # A learner can do without a variable, but a regression would not be the one that was planned.
+    regression = any(permit.kind in (Regress, CompareArms) for permit in federation.permits)
     for name, trials in sorted(lacking.items()):
-        fatal = trials == read[name]
+        nowhere = trials == read[name]
         message = (
             f"{name} was not collected at any site: {', '.join(sorted(trials))}. Check its "
             "spelling and each site's columns, or remove it from the analysis."
-            if fatal
+            if nowhere
             else f"{name} was not collected (if it was, check its column's name) at: "
             + ", ".join(sorted(trials))
         )
+        fatal = nowhere and regression
         yield Finding(
             check="missing", trials=sorted(trials), variable=name, fatal=fatal, message=message
         )
