@@ -68,6 +68,8 @@ def _predicted(
         settings = table.classify(SITE, [[name] for name in names], unlisted=cure)
 
     predict = method_module(result.method).predict
+    treats = getattr(method_module(result.method), "treats", None)
+    treat = np.zeros(len(table), dtype=bool)
     effect, se, margin = np.empty((3, len(table)))
     notes = np.full(len(table), None)
 
@@ -78,6 +80,7 @@ def _predicted(
                 chosen = covariates.T.take(block, axis=1).T  # each covariate's values stay together
                 trial, places = names[setting] if setting >= 0 else None, part[block]
                 effect[places], variance, multiple = predict(result, chosen, trial)
+                treat[places] = treats(result, chosen) if treats else False
                 se[places] = np.sqrt(variance)
                 margin[places] = multiple * se[places]
         for row, note in _implausible(covariates, rows.covariates).items():
@@ -95,6 +98,9 @@ def _predicted(
     bound = bounds.get(measure, np.inf) if bounded else np.inf
     cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
     frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)
+    if treats:
+        undecided = notes.astype(bool)
+        frame["treat"] = pd.arrays.BooleanArray(treat, undecided) if undecided.any() else treat
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.
     return frame.assign(**{NOTE: notes}) if NOTE in frame or notes.any() else frame
 

@@ -13,6 +13,8 @@ PEOPLE_PER_FIGURE = 10
 OVERALL_FIGURES = 4
 # Each epoch draws fresh noise, so without a limit a member could average it away.
 MOST_EPOCHS = 3
+# Of the people, by their lots, from whom a treatment rule is learnt. The rest judge it.
+LEARNING_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)

@@ -398,6 +398,7 @@ class CohortDefinition(Wire):
     # Where given, so that a masked sum over these sites is not one over all.
     sites: tuple[str, ...] | None = None
     observational: bool = False  # treatment was not randomised, and one arm may be all there is
+    learning: bool = False  # only the secret share of them from which a treatment rule is learnt
     imputes_covariates: bool = False
     missing_outcomes: MissingOutcomes = "auto"
     auxiliary: tuple[str, ...] = ()  # the last covariates, which serve only to weight or impute
@@ -415,6 +416,11 @@ class CohortDefinition(Wire):
     def arms(self) -> int:
         """A target population is one arm."""
         return len(self.treatment.codes) if self.treatment else 1
+
+    @property
+    def whole(self) -> Self:
+        """With any people who are held out from learning."""
+        return self.model_copy(update={"learning": False}) if self.learning else self
 
     @property
     def networked(self) -> bool:

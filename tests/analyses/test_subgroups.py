@@ -103,10 +103,10 @@ def test_trials_that_differ_in_their_effect_and_their_mix_make_no_interaction():
     assert result.cuts == {"age": (60, 70)}
 
 
-def test_an_interaction_is_found_and_told_and_a_missing_moderator_costs_only_its_own_rows(tmp_path):
+def test_an_interaction_is_found_and_told_and_a_missing_moderator_costs_only_its_own_rows():
     rng = np.random.default_rng(2)
     sites = {name: trial(rng, 500, lambda rows: -1.2 * (rows.sex == "M")) for name in "ab"}
-    sites["b"]["age"] = np.nan
+    del sites["b"]["age"]
     results = run(sites, cuts={"age": 65})
     result = results.analyses["a"]
     assert result.n == 1000

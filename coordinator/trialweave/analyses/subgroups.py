@@ -88,7 +88,7 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
         lacking=lacking,
         blurred=federation.roster.policy(permit).guarded,
     )
-    warnings = overall.warnings + grouped(_gaps(result, rows.moderators))
+    warnings = overall.warnings + grouped(_gaps(result, list(rows.covariates)))
     if rows.kind.has_events and not request.counts_events:
         warnings.append(
             "The trials have too few people for the events of so many levels to be released. "
@@ -106,7 +106,7 @@ def _gather(options: Subgroups, federation: Federation) -> Steps[int]:
         yield from federation.add_up(Gauge)
     request = derive(federation, federation.permit(SubgroupScores))
     if not request.groupings:
-        raise Failure(f"{_NO_CUTS}: {', '.join(request.rows.moderators)}.")
+        raise Failure(f"{_NO_CUTS}: {', '.join(request.rows.covariates)}.")
     most = _MOST_NOISY_STEPS if evidence.guarded else options.most_rounds - evidence.needs_gauge
     for step in range(most):
         yield from federation.add_up(SubgroupScores, step=step)
@@ -129,7 +129,7 @@ def _levels(moderator: str, labels: list[str], sums: LevelSums) -> Iterator[Leve
 _NO_CUTS = "No trial is large enough to suggest cuts, or all have one value. Give `cuts` for"
 
 
-def _gaps(result: Result, moderators: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+def _gaps(result: Result, moderators: list[str]) -> Iterator[tuple[str, str]]:
     shown = {level.moderator for level in result.levels.values()}
     for key in result.levels:
         if key not in result.estimates:

@@ -12,7 +12,7 @@ from trialweave_protocol.record import Record
 def sum_average(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     overviews = record.roster.answering(permit).values()
     return {
-        "axes": public_axes(record, record.permit(Describe, permit.rows)),
+        "axes": public_axes(record, record.permit(Describe, permit.rows.whole)),
         "part": outcome_part(record, permit),
         "smaller_arm": smaller_arm(overviews),
     }
@@ -20,7 +20,8 @@ def sum_average(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 
 def outcome_part(record: Record, permit: Permit) -> float:
     """One event, or two standard deviations, times the people that an outcome stands for."""
-    overviews = record.roster.answering(permit).values()
+    whole = record.roster.overviews(permit.rows.whole, permit.sites)
+    overviews = [whole[name] for name in record.roster.answering(permit)]
     sd = outcome_sd(permit.rows, overviews)
     if sd is None:
         raise Refusal(Code.TOO_SMALL, "no trial is large enough to give the outcome's scale")

@@ -61,7 +61,8 @@ class Subgroups(Options):
         names = list(dict.fromkeys(self.moderators or plan.covariates))
         if not names:
             raise ValueError("subgroups needs a variable in [covariates]")
-        read = self._rows(plan, names, moderators=names)
+        # Not as a regression's moderators, which a site's file must have.
+        read = self._rows(plan, names)
         numbers = [name for name in names if not read.covariates[name].levels]
         for name, cuts in self.cuts.items():
             if name not in numbers:
@@ -96,4 +97,4 @@ class Subgroups(Options):
 
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
         """Each is tested once, over all its levels."""
-        return {name: [name] for name in self.rows(plan).moderators}
+        return {name: [name] for name in self.rows(plan).covariates}

@@ -1,5 +1,7 @@
 """Each person's scores. They use that person's row and the request, and nothing else."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from trialweave_numerics.average_effect import randomised
@@ -15,9 +17,18 @@ from trialweave_site.cohort.pseudo_outcomes import steered_outcomes
 from trialweave_site.unreleased import Contributions
 
 
-def scores(request: Scores, cohort: Cohort) -> Contributions:
-    heights, shared = BasisEvaluator(cohort.covariates), request.shared
-    own = request.own.get(cohort.trial) or Fitted()
+class Residuals(NamedTuple):
+    """Each person's, from the request's fit."""
+
+    chance: Floats
+    contrast: Floats  # 0 for anyone who had no chance of the other arm
+    effect: Floats
+    residual: Floats
+    unit: Floats  # in which the residual is clipped
+
+
+def residuals_of(request: Scores, cohort: Cohort, heights: BasisEvaluator) -> Residuals:
+    shared, own = request.shared, request.own.get(cohort.trial) or Fitted()
 
     def value(pairs: Coefficients) -> Floats:
         terms = [request.terms[place] for place, _ in pairs]
@@ -33,7 +44,13 @@ def scores(request: Scores, cohort: Cohort) -> Contributions:
     losses = own.losses if cohort.trial in request.own else shared.losses
     outcome = steered_outcomes(cohort, losses, prognosis + contrast * effect)
     unit = unit * inflation(request.rows, cohort.covariates, losses).unit
-    residual = (outcome - prognosis - contrast * effect) / unit
+    return Residuals(chance, contrast, effect, outcome - prognosis - contrast * effect, unit)
+
+
+def scores(request: Scores, cohort: Cohort) -> Contributions:
+    heights = BasisEvaluator(cohort.covariates)
+    chance, contrast, _, residual, unit = residuals_of(request, cohort, heights)
+    residual = residual / unit
     inside, residual = np.abs(residual) < request.clip, residual.clip(-request.clip, request.clip)
 
     design = heights.design(request.terms[: len(request.loadings)])

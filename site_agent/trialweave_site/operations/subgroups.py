@@ -51,8 +51,9 @@ def _levels(cohort: Cohort, grouping: Grouping) -> Integers:
 
 
 def _unadjusted(cohort: Cohort) -> Design:
-    rows = cohort.rows.model_copy(update={"covariates": {}, "moderators": ()})
-    return Design.of(replace(cohort, rows=rows, covariates=cohort.covariates[:, :0], memory={}))
+    rows = cohort.rows.model_copy(update={"covariates": {}})
+    people = replace(cohort.randomised(), rows=rows, memory={})
+    return Design.of(replace(people, covariates=people.covariates[:, :0]).split())
 
 
 def _regression(

@@ -62,7 +62,7 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
         everyone = len(study.site.dataset.trials[label])
         for population in trial.values():
             rows = population.cohort.rows
-            if population.overview.large and is_tailored(rows):
+            if population.overview.large and is_tailored(rows) and not rows.learning:
                 asked = f"{STANDING} {population.overview.version}"
                 for outcome in _outcomes_of(population.cohort):
                     yield Disclosure(study.digest, label, outcome, asked, rows.arms / everyone)
@@ -95,7 +95,8 @@ def near_twins(study: Study, transaction: LedgerTransaction) -> Iterator[str]:
     titles = {contract: each.title for contract, each in transaction.approvals().items()}
     for label, trial in study.trials.items():
         where = Trial(site=study.site.name, label=label)
-        own = {p.cohort.rows.definition: p.cohort for p in trial.values() if p.cohort.rows.outcome}
+        whole = (each.cohort for each in trial.values() if not each.cohort.rows.learning)
+        own = {cohort.rows.definition: cohort for cohort in whole if cohort.rows.outcome}
         pairs = [(*pair, 0, "this plan") for pair in combinations(own.values(), 2)]
         for each in (each for each in earlier if each.trial == label):
             # Its variables may have left the file since, and then nobody can be recognised.

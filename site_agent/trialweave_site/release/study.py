@@ -20,6 +20,7 @@ from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
 from trialweave_site.release.follow_up import ends_early
+from trialweave_site.release.learning import expected_overview, learning_part
 from trialweave_site.release.lots import Hashes, in_order_of_lots, row_hashes
 from trialweave_site.release.overview import is_published, overview
 from trialweave_site.site import Site
@@ -78,7 +79,10 @@ class Study:
         is_target = any(rows.treatment is None for rows in self.rows.values())
         # Analyses of the same people and variables share their arrays.
         drawn: dict[tuple[str, float | None], tuple[Cohort, Hashes]] = {}
-        for digest, rows in self.rows.items():
+        for digest, rows in sorted(self.rows.items(), key=lambda each: each[1].learning):
+            if rows.learning:
+                self._read_part(label, rows, secret)
+                continue
             roles = (
                 [rows.treatment.column, *rows.outcome.columns]
                 if rows.treatment and rows.outcome
@@ -96,6 +100,17 @@ class Study:
                 self.trials[label][digest] = self._population(rows, *drawn[key], secret)
             except Refusal as refusal:
                 self.absent[label][digest] = refusal
+
+    def _read_part(self, label: str, rows: CohortDefinition, secret: Draws) -> None:
+        """Of a whole cohort that has been read. Its noise is apart from the whole's."""
+        if not (whole := self.trials[label].get(rows.whole.digest())):
+            refusal = self.absent[label].get(rows.whole.digest(), Refusal(Code.NOT_PERMITTED))
+            self.absent[label][rows.digest()] = refusal
+            return
+        cohort, values = learning_part(whole.cohort, rows), hashlib.sha256(whole.hashes.tobytes())
+        blur = Blur(cohort, secret.about("learning"), values.hexdigest())
+        released = expected_overview(whole.overview, self.policy)
+        self.trials[label][rows.digest()] = Population(cohort, whole.hashes, blur, released)
 
     def _population(
         self, rows: CohortDefinition, cohort: Cohort, hashes: Hashes, secret: Draws

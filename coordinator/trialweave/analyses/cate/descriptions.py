@@ -1,5 +1,7 @@
 """Groups of people, in the plan's own words."""
 
+from collections.abc import Sequence
+
 from trialweave_protocol.bases import Factor, Levels, Ramp
 from trialweave_protocol.variables import CohortDefinition
 
@@ -10,9 +12,13 @@ def describe(box: tuple[Factor, ...], rows: CohortDefinition) -> str:
 
 
 def conditions(box: tuple[Factor, ...], rows: CohortDefinition) -> list[str]:
+    return [_condition(factor, rows) for factor in binding(box)]
+
+
+def binding(box: Sequence[Factor]) -> list[Factor]:
     """Without those that a later one makes idle, as "AGE > 70" does "AGE > 60"."""
     return [
-        _condition(factor, rows)
+        factor
         for place, factor in enumerate(box)
         if not any(_implies(later, factor) for later in box[place + 1 :])
     ]

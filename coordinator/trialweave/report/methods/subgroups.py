@@ -100,9 +100,6 @@ class SubgroupsSection(ReportSection):
             caption += " Counts marked ≈ are blurred by one or two people, to protect them."
         return Part("The effect in each subgroup", self._plot(), caption)
 
-    def parts(self) -> Iterator[Part]:
-        yield self.key_figure()
-
     def _plot(self) -> RowPlot:
         result, measure, words = self.result, self.measure, self.words
         overall = result.estimates["overall"]
@@ -145,17 +142,10 @@ class SubgroupsSection(ReportSection):
             Axis.covering(in_view(shown, ends), measure),
             axis_title(measure, None),
             guides=[overall.estimate],
-            sides=self._sides,
+            sides=measure.sides,
             note=f"People with no value: {'; '.join(lacking)}." if lacking else "",
             numbers=Table.of(headings, [*numbers, [label, *everyone]]),
         )
-
-    @property
-    def _sides(self) -> tuple[str, str]:
-        words = self.words
-        if not words.gain:
-            return f"Lower with {words.treated}", f"Higher with {words.treated}"
-        return f"Favours {words.better_arm(-1)}", f"Favours {words.better_arm(1)}"
 
     def _count(self, count: int) -> Shown:
         return about(number(count)) if self.result.blurred else number(count)
