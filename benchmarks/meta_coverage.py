@@ -37,6 +37,8 @@ OUTCOMES = {
     "continuous": {},
     "binary": {"event": 1, "no_event": 0},
     "survival": {"status": "status", "event": 1, "no_event": 0},
+    "ordinal": {"levels": list(range(7))},
+    "count": {"exposure": "years"},
 }
 
 
@@ -47,6 +49,7 @@ class Design(NamedTuple):
     spread: float  # of the trials' true effects
     baseline: float = 0.0
     moderated: bool = False  # with a prognostic covariate, which in truth does not moderate
+    overdispersion: float = 0.7  # of counts
 
 
 ORDINARY, FIVES, MIXED = ((12, 100, 400),), ((40, 5, 5),), ((4, 60, 200), (24, 4, 8))
@@ -63,7 +66,16 @@ DESIGNS = {
     "fives-events": Design("binary", FIVES, 0.8, 0.3),
     "fives-times": Design("survival", FIVES, 0.5, 0.3),
     "mixed": Design("binary", MIXED, 0.5, 0.4, moderated=True),
+    "levels": Design("ordinal", ORDINARY, 0.5, 0.3, moderated=True),
+    "fives-levels": Design("ordinal", FIVES, 0.8, 0.3),
+    "mixed-levels": Design("ordinal", MIXED, 0.5, 0.4),
+    "counts": Design("count", ORDINARY, -0.3, 0.15, moderated=True),
+    "poisson": Design("count", ORDINARY, -0.3, 0.15, 2, overdispersion=0),
+    "rare-counts": Design("count", ((12, 100, 400),), -0.7, 0.2, -3.5),
+    "fives-counts": Design("count", FIVES, -0.5, 0.2, 1),
+    "mixed-counts": Design("count", MIXED, -0.3, 0.2, 0.5),
 }
+THRESHOLDS = [-2.5, -1.3, -0.4, 0.4, 1.3, 2.2]
 
 
 def plan_for(design, **options):
@@ -83,14 +95,25 @@ def simulate(design, rows, random, n):
     effect, slope = random.normal([design.effect, 0], [design.spread, design.spread / 2])
     linear = design.baseline + random.normal(0, 0.3) + arm * effect
     linear = linear + design.moderated * x * (0.5 + arm * slope)
-    event = linear + random.logistic(size=n) > 0
-    outcome = event * 1.0 if rows.binary else linear + random.normal(size=n)
-    if rows.survival:
+    latent, exposure = linear + random.logistic(size=n), None
+    event = latent > 0
+    outcome = event * 1.0 if design.outcome == "binary" else linear + random.normal(size=n)
+    if design.outcome == "ordinal":
+        outcome = 1.0 * np.searchsorted(THRESHOLDS, latent)
+        event = outcome > 0
+    if design.outcome == "count":
+        exposure, alpha = np.minimum(random.uniform(0.05, 3, n), 1), design.overdispersion
+        frailty = random.gamma(1 / alpha, alpha, n) if alpha else 1
+        outcome = 1.0 * random.poisson(exposure * frailty * np.exp(linear))
+        event = outcome > 0
+    if design.outcome == "survival":
         time, censored = random.exponential(np.exp(-linear)), random.uniform(0, 2, n)
         outcome, event = np.minimum(time, censored), time < censored
     people, blank, covariates = np.arange(n), np.zeros(n), x[:, None][:, : len(rows.covariates)]
     columns = people, arm, outcome, covariates, event, people, 0 * people, blank, blank
-    return Cohort(rows, *columns, competing=blank > 0, lost=(0, 0), incomplete=(0, 0))
+    return Cohort(
+        rows, *columns, competing=blank > 0, exposure=exposure, lost=(0, 0), incomplete=(0, 0)
+    )
 
 
 class Shortcut(Federation):

@@ -28,6 +28,9 @@ ANALYSES = {
     "kept": ("survival", {"method": "network", "moderators": "age"}),
     "weighted": ("binary", {"method": "one-stage", "adjust": "age", "missing_outcomes": "weight"}),
     "imputed": ("binary", {"method": "two-stage", "moderators": "age", **_IMPUTED}),
+    "levels": ("ordinal", {"method": "two-stage", "adjust": "age"}),
+    "counts": ("count", {"method": "one-stage", "moderators": "sex"}),
+    "rates": ("count", {"method": "transport", "target": "target"}),
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),

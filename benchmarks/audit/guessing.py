@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from audit.recording import asked_again, on_other_rows, recorded_run
-from audit.sites import risk
+from audit.sites import graded, risk
 from trialweave_protocol.models import PortableModel
 
 VALUES = 5  # of the secret, each as likely as the others
@@ -40,6 +40,19 @@ def events_in_a_cell(frame, value, random):
     cell = treated & (treated.cumsum() <= 10)
     sex = np.where(treated, np.where(cell, "M", "F"), frame.sex)
     return frame.assign(sex=sex, y=np.where(cell, _chosen(cell, value, random), frame.y))
+
+
+def people_at_the_top_level(frame, value, random):
+    """Of the treated."""
+    frame, treated = graded(frame), frame.arm == 1
+    others = np.minimum(frame.grade, 3 - treated)
+    return frame.assign(grade=np.where(_chosen(treated, value, random), 3, others))
+
+
+def episodes_in_an_arm(frame, value, random):
+    """They are the only treated people above the lowest level, too."""
+    frame = events_in_an_arm(frame, value, random)
+    return frame.assign(episodes=frame.y, grade=frame.y, days=365)
 
 
 def people_with_a_level(frame, value, random):

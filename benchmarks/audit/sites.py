@@ -8,6 +8,8 @@ OUTCOMES = {
     "binary": {"column": "y", "type": "binary", "event": 1, "no_event": 0},
     "continuous": {"column": "score", "type": "continuous"},
     "survival": {"column": "days", "type": "survival", "status": "y", "event": 1, "no_event": 0},
+    "ordinal": {"column": "grade", "type": "ordinal", "levels": [0, 1, 2, 3]},
+    "count": {"column": "episodes", "type": "count", "exposure": "days"},
 }
 EVERY_ANALYSIS = {
     "two-stage": {"method": "two-stage", "moderators": ["age", "sex"]},
@@ -36,11 +38,18 @@ def site(n, seed):
         }
     )
     event = random.random(n) < risk(frame)
-    return frame.assign(
+    frame = frame.assign(
         y=event * 1,
         score=(0.05 * frame.age + 0.5 * frame.arm + random.normal(size=n)).round(3),
         days=np.where(event, random.integers(1, 300, n), 365),
     )
+    return graded(frame)
+
+
+def graded(frame):
+    """With a count and a level, which are above 0 for the people with the event."""
+    episodes = frame.y * (1 + np.floor(np.abs(frame.score - 3)))
+    return frame.assign(episodes=episodes, grade=episodes.clip(upper=3))
 
 
 def sites(sizes, seed=0, target=300):

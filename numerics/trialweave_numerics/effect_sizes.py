@@ -29,6 +29,12 @@ def arms_from_counts(events: Floats, sizes: Floats, measure: str) -> tuple[Float
     return values, variances
 
 
+def arms_from_rates(events: Floats, exposures: Floats) -> tuple[Floats, Floats]:
+    """Log rates and their Poisson variances. A study with an empty arm has ½ added to each."""
+    events = events + (events == 0).any(axis=0) / 2
+    return np.log(events / exposures), 1 / events
+
+
 def from_means(
     means: Floats, deviations: Floats, sizes: Floats, measure: str
 ) -> tuple[Floats, Floats]:

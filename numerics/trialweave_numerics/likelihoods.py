@@ -66,7 +66,7 @@ class Outcomes:
         if self.stratum is not None and len(predictor):
             return [each for own, within in self.strata for each in within.counts(predictor[own])]
         offset = predictor if self.exposure is None else predictor + np.log(self.exposure)
-        return [(Counted(self.values, np.ones(len(offset))), offset)] if self.informative else []
+        return [(Counted(self.values), offset)] if self.informative else []
 
     @property
     def intercepts(self) -> int:
@@ -218,7 +218,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
     predictor, alpha = design @ coefficients, outcomes.overdispersion or 0.0
     if family == "proportional-odds":
         small = outcomes.conditional and n < _SMALL_STRATUM
-        at = profile_likelihood(design, predictor, values, np.ones(n), small)
+        at = profile_likelihood(design, predictor, values, small)
         shares = at.weights / at.weights.sum()
         return Expansion(outcomes, coefficients, *at, np.zeros(width + 1), shares)
     if outcomes.profiled:

@@ -17,27 +17,27 @@ _LARGEST_EXPONENT = 100.0
 
 
 class Counted:
-    """One trial's counts. `counted` is how many people each stands for."""
+    """One trial's counts."""
 
-    def __init__(self, counts: Floats, counted: Floats) -> None:
-        self.counts, self.counted = counts, counted
+    def __init__(self, counts: Floats) -> None:
+        self.counts = counts
 
     @cached_property
     def _steps(self) -> tuple[Floats, Floats]:
         """Each whole number j, and the people with more. Γ(y + 1/α) is a product over j < y."""
-        people = np.bincount(self.counts.astype(np.intp), self.counted)
+        people = np.bincount(self.counts.astype(np.intp))
         return np.arange(len(people) - 1.0), np.cumsum(people[::-1])[::-1][1:]
 
     def value(self, means: Floats, alpha: float) -> float:
         steps, beyond = self._steps
         spread = np.log1p(alpha * means)
         rest = self.counts * (np.log(means) - spread) - (spread / alpha if alpha else means)
-        return float(beyond @ np.log1p(alpha * steps) + self.counted @ rest)
+        return float(beyond @ np.log1p(alpha * steps) + rest.sum())
 
     def means(self, offset: Floats, alpha: float) -> Floats:
         """At the best intercept. Someone must have an event."""
         means = np.exp(np.maximum(offset - offset.max(), -_LARGEST_EXPONENT))
-        means *= self.counted @ self.counts / (self.counted @ means)
+        means *= self.counts.sum() / means.sum()
         return self.levelled(means, alpha) if alpha else means
 
     def levelled(self, means: Floats, alpha: float) -> Floats:
@@ -45,8 +45,8 @@ class Counted:
         longest, last = 2.0, 0.0
         for _ in range(_MOST_STEPS):
             shrink = 1 / (1 + alpha * means)
-            score = self.counted @ ((self.counts - means) * shrink)
-            step = score / (self.counted @ (means * (1 + alpha * self.counts) * shrink**2))
+            score = (self.counts - means) @ shrink
+            step = score / ((means * (1 + alpha * self.counts)) @ shrink**2)
             longest /= 1 + (step * last < 0 and abs(step) > longest / 2)
             last = max(min(step, longest), -longest)
             means = means * np.exp(last)
@@ -56,18 +56,18 @@ class Counted:
 
     def in_overdispersion(self, means: Floats, alpha: float) -> tuple[float, float]:
         """The score for α, and its observed information with the intercept profiled out."""
-        (steps, beyond), counts, counted = self._steps, self.counts, self.counted
+        (steps, beyond), counts = self._steps, self.counts
         excess = alpha * means
         shrink, small = 1 / (1 + excess), excess < _SERIES_BELOW
         steps, damped, safe = steps / (1 + alpha * steps), means * shrink, np.maximum(excess, 1e-9)
         bend = (np.log1p(excess) - excess * shrink) / safe**2
         turn = (shrink**2 - 2 * bend) / safe
-        if small.any():
-            bend[small] = np.polyval([-4 / 5, 3 / 4, -2 / 3, 1 / 2], excess[small])
-            turn[small] = np.polyval([-12 / 5, 3 / 2, -2 / 3], excess[small])
-        score = beyond @ steps + counted @ (means**2 * bend - counts * damped)
-        information = beyond @ steps**2 - counted @ (counts * damped**2 + means**3 * turn)
-        slopes = counted * damped * shrink
+        if len(x := excess[small]):
+            bend[small] = 1 / 2 - x * (2 / 3 - x * (3 / 4 - x * 4 / 5))
+            turn[small] = -2 / 3 + x * (3 / 2 - x * 12 / 5)
+        score = beyond @ steps + means**2 @ bend - counts @ damped
+        information = beyond @ steps**2 - counts @ damped**2 - means**3 @ turn
+        slopes = damped * shrink
         information -= (slopes @ (counts - means)) ** 2 / (slopes @ (1 + alpha * counts))
         return float(score), float(information)
 
@@ -75,11 +75,11 @@ class Counted:
 def best_overdispersion(strata: Sequence[tuple[Counted, Floats]]) -> float:
     """One for all strata, each of which comes with its offsets and has its own intercept."""
     fits = [(each, each.means(offset, 0)) for each, offset in strata]
-    excess = sum(each.counted @ ((each.counts - means) ** 2 - each.counts) for each, means in fits)
+    excess = sum(np.sum((each.counts - means) ** 2 - each.counts) for each, means in fits)
     if excess <= 0:
         return 0.0
     low, high = 0.0, MOST_OVERDISPERSION
-    alpha = min(float(excess / sum(each.counted @ means**2 for each, means in fits)), high / 2)
+    alpha = min(float(excess / sum(means @ means for _, means in fits)), high / 2)
     for _ in range(_MOST_STEPS):
         fits = [(each, each.levelled(means, alpha)) for each, means in fits]
         score, information = np.sum([each.in_overdispersion(m, alpha) for each, m in fits], axis=0)

@@ -3,6 +3,7 @@
 P(level > k) = expit(predictor − threshold k). A level that nobody has needs no threshold.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +32,14 @@ class Profile(NamedTuple):
 class Thresholds:
     """The likelihood as a function of the thresholds, at one set of them."""
 
-    def __init__(self, cuts: Floats, predictor: Floats, level: Integers, counted: Floats) -> None:
-        self.cuts, self.predictor, self.level, self.counted = cuts, predictor, level, counted
-        ends = np.r_[predictor.min() - _FAR, cuts, predictor.max() + _FAR]
+    def __init__(self, cuts: Floats, predictor: Floats, level: Integers) -> None:
+        self.cuts, self.predictor, self.level = cuts, predictor, level
+        ends = np.concatenate([[predictor.min() - _FAR], cuts, [predictor.max() + _FAR]])
         self.below, self.above = ends[level] - predictor, ends[level + 1] - predictor
-        self.people, gaps = np.bincount(level, counted), np.diff(ends).clip(1e-100, _FAR)
+        self.people, gaps = np.bincount(level), np.minimum(ends[1:] - ends[:-1], _FAR)
         # A level's chance is expit(above) × expit(−below) × (1 − exp(−gap)).
         tails = softplus(-self.above) + softplus(self.below)
-        self.value = float(self.people @ np.log(-np.expm1(-gaps)) - counted @ tails)
+        self.value = float(self.people @ np.log(-np.expm1(-gaps)) - tails.sum())
         self.lower, self.higher, self.push = (
             expit(self.below),
             expit(-self.above),
@@ -46,15 +47,15 @@ class Thresholds:
         )
 
     @classmethod
-    def best(cls, predictor: Floats, level: Integers, counted: Floats) -> "Thresholds":
+    def best(cls, predictor: Floats, level: Integers) -> "Thresholds":
         """`level` runs from 0, with none empty."""
-        shares = np.cumsum(np.bincount(level, counted))[:-1] / counted.sum()
+        shares = np.cumsum(np.bincount(level))[:-1] / len(level)
         # Noise in the predictor spreads the thresholds out by about this much.
         start = predictor.mean() + logit(shares) * np.sqrt(1 + 0.346 * predictor.var())
-        current = cls(start, predictor, level, counted)
+        current = cls(start, predictor, level)
         for _ in range(_MOST_STEPS):
-            score = current.by_cut(counted * (current.higher + current.push[level]), upper=True)
-            score -= current.by_cut(counted * (current.lower + current.push[level]), upper=False)
+            score = current.by_cut(current.higher + current.push[level], upper=True)
+            score -= current.by_cut(current.lower + current.push[level], upper=False)
             step = np.linalg.solve(current.information(), score)
             gain = score @ step
             if gain < 1e-16:
@@ -62,7 +63,7 @@ class Thresholds:
             closing = np.max(-np.diff(step) / np.diff(current.cuts), initial=0)
             step /= max(1, np.abs(step).max() / _LONGEST_STEP, 1.25 * closing)
             least = current.value - 1e-12 * (1 + abs(current.value))
-            while (reached := cls(current.cuts + step, predictor, level, counted)).value < least:
+            while (reached := cls(current.cuts + step, predictor, level)).value < least:
                 step /= 2
             current = reached
             if gain < 1e-8:
@@ -76,7 +77,7 @@ class Thresholds:
 
     def curvatures(self) -> tuple[Floats, Floats]:
         """Each person's, at their upper and their lower threshold."""
-        upper, lower = (self.counted * each * (1 - each) for each in (self.higher, self.lower))
+        upper, lower = (each * (1 - each) for each in (self.higher, self.lower))
         return upper, lower
 
     def information(self) -> Floats:
@@ -100,12 +101,12 @@ class Thresholds:
         moves = np.linalg.solve(self.information(), crossed)
         information = weighted_products(centred, weights) - crossed.T @ moves
         residuals, moves = (
-            self.counted * (self.lower - self.higher),
+            self.lower - self.higher,
             np.pad(moves, ((1, 1), (0, 0))),
         )
         parts = centred * residuals[:, None]
-        parts += moves[level + 1] * (self.counted * (self.higher + self.push[level]))[:, None]
-        parts -= moves[level] * (self.counted * (self.lower + self.push[level]))[:, None]
+        parts += moves[level + 1] * (self.higher + self.push[level])[:, None]
+        parts -= moves[level] * (self.lower + self.push[level])[:, None]
         return Profile(self.value, information, parts, weights, residuals, centred)
 
 
@@ -116,14 +117,14 @@ def ranked(levels: Floats) -> Integers:
 
 
 def profile_likelihood(
-    design: Floats, predictor: Floats, levels: Floats, counted: Floats, small: bool
+    design: Floats, predictor: Floats, levels: Floats, small: bool
 ) -> Profile:
     """Two or more levels must have people. `small` takes out the bias of many small trials."""
     level = ranked(levels)
     if not small:
-        return Thresholds.best(predictor, level, counted).profile(design)
-    stretch, worth = _small_trial_factors(level)
-    at = Thresholds.best(stretch * predictor, level, counted).profile(design)
+        return Thresholds.best(predictor, level).profile(design)
+    stretch, worth = _small_trial_factors(tuple(np.bincount(level).tolist()))
+    at = Thresholds.best(stretch * predictor, level).profile(design)
     curved = worth * stretch
     return Profile(
         *(at.value * worth / stretch, at.information * curved, at.parts * worth),
@@ -131,15 +132,17 @@ def profile_likelihood(
     )
 
 
-def _small_trial_factors(level: Integers) -> tuple[float, float]:
+@lru_cache(maxsize=1024)
+def _small_trial_factors(by_level: tuple[int, ...]) -> tuple[float, float]:
     """Thresholds fitted to a few people make an odds ratio too extreme, by the first factor.
 
     With no effect, the score is Wilcoxon's statistic, whose slope and variance are known. The two
     factors make the information equal both. With two levels that is the hypergeometric variance.
     """
-    n, people = len(level), np.bincount(level).astype(float)
+    n, people = sum(by_level), np.array(by_level, dtype=float)
+    level = np.repeat(np.arange(len(people)), by_level)
     variance = (1 - np.sum((people / n) ** 3)) / 3 * n / (n - 1)
     alike = np.sum(people * (people - 1) * (people - 2)) / max(n * (n - 1) * (n - 2), 1)
     slope = (1 - alike) / 3 if n > 2 else _SLOPE_OF_A_PAIR
-    null = Thresholds.best(np.zeros(n), level, np.ones(n)).profile(np.eye(n))
+    null = Thresholds.best(np.zeros(n), level).profile(np.eye(n))
     return float(slope * (n - 1) / np.trace(null.information)), float(slope / variance)

@@ -145,7 +145,7 @@ def _levels(design: Floats, outcomes: Outcomes, priors: Floats, arm: Integers) -
     for own, within in [(np.arange(n), outcomes)] if outcomes.stratum is None else outcomes.strata:
         if within.informative:
             level = ranked(within.values)
-            cuts = Thresholds.best(predictor[own], level, np.ones(len(own))).cuts
+            cuts = Thresholds.best(predictor[own], level).cuts
             ends = np.r_[np.nan, cuts - np.median(cuts), np.nan]
             beneath[own], over[own] = ends[level], ends[level + 1]
         else:

@@ -188,7 +188,7 @@ def test_a_draft_of_any_small_table_is_a_valid_plan_or_a_refusal(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "outcome", "covariates"),
     [
-        ({"outcome": [1, 2, 3, 4, 5], "bmi": None}, ("outcome", "continuous"), ["age", "bmi"]),
+        ({"outcome": [1, 2, 3, 4, 5], "bmi": None}, ("outcome", "ordinal"), ["age", "bmi"]),
         ({"time": None, "status": [0, 1, 2]}, ("time", "survival"), ["age"]),
         (
             {"years_since_onset": None, "status": ["married", "single"], "y": None},

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 import toy_operations
 from audit.decoding import exact_sum
 from audit.recording import Asked, asked_again, on_other_rows
-from audit.sites import plan
+from audit.sites import graded, plan
 from audit_plans import ANALYSES, AT_TINY_TRIALS
 from trialweave.running import read_plan
 from trialweave_protocol.errors import Code
@@ -84,7 +84,7 @@ def with_an_outlandish_person(cohort):
     covariates, outcome = cohort.covariates.copy(), cohort.outcome.copy()
     numbers = np.equal(cohort.rows.levels, 0)
     covariates[0, numbers], covariates[1] = 1e200, np.nan
-    outcome[0] = outcome[0] if cohort.rows.binary else 1e200
+    outcome[0] = outcome[0] if cohort.rows.kind.is_yes_or_no else 1e200
     return replace(cohort, covariates=covariates, outcome=outcome, memory={})
 
 
@@ -174,7 +174,7 @@ def awkward(frame):
 def test_outcomes_never_decide_whether_a_fixed_request_is_answered(audited, name):
     for each in at_first_site(audited(name), FixedRequest):
         frame = audited.sites(name)[each.site]
-        for place, whole in enumerate(awkward(frame)):
+        for place, whole in enumerate(map(graded, awkward(frame))):
             other = whole.mask(frame.isna())
             study = on_other_rows(each.study, other, place)
             if each.request.masked:

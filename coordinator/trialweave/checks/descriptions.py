@@ -85,7 +85,7 @@ class Description:
 
     def moments(self, key: str) -> Moments | None:
         """Of the arms that gave them, together, and with the standard deviation within arms."""
-        if self.rows.outcome and self.rows.survival and key == self.rows.outcome.column:
+        if self.rows.outcome and self.rows.kind.has_follow_up and key == self.rows.outcome.column:
             return self.times
         return _together(self.arms, key)
 

@@ -13,7 +13,7 @@ from trialweave.checks.flow import flow_of
 from trialweave.checks.gaps import gaps_by_trial, loss_findings, uncollected_findings
 from trialweave.checks.results import Checks, Figure, Group
 from trialweave.checks.reversals import reversal_findings
-from trialweave.checks.scales import scale_findings
+from trialweave.checks.scales import exposure_findings, scale_findings
 from trialweave.checks.twins import twin_findings
 from trialweave_protocol.operations.characterise import Item, items_of
 from trialweave_protocol.operations.standing import evident
@@ -27,6 +27,7 @@ def examine(federation: Federation) -> Steps[Checks]:
     }
     findings = [
         *scale_findings(described, confirmed),
+        *exposure_findings(described),
         *reversal_findings(described),
         *twin_findings(described),
         *fault_findings(described),

@@ -11,10 +11,12 @@ from trialweave.checks.descriptions import Description, Spread
 from trialweave.checks.faults import noise_limit
 from trialweave.checks.results import Finding
 from trialweave_numerics.derivations.characterise import NORMAL_SPREAD
+from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.variables import Covariate, Outcome
 
 # Ratios of spreads. A tenfold unit must count as gross even when rounding and chance shrink it.
 _GROSS, _ODD, _PROPORTIONAL = math.log(7), math.log(3), math.log(1.8)
+_OTHER_UNIT = math.log(10)  # of mean times at risk; a month is a twelfth of a year
 _BREAK, _VAST = math.log(4.5), math.log(100)
 # Another population may be wider or narrower, and may hide a part of a unit's factor.
 _ODD_OUTSIDE, _PROPORTIONAL_OUTSIDE, _RESHAPED = math.log(4), math.log(1.6), math.log(2)
@@ -48,12 +50,35 @@ def scale_findings(
             continue
         having = [each for each in described if name in each.rows.numbers]
         vouched = all(name in confirmed[trial] for each in having for trial in each.trials)
-        decisive = variable.type in ("continuous", "repeated") and not vouched
+        decisive = isinstance(variable, Outcome) and _has_one_scale(variable) and not vouched
         yield from _between(name, variable, having, decisive)
         # With no larger trial, the plan's range set their scale, and it may be far too wide.
         compared = any(each.role == "trial" and each.moments(name) for each in having)
         for small in having if compared else ():
             yield from _among_small_trials(name, variable, small, decisive)
+
+
+def exposure_findings(described: Sequence[Description]) -> Iterator[Finding]:
+    """Days at one site and years at another leave a rate ratio alone, but not a rate."""
+    times = {
+        each.name: float(np.mean(each.overview.exposures))
+        for each in described
+        if each.overview and each.overview.exposures and min(each.overview.exposures) > 0
+    }
+    outcome = next((each.rows.outcome for each in described if each.name in times), None)
+    if not (outcome and outcome.exposure) or outcome.scales_differ:
+        return
+    usual = median_low(times.values())
+    if odd := [name for name, time in times.items() if abs(math.log(time / usual)) > _OTHER_UNIT]:
+        problem = (
+            f"{outcome.exposure} may be in another unit at {', '.join(odd[:_MOST_NAMED])}: the "
+            "mean time at risk differs from a typical site's by a factor of over 10"
+        )
+        yield _finding(outcome.exposure, odd, problem, fatal=False)
+
+
+def _has_one_scale(variable: Covariate | Outcome) -> bool:
+    return isinstance(variable, Covariate) or KINDS[variable.type].has_one_scale
 
 
 def _between(
@@ -70,7 +95,7 @@ def _between(
     if ends:
         odd = [i for i, each in comparable.items() if abs(each.spread - usual.spread) > _ODD]
         odd = odd or [max(ends, key=lambda end: abs(scales[end].spread - usual.spread))]
-    elif variable.type == "survival":
+    elif not _has_one_scale(variable):
         return  # Follow-up is as long as each trial made it.
     else:
         odd = [index for index, each in of_trials.items() if _is_odd(each, usual)]

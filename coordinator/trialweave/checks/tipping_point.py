@@ -50,7 +50,9 @@ def with_tipping_point(result: AnalysisResult, federation: Federation) -> Analys
     if not (rows and trials and OVERALL in result.estimates) or rows.arms != 2:
         return result
     lost = total_lost(federation.roster, trials)
-    if not (lost.any() and (rows.binary if binary else result.measure == "mean-difference")):
+    if not (
+        lost.any() and (rows.kind.is_yes_or_no if binary else result.measure == "mean-difference")
+    ):
         return result
     people, dropouts = (
         np.array([getattr(each, name) for each in trials.values()]) for name in ("people", "lost")

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.random import Generator
 from scipy.special import expit
 
+from trialweave_protocol.outcomes.stand_ins import rounded
 from trialweave_protocol.variables import (
     CohortDefinition,
     Covariate,
@@ -22,7 +23,7 @@ from trialweave_protocol.wire import Floats, Integers
 _FEWEST, _MOST = 400, 3000  # people in a trial
 _LARGEST = 20_000
 _CLUSTER = 10  # people
-_LOST, _DROPPING_OUT = 0.03, 0.3
+_LOST = 0.03
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,10 @@ def _people(design: Design, n: int, random: Generator) -> pd.DataFrame:
         effect = random.normal(0.4, 0.1) + 0.25 * first
         signal = risk + (arm > 0) * effect + bool(clustered) * random.normal(0, 0.2, n)[groups]
         # A time comes first, since another analysis may take its status for a binary outcome.
-        for rows in sorted(trials, key=lambda rows: not rows.survival):
+        for rows in sorted(trials, key=lambda rows: not rows.kind.has_follow_up):
             assert rows.outcome
-            columns = _outcome(rows.outcome, signal, design, random) | columns
+            people = _Synthetic(rows.outcome, design, signal, random)
+            columns = rows.kind.stand_ins(rows.outcome, people) | columns
     for column in dict.fromkeys(column for rows in design.read for column in rows.cohort):
         filters = [rows.cohort[column] for rows in design.read if column in rows.cohort]
         if column not in columns:
@@ -86,42 +88,28 @@ def _people(design: Design, n: int, random: Generator) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _outcome(outcome: Outcome, signal: Floats, design: Design, random: Generator) -> dict[str, Any]:
-    n, same = (
-        len(signal),
-        [r for r in design.read if r.outcome and r.outcome.column == outcome.column],
-    )
-    lost = random.random(n) < _LOST
-    if outcome.visits:
-        return _visits(outcome, signal, design, random)
-    if outcome.event is None or outcome.no_event is None:
-        values = _measured(outcome.column, outcome, (signal + random.normal(size=n)) / 1.3, design)
-        return {outcome.column: np.where(lost, np.nan, values)}
-    happened, times = random.random(n) < expit(1.5 * signal - 0.7), {}
-    if outcome.status:
-        reach = max(rows.model.horizon or 0 for rows in same)
-        longest = (outcome.range and outcome.range.max) or 2 * reach or 100
-        event = random.exponential(longest / 1.5 * np.exp(-signal))
-        leaves = np.minimum(random.uniform(0.2, 1.6, n), 1) * longest
-        happened, times = event < leaves, {outcome.column: _rounded(np.minimum(event, leaves))}
-    codes = np.where(
-        happened, *(_among(each, n, random) for each in (outcome.event, outcome.no_event))
-    )
-    if outcome.competing:
-        competed = ~happened & (random.random(n) < 0.25)
-        codes = np.where(competed, _among(outcome.competing, n, random), codes)
-    return {outcome.status or outcome.column: np.where(lost, None, codes), **times}
+@dataclass
+class _Synthetic:
+    """As an outcome's class takes it."""
 
+    outcome: Outcome
+    design: Design
+    signal: Floats
+    random: Generator
 
-def _visits(outcome: Outcome, signal: Floats, design: Design, random: Generator) -> dict[str, Any]:
-    """The effect grows with time, and those who do worse are likelier to drop out."""
-    n, columns = len(signal), {}
-    own, stays = random.normal(size=n), np.ones(n, dtype=bool)
-    for place, column in enumerate(outcome.columns, 1):
-        score = signal * place / len(outcome.visits) + 0.8 * own + random.normal(0, 0.6, n)
-        columns[column] = np.where(stays, _measured(column, outcome, score / 1.3, design), np.nan)
-        stays &= random.random(n) > _DROPPING_OUT / len(outcome.visits) * 2 * expit(-score)
-    return columns
+    def horizon(self, column: str) -> float:
+        same = [rows for rows in self.design.read if rows.outcome and rows.outcome.column == column]
+        return max(rows.model.horizon or 0 for rows in same)
+
+    def measured(self, column: str, scores: Floats) -> Floats:
+        return _measured(column, self.outcome, scores, self.design)
+
+    def among(self, allowed: Selection | None) -> Any:
+        return _among(allowed or (), len(self.signal), self.random)
+
+    def with_losses(self, values: Any) -> Any:
+        lost = self.random.random(len(values)) < _LOST
+        return np.where(lost, np.nan if values.dtype.kind == "f" else None, values)
 
 
 def _measured(name: str, variable: Covariate | Outcome, score: Floats, design: Design) -> Floats:
@@ -141,7 +129,7 @@ def _measured(name: str, variable: Covariate | Outcome, score: Floats, design: D
         marks = [limits[0] + (3 * sd if variable.range and variable.range.max is None else -3 * sd)]
     centre = (min(marks) + max(marks)) / 2 if marks else 0.0
     spread = 0 if marks is limits or not marks else (max(marks) - min(marks)) / 2
-    values = _rounded(centre + max(sd, spread) * score)
+    values = rounded(centre + max(sd, spread) * score)
     listed = [value for each in filters if not isinstance(each, Range) for value in each]
     if exact := [value for value in listed if isinstance(value, int | float)]:
         values = np.array(exact, dtype=float)[np.argsort(np.argsort(score)) % len(exact)]
@@ -151,12 +139,6 @@ def _measured(name: str, variable: Covariate | Outcome, score: Floats, design: D
 
 def _bounds(allowed: Range | None) -> list[float]:
     return [each for each in (allowed.min, allowed.max) if each is not None] if allowed else []
-
-
-def _rounded(values: Floats) -> Floats:
-    """To about four digits of their spread. Three decimals could be read as thousands."""
-    digits = 3 - int(np.floor(np.log10(values.std())))
-    return values.round(digits + (digits == 3))
 
 
 def _coded(groups: Sequence[Sequence[Value]], which: Integers) -> Any:

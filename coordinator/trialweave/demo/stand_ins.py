@@ -98,7 +98,7 @@ def _write_site(folder: Path, name: str, frame: pd.DataFrame, plan: Plan) -> Non
         + [
             (name, each)
             for each in filter(None, [permit.rows.outcome])
-            for name in (each.column, *each.visits.values())
+            for name in (each.exposure or each.column, *each.visits.values())
         ]
         if variable.unit
     }

@@ -31,8 +31,9 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
         )
     if treatment.column is outcome.column:
         raise InputError(f"{outcome.column.name!r} cannot be both the treatment and the outcome.")
-    visits = roles.visits_of(outcome, columns)
-    needed = [treatment.column, outcome.column, *filter(None, [outcome.status]), *visits.values()]
+    visits, exposure = roles.visits_of(outcome, columns), roles.exposure_of(outcome, columns)
+    needed = [treatment.column, outcome.column, *visits.values()]
+    needed += filter(None, [outcome.status, exposure])
     trials = [site for site in samples if all(site in column.files for column in needed)]
     targets = [site for site in samples if not any(site in column.files for column in needed)]
     if not trials:
@@ -51,7 +52,7 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
     sections = [
         _opening(samples, columns),
         _treatment(treatment),
-        _repeated(outcome, visits) if visits else _outcome(outcome),
+        _repeated(outcome, visits) if visits else _outcome(outcome, exposure),
         _covariates(doubts, covariates),
         _left_out(unusable),
         *_analyses(outcome, covariates, samples, trials, targets),
@@ -129,7 +130,7 @@ def _treatment(guess: Guess) -> Iterator[str]:
     yield from _guessed("missing", column.missing)
 
 
-def _outcome(guess: Guess) -> Iterator[str]:
+def _outcome(guess: Guess, exposure: Column | None) -> Iterator[str]:
     column, coded = guess.column, guess.status or guess.column
     yield "[outcome]"
     yield from _guess("outcome", guess)
@@ -141,10 +142,17 @@ def _outcome(guess: Guess) -> Iterator[str]:
         )
     yield assignment("column", column.name)
     kind = "survival" if guess.status else "continuous" if column.is_score else "binary"
+    if not guess.status and roles.is_count(column):
+        kind = "count"
+    elif kind == "continuous" and not column.is_number:
+        kind = "ordinal"
     yield from _guessed("type", kind)
+    if kind == "ordinal":
+        yield from _guessed("levels", _levels(column))
+    yield from _guessed("exposure", exposure and exposure.name)
     if guess.status:
         yield from _guessed("status", coded.name)
-    if kind != "continuous":
+    if kind in ("binary", "survival"):
         for key, levels in zip(["event", "no_event"], roles.events_of(coded), strict=True):
             yield from _guessed(key, values_of(levels))
     yield from _guessed("missing", coded.missing)
@@ -163,6 +171,11 @@ def _repeated(guess: Guess, visits: Mapping[str, Column]) -> Iterator[str]:
     yield from _guessed("missing", [*dict.fromkeys(v for c in visits.values() for v in c.missing)])
 
 
+def _levels(column: Column) -> list[object]:
+    levels = [values_of([level]) for level in column.levels]
+    return [level if len(level) > 1 else level[0] for level in levels]
+
+
 def _covariates(doubts: Mapping[Column, str | None], chosen: Sequence[Column]) -> Iterator[str]:
     yield "[covariates]"
     yield from comment(
@@ -171,10 +184,9 @@ def _covariates(doubts: Mapping[Column, str | None], chosen: Sequence[Column]) -
         "level is the reference."
     )
     for column in [*chosen, *(column for column in doubts if column not in chosen)]:
-        levels = [values_of([level]) for level in column.levels]
         entry: dict[str, object] = {"type": "number" if column.is_number else "category"}
         if column.is_category:
-            entry["levels"] = [level if len(level) > 1 else level[0] for level in levels]
+            entry["levels"] = _levels(column)
         line = assignment(
             column.name, entry | ({"missing": column.missing} if column.missing else {})
         )

@@ -103,7 +103,7 @@ class Column:
 
     @property
     def is_score(self) -> bool:
-        """As an outcome, a few numbers in order are better averaged than cut in two."""
+        """As an outcome, a few numbers in order are better kept in order than cut in two."""
         return self.is_number or (self.kinds == {"number"} and len(self.levels) > 2)
 
     @property

@@ -87,7 +87,7 @@ def outcome_among(columns: Sequence[Column], treatment: Column) -> Guess | None:
         return survival
 
     def clues(column: Column) -> int:
-        named = 2 if words.OUTCOME.search(column.words) else 0
+        named = 2 * (bool(words.OUTCOME.search(column.words)) or _is_late_count_or_scale(column))
         hinted = bool(words.PERHAPS_OUTCOME.search(column.words))
         return (named or hinted) or -bool(words.BASELINE.search(column.words))
 
@@ -109,6 +109,33 @@ def outcome_among(columns: Sequence[Column], treatment: Column) -> Guess | None:
     )
     reason = "its name" if clues(ranked[0]) > 0 else "nothing but its place in the file"
     return Guess(ranked[0], reason, [c for c in ranked[1:] if clues(c) >= min(clues(ranked[0]), 1)])
+
+
+def is_count(column: Column) -> bool:
+    return bool(
+        words.COUNT.search(column.words)
+        and column.kinds == {"number"}
+        and min(each.least for each in column.filled.values()) == 0
+    )
+
+
+def _is_late_count_or_scale(column: Column) -> bool:
+    named = is_count(column) or words.SCALE.search(column.words)
+    return bool(named and not words.BASELINE.search(column.words))
+
+
+def exposure_of(outcome: Guess, columns: Sequence[Column]) -> Column | None:
+    """The time at risk of a count."""
+    times = [
+        each
+        for pattern in (words.EXPOSURE, words.TIME)
+        for each in columns
+        if each is not outcome.column and each.kinds == {"number"} and pattern.search(each.words)
+        if not words.AGE_OR_SEX.search(each.words)
+        if pattern is words.EXPOSURE or not words.BASELINE.search(each.words)
+        if min(summary.least for summary in each.filled.values()) > 0
+    ]
+    return times[0] if times and is_count(outcome.column) and not outcome.status else None
 
 
 def _survival(columns: Sequence[Column]) -> Guess | None:

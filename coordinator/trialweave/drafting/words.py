@@ -36,6 +36,12 @@ PERHAPS_OUTCOME = _any_word(
     r"change chg improve\w* result post\w* final follow\w* fu after (week|wk|month)\s\d+ "
     r"(pasi|easi|acr|asas)\s\d\d+"
 )
+COUNT = _any_word(
+    r"count episodes exac\w* relapses seizures falls attacks \w*admissions hospitali[sz]ations "
+    r"infections bleeds lesions (n|num|number)(\sof)?\sevents"
+)
+SCALE = _any_word(r"mrs m\srs rankin gose?")
+EXPOSURE = _any_word(r"expos\w* at\srisk pyrs? py pyears offset")
 TIME = _any_word(r"\w*time days months years aval os pfs dfs surv\w* duration tte follow\w* fu")
 VISIT = _any_word("visit day d week wk w month")
 STATUS = _any_word(r"status event death died dead")

@@ -9,7 +9,12 @@ import numpy as np
 import pandas as pd
 
 from trialweave.published.shared_controls import Sharing, sharing
-from trialweave_numerics.effect_sizes import combined_means, from_counts, from_means
+from trialweave_numerics.effect_sizes import (
+    arms_from_rates,
+    combined_means,
+    from_counts,
+    from_means,
+)
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan.meta import MetaAnalysis
 from trialweave_protocol.plan.published import FORMS, FORMS_IN_WORDS, Columns
@@ -21,6 +26,11 @@ from trialweave_tables.column import Objects
 
 _NORMAL_95 = 1.959963984540054
 OF_COUNTS = ("log-odds-ratio", "log-risk-ratio", "risk-difference")
+OF_RATES = ("log-rate-ratio",)
+POISSON = (
+    "Published events are taken as Poisson, so their intervals are too narrow if some people have "
+    "many. Give each study's own estimate, or its `overdispersion` and sizes, for"
+)
 OF_MEANS = ("mean-difference", "standardised-mean-difference")
 # The names that netmeta's users have in their files.
 _NETMETA = {"study": "studlab", "treated": "treat1", "control": "treat2"}
@@ -111,23 +121,34 @@ class RowEffects(NamedTuple):
     sizes: Floats
     corrected: Flags | bool = False  # for an empty cell
     shared: Sharing | None = None  # rows with one control group all have their combined effect
+    poisson: Flags | bool = False  # whether a rate's variance had to leave out overdispersion
 
 
-def form_of(sheet: Sheet) -> str | None:
+def asks_for_rates(sheet: Sheet, measure: str | None) -> bool:
+    """Beside sizes, a time at risk may be there only to describe a trial of a binary outcome."""
+    named = any(role.startswith("exposure") for role in sheet.columns.model_fields_set)
+    return measure in OF_RATES or (measure is None and named)
+
+
+def form_of(sheet: Sheet, measure: str | None = None) -> str | None:
     """Where the table has several, one that the plan names."""
     complete = [form for form, roles in FORMS.items() if all(map(sheet.has, roles))]
+    if "events" in complete and not asks_for_rates(sheet, measure):
+        complete = [form for form in complete if form != "rates"]
     named = [form for form in complete if any(getattr(sheet.columns, r) for r in FORMS[form])]
     return next(iter(named + complete), None)
 
 
 def row_effects(sheet: Sheet, measure: str | None) -> RowEffects:
-    if not (form := form_of(sheet)):
+    if not (form := form_of(sheet, measure)):
         raise InputError(
             f"{sheet.table.name} has no effects that the plan names. Under `columns`, give "
             f"{FORMS_IN_WORDS}. Its columns are: {', '.join(sheet.table.columns)}."
         )
     if form in ("events", "non-events"):
         return _of_counts(sheet, form, chosen_measure(sheet, measure, OF_COUNTS))
+    if form == "rates":
+        return _of_rates(sheet, chosen_measure(sheet, measure, OF_RATES))
     if form == "means":
         return _of_means(sheet, chosen_measure(sheet, measure, OF_MEANS))
     return as_given(sheet, form, measure)
@@ -161,6 +182,46 @@ def _of_counts(sheet: Sheet, form: str, measure: str) -> RowEffects:
     values[silent & (measure != "risk-difference")] = np.nan
     corrected = (none | every).any(axis=0)
     return RowEffects(measure, values, variances, sizes.sum(axis=0), corrected, shared)
+
+
+def rate_figures(sheet: Sheet, end: str) -> Floats:
+    """One arm's events, time at risk, size and overdispersion. The last two are 0 if not given."""
+    exposure = sheet.numbers(f"exposure{end}")
+    sheet.refuse(exposure <= 0, f"exposure{end}", "a time at risk must be above 0. Correct it")
+    sizes = alphas = np.zeros(len(exposure))
+    if sheet.has(f"n{end}"):
+        sizes = np.nan_to_num(sheet.counts(f"n{end}", 1))
+    if sheet.has("overdispersion"):
+        alphas = np.nan_to_num(sheet.numbers("overdispersion"))
+        sheet.refuse(alphas < 0, "overdispersion", "it must be 0 or more. Correct it")
+        sheet.refuse((alphas > 0) & (sizes == 0), "overdispersion", "it needs each arm's size")
+    return np.array([sheet.counts(f"events{end}", 0), exposure, sizes, alphas])
+
+
+def rates_by_arm(figures: Floats) -> tuple[Floats, Floats]:
+    """Log rates and their variances, which are the negative binomial's at equal follow-up."""
+    events, exposures, sizes, alphas = figures
+    values, variances = arms_from_rates(events, exposures)
+    return values, variances + alphas / sizes.clip(1)
+
+
+def _of_rates(sheet: Sheet, measure: str) -> RowEffects:
+    figures = np.stack([rate_figures(sheet, end) for end in ("_treated", "_control")], axis=1)
+    shared = _sharing(sheet, figures[:2, 1], figures[:2, 0].sum(axis=0))
+    for own in shared_rows(shared):
+        figures[:3, 0, own] = figures[:3, 0, own].sum(axis=1, keepdims=True)
+    (treated, control), variances = rates_by_arm(figures)
+    none = figures[0] == 0
+    values = np.where(none.all(axis=0), np.nan, treated - control)
+    found = measure, values, variances.sum(axis=0), figures[2].sum(axis=0)
+    return RowEffects(*found, none.any(axis=0), shared, poisson=is_poisson(sheet))
+
+
+def is_poisson(sheet: Sheet) -> Flags:
+    """The rows that give no overdispersion."""
+    if sheet.has("overdispersion"):
+        return np.isnan(sheet.numbers("overdispersion"))
+    return np.ones(len(sheet.table), dtype=bool)
 
 
 def _of_means(sheet: Sheet, measure: str) -> RowEffects:

@@ -9,10 +9,16 @@ import pandas as pd
 from trialweave.published.effects import (
     OF_COUNTS,
     OF_MEANS,
+    OF_RATES,
+    POISSON,
     Sheet,
     as_given,
+    asks_for_rates,
     chosen_measure,
     form_of,
+    is_poisson,
+    rate_figures,
+    rates_by_arm,
 )
 from trialweave.published.studies import require_studies
 from trialweave_numerics.effect_sizes import arms_from_counts, combined_means, hedges_correction
@@ -27,8 +33,9 @@ from trialweave_tables.cells import fold
 from trialweave_tables.column import Objects
 
 _FORMS = (
-    "A network's table has `study`, and a row per arm (`arm`, with `events` and `n`, or with "
-    "`mean`, `sd` and `n`) or a row per contrast (`treated`, `control`, `estimate` and `se`)"
+    "A network's table has `study`, and a row per arm (`arm`, with `events` and `n`, with "
+    "`events` and `exposure`, or with `mean`, `sd` and `n`) or a row per contrast (`treated`, "
+    "`control`, `estimate` and `se`)"
 )
 _ROUNDING = 0.5  # standard errors, by which a study's contrasts may fail to add up
 
@@ -46,7 +53,7 @@ def read_network(sheet: Sheet, options: Network, plan: Plan) -> Published:
         measure=reader.measure,
         studies=studies,
         notes=tuple(notes),
-        corrected=sum(each.has_an_empty_cell for each in studies.values()),
+        corrected=sum(each.has_an_empty_cell(reader.form != "rates") for each in studies.values()),
     )
 
 
@@ -56,7 +63,8 @@ class _Reader:
         self.notes: dict[str, dict[str, None]] = {}
         by_arm = sheet.has("arm") and not sheet.columns.model_fields_set & {"treated", "control"}
         roles = ["arm"] if by_arm else ["control", "treated"]
-        self.form = self._arms_form() if by_arm else all(map(sheet.has, roles)) and form_of(sheet)
+        paired = all(map(sheet.has, roles)) and form_of(sheet, measure)
+        self.form = self._arms_form(measure) if by_arm else paired
         if not (self.form and sheet.has("study")):
             columns = ", ".join(sheet.table.columns)
             raise InputError(
@@ -64,19 +72,22 @@ class _Reader:
             )
         self.labels = np.array([sheet.table.labels(sheet.column(role)) for role in roles])
         self.arms = self._arms(roles)
-        self.given = self.form not in ("events", "non-events", "means")
+        self.given = self.form not in ("events", "non-events", "rates", "means")
         if self.given:
             effects = as_given(sheet, self.form, measure)
             self.measure, self.sizes = effects.measure, np.nan_to_num(effects.sizes)
             self.figures = np.array([effects.values, effects.variances])[:, None]
         else:
-            offered = OF_MEANS if self.form == "means" else OF_COUNTS
+            offered = {"means": OF_MEANS, "rates": OF_RATES}.get(self.form, OF_COUNTS)
             self.measure = chosen_measure(sheet, measure, offered)
             self.figures = np.stack([self._figures(role) for role in roles], axis=1)
 
-    def _arms_form(self) -> str | None:
+    def _arms_form(self, measure: str | None) -> str | None:
         forms = {"events": ["events", "n"], "means": ["mean", "sd", "n"]}
         complete = [form for form, roles in forms.items() if all(map(self.sheet.has, roles))]
+        timed = self.sheet.has("events") and self.sheet.has("exposure")
+        if timed and (asks_for_rates(self.sheet, measure) or not complete):
+            return "rates"
         named = self.sheet.columns.model_fields_set
         return max(complete, key=lambda form: forms[form][0] in named, default=None)
 
@@ -101,8 +112,10 @@ class _Reader:
         return arms
 
     def _figures(self, role: str) -> Floats:
-        """Events and size, or mean, standard deviation and size."""
+        """Events and size; or mean, standard deviation and size; or `rate_figures`."""
         sheet, end = self.sheet, "" if role == "arm" else f"_{role}"
+        if self.form == "rates":
+            return rate_figures(sheet, end)
         if self.form == "means":
             deviations = sheet.numbers(f"sd{end}")
             problem = "a standard deviation must be above 0. Correct it"
@@ -165,10 +178,16 @@ class _Reader:
         if self.form == "means":
             means, deviations, sizes = np.array([combined_means(*each) for each in groups]).T
             return _study(_of_means(arms, means, deviations, sizes, self.measure), sizes)
-        events, sizes = np.array([each.sum(axis=1) for each in groups]).T
-        if (not events.any() or (events == sizes).all()) and self.measure != "risk-difference":
+        events, sizes, *_ = totals = np.array([each.sum(axis=1) for each in groups]).T
+        full = self.form != "rates" and (events == sizes).all()
+        if (not events.any() or full) and self.measure != "risk-difference":
             self._note("Published studies with no events to compare are left out", name)
             return None
+        if self.form == "rates":
+            if is_poisson(self.sheet)[rows].any():
+                self._note(POISSON, name)
+            totals[3] = [each[3].mean() for each in groups]
+            return _study(Contrasts.of_arms(arms, *rates_by_arm(totals)), totals[2], events)
         trial = Contrasts.of_arms(arms, *arms_from_counts(events, sizes, self.measure))
         return _study(trial, sizes, events)
 

@@ -6,7 +6,7 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from trialweave.published.effects import Sheet, row_effects, shared_rows
+from trialweave.published.effects import POISSON, Sheet, row_effects, shared_rows
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import OVERALL, TREATMENT, Centres, key_of
 from trialweave_protocol.plan import Plan
@@ -50,6 +50,8 @@ def read_studies(sheet: Sheet, options: MetaAnalysis, plan: Plan) -> Published:
     lost = ", ".join(dict.fromkeys(filter(None, names[~usable])))
     notes = [f"Published rows with a blank cell, or no events to compare, are left out: {lost}"]
     notes, names, combined = notes * bool(lost), names.copy(), shared_rows(effects.shared)
+    if poisson := ", ".join(dict.fromkeys(names[usable & effects.poisson])):
+        notes.append(f"{POISSON}: {poisson}")
     for own in combined:
         names[own] = " + ".join(dict.fromkeys(names[own]))
         usable[own[1:]] = False

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol, Self, get_args
 
 from trialweave.report.formats import Shown, decimals_for, number
+from trialweave_protocol.outcomes import KINDS
+from trialweave_protocol.regression_models import Measure as StoredMeasure
+from trialweave_protocol.variables import Outcome
 
 # exp() overflows a little beyond this, and a trial with separation can get there.
 _LARGEST_LOG = 700
@@ -33,6 +36,10 @@ class Measure:
     arms: tuple[str, str] = ("Treated", "Control")
 
     @classmethod
+    def of(cls, measure: str, outcome: Outcome | None) -> Self:
+        return cls.named(measure, KINDS[outcome.type].difference_unit(outcome) if outcome else None)
+
+    @classmethod
     def named(cls, measure: str, unit: str | None = None) -> Self:
         """Any `log-…-ratio` is a ratio, so a new measure needs no entry here."""
         words = measure.replace("-", " ").replace("_", " ")
@@ -40,9 +47,7 @@ class Measure:
             return cls(words.removeprefix("log "), ratio=True)
         if words in ("risk difference", "survival difference", "cumulative incidence difference"):
             return cls(words, factor=100, unit="percentage points")
-        return cls(
-            words, unit=unit if words in ("mean difference", "restricted mean difference") else None
-        )
+        return cls(words, unit=unit if measure in get_args(StoredMeasure) else None)
 
     @property
     def heading(self) -> str:

@@ -166,6 +166,7 @@ def by_trial(account: ReportSection) -> Iterator[Part]:
     headings = ["Trial", "Analysed", "Treated", "Control"]
     headings += [f"{what}, {arm}" for what in ("Lost", figure) for arm in ("treated", "control")]
     caption = _LOSSES * any(trial.lost_treated for trial in trials.values())
+    caption += " Levels are numbered from 0." * bool(outcome and extra(account.outcome, "levels"))
     caption += f" Outcomes are for description only. {BLURRED}" * bool(outcome)
     caption += " The outcomes' total is without the small trials." * bool(outcome and small)
     table = Table.of(headings, rows, totalled=True)

@@ -107,7 +107,7 @@ class ReportSection:
 
     @cached_property
     def measure(self) -> Measure:
-        measure = Measure.named(self.result.measure, extra(self.outcome, "unit"))
+        measure = Measure.of(self.result.measure, self.outcome)
         return replace(measure, sides=self.words.sides(), arms=self.words.arms)
 
     @cached_property
@@ -310,7 +310,7 @@ class ReportSection:
         what = self.words.outcome if known else "the outcome"
         kind = name.partition(" ")[0]
         if kind not in ("odds", "risk", "hazard", "rate"):
-            return what
+            return f"the mean level of {what}" if extra(outcome, "levels") else what
         if extra(outcome, "levels"):
             return f"the {kind} of a higher level of {what}"
         event = what if known and outcome and (outcome.label or kind == "rate") else "the event"
@@ -357,6 +357,10 @@ class ReportSection:
                 if self.options.cluster
                 else "People were randomised one by one, and their outcomes are independent.",
             ]
+            if extra(self.outcome, "exposure"):
+                lines.append(
+                    "A person's rate is steady, and unrelated to how long they were followed."
+                )
         return lines
 
     def interaction(self, term: str) -> Interaction | None:

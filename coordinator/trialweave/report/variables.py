@@ -54,6 +54,11 @@ def which_way(outcome: Outcome | None) -> str:
 def _coded(outcome: Outcome) -> str:
     if outcome.at:
         return f"The outcome is {outcome.column}, at visit {outcome.at}{_clipping(outcome)}."
+    if outcome.levels:
+        return f"The outcome is {outcome.column}, with {_levels(outcome)}."
+    if outcome.exposure:
+        counted_in = f"counted in the time at risk, {outcome.exposure}"
+        return f"The outcome is {outcome.column}{_clipping(outcome)}, {counted_in}."
     if outcome.event is None:
         return f"The outcome is {outcome.column}{_clipping(outcome)}."
     time = f", and the time is {outcome.column}" if outcome.status else ""
@@ -61,6 +66,10 @@ def _coded(outcome: Outcome) -> str:
     competing = f" A competing event is that {column} is {selection(outcome.competing)}."
     sentence = f"The event is that {column} is {selection(outcome.event)}{time}."
     return sentence + competing * bool(outcome.competing)
+
+
+def _levels(outcome: Outcome) -> str:
+    return f"the levels {' < '.join(outcome.level_names)}"
 
 
 def _clipping(outcome: Outcome) -> str:
@@ -81,6 +90,10 @@ def dictionary(plan: Plan) -> Iterator[Part]:
         coding = _codes(events | {"no event": outcome.no_event})
         if outcome.status:
             coding = f"time, with {outcome.status} for {coding}"
+        if outcome.levels:
+            coding = _levels(outcome)
+        if outcome.exposure:
+            coding = f"{_number(outcome)}{_clipping(outcome)}; time at risk: {outcome.exposure}"
         if outcome.visits:
             visits = {visit: (column,) for visit, column in outcome.visits.items()}
             coding = f"{_number(outcome)}{_clipping(outcome)}; by visit, {_codes(visits)}"

@@ -8,11 +8,13 @@ from typing import Self
 
 from trialweave.report.formats import capitalised, significant
 from trialweave.report.measures import Estimated, Interval
+from trialweave_protocol.outcomes.count import exposure_unit
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import Aggregate
 from trialweave_protocol.plan.network import Network
 from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Outcome
+from trialweave_protocol.wording import by_name
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,19 @@ class Words:
             return "the outcome"
         named = outcome.any_of or outcome.event is None
         return outcome.label or (outcome.column if named else "the event")
+
+    @property
+    def exposure(self) -> str:
+        """What a count's time at risk is given in."""
+        outcome = self.of_outcome
+        assert outcome
+        return f"time at risk (1 = {exposure_unit(outcome).replace('unit of', 'one unit of')})"
+
+    def outcome_level(self, name: str) -> str:
+        outcome = self.of_outcome
+        assert outcome
+        codes = dict(zip(outcome.level_names, outcome.levels, strict=True))
+        return by_name(outcome.labels or {}, codes, "level").get(name, name)
 
     def arm(self, name: str) -> str:
         treatment = self.plan.treatment

@@ -100,11 +100,6 @@ class Evidence:
         given = answer.effects.get(model) if answer and name not in self.silent(model) else None
         return Effects(given.values, given.covariance) if given else None
 
-    @property
-    def has_plain_events(self) -> bool:
-        """Whether each arm's events and people give an effect by themselves."""
-        return self.rows.kind.has_events and not self.rows.kind.has_follow_up
-
     def lacking(self, moderators: Collection[str]) -> set[str]:
         """The trials that never collected any of these."""
         roster = self.record.roster

@@ -8,7 +8,6 @@ import numpy as np
 from trialweave_numerics.likelihoods import Outcomes
 from trialweave_protocol.layout import number_terms
 from trialweave_protocol.operations.products import OCTAVES, Gauge
-from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _EVIDENT = 2.5  # people; fewer in an octave may be noise
@@ -24,17 +23,26 @@ class Gauged(NamedTuple):
 
 
 def gauge_sums(
-    outcomes: Outcomes, treated: Flags, levels: Floats, measured: Sequence[Floats]
+    outcomes: Outcomes, treated: Flags, levels: Floats, measured: Sequence[Floats], top: int
 ) -> Floats:
-    """One trial's figures. Its people come in a secret order, so neighbours are random pairs."""
+    """One trial's figures. Its people come in a secret order, so neighbours are random pairs.
+
+    `top` is the place of an ordinal outcome's highest level.
+    """
     events = np.bincount(treated[outcomes.event], minlength=2).astype(float)
     if outcomes.family == "cox":
         order = np.argsort(-outcomes.values, kind="stable")
         arm, event = treated[order], outcomes.event[order]
         share = np.cumsum(arm) / np.arange(1, len(arm) + 1)
         sums = np.array([(1 - share) @ (event & arm), share @ (event & ~arm)])
+    elif outcomes.family == "proportional-odds":
+        # Pairs of a treated person and a control that each wins. With two levels it is the same.
+        place, arms = outcomes.values.astype(np.intp), (~treated, treated)
+        table = np.array([np.bincount(place[arm], minlength=top + 1) for arm in arms])
+        sums = (table[::-1] * (table.cumsum(axis=1) - table)).sum(axis=1) / len(place)
+        events = table @ np.arange(top + 1) / top
     else:
-        sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family in OF_ODDS)
+        sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family == "logistic")
     figures = [sums, events, np.nansum(levels, axis=0)]
     for column in measured:
         values = column[~np.isnan(column)]

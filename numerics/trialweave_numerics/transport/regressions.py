@@ -60,7 +60,7 @@ def after(setting: Setting, steps: int) -> Fitted:
             raise ValueError("the outcome models have settled")
         return _step(setting, before, steps - 1)
     # A table has no people over whom a logistic model could be averaged.
-    logistic = setting.comparison.rows.binary and not setting.recipe.table
+    logistic = setting.comparison.rows.kind.is_yes_or_no and not setting.recipe.table
     columns, usual = _columns(setting), setting.outcome[0]
     coefficients = np.zeros((len(columns), 2))
     coefficients[0] = np.log(usual / (1 - usual)) if logistic else usual

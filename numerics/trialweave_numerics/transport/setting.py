@@ -195,7 +195,7 @@ class Setting:
         """Its usual value and one person's part. NaN where nothing public gives a scale."""
         rows, large = self.comparison.rows, [self.trials[name] for name in self.large]
         scale, weight = rows.scale, weighting(self.trials.values())
-        if rows.binary:
+        if rows.kind.is_yes_or_no:
             events = sum(sum(each.events) for each in large)
             people = sum(sum(each.analysed(self.guarded)) for each in large)
             return float(np.clip((events + 1) / (people + 2), 1e-3, 0.999)), weight

@@ -248,7 +248,7 @@ def _held(setting: Setting, coefficients: Floats, mean_square: float) -> Ratio:
         return Ratio(coefficients=coefficients)
     limits = np.append(100, _STEEPEST / setting.features.reach[1:])
     usual, n = setting.outcome[0], setting.people[0]
-    information = n * (usual * (1 - usual) if setting.comparison.rows.binary else 1 / 8)
+    information = n * (usual * (1 - usual) if setting.comparison.rows.kind.is_yes_or_no else 1 / 8)
     part = np.sqrt(np.clip(mean_square, 1, max(n / 10, 1)) * max(_NOISE_SHARE * information / 2, 1))
     return Ratio(
         coefficients=coefficients.clip(-limits, limits), part=part, most=_MOST_PARTS * part

@@ -171,7 +171,7 @@ class Weigh(PopulationTotal):
             np.outer(secondary * ends[[0, 1, 3]], by_arm),
             np.outer(squares, products),
             squares[2:] * by_arm.max() ** 2,
-            np.ones(4 * self.rows.survival),
+            np.ones(4 * self.rows.kind.has_follow_up),
             np.full(len(self.sizes), weight),
             np.full(1 + len(self.recipe.learners), mixture),
         )
@@ -183,7 +183,7 @@ class Weigh(PopulationTotal):
         return Weighed(*_shaped(figures, self.shapes()))
 
     def about_outcome(self) -> int:
-        return 6 + 4 * self.rows.survival
+        return 6 + 4 * self.rows.kind.has_follow_up
 
 
 class Alone(Wire):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.scales import Levels, People, Scale
+from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.regression_models import Family, Measure
 from trialweave_protocol.wire import Flags, Floats
 
@@ -19,12 +20,18 @@ class OutcomeKind(ABC):
     has_scale: ClassVar[bool] = True  # whether its column holds measurements, and not codes
     has_follow_up: ClassVar[bool] = False  # whether it can be cut short at a horizon
     is_whole: ClassVar[bool] = False  # whether it is a count, or the place of a level
+    # Whether sites should measure it alike. Times and counts are as large as follow-up made them.
+    has_one_scale: ClassVar[bool] = False
     keys: ClassVar[tuple[str, ...]] = ()  # of the plan's outcome, that are for this type alone
     # Each measure of a regression's effect, the default first, and its likelihood.
     measures: ClassVar[Mapping[Measure, Family]]
     difference: ClassVar[Measure]  # between the arms' means of the pseudo-outcome
-    total_name: ClassVar[str]  # what a table calls an arm's summary
     handlings: ClassVar[tuple[MissingOutcomes, ...]] = ("auto", "weight", "ignore")
+
+    @property
+    def is_yes_or_no(self) -> bool:
+        """Whether an arm's events and its size say all that there is."""
+        return self.has_events and not self.has_follow_up
 
     def implied(self, outcome: "Outcome") -> dict[str, Any]:
         """The keys that follow from the others. Raise `ValueError` if it has no column."""
@@ -78,6 +85,10 @@ class OutcomeKind(ABC):
         """That number, from each person's own row. It counts only for those who were not lost."""
         return people.outcome
 
+    def steadied(self, people: People) -> Floats:
+        """The same with less noise, where it may use the trial's other rows too."""
+        return self.score(people)
+
     def levels(self, rows: "CohortDefinition", overview: "Overview") -> Levels:
         """Of that number in a large trial. They set the size of noise, and starting points."""
         scale = self.scale(rows)
@@ -86,3 +97,11 @@ class OutcomeKind(ABC):
         risks = (e / max(n, 1) for e, n in zip(overview.events, overview.people, strict=True))
         means = tuple(scale.event_free + scale.sign * scale.part * risk for risk in risks)
         return Levels(means, (scale.part / 2,) * len(means))
+
+    def difference_unit(self, outcome: "Outcome") -> str | None:
+        """What a reader is told that a difference in that number is in."""
+        return outcome.unit
+
+    @abstractmethod
+    def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
+        """Its columns for made-up people."""

@@ -3,13 +3,16 @@
 from types import MappingProxyType
 from typing import TYPE_CHECKING, get_args
 
+import numpy as np
+
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.scales import Scale
+from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition
+    from trialweave_protocol.variables import CohortDefinition, Outcome
 
 
 class Binary(OutcomeKind):
@@ -18,7 +21,6 @@ class Binary(OutcomeKind):
         {"log-odds-ratio": "logistic", "log-risk-ratio": "poisson", "risk-difference": "linear"}
     )
     difference = "risk-difference"
-    total_name = "Events"
     handlings = get_args(MissingOutcomes)
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
@@ -32,3 +34,8 @@ class Binary(OutcomeKind):
 
     def scale(self, rows: "CohortDefinition") -> Scale:
         return Scale(self.difference, (0, 1), part=1.0, binary=True)
+
+    def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
+        happened = people.random.logistic(1.5 * people.signal - 0.7) > 0
+        codes = np.where(happened, people.among(outcome.event), people.among(outcome.no_event))
+        return {outcome.column: people.with_losses(codes)}

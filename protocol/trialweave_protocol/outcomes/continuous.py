@@ -1,13 +1,17 @@
 """A measurement."""
 
 from types import MappingProxyType
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.base import OutcomeKind
+from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.wire import Flags, Floats
+
+if TYPE_CHECKING:
+    from trialweave_protocol.variables import Outcome
 
 
 def person_part(values: Floats) -> float:
@@ -35,10 +39,9 @@ def median(values: Floats) -> float:
 
 
 class Continuous(OutcomeKind):
-    has_events = False
+    has_events, has_one_scale = False, True
     measures = MappingProxyType({"mean-difference": "linear"})
     difference = "mean-difference"
-    total_name = "Mean"
     handlings = get_args(MissingOutcomes)
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
@@ -46,3 +49,7 @@ class Continuous(OutcomeKind):
 
     def person_part(self, summands: Floats) -> float:
         return person_part(summands)
+
+    def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
+        scores = (people.signal + people.random.normal(size=len(people.signal))) / 1.3
+        return {outcome.column: people.with_losses(people.measured(outcome.column, scores))}

@@ -3,11 +3,15 @@
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from trialweave_protocol.outcomes.scales import Scale
+from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.outcomes.whole_numbers import WholeNumber
 from trialweave_protocol.wording import by_name
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import Outcome
+    from trialweave_protocol.variables import CohortDefinition, Outcome
 
 
 class Ordinal(WholeNumber):
@@ -15,7 +19,10 @@ class Ordinal(WholeNumber):
     keys = "levels", "labels"
     measures = MappingProxyType({"log-odds-ratio": "proportional-odds"})
     difference = "mean-level-difference"
-    total_name = "Mean level"
+
+    def scale(self, rows: "CohortDefinition") -> Scale:
+        assert rows.outcome
+        return Scale(self.difference, (0, len(rows.outcome.levels) - 1))
 
     def validate(self, outcome: "Outcome") -> None:
         super().validate(outcome)
@@ -30,3 +37,12 @@ class Ordinal(WholeNumber):
             dict(zip(outcome.level_names, outcome.levels, strict=True)),
             "level",
         )
+
+    def difference_unit(self, outcome: "Outcome") -> str:
+        return "levels"
+
+    def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
+        cuts = np.linspace(-2, 2, len(outcome.levels) + 1)[1:-1] * 1.5
+        places = np.searchsorted(cuts, people.random.logistic(people.signal))
+        codes = np.array([level[0] for level in outcome.levels], dtype=object)
+        return {outcome.column: people.with_losses(codes[places])}

@@ -3,7 +3,10 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from trialweave_protocol.outcomes.continuous import Continuous
+from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.sections import spelt, suggest
 
 if TYPE_CHECKING:
@@ -36,3 +39,13 @@ class Repeated(Continuous):
         if outcome.column not in ("", columns[at]):
             raise ValueError("give `columns` in place of `column`, and choose a visit with `at`")
         return {"visits": columns, "at": at, "column": columns[at]}
+
+    def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
+        """The effect grows with time, and those who do worse are likelier to drop out."""
+        random, n, columns = people.random, len(people.signal), {}
+        own, stays = random.normal(size=n), np.ones(n, dtype=bool)
+        for place, column in enumerate(outcome.columns, 1):
+            score = people.signal * place / len(outcome.visits) + random.normal(0.8 * own, 0.6)
+            columns[column] = np.where(stays, people.measured(column, score / 1.3), np.nan)
+            stays &= random.random(n) > 0.6 / len(outcome.visits) / (1 + np.exp(score))
+        return columns

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from trialweave_protocol.regression_models import Measure
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 if TYPE_CHECKING:
     from trialweave_protocol.variables import CohortDefinition
@@ -50,3 +50,7 @@ class People(Protocol):
     def event(self) -> Flags: ...
     @property
     def competing(self) -> Flags: ...
+    @property
+    def arm(self) -> Integers: ...
+    @property
+    def exposure(self) -> Floats | None: ...

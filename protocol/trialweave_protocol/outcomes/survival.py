@@ -3,8 +3,11 @@
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.scales import People, Scale
+from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic, rounded
 from trialweave_protocol.regression_models import AT_A_HORIZON, Measure
 from trialweave_protocol.wire import Flags, Floats
 
@@ -20,7 +23,6 @@ class Survival(OutcomeKind):
         {"log-hazard-ratio": "cox", **dict.fromkeys(AT_A_HORIZON, "linear")}
     )
     difference = "restricted-mean-difference"
-    total_name = "Events"
 
     def summand(self, outcome: Floats, event: Flags) -> Floats:
         return event.astype(float)
@@ -45,3 +47,16 @@ class Survival(OutcomeKind):
         if not (scale := self.scale(people.rows)).binary:
             return people.outcome
         return 1.0 * (people.event if scale.sign > 0 else ~(people.event | people.competing))
+
+    def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
+        random, n = people.random, len(people.signal)
+        longest = (outcome.range and outcome.range.max) or 2 * people.horizon(outcome.column) or 100
+        event = random.exponential(longest / 1.5 * np.exp(-people.signal))
+        leaves = np.minimum(random.uniform(0.2, 1.6, n), 1) * longest
+        codes = people.among(outcome.no_event)
+        if outcome.competing:
+            codes = np.where(random.random(n) < 0.25, people.among(outcome.competing), codes)
+        codes = np.where(event < leaves, people.among(outcome.event), codes)
+        assert outcome.status
+        times = rounded(np.minimum(event, leaves))
+        return {outcome.status: people.with_losses(codes), outcome.column: times}

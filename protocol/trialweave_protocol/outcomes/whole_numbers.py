@@ -1,9 +1,16 @@
 """What levels and counts share: a whole number from 0, of which anything more is an event."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from trialweave_protocol.outcomes.base import OutcomeKind
+from trialweave_protocol.outcomes.scales import Levels
 from trialweave_protocol.wire import Flags, Floats
+
+if TYPE_CHECKING:
+    from trialweave_protocol.operations.standing import Overview
+    from trialweave_protocol.variables import CohortDefinition
 
 
 class WholeNumber(OutcomeKind):
@@ -21,3 +28,9 @@ class WholeNumber(OutcomeKind):
             return float(summands.max(initial=1))
         second, largest = np.partition(summands, -2)[-2:]
         return float(max(2 * summands.std(), (largest - second) / 2, 1))
+
+    def levels(self, rows: "CohortDefinition", overview: "Overview") -> Levels:
+        """However rare events are, two deviations are at least one of them."""
+        time = max(np.average(np.abs(overview.exposures or 1.0)), 1e-100)
+        means, sds = np.array(overview.means), np.maximum(overview.sds, 0.5)
+        return Levels(tuple((means / time).tolist()), tuple((sds / time).tolist()))

@@ -14,6 +14,7 @@ from trialweave_protocol.missing import (
     MissingCovariates,
     MissingOutcomes,
 )
+from trialweave_protocol.operations.levels import SumLevels
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
@@ -130,6 +131,7 @@ class Regression(MetaAnalysis):
             Permit.of(
                 RegressionScores, settings={"method": method}, calls=self.rounds(rows), **totals
             ),
+            *[Permit.of(SumLevels, **totals)] * bool(rows.outcome and rows.outcome.levels),
         ]
 
     @property

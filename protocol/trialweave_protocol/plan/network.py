@@ -19,6 +19,7 @@ class NetworkColumns(Columns):
 
     arm: str | None = Field(default=None, description="With a row per arm, its name.")
     events: str | None = Field(default=None, description="The arm's events.")
+    exposure: str | None = Field(default=None, description="The arm's time at risk.")
     mean: str | None = Field(default=None, description="The arm's mean.")
     sd: str | None = Field(default=None, description="The arm's standard deviation.")
     treated: str | None = Field(default=None, description="With a row per contrast, one arm.")

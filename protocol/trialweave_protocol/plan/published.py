@@ -12,6 +12,8 @@ _SPELLINGS = {
     "odds-ratio": "log-odds-ratio",
     "risk-ratio": "log-risk-ratio",
     "hazard-ratio": "log-hazard-ratio",
+    "rate-ratio": "log-rate-ratio",
+    "incidence-rate-ratio": "log-rate-ratio",
     "cumulative-incidence": "cumulative-incidence-difference",
     "rmst": "restricted-mean-difference",
     "restricted-mean": "restricted-mean-difference",
@@ -43,13 +45,15 @@ FORMS = {
     "variance": ["estimate", "variance"],
     "limits": ["estimate", "lower", "upper"],
     "ratio": ["ratio", "lower", "upper"],
+    "rates": _BY_ARM.format("events", "exposure").split(),
     "events": _BY_ARM.format("events", "n").split(),
     "non-events": _BY_ARM.format("events", "non_events").split(),
     "means": [*_BY_ARM.format("mean", "sd").split(), "n_treated", "n_control"],
 }
 FORMS_IN_WORDS = (
     "estimate with se, variance, or lower and upper; ratio with lower and upper; events_treated "
-    "and events_control with n_… or non_events_…; or mean_…, sd_… and n_… of each arm"
+    "and events_control with n_…, non_events_… or exposure_…; or mean_…, sd_… and n_… of each "
+    "arm"
 )
 
 
@@ -63,7 +67,7 @@ class Columns(Section):
         default=None, description="A label that rows have in common where they share controls."
     )
     estimate: str | None = Field(default=None, description="The effect; of a ratio, its logarithm.")
-    ratio: str | None = Field(default=None, description="An odds, risk or hazard ratio.")
+    ratio: str | None = Field(default=None, description="An odds, risk, hazard or rate ratio.")
     se: str | None = Field(default=None, description="The estimate's standard error.")
     variance: str | None = Field(default=None, description="The estimate's variance.")
     covariances: Names = Field(default=(), description="With each of the study's rows, in order.")
@@ -74,6 +78,11 @@ class Columns(Section):
     n_control: str | None = Field(default=None, description="The control arm's size.")
     events_treated: str | None = Field(default=None, description="The treated arm's events.")
     events_control: str | None = Field(default=None, description="The control arm's events.")
+    exposure_treated: str | None = Field(default=None, description="The treated's time at risk.")
+    exposure_control: str | None = Field(default=None, description="The controls' time at risk.")
+    overdispersion: str | None = Field(
+        default=None, description="Beside times at risk and sizes, the study's α, which is 1/θ."
+    )
     non_events_treated: str | None = Field(
         default=None, description="The treated arm's non-events."
     )
@@ -101,9 +110,8 @@ class Study(Wire):
     arms: dict[str, int] = {}
     events: dict[str, int] = {}
 
-    @property
-    def has_an_empty_cell(self) -> bool:
-        return any(count in (0, self.arms[arm]) for arm, count in self.events.items())
+    def has_an_empty_cell(self, binary: bool) -> bool:
+        return any(count in (0, binary * self.arms[arm]) for arm, count in self.events.items())
 
 
 class Published(Wire):

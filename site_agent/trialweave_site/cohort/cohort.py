@@ -157,8 +157,13 @@ class Cohort:
 
     def part_in(self, values: Floats) -> float:
         """How far one person moves a sum of these pseudo-outcomes, or of their residuals."""
-        part = self.rows.scale.part
-        return part * self.weighting if part else person_part(values)
+        if part := self.rows.scale.part:
+            return part * self.weighting
+        if not self.rows.kind.is_whole:
+            return person_part(values)
+        times = np.ones(0) if self.exposure is None else self.exposure[self.observed]
+        time = float(times.mean()) if len(times) else 1.0
+        return self.rows.kind.person_part(values * time) / time
 
     @property
     def seed(self) -> int:

@@ -28,7 +28,7 @@ def scored(cohort: Cohort) -> Cohort:
 
 def pseudo_outcomes(cohort: Cohort) -> Floats:
     rows, observed, scale = cohort.rows, cohort.observed, cohort.rows.scale
-    values, binary = rows.kind.score(cohort), scale.binary
+    values, binary = rows.kind.steadied(cohort), scale.binary
     if (horizon := rows.model.horizon) and observed.any():
         own = cohort if observed.all() else cohort.take(observed)
         causes, values = (own.event, own.competing & ~own.event), values.copy()

@@ -35,14 +35,18 @@ def needs(permits: Iterable[Permit]) -> dict[str, str]:
             add(rows.treatment.column, *rows.treatment.codes, rows.treatment.ignore)
         if outcome := rows.outcome:
             add(outcome.status or outcome.column, outcome.no_event, outcome.event)
+            add(outcome.column, *outcome.levels)
         for name, covariate in rows.covariates.items():
             add(name, *covariate.levels)
         for name, allowed in rows.cohort.items():
             add(name, allowed)
         measured: dict[str, Covariate | Outcome] = rows.numbers
         measured |= dict.fromkeys(rows.visits.values(), outcome) if outcome else {}
+        measured |= {outcome.exposure: outcome} if outcome and outcome.exposure else {}
         for name, variable in measured.items():
             expected[name] = {"a number" + f", in {variable.unit}" * bool(variable.unit): None}
+        if outcome and rows.kind.is_whole and not outcome.levels:
+            expected[outcome.column] = {"a whole number, 0 or more": None}
     return {name: ", ".join(words) or "any values" for name, words in expected.items()}
 
 

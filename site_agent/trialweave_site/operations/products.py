@@ -35,7 +35,8 @@ def gauge(request: Gauge, cohort: Cohort) -> Total:
     measured = [*design.terms.T[numbers], design.outcomes.values][: request.measured]
     having = ~np.isnan(cohort.covariates[:, : len(request.gapped)])
     counted = np.column_stack([design.terms[:, ~numbers], having])
-    return Total(gauge_sums(design.outcomes, cohort.treated, counted, measured))
+    top = len(rows.outcome.levels) - 1 if rows.outcome else 0
+    return Total(gauge_sums(design.outcomes, cohort.treated, counted, measured, top))
 
 
 def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:

@@ -25,7 +25,6 @@ from trialweave_numerics.terms.library import (
 )
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.operations.surfaces import CLIPS, OWN_PORTION, FitOwn, SumModeration
-from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import Allocation, allocation
@@ -177,4 +176,4 @@ def _part(cohort: Cohort, residual: Floats) -> float | None:
     """A reader may know what the covariates predict, so the residual is what must be hidden."""
     if cohort.rows.scale.part:
         return None
-    return max(person_part(residual), 0.02 * person_part(cohort.outcome))
+    return max(cohort.part_in(residual), 0.02 * cohort.part_in(cohort.outcome))

@@ -99,7 +99,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),
         follow_up=cohort.recorded.split()
-        .follow_up()[: 4 * request.rows.survival]
+        .follow_up()[: 4 * request.rows.kind.has_follow_up]
         .astype(np.float64)
         * small,
         trials=np.array(trials),

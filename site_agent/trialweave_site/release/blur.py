@@ -12,7 +12,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.draws import Draws
@@ -133,8 +132,8 @@ class EveryoneBlur(Blur):
 
     def part(self) -> float:
         cohort = self.cohort
-        scores = cohort.rows.kind.score(cohort)[cohort.observed]
-        return (cohort.rows.scale.part or person_part(scores)) * cohort.weighting
+        scores = cohort.rows.kind.steadied(cohort)[cohort.observed]
+        return (cohort.rows.scale.part or cohort.part_in(scores)) * cohort.weighting
 
 
 class SiteBlur(EveryoneBlur):

@@ -119,14 +119,16 @@ def _overview(overview: Overview, rows: CohortDefinition) -> Iterator[tuple[str,
     sizes = "exact" if overview.exact else "with noise"
     totals = "exact, as published" if overview.published else "with noise"
     outcome = rows.outcome.column if rows.outcome else ""
+    scored = ", with the lowest level as 0" * bool(rows.outcome and rows.outcome.levels)
     lines: dict[str, Sequence[float]] = {
         f"People ({sizes})": overview.people,
         f"Clusters ({sizes})": overview.clusters,
         "Of them, lacking a covariate (with noise)": overview.incomplete,
         "Others, with no outcome (with noise)": overview.lost,
         f"Events of {outcome} ({totals})": overview.events,
-        f"Mean of {outcome} ({totals})": overview.means,
+        f"Mean of {outcome}{scored} ({totals})": overview.means,
         "Its standard deviation (with noise)": overview.sds,
+        "Mean time at risk (with noise)": overview.exposures,
         **{f"Stratum {n} (with noise)": each for n, each in enumerate(overview.strata, start=1)},
     }
     return ((label, *map(number, values)) for label, values in lines.items() if values)

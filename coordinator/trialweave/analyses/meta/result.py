@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from trialweave.analyses.meta.asymmetry import Funnel
+from trialweave.analyses.meta.levels import Distribution
 from trialweave.analyses.results import (
     AnalysisResult,
     Estimate,
@@ -18,6 +19,7 @@ from trialweave.analyses.results import (
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import Centres, key_of
+from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
@@ -131,8 +133,21 @@ class TrialRow(TrialResult):
 
     events_treated: int | None = None
     events_control: int | None = None
+    exposure_treated: float | None = None  # a count's time at risk, in all, in units of `per`
+    exposure_control: float | None = None
     blurred_events: bool = False
     blurred_effect: bool = False  # its overall one; any others are too, unless the policy is `open`
+
+
+def arm_events(
+    rows: CohortDefinition, overview: Overview, blurred: bool
+) -> tuple[list[int], list[float]]:
+    """Each arm's events, within what is possible, and any time at risk. Most numbers have none."""
+    if rows.family != "negative-binomial" or not overview.means:
+        return np.clip(overview.events, 0, overview.people[: len(overview.events)]).tolist(), []
+    people = np.array(overview.people if overview.published else overview.analysed(blurred))
+    times = (people[: len(overview.exposures)] * overview.exposures).clip(0).tolist()
+    return [max(round(each), 0) for each in people * overview.means], times
 
 
 class Result(AnalysisResult):
@@ -149,6 +164,7 @@ class Result(AnalysisResult):
     meta_regression: MetaRegression | None = None
     effect_models: EffectModels | None = None
     funnel: Funnel | None = None  # of the overall effect
+    distribution: Distribution | None = None  # of an ordinal outcome, in the sites' trials
 
     @property
     def profile_rows(self) -> CohortDefinition:

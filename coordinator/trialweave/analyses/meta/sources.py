@@ -7,9 +7,10 @@ import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.asymmetry import funnel_of
-from trialweave.analyses.meta.result import TrialRow
+from trialweave.analyses.meta.levels import Distribution, level_table
+from trialweave.analyses.meta.result import TrialRow, arm_events
 from trialweave.analyses.results import Estimate, nobody_left
-from trialweave.analyses.steps import Failure, Steps
+from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
 from trialweave_numerics.meta.solving import Solution
@@ -45,6 +46,7 @@ class Sources:
         self.options, self.federation = options, federation
         self.studies: dict[str, Study] = options.published.studies if options.published else {}
         self.warnings = list(options.published.notes if options.published else ())
+        self.distribution: Distribution | None = None
         roster = federation.roster
         for name in self.studies.keys() & roster.trials.keys():
             if options.trial_sites.includes(roster.trials[name].site):
@@ -59,8 +61,14 @@ class Sources:
 
     def gather(self) -> Steps[dict[str, Solution]]:
         """The trials' rows, and then each model's solution from as few totals as will do."""
+        yield from self.federation.ask(Regress)
+        solved, self.distribution = yield from together(
+            self._solved(), level_table(self.federation)
+        )
+        return dict(solved)
+
+    def _solved(self) -> Steps[dict[str, Solution]]:
         federation = self.federation
-        yield from federation.ask(Regress)
         evidence, rows = self.evidence, self.evidence.rows
         if not evidence.comparing or not (evidence.answered or evidence.needs_gauge):
             raise nobody_left(self.left_out, "Check the plan's treatment codes and cohort filters.")
@@ -118,6 +126,11 @@ class Sources:
             return
         events, sizes = evidence.totals
         fewest = min(events.min(), (sizes - events).min() if rows.family == "logistic" else np.inf)
+        if not evidence.guarded and fewest <= 0 and rows.kind.is_whole:
+            raise Failure(
+                "In one arm everybody in every trial has a count of 0, or the lowest level, so the "
+                'ratio has no finite estimate. Use type = "continuous", which gives a difference.'
+            )
         if not evidence.guarded and fewest <= 0:
             raise Failure(
                 "In one arm nobody in any trial has the event, or everybody has, so the ratio has "
@@ -148,12 +161,13 @@ class Sources:
         trials = {}
         for name in evidence.answered:
             overview, exact, _, _ = evidence.trials[name]
-            events = np.clip(overview.events, 0, overview.people[: len(overview.events)]).tolist()
+            events, times = arm_events(rows, overview, not exact)
             trials[name] = TrialRow.of(
                 roster.standings[name],
                 rows,
                 estimates=estimates.get(name, {}),
                 **dict(zip(("events_control", "events_treated"), events, strict=False)),
+                **dict(zip(("exposure_control", "exposure_treated"), times, strict=False)),
                 blurred_events=bool(events) and not (exact or overview.published),
                 blurred_effect=not (exact or evidence.has_published_row(name)),
             )
@@ -172,6 +186,7 @@ class Sources:
             "horizon": self.options.horizon,
             "n": roster.people(rows, evidence.trials) + sum(s.n for s in self.studies.values()),
             "trials": trials,
+            "distribution": self.distribution,
             "small_trials": sum(evidence.trials[name].compares for name in small),
             "published": list(self.studies),
             "funnel": funnel_of(own | overall_effects(self.studies), rows.measure),

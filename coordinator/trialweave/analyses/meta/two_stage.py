@@ -80,8 +80,9 @@ class _SecondStage:
         trials = {name: self._own(name, full) for name in self.evidence.answered} | self.published
         if not (overall := self._pooled(trials, OVERALL, [OVERALL])):
             raise Failure(
-                "No trial has a finite estimate, for lack of events or because a covariate "
-                'separates the outcomes. Use fewer covariates, or penalty = "firth".'
+                "No trial has a finite estimate, for lack of events or because the arm or a "
+                "covariate separates the outcomes. Use fewer covariates"
+                + (', or penalty = "firth".' if rows.family in ("logistic", "cox") else ".")
             )
         estimates, notes = dict(overall.estimates), list[str]()
         fields: dict[str, Any] = {"tests": {}}
@@ -125,7 +126,7 @@ class _SecondStage:
         evidence, rows, keys = self.evidence, self.rows, effect_keys(self.rows)
         overall, trial = evidence.effects(name, OVERALL), evidence.trials[name]
         assert overall
-        if self._few(OVERALL) and not overall.covariance.any() and evidence.has_plain_events:
+        if self._few(OVERALL) and not overall.covariance.any() and rows.kind.is_yes_or_no:
             # It counts through its scores, so it is shown too.
             overall = evidence.from_totals(name)
         effects = overall if model == OVERALL else evidence.effects(name, model)

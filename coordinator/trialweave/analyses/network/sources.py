@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.meta.result import arm_events
 from trialweave.analyses.network.pooling import RemovedNoise
 from trialweave.analyses.network.result import ArmTotals, TrialArms, versus
 from trialweave.analyses.network.totals import Totals
@@ -94,8 +95,9 @@ class Sources:
                 assert self.sites
                 sites, overview = self.sites, self.sites.overviews[name]
                 sizes = dict(zip(row.arms, map(round, sites.people(name)), strict=True))
-                counts = dict(zip(sites.arms, overview.events, strict=False))
-                events = {a: min(max(counts[a], 0), sizes[a]) for a in arms if a in counts}
+                counted = arm_events(sites.rows, overview, sites.guarded[name])[0]
+                counts = dict(zip(sites.arms, counted, strict=False))
+                events = {arm: counts[arm] for arm in arms if arm in counts}
                 n, blurred = sum(sizes.values()), sites.guarded[name]
             trials[name] = TrialArms(
                 n=n,

@@ -96,9 +96,12 @@ def _events_by_arm(trial: TrialResult) -> list[str]:
     """Its size, and each arm's events out of its people."""
     treated, cells = trial.treated or 0, [number(trial.n)]
     for arm, people in ("treated", treated), ("control", trial.n - treated):
+        time = extra(trial, f"exposure_{arm}")
         events = number(extra(trial, f"events_{arm}"))
         shown = about(events) if extra(trial, "blurred_events") else events
-        cells.append(Shown(f"{shown}/{number(people)}", events=events.numbers[""], people=people))
+        text = f"{shown}/{number(people) if time is None else significant(time, 3)}"
+        among = {"people": people} if time is None else {"exposure": time}
+        cells.append(Shown(text, events=events.numbers[""], **among))
     return list(cells)
 
 

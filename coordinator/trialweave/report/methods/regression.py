@@ -13,6 +13,7 @@ from trialweave.report.calculator import Setting, Surface, columns_of
 from trialweave.report.figures.curves import Curve, curve_parts
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
+from trialweave.report.figures.levels import level_parts
 from trialweave.report.formats import (
     capitalised,
     counted,
@@ -190,7 +191,9 @@ class RegressionSection(regression_words.RegressionFacts):
     def forest_caption(self, key: str) -> str:
         note = " The trials' estimates are the model's predictions, shrunk towards each other."
         trials, counted_ = self.result.trials.values(), not self.is_change(key)
-        events = " Each arm has its events out of its people." * (
+        timed = any(each.exposure_treated is not None for each in trials)
+        among = f"in its {self.words.exposure}" if timed else "out of its people"
+        events = f" Each arm has its events {among}." * (
             counted_ and any(each.events_treated is not None for each in trials)
         )
         blurred = (
@@ -204,6 +207,8 @@ class RegressionSection(regression_words.RegressionFacts):
         return extra(self.options, "effects") == "random"
 
     def parts(self) -> Iterator[Part]:
+        if self.result.distribution:
+            yield from level_parts(self.result.distribution, self.words, self.measure)
         curves = {name: self._curve(name) for name in self.options.moderators}
         caption = "The pooled effect, with pointwise 95% limits."
         caption += _OTHERS * (len(curves) > 1)
@@ -365,6 +370,4 @@ class RegressionSection(regression_words.RegressionFacts):
     @property
     def profile_measure(self) -> Measure:
         models = self.result.effect_models
-        return (
-            Measure.named(models.measure, extra(self.outcome, "unit")) if models else self.measure
-        )
+        return Measure.of(models.measure, self.outcome) if models else self.measure

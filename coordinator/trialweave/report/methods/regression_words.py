@@ -35,7 +35,7 @@ def methods(account: RegressionFacts) -> list[str]:
         places = listed([significant(knot, 6) for knot in knots])
         sentences.append(f"We gave {name} a restricted cubic spline with knots at {places}.")
     if strata := account.plan.treatment and account.plan.treatment.strata:
-        own = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
+        own = _baseline(account)
         sentences.append(f"Within a trial, each stratum of {listed(strata)} had its own {own}.")
     if result.small_trials or any(each.blurred_effect for each in result.trials.values()):
         sentences.append(
@@ -50,6 +50,13 @@ def methods(account: RegressionFacts) -> list[str]:
         ]
     if result.horizon and account.measure.name == "hazard ratio":
         sentences.append(f"Follow-up was censored at {account.horizon}.")
+    if account.measure.name == "rate ratio" and account.trial_count > 1:
+        shared = result.method == "one-stage" or "overall" in result.from_scores
+        sentences.append(
+            "One overdispersion served all trials."
+            if shared
+            else "Each trial had its own overdispersion."
+        )
     if account.competing and account.measure.name == "hazard ratio":
         sentences.append("Hazard ratios are cause-specific: a competing event ended follow-up.")
     return [*sentences, "People who lacked any of the model's variables were excluded."]
@@ -65,10 +72,13 @@ def _corrections(account: RegressionFacts) -> list[str]:
 
 
 def _model(account: RegressionFacts) -> str:
-    options = account.options
+    options, exposure = account.options, extra(account.outcome, "exposure")
     model = {
-        "odds ratio": "logistic regression",
+        "odds ratio": "proportional odds " * bool(extra(account.outcome, "levels"))
+        + "logistic regression",
         "risk ratio": "Poisson regression",
+        "rate ratio": "negative binomial regression"
+        + f" with the logarithm of {exposure} as offset" * bool(exposure),
         "hazard ratio": f"Cox regression ({options.ties.title()}'s method for ties)",
     }.get(account.measure.name, "linear regression")
     if account.at_horizon:
@@ -76,6 +86,12 @@ def _model(account: RegressionFacts) -> str:
     names = list(dict.fromkeys(options.moderators + options.adjust))
     penalty = " with Firth's penalty" * (extra(options, "penalty") == "firth")
     return f"{model}{penalty}" + (f", adjusted for {listed(names)}" if names else "")
+
+
+def _baseline(account: RegressionFacts) -> str:
+    if extra(account.outcome, "levels"):
+        return "set of thresholds"
+    return "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
 
 
 def _interactions(account: RegressionFacts) -> str:
@@ -145,7 +161,7 @@ def _meta_regression(names: tuple[str, ...]) -> list[str]:
 
 def _one_stage(account: RegressionFacts) -> list[str]:
     options, result = account.options, account.result
-    baseline = "baseline hazard" if account.measure.name == "hazard ratio" else "intercept"
+    baseline = _baseline(account)
     baseline = "a random intercept" if options.intercept == "random" else f"a separate {baseline}"
     sentences = [
         f"In a one-stage meta-analysis, the {account.measure.name} was estimated by "
@@ -196,6 +212,8 @@ def assumptions(account: RegressionFacts) -> list[str]:
         lines.append(f"The {scale} changes in a straight line with {listed(straight)}.")
     if account.measure.name == "hazard ratio":
         lines.append("Hazards are proportional, and censoring is unrelated to prognosis.")
+    if extra(account.outcome, "levels") and account.result.sites_used:
+        lines.append("The odds ratio is the same at every cut between levels.")
     if account.at_horizon:
         lines.append("Within an arm, censoring is unrelated to prognosis and to the covariates.")
     if account.result.published:

@@ -39,7 +39,11 @@ def outcomes(account: TransportFacts) -> Iterator[Part]:
     for key, each in result.estimates.items():
         arms = [show(mean, measure.precision(each)) for mean in (each.treated, each.control)]
         rows.append([account.label(key), *arms, _ratio(each.ratio)])
-    plain = "Risk of the event" if result.measure == "risk-difference" else "Mean outcome"
+    plain = {
+        "risk-difference": "Risk of the event",
+        "rate-difference": f"Rate in {measure.unit}",
+        "mean-level-difference": "Mean level, with the lowest as 0",
+    }.get(result.measure, "Mean outcome")
     quantity = capitalised(account.at_horizon or plain)
     table = Table.of(["Estimator", *measure.arms, "Ratio (95% CI)"], rows)
     yield Part(f"{quantity}, by arm", table)
