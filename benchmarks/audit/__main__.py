@@ -1,10 +1,10 @@
-"""cd benchmarks && python -m audit {outcomes,counts} [REPLICATES]"""
+"""cd benchmarks && python -m audit {outcomes,counts,dates} [REPLICATES]"""
 
 import sys
 
 import numpy as np
 
-from audit import guessing
+from audit import dating, guessing
 from audit.decoding import DECODERS, advantage, evidence
 from audit.sites import EVERY_ANALYSIS, plan, sites
 
@@ -46,4 +46,15 @@ def counts(replicates=400):
         print(f"| {secret.__name__.replace('_', ' ')} | {cells} |", flush=True)
 
 
-{"outcomes": outcomes, "counts": counts}[sys.argv[1]](*map(int, sys.argv[2:]))
+def dates(replicates=150):
+    print("| Plan | open | standard |")
+    for name, whole in dating.PLANS.items():
+        shares = [
+            guessing.guessed(dating.day_of_a_death, whole, sites([200, 200]), policy, trials)
+            for policy, trials in zip(POLICIES, (20, replicates), strict=True)
+        ]
+        cells = " | ".join(f"{right:.0%} ± {error:.0%}" for right, error in shares)
+        print(f"| {name} | {cells} |", flush=True)
+
+
+{"outcomes": outcomes, "counts": counts, "dates": dates}[sys.argv[1]](*map(int, sys.argv[2:]))

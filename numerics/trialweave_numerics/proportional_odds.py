@@ -116,9 +116,7 @@ def ranked(levels: Floats) -> Integers:
     return np.cumsum(np.bincount(whole) > 0)[whole] - 1
 
 
-def profile_likelihood(
-    design: Floats, predictor: Floats, levels: Floats, small: bool
-) -> Profile:
+def profile_likelihood(design: Floats, predictor: Floats, levels: Floats, small: bool) -> Profile:
     """Two or more levels must have people. `small` takes out the bias of many small trials."""
     level = ranked(levels)
     if not small:

@@ -203,7 +203,9 @@ def test_published_totals_leave_exactly_whoever_lacks_a_time(tmp_path):
     folder = site_folder(tmp_path, "a", rows, "standard")
     settings = folder / "site.toml"
     settings.write_text('published = ["events"]\n' + settings.read_text())
-    result = trialweave.run(plan(COUNTS, {"only": TWO}), local=tmp_path).to_dict()["analyses"]["only"]
+    result = trialweave.run(plan(COUNTS, {"only": TWO}), local=tmp_path).to_dict()["analyses"][
+        "only"
+    ]
     assert result["trials"]["a"]["events_treated"] == ROWS[ROWS.arm == 1].events.sum()
     assert result["trials"]["a"]["blurred_effect"]
 

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import trialweave
 from audit.sites import plan, site
 from consortium import Consortium, dataset
 from trialweave.running import read_plan
@@ -96,3 +97,12 @@ def test_comparisons_that_share_an_arm_share_the_noise_on_its_events():
         gaps.append(first.events[1] - second.events[0])
     # It is 2.2 for separate draws, and 0.55 where only the smaller layer and the rounding differ.
     assert sum(gap**2 for gap in gaps) / len(gaps) < 1
+
+
+def test_of_many_close_horizons_and_times_only_two_are_answered():
+    analyses = {f"h{day}": TWO_STAGE | {"horizon": day} for day in (100, 101, 102, 103)}
+    analyses["curves"] = TWO_STAGE | {"times": [99, 104, 200]}
+    results = trialweave.run(plan("survival", analyses), local={"a": site(200, 1)})
+    assert list(results.failed) == ["h100", "h101"]
+    assert "could date an event" in results.failed["h100"].error
+    assert results.analyses["curves"].survival.times == [200]

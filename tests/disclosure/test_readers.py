@@ -3,7 +3,7 @@
 import pytest
 
 import trialweave
-from audit import guessing
+from audit import dating, guessing
 from audit.decoding import DECODERS, advantage, evidence
 from audit.sites import EVERY_ANALYSIS, plan, sites
 from consortium import numbers_in
@@ -40,6 +40,13 @@ def test_a_small_secret_is_named_under_open_but_not_under_standard(secret, whole
     frames = sites([60, 60], target=10)
     assert guessing.guessed(secret, whole, frames, "open", 40)[0] > 0.85
     assert guessing.guessed(secret, whole, frames, "standard", 80)[0] < 0.7
+
+
+@pytest.mark.parametrize("name", ["close times", "times, horizons and a restricted mean"])
+def test_close_times_date_a_death_under_open_but_not_under_standard(name):
+    attempt = dating.day_of_a_death, dating.PLANS[name], sites([100, 100], target=10)
+    assert guessing.guessed(*attempt, "open", 20)[0] > 0.85
+    assert guessing.guessed(*attempt, "standard", 30)[0] < 0.55
 
 
 def test_the_published_seed_does_not_redraw_a_simulations_noise(tmp_path, monkeypatch):

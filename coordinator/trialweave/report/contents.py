@@ -34,7 +34,7 @@ class Contents:
         self.accounts = {name: account_of(name, results) for name in results.succeeded}
         self.exhibits: list[Exhibit] = []
         self._counts: Counter[str] = Counter()
-        keys = {name: account.key_figure() for name, account in self.accounts.items()}
+        keys = {name: _key_figure(account) for name, account in self.accounts.items()}
         self.key_figures = {
             name: self._numbered([part], name)[0] for name, part in keys.items() if part
         }
@@ -85,10 +85,15 @@ def _detail(account: ReportSection) -> tuple[int, int]:
     return len(randomised(account.checks).keys()), account.result.n
 
 
+def _key_figure(account: ReportSection) -> Part | None:
+    return account.key_figure() or (account.survival.main_figure() if account.survival else None)
+
+
 def _analysis(account: ReportSection, key: Part | None) -> Iterator[Part]:
     if account.result.estimates:
         yield Part("Estimates", estimates_table(account, labelled=True))
-    own = [*account.forests(), *account.parts()]
+    curves = account.survival.parts() if account.survival else ()
+    own = [*account.forests(), *curves, *account.parts()]
     yield from (part for part in own if not (key and part.title == key.title))
     yield from tipping_figure(account.result, account.words, account.measure)
     yield from credibility(account)

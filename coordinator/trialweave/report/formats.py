@@ -47,6 +47,16 @@ def significant(value: float, digits: int = 3) -> Shown:
     return Shown(text.rstrip("0").rstrip(".") if "." in text and "e" not in text else text, value)
 
 
+def time_in(time: float, unit: str | None) -> str:
+    """`1 year`, `5 years`, or `time 5` where the plan gives no unit."""
+    if not unit:
+        return f"time {significant(time, 6)}"
+    singular = unit.removesuffix("s")
+    if singular.casefold() in ("minute", "hour", "day", "week", "month", "year"):
+        unit = singular + "s" * (time != 1)
+    return f"{significant(time, 6)} {unit}"
+
+
 def percent(share: float, decimals: int = 0) -> Shown:
     return Shown(f"{share:z.{decimals}%}", share)
 

@@ -44,7 +44,7 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
         ]
         if cohort := plan.cohort | account.options.cohort:
             sentences.append(f"People were included if {filters(cohort).replace(' is ', ' was ')}.")
-    sentences += account.methods()
+    sentences += account.methods() + (account.survival.methods() if account.survival else [])
     if result.sites_used and isinstance(account.options, Regression):
         sentences += regression_handling(account.options.rows(plan))
     if pooled := len(result.sites_pooled):

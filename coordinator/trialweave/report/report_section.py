@@ -12,10 +12,11 @@ from trialweave.report import trends
 from trialweave.report.calculator import Setting
 from trialweave.report.figures.curves import Curve
 from trialweave.report.figures.forest import forest_plot
-from trialweave.report.formats import capitalised, counted, p_clause, significant
+from trialweave.report.formats import capitalised, counted, p_clause, significant, time_in
 from trialweave.report.measures import Estimated, Measure
 from trialweave.report.missing import assumption, tipping_sentence
 from trialweave.report.parts import Part, extra
+from trialweave.report.survival import CurvesAccount
 from trialweave.report.variables import outcome_definition
 from trialweave.report.words import Words, is_clear
 from trialweave_protocol.plan import Plan
@@ -83,9 +84,11 @@ class ReportSection:
 
     @property
     def horizon(self) -> str:
-        unit = extra(self.outcome, "unit")
-        time = significant(extra(self.result, "horizon") or 0, 6)
-        return f"{time} {unit}" if unit else f"time {time}"
+        return time_in(extra(self.result, "horizon") or 0, extra(self.outcome, "unit"))
+
+    @cached_property
+    def survival(self) -> CurvesAccount | None:
+        return CurvesAccount.of(self)
 
     @property
     def competing(self) -> bool:
@@ -211,6 +214,7 @@ class ReportSection:
             for setting, estimate in self.effects(self.headline).items()
             for sentence in (self.effect(estimate, setting), *self.spread(estimate))
         ]
+        sentences += self.survival.findings() if self.survival else []
         return [*self.who_gains(), *sentences, *self.variation()]
 
     def who_gains(self) -> list[str]:

@@ -15,8 +15,9 @@ DISCLOSES = (
     "but none of its own names or codes; which variables it lacks. For each analysis, the number "
     "of people in each arm, which is exact for a whole trial and blurred for a subgroup; blurred "
     "numbers lost, and in any strata; and, if each arm is large enough, its blurred number of "
-    "events, or mean and standard deviation, and for a count the mean time at risk. With a "
-    "horizon, whether follow-up reaches it, which is judged on blurred counts."
+    "events, or mean and standard deviation, and for a count the mean time at risk. Of a time "
+    "to an event, whether follow-up reaches the horizon, or with none about how long it lasted, "
+    "which are judged on blurred counts."
 )
 # A blurred count of nobody reaches this about once in 5,000 times.
 SURELY_SOMEONE = 4
@@ -40,6 +41,7 @@ class Overview(Wire):
     means: tuple[float, ...] = ()
     sds: tuple[float, ...] = ()
     exposures: tuple[float, ...] = ()  # of a count, the mean time at risk
+    reach: float | None = None  # a round time to which a tenth were followed, by blurred counts
     published: bool = False  # if so, `events` or `means` are exact, and of all the `people`
 
     def may_answer(self, one_arm_answers: bool, guarded: bool) -> bool:

@@ -109,7 +109,7 @@ class AverageArms(PopulationTotal):
         return flattened(self.shapes())
 
     def read(self, figures: Floats) -> Averages:
-        return Averages(*_shaped(figures, self.shapes()))
+        return Averages(*shaped(figures, self.shapes()))
 
 
 class Weighed(NamedTuple):
@@ -180,7 +180,7 @@ class Weigh(PopulationTotal):
         return flattened(self.shapes())
 
     def read(self, figures: Floats) -> Weighed:
-        return Weighed(*_shaped(figures, self.shapes()))
+        return Weighed(*shaped(figures, self.shapes()))
 
     def about_outcome(self) -> int:
         return 6 + 4 * self.rows.kind.has_follow_up
@@ -234,7 +234,7 @@ def flattened(arrays: tuple[Floats, ...]) -> Floats:
     return np.concatenate([np.ravel(each) for each in arrays])
 
 
-def _shaped(figures: Floats, like: tuple[Floats, ...]) -> list[Floats]:
+def shaped(figures: Floats, like: tuple[Floats, ...]) -> list[Floats]:
     pieces = np.split(figures, np.cumsum([each.size for each in like])[:-1])
     return [piece.reshape(each.shape) for piece, each in zip(pieces, like, strict=True)]
 

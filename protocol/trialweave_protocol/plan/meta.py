@@ -14,11 +14,13 @@ from trialweave_protocol.missing import (
     MissingCovariates,
     MissingOutcomes,
 )
+from trialweave_protocol.operations.curves import SumCurves
 from trialweave_protocol.operations.levels import SumLevels
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
 from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Measure, Model
 from trialweave_protocol.variables import CohortDefinition, OutcomeType
@@ -84,6 +86,7 @@ class Regression(MetaAnalysis):
     horizon: PositiveFloat | None = Field(
         default=None, description="The time at which follow-up is cut, as for a restricted mean."
     )
+    times: Times = None
     ties: Literal["efron", "breslow"] = Field(
         default="efron", description="How a Cox model treats tied times."
     )
@@ -131,8 +134,13 @@ class Regression(MetaAnalysis):
             Permit.of(
                 RegressionScores, settings={"method": method}, calls=self.rounds(rows), **totals
             ),
+            *self._curves(scope),
             *[Permit.of(SumLevels, **totals)] * bool(rows.outcome and rows.outcome.levels),
         ]
+
+    def _curves(self, scope: dict[str, Any]) -> list[Permit]:
+        small = self.small_sites == "pool"
+        return curve_permits(SumCurves, self.times, settings={}, small_trials=small, **scope)
 
     @property
     @abstractmethod

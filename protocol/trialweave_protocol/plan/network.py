@@ -118,4 +118,5 @@ class Network(Regression):
                 small_trials=self.small_sites == "pool",
                 **scope,
             ),
+            *self._curves(scope),
         ]

@@ -51,7 +51,8 @@ class Subgroups(Options):
     def overall(self, plan: Variables) -> OneStage:
         """The analysis of everyone. Each level's is the same model."""
         shared = {name: getattr(self, name) for name in self.model_fields_set - _OWN}
-        options = OneStage.model_validate(shared | {"method": "one-stage", "effects": "common"})
+        own = {"method": "one-stage", "effects": "common", "times": ()}
+        options = OneStage.model_validate(shared | own)
         options.set_apart(self._observational)
         # Levels may differ in their spread, which a linear model's own variance would not allow.
         linear = options.rows(plan).family == "linear"

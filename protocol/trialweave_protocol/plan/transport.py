@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from trialweave_protocol.missing import MissingCovariates
+from trialweave_protocol.operations.curves import WeighCurves
 from trialweave_protocol.operations.membership import Tally, Tilt
 from trialweave_protocol.operations.summarise import (
     MOST_FOLDS,
@@ -21,6 +22,7 @@ from trialweave_protocol.operations.summarise import (
 from trialweave_protocol.operations.weigh import AverageArms, FitArms, Weigh, WeighAlone
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Variables
+from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
 from trialweave_protocol.sections import OneOrMore, spelt, suggest
@@ -70,6 +72,7 @@ class Transport(Differences):
     subgroups: Names = Field(
         default=(), description="Categories within whose levels the effect is also given."
     )
+    times: Times = None
 
     @model_validator(mode="after")
     def _options_go_together(self) -> Self:
@@ -215,6 +218,8 @@ class Transport(Differences):
             of_trials.append(trials(Weigh, **summed))
             of_target.append(target(Tilt, calls=steps if recipe.logistic else 1, **summed))
             of_target.append(target(AverageArms, **summed))
+        scope = {"analysis": name, "sites": self.trial_sites, "small_trials": small}
+        of_trials += curve_permits(WeighCurves, self.times, rows, whole, **scope)
         return of_trials + ([] if self.table else of_target)
 
 

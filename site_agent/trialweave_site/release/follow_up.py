@@ -1,16 +1,18 @@
-"""Whether a trial's follow-up reaches a horizon. Only the verdict leaves, and not the counts."""
+"""How far a trial's follow-up reaches. Only a verdict leaves, and not the counts behind it."""
 
 import numpy as np
 
 from trialweave_protocol.layout import falls_short
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.outcomes.curves import kaplan_meier
+from trialweave_protocol.public_times import MARKS
 from trialweave_protocol.wire import Floats
 from trialweave_site.release.exit import Exit
 from trialweave_site.unreleased import Counts
 
 # A tiny trial's arms have too few people to show, so it is judged as a whole too.
 _FEWEST_IN_A_TRIAL = 3
+_MARKS_TRIED = 48  # four decades, down from the longest time
 
 
 def ends_early(exit_: Exit, arms: tuple[int, ...]) -> bool:
@@ -39,3 +41,14 @@ def ends_early(exit_: Exit, arms: tuple[int, ...]) -> bool:
     return bool(((followed < least) & (unseen >= least)).any()) or falls_short(
         [followed[:-1], censored[:-1]], cohort.sizes[kept], exact
     )
+
+
+def reach(exit_: Exit) -> float | None:
+    """The last round time to which a tenth of the people were followed, for a curve to end at."""
+    cohort = exit_.blur.cohort
+    times = cohort.outcome
+    marks = MARKS[2 * times.max(initial=0) >= MARKS][-_MARKS_TRIED:]
+    counts = len(times) - np.searchsorted(np.sort(times), marks * (1 - 1e-5))
+    blurred = exit_.counts(Counts([f"followed to {mark} in all arms" for mark in marks], counts))
+    reached = marks[np.greater_equal(blurred, max(len(times) / 10, SURELY_SOMEONE))]
+    return float(reached[-1]) if len(reached) else None

@@ -14,12 +14,13 @@ from trialweave_protocol.operations.base import Request
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import Policy
+from trialweave_protocol.public_times import uncrowded
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
-from trialweave_site.release.follow_up import ends_early
+from trialweave_site.release.follow_up import ends_early, reach
 from trialweave_site.release.learning import expected_overview, learning_part
 from trialweave_site.release.lots import Hashes, in_order_of_lots, row_hashes
 from trialweave_site.release.overview import is_published, overview
@@ -92,6 +93,9 @@ class Study:
             try:
                 if is_target and not all(map(dataset.table.has, roles)):
                     raise Refusal(Code.NOT_A_TRIAL)
+                horizon = self.policy.guarded and rows.model.horizon
+                if horizon and horizon not in uncrowded(self.contract, rows):
+                    raise Refusal(Code.CROWDED, Code.CROWDED.meaning)
                 if key not in drawn:
                     everyone = dataset.cohort(rows, label).randomised()
                     hashes = row_hashes(everyone, secret)
@@ -128,6 +132,8 @@ class Study:
         released, chances = overview(exit_, version, published)
         if has_pseudo_values(rows) and ends_early(exit_, released.shown):
             raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
+        if rows.kind.has_follow_up and released.large and not rows.model.horizon:
+            released = released.model_copy(update={"reach": reach(exit_)})
         everyone = replace(
             cohort.randomised(),
             chance=chances,

@@ -13,6 +13,7 @@ from trialweave.analyses.meta.sources import Sources
 from trialweave.analyses.meta.totals import with_studies
 from trialweave.analyses.results import Estimate, grouped
 from trialweave.analyses.steps import Failure, Steps
+from trialweave.analyses.survival.asking import with_curves
 from trialweave_numerics.derivations.products import models
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.solving import Solution
@@ -44,6 +45,7 @@ class Result(shared.Result):
     deviations: dict[str, dict[str, float]] = {}  # each trial's predicted random effects
 
 
+@with_curves
 def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Result]:
     rows, sources = options.rows(plan), Sources(options, federation)
     solved = yield from sources.gather()

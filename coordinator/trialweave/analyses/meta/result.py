@@ -16,6 +16,7 @@ from trialweave.analyses.results import (
     TrialResult,
     critical_value,
 )
+from trialweave.analyses.survival.result import SurvivalCurves
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import Centres, key_of
@@ -156,6 +157,7 @@ class Result(AnalysisResult):
     small_trials: int = 0  # that count as trials but have no row
     from_scores: list[str] = []  # the models for which trials' own estimates would not do
     horizon: float | None = None
+    survival: SurvivalCurves | None = None
     published: list[str] = []  # the trials that came from a table
     tests: dict[str, JointTest] = {}
     covariance: Matrix | None = None  # of the estimates that come from one model

@@ -33,6 +33,7 @@ from trialweave.analyses.meta.sources import Sources
 from trialweave.analyses.meta.totals import from_total
 from trialweave.analyses.results import grouped
 from trialweave.analyses.steps import Failure, Steps
+from trialweave.analyses.survival.asking import with_curves
 from trialweave_numerics.derivations.products import models
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.solving import Solution
@@ -56,6 +57,7 @@ from trialweave_protocol.sections import suggest
 __all__ = ["Result", "analyse", "predict"]
 
 
+@with_curves
 def analyse(options: TwoStage, plan: Plan, federation: Federation) -> Steps[Result]:
     sources = Sources(options, federation)
     _require_known_trials(options, [*federation.roster.trials, *sources.studies])

@@ -9,6 +9,7 @@ from trialweave.analyses.network.pooling import Pooled
 from trialweave.analyses.network.result import ArmEffect, Result, predict, versus
 from trialweave.analyses.network.sources import Sources
 from trialweave.analyses.steps import Failure, Steps
+from trialweave.analyses.survival.asking import with_curves
 from trialweave_numerics.networks import Contrasts, pieces
 from trialweave_protocol.layout import moderators_only
 from trialweave_protocol.plan import Plan
@@ -18,6 +19,7 @@ from trialweave_protocol.sections import spelt, suggest
 __all__ = ["Result", "analyse", "predict"]
 
 
+@with_curves
 def analyse(options: Network, plan: Plan, federation: Federation) -> Steps[Result]:
     sources, rows = Sources(options, federation), options.rows(plan)
     if rows.treatment:

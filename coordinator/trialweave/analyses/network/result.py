@@ -14,6 +14,7 @@ from trialweave.analyses.results import (
     TrialResult,
     critical_value,
 )
+from trialweave.analyses.survival.result import SurvivalCurves
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
@@ -78,6 +79,7 @@ class Result(AnalysisResult):
     small_trials: int = 0  # that count through a total, and have no row
     published: list[str] = []
     horizon: float | None = None
+    survival: SurvivalCurves | None = None
     profile_rows: CohortDefinition = CohortDefinition()  # the moderators alone
     effects: dict[str, ArmEffect] = {}  # by key, for the arms that can be predicted
 

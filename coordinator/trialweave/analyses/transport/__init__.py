@@ -11,6 +11,7 @@ import numpy as np
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import grouped, nobody_left, scale_fields
 from trialweave.analyses.steps import Failure, Steps, together
+from trialweave.analyses.survival.asking import with_curves
 from trialweave.analyses.transport import diagnostics
 from trialweave.analyses.transport.estimators import agreement, estimates, own_estimates
 from trialweave.analyses.transport.overlap import overlap_of, require_overlap
@@ -38,6 +39,7 @@ from trialweave_protocol.plan.transport import Transport, subgroup_levels
 __all__ = ["Result", "analyse"]
 
 
+@with_curves
 def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Result]:
     setting, rows, roster = setting_of(federation), options.rows(plan), federation.roster
     sides = (False, True)[: 1 + (not options.table)]

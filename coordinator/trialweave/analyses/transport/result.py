@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from trialweave.analyses.results import DifferenceResult, Estimate, Interval, TrialResult
+from trialweave.analyses.survival.result import SurvivalCurves
 from trialweave_protocol.wire import Wire
 
 
@@ -98,6 +99,7 @@ class Result(DifferenceResult):
     effective_size: int
     baseline: dict[str, Baseline]
     together: bool = False  # whether the trials were carried as one. 0.1.0 carried each by itself
+    survival: SurvivalCurves | None = None
     overlap: Overlap | None = None  # a published table has no scores
     agreement: Agreement | None = None  # of the trials, where there are several
     # The doubly robust estimate with the variance between trials in its interval.

@@ -30,7 +30,7 @@ class Curve(NamedTuple):
     upper: Sequence[float]
 
 
-class _Point(NamedTuple):
+class Point(NamedTuple):
     estimate: float
     lower: float
     upper: float
@@ -50,7 +50,7 @@ def curve_parts(
         yield Part(title, CurvePlot(panels, measure), caption, caution=caution)
     for name in apart:
         curve = curves[name]
-        points = map(_Point, curve.effect, curve.lower, curve.upper)
+        points = map(Point, curve.effect, curve.lower, curve.upper)
         plot = interval_plot(name, dict(zip(map(str, curve.at), points, strict=True)), measure)
         yield Part(f"The effect by {name}", plot, caption, caution=caution)
 
