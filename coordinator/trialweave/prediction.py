@@ -11,13 +11,16 @@ from threadpoolctl import threadpool_limits
 
 from trialweave.analyses import method_module
 from trialweave.analyses.results import AnalysisResult
+from trialweave.analyses.risks import CHANCES, with_treatment
 from trialweave_numerics.cores import usable_cores
-from trialweave_protocol.variables import CohortDefinition, Covariate, Range
+from trialweave_protocol.errors import InputError
+from trialweave_protocol.variables import CohortDefinition, Covariate, Outcome, Range
 from trialweave_protocol.wire import Floats, Integers
-from trialweave_tables import read_table
+from trialweave_tables import Table, read_table
 from trialweave_tables.coding import covariate_matrix
 
 SITE = "site"
+BASELINE = "baseline_risk"  # a profile's own chance in the control arm, if it is known
 NOTE = "cate_note"  # why a profile has no effect; there only if one needs it
 _PART_CELLS = 10_000_000  # profiles × covariates that a thread holds as numbers at a time
 _BLOCK = 16_384  # profiles at a time, which bounds the memory of a wide basis
@@ -30,7 +33,7 @@ def predict_profiles(
     sheet: str | None = None,
     bounded: bool = True,
 ) -> pd.DataFrame:
-    """With `bounded`, effects and their limits stay within the outcome's range."""
+    """With `bounded`, effects stay within the outcome's range, and come with each arm's risk."""
     if not hasattr(result, "by_comparison"):
         return _predicted(result, rows, profiles, sheet, bounded)
     # A network gives each profile a row for each arm.
@@ -50,8 +53,10 @@ def _predicted(
     bounded: bool,
     **labels: str,
 ) -> pd.DataFrame:
+    measure, bound = profile_measure(result), (bounded and bound_of(result, rows)) or np.inf
+    chance = chance_of(result, rows.outcome) if bounded else None
     # A regression's effect depends on its moderators alone.
-    scale, rows = rows.scale, getattr(result, "profile_rows", rows)
+    rows = getattr(result, "profile_rows", rows)
     expected = [*rows.covariates, SITE]
     if isinstance(profiles, str | PathLike):
         table = read_table(Path(profiles), expected, sheet=sheet)
@@ -67,6 +72,8 @@ def _predicted(
         cure = "Name a site of this analysis, or leave the cell blank for a new setting."
         settings = table.classify(SITE, [[name] for name in names], unlisted=cure)
 
+    given = _baselines(table) if chance and table.has(BASELINE) else None
+    control = np.full(len(table), np.nan)
     predict = method_module(result.method).predict
     treats = getattr(method_module(result.method), "treats", None)
     treat = np.zeros(len(table), dtype=bool)
@@ -83,8 +90,10 @@ def _predicted(
                 treat[places] = treats(result, chosen) if treats else False
                 se[places] = np.sqrt(variance)
                 margin[places] = multiple * se[places]
+                if chance and (prognosis := result.prognosis(trial)):
+                    control[places] = prognosis.control(chosen, effect[places].clip(-1, 1))
         for row, note in _implausible(covariates, rows.covariates).items():
-            effect[part[row]] = se[part[row]] = np.nan
+            effect[part[row]] = se[part[row]] = control[part[row]] = np.nan
             notes[part[row]] = note
 
     cores = usable_cores()
@@ -92,17 +101,44 @@ def _predicted(
     with threadpool_limits(1), ThreadPoolExecutor(cores) as threads:
         list(threads.map(fill, np.array_split(np.arange(len(table)), parts)))
     frame = frame.assign(**labels)
-    # An analysis of odds ratios predicts risk differences too.
-    measure = (getattr(result, "effect_models", None) or result).measure
-    bounds = {scale.measure: scale.bound, "risk-difference": 1}
-    bound = bounds.get(measure, np.inf) if bounded else np.inf
     cate, lower, upper = np.clip([effect, effect - margin, effect + margin], -bound, bound)
     frame = frame.assign(cate=cate, se=se, lower=lower, upper=upper)
     if treats:
         undecided = notes.astype(bool)
         frame["treat"] = pd.arrays.BooleanArray(treat, undecided) if undecided.any() else treat
+    if given is not None or (chance and result.prognosis(None)):
+        control = control if given is None else np.where(np.isnan(given), control, given)
+        treated = with_treatment(measure, control, cate)
+        frame = frame.assign(**{f"{chance}_control": control, f"{chance}_treated": treated})
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.
     return frame.assign(**{NOTE: notes}) if NOTE in frame or notes.any() else frame
+
+
+def profile_measure(result: AnalysisResult) -> str:
+    """An analysis of odds ratios may predict risk differences."""
+    return (getattr(result, "effect_models", None) or result).measure
+
+
+def bound_of(result: AnalysisResult, rows: CohortDefinition) -> float | None:
+    """The largest effect that the outcome's range allows, if it has one."""
+    bounds = {rows.scale.measure: rows.scale.bound, "risk-difference": 1}
+    bound = bounds.get(profile_measure(result), np.inf)
+    return bound if bound < np.inf else None
+
+
+def chance_of(result: AnalysisResult, outcome: Outcome | None) -> str | None:
+    """What each arm has a chance of, where the effect compares two. Levels have many."""
+    return None if outcome and outcome.levels else CHANCES.get(profile_measure(result))
+
+
+def _baselines(table: Table) -> Floats:
+    risks = covariate_matrix(table, {BASELINE: Covariate(type="number")})[:, 0]
+    if len(wrong := np.flatnonzero((risks < 0) | (risks > 1))):
+        raise InputError(
+            f"{table.name}: {BASELINE} is {risks[wrong[0]]:.12g} in profile {wrong[0] + 1}. Give "
+            "a share from 0 to 1, such as 0.25 for 25%."
+        )
+    return risks
 
 
 def range_in_words(limits: Range) -> str:

@@ -16,7 +16,7 @@ from trialweave_protocol.plan.fusion import Estimator
 A4_TEXT_WIDTH = 672  # pixels, within margins of 16 mm
 _OPEN_ALL = "document.querySelectorAll('details').forEach((each) => (each.open = true))"
 _CALCULATE = """(form, profiles) => profiles.map((profile) => {
-  for (const label of form.querySelectorAll("label")) {
+  for (const label of form.querySelectorAll("label:not(.baseline)")) {
     const field = label.lastElementChild, value = profile[label.firstChild.data.trim()];
     if (field.options) field.selectedIndex = [...field.options].findIndex((o) => o.text === value);
     else field.value = value;

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from trialweave.analyses.risks import Prognosis
 from trialweave.analyses.steps import Failure
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
@@ -110,6 +111,11 @@ class AnalysisResult(Wire):
     warnings: list[str]
     estimates: Mapping[str, Estimate]
     trials: Mapping[str, TrialResult]
+
+    def prognosis(self, trial: str | None) -> Prognosis | None:
+        """From which each arm's risk follows, at a trial or in a new setting, if it is known."""
+        return None
+
     tipping_point: TippingPoint | None = None
 
 

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trialweave.analyses.meta.result import EffectLine
 from trialweave.analyses.results import critical_value
+from trialweave.analyses.risks import Prognosis
+from trialweave_numerics.likelihoods import square_root
 from trialweave_protocol.bases import Combination, Factor
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.regressors import Regressors
@@ -18,7 +21,7 @@ from trialweave_protocol.wire import Floats, Wire
 
 
 class Column(Wire):
-    """One of the columns that `Rows.expand` gives a covariate, less `origin`."""
+    """One of the columns that `CohortDefinition.expand` gives a covariate, less `origin`."""
 
     covariate: int
     level: int | None = None
@@ -42,6 +45,19 @@ class Surface(NamedTuple):
     def pointwise(cls, columns: Regressors, coefficients: Floats) -> "Surface":
         return cls(columns.basis.terms, coefficients, link=columns)
 
+    @classmethod
+    def of_line(cls, line: EffectLine, terms: Sequence[str], rows: CohortDefinition) -> "Surface":
+        """A regression's, which has slopes for these of the moderators' terms."""
+        columns = columns_of(rows)
+        slopes = [
+            [columns[term].model_copy(update={"origin": origin})]
+            for term, origin in zip(terms, line.origin.tolist(), strict=True)
+        ]
+        unknown = [column for term, column in columns.items() if term not in terms]
+        return cls(
+            [[], *slopes], line.coefficients, square_root(line.covariance).T, unknown=unknown
+        )
+
 
 class Setting(NamedTuple):
     """Several models are pooled at each profile, by DerSimonian and Laird's method."""
@@ -49,6 +65,9 @@ class Setting(NamedTuple):
     models: Sequence[PortableModel | Surface]
     df: float | None = None  # None for a normal interval; below 1 there is no interval
     predictive: bool = False  # whether the interval is for a new trial's effect
+    note: str = ""
+    arms: tuple[str, str] | None = None  # in words, where each setting compares another pair
+    prognosis: Prognosis | None = None
 
 
 def columns_of(rows: CohortDefinition) -> dict[str, Column]:
@@ -80,11 +99,16 @@ class Packed:
         self._models: dict[Hashable, tuple[int, dict[str, Any]]] = {}
         self.settings = [
             {
-                "models": [self._model(model) for model in models],
-                "multiple": None if df is not None and df < 1 else critical_value(df),
-                "interval": "prediction interval" if predictive else "interval",
+                "models": [self._model(model) for model in each.models],
+                "multiple": None
+                if each.df is not None and each.df < 1
+                else critical_value(each.df),
+                "interval": "prediction interval" if each.predictive else "interval",
+                "note": each.note,
+                "arms": each.arms,
+                "prognosis": each.prognosis and self._prognosis(each.prognosis),
             }
-            for models, df, predictive in settings.values()
+            for each in settings.values()
         ]
 
     @property
@@ -103,6 +127,12 @@ class Packed:
         known = self._factors
         return [[known.setdefault(factor, len(known)) for factor in term] for term in terms]
 
+    def _sum(self, combination: Combination) -> dict[str, Any]:
+        return {"terms": self._terms(combination.terms), "coefficients": combination.coefficients}
+
+    def _prognosis(self, prognosis: Prognosis) -> dict[str, Any]:
+        return dict(prognosis) | {"mean": self._sum(prognosis.mean)}
+
     def _model(self, model: PortableModel | Surface) -> int:
         if isinstance(model, PortableModel):
             model = Surface(
@@ -119,7 +149,7 @@ class Packed:
             "root": None if model.root is None else _compact(model.root),
             "link": link and link.model_dump(mode="json", exclude={"basis"}),
             "floor": model.floor,
-            "odds": odds and {"terms": self._terms(odds.terms), "coefficients": odds.coefficients},
+            "odds": odds and self._sum(odds),
             "unknown": self._terms([model.unknown])[0],
         }
         return self._models.setdefault(repr(packed), (len(self._models), packed))[0]

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from trialweave.prediction import range_in_words
+from trialweave.prediction import bound_of, chance_of, profile_measure, range_in_words
 from trialweave.report.baseline import spread_of
-from trialweave.report.calculator import Packed
+from trialweave.report.calculator import Packed, Setting
 from trialweave.report.formats import capitalised, decimals_for, number
 from trialweave.report.report_section import ReportSection
 from trialweave_protocol.variables import Covariate
@@ -27,8 +27,10 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    sites: list[str]
+    chooser: str  # what `choices` are
+    choices: list[str]
     fields: list[Field]
+    baseline: Field | None  # the control arm's risk, where the models have none by profile
     idle: list[str]  # covariates that change no effect
     heading: str
     converted: bool  # whether the analysis itself is on another scale
@@ -36,36 +38,66 @@ class Form:
 
     @classmethod
     def of(cls, account: ReportSection) -> Self | None:
-        settings = account.settings()
-        if not settings:
+        if not (settings := _settings(account)):
             return None
-        sites = [name for name in settings if name is not None]
-        packed = Packed({name: settings[name] for name in (None, *sites)})
-        rows = getattr(account.result, "profile_rows", None) or account.options.rows(account.plan)
+        result, words, packed = account.result, account.words, Packed(settings)
+        rows = getattr(result, "profile_rows", None) or account.options.rows(account.plan)
         every = list(enumerate(rows.covariates.items()))
         used, measure = packed.covariates, account.profile_measure
+        chance = chance_of(result, account.outcome)
+        event = (words.of_outcome and words.of_outcome.label) or "the event"
+        risk = capitalised(account.at_horizon or f"risk of {event}")
+        asked = chance and not getattr(result, "prognoses", None)
         return cls(
-            sites,
+            "Setting" if None in settings else "Comparison",
+            ["A new setting" if name is None else name for name in settings],
             [_field(account, place, *each) for place, each in every if place in used],
-            [name for place, (name, _) in every if place not in used],
+            _baseline(risk, next(iter(settings.values())), words.control) if asked else None,
+            [words.covariate(name) for place, (name, _) in every if place not in used],
             capitalised(measure.heading),
-            measure != account.measure,
+            measure.name != account.measure.name,
             packed.to_json()
             | {
+                "measure": profile_measure(result),
                 "ratio": measure.ratio,
                 "factor": measure.factor,
-                "risk": measure.name == "risk difference",
+                "bound": bound_of(result, account.options.rows(account.plan)),
+                "risk": risk if chance else None,
+                "arms": [words.treated, words.control],
+                "gain": words.gain,
             },
         )
 
 
+def _settings(account: ReportSection) -> dict[str | None, Setting]:
+    """A new setting first. A site that has no model is offered too, and told so."""
+    own, result = account.settings(), account.result
+    if None not in own:
+        return own
+    settings = {None: own[None]} | own
+    if len(own) > 1:
+        for name in (*result.trials, *result.sites_pooled):
+            note = f"{name} has no estimate of its own, so this is the one for a new setting."
+            settings.setdefault(name, own[None]._replace(note=note))
+    return {name: s._replace(prognosis=result.prognosis(name)) for name, s in settings.items()}
+
+
+def _baseline(risk: str, first: Setting, control: str) -> Field:
+    label = f"{risk} with {first.arms[1] if first.arms else control}, %"
+    hint = "Blank for the trials' average" if first.prognosis else "Optional: your own estimate"
+    rules = {"name": "The risk", "missing": [], "min": 0, "max": 100, "range": "0 to 100"}
+    return Field(-1, label, [], "", hint, rules | {"whose": "the"})
+
+
 def _field(account: ReportSection, place: int, name: str, covariate: Covariate) -> Field:
-    label = f"{name}, {covariate.unit}" if covariate.unit else name
+    words = account.words
+    label = ", ".join(filter(None, [words.covariate(name), covariate.unit]))
     if covariate.levels:
-        return Field(place, label, covariate.level_names, "", "", {})
+        levels = [words.level(name, level) for level in covariate.level_names]
+        return Field(place, label, levels, "", "", {})
     limits, starts, hint = covariate.range, [covariate.center], ""
     rules: dict[str, Any] = {
-        "name": name,
+        "name": words.covariate(name),
         "missing": [each for code in covariate.missing for each in readings(str(code)).values()],
     }
     if spread := spread_of(account.checks, name):

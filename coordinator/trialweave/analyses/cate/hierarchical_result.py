@@ -1,6 +1,7 @@
 """The hierarchical learner's findings, as portable models and a result."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
@@ -10,6 +11,7 @@ from trialweave.analyses.cate.result import CateTrial, Heterogeneity, Result
 from trialweave.analyses.cate.survey import Survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate, grouped
+from trialweave.analyses.risks import CHANCES, Prognosis
 from trialweave_numerics.hierarchical.assembly import Effects, portable
 from trialweave_numerics.hierarchical.moderation import untested_covariates
 from trialweave_numerics.hierarchical.outlying_trials import Effect
@@ -86,8 +88,25 @@ def hierarchical_result(
         # The spread among few trials has a long-tailed posterior, for which a t quantile allows.
         new_setting_df=len(counted) if len(counted) >= FEWEST_FOR_PREDICTION else 0,
         shared=model(effects.shared),
+        without_own_model=silent,
+        **(_prognoses(findings) if survey.rows.scale.measure in CHANCES else {}),
         heterogeneity=_heterogeneity(findings, survey),
     )
+
+
+def _prognoses(findings: Findings) -> dict[str, Any]:
+    crowd = findings.crowd
+
+    def of(gap: Function, chance: Floats) -> Prognosis:
+        terms, values = Function([()], np.zeros(1)).plus(findings.shared.prognosis).plus(gap)
+        mean = Combination(terms=tuple(terms), coefficients=tuple(values.tolist()))
+        return Prognosis(mean=mean, logistic=crowd.binary, treated_share=chance.mean())
+
+    trials = {name: findings.opening.trials[name] for name in findings.effects.sites}
+    return {
+        "prognoses": {name: of(each.gap.prognosis, each.chance) for name, each in trials.items()},
+        "average_prognosis": of(crowd.mean_gap(False), crowd.chance),
+    }
 
 
 def _untested(survey: Survey, opening: Opening) -> list[str]:

@@ -10,7 +10,7 @@ from trialweave_protocol.wire import Floats
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:
     """The effect, its variance, and the multiple of its standard error that gives 95% limits."""
-    if trial in result.models:
+    if trial and result.has_own_model(trial):
         return *result.models[trial].effect_and_variance(covariates), critical_value()
     effects, variances = np.stack(
         [model.effect_and_variance(covariates) for model in result.new_setting], axis=1

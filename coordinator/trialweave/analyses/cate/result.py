@@ -8,6 +8,7 @@ from pydantic import Field
 
 from trialweave.analyses.cate.findings import Diagnostics
 from trialweave.analyses.results import DifferenceResult, TrialResult
+from trialweave.analyses.risks import Prognosis
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats, Wire
 
@@ -41,11 +42,20 @@ class Result(DifferenceResult):
     new_setting: list[PortableModel] = Field(min_length=1)
     new_setting_df: int | None = None  # below 1, the trials are too few for a prediction interval
     shared: PortableModel | None = None  # the effect in the average trial
+    without_own_model: list[str] = []  # trials that have the new setting's in `models`
+    prognoses: dict[str, Prognosis] = {}  # by trial, where the effect is a difference in chances
+    average_prognosis: Prognosis | None = None
     heterogeneity: Heterogeneity | None = None
     diagnostics: Diagnostics | None = None
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def has_own_model(self, trial: str | None) -> bool:
+        return trial in self.models and trial not in self.without_own_model
+
+    def prognosis(self, trial: str | None) -> Prognosis | None:
+        return self.prognoses.get(trial or "", self.average_prognosis)
 
     def trial_averages(self) -> tuple[Floats, Floats]:
         """The average effects that trials gave alone, and their variances."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MAIN_SHARE = 0.2  # of the modelled variation
 _SURELY_USED = 0.9  # terms of the fit that a covariate is expected to be in
+_ONE_MODEL = ("complete-pooling", "minimax-regret")
 _MOST_TRENDS = 2
 _MOST_NAMED = 12  # covariates
 _HIERARCHY = (
@@ -217,5 +218,14 @@ class CateSection(cate_parts.CateFacts):
 
     def settings(self) -> dict[str | None, Setting]:
         result = self.result
-        own: dict[str | None, Setting] = {n: Setting([m]) for n, m in result.models.items()}
-        return own and own | {None: Setting(result.new_setting, result.new_setting_df, True)}
+        if not result.models:
+            return {}
+        # Some aggregations give every trial one model, with the errors of a new setting.
+        alike = len(result.models) > 1 and result.aggregation in _ONE_MODEL
+        note = "This aggregation gives every site the same estimate." * alike
+        own: dict[str | None, Setting] = {
+            name: Setting([model], predictive=alike, note=note)
+            for name, model in result.models.items()
+            if result.has_own_model(name)
+        }
+        return own | {None: Setting(result.new_setting, result.new_setting_df, True)}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from trialweave.analyses.meta.result import JointTest
 from trialweave.analyses.network.result import versus
 from trialweave.analyses.results import Estimate
+from trialweave.report.calculator import Setting, Surface
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.network import NetworkPlot
@@ -355,3 +356,14 @@ class NetworkSection(ReportSection):
         ]
         spread = ["Every comparison varies equally between trials."] * self.random
         return [*super().assumptions(), *lines, *spread]
+
+    def settings(self) -> dict[str | None, Setting]:
+        """In place of sites, each arm against the reference."""
+        result, named = self.result, self.words.arm
+        settings: dict[str | None, Setting] = {}
+        for arm in self.main:
+            if line := result.effects.get(versus(arm, result.reference)):
+                surface = Surface.of_line(line, line.terms, result.profile_rows)
+                pair = named(arm), named(result.reference)
+                settings[versus(*pair)] = Setting([surface], line.df, self.random, arms=pair)
+        return settings

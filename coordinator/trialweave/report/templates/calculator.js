@@ -38,11 +38,28 @@
     kernels: ([score], effects, points) => interpolate(score, points, effects),
   };
 
+  const designOf = (part, heights) => part.terms.map((term) => term.reduce((p, f) => p * heights[f], 1));
+  const valueOf = (part, heights) => LINKS.line(designOf(part, heights), part.coefficients);
+  const within = (x, low, high) => Math.min(Math.max(x, low), high);
+  const expit = (x) => 1 / (1 + Math.exp(-x));
+
+  // Each arm's chance, as analyses/risks.py has it.
+  function controlOf({ mean, logistic, treated_share }, heights, difference) {
+    const both = valueOf(mean, heights);
+    const chance = (logistic ? expit(both) : both) - treated_share * difference;
+    return within(chance, Math.max(-difference, 0), Math.min(1 - difference, 1));
+  }
+
+  function withTreatment(measure, control, effect) {
+    if (measure === "log-odds-ratio") return expit(Math.log(control / (1 - control)) + effect);
+    const treated = measure === "log-risk-ratio" ? control * Math.exp(effect) : control + effect;
+    return Math.abs(treated - within(treated, 0, 1)) < 1e-9 ? within(treated, 0, 1) : NaN;
+  }
+
   function evaluate(model, heights) {
     if (model.unknown.some((factor) => heights[factor] !== 0)) return [NaN, NaN];
-    const designOf = (part) => part.terms.map((term) => term.reduce((p, f) => p * heights[f], 1));
-    const odds = model.odds ? LINKS.line(designOf(model.odds), model.odds.coefficients) : 0;
-    const design = designOf(model).map((x) => x * (1 - Math.tanh(odds / 2) ** 2));
+    const odds = model.odds ? valueOf(model.odds, heights) : 0;
+    const design = designOf(model, heights).map((x) => x * (1 - Math.tanh(odds / 2) ** 2));
     const { link = "line", loadings, points } = model.link ?? {};
     const scores = loadings?.[0].map((_, score) => sum(design, (x, i) => x * loadings[i][score]));
     const effect = LINKS[link](scores ?? design, model.coefficients, points);
@@ -79,7 +96,7 @@
   // Fields are plain text, since a browser's number field drops the marks that it does not expect.
   function read(field) {
     if (field.options) return { value: field.value === "" ? NaN : Number(field.value) };
-    const { name, missing, range, min, max, usual } = JSON.parse(field.dataset.rules);
+    const { name, missing, range, min, max, usual, whose = "the plan's" } = JSON.parse(field.dataset.rules);
     const text = field.value.normalize("NFKC").trim().replace(/[−–]/g, "-");
     if (text === "") return { value: NaN };
     const value = Number(text.replace(",", "."));
@@ -95,7 +112,7 @@
       return { value: NaN, caution: `${text} is the plan's code for a missing ${name}.` };
     }
     if (value < min || value > max) {
-      return { problem: `${name} is ${text}, outside the plan's range (${range}).` };
+      return { problem: `${name} is ${text}, outside ${whose} range (${range}).` };
     }
     const far = usual && (value < usual[0] || value > usual[1]);
     return { value, caution: far && `Few in the trials, if any, had ${name} near ${text}: do not rely on this estimate.` };
@@ -107,13 +124,13 @@
     const data = JSON.parse(form.querySelector("script").textContent);
     const fields = [...form.querySelectorAll("[data-covariate]")];
     const output = form.querySelector("output");
+    const baseline = form.querySelector(".baseline input");
 
-    function calculate(readings) {
+    function calculate(readings, given, setting) {
       if (all(readings, "problem")) return { problem: all(readings, "problem") };
       const profile = [];
       fields.forEach((field, i) => (profile[field.dataset.covariate] = readings[i].value));
       const heights = data.factors.map((each) => FACTORS[each.kind](each, profile[each.covariate]));
-      const setting = data.settings[form.querySelector(".site").selectedIndex];
       const [cate, variance] = pooled(setting.models.map((m) => evaluate(data.models[m], heights)));
       if (!Number.isFinite(cate)) {
         const blank = profile.some(Number.isNaN);
@@ -121,26 +138,52 @@
       }
       const se = Math.sqrt(variance);
       const margin = (setting.multiple ?? NaN) * se;
-      const held = (x) => (data.risk ? Math.min(Math.max(x, -1), 1) : x);
+      const held = (x) => (data.bound ? within(x, -data.bound, data.bound) : x);
       const [lower, upper] = [held(cate - margin), held(cate + margin)];
-      return { cate: held(cate), se, lower, upper, interval: setting.interval };
+      const modelled = setting.prognosis && given.value !== undefined && Number.isNaN(given.value);
+      const control = modelled ? controlOf(setting.prognosis, heights, held(cate)) : given.value / 100;
+      const treated = withTreatment(data.measure, control, held(cate));
+      return { cate: held(cate), se, lower, upper, control, treated };
+    }
+
+    function verdict(lower, upper, arms) {
+      if (!Number.isFinite(lower)) return "";
+      if (lower <= 0 && upper >= 0) return `No clear difference between ${arms[0]} and ${arms[1]}.`;
+      if (data.gain) return `Favours ${arms[Number(data.gain * lower < 0)]}.`;
+      return `${lower > 0 ? "Higher" : "Lower"} with ${arms[0]} than with ${arms[1]}.`;
+    }
+
+    // Of a difference, the treated's is rounded so that the three numbers shown agree.
+    function risks(control, treated, arms, decimals) {
+      if (!Number.isFinite(control)) return "";
+      if (!Number.isFinite(treated)) return "This effect cannot hold at that risk.";
+      const rounded = (x) => Number((100 * x).toFixed(decimals));
+      const other = data.ratio ? rounded(treated) : within(rounded(control) + rounded(treated - control), 0, 100);
+      const [first, second] = [other, rounded(control)].map((x) => `${x.toFixed(decimals)}%`);
+      return `${data.risk}: ${first} with ${arms[0]}, and ${second} with ${arms[1]}.`;
     }
 
     function show() {
       const readings = fields.map(read);
       fields.forEach((field, i) => field.setAttribute("aria-invalid", Boolean(readings[i].problem)));
-      const { problem, cate, se, lower, upper, interval } = calculate(readings);
-      Object.assign(output.dataset, { cate, se, lower, upper });
-      const digits = 2 - Math.floor(Math.log10((upper - cate || se || Math.abs(cate) || 1) * data.factor));
+      const given = baseline ? read(baseline) : { value: NaN };
+      baseline?.setAttribute("aria-invalid", Boolean(given.problem));
+      const setting = data.settings[form.querySelector(".site").selectedIndex];
+      const arms = setting.arms ?? data.arms;
+      const { problem, cate, se, lower, upper, control, treated } = calculate(readings, given, setting);
+      Object.assign(output.dataset, { cate, se, lower, upper, control, treated });
+      const digits = (data.risk ? 1 : 2) - Math.floor(Math.log10((upper - cate || se || Math.abs(cate) || 1) * data.factor));
       const decimals = Math.min(Math.max(digits, data.ratio ? 2 : 0), 12);
       const text = (x) => (data.ratio ? Math.exp(x) : x * data.factor).toFixed(decimals);
       const limits = Number.isFinite(lower)
-        ? `95% ${interval} ${text(lower)} to ${text(upper)}`
+        ? `95% ${setting.interval} ${text(lower)} to ${text(upper)}`
         : Number.isNaN(se) ? "This estimator has no valid interval."
         : "The trials are too few for an interval.";
       output.querySelector("strong").textContent = problem ? "–" : text(cate);
       output.querySelector(".limits").textContent = problem ?? limits;
-      output.querySelector(".caution").textContent = all(readings, "caution");
+      output.querySelector(".verdict").textContent = verdict(lower, upper, arms);
+      output.querySelector(".risks").textContent = given.problem ?? risks(control, treated, arms, data.ratio ? 1 : decimals);
+      output.querySelector(".caution").textContent = all([...readings, { caution: setting.note }], "caution");
     }
 
     form.addEventListener("input", show);
