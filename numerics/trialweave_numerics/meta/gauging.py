@@ -23,13 +23,14 @@ class Gauged(NamedTuple):
 
 
 def gauge_sums(
-    outcomes: Outcomes, treated: Flags, levels: Floats, measured: Sequence[Floats], top: int
+    outcomes: Outcomes, in_arm: Flags, levels: Floats, measured: Sequence[Floats], top: int
 ) -> Floats:
     """One trial's figures. Its people come in a secret order, so neighbours are random pairs.
 
-    `top` is the place of an ordinal outcome's highest level.
+    `in_arm` is people × arms, and the ratio is of the first two. `top` is the place of an ordinal
+    outcome's highest level.
     """
-    events = np.bincount(treated[outcomes.event], minlength=2).astype(float)
+    treated, events = in_arm[:, 1], in_arm[outcomes.event].sum(axis=0, dtype=float)
     if outcomes.family == "cox":
         order = np.argsort(-outcomes.values, kind="stable")
         arm, event = treated[order], outcomes.event[order]
@@ -37,12 +38,12 @@ def gauge_sums(
         sums = np.array([(1 - share) @ (event & arm), share @ (event & ~arm)])
     elif outcomes.family == "proportional-odds":
         # Pairs of a treated person and a control that each wins. With two levels it is the same.
-        place, arms = outcomes.values.astype(np.intp), (~treated, treated)
-        table = np.array([np.bincount(place[arm], minlength=top + 1) for arm in arms])
-        sums = (table[::-1] * (table.cumsum(axis=1) - table)).sum(axis=1) / len(place)
+        place = outcomes.values.astype(np.intp)
+        table = np.array([np.bincount(place[arm], minlength=top + 1) for arm in in_arm.T])
+        sums = (table[1::-1] * (table.cumsum(axis=1) - table)[:2]).sum(axis=1) / len(place)
         events = table @ np.arange(top + 1) / top
     else:
-        sums = ratio_sums(events, np.bincount(treated, minlength=2), outcomes.family == "logistic")
+        sums = ratio_sums(events[:2], in_arm[:, :2].sum(axis=0), outcomes.family == "logistic")
     figures = [sums, events, np.nansum(levels, axis=0)]
     for column in measured:
         values = column[~np.isnan(column)]

@@ -36,7 +36,8 @@ def gauge(request: Gauge, cohort: Cohort) -> Total:
     having = ~np.isnan(cohort.covariates[:, : len(request.gapped)])
     counted = np.column_stack([design.terms[:, ~numbers], having])
     top = len(rows.outcome.levels) - 1 if rows.outcome else 0
-    return Total(gauge_sums(design.outcomes, cohort.treated, counted, measured, top))
+    in_arm = cohort.arm[:, None] == np.arange(rows.arms)
+    return Total(gauge_sums(design.outcomes, in_arm, counted, measured, top))
 
 
 def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:

@@ -112,7 +112,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
         outcome += _tamed(cohort, residual) - residual
         outcome += (left := adjustment.left(outcome)).clip(-FURTHEST * sd, FURTHEST * sd) - left
     sums = adjustment.scores(columns, outcome)
-    freedom = max(len(cohort) - np.square(adjustment.whitened).sum(), 1)
+    freedom = max(len(cohort) - adjustment.spent, 1)
     tested = slice(request.tested)
     return Total(
         np.concatenate(
