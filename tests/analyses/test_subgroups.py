@@ -113,7 +113,7 @@ def test_an_interaction_is_found_and_told_and_a_missing_moderator_costs_only_its
     assert result.levels["sex[F]"].n + result.levels["sex[M]"].n == pytest.approx(1000, abs=10)
     assert result.lacking == {"age": pytest.approx(500, abs=10)}
     told = " ".join(results.summary().split())
-    assert 'differs by sex (p < 0.001): people in the group "M" do better with treatment' in told
+    assert "by sex (p < 0.001). Where sex is M, people did better with treatment" in told
     assert any("subgroup" in name for name in results.figures())
 
 

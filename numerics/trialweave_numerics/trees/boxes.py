@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialweave_protocol.bases import Factor, Term
+from trialweave_protocol.bases import Factor, Levels, Ramp, Term
 from trialweave_protocol.wire import Flags, Floats
 
 Cut = tuple[Factor, Factor]  # its two sides, each 0 or 1 throughout
@@ -44,3 +44,23 @@ def grow_boxes(
         (term, inside), (below, above), side = leaves[leaf], cuts[cut], sides[cut] > 0
         leaves[leaf : leaf + 1] = ((*term, below), inside & ~side), ((*term, above), inside & side)
     return leaves
+
+
+def binding(box: Sequence[Factor]) -> list[Factor]:
+    """A box's factors, without those that a later one makes idle, as "AGE > 70" does "AGE > 60"."""
+    return [
+        factor
+        for place, factor in enumerate(box)
+        if not any(_implies(later, factor) for later in box[place + 1 :])
+    ]
+
+
+def _implies(later: Factor, earlier: Factor) -> bool:
+    if later.covariate != earlier.covariate:
+        return False
+    if isinstance(later, Ramp) and isinstance(earlier, Ramp):
+        tighter = later.low <= earlier.low if later.falling else later.low >= earlier.low
+        return later.falling == earlier.falling and tighter and later.missing <= earlier.missing
+    if isinstance(later, Levels) and isinstance(earlier, Levels):
+        return set(later.levels) <= set(earlier.levels) and later.blank <= earlier.blank
+    return False

@@ -1,10 +1,9 @@
 """The subgroup forest plot, and what it does and does not show."""
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from trialweave.analyses.subgroups import Level, Result
 from trialweave.report.figures.axes import Axis
 from trialweave.report.figures.intervals import axis_title, estimate_column, in_view, mark_of
 from trialweave.report.figures.rows import Column, Row, RowPlot
@@ -22,15 +21,18 @@ from trialweave.report.parts import Part
 from trialweave.report.report_section import LEVEL, Interaction, ReportSection, evidence
 from trialweave.report.tables import Table
 
+if TYPE_CHECKING:
+    from trialweave.analyses.subgroups import Level, Result
+
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 4, 12  # sides, in pixels. The area follows the precision
 _MOST_DESCRIBED = 3
 
 
 class SubgroupsSection(ReportSection):
-    result: Result
+    result: "Result"
 
     @cached_property
-    def by_moderator(self) -> dict[str, dict[str, Level]]:
+    def by_moderator(self) -> dict[str, dict[str, "Level"]]:
         found: dict[str, dict[str, Level]] = {}
         for key, level in self.result.levels.items():
             found.setdefault(level.moderator, {})[key] = level
@@ -45,7 +47,24 @@ class SubgroupsSection(ReportSection):
             return capitalised(self.words.group(level.moderator, level.level))
         return super().label(key)
 
+    def who_gains(self) -> list[str]:
+        return self._interactions() if self._differs else []
+
     def variation(self) -> list[str]:
+        return [] if self._differs else self._interactions()
+
+    @property
+    def _chance(self) -> float:
+        """Of so small a p-value among so many tests, by Šidák's rule."""
+        tests = self.result.tests.values()
+        return 1 - (1 - min((each.p for each in tests), default=1)) ** len(tests) if tests else 1
+
+    @property
+    def _differs(self) -> bool:
+        """Clearly enough to lead the findings."""
+        return self._chance < LEVEL
+
+    def _interactions(self) -> list[str]:
         tests, named = self.result.tests, self.words.covariate
         if not tests:
             return []
@@ -60,11 +79,11 @@ class SubgroupsSection(ReportSection):
                 f"There is no clear sign that the effect differs by {which} (test of interaction: "
                 f"{least}), so the overall effect is the best guide for each subgroup."
             ]
-        sentences = [self._difference(name) for name in found[:_MOST_DESCRIBED]]
+        sentences = [s for name in found[:_MOST_DESCRIBED] for s in self._difference(name)]
         if rest := found[_MOST_DESCRIBED:]:
             sentences.append(f"It also seems to differ by {listed([*map(named, rest)])}.")
         if len(tests) > 1:
-            chance = 1 - (1 - tests[ranked[0]].p) ** len(tests)
+            chance = self._chance
             sentences.append(
                 f"Allowing for the {len(tests)} variables that were tested, chance "
                 f"{'could' if chance >= LEVEL else 'is unlikely to'} explain "
@@ -72,23 +91,18 @@ class SubgroupsSection(ReportSection):
             )
         return sentences
 
-    def _difference(self, name: str) -> str:
-        p, estimates = self.result.tests[name].p, self.result.estimates
-        sentence = (
-            f"There is {evidence(p)} that the effect differs by {self.words.covariate(name)} "
-            f"({p_clause(p)})"
+    def _difference(self, name: str) -> Iterator[str]:
+        """And the effect at the two levels that differ most, the better off first."""
+        p, estimates, words = self.result.tests[name].p, self.result.estimates, self.words
+        yield (
+            f"There is {evidence(p)} that the effect differs by {words.covariate(name)} "
+            f"({p_clause(p)})."
         )
-        keys = [key for key in self.by_moderator[name] if key in estimates]
-        keys.sort(key=lambda key: -(self.words.gain or 1) * estimates[key].estimate)
-        if len(keys) < 2:
-            return f"{sentence}."
-        first, last = (
-            f'people in the group "{self.words.level(name, self.result.levels[key].level)}" '
-            f"{self.words.verdict(estimates[key])}, {self.measure.name} "
-            f"{self.measure.phrase(estimates[key])}"
-            for key in (keys[0], keys[-1])
-        )
-        return f"{sentence}: {first}; {last}."
+        levels = {key: each for key, each in self.by_moderator[name].items() if key in estimates}
+        keys = sorted(levels, key=lambda key: -(words.gain or 1) * estimates[key].estimate)
+        for key in keys[:1] + keys[1:][-1:]:
+            group = f"Where {words.covariate(name)} is {words.level(name, levels[key].level)}"
+            yield self.briefly(estimates[key], group)
 
     def key_figure(self) -> Part:
         caption = (
@@ -130,8 +144,6 @@ class SubgroupsSection(ReportSection):
         columns += [estimate_column(measure, None), Column("p for interaction")]
         headings = ["Subgroup", *(column.heading for column in columns)]
         shown = list(result.estimates.values())
-        typical = sorted(each.se for each in shown)[len(shown) // 2]
-        ends = [each for each in shown if each.se <= math.e * typical]
         lacking = [
             f"{words.covariate(name)} {self._count(n)}" for name, n in result.lacking.items()
         ]
@@ -139,7 +151,7 @@ class SubgroupsSection(ReportSection):
             "Subgroup",
             columns,
             rows,
-            Axis.covering(in_view(shown, ends), measure),
+            Axis.covering(in_view(shown, shown), measure),
             axis_title(measure, None),
             guides=[overall.estimate],
             sides=measure.sides,
@@ -150,7 +162,7 @@ class SubgroupsSection(ReportSection):
     def _count(self, count: int) -> Shown:
         return about(number(count)) if self.result.blurred else number(count)
 
-    def _arms(self, level: Level) -> Iterator[Shown]:
+    def _arms(self, level: "Level") -> Iterator[Shown]:
         sizes = level.treated, level.n - level.treated
         for events, people in zip((level.events_treated, level.events_control), sizes, strict=True):
             if events is None:
