@@ -144,8 +144,8 @@ def test_two_trials_give_no_prediction_interval(show):
     page.locator(".site").select_option("s01")
     page.locator(".calculator").get_by_label("age").fill("72.5")
     [(_, expected)] = results.predict(pd.DataFrame({"age": [72.5], "site": "s01"})).iterrows()
-    words = output.inner_text().split()
-    numbers = [float(words[place]) for place in (2, -3, -1)]
+    words = " ".join(output.locator("strong, .limits").all_inner_texts()).split()
+    numbers = [float(words[place]) for place in (0, -3, -1)]
     assert numbers == pytest.approx([expected.cate, expected.lower, expected.upper], abs=0.006)
     page.locator(".calculator").get_by_label("age").fill("")
     assert "Fill in every value" in output.inner_text()

@@ -9,7 +9,7 @@ import pytest
 
 import simulated
 import trialweave
-from report.examples import LABELS, page_of, parts_of
+from report.examples import LABELS, meta_analysis, page_of, parts_of, results_of
 from trialweave.report.contents import Contents
 from trialweave.report.figures.curves import Curve
 from trialweave.report.methods import account_of
@@ -141,3 +141,12 @@ def test_a_network_of_published_trials_says_which_arms_are_better():
         "Compared with placebo, people did better with good, and worse with bad. There is no clear "
         "difference with idle."
     )
+
+
+@pytest.mark.parametrize(("better", "arm"), [("lower", "control"), ("higher", "treatment")])
+def test_better_is_of_the_event_and_a_good_event_is_pointed_out(better, arm):
+    outcome = {"column": "t", "type": "survival", "status": "y", "event": 1, "no_event": 0}
+    options = {"outcome": outcome | {"better": better}}
+    told = results_of(meta_analysis(measure="log-hazard-ratio"), options=options).summary()
+    assert f"people did better with {arm}" in told
+    assert ("a good one" in " ".join(told.split())) == (better == "higher")

@@ -113,7 +113,7 @@ class Federation(Record):
                 )
             if each.refusal:
                 raise Failure(
-                    f"A masked sum lacks the share of {each.trial}: {each.refusal.meaning}."
+                    f"A total over the trials lacks {each.trial}'s part: {each.refusal.meaning}."
                 )
         self.add(statements)
         return Summed(self.total(permit, request.step), total_noise(request, permit, self.roster))

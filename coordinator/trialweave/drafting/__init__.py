@@ -15,6 +15,13 @@ from trialweave_tables.layout import names_an_id
 
 _MOST_MODERATORS = 2
 
+_WORDS = (
+    "# So that the findings can say who gains, name the outcome and say which way is better.",
+    "# Where it is an event, name the event; lower then means rarer and later.",
+    '# label = "..."',
+    '# better = "lower"',
+)
+
 
 def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None = None) -> str:
     """`arm` and `result` name the columns of the treatment and the outcome, in place of guesses."""
@@ -53,6 +60,7 @@ def draft_plan(paths: Sequence[Path], arm: str | None = None, result: str | None
         _opening(samples, columns),
         _treatment(treatment),
         _repeated(outcome, visits) if visits else _outcome(outcome, exposure),
+        _WORDS,
         _covariates(doubts, covariates),
         _left_out(unusable),
         *_analyses(outcome, covariates, samples, trials, targets),

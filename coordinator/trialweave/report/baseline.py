@@ -17,6 +17,7 @@ from trialweave.report.formats import (
 )
 from trialweave.report.parts import LONG, Part
 from trialweave.report.tables import Aside, Table
+from trialweave.report.words import Words
 
 _MOST_BY_TRIAL = 6  # columns; tables/tidy-baseline.csv has them all
 _ABSENT = "–"
@@ -112,7 +113,11 @@ def spread_of(checks: Checks, name: str) -> Summary | None:
 
 
 def baseline_parts(
-    checks: Checks, analysis: str, covariates: Sequence[str], order: Sequence[str] = ()
+    checks: Checks,
+    analysis: str,
+    words: Words,
+    covariates: Sequence[str],
+    order: Sequence[str] = (),
 ) -> Iterator[Part]:
     """`order` has a network's arms."""
     everyone = randomised(checks)
@@ -120,9 +125,10 @@ def baseline_parts(
         return
     arms = [arm for arm in order if any(group.arm == arm for group in everyone.groups)]
     if not arms:
-        columns = {arm.title(): randomised(checks, arm) for arm in ("treated", "control")}
+        pair = zip(words.arms, ("treated", "control"), strict=True)
+        columns = {heading: randomised(checks, arm) for heading, arm in pair}
     else:
-        columns = {arm: randomised(checks, arm) for arm in arms}
+        columns = {words.arm(arm): randomised(checks, arm) for arm in arms}
     columns["All arms" if "All" in columns else "All"] = everyone
     for arm in "treated", "control":
         if groups := [g for g in checks.baseline if (g.role, g.arm) == ("observational", arm)]:
@@ -130,16 +136,16 @@ def baseline_parts(
     rows = [["People", *(column.size for column in columns.values())]]
     keys = everyone.keys()
     for index, (name, level) in enumerate(keys):
-        rows.append([_label(name, level), *(each.cell(name, level) for each in columns.values())])
+        rows.append([_label(words, name, level), *(c.cell(name, level) for c in columns.values())])
         last = index + 1 == len(keys) or keys[index + 1][0] != name
         lacking = [each.missing(name, level) for each in columns.values()]
         if last and set(lacking) - {"0%", _ABSENT}:
-            rows.append([Aside(f"{name} missing"), *lacking])
+            rows.append([Aside(f"{words.covariate(name)} missing"), *lacking])
     caption = " ".join(
         [f"The people of the analysis {analysis}.", *_omissions(checks, covariates), BLURRED]
     )
     yield Part("Baseline characteristics", Table(["Variable", *columns], rows), caption)
-    yield from _by_trial(checks, keys, analysis)
+    yield from _by_trial(checks, keys, analysis, words)
 
 
 def _omissions(checks: Checks, covariates: Sequence[str]) -> Iterator[str]:
@@ -167,7 +173,9 @@ def _omissions(checks: Checks, covariates: Sequence[str]) -> Iterator[str]:
         yield f"For {listed(names)}, it lacks the figures of one or both arms of {listed(trials)}."
 
 
-def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str) -> Iterator[Part]:
+def _by_trial(
+    checks: Checks, keys: list[tuple[str, str | None]], analysis: str, words: Words
+) -> Iterator[Part]:
     trials = dict.fromkeys(group.trial for group in randomised(checks).groups)
     if len(trials) < 2 or not keys:
         return
@@ -178,12 +186,12 @@ def _by_trial(checks: Checks, keys: list[tuple[str, str | None]], analysis: str)
     for trial in trials:
         column = randomised(checks, trial=trial)
         rows.append([trial, column.size, *(column.cell(*key) for key in shown)])
-    table = Table(["Trial", "People", *(_label(*key) for key in shown)], rows)
+    table = Table(["Trial", "People", *(_label(words, *key) for key in shown)], rows)
     rest = " The other variables are in tables/tidy-baseline.csv." * (len(telling) > len(shown))
     small = f" {SMALL_TRIALS} are those too small to be described alone." * (SMALL_TRIALS in trials)
     caption = f"The arms together, in the analysis {analysis}.{small}{rest} {BLURRED}"
     yield Part("Baseline characteristics by trial", table, caption, len(rows) > LONG)
 
 
-def _label(name: str, level: str | None) -> str:
-    return f"{name}, mean (SD)" if level is None else f"{name}: {level}"
+def _label(words: Words, name: str, level: str | None) -> str:
+    return f"{words.covariate(name)}, mean (SD)" if level is None else words.group(name, level)

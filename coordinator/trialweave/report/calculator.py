@@ -48,7 +48,7 @@ class Surface(NamedTuple):
     @classmethod
     def of_line(cls, line: EffectLine, terms: Sequence[str], rows: CohortDefinition) -> "Surface":
         """A regression's, which has slopes for these of the moderators' terms."""
-        columns = columns_of(rows)
+        columns = _columns_of(rows)
         slopes = [
             [columns[term].model_copy(update={"origin": origin})]
             for term, origin in zip(terms, line.origin.tolist(), strict=True)
@@ -70,7 +70,7 @@ class Setting(NamedTuple):
     prognosis: Prognosis | None = None
 
 
-def columns_of(rows: CohortDefinition) -> dict[str, Column]:
+def _columns_of(rows: CohortDefinition) -> dict[str, Column]:
     """By term."""
     columns = {}
     for place, (name, each) in enumerate(rows.covariates.items()):

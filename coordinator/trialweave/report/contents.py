@@ -69,7 +69,9 @@ class Contents:
             if fullest[_population(account)] is account and account.checks.baseline:
                 covariates = list(account.options.rows(account.plan).covariates)
                 arms = list(extra(account.result, "arms") or ())
-                yield from baseline_parts(account.checks, account.name, covariates, arms)
+                yield from baseline_parts(
+                    account.checks, account.name, account.words, covariates, arms
+                )
             if fullest[_population(account)] is account:
                 yield from missing_table(account.checks, account.words, account.name)
         yield from integrity(self.results.checks)

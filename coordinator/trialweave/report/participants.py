@@ -12,7 +12,7 @@ from trialweave.report.report_section import ReportSection
 from trialweave.report.tables import Table
 
 _MOST_NAMES = 6
-_ARMS = {"Treated": 1, "Control": 0}
+_ARMS = 1, 0  # the treated first
 _LOSSES = (
     "The lost were randomised, but lack the outcome or a needed covariate. Where their number is "
     "blurred, a trial's is given as the range in which it probably lies."
@@ -37,7 +37,7 @@ def flows(accounts: Iterable[ReportSection]) -> Iterator[Part]:
             alike.setdefault(repr((people, sources)), []).append(each)
     for index, (first, *others) in enumerate(alike.values()):
         whose = f": {listed([each.name for each in (first, *others)])}" * (len(alike) > 1)
-        chart, caption = _flow(first.result, first.checks.flow), _caption(first.checks.flow)
+        chart, caption = _flow(first), _caption(first.checks.flow)
         yield Part(f"Participant flow{whose}", chart, caption, closed=index > 0)
 
 
@@ -51,7 +51,8 @@ def _caption(flow: Flow | None) -> str:
     )
 
 
-def _flow(result: AnalysisResult, flow: Flow | None) -> FlowChart:
+def _flow(account: ReportSection) -> FlowChart:
+    result, flow = account.result, account.checks.flow
     reasons: dict[str, list[str]] = {}
     for name, reason in result.sites_left_out.items():
         reasons.setdefault(reason, []).append(name)
@@ -72,7 +73,8 @@ def _flow(result: AnalysisResult, flow: Flow | None) -> FlowChart:
         blurred = flow.noise and (flow.subgroup or _lack_covariates(flow))
         randomised_ = f"{'≈' * bool(flow.noise)}{sum(flow.randomised):,} randomised at the sites"
         middle = Box(randomised_, [f"{'≈' * bool(blurred)}{analysed} {sources[0]}", *sources[1:]])
-        arms = [Box(name, list(_arm(flow, arm))) for name, arm in _ARMS.items()]
+        pair = zip(account.words.arms, _ARMS, strict=True)
+        arms = [Box(name, list(_arm(flow, arm))) for name, arm in pair]
         if extra(result, "arms"):
             arms = []  # a network's have a table of their own
     asked = Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked")
@@ -160,10 +162,10 @@ def by_trial(account: ReportSection) -> Iterator[Part]:
         total = _total([total, together])
     rows.append(row("Total", total, None))
     if flow:
-        lost = [number(flow.randomised[arm] - flow.analysed[arm]) for arm in _ARMS.values()]
+        lost = [number(flow.randomised[arm] - flow.analysed[arm]) for arm in _ARMS]
         rows[-1][4:6] = [about(each) if flow.noise else each for each in lost]
     figure = "Events" if outcome and outcome[1] else "Mean (SD)"
-    headings = ["Trial", "Analysed", "Treated", "Control"]
+    headings = ["Trial", "Analysed", *account.words.arms]
     headings += [f"{what}, {arm}" for what in ("Lost", figure) for arm in ("treated", "control")]
     caption = _LOSSES * any(trial.lost_treated for trial in trials.values())
     caption += " Levels are numbered from 0." * bool(outcome and extra(account.outcome, "levels"))

@@ -24,6 +24,10 @@ from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Covariate, Outcome, Treatment
 
 LEVEL = 0.05
+_SOONER_IS_BETTER = (
+    "This takes the event to be a good one, such as recovery, as the plan says. If it is not, "
+    'write better = "lower".'
+)
 
 
 def evidence(p: float) -> str:
@@ -223,7 +227,11 @@ class ReportSection:
 
     def all_findings(self) -> list[str]:
         """And then how far they rest on the missing outcomes."""
-        return [*self.findings(), *tipping_sentence(self.result, self.words)]
+        sentences = [*self.findings(), *tipping_sentence(self.result, self.words)]
+        # Whoever meant "the longer the better" would otherwise get every verdict the wrong way.
+        if (outcome := self.words.of_outcome) and outcome.status and outcome.better == "higher":
+            sentences.insert(1, _SOONER_IS_BETTER)
+        return sentences
 
     def key_figure(self) -> Part | None:
         """Shown with the findings, in place of any of the method's parts with its title."""

@@ -98,14 +98,24 @@ def dictionary(plan: Plan) -> Iterator[Part]:
             visits = {visit: (column,) for visit, column in outcome.visits.items()}
             coding = f"{_number(outcome)}{_clipping(outcome)}; by visit, {_codes(visits)}"
         cells = [coding or _number(outcome) + _clipping(outcome), outcome.unit or ""]
-        row = [outcome.column, f"{outcome.type} outcome", *cells, selection(outcome.missing)]
+        row = [
+            _named(outcome.column, outcome),
+            f"{outcome.type} outcome",
+            *cells,
+            selection(outcome.missing),
+        ]
         rows += [row] * (row not in rows)
     for name, each in plan.covariates.items():
-        rows.append([name, "covariate", _coding(each), each.unit or "", selection(each.missing)])
+        cells = [_coding(each), each.unit or "", selection(each.missing)]
+        rows.append([_named(name, each), "covariate", *cells])
     rows += [[name, "cohort", selection(values), "", ""] for name, values in plan.cohort.items()]
     if rows:
         table = Table.of(["Variable", "Role", "Coding", "Unit", "Missing codes"], rows)
         yield Part("Data dictionary", table, closed=len(rows) > 2 * LONG)
+
+
+def _named(column: str, variable: Outcome | Covariate) -> str:
+    return f"{column} ({variable.label})" if variable.label else column
 
 
 def _codes(meanings: Mapping[str, Selection | None]) -> str:
@@ -119,7 +129,8 @@ def _number(variable: Outcome | Covariate) -> str:
 
 def _coding(covariate: Covariate) -> str:
     if covariate.levels:
-        first, *others = covariate.level_names
+        labels = covariate.labels or {}
+        first, *others = (f"{n} = {labels[n]}" if n in labels else n for n in covariate.level_names)
         return ", ".join([f"{first} (reference)", *others])
     parts = [_number(covariate)]
     if covariate.center is not None:

@@ -16,6 +16,7 @@ from trialweave.analyses.results import (
     TrialResult,
     critical_value,
 )
+from trialweave.analyses.risks import Prognosis
 from trialweave.analyses.survival.result import SurvivalCurves
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.errors import InputError
@@ -172,6 +173,22 @@ class Result(AnalysisResult):
     def profile_rows(self) -> CohortDefinition:
         """What a profile must give."""
         return self.effect_models.rows if self.effect_models else CohortDefinition()
+
+    def prognosis(self, trial: str | None) -> Prognosis | None:
+        """Trials give their average risk, which is not that of a profile with a moderator."""
+        models = self.effect_models
+        if not models or models.measure != "risk-difference" or models.rows.covariates:
+            return None
+        chosen = [self.trials[trial]] if trial in models.trials and trial in self.trials else []
+        counts = [
+            (each.n, each.treated, each.events_treated + each.events_control)
+            for each in chosen or self.trials.values()
+            if each.treated and each.events_treated is not None and each.events_control is not None
+        ]
+        if not counts:
+            return None
+        people, treated, events = np.sum(counts, axis=0).tolist()
+        return Prognosis.constant(events / people, treated / people)
 
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:

@@ -107,7 +107,7 @@ class Sources:
             )
         if evidence.method.one_stage and rows.family != "linear" and moved > _UNSETTLED:
             self.warnings.append(
-                f"The model had not settled: the last round moved a coefficient by {moved:.1f} "
+                f"The model had not settled: its last step moved a coefficient by {moved:.1f} "
                 "standard errors. A level may have no events; try broader levels or fewer terms"
             )
         return solved

@@ -9,7 +9,7 @@ import numpy as np
 
 from trialweave.analyses.results import Estimate, critical_value
 from trialweave.report.baseline import spread_of
-from trialweave.report.calculator import Setting, Surface, columns_of
+from trialweave.report.calculator import Setting, Surface
 from trialweave.report.figures.curves import Curve, curve_parts
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
@@ -30,7 +30,6 @@ from trialweave.report.parts import Part, extra
 from trialweave.report.report_section import LEVEL, Interaction, evidence
 from trialweave.report.tables import Table
 from trialweave.report.trends import Trend, key_part
-from trialweave_numerics.likelihoods import square_root
 
 if TYPE_CHECKING:
     from trialweave.analyses.meta.result import EffectLine
@@ -347,17 +346,9 @@ class RegressionSection(regression_words.RegressionFacts):
         models = self.result.effect_models
         if models is None:
             return {}
-        columns = columns_of(models.rows)
-        unknown = [column for term, column in columns.items() if term not in models.terms]
 
         def setting(line: "EffectLine", predictive: bool = False) -> Setting:
-            slopes = [
-                [columns[term].model_copy(update={"origin": origin})]
-                for term, origin in zip(models.terms, line.origin.tolist(), strict=True)
-            ]
-            root = square_root(line.covariance).T
-            surface = Surface([[], *slopes], line.coefficients, root, unknown=unknown)
-            return Setting([surface], line.df, predictive)
+            return Setting([Surface.of_line(line, models.terms, models.rows)], line.df, predictive)
 
         lines = models.trials | {
             site: models.trials[pool]
