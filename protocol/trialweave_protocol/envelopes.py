@@ -42,6 +42,11 @@ def require_size(envelope: bytes) -> None:
         )
 
 
+def most_evidence() -> int:
+    """In one message, which leaves room for its calls and the standings."""
+    return MOST_BYTES * 7 // 8
+
+
 def first_part(items: Iterable[Message]) -> list[Message]:
     """The calls or statements that go in one message. The rest are not drawn from `items`.
 

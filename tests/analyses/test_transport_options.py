@@ -387,3 +387,16 @@ def test_a_level_that_few_people_have_shows_in_no_words_and_no_exact_figure():
         assert not any("hiv" in line for line in result["warnings"])
         errors.append(abs(100 * result["baseline"]["hiv[yes]"]["trials"] - count))
     assert max(errors) > 0.5
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_sparing_a_wide_designs_cross_products_changes_next_to_nothing(monkeypatch, binary):
+    sites = trials([700] * 3, binary=binary, slope=0.3) | {"clinic": people(mean_age=68)}
+    whole = moved(sites, binary=binary, policy="open")
+    monkeypatch.setattr("trialweave_numerics.transport.setting._MANY_PAIRS", 0)
+    spared = moved(sites, binary=binary)
+    # Three times the gap that noise leaves with all the products.
+    for key, gap in {"doubly_robust": 0.5, "weighting": 0.5, "imputation": 1}.items():
+        own, wanted = effect(spared, key), effect(whole, key)
+        assert own["estimate"] == pytest.approx(wanted["estimate"], abs=gap * wanted["se"])
+        assert own["se"] == pytest.approx(wanted["se"], rel=0.1)

@@ -94,3 +94,12 @@ def test_a_call_that_no_message_can_hold_is_refused_with_the_cure(monkeypatch):
     monkeypatch.setattr(envelopes, "MOST_BYTES", 100)
     with pytest.raises(trialweave.InputError, match="fewer covariates"):
         trialweave.run(plan(a={"method": "two-stage"}), local=trials([90, 100]))
+
+
+def test_too_much_to_check_fails_that_analysis_alone(monkeypatch):
+    monkeypatch.setattr("trialweave.rounds.runner.most_evidence", lambda: 3000)
+    wide = {"method": "two-stage", "moderators": ["age", "sex"]}
+    analyses = plan(wide=wide, narrow={"method": "two-stage", "sites": "s00"})
+    results = trialweave.run(analyses, local=trials([200] * 4))
+    assert list(results.succeeded) == ["narrow"]
+    assert "fewer covariates or sites" in results.analyses["wide"].error

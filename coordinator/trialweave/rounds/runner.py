@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count
@@ -20,7 +20,7 @@ from trialweave.rounds.courier import Carrier, hindrance
 from trialweave.rounds.journal import Journal, Question, Turn
 from trialweave.rounds.records import Outcome, recalled, record_of
 from trialweave.rounds.releases import releases
-from trialweave_protocol.envelopes import fingerprint, first_part
+from trialweave_protocol.envelopes import fingerprint, first_part, most_evidence
 from trialweave_protocol.errors import Refusal
 from trialweave_protocol.messages import Call, Query, Statement, listed
 from trialweave_protocol.roster import Roster
@@ -168,6 +168,7 @@ class Runner:
             reply: Any = list(map(self._answer, part.questions)) if part.turns else None
             try:
                 asks = part.steps.send(reply)
+                asked = self._questions(part, asks)
             except StopIteration as stop:
                 part.questions, part.outcome = [], stop.value
             except (Failure, *_UNUSABLE) as error:
@@ -175,7 +176,7 @@ class Runner:
             else:
                 part.turns += 1
                 opening = all(each.permit.opens for each in asks)
-                turn, asked = Turn(part.name, part.kind, part.turns), self._questions(part, asks)
+                turn = Turn(part.name, part.kind, part.turns)
                 part.questions = self._journal.settle(turn, 0 if opening else step, asked)
                 if not opening:
                     return
@@ -213,6 +214,11 @@ class Runner:
                 witnesses = roster.witnesses(permit)
                 checked = permit.follows and (witnesses or not permit.masked)
                 evidence = listed(part.federation.evidence(permit)) if checked else ""
+                if len(evidence) > most_evidence():
+                    raise Failure(
+                        "The answers by which sites check the next request are too large to send "
+                        "them. Give this analysis fewer covariates or sites."
+                    )
                 key = evidence and fingerprint(evidence.encode())[:16]
                 self._evidence[key] = evidence
                 # A site writes an opening request by itself, and both must have the same text.
@@ -242,8 +248,17 @@ class Runner:
             calls = defaultdict(list)
             for site, call in lacking:
                 calls[site].append(call)
-            parts = {site: first_part(each) for site, each in calls.items()}
+            parts = {site: first_part(self._with_room(each)) for site, each in calls.items()}
             self._exchange(step, parts, {question.site for question in questions})
+
+    def _with_room(self, calls: Sequence[Call]) -> Iterator[Call]:
+        """Those whose evidence fits in one message."""
+        sizes: dict[str, int] = {}
+        for call in calls:
+            size = {call.evidence: len(self._evidence.get(call.evidence, ""))}
+            if sum((sizes | size).values()) <= most_evidence():
+                sizes |= size
+                yield call
 
     def _answer(self, question: Question) -> Statement:
         statement = self._journal.answer(question)

@@ -36,7 +36,10 @@ class Fitted:
 
 
 def fit_request(setting: Setting, step: int) -> FitArms:
-    fields = {"models": after(setting, step).models, "part": setting.outcome[1]}
+    models, products = after(setting, step).models, "by-arm"
+    if setting.is_wide(models.columns):
+        products = "none" if step else "together"
+    fields = {"models": models, "part": setting.outcome[1], "products": products}
     request = setting.permit(FitArms).request(step, **setting.shared, **fields)
     assert isinstance(request, FitArms)
     return request
@@ -83,14 +86,11 @@ def _columns(setting: Setting) -> tuple[int, ...]:
 
 def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     request, models = fit_request(setting, step), before.models
-    totals, noises = (a.reshape(2, -1) for a in setting.total(request, setting.permit(FitArms)))
-    width, features = len(models.columns), setting.features
-    reach, blocks = features.reach[list(models.columns)], []
-    crowded = crowding(len(features.pairs(models.columns)[0]), width)
-    for total, noise in zip(totals, noises, strict=True):
-        own = features.products(total[width : 2 * width], total[2 * width : -1], models.columns)
-        blocks.append(floored(own, reach, noise[width] * crowded))
-    information, score = block_diag(*blocks), totals[:, :width].ravel()
+    width = len(models.columns)
+    totals, noises = (_by_arm(request, a) for a in setting.total(request, setting.permit(FitArms)))
+    reach = setting.features.reach[list(models.columns)]
+    information = block_diag(*_information(setting, request, totals, noises))
+    score = totals[:, :width].ravel()
     noise, part, n = noises[:, :width].ravel(), request.part, setting.people[0]
 
     unit, mass = 1.0 if models.logistic else part, information[0, 0] + information[width, width]
@@ -122,14 +122,56 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     coefficients = (start + found).reshape(2, width).T
     events = setting.comparison.rows.scale.binary
     tolerance = _SETTLED if exact else _NEARLY_SETTLED
+    one_step_solves = request.products == "by-arm" and not (models.logistic or exact)
     return Fitted(
         models.model_copy(update={"coefficients": coefficients}),
-        settled=step > 0 and (length < tolerance or not (models.logistic or exact)),
+        settled=step > 0 and (length < tolerance or one_step_solves),
         sensitivity=posterior @ to_arms.T @ trust,
         noise=noise,
         residual_part=part if events else min(2 * float(np.sqrt(variance)), part),
         derivative=float(np.clip(mass / n, 0, 0.25)) if models.logistic else 1.0,
     )
+
+
+def _by_arm(request: FitArms, figures: Floats) -> Floats:
+    shared = len(request.features.pairs(request.models.columns)[0]) * (
+        request.products == "together"
+    )
+    return figures[: len(figures) - shared].reshape(2, -1)
+
+
+def _information(
+    setting: Setting, request: FitArms, totals: Floats, noises: Floats
+) -> list[Floats]:
+    """Of each arm. The arms were randomised, so in a wide model they share one covariance."""
+    columns, features = request.models.columns, setting.features
+    width, reach = len(columns), features.reach[list(columns)]
+    sums, floors = totals[:, width : 2 * width], noises[:, width]
+    if request.products == "by-arm":
+        own = [
+            features.products(s, p, columns)
+            for s, p in zip(sums, totals[:, 2 * width : -1], strict=True)
+        ]
+        floors = floors * crowding(len(features.pairs(columns)[0]), width)
+    else:
+        masses = np.maximum(sums[:, 0], floors)
+        own = [
+            m * _covariance(setting) + np.outer(s, s) / m for s, m in zip(sums, masses, strict=True)
+        ]
+    return [floored(each, reach, floor) for each, floor in zip(own, floors, strict=True)]
+
+
+@remembered
+def _covariance(setting: Setting) -> Floats:
+    """Of a wide model's columns, from the first step."""
+    request, features = fit_request(setting, 0), setting.features
+    total, noise = setting.total(request, setting.permit(FitArms))
+    columns, by_arm = request.models.columns, _by_arm(request, total)
+    width, pairs = len(columns), len(total) - by_arm.size
+    sums = by_arm[:, width : 2 * width].sum(axis=0)
+    mass, floor = max(sums[0], noise[width]), noise[width] * crowding(pairs, width)
+    centred = features.products(sums, total[by_arm.size :], columns) - np.outer(sums, sums) / mass
+    return floored(centred, features.reach[list(columns)], floor) / mass
 
 
 def _groups(setting: Setting, columns: tuple[int, ...]) -> Integers:

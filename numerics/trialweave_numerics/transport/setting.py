@@ -4,7 +4,7 @@ Scales are medians over the trials, which others' figures can only widen. So one
 cannot shrink the noise by much.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from itertools import combinations
@@ -30,6 +30,7 @@ MOST_FEATURES = 48
 _MOST_CURVED = 12  # terms with features of their own
 _RARE = 30  # people in the trials with a level
 _MANY_LEVELS = 10
+_MANY_PAIRS = 4000  # of columns; about 90 columns have as many
 _FEWEST = 10, 2  # in the trials, and in the target
 
 Found = TypeVar("Found")
@@ -169,6 +170,10 @@ class Setting:
             categories=tuple(categories_of(comparison.rows).tolist()),
             listed=self._listed(),
         )
+
+    def is_wide(self, columns: Sequence[int] | None = None) -> bool:
+        """Whether cross-products are to be spared. Two sites read every site's, to check a step."""
+        return self.guarded and len(self.features.pairs(columns)[0]) > _MANY_PAIRS
 
     @cached_property
     def shared(self) -> dict[str, Any]:

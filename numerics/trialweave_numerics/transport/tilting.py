@@ -5,7 +5,7 @@ plus a ridge, so that a column's mean misses the target's by its penalty times i
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -52,6 +52,8 @@ def tilt_request(setting: Setting, of_target: bool, step: int) -> Tilt:
         ratio = after(setting, step).ratio
     if not of_target:
         fields["counts"] = trial_counts(setting)
+        # The first step moves the weights most, so the second's curvature serves from then on.
+        fields["sums_only"] = step > 1 and setting.is_wide()
     request = setting.permit(Tilt, of_target).request(step, ratio=ratio, **fields)
     assert isinstance(request, Tilt)
     return request
@@ -130,6 +132,9 @@ def _reached(setting: Setting, step: int) -> _Reached:
     masses = np.maximum(sums[:, :, 0], noise[:, :, 0] + 1e-100)
     noise, covariances = noise[:, 0] / masses.mean(axis=1)[:, None], []
     for total, mass, error in zip(totals, masses.mean(axis=1), noise[:, 0], strict=True):
+        if not request.has_products:
+            covariances.append(cast(Floats, after(setting, step).covariance))
+            continue
         products = features.products(total.sums.mean(axis=0), total.paired) / mass
         centred = products[1:, 1:] - np.outer(products[0, 1:], products[0, 1:])
         covariances.append(floored(centred, features.reach[1:], error * _crowding(setting)))

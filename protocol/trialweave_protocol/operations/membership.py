@@ -34,7 +34,7 @@ class Tilt(PopulationTotal):
 
     operation = "tilt"
     briefly = "Weighted totals of the covariates"
-    derived = (*SHARED, "ratio")
+    derived = (*SHARED, "ratio", "sums_only")
     follows = ("summarise", "weigh-alone", "tilt")
     discloses = (
         "Nothing that can be read by itself, and nothing about outcomes. Added to the other "
@@ -43,10 +43,11 @@ class Tilt(PopulationTotal):
     )
 
     ratio: Ratio
+    sums_only: bool = False  # in the later steps of a wide design, which reuse earlier products
 
     @property
     def has_products(self) -> bool:
-        return self.recipe.logistic or not self.of_target
+        return self.recipe.logistic or not (self.of_target or self.sums_only)
 
     def parts(self) -> Floats:
         reach, (first, second) = self.features.reach, self.features.pairs()

@@ -3,7 +3,7 @@
 Arrays by arm have the control first.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -33,11 +33,15 @@ class ArmModels(Wire):
 
 
 class FitArms(PopulationTotal):
-    """One step of Newton's method. By arm: the score, the information, and squared residuals."""
+    """One step of Newton's method. By arm: the score, the information, and squared residuals.
+
+    Of a wide model, each arm has only the first row of its information. The other `products` come
+    last, for both arms together, and in the first step alone.
+    """
 
     operation = "fit-arms"
     briefly = "Totals for a regression of the outcome in each arm"
-    derived = (*SHARED, "models", "part")
+    derived = (*SHARED, "models", "part", "products")
     follows = ("summarise", "fit-arms")
     discloses = (
         "Nothing that can be read by itself. Added to the other sites' shares, with noise: the "
@@ -47,15 +51,19 @@ class FitArms(PopulationTotal):
 
     models: ArmModels
     part: PositiveFloat  # of the outcome
+    products: Literal["by-arm", "together", "none"] = "by-arm"
 
     def parts(self) -> Floats:
         reach = self.features.reach[list(self.models.columns)]
         first, second = self.features.pairs(self.models.columns)
-        information = np.append(reach, reach[first] * reach[second])
-        information /= 4 if self.models.logistic else 1
+        scale = 4 if self.models.logistic else 1
+        paired = reach[first] * reach[second] / scale
+        information = np.append(reach / scale, paired[: len(paired) * (self.products == "by-arm")])
         squares = _square_part(self.rows, self.part)
         own = np.concatenate([_SCORE_PARTS * self.part * reach, information, [squares]])
-        return np.append(2 * self.chance * own, 2 * (1 - self.chance) * own)
+        shares = 2 * self.chance, 2 * (1 - self.chance)
+        together = max(shares) * paired[: len(paired) * (self.products == "together")]
+        return np.concatenate([*np.outer(shares, own), together])
 
     def about_outcome(self) -> int:
         return self.models.coefficients.size

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trialweave_numerics.regression import expit
-from trialweave_numerics.tall_matrices import take_rows, weighted_products
+from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.operations.membership import SCORE_EDGES, Tally, Tilt
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
@@ -31,10 +31,11 @@ def tilt(request: Tilt, cohort: Cohort) -> Total:
     curvature = weights[:, 1] if request.recipe.logistic else weights.mean(axis=1)
     figures = []
     for group in groups:
-        design = take_rows(people.design, group)
-        figures.append((weights[group].T @ design).ravel())
+        figures.append(((group * weights.T) @ people.design).ravel())
         if request.has_products:
-            figures.append(weighted_products(design, curvature[group])[request.features.pairs()])
+            figures.append(
+                weighted_products(people.design, group * curvature)[request.features.pairs()]
+            )
         figures.append(np.array([squares[group].sum()]))
     return Total(np.concatenate(figures))
 

@@ -27,12 +27,16 @@ def fit_arms(request: FitArms, cohort: Cohort) -> Total:
         return Total(0 * request.parts())
     models, figures = PooledModels(request.models, people), []
     pairs = request.features.pairs(request.models.columns)
-    for arm, rows in enumerate(people.in_arm.T):
-        design, counts = models.design[rows], models.counts[rows, arm]
-        residuals = models.residuals[rows, arm]
-        information = weighted_products(design, counts * models.derivatives[rows, arm])
-        score = counts * residuals @ design
-        figures += [score, information[0], information[pairs], [counts @ residuals**2]]
+    design, curvatures = models.design, models.counts * models.derivatives
+    for counts, residuals, own in zip(
+        models.counts.T, models.residuals.T, curvatures.T, strict=True
+    ):
+        figures += [counts * residuals @ design, own @ design]
+        if request.products == "by-arm":
+            figures.append(weighted_products(design, own)[pairs])
+        figures.append(np.array([counts @ residuals**2]))
+    if request.products == "together":
+        figures.append(weighted_products(design, curvatures.sum(axis=1))[pairs])
     return Total(np.concatenate(figures))
 
 
