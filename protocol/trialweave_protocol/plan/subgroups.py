@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat
 
 from trialweave_protocol.bands import band_names
 from trialweave_protocol.operations.describe import Describe
+from trialweave_protocol.operations.levels import SumLevels
 from trialweave_protocol.operations.subgroups import SubgroupScores
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
@@ -85,7 +86,8 @@ class Subgroups(Options):
             **scope,
         )
         described = [Permit.of(Describe, **scope)] * bool(self.uncut(plan))
-        return [scores, *described, *overall.permits(name, plan)]
+        shown = [each for each in overall.permits(name, plan) if each.kind is not SumLevels]
+        return [scores, *described, *shown]
 
     def robust(self, plan: Variables) -> bool:
         """Whether the levels' variances are. They may differ in a count's overdispersion too."""
