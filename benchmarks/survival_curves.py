@@ -69,8 +69,9 @@ def figures(results, horizon):
     for place, (end, gap) in enumerate(zip(curves.times, gaps, strict=True)):
         found["Differences", "", 0, end] = gap.estimate, gap.se
         for name, arm in curves.arms.items():
-            curve = arm.incidence or arm.survival
-            found["Curves", name, 0, end] = curve.estimate[place], curve.se[place]
+            for kind in filter(vars(arm).get, ("survival", "incidence", "competing")):
+                curve = getattr(arm, kind)
+                found[kind.title(), name, 0, end] = curve.estimate[place], curve.se[place]
     for each in compared.periods:
         ratio = each.log_hazard_ratio
         found["Periods", "", each.start, each.end or np.inf] = ratio.estimate, ratio.se
@@ -89,7 +90,10 @@ def nearness(data):
         rows, table = pd.concat(sites.values()), []
         for key, (value, se) in exact.items():
             found = np.array([each[key] for each in blurred if key in each])
-            events = (rows.cause == 1) & (rows.time > key[2]) & (rows.time <= key[3])
+            if not (se and len(found)):
+                continue
+            causes = {"Survival": [1, 2], "Competing": [2]}.get(key[0], [1])
+            events = rows.cause.isin(causes) & (rows.time > key[2]) & (rows.time <= key[3])
             cell = max(pd.crosstab(events, rows.arm).min(axis=None), 1)
             square = np.mean((found[:, 0] - value) ** 2) / se**2
             limit = 0.2 if cell >= 50 else 1.5 / cell**0.5

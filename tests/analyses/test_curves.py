@@ -211,3 +211,12 @@ def test_they_cost_no_round_and_are_drawn_in_the_outcomes_unit():
 def test_times_need_a_survival_outcome():
     with pytest.raises(InputError, match="times need an outcome"):
         trialweave.run(plan(only={"method": "two-stage", "times": 1}), local={"a": worked()})
+
+
+def test_a_few_competing_events_get_as_much_noise_from_all_the_times_as_from_one():
+    rows = trial(1000, 1)
+    rows.loc[[0, 1, *range(900, 1000)], "cause"] = 2
+    arms = result({"a": rows}, "standard", times=list(np.arange(1, 10) / 4)).survival.arms
+    people = {name: np.multiply(each.competing.se, 500) for name, each in arms.items()}
+    assert people["treated"].min() > 2.9
+    assert people["control"][-1] < 10

@@ -1,7 +1,7 @@
 """Survival curves in the report, for any analysis that has them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from trialweave.report.figures.curves import Point
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trialweave.report.report_section import ReportSection
 
 _LEVEL = 0.05
-_HAZARD_RATIO, _POINTS = Measure.named("log-hazard-ratio"), Measure.named("survival-difference")
+_POINTS = Measure.named("survival-difference")
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,13 @@ class CurvesAccount:
             return words.arm(arm)
         return words.treated if arm in self.curves.comparisons else words.control
 
+    @property
+    def _control(self) -> str:
+        return self._name(next(iter(self.curves.arms)))
+
     def _of(self, arm: str) -> str:
         """Which comparison, where there are several."""
-        control = self._name(next(iter(self.curves.arms)))
-        return f" of {self._name(arm)} against {control}" * (len(self.curves.comparisons) > 1)
+        return f" of {self._name(arm)} against {self._control}" * (len(self.curves.comparisons) > 1)
 
     @property
     def _time_title(self) -> str:
@@ -140,8 +143,10 @@ class CurvesAccount:
                     "Unadjusted, among those still at risk, who are no longer alike by "
                     f"randomisation. Test of proportional hazards: {p_clause(test.p)}."
                 )
-                plot = interval_plot("Period", ratios, _HAZARD_RATIO)
-                yield Part(f"{cause} ratio{self._of(name)}, by period", plot, caption)
+                sides = self.section.words.sides(self._name(name), self._control)
+                plot = replace(interval_plot("Period", ratios, self.section.measure), sides=sides)
+                title, several = f"{cause} ratio{self._of(name)}, by period", bool(self._of(name))
+                yield Part(title, plot, caption, closed=several and test.p >= _LEVEL)
 
     def _period(self, period: "Period") -> str:
         unit = self.curves.unit

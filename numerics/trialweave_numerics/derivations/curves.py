@@ -83,6 +83,10 @@ class Grid:
         return round(min(self.risks * self.people, default=0))
 
     @property
+    def _causes(self) -> int:
+        return 1 + bool(self.permit.rows.outcome and self.permit.rows.outcome.competing)
+
+    @property
     def _room(self) -> int:
         """The gate adds noise where few people are outside the largest site: up to twice."""
         outside = without_largest_site(self.permit, self.record.roster) + 4 * PEOPLE_PER_FIGURE
@@ -99,8 +103,7 @@ class Grid:
     @cached_property
     def most(self) -> int:
         """Times that there is room for."""
-        outcome = self.permit.rows.outcome
-        figures = max(len(self.arms), 1) * (1 + bool(outcome and outcome.competing))
+        figures = max(len(self.arms), 1) * self._causes
         room = (self._room - 2 * self.periods * (len(self.arms) - 1)) // figures
         most = max(min(room, (self.events - _FEW_EVENTS) // _EVENTS_PER_TIME), 0)
         return most if self.guarded else max(most, 4)
@@ -132,7 +135,12 @@ class Grid:
     def fields(self) -> dict[str, Any]:
         if not self.times:
             raise ValueError("there is no room for curves")
-        return {"times": self.times, "arms": self.arms, "several": len(self.sizes) > 1}
+        counted = [each for name in self.sizes if (each := self.overviews[name].competing)]
+        totals = np.reshape(counted, (-1, self.permit.rows.arms)).sum(axis=0)
+        most_few = _FEW_EVENTS + 3 * len(counted) ** 0.5
+        few = [arm for arm in self.arms if self._causes > 1 and totals[arm] <= most_few]
+        several = len(self.sizes) > 1
+        return {"times": self.times, "arms": self.arms, "several": several, "few_competing": few}
 
 
 def grid_of(record: Record, permit: Permit) -> Grid:

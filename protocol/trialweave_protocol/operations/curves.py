@@ -27,8 +27,7 @@ class LifeTable(NamedTuple):
     # Those who enter each interval and would not be censored in it, and all earlier events. So it
     # is no second look at the events.
     kept: Floats
-    events: Floats  # of those people, added up
-    competing: Floats  # their competing events in each interval, which may be very few
+    events: Floats  # of those people, added up: arms × causes × times
     variances: Floats  # added up: of the events, and any competing ones' and their covariance
     at_risk: Floats
     clustering: Floats  # with clusters, the squares of people's residuals and of clusters'
@@ -38,7 +37,7 @@ class LifeTable(NamedTuple):
 
     @property
     def entering(self) -> Floats:
-        return self.kept - np.pad(self.events[:, :-1], ((0, 0), (1, 0)))
+        return self.kept - np.pad(self.events.sum(axis=1)[:, :-1], ((0, 0), (1, 0)))
 
 
 class LifeTableTotal(TotalRequest):
@@ -48,6 +47,8 @@ class LifeTableTotal(TotalRequest):
     arms: tuple[int, ...]  # that are compared. A trial that lacks one adds nothing
     arm_parts: tuple[PositiveFloat, ...]  # a person's weight in each
     several: bool  # whether there is more than one trial
+    # The arms whose competing events might be counted, so that all the times are as one look.
+    few_competing: tuple[int, ...] = ()
     cuts: tuple[PositiveFloat, ...] = ()  # between the periods that have a hazard ratio each
     log_ratios: tuple[tuple[float, ...], ...] = ()  # by later arm, where its scores are taken
 
@@ -62,6 +63,7 @@ class LifeTableTotal(TotalRequest):
 
     def shapes(self) -> LifeTable:
         part = np.outer(self.arm_parts, np.ones(len(self.times)))
+        looks = np.where(np.isin(self.arms, self.few_competing), len(self.times) ** 0.5, 1)
         squares = _VARIANCE_PARTS * part[:, None] ** 2
         nodes = len(self.log_ratios[0]) if self.log_ratios else 0
         # An event counts by the other arm's share of the hazard.
@@ -72,8 +74,7 @@ class LifeTableTotal(TotalRequest):
         return LifeTable(
             # Each is a look at the same few losses, and each matters less where times are many.
             max(len(self.times) / 2, 1) ** 0.5 * part,
-            part,
-            part[:, : len(self.times) * (self.causes - 1)],
+            np.stack([part, part * looks[:, None]][: self.causes], axis=1),
             squares.repeat(2 * self.causes - 1, axis=1),
             np.full(part.shape, _AT_RISK_PARTS),
             squares[:, 0, :1].repeat(2 * bool(self.rows.cluster), axis=1),
@@ -91,7 +92,7 @@ class LifeTableTotal(TotalRequest):
         return self.causes * len(self.arms) * len(self.times) + periods
 
 
-_GRID = ("times", "arms", "arm_parts", "several")
+_GRID = ("times", "arms", "arm_parts", "several", "few_competing")
 
 
 class SumCurves(LifeTableTotal):

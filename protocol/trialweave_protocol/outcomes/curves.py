@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trialweave_protocol.variables import CohortDefinition
 
 # A time this near a public one, relatively, is on it. A factor such as 0.142857 has six digits.
-_ROUNDING, _CONVERSION = 1e-12, 1e-5
+_ROUNDING_ERROR, CONVERSION_ERROR = 1e-12, 1e-5
 
 
 class _RiskTable(NamedTuple):
@@ -84,7 +84,7 @@ def snapped(
     columns = rows.outcome.columns if rows.outcome else []
     converted = any(factors.get(name, 1) != 1 for name in columns)
     for mark in public:
-        near = np.abs(time - mark) <= mark * (_CONVERSION if converted else _ROUNDING)
+        near = np.abs(time - mark) <= mark * (CONVERSION_ERROR if converted else _ROUNDING_ERROR)
         time = np.where(near, mark, time)
     return time
 

@@ -57,9 +57,9 @@ def _total(request: LifeTableTotal, cohort: Cohort, weights: Floats) -> Total:
     followed = np.minimum(uncensored, np.min(1 - free * (1 - uncensored) / survivors, axis=0))
     for place, (arm, each) in enumerate(zip(arms, own, strict=True)):
         mass = weights[arm].sum() * followed[place].clip(0)
-        table.events[place] = np.cumsum(mass * each.incidence[0])
-        table.kept[place] = mass * each.free[:-1] + np.append(0, table.events[place, :-1])
-        table.competing[place] = (mass * each.incidence[1:]).ravel()
+        table.events[place] = np.cumsum(mass * each.incidence, axis=1)
+        earlier = np.append(0, table.events[place, :, :-1].sum(axis=0))
+        table.kept[place] = mass * each.free[:-1] + earlier
         covariance = each.covariance[np.triu_indices(request.causes)]
         if request.several:
             # Greenwood's variance is too small by one person in each trial, which adds up.

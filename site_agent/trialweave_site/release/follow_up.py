@@ -1,10 +1,12 @@
 """How far a trial's follow-up reaches. Only a verdict leaves, and not the counts behind it."""
 
+from typing import Any
+
 import numpy as np
 
 from trialweave_protocol.layout import falls_short
-from trialweave_protocol.operations.standing import SURELY_SOMEONE
-from trialweave_protocol.outcomes.curves import kaplan_meier
+from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
+from trialweave_protocol.outcomes.curves import CONVERSION_ERROR, kaplan_meier
 from trialweave_protocol.public_times import MARKS
 from trialweave_protocol.wire import Floats
 from trialweave_site.release.exit import Exit
@@ -43,12 +45,24 @@ def ends_early(exit_: Exit, arms: tuple[int, ...]) -> bool:
     )
 
 
-def reach(exit_: Exit) -> float | None:
+def with_follow_up(exit_: Exit, overview: Overview) -> Overview:
+    """What a large trial adds of a time to an event, from which its curves are laid out."""
+    cohort, rows, found = exit_.blur.cohort, exit_.blur.cohort.rows, dict[str, Any]()
+    if rows.outcome and rows.outcome.competing:
+        names = [f"competing {exit_.blur.outcome_name(arm)}" for arm in range(rows.arms)]
+        counts = exit_.counts(Counts(names, np.bincount(cohort.arm, cohort.competing, rows.arms)))
+        shown = np.greater_equal(overview.analysed(exit_.policy.guarded), exit_.policy.smallest_arm)
+        found["competing"] = tuple((counts * shown).tolist())
+    if not rows.model.horizon:
+        found["reach"] = _reach(exit_)
+    return overview.model_copy(update=found)
+
+
+def _reach(exit_: Exit) -> float | None:
     """The last round time to which a tenth of the people were followed, for a curve to end at."""
-    cohort = exit_.blur.cohort
-    times = cohort.outcome
+    times = exit_.blur.cohort.outcome
     marks = MARKS[2 * times.max(initial=0) >= MARKS][-_MARKS_TRIED:]
-    counts = len(times) - np.searchsorted(np.sort(times), marks * (1 - 1e-5))
+    counts = len(times) - np.searchsorted(np.sort(times), marks * (1 - CONVERSION_ERROR))
     blurred = exit_.counts(Counts([f"followed to {mark} in all arms" for mark in marks], counts))
     reached = marks[np.greater_equal(blurred, max(len(times) / 10, SURELY_SOMEONE))]
     return float(reached[-1]) if len(reached) else None

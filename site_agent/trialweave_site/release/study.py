@@ -20,7 +20,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
-from trialweave_site.release.follow_up import ends_early, reach
+from trialweave_site.release.follow_up import ends_early, with_follow_up
 from trialweave_site.release.learning import expected_overview, learning_part
 from trialweave_site.release.lots import Hashes, in_order_of_lots, row_hashes
 from trialweave_site.release.overview import is_published, overview
@@ -132,8 +132,8 @@ class Study:
         released, chances = overview(exit_, version, published)
         if has_pseudo_values(rows) and ends_early(exit_, released.shown):
             raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
-        if rows.kind.has_follow_up and released.large and not rows.model.horizon:
-            released = released.model_copy(update={"reach": reach(exit_)})
+        if rows.kind.has_follow_up and released.large:
+            released = with_follow_up(exit_, released)
         everyone = replace(
             cohort.randomised(),
             chance=chances,

@@ -126,6 +126,10 @@ def _overview(overview: Overview, rows: CohortDefinition) -> Iterator[tuple[str,
         "Of them, lacking a covariate (with noise)": overview.incomplete,
         "Others, with no outcome (with noise)": overview.lost,
         f"Events of {outcome} ({totals})": overview.events,
+        "Competing events (with noise)": overview.competing,
+        "A tenth of all were followed to about": [overview.reach] * rows.arms
+        if overview.reach
+        else (),
         f"Mean of {outcome}{scored} ({totals})": overview.means,
         "Its standard deviation (with noise)": overview.sds,
         "Mean time at risk (with noise)": overview.exposures,

@@ -13,6 +13,7 @@ from trialweave_protocol.operations.curves import LifeTable
 from trialweave_protocol.wire import Floats
 
 _FEWEST_ENTERING = 3  # deviations of their noise. With fewer a hazard is mostly noise
+_MULTINOMIAL_ERROR = 0.3  # how far weights and censoring commonly take a variance from that one
 _LEAST_SCORE = 2.5  # about five of an arm's events, short of which a period joins its neighbour
 
 
@@ -28,9 +29,8 @@ class Chances(NamedTuple):
         free, margin = 1 - values if which else values, critical_value(None) * errors
         inside = free.clip(1e-9, 1 - 1e-9)
         powers = np.exp(np.outer([1, -1], margin / -(inside * np.log(inside))).clip(-50, 50))
-        # Near 0 or 1 that scale has no meaning, and the noise alone sets the limits.
-        plain = (free + np.outer([-1, 1], margin)).clip(0, 1)
-        limits = np.where(np.minimum(free, 1 - free) > errors * 1.001, inside**powers, plain)
+        # Near 0 or 1 that scale would turn a little noise into a very wide band.
+        limits = np.clip(inside**powers, free - 2 * margin, free + 2 * margin).clip(0, 1)
         lower, upper = (1 - limits[::-1] if which else limits).tolist()
         return Curve(estimate=values.tolist(), se=errors.tolist(), lower=lower, upper=upper)
 
@@ -43,11 +43,9 @@ class Chances(NamedTuple):
 def followed(table: LifeTable, noise: LifeTable) -> int:
     """How many of the times every arm reaches. Without noise, a curve that is at 0 stays there."""
     tiny = 1e-7 * table.entering.max()
-    ends = np.diff(table.events, prepend=0) + (table.competing if table.competing.size else 0)
-    over = np.cumsum((ends > table.entering - tiny) & (ends > tiny), axis=1) * (noise.events == 0)
-    enough = (table.entering > _FEWEST_ENTERING * np.hypot(noise.kept, noise.events) + tiny) | (
-        over > 0
-    )
+    ends, blur = np.diff(table.events.sum(axis=1), prepend=0), noise.events[:, 0]
+    over = np.cumsum((ends > table.entering - tiny) & (ends > tiny), axis=1) * (blur == 0)
+    enough = (table.entering > _FEWEST_ENTERING * np.hypot(noise.kept, blur) + tiny) | (over > 0)
     return int(np.argmin(np.append(enough.all(axis=0), False)))
 
 
@@ -61,12 +59,9 @@ def design_effect(table: LifeTable, noise: LifeTable) -> float:
 
 def chances(table: LifeTable, noise: LifeTable, arm: int, count: int) -> Chances:
     """The product of the first `count` intervals' pooled chances, with the delta method."""
-    entering, causes = table.entering[arm, :count].clip(1e-100), 1 + bool(table.competing.size)
+    entering, causes = table.entering[arm, :count].clip(1e-100), table.events.shape[1]
     steps = np.eye(count) - np.eye(count, k=-1)
-    events = [steps @ _rising(table.events[arm, :count]), table.competing[arm, :count]][:causes]
-    if causes > 1:
-        events[1] = steps @ _rising(np.cumsum(events[1]))
-    hazards = np.array(events) / entering
+    hazards = [steps @ _rising(each) for each in table.events[arm, :, :count]] / entering
     hazards /= np.maximum(hazards.sum(axis=0), 1)
     staying = (1 - hazards.sum(axis=0)).clip(0)
     free = np.cumprod(staying)
@@ -78,17 +73,29 @@ def chances(table: LifeTable, noise: LifeTable, arm: int, count: int) -> Chances
     to_come = (incidence[:, :, None] - incidence[:, None]) / np.where(staying > 0, staying, np.inf)
     slopes = (np.eye(causes)[:, None, :, None] * before - to_come[:, :, None]) * earlier[:, None]
     slopes = np.concatenate([-slopes.sum(axis=0, keepdims=True), slopes])
-    covariance, upper = np.zeros((causes, causes, count)), np.triu_indices(causes)
-    covariance[upper] = covariance[upper[::-1]] = table.variances[arm, :, :count] @ steps.T
+    covariance = _covariance(table, noise, arm, hazards)
     sampling = np.einsum("ktci,cdi,ktdi->kt", slopes, covariance, slopes).clip(0)
     by_entering = np.einsum("ktci,ci->kti", slopes, hazards)
-    moved = [
-        (slopes[:, :, 0] @ steps + by_entering @ np.eye(count, k=-1)) * noise.events[arm, :count],
-        by_entering * noise.kept[arm, :count],
-        *([slopes[:, :, 1] * noise.competing[arm, :count]] if causes > 1 else []),
-    ]
-    variances = design_effect(table, noise) * sampling + np.sum(np.square(moved), axis=(0, 3))
+    by_events = slopes @ steps + (by_entering @ np.eye(count, k=-1))[:, :, None]
+    variances = design_effect(table, noise) * sampling
+    variances += by_entering**2 @ noise.kept[arm, :count] ** 2
+    variances += np.einsum("ktci,ci->kt", by_events**2, noise.events[arm, :, :count] ** 2)
     return Chances(np.vstack([free, incidence]).clip(0, 1), variances)
+
+
+def _covariance(table: LifeTable, noise: LifeTable, arm: int, hazards: Floats) -> Floats:
+    """Of each interval's events. Where noise swamps it, it is drawn towards a multinomial's."""
+    causes, count = hazards.shape
+    upper, entering = np.triu_indices(causes), table.entering[arm, :count]
+    multinomial = (np.eye(causes)[..., None] - hazards) * hazards[:, None] * entering
+    # The noise in a count of events is about one person's weight.
+    expected = np.cumsum(multinomial[upper], axis=1) * noise.events[arm, 0, 0]
+    released, blur = table.variances[arm, :, :count], noise.variances[arm, :, :count] ** 2
+    doubt = blur / (blur + (_MULTINOMIAL_ERROR * expected) ** 2 + 1e-300)
+    covariance = np.zeros_like(multinomial)
+    summed = released + doubt * (expected - released)
+    covariance[upper] = covariance[upper[::-1]] = np.diff(summed, prepend=0)
+    return covariance
 
 
 def _rising(values: Floats) -> Floats:
