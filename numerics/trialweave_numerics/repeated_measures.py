@@ -23,7 +23,7 @@ _LEAST_EIGENVALUE = 1e-6  # of the covariance, in units of each visit's own resi
 _SPARE = 3
 # Theirs is the usual pattern of rating scales: 0.75 between neighbours, falling towards 0.5.
 _LASTING, _FADING = 0.5, 0.5
-_MOST_REFITTED = 200  # people. With more, one step is within 0.3% of the jackknife's error
+_MOST_REFITTED = 300  # people. With more, one step is within about 2% of the jackknife's error
 _BLOCK = 4096  # people at a time
 
 
@@ -67,16 +67,21 @@ class RepeatedMeasures:
     def information(self, visit: int) -> Floats:
         """About one visit's coefficients, for a residual variance of 1 there."""
         size = len(self.coefficients[visit])
-        whole = _information(self._best.weights, self._patterns)
+        whole = _kronecker(self._best.weights, self._patterns.columns)
         own = np.arange(len(whole)) // size == visit
         others = self._estimable.ravel() & ~own
         crossed = whole[np.ix_(others, own)]
         taken = crossed.T @ np.linalg.solve(whole[np.ix_(others, others)], crossed)
         return (whole[np.ix_(own, own)] - taken) * self._best.covariance[visit, visit]
 
-    def without_each(self, visit: int) -> Floats:
+    @property
+    def steadied(self) -> bool:
+        """Whether the people were too few to estimate the covariance by themselves."""
+        return self._prior > 0
+
+    def without_each(self, visit: int, exactly: bool = False) -> Floats:
         """People × columns: how one visit's coefficients change if a person is left out."""
-        if len(self.columns) <= _MOST_REFITTED:
+        if exactly and len(self.columns) <= _MOST_REFITTED:
             return self._refitted[:, visit] - self.coefficients[visit]
         return self._stepped(visit)
 
@@ -87,13 +92,21 @@ class RepeatedMeasures:
         return np.array([fit.coefficients for fit in fits])
 
     def _stepped(self, visit: int) -> Floats:
-        """Exact for the covariance as it stands, which then takes one step of scoring."""
+        """Exact for the covariance as it stands, which then takes one step of Newton's method."""
         best, patterns, visits = self._best, self._patterns, len(self.coefficients)
         weights, inverse = best.weights, best.inverse
         crossed = weights @ (patterns.crossed - best.coefficients @ patterns.columns)
-        # How the coefficients move with each entry of the covariance, and so with its score.
-        moves = np.einsum("pta,gts,gua->psu", inverse[visit], weights, crossed, optimize=True)
-        moves = moves.reshape(-1, visits**2) @ np.linalg.inv(self._curvature(best, self._prior))
+        # How the coefficients' score falls with each entry of the covariance.
+        falls = np.tensordot(weights, crossed, (0, 0)).transpose(0, 3, 1, 2)
+        falls = (falls + falls.swapaxes(2, 3)).reshape(-1, visits**2) / 2
+        moves = inverse.reshape(len(falls), -1) @ falls
+        curvature = self._curvature(best, self._prior)
+        if not self._prior:
+            # Where dropout follows earlier outcomes, the expected information is not the observed.
+            mixed = _kronecker(weights, _weighted_squares(best, patterns))
+            mixed += _kronecker(_weighted_squares(best, patterns), weights)
+            curvature = mixed - curvature - 2 * falls.T @ moves
+        moves = moves.reshape(visits, -1, visits**2)[visit] @ pseudo_inverse(curvature)
         changes = np.empty_like(self.columns)
         for start in range(0, len(changes), _BLOCK):
             block = slice(start, start + _BLOCK)
@@ -185,10 +198,8 @@ class RepeatedMeasures:
         """Fisher's scoring, on the entries of the covariance."""
         point, patterns = self._at(self._guess, prior), self._patterns
         for _ in range(_MOST_STEPS):
-            weights, precision = point.weights, np.linalg.inv(point.covariance)
-            unseen = np.tensordot(patterns.columns, point.inverse, ([1, 2], [1, 3]))
-            squares = weights @ (_residual_squares(point.coefficients, patterns) + unseen) @ weights
-            score = squares.sum(axis=0) - np.tensordot(patterns.people, weights, 1)
+            precision, score = np.linalg.inv(point.covariance), _weighted_squares(point, patterns)
+            score = score.sum(axis=0) - np.tensordot(patterns.people, point.weights, 1)
             score += prior * (precision @ self._guess @ precision - precision)
             step = np.linalg.solve(self._curvature(point, prior), score.ravel())
             if step @ score.ravel() < _SETTLED:
@@ -208,18 +219,16 @@ class RepeatedMeasures:
 
     def _curvature(self, point: _Point, prior: float) -> Floats:
         """Twice the expected information about the entries of the covariance."""
-        visits, flat = len(point.covariance), point.weights.reshape(len(point.weights), -1)
-        products = ((flat.T * self._patterns.people) @ flat).reshape((visits,) * 4)
-        precision = np.linalg.inv(point.covariance)
+        precision, people = np.linalg.inv(point.covariance), self._patterns.people[:, None, None]
         made_up = prior * np.kron(precision, precision)
-        return products.transpose(0, 2, 1, 3).reshape(made_up.shape) + made_up
+        return _kronecker(people * point.weights, point.weights) + made_up
 
     def _at(self, covariance: Floats, prior: float) -> _Point:
         patterns, kept = self._patterns, self._estimable.ravel()
         both = patterns.seen[:, :, None] & patterns.seen[:, None, :]
         padded = np.where(both, covariance, np.eye(len(covariance)))
         weights = np.linalg.inv(padded) * both
-        information = _information(weights, patterns)[np.ix_(kept, kept)]
+        information = _kronecker(weights, patterns.columns)[np.ix_(kept, kept)]
         inverse = np.zeros((len(kept), len(kept)))
         inverse[np.ix_(kept, kept)] = np.linalg.inv(information)
         totals = (weights @ patterns.crossed).sum(axis=0)
@@ -235,12 +244,19 @@ class RepeatedMeasures:
         return _Point(covariance, weights, coefficients, inverse, -deviance / 2)
 
 
-def _information(weights: Floats, patterns: _Pattern) -> Floats:
-    products = np.tensordot(weights, patterns.columns, (0, 0)).transpose(0, 2, 1, 3)
-    return products.reshape(weights.shape[1] * patterns.columns.shape[1], -1)
-
-
 def _residual_squares(coefficients: Floats, patterns: _Pattern) -> Floats:
     """By pattern. Entries at a missed visit mean nothing, and have no weight."""
     half = (patterns.crossed - coefficients @ patterns.columns / 2) @ coefficients.T
     return patterns.squares - half - half.transpose(0, 2, 1)
+
+
+def _weighted_squares(point: _Point, patterns: _Pattern) -> Floats:
+    """Those, with what the fitted coefficients took from them, between each pattern's weights."""
+    taken = np.tensordot(patterns.columns, point.inverse, ([1, 2], [1, 3]))
+    return point.weights @ (_residual_squares(point.coefficients, patterns) + taken) @ point.weights
+
+
+def _kronecker(first: Floats, second: Floats) -> Floats:
+    """The sum of each pattern's product."""
+    products = np.tensordot(first, second, (0, 0)).transpose(0, 2, 1, 3)
+    return products.reshape(first.shape[1] * second.shape[1], -1)

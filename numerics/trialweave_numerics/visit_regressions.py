@@ -32,8 +32,8 @@ class Visits:
     jackknife: bool  # or else the model's own covariance
     _fits: dict[bytes, RepeatedMeasures] = field(default_factory=dict)
 
-    def regression(self, columns: Floats, effects: Flags, visit: int) -> tuple[Floats, Outcomes]:
-        """From everyone's columns, of which `effects` involve treatment, to the observed's."""
+    def regression(self, columns: Floats, effects: int, visit: int) -> tuple[Floats, Outcomes]:
+        """From everyone's columns, whose first `effects` involve treatment, to the observed's."""
         count, intercepts = len(self.observed.values), np.unique(self.stratum)
         scales = np.abs(columns).max(axis=0, initial=0)
         scales[scales == 0] = 1
@@ -43,8 +43,9 @@ class Visits:
         slopes = kept & (np.arange(len(kept)) >= len(intercepts))
         if not slopes.any():
             # Nothing is compared here, but a visit's level and spread can still count.
-            plain = self.observed if visit == self.chosen else self._nothing
-            return columns[:count] * (visit == self.chosen), plain
+            values = self.outcomes[:count, visit]
+            values = np.nan_to_num(values, nan=values[both].mean() if len(both) else 0)
+            return columns[:count] * (len(both) == count), replace(self.observed, values=values)
 
         # Columns that those people cannot tell from the others keep only what is new in the rest.
         spare = design - design[:, kept] @ loadings
@@ -54,22 +55,30 @@ class Visits:
         changes = None
         own, levels = design[:count, kept], design[:count, kept & ~slopes]
         if self.jackknife and count - kept.sum() >= _FEWEST_FOR_A_JACKKNIFE:
-            changes = fit.without_each(place)
+            changes = fit.without_each(place, exactly=self.jump_to_reference)
         if self.jump_to_reference:
             # What treatment adds to each dropout's mean, by coefficient of the fitted columns.
-            gained = design * np.append(np.zeros(len(intercepts)), effects)
+            gained = design * np.isin(np.arange(len(kept)) - len(intercepts), np.arange(effects))
             gained -= gained[:, kept] @ loadings * ~kept
             gained *= np.isnan(self.outcomes[:, visit:]).all(axis=1)[:, None]
             coefficients, changes = _jumped(fitted, gained, coefficients, changes)
-            information = fitted.T @ fitted
+        information, variance = _profiled(information, slopes), fit.variance(place)
+        if self.jump_to_reference:
+            # Without the jackknife this errs on the safe side, as if nobody had dropped out.
+            information = _profiled(fitted.T @ fitted, slopes)
+        elif fit.steadied:
+            # A weight that followed a tiny trial's dropouts would follow its outcomes too.
+            seen = ~np.isnan(self.outcomes)
+            restored = seen.any(axis=1).sum() / seen[:, visit].sum()
+            information, variance = information * restored, variance * restored
 
         centred = _residuals(own[:, slopes[kept]], levels)
         basis, triangle = np.linalg.qr(centred)
-        residuals = _residuals(self.observed.values, own) * (count > kept.sum())
-        squares = fit.variance(place) * (count - kept.sum())
+        residuals = _residuals(self.outcomes[:count, self.chosen], own) * (count > kept.sum())
+        squares = variance * (count - kept.sum())
         residuals *= np.sqrt(squares / (residuals @ residuals or 1))
         whitening = np.linalg.inv(triangle)
-        stretch = _power(whitening.T @ _profiled(information, slopes) @ whitening, 0.5)
+        stretch = _power(whitening.T @ information @ whitening, 0.5)
         if changes is not None:
             wanted = self._jackknifed(changes[:, slopes] @ triangle.T)
             found = own_effects(basis, replace(self.observed, values=residuals), True, False)[1]
@@ -81,10 +90,6 @@ class Visits:
         return (own @ loadings)[:, len(intercepts) :] * scales, replace(
             self.observed, values=values
         )
-
-    @property
-    def _nothing(self) -> Outcomes:
-        return replace(self.observed, values=np.zeros_like(self.observed.values))
 
     def _fit(self, columns: Floats, visit: int) -> tuple[RepeatedMeasures, int]:
         """And the visit's place in it. Another that is empty or constant is left out."""

@@ -66,6 +66,15 @@ def event_sign(rows: CohortDefinition) -> int:
     return -1 if rows.measure in ("restricted-mean-difference", "survival-difference") else 1
 
 
+def visit_key(visit: str) -> str:
+    return f"visit[{visit}]"
+
+
+def visit_models(rows: CohortDefinition) -> dict[str, str]:
+    """The overall model again at each other visit of a repeated outcome, and that visit."""
+    return {visit_key(v): v for v in rows.visits if rows.outcome and v != rows.outcome.at}
+
+
 def model_names(rows: CohortDefinition) -> list[str]:
     return [OVERALL, *[MODERATED] * bool(rows.moderators), *[DIFFERENCES] * has_differences(rows)]
 

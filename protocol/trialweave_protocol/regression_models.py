@@ -46,6 +46,7 @@ class Model(Wire):
     knots: dict[str, Knots] = {}  # of restricted cubic splines
     penalised: bool = False
     efron: bool = True
+    jackknife: bool = False  # for a repeated outcome's errors, in place of the mixed model's own
     averaged: tuple[str, ...] = ()  # covariates whose means in a trial leave
     one_stage: bool = False  # whether cross-products leave, rather than coefficients
     intercept: bool = False  # whether the columns' and the outcome's means leave with them

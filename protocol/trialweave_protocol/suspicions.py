@@ -31,6 +31,7 @@ class Suspicion(NamedTuple):
 
 
 def worded(found: Suspicions, rows: CohortDefinition) -> Iterator[Suspicion]:
+    visits = {column: f"{column}, at this or another visit," for column in rows.visits.values()}
     if found.repeated_ids:
         once = "Keep one row per person, and declare `id` in site.toml"
         yield Suspicion("duplicates", None, "Some ids are duplicates", once)
@@ -39,11 +40,14 @@ def worded(found: Suspicions, rows: CohortDefinition) -> Iterator[Suspicion]:
         yield Suspicion("duplicates", None, "More rows are duplicates than chance explains", cure)
     for name, code in found.missing_codes.items():
         value = "a value such as 999 or -9" if code is None else f"the value {code}"
-        problem = f"{name} has {value}, which looks like an undeclared missing code"
+        problem = (
+            f"{visits.get(name, name)} has {value}, which looks like an undeclared missing code"
+        )
         yield Suspicion("range", name, problem, "If it is one, list it under `missing`")
     for name in found.out_of_range:
         cure = "Correct them or their unit, list them under `missing`, or widen `range`"
-        yield Suspicion("range", name, f"{name} has values outside the plan's range", cure)
+        problem = f"{visits.get(name, name)} has values outside the plan's range"
+        yield Suspicion("range", name, problem, cure)
     for name in found.imbalanced:
         problem = f"The arms have a baseline imbalance in {name} that chance does not explain"
         cure = (

@@ -60,6 +60,7 @@ class Estimates:
     part: float | None = None
     of_outcome: bool = True
     covariance_shifts: bool = False  # whether the refit's covariance too sees only shifted outcomes
+    visit: str | None = None  # of a repeated outcome, if they are not about the chosen one
 
     @classmethod
     def linear(cls, fit: Fit, part: float | None = None, of_outcome: bool = True) -> Self:

@@ -10,10 +10,11 @@ from trialweave_numerics.meta.evidence import Evidence
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.solving import Solution, solve
 from trialweave_numerics.meta.units import Units
-from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names
+from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names, visit_models
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.products import Point, RegressionScores
 from trialweave_protocol.permits import Permit
+from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
 
 
@@ -42,8 +43,24 @@ def models(record: Record) -> dict[str, Model]:
         evidence = Evidence.of(record)
         regressed = bool(evidence.method.trial_values or evidence.rows.model.averaged)
         names = [*model_names(evidence.rows), *[REGRESSED] * regressed]
-        record.memory[models] = {name: Model(evidence, name) for name in names}
+        own = {name: Model(evidence, name) for name in names}
+        every = own | {
+            name: Model(evidence, name)
+            for name in visit_models(evidence.rows)
+            if _attended(evidence, name)
+        }
+        # Too few people for an effect at every visit still give the one that was chosen.
+        roster, permit = record.roster, evidence.permit
+        room = roster.policy(permit).room(roster.people(permit.rows, roster.answering(permit)))
+        figures = sum(len(model.stack.fixed) for model in every.values())
+        record.memory[models] = every if figures <= room + OVERALL_FIGURES else own
     return cast(dict[str, Model], record.memory[models])
+
+
+def _attended(evidence: Evidence, visit: str) -> bool:
+    """Unless the trials have shown that none has an effect there."""
+    given = [evidence.effects(name, visit) for name in evidence.trials]
+    return any(each is None or each.covariance.any() for each in given)
 
 
 def totalled(record: Record) -> dict[str, Model]:

@@ -112,7 +112,9 @@ class Evidence:
     def has_published_row(self, name: str) -> bool:
         """Whether the trial's overall effect follows from totals that it has made public."""
         rows, trial = self.rows, self.trials[name]
-        adjusted = rows.covariates or rows.strata or rows.cluster or rows.model.penalised
+        adjusted = (
+            rows.visits or rows.covariates or rows.strata or rows.cluster or rows.model.penalised
+        )
         adjusted = adjusted or bool(rows.outcome_handling)
         needs_more = adjusted or rows.kind.has_follow_up or rows.kind.is_whole
         return trial.overview.published and not (needs_more or trial.exact)

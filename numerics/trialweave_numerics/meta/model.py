@@ -19,6 +19,7 @@ from trialweave_protocol.layout import (
     has_pseudo_values,
     pseudo_part,
     pseudo_range,
+    visit_models,
 )
 from trialweave_protocol.operations.products import Form
 from trialweave_protocol.wire import Floats
@@ -89,8 +90,9 @@ class Model:
     def dispersions(self) -> dict[str, float]:
         """How far each trial's row says that its outcomes vary, beside its model's own law."""
         evidence, found = self.evidence, {}
+        scaled_by = self.name if self.name in visit_models(self.rows) else OVERALL
         for name, trial in evidence.comparing.items():
-            effects = evidence.effects(name, OVERALL)
+            effects = evidence.effects(name, scaled_by) or evidence.effects(name, OVERALL)
             if self.linear and self.rows.kind.has_scale:
                 if effects and effects.covariance.item() > 0:
                     # Noise of two standard deviations in each arm's total is not the outcome's.

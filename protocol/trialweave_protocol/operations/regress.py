@@ -8,6 +8,7 @@ from trialweave_protocol.layout import (
     effects_width,
     model_names,
     number_terms,
+    visit_models,
 )
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, FixedRequest
 from trialweave_protocol.variables import CohortDefinition
@@ -52,10 +53,13 @@ class Regress(FixedRequest[Regressions]):
 
     @classmethod
     def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
-        further = len(cls.models(rows, room)) - 1
-        return further * effects_width(rows)
+        further, visits = cls.models(rows, room)[1:], visit_models(rows)
+        return sum(1 if name in visits else effects_width(rows) for name in further)
 
     @staticmethod
     def models(rows: CohortDefinition, room: int) -> list[str]:
         """A trial with too few people for its own interactions adds them to the masked total."""
-        return model_names(rows)[: None if 2 * effects_width(rows) <= room else 1]
+        names = model_names(rows)[: None if 2 * effects_width(rows) <= room else 1]
+        visits = visit_models(rows)
+        left = room - 2 * effects_width(rows) * (len(names) > 1)
+        return [*names, *visits] if len(visits) <= left else names

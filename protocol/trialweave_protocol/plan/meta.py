@@ -120,7 +120,8 @@ class Regression(MetaAnalysis):
         return self.cluster is not None or weights or self.measure in _ONLY_ROBUST
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
-        rows, method = self.rows(plan), self.settings
+        rows = self.rows(plan)
+        method = self.method_for(rows)
         scope: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
         totals: dict[str, Any] = scope | {
             "masked": True,
@@ -146,6 +147,11 @@ class Regression(MetaAnalysis):
     @abstractmethod
     def settings(self) -> Method: ...
 
+    def method_for(self, rows: CohortDefinition) -> Method:
+        """A mixed model for repeated measures has its own errors, unless they will not do."""
+        robust = {"robust": rows.model.jackknife} if rows.visits else {}
+        return self.settings.model_copy(update=robust)
+
     def rounds(self, rows: CohortDefinition) -> int:
         """The most that these rows can take, which they do only beside tiny trials."""
         return self.most_rounds
@@ -164,7 +170,11 @@ class Regression(MetaAnalysis):
         for name in self.splines:
             if name not in self.moderators + self.adjust or rows.covariates[name].levels:
                 raise ValueError(f"splines: {name!r} must be a number in moderators or adjust")
+        jumps = bool(rows.visits) and self.missing_outcomes == "jump-to-reference"
+        if jumps and self.variance == "model":
+            raise ValueError('jump-to-reference needs the jackknife; remove variance = "model"')
         model = Model(
+            jackknife=jumps or bool(rows.visits and (self.variance == "robust" or self.cluster)),
             measure=None if self.measure in offered[:1] else self.measure,
             horizon=self.horizon,
             knots=self.splines,
@@ -319,7 +329,7 @@ class OneStage(Regression):
 
     def rounds(self, rows: CohortDefinition) -> int:
         # A sandwich needs residuals, and so the coefficients that the first round gives.
-        return 2 + self.robust if rows.family == "linear" else self.most_rounds
+        return 2 + self.method_for(rows).robust if rows.family == "linear" else self.most_rounds
 
     def rows(self, plan: Variables) -> CohortDefinition:
         rows = self._regression_rows(plan, one_stage=True, intercept=self.intercept == "random")

@@ -107,7 +107,7 @@ class Network(Regression):
                 f"reference: there is no arm {reference!r}; {suggest(reference, arms)}"
             )
         scope: dict[str, Any] = {"analysis": name, "rows": rows, "sites": self.trial_sites}
-        fits = {"robust": self.settings.robust}
+        fits = {"robust": self.method_for(rows).robust}
         return [
             Permit.of(CompareArms, settings=fits, **scope),
             *[Permit.of(Gauge, masked=True, **scope)] * (self.small_sites == "pool"),

@@ -28,6 +28,7 @@ from trialweave_protocol.operations.arms import ArmScores, CompareArms
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
+from trialweave_site.cohort.mixed_model import mixed_model
 from trialweave_site.operations.regress import completed_estimates, own_estimates
 from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means, Total
 
@@ -169,5 +170,11 @@ def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats
         exposure=cohort.exposure,
         overdispersion=point.overdispersion,
     )
-    at = expand(np.eye(rows.arms)[cohort.arm], outcomes, np.array(point.effects))
+    columns = np.eye(rows.arms)[cohort.arm]
+    if rows.visits:
+        everyone = cohort.randomised()
+        model = mixed_model(everyone, outcomes)
+        columns, outcomes = model.regression(np.eye(rows.arms)[everyone.arm], 0, model.chosen)
+        outcomes = replace(outcomes, values=outcomes.values / point.unit)
+    at = expand(columns, outcomes, np.array(point.effects))
     return at.score, at.information, -2 * at.value * (rows.family == "linear")

@@ -16,7 +16,7 @@ from trialweave_protocol.operations.characterise import (
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.suspicions import MISSING_CODES
 from trialweave_protocol.wire import Floats
-from trialweave_site.checks.columns import known, number_columns
+from trialweave_site.checks.columns import known, number_columns, suspect_columns
 from trialweave_site.checks.values import code_counts, out_of_range
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.unreleased import Counts, Estimates, Fit, Means, Total, Unreleased
@@ -38,7 +38,8 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
     arms = [_arm(cohort, arm) for arm in range(rows.arms)]
     distinct = {n: count("values", n, len(np.unique(known(v)))) for n, v in scaled.items()}
     # A missing code is nobody's outcome.
-    codes = {name: code_counts(v, cohort.factors.get(name, 1)) for name, v in numbers.items()}
+    searched = suspect_columns(cohort)
+    codes = {name: code_counts(v, cohort.factors.get(name, 1)) for name, v in searched.items()}
     coded = {name: Counts([f"{name} coded"], [each.sum()]) for name, each in codes.items()}
     levels, values, suspect = yield [[arm["levels"] for arm in arms], distinct, coded]
 
@@ -51,7 +52,7 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
         "spreads": {name: _spread(cohort, name, scaled[name]) for name in varied},
         "links": {name: _link(cohort, name) for name in linked[:most]},
         "implausible": {
-            name: count(f"outside {number.range}", name, out_of_range(numbers[name], number.range))
+            name: count(f"outside {number.range}", name, out_of_range(searched[name], number.range))
             for name, number in rows.numbers.items()
             if number.range
         },
@@ -149,6 +150,7 @@ def _summed(request: CharacteriseSmall, cohort: Cohort, figure: Figure, values: 
     if figure.what == "level":
         return float(np.sum(values == figure.level))
     if figure.what == "implausible":
+        values = suspect_columns(cohort)[figure.variable]
         return out_of_range(values, cohort.rows.numbers[figure.variable].range)
     usual, values = request.yardsticks[figure.variable], known(values)
     scores = (values - usual.mean) / usual.sd

@@ -22,6 +22,7 @@ from trialweave_protocol.wire import Flags
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.completions import Completions
 from trialweave_site.cohort.design import Design
+from trialweave_site.cohort.mixed_model import over_visits
 from trialweave_site.unreleased import Total
 
 # A small trial's own variance can be tiny by chance, and one person would then move the total by
@@ -70,6 +71,7 @@ def _sums(request: RegressionScores, point: Point, cohort: Cohort) -> Sums:
 
 def _likelihood(design: Design, stack: Stack, means: dict[str, float], point: Point) -> Sums:
     rows, cohort, form = stack.rows, design.cohort, point.form
+    design = over_visits(design, form.name, design.effects_in(form.name))
     kept = np.append(design.effects_in(form.name), np.ones(len(rows.terms), dtype=bool))
     outcomes = replace(
         design.outcomes_in(form.name),
@@ -81,6 +83,7 @@ def _likelihood(design: Design, stack: Stack, means: dict[str, float], point: Po
 
 
 def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effects:
+    design = over_visits(design, point.form.name, wanted)
     outcomes = design.outcomes_in(point.form.name)
     kept = usable_columns(design.columns, outcomes, wanted)
     columns, placed = design.columns[:, kept], np.eye(len(kept))[kept, : len(wanted)]

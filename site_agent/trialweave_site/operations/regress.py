@@ -8,6 +8,7 @@ import numpy as np
 
 from trialweave_numerics.likelihoods import penalised_mode
 from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.meta.evidence import TINY_ARM
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.shifted_fits import shifted_fit
 from trialweave_protocol.layout import (
@@ -17,6 +18,7 @@ from trialweave_protocol.layout import (
     event_sign,
     number_terms,
     pseudo_part,
+    visit_models,
     width_of,
 )
 from trialweave_protocol.operations.regress import Regress
@@ -24,6 +26,7 @@ from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.completions import Completions
 from trialweave_site.cohort.design import Design
+from trialweave_site.cohort.mixed_model import attendance, over_visits, part_at
 from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means
 
 _ROUGH_RIDGE = 2.0  # on standardised slopes, which serve only as a point to expand about
@@ -42,6 +45,11 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
     }
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)
     models = request.models(rows, cohort.room)
+    for name, visit in visit_models(rows).items():
+        names = [f"people at visit {list(rows.visits).index(visit)} arm {a}" for a in arms]
+        if name in models and not exact:
+            came = yield Counts(names, attendance(cohort, visit))
+            models = [each for each in models if each != name or min(came) >= TINY_ARM]
     answer["effects"] = {
         name: completed_estimates(own_estimates, cohort, name, comparable, request.robust)
         for name in models
@@ -89,9 +97,14 @@ def completed_estimates(
 
 
 def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
+    design, visit = over_visits(design, model, wanted), visit_models(design.cohort.rows).get(model)
     cohort, rows, outcomes = design.cohort, design.cohort.rows, design.outcomes_in(model)
     kept = usable_columns(design.columns, outcomes, wanted)
-    shown = design.effects_in(model) if model == OVERALL else np.ones(len(wanted), dtype=bool)
+    shown = (
+        design.effects_in(model)
+        if model == OVERALL or visit is not None
+        else np.ones(len(wanted), dtype=bool)
+    )
     # Risk differences beside a ratio come from a linear model, whose own variance does not hold.
     robust |= outcomes.family != rows.family and not rows.model.one_stage
     placed = np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))]
@@ -117,12 +130,14 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     directions = np.column_stack([np.ones(len(cohort)), by_arm, overall, outcomes.centred(by_arm)])
     # The shift of a level is in its score, which runs from -1 to 1.
     part = 1.0 if outcomes.family == "proportional-odds" else pseudo_part(rows)
+    part = part if visit is None else part_at(cohort, visit)
     shifts = outcomes.family in ("logistic", "poisson") and not rows.cluster
-    return Estimates(directions, refit, part, covariance_shifts=shifts)
+    return Estimates(directions, refit, part, covariance_shifts=shifts, visit=visit)
 
 
 def _products(design: Design, model: str) -> Estimates:
     """Nobody is said to move them, so any policy but `open` would release only zeros."""
+    design = over_visits(design, model, design.effects_in(model))
     rows, outcomes = design.cohort.rows, design.outcomes_in(model)
     kept = np.append(design.effects_in(model), np.ones(len(rows.terms), dtype=bool))
     columns = design.columns * kept

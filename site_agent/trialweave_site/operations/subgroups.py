@@ -9,6 +9,7 @@ from trialweave_protocol.operations.subgroups import Grouping, LevelSums, Subgro
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
+from trialweave_site.cohort.mixed_model import mixed_model
 from trialweave_site.unreleased import Total
 
 
@@ -62,12 +63,19 @@ def _regression(
     """Each level is a stratum with its own effect, as if it were analysed by itself."""
     design, level = cohort.remember(_unadjusted), _levels(cohort, grouping)
     count = len(grouping.effects)
-    return np.eye(count + 1)[level, :count] * design.columns[:, :1], replace(
+    outcomes = replace(
         design.outcomes,
         stratum=cohort.stratum * (count + 1) + level,
         conditional=grouping.sparse or bool(cohort.rows.strata),
         overdispersion=overdispersion,
     )
+    if not cohort.rows.visits:
+        return np.eye(count + 1)[level, :count] * design.columns[:, :1], outcomes
+    everyone = cohort.randomised()
+    level = _levels(everyone, grouping)
+    model = mixed_model(everyone, outcomes, everyone.stratum * (count + 1) + level)
+    columns = np.eye(count + 1)[level, :count] * everyone.treatment[:, None]
+    return model.regression(columns, count, model.chosen)
 
 
 def _interaction(

@@ -7,6 +7,7 @@ do not prove equal people. Titles, analyses' names and the order of rows key not
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -34,7 +35,7 @@ class Blur:
     def __init__(self, cohort: Cohort, secret: Draws, values: str) -> None:
         """`values` is a digest of everyone's rows."""
         self.cohort = cohort
-        self._of_people = secret.about("people", values)
+        self._secret, self._of_people = secret, secret.about("people", values)
         self._sizes = cohort.sizes.tolist()
         self._lasting = secret.about("figures", self._sizes)
         self._of_arms = secret.about("arms")
@@ -53,6 +54,17 @@ class Blur:
         if of_outcome:
             return self._for_outcomes
         return self._of_people.about("covariates").normal(len(self.cohort))
+
+    def at_visit(self, visit: str) -> "Blur":
+        """Each visit has draws of its own, or the gap between two effects would have no noise."""
+        cohort, rows = self.cohort, self.cohort.rows
+        assert rows.outcome
+        assert cohort.visits is not None
+        values = cohort.visits[:, list(rows.visits).index(visit)]
+        outcome = rows.outcome.model_copy(update={"column": rows.visits[visit], "at": visit})
+        rows = rows.model_copy(update={"outcome": outcome})
+        there = replace(cohort, rows=rows, outcome=np.nan_to_num(values))
+        return Blur(there, self._secret, f"{self._of_people.name} {there.earlier.shape[1]}")
 
     def searching(self, of_outcome: bool) -> Floats:
         """Another for each person, which all searches for a model's terms share."""

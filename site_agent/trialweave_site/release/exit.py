@@ -146,7 +146,8 @@ class Exit:
             return fit.values, _root(fit.covariance)
         # With each person's SD the root of their leverage, any cell's total has an SD of one part.
         shift = self._part(statistic) * np.sqrt(_leverages(statistic.directions))
-        fit = statistic.refit(LASTING * shift * self.blur.people(statistic.of_outcome))
+        blur = self.blur if statistic.visit is None else self.blur.at_visit(statistic.visit)
+        fit = statistic.refit(LASTING * shift * blur.people(statistic.of_outcome))
         self._tally(width := len(fit.values), statistic.of_outcome)
         moved = fit.influence * shift[:, None]
         noise = moved.T @ moved

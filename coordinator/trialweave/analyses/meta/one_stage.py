@@ -11,6 +11,7 @@ from trialweave.analyses.meta.fit_summary import FitSummary
 from trialweave.analyses.meta.result import Across, joint_tests, predict
 from trialweave.analyses.meta.sources import Sources
 from trialweave.analyses.meta.totals import with_studies
+from trialweave.analyses.meta.visits import over_time
 from trialweave.analyses.results import Estimate, grouped
 from trialweave.analyses.steps import Failure, Steps
 from trialweave.analyses.survival.asking import with_curves
@@ -26,6 +27,7 @@ from trialweave_protocol.layout import (
     TREATMENT,
     has_differences,
     key_of,
+    visit_models,
     width_of,
 )
 from trialweave_protocol.plan import Plan
@@ -50,9 +52,12 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
     rows, sources = options.rows(plan), Sources(options, federation)
     solved = yield from sources.gather()
     readings = {
-        # Published ratios say nothing of risk differences.
+        # Published ratios say nothing of risk differences, nor any study of other visits.
         name: _reading(
-            options, model, solved.get(name), {} if name == DIFFERENCES else sources.studies
+            options,
+            model,
+            solved.get(name),
+            sources.studies if name in (OVERALL, MODERATED) else {},
         )
         for name, model in models(federation).items()
     }
@@ -71,8 +76,15 @@ def analyse(options: OneStage, plan: Plan, federation: Federation) -> Steps[Resu
         }
         terms = {name: rows.terms_of([name]) for name in rows.moderators}
         fields = full.details() | {"tests": joint_tests(terms, estimates, full.covariance)}
+    at_visits = {
+        key: each.estimates[TREATMENT].model_copy(update={"at": None})
+        for key, each in readings.items()
+        if key in visit_models(rows) and TREATMENT in each.estimates
+    }
+    visits, notes = over_time(rows, estimates[OVERALL], at_visits)
+    estimates |= visits
     predicting = readings.get(DIFFERENCES) if has_differences(rows) else full
-    warnings = sources.notes(estimates) + _warnings(sources, full)
+    warnings = sources.notes(estimates) + _warnings(sources, full) + notes
     if (average := fields.get("average_trial")) and estimates[TREATMENT].se > 1.5 * average.se:
         warnings.append(
             "`treatment` is for a trial whose own means are at the centres, far from these trials'."
@@ -96,6 +108,9 @@ def _reading(
         fit = fit_mixed(list(blocks.values())) if published else model.start
         excess = solution.excess if solution else np.zeros_like(fit.covariance)
         covariance = fit.covariance + fit.covariance @ excess @ fit.covariance
+        # A slope that tiny trials fit exactly leaves a sandwich no residual to go on.
+        own = np.diag(fit.covariance)
+        covariance += np.diag(own * (np.diag(covariance) < 1e-9 * own))
     else:
         assert solution
         if published and model.stack.random_effects and model.blocks:

@@ -25,13 +25,15 @@ from trialweave.analyses.meta.result import (
     EffectModels,
     Matrix,
     MetaRegression,
+    PooledEstimate,
     Result,
     joint_tests,
     predict,
 )
 from trialweave.analyses.meta.sources import Sources
 from trialweave.analyses.meta.totals import from_total
-from trialweave.analyses.results import grouped
+from trialweave.analyses.meta.visits import over_time
+from trialweave.analyses.results import Estimate, grouped
 from trialweave.analyses.steps import Failure, Steps
 from trialweave.analyses.survival.asking import with_curves
 from trialweave_numerics.derivations.products import models
@@ -49,6 +51,7 @@ from trialweave_protocol.layout import (
     has_differences,
     key_of,
     moderators_only,
+    visit_models,
 )
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import TwoStage
@@ -107,6 +110,10 @@ class _SecondStage:
             fields["meta_regression"] = summary
             warnings += notes
 
+        own = {name: each.estimates() for name, each in trials.items()}
+        visits, notes = over_time(rows, estimates[OVERALL], self._at_visits(trials, own))
+        estimates, warnings = estimates | visits, warnings + notes
+
         predicting = trials
         if has_differences(rows):
             predicting = {name: self._own(name, DIFFERENCES) for name in self.evidence.answered}
@@ -116,9 +123,25 @@ class _SecondStage:
             estimates=estimates,
             from_scores=[name for name in (OVERALL, MODERATED) if self._few(name)],
             effect_models=model and self._effect_models(model, predicting),
-            **self.sources.fields({name: each.estimates() for name, each in trials.items()}),
+            **self.sources.fields(own),
             **fields,
         )
+
+    def _at_visits(
+        self, rows: Trials, own: dict[str, dict[str, Estimate]]
+    ) -> dict[str, PooledEstimate]:
+        """The pooled effects at a repeated outcome's other visits. Trials' go into `own`."""
+        pooled: dict[str, PooledEstimate] = {}
+        for key in visit_models(self.rows):
+            trials = {}
+            for name in self.evidence.answered:
+                if effects := self.evidence.effects(name, key):
+                    df = rows[name].df[OVERALL]
+                    trials[name] = TrialEffects.of([key], *effects, {key: df})
+                    own[name] |= trials[name].estimates()
+            if model := self._pooled(trials, key, [key]):
+                pooled |= model.estimates
+        return pooled
 
     def _few(self, model: str) -> bool:
         return model in self.models and self.models[model].stack.form.few
