@@ -17,7 +17,7 @@ from trialweave_protocol.wire import Flags, Floats, Integers
 LARGEST_WEIGHT = 10.0  # the outcome's model stands in for the rest of a larger one
 NOTABLE_LOSS = 0.05  # where fewer are lost, what straight lines miss is too little to search for
 MOST_LINES = 60
-_KNOTS = np.linspace(0, 1, 21)
+_KNOTS = np.linspace(0, 1, 51)
 _STEPS, _LONGEST_STEP = 10, 3.0  # Newton's, and how far one may move anyone's log odds or hazard
 # Prior variances of standardised coefficients. Those of later groups are learned.
 _LEVELS, _EVIDENT, _AT_FIRST = 25.0, 1.0, 0.05
