@@ -23,7 +23,7 @@ from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Covariate, Outcome, Treatment
 
-LEVEL = 0.05
+LEVEL, _STRONG = 0.05, 0.01
 _SOONER_IS_BETTER = (
     "This takes the event to be a good one, such as recovery, as the plan says. If it is not, "
     'write better = "lower".'
@@ -34,7 +34,13 @@ def evidence(p: float) -> str:
     """Graded, so that p = 0.049 and p = 0.051 do not read as opposites."""
     if p >= 2 * LEVEL:
         return "no evidence"
-    return "weak evidence" if p >= LEVEL else "some evidence" if p >= 0.01 else "evidence"
+    return "weak evidence" if p >= LEVEL else "some evidence" if p >= _STRONG else "evidence"
+
+
+def _if_narrow(estimate: Estimate) -> str:
+    if not (is_clear(estimate) and estimate.p >= _STRONG):
+        return ""
+    return f" That is {evidence(estimate.p)}, but not strong ({p_clause(estimate.p)})."
 
 
 class Term(NamedTuple):
@@ -216,7 +222,10 @@ class ReportSection:
         sentences = [
             sentence
             for setting, estimate in self.effects(self.headline).items()
-            for sentence in (self.effect(estimate, setting), *self.spread(estimate))
+            for sentence in (
+                self.effect(estimate, setting) + _if_narrow(estimate),
+                *self.spread(estimate),
+            )
         ]
         sentences += self.survival.findings() if self.survival else []
         return [*self.who_gains(), *sentences, *self.variation()]
