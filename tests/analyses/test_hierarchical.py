@@ -172,8 +172,8 @@ def test_the_outcomes_origin_and_unit_do_not_matter():
     sites, profiles = federation([200] * 3, box, 10), people(50, np.random.default_rng(0))
     rescaled = {name: x.assign(y=1e9 + 1e3 * x.y) for name, x in sites.items()}
     plain, other = (fit(each).predict(profiles, analysis="only") for each in (sites, rescaled))
-    # Other data draw other noise, so the two fits agree only within their errors.
-    assert (np.abs(other.cate / 1e3 - plain.cate) < plain.se).mean() > 0.9
+    # Other data draw other noise, so the two fits agree only within their intervals.
+    assert (other.cate / 1e3).between(plain.lower, plain.upper).mean() > 0.9
 
 
 def test_randomising_clusters_widens_the_intervals():

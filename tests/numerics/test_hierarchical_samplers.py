@@ -27,7 +27,17 @@ def library():
     return TermLibrary([Axis(quantiles=quantiles.tolist())] * 4)
 
 
-def test_model_averaging_equals_enumeration(library):
+def prior_odds(lines, sparsity):
+    """Of a model with so many of the four lines."""
+    before = np.arange(lines)
+    odds = (
+        (averaging.PRIOR_COUNTS[0] + before) / 4 * (before + 2) / (before + 2 + sparsity.thinning)
+    )
+    return np.prod(odds) * (sparsity.first_term if lines else 1)
+
+
+@pytest.mark.parametrize("thinning", [0, 3])
+def test_model_averaging_equals_enumeration(library, thinning):
     rng = np.random.default_rng(1)
     covariates = rng.normal(size=(400, 4)) + rng.normal(size=(400, 1))
     terms = [(), *library.lines]
@@ -37,7 +47,8 @@ def test_model_averaging_equals_enumeration(library):
     # Noise below the stated unit variance keeps the dispersion at its floor of 1.
     outcome = design @ [1, 2.5, 1.5, 0, 0] + 0.7 * rng.normal(size=400)
     moments = Moments.of_rows(design, outcome)
-    found = averaging.average_models(library, terms, moments, np.full(5, 1e-9), 8000, rng)
+    sparsity, variances = averaging.Sparsity(thinning=thinning), np.full(5, 1e-9)
+    found = averaging.average_models(library, terms, moments, variances, 8000, rng, None, sparsity)
 
     gram, cross = moments.gram[1:, 1:], moments.cross[1:]
     weights, means = [], []
@@ -47,8 +58,7 @@ def test_model_averaging_equals_enumeration(library):
         precision = gram[np.ix_(active, active)] + np.diag(1 / averaging.SLABS[chosen])
         means.append(np.zeros(4))
         means[-1][active] = np.linalg.solve(precision, cross[active])
-        prior = np.prod((averaging.PRIOR_LINES + np.arange(len(active))) / 4)
-        prior *= averaging.FIRST_TERM if len(active) else 1
+        prior = prior_odds(len(active), sparsity)
         prior *= np.prod(averaging.SLAB_SHARES[chosen] / np.sqrt(averaging.SLABS[chosen]))
         weights.append(prior * np.exp(means[-1] @ cross / 2) / np.sqrt(np.linalg.det(precision)))
     # The tolerances are Monte Carlo error, against posterior SDs of about 1.
@@ -64,11 +74,10 @@ def test_the_evidence_for_sparse_models_is_near_their_exact_bayes_factor(library
     factors = averaging.SLAB_SHARES @ (
         np.exp(scores[1:] ** 2 / 2 * slabs / (1 + slabs)) / np.sqrt(1 + slabs)
     )
-    exact = 1.0
+    exact, sparsity = 1.0, averaging.Sparsity(first_term=0.2, thinning=3)
     for chosen in map(np.flatnonzero, list(product([0, 1], repeat=4))[1:]):
-        prior = np.prod((averaging.PRIOR_LINES + np.arange(len(chosen))) / 4)
-        exact += 0.2 * prior * np.prod(factors[chosen])
-    found = averaging.log_evidence(library, terms, moments, np.full(5, 1e-9), 0.2)
+        exact += prior_odds(len(chosen), sparsity) * np.prod(factors[chosen])
+    found = averaging.log_evidence(library, terms, moments, np.full(5, 1e-9), sparsity)
     assert found == pytest.approx(np.log(exact), abs=0.3)
 
 

@@ -11,8 +11,8 @@ from trialweave_numerics.terms.dictionary import Screened
 from trialweave_numerics.terms.library import TermLibrary
 from trialweave_numerics.terms.model_averaging import (
     FAINT_SQUARE,
-    PRIOR_OTHERS,
     Posterior,
+    Sparsity,
     average_models,
 )
 from trialweave_numerics.terms.moments import Moments
@@ -26,6 +26,7 @@ KNOWN_VARIANCE = 300
 # Differences between near terms may be unmeasured. The fit so far counts as this share of the
 # people, which keeps those differences from growing without bound.
 INERTIA = 0.04
+EFFECT_SPARSITY = Sparsity(thinning=3)
 SCREEN_BLOCK = 256
 # The SD of each missed direction's coefficient, in its standard errors.
 MISSED = np.linspace(0, 1, 200)[1:] ** 2 * 10
@@ -71,7 +72,8 @@ def sparse_fit(
     # The sampler's seed is fixed, so that the journal alone gives the same result again.
     rng = np.random.default_rng(0)
     steadied = moments.steadied(KNOWN_VARIANCE)
-    fit = average_models(library, terms, steadied, variances, steps, rng, composite)
+    sparsity = EFFECT_SPARSITY if contrasted else Sparsity()
+    fit = average_models(library, terms, steadied, variances, steps, rng, composite, sparsity)
     return replace(fit, gram=whole + np.outer(means, means) / sd**2)
 
 
@@ -94,16 +96,13 @@ def screen(
     return Screened(library, evidence, np.array([scores, information]))
 
 
-def missed_variance(
-    library: TermLibrary, fit: Posterior, figures: Figures, fitted: Floats, information: Floats
-) -> float:
+def missed_variance(fit: Posterior, figures: Figures, fitted: Floats, information: Floats) -> float:
     """The mean square, per person, of what a sparse fit lacks.
 
     One part is the prior's: it expects more curves and products the more it has found, and nearly
     all of those were never candidates. The other part shows in the fit's residuals.
     """
-    found = fit.inclusion @ [library.kind(term) > 0 for term in fit.terms]
-    faint = (PRIOR_OTHERS + found) * FAINT_SQUARE
+    faint = fit.unlisted * FAINT_SQUARE
     residual = figures.values - fitted @ figures.response
     dense = _dense_part(figures.response, residual, fit.inclusion[1:].sum(), information)
     return float((faint + dense) / (information.sum() + 1e-300))

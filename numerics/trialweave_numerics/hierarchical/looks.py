@@ -18,8 +18,6 @@ from trialweave_protocol.wire import Floats
 
 # Two looks along one direction differ by this share of their variance, through clips and weights.
 LEAST_DIFFERENCE = 0.04
-# The mean square error of a correlation between terms, as the made-up people have it.
-MISMATCH = 1e-3
 LEAST_NOVELTY = 2e-3  # the share of a term's variance that must be unknown for it to be asked
 PATIENCE = 8  # a term's claim to be asked falls as 1 ÷ (this + its place in the list)
 DIGITS = 3
@@ -53,6 +51,7 @@ class Looks:
     terms: list[Term] = field(default_factory=lambda: [()])
     loadings: Floats = field(default_factory=lambda: np.zeros((1, 0)))
     blur: Floats = field(default_factory=lambda: np.zeros(0))
+    mismatch: float = 0.0  # the mean square error of the made-up people's correlations
 
     def add(self, look: Look, terms: Sequence[Term], loadings: Floats) -> None:
         """The `terms` must begin with those asked for so far."""
@@ -77,7 +76,7 @@ class Looks:
             own = slice(start, start := start + len(look.sums))
             drift = 0.0 if latest is None else _spread(latest - look.fit, self.information)
             more = look.variance - (1 - LEAST_DIFFERENCE * (len(self.taken) > 1)) * self.variance
-            covariance[own, own] += (more + MISMATCH * drift) * shape[own, own]
+            covariance[own, own] += (more + self.mismatch * drift) * shape[own, own]
             covariance[own, own] += look.noise * np.eye(len(look.sums))
         root = whitener(covariance)
         response = np.hstack([look.response for look in self.taken])

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_coefficients
 from trialweave_numerics.hierarchical.working_model import Crowd
 from trialweave_numerics.interactions import no_interaction_p
@@ -19,11 +20,12 @@ from trialweave_protocol.wire import Flags, Floats
 MOST_PAIRED_LINES = 12
 MOST_TESTED = 120
 PEOPLE_PER_LINE, PEOPLE_PER_TERM = 22, 35
-LOPSIDED = 0.04  # in SDs: a clip that moves the mean residual by more might cut off an effect
+# In SDs. A clip that moves the mean residual by so much flattens a proportional effect as much.
+LOPSIDED = 0.1
 
 
 def tested_terms(library: TermLibrary, people: int, curves: bool) -> list[Term]:
-    """Lines, and as far as there is room, squares, products of two lines, and any `curves`."""
+    """Lines, and while there is room: spikes, squares, products of two lines, and any `curves`."""
     pairs = combinations([line for (line,) in library.plain[:MOST_PAIRED_LINES]], 2)
     products = [pair for pair in pairs if len(set(covariates_of(pair))) == 2]
     # Each covariate has a turn before any category has a second, whatever the plan's order.
@@ -32,7 +34,8 @@ def tested_terms(library: TermLibrary, people: int, curves: bool) -> list[Term]:
     most = max(len(lines), people // PEOPLE_PER_TERM)
     combs = zip_longest(*(shapes.comb()[1:19:2] for shapes in library.shapes if shapes.bows))
     steps = dict.fromkeys(step for turn in combs for step in turn if step and curves)
-    return list(dict.fromkeys([*lines, *library.bows, *products, *steps]))[: min(most, MOST_TESTED)]
+    terms = [*lines, *library.spikes, *library.bows, *products, *steps]
+    return list(dict.fromkeys(terms))[: min(most, MOST_TESTED)]
 
 
 def untested_covariates(library: TermLibrary, tested: Sequence[Term]) -> list[int]:
@@ -121,18 +124,20 @@ class Moderation:
         return no_interaction_p(self.scores[kept], covariance, linear[kept])
 
     def add_to(self, looks: Looks, crowd: Crowd) -> None:
-        """As a first look at the effect."""
+        """As a first look at the effect. Its cross-products calibrate the later ones too."""
         if not (count := len(self.scores)):
             return
         weights = crowd.contrast_variance * crowd.people
-        columns = crowd.centred(crowd.heights.design(self.tested) / self.scales[:count], weights)
+        columns = crowd.centred(crowd.heights.design(self.terms) / self.scales, weights)
         # Each trial's adjustment takes a little of every column with it.
-        kept = np.trace(self.gram[:count, :count]) / (np.sum(weights @ columns**2) + 1e-300)
-        weights = weights * np.clip(kept, 0.5, 1)
+        kept = np.clip(np.trace(self.gram) / (np.sum(weights @ columns**2) + 1e-300), 0.5, 1)
+        crowd.calibration = real = Calibration.of(columns, weights, self.gram / kept, self.noise)
+        looks.mismatch = real.mismatch
+        columns, weights = columns[:, :count], weights * kept
         look = Look(
             self.scores,
-            columns * weights[:, None],
-            columns * np.sqrt(weights * crowd.variance)[:, None],
+            real.response(columns * weights[:, None]),
+            real.scatter(columns * np.sqrt(weights * crowd.variance)[:, None]),
             self.variance / np.average(crowd.variance, weights=crowd.people),
             self.score_noise**2,
             np.zeros(len(columns)),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.hierarchical.fitting import EFFECT_SPARSITY
 from trialweave_numerics.hierarchical.surface import Surface
 from trialweave_numerics.terms.library import TermLibrary
 from trialweave_numerics.terms.model_averaging import average_models, log_evidence
@@ -18,7 +19,8 @@ from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats
 
 STEPS = 300
-FIRST_TERM = 0.2  # lower than for the shared surface: a site often stands apart by lacking it
+# A first term is less likely than in the shared surface: a site often stands apart by lacking it.
+SPARSITY = EFFECT_SPARSITY._replace(first_term=0.2)
 LEVEL_SPREAD = 4.0  # the least prior SD of such a site's average effect, in standard errors
 # The odds that the treatment does nothing there, against a constant effect that is estimated at
 # zero. More would add over 6% to the mean squared error of a small constant effect.
@@ -73,7 +75,7 @@ class Apart:
         level_spread = LEVEL_SPREAD**2 + information * np.sum(surface.offset[:2] ** 2)
         distance = (score - information * surface.offset[0]) ** 2 / information
         log_level = -0.5 * (np.log1p(level_spread) + distance / (1 + level_spread))
-        sparse = log_evidence(library, self.terms, self.moments, self.variances, FIRST_TERM)
+        sparse = log_evidence(library, self.terms, self.moments, self.variances, SPARSITY)
         active = sparse + 0.5 * score**2 / information
         either = np.logaddexp(active, np.log(INACTIVE_ODDS))
         self.active_share = float(np.exp(active - either))
@@ -88,7 +90,7 @@ class Apart:
             self.variances,
             STEPS,
             rng,
-            first_term=FIRST_TERM,
+            sparsity=SPARSITY,
         )
         expand = np.pad(surface.loadings[:, :count], (0, own))
         expand[len(surface.loadings) :, count:] = np.eye(own)

@@ -14,10 +14,10 @@ from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
 from trialweave_protocol.bases import Levels, Term
 from trialweave_protocol.operations.describe import Marginals
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats
 
 MATCHED_ROWS, MATCHING_STEPS = 2000, 4
-LEAST_ROOT = 0.01  # of the copula's correlation matrix
+LEAST_ROOT = 0.002  # of the copula's correlation matrix
 
 
 class Population:
@@ -31,7 +31,7 @@ class Population:
         noise: float = 0.0,
     ) -> None:
         """`products` are the cross-products of the `terms` within trials, with so much noise."""
-        self.library, self.features = library, features(library)
+        self.library, self.features = library, [*library.spikes, *features(library)]
         self._rng = np.random.default_rng(0)
         self._root = np.eye(len(self.features))
         places = {term: place for place, term in enumerate(terms)}
@@ -54,25 +54,21 @@ class Population:
 
     def _match(self, known: list[int], products: Floats, noise: float) -> None:
         """Move the latent correlations until the features' are as released."""
-        variances = np.maximum(np.diag(products), 0) + 3 * noise + 1e-9
-        outer = np.sqrt(np.outer(variances, variances))
-        wanted = (products / outer).clip(-1, 1)
-        wanted *= wanted**2 / (wanted**2 + (noise / outer) ** 2 + 1e-12)
         owners = np.array([self.features[j][0].covariate for j in known])
         free = owners[:, None] != owners
+        wanted, errors = _correlations(products, free, noise)
+        wanted *= wanted**2 / (wanted**2 + errors**2 + 1e-12)
         latent, scores = np.eye(len(self.features)), self._scores(MATCHED_ROWS)
         reached = np.zeros_like(wanted)
         for step in range(MATCHING_STEPS):
             if step:
                 people = self._assign(scores @ self._root, None)
                 design = BasisEvaluator(people).design([self.features[j] for j in known])
-                design = (design - design.mean(axis=0)) / (design.std(axis=0) + 1e-9)
-                reached = design.T @ design / len(design)
+                reached = _correlations(np.cov(design.T), free, 0.0)[0]
             latent[np.ix_(known, known)] += free * (wanted - reached) * (1.4 if step else 1)
-            values, vectors = np.linalg.eigh(latent.clip(-1, 1))
+            values, vectors = np.linalg.eigh(latent)
             root = (vectors * np.sqrt(values.clip(LEAST_ROOT))) @ vectors.T
             self._root = root / np.linalg.norm(root, axis=0)
-            latent = self._root.T @ self._root
 
     def _assign(self, latent: Floats, own: Marginals | None) -> Floats:
         count, axes = len(latent), self.library.axes
@@ -87,6 +83,14 @@ class Population:
                 left = np.argsort(blank)[: count - round(count * self._blank_share(place, own))]
             values = self._values(place, len(left), own)
             if axis.levels <= 2:
+                # Who is at a spike has a score of its own, as in a hurdle model.
+                for spike in self.library.shapes[place].spikes:
+                    left = left[np.argsort(mine.pop((spike,))[left])]
+                    below = np.count_nonzero(values <= spike.low)
+                    parts = [slice(below), slice(below, None)]
+                    at, rest = parts if spike.low == axis.quantiles[0] else parts[::-1]
+                    people[left[at], place] = values[at]
+                    left, values = left[rest], values[rest]
                 order = np.argsort(next(iter(mine.values()))[left]) if mine else slice(None)
                 people[left[order], place] = values
                 continue
@@ -120,3 +124,21 @@ class Population:
             values = np.interp(ranks, curve.shares, curve.points)
             return values.round() if is_whole(marginal) else values
         return typical_values(axis, count)
+
+
+def _correlations(products: Floats, free: Flags, noise: float) -> tuple[Floats, Floats]:
+    """And their errors. Each feature is taken beyond its covariate's earlier ones, as its score is.
+
+    `free` marks the pairs that are of different covariates.
+    """
+    weights, own = np.eye(len(products)), products * ~free
+    own = own + np.diag(3 * noise + 1e-6 * np.abs(np.diag(own)) + 1e-12)
+    for place in range(len(own)):
+        pivot = max(own[place, place], 3 * noise, 1e-12)
+        later = place + 1 + np.flatnonzero(~free[place, place + 1 :])
+        slopes = own[later, place] / pivot
+        weights[later] -= np.outer(slopes, weights[place])
+        own[np.ix_(later, later)] -= np.outer(slopes, own[place, later])
+        weights[place] /= np.sqrt(pivot)
+    lengths = np.linalg.norm(weights, axis=1)
+    return (weights @ products @ weights.T).clip(-1, 1), noise * np.outer(lengths, lengths)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.average_effect import randomised
+from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.looks import (
     Figures,
     Look,
@@ -91,11 +92,16 @@ class Trial:
         return self._figures(model, self.contrast_variance)
 
     def residual_variance(self) -> float:
-        """As the covariance of its own prognosis implies."""
+        """As the covariance of its own prognosis implies.
+
+        By the median direction, since made-up people may have far more of a narrow term.
+        """
         assert self.own
         model = self.own.prognosis
         errors = self.heights.design(model.basis.terms) @ model.covariance_root
-        return float(np.mean(np.square(errors)) * self.size)
+        variances = np.linalg.eigvalsh(errors.T @ errors) * self.size / len(errors)
+        variances = variances[variances > 1e-6 * variances.max(initial=0)]
+        return float(variances[(len(variances) - 1) // 2]) if len(variances) else 0.0
 
     def relative(self, shared: Model, binary: bool) -> Floats:
         """What effects are multiplied by."""
@@ -156,6 +162,7 @@ class Crowd:
         self.inflation = Inflation(
             *(self._gather([each[j] for each in inflations]) for j in (0, 1))
         )
+        self.calibration: Calibration | None = None  # of looks at the effect
         self.follow(Model())
 
     def follow(self, shared: Model) -> None:
@@ -194,9 +201,12 @@ class Crowd:
 
     def centred(self, columns: Floats, weights: Floats) -> Floats:
         """Within trials, since each trial's residuals are taken from its own level."""
-        means = np.add.reduceat(columns * weights[:, None], self.starts)
-        means /= np.add.reduceat(weights, self.starts)[:, None] + 1e-300
-        return columns - np.repeat(means, self.counts, axis=0)
+        centred = np.empty_like(columns)
+        for start, count in zip(self.starts, self.counts, strict=True):
+            own = slice(start, start + count)
+            means = weights[own] @ columns[own] / (weights[own].sum() + 1e-300)
+            np.subtract(columns[own], means, out=centred[own])
+        return centred
 
     def look(
         self, columns: Floats, sums: Floats, contrasted: bool, variance: float, noise: float
@@ -212,6 +222,9 @@ class Crowd:
         centred = self.centred(columns, gain)
         response = centred * (gain * self.people)[:, None]
         centred *= (scatter * np.sqrt(self.people))[:, None]
+        if contrasted and self.calibration:
+            response = self.calibration.response(response)
+            centred = self.calibration.scatter(centred)
         return Look(sums + fit @ response, response, centred, variance, noise, fit)
 
     def _gather(self, arrays: Sequence[Floats]) -> Floats:

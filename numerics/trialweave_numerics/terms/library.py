@@ -24,6 +24,7 @@ class TermLibrary:
         self.bows: list[Term] = [(bow,) for each in self.shapes for bow in each.bows]
         self.singles: list[Term] = [(shape,) for each in self.shapes for shape in each.catalogue]
         self.scores: list[Term] = [(score,) for each in self.shapes for score in each.scores]
+        self.spikes: list[Term] = [(spike,) for each in self.shapes for spike in each.spikes]
         # In a product, the line of a long-tailed number would rest on its few extreme values.
         self.plain: list[Term] = [(f,) for each in self.shapes for f in each.scores or each.lines]
         self._lines = {*self.lines, *self.scores}

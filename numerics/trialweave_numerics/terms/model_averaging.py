@@ -8,7 +8,8 @@ how the uncertainty about a knot or a cut point reaches the intervals.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import factorial
+from math import exp, factorial, log
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtr
@@ -23,10 +24,9 @@ MOST_ACTIVE, LONGEST_CLIMB = 70, 15
 IDLE = 2.0
 # Prior counts of lines and of other terms, most of which are too faint ever to be noticed.
 # Each term in the model adds one to its count, so the prior follows the data.
-PRIOR_LINES, PRIOR_OTHERS = 0.8, 1.5
-FIRST_TERM = 0.5  # times the odds of the first term, since often no covariate matters at all
+PRIOR_COUNTS = np.array([0.8, 1.5, 1.5, 1.5])
 SAME_CUT = 2.0  # log odds for a product that cuts a covariate where a term in the model does
-ORDER_SHARES = (0.4, 0.4, 0.2)  # of the other terms, those of one, two and three shapes
+KIND_SHARES = np.array([1, 0.4, 0.4, 0.2])  # lines; of the others, one, two and three shapes
 MOST_WEIGHT = np.array([np.inf, 1, 1, 1])  # of the candidates, by kind
 SUM_WEIGHT = 0.4  # of a candidate that sums several terms, counted among the lines
 # A coefficient's prior variance is one of these multiples of its sampling variance.
@@ -41,6 +41,18 @@ FAINT_SQUARE = float(
 )
 
 
+class Sparsity(NamedTuple):
+    """The prior for the number of terms.
+
+    With k of a kind in the model, `thinning` multiplies the odds of another by
+    (k + 2) / (k + 2 + thinning). The count is then beta-negative-binomial: mostly small, with a
+    long tail. Without it every count is about as likely, which suits a prognosis.
+    """
+
+    first_term: float = 0.5  # times its odds, since often no covariate matters at all
+    thinning: float = 0.0
+
+
 @dataclass(frozen=True)
 class Posterior:
     terms: list[Term]
@@ -49,6 +61,7 @@ class Posterior:
     inclusion: Floats
     gram: Floats
     dispersion: float
+    unlisted: float = 0.0  # the number of further terms that the prior expects among non-candidates
 
 
 def average_models(
@@ -59,7 +72,7 @@ def average_models(
     steps: int,
     rng: np.random.Generator,
     composites: Floats | None = None,
-    first_term: float = FIRST_TERM,
+    sparsity: Sparsity = Sparsity(),  # noqa: B008
 ) -> Posterior:
     """The posterior of all coefficients. The first column, the intercept, is in every model.
 
@@ -69,8 +82,8 @@ def average_models(
     """
     width = len(moments.cross)
     extra = np.zeros((width, 0)) if composites is None else composites
-    candidates, chain = _prepared(library, terms, moments, variances, extra, first_term)
-    mean, spread, inclusion, dispersion = chain.sample(steps, rng)
+    candidates, chain = _prepared(library, terms, moments, variances, extra, sparsity)
+    mean, spread, inclusion, dispersion, unlisted = chain.sample(steps, rng)
     seen = np.flatnonzero(np.diag(spread))
     spread = spread[np.ix_(seen, seen)]
     covariance = candidates[:, seen] @ spread @ candidates[:, seen].T
@@ -87,6 +100,7 @@ def average_models(
         np.minimum(included, 1).round(3),
         moments.gram,
         dispersion,
+        unlisted,
     )
 
 
@@ -95,11 +109,11 @@ def log_evidence(
     terms: Sequence[Term],
     moments: Moments,
     variances: Floats,
-    first_term: float,
+    sparsity: Sparsity,
 ) -> float:
     """Roughly, the log Bayes factor of all the sparse models together against the intercept."""
     no_composites = np.zeros((len(terms), 0))
-    return _prepared(library, terms, moments, variances, no_composites, first_term)[1].climb()
+    return _prepared(library, terms, moments, variances, no_composites, sparsity)[1].climb()
 
 
 def _prepared(
@@ -108,7 +122,7 @@ def _prepared(
     moments: Moments,
     variances: Floats,
     extra: Floats,
-    first_term: float,
+    sparsity: Sparsity,
 ) -> tuple[Floats, "_Chain"]:
     """The candidates, as combinations of the columns, and a sampler over them."""
     width = len(moments.cross)
@@ -136,15 +150,16 @@ def _prepared(
         moments.total - level * moments.cross[0],
         moments.freedom - 1,
     )
-    prior = _Prior(library, [*terms[1:], *[()] * extra.shape[1]], usable, first_term)
+    prior = _Prior(library, [*terms[1:], *[()] * extra.shape[1]], usable, sparsity)
     return candidates, _Chain(scaled, prior)
 
 
 class _Prior:
     def __init__(
-        self, library: TermLibrary, terms: Sequence[Term], usable: Flags, first_term: float
+        self, library: TermLibrary, terms: Sequence[Term], usable: Flags, sparsity: Sparsity
     ) -> None:
-        self.first_term = first_term
+        self.sparsity = sparsity
+        self._known: dict[frozenset[int], tuple[Floats, Floats, Floats]] = {}
         self.kinds = np.array([library.kind(term) for term in terms], dtype=np.intp)
         # Several sums are mostly parts of one another, so together they get less than one would.
         sum_weight = np.log(SUM_WEIGHT / max(sum(not term for term in terms), 1) ** 2)
@@ -158,6 +173,8 @@ class _Prior:
         for family, rows in families.items():
             share = factorial(len(family)) / len(library.axes) ** len(family)
             self.log_weights[rows] -= np.log(max(np.exp(self.log_weights[rows]).sum() / share, 1))
+        listed = np.bincount(self.kinds, np.exp(self.log_weights), len(KIND_SHARES))
+        self._unlisted_shares = np.maximum(1 - listed, 0)
         # A term in the model makes its traits familiar, and candidates that share them likelier.
         traits: dict[tuple[int, ...], int] = {}
         entries = []
@@ -178,16 +195,27 @@ class _Prior:
 
     def log_odds(self, active: Integers) -> Floats:
         """For adding each candidate to the `active` ones."""
-        others = np.count_nonzero(self.kinds[active])
-        counts = np.array(
-            [PRIOR_LINES + len(active) - others, *np.multiply(ORDER_SHARES, PRIOR_OTHERS + others)]
-        )
-        odds = self.log_weights + self.gains @ self.uses[active].max(axis=0, initial=0)
-        odds[active] = -np.inf
+        weights, listed, rates = self._given(active)
         # Familiar traits draw weight from the terms of a kind that are no candidates, up to all of
         # it. Any more, and each term in the model would bring in several others.
-        counts /= np.maximum(np.bincount(self.kinds, np.exp(odds), len(counts)) / MOST_WEIGHT, 1)
-        return odds + np.log(counts * (1 if len(active) else self.first_term))[self.kinds]
+        return weights + np.log(rates / np.maximum(listed / MOST_WEIGHT, 1))[self.kinds]
+
+    def unlisted(self, active: Integers) -> float:
+        """How many more terms it expects among those that are no candidates."""
+        return float(self._given(active)[2] @ self._unlisted_shares)
+
+    def _given(self, active: Integers) -> tuple[Floats, Floats, Floats]:
+        """The candidates' log weights and, by kind, their sum and the odds of one more term."""
+        if (key := frozenset(active.tolist())) not in self._known:
+            others = np.count_nonzero(self.kinds[active])
+            found = np.array([len(active) - others, others, others, others])
+            rates = (PRIOR_COUNTS + found) * KIND_SHARES
+            rates *= (found + 2) / (found + 2 + self.sparsity.thinning)
+            weights = self.log_weights + self.gains @ self.uses[active].max(axis=0, initial=0)
+            weights[active] = -np.inf
+            listed = np.bincount(self.kinds, np.exp(weights), len(rates))
+            self._known[key] = weights, listed, rates * (1 if key else self.sparsity.first_term)
+        return self._known[key]
 
 
 class _Chain:
@@ -197,12 +225,16 @@ class _Chain:
         self.moments, self.prior, self.lengths = moments, prior, np.diag(moments.gram).copy()
         self.active, self.slabs = np.zeros(0, dtype=np.intp), np.zeros(0)
         self.dispersion = 1.0
+        # A chain keeps returning to the same few models.
+        self._conditionals: dict[object, tuple[Floats, Floats]] = {}
 
-    def sample(self, steps: int, rng: np.random.Generator) -> tuple[Floats, Floats, Floats, float]:
-        """The posterior mean, covariance, inclusion probabilities and dispersion."""
+    def sample(
+        self, steps: int, rng: np.random.Generator
+    ) -> tuple[Floats, Floats, Floats, float, float]:
+        """The posterior mean, covariance, inclusion probabilities, dispersion and unlisted."""
         width, burn_in = len(self.lengths), steps // 4
         expected, first, second = np.zeros((2, width)), np.zeros(width), np.zeros((width, width))
-        dispersions = []
+        dispersions, unlisted = [], []
         for step, draws in enumerate(rng.random((steps, 2))):
             conditional = self._move(100.0 if step < burn_in // 4 else IDLE, *draws)
             if step >= burn_in:
@@ -211,15 +243,16 @@ class _Chain:
                 _, inverse, coefficients = self._fit()
                 # Deviations that no site absorbed act as noise, which may so exceed the sites' own.
                 left = self.moments.total - float(coefficients @ self.moments.cross[self.active])
-                self.dispersion = max(left / max(self.moments.freedom, 1), 1)
+                self.dispersion = round(max(left / max(self.moments.freedom, 1), 1), 2)
                 if step >= burn_in:
                     dispersions.append(self.dispersion)
+                    unlisted.append(self.prior.unlisted(self.active))
                     first[self.active] += coefficients
                     moment = self.dispersion * inverse + np.outer(coefficients, coefficients)
                     second[np.ix_(self.active, self.active)] += moment
         mean, inclusion = expected / (steps - burn_in)
         covariance = (second - np.outer(first, first) / len(dispersions)) / len(dispersions)
-        return mean, covariance, inclusion, float(np.mean(dispersions))
+        return mean, covariance, inclusion, float(np.mean(dispersions)), float(np.mean(unlisted))
 
     def climb(self) -> float:
         """The log of the sum, over the models beside a greedy path, of prior odds × likelihood."""
@@ -254,23 +287,29 @@ class _Chain:
         whose averages have less Monte Carlo error than the draws' own.
         """
         stays = np.arange(len(self.active)) != int(which * (len(self.active) + idle))
-        active = self.active = self.active[stays]
-        self.slabs = self.slabs[stays]
-        rows, inverse, coefficients = self._fit()
+        self.active, self.slabs = self.active[stays], self.slabs[stays]
+        model = frozenset(zip(self.active.tolist(), self.slabs.tolist(), strict=True))
+        if (key := (model, idle, self.dispersion)) not in self._conditionals:
+            self._conditionals[key] = self._conditional(idle)
+        cumulative, expected = self._conditionals[key]
+        slab, term = divmod(int(cumulative.searchsorted(draw)), max(len(self.lengths), 1))
+        if slab < len(SLABS) and len(self.lengths) and len(self.active) < MOST_ACTIVE:
+            self.active = np.concatenate([self.active, [term]])
+            self.slabs = np.concatenate([self.slabs, SLABS[slab : slab + 1]])
+        return expected
+
+    def _conditional(self, idle: float) -> tuple[Floats, Floats]:
+        """The cumulative chances of adding each slab and candidate, and what they lead to."""
+        active, (rows, inverse, coefficients) = self.active, self._fit()
         entering, log_odds = self._offers(rows, inverse, coefficients)
-        log_none = np.log(idle * (len(active) + 1 + idle) / (len(active) + idle))
+        log_none = log(idle * (len(active) + 1 + idle) / (len(active) + idle))
         top = max(log_odds.max(initial=-np.inf), log_none)
         chances = np.exp(np.maximum(log_odds - top, -60))
-        chances /= chances.sum() + np.exp(log_none - top)
-        slab, term = divmod(
-            int(np.searchsorted(np.cumsum(chances), draw)), max(len(self.lengths), 1)
-        )
-        if slab < len(SLABS) and len(self.lengths) and len(active) < MOST_ACTIVE:
-            self.active, self.slabs = np.append(active, term), np.append(self.slabs, SLABS[slab])
+        chances /= chances.sum() + exp(log_none - top)
         expected = np.array([(chances * entering).sum(axis=0), chances.sum(axis=0)])
         expected[0, active] = coefficients - inverse @ (rows @ expected[0])
         expected[1, active] = 1
-        return expected
+        return chances.cumsum(), expected
 
     def _fit(self) -> tuple[Floats, Floats, Floats]:
         """The active terms' rows of the Gram matrix, posterior covariance and posterior mean."""

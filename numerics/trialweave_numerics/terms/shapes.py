@@ -17,6 +17,8 @@ SLOPES = ((0.05, 0.35), (0.2, 0.5), (0.35, 0.65), (0.5, 0.8), (0.65, 0.95), (0.1
 WINDOWS = ((0.12, 0.88), (0.25, 0.75), (0.37, 0.63), (0.15, 0.5), (0.5, 0.85))
 CURVE_KNOTS = (0, 0.02, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1)
 TAIL = 1.5  # where a long one starts, in spans of the middle 70%: three SDs of a normal covariate
+# An end of the range is a spike if this share has it, and so many times those at the next value.
+SPIKE_SHARE, SPIKE_HEIGHT = 0.1, 3
 WINDOW = (0.0, 1.0, 1.0, 0.0)
 # A shape's share of its covariate's prior weight.
 LINE_WEIGHT, CURVE_WEIGHT, BLANK_WEIGHT = 0.3, 0.04, 0.1
@@ -33,12 +35,14 @@ class Shapes:
         self.lines: list[Factor] = []
         self.bows: list[Factor] = []
         self.scores: list[Factor] = []  # normal scores, for a number with a long tail
+        self.spikes: list[Ramp] = []  # steps that set apart a crowded end, such as "none"
         self._variants: dict[Factor, list[Factor]] = {}
         self._ramps: dict[tuple[float, float, bool], Ramp] = {}
         others = self._category_shapes() if axis.levels else self._number_shapes()
         if axis.blanks:
             others.append(Levels(covariate=covariate, levels=(), blank=True))
-        self.catalogue = list(dict.fromkeys([*self.lines, *self.scores, *self.bows, *others]))
+        plainest = [*self.lines, *self.scores, *self.bows]
+        self.catalogue = list(dict.fromkeys([*plainest, *others, *self.spikes]))
 
     def _category_shapes(self) -> list[Factor]:
         count = self.axis.levels
@@ -62,6 +66,12 @@ class Shapes:
                 (knot for knot in self.knots if knot < self.typical[-1]), default=self.knots[0]
             )
             return [self.ramp(cut, cut)]
+        shares = np.unique(self.typical, return_counts=True)[1] / len(self.typical)
+        for end, beside, cut in ((0, 1, self.knots[0]), (-1, -2, self.knots[-2])):
+            if shares[end] >= max(SPIKE_SHARE, SPIKE_HEIGHT * shares[beside]) and not (
+                self.spikes and self.spikes[0].low == cut
+            ):
+                self.spikes += [self.ramp(cut, cut)]
         spans += [*SLOPES, *((bend, 1) for bend in BENDS), *((0, bend) for bend in BENDS)]
         ramps = [self.ramp(self._at(low), self._at(high)) for low, high in spans]
         knots = np.unique([self._at(share) for share in CURVE_KNOTS])
@@ -247,6 +257,8 @@ class Shapes:
                 return RAMP_WEIGHT
             return LINE_WEIGHT if factor in (self.scores or self.lines) else CURVE_WEIGHT
         if factor.low == factor.high:
+            if any(factor.low == spike.low for spike in self.spikes):
+                return LINE_WEIGHT  # it is a yes or no, written as a number
             return max(STEP_WEIGHT, 0.5 / len(self.knots))
         inside = self.knots[0] < factor.low and factor.high < self.knots[-1]
         return RAMP_WEIGHT if inside else BEND_WEIGHT

@@ -98,6 +98,8 @@ class _Learner:
         self._follow(Model(self.crowd.mean_gap(False)))
         self.looks = [Looks(self.crowd.information(each)) for each in (False, True)]
         self.opening.moderation.add_to(self.looks[True], self.crowd)
+        if self.opening.allocation.shift.terms:
+            self.crowd.calibration = None  # its cross-products predate these chances of treatment
 
     def learn(self, steering: Steering, times: float) -> Steps[None]:
         def look(contrasted: bool, share: float) -> Steps[list[Term]]:
@@ -122,7 +124,7 @@ class _Learner:
         final = self._fit(True, terms, FINAL_STEPS, figures)
         fitted = crowd.design(final.terms, True) @ final.mean
         information = crowd.information(True) / self._variance(True)
-        return final, missed_variance(self.library, final, figures, fitted, information)
+        return final, missed_variance(final, figures, fitted, information)
 
     def _wanted(self, contrasted: bool) -> list[Term]:
         library, fit = self.library, self.fits.get(contrasted)
