@@ -7,7 +7,7 @@ Each is run on `audit_sites`, whose `target` can stand for a target or a registr
 # These are run on trials of eight, since only then is `gauge` asked.
 AT_TINY_TRIALS = "tiny", "tiny-events"
 # These are run on trials that lack a quarter of their outcomes, and of `age`.
-WITH_GAPS = "kept", "weighted", "imputed"
+WITH_GAPS = "visits", "jumps", "kept", "weighted", "imputed"
 _IMPUTED = {"missing_outcomes": "impute", "missing_covariates": "impute"}
 
 # By name: the type of outcome, and the analysis's options.
@@ -25,6 +25,8 @@ ANALYSES = {
     "tiny-events": ("survival", {"method": "one-stage"}),
     "subgroups": ("binary", {"method": "subgroups", "moderators": ["age", "sex"]}),
     # Missing values
+    "visits": ("repeated", {"method": "two-stage", "moderators": "age"}),
+    "jumps": ("repeated", {"method": "one-stage", "missing_outcomes": "jump-to-reference"}),
     "kept": ("survival", {"method": "network", "moderators": "age"}),
     "weighted": ("binary", {"method": "one-stage", "adjust": "age", "missing_outcomes": "weight"}),
     "imputed": ("binary", {"method": "two-stage", "moderators": "age", **_IMPUTED}),

@@ -10,6 +10,7 @@ OUTCOMES = {
     "survival": {"column": "days", "type": "survival", "status": "y", "event": 1, "no_event": 0},
     "ordinal": {"column": "grade", "type": "ordinal", "levels": [0, 1, 2, 3]},
     "count": {"column": "episodes", "type": "count", "exposure": "days"},
+    "repeated": {"type": "repeated", "columns": {"early": "early", "late": "score"}},
 }
 EVERY_ANALYSIS = {
     "two-stage": {"method": "two-stage", "moderators": ["age", "sex"]},
@@ -47,7 +48,9 @@ def site(n, seed):
 
 
 def graded(frame):
-    """With a count and a level, which are above 0 for the people with the event."""
+    """With a count and a level, which are above 0 for the people with the event, and a score
+    at an earlier visit."""
+    frame = frame.assign(early=(frame.score / 2 + np.sin(frame.index)).round(3))
     episodes = frame.y * (1 + np.floor(np.abs(frame.score - 3)))
     return frame.assign(episodes=episodes, grade=episodes.clip(upper=3))
 

@@ -110,9 +110,25 @@ def tipping_figure(result: AnalysisResult, words: Words, measure: Measure) -> It
     yield Part("Tipping point", plot, caption)
 
 
+def _over_visits(rows: CohortDefinition) -> list[str]:
+    if not (rows.outcome and rows.visits):
+        return []
+    model = (
+        "Each trial's regression was a mixed model for repeated measures at the visits "
+        f"{listed(list(rows.visits))}, with every term free at each visit and an unstructured "
+        "covariance, fitted by restricted maximum likelihood. Effects are at visit "
+        f"{rows.outcome.at} unless another is named."
+    )
+    jump = (
+        "After a person's last visit, outcomes were imputed by their conditional means under jump "
+        "to reference, and everyone randomised was then analysed by least squares."
+    )
+    return [model, *[jump] * (rows.missing_outcomes == "jump-to-reference")]
+
+
 def regression_handling(rows: CohortDefinition) -> list[str]:
     """Sentences for a paper's methods."""
-    sentences, handling = [], rows.outcome_handling
+    sentences, handling = _over_visits(rows), rows.outcome_handling
     given = listed(["arm", *rows.covariates])
     if rows.complete and rows.modelled:
         sentences.append("People who lacked a covariate were left out.")

@@ -41,6 +41,7 @@ class Regress(FixedRequest[Regressions]):
     discloses = (
         "The treatment's effect in this trial, with its variance; with 20 people for each, its "
         "interactions with the moderators, and for a binary outcome the same as risk differences; "
+        "with 10 people for each, its effect at a repeated outcome's other visits; "
         "each arm's number of people at each level; and each number's mean and standard "
         "deviation. All are blurred."
     )

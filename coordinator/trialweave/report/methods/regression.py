@@ -25,7 +25,7 @@ from trialweave.report.formats import (
     significant,
 )
 from trialweave.report.measures import Measure
-from trialweave.report.methods import regression_words
+from trialweave.report.methods import regression_words, visits
 from trialweave.report.parts import Part, extra
 from trialweave.report.report_section import LEVEL, Interaction, evidence
 from trialweave.report.tables import Table
@@ -71,6 +71,8 @@ class RegressionSection(regression_words.RegressionFacts):
         if self.is_change(key):
             change = f"Ratio of {self.measure.name}s" if self.measure.ratio else "Change in effect"
             return f"{change} {self.step(key.removeprefix(_INTERACTION))}"
+        if key.startswith("visit["):
+            return f"Effect at visit {key[len('visit[') : -1]}"
         if key != "treatment":
             return super().label(key)
         point = [
@@ -208,6 +210,7 @@ class RegressionSection(regression_words.RegressionFacts):
     def parts(self) -> Iterator[Part]:
         if self.result.distribution:
             yield from level_parts(self.result.distribution, self.words, self.measure)
+        yield from visits.over_time(self)
         curves = {name: self._curve(name) for name in self.options.moderators}
         caption = "The pooled effect, with pointwise 95% limits."
         caption += _OTHERS * (len(curves) > 1)

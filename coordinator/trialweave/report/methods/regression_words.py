@@ -59,7 +59,7 @@ def methods(account: RegressionFacts) -> list[str]:
         )
     if account.competing and account.measure.name == "hazard ratio":
         sentences.append("Hazard ratios are cause-specific: a competing event ended follow-up.")
-    return [*sentences, "People who lacked any of the model's variables were excluded."]
+    return sentences
 
 
 def _corrections(account: RegressionFacts) -> list[str]:
@@ -101,8 +101,11 @@ def _interactions(account: RegressionFacts) -> str:
 
 def _two_stage(account: RegressionFacts) -> list[str]:
     options = account.options
-    if not options.robust or options.penalty == "firth":
+    rows = options.rows(account.plan)
+    if not options.method_for(rows).robust or options.penalty == "firth":
         errors = "model-based"
+    elif rows.model.jackknife and not options.cluster:
+        errors = "from the jackknife"
     elif options.cluster:
         errors = f"robust to clustering by {options.cluster}"
     else:
@@ -188,7 +191,7 @@ def _one_stage(account: RegressionFacts) -> list[str]:
         )
     elif account.trial_count > 1:
         sentences.append("The effect was common to all trials.")
-    errors = "robust" if options.robust else "model-based"
+    errors = "robust" if options.method_for(options.rows(account.plan)).robust else "model-based"
     errors += f" to clustering by {options.cluster}" * bool(options.cluster)
     interval = "t" if result.estimates["overall"].df else "Wald"
     return [*sentences, f"Standard errors were {errors}, with {interval} intervals."]
