@@ -81,7 +81,7 @@ class ShiftedArm(Wire):
     """The overall effect, were one arm's missing outcomes not as the analysis assumes."""
 
     missing: float  # the share of the arm, with the trials weighted as in the effect
-    shift: float | None  # at which the 95% interval meets no effect; None if it never does
+    shift: float | None = None  # at which the 95% interval meets no effect; None if it never does
     shifts: tuple[float, ...]
     estimates: tuple[float, ...]  # at each of the shifts
 

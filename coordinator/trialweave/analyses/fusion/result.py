@@ -83,7 +83,7 @@ class Balance(Wire):
 class ObservationalSite(Wire):
     name: str
     n: int
-    treated: int | None
+    treated: int | None = None
     overlap: Overlap | None = None
     balance: dict[str, Balance] = {}
     difference: PortableModel | None = None  # between its arms, adjusted for the confounders

@@ -15,8 +15,8 @@ class Curve(Wire):
 
 class Period(Wire):
     start: float  # which is not in it
-    end: float | None  # None for all later follow-up
-    log_hazard_ratio: Estimate | None  # None where an arm has too few events
+    end: float | None = None  # None for all later follow-up
+    log_hazard_ratio: Estimate | None = None  # None where an arm has too few events
 
 
 class Constancy(Wire):
@@ -46,7 +46,7 @@ class Comparison(Wire):
 
 class SurvivalCurves(Wire):
     times: list[float]
-    unit: str | None
+    unit: str | None = None
     trials: int
     blurred: bool
     arms: dict[str, ArmCurves]  # the control first
