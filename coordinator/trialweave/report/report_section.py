@@ -316,7 +316,7 @@ class ReportSection:
                 way = f"more the results favour {better}"
             lead = f"The higher the {trend.covariate}, the {way}"
         ends = [
-            self.briefly(effect, f"Where {trend.covariate} is {value}", leaning=True)
+            self.briefly(effect, trend.where(value), leaning=True)
             for value, effect in trend.extremes(words.gain).items()
         ]
         return [f"{lead} ({grounds}).", " ".join(ends)]

@@ -40,11 +40,12 @@ class Trend:
     covariate: str  # in words, as are the keys of `points`
     points: Mapping[str, Estimated]
     slope: int = 0  # 1 if the effect rises all along a number, and -1 if it falls
+    of_category: bool = False
 
     @classmethod
     def of_levels(cls, words: Words, name: str, effects: Mapping[str, Estimated]) -> Self:
         named = {words.level(name, level): each for level, each in effects.items()}
-        return cls(words.covariate(name), named)
+        return cls(words.covariate(name), named, of_category=True)
 
     @classmethod
     def along(cls, words: Words, name: str, curve: Curve) -> Self:
@@ -65,6 +66,9 @@ class Trend:
             for value in values.tolist()
         }
         return cls(words.covariate(name), points, int(np.sign(rise)) * bool(steady))
+
+    def where(self, value: str) -> str:
+        return f"Where {self.covariate} is {f'“{value}”' if self.of_category else value}"
 
     def extremes(self, gain: int = 1) -> dict[str, Estimated]:
         """The two values that differ most, the one that gains more first."""

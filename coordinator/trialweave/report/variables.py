@@ -47,7 +47,7 @@ def which_way(outcome: Outcome | None) -> str:
         return ""
     ways = {"lower": "Lower", "higher": "Higher"}
     if outcome.event:
-        ways = {"lower": "Less of it", "higher": "More of it"}
+        ways = {"lower": "A lower chance of it", "higher": "A higher chance of it"}
     return f"{ways[outcome.better]} counts as better."
 
 

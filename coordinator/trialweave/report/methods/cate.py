@@ -118,6 +118,8 @@ class CateSection(cate_parts.CateFacts):
         if p < LEVEL:
             return []
         sentence = f"There is {evidence(p)} that the effect varies between people ({p_clause(p)})"
+        if p < 2 * LEVEL:
+            return [f"{sentence}, which is too little to say who gains more."]
         return [f"{sentence}, so the average is the best guide for everyone."]
 
     def key_figure(self) -> Part | None:

@@ -137,22 +137,29 @@ class NetworkSection(ReportSection):
         return self.quantity.removeprefix("the ")
 
     def who_gains(self) -> list[str]:
-        """Each clear interaction of a moderator that passes its test of all arms at once."""
-        words, tests, sentences = self.words, self.result.tests, []
-        change = "is multiplied by" if self.measure.ratio else "changes by"
-        for arm, (term, known) in product(self.main, self.terms.items()):
-            test = tests.get(known.variable)
-            slope = self.result.estimates.get(f"{versus(arm, self.result.reference)}:{term}")
-            if test and test.p < LEVEL / len(tests) and slope and is_clear(slope):
-                pair = words.arm(arm), words.arm(self.result.reference)
-                better = pair[words.gain * slope.estimate < 0]
-                sentences.append(
-                    f"{capitalised(self.step(term))}, the {self.measure.name} of {pair[0]} against "
-                    f"{pair[1]} {change} {self.measure.phrase(slope)}"
-                    + f", a shift in favour of {better}" * abs(words.gain)
-                    + "."
-                )
+        """For a moderator that passes its test of all arms, the clear interactions, or the best."""
+        result, sentences = self.result, []
+        for name, test in result.tests.items():
+            slopes = [
+                (slope, arm, term)
+                for arm, term in product(self.main, self.plan.covariates[name].terms(name))
+                if (slope := result.estimates.get(f"{versus(arm, result.reference)}:{term}"))
+            ]
+            if test.p < LEVEL / len(result.tests):
+                slopes.sort(key=lambda each: each[0].p)
+                clear = [each for each in slopes if is_clear(each[0])]
+                sentences += [self._shift(*each) for each in clear or slopes[:1]]
         return sentences[:_MOST_STATED]
+
+    def _shift(self, slope: Estimate, arm: str, term: str) -> str:
+        gain, pair = self.words.gain, (self.words.arm(arm), self.words.arm(self.result.reference))
+        change = "is multiplied by" if self.measure.ratio else "changes by"
+        shift = f", {'a' if is_clear(slope) else 'an uncertain'} shift in favour of "
+        return (
+            f"{capitalised(self.step(term))}, the {self.measure.name} of {pair[0]} against "
+            f"{pair[1]} {change} {self.measure.phrase(slope)}"
+            f"{shift + pair[gain * slope.estimate < 0] if gain else ''}."
+        )
 
     def variation(self) -> list[str]:
         return [
