@@ -66,14 +66,13 @@ DESIGNS = {
     "fives-events": Design("binary", FIVES, 0.8, 0.3),
     "fives-times": Design("survival", FIVES, 0.5, 0.3),
     "mixed": Design("binary", MIXED, 0.5, 0.4, moderated=True),
-    "levels": Design("ordinal", ORDINARY, 0.5, 0.3, moderated=True),
+    "one-levels": Design("ordinal", ((1, 100, 100),), 0.8, 0),
+    "levels": Design("ordinal", ((8, 80, 300),), 0.5, 0.4),
     "fives-levels": Design("ordinal", FIVES, 0.8, 0.3),
-    "mixed-levels": Design("ordinal", MIXED, 0.5, 0.4),
-    "counts": Design("count", ORDINARY, -0.3, 0.15, moderated=True),
-    "poisson": Design("count", ORDINARY, -0.3, 0.15, 2, overdispersion=0),
-    "rare-counts": Design("count", ((12, 100, 400),), -0.7, 0.2, -3.5),
+    "one-counts": Design("count", ((1, 100, 100),), -0.5, 0, 0.5),
+    "one-poisson": Design("count", ((1, 100, 100),), -0.5, 0, 0.5, overdispersion=0),
+    "counts": Design("count", ((8, 80, 300),), -0.3, 0.3),
     "fives-counts": Design("count", FIVES, -0.5, 0.2, 1),
-    "mixed-counts": Design("count", MIXED, -0.3, 0.2, 0.5),
 }
 THRESHOLDS = [-2.5, -1.3, -0.4, 0.4, 1.3, 2.2]
 
