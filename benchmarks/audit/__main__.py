@@ -31,12 +31,15 @@ def counts(replicates=400):
         "hazards": {"method": "two-stage"},
         "transport": {"method": "transport", "target": "target", "horizon": 300},
     }
+    regressions = {name: EVERY_ANALYSIS[name] for name in ("two-stage", "one-stage")}
     print("| Secret | open | standard |")
     for secret, whole in (
         (guessing.events_in_an_arm, plan("binary", EVERY_ANALYSIS)),
         (guessing.events_in_a_cell, plan("binary", EVERY_ANALYSIS)),
         (guessing.people_with_a_level, plan("binary", EVERY_ANALYSIS)),
         (guessing.day_of_a_lone_death, plan("survival", timed)),
+        (guessing.people_at_the_top_level, plan("ordinal", regressions)),
+        (guessing.episodes_in_an_arm, plan("count", regressions)),
     ):
         shares = [
             guessing.guessed(secret, whole, sites([100] * 2, target=150), policy, trials)

@@ -467,14 +467,6 @@ class CohortDefinition(Wire):
         return self.outcome.visits if self.outcome and self.missing_outcomes != "ignore" else {}
 
     @property
-    def survival(self) -> bool:
-        return self.outcome is not None and self.outcome.type == "survival"
-
-    @property
-    def binary(self) -> bool:
-        return self.outcome is not None and self.outcome.type == "binary"
-
-    @property
     def measure(self) -> Measure:
         """Of a regression's effects."""
         return self.model.measure or next(iter(self.kind.measures))

@@ -15,9 +15,10 @@ DISCLOSES = (
     "but none of its own names or codes; which variables it lacks. For each analysis, the number "
     "of people in each arm, which is exact for a whole trial and blurred for a subgroup; blurred "
     "numbers lost, and in any strata; and, if each arm is large enough, its blurred number of "
-    "events, or mean and standard deviation, and for a count the mean time at risk. Of a time "
-    "to an event, the blurred number of any competing events; and whether follow-up reaches the "
-    "horizon, or with none about how long it lasted, which are judged on blurred counts."
+    "events, or mean and standard deviation, and for a count the mean time at risk and the spread "
+    "of people's rates. Of a time to an event, the blurred number of any competing events; and "
+    "whether follow-up reaches the horizon, or with none about how long it lasted, which are "
+    "judged on blurred counts."
 )
 # A blurred count of nobody reaches this about once in 5,000 times.
 SURELY_SOMEONE = 4
@@ -41,6 +42,7 @@ class Overview(Wire):
     means: tuple[float, ...] = ()
     sds: tuple[float, ...] = ()
     exposures: tuple[float, ...] = ()  # of a count, the mean time at risk
+    rate_sds: tuple[float, ...] = ()  # and how far people's own rates differ
     competing: tuple[int, ...] = ()  # events, where the outcome has them
     reach: float | None = None  # a round time to which a tenth were followed, by blurred counts
     published: bool = False  # if so, `events` or `means` are exact, and of all the `people`

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trialweave_protocol.outcomes.scales import People
+from trialweave_protocol.outcomes.scales import People, Scale
 from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic, rounded
 from trialweave_protocol.outcomes.whole_numbers import WholeNumber
 from trialweave_protocol.wire import Floats
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import Outcome
+    from trialweave_protocol.variables import CohortDefinition, Outcome
 
 MOST_EVENTS = 1_000_000  # of one person
 _BRIEF = 0.25  # of the mean time at risk; a shorter one counts in proportion
@@ -21,6 +21,9 @@ class Count(WholeNumber):
     keys = "exposure", "per"
     measures = MappingProxyType({"log-rate-ratio": "negative-binomial"})
     difference = "rate-difference"
+
+    def scale(self, rows: "CohortDefinition") -> Scale:
+        return Scale(self.difference, (0, np.inf))
 
     def score(self, people: People) -> Floats:
         """Their own rate."""

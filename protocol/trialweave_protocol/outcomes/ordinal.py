@@ -22,7 +22,7 @@ class Ordinal(WholeNumber):
 
     def scale(self, rows: "CohortDefinition") -> Scale:
         assert rows.outcome
-        return Scale(self.difference, (0, len(rows.outcome.levels) - 1))
+        return Scale(self.difference, (0, len(rows.outcome.levels) - 1), arbitrary_zero=True)
 
     def validate(self, outcome: "Outcome") -> None:
         super().validate(outcome)

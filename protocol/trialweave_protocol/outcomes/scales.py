@@ -17,6 +17,7 @@ class Scale(NamedTuple):
     part: float | None = None
     binary: bool = False  # whether the number is 0 or 1
     sign: int = 1  # -1 where an event lowers it
+    arbitrary_zero: bool = False  # if so, a ratio of two means would mean nothing
 
     @property
     def bound(self) -> float:

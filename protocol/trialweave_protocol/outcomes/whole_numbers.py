@@ -31,6 +31,6 @@ class WholeNumber(OutcomeKind):
 
     def levels(self, rows: "CohortDefinition", overview: "Overview") -> Levels:
         """However rare events are, two deviations are at least one of them."""
-        time = max(np.average(np.abs(overview.exposures or 1.0)), 1e-100)
-        means, sds = np.array(overview.means), np.maximum(overview.sds, 0.5)
-        return Levels(tuple((means / time).tolist()), tuple((sds / time).tolist()))
+        time = max(float(np.average(np.abs(overview.exposures or 1.0))), 1e-100)
+        sds = np.maximum(overview.rate_sds or overview.sds, 0.5 / time)
+        return Levels(tuple(mean / time for mean in overview.means), tuple(sds.tolist()))

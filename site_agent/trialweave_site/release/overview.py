@@ -93,6 +93,9 @@ def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
         # Where nearly all are followed alike, a smaller part would date the one who left.
         part = max(person_part(times), times.max(initial=0) / 2)
         found["exposures"] = _moments(exit_, names, times, part)[0]
+        names, rates = [f"rate of {name}" for name in names], kind.steadied(cohort)
+        least = _WHOLE_SQUARE / times.mean() ** 2 if len(times) else 0
+        found["rate_sds"] = _moments(exit_, names, rates, cohort.part_in(rates), least)[1]
     if published:
         means = tuple((totals / np.maximum(cohort.sizes + cohort.incomplete, 1)).tolist())
     return found | {"means": means, "sds": sds, "published": published}

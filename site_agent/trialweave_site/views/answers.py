@@ -133,6 +133,7 @@ def _overview(overview: Overview, rows: CohortDefinition) -> Iterator[tuple[str,
         f"Mean of {outcome}{scored} ({totals})": overview.means,
         "Its standard deviation (with noise)": overview.sds,
         "Mean time at risk (with noise)": overview.exposures,
+        "Standard deviation of people's rates (with noise)": overview.rate_sds,
         **{f"Stratum {n} (with noise)": each for n, each in enumerate(overview.strata, start=1)},
     }
     return ((label, *map(number, values)) for label, values in lines.items() if values)

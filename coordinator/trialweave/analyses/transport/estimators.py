@@ -140,7 +140,7 @@ def _estimate(
     most, means = scale.bound, means.clip(*scale.limits)
     control_se, treated_se = (np.sqrt(variance(each)) for each in np.eye(2))
     fields = {"control": means[0], "treated": means[1], "tau2": tau2}
-    if scale.limits[0] == 0 and means.min() > 0:
+    if scale.limits[0] == 0 and means.min() > 0 and not scale.arbitrary_zero:
         log_ratio = np.log(means) @ DIFFERENCE
         margin = min(critical_value(df) * np.sqrt(variance(DIFFERENCE / means)), 100)
         lower, middle, upper = np.exp([log_ratio - margin, log_ratio, log_ratio + margin])
