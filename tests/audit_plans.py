@@ -10,6 +10,8 @@ AT_TINY_TRIALS = "tiny", "tiny-events"
 WITH_GAPS = "visits", "jumps", "kept", "weighted", "imputed"
 _IMPUTED = {"missing_outcomes": "impute", "missing_covariates": "impute"}
 
+_BAD_EVENT = {"column": "y", "type": "binary", "event": 1, "no_event": 0, "better": "lower"}
+
 # By name: the type of outcome, and the analysis's options.
 ANALYSES = {
     # Meta-analysis
@@ -36,6 +38,7 @@ ANALYSES = {
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),
+    "rule": ("binary", {"method": "rule", "outcome": _BAD_EVENT}),
     # Other aggregations
     "tan-tree": ("binary", {"method": "cate", "aggregation": "tan-tree", "learner": "linear"}),
     "stacking": ("continuous", {"method": "cate", "aggregation": "stacking", "borrowers": "s2"}),

@@ -61,6 +61,8 @@ VARIANTS = {
         for method in ("two-stage", "one-stage")
         for name, outcome in (("binary", BINARY), ("survival", SURVIVAL))
     },
+    "subgroups": {"method": "subgroups", "moderators": ["x0", "x1", "x3"]},
+    "rule": {"method": "rule", "outcome": {"column": "y", "type": "continuous", "better": "lower"}},
     "cate/binary": METHODS["cate"] | BINARY,
     "transport/binary": _TRANSPORT | BINARY,
     "transport/survival": _TRANSPORT | SURVIVAL | {"horizon": 1},

@@ -14,6 +14,7 @@ _MODULES = {
     "network": "network",
     "subgroups": "subgroups",
     "cate": "cate",
+    "rule": "rule",
     "transport": "transport",
     "fusion": "fusion",
 }

@@ -11,6 +11,7 @@ from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.plan.fusion import Fusion
 from trialweave_protocol.plan.meta import Aggregate, OneStage, TwoStage
 from trialweave_protocol.plan.network import Network
+from trialweave_protocol.plan.rule import Rule
 from trialweave_protocol.plan.spelling import with_covariates_spelt
 from trialweave_protocol.plan.subgroups import Subgroups
 from trialweave_protocol.plan.transport import Transport
@@ -23,7 +24,9 @@ MOST_VARIABLE_BYTES = 2_000_000
 _TABLES = {"analyses": {"__all__": {"published"}}}  # which stewards do not have
 _FOR_READERS = {"published": True, "prespecified": True, "expected": True, "outcome": set(WORDING)}
 
-AnyOptions = TwoStage | OneStage | Aggregate | Network | Subgroups | Cate | Transport | Fusion
+AnyOptions = (
+    TwoStage | OneStage | Aggregate | Network | Subgroups | Cate | Rule | Transport | Fusion
+)
 _METHODS = [get_args(kind.model_fields["method"].annotation)[0] for kind in get_args(AnyOptions)]
 
 

@@ -13,7 +13,7 @@ from trialweave.analyses.cate.hierarchical_result import Findings, hierarchical_
 from trialweave.analyses.cate.opening import MADE_UP, Opening, open_learning
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.cate.steering import Residuals, Steering
-from trialweave.analyses.cate.survey import take_survey
+from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.hierarchical.assembly import site_answer, site_effects, variation
@@ -40,7 +40,15 @@ MOST_PROPOSED = 80
 
 def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     survey = yield from take_survey(federation)
-    opening = yield from open_learning(survey, federation)
+    findings, _ = yield from learn_effect(survey, federation)
+    return hierarchical_result(options, survey, federation, findings)
+
+
+def learn_effect(
+    survey: Survey, federation: Federation, spared: float = 0.0
+) -> Steps[tuple[Findings, Steering]]:
+    """To spare a share of μ² for the caller is to give up the last round, and the deviations."""
+    rows, opening = survey.rows, (yield from open_learning(survey, federation))
     library, binary, trials = survey.library, rows.scale.binary, opening.trials
     crowd = Crowd([*trials.values(), *opening.others], MADE_UP, binary)
     learner = _Learner(library, opening, crowd)
@@ -50,10 +58,10 @@ def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> 
 
     # Each cluster would count as one person in a steered sum, which leaves too few.
     steered = not rows.cluster and bool(library.singles)
+    deviates = steered and len(trials) > 1 and not spared
     if steered:
-        yield from learner.learn(
-            steering, 1 if len(trials) > 1 else 1 / (1 - DEVIATION_SHARE) - 1e-3
-        )
+        times = 1 if deviates else (1 - spared) / (1 - DEVIATION_SHARE) - 1e-3
+        yield from learner.learn(steering, times)
     final, missed = learner.conclude(bool(rows.cluster))
 
     terms = final.terms[: 1 + len(learner.proposed[True])]
@@ -61,7 +69,7 @@ def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> 
     varying = dictionary.varying_terms(library, final, scatters)
     surface = shared_surface(library, final, varying)
     more: dict[str, Figures] = {}
-    if steered and len(trials) > 1:
+    if deviates:
         more = yield from steering.deviations(learner.shared, surface, DEVIATION_SHARE)
     answers = {
         name: site_answer(trial, learner.shared, surface, more.get(name), binary)
@@ -71,8 +79,7 @@ def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> 
     silent = max(1 - sum(trials[name].size for name in answers) / crowd.people.sum(), 0)
     rng = np.random.default_rng(0)
     effects = site_effects(library, surface, answers, round(silent, 6), varying[()], rng)
-    findings = Findings(opening, crowd, learner.shared, surface, effects, scatters, missed)
-    return hierarchical_result(options, survey, federation, findings)
+    return Findings(opening, crowd, learner.shared, surface, effects, scatters, missed), steering
 
 
 @dataclass

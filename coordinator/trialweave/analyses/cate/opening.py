@@ -51,7 +51,7 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
     permit, guarded = federation.permit(SumModeration), bool(summed.noise.any())
     sizes = {n: sum(o.everyone(guarded)) for n, o in federation.roster.answering(permit).items()}
     # Small trials' losses show only in their total.
-    weighted = federation.roster.stood_in_for(survey.rows, sizes)
+    weighted = federation.roster.stood_in_for(permit.rows, sizes)
     people = sum(sum(o.analysed(guarded)) for o in federation.roster.answering(permit).values())
     people = max(people + weighted, 1)
     moderation = Moderation.of(

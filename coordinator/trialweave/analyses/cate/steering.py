@@ -75,7 +75,7 @@ class Steering:
         columns = design[:, used] @ loadings
 
         reach, step, self.calls = _reach(columns, budget), self.calls, self.calls + 1
-        request = self._request(permit, shared, self.trials, terms, loadings, contrasted, reach)
+        request = self.request(permit, shared, self.trials, terms, loadings, contrasted, reach)
         spread = 0.0 if crowd.binary else SPREAD * request.length
         length = float(np.hypot(request.length, np.sqrt(2) * spread))
         changes = {"step": step, "share": share, "spread": spread, "length": length}
@@ -121,7 +121,7 @@ class Steering:
             if loadings.size:
                 loadings = loadings.round(DIGITS + 1)
                 reach = _reach(columns := design @ loadings, budget)
-                request = self._request(permit, shared, {name: trial}, terms, loadings, True, reach)
+                request = self.request(permit, shared, {name: trial}, terms, loadings, True, reach)
                 requests[name] = request.model_copy(update={"share": share})
                 seen[name] = crowd, shortened(columns, reach)
         figures, unit = {}, self.residuals.scale / self.residuals.inside
@@ -138,7 +138,7 @@ class Steering:
             squares = squares * crowd.contrast_variance / largest_contrast(crowd.chance) ** 2
         return float(min(policy.mu**2 * share, 1e9) * (crowd.people @ squares))
 
-    def _request(
+    def request(
         self,
         permit: Permit,
         shared: Model,

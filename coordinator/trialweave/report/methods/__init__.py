@@ -5,6 +5,7 @@ from trialweave.report.methods.cate import CateSection
 from trialweave.report.methods.fusion import FusionSection
 from trialweave.report.methods.network import NetworkSection
 from trialweave.report.methods.regression import RegressionSection
+from trialweave.report.methods.rule import RuleSection
 from trialweave.report.methods.subgroups import SubgroupsSection
 from trialweave.report.methods.transport import TransportSection
 from trialweave.report.report_section import ReportSection
@@ -17,6 +18,7 @@ _ACCOUNTS: dict[str, type[ReportSection]] = {
     "network": NetworkSection,
     "subgroups": SubgroupsSection,
     "cate": CateSection,
+    "rule": RuleSection,
     "transport": TransportSection,
     "fusion": FusionSection,
 }

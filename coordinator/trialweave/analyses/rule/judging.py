@@ -1,0 +1,177 @@
+"""The last round: one steered sum over the people held out, and the estimates that it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trialweave.analyses.cate.hierarchical_result import Findings
+from trialweave.analyses.cate.steering import Steering
+from trialweave.analyses.results import Estimate
+from trialweave.analyses.rule.result import OVER_ALL, OVER_NONE, OVER_RANDOM, Group, QiniPoint
+from trialweave.analyses.steps import Steps
+from trialweave_numerics.average_effect import randomised
+from trialweave_numerics.gains import Cells, variances_within
+from trialweave_protocol.bases import Term
+from trialweave_protocol.models import PortableModel
+from trialweave_protocol.operations.gains import (
+    COUNT_WEIGHT,
+    GROUP_WEIGHT,
+    LENGTH,
+    SQUARE_WEIGHT,
+    SumGains,
+)
+from trialweave_protocol.wire import Floats
+
+JUDGING_SHARE = 0.28  # of μ²
+# Groups by predicted effect, with about so many people learnt from for each.
+PEOPLE_PER_GROUP, FEWEST_GROUPS, MOST_GROUPS = 600, 4, 10
+ODD_SHARE = 0.1  # of the people, whose lopsided or widely spread trials do not set the noise
+# A mean must not be cut as the learner's residuals are. From the learner's own clip, in SDs, which
+# is wider the longer one tail is, to the one here.
+CLIPS = (1.5, 2.5, 4.0), (3.2, 5.0, 7.0)
+UNCLIPPED = 1e12
+VAGUEST_SLOPE = 5.0  # a standard error, beyond which the model predicts much the same for all
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`gain` is 1 where an effect above zero is a benefit, and -1 where one below zero is."""
+
+    leaves: Cells
+    groups: Cells
+    treats: Floats  # by leaf
+    predicted: tuple[Floats, Floats]  # the model's mean effect, by leaf and by group
+    gain: int
+    threshold: float
+
+    def gains(self, rationed: bool) -> dict[str, Estimate]:
+        leaves, treats = self.leaves, self.treats
+        found = {OVER_ALL: self._gain(leaves, treats - 1), OVER_NONE: self._gain(leaves, treats)}
+        if rationed:
+            found[OVER_RANDOM] = _estimate(*leaves.covariance(self.gain * treats))
+        return found
+
+    def _gain(self, cells: Cells, treated: Floats) -> Estimate:
+        return _estimate(*cells.mean(self.gain * treated, self.gain * self.threshold))
+
+    def by_leaf(self) -> list[Group]:
+        return _groups(self.leaves, self.predicted[0])
+
+    def curves(self) -> dict[str, Any]:
+        """The calibration and the Qini curve, as a result's fields."""
+        groups, predicted = self.groups, self.predicted[1]
+        shares, slope, area = groups.shares, None, None
+        # Who is treated at each point of the curve: the best group, then the best two, and so on.
+        steps = np.tri(len(shares))[:, :: -self.gain]
+        if len(shares) > 1:
+            spread = shares @ np.square(predicted - shares @ predicted)
+            slope = _estimate(*groups.covariance(predicted / max(spread, 1e-100)))
+            ahead = np.where(steps.sum(axis=0)[:, None] < steps.sum(axis=0), shares, 0).sum(axis=1)
+            area = _estimate(*groups.covariance(-self.gain * (ahead + shares / 2)))
+        return {
+            "calibration": _groups(groups, predicted),
+            "calibration_slope": slope if slope and 0 < slope.se < VAGUEST_SLOPE else None,
+            "qini": [QiniPoint(share=shares @ s, gain=self._gain(groups, s)) for s in steps],
+            "qini_area": area,
+        }
+
+
+def judge(
+    steering: Steering,
+    findings: Findings,
+    model: PortableModel,
+    rule: Sequence[tuple[Term, bool]],
+    gain: int,
+    threshold: float,
+) -> Steps[Judgement]:
+    crowd, federation = findings.crowd, steering.federation
+    permit, (boxes, treats) = federation.permit(SumGains), zip(*rule, strict=True)
+    fitted, people = model.effect(crowd.heights.covariates), crowd.people
+    edges, centre = _edges(fitted, people), float(np.average(fitted, weights=people))
+    counted = people * randomised(crowd.chance) + 1e-9
+    least = max(_quantile(np.minimum(crowd.chance, 1 - crowd.chance), counted, ODD_SHARE), 0.02)
+    longest = _quantile(crowd.unit, people, 0.995)  # of residuals
+    if not crowd.binary:
+        opening = findings.opening
+        longest = max(opening.clip, float(np.interp(opening.moderation.clip, *CLIPS)))
+        longest *= max(opening.scale, steering.residuals.scale)
+        longest *= _quantile(crowd.unit, people, 1 - ODD_SHARE)
+    unit = float(longest / least + np.abs(fitted - centre).max())
+    scores = steering.request(
+        permit, findings.shared, steering.trials, boxes, np.eye(len(boxes)), True, 1.0
+    )
+    request = SumGains(
+        **{name: getattr(scores, name) for name in type(scores).model_fields}
+        | {"share": JUDGING_SHARE, "length": LENGTH}
+        | {"clip": 1.0 if federation.roster.policy(permit).guarded else UNCLIPPED},
+        treats=treats,
+        ranking=model.model_copy(update={"covariance_root": model.covariance_root[:, :1] * 0}),
+        edges=tuple(edges.tolist()),
+        centre=centre,
+        unit=unit,
+        least_chance=least,
+    )
+    values, noise = yield from federation.steer(request)
+    members = crowd.heights.design(boxes), np.eye(len(edges) + 1)[np.searchsorted(edges, fitted)]
+    by_leaf, by_group = ((people * fitted) @ each / (people @ each).clip(1e-9) for each in members)
+    cells = _cells(request, values, float(noise[0]))
+    return Judgement(*cells, np.array(treats, float), (by_leaf, by_group), gain, threshold)
+
+
+def _quantile(values: Floats, weights: Floats, share: float) -> float:
+    return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
+
+
+def _edges(fitted: Floats, people: Floats) -> Floats:
+    """Each lies between two people's effects, so that no tie falls by rounding error."""
+    count = int(np.clip(people.sum() // PEOPLE_PER_GROUP, FEWEST_GROUPS, MOST_GROUPS))
+    order = np.argsort(fitted, kind="stable")
+    ordered, reached = fitted[order], np.cumsum(people[order]) / people.sum()
+    gaps = np.flatnonzero(np.diff(ordered) > 1e-7 * np.abs(ordered).max())
+    if not len(gaps):
+        return np.zeros(0)
+    wanted = np.arange(1, count)[:, None] / count
+    nearest = np.unique(gaps[np.abs(reached[gaps] - wanted).argmin(axis=1)])
+    return (ordered[nearest] + ordered[nearest + 1]) / 2
+
+
+def _cells(request: SumGains, values: Floats, noise: float) -> tuple[Cells, Cells]:
+    """By leaf and by group."""
+    leaves, unit, side = request.columns, request.unit, np.array(request.treats, dtype=np.intp)
+    totals, people, squares = np.split(values, [request.cells, 2 * request.cells])
+    people = (people / COUNT_WEIGHT).clip(1e-3)
+    # Only the leaves' totals and their people are needed, to take the squares about their means.
+    between = np.bincount(side, (totals**2 / people.clip(1 + 3 * noise / COUNT_WEIGHT))[:leaves], 2)
+    sizes, there = np.bincount(side, people[:leaves], 2), np.isin([0, 1], side)
+    within = (squares / SQUARE_WEIGHT - between) * there
+    variances = unit**2 * variances_within(sizes, within, noise / SQUARE_WEIGHT)
+
+    def cells(own: slice, weight: float, variance: Floats) -> Cells:
+        sums, blur = unit * totals[own] / weight, (noise / COUNT_WEIGHT, unit * noise / weight)
+        return Cells(people[own], sums, request.centre, variance, *blur)
+
+    pooled = np.full(request.cells - leaves, np.average(variances, weights=sizes))
+    return (
+        cells(slice(leaves), 1.0, variances[side]),
+        cells(slice(leaves, None), GROUP_WEIGHT, pooled),
+    )
+
+
+def _groups(cells: Cells, predicted: Floats) -> list[Group]:
+    return [
+        Group(
+            share=cells.shares[place],
+            predicted=predicted[place],
+            effect=_estimate(*cells.effect(place)) if cells.measured[place] else None,
+        )
+        for place in range(len(predicted))
+    ]
+
+
+def _estimate(value: float, variance: float) -> Estimate:
+    """A rule that treats everyone gains exactly nothing over doing so."""
+    if variance > 0:
+        return Estimate.of(value, variance)
+    return Estimate(estimate=0, se=0, lower=0, upper=0, p=1)
