@@ -12,6 +12,7 @@ from trialweave_numerics.trees.policy import best_rule
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Basis
 from trialweave_protocol.errors import InputError
+from trialweave_site.release.study import Study
 
 ALL, NONE = "gain_over_treating_all", "gain_over_treating_none"
 
@@ -75,8 +76,6 @@ def test_the_rule_is_told_in_words_drawn_and_applied(found):
 
 def test_the_people_held_out_change_nothing_but_the_judgement(monkeypatch):
     """Their outcomes are turned round behind the gate, where their lots are known."""
-    from direct_sites import Study
-
     sites, read = {"a": trial(1, 900, older)}, Study._read
 
     def reversed_(study, label):

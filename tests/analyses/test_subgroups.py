@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 from scipy.special import expit, ndtr
 
+import subgroups as synthetic
 import trialweave
+from direct_sites import analysed
 from trialweave_protocol.errors import InputError
 
 REFERENCE = json.loads(Path(__file__).with_name("subgroups_reference.json").read_text())
@@ -42,11 +44,10 @@ def test_ist_equals_logistic_regressions_stratified_by_country(shared_data):
         },
         "analyses": {"a": {"method": "subgroups", "cuts": {"AGE": [65, 80]}}},
     }
-    results = trialweave.run(plan, local=dict(list(rows.groupby("COUNTRY"))), policy="open")
-    assert_like_r(results.analyses["a"], REFERENCE["ist"], 1e-4)
+    result = analysed(plan, dict(list(rows.groupby("COUNTRY"))), "open")["a"]
+    assert_like_r(result, REFERENCE["ist"], 1e-4)
     lacking = rows.OCCODE.between(1, 4) & rows.RATRIAL.isna()
-    assert results.analyses["a"].lacking == {"RATRIAL": lacking.sum()}
-    assert results.rounds <= 5
+    assert result.lacking == {"RATRIAL": lacking.sum()}
 
 
 def test_colon_equals_cox_and_linear_regressions_and_stays_near_them_when_blurred(shared_data):
@@ -67,6 +68,7 @@ def test_colon_equals_cox_and_linear_regressions_and_stays_near_them_when_blurre
     }
     site = {"colon": pd.read_csv(shared_data / "colon" / "colon.csv")}
     exact, blurred = (trialweave.run(plan, local=site, policy=p) for p in ("open", "standard"))
+    assert exact.rounds <= 5
     for name, result in exact.analyses.items():
         assert_like_r(result, REFERENCE[name], 1e-4)
         noisy = blurred.analyses[name].estimates
@@ -126,10 +128,37 @@ def test_a_level_without_events_in_an_arm_has_no_estimate_and_spares_the_others(
     assert result.warnings == ["Too few people or events in an arm for an estimate at: sex[M]"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "tolerance"),
+    [
+        ("ordinal", {}, 1e-3),
+        ("binary", {"measure": "log-risk-ratio"}, 1e-3),
+        # The levels share an overdispersion, and their variances are robust.
+        ("count", {}, 0.15),
+        # Leaving out a cluster moves the other level's intercept too.
+        ("continuous", {"cluster": "ward"}, 0.05),
+    ],
+)
+def test_a_level_is_the_one_stage_analysis_of_its_own_people(kind, options, tolerance):
+    rng = np.random.default_rng(6)
+    sites = {name: synthetic.trial(rng, kind, 400) for name in "ab"}
+    for rows in sites.values():
+        rows["ward"] = 2 * (np.arange(400) % 15) + rows.w
+        rows["y"] += np.sin(rows.ward) if "cluster" in options else 0
+    men = {"method": "one-stage", "effects": "common", "cohort": {"sex": "M"}}
+    analyses = {"a": {"method": "subgroups", "moderators": "sex"} | options, "men": men | options}
+    outcome = {"column": "y", "type": kind, **synthetic.OUTCOMES[kind]}
+    results = analysed(PLAN | {"outcome": outcome, "analyses": analyses}, sites, "open")
+    ours, alone = results["a"].estimates["sex[M]"], results["men"].estimates["overall"]
+    assert [ours.estimate, ours.se] == pytest.approx(
+        [alone.estimate, alone.se], abs=tolerance * alone.se
+    )
+
+
 def test_tiny_trials_all_count():
     rng = np.random.default_rng(4)
     sites = {f"s{n}": trial(rng, 8, lambda rows: 2.0 * (rows.sex == "M")) for n in range(25)}
-    result = run(sites).analyses["a"]
+    result = analysed(PLAN, sites)["a"]
     assert result.small_trials == 25
     for key, truth in {"sex[M]": 2, "sex[F]": 0}.items():
         assert abs(result.estimates[key].estimate - truth) < 3 * result.estimates[key].se < 2.2
