@@ -16,6 +16,7 @@ import pandas as pd
 from scipy.special import expit
 
 from direct_sites import analysed
+from trialweave_numerics.regression import regress
 
 EFFECT, INTERACTION = 0.5, 0.3
 TWO = {"method": "two-stage", "pooling": "common"}
@@ -30,7 +31,7 @@ class Design(NamedTuple):
     lacking: str  # some of: outcomes, x, x-by-outcome, x-absent
     analyses: dict[str, dict[str, object]]
     binary: bool = False  # the effect is then the same for everyone, in log odds
-    sizes: tuple[int, ...] = (80, 100, 120, 140, 160, 200)
+    sizes: tuple[int, ...] = (100, 150, 200)
 
 
 DESIGNS = {
@@ -53,7 +54,7 @@ DESIGNS = {
     ),
     "events": Design("outcomes", {"two-stage, weight": TWO | ADJUSTED | WEIGHT}, binary=True),
     "events-imputed": Design(
-        "outcomes x", {"two-stage, impute": TWO | ADJUSTED | IMPUTE | FILL}, True, (150, 250, 400)
+        "outcomes x", {"two-stage, impute": TWO | ADJUSTED | IMPUTE | FILL}, True, (200, 400)
     ),
     "events-absent": Design(
         "x-absent", {"keep": TWO | ADJUSTED, "impute": TWO | ADJUSTED | FILL}, binary=True
@@ -66,9 +67,13 @@ DESIGNS = {
 }
 
 
-def trials(design: Design, seed: int) -> dict[str, pd.DataFrame]:
+def is_tiny(design: Design) -> bool:
+    return max(design.sizes) < 20
+
+
+def trials(design: Design, seed: int, whole: bool = False) -> dict[str, pd.DataFrame]:
     random, frames = np.random.default_rng([seed, *design.lacking.encode()]), {}
-    lacking, small = design.lacking.split(), max(design.sizes) < 20
+    lacking, small = design.lacking.split(), is_tiny(design)
     for number, n in enumerate(design.sizes):
         arm, z = random.permutation(n) % 2, random.normal(size=n)
         x = 0.4 * z + np.sqrt(0.84) * random.normal(size=n)
@@ -81,7 +86,7 @@ def trials(design: Design, seed: int) -> dict[str, pd.DataFrame]:
             "x-absent": np.full(n, 99 if number % 3 == 0 else -99),
             "outcomes": -0.95 + np.where(arm, 0.8, -0.4) * z * (not small),
         }
-        gone = {name: random.random(n) < expit(odds[name]) for name in lacking}
+        gone = {name: random.random(n) < expit(odds[name]) * (not whole) for name in lacking}
         frame = pd.DataFrame({"arm": arm, "y": y, "x": x, "z": z})
         frame.loc[gone.pop("outcomes", np.zeros(n, dtype=bool)), "y"] = np.nan
         for blank in gone.values():
@@ -114,12 +119,31 @@ def errors(design: Design, seeds: range) -> dict[tuple[str, str], np.ndarray]:
     return {key: np.array(each).T for key, each in found.items()}
 
 
+def luck(design: Design, seeds: range) -> dict[bool, float]:
+    """The mean error, in SDs, of pooled fits to the same people with nothing missing, by whether it
+    is of the interaction. It is what the seeds alone put into a bias."""
+    found = []
+    for seed in seeds:
+        frames = trials(design, seed, whole=True)
+        own = np.repeat(np.eye(len(frames)), design.sizes, axis=0)[:, 1:]
+        people = pd.concat(frames.values())
+        arm, x, z, y = (people[name].to_numpy(float) for name in ("arm", "x", "z", "y"))
+        others = [x, own, z] if design.binary or is_tiny(design) else [x, own]
+        overall = regress(np.column_stack([arm, *others]), y, design.binary)[1]
+        slope = regress(np.column_stack([arm * x, arm, *others]), y, design.binary)[1]
+        found.append([overall - EFFECT, slope - INTERACTION])
+    return dict(zip((False, True), np.mean(found, axis=0) / np.std(found, axis=0), strict=True))
+
+
 if __name__ == "__main__":
     runs, names = int(sys.argv[1]), sys.argv[2].split(",") if sys.argv[2:] else DESIGNS
-    print("| Design | Analysis | Estimate | Runs | Bias, SDs | SE ÷ SD | Coverage |")
-    print("| --- " * 7 + "|")
+    headings = "Runs | Bias, SDs | With nothing missing | SE ÷ SD | Coverage"
+    print(f"| Design | Analysis | Estimate | {headings} |")
+    print("| --- " * 8 + "|")
     for label in names:
+        by_chance = luck(DESIGNS[label], range(runs))
         for (name, key), (error, se, covered) in errors(DESIGNS[label], range(runs)).items():
             sd, rms = error.std(ddof=1), np.sqrt(np.mean(se**2))
-            figures = f"{error.mean() / sd:.2f} | {rms / sd:.2f} | {covered.mean():.1%}"
+            figures = f"{error.mean() / sd:.2f} | {by_chance[key.endswith(':x')]:.2f}"
+            figures += f" | {rms / sd:.2f} | {covered.mean():.1%}"
             print(f"| {label} | {name} | {key} | {len(error)} | {figures} |", flush=True)

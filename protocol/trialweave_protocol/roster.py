@@ -70,7 +70,8 @@ class Roster:
         """Only the plan's own names, whatever a site says."""
         standing = self.standings.get(trial)
         said = standing.uncollected.get(rows.digest(), ()) if standing else ()
-        return [name for name in said if name in rows.covariates or name in rows.columns]
+        absent = standing and rows.digest() not in standing.cohorts
+        return [n for n in said if n in rows.covariates or (absent and n in rows.columns)]
 
     def answering(self, permit: Permit) -> dict[str, Overview]:
         """The trials whose people a permit's answers are about."""

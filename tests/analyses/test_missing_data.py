@@ -91,6 +91,15 @@ def test_large_trials_show_no_bias_where_a_method_claims_none(design):
             assert abs(error) > 6 * se
 
 
+def test_intervals_cover_through_the_gate():
+    """So few runs show only gross faults. The benchmark measures it."""
+    design = missing_data.DESIGNS["kept"]._replace(sizes=(120, 120))
+    for error, se, covered in missing_data.errors(design, range(30)).values():
+        assert abs(error.mean()) < 0.5 * error.std()
+        assert se.mean() == pytest.approx(error.std(), rel=0.35)
+        assert covered.mean() > 0.85
+
+
 @pytest.mark.parametrize("binary", [False, True])
 @pytest.mark.parametrize("handling", ["weight", "impute"])
 @pytest.mark.parametrize("method", METHODS)
@@ -112,6 +121,21 @@ def test_jumping_to_reference_leaves_the_effect_in_those_who_stayed(sizes):
     stayed = pd.concat(sites.values()).query("arm == 1").y.notna().mean()
     assert found.estimate == pytest.approx(3 * stayed, abs=2.5 * found.se)
     assert found.upper < 2.7
+
+
+@pytest.mark.parametrize("policy", ["open", "standard"])
+@pytest.mark.parametrize("method", ["two", "one"])
+def test_imputing_a_variable_that_trials_never_measured_restores_their_odds_ratio(method, policy):
+    whole = trials([4000] * 2, binary=True, effect=1, slope=0)
+    for seed, frame in enumerate(whole.values()):
+        noise = np.random.default_rng(seed).logistic(size=len(frame))
+        frame["y"] = 1 * (frame.arm + 1.5 * (frame.age - 63) / 10 + noise > 0)
+    sites = whole | {"s01": whole["s01"].assign(age=np.nan)}
+    options = METHODS[method] | {"adjust": "age"}
+    full, kept = (first(directly(each, policy, True, **options)) for each in (whole, sites))
+    imputed = directly(sites, policy, True, **options, missing_covariates="impute")
+    assert kept.estimate < full.estimate - 2 * full.se
+    assert first(imputed).estimate == pytest.approx(full.estimate, abs=full.se)
 
 
 def test_imputations_do_not_depend_on_the_order_of_the_file():

@@ -35,6 +35,7 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
         "spreads": evidence.spreads,
         "points": points,
         "small": small * has_pseudo_values(evidence.rows),
+        "restored": evidence.restored,
     }
 
 

@@ -1,6 +1,5 @@
 """What is public of an analysis's trials before any total of scores: sizes, rows and scales."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
@@ -11,7 +10,9 @@ from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged, ratio_sums
 from trialweave_numerics.meta.stacking import Effects, with_usual_means
 from trialweave_numerics.meta.whole_numbers import ArmMoments
+from trialweave_numerics.missing.attenuation import restoring_factor
 from trialweave_protocol.layout import (
+    DIFFERENCES,
     OVERALL,
     has_interactions,
     number_terms,
@@ -98,16 +99,30 @@ class Evidence:
         if model == OVERALL and self.has_published_row(name):
             return self.from_totals(name)
         given = answer.effects.get(model) if answer and name not in self.silent(model) else None
-        return Effects(given.values, given.covariance) if given else None
+        factor = 1 if model == DIFFERENCES else self.restored.get(name, 1)
+        return Effects(factor * given.values, factor**2 * given.covariance) if given else None
 
-    def lacking(self, moderators: Collection[str]) -> set[str]:
-        """The trials that never collected any of these."""
-        roster = self.record.roster
-        return {n for n in self.trials if {*moderators} <= {*roster.uncollected(self.rows, n)}}
+    @cached_property
+    def restored(self) -> dict[str, float]:
+        """By trial that never collected a covariate, what adjusting for it would multiply a log
+        odds ratio by."""
+        rows, factors = self.rows, {}
+        slopes = [
+            (a.slopes, self.trials[n].sizes.sum()) for n, a in self.answered.items() if a.slopes
+        ]
+        for name in self.trials if slopes and rows.imputes_covariates else ():
+            if lacked := rows.terms_of(self._uncollected(name)):
+                factors[name] = restoring_factor(slopes, np.isin(rows.terms, lacked))
+        return factors
+
+    def _uncollected(self, name: str) -> list[str]:
+        said = self.record.roster.uncollected(self.rows, name)
+        return [each for each in said if each in self.rows.modelled]
 
     def silent(self, model: str) -> set[str]:
         """The trials that have no part in a model, for lack of its moderators."""
-        return self.lacking(self.rows.moderators) if has_interactions(self.rows, model) else set()
+        trials = self.trials if has_interactions(self.rows, model) else {}
+        return {name for name in trials if {*self.rows.moderators} <= {*self._uncollected(name)}}
 
     def has_published_row(self, name: str) -> bool:
         """Whether the trial's overall effect follows from totals that it has made public."""
@@ -146,7 +161,7 @@ class Evidence:
         for name, answer in self.answered.items():
             counts = np.reshape(answer.counts, (-1, rows.arms)).sum(axis=1)
             own = term_means(rows, counts, answer.numbers.means, self.trials[name].sizes.sum())
-            lacked = rows.terms_of(self.record.roster.uncollected(rows, name))
+            lacked = rows.terms_of(self._uncollected(name))
             means[name] = {term: mean for term, mean in own.items() if term not in lacked}
         return means
 

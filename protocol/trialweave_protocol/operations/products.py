@@ -113,7 +113,7 @@ class RegressionScores(TotalRequest):
 
     operation = "regression-scores"
     briefly = "Totals for a regression, and how much the trials differ"
-    derived = "means", "spreads", "points", "small"
+    derived = "means", "spreads", "points", "small", "restored"
     follows = "regress", "gauge", "regression-scores"
     discloses = (
         "Nothing that can be read by itself. Added to the other members' shares, it gives blurred "
@@ -126,6 +126,7 @@ class RegressionScores(TotalRequest):
     spreads: dict[str, float]  # within a trial
     points: tuple[Point, ...]
     small: tuple[str, ...]  # trials whose follow-up is judged together
+    restored: dict[str, float] = {}  # for a trial that lacks a covariate, its log odds' factor
 
     def parts(self) -> Floats:
         clustered = self.rows.cluster is not None

@@ -31,6 +31,10 @@ class Regressions(Wire):
     ]
     # By model, all its cross-products, as `Expansion.summary` has them. Only ever under `open`.
     products: dict[str, BlurredEstimates] = {}
+    # Of the event on each term, in a linear model. They serve the trials that lack a covariate.
+    slopes: Annotated[
+        BlurredEstimates | None, Caption("The event's slope on", lambda rows, _: rows.terms)
+    ] = None
 
 
 class Regress(FixedRequest[Regressions]):
@@ -42,6 +46,7 @@ class Regress(FixedRequest[Regressions]):
         "The treatment's effect in this trial, with its variance; with 20 people for each, its "
         "interactions with the moderators, and for a binary outcome the same as risk differences; "
         "with 10 people for each, its effect at a repeated outcome's other visits; "
+        "where an odds ratio's covariates are imputed, with 10 people for each, their slopes; "
         "each arm's number of people at each level; and each number's mean and standard "
         "deviation. All are blurred."
     )
@@ -54,8 +59,17 @@ class Regress(FixedRequest[Regressions]):
 
     @classmethod
     def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
+        return cls._effects(rows, room) + len(rows.terms) * cls.has_slopes(rows, room)
+
+    @classmethod
+    def _effects(cls, rows: CohortDefinition, room: int) -> int:
         further, visits = cls.models(rows, room)[1:], visit_models(rows)
         return sum(1 if name in visits else effects_width(rows) for name in further)
+
+    @classmethod
+    def has_slopes(cls, rows: CohortDefinition, room: int) -> bool:
+        wanted = rows.imputes_covariates and rows.family == "logistic"
+        return wanted and 0 < len(rows.terms) <= room - cls._effects(rows, room)
 
     @staticmethod
     def models(rows: CohortDefinition, room: int) -> list[str]:

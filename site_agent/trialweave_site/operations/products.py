@@ -12,6 +12,7 @@ from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, 
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.regression import with_intercept
 from trialweave_protocol.layout import (
+    DIFFERENCES,
     comparable_terms,
     has_interactions,
     has_pseudo_values,
@@ -56,15 +57,18 @@ def _sums(request: RegressionScores, point: Point, cohort: Cohort) -> Sums:
     if means is None or silent or not (request.method.one_stage or cohort.sizes.all()):
         return Sums.nothing(point)
     done = Completions.of(cohort, form.name)
+    factor = 1 if form.name == DIFFERENCES else request.restored.get(cohort.trial, 1)
+    # Shrinking the columns by a factor stretches the coefficients by it.
+    designs = (replace(d, columns=d.columns / factor) if factor > 1 else d for d in done.designs())
     if not stack.own_fits:
         if rows.outcome_handling == "weight":
             # A weighted trial counts for about as many people as have outcomes.
             point = point.model_copy(
                 update={"dispersion": point.dispersion * done.stands_for.mean()}
             )
-        return over_imputations([_likelihood(each, stack, means, point) for each in done.designs()])
+        return over_imputations([_likelihood(each, stack, means, point) for each in designs])
     wanted = design.effects_in(form.name, comparable_terms(rows, design.counts(), exact=True))
-    fits = [_own_fit(each, stack, wanted, point) for each in done.designs()]
+    fits = [_own_fit(each, stack, wanted, point) for each in designs]
     block = stack.of_effects(Effects(*rubins_rules(fits)), means)
     return estimate_sums(block, point) if block else Sums.nothing(point)
 

@@ -27,6 +27,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.completions import Completions
 from trialweave_site.cohort.design import Design
 from trialweave_site.cohort.mixed_model import attendance, over_visits, part_at
+from trialweave_site.operations.covariate_slopes import covariate_slopes
 from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means
 
 _ROUGH_RIDGE = 2.0  # on standardised slopes, which serve only as a point to expand about
@@ -54,6 +55,8 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
         name: completed_estimates(own_estimates, cohort, name, comparable, request.robust)
         for name in models
     }
+    if request.has_slopes(rows, cohort.room):
+        answer["slopes"] = yield from covariate_slopes(cohort)
     if exact and rows.model.one_stage and not rows.completes:
         designs = {name: next(Completions.of(cohort, name).designs()) for name in models}
         answer["products"] = {name: _products(each, name) for name, each in designs.items()}

@@ -9,7 +9,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.asymmetry import funnel_of
 from trialweave.analyses.meta.levels import Distribution, level_table
 from trialweave.analyses.meta.result import TrialRow, arm_events
-from trialweave.analyses.results import Estimate, nobody_left
+from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
@@ -197,7 +197,11 @@ class Sources:
 
     def notes(self, keys: Collection[str]) -> list[str]:
         """The warnings, given the keys that were estimated."""
-        return [*self._unestimated(keys), *self.warnings]
+        restored = grouped(
+            (name, f"For want of a covariate, log odds ratios are multiplied by {factor:.2f} at")
+            for name, factor in self.evidence.restored.items()
+        )
+        return [*self._unestimated(keys), *restored, *self.warnings]
 
     def _unestimated(self, keys: Collection[str]) -> Iterator[str]:
         evidence, rows = self.evidence, self.evidence.rows
