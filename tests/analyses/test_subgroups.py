@@ -11,6 +11,8 @@ from scipy.special import expit, ndtr
 import subgroups as synthetic
 import trialweave
 from direct_sites import analysed
+from trialweave.demo.stand_ins import stand_ins
+from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
 
 REFERENCE = json.loads(Path(__file__).with_name("subgroups_reference.json").read_text())
@@ -198,3 +200,9 @@ def test_a_small_count_within_a_level_is_hidden_by_all_the_figures_together(monk
 def test_a_slip_in_the_plan_is_named(options, message):
     with pytest.raises(InputError, match=message):
         run({}, **options)
+
+
+def test_synthetic_sites_have_people_in_every_band():
+    plan = read_plan(PLAN | {"analyses": {"a": {"method": "subgroups", "cuts": {"age": [65, 80]}}}})
+    ages = pd.concat(stand_ins(plan).values()).age
+    assert np.bincount(np.searchsorted([65, 80], ages, "right"), minlength=3).min() > 100

@@ -31,6 +31,7 @@ class Design:
     read: Sequence[CohortDefinition]
     target: Mapping[str, float]  # a published table's means, which the trials must reach
     observational: bool
+    cuts: Sequence[Mapping[str, Sequence[float]]] = ()  # of each analysis of subgroups
 
 
 def synthetic_site(design: Design, random: Generator) -> pd.DataFrame:
@@ -113,10 +114,11 @@ class _Synthetic:
 
 
 def _measured(name: str, variable: Covariate | Outcome, score: Floats, design: Design) -> Floats:
-    """On the scale that the plan's centres, ranges, knots and filters suggest."""
+    """On the scale that the plan's centres, ranges, knots, cuts and filters suggest."""
     filters = [rows.cohort[name] for rows in design.read if name in rows.cohort]
     marks = [knot for rows in design.read for knot in rows.model.knots.get(name, ())]
     marks += [mark for each in filters if isinstance(each, Range) for mark in _bounds(each)]
+    marks += [cut for each in design.cuts for cut in each.get(name, ())]
     marks += [design.target[name]] if name in design.target else []
     if isinstance(variable, Covariate):
         marks += [] if variable.center is None else [variable.center]

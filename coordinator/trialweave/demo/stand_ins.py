@@ -16,6 +16,7 @@ from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import TwoStage
+from trialweave_protocol.plan.subgroups import Subgroups
 from trialweave_protocol.plan.transport import Transport
 
 FEWEST_TRIALS = 5  # for an analysis that names none
@@ -50,11 +51,12 @@ def stand_ins(plan: Plan) -> dict[str, pd.DataFrame]:
         for name, mean in options.table.means.items()
         if isinstance(mean, float)
     }
+    cuts = [each.cuts for each in plan.analyses.values() if isinstance(each, Subgroups)]
     for number, (site, labels) in enumerate(_sites(plan).items()):
         read = {p.rows.digest(): p.rows for p in permits if p.sites.includes(site)}
         if read:
             random = np.random.default_rng([plan.seed, number])
-            design = Design(list(read.values()), target, site in plan.observational_sites)
+            design = Design(list(read.values()), target, site in plan.observational_sites, cuts)
             trials = [synthetic_site(design, random) for _ in labels]
             frames[site] = pd.concat(trials, keys=labels).droplevel(1)
     return frames
