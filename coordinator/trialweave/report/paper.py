@@ -47,6 +47,7 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
     sentences += account.methods() + (account.survival.methods() if account.survival else [])
     if result.sites_used and isinstance(account.options, Regression):
         sentences += regression_handling(account.options.rows(plan))
+    sentences += _pseudo_outcomes(account)
     if pooled := len(result.sites_pooled):
         sentences.append(
             f"At {counted(pooled, 'site')}, a trial too small to be shown alone contributed "
@@ -62,6 +63,23 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
             f"({policies_in_use(used)})."
         )
     return " ".join(sentences)
+
+
+def _pseudo_outcomes(account: ReportSection) -> list[str]:
+    sentences, rows = [], account.options.rows(account.plan)
+    if account.at_horizon and rows.covariates and account.result.sites_used:
+        sentences.append(
+            f"Times became doubly robust pseudo-outcomes for the {account.at_horizon}, from each "
+            "trial's Cox models of censoring and of the event, given arm and covariates."
+        )
+    if lacking := getattr(account.result, "n_without_outcome", 0):
+        given = listed(["arm", "covariates", *["earlier visits"] * bool(rows.visits)])
+        sentences.append(
+            f"About {counted(lacking, 'more person', 'more people')} lacked the outcome. They were "
+            "kept by augmented inverse probability weighting, with each trial's models of the "
+            f"outcome and of its loss given {given}."
+        )
+    return sentences
 
 
 def analyses_part(accounts: Iterable[ReportSection]) -> Part:

@@ -201,10 +201,11 @@ class Regression(MetaAnalysis):
         imputes = rows.imputes_covariates or rows.outcome_handling in IMPUTING
         if self.imputations != IMPUTATIONS and not imputes:
             raise ValueError('imputations needs missing_covariates or missing_outcomes = "impute"')
-        if not rows.completes:
+        if not (rows.completes or (self.auxiliary and self.measure in AT_A_HORIZON)):
             if self.auxiliary:
                 raise ValueError(
-                    "auxiliary is for weighting or imputing; ask for one, or use adjust"
+                    "auxiliary is for weighting, imputing or a difference at a horizon; ask for one, "
+                    "or use adjust"
                 )
             return ()
         taken = {

@@ -9,7 +9,6 @@ import numpy as np
 
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.outcomes.continuous import person_part
-from trialweave_protocol.outcomes.curves import horizon_values
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -175,15 +174,6 @@ class Cohort:
         followed = self.outcome >= (self.rows.model.horizon or 0)
         groups = followed, ~followed & ~self.event & ~self.competing
         return np.concatenate([np.bincount(self.arm[g], minlength=self.rows.arms) for g in groups])
-
-    def pseudo_values(self) -> Floats:
-        """For the rows' measure at their horizon. Each depends on the others in the arm."""
-        values, horizon = np.empty(len(self)), self.rows.model.horizon
-        assert horizon
-        for own in self.arm == np.unique(self.arm)[:, None]:
-            arm = self.outcome[own], self.event[own], self.competing[own]
-            values[own] = horizon_values(*arm, horizon, self.rows.measure)
-        return values
 
     def folds(self, count: int) -> Integers:
         return (self.lot * count).astype(np.intp)

@@ -10,6 +10,7 @@ from trialweave_numerics.likelihoods import Outcomes
 from trialweave_numerics.missing.filling import centred_and_filled, known_means
 from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_pseudo_values
 from trialweave_protocol.wire import Flags, Floats, Integers
+from trialweave_site.cohort.at_the_horizon import at_the_horizon
 from trialweave_site.cohort.cohort import Cohort
 
 
@@ -42,7 +43,7 @@ class Design:
         effects = [by_arm * (cohort.arm == arm) for arm in range(1, rows.arms)]
         values = cohort.outcome
         if has_pseudo_values(rows):
-            values = cohort.pseudo_values()
+            values = cohort.remember(at_the_horizon)
         outcomes = Outcomes(
             rows.family,
             values,

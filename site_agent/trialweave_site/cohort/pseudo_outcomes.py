@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from trialweave_numerics.pseudo_outcomes.censoring import without_censoring
 from trialweave_numerics.pseudo_outcomes.dropout import (
     carried_forward,
     visits_stayed,
@@ -14,6 +13,7 @@ from trialweave_numerics.pseudo_outcomes.nuisances import Predictors
 from trialweave_numerics.pseudo_outcomes.released import Course, from_released
 from trialweave_protocol.operations.losses import Losses, stages_of
 from trialweave_protocol.wire import Floats
+from trialweave_site.cohort.at_the_horizon import at_the_horizon
 from trialweave_site.cohort.cohort import Cohort, SiteCohort
 
 
@@ -27,19 +27,17 @@ def scored(cohort: Cohort) -> Cohort:
 
 
 def pseudo_outcomes(cohort: Cohort) -> Floats:
-    rows, observed, scale = cohort.rows, cohort.observed, cohort.rows.scale
-    values, binary = rows.kind.steadied(cohort), scale.binary
-    if (horizon := rows.model.horizon) and observed.any():
-        own = cohort if observed.all() else cohort.take(observed)
-        causes, values = (own.event, own.competing & ~own.event), values.copy()
-        values[observed] = without_censoring(
-            _predictors(own), own.outcome, causes, values[observed], horizon, scale.event_free
-        )
+    rows, observed = cohort.rows, cohort.observed
+    values, binary = rows.kind.steadied(cohort), rows.scale.binary
+    if rows.model.horizon:
+        values = values.copy()
+        values[observed] = at_the_horizon(cohort if observed.all() else cohort.take(observed))
         binary &= bool(np.isin(values[observed], (0, 1)).all())
     if observed.all():
         return values
     values = np.where(observed, values, np.nan)
-    return without_dropout(_predictors(cohort), values, cohort.earlier, binary)
+    people = Predictors(cohort.covariates, rows.levels, cohort.arm)
+    return without_dropout(people, values, cohort.earlier, binary)
 
 
 def steered_outcomes(cohort: Cohort, losses: Losses | None, expected: Floats) -> Floats:
@@ -58,7 +56,3 @@ def course_of(cohort: Cohort) -> Course:
     latest[:, 1:] = carried_forward(cohort.earlier)
     stayed = visits_stayed(cohort.outcome, cohort.earlier)
     return Course(*people, stayed * 1.0, stayed < stages, latest)
-
-
-def _predictors(cohort: Cohort) -> Predictors:
-    return Predictors(cohort.covariates, cohort.rows.levels, cohort.arm)

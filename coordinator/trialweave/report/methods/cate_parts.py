@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from trialweave.analyses.risks import CHANCES
 from trialweave.report.figures.bars import borrowing_plot, share_plot
 from trialweave.report.figures.curves import curve_parts
 from trialweave.report.figures.intervals import interval_plot, tree_plot
@@ -110,7 +111,7 @@ def _extremes(account: CateFacts, groups: "Groups") -> str:
 def _risk_groups(account: CateFacts, groups: "Groups") -> Iterator[Part]:
     """PATH's risk modelling: the spread of risk, with absolute and relative effects."""
     measure, every = account.measure, groups.groups
-    risks = account.result.measure == "risk-difference"
+    risks = CHANCES.get(account.result.measure) == "risk"
     caption = (
         "People are ranked within each trial by their predicted outcome without treatment, again "
         f"without their own. {_extremes(account, groups)}"

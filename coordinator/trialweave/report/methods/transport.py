@@ -153,8 +153,6 @@ class TransportSection(transport_parts.TransportFacts):
                 f"The target's people were weighted by {options.people.weights}; the survey's own "
                 "strata and clusters were not allowed for."
             )
-        if result.horizon:
-            sentences.append(f"Times became pseudo-values of the {self.at_horizon}.")
         if not result.together:
             return [*sentences, "Each trial was transported by itself, and the results combined."]
         return [*sentences, self._outcome_models(), *self._weighting(), *self._combining()]
@@ -235,10 +233,6 @@ class TransportSection(transport_parts.TransportFacts):
             "The outcome models or the weights are right. Each arm's own mean also needs the "
             "outcome itself to carry over, which is a stronger claim.",
         ]
-        if self.result.horizon:
-            lines.append(
-                "Within an arm, censoring is unrelated to prognosis, given the covariates."
-            )
         return lines + super().assumptions()
 
     def interaction(self, term: str) -> Interaction | None:

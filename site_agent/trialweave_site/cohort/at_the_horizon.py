@@ -1,0 +1,29 @@
+"""Censored times as one number each, whose mean is the rows' measure at their horizon."""
+
+import numpy as np
+
+from trialweave_protocol.outcomes.curves import horizon_values
+from trialweave_protocol.wire import Floats
+from trialweave_site.cohort.cohort import Cohort
+
+
+def at_the_horizon(cohort: Cohort) -> Floats:
+    """Of people who all have a time. Each value depends on the others' rows."""
+    rows, horizon = cohort.rows, cohort.rows.model.horizon
+    assert horizon
+    if rows.covariates and len(cohort):
+        # A regression with no horizon need not pay for these imports.
+        from trialweave_numerics.pseudo_outcomes.censoring import without_censoring
+        from trialweave_numerics.pseudo_outcomes.nuisances import Predictors
+
+        people = Predictors(cohort.covariates, rows.levels, cohort.arm)
+        causes, values = (cohort.event, cohort.competing & ~cohort.event), rows.kind.score(cohort)
+        return without_censoring(
+            people, cohort.outcome, causes, values, horizon, rows.scale.event_free
+        )
+    # With nothing for censoring to depend on, the usual pseudo-values give the usual errors.
+    values = np.empty(len(cohort))
+    for own in cohort.arm == np.unique(cohort.arm)[:, None]:
+        arm = cohort.outcome[own], cohort.event[own], cohort.competing[own]
+        values[own] = horizon_values(*arm, horizon, rows.measure)
+    return values
