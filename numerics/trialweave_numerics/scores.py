@@ -5,6 +5,7 @@ A site applies them to its people, and the coordinator to made-up ones.
 
 import numpy as np
 
+from trialweave_numerics.regression import expit
 from trialweave_protocol.wire import Floats
 
 
@@ -17,7 +18,14 @@ def largest_contrast(chance: Floats) -> Floats:
     return np.maximum(chance, 1 - chance)
 
 
-def largest_residual(risk: Floats, effect: Floats, chance: Floats) -> Floats:
-    """Of a binary outcome, in either arm."""
-    arms = np.array([risk - chance * effect, risk + (1 - chance) * effect])
-    return np.asarray(0.5 + np.abs(arms - 0.5).max(axis=0))
+def between(limits: tuple[float, float], log_odds: Floats) -> Floats:
+    """A bounded outcome's mean, from the log odds of its share of the range."""
+    return limits[0] + (limits[1] - limits[0]) * expit(log_odds)
+
+
+def largest_residual(
+    limits: tuple[float, float], mean: Floats, effect: Floats, chance: Floats
+) -> Floats:
+    """Of a bounded outcome, in either arm."""
+    arms, middle = np.array([mean - chance * effect, mean + (1 - chance) * effect]), sum(limits) / 2
+    return np.asarray(middle - limits[0] + np.abs(arms - middle).max(axis=0))

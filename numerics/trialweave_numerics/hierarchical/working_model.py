@@ -17,8 +17,7 @@ from trialweave_numerics.hierarchical.looks import (
     moments_of,
 )
 from trialweave_numerics.pseudo_outcomes.released import Inflation
-from trialweave_numerics.regression import expit
-from trialweave_numerics.scores import largest_contrast, largest_residual
+from trialweave_numerics.scores import between, largest_contrast, largest_residual
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import Term, risk_scale
 from trialweave_protocol.models import PortableModel
@@ -48,7 +47,7 @@ class Function(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A binary outcome's prognosis is in log odds, and its effect relative to their risk scale."""
+    """A bounded outcome's prognosis is in log odds, and its effect relative to their risk scale."""
 
     prognosis: Function = Function()
     effect: Function = Function()
@@ -66,6 +65,8 @@ class Trial:
     level_from_average: bool = False
     spread: float = 1.0  # of its residuals, relative to the other trials'
     gap: Model = field(default_factory=Model)
+    limits: tuple[float, float] = (0, 1)  # of the outcome, if it is bounded
+    dispersion: float = 1.0  # its variance, over that of an outcome that is always at a limit
     losses: Losses | None = None
     inflation: Inflation | None = None  # by those losses, at its made-up people
 
@@ -119,7 +120,8 @@ class Trial:
         for step in range(LOGISTIC_STEPS if binary else 1):
             mean, slope = fitted + design @ gap, np.ones(len(fitted))
             if binary:
-                mean, slope = expit(mean), np.maximum(risk_scale(mean) / 4, 1e-3)
+                slope = np.ptp(self.limits) * np.maximum(risk_scale(mean) / 4, 1e-3)
+                mean = between(self.limits, mean)
             target = values - (mean - slope * (design @ gap)) @ response
             moments = moments_of(Figures(response, target), design * slope[:, None])
             change = evident_fit(moments, EVIDENT) - gap
@@ -176,8 +178,11 @@ class Crowd:
         self.variance, self.unit = self.spread**2, self.spread
         if self.binary:
             self.relative = risk_scale(prognosis)
-            self.slope = self.variance = np.maximum(self.relative / 4, 1e-3)
-            self.unit = largest_residual(expit(prognosis), self.relative * effect, self.chance)
+            limits, dispersion = self.trials[0].limits, self.trials[0].dispersion
+            self.slope = np.ptp(limits) * np.maximum(self.relative / 4, 1e-3)
+            self.variance = np.ptp(limits) * dispersion * self.slope
+            mean = between(limits, prognosis)
+            self.unit = largest_residual(limits, mean, self.relative * effect, self.chance)
         self.variance = self.variance * self.inflation.variance
         self.unit = self.unit * self.inflation.unit
 

@@ -17,7 +17,9 @@ from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _HAZARDS = np.geomspace(60, 0.005, 80)  # of the event, over the whole time to the horizon
-_LATE = 0.8  # of the stages. Few events come after, and theirs are the only larger weights
+# Of the stages, when the largest weighted residuals arise. Few events come after the first, and a
+# restricted mean has less and less left to lose.
+_LATE, _EARLY = 0.8, 0.35
 
 
 class Course(NamedTuple):
@@ -90,8 +92,9 @@ def inflation(rows: CohortDefinition, covariates: Floats, losses: Losses | None)
     # Censoring comes at any time in a period, and dropout before the visit.
     met = (weights[..., :-1] + weights[..., 1:]) / 2 if rows.model.horizon else weights[..., 1:]
     variance = met.mean(axis=(0, 2)) / losses.typical
-    largest = weights[..., round(_LATE * stages)].max(axis=0)
-    return Inflation(variance, largest if rows.scale.binary else np.sqrt(variance))
+    when = _EARLY if rows.model.horizon and not rows.scale.binary else _LATE
+    largest = weights[..., round(when * stages)].max(axis=0)
+    return Inflation(variance, largest if rows.scale.bounded else np.sqrt(variance))
 
 
 def _having_lasted(scale: Scale, expected: Floats, periods: int) -> Floats:

@@ -22,7 +22,7 @@ Loadings = Annotated[
 class Fitted(Wire):
     """What is known so far: the mean outcome is prognosis + contrast × effect.
 
-    The contrast is a person's treatment less their chance of it. Of a binary outcome the prognosis
+    The contrast is a person's treatment less their chance of it. Of a bounded outcome the prognosis
     is in log odds, and the effect is relative to its risk scale.
     """
 

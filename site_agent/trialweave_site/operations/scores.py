@@ -6,8 +6,7 @@ import numpy as np
 
 from trialweave_numerics.average_effect import randomised
 from trialweave_numerics.pseudo_outcomes.released import inflation
-from trialweave_numerics.regression import expit
-from trialweave_numerics.scores import largest_contrast, largest_residual, shortened
+from trialweave_numerics.scores import between, largest_contrast, largest_residual, shortened
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import risk_scale
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores
@@ -38,9 +37,9 @@ def residuals_of(request: Scores, cohort: Cohort, heights: BasisEvaluator) -> Re
     contrast = (cohort.treatment - chance) * randomised(chance) * randomised(cohort.chance)
     prognosis, effect = value(shared.prognosis + own.prognosis), value(shared.effect + own.effect)
     unit = np.full(len(cohort), shared.scale * own.scale)
-    if request.rows.scale.binary:
-        prognosis, effect = expit(prognosis), risk_scale(prognosis) * effect
-        unit = largest_residual(prognosis, effect, chance)
+    if (scale := request.rows.scale).bounded:
+        prognosis, effect = between(scale.limits, prognosis), risk_scale(prognosis) * effect
+        unit = largest_residual(scale.limits, prognosis, effect, chance)
     losses = own.losses if cohort.trial in request.own else shared.losses
     outcome = steered_outcomes(cohort, losses, prognosis + contrast * effect)
     unit = unit * inflation(request.rows, cohort.covariates, losses).unit

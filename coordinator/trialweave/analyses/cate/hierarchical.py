@@ -49,7 +49,7 @@ def learn_effect(
 ) -> Steps[tuple[Findings, Steering]]:
     """To spare a share of μ² for the caller is to give up the last round, and the deviations."""
     rows, opening = survey.rows, (yield from open_learning(survey, federation))
-    library, binary, trials = survey.library, rows.scale.binary, opening.trials
+    library, binary, trials = survey.library, rows.scale.bounded, opening.trials
     crowd = Crowd([*trials.values(), *opening.others], MADE_UP, binary)
     learner = _Learner(library, opening, crowd)
     clip = 1.0 if binary else opening.clip

@@ -32,7 +32,7 @@ def weight_by(losses: Losses | None, trial: Trial, rows: CohortDefinition) -> No
     if losses is None:
         return
     people = trial.heights.covariates
-    if not rows.scale.binary:
+    if not rows.scale.bounded:
         typical = float(f"{np.mean(inflation(rows, people, losses).variance):.4g}")
         losses = losses.model_copy(update={"typical": typical})
     trial.losses, trial.inflation = losses, inflation(rows, people, losses)

@@ -24,8 +24,7 @@ from trialweave_protocol.wire import Floats
 MADE_UP = 3000  # people for all trials together
 FEWEST_MADE_UP, MOST_MADE_UP = 200, 1500  # for a trial's own use: three for each real one
 STEADY_SPREAD = 60  # people at which a trial's residual SD counts as much as the others'
-# Clipping biases the residuals of a bounded or weighted outcome, so it spares nearly all of them.
-WIDE_CLIPS, USED_RANGE = (3.0, 8.0), 0.8
+WIDE_CLIP = 3.0  # clipping biases weighted residuals, so it spares nearly all of them
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
             chance,
             own,
             shift,
-            survey.rows.scale.binary and not survey.rows.cluster,
+            survey.rows.scale.bounded and not survey.rows.cluster,
         )
 
     trials = {name: made_up(name, sizes[name], own) for name, own in fits.given.items()}
@@ -93,12 +92,12 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
         weight_by(losses.get(name), trial, survey.rows)
     for trial in others:
         weight_by(losses.get(max(trials, key=sizes.__getitem__, default="")), trial, survey.rows)
-    scale = 1.0 if survey.rows.scale.binary else _spreads(list(trials.values()), moderation)
-    clip = moderation.clip
-    if survey.rows.scale.bounded:
-        clip = float(np.clip(USED_RANGE * survey.rows.scale.bound / scale, *WIDE_CLIPS))
-    elif weighted > NOTABLE_LOSS * people:
-        clip = max(clip, WIDE_CLIPS[0])
+    scale = 1.0
+    if not survey.rows.scale.bounded:
+        scale = _spreads(list(trials.values()), moderation)
+    elif not survey.rows.scale.binary:
+        _disperse([*trials.values(), *others], survey.rows.scale.limits, moderation)
+    clip = max(moderation.clip, WIDE_CLIP * (weighted > NOTABLE_LOSS * people))
     return Opening(overall, moderation, allocation, trials, others, scale, fits.reasons, clip)
 
 
@@ -113,6 +112,21 @@ def _chance(survey: Survey, overview: Overview | None, count: int) -> Floats:
     sizes = strata.sum(axis=1) + 1e-9
     chosen = np.searchsorted(np.cumsum(sizes) / sizes.sum(), (np.arange(count) * 0.618034) % 1)
     return np.asarray(strata[:, 1] / sizes)[chosen]
+
+
+def _disperse(trials: list[Trial], limits: tuple[float, float], moderation: Moderation) -> None:
+    """Set how much less the outcome varies than if it were always at one of its limits."""
+    most, width = [], limits[1] - limits[0]
+    for trial in trials:
+        means = trial.own.prognosis.effect(trial.heights.covariates) if trial.own else None
+        shares = 0.5 if means is None else ((means - limits[0]) / width).clip(0.01, 0.99)
+        inflated = trial.inflation.variance if trial.inflation else 1
+        most.append(np.mean(shares * (1 - shares) * inflated) * width**2)
+    typical = np.average(
+        most, weights=[trial.size * (1 if trial.own else 1e-9) for trial in trials]
+    )
+    for trial in trials:
+        trial.limits, trial.dispersion = limits, float(moderation.variance / typical)
 
 
 def _spreads(trials: list[Trial], moderation: Moderation) -> float:
