@@ -53,16 +53,23 @@ class ArmMoments:
 
     def score(self, name: str, overdispersion: float | None = None) -> Score:
         """In a model with that overdispersion, or else in the trial's own fit."""
-        people, means, variances = self._arms.get(name, np.zeros((3, self.rows.arms)))
+        people, own, variances = self._arms.get(name, np.zeros((3, self.rows.arms)))
         share = people / (people + _PEOPLE_LIKE_THE_REST)
-        means = self.mean + share * (means.clip(0) - self.mean)
-        variances = self.variance + share * (variances - self.variance)
+        means = self.mean + share * (own.clip(0) - self.mean)
+        steady = self.variance + share * (variances - self.variance)
+        # Information is not steadied. Too much would shrink the noise on an arm of few events.
+        own, half = np.where(people > 0, own.clip(0), self.mean), 0.5 / np.maximum(people, 1)
         if not self.are_counts:
-            return Score(np.ones(len(means)), np.minimum(variances, _MOST_OF_A_LEVEL))
-        variances = np.maximum(variances, means)
-        inflation = variances / means if overdispersion is None else 1 + overdispersion * means
+            alike = (people > 0) & (variances < _MOST_OF_A_LEVEL)
+            unusual = np.minimum(np.abs(own - own.round()) + half, variances)
+            information = np.where(alike, unusual, np.minimum(steady, _MOST_OF_A_LEVEL))
+            return Score(np.ones(len(means)), information)
+        steady = np.maximum(steady, means)
+        inflation = steady / means if overdispersion is None else 1 + overdispersion * means
         # With each arm's total blurred so, their difference has two deviations of noise.
-        return Score(np.sqrt(2 * variances).clip(1) / inflation, means / inflation)
+        return Score(
+            np.sqrt(2 * steady).clip(1) / inflation, (own + half * (people > 0)) / inflation
+        )
 
     def overdispersion_parts(self, alpha: float) -> tuple[float, float]:
         """One person's, in the score for the overdispersion and in its information."""
