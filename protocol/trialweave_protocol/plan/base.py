@@ -16,7 +16,6 @@ from trialweave_protocol.variables import (
     CohortDefinition,
     Covariate,
     Outcome,
-    OutcomeType,
     Selection,
     Treatment,
 )
@@ -52,7 +51,6 @@ class Variables(Section):
 class Options(Section):
     """One analysis. Its own `outcome` replaces the plan's; its `cohort` does so by column."""
 
-    outcome_types: ClassVar[tuple[OutcomeType, ...]] = ("continuous", "binary", "repeated")
     covariate_handlings: ClassVar[tuple[MissingCovariates, ...]] = ("keep", "drop")
     outcome_handlings: ClassVar[tuple[MissingOutcomes, ...]] = ("auto", "weight", "ignore")
     searches_covariates: ClassVar[bool] = False  # for modifiers, as learners do
@@ -181,8 +179,6 @@ class Options(Section):
         outcome = self.outcome or plan.outcome
         if plan.treatment is None or outcome is None:
             raise ValueError(f"the plan needs a [{'treatment' if outcome else 'outcome'}] section")
-        if outcome.type not in self.outcome_types:
-            raise ValueError(f"{self.method} needs a {' or '.join(self.outcome_types)} outcome")
         if plan.treatment.column in (outcome.column, *outcome.visits.values()):
             raise ValueError(f"{plan.treatment.column!r} is both the treatment and the outcome")
         if horizon and not KINDS[outcome.type].has_follow_up:

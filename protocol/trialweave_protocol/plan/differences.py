@@ -1,20 +1,19 @@
 """The options of methods that estimate a difference between the arms' means."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, get_args
+from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveFloat
 
 from trialweave_protocol.plan.base import Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.regression_models import Measure, Model
-from trialweave_protocol.variables import CohortDefinition, OutcomeType
+from trialweave_protocol.variables import CohortDefinition
 
 
 class Differences(Options):
     """They take any type of outcome, as one number for each person."""
 
-    outcome_types: ClassVar[tuple[OutcomeType, ...]] = get_args(OutcomeType)
     preferred: ClassVar[Measure | None] = None  # to the outcome's first, if it is on offer
 
     measure: Annotated[Measure, AnySpelling] | None = Field(

@@ -1,7 +1,7 @@
 """Options and permits of meta-analysis."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -23,7 +23,7 @@ from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
 from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Measure, Model
-from trialweave_protocol.variables import CohortDefinition, OutcomeType
+from trialweave_protocol.variables import CohortDefinition
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
 _ONLY_ROBUST = ("log-risk-ratio", "risk-difference", *AT_A_HORIZON)
@@ -64,7 +64,6 @@ class Pooling(MetaAnalysis):
 class Regression(MetaAnalysis):
     """What is fitted to each trial's rows."""
 
-    outcome_types: ClassVar[tuple[OutcomeType, ...]] = get_args(OutcomeType)
     covariate_handlings = get_args(MissingCovariates)
     outcome_handlings = get_args(MissingOutcomes)
 

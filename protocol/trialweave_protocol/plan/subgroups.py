@@ -1,6 +1,6 @@
 """Options and permits of the subgroup forest plot."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 
@@ -14,7 +14,7 @@ from trialweave_protocol.plan.meta import OneStage
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.regression_models import Measure
 from trialweave_protocol.sections import OneOrMore, suggest
-from trialweave_protocol.variables import MOST_LEVELS, CohortDefinition, OutcomeType
+from trialweave_protocol.variables import MOST_LEVELS, CohortDefinition
 
 _Cuts = Annotated[OneOrMore[float], Field(min_length=1, max_length=MOST_LEVELS - 1)]
 _OWN = {"method", "moderators", "cuts", "prespecified", "expected", "missing_covariates"}
@@ -23,7 +23,6 @@ _OWN = {"method", "moderators", "cuts", "prespecified", "expected", "missing_cov
 class Subgroups(Options):
     """The effect at each level of each moderator, one moderator at a time."""
 
-    outcome_types: ClassVar[tuple[OutcomeType, ...]] = OneStage.outcome_types
     covariate_handlings = ("keep",)
     outcome_handlings = ("auto", "ignore")
 
