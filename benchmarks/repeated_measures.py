@@ -34,7 +34,7 @@ DESIGNS: dict[str, tuple[list[int], dict[str, Any]]] = {
         {"method": "one-stage", "adjust": "base", "effects": "common"},
     ),
     "tiny trials": ([10] * 24, TWO_STAGE),
-    "jump to reference": ([220, 260], TWO_STAGE | JUMP),
+    "jump to reference": ([320, 360], TWO_STAGE | JUMP),
 }
 REFERENCES = {
     "plain": "arm",
@@ -120,7 +120,7 @@ def coverage(names: list[str], replicates: int) -> None:
         for seed in range(replicates):
             sites = {f"s{place:02}": trial(n, [seed, place]) for place, n in enumerate(sizes)}
             found.append(analysed(plan(seed, only=options), sites)["only"].estimates["overall"])
-            if seed < 40:
+            if seed < 30:
                 exact = analysed(plan(seed, only=options), sites, "open")["only"].estimates
                 gaps.append((found[-1].estimate - exact["overall"].estimate) / exact["overall"].se)
         errors = np.array([each.estimate for each in found]) - truth

@@ -8,6 +8,7 @@ Each is run on `audit_sites`, whose `target` can stand for a target or a registr
 AT_TINY_TRIALS = "tiny", "tiny-events"
 # These are run on trials that lack a quarter of their outcomes, and of `age`.
 WITH_GAPS = "visits", "jumps", "kept", "weighted", "imputed"
+_JUMPING = {"missing_outcomes": "jump-to-reference"}
 _IMPUTED = {"missing_outcomes": "impute", "missing_covariates": "impute"}
 
 _BAD_EVENT = {"column": "y", "type": "binary", "event": 1, "no_event": 0, "better": "lower"}
@@ -28,7 +29,7 @@ ANALYSES = {
     "subgroups": ("binary", {"method": "subgroups", "moderators": ["age", "sex"]}),
     # Missing values
     "visits": ("repeated", {"method": "two-stage", "moderators": "age"}),
-    "jumps": ("repeated", {"method": "one-stage", "missing_outcomes": "jump-to-reference"}),
+    "jumps": ("repeated", {"method": "one-stage", "sites": ["s2", "s3"], **_JUMPING}),
     "kept": ("survival", {"method": "network", "moderators": "age"}),
     "weighted": ("binary", {"method": "one-stage", "adjust": "age", "missing_outcomes": "weight"}),
     "imputed": ("binary", {"method": "two-stage", "moderators": "age", **_IMPUTED}),

@@ -81,7 +81,7 @@ class RepeatedMeasures:
 
     def without_each(self, visit: int, exactly: bool = False) -> Floats:
         """People × columns: how one visit's coefficients change if a person is left out."""
-        if exactly and len(self.columns) <= _MOST_REFITTED:
+        if exactly and len(self.columns) <= _MOST_REFITTED and not self.steadied:
             return self._refitted[:, visit] - self.coefficients[visit]
         return self._stepped(visit)
 

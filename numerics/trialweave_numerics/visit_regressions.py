@@ -51,45 +51,49 @@ class Visits:
         spare = design - design[:, kept] @ loadings
         fitted = np.where(kept, design, spare * (np.abs(spare) > _NOTHING))
         fit, place = self._fit(fitted, visit)
-        coefficients, information = fit.coefficients[place], fit.information(place)
-        changes = None
-        own, levels = design[:count, kept], design[:count, kept & ~slopes]
+        coefficients, variance, changes = fit.coefficients[place], fit.variance(place), None
+        information, seen = _profiled(fit.information(place), slopes), ~np.isnan(self.outcomes)
         if self.jackknife and count - kept.sum() >= _FEWEST_FOR_A_JACKKNIFE:
             changes = fit.without_each(place, exactly=self.jump_to_reference)
+        # A weight that followed a tiny trial's dropouts would follow its outcomes too.
+        restored = seen.any(axis=1).sum() / seen[:, visit].sum() if fit.steadied else 1
         if self.jump_to_reference:
             # What treatment adds to each dropout's mean, by coefficient of the fitted columns.
+            stayed = seen[:, visit:].any(axis=1)
             gained = design * np.isin(np.arange(len(kept)) - len(intercepts), np.arange(effects))
-            gained -= gained[:, kept] @ loadings * ~kept
-            gained *= np.isnan(self.outcomes[:, visit:]).all(axis=1)[:, None]
-            coefficients, changes = _jumped(fitted, gained, coefficients, changes)
-        information, variance = _profiled(information, slopes), fit.variance(place)
-        if self.jump_to_reference:
-            # Without the jackknife this errs on the safe side, as if nobody had dropped out.
-            information = _profiled(fitted.T @ fitted, slopes)
-        elif fit.steadied:
-            # A weight that followed a tiny trial's dropouts would follow its outcomes too.
-            seen = ~np.isnan(self.outcomes)
-            restored = seen.any(axis=1).sum() / seen[:, visit].sum()
-            information, variance = information * restored, variance * restored
+            gained = (gained - gained[:, kept] @ loadings * ~kept) * ~stayed[:, None]
+            left, changes = _jumped(fitted, gained, coefficients, changes)
+            # Without the jackknife the variance is that of a trial that lost nobody, or too large.
+            share = stayed[self.arm > 0].mean() if self.arm.any() else 1
+            undone = np.linalg.pinv(left[np.ix_(slopes, slopes)]) * share
+            coefficients, information = left @ coefficients, undone.T @ information @ undone
+        else:
+            variance *= restored
 
-        centred = _residuals(own[:, slopes[kept]], levels)
-        basis, triangle = np.linalg.qr(centred)
-        residuals = _residuals(self.outcomes[:count, self.chosen], own) * (count > kept.sum())
-        squares = variance * (count - kept.sum())
-        residuals *= np.sqrt(squares / (residuals @ residuals or 1))
-        whitening = np.linalg.inv(triangle)
-        stretch = _power(whitening.T @ information @ whitening, 0.5)
-        if changes is not None:
-            wanted = self._jackknifed(changes[:, slopes] @ triangle.T)
+        own, residuals = design[:count, kept], np.zeros(count)
+        if len(both) > kept.sum():
+            residuals[both] = _residuals(self.outcomes[both, visit], own[both])
+        residuals *= np.sqrt(variance * (count - kept.sum()) / (residuals @ residuals or 1))
+        centred = _residuals(own[:, slopes[kept]], own[:, ~slopes[kept]])
+        jackknifed = None if changes is None else self._jackknifed(changes[:, slopes])
+        stretched = self._stretched(centred, residuals, information * restored, jackknifed)
+        own[:, slopes[kept]] += stretched - centred
+        outcomes = replace(self.observed, values=own @ coefficients[kept] + residuals)
+        return (own @ loadings)[:, len(intercepts) :] * scales, outcomes
+
+    def _stretched(
+        self, columns: Floats, residuals: Floats, information: Floats, jackknifed: Floats | None
+    ) -> Floats:
+        """The nearest columns whose sandwich is the jackknife's, or else with that information."""
+        basis, triangle = np.linalg.qr(columns)
+        if jackknifed is not None:
+            wanted = triangle @ jackknifed @ triangle.T
             found = own_effects(basis, replace(self.observed, values=residuals), True, False)[1]
             if _is_definite(wanted) and _is_definite(found):
                 root = _power(found, 0.5)
-                stretch = root @ _power(root @ wanted @ root, -0.5) @ root
-        own[:, slopes[kept]] += basis @ stretch @ triangle - centred
-        values = own @ coefficients[kept] + residuals
-        return (own @ loadings)[:, len(intercepts) :] * scales, replace(
-            self.observed, values=values
-        )
+                return basis @ root @ _power(root @ wanted @ root, -0.5) @ root @ triangle
+        whitening = np.linalg.inv(triangle)
+        return basis @ _power(whitening.T @ information @ whitening, 0.5) @ triangle
 
     def _fit(self, columns: Floats, visit: int) -> tuple[RepeatedMeasures, int]:
         """And the visit's place in it. Another that is empty or constant is left out."""
@@ -116,7 +120,8 @@ def _jumped(
 ) -> tuple[Floats, Floats | None]:
     """The regression on everyone's conditional means, once dropouts lose what they `gained`.
 
-    Were they missing at random, that regression would give the mixed model's own coefficients.
+    Were they missing at random, that regression would give the mixed model's own coefficients. This
+    gives the map from those to the new ones, and how these change without each person.
     """
     bread = pseudo_inverse(columns.T @ columns)
     lost = bread @ columns.T @ gained
@@ -126,7 +131,7 @@ def _jumped(
         slack = 1 - np.einsum("ij,ij->i", pulls, columns)
         misfit = np.einsum("ij,ij->i", gained - columns @ lost, coefficients + changes)
         changes = changes - changes @ lost.T + pulls * (misfit / slack.clip(_NOTHING))[:, None]
-    return coefficients - lost @ coefficients, changes
+    return np.eye(len(lost)) - lost, changes
 
 
 def _basis(design: Floats) -> tuple[Flags, Floats]:

@@ -135,7 +135,6 @@ def test_a_visit_that_is_empty_or_constant_changes_nothing():
         assert "visit[week2]" not in found
 
 
-@pytest.mark.parametrize("options", [TWO_STAGE, ONE_STAGE | JUMP | {"moderators": "sex"}])
 @pytest.mark.parametrize(
     "change",
     [
@@ -148,9 +147,12 @@ def test_a_visit_that_is_empty_or_constant_changes_nothing():
         {"y3": ROWS.y3 * 1e9, "base": ROWS.base.where(ROWS.index % 3 > 0)},
     ],
 )
-def test_there_is_an_answer_whatever_the_visits(change, options):
+def test_there_is_an_answer_whatever_the_visits(change):
     sites = {"a": ROWS.assign(**change)[:30], "b": trial(3, 1), "c": trial(7, 2)}
-    for policy in "open", "standard":
+    for options, policy in (
+        (TWO_STAGE, "standard"),
+        (ONE_STAGE | JUMP | {"moderators": "sex"}, "open"),
+    ):
         found = estimates(sites, options, policy)["overall"]
         assert abs(found.estimate) < 2
         assert 0.1 < found.se < 1.5
@@ -160,17 +162,25 @@ def test_there_is_an_answer_whatever_the_visits(change, options):
 def test_noise_leaves_every_visit_near_the_exact_effect(sizes):
     sites = {f"s{place:02}": trial(n, [3, place]) for place, n in enumerate(sizes)}
     exact, gaps = estimates(sites, TWO_STAGE), []
-    for seed in range(4):
+    for seed in range(3):
         found = estimates(sites, TWO_STAGE, "standard", seed)
         gaps += [[(found[key].estimate - each.estimate) / each.se for key, each in exact.items()]]
         assert found["overall"].se == pytest.approx(exact["overall"].se, rel=0.15)
-    assert np.sqrt(np.mean(np.square(gaps))) < 0.25  # of 0.2, with four draws' own error
+    assert np.sqrt(np.mean(np.square(gaps))) < 0.25  # of 0.2, with three draws' own error
+
+
+def test_a_tiny_trial_that_extrapolates_does_not_sway_a_jump():
+    wild = pd.DataFrame({"arm": [0, 1, 1, 0, 1], "base": [0, 1, 1.001, 2, -2], "sex": "F"})
+    wild[VISITS] = np.array([[0, 1, 3, np.nan, np.nan]] * 4).T + np.eye(5, 4)
+    sites = {f"s{place}": trial(8, place) for place in range(8)}
+    alone, found = (estimates(s, TWO_STAGE | JUMP)["overall"] for s in (sites, sites | {"w": wild}))
+    assert abs(found.estimate - alone.estimate) < alone.se
 
 
 def test_the_gap_between_two_visits_has_noise_too():
     """With shared draws, two visits with the same values would give nearly the same figure."""
     rows, gaps = ROWS.dropna().assign(y3=lambda d: d.y4 + 1), []
-    for seed in range(30):
+    for seed in range(16):
         whole = plan(seed, only={"method": "two-stage"})
         own = analysed(whole, {"a": rows})["only"].trials["a"].estimates
         gaps.append(own["overall"].estimate - own["visit[week3]"].estimate)

@@ -116,8 +116,8 @@ def _over_visits(rows: CohortDefinition) -> list[str]:
     model = (
         "Each trial's regression was a mixed model for repeated measures at the visits "
         f"{listed(list(rows.visits))}, with every term free at each visit and an unstructured "
-        "covariance, fitted by restricted maximum likelihood. Effects are at visit "
-        f"{rows.outcome.at} unless another is named."
+        "covariance, fitted by restricted maximum likelihood. Effects and numbers of people are at "
+        f"visit {rows.outcome.at}, but those who missed it contributed their other visits."
     )
     jump = (
         "After a person's last visit, outcomes were imputed by their conditional means under jump "
