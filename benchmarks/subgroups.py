@@ -1,6 +1,6 @@
 """The subgroup forest plot under `standard`: its gap from `open`, coverage and false alarms.
 
-    python benchmarks/subgroups.py [--runs 100] [--real FOLDER_OF_REAL_TRIALS]
+    python benchmarks/subgroups.py [--runs 100] [--only TYPE ...] [--real FOLDER_OF_REAL_TRIALS]
 
 The synthetic trials have the same effect at every level, and differ in their mix of people.
 """
@@ -114,11 +114,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--real", type=Path)
+    parser.add_argument("--only", nargs="+", default=list(OUTCOMES), choices=OUTCOMES)
     given = parser.parse_args()
     print("Trials | Gap, SEs | Error of the SE | Coverage | False alarms")
     if given.real:
         real(given.real, given.runs)
-    for kind, trials, size in [] if given.real else DESIGNS:
+    for kind, trials, size in (
+        each for each in DESIGNS if each[0] in given.only and not given.real
+    ):
         row = synthetic(kind, trials, size, given.runs)
         print(f"{kind}, {trials} × {size} | {row}", flush=True)
 

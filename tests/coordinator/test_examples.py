@@ -16,6 +16,7 @@ TRUTHS = {
     "one-stage": ("one_model", "treatment:madrs", -1.0),
     "survival": ("hazard", "overall", -0.35),
     "cate": ("who_benefits", "overall", 0.6),
+    "rule": ("by_group", "overall", 0.6),
     "transport": ("in_the_clinic", "doubly_robust", -0.6),
 }
 

@@ -79,8 +79,8 @@ def _first(record: Record, permit: Permit) -> dict[str, Any]:
     room = record.roster.policy(permit).room(evidence.people) + OVERALL_FIGURES
     wanted = figures_about_outcome([len(each.effects) for each in groupings], counts_events=True)
     part = units.reach(model.start).parts[:, 0].max() * model.start.residual_variance
-    if rows.kind.has_events:
-        # That is an event in each arm at once. Here the other figures make up for the second.
+    if rows.kind.has_events or rows.kind.is_whole:
+        # That is a person in each arm at once. Here the other figures make up for the second.
         arms = np.sum([each.sizes for each in evidence.trials.values()], axis=0)
         part *= arms.max() / np.linalg.norm(arms)
     return {

@@ -12,6 +12,7 @@ from trialweave_protocol.wire import Floats, Wire
 # Every figure of a level is a look at its events. The estimate needs the score most, so the others
 # get more than one person's part: in events, and in the score's own part or its square.
 _EVENT_PART, _INTERACTION_PART, _VARIANCE_PART = 1.5, 2.0, 2.5
+_MEASURED_VARIANCE_PART = 1.25  # where there are no events to count
 _LINEAR_INFORMATION_PART = 0.5
 _CLUSTER_MEAT_PART = 2.0
 
@@ -60,7 +61,10 @@ class SubgroupScores(TotalRequest):
 
     def layout(self) -> Iterator[LevelSums]:
         """One person's part in each figure."""
-        rows, square = self.rows, _VARIANCE_PART * self.part**2
+        rows = self.rows
+        square = self.part**2 * (
+            _VARIANCE_PART if rows.kind.has_events else _MEASURED_VARIANCE_PART
+        )
         variance = square * (_CLUSTER_MEAT_PART if rows.cluster else 1)
         information = _LINEAR_INFORMATION_PART if rows.family == "linear" else square
         for levels in (len(each.effects) for each in self.groupings):

@@ -52,18 +52,18 @@ class RuleSection(ReportSection):
     def _advice(self) -> list[str]:
         result, treated = self.result, self.words.treated
         simpler = {"all": _ALL, "none": _NONE, "random": _RANDOM}.get(result.verdict, "")
-        held_out = f"Among about {result.held_out:,} people who did not shape it"
+        held_out = f"Among about {result.held_out:,} people who did not shape that choice"
         if len(result.leaves) == 1:
             other = _NONE if simpler == _ALL else _ALL
             group = "to leave untreated" if simpler == _ALL else "that is worth treating"
             doubt = "" if result.estimates[other].lower > 0 else ", which is not a clear gain"
             return [
                 f"No group was found {group}, so {_RIVALS[simpler]} is as good as any rule.",
-                f"{held_out}, that choice gained {self._gain(other)}{doubt}.",
+                f"{held_out}, its gain was {self._gain(other)}{doubt}.",
             ]
         rival = _RANDOM if _RANDOM in result.estimates else _ALL
         gains = (
-            f"It treats {percent(result.share_treated)} of people. {held_out}, it gained "
+            f"It treats {percent(result.share_treated)} of people. {held_out}, its gain was "
             f"{self._gain(rival)}, and {self._gain(_NONE)}."
         )
         if not simpler:
