@@ -1,7 +1,6 @@
 """The hierarchical learner: a sparse shared effect surface, and each trial's deviation from it.
 
-Public, so known to both sides: `axes`, `shapes`, `vocabulary` and `reference`.
-At a site: `average`, `search`, `own`, `noise` and `screening`.
-At the coordinator: `moderation`, `population`, `working`, `looks`, `dictionary`, `fitting`,
-`averaging`, `surface`, `deviations`, `apart` and `assembly`.
+At a site: `trial_fits`. At the coordinator, in the order of use: `moderation`, `population`,
+`calibration`, `working_model`, `looks`, `fitting`, `surface`, `deviations`, `outlying_trials` and
+`assembly`. The terms and the sampler over them are in `terms`.
 """

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.working_model import Crowd
@@ -27,7 +28,7 @@ KNOWN_VARIANCE = 300
 # people, which keeps those differences from growing without bound.
 INERTIA = 0.04
 EFFECT_SPARSITY = Sparsity(thinning=3)
-SCREEN_BLOCK = 256
+SCREEN_BLOCK, MOST_JUDGED = 256, 1500
 # The SD of each missed direction's coefficient, in its standard errors.
 MISSED = np.linspace(0, 1, 200)[1:] ** 2 * 10
 
@@ -83,14 +84,23 @@ def screen(
     """Products are judged beyond the fitted `singles`, which they would otherwise echo."""
     terms, count = screened_terms(library), len(library.singles)
     response = figures.response.astype(np.float32)
-    blocks = (terms[start : start + SCREEN_BLOCK] for start in range(0, len(terms), SCREEN_BLOCK))
-    slopes: Floats = np.hstack(
-        [np.zeros((response.shape[1], 0))]
-        + [response.T @ crowd.design(each, contrasted).astype(np.float32) for each in blocks]
-    )
-    beyond = figures.values - singles @ figures.response
-    scores = np.append(figures.values @ slopes[:, :count], beyond @ slopes[:, count:])
-    information = np.square(slopes).sum(axis=0)
+
+    def sums(weights: NDArray[np.floating], wanted: Sequence[Term]) -> Floats:
+        blocks = (wanted[at : at + SCREEN_BLOCK] for at in range(0, len(wanted), SCREEN_BLOCK))
+        designs = (
+            crowd.design(each, contrasted).astype(weights.dtype, copy=False) for each in blocks
+        )
+        return np.hstack([np.zeros((weights.shape[1], 0)), *(weights.T @ each for each in designs)])
+
+    values = np.column_stack([figures.values, figures.values - singles @ figures.response])
+    both = sums(figures.response @ values, terms)
+    scores = np.append(both[0, :count], both[1, count:])
+    # Information costs far more than a score, and matters only where that is large.
+    claims = np.where([library.kind(term) == 0 for term in terms], np.inf, np.abs(scores))
+    judged = np.argsort(-claims, kind="stable")[: MOST_JUDGED + len(library.lines)]
+    measured = np.square(sums(response, [terms[j] for j in judged])).sum(axis=0)
+    information = np.full(len(terms), measured.max(initial=0))
+    information[judged] = measured
     # Of terms that the figures see alike, the one that they see best is the likelier.
     evidence = scores**2 / (information + 0.02 * information.max(initial=0) + 1e-300)
     return Screened(library, evidence, np.array([scores, information]))

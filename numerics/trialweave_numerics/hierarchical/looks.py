@@ -53,6 +53,16 @@ class Looks:
     blur: Floats = field(default_factory=lambda: np.zeros(0))
     mismatch: float = 0.0  # the mean square error of the made-up people's correlations
 
+    def __post_init__(self) -> None:
+        self._shape = np.zeros((0, 0))  # the cross-products of all the looks' scatters
+        for place in range(len(self.taken)):
+            self._extend(place)
+
+    def _extend(self, place: int) -> None:
+        newest, known = self.taken[place].scatter, len(self._shape)
+        across = np.vstack([look.scatter.T @ newest for look in self.taken[: place + 1]])
+        self._shape = np.block([[self._shape, across[:known]], [across.T]])
+
     def add(self, look: Look, terms: Sequence[Term], loadings: Floats) -> None:
         """The `terms` must begin with those asked for so far."""
         padded = np.pad(self.loadings, ((0, len(terms) - len(self.terms)), (0, 0)))
@@ -60,6 +70,7 @@ class Looks:
         sampling = look.variance * np.square(look.scatter).sum(axis=0) + 1e-300
         self.blur = np.append(self.blur, look.noise / sampling + LEAST_DIFFERENCE)
         self.taken.append(look)
+        self._extend(len(self.taken) - 1)
 
     @property
     def variance(self) -> float:
@@ -69,8 +80,7 @@ class Looks:
         """A look whose own fit was far from the `latest` one counts for less."""
         if not self.taken:
             return Figures(np.zeros((len(self.information), 0)), np.zeros(0))
-        scatter = np.hstack([look.scatter for look in self.taken])
-        shape = scatter.T @ scatter
+        shape = self._shape
         covariance, start = self.variance * shape, 0
         for look in self.taken:
             own = slice(start, start := start + len(look.sums))

@@ -197,7 +197,11 @@ def _compact(library: TermLibrary, posterior: Posterior) -> list[Term]:
     information = np.diag(posterior.gram)[used].sum() / (design.var(axis=0).sum() + 1e-100)
     # Pretend to a quarter of the real noise, as the fit is shrunken already.
     noise = 0.25 * posterior.dispersion / max(information, 1e-100)
-    return reference.imitate(design @ posterior.mean[used], noise)
+    return reference.imitate(_likeliest(posterior), design @ posterior.mean[used], noise)
+
+
+def _likeliest(posterior: Posterior) -> list[Term]:
+    return [posterior.terms[j] for j in np.argsort(-posterior.inclusion, kind="stable")]
 
 
 def rival_pattern(library: TermLibrary, prognosis: Posterior, binary: bool) -> dict[Term, float]:
@@ -214,7 +218,7 @@ def rival_pattern(library: TermLibrary, prognosis: Posterior, binary: bool) -> d
     reference = reference_of(library)
     scale = risk_scale(reference.design(prognosis.terms) @ prognosis.mean)
     values = 1 / (scale + 0.2 * scale.mean())
-    terms = reference.imitate(values, 2e-4 * float(values.var()))
+    terms = reference.imitate(_likeliest(prognosis), values, 2e-4 * float(values.var()))
     coefficients = np.linalg.lstsq(reference.design([(), *terms]), values)[0]
     return dict(zip(terms, coefficients[1:].tolist(), strict=True))
 

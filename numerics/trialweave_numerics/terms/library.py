@@ -94,20 +94,23 @@ class BasisEvaluator:
     """Evaluates terms on fixed rows, each factor once."""
 
     def __init__(self, covariates: Floats) -> None:
-        self.covariates = np.asfortranarray(covariates)
+        self.covariates = covariates
         self.known: dict[Factor, Floats] = {}
 
     def design(self, terms: Sequence[Term]) -> Floats:
         design = np.empty((len(self.covariates), len(terms)), order="F")
         for column, term in zip(design.T, terms, strict=True):
-            column[:] = self._height(term[0]) if term else 1
-            for factor in term[1:]:
+            if len(term) < 2:
+                column[:] = self._height(term[0]) if term else 1
+                continue
+            np.multiply(self._height(term[0]), self._height(term[1]), out=column)
+            for factor in term[2:]:
                 column *= self._height(factor)
         return design
 
     def _height(self, factor: Factor) -> Floats:
         height = self.known.get(factor)
         if height is None:
-            height = factor.evaluate(self.covariates[:, factor.covariate])
+            height = factor.evaluate(np.ascontiguousarray(self.covariates[:, factor.covariate]))
             self.known[factor] = height
         return height

@@ -13,6 +13,7 @@ from trialweave_protocol.wire import Floats
 
 ROWS = 3000
 SEARCHED_ROWS = 1200
+MOST_IMITATED = 16  # covariates
 BLANK_SHARE = 0.15
 
 
@@ -43,12 +44,14 @@ class Reference:
         gram = self.gram(terms)
         return np.maximum(np.diag(gram) - gram[0] ** 2, 0)
 
-    def imitate(self, values: Floats, noise: float) -> list[Term]:
-        """A few terms that match `values` on these rows, as far as `noise` per row would show."""
-        ones = np.ones(SEARCHED_ROWS)
-        search = Search(
-            self.library, BasisEvaluator(self.rows[:SEARCHED_ROWS]), ones, most_terms=12
-        )
+    def imitate(self, terms: Sequence[Term], values: Floats, noise: float) -> list[Term]:
+        """A few terms that match `values` on these rows, as far as `noise` per row would show.
+
+        The values are a function of `terms`, the most important of which come first.
+        """
+        ones, heights = np.ones(SEARCHED_ROWS), BasisEvaluator(self.rows[:SEARCHED_ROWS])
+        among = list(dict.fromkeys(factor.covariate for term in terms for factor in term))
+        search = Search(self.library, heights, ones, 12, among[:MOST_IMITATED])
         found = search.run(
             values[:SEARCHED_ROWS], ones[:, None], (False,), noise=noise * SEARCHED_ROWS
         )

@@ -4,7 +4,7 @@ The model is outcome = prognosis(x) + contrast · effect(x), where the contrast 
 less its probability. A term stays while its gain in likelihood pays for its prior weight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,16 +42,22 @@ class Search:
         heights: BasisEvaluator,
         contrast: Floats,
         most_terms: int = 40,
+        among: Container[int] | None = None,
     ) -> None:
+        """With `among`, only those covariates' shapes are screened."""
         self.library, self.heights = library, heights
         self.contrast = contrast
         self.most_terms = min(len(contrast) // ROWS_PER_TERM, most_terms)
-        singles = self.heights.design(library.singles)
+        self.shapes = [t for t in library.singles if among is None or t[0].covariate in among]
+        self.lines = [
+            t for t in (*library.lines, *library.scores) if among is None or t[0].covariate in among
+        ]
+        singles = self.heights.design(self.shapes)
         singles -= singles.mean(axis=0)
         self.singles = singles.astype(np.float32)
         self.squares = np.square(self.singles)
-        self.single_prices = -2 * np.array([library.log_weight(t) for t in library.singles])
-        self.single_covariates = np.array([term[0].covariate for term in library.singles])
+        self.single_prices = -2 * np.array([library.log_weight(t) for t in self.shapes])
+        self.single_covariates = np.array([term[0].covariate for term in self.shapes])
         self.chosen: list[Choice] = []
         self._prices: dict[Term, float] = {}
         self._spreads: dict[Choice, tuple[Floats, Floats, Floats]] = {}
@@ -152,7 +158,7 @@ class Search:
 
     def _shortlist(self, modifies: bool, context: "_Context") -> list[Choice]:
         """The products of a parent and a catalogue shape that best match the residual."""
-        if not self.library.singles:
+        if not self.shapes:
             return []
         terms = [choice.term for choice in self.chosen if choice.modifies == modifies]
         parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
@@ -170,12 +176,12 @@ class Search:
         profit, found = profit.round(1), []
         for _ in range(SHORTLIST):
             row, column = divmod(int(profit.argmax()), profit.shape[1])
-            term = product(parents[row], self.library.singles[column][0])
+            term = product(parents[row], self.shapes[column][0])
             profit[row, self.single_covariates == self.single_covariates[column]] = -np.inf
             if len(set(covariates_of(term))) == len(term):
                 found += self.library.orientations(term)
         # A line costs little, and the screen underrates one whose neighbours are in the model.
-        found += [*self.library.lines, *self.library.scores]
+        found += self.lines
         return [Choice(modifies, term) for term in found]
 
     def _spreads_of(self, parents: Sequence[Choice]) -> list[Floats]:

@@ -98,8 +98,9 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
     given = np.column_stack([arms.design, contrast])
     adjustment = adjusted(library, heights, found.prognosis, given, clusters)
-    columns = heights.design(request.terms) * (2 / units(library, request.terms))
-    columns = clusters.whiten(columns * contrast[:, None])
+    columns = heights.design(request.terms)
+    columns *= 2 / units(library, request.terms)
+    columns = clusters.whiten(np.multiply(columns, contrast[:, None], out=columns))
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
