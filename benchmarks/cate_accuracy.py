@@ -16,11 +16,9 @@ import pandas as pd
 
 import trialweave
 from designs import DESIGNS, write
-from further_designs import DEVELOPMENT
-from hard_designs import HARD
-from real_designs import REAL
+from held_out_designs import HELD_OUT
 
-GROUPS = {"main": DESIGNS, "development": DEVELOPMENT | HARD, "held-out": REAL}
+GROUPS = {"main": DESIGNS, "held-out": HELD_OUT}
 
 
 def score(build, seed: int, policy: str) -> tuple[float, float]:

@@ -8,6 +8,7 @@ that holds the public data sets (docs/benchmarks.md lists them).
 
 import os
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,9 +17,13 @@ import pandas as pd
 from numpy.random import Generator
 
 from designs import Design, logistic, normal_noise, write
-from further_designs import named
-from real_designs import HIV, PANCREAS, STROKE, drawn, from_one, of_risks, people
 
+HIV = "age wtkg hemo homo drugs karnof oprior z30 preanti race gender symptom cd40 cd80"
+STROKE = "RDELAY RCONSC SEX AGE RSLEEP RCT RVISINF RSBP RDEF1 RDEF2 RDEF3 RDEF4 RDEF5 STYPE"
+PANCREAS = (
+    "risk sod pep recpanc psphinc precut difcan pneudil paninj acinar prophystent therastent "
+    "pdstent sodsom bsphinc bstent chole train"
+)
 SURVEY = "age sbp school ht wt71 smokeintensity smokeyrs alcoholfreq alcoholhowmuch cholesterol sex"
 HISTORY = (
     "dbp income marital race asthma bronch hbp pepticulcer colitis chroniccough hayfever diabetes "
@@ -27,6 +32,34 @@ HISTORY = (
     "hightax82 price71 price82 tax71 tax82 price71_82 tax71_82 qsmk wt82_71 smkintensity82_71"
 )
 SKIN = "age bmi pasi_w0 bsa weight durnpso"
+
+
+@cache
+def people(pattern: str, columns: str) -> pd.DataFrame:
+    files = sorted(Path(os.environ["TRIALWEAVE_DATA"]).glob(pattern))
+    rows = pd.concat([pd.read_csv(path) for path in files])[columns.split()]
+    # So that no reader takes a level for a number or a truth value.
+    text = rows.select_dtypes(exclude="number").columns
+    rows = rows.dropna(subset=text)
+    return rows.assign(**{c: "v" + rows[c].str.replace(r"\W", "_", regex=True) for c in text})
+
+
+def drawn(rows: pd.DataFrame, rng: Generator, n: int) -> pd.DataFrame:
+    return rows.iloc[rng.integers(len(rows), size=n)].reset_index(drop=True)
+
+
+def from_one(pattern: str, columns: str):
+    return lambda rng, n, site: drawn(people(pattern, columns), rng, n)
+
+
+def of_risks(sizes: Sequence[int], covariates, risk) -> Design:
+    return Design(
+        sizes,
+        covariates,
+        lambda x, k: (risk(x, k, 1) + risk(x, k, 0)) / 2,
+        lambda x, k: risk(x, k, 1) - risk(x, k, 0),
+        None,
+    )
 
 
 @cache
@@ -177,9 +210,8 @@ def countries(rng: Generator) -> Design:
     )
 
 
-HELD_OUT = named(
-    *(smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries)
-)
+_ALL = smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries
+HELD_OUT = {build.__name__: build for build in _ALL}
 
 if __name__ == "__main__":
     write(HELD_OUT[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3]))

@@ -1,16 +1,19 @@
 """The two samplers against exact answers, and the public bookkeeping around them."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import ndtri
 
+from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
 from trialweave_numerics.hierarchical.looks import Look, Looks, moments_of, next_columns
 from trialweave_numerics.hierarchical.moderation import features
 from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.trial_fits import Clusters
+from trialweave_numerics.hierarchical.working_model import Trial
 from trialweave_numerics.terms import model_averaging as averaging
 from trialweave_numerics.terms.dictionary import Screened
 from trialweave_numerics.terms.heavy_tails import pulled_in
@@ -19,6 +22,8 @@ from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.screening import evidence
 from trialweave_numerics.terms.search import Choice, Search
 from trialweave_protocol.axes import Axis
+from trialweave_protocol.bases import Basis, Ramp
+from trialweave_protocol.models import PortableModel
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +185,48 @@ def test_made_up_people_have_the_released_correlations(library):
     assert np.corrcoef(BasisEvaluator(made_up).design(terms).T) == pytest.approx(
         np.corrcoef(real.T), abs=0.06
     )
+
+
+def test_made_up_people_are_at_a_spike_with_those_who_share_its_cause():
+    rng = np.random.default_rng(9)
+    smokes = rng.random(5000) < 0.6
+    packs = smokes * np.ceil(rng.exponential(20, 5000))
+    # Income follows whether one smokes, and not how much, which no one correlation can say.
+    people = np.column_stack([packs, rng.normal(size=5000) - 2 * smokes])
+    quantiles = np.quantile(people, np.linspace(0, 1, 81).clip(1e-3, 0.999), axis=0).round(2)
+    spiky = TermLibrary([Axis(quantiles=each.tolist()) for each in quantiles.T])
+    assert [(spike.covariate, spike.low) for (spike,) in spiky.spikes] == [(0, 0)]
+    terms = [*features(spiky), *spiky.spikes]
+    products = 5000 * np.cov(BasisEvaluator(people).design(terms).T)
+    packs, income = Population(spiky, terms, products, 1.0).people(3000).T
+    assert income[packs == 0].mean() - income[packs > 0].mean() == pytest.approx(2, abs=0.15)
+    assert np.corrcoef(packs[packs > 0], income[packs > 0])[0, 1] == pytest.approx(0, abs=0.1)
+
+
+def test_calibrated_looks_have_the_real_cross_products_within_their_span():
+    rng = np.random.default_rng(12)
+    columns, weights = rng.normal(size=(2000, 3)), rng.uniform(0.1, 0.3, 2000)
+    real = weights.sum() * (0.6 * np.eye(3) + 0.4)
+    calibration = Calibration.of(columns, weights, real, 0.0)
+    response = calibration.response(columns * weights[:, None])
+    scatter = calibration.scatter(columns * np.sqrt(weights)[:, None])
+    # The ridge leaves a hundredth of the difference.
+    assert columns.T @ response == pytest.approx(real, rel=0.03)
+    assert scatter.T @ scatter == pytest.approx(real, rel=0.03)
+    assert calibration.mismatch == pytest.approx(6 * 0.4**2 / 9, rel=0.2)
+    assert Calibration.of(columns, weights, real, 1e4).mismatch < 1e-4
+
+
+def test_one_narrow_term_does_not_inflate_a_trials_residual_variance(library):
+    rng = np.random.default_rng(13)
+    terms = ((), *library.lines[:2], (Ramp(covariate=2, low=2.5, high=2.5),))
+    design = BasisEvaluator(rng.normal(size=(400, 4))).design(terms)
+    root = np.linalg.cholesky(9 * np.linalg.inv(design.T @ design))
+    model = PortableModel(basis=Basis(terms=terms), coefficients=np.zeros(4), covariance_root=root)
+    # Ten times as many of the made-up people lie in the far tail.
+    made_up = BasisEvaluator(rng.normal(size=(1200, 4)) * [1, 1, 1.7, 1])
+    trial = Trial(400, made_up, np.full(1200, 0.5), SimpleNamespace(prognosis=model))
+    assert trial.residual_variance() == pytest.approx(9, rel=0.15)
 
 
 def test_cluster_means_are_removed_as_generalised_least_squares_has_it():
