@@ -138,6 +138,19 @@ def test_imputing_a_variable_that_trials_never_measured_restores_their_odds_rati
     assert first(imputed).estimate == pytest.approx(full.estimate, abs=full.se)
 
 
+@pytest.mark.parametrize("handling", ["weight", "impute"])
+def test_tiny_trials_allow_for_what_foretells_the_loss(handling):
+    sites = trials([12] * 30, slope=0)
+    for frame in sites.values():
+        lost = (frame.age - 60) * (2 * frame.arm - 1) > 5
+        frame["y"] = (frame.y + (frame.age - 60) / 5).mask(lost)
+    options = METHODS["one"] | {"missing_outcomes": handling, "auxiliary": "age"}
+    found = first(directly(sites, "standard", **options))
+    assert first(directly(sites, **METHODS["one"])).upper < 0
+    assert found.estimate == pytest.approx(0.5, abs=2.5 * found.se)
+    assert found.se < 0.3
+
+
 def test_imputations_do_not_depend_on_the_order_of_the_file():
     sites = blanked(blanked(trials([80] * 2), "y", 0.3), "age", 0.3, seed=1)
     shuffled = {name: frame.sample(frac=1, random_state=1) for name, frame in sites.items()}

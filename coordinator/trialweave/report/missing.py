@@ -161,10 +161,13 @@ def regression_handling(rows: CohortDefinition) -> list[str]:
             f"Each trial combined {rows.imputations} imputations by Rubin's rules before pooling."
         )
     if rows.imputes_covariates or handling:
-        tiny = "drew from its controls' outcomes" if handling == "jump-to-reference" else "did not"
+        tiny = ""
+        if handling == "jump-to-reference":
+            tiny = ", and drew from its controls' outcomes"
+        elif handling and rows.auxiliary and rows.family == "linear":
+            tiny = ", and adjusted for those variables as far as its size allowed"
         sentences.append(
-            f"A trial with under {FEWEST_TO_MODEL} outcomes in an arm fitted no such model"
-            + (f", and {tiny}." if handling == "jump-to-reference" else ".")
+            f"A trial with under {FEWEST_TO_MODEL} outcomes in an arm fitted no such model{tiny}."
         )
     return sentences
 

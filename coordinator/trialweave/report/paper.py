@@ -46,7 +46,10 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
             sentences.append(f"People were included if {filters(cohort).replace(' is ', ' was ')}.")
     sentences += account.methods() + (account.survival.methods() if account.survival else [])
     if result.sites_used and isinstance(account.options, Regression):
-        sentences += regression_handling(account.options.rows(plan))
+        rows = account.options.rows(plan)
+        # Results of format 1 have no flow, and are of complete cases.
+        old = rows.model_copy(update={"complete": True})
+        sentences += regression_handling(rows if account.checks.flow else old)
     sentences += _pseudo_outcomes(account)
     if pooled := len(result.sites_pooled):
         sentences.append(

@@ -86,6 +86,14 @@ class Maps(NamedTuple):
     slopes: Floats
     ridge: Floats  # on those slopes: 1, or 0 where they are free
 
+    def with_slopes(self, count: int) -> "Maps":
+        """For so many more columns, whose slopes are the trial's own and free."""
+        if not count:
+            return self
+        fixed, random, slopes = (np.pad(each, ((0, count), (0, 0))) for each in self[:3])
+        slopes = np.hstack([slopes, np.eye(len(slopes))[:, -count:]])
+        return Maps(fixed, random, slopes, np.pad(self.ridge, (0, count)))
+
 
 @dataclass(frozen=True)
 class Stack:

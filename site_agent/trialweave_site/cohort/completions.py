@@ -60,11 +60,11 @@ def _can_model(cohort: Cohort) -> bool:
 def _completed(design: Design, among: Flags) -> Completions:
     cohort, rows = design.cohort, design.cohort.rows
     handling = rows.outcome_handling if cohort.unobserved else None
-    if not _can_model(cohort):
-        # An arm's mean is all that so few could teach, and imputing it changes nothing.
+    if rows.completes and not _can_model(cohort):
+        # So few cannot teach a model by arm, and imputing an arm's mean would change nothing.
         if handling == "jump-to-reference" and cohort.sizes[0]:
             return _with_controls_as_donors(design, among)
-        return Completions.single(design, among)
+        return Completions.single(_adjusted_for_auxiliaries(design), among)
     if not (handling or (rows.imputes_covariates and np.isnan(design.terms).any())):
         return Completions.single(design, among)
     return _Gaps(cohort.randomised() if handling else cohort, design, among).completions()
@@ -77,6 +77,19 @@ def _shares(cohort: Cohort) -> Floats:
 def _with_outcomes(people: Cohort, values: Floats) -> Cohort:
     event = np.where(people.observed, people.event, people.rows.kind.has_events & (values > 0.5))
     return replace(people, outcome=values, event=event, memory={})
+
+
+def _adjusted_for_auxiliaries(design: Design) -> Design:
+    """A difference means the same with more adjusters, so they can do the imputation's work. They
+    may take half of the degrees of freedom."""
+    cohort, rows = design.cohort, design.cohort.rows
+    if not (rows.auxiliary and rows.outcome_handling and rows.family == "linear"):
+        return design
+    terms = rows.model_copy(update={"auxiliary": ()}).expand(cohort.covariates)
+    own = centred_and_filled(terms, known_means(terms))[:, len(rows.terms) :]
+    most = max(len(cohort) - design.outcomes.intercepts - design.columns.shape[1], 0) // 2
+    own = own[:, own.any(axis=0)][:, :most]
+    return replace(design, columns=np.column_stack([design.columns, own]))
 
 
 def _with_controls_as_donors(design: Design, among: Flags) -> Completions:

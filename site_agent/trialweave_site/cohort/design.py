@@ -20,7 +20,7 @@ class Design:
 
     cohort: Cohort
     terms: Floats  # as they are, NaN where missing
-    columns: Floats  # in the protocol's layout
+    columns: Floats  # in the protocol's layout, and then any adjusters of the trial's own
     means: dict[str, float]  # by term, of the people who have it
     outcomes: Outcomes
     added: Floats | None = None  # to each outcome's variance, by weighting for missing ones

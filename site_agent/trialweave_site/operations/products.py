@@ -17,6 +17,7 @@ from trialweave_protocol.layout import (
     has_interactions,
     has_pseudo_values,
     number_terms,
+    width_of,
 )
 from trialweave_protocol.operations.products import Gauge, Point, RegressionScores
 from trialweave_protocol.wire import Flags
@@ -76,14 +77,17 @@ def _sums(request: RegressionScores, point: Point, cohort: Cohort) -> Sums:
 def _likelihood(design: Design, stack: Stack, means: dict[str, float], point: Point) -> Sums:
     rows, cohort, form = stack.rows, design.cohort, point.form
     design = over_visits(design, form.name, design.effects_in(form.name))
-    kept = np.append(design.effects_in(form.name), np.ones(len(rows.terms), dtype=bool))
+    own = design.columns.shape[1] - width_of(rows)
+    kept = np.append(design.effects_in(form.name), np.ones(len(rows.terms) + own, dtype=bool))
     outcomes = replace(
         design.outcomes_in(form.name),
         profiled=not rows.model.intercept,
         conditional=form.few or bool(rows.strata),
     )
     columns = with_intercept(design.columns * kept)
-    return likelihood_sums(columns, outcomes, stack.maps(means, len(cohort)), point)
+    return likelihood_sums(
+        columns, outcomes, stack.maps(means, len(cohort)).with_slopes(own), point
+    )
 
 
 def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effects:
