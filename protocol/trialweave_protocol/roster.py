@@ -71,7 +71,8 @@ class Roster:
         standing = self.standings.get(trial)
         said = standing.uncollected.get(rows.digest(), ()) if standing else ()
         absent = standing and rows.digest() not in standing.cohorts
-        return [n for n in said if n in rows.covariates or (absent and n in rows.columns)]
+        spared = {*rows.covariates, *rows.visits.values()}
+        return [n for n in said if n in spared or (absent and n in rows.columns)]
 
     def answering(self, permit: Permit) -> dict[str, Overview]:
         """The trials whose people a permit's answers are about."""

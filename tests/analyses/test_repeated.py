@@ -200,6 +200,15 @@ def test_published_totals_do_not_replace_the_mixed_model(tmp_path):
     assert any("over-time" in name for name in results.figures())
 
 
+def test_a_trial_with_fewer_visits_takes_part_and_is_named():
+    sites = {"a": ROWS, "b": trial(100, 1).drop(columns="y2")}
+    found = trialweave.run(plan(only=TWO_STAGE), local=sites, policy="open").to_dict()
+    assert "y2 was not collected (if it was, check its column's name) at: b" in str(found["checks"])
+    pooled = found["analyses"]["only"]["estimates"]
+    assert [*pooled["overall"]["weights"]] == ["a", "b"]
+    assert [*pooled["visit[week2]"]["weights"]] == ["a"]
+
+
 def test_a_code_at_an_earlier_visit_is_noticed():
     rows = ROWS.assign(y2=ROWS.y2.fillna(999))
     found = trialweave.run(plan(only={"method": "two-stage"}), local={"a": rows}).to_dict()

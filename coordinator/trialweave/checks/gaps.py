@@ -28,7 +28,7 @@ def uncollected_findings(federation: Federation) -> Iterator[Finding]:
     read: dict[str, set[str]] = defaultdict(set)
     for permit in federation.permits:
         for trial in roster.overviews(permit.rows, permit.sites):
-            for name in permit.rows.modelled:
+            for name in (*permit.rows.modelled, *permit.rows.visits.values()):
                 read[name].add(trial)
             for name in roster.uncollected(permit.rows, trial):
                 lacking[name].add(trial)

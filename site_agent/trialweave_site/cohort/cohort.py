@@ -51,7 +51,7 @@ class Cohort:
     lost: tuple[int, ...] = ()
     incomplete: tuple[int, ...] = ()
     totals: tuple[float, ...] = ()  # of the outcome by arm, the incomplete people included
-    uncollected: tuple[str, ...] = ()  # the covariates that the whole trial is without
+    uncollected: tuple[str, ...] = ()  # the covariates and visits that the whole trial is without
     repeats: tuple[int, int] = (0, 0)  # in the site's file: of rows beyond chance, and of ids
     factors: Mapping[str, float] = field(default_factory=dict)  # by which the site converts units
     names: Mapping[str, str] = field(default_factory=dict)  # the site's one for each visit's column

@@ -82,11 +82,29 @@ class Dataset:
             return self.table.has(column)
         return fold_name(self._meaning(column)[0]) in self._folded
 
+    def _unscheduled(self, rows: CohortDefinition) -> list[str]:
+        """The visits, other than the chosen one, that a site has no column for.
+
+        A file with a row per visit lists its own, so there an unknown one is an error.
+        """
+        if isinstance(self.table, ByVisit):
+            for column in rows.visits.values():
+                self.table.require_known_visit(column)
+        outcome = rows.outcome
+        others = [c for c in outcome.visits.values() if c != outcome.column] if outcome else []
+        return [column for column in others if not self._offers(column)]
+
     def _held(self, rows: CohortDefinition) -> CohortDefinition:
-        """Without the covariates that a trial has no column for, and can do without.
+        """Without the covariates and visits that a trial has no column for, and can do without.
 
         In a bare file, a moderator with no column is likelier to be misnamed.
         """
+        if rows.outcome and (lacking := self._unscheduled(rows)):
+            visits = {
+                v: column for v, column in rows.outcome.visits.items() if column not in lacking
+            }
+            outcome = rows.outcome.model_copy(update={"visits": visits})
+            rows = rows.model_copy(update={"outcome": outcome})
         if rows.complete or rows.observational or not rows.treatment:
             return rows
         vital = rows.moderators if self._variables is None else ()
@@ -194,7 +212,7 @@ class Dataset:
             weight=weight,
             visits=self._visits(table, rows),
             names=self._names(rows),
-            uncollected=tuple(uncollected),
+            uncollected=(*uncollected, *(c for c in self._unscheduled(rows) if rows.visits)),
             lost=tuple(by_arm(lost).tolist()),
             incomplete=tuple(by_arm(unusable & ~lost).tolist()),
             totals=tuple(totalled.tolist()),
@@ -241,8 +259,12 @@ class Dataset:
     def _visits(self, table: Table, rows: CohortDefinition) -> Floats | None:
         if not (rows.outcome and rows.visits):
             return None
-        each = [rows.outcome.model_copy(update={"column": name}) for name in rows.visits.values()]
-        return np.column_stack([self._outcome(table, visit)[0] for visit in each])
+        values = np.full((len(table), len(rows.visits)), np.nan)
+        for place, name in enumerate(rows.visits.values()):
+            if self._offers(name):
+                visit = rows.outcome.model_copy(update={"column": name})
+                values[:, place] = self._outcome(table, visit)[0]
+        return values
 
     def _names(self, rows: CohortDefinition) -> dict[str, str]:
         """A plan can spell a visit in several ways, which must not each draw their own noise."""
