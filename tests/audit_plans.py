@@ -6,8 +6,9 @@ Each is run on `audit_sites`, whose `target` can stand for a target or a registr
 
 # These are run on trials of eight, since only then is `gauge` asked.
 AT_TINY_TRIALS = "tiny", "tiny-events"
-# These are run on trials that lack a quarter of their outcomes, and of `age`.
+# These are run on trials that lack a quarter of their outcomes, and of `age`, with some censored.
 WITH_GAPS = "visits", "jumps", "kept", "weighted", "imputed"
+WITH_GAPS += "cate-censored", "cate-dropouts", "fusion-censored"
 _JUMPING = {"missing_outcomes": "jump-to-reference"}
 _IMPUTED = {"missing_outcomes": "impute", "missing_covariates": "impute"}
 
@@ -39,6 +40,8 @@ ANALYSES = {
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),
+    "cate-censored": ("survival", {"method": "cate", "horizon": 200, "diagnostics": False}),
+    "cate-dropouts": ("repeated", {"method": "cate", "diagnostics": False}),
     "rule": ("binary", {"method": "rule", "outcome": _BAD_EVENT}),
     # Other aggregations
     "tan-tree": ("binary", {"method": "cate", "aggregation": "tan-tree", "learner": "linear"}),
@@ -57,4 +60,8 @@ ANALYSES = {
     ),
     # Fusion
     "fusion": ("continuous", {"method": "fusion", "observational": "target"}),
+    "fusion-censored": (
+        "survival",
+        {"method": "fusion", "observational": "target", "horizon": 200, "estimator": "shrinkage"},
+    ),
 }

@@ -119,6 +119,7 @@ def evidence(plan, sites, policy, member=None):
 
 def exact_sum(asked, cohort):
     operation, request = computation(asked.request.operation), asked.request
+    cohort = cohort.everyone() if request.of_everyone else cohort
     if isinstance(request, SteeredRequest):
         with np.errstate(all="ignore"):
             return steered_sum(request, cohort, operation, asked.study.policy.guarded)

@@ -9,6 +9,8 @@ SITES, TINY_SITES = sites([120, 90, 60, 6]), sites([8] * 5, target=8)
 
 def with_gaps(frame):
     lost, unknown = frame.index % 4 == 1, frame.index % 8 < 2
+    leaves = (frame.y == 0) & (frame.bmi > 29)
+    frame = frame.assign(days=frame.days.mask(leaves, 1 + frame.index % 200))
     outcomes = {name: frame[name].mask(lost) for name in ("y", "score", "days")}
     return frame.assign(**outcomes, age=frame.age.mask(unknown))
 

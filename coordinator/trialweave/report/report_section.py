@@ -378,6 +378,9 @@ class ReportSection:
                 if self.options.cluster
                 else "People were randomised one by one, and their outcomes are independent.",
             ]
+            if self.at_horizon:
+                given = ", given the covariates" * bool(self.options.rows(self.plan).covariates)
+                lines.append(f"Within an arm, censoring is unrelated to prognosis{given}.")
             if extra(self.outcome, "exposure"):
                 lines.append(
                     "A person's rate is steady, and unrelated to how long they were followed."

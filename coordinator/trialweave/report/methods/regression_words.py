@@ -217,8 +217,6 @@ def assumptions(account: RegressionFacts) -> list[str]:
         lines.append("Hazards are proportional, and censoring is unrelated to prognosis.")
     if extra(account.outcome, "levels") and account.result.sites_used:
         lines.append("The odds ratio is the same at every cut between levels.")
-    if account.at_horizon:
-        lines.append("Within an arm, censoring is unrelated to prognosis and to the covariates.")
     if account.result.published:
         lines.append("The published trials are a fair sample of those that were run.")
     return lines
