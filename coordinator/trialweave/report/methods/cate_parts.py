@@ -111,21 +111,21 @@ def _extremes(account: CateFacts, groups: "Groups") -> str:
 def _risk_groups(account: CateFacts, groups: "Groups") -> Iterator[Part]:
     """PATH's risk modelling: the spread of risk, with absolute and relative effects."""
     measure, every = account.measure, groups.groups
-    risks = CHANCES.get(account.result.measure) == "risk"
+    chance = CHANCES.get(account.result.measure)
     caption = (
         "People are ranked within each trial by their predicted outcome without treatment, again "
         f"without their own. {_extremes(account, groups)}"
     )
     decimals = measure.precision(every[0].effect)
     controls = [
-        percent(min(max(each.control, 0), 1)) if risks else number(each.control, decimals)
+        percent(min(max(each.control, 0), 1)) if chance else number(each.control, decimals)
         for each in every
     ]
     effects = dict(zip(_QUARTERS, (each.effect for each in every), strict=True))
-    what = "risk" if risks else "outcome"
+    what = chance or "outcome"
     plot = interval_plot(f"Predicted {what}", effects, measure, notes={"Controls": controls})
     yield Part(f"Observed effect by baseline {what} (PATH)", plot, caption)
-    if risks:
+    if chance == "risk":
         rows = []
         for name, each, control in zip(_QUARTERS, every, controls, strict=True):
             treated = min(max(each.control + each.effect.estimate, 0), 1)
