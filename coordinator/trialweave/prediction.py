@@ -121,7 +121,7 @@ def profile_measure(result: AnalysisResult) -> str:
 
 def bound_of(result: AnalysisResult, rows: CohortDefinition) -> float | None:
     """The largest effect that the outcome's range allows, if it has one."""
-    bounds = {rows.scale.measure: rows.scale.bound, "risk-difference": 1}
+    bounds: dict[str, float] = {rows.scale.measure: rows.scale.bound, "risk-difference": 1}
     bound = bounds.get(profile_measure(result), np.inf)
     return bound if bound < np.inf else None
 

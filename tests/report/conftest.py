@@ -35,7 +35,7 @@ def hostile():
     }
     covariates = {
         markup: {"type": "number", "center": 60, "unit": script},
-        long: {"type": "category", "levels": [formula, script]},
+        long: {"type": "category", "levels": [formula, script], "labels": {formula: markup}},
     }
     analyses = {
         script: {"method": "two-stage", "moderators": [markup, long]},
@@ -43,6 +43,8 @@ def hostile():
         formula: {"method": "transport", "target": foreign},
     }
     plan = simulated.plan(covariates=covariates, title=script + long, **analyses)
+    plan["treatment"]["labels"] = {"treated": formula, "control": script}
+    plan["outcome"] |= {"label": markup, "better": "lower"}
     return trialweave.run(plan, local=sites)
 
 

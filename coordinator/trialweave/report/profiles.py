@@ -83,7 +83,7 @@ def _settings(account: ReportSection) -> dict[str | None, Setting]:
 
 
 def _baseline(risk: str, first: Setting, control: str) -> Field:
-    label = f"{risk} with {first.arms[1] if first.arms else control}, %"
+    label = f"{risk} with {first.arms[1] if first.arms else control},\xa0%"
     hint = "Blank for the trials' average" if first.prognosis else "Optional: your own estimate"
     rules = {"name": "The risk", "missing": [], "min": 0, "max": 100, "range": "0 to 100"}
     return Field(-1, label, [], "", hint, rules | {"whose": "the"})

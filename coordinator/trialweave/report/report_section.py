@@ -1,27 +1,25 @@
 """What there is to say about any analysis. A method's own account extends it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from trialweave.analyses.results import AnalysisResult, Estimate, Interval
+from trialweave.analyses.results import Estimate, Interval
 from trialweave.checks.results import Checks
-from trialweave.report import trends
 from trialweave.report.calculator import Setting
-from trialweave.report.figures.curves import Curve
 from trialweave.report.figures.forest import forest_plot
-from trialweave.report.formats import capitalised, counted, p_clause, significant, time_in
-from trialweave.report.measures import Estimated, Measure
+from trialweave.report.formats import capitalised, counted, p_clause, significant
+from trialweave.report.measures import Measure
 from trialweave.report.missing import assumption, tipping_sentence
 from trialweave.report.parts import Part, extra
+from trialweave.report.sentences import Sentences
 from trialweave.report.survival import CurvesAccount
 from trialweave.report.variables import outcome_definition
-from trialweave.report.words import Words, is_clear
-from trialweave_protocol.plan import Plan
+from trialweave.report.words import is_clear
 from trialweave_protocol.sections import spelt
-from trialweave_protocol.variables import Covariate, Outcome, Treatment
+from trialweave_protocol.variables import Covariate
 
 LEVEL, _STRONG = 0.05, 0.01
 _SOONER_IS_BETTER = (
@@ -56,28 +54,8 @@ class Interaction(NamedTuple):
 
 
 @dataclass
-class ReportSection:
-    name: str
-    result: AnalysisResult
-    plan: Plan
+class ReportSection(Sentences):
     checks: Checks = field(default_factory=Checks)
-
-    @property
-    def options(self) -> Any:
-        return self.plan.analyses[self.name]
-
-    @property
-    def outcome(self) -> Outcome | None:
-        return self.options.outcome or self.plan.outcome
-
-    @cached_property
-    def words(self) -> Words:
-        return Words.of(self.plan, self.name, self.result.measure)
-
-    @property
-    def treatment(self) -> Treatment | None:
-        """The arms that were compared at the sites."""
-        return self.options.treatment(self.plan) if self.result.sites_used else None
 
     @property
     def arms(self) -> tuple[str, str] | None:
@@ -92,36 +70,9 @@ class ReportSection:
         """A published table's outcome need not be the plan's."""
         return outcome_definition(self.outcome) if self.outcome and self.result.sites_used else ""
 
-    @property
-    def horizon(self) -> str:
-        return time_in(extra(self.result, "horizon") or 0, extra(self.outcome, "unit"))
-
     @cached_property
     def survival(self) -> CurvesAccount | None:
         return CurvesAccount.of(self)
-
-    @property
-    def competing(self) -> bool:
-        return bool(self.outcome and self.outcome.competing and self.result.sites_used)
-
-    @property
-    def at_horizon(self) -> str:
-        """What is compared between the arms, where the measure is of pseudo-values."""
-        event = extra(self.words.of_outcome, "label") or "the event"
-        having = "having the event" if event == "the event" else event
-        events = f"{event} and of competing events" if self.competing else event
-        return {
-            "survival difference": f"chance of being free of {events} at {self.horizon}",
-            "restricted mean difference": f"mean time free of {events} up to {self.horizon}"
-            if events != "the event"
-            else f"mean event-free time up to {self.horizon}",
-            "cumulative incidence difference": f"chance of {having} by {self.horizon}",
-        }.get(self.measure.name, "")
-
-    @cached_property
-    def measure(self) -> Measure:
-        measure = Measure.of(self.result.measure, self.outcome)
-        return replace(measure, sides=self.words.sides(), arms=self.words.arms)
 
     @cached_property
     def terms(self) -> dict[str, Term]:
@@ -269,83 +220,6 @@ class ReportSection:
             span = self.measure.with_unit(self.measure.span(prediction))
             sentence += f"; in a new one, the {self.measure.name} could be {span}"
         return [f"{sentence}."]
-
-    def figures(self, estimate: Estimated) -> str:
-        cause = "cause-specific " * (self.competing and self.measure.ratio)
-        return f"{cause}{self.measure.name} {self.measure.phrase(estimate)}"
-
-    def effect(self, estimate: Estimated, setting: str) -> str:
-        words, figures = self.words, self.figures(estimate)
-        if not is_clear(estimate):
-            arms = f"{words.treated} and {words.control}" if words.named else "the arms"
-            what = f" in {words.outcome}" if extra(words.of_outcome, "label") else ""
-            return f"{setting}, there is no clear difference{what} between {arms}: {figures}."
-        if better := words.better_arm(estimate.estimate):
-            return (
-                f"{setting}, people did better with {better}: {self._moved(estimate)}, {figures}."
-            )
-        return f"{setting}, {self._moved(estimate)}: {figures}."
-
-    def _moved(self, estimate: Estimated) -> str:
-        words, way = self.words, "higher" if estimate.estimate > 0 else "lower"
-        against = f" than with {words.control}" * words.named
-        return f"{self.quantity} {self.was} {way} with {words.treated}{against}"
-
-    @property
-    def was(self) -> str:
-        return "were" if self.quantity.startswith("the odds") else "was"
-
-    def briefly(self, estimate: Estimated, setting: str, leaning: bool = False) -> str:
-        """For one of several groups. With `leaning`, an unclear effect has a direction too."""
-        better = self.words.better_arm(estimate.estimate)
-        if is_clear(estimate):
-            found = f"people did better with {better}" if better else self._moved(estimate)
-        elif better and leaning:
-            found = f"the estimate leans to {better}, but not clearly"
-        else:
-            found = "there is no clear difference"
-        return f"{setting}, {found}: {self.figures(estimate)}."
-
-    def tell(self, trend: trends.Trend, grounds: str) -> list[str]:
-        """The direction, and then the effect in those who gain most and least."""
-        words, lead = self.words, f"The effect differs with {trend.covariate}"
-        if trend.slope:
-            way = f"{'higher' if trend.slope > 0 else 'lower'} {self.quantity}"
-            way += f" with {words.treated}, relative to {words.control}"
-            if better := words.better_arm(trend.slope):
-                way = f"more the results favour {better}"
-            lead = f"The higher the {trend.covariate}, the {way}"
-        ends = [
-            self.briefly(effect, trend.where(value), leaning=True)
-            for value, effect in trend.extremes(words.gain).items()
-        ]
-        return [f"{lead} ({grounds}).", " ".join(ends)]
-
-    @property
-    def quantity(self) -> str:
-        """What the arms are compared in."""
-        if self.at_horizon:
-            return f"the {self.at_horizon}"
-        outcome, name = self.words.of_outcome, self.measure.name
-        known = outcome and (outcome.label or self.result.sites_used)
-        what = self.words.outcome if known else "the outcome"
-        kind = name.partition(" ")[0]
-        if kind not in ("odds", "risk", "hazard", "rate"):
-            return f"the mean level of {what}" if extra(outcome, "levels") else what
-        if extra(outcome, "levels"):
-            return f"the {kind} of a higher level of {what}"
-        event = what if known and outcome and (outcome.label or kind == "rate") else "the event"
-        return f"the {'cause-specific ' * self.competing}{kind} of {event}"
-
-    def worded(self, curves: Mapping[str, trends.Curve]) -> dict[str, Curve]:
-        """With their covariates' and levels' labels."""
-        words = self.words
-        worded: dict[str, Curve] = {}
-        for name, each in curves.items():
-            at = [words.level(name, v) if isinstance(v, str) else v for v in each.at]
-            label = name if words.covariate(name) in worded else words.covariate(name)
-            worded[label] = Curve(at, each.effect, each.lower, each.upper)
-        return worded
 
     def forests(self) -> Iterator[Part]:
         """One for each estimate that any trial has too."""

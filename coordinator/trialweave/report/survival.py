@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
-from trialweave.analyses.results import AnalysisResult
 from trialweave.report.figures.curves import Point
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.survival import Arm, SurvivalPlot
 from trialweave.report.formats import p_clause, significant, time_in
 from trialweave.report.measures import Measure
 from trialweave.report.parts import Part, extra
+from trialweave.report.sentences import Sentences
 from trialweave.report.tables import Table
-from trialweave.report.words import Words
-from trialweave_protocol.variables import Outcome, Treatment
 
 if TYPE_CHECKING:
     from trialweave.analyses.survival.result import Curve, Period, SurvivalCurves
@@ -22,30 +20,13 @@ _LEVEL = 0.05
 _POINTS = Measure.named("survival-difference")
 
 
-class Section(Protocol):
-    """What the curves need of the report's section, which in turn tells of them."""
-
-    @property
-    def result(self) -> AnalysisResult: ...
-    @property
-    def outcome(self) -> Outcome | None: ...
-    @property
-    def treatment(self) -> Treatment | None: ...
-    @property
-    def competing(self) -> bool: ...
-    @property
-    def measure(self) -> Measure: ...
-    @property
-    def words(self) -> Words: ...
-
-
 @dataclass(frozen=True)
 class CurvesAccount:
-    section: Section
+    section: Sentences
     curves: "SurvivalCurves"
 
     @classmethod
-    def of(cls, section: Section) -> Self | None:
+    def of(cls, section: Sentences) -> Self | None:
         curves = extra(section.result, "survival")
         return cls(section, curves) if curves else None
 

@@ -73,7 +73,7 @@ class _File(PdfFile):
     def writeObject(self, object: Reference, contents: Any) -> None:
         if object is self.fontObject:
             contents |= {Name(f"L{bold:d}"): self._embed(_latin(bold)) for bold in (False, True)}
-        super().writeObject(object, contents)
+        super().writeObject(object, contents)  # type: ignore[no-untyped-call]
 
     def _stream(self, content: bytes, **entries: Any) -> Reference:
         self.outputStream(reference := self.reserveObject(), content, extra=entries)
