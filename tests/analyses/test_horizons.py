@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from simulated import analyse
-from trialweave_protocol.variables import Outcome
+from trialweave_protocol.outcomes.curves import snapped
+from trialweave_protocol.variables import CohortDefinition, Outcome
 
 TIMED = {"column": "time", "type": "survival", "status": "cause", "event": 1, "no_event": 0}
 COMPETING = TIMED | {"competing": 2}
@@ -58,6 +59,12 @@ def test_rounding_error_does_not_move_an_event_past_the_horizon():
     assert 3 * 0.1 > 0.3
     tenths = effect(rows.assign(time=rows.time * 0.1), horizon=0.3, **options)
     assert tenths == pytest.approx(effect(rows, horizon=3, **options))
+
+
+@pytest.mark.parametrize("factor", [0.142857, 0.1428572])
+def test_nor_does_a_sites_conversion_of_days_to_weeks(factor):
+    rows, weeks = CohortDefinition(outcome=TIMED), factor * np.array([83, 84, 85])
+    assert np.sign(snapped(weeks, [12], rows, {"time": factor}) - 12).tolist() == [-1, 0, 1]
 
 
 def test_a_composite_ends_at_a_competing_event_unless_a_part_happens_then():

@@ -91,7 +91,8 @@ class CurvesAccount:
 
     def _of(self, arm: str) -> str:
         """Which comparison, where there are several."""
-        return f" of {self._name(arm)} against {self._control}" * (len(self.curves.comparisons) > 1)
+        several = len(extra(self.section.result, "arms") or ()) > 2
+        return f" of {self._name(arm)} against {self._control}" * several
 
     @property
     def _time_title(self) -> str:
@@ -111,6 +112,8 @@ class CurvesAccount:
             caption += " The trials' people are weighted to the target; those at risk are not."
         elif curves.trials > 1:
             caption += f" Every arm stands for the same mix of {curves.trials} trials."
+        if len(extra(self.section.result, "arms") or ()) > len(arms):
+            caption += " These arms are those that were compared directly in the most people."
         where = ", in the target" * self._transported
         return Part(f"{quantity}, by arm{where}", plot, caption, closed)
 

@@ -102,8 +102,8 @@ class Sources:
             total.values[-2 * rows.arms :]
         ):
             raise Failure(
-                f"The horizon of {rows.model.horizon:g} is beyond the follow-up of an arm in the "
-                'smallest trials. Shorten it, or leave them out with small_sites = "leave-out".'
+                "The horizon is beyond the follow-up of an arm in the smallest trials. Shorten it, "
+                'or leave them out with small_sites = "leave-out".'
             )
         if evidence.method.one_stage and rows.family != "linear" and moved > _UNSETTLED:
             self.warnings.append(
