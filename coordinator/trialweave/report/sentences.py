@@ -74,6 +74,7 @@ class Sentences:
         outcome, name = self.words.of_outcome, self.measure.name
         known = outcome and (outcome.label or self.result.sites_used)
         what = self.words.outcome if known else "the outcome"
+        what += self._at_visit
         kind = name.partition(" ")[0]
         if kind not in ("odds", "risk", "hazard", "rate"):
             return f"the mean level of {what}" if extra(outcome, "levels") else what
@@ -81,6 +82,13 @@ class Sentences:
             return f"the {kind} of a higher level of {what}"
         event = what if known and outcome and (outcome.label or kind == "rate") else "the event"
         return f"the {'cause-specific ' * self.competing}{kind} of {event}"
+
+    @property
+    def _at_visit(self) -> str:
+        visit = extra(self.words.of_outcome, "at")
+        if not visit:
+            return ""
+        return f" at visit {visit}" if visit[0].isdigit() else f" at {visit}"
 
     @property
     def was(self) -> str:
@@ -95,6 +103,7 @@ class Sentences:
         if not is_clear(estimate):
             arms = f"{words.treated} and {words.control}" if words.named else "the arms"
             what = f" in {words.outcome}" if extra(words.of_outcome, "label") else ""
+            what += self._at_visit
             return f"{setting}, there is no clear difference{what} between {arms}: {figures}."
         if better := words.better_arm(estimate.estimate):
             return (
