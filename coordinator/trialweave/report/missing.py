@@ -15,6 +15,8 @@ from trialweave_protocol.layout import OVERALL
 from trialweave_protocol.missing import FEWEST_TO_MODEL
 from trialweave_protocol.variables import CohortDefinition
 
+_FAR_FETCHED = 3  # standard deviations, by which everyone with no outcome would have to differ
+
 
 def missing_table(checks: Checks, words: Words, analysis: str) -> Iterator[Part]:
     if not (gaps := checks.missing):
@@ -66,8 +68,12 @@ def tipping_sentence(result: AnalysisResult, words: Words) -> list[str]:
             "the event."
         ]
     shift, name = min(reached, key=lambda each: abs(each[0]))
+    if not clear and point.outcome_sd and abs(shift) > _FAR_FETCHED * point.outcome_sd:
+        return ["No plausible outcomes of the people who lack one would make a difference clear."]
     if point.scale == "log-odds":
-        differed = f"had {significant(math.exp(shift), 2)} times the assumed odds of the event"
+        differed = (
+            f"had {significant(math.exp(shift), 2)} times the assumed odds of {words.outcome}"
+        )
     else:
         unit = words.of_outcome and words.of_outcome.unit
         differed = f"averaged {significant(abs(shift), 2)}{f' {unit}' if unit else ''}"

@@ -29,7 +29,7 @@ def summary_text(results: StoredResults) -> str:
         else:
             account = account_of(name, results)
             lines += _wrapped(f"{name}: {account.description}", "")
-            lines += _wrapped(" ".join(account.all_findings()))
+            lines += [line for each in account.all_findings() for line in _wrapped(each)]
             lines += _aligned(estimates_table(account))
         lines += _notes(result, results.policies)
     return "\n".join(lines)

@@ -109,7 +109,7 @@ class RegressionSection(regression_words.RegressionFacts):
 
     def key_figure(self) -> Part | None:
         if not self._trends:
-            return None
+            return next(iter(visits.over_time(self)), None)
         groups = {
             f"{trend.covariate} ({p_clause(p)} for a difference)": trend.rows()
             for p, trend in list(self._trends.values())[:_MOST_TRENDS]
