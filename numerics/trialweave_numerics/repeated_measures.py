@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from trialweave_numerics.likelihoods import independent_columns, pseudo_inverse
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -157,7 +156,7 @@ class RepeatedMeasures:
 
     @cached_property
     def _pattern(self) -> Integers:
-        return np.asarray(pd.factorize(self._seen @ 2 ** np.arange(self._seen.shape[1]))[0])
+        return np.unique(self._seen @ 2 ** np.arange(self._seen.shape[1]), return_inverse=True)[1]
 
     @cached_property
     def _patterns(self) -> _Pattern:
@@ -167,7 +166,8 @@ class RepeatedMeasures:
         products = np.array([each.T @ each for each in both])
         x, y = slice(width), slice(width, None)
         seen = self._seen[order[sizes.cumsum() - 1]]
-        return _Pattern(seen, 1.0 * sizes, products[:, x, x], products[:, y, x], products[:, y, y])
+        people = sizes.astype(float)
+        return _Pattern(seen, people, products[:, x, x], products[:, y, x], products[:, y, y])
 
     @cached_property
     def _guess(self) -> Floats:

@@ -59,7 +59,7 @@ class Visits:
         restored = seen.any(axis=1).sum() / seen[:, visit].sum() if fit.steadied else 1
         if self.jump_to_reference:
             # What treatment adds to each dropout's mean, by coefficient of the fitted columns.
-            stayed = seen[:, visit:].any(axis=1)
+            stayed = seen[:, visit:].sum(axis=1) > 0
             gained = design * np.isin(np.arange(len(kept)) - len(intercepts), np.arange(effects))
             gained = (gained - gained[:, kept] @ loadings * ~kept) * ~stayed[:, None]
             left, changes = _jumped(fitted, gained, coefficients, changes)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trialweave.report.figures import Figure
 from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
@@ -62,7 +62,11 @@ class VisitPlot(Figure):
         )
         axes.axhline(effects.shown(0), color=QUIET, linestyle="--", label="no effect")
         axes.vlines(list(known), lower, upper, color=BLUE, linewidth=1.5 * POINT, label="interval")
-        style = {"color": BLUE, "markersize": 8 * POINT, "markeredgewidth": 1.5 * POINT}
+        style: dict[str, Any] = {
+            "color": BLUE,
+            "markersize": 8 * POINT,
+            "markeredgewidth": 1.5 * POINT,
+        }
         axes.plot(list(known), middle, "o-", markerfacecolor="white", label="effect", **style)
         if chosen in known:
             axes.plot(chosen, effects.shown(known[chosen].estimate), "o", label="overall", **style)
