@@ -27,7 +27,7 @@ def arm_table(time: Floats, causes: Flags, weights: Floats, at: Floats) -> ArmTa
     # All that matters of a later time is that it is later.
     times, position = np.unique(np.minimum(time, 2 * at[-1]), return_inverse=True)
     weights, ended = weights / weights.sum(), causes.any(axis=0)
-    people = np.bincount(position, weights)
+    people = np.bincount(position, weights).astype(float)
     events = np.array([np.bincount(position, weights * each) for each in causes])
     at_risk, ends = from_the_end(people), events.sum(axis=0)
     remaining = at_risk - ends
@@ -49,7 +49,7 @@ def arm_table(time: Floats, causes: Flags, weights: Floats, at: Floats) -> ArmTa
     influence = weights * (own - expected[:, position + 1] + expected[:, edges[inside]])
 
     def by_interval(values: Floats) -> Floats:
-        return np.bincount(inside, values, len(at) + 1)
+        return np.bincount(inside, values, len(at) + 1).astype(float)
 
     # Those who outlast an interval differ only in their weights.
     outlasting = np.diff(expected[:, edges]), from_the_end(by_interval(weights**2))[1:]
@@ -77,7 +77,7 @@ def period_scores(
     """
     when = np.sort(time[event])
 
-    def counted(among: Flags) -> tuple[Floats, Floats]:
+    def counted(among: Flags) -> tuple[Integers, Integers]:
         everyone, ended = np.sort(time[among]), np.sort(time[among & event])
         tied = np.searchsorted(ended, when, side="right") - np.searchsorted(ended, when)
         return len(everyone) - np.searchsorted(everyone, when), tied

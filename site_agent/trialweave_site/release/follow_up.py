@@ -52,7 +52,7 @@ def with_follow_up(exit_: Exit, overview: Overview) -> Overview:
         names = [f"competing {exit_.blur.outcome_name(arm)}" for arm in range(rows.arms)]
         counts = exit_.counts(Counts(names, np.bincount(cohort.arm, cohort.competing, rows.arms)))
         shown = np.greater_equal(overview.analysed(exit_.policy.guarded), exit_.policy.smallest_arm)
-        found["competing"] = tuple((counts * shown).tolist())
+        found["competing"] = tuple(np.multiply(counts, shown).tolist())
     if not rows.model.horizon:
         found["reach"] = _reach(exit_)
     return overview.model_copy(update=found)

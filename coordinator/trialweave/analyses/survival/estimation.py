@@ -128,9 +128,10 @@ def periods_of(
 def _log_ratio(scores: Floats, at: Floats) -> tuple[float, float] | None:
     """The root of the score, and its variance."""
     if len(at) == 1:
-        return at[0] + np.log(scores[0, 0] / scores[0, 1]), np.mean(1 / scores)
+        return at[0] + np.log(scores[0, 0] / scores[0, 1]), float(np.mean(1 / scores))
     score = Chebyshev.fit(at, scores @ [1, -1], len(at) - 1)
-    roots = [r.real for r in score.roots() if abs(r.imag) < 1e-9 and at.min() < r.real < at.max()]
+    every = np.asarray(score.roots(), dtype=complex).tolist()
+    roots = [r.real for r in every if abs(r.imag) < 1e-9 and at.min() < r.real < at.max()]
     return (roots[0], -1 / score.deriv()(roots[0])) if roots else None
 
 
