@@ -75,8 +75,12 @@ def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     by_number = rest.reshape(request.measured, 3, len(OCTAVES))
     for term, (gaps, above, below) in zip([*numbers, ""], by_number, strict=False):
         used = _occupied(gaps)
-        squares = max(gaps[used] @ 4.0 ** OCTAVES[used], 4.0 ** OCTAVES[used].max())
-        spreads[term] = float(np.sqrt(_MEAN_SQUARE * squares / 2 / known[term]))
+        typical = _MEAN_SQUARE * 4.0 ** OCTAVES[used]
+        if not term and rows.kind.is_whole:
+            # Whole numbers lie low in an octave: that from 1 to 2 holds only 1.
+            typical = np.square(np.maximum(np.sqrt(typical) - 0.5, 1) * (OCTAVES[used] > 0)) + 1e-9
+        squares = max(gaps[used] @ typical, typical.max())
+        spreads[term] = float(np.sqrt(squares / 2 / known[term]))
         used = _occupied(above + below)
         means[term] = float((above - below)[used] @ 2.0 ** OCTAVES[used] / known[term])
     return Gauged(sums, events, means, spreads)

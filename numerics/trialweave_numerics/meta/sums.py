@@ -6,7 +6,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from trialweave_numerics.likelihoods import Outcomes, penalised_mode, pseudo_inverse, square_root
+from trialweave_numerics.likelihoods import (
+    Expansion,
+    Outcomes,
+    penalised_mode,
+    pseudo_inverse,
+    square_root,
+)
 from trialweave_numerics.meta.stacking import Maps
 from trialweave_numerics.missing.imputation import between
 from trialweave_numerics.mixed_models import Block
@@ -60,7 +66,7 @@ def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point
     start[0] += point.form.level
     outcomes = replace(outcomes, overdispersion=point.overdispersion)
     at, place = penalised_mode(design, outcomes, start, directions, ridge * dispersion)
-    information = at.information / dispersion
+    information = at.information / dispersion * (_flattening(at) if point.restricted else 1)
     inverse = pseudo_inverse(directions.T @ information @ directions + np.diag(ridge))
     uncertainty = directions @ inverse @ directions.T
     remaining = np.eye(len(start)) - uncertainty @ information
@@ -106,6 +112,21 @@ def over_imputations(each: Sequence[Sums]) -> Sums:
         squares=mean.squares + np.array([explained, 0]),
         moments=np.column_stack([u * u, u * h, h * h]),
     )
+
+
+def _flattening(at: Expansion) -> float:
+    """Of counts, the observed information over the expected, averaged over all allocations.
+
+    A large count drags a small trial's intercept with it, which flattens the score.
+    """
+    stratum, alpha = at.outcomes.stratum, at.outcomes.overdispersion or 0.0
+    stratum = np.zeros(len(at.weights), dtype=np.intp) if stratum is None else stratum
+
+    def within(weights: Floats) -> float:
+        totals = np.bincount(stratum, weights).clip(1e-100)
+        return float(np.sum(totals - np.bincount(stratum, weights**2) / totals)) + 1e-9
+
+    return within(at.weights * (1 + alpha * at.residuals)) / within(at.weights)
 
 
 def estimate_sums(block: Block, point: Point) -> Sums:

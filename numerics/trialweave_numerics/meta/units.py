@@ -82,7 +82,7 @@ class Units:
             overdispersion_parts=()
             if alpha is None
             else self.evidence.moments.overdispersion_parts(alpha),
-            restricted=alpha is not None and stack.random_effects,
+            restricted=alpha is not None and (stack.random_effects or not stack.method.one_stage),
         )
 
     @property

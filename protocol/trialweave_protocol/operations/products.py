@@ -89,7 +89,7 @@ class Point(Wire):
     has_squares: bool
     event_square: float = 0.0  # what one event adds to the sum of squares, however rare events are
     # Of counts: one overdispersion for all trials, a person's part in its score and information,
-    # and whether that score allows for the trials' own intercepts and effects.
+    # and whether the sums allow for the trials' own intercepts and effects.
     overdispersion: float = 0.0
     overdispersion_parts: tuple[float, ...] = ()
     restricted: bool = False
