@@ -26,7 +26,7 @@ class Counted:
     def _steps(self) -> tuple[Floats, Floats]:
         """Each whole number j, and the people with more. Γ(y + 1/α) is a product over j < y."""
         people = np.bincount(self.counts.astype(np.intp))
-        return np.arange(len(people) - 1.0), np.cumsum(people[::-1])[::-1][1:]
+        return np.arange(len(people) - 1.0), np.cumsum(people[::-1], dtype=np.float64)[::-1][1:]
 
     def value(self, means: Floats, alpha: float) -> float:
         steps, beyond = self._steps
@@ -46,7 +46,7 @@ class Counted:
         for _ in range(_MOST_STEPS):
             shrink = 1 / (1 + alpha * means)
             score = (self.counts - means) @ shrink
-            step = score / ((means * (1 + alpha * self.counts)) @ shrink**2)
+            step = float(score / ((means * (1 + alpha * self.counts)) @ shrink**2))
             longest /= 1 + (step * last < 0 and abs(step) > longest / 2)
             last = max(min(step, longest), -longest)
             means = means * np.exp(last)

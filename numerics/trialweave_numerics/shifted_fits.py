@@ -122,7 +122,7 @@ def _hazards(design: Floats, outcomes: Outcomes, priors: Floats, arm: Integers) 
     hazard = at.weights * np.exp(-(linear - linear.mean()).clip(-30, 30))
     # One event's worth is spread evenly, so that having none looks like having a few.
     offset = np.log(hazard + 1 / len(design))
-    return _Recast("poisson", 1.0 * outcomes.event, offset, overstated=_overstated(at))
+    return _Recast("poisson", outcomes.event.astype(float), offset, overstated=_overstated(at))
 
 
 def _counts(design: Floats, outcomes: Outcomes, priors: Floats, arm: Integers) -> _Recast:

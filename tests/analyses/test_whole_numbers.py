@@ -1,5 +1,7 @@
 """Ordinal and count outcomes, against the values that whole_numbers_reference.R prints."""
 
+import tomllib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ import trialweave
 from analyses.real_trials import assert_matches, pooled_rows
 from analyses.site_folders import site_folder
 from direct_sites import analysed
+from trialweave.demo.stand_ins import stand_ins
+from trialweave.drafting import draft_plan
 from trialweave.running import read_plan
 from trialweave_numerics.likelihoods import Outcomes, expand, maximise
 from trialweave_numerics.shifted_fits import shifted_fit
@@ -292,6 +296,29 @@ def test_differences_are_in_levels_or_in_rates_however_long_each_arm_was_followe
             first = next(iter(result["estimates"].values()))
             assert result["measure"] == measure
             assert abs(first["estimate"] - truth) < 3 * first["se"] < 0.6
+
+
+@OUTCOMES
+def test_stand_ins_suit_the_plan(outcome):
+    whole = plan(outcome, {"only": {"method": "two-stage", "pooling": "common"}})
+    assert analysed(whole, stand_ins(read_plan(whole)))["only"].estimates["overall"].lower > 0
+
+
+def test_init_finds_a_count_with_its_time_at_risk(tmp_path):
+    rows = ROWS[["arm", "x", "time", "events"]].set_axis(["arm", "age", "days", "episodes"], axis=1)
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    outcome = tomllib.loads(draft_plan([tmp_path]))["outcome"]
+    assert outcome == {"column": "episodes", "type": "count", "exposure": "days"}
+
+
+def test_the_report_draws_the_levels_and_notices_another_unit_of_time():
+    analyses = {"shift": TWO | {"outcome": LEVELS | {"labels": {"4": "well"}}}, "rate": TWO}
+    sites = TRIALS | {"t0": TRIALS["t0"].eval("time = time * 365")}
+    results = trialweave.run(plan(COUNTS, analyses), local=sites)
+    (bars,) = [name for name in results.figures() if "levels" in name.lower()]
+    assert "well" in [each.get_text() for each in results.figure(bars).texts]
+    warnings = results.to_dict()["analyses"]["rate"]["warnings"]
+    assert any("time may be in another unit at t0" in each for each in warnings)
 
 
 def test_real_trials_give_rs_fits(shared_data):

@@ -276,7 +276,7 @@ class Dataset:
         status, factor = np.zeros(len(table)), self.variable(outcome.column).multiply
         if KINDS[outcome.type].is_whole:
             values = whole_numbers(table, outcome, factor)
-            return values, 1.0 * (values > 0)
+            return values, np.where(values > 0, 1.0, 0.0)
         if outcome.any_of:
             factors = {name: self.variable(name).multiply for name in outcome.columns}
             table, factor = composed(table, outcome, factors), 1

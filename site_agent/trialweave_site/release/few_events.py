@@ -88,7 +88,9 @@ def _rare_in_all_trials(permit: Permit, roster: Roster) -> list[int]:
     counted = [each for each in overviews if each.events or each.means]
     if 2 * sum(sum(each.people) for each in counted) < sum(sum(e.people) for e in overviews):
         return []
-    events = np.sum([e.events or np.multiply(e.means, e.analysed()) for e in counted], axis=0)
+    events = np.sum(
+        [np.array(e.events or np.multiply(e.means, e.analysed())) for e in counted], axis=0
+    )
     people = np.sum([e.people if e.events else e.analysed() for e in counted], axis=0)
     few = _off_a_level(events.clip(0), people) <= FEW + 2 * math.sqrt(len(counted))
     return np.flatnonzero(few).tolist()
