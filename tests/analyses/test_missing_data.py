@@ -245,6 +245,13 @@ def test_gaps_are_named_for_what_they_are(results):
     assert "lack the outcome unequally" in said
 
 
+def test_losses_that_leave_the_arms_unlike_are_not_taken_for_bad_randomisation():
+    frame = trials([600])["s00"]
+    frame["y"] = frame.y.mask((frame.arm == 1) & (frame.age > 60))
+    results = trialweave.run(plan(a=COMMON | {"adjust": "age"}), local={"s00": frame})
+    assert [each.check for each in results.checks["a"].findings] == ["missing"]
+
+
 def test_trials_without_gaps_have_no_finding_table_or_tipping_point():
     results = trialweave.run(plan(a=COMMON | {"adjust": "age"}), local=trials([100] * 3))
     assert (results.checks["a"].findings, results.checks["a"].missing) == ([], [])

@@ -21,6 +21,7 @@ from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.suspicions import MISSING_CODES, Suspicion, Suspicions, worded
 
 _FALSE_ALARMS = 1e-3  # from the noise, over all of an analysis's counts
+_THINNING = 0.1  # of the people randomised
 
 
 def noise_limit(counts: int, blur: float) -> float:
@@ -48,7 +49,7 @@ def fault_findings(described: Sequence[Description]) -> Iterator[Finding]:
 
 def _suspicions(trial: Description, limit: float) -> Suspicions:
     items = [item for item in items_of(trial.rows) if not item.outcome]
-    comparable = trial.role == "trial" and not _uneven(trial)
+    comparable = trial.role == "trial" and not (_uneven(trial) or _thinned(trial))
     imbalanced = (
         item.variable for item in items if comparable and _differ(trial, item, len(items))
     )
@@ -58,13 +59,19 @@ def _suspicions(trial: Description, limit: float) -> Suspicions:
         out_of_range=[name for name, count in trial.implausible.items() if count > limit],
         missing_codes={n: _code(trial, n) for n, count in trial.coded.items() if count > limit},
         imbalanced=list(dict.fromkeys(imbalanced)),
-        allocation=trial.role == "trial" and _misallocated(trial),
+        allocation=trial.role == "trial" and not _thinned(trial) and _misallocated(trial),
     )
 
 
 def _code(trial: Description, name: str) -> int | None:
     counts = trial.codes.get(name, (0,))
     return MISSING_CODES[np.argmax(counts)] if max(counts) >= SURELY_SOMEONE else None
+
+
+def _thinned(trial: Description) -> bool:
+    """Only those with an outcome are described, and losses can leave their arms unlike."""
+    lost = sum(trial.overview.lost) if trial.overview else 0
+    return lost >= max(_THINNING * (trial.n + lost), 2 * SURELY_SOMEONE * trial.blur)
 
 
 def _uneven(trial: Description) -> bool:

@@ -18,8 +18,8 @@ def own_findings(cohort: Cohort) -> list[str]:
             name for name, v in numbers.items() if out_of_range(v, variables[name].range)
         ],
         missing_codes={name: code for name, (code, count) in codes.items() if count},
-        imbalanced=imbalanced(cohort),
-        allocation=misallocated(cohort),
+        imbalanced=imbalanced(cohort.randomised()),
+        allocation=misallocated(cohort.randomised()),
     )
     notes = [f"Warning: {each.problem}. {each.cure}." for each in worded(found, cohort.rows)]
     measured = {name: known(values) for name, values in number_columns(cohort).items()}
