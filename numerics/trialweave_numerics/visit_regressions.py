@@ -77,7 +77,10 @@ class Visits:
         centred = _residuals(own[:, slopes[kept]], own[:, ~slopes[kept]])
         jackknifed = None if changes is None else self._jackknifed(changes[:, slopes])
         stretched = self._stretched(centred, residuals, information * restored, jackknifed)
-        own[:, slopes[kept]] += stretched - centred
+        # Residuals set the noise, so a jackknife's gain must be in them and not in the columns.
+        gain = np.sqrt(np.square(stretched[:, 0]).sum() / (information[0, 0] * restored or 1)) or 1
+        own[:, slopes[kept]] += stretched / gain - centred
+        residuals /= gain
         outcomes = replace(self.observed, values=own @ coefficients[kept] + residuals)
         return (own @ loadings)[:, len(intercepts) :] * scales, outcomes
 
