@@ -66,7 +66,7 @@ class Judgement:
         # Who is treated at each point of the curve: the best group, then the best two, and so on.
         steps = np.tri(len(shares))[:, :: -self.gain]
         if len(shares) > 1:
-            spread = shares @ np.square(predicted - shares @ predicted)
+            spread = float(shares @ np.square(predicted - shares @ predicted))
             slope = _estimate(*groups.covariance(predicted / max(spread, 1e-100)))
             ahead = np.where(steps.sum(axis=0)[:, None] < steps.sum(axis=0), shares, 0).sum(axis=1)
             area = _estimate(*groups.covariance(-self.gain * (ahead + shares / 2)))
@@ -144,7 +144,7 @@ def _cells(request: SumGains, values: Floats, noise: float) -> tuple[Cells, Cell
     people = (people / COUNT_WEIGHT).clip(1e-3)
     # Only the leaves' totals and their people are needed, to take the squares about their means.
     between = np.bincount(side, (totals**2 / people.clip(1 + 3 * noise / COUNT_WEIGHT))[:leaves], 2)
-    sizes, there = np.bincount(side, people[:leaves], 2), np.isin([0, 1], side)
+    sizes, there = people[:leaves] @ np.eye(2)[side], np.isin([0, 1], side)
     within = (squares / SQUARE_WEIGHT - between) * there
     variances = unit**2 * variances_within(sizes, within, noise / SQUARE_WEIGHT)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trialweave.report.figures import Figure
 from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
@@ -98,7 +98,7 @@ class QiniCurve(Figure):
         axes.plot(shares, middle, color=BLUE, linewidth=2 * POINT, label="by predicted benefit")
         axes.plot([0, 100], [0, middle[-1]], "--", color=QUIET, label="at random")
         at, gain = 100 * self.rule[0], self.rule[1]
-        style = {"color": ORANGE, "clip_on": False}
+        style: dict[str, Any] = {"color": ORANGE, "clip_on": False}
         ends = [gains.shown(gain.lower), gains.shown(gain.upper)]
         axes.plot([at, at], ends, linewidth=1.5 * POINT, label="rule's interval", **style)
         axes.plot(
