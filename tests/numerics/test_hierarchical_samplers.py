@@ -9,7 +9,13 @@ from scipy.special import ndtri
 
 from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
-from trialweave_numerics.hierarchical.looks import Look, Looks, moments_of, next_columns
+from trialweave_numerics.hierarchical.looks import (
+    Look,
+    Looks,
+    from_coefficients,
+    moments_of,
+    next_columns,
+)
 from trialweave_numerics.hierarchical.moderation import features
 from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.trial_fits import Clusters
@@ -20,7 +26,7 @@ from trialweave_numerics.terms.heavy_tails import pulled_in
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
 from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.screening import evidence
-from trialweave_numerics.terms.search import Choice, Search
+from trialweave_numerics.terms.search import Choice, Search, whitener
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Basis, Ramp
 from trialweave_protocol.models import PortableModel
@@ -227,6 +233,47 @@ def test_one_narrow_term_does_not_inflate_a_trials_residual_variance(library):
     made_up = BasisEvaluator(rng.normal(size=(1200, 4)) * [1, 1, 1.7, 1])
     trial = Trial(400, made_up, np.full(1200, 0.5), SimpleNamespace(prognosis=model))
     assert trial.residual_variance() == pytest.approx(9, rel=0.15)
+
+
+def test_a_trials_level_is_its_average_however_its_models_covariance_was_blurred(library):
+    rng = np.random.default_rng(14)
+    terms = ((), *((Ramp(covariate=j, low=-1.5, high=-1.5),) for j in range(4)))
+    heights = BasisEvaluator(rng.normal(size=(1200, 4)))
+    model = PortableModel(
+        basis=Basis(terms=terms),
+        coefficients=rng.normal(0, 0.2, 5),
+        covariance_root=0.1 * np.eye(5),
+    )
+    average = SimpleNamespace(values=np.array([0.05]), covariance=np.array([[1e-3]]))
+    own = SimpleNamespace(effect=model, average=average)
+    trial = Trial(400, heights, np.full(1200, 0.5), own, level_from_average=True)
+    level = moments_of(trial.effect_figures, np.ones((1200, 1)))
+    assert level.cross[0] / level.gram.item() == pytest.approx(0.05)
+    assert level.gram.item() == pytest.approx(1e3)
+
+
+def test_a_blurred_covariance_makes_no_direction_of_a_regression_exact():
+    rng = np.random.default_rng(16)
+    design = np.column_stack([np.ones(600), rng.random((600, 8)) < 0.05])
+    root = np.linalg.cholesky(np.linalg.inv(design.T @ design))
+    coefficients = rng.normal(size=9)
+
+    def moments(root):
+        return moments_of(from_coefficients(design, np.ones(600), coefficients, root), design)
+
+    assert moments(root).gram == pytest.approx(design.T @ design, abs=1e-6)
+    root[:, 0] *= 1e-3
+    blurred = moments(root)
+    assert 600 <= blurred.gram[0, 0] < 800
+    assert np.linalg.solve(blurred.gram, blurred.cross) == pytest.approx(coefficients)
+
+
+def test_an_empty_column_gets_no_weight():
+    design = np.random.default_rng(15).normal(size=(50, 30))
+    design[:, 11] = 0
+    root = whitener(design.T @ design)
+    assert root.shape == (30, 29)
+    assert not root[11].any()
 
 
 def test_cluster_means_are_removed_as_generalised_least_squares_has_it():

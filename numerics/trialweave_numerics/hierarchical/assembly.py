@@ -131,7 +131,7 @@ def variation(
     """
     scatters = np.zeros((SCATTER_ROWS, len(terms)))
     for trial in trials:
-        relative, (response, values) = trial.relative(shared, binary), trial.effect_figures()
+        relative, (response, values) = trial.relative(shared, binary), trial.effect_figures
         values = values - (relative * shared.effect.on(trial.heights)) @ response
         design = trial.heights.design(terms) * relative[:, None]
         slopes = response.T @ design
@@ -158,7 +158,7 @@ def site_answer(
         [heights.design(surface.posterior.terms) @ surface.loadings, heights.design(own)]
     )
     design *= trial.relative(shared, binary)[:, None]
-    figures = trial.effect_figures()
+    figures = trial.effect_figures
     if more:
         figures = Figures(*(np.hstack(pair) for pair in zip(figures, more, strict=True)))
     moments = moments_of(figures, design)

@@ -20,6 +20,7 @@ from trialweave_protocol.wire import Floats
 LEAST_DIFFERENCE = 0.04
 LEAST_NOVELTY = 2e-3  # the share of a term's variance that must be unknown for it to be asked
 PATIENCE = 8  # a term's claim to be asked falls as 1 ÷ (this + its place in the list)
+LEAST_VARIANCE = 0.8  # of a released regression in any direction, as a share of the median one
 DIGITS = 3
 
 
@@ -130,19 +131,33 @@ def next_columns(
     return (news @ whitener(news.T @ gram @ news)).round(DIGITS) if chosen else news
 
 
-def from_coefficients(
-    basis: Floats,
-    weights: Floats,
-    coefficients: Floats,
-    covariance: Floats,
-    gram: Floats | None = None,
+def from_scores(
+    basis: Floats, weights: Floats, scores: Floats, covariance: Floats, gram: Floats
 ) -> Figures:
-    """A released regression on the columns of `basis`: its coefficients, or `gram` times them."""
+    """Released scores of the columns of `basis`, whose real cross-products are `gram`."""
     weighted = basis * weights[:, None]
-    inverse = whitener(weighted.T @ basis)
-    root = whitener(covariance)
-    along = root if gram is None else gram @ root
-    return Figures(weighted @ (inverse @ (inverse.T @ along)), coefficients @ root)
+    inverse, root = whitener(weighted.T @ basis), whitener(covariance)
+    return Figures(weighted @ (inverse @ (inverse.T @ gram @ root)), scores @ root)
+
+
+def from_coefficients(
+    basis: Floats, weights: Floats, coefficients: Floats, root: Floats
+) -> Figures:
+    """A released regression on the columns of `basis`, with a `root` of its covariance.
+
+    Blurring can leave that all but singular, so no direction may be far better known than most.
+    """
+    weighted = basis * weights[:, None]
+    gram = weighted.T @ basis
+    directions = whitener(gram)
+    errors = directions.T @ gram @ root
+    variances, vectors = np.linalg.eigh(errors @ errors.T)
+    if not len(variances) or not variances[-1] > 0:
+        return Figures(np.zeros((len(basis), 0)), np.zeros(0))
+    known = variances[variances > 1e-9 * variances[-1]]
+    least = LEAST_VARIANCE * known[(len(known) - 1) // 2]
+    directions = directions @ vectors / np.sqrt(np.maximum(variances, least))
+    return Figures(weighted @ directions, coefficients @ gram @ directions)
 
 
 def moments_of(figures: Figures, design: Floats) -> Moments:

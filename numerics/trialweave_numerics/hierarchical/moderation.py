@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from trialweave_numerics.hierarchical.calibration import Calibration
-from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_coefficients
+from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_scores
 from trialweave_numerics.hierarchical.working_model import Crowd
 from trialweave_numerics.interactions import no_interaction_p
 from trialweave_numerics.terms.library import TermLibrary, covariates_of
@@ -139,7 +139,8 @@ class Moderation:
             real.response(columns * weights[:, None]),
             real.scatter(columns * np.sqrt(weights * crowd.variance)[:, None]),
             self.variance / np.average(crowd.variance, weights=crowd.people),
-            self.score_noise**2,
+            # Made-up people may lack what a few real ones have, so nothing is exact to one person.
+            max(self.score_noise**2, self.variance),
             np.zeros(len(columns)),
         )
         looks.add(
@@ -152,7 +153,7 @@ class Moderation:
         weights = crowd.contrast_variance * crowd.people
         design = crowd.heights.design(self.tested) / self.scales[: len(kept)]
         basis = crowd.centred(design[:, kept], weights)
-        return from_coefficients(basis, weights, self.scores[kept], covariance, gram)
+        return from_scores(basis, weights, self.scores[kept], covariance, gram)
 
     def _measured(self) -> tuple[Flags, Floats, Floats]:
         """The columns that stand out of the noise, their Gram matrix and scores' covariance."""

@@ -20,13 +20,13 @@ from trialweave_numerics.pseudo_outcomes.released import Inflation
 from trialweave_numerics.scores import between, largest_contrast, largest_residual
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import Term, risk_scale
-from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.losses import Losses
 from trialweave_protocol.operations.surfaces import OwnFit
 from trialweave_protocol.wire import Floats
 
 EVIDENT = 7.0  # the chi-squared at which a trial's gap along a term is worth taking out
 LOGISTIC_STEPS = 5
+BLURRED_LEVEL = 1.5  # a model whose level has so many times the average's variance gives way to it
 
 
 class Function(NamedTuple):
@@ -74,23 +74,28 @@ class Trial:
     def contrast_variance(self) -> Floats:
         return self.chance * (1 - self.chance) * randomised(self.chance)
 
+    @cached_property
     def effect_figures(self) -> Figures:
         assert self.own
-        model, average = self.own.effect, self.own.average
-        if self.level_from_average:
-            # The average rests on the same events, with less of the gate's noise.
-            means = self.contrast_variance @ self.heights.design(model.basis.terms)
-            means /= self.contrast_variance.sum() + 1e-300
-            first, root = np.eye(len(means))[0], model.covariance_root
-            level = means @ root
-            change = np.sqrt(average.covariance.item() / (level @ level + 1e-300)) - 1
-            changes = {
-                "coefficients": model.coefficients
-                + first * (average.values - means @ model.coefficients),
-                "covariance_root": root + np.outer(first, change * level),
-            }
-            model = model.model_copy(update=changes)
-        return self._figures(model, self.contrast_variance)
+        model, average, weights = self.own.effect, self.own.average, self.contrast_variance
+        design, coefficients = self.heights.design(model.basis.terms), model.coefficients.copy()
+        root = np.pad(model.covariance_root, ((0, 0), (0, 1)))
+        means, variance = weights @ design / (weights.sum() + 1e-300), average.covariance.item()
+        if self.level_from_average or 0 < BLURRED_LEVEL * variance < np.sum((means @ root) ** 2):
+            # The average rests on the same outcomes, with less of the gate's noise. Its error is
+            # apart from the slopes', whatever the model's blurred covariance says of its own level.
+            coefficients[0] = average.values.item() - means[1:] @ coefficients[1:]
+            root[0] = -means[1:] @ root[1:]
+            root[0, -1] = np.sqrt(variance)
+        return from_coefficients(design, weights, coefficients, root)
+
+    @cached_property
+    def prognosis_figures(self) -> Figures:
+        assert self.own
+        model = self.own.prognosis
+        design = self.heights.design(model.basis.terms)
+        ones = np.ones(len(design))
+        return from_coefficients(design, ones, model.coefficients, model.covariance_root)
 
     def residual_variance(self) -> float:
         """As the covariance of its own prognosis implies.
@@ -116,7 +121,7 @@ class Trial:
             return
         terms, fitted = self.own.prognosis.basis.terms, shared.prognosis.on(self.heights)
         design, gap = self.heights.design(terms), np.zeros(len(terms))
-        response, values = self._figures(self.own.prognosis, np.ones(len(fitted)))
+        response, values = self.prognosis_figures
         for step in range(LOGISTIC_STEPS if binary else 1):
             mean, slope = fitted + design @ gap, np.ones(len(fitted))
             if binary:
@@ -131,15 +136,11 @@ class Trial:
         self.gap = Model(Function(terms, gap))
 
         terms, relative = self.own.effect.basis.terms, self.relative(shared, binary)
-        response, values = self.effect_figures()
+        response, values = self.effect_figures
         target = values - (relative * shared.effect.on(self.heights)) @ response
         design = self.heights.design(terms) * relative[:, None]
         gap = evident_fit(moments_of(Figures(response, target), design), EVIDENT)
         self.gap = self.gap._replace(effect=Function(terms, gap))
-
-    def _figures(self, model: PortableModel, weights: Floats) -> Figures:
-        design, root = self.heights.design(model.basis.terms), model.covariance_root
-        return from_coefficients(design, weights, model.coefficients, root @ root.T)
 
 
 class Crowd:

@@ -243,7 +243,8 @@ def orthonormal(design: Floats) -> Floats:
 
 def whitener(gram: Floats) -> Floats:
     """The combinations of a design's columns that are orthonormal and have the same span."""
-    lengths = np.sqrt(np.diag(gram)) + 1e-150
+    # An empty column gets no weight, since rounding errors would be multiplied without bound.
+    lengths = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), np.inf))
     values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
     kept = values > 1e-9
     return np.asarray(vectors[:, kept] / np.sqrt(values[kept]) / lengths[:, None])
