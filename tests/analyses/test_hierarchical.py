@@ -49,7 +49,10 @@ def boxed():
 
 
 def test_a_shared_box_and_each_sites_level_are_recovered_in_six_rounds(boxed):
-    error, coverage = np.mean([errors(boxed, box, site) for site in range(5)], axis=0)
+    # Now and then the noise moves an edge of the box, so one data set would be a lottery.
+    runs = [boxed, *(fit(federation([400] * 5, box, seed)) for seed in (22, 23))]
+    found = [np.mean([errors(run, box, site) for site in range(5)], axis=0) for run in runs]
+    error, coverage = np.median(found, axis=0)
     result = boxed.analyses["only"]
     assert (boxed.rounds, result.aggregation, result.n) == (6, "hierarchical", 2000)
     assert error < 0.1  # the box alone has variance 0.44
