@@ -68,7 +68,7 @@ def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
     uncompared = sum((np.array(each.people) for each in emptied.values()), np.zeros(rows.arms, int))
     with_outcome = np.maximum(np.sum([each.people for each in trials.values()], axis=0), analysed)
     with_outcome += uncompared
-    stand_ins = rows.outcome_handling or rows.visits or getattr(result, "n_without_outcome", 0)
+    stand_ins: int = getattr(result, "n_without_outcome", 0)
     return Flow(
         trials=list(trials),
         randomised=(with_outcome + total_lost(roster, trials | emptied)).tolist(),
@@ -77,7 +77,7 @@ def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
         subgroup=bool(rows.cohort),
         noise=_noise(roster, trials | emptied),
         uncompared=uncompared.tolist() if uncompared.any() else (),
-        allowed_for=bool(stand_ins),
+        allowed_for=bool(stand_ins or rows.outcome_handling or rows.visits),
     )
 
 

@@ -44,7 +44,7 @@ def drawn_numbers(
     whole, penalty = _with_penalty(predictors)
     design, values = whole[..., known, :], values[known]
     across, level = design.swapaxes(-1, -2), values.mean()
-    inverse = np.linalg.inv(across @ design + penalty)
+    inverse = np.asarray(np.linalg.inv(across @ design + penalty), dtype=np.float64)
     best = _times(inverse, across @ (values - level))
     squares = np.square(values - level - _times(design, best)).sum(axis=-1)
     df = len(values) - len(penalty) + np.einsum("...ii,i", inverse, np.diag(penalty))
@@ -70,7 +70,7 @@ def drawn_events(
         risks = expit(_times(design, coefficients))
         score = _times(across, weights * (events - risks)) - coefficients @ penalty
         information = across * (weights * risks * (1 - risks))[:, None] @ design + penalty
-        step = np.linalg.solve(information, score[..., None])[..., 0]
+        step = np.asarray(np.linalg.solve(information, score[..., None])[..., 0], dtype=np.float64)
         longest = np.abs(_times(design, step)).max(axis=1, keepdims=True)
         # A full step can overshoot where events are rare.
         coefficients += step / np.maximum(longest / _LONGEST_STEP, 1)

@@ -44,7 +44,7 @@ def _completions(cohort: Cohort, interactions: bool) -> Completions:
     everyone = cohort.randomised()
     places = list(map(list(rows.covariates).index, rows.moderators))
     # Whoever has none of the moderators says nothing of how the effect varies.
-    telling = ~np.isnan(everyone.covariates[:, places]).all(axis=1)
+    telling = np.asarray(~np.isnan(everyone.covariates[:, places]).all(axis=1))
     imputes = rows.imputes_covariates and _can_model(cohort)
     if imputes or telling.all() or not telling[: len(cohort)].any():
         return cohort.remember(_completions, False)
