@@ -57,6 +57,7 @@ def test_a_subgroup_is_found_and_its_gains_are_net_of_the_threshold(found):
     for key, truth in {NONE: 0.8 * 20 / 41, ALL: 0.8 * 21 / 41}.items():
         assert abs(result.estimates[key].estimate - truth) < 3 * result.estimates[key].se < 0.35
     assert result.verdict == "rule"
+    assert result.share_treated == pytest.approx(20 / 41, abs=0.04)
     assert found.rounds <= 6
     assert abs(result.calibration_slope.estimate - 1) < 3 * result.calibration_slope.se < 0.9
     assert result.qini_area.lower > 0

@@ -91,7 +91,7 @@ def analyse(options: Rule, plan: Plan, federation: Federation) -> Steps[Result]:
             Leaf(**dict(group), box=box, conditions=conditions(box, rows), treat=treat)
             for (box, treat), group in zip(rule, judged.by_leaf(), strict=True)
         ],
-        share_treated=float(np.round(judged.leaves.shares @ judged.treats, 6)),
+        share_treated=float(np.round(judged.shares @ judged.treats, 6)),
         held_out=round(roster.everyone(rows, counted) * (1 - LEARNING_SHARE)),
         incomplete=[name for name, axis in axes.items() if axis.blanks],
         model=model,

@@ -42,6 +42,7 @@ class Judgement:
     leaves: Cells
     groups: Cells
     treats: Floats  # by leaf
+    shares: Floats  # by leaf, of the made-up people, which the held-out counts' noise would blur
     predicted: tuple[Floats, Floats]  # the model's mean effect, by leaf and by group
     gain: int
     threshold: float
@@ -57,7 +58,7 @@ class Judgement:
         return _estimate(*cells.mean(self.gain * treated, self.gain * self.threshold))
 
     def by_leaf(self) -> list[Group]:
-        return _groups(self.leaves, self.predicted[0])
+        return _groups(self.leaves, self.shares, self.predicted[0])
 
     def curves(self) -> dict[str, Any]:
         """The calibration and the Qini curve, as a result's fields."""
@@ -71,7 +72,7 @@ class Judgement:
             ahead = np.where(steps.sum(axis=0)[:, None] < steps.sum(axis=0), shares, 0).sum(axis=1)
             area = _estimate(*groups.covariance(-self.gain * (ahead + shares / 2)))
         return {
-            "calibration": _groups(groups, predicted),
+            "calibration": _groups(groups, shares, predicted),
             "calibration_slope": slope if slope and 0 < slope.se < VAGUEST_SLOPE else None,
             "qini": [QiniPoint(share=shares @ s, gain=self._gain(groups, s)) for s in steps],
             "qini_area": area,
@@ -117,7 +118,8 @@ def judge(
     members = crowd.heights.design(boxes), np.eye(len(edges) + 1)[np.searchsorted(edges, fitted)]
     by_leaf, by_group = ((people * fitted) @ each / (people @ each).clip(1e-9) for each in members)
     cells = _cells(request, values, float(noise[0]))
-    return Judgement(*cells, np.array(treats, float), (by_leaf, by_group), gain, threshold)
+    shares = people @ members[0] / people.sum()
+    return Judgement(*cells, np.array(treats, float), shares, (by_leaf, by_group), gain, threshold)
 
 
 def _quantile(values: Floats, weights: Floats, share: float) -> float:
@@ -159,10 +161,10 @@ def _cells(request: SumGains, values: Floats, noise: float) -> tuple[Cells, Cell
     )
 
 
-def _groups(cells: Cells, predicted: Floats) -> list[Group]:
+def _groups(cells: Cells, shares: Floats, predicted: Floats) -> list[Group]:
     return [
         Group(
-            share=cells.shares[place],
+            share=shares[place],
             predicted=predicted[place],
             effect=_estimate(*cells.effect(place)) if cells.measured[place] else None,
         )

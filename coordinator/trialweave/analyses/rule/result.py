@@ -15,7 +15,7 @@ OVER_RANDOM = "gain_over_treating_at_random"
 
 
 class Group(Wire):
-    share: float  # of the people held out
+    share: float  # of the people
     predicted: float  # the model's mean effect
     effect: Estimate | None  # observed in the people held out, unless they are too few
 
