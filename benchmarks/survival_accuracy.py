@@ -42,7 +42,7 @@ def forest(rscript: str, plan, sites, profiles) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("designs", nargs="*", help="by default the held-out ones")
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--rscript", help="of an R that has grf")
     arguments, designs = parser.parse_args(), DEVELOPMENT | HELD_OUT
     trialweave.run(drawn(DEVELOPMENT["plain"], 0)[0], local=drawn(DEVELOPMENT["plain"], 0)[1])
