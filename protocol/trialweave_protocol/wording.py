@@ -24,7 +24,7 @@ class Worded(Section):
 
     def unworded(self) -> Self:
         """As sites see it, so that a relabelled plan is no fresh look at the same people."""
-        given = [key for key in WORDING if getattr(self, key, None) is not None]
+        given = [key for key in WORDING if vars(self).get(key) is not None]
         return self.model_copy(update=dict.fromkeys(given)) if given else self
 
 

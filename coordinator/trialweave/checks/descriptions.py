@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Failure, Steps
 from trialweave.checks.flow import analysed_by_arm
@@ -103,8 +101,9 @@ def _together(arms: Sequence[ArmSummary], key: str) -> Moments | None:
     given = [(arm.n, arm.moments[key]) for arm in arms if key in arm.moments and arm.n > 0]
     if not given:
         return None
-    sizes, means, sds = np.array([(n, each.mean, each.sd or 0) for n, each in given]).T
-    return Moments(np.average(means, weights=sizes), math.sqrt(np.average(sds**2, weights=sizes)))
+    people = sum(n for n, _ in given)
+    squares = sum(n * (each.sd or 0) * (each.sd or 0) for n, each in given)
+    return Moments(sum(n * each.mean for n, each in given) / people, math.sqrt(squares / people))
 
 
 def describe(federation: Federation) -> Steps[tuple[list[Description], dict[str, str]]]:

@@ -1,8 +1,7 @@
 """An analysis's integrity checks, baseline table and flow of participants."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-
-import numpy as np
 
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, Failed
@@ -91,21 +90,18 @@ def _baseline(described: Sequence[Description]) -> Iterator[Group]:
 
 def _figures(arm: ArmSummary, items: Sequence[Item], gapped: Collection[str]) -> Iterator[Figure]:
     given = {item: arm.moments[item.key] for item in items if item.key in arm.moments}
+    by_variable = defaultdict(list)
+    for item in given:
+        by_variable[item.variable, item.outcome].append(item)
     for item, (mean, sd) in given.items():
-        known, count = arm.known(item.variable), None
-        missing = min(max(1 - known / arm.n, 0), 1) if item.variable in gapped else 0
-        if item.level is not None:
-            count = round(mean * known)
-            own = [
-                m.mean for i, m in given.items() if (i[0], i[2]) == (item.variable, item.outcome)
-            ]
-            if item.variable not in gapped and not item.outcome and item == _first(given, item):
+        variable, level, outcome = item
+        known, count = arm.known(variable), None
+        missing = min(max(1 - known / arm.n, 0), 1) if variable in gapped else 0
+        if level is not None:
+            count, levels = round(mean * known), by_variable[variable, outcome]
+            if variable not in gapped and not outcome and item == levels[0]:
                 count += arm.n - known
             # Readers expect a category's shares to add up.
-            total = 1 if item.outcome else np.clip(own, 0, None).sum()
+            total = 1 if outcome else sum(max(given[each].mean, 0) for each in levels)
             mean = min(max(mean, 0) / total, 1)
         yield Figure(**item._asdict(), mean=mean, sd=sd, missing=missing, count=count)
-
-
-def _first(items: Collection[Item], item: Item) -> Item:
-    return next(each for each in items if each.variable == item.variable)

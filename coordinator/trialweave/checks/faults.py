@@ -89,15 +89,17 @@ def _differ(trial: Description, item: Item, tests: int) -> bool:
 
 
 def _pair_differs(trial: Description, arms: Sequence[ArmSummary], item: Item, tests: int) -> bool:
-    sizes = np.array([arm.known(item.variable) for arm in arms])
-    if sizes.min() < FEWEST_FOR_A_TEST or not all(item.key in arm.moments for arm in arms):
+    sizes = [arm.known(item.variable) for arm in arms]
+    if min(sizes) < FEWEST_FOR_A_TEST or not all(item.key in arm.moments for arm in arms):
         return False
-    means, sds = np.array([(m.mean, m.sd or 0) for m in (a.moments[item.key] for a in arms)]).T
-    mean = np.average(means, weights=sizes)
+    one, other = (arm.moments[item.key] for arm in arms)
+    share, gap = sizes[1] / sum(sizes), other.mean - one.mean
+    mean = one.mean + share * gap
     if item.level is None:
-        sd = math.sqrt(np.average(sds**2 + (means - mean) ** 2, weights=sizes))
+        first, second = math.sqrt(1 - share), math.sqrt(share)
+        sd = math.hypot(first * (one.sd or 0), second * (other.sd or 0), first * second * gap)
         part = 2 * sd
-    elif min(mean, 1 - mean) * sizes.sum() < FEWEST_FOR_A_TEST:
+    elif min(mean, 1 - mean) * sum(sizes) < FEWEST_FOR_A_TEST:
         return False
     else:
         # The first level has the noise of all the others.
@@ -107,8 +109,8 @@ def _pair_differs(trial: Description, arms: Sequence[ArmSummary], item: Item, te
             math.sqrt(len(levels) if item.level == levels[0] else 1),
         )
     units = [min(n, arm.units or n) for n, arm in zip(sizes, arms, strict=True)]
-    noise = trial.blur * part * math.hypot(*1 / sizes)
-    return sd > 0 and is_imbalance((means[1] - means[0]) / sd, units, tests, noise / sd)
+    noise = trial.blur * part * math.hypot(1 / sizes[0], 1 / sizes[1])
+    return sd > 0 and is_imbalance(gap / sd, units, tests, noise / sd)
 
 
 def _misallocated(trial: Description) -> bool:

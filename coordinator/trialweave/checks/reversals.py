@@ -87,11 +87,11 @@ def _log_odds(item: Item, against: Item | None, trial: Description) -> Signed | 
     own, other = trial.moments(item.key), against and trial.moments(against.key)
     if own is None:
         return None
-    counts = trial.n * np.array([own.mean, other.mean if other else 1 - own.mean])
+    counts = trial.n * own.mean, trial.n * (other.mean if other else 1 - own.mean)
     # A trial of women alone is by design.
-    if counts.min() <= 0:
+    if min(counts) <= 0:
         return None
-    return math.log(counts[0] / counts[1]), np.sum(1 / counts + (trial.blur / counts) ** 2)
+    return math.log(counts[0] / counts[1]), sum((1 + trial.blur**2 / n) / n for n in counts)
 
 
 def _correlation(item: Item, trial: Description) -> Signed | None:

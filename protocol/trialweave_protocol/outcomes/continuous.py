@@ -1,5 +1,6 @@
 """A measurement."""
 
+import math
 from types import MappingProxyType
 from typing import TYPE_CHECKING, get_args
 
@@ -22,7 +23,8 @@ def person_part(values: Floats) -> float:
     """
     if not len(values):
         return 1.0
-    middle, usual = median(values), 2 * float(values.std())
+    centred = values - values.sum() / len(values)
+    middle, usual = median(values), 2 * math.sqrt(np.square(centred).sum() / len(values))
     distances = np.abs(values - middle)
     if not (apart := np.count_nonzero(distances)):
         return max(abs(middle), 1.0)

@@ -35,7 +35,7 @@ def code_counts(values: Floats, multiply: float) -> Integers:
     """For each usual code, the people who have it, if it lies well apart from all other values."""
     values, nobody = known(values), np.zeros(len(MISSING_CODES), dtype=np.intp)
     codes = MISSING_CODES * multiply
-    if not len(values) or not np.isin([values.min(), values.max()], codes).any():
+    if not len(values) or not (values.min() in codes or values.max() in codes):
         return nobody
     others = values[~np.isin(values, codes)]
     distinct = len(np.unique(others))

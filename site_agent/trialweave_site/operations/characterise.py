@@ -14,6 +14,7 @@ from trialweave_protocol.operations.characterise import (
     spread_figures,
 )
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
+from trialweave_protocol.outcomes.continuous import median
 from trialweave_protocol.suspicions import MISSING_CODES
 from trialweave_protocol.wire import Floats
 from trialweave_site.checks.columns import known, number_columns, suspect_columns
@@ -71,7 +72,7 @@ def _arm(cohort: Cohort, arm: int) -> dict[str, dict[str, Unreleased]]:
     among = (cohort.arm == arm) & (arm in cohort.shown or not rows.networked)
     figures: dict[str, dict[str, Unreleased]] = {"levels": {}, "numbers": {}, "missing": {}}
     for (name, covariate), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
-        own = known(values[among])
+        own = known(values.compress(among))
         if covariate.levels:
             counts = np.bincount(own.astype(np.intp), minlength=len(covariate.levels))
             names = [f"{term} arm {arm}" for term in covariate.terms(name)]
@@ -110,10 +111,12 @@ def _spread(cohort: Cohort, name: str, values: Floats) -> Means:
     if len(distinct) > 2:
         heaped = counts.max() > _HEAP * counts.sum()
         rest = np.where(heaped & (values == distinct[counts.argmax()]), np.nan, values)
-        distances = np.abs(rest - np.nanmedian(rest))
+        distances = np.abs(rest - median(known(rest)))
         np.log(distances, out=logarithms, where=distances > 0)
         # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
-        logarithms = logarithms.clip(*np.nanquantile(logarithms, [_TRIMMED, 1 - _TRIMMED]))
+        ordered = np.sort(known(logarithms))
+        ends = np.multiply([_TRIMMED, 1 - _TRIMMED], len(ordered) - 1)
+        logarithms = logarithms.clip(*np.interp(ends, np.arange(len(ordered)), ordered))
     of_outcome = name not in cohort.rows.covariates
     columns = {f"{name} distance": logarithms}
     if of_outcome and cohort.rows.kind.has_follow_up:

@@ -56,7 +56,8 @@ def admit(call: Call, query: Query, study: Study, manifest: Manifest) -> Admitte
             expected = derive(record, permit, request.step)
         except (ArithmeticError, LookupError, ValueError) as error:
             raise _forbidden(f"no request follows from the signed answers ({error})") from None
-        if not close(json.loads(expected.to_bytes()), json.loads(request.to_bytes())):
+        texts = expected.to_bytes(), request.to_bytes()
+        if texts[0] != texts[1] and not close(*map(json.loads, texts)):
             raise _forbidden("the request does not follow from the signed answers")
     return Admitted(request, permit, roster)
 

@@ -41,10 +41,10 @@ class Blur:
         self._of_arms = secret.about("arms")
         self._fresh = self._lasting.about(cohort.rows.definition)
 
-    def figures(self, names: Sequence[str], exact: Floats) -> Floats:
-        """One for each figure, which every answer that has that figure shares."""
-        keys = _keys(names, exact)
-        return LASTING * self._lasting_each(keys) + FRESH * self._fresh.normal_each(keys)
+    def figure(self, name: str, exact: float) -> float:
+        """Every answer that has this figure shares its draw."""
+        key = _key(name, exact)
+        return LASTING * self._lasting_for(key) + FRESH * self._fresh.normal_for(key)
 
     def people(self, of_outcome: bool) -> Floats:
         """One for each person, which all estimates on the cohort share.
@@ -85,12 +85,9 @@ class Blur:
         sources = [self.cohort.names.get(each, each) for each in outcome.sources] if outcome else []
         return f"total of {' or '.join(sources)} in {cell}"
 
-    def _lasting_each(self, keys: Sequence[str]) -> Floats:
+    def _lasting_for(self, key: str) -> float:
         """An arm's totals keep their draws whichever other arm it is compared with."""
-        draws = self._lasting.normal_each(keys)
-        shared = [place for place, key in enumerate(keys) if _ONE_OF_SEVERAL in key]
-        draws[shared] = self._of_arms.normal_each(keys[place] for place in shared)
-        return draws
+        return (self._of_arms if _ONE_OF_SEVERAL in key else self._lasting).normal_for(key)
 
     def groupings(self) -> Iterator[Cells]:
         """Each category's levels by arm, and last the arms."""
@@ -106,7 +103,7 @@ class Blur:
         names = [self.outcome_name(arm, each) for each in labels for arm in range(arms)]
         cell = level * arms + cohort.arm
         totals = cast(Floats, np.bincount(cell, cohort.summands, len(names)))
-        draws = self._lasting_each(_keys(names, totals))
+        draws = np.array([self._lasting_for(key) for key in map(_key, names, totals.tolist())])
         return Cells(cell, np.bincount(cell, minlength=len(names)), totals, draws)
 
     @cached_property
@@ -162,8 +159,6 @@ class SiteBlur(EveryoneBlur):
         return np.concatenate([each.searching(of_outcome) for each in self._blurs])
 
 
-def _keys(names: Sequence[str], exact: Floats) -> list[str]:
+def _key(name: str, exact: float) -> str:
     # Ten digits, since the order of a sum changes the last ones.
-    return [
-        f"{name.casefold()} {value:.9e}" for name, value in zip(names, exact + 0.0, strict=True)
-    ]
+    return f"{name.casefold()} {exact + 0.0:.9e}"

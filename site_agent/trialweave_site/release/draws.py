@@ -4,8 +4,8 @@ Fresh noise on a repeated question could be averaged away.
 """
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -15,6 +15,7 @@ from scipy.special import ndtri
 from trialweave_protocol.wire import Floats
 
 Words = NDArray[np.uint64]
+_NORMAL = NormalDist()
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ class Draws:
     def normal(self, count: int) -> Floats:
         return ndtri(uniform(self.words(count)))
 
-    def normal_each(self, names: Iterable[str]) -> Floats:
-        """A draw for each name, whatever the other names are."""
-        words = np.frombuffer(b"".join(self._hash(name, 8) for name in names), dtype="<u8")
-        return ndtri(uniform(words))
+    def normal_for(self, name: str) -> float:
+        """One draw. A site names thousands, a few at a time, so NumPy would only slow it."""
+        word = int.from_bytes(self._hash(name, 8), "little")
+        return _NORMAL.inv_cdf(((word >> 12) + 0.5) / 2.0**52)
 
     def scramble(self, first: Words, second: Words) -> Words:
         """A keyed hash of each pair of words."""

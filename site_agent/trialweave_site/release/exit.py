@@ -4,7 +4,7 @@ Sums leave by `sums.py`. Whatever is of neither kind is refused, and nothing is 
 """
 
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,56 +67,59 @@ class Exit:
             return stop.value
 
     def release(self, statistic: object) -> Any:
-        if statistic is None:
-            return None
+        if type(statistic) is Counts:
+            return self.counts(statistic)
+        if type(statistic) is Means:
+            return self.means(statistic)
+        if type(statistic) is Estimates:
+            return self.estimates(statistic)
+        if type(statistic) is SmallModel:
+            return self.model(statistic)
         if isinstance(statistic, Mapping):
             return {name: self.release(each) for name, each in statistic.items()}
         if isinstance(statistic, list | tuple):
             return [self.release(each) for each in statistic]
-        exits: dict[type, Callable[[Any], Any]] = {
-            Counts: self.counts,
-            Means: self.means,
-            Estimates: self.estimates,
-            SmallModel: self.model,
-        }
-        if type(statistic) not in exits:
+        if statistic is not None:
             raise Unsafe(f"the gate does not know how to release a {type(statistic).__name__}")
-        return exits[type(statistic)](statistic)
+        return None
 
     def counts(self, statistic: Counts) -> tuple[int, ...]:
-        exact = np.asarray(statistic.counts, dtype=np.float64)
-        if exact.shape != (len(statistic.names),) or (exact % 1 != 0).any():
+        names, given = statistic.names, np.asarray(statistic.counts, dtype=np.float64)
+        if given.shape != (len(names),) or not all(map(float.is_integer, given.tolist())):
             raise Unsafe("counts must be whole numbers, each with a name")
-        self._tally(len(exact), statistic.of_outcome)
-        return tuple(map(round, exact + self._noise(statistic.names, exact)))
+        self._tally(len(names), statistic.of_outcome)
+        return tuple(map(self._count, names, given.tolist()))
 
     def means(self, statistic: Means) -> BlurredMeans:
         self._tally(2 * len(statistic.names), statistic.of_outcome)
         pairs: list[tuple[float | None, float | None]] = []
         for name, column in zip(statistic.names, statistic.columns.T, strict=True):
             known = ~np.isnan(column)
-            values = column[known if statistic.among is None else known & statistic.among]
-            people = len(values) + self._noise([f"people with {name}"], np.array([len(values)]))[0]
-            if not len(values) or (self.policy.guarded and round(people) < FEWEST_FOR_A_MEAN):
+            everyone = column if known.all() else column[known]
+            among = statistic.among
+            values = everyone if among is None else column.compress(known & among)
+            people = self._count(f"people with {name}", len(values))
+            if not len(values) or (self.policy.guarded and people < FEWEST_FOR_A_MEAN):
                 pairs.append((None, None))
             else:
-                pairs.append(self.mean_and_sd(name, values, person_part(column[known])))
+                pairs.append(self.mean_and_sd(name, values, person_part(everyone)))
         return BlurredMeans(means=tuple(m for m, _ in pairs), sds=tuple(s for _, s in pairs))
 
     def mean_and_sd(
         self, name: str, values: Floats, part: float, least_square: float = 0
     ) -> tuple[float, float]:
-        n, total = len(values), values.sum()
+        n, total = len(values), float(values.sum())
         squares = (values - total / n) ** 2
+        spread = float(squares.sum())
         if not self.policy.guarded:
-            return total / n, math.sqrt(squares.sum() / max(n - 1, 1))
+            return total / n, math.sqrt(spread / max(n - 1, 1))
         # The largest square counts too, or an outlier's value could be read from the deviation.
         square_part = max(part**2, squares.max(), least_square)
-        first, second = self._noise([name, f"squares of {name}"], np.array([total, squares.sum()]))
-        blurred = max(abs(squares.sum() + square_part * second), square_part / 4)
-        sd = math.sqrt(blurred / max(n - 1, 1))
-        mean, sd = _rounded(np.array([(total + part * first) / n, sd]), sd / math.sqrt(n))
-        return float(mean), float(sd)
+        total += part * self.blur.figure(name, total)
+        spread += square_part * self.blur.figure(f"squares of {name}", spread)
+        sd = math.sqrt(max(abs(spread), square_part / 4) / max(n - 1, 1))
+        mean, sd = _rounded(np.array([total / n, sd]), sd / math.sqrt(n)).tolist()
+        return mean, sd
 
     def estimates(self, statistic: Estimates) -> BlurredEstimates:
         values, root = self._estimates(statistic)
@@ -173,8 +176,8 @@ class Exit:
     def _fresh(self, *purpose: object) -> Draws:
         return self.blur.fresh(self.request and self.request.digest(), *purpose)
 
-    def _noise(self, names: Any, exact: Floats) -> Floats:
-        return self.blur.figures(names, exact) if self.policy.guarded else np.zeros(len(exact))
+    def _count(self, name: str, exact: float) -> int:
+        return round(exact + self.blur.figure(name, exact) if self.policy.guarded else exact)
 
     def _tally(self, figures: int, of_outcome: bool) -> None:
         self.about_outcome += figures * of_outcome
@@ -184,7 +187,7 @@ class Exit:
 def _rounded(values: Floats, errors: Floats | float) -> Floats:
     """To a power of two that follows from released figures; to zero where the error is zero."""
     steps = np.ldexp(np.greater(errors, 0) / STEPS_PER_ERROR, np.frexp(errors)[1])
-    return np.round(values / np.where(steps > 0, steps, 1)) * steps + 0.0
+    return np.rint(values / (steps + (steps == 0))) * steps + 0.0
 
 
 def _power(matrix: Floats, exponent: float) -> Floats:
