@@ -9,6 +9,7 @@ from scipy.special import ndtri
 
 from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
+from trialweave_numerics.hierarchical.fitting import broad_enough
 from trialweave_numerics.hierarchical.looks import (
     Look,
     Looks,
@@ -266,6 +267,15 @@ def test_a_blurred_covariance_makes_no_direction_of_a_regression_exact():
     blurred = moments(root)
     assert 600 <= blurred.gram[0, 0] < 800
     assert np.linalg.solve(blurred.gram, blurred.cross) == pytest.approx(coefficients)
+
+
+def test_a_product_on_few_made_up_people_is_no_candidate_but_a_rare_step_is():
+    def above(covariate, cut):
+        return Ramp(covariate=covariate, low=cut, high=cut)
+
+    terms = [(above(0, 2.6),), (above(0, 1.5), above(1, 1.5)), (above(0, 0.5), above(1, 0.5))]
+    design = BasisEvaluator(np.random.default_rng(17).normal(size=(3000, 2))).design(terms)
+    assert broad_enough(terms, design - design.mean(axis=0)).tolist() == [True, False, True]
 
 
 def test_an_empty_column_gets_no_weight():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.working_model import Crowd
 from trialweave_numerics.terms.dictionary import Screened
+from trialweave_numerics.terms.heavy_tails import effective_people
 from trialweave_numerics.terms.library import TermLibrary
 from trialweave_numerics.terms.model_averaging import (
     FAINT_SQUARE,
@@ -19,7 +20,7 @@ from trialweave_numerics.terms.model_averaging import (
 from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.screening import screened_terms
 from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats
 
 # The residuals' variance is known about as well as from so many rows, so a fit that leaves far
 # more than noise in the figures widens its own intervals.
@@ -28,6 +29,7 @@ KNOWN_VARIANCE = 300
 # people, which keeps those differences from growing without bound.
 INERTIA = 0.04
 EFFECT_SPARSITY = Sparsity(thinning=3)
+NARROWEST = 0.015  # the share of made-up people on whom a product must rest
 SCREEN_BLOCK, MOST_JUDGED = 256, 1500
 # The SD of each missed direction's coefficient, in its standard errors.
 MISSED = np.linspace(0, 1, 200)[1:] ** 2 * 10
@@ -59,6 +61,7 @@ def sparse_fit(
     whole, moments = centred.T @ centred, moments_of(figures, design)
     # A term that the figures barely see could take any size in the part of it that they do not.
     seen = np.diag(moments.gram) >= least * np.diag(whole)
+    seen &= broad_enough(terms, centred)
     seen[0] = True
     so_far = crowd.centred(so_far[:, None], information)[:, 0] * np.sqrt(information)
     moments += Moments(
@@ -76,6 +79,15 @@ def sparse_fit(
     sparsity = EFFECT_SPARSITY if contrasted else Sparsity()
     fit = average_models(library, terms, steadied, variances, steps, rng, composite, sparsity)
     return replace(fit, gram=whole + np.outer(means, means) / sd**2)
+
+
+def broad_enough(terms: Sequence[Term], centred: Floats) -> Flags:
+    """A narrow product may have many times more real people than made-up ones.
+
+    Each round would then overshoot along it. A single shape has its margin right.
+    """
+    broad = effective_people(centred) >= NARROWEST * len(centred)
+    return broad | np.array([len(term) < 2 for term in terms])
 
 
 def screen(
