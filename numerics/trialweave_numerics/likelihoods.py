@@ -13,7 +13,12 @@ from trialweave_numerics.negative_binomial import Counted, best_overdispersion
 from trialweave_numerics.proportional_odds import profile_likelihood
 from trialweave_numerics.regression import NotEstimable, expit, softplus, with_intercept
 from trialweave_numerics.survival import partial_likelihood
-from trialweave_numerics.tall_matrices import row_blocks, weighted_products
+from trialweave_numerics.tall_matrices import (
+    constant_columns,
+    less_means,
+    quadratic_forms,
+    weighted_products,
+)
 from trialweave_protocol.regression_models import Family
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -75,8 +80,12 @@ class Outcomes:
 
     def centred(self, design: Floats) -> Floats:
         """Less its means in each stratum."""
-        linear = Outcomes("linear", np.zeros(len(design)), self.event, stratum=self.stratum)
-        return expand(design, linear, np.zeros(design.shape[1])).centred
+        if self.stratum is None or not len(design):
+            return less_means(design, design.sum(axis=0) / max(len(design), 1))
+        centred = np.empty_like(design)
+        for people, own in self.strata:
+            centred[people] = own.centred(design[people])
+        return centred
 
 
 @dataclass(frozen=True)
@@ -112,21 +121,32 @@ class Expansion:
         products = np.block([[self.information, slopes[:, None]], [slopes, squares]])
         return np.hstack([products.ravel(), self.weights.sum(), self.level])
 
+    def moved(self, design: Floats, outcomes: Outcomes, coefficients: Floats) -> "Expansion":
+        """About other coefficients. A linear model keeps its cross-products, the costly part."""
+        if self.outcomes.family != "linear":
+            return expand(design, outcomes, coefficients)
+        residuals = self.residuals - self.centred @ (coefficients - self.coefficients)
+        value = -float(residuals @ residuals) / 2
+        return replace(
+            self, coefficients=coefficients, value=value, parts=residuals, residuals=residuals
+        )
+
+    @cached_property
+    def bread(self) -> Floats:
+        """Of a fit to these rows alone."""
+        return pseudo_inverse(self.information)
+
     @cached_property
     def _own_leverage(self) -> Floats:
         cox = self.outcomes.family == "cox"
-        products = weighted_products(self.centred, self.weights) if cox else self.information
-        return self.leverage(pseudo_inverse(products))
+        own = pseudo_inverse(weighted_products(self.centred, self.weights)) if cox else self.bread
+        return self.shares + self.weights * quadratic_forms(self.centred, own)
 
     def leverage(self, bread: Floats | None = None) -> Floats:
         """By default in a fit to these rows alone."""
-        if bread is None:
+        if bread is None or bread is vars(self).get("bread"):
             return self._own_leverage
-        spread = np.empty(len(self.weights))
-        for rows in row_blocks(len(spread)):
-            block = self.centred[rows].T
-            spread[rows] = np.einsum("ij,ij->j", bread @ block, block)
-        return self.shares + self.weights * spread
+        return self.shares + self.weights * quadratic_forms(self.centred, bread)
 
     def meat(self, bread: Floats | None, halved: bool = False) -> Floats:
         """The score's robust variance, with each person or cluster left out of the fit in turn.
@@ -241,9 +261,7 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
     level, centred = np.zeros(width + 1), design
     if outcomes.profiled:
         level = np.append(weights @ design, weights @ predictor) / weights.sum()
-        centred = design - level[:-1]
-        # Rounding must not turn a constant column into a faint one.
-        centred[:, np.ptp(design, axis=0) == 0] = 0
+        centred = less_means(design, level[:-1])
     shares = outcomes.profiled * weights / weights.sum()
     if family == "cox":
         value, information, parts, weights = partial_likelihood(
@@ -252,7 +270,8 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
         residuals = outcomes.event - weights
     else:
         residuals = (values - fitted) / (1 + alpha * fitted) if alpha else values - fitted
-        information, parts = weighted_products(centred, weights), residuals
+        even, parts = family == "linear", residuals
+        information = centred.T @ centred if even else weighted_products(centred, weights)
     if family == "logistic" and outcomes.conditional and outcomes.profiled and n < _SMALL_STRATUM:
         # The modified profile likelihood, which is close to the conditional one. As in the
         # hypergeometric variance, the intercept costs one person.
@@ -304,7 +323,7 @@ def maximise(design: Floats, outcomes: Outcomes) -> Expansion:
     """The expansion at the maximum, if that is finite."""
     design = np.asfortranarray(design)
     scales = np.array([column.std() for column in design.T])
-    if not outcomes.informative or not np.ptp(design, axis=0).all():
+    if not outcomes.informative or constant_columns(design).any():
         raise NotEstimable("the outcome or a variable is constant")
     current = expand(design, outcomes, np.zeros(len(scales)))
     floor = _SMALLEST_EIGENVALUE * len(design)
@@ -314,7 +333,7 @@ def maximise(design: Floats, outcomes: Outcomes) -> Expansion:
         if np.linalg.eigvalsh(curvature)[0] < floor:
             break
         step = np.linalg.solve(curvature, current.score / scales) / scales
-        reached = expand(design, outcomes, current.coefficients + step)
+        reached = current.moved(design, outcomes, current.coefficients + step)
         if outcomes.family == "linear" or np.abs(step * scales).max() < 1e-6:
             return reached
         while reached.value < current.value - 1e-12 * abs(current.value):
@@ -338,7 +357,7 @@ def penalised_mode(
         step, best = pseudo_inverse(curvature) @ slope, current.value - ridge @ place**2 / 2
         gain = slope @ step
         for _ in range(_MOST_MODE_STEPS):
-            reached = expand(design, outcomes, start + directions @ (place + step))
+            reached = current.moved(design, outcomes, start + directions @ (place + step))
             if reached.value - ridge @ (place + step) ** 2 / 2 >= best - 1e-12 * abs(best):
                 break
             step /= 2

@@ -11,7 +11,6 @@ from trialweave_numerics.likelihoods import (
     expand,
     independent_columns,
     maximise,
-    pseudo_inverse,
 )
 from trialweave_numerics.regression import NotEstimable, expit
 from trialweave_numerics.tall_matrices import weighted_products
@@ -30,7 +29,7 @@ class LocalFit:
         at = self.at
         if self.penalised_covariance is not None:
             return self.penalised_covariance
-        bread, (n, width) = pseudo_inverse(at.information), at.centred.shape
+        bread, (n, width) = at.bread, at.centred.shape
         linear = at.outcomes.family == "linear"
         spare = n - width - at.outcomes.intercepts
         if linear and at.residuals.std() <= 1e-9 * at.outcomes.values.std():
@@ -57,8 +56,8 @@ def usable_columns(design: Floats, outcomes: Outcomes, effects: Flags) -> Flags:
     The first effect has the best claim, and then the columns that do not involve treatment.
     """
     order = np.r_[0, len(effects) : design.shape[1], np.flatnonzero(effects)[1:]]
-    centred, kept = outcomes.centred(design[:, order]), np.zeros(design.shape[1], dtype=bool)
-    kept[order] = independent_columns(centred.T @ centred)
+    centred, kept = outcomes.centred(design), np.zeros(design.shape[1], dtype=bool)
+    kept[order] = independent_columns((centred.T @ centred)[np.ix_(order, order)])
     return kept
 
 

@@ -83,8 +83,8 @@ def _linear(
 ) -> tuple[Floats, Floats, Floats]:
     shifted = replace(outcomes, values=outcomes.values + shift)
     first = expand(design, shifted, np.zeros(design.shape[1]))
-    bread = pseudo_inverse(first.information)
-    at = expand(design, shifted, bread @ first.score)
+    bread = first.bread
+    at = first.moved(design, shifted, bread @ first.score)
     spare = max(len(design) - design.shape[1] - outcomes.intercepts, 1)
     covariance = bread @ at.meat(bread) @ bread if robust else bread * -2 * at.value / spare
     return at.coefficients, covariance, at.centred @ bread

@@ -5,7 +5,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_protocol.wire import Flags, Floats
 
-_BLOCK = 2048
+_BLOCK, _GLANCE = 2048, 64
 
 
 def row_blocks(count: int) -> list[slice]:
@@ -18,11 +18,26 @@ def take_rows(columns: Floats, chosen: Flags) -> Floats:
     return columns if chosen.all() else columns.T.compress(chosen, axis=1).T
 
 
+def constant_columns(columns: Floats) -> Flags:
+    """Most show in their first rows that they are not."""
+    constant = (columns[:_GLANCE] == columns[:1]).all(axis=0)
+    constant[constant] = (columns[:, constant] == columns[:1, constant]).all(axis=0)
+    return constant
+
+
+def less_means(columns: Floats, means: Floats) -> Floats:
+    """Rounding does not turn a constant column into a faint one."""
+    centred = columns - means
+    centred[:, constant_columns(columns)] = 0
+    return centred
+
+
 def weighted_products(columns: Floats, weights: Floats) -> Floats:
     """X′WX for weights that are not negative. Rows of no weight cost next to nothing."""
     products, roots = np.zeros((columns.shape[1],) * 2), np.sqrt(weights)[:, None]
     for rows in row_blocks(len(columns)):
-        block = take_rows(columns[rows] * roots[rows], weights[rows] != 0)
+        kept = weights[rows] != 0
+        block = take_rows(columns[rows], kept) * roots[rows][kept]
         products += block.T @ block
     return products
 
@@ -44,7 +59,7 @@ def signed_products(columns: Floats, weights: Floats) -> Floats:
 
 def standardise(columns: Floats) -> tuple[Floats, Floats]:
     """Centre and scale in place. Gives the means, and the spreads: infinite for a constant."""
-    centres, varies = columns.mean(axis=0), np.ptp(columns, axis=0) > 0
+    centres, varies = columns.mean(axis=0), ~constant_columns(columns)
     columns -= centres
     squares = np.einsum("ij,ij->j", columns, columns)
     spreads = np.where(varies, np.sqrt(squares / len(columns)), np.inf)

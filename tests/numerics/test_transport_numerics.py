@@ -65,6 +65,23 @@ def test_the_super_learner_follows_a_rough_effect(random):
     assert np.mean(np.square(found.predictions @ [1, -1] - effect)) < effect.var() / 8
 
 
+def test_a_large_trial_trains_on_a_part_and_still_predicts_everyone_unseen(random, monkeypatch):
+    monkeypatch.setattr("trialweave_numerics.super_learner.stacking.MOST_TRAINED", 400)
+    x, treated, fold = (
+        random.normal(size=(3000, 3)),
+        random.random(3000) < 0.5,
+        np.arange(3000) // 1000,
+    )
+    signal = x[:, 0] ** 2 + treated * x[:, 1]
+    outcome = signal + random.normal(size=3000)
+    before, after = (
+        stack(Library(x, treated, each, 0), ("splines",), fold, True).predictions
+        for each in (outcome, outcome + 100 * x[:, 2] * (fold == 0))
+    )
+    assert np.mean(np.square(np.where(treated, *before.T) - signal)) < signal.var() / 10
+    np.testing.assert_allclose(before[fold == 0], after[fold == 0], atol=1e-9)
+
+
 def test_a_folds_candidates_never_see_its_outcomes(random):
     x, treated = random.normal(size=(200, 3)), np.arange(200) % 2 == 0
     outcome, training = x[:, 0] ** 2 + random.normal(size=200), np.arange(200) >= 40

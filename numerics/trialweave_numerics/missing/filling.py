@@ -6,6 +6,7 @@ adjusting for it cannot bias a randomised comparison.
 
 import numpy as np
 
+from trialweave_numerics.tall_matrices import less_means
 from trialweave_protocol.wire import Floats
 
 _RIDGE = 1.0  # in people
@@ -43,15 +44,17 @@ def filled(design: Floats, lines: int) -> Floats:
 
 def known_means(terms: Floats) -> Floats:
     """NaN for a term that nobody has."""
-    known = np.count_nonzero(~np.isnan(terms), axis=0)
-    return np.nansum(terms, axis=0) / np.where(known > 0, known, np.nan)
+    sums, known = terms.sum(axis=0), np.full(terms.shape[1], len(terms))
+    gapped = terms[:, gaps := np.isnan(sums)]
+    sums[gaps], known[gaps] = np.nansum(gapped, axis=0), np.sum(~np.isnan(gapped), axis=0)
+    return sums / np.where(known > 0, known, np.nan)
 
 
 def centred_and_filled(terms: Floats, means: Floats) -> Floats:
     """A term that does not vary is exactly zero, so that rounding cannot make a faint one of it."""
     blank = np.isnan(terms)
     if not blank.any():
-        return (terms - np.nan_to_num(means)) * (terms != terms[:1]).any(axis=0)
+        return less_means(terms, np.nan_to_num(means))
     known = len(terms) - blank.sum(axis=0)
     varies = np.fmax.reduce(terms) > np.fmin.reduce(terms)
     varies &= (known >= min(_FEWEST_KNOWN, len(terms) / 2)) & ~np.isnan(means)

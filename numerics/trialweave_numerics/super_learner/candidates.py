@@ -9,6 +9,7 @@ import numpy as np
 from trialweave_numerics.arm_models import arms
 from trialweave_numerics.regression import with_intercept
 from trialweave_numerics.super_learner.sparse_ridge import Dictionary, fit_surfaces
+from trialweave_numerics.tall_matrices import take_rows
 from trialweave_protocol.wire import Flags, Floats
 
 NOTHING = "nothing"  # the candidate that predicts 0, for outcomes that are residuals already
@@ -26,6 +27,10 @@ class Library:
         """Rows × arms × candidates."""
         ridge = fit_surfaces(self._dictionary.lines, {}, {}, self.treated, self.outcome, training)
         return np.stack([self._one(name, training, ridge) for name in names], axis=2)
+
+    def among(self, rows: Flags) -> "Library":
+        columns = take_rows(self.columns, rows)
+        return Library(columns, self.treated[rows], self.outcome[rows], self.seed)
 
     @cached_property
     def _dictionary(self) -> Dictionary:

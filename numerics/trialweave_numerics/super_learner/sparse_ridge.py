@@ -103,7 +103,7 @@ def fit_surfaces(
 
     # The contrast is constant within an arm, so a column is multiplied once for both m and τ.
     by_arm = np.zeros((2, ends[-1], ends[-1]))
-    for rows in row_blocks(len(outcome)):
+    for rows in filter(lambda rows: training[rows].any(), row_blocks(len(outcome))):
         block = np.empty((len(training[rows]), ends[-1]), order="F")
         np.concatenate([matrix[rows] for matrix in matrices], axis=1, out=block)
         for within, arm in zip(by_arm, arms(treated[rows]), strict=True):

@@ -185,13 +185,20 @@ def _groups(setting: Setting, columns: tuple[int, ...]) -> Integers:
 
 def _learned_priors(precision: Floats, pull: Floats, priors: Floats, groups: Integers) -> Floats:
     """MacKay's fixed point for the marginal likelihood."""
-    free, widest = groups >= 0, priors
-    group = np.unique(groups[free], return_inverse=True)[1]
-    priors = np.where(free, priors / 9, priors)
-    for _ in range(_SWEEPS * free.any()):
-        covariance = np.linalg.inv(precision + np.diag(1 / priors))
-        freedom = np.bincount(group, (1 - np.diag(covariance) / priors)[free])
-        squares = np.bincount(group, (covariance @ pull)[free] ** 2)
-        learned = (squares / (freedom + _SPARSITY))[group]
-        priors[free] = learned.clip(1e-10 * widest[free], widest[free])
+    free, given = groups >= 0, groups < 0
+    if not free.any():
+        return priors
+    # The columns whose priors are given are taken out once, since they are most of a wide model.
+    across = precision[np.ix_(given, free)]
+    slopes = np.linalg.solve(precision[np.ix_(given, given)] + np.diag(1 / priors[given]), across)
+    precision = precision[np.ix_(free, free)] - across.T @ slopes
+    pull, widest = pull[free] - pull[given] @ slopes, priors[free]
+    group, learned = np.unique(groups[free], return_inverse=True)[1], widest / 9
+    for _ in range(_SWEEPS):
+        covariance = np.linalg.inv(precision + np.diag(1 / learned))
+        freedom = np.bincount(group, 1 - np.diag(covariance) / learned)
+        squares = np.bincount(group, (covariance @ pull) ** 2)
+        learned = (squares / (freedom + _SPARSITY))[group].clip(1e-10 * widest, widest)
+    priors = priors.copy()
+    priors[free] = learned
     return priors

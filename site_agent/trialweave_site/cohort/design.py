@@ -68,8 +68,10 @@ class Design:
         """Of the protocol's `cells`, by arm."""
         cohort, rows, counts = self.cohort, self.cohort.rows, []
         for (name, each), values in zip(rows.modelled.items(), cohort.covariates.T, strict=False):
-            arms = [values[(cohort.arm == arm) & ~np.isnan(values)] for arm in range(rows.arms)]
-            counts += [np.sum(own == level) for level in range(len(each.levels)) for own in arms]
-            if not each.levels and name in rows.moderators:
+            if cells := len(each.levels) * rows.arms:
+                cell = np.where(np.isnan(values), cells, values * rows.arms + cohort.arm)
+                counts += list(np.bincount(cell.astype(np.intp), minlength=cells)[:cells])
+            elif name in rows.moderators:
+                arms = [values[(cohort.arm == a) & ~np.isnan(values)] for a in range(rows.arms)]
                 counts += [len(own) and np.sum(own != np.median(own)) for own in arms]
         return np.array(counts, dtype=np.intp)

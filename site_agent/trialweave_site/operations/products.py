@@ -1,16 +1,16 @@
 """A trial's part of a meta-analysis's masked totals."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from trialweave_numerics.likelihoods import expand, pseudo_inverse
-from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.local_fits import fit_alone, usable_columns
 from trialweave_numerics.meta.gauging import gauge_sums
 from trialweave_numerics.meta.stacking import Effects, Stack
 from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, over_imputations
 from trialweave_numerics.missing.imputation import rubins_rules
-from trialweave_numerics.regression import with_intercept
+from trialweave_numerics.regression import NotEstimable, with_intercept
 from trialweave_protocol.layout import (
     DIFFERENCES,
     comparable_terms,
@@ -95,9 +95,11 @@ def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effec
     outcomes = design.outcomes_in(point.form.name)
     kept = usable_columns(design.columns, outcomes, wanted)
     columns, placed = design.columns[:, kept], np.eye(len(kept))[kept, : len(wanted)]
-    values, covariance = own_effects(columns, outcomes, stack.robust, stack.rows.model.penalised)
-    if covariance.any():
-        least = np.diag(pseudo_inverse(expand(columns, outcomes, values).information))
-        lacking = _LEAST_VARIANCE * point.dispersion * least - np.diag(covariance)
-        covariance = covariance + np.diag(lacking.clip(0))
+    values, covariance = np.zeros(len(placed)), np.zeros((len(placed),) * 2)
+    with suppress(NotEstimable):
+        if kept.any():
+            fit = fit_alone(columns, outcomes, stack.rows.model.penalised)
+            values, covariance = fit.at.coefficients, fit.covariance(stack.robust)
+            lacking = np.diag(_LEAST_VARIANCE * point.dispersion * fit.at.bread - covariance)
+            covariance = covariance + np.diag(lacking.clip(0))
     return Effects(values @ placed, placed.T @ covariance @ placed)
