@@ -44,10 +44,10 @@ class Worker:
         self._calls = cast(IO[bytes], self._process.stdin)
         self._outcomes = cast(IO[bytes], self._process.stdout)
         self._caller = ThreadPoolExecutor(1)
-        self._moved_in = self._caller.submit(_send, resident, self._calls)
+        self._moved_in = self._caller.submit(_send, _packed(resident), self._calls)
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
-        return self._caller.submit(self._call, method, arguments)
+        return self._caller.submit(self._call, _packed((method, arguments)))
 
     def close(self) -> None:
         self._process.kill()
@@ -55,10 +55,10 @@ class Worker:
         with suppress(OSError), self._process:
             pass  # leaving the block closes the pipes and collects the process
 
-    def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def _call(self, call: bytes) -> Any:
         try:
             self._moved_in.result()
-            _send((method, arguments), self._calls)
+            _send(call, self._calls)
             value, error = pickle.load(self._outcomes)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise ChildProcessError(
@@ -70,8 +70,13 @@ class Worker:
         return value
 
 
-def _send(message: object, pipe: IO[bytes]) -> None:
-    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
+def _packed(message: object) -> bytes:
+    """In the thread that owns it, which would otherwise change it while it is being read."""
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+def _send(message: bytes, pipe: IO[bytes]) -> None:
+    pipe.write(message)
     pipe.flush()
 
 
@@ -80,10 +85,10 @@ def _serve(calls: IO[bytes], outcomes: IO[bytes]) -> None:
 
     def answer(method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            _send((getattr(resident, method)(*arguments), None), outcomes)
+            _send(_packed((getattr(resident, method)(*arguments), None)), outcomes)
         except Exception as error:
             error.add_note(traceback.format_exc())
-            _send((None, error), outcomes)
+            _send(_packed((None, error)), outcomes)
 
     # The work has another thread, so that this one sees the input close even in the middle of it.
     worker = ThreadPoolExecutor(1)
