@@ -213,7 +213,7 @@ class _Prior:
             rates *= (found + 2) / (found + 2 + self.sparsity.thinning)
             weights = self.log_weights + self.gains @ self.uses[active].max(axis=0, initial=0)
             weights[active] = -np.inf
-            listed = np.bincount(self.kinds, np.exp(weights), len(rates))
+            listed = np.asarray(np.bincount(self.kinds, np.exp(weights), len(rates)), np.float64)
             self._known[key] = weights, listed, rates * (1 if key else self.sparsity.first_term)
         return self._known[key]
 
