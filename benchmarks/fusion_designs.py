@@ -1,4 +1,4 @@
-"""Synthetic pairs of a trial and a registry. Two functions give published designs.
+"""Synthetic pairs of a trial and a registry. `wu_yang` gives a published design.
 
 Each of the project's own designs has covariates, an untreated outcome and an effect. A kind of
 confounding is laid over it: none that is hidden, a constant bias, or a strong non-linear one.
@@ -91,21 +91,6 @@ def wu_yang(n, random, trial):
     hidden = link * x + np.sqrt(1 - link**2) * random.normal(size=n)
     y = 1 + x + 0.5 * x**2 + arm * (1 + 2 * x + 0.75 * x**2) + hidden + 0.5 * random.normal(size=n)
     return pd.DataFrame({"x0": x, "arm": arm, "y": y})
-
-
-def yang_zeng_wang(random, hidden):
-    """The elastic analysis's design. The effect is x0 + x1, and `hidden` sets the confounding."""
-
-    def people(x, arm):
-        y = x.sum(axis=1) + arm * (x[:, 0] + x[:, 1]) + random.normal(size=len(x))
-        return pd.DataFrame({"x0": x[:, 0], "x1": x[:, 1], "arm": arm.astype(int), "y": y})
-
-    everyone, x = random.normal(1, 1, (100_000, 3)), random.normal(1, 1, (2000, 3))
-    chosen = everyone[random.random(len(everyone)) < expit(-4.5 - everyone @ [2, 2, 0])]
-    return {
-        "trial": people(chosen, random.random(len(chosen)) < 0.5),
-        "registry": people(x, random.random(len(x)) < expit(hidden - x @ [1, -1, hidden])),
-    }
 
 
 DEVELOPMENT = {

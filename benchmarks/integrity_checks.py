@@ -2,7 +2,7 @@
 
 python benchmarks/integrity_checks.py DATA [FEDERATIONS]
 
-DATA holds the folders ist, star, indo_rct and microcredit. Prints the tables in docs/checks.md.
+DATA holds the folders ist, star, indo_rct and microcredit. The tables are in docs/benchmarks.md.
 """
 
 import sys

@@ -2,7 +2,7 @@
 
 python benchmarks/outside_sites.py [FEDERATIONS]
 
-Prints the tables on such sites in docs/checks.md. All data are synthetic.
+Prints the tables on such sites in docs/benchmarks.md. All data are synthetic.
 """
 
 import sys

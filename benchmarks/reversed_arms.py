@@ -3,7 +3,7 @@
 python benchmarks/reversed_arms.py [FEDERATIONS]
 
 The check is set beside a Bayes factor for "one trial is reversed" and beside a likelihood ratio
-that is told the true mean effect and heterogeneity. Prints the table in docs/checks.md.
+that is told the true mean effect and heterogeneity. Prints the table in docs/benchmarks.md.
 """
 
 import sys

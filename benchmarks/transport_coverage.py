@@ -2,7 +2,7 @@
 
 python benchmarks/transport_coverage.py [REPLICATES [DESIGN ...]]
 
-Prints the rows of the table in docs/transport.md. The designs are the project's own.
+Prints the rows of the table in docs/benchmarks.md. The designs are the project's own.
 """
 
 import sys
