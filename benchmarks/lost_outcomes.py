@@ -84,13 +84,13 @@ DESIGNS = {
 
 
 def truth(design, shift):
-    x = np.random.default_rng(0).normal(size=(4, 2_000_000)) + [[shift], [0], [0], [0]]
+    x = np.random.default_rng(0).normal(size=(4, 2_000_000)) + shift * np.eye(4, 1)
     both = [design(np.random.default_rng(1), x, np.full(x.shape[1], arm))[1] for arm in (0, 1)]
     return np.mean(both[1] - both[0])
 
 
 def people(random, design, n, shift=0.0):
-    x, arm = random.normal(size=(4, n)) + [[shift], [0], [0], [0]], random.integers(0, 2, n)
+    x, arm = random.normal(size=(4, n)) + shift * np.eye(4, 1), random.integers(0, 2, n)
     covariates = {f"x{place}": values for place, values in enumerate(x)}
     return pd.DataFrame(covariates | {"arm": arm} | design(random, x, arm)[0])
 

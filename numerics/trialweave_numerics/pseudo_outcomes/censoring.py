@@ -16,8 +16,9 @@ from trialweave_numerics.pseudo_outcomes.nuisances import (
     Predictors,
     shrunken_fit,
 )
-from trialweave_numerics.survival import from_the_end, partial_likelihood
+from trialweave_numerics.survival import partial_likelihood
 from trialweave_protocol.bases import Term
+from trialweave_protocol.outcomes.curves import from_the_end
 from trialweave_protocol.wire import Flags, Floats
 
 _EVEN_PERIODS, _CENSORED_PERIODS = 10, 15
@@ -74,7 +75,8 @@ def _hazard_ratios(
     for residual, end in zip(residuals, ends, strict=True):
         for arm in arms:
             position = np.unique(time[arm], return_inverse=True)[1]
-            hazard = np.bincount(position, end[arm]) / from_the_end(np.bincount(position) * 1.0)
+            people_at = np.bincount(position).astype(np.float64)
+            hazard = np.bincount(position, end[arm]) / from_the_end(people_at)
             residual[arm] = end[arm] - np.cumsum(hazard)[position]
     found: list[list[Term]] = [[] for _ in ends]
     if ends[0].mean() >= NOTABLE_LOSS:
@@ -108,7 +110,7 @@ def _weights(time: Floats, censored: Flags, ended: Flags, ratios: Floats, edges:
 
     def at_risk(each: Floats) -> Floats:
         # An event comes before any censoring at the same time.
-        totals, ending = (np.bincount(position, v) * 1.0 for v in (each, each * ended))
+        totals, ending = (np.bincount(position, v).astype(np.float64) for v in (each, each * ended))
         return from_the_end(totals) - ending
 
     people = np.maximum(at_risk(np.ones(len(time))), 1)

@@ -59,7 +59,7 @@ class Predictors:
         library, heights = self.library, BasisEvaluator(self.covariates)
         known = sorted({place for term in evident + suspected for place in covariates_of(term)})
         shapes = [library.shapes[place] for place in known]
-        near = [(factor,) for each in shapes for factor in (*each.lines, *each.bows)]
+        near: list[Term] = [(factor,) for each in shapes for factor in (*each.lines, *each.bows)]
         near = [term for term in dict.fromkeys([*suspected, *near]) if term not in evident]
         blanks = [place for place, axis in enumerate(library.axes) if axis.blanks]
         rest = [*library.lines, *((Levels(covariate=at, levels=(), blank=True),) for at in blanks)]

@@ -46,7 +46,8 @@ class Survival(OutcomeKind):
         """Times are cut at the horizon. To survive is to have neither kind of event."""
         if not (scale := self.scale(people.rows)).binary:
             return people.outcome
-        return 1.0 * (people.event if scale.sign > 0 else ~(people.event | people.competing))
+        counted = people.event if scale.sign > 0 else ~(people.event | people.competing)
+        return counted.astype(np.float64)
 
     def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
         random, n = people.random, len(people.signal)

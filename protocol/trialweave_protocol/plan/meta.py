@@ -203,8 +203,8 @@ class Regression(MetaAnalysis):
         if not (rows.completes or (self.auxiliary and self.measure in AT_A_HORIZON)):
             if self.auxiliary:
                 raise ValueError(
-                    "auxiliary is for weighting, imputing or a difference at a horizon; ask for one, "
-                    "or use adjust"
+                    "auxiliary is for weighting, imputing or a difference at a horizon; "
+                    "ask for one, or use adjust"
                 )
             return ()
         taken = {

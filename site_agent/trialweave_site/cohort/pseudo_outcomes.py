@@ -55,4 +55,4 @@ def course_of(cohort: Cohort) -> Course:
         return Course(*people, time / horizon * stages, censored, latest)
     latest[:, 1:] = carried_forward(cohort.earlier)
     stayed = visits_stayed(cohort.outcome, cohort.earlier)
-    return Course(*people, stayed * 1.0, stayed < stages, latest)
+    return Course(*people, stayed.astype(np.float64), stayed < stages, latest)

@@ -49,7 +49,9 @@ class _Hazard:
         stages = np.arange(course.latest.shape[1])
         self.lost = course.lost[:, None] & (np.floor(course.reached)[:, None] == stages)
         self.counts = np.maximum(course.exposure, self.lost)
-        self.design = np.stack([basis.evaluate(course.at(stage)) for stage in stages], axis=1)
+        self.design = np.stack(
+            [basis.evaluate(course.at(stage)) for stage in stages.tolist()], axis=1
+        )
         # A person's shift falls on one of their stages at random, so that every stage has some.
         chosen = (lot * 997 % 1 * np.count_nonzero(self.counts, axis=1)).astype(np.intp)
         self.shifted = self.design[np.arange(len(lot)), chosen]
@@ -93,7 +95,9 @@ def _search(
     treated, residual = course.arm[SEARCHED], (course.lost + shift - expected)[SEARCHED]
     heights = BasisEvaluator(course.covariates[SEARCHED])
     search = Search(library, heights, treated - treated.mean(), most)
-    chosen = search.run(residual, with_intercept(treated), (False, True), binary=True)
+    chosen = search.run(
+        residual, with_intercept(treated.astype(np.float64)), (False, True), binary=True
+    )
     # Each gets a slope in either arm. A product of three has no room for the arm.
     both = [[each.term, (*each.term, request.treated)] for each in chosen if len(each.term) < 3]
     return [term for pair in both for term in pair]
