@@ -5,6 +5,7 @@ import numpy as np
 from audit.sites import plan
 
 _DAYS = range(98, 106)
+_PAIR = 101, 103  # a plan with a third would not be approved
 _COX = {"method": "two-stage"}
 _AT_A_HORIZON = {"method": "two-stage", "measure": "survival-difference"}
 
@@ -20,13 +21,16 @@ PLANS = {
     name: plan("survival", {f"a{place}": each for place, each in enumerate(analyses)})
     for name, analyses in {
         "close times": [_COX | {"times": list(_DAYS)}],
-        "close times in several analyses": [_COX | {"times": [day]} for day in _DAYS[2:6]],
-        "close horizons": [_AT_A_HORIZON | {"horizon": day} for day in _DAYS[2:6]],
+        "two close times, each in five analyses": [
+            _COX | {"times": [day], "cohort": {"age": {"max": 200 + copy}}}
+            for day in _PAIR
+            for copy in range(5)
+        ],
+        "two close horizons": [_AT_A_HORIZON | {"horizon": day} for day in _PAIR],
         "times, horizons and a restricted mean": [
-            _COX | {"times": [100, 102, 200]},
-            _AT_A_HORIZON | {"horizon": 101},
-            _AT_A_HORIZON | {"horizon": 103},
-            _COX | {"horizon": 150, "times": list(_DAYS)},
+            _COX | {"times": [*_PAIR, 200]},
+            *(_AT_A_HORIZON | {"horizon": day} for day in _PAIR),
+            _COX | {"horizon": 150, "times": list(_PAIR)},
         ],
     }.items()
 }

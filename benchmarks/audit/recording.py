@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import trialweave
 from trialweave.exchange import simulation
-from trialweave_protocol.errors import Code, Refusal
+from trialweave_protocol.errors import Refusal
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.release import gate
 from trialweave_site.release.admission import Admitted
@@ -56,7 +56,7 @@ def recorded_run(plan, sites, policy="standard"):
         patch.object(simulation, "usable_cores", lambda: 1),
     ):
         results = trialweave.run(plan, local=sites, policy=policy, key="audit")
-    assert all(Code.CROWDED.meaning in e.error for e in results.failed.values()), results.failed
+    assert not results.failed, results.failed
     return results, asked
 
 

@@ -16,17 +16,20 @@ from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.base import Options
 from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.policies import PolicyName
+from trialweave_protocol.public_times import crowding
 
 
 def forecast_text(source: PlanSource, local: Local | None, policy: PolicyName | None) -> str:
     plan = read_plan(source)
     contract = plan.contract()
     rounds = max(_most_rounds(options, plan) for options in plan.analyses.values())
+    crowded = crowding(contract.permits)
     lines = [
         plan.title,
         f"Approval code: {contract.digest()}",
         f"It takes at most {rounds} round{'s' * (rounds != 1)} after approval.",
         *_trusted_as_trials(plan),
+        *([f"Warning: only an `open` site can approve this. {crowded}"] if crowded else []),
         "",
         *(disclosures(contract) if contract.permits else ["No site is asked for anything."]),
     ]

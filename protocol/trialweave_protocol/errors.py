@@ -48,7 +48,6 @@ class Code(StrEnum):
     TOO_FEW_SITES = "too-few-sites"
     ONE_ARM = "one-arm"
     SHORT_FOLLOW_UP = "short-follow-up"
-    CROWDED = "crowded"
     NOT_ESTIMABLE = "not-estimable"
     SITE_FAULT = "site-fault"
 
@@ -95,10 +94,6 @@ _MEANINGS = {
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",
     Code.ONE_ARM: "the site has one arm only",
     Code.SHORT_FOLLOW_UP: "an arm's follow-up ends before the horizon",
-    Code.CROWDED: (
-        "the plan has horizons so close together that they could date an event; of any three, "
-        "make the last at least 1.2 times the first"
-    ),
     Code.NOT_ESTIMABLE: "no finite estimate (no events, separation or a constant variable)",
     Code.NO_OVERLAP: "the trial's participants cannot be weighted to match the target",
     Code.SITE_FAULT: "the site could not compute the answer; its steward's log says why",

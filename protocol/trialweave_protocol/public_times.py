@@ -4,14 +4,14 @@ Counts at two close times would tell whether an event lies between them, and eno
 outweigh any noise. So under a guarded policy a plan's times are kept apart.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from trialweave_protocol.permits import Contract, Permit
-    from trialweave_protocol.variables import CohortDefinition
+    from trialweave_protocol.permits import Permit
 
 # Of any three times, the last is at least this many times the first. Twelve even steps pass.
 _LEAST_SPAN, MOST_CHOSEN = 1.2, 12
@@ -51,19 +51,40 @@ def chosen_times(permit: "Permit") -> list[float]:
     return sorted(set(times[times <= horizon].tolist()))
 
 
-def uncrowded(contract: "Contract", rows: "CohortDefinition") -> set[float]:
-    """The plan's times for these rows' outcome that may be used. Horizons have the first claim."""
-    sources = set(rows.outcome.sources if rows.outcome else ())
-    same = [p for p in contract.permits if p.rows.outcome and sources & {*p.rows.outcome.sources}]
-    horizons = {p.rows.model.horizon for p in same if p.rows.model.horizon}
-    others = {time for p in same for time in thinned(chosen_times(p), MOST_CHOSEN)}
-    return _apart([*sorted(horizons, reverse=True), *sorted(others, reverse=True)])
-
-
-def _apart(times: Iterable[float]) -> set[float]:
-    kept: set[float] = set()
-    for time in times:
-        tried = np.array(sorted(kept | {time}))
-        if (tried[2:] >= (_LEAST_SPAN - 1e-9) * tried[:-2]).all():
+def spaced_times(permit: "Permit") -> list[float]:
+    """Those of them that a guarded policy allows. The horizon and later times have first claim."""
+    kept = {permit.rows.model.horizon} if permit.rows.model.horizon else set()
+    times = thinned(chosen_times(permit), MOST_CHOSEN)
+    for time in reversed(times):
+        if not _too_close(kept | {time}):
             kept.add(time)
-    return kept
+    return [time for time in times if time in kept]
+
+
+def crowding(permits: Iterable["Permit"]) -> str | None:
+    """Why a guarded policy does not allow these analyses in one plan, if it does not.
+
+    To thin their times instead would make one analysis's result depend on the others.
+    """
+    asking: dict[str, dict[float, str]] = defaultdict(dict)
+    for permit in permits:
+        outcome, horizon = permit.rows.outcome, permit.rows.model.horizon
+        for time in filter(None, [horizon, *spaced_times(permit)]):
+            for source in outcome.sources if outcome else ():
+                asking[source].setdefault(time, permit.analysis)
+    for analyses in asking.values():
+        if close := _too_close(analyses):
+            named = ", ".join(f"{time:g} (in {analyses[time]})" for time in close)
+            return (
+                f"The plan's horizons and times {named} are so close that they could date an "
+                "event. The analyst must use the same ones in those analyses, or make the last of "
+                f"any three at least {_LEAST_SPAN} times the first."
+            )
+    return None
+
+
+def _too_close(times: Iterable[float]) -> list[float]:
+    """The first three that are, if any."""
+    ordered = sorted(times)
+    threes = (ordered[place : place + 3] for place in range(len(ordered) - 2))
+    return next((each for each in threes if each[2] < (_LEAST_SPAN - 1e-9) * each[0]), [])

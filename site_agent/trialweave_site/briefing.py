@@ -10,7 +10,7 @@ from trialweave_protocol.disclosure import answers, briefly, listed, readings
 from trialweave_protocol.operations.standing import STANDING
 from trialweave_protocol.permits import Permit
 from trialweave_site.forecast import forecast
-from trialweave_site.release.approval import granted, over_budget, reservation
+from trialweave_site.release.approval import granted, obstacle, reservation
 from trialweave_site.release.exposure import exposures, near_twins
 from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_site.release.overview import is_published
@@ -33,10 +33,7 @@ class Briefing:
 
 def briefing(study: Study) -> Briefing:
     with study.site.ledger.transaction() as transaction:
-        cost, problem = (
-            list(costs(study, transaction)),
-            over_budget(study.site, study.contract, transaction),
-        )
+        cost, problem = list(costs(study, transaction)), obstacle(study, transaction)
         settled = granted(study, transaction)
         detailed = any(each.detailed for each in exposures(study, transaction))
     blocks: list[Block] = [f"Approval code: {study.digest}"]

@@ -7,6 +7,7 @@ import pytest
 import trialweave
 from audit.sites import plan, site
 from consortium import Consortium, dataset
+from trialweave.checking import forecast_text
 from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
 from trialweave_site.release.approval import approve, prepare
@@ -99,10 +100,24 @@ def test_comparisons_that_share_an_arm_share_the_noise_on_its_events():
     assert sum(gap**2 for gap in gaps) / len(gaps) < 1
 
 
-def test_of_many_close_horizons_and_times_only_two_are_answered():
-    analyses = {f"h{day}": TWO_STAGE | {"horizon": day} for day in (100, 101, 102, 103)}
-    analyses["curves"] = TWO_STAGE | {"times": [99, 104, 200]}
-    results = trialweave.run(plan("survival", analyses), local={"a": site(200, 1)})
-    assert list(results.failed) == ["h100", "h101"]
-    assert "could date an event" in results.failed["h100"].error
-    assert results.analyses["curves"].survival.times == [200]
+CLOSE = {f"h{day}": TWO_STAGE | {"horizon": day} for day in (100, 101)}
+
+
+@pytest.mark.parametrize("third", [{"horizon": 102}, {"times": [102, 200]}])
+def test_a_plan_with_close_times_in_several_analyses_is_refused_whole(third):
+    whole = plan("survival", CLOSE | {"late": TWO_STAGE | third})
+    named = r"100 \(in h100\), 101 \(in h101\), 102 \(in late\) are so close"
+    with pytest.raises(InputError, match=named):
+        trialweave.run(whole, local={"a": FRAME})
+    assert "could date an event" in forecast_text(whole, None, None)
+    assert not trialweave.run(whole, local={"a": FRAME}, policy="open").failed
+
+
+def test_an_analysis_thins_its_own_close_times_whatever_the_others_ask():
+    curves = {"curves": TWO_STAGE | {"times": [98, 99, 100, 101, 200]}}
+    alone, beside = (
+        trialweave.run(plan("survival", each), local={"a": site(200, 1)}).analyses["curves"]
+        for each in (curves, CLOSE | curves)
+    )
+    assert alone.survival.times == [100, 101, 200]
+    assert alone.survival == beside.survival

@@ -18,8 +18,8 @@ from trialweave_protocol.public_times import (
     MOST_CHOSEN,
     chosen_times,
     round_times,
+    spaced_times,
     thinned,
-    uncrowded,
 )
 from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
@@ -123,8 +123,7 @@ class Grid:
         if not (self.sizes and self.most):
             return []
         if times and self.guarded:
-            allowed = uncrowded(self.record.roster.contract, rows)
-            return thinned([t for t in thinned(times, MOST_CHOSEN) if t in allowed], self.most)
+            return thinned(spaced_times(self.permit), self.most)
         if times or not (self.end and rows.outcome):
             return times
         most = np.clip(self.events // _EVENTS_PER_FURTHER_TIME, MOST_CHOSEN, _MOST_ROUND_TIMES)

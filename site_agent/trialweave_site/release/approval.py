@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import tightest
+from trialweave_protocol.public_times import crowding
 from trialweave_site.release.exposure import PEOPLE_PER_FIGURE_UNASKED, disclosed, exposures
 from trialweave_site.release.ledger import Approval, ApprovedCohort, Grant, LedgerTransaction
 from trialweave_site.release.ledger_file import Ledger
@@ -34,7 +35,7 @@ def approve(
     study = prepare(site, contract)
     with site.ledger.transaction() as transaction:
         transaction.verify()
-        if problem := over_budget(site, contract, transaction):
+        if problem := obstacle(study, transaction):
             raise InputError(problem)
         detail = f"{contract.title!r}, by {approver}, until {expires:%Y-%m-%d}"
         if fine := [each for each in exposures(study, transaction) if each.detailed]:
@@ -132,6 +133,12 @@ def reservation(
     own = [p for p in contract.permits_of(site.name) if accounts[p.analysis] == contract.digest()]
     steering = len({permit.analysis for permit in own if permit.steered})
     return sum(permit.calls for permit in own), steering * policy.mu**2 if policy.guarded else 0.0
+
+
+def obstacle(study: Study, transaction: LedgerTransaction) -> str | None:
+    """Why the plan cannot be approved, if it cannot."""
+    crowded = study.policy.guarded and crowding(study.permits)
+    return crowded or over_budget(study.site, study.contract, transaction)
 
 
 def over_budget(site: Site, contract: Contract, transaction: LedgerTransaction) -> str | None:

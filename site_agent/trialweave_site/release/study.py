@@ -14,7 +14,6 @@ from trialweave_protocol.operations.base import Request
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import Policy
-from trialweave_protocol.public_times import uncrowded
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur, EveryoneBlur
@@ -93,9 +92,6 @@ class Study:
             try:
                 if is_target and not all(map(dataset.table.has, roles)):
                     raise Refusal(Code.NOT_A_TRIAL)
-                horizon = self.policy.guarded and rows.model.horizon
-                if horizon and horizon not in uncrowded(self.contract, rows):
-                    raise Refusal(Code.CROWDED, Code.CROWDED.meaning)
                 if key not in drawn:
                     everyone = dataset.cohort(rows, label).randomised()
                     hashes = row_hashes(everyone, secret)

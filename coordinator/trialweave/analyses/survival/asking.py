@@ -100,8 +100,6 @@ def _curves(
 def _why_none(grid: Grid) -> str:
     if not (grid.sizes and grid.most):
         return "the trials have too few people or events to release them safely"
-    if chosen_times(grid.permit):
-        return "their `times` are too near the plan's other times and horizons"
     return "no trial is large enough to say how long it followed people. Give `times`"
 
 
