@@ -15,6 +15,7 @@ from trialweave_numerics.repeated_measures import RepeatedMeasures
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _FEWEST_FOR_A_JACKKNIFE = 10  # degrees of freedom
+_MOST_RESTORED = 2  # or a large trial that few completed would weigh as if all had
 _NOTHING = 1e-9  # beside columns of unit scale
 
 
@@ -57,6 +58,7 @@ class Visits:
             changes = fit.without_each(place, exactly=self.jump_to_reference)
         # A weight that followed a tiny trial's dropouts would follow its outcomes too.
         restored = seen.any(axis=1).sum() / seen[:, visit].sum() if fit.steadied else 1
+        restored = min(restored, _MOST_RESTORED)
         if self.jump_to_reference:
             # What treatment adds to each dropout's mean, by coefficient of the fitted columns.
             stayed = seen[:, visit:].sum(axis=1) > 0

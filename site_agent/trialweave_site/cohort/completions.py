@@ -17,6 +17,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
 
 _MOST_STRATA, _SMALLEST_STRATUM = 20, 20  # that have a term of their own in the working models
+_MOST_DONATED = 3  # by one control, whose outcome would otherwise outweigh the noise and the trial
 _MOST_CELLS = 4_000_000  # of the imputations that are drawn together
 
 
@@ -54,6 +55,7 @@ def _completions(cohort: Cohort, interactions: bool) -> Completions:
 
 def _can_model(cohort: Cohort) -> bool:
     present = cohort.randomised().sizes > 0
+    present[0] |= cohort.rows.outcome_handling == "jump-to-reference"
     return bool(present.any() and cohort.sizes[present].min() >= FEWEST_TO_MODEL)
 
 
@@ -70,8 +72,8 @@ def _completed(design: Design, among: Flags) -> Completions:
     return _Gaps(cohort.randomised() if handling else cohort, design, among).completions()
 
 
-def _shares(cohort: Cohort) -> Floats:
-    return (cohort.randomised().sizes / cohort.sizes.clip(1))[cohort.arm]
+def _shares(cohort: Cohort, everyone: Cohort) -> Floats:
+    return (everyone.sizes / cohort.sizes.clip(1))[cohort.arm]
 
 
 def _with_outcomes(people: Cohort, values: Floats) -> Cohort:
@@ -94,10 +96,11 @@ def _adjusted_for_auxiliaries(design: Design) -> Design:
 
 def _with_controls_as_donors(design: Design, among: Flags) -> Completions:
     """Each dropout takes a control's outcome. People come in a secret order, so that is a draw."""
-    cohort, everyone = design.cohort, design.cohort.randomised()
-    donated = np.resize(cohort.outcome[cohort.arm == 0], len(everyone) - len(cohort))
+    cohort, donors = design.cohort, design.cohort.outcome[design.cohort.arm == 0]
+    everyone = cohort.randomised().take(slice(len(cohort) + _MOST_DONATED * len(donors)))
+    donated = np.resize(donors, len(everyone) - len(cohort))
     whole = Design.of(_with_outcomes(everyone, np.append(cohort.outcome, donated)), design.means)
-    return Completions(among, _shares(cohort), lambda: iter([whole]))
+    return Completions(among, _shares(cohort, everyone), lambda: iter([whole]))
 
 
 class _Gaps:
@@ -140,7 +143,7 @@ class _Gaps:
                     predictors, people.outcome, like, binary, size, self.random
                 )
                 outcomes += list(drawn[:, ~people.observed])
-        stands_for, weighted = _shares(self.design.cohort) ** bool(handling), list[Augmented]()
+        stands_for, weighted = _shares(self.design.cohort, people), list[Augmented]()
         if handling == "weight":
             weighted = [self._weighted(self._with(own)) for own in cells]
             stands_for = np.mean([each.weights for each in weighted], axis=0)[people.observed]
