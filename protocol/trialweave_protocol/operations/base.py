@@ -1,12 +1,15 @@
 """The two kinds of request: fixed, in which the coordinator has no choice, and steered."""
 
-from typing import ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from pydantic import Field, NonNegativeInt
 
 from trialweave_protocol.bases import Factor
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
+
+if TYPE_CHECKING:
+    from trialweave_protocol.permits import Permit
 
 MOST_TRIALS = 2000
 MOST_SUMMED = 500_000  # figures in one sum
@@ -88,6 +91,18 @@ class TotalRequest(FixedRequest[Sum]):
     def about_outcome(self) -> int:
         """How many of the figures are linear in people's outcomes, as scores and totals are."""
         raise NotImplementedError
+
+    @classmethod
+    def picked_out(cls, permit: "Permit") -> int:
+        """How many such figures are at times or levels that the plan picks.
+
+        Other sites' people need not hide those, so a steward is shown them with the clear ones.
+        """
+        return 0
+
+    def figure_names(self) -> list[str] | None:
+        """What each figure is of, where its place in the sum does not say. They key its noise."""
+        return None
 
 
 class SteeredRequest(Request[Sum]):

@@ -9,6 +9,8 @@ from trialweave_protocol.operations.base import TotalRequest
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import SHARED, PopulationTotal
 from trialweave_protocol.operations.weigh import Weigh, flattened, shaped
+from trialweave_protocol.public_times import spaced_times
+from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 if TYPE_CHECKING:
@@ -40,6 +42,10 @@ class LifeTable(NamedTuple):
         return self.kept - np.pad(self.events.sum(axis=1)[:, :-1], ((0, 0), (1, 0)))
 
 
+def _causes(rows: CohortDefinition) -> int:
+    return 1 + bool(rows.outcome and rows.outcome.competing)
+
+
 class LifeTableTotal(TotalRequest):
     chosen: tuple[PositiveFloat, ...] = ()  # the plan's `times`
 
@@ -59,7 +65,7 @@ class LifeTableTotal(TotalRequest):
 
     @property
     def causes(self) -> int:
-        return 1 + bool(self.rows.outcome and self.rows.outcome.competing)
+        return _causes(self.rows)
 
     def shapes(self) -> LifeTable:
         part = np.outer(self.arm_parts, np.ones(len(self.times)))
@@ -90,6 +96,20 @@ class LifeTableTotal(TotalRequest):
     def about_outcome(self) -> int:
         periods = 2 * len(self.log_ratios) * (len(self.cuts) + 1)
         return self.causes * len(self.arms) * len(self.times) + periods
+
+    @classmethod
+    def picked_out(cls, permit: "Permit") -> int:
+        return _causes(permit.rows) * permit.rows.arms * len(spaced_times(permit))
+
+    def figure_names(self) -> list[str]:
+        """By time. A draw that two times shared would cancel, and show an event between them."""
+        names = []
+        for field, parts in self.shapes()._asdict().items():
+            for place, part in np.ndenumerate(parts):
+                timed = field not in ("clustering", "hazards")
+                where = (place[:-1], self.times[place[-1]]) if timed else (place, self.cuts)
+                names.append(f"{field} {where} of {self.arms}, by {part:.1e}")
+        return names
 
 
 _GRID = ("times", "arms", "arm_parts", "several", "few_competing")

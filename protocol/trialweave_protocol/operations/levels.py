@@ -1,9 +1,14 @@
 """An ordinal outcome's table of arm by level, over all trials."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from trialweave_protocol.operations.base import TotalRequest
 from trialweave_protocol.wire import Floats
+
+if TYPE_CHECKING:
+    from trialweave_protocol.permits import Permit
 
 # In people. An arm's known size is a second look at each of its levels, and an overlap a third.
 _LEVEL_PART, _OVERLAP_PART = 1.25, 2.5
@@ -40,3 +45,9 @@ class SumLevels(TotalRequest):
 
     def about_outcome(self) -> int:
         return self.cuts * (2 + self.stratified)
+
+    @classmethod
+    def picked_out(cls, permit: "Permit") -> int:
+        """An arm's size and mean give two of its levels."""
+        assert permit.rows.outcome
+        return 2 * (len(permit.rows.outcome.levels) - 2)

@@ -1,13 +1,17 @@
 """The treatment's effect at each level of each moderator, from one masked total."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, TypeAdapter
 
 from trialweave_protocol.operations.base import TotalRequest
 from trialweave_protocol.wire import Floats, Wire
+
+if TYPE_CHECKING:
+    from trialweave_protocol.permits import Permit
 
 # Every figure of a level is a look at its events. The estimate needs the score most, so the others
 # get more than one person's part: in events, and in the score's own part or its square.
@@ -15,6 +19,8 @@ _EVENT_PART, _INTERACTION_PART, _VARIANCE_PART = 1.5, 2.0, 2.5
 _MEASURED_VARIANCE_PART = 1.25  # where there are no events to count
 _LINEAR_INFORMATION_PART = 0.5
 _CLUSTER_MEAT_PART = 2.0
+_LOOKS_AT_A_COLUMN = 2  # as a number and in the plan's own bands. More would be averaged
+_ROUND_CUTS = 2  # of a number that the plan does not cut
 
 
 class Grouping(Wire):
@@ -67,8 +73,14 @@ class SubgroupScores(TotalRequest):
         )
         variance = square * (_CLUSTER_MEAT_PART if rows.cluster else 1)
         information = _LINEAR_INFORMATION_PART if rows.family == "linear" else square
-        for levels in (len(each.effects) for each in self.groupings):
-            yield LevelSums(
+        columns = [
+            (rows.covariates[each.moderator].column or each.moderator).casefold()
+            for each in self.groupings
+        ]
+        uses = Counter(columns)
+        for grouping, column in zip(self.groupings, columns, strict=True):
+            levels, looks = len(grouping.effects), max(uses[column] / _LOOKS_AT_A_COLUMN, 1)
+            parts = (
                 np.ones(2 * levels),
                 np.full(2 * levels * self.counts_events, _EVENT_PART),
                 np.ones(levels * bool(rows.cluster)),
@@ -78,6 +90,7 @@ class SubgroupScores(TotalRequest):
                 np.full(levels, self.part * _INTERACTION_PART),
                 np.full(levels * (levels - 1) // 2, variance),
             )
+            yield LevelSums(*(looks**0.5 * each for each in parts))
 
     def parts(self) -> Floats:
         return np.concatenate([figures for each in self.layout() for figures in each])
@@ -89,6 +102,15 @@ class SubgroupScores(TotalRequest):
 
     def about_outcome(self) -> int:
         return figures_about_outcome([len(e.effects) for e in self.groupings], self.counts_events)
+
+    @classmethod
+    def picked_out(cls, permit: "Permit") -> int:
+        planned = TypeAdapter(dict[str, list[float]]).validate_python(permit.settings["cuts"])
+        cuts = {name: len(each) for name, each in planned.items()}
+        return permit.rows.arms * sum(
+            len(each.levels) - 1 if each.levels else cuts.get(name, _ROUND_CUTS)
+            for name, each in permit.rows.covariates.items()
+        )
 
 
 def figures_about_outcome(levels: list[int], counts_events: bool) -> int:

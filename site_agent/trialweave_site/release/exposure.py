@@ -15,8 +15,9 @@ import numpy as np
 from trialweave_protocol.disclosure import described
 from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.messages import Trial
-from trialweave_protocol.operations.base import FixedRequest
+from trialweave_protocol.operations.base import FixedRequest, TotalRequest
 from trialweave_protocol.operations.standing import STANDING
+from trialweave_protocol.permits import Permit
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.ledger import Disclosure, LedgerTransaction
 from trialweave_site.release.lots import row_hashes
@@ -27,7 +28,7 @@ PEOPLE_PER_FIGURE_UNASKED = 5  # past this, the steward must agree in so many wo
 
 
 class Exposure(NamedTuple):
-    """Figures in the clear for each person, at most, beyond the whole arms' totals."""
+    """Figures for each person, at most, beyond the whole arms' totals."""
 
     trial: Trial
     outcome: str
@@ -46,15 +47,15 @@ class Exposure(NamedTuple):
 
 
 def disclosed(study: Study) -> Iterator[Disclosure]:
-    """What each of the plan's fixed requests may tell of an outcome in the clear."""
-    permits = {each.key: each for each in study.permits if each.rows.outcome and not each.masked}
+    """What each of the plan's fixed requests may tell of an outcome."""
+    permits = {each.key: each for each in study.permits if each.rows.outcome}
     for label, trial in study.trials.items():
         for key, permit in permits.items():
-            population, kind = trial.get(permit.rows.digest()), permit.kind
-            if population and population.overview.large and issubclass(kind, FixedRequest):
+            population = trial.get(permit.rows.digest())
+            if population and population.overview.large:
                 people = sum(population.overview.analysed())
-                room = int(study.policy.room(people) * kind.portion)
-                figures = permit.calls * min(kind.most_about_outcome(permit.rows, room), room)
+                if (figures := _figures(permit, study.policy.room(people))) is None:
+                    continue
                 asked = f"{key} {population.overview.version}"
                 for outcome in _outcomes_of(population.cohort):
                     yield Disclosure(study.digest, label, outcome, asked, figures / people)
@@ -66,6 +67,18 @@ def disclosed(study: Study) -> Iterator[Disclosure]:
                 asked = f"{STANDING} {population.overview.version}"
                 for outcome in _outcomes_of(population.cohort):
                     yield Disclosure(study.digest, label, outcome, asked, rows.arms / everyone)
+
+
+def _figures(permit: Permit, room: int) -> int | None:
+    """None where it does not count: a steered sum, or a masked one that picks nothing out."""
+    kind = permit.kind
+    if permit.masked:
+        picked = issubclass(kind, TotalRequest) and kind.picked_out(permit)
+        return min(picked, room) if picked else None
+    if not issubclass(kind, FixedRequest):
+        return None
+    room = int(room * kind.portion)
+    return permit.calls * min(kind.most_about_outcome(permit.rows, room), room)
 
 
 def exposures(study: Study, transaction: LedgerTransaction) -> list[Exposure]:

@@ -66,6 +66,8 @@ def is_tailored(rows: CohortDefinition) -> bool:
     if outcome is None:
         return False
     cut = isinstance(outcome.event, Range) or isinstance(outcome.no_event, Range)
+    # A level counts as its place in the plan's list, which can merge or skip any of them.
+    cut |= bool(outcome.levels)
     return bool(cut or rows.cohort or rows.model.horizon or outcome.clip or outcome.any_of)
 
 

@@ -83,7 +83,10 @@ def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: Su
     noise = draws.of_epoch.about(request.digest(), deviations.tobytes()).normal(width)
     if isinstance(request, TotalRequest):
         planned = request.digest(exclude={"step", *request.derived})
-        lasting = draws.of_totals.about(request.operation, width).normal(width)
+        if names := request.figure_names():
+            lasting = draws.of_totals.about(request.operation).normal_each(names)
+        else:
+            lasting = draws.of_totals.about(request.operation, width).normal(width)
         noise = LAYERS @ [lasting, draws.of_epoch.about(planned).normal(width), noise]
     if not (deviations > 0).all():
         raise Unsafe("every figure of a sum needs noise")
