@@ -6,21 +6,20 @@ from audit.sites import plan, site
 from direct_sites import analysed
 
 WHOLE = {"a": site(80, 1), "b": site(70, 2)}
+ONE_STAGE = {"method": "one-stage", "effects": "common"}
 JUMP = {"missing_outcomes": "jump-to-reference"}
 
 
 def effect(outcome, options, frames):
-    return analysed(plan(outcome, {"only": options | {"effects": "common"}}), frames)[
-        "only"
-    ].estimates["treatment"]
+    return analysed(plan(outcome, {"only": options}), frames)["only"].estimates["treatment"]
 
 
 @pytest.mark.parametrize(
     ("outcome", "options"),
     [
-        ("repeated", {"method": "one-stage"}),
-        ("repeated", {"method": "one-stage", **JUMP}),
-        ("continuous", {"method": "two-stage", **JUMP}),
+        ("repeated", ONE_STAGE),
+        ("repeated", ONE_STAGE | JUMP),
+        ("continuous", {"method": "two-stage", "pooling": "common", **JUMP}),
     ],
 )
 def test_a_trial_with_one_outcome_in_each_arm_hardly_moves_the_pooled_effect(outcome, options):

@@ -84,7 +84,8 @@ def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: Su
     if isinstance(request, TotalRequest):
         planned = request.digest(exclude={"step", *request.derived})
         if names := request.figure_names():
-            lasting = draws.of_totals.about(request.operation).normal_each(names)
+            named = draws.of_totals.about(request.operation)
+            lasting = np.array([named.normal_for(name) for name in names])
         else:
             lasting = draws.of_totals.about(request.operation, width).normal(width)
         noise = LAYERS @ [lasting, draws.of_epoch.about(planned).normal(width), noise]
