@@ -52,9 +52,12 @@ class Search:
         self.lines = [
             t for t in (*library.lines, *library.scores) if among is None or t[0].covariate in among
         ]
-        singles = self.heights.design(self.shapes)
-        singles -= singles.mean(axis=0)
-        self.singles = singles.astype(np.float32)
+        blocks = [
+            each.catalogue_at(heights.covariates[:, each.covariate])
+            for each in library.shapes
+            if among is None or each.covariate in among
+        ]
+        self.singles = np.hstack([np.empty((len(contrast), 0), np.float32), *blocks])
         self.squares = np.square(self.singles)
         self.single_prices = -2 * np.array([library.log_weight(t) for t in self.shapes])
         self.single_covariates = np.array([term[0].covariate for term in self.shapes])

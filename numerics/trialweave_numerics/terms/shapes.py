@@ -1,10 +1,12 @@
 """One covariate's shapes, their near variants and their prior weights, from its public axis."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import combinations
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trialweave_numerics.terms.axes import typical_values
 from trialweave_protocol.axes import Axis
@@ -43,6 +45,32 @@ class Shapes:
             others.append(Levels(covariate=covariate, levels=(), blank=True))
         plainest = [*self.lines, *self.scores, *self.bows]
         self.catalogue = list(dict.fromkeys([*plainest, *others, *self.spikes]))
+
+    def catalogue_at(self, values: Floats) -> NDArray[np.float32]:
+        """Every shape, less its mean. All are straight between the knots, so one search serves."""
+        grid, heights, rises = self._table
+        held = values.clip(grid[1], grid[-1])
+        piece = np.searchsorted(grid, held)  # a missing value comes after the last
+        back = (grid.take(piece, mode="clip") - held) / np.diff(grid).take(piece - 1, mode="clip")
+        back = np.nan_to_num(back).astype(np.float32)
+        design = heights.take(piece, axis=0) - back[:, None] * rises.take(piece, axis=0)
+        design -= np.ones_like(back) @ design / max(len(design), 1)
+        return design
+
+    @cached_property
+    def _table(self) -> tuple[Floats, NDArray[np.float32], NDArray[np.float32]]:
+        """The knots and a point beyond each end; the heights there, and the rises up to there."""
+        knots = self.knots or list(range(self.axis.levels)) or [0]
+        margin = 1 + max(map(abs, knots))
+        grid = np.array([knots[0] - margin, *knots, knots[-1] + margin], dtype=np.float64)
+        points = np.r_[grid, np.nan, grid[0], grid[:-1] + np.diff(grid) / 2, np.nan]
+        table = np.reshape([each.evaluate(points) for each in self.catalogue], (-1, len(points)))
+        heights, halfway = np.split(table.T, 2)
+        return (
+            grid,
+            heights.astype(np.float32, "C"),
+            (2 * (heights - halfway)).astype(np.float32, "C"),
+        )
 
     def _category_shapes(self) -> list[Factor]:
         count = self.axis.levels
