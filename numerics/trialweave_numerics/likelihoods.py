@@ -4,6 +4,7 @@ Expansions of several trials therefore add up to that of a model stratified by t
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -214,6 +215,10 @@ def pseudo_inverse(products: Floats) -> Floats:
 
 def independent_columns(products: Floats) -> Flags:
     """The columns that are no combination of earlier ones."""
+    with suppress(np.linalg.LinAlgError):
+        # As a rule all are, and one call shows it.
+        if (kept := np.diag(np.linalg.cholesky(products)) ** 2 > 1e-9 * np.diag(products)).all():
+            return kept
     products = products.copy()
     kept = np.zeros(len(products), dtype=bool)
     for position, floor in enumerate(1e-9 * np.diag(products)):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -439,7 +440,7 @@ class CohortDefinition(Wire):
     def scale(self) -> Scale:
         return self.kind.scale(self)
 
-    @property
+    @cached_property
     def definition(self) -> str:
         """What decides who is in the cohort and their values, whatever is then done with them."""
         people = self.canonical(include={"treatment", "outcome", "cohort", "cluster"})

@@ -25,6 +25,7 @@ STATISTICAL = {
     ".sav": ("SPSS", "read_sav"),
     ".zsav": ("SPSS", "read_sav"),
 }
+_COPIES_AT_ONCE = pd.__version__.startswith("2.")  # later versions copy when either side writes
 _NEXT_MEMBER = b"HEADER RECORD*******MEMB"
 
 
@@ -55,7 +56,10 @@ def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> 
         frame = frame.reset_index(levels)
     titles = list(map(text_of, frame.columns))
     # Columns are read later, and must not see changes that the caller makes in the meantime.
-    read = [(titles[index], Typed(frame.iloc[:, index].copy())) for index in chosen(titles, only)]
+    read = [
+        (titles[index], Typed(frame.iloc[:, index].copy(deep=_COPIES_AT_ONCE)))
+        for index in chosen(titles, only)
+    ]
     return columns_of(name, titles, read)
 
 

@@ -12,6 +12,7 @@ from trialweave_protocol.bases import Factor, Term
 from trialweave_protocol.wire import Floats
 
 HIGHEST_ORDER = 3
+_MOST_KEPT_ROWS = 20_000  # with more, keeping a factor costs about as much as evaluating it
 
 
 class TermLibrary:
@@ -91,7 +92,7 @@ def covariates_of(term: Term) -> tuple[int, ...]:
 
 
 class BasisEvaluator:
-    """Evaluates terms on fixed rows, each factor once."""
+    """Evaluates terms on fixed rows, each factor once unless the rows are very many."""
 
     def __init__(self, covariates: Floats) -> None:
         self.covariates = covariates
@@ -112,5 +113,6 @@ class BasisEvaluator:
         height = self.known.get(factor)
         if height is None:
             height = factor.evaluate(np.ascontiguousarray(self.covariates[:, factor.covariate]))
-            self.known[factor] = height
+            if len(height) <= _MOST_KEPT_ROWS:
+                self.known[factor] = height
         return height

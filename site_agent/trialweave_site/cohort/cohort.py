@@ -26,6 +26,10 @@ _PER_PERSON = (
 )
 
 
+class Bulky:
+    """Something remembered that is as large as the covariates, and quick to make again."""
+
+
 @dataclass(frozen=True)
 class Cohort:
     """A row is one person. An operation gets them in the order of their lots, not of the file."""
@@ -136,6 +140,16 @@ class Cohort:
         if key not in self.memory:
             self.memory[key] = compute(self, *arguments)
         return self.memory[key]
+
+    def shed(self) -> None:
+        """Forget what is `Bulky`, unless it took the filling of gaps, which is slow."""
+        if self.rows.completes or np.isnan(self.covariates.sum()):
+            return
+        for key, value in list(self.memory.items()):
+            if isinstance(value, Bulky):
+                del self.memory[key]
+            elif key == (_everyone, ()):
+                value.shed()
 
     @cached_property
     def treated(self) -> Flags:

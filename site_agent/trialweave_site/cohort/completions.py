@@ -13,7 +13,7 @@ from trialweave_numerics.pseudo_outcomes.nuisances import Predictors
 from trialweave_protocol.layout import has_interactions, number_terms
 from trialweave_protocol.missing import FEWEST_TO_MODEL, IMPUTING
 from trialweave_protocol.wire import Flags, Floats
-from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.cohort import Bulky, Cohort
 from trialweave_site.cohort.design import Design
 
 _MOST_STRATA, _SMALLEST_STRATUM = 20, 20  # that have a term of their own in the working models
@@ -22,7 +22,7 @@ _MOST_CELLS = 4_000_000  # of the imputations that are drawn together
 
 
 @dataclass(frozen=True)
-class Completions:
+class Completions(Bulky):
     """In each design the people with an outcome come first, in the cohort's order."""
 
     among: Flags  # the cohort's people who are in the designs

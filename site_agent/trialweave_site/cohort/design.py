@@ -11,11 +11,11 @@ from trialweave_numerics.missing.filling import centred_and_filled, known_means
 from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_pseudo_values
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.at_the_horizon import at_the_horizon
-from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.cohort import Bulky, Cohort
 
 
 @dataclass(frozen=True)
-class Design:
+class Design(Bulky):
     """Terms are centred in the trial, so that in a sum their interactions stay within trials."""
 
     cohort: Cohort

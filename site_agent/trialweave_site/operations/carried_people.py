@@ -12,10 +12,16 @@ from trialweave_protocol.features import Features
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import Level, PopulationTotal, Recipe
 from trialweave_protocol.wire import Flags, Floats
-from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.cohort.cohort import Bulky, Cohort
 
 _LARGEST_EXPONENT = 30.0
 _UNEVEN = 0.3  # of the usual evenness
+
+
+@dataclass(frozen=True)
+class _Design(Bulky):
+    features: str  # their digest
+    columns: Floats
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,12 @@ class People:
             place = list(cohort.rows.covariates).index(within.covariate)
             kept &= cohort.covariates[:, place] == within.level
         # One design at a time is kept, since each subgroup has its own.
-        key, design = cohort.memory.get(People, (None, None))
-        if key != features.digest():
-            design = filled(features.design(cohort.columns()), 1 + len(features.centres))
-            cohort.memory[People] = features.digest(), design
+        design = cohort.memory.get(People)
+        if not design or design.features != features.digest():
+            columns = filled(features.design(cohort.columns()), 1 + len(features.centres))
+            design = cohort.memory[People] = _Design(features.digest(), columns)
         own = cohort if kept.all() else cohort.take(kept)
-        return cls(own, kept, take_rows(design, kept), cohort.outcome[kept])
+        return cls(own, kept, take_rows(design.columns, kept), cohort.outcome[kept])
 
     @classmethod
     def asked(cls, request: PopulationTotal, cohort: Cohort) -> Self | None:

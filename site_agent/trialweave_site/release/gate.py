@@ -81,9 +81,12 @@ class Gate:
         expected = set(filter(study.contract.permits_of, manifest.sites))
         if query.members and not query.calls and query.members.keys() != expected:
             raise other
-        return tuple(
-            first_part(_Sitting(study, approval, manifest, transaction, query).statements())
-        )
+        part = first_part(_Sitting(study, approval, manifest, transaction, query).statements())
+        # The next round may be days away, and in a simulation all other sites come first.
+        for populations in study.trials.values():
+            for population in populations.values():
+                population.cohort.shed()
+        return tuple(part)
 
 
 @dataclass
