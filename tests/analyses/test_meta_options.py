@@ -196,3 +196,19 @@ def test_separation_in_all_trials_fails_a_one_stage_model_with_advice():
 def test_options_that_do_not_go_together_are_refused(options, cure):
     with pytest.raises(trialweave.InputError, match=cure):
         analyse({}, **{"method": "two-stage"} | options)
+
+
+@pytest.mark.parametrize("effects", ["common", "random"])
+def test_a_moderator_that_no_control_has_is_a_slope_and_no_interaction(effects):
+    """As in R, where the interaction's column is the slope's and so gets no coefficient."""
+    rows = worked_trial()["a"].drop(columns="group").assign(x=lambda d: d.arm * (d.x + 3))
+    sites = {f"s{place}": rows[place::3] for place in range(3)}
+    options = {"method": "one-stage", "effects": effects, "centering": "none", "moderators": "x"}
+    result = analyse(sites, covariates=X, policy="open", **options)
+    assert "treatment:x" not in result["estimates"]
+    assert any("varies with x" in each for each in result["warnings"])
+    if effects == "common":
+        design = np.column_stack([rows.x, rows.arm, np.eye(3)[rows.index % 3]])
+        slope, effect, *_ = np.linalg.lstsq(design, rows.y)[0]
+        assert result["coefficients"]["x"]["estimate"] == pytest.approx(slope)
+        assert result["estimates"]["treatment"]["estimate"] == pytest.approx(effect)

@@ -1,10 +1,12 @@
 """One model of a meta-analysis: its form, and where its fit starts."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import logit
 
+from trialweave_numerics.likelihoods import independent_columns
 from trialweave_numerics.meta.evidence import Evidence
 from trialweave_numerics.meta.stacking import SLOPE_SPREAD, Effects, Stack
 from trialweave_numerics.meta_analysis import heterogeneity
@@ -137,7 +139,21 @@ class Model:
                 effects = Effects(effects.values, effects.covariance * scale)
             if block := stack.of_effects(effects, means):
                 blocks[name] = block
-        return blocks
+        return self._unaliased(blocks) if self.exact and blocks else blocks
+
+    def _unaliased(self, blocks: dict[str, Block]) -> dict[str, Block]:
+        """Without the interactions that are combinations of the slopes, nor their variation."""
+        stack, order = self.stack, np.array(self.stack.precedence)
+        places = np.ix_(*[len(stack.random) + order] * 2)
+        kept = independent_columns(sum(each.expanded[places] for each in blocks.values()))
+        lost = {stack.fixed[place] for place in order[~kept]} & {*stack.effects[1:]}
+        if not lost:
+            return blocks
+        fixed, random = ([n not in lost for n in names] for names in (stack.fixed, stack.random))
+        return {
+            name: replace(each, fixed=each.fixed * fixed, random=each.random * random)
+            for name, each in blocks.items()
+        }
 
     @cached_property
     def start(self) -> MixedFit:

@@ -126,9 +126,7 @@ def _over(values: Floats) -> Floats:
 def _informed(information: Floats, noise: Floats, stack: Stack) -> Flags:
     """The columns that say something beyond the earlier ones, and beyond the noise."""
     kept = np.zeros(len(information), dtype=bool)
-    # As in R, an interaction gives way to a slope from which it cannot be told apart.
-    slopes = [stack.fixed.index(term) for term in stack.terms if term in stack.fixed]
-    for place in dict.fromkeys([0, *slopes, *range(len(kept))]):
+    for place in stack.precedence:
         column, contrast = information[place], np.eye(len(kept))[place]
         if kept.any():
             contrast[kept] = -pseudo_inverse(information[np.ix_(kept, kept)]) @ column[kept]

@@ -155,6 +155,13 @@ class Stack:
         return [*names, *(term for term in self.rows.terms if term not in own), *levels]
 
     @cached_property
+    def precedence(self) -> list[int]:
+        """The fixed effects' places. As in R, an interaction gives way to a slope from which it
+        cannot be told apart."""
+        slopes = [self.fixed.index(term) for term in self.terms if term in self.fixed]
+        return list(dict.fromkeys([0, *slopes, *range(len(self.fixed))]))
+
+    @cached_property
     def random(self) -> list[str]:
         slopes = self.terms if self.method.one_stage and not self.within else []
         varying = [*self.effects, *slopes] * self.random_effects
