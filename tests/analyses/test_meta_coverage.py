@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy.stats import chi2, norm, t
 
 from meta_coverage import DESIGNS, Design, analyse, errors, plan_for, simulate
+from trialweave_numerics.meta.freedom import satterthwaite
 
 ONE_STAGE_COMMON = {"method": "one-stage", "effects": "common"}
 
@@ -22,6 +24,23 @@ def test_scores_leave_no_gross_bias_where_trials_own_estimates_would(name):
     error, se, covers = errors(DESIGNS[name], 30, method="two-stage")["overall"]
     assert abs(error.mean()) < 0.5 * se.mean()
     assert covers.sum() >= 26
+
+
+@pytest.mark.parametrize("trials", [2, 3, 5, 7, 10, 20])
+def test_the_degrees_of_freedom_cover_however_much_equal_trials_differ(trials):
+    """By quadrature over the law of the trials' spread, with each one's own variance 1."""
+    spreads = chi2.ppf((np.arange(200) + 0.5) / 200, trials - 1) / (trials - 1)
+    for tau2 in 0, 0.5, 1, 2, 5, 30:
+        found = np.maximum(spreads * (1 + tau2), 1)
+        df = [satterthwaite(np.full(trials, 1 / each), each - 1, 1) for each in found]
+        coverage = np.mean(2 * norm.cdf(t.ppf(0.975, df) * np.sqrt(found / (1 + tau2))) - 1)
+        assert 0.935 < coverage <= (0.97 if trials >= 10 else 1)
+
+
+@pytest.mark.parametrize(("spread", "least", "most"), [(0, 20, 84), (2, 11, 13)])
+def test_trials_that_are_alike_leave_more_degrees_of_freedom(spread, least, most):
+    design = Design("continuous", ((12, 60, 0),), 0.3, spread)
+    assert least <= blurred_and_exact(design, 0, method="one-stage")[1]["overall"].df <= most
 
 
 def blurred_and_exact(design, runs, **options):

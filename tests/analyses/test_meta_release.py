@@ -92,7 +92,8 @@ def test_centres_of_five_with_no_large_trial_all_count(method, binary):
         exact.analyses["only"].estimates["overall"],
     )
     assert (result["n"], result["trials"], result["small_trials"]) == (150, {}, 30)
-    assert (result["sites_pooled"], result["estimates"]["overall"]["df"]) == (list(sites), 29)
+    assert result["sites_pooled"] == list(sites)
+    assert 29 <= result["estimates"]["overall"]["df"] <= 29**3 / 16  # at most, where τ² is 0
     # With 150 people the noise is up to 0.4 standard errors.
     assert_matches(result["estimates"]["overall"], overall.estimate, overall.se, 1)
     assert results.rounds <= (3 if binary and method == "one-stage" else 2) + binary

@@ -18,6 +18,7 @@ from trialweave.analyses.meta.result import (
 )
 from trialweave.analyses.results import Estimate
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.meta.freedom import degrees_of_freedom
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.stacking import Stack, across_key
 from trialweave_numerics.mixed_models import Block, MixedFit, fit_mixed
@@ -121,7 +122,10 @@ class FitSummary:
         if stack.random_effects and 1 < self._informing(TREATMENT) < FEW_TRIALS:
             common = self._common()
         for key, contrast in self._contrasts.items():
-            estimate, tau2 = self._estimate(contrast, self._df(key)), self._variances.get(key, 0)
+            df, trials = self._df(key), self._informing(key)
+            if df and (spare := self._spare_trials(key)) > 0:
+                df = degrees_of_freedom(self.model, self.fit, key, trials, trials - spare)
+            estimate, tau2 = self._estimate(contrast, df), self._variances.get(key, 0)
             spread = tau2 + estimate.se**2
             estimates[key] = PooledEstimate(
                 **dict(estimate),

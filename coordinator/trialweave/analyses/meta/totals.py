@@ -10,6 +10,7 @@ from trialweave.analyses.meta.pooling import PooledModel, Trials, columns_of, ha
 from trialweave.analyses.meta.result import PooledEstimate, prediction_interval
 from trialweave.analyses.results import Estimate, Interval
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.meta.freedom import degrees_of_freedom
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.solving import Solution
 from trialweave_numerics.meta_analysis import heterogeneity, weighted_mean
@@ -82,6 +83,8 @@ def from_total(
         df = count - used if random and options.interval == "hksj" and count > used else None
         if stack.own_fits and row and len(model.blocks) == model.informing:
             df = row.df
+        if df and not (stack.own_fits or stack.regressed):
+            df = degrees_of_freedom(model, solution.fit, stack.fixed[places[key]], count, used)
         if df and stack.own_fits and row and len(having(trials, key)) > 1:
             effects, variances = columns_of(trials, key)
             spread = weighted_mean(effects, variances + (row.tau2 or 0))[2] / (len(effects) - 1)
