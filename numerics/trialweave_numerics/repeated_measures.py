@@ -22,6 +22,7 @@ _LEAST_EIGENVALUE = 1e-6  # of the covariance, in units of each visit's own resi
 _SPARE = 3
 # Theirs is the usual pattern of rating scales: 0.75 between neighbours, falling towards 0.5.
 _LASTING, _FADING = 0.5, 0.5
+_LAGS = 2  # earlier visits for which their pull is undone. More would add only variance
 _MOST_REFITTED = 300  # people. With more, one step is within about 2% of the jackknife's error
 _BLOCK = 4096  # people at a time
 
@@ -57,11 +58,15 @@ class RepeatedMeasures:
     def coefficients(self) -> Floats:
         """Visits × columns. One that its visit cannot estimate is 0."""
         plain, scales, _ = self._alone
-        return plain + scales[:, None] * self._best.coefficients
+        return plain + scales[:, None] * (self._best.coefficients + self._undoing[0])
 
     def variance(self, visit: int) -> float:
-        """The residual one. It borrows nothing from other visits, so small trials' are fair."""
-        return float(self._best.covariance[visit, visit] * self._alone[2][visit])
+        """The residual one. It borrows nothing from other visits, so small trials' are fair.
+
+        Where they are steadied, it also allows for how little they know of their covariance.
+        """
+        own = self._best.covariance[visit, visit] * self._alone[2][visit]
+        return float(own * (1 + self._undoing[1][visit]))
 
     def information(self, visit: int) -> Floats:
         """About one visit's coefficients, for a residual variance of 1 there."""
@@ -85,6 +90,32 @@ class RepeatedMeasures:
         return self._stepped(visit)
 
     @cached_property
+    def _undoing(self) -> tuple[Floats, Floats]:
+        """What takes the made-up people's bias from the coefficients, and by visit the share that
+        this adds to their variance (Kackar and Harville's term).
+
+        That bias is alike in all tiny trials, so pooling would not shrink it. One linear step on
+        the real people's likelihood, in each visit's regression on the last few, takes about half
+        of it away and needs no maximum.
+        """
+        best, patterns = self._best, self._patterns
+        shape, covariance, own = best.coefficients.shape, best.covariance, np.eye(len(self._guess))
+        if not self.steadied:
+            return np.zeros(shape), np.zeros(len(own))
+        first, second = np.nonzero(np.tri(len(own)) - np.tri(len(own), k=-_LAGS - 1))
+        pairs = covariance[first, :, None] * covariance[second, None, :]
+        directions = (pairs + pairs.swapaxes(1, 2)).reshape(-1, own.size).T
+        # The coefficients use up as many people with every visit, of whom one is kept.
+        complete = patterns.people @ patterns.seen.all(axis=1)
+        curvature = self._curvature(best, -min(self._estimable.sum(axis=1).min(), complete - 1))
+        spread = directions @ pseudo_inverse(directions.T @ curvature @ directions) @ directions.T
+        inverse = best.inverse.reshape(best.coefficients.size, -1)
+        moves, variances = inverse @ _falls(best, patterns), np.diag(inverse)
+        added = 2 * np.sum(moves @ spread * moves, axis=1) / np.where(variances, variances, np.inf)
+        change = -moves @ spread @ _score(best, patterns).ravel()
+        return change.reshape(shape), added.reshape(shape).max(axis=1)
+
+    @cached_property
     def _refitted(self) -> Floats:
         others = ~np.eye(len(self.columns), dtype=bool)
         fits = (RepeatedMeasures(self.columns[kept], self.outcomes[kept]) for kept in others)
@@ -94,10 +125,7 @@ class RepeatedMeasures:
         """Exact for the covariance as it stands, which then takes one step of Newton's method."""
         best, patterns, visits = self._best, self._patterns, len(self.coefficients)
         weights, inverse = best.weights, best.inverse
-        crossed = weights @ (patterns.crossed - best.coefficients @ patterns.columns)
-        # How the coefficients' score falls with each entry of the covariance.
-        falls = np.tensordot(weights, crossed, (0, 0)).transpose(0, 3, 1, 2)
-        falls = (falls + falls.swapaxes(2, 3)).reshape(-1, visits**2) / 2
+        falls = _falls(best, patterns)
         moves = inverse.reshape(len(falls), -1) @ falls
         curvature = self._curvature(best, self._prior)
         if not self._prior:
@@ -198,8 +226,7 @@ class RepeatedMeasures:
         """Fisher's scoring, on the entries of the covariance."""
         point, patterns = self._at(self._guess, prior), self._patterns
         for _ in range(_MOST_STEPS):
-            precision, score = np.linalg.inv(point.covariance), _weighted_squares(point, patterns)
-            score = score.sum(axis=0) - np.tensordot(patterns.people, point.weights, 1)
+            precision, score = np.linalg.inv(point.covariance), _score(point, patterns)
             score += prior * (precision @ self._guess @ precision - precision)
             step = np.linalg.solve(self._curvature(point, prior), score.ravel())
             if step @ score.ravel() < _SETTLED:
@@ -254,6 +281,19 @@ def _weighted_squares(point: _Point, patterns: _Pattern) -> Floats:
     """Those, with what the fitted coefficients took from them, between each pattern's weights."""
     taken = np.tensordot(patterns.columns, point.inverse, ([1, 2], [1, 3]))
     return point.weights @ (_residual_squares(point.coefficients, patterns) + taken) @ point.weights
+
+
+def _score(point: _Point, patterns: _Pattern) -> Floats:
+    """Twice the real people's, for each entry of the covariance."""
+    expected = np.tensordot(patterns.people, point.weights, 1)
+    return _weighted_squares(point, patterns).sum(axis=0) - expected
+
+
+def _falls(point: _Point, patterns: _Pattern) -> Floats:
+    """How the coefficients' score falls with each entry of the covariance."""
+    crossed = point.weights @ (patterns.crossed - point.coefficients @ patterns.columns)
+    falls = np.tensordot(point.weights, crossed, (0, 0)).transpose(0, 3, 1, 2)
+    return (falls + falls.swapaxes(2, 3)).reshape(-1, point.covariance.size) / 2
 
 
 def _kronecker(first: Floats, second: Floats) -> Floats:
