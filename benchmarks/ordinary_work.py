@@ -3,8 +3,8 @@
     python benchmarks/ordinary_work.py DATA [SEEDS [CASE,...]]
 
 DATA holds a folder for each study. Over the seeds, this prints each estimate's root mean square gap
-in standard errors, and that of its standard error as a share. As in meta_coverage.py, keys, masks
-and ledgers are left out for speed.
+in standard errors beside its promised limit, and that of its standard error as a share. A miss is
+bold. As in meta_coverage.py, keys, masks and ledgers are left out for speed.
 """
 
 import sys
@@ -26,6 +26,7 @@ METHODS = {
     "one-stage": {"method": "one-stage"},
     "common": {"method": "two-stage", "pooling": "common"},
 }
+SE_LIMIT = 0.1
 
 
 class Case(NamedTuple):
@@ -84,6 +85,26 @@ class Cost(NamedTuple):
     se: float
     gap: float  # in standard errors
     se_gap: float
+    limit: float
+
+    def __str__(self) -> str:
+        figures = (self.gap, self.limit, ".2f"), (self.se_gap, SE_LIMIT, ".0%")
+        return ", ".join(f"**{v:{f}}**" if v > most else f"{v:{f}}" for v, most, f in figures)
+
+
+def limit_of(cohorts, by_level: bool) -> float:
+    """The promised gap, from the cells of arm by level over all the trials."""
+    cohorts = [each for each in cohorts if each.sizes.all()]
+    cells = pd.concat(
+        pd.DataFrame(
+            {"arm": c.arm, "event": c.event, "level": c.covariates[:, 0] if by_level else 0}
+        )
+        for c in cohorts
+    ).groupby(["arm", "level"])["event"]
+    smallest, enough = cells.size().min(), 100
+    if cohorts[0].rows.kind.has_events:
+        smallest, enough = min(cells.sum().min(), (cells.size() - cells.sum()).min()), 50
+    return 0.2 if smallest >= enough else 1.5 / smallest**0.5
 
 
 def sites_of(case: Case, data: Path) -> dict[str, pd.DataFrame]:
@@ -128,20 +149,20 @@ def costs(case: Case, data: Path, seeds: int) -> Iterator[Cost]:
                 found = [run.estimates[key] for run in runs]
                 gaps = [[each.estimate - plain.estimate, each.se - plain.se] for each in found]
                 gap, se_gap = np.sqrt(np.mean(np.square(gaps), axis=0)) / plain.se
-                yield Cost(key, plain.estimate, plain.se, gap, se_gap)
+                limit = limit_of(cohorts.values(), by_level="[" in key)
+                yield Cost(key, plain.estimate, plain.se, gap, se_gap, limit)
 
 
 def main(data, seeds=20, cases=""):
-    print("| Study | Key | `open`, common (SE) | " + " | ".join(METHODS) + " |")
-    print("| --- " * (3 + len(METHODS)) + "|")
+    print("| Study | Key | `open`, common (SE) | Limit | " + " | ".join(METHODS) + " |")
+    print("| --- " * (4 + len(METHODS)) + "|")
     for name in cases.split(",") if cases else CASES:
         found = list(costs(CASES[name], Path(data), int(seeds)))
         for key in dict.fromkeys(cost.key for cost in found):
             own = [cost for cost in found if cost.key == key]
-            gaps = " | ".join(f"{cost.gap:.2f}, {cost.se_gap:.0%}" for cost in own)
-            print(
-                f"| {name} | {key} | {own[-1].exact:.4g} ({own[-1].se:.3g}) | {gaps} |", flush=True
-            )
+            exact = f"{own[-1].exact:.4g} ({own[-1].se:.3g})"
+            cells = name, key, exact, f"{own[-1].limit:.3g}", *own
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
