@@ -1,8 +1,9 @@
 """Who is in each analysis and each sum. Both sides work it out from the signed standings."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trialweave_protocol.envelopes import read
 from trialweave_protocol.errors import Code
@@ -14,6 +15,7 @@ from trialweave_protocol.variables import CohortDefinition
 
 # At most one member colludes, so one of two is honest, and without its share there is no total.
 WITNESSES = 2
+_CLEAR = 3  # standard deviations of the noise, under which a total of counts may be nobody
 
 
 def members_digest(contract: Contract, analysis: str, members: Iterable[str]) -> str:
@@ -120,6 +122,26 @@ class Roster:
         guarded = any(each.policy != "open" for each in standings)
         counts = (n for s in standings for n in s.cohorts[rows.digest()].stood_in_for(guarded))
         return max(evident(counts, guarded), 0)
+
+    def noise(self, trials: Iterable[str]) -> float:
+        """The standard deviation of a total of these trials' counts."""
+        return math.sqrt(sum(self.standings[name].policy != "open" for name in trials))
+
+    def stand_out(self, counts: Mapping[str, Sequence[int]]) -> bool:
+        """Whether counts by trial and arm are in all too many to be mere noise."""
+        arms = max(map(len, counts.values()), default=0)
+        return sum(map(sum, counts.values())) > _CLEAR * self.noise(counts) * math.sqrt(arms)
+
+    def dropouts(self, rows: CohortDefinition, trials: Iterable[str]) -> dict[str, list[int]]:
+        """By trial and arm, who lack the chosen visit and are in the mixed model all the same."""
+        own = {name: self.standings[name].cohorts[rows.digest()] for name in trials}
+        unmodelled = self.stand_out({name: each.unmodelled for name, each in own.items()})
+        counts = {
+            name: [n - m * unmodelled for n, m in zip(each.lost, each.unmodelled, strict=False)]
+            for name, each in own.items()
+        }
+        kept = self.stand_out(counts)
+        return {name: each if kept and each else [0] * rows.arms for name, each in counts.items()}
 
     def everyone(self, rows: CohortDefinition, trials: Collection[str]) -> int:
         return self.people(rows, trials) + self.stood_in_for(rows, trials)

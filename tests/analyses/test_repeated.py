@@ -209,6 +209,27 @@ def test_a_trial_with_fewer_visits_takes_part_and_is_named():
     assert [*pooled["visit[week2]"]["weights"]] == ["a"]
 
 
+def test_everyone_with_a_visit_is_counted_as_analysed(tmp_path):
+    rows = ROWS.copy()
+    rows.loc[:19, VISITS] = np.nan
+    options = {
+        "two": TWO_STAGE,
+        "network": {"method": "network"},
+        "levels": {"method": "subgroups", "moderators": "sex"},
+        "jump": ONE_STAGE | JUMP,
+        "complete": TWO_STAGE | {"missing_outcomes": "ignore"},
+    }
+    found = trialweave.run(plan(**options), local={"a": rows}, policy="open").to_dict()
+    expected = dict(zip(options, [130, 130, 130, 150, rows.y4.count()], strict=True))
+    for name, result in found["analyses"].items():
+        flow = found["checks"][name]["flow"]
+        assert result["n"] == result["trials"]["a"]["n"] == sum(flow["analysed"]) == expected[name]
+        assert flow["randomised"] == [75, 75]
+    assert sum(each["n"] for each in found["analyses"]["levels"]["levels"].values()) == 130
+    assert found["analyses"]["two"]["trials"]["a"]["lost_treated"] == [10, 10]
+    assert analysed(plan(only=TWO_STAGE), {"a": rows})["only"].n == pytest.approx(130, abs=6)
+
+
 def test_a_code_at_an_earlier_visit_is_noticed():
     rows = ROWS.assign(y2=ROWS.y2.fillna(999))
     found = trialweave.run(plan(only={"method": "two-stage"}), local={"a": rows}).to_dict()

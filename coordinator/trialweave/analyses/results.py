@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -60,11 +60,16 @@ class TrialResult(Wire):
     estimates: Mapping[str, Estimate] = {}
 
     @classmethod
-    def of(cls, standing: Standing, rows: CohortDefinition, **fields: Any) -> Self:
+    def of(
+        cls, standing: Standing, rows: CohortDefinition, dropouts: Sequence[int] = (), **fields: Any
+    ) -> Self:
+        """`dropouts` lack the outcome and are analysed all the same, by arm."""
         overview, guarded = standing.cohorts[rows.digest()], standing.policy != "open"
         analysed = overview.analysed(guarded)
         if rows.treatment is None:
             return cls(n=sum(analysed), **fields)
+        if dropouts:
+            analysed = tuple(n + more for n, more in zip(analysed, dropouts, strict=True))
         gone = [max(n, 0) - kept for n, kept in zip(overview.people, analysed, strict=True)]
         lost = [more + count for more, count in zip(gone, overview.lost, strict=True)]
         control, treated = (_band(count, guarded) for count in lost[:2])

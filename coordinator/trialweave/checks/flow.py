@@ -1,12 +1,11 @@
 """The flow of participants, from the trials' standings, in numbers that add up."""
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import AnalysisResult
+from trialweave.analyses.results import AnalysisResult, DifferenceResult
 from trialweave.checks.results import Flow
 from trialweave_protocol.operations.characterise import Characterise, CharacteriseSmall
 from trialweave_protocol.operations.standing import Overview
@@ -14,8 +13,6 @@ from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
 from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Integers
-
-_CLEAR = 3  # standard deviations of the noise, under which a total of losses may be nobody
 
 
 def randomised_trials(
@@ -38,16 +35,10 @@ def _described(federation: Federation) -> list[Permit]:
     ]
 
 
-def _noise(roster: Roster, trials: Collection[str]) -> float:
-    return math.sqrt(sum(roster.standings[name].policy != "open" for name in trials))
-
-
 def total_lost(roster: Roster, trials: Mapping[str, Overview]) -> Integers:
     """By arm. So few that they may be mere noise count as none."""
-    lost = np.sum([each.lost for each in trials.values()], axis=0)
-    return np.asarray(
-        lost.clip(0) * (lost.sum() > _CLEAR * _noise(roster, trials) * len(lost) ** 0.5)
-    )
+    lost = {name: each.lost for name, each in trials.items()}
+    return np.asarray(np.sum([*lost.values()], axis=0).clip(0) * roster.stand_out(lost))
 
 
 def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
@@ -69,15 +60,20 @@ def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
     with_outcome = np.maximum(np.sum([each.people for each in trials.values()], axis=0), analysed)
     with_outcome += uncompared
     stand_ins: int = getattr(result, "n_without_outcome", 0)
+    # Other methods than regressions give such people a pseudo-outcome, and count them apart.
+    modelled = roster.dropouts(rows, () if isinstance(result, DifferenceResult) else trials)
+    dropouts = sum(map(np.array, modelled.values()), np.zeros(rows.arms, int))
+    lost = np.maximum(total_lost(roster, trials | emptied), dropouts)
     return Flow(
         trials=list(trials),
-        randomised=(with_outcome + total_lost(roster, trials | emptied)).tolist(),
+        randomised=(with_outcome + lost).tolist(),
         with_outcome=with_outcome.tolist(),
-        analysed=tuple(analysed),
+        analysed=(analysed + dropouts).tolist(),
+        dropouts=dropouts.tolist() if dropouts.any() else (),
         subgroup=bool(rows.cohort),
-        noise=_noise(roster, trials | emptied),
+        noise=roster.noise(trials | emptied),
         uncompared=uncompared.tolist() if uncompared.any() else (),
-        allowed_for=bool(stand_ins or rows.outcome_handling or rows.visits),
+        allowed_for=bool(stand_ins or rows.outcome_handling),
     )
 
 

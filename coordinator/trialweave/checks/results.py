@@ -53,6 +53,13 @@ class Flow(Wire):
     noise: float  # the standard deviation of a count that is blurred
     uncompared: tuple[int, ...] = ()  # who have the outcome, in trials that lost their other arm
     allowed_for: bool = False  # whether the people with no outcome count all the same
+    dropouts: tuple[int, ...] = ()  # of the `analysed`, who lack a repeated outcome's chosen visit
+
+    @property
+    def completers(self) -> tuple[int, ...]:
+        """The people analysed who have the outcome."""
+        dropouts = self.dropouts or (0,) * len(self.analysed)
+        return tuple(n - m for n, m in zip(self.analysed, dropouts, strict=True))
 
 
 class Gaps(Wire):

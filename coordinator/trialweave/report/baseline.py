@@ -156,7 +156,7 @@ def _omissions(checks: Checks, covariates: Sequence[str]) -> Iterator[str]:
     if any(group.role == "pool" for group in everyone.groups):
         rest = [trial for trial in rest if trial in checks.unchecked]
     if rest:
-        people = sum(flow.analysed) - sum(group.n for group in everyone.groups) if flow else 0
+        people = sum(flow.completers) - sum(each.n for each in everyone.groups) if flow else 0
         whose = f", with about {counted(people, 'person', 'people')}," * (people > 0)
         yield f"It leaves out {listed(rest)}{whose} for want of a description that may be shown."
     described = dict(everyone.keys())

@@ -17,6 +17,10 @@ _LOSSES = (
     "The lost were randomised, but lack the outcome or a needed covariate. Where their number is "
     "blurred, a trial's is given as the range in which it probably lies."
 )
+_DROPOUTS = (
+    " People with only other visits than the chosen one are analysed, and not lost. The means are "
+    "of those who have it."
+)
 
 
 def flows(accounts: Iterable[ReportSection]) -> Iterator[Part]:
@@ -70,7 +74,7 @@ def _flow(account: ReportSection) -> FlowChart:
     analysed, arms = f"{counted(result.n, 'person', 'people')} analysed", _arms(result)
     middle = Box(analysed, sources)
     if flow:
-        blurred = flow.noise and (flow.subgroup or _lack_covariates(flow))
+        blurred = _is_rough(flow)
         randomised_ = f"{'≈' * bool(flow.noise)}{sum(flow.randomised):,} randomised at the sites"
         middle = Box(randomised_, [f"{'≈' * bool(blurred)}{analysed} {sources[0]}", *sources[1:]])
         pair = zip(account.words.arms, _ARMS, strict=True)
@@ -87,9 +91,10 @@ def _some(names: list[str]) -> str:
 
 def _arm(flow: Flow, arm: int) -> Iterator[str]:
     randomised, having, analysed = flow.randomised[arm], flow.with_outcome[arm], flow.analysed[arm]
+    completers, outcome = flow.completers[arm], "chosen visit" if flow.dropouts else "outcome"
     rough = "≈" * bool(flow.noise)
     yield f"{rough}{randomised:,} randomised" + " in this subgroup" * flow.subgroup
-    lacked = "the outcome or a covariate" if flow.subgroup else "the outcome"
+    lacked = f"the {outcome}" + " or a covariate" * flow.subgroup
     lost = (
         f"{rough}{randomised - having:,}"
         if randomised > having
@@ -98,19 +103,26 @@ def _arm(flow: Flow, arm: int) -> Iterator[str]:
     yield f"{lost} lacked {lacked}" + ", and are allowed for" * (
         flow.allowed_for and randomised > having
     )
-    if flow.analysed != flow.with_outcome and not flow.subgroup:
-        yield f"{having:,} had the outcome"
+    if analysed > completers:
+        yield f"{rough}{analysed - completers:,} of those are in the mixed model"
+    if flow.completers != flow.with_outcome and not flow.subgroup:
+        yield f"{having:,} had the {outcome}"
         if flow.uncompared:
             yield f"{flow.uncompared[arm]:,} of those were in trials that lost their other arm"
         if _lack_covariates(flow):
-            lacking = having - analysed - (flow.uncompared[arm] if flow.uncompared else 0)
+            lacking = having - completers - (flow.uncompared[arm] if flow.uncompared else 0)
             yield f"{rough}{lacking:,} of those lacked a covariate"
     with_outcome = " with an outcome" * (flow.allowed_for and randomised > having)
-    yield f"{rough * (flow.subgroup or _lack_covariates(flow))}{analysed:,} analysed{with_outcome}"
+    yield f"{'≈' * _is_rough(flow)}{analysed:,} analysed{with_outcome}"
+
+
+def _is_rough(flow: Flow) -> bool:
+    """Whether the number analysed is blurred."""
+    return bool(flow.noise and (flow.subgroup or flow.dropouts or _lack_covariates(flow)))
 
 
 def _lack_covariates(flow: Flow) -> bool:
-    return sum(flow.analysed) + sum(flow.uncompared) != sum(flow.with_outcome)
+    return sum(flow.completers) + sum(flow.uncompared) != sum(flow.with_outcome)
 
 
 def _arms(result: AnalysisResult) -> list[Box]:
@@ -168,6 +180,7 @@ def by_trial(account: ReportSection) -> Iterator[Part]:
     headings = ["Trial", "Analysed", *account.words.arms]
     headings += [f"{what}, {arm}" for what in ("Lost", figure) for arm in ("treated", "control")]
     caption = _LOSSES * any(trial.lost_treated for trial in trials.values())
+    caption += _DROPOUTS * bool(flow and flow.dropouts)
     caption += " Levels are numbered from 0." * bool(outcome and extra(account.outcome, "levels"))
     caption += f" Outcomes are for description only. {BLURRED}" * bool(outcome)
     caption += " The outcomes' total is without the small trials." * bool(outcome and small)

@@ -14,7 +14,8 @@ DISCLOSES = (
     "The policy in force; which variables the site renames, recodes or converts, with any factor "
     "but none of its own names or codes; which variables it lacks. For each analysis, the number "
     "of people in each arm, which is exact for a whole trial and blurred for a subgroup; blurred "
-    "numbers lost, and in any strata; and, if each arm is large enough, its blurred number of "
+    "numbers lost, with no visit of a repeated outcome, and in any strata; "
+    "and, if each arm is large enough, its blurred number of "
     "events, or mean and standard deviation, and for a count the mean time at risk and the spread "
     "of people's rates. Of a time to an event, the blurred number of any competing events; and "
     "whether follow-up reaches the horizon, or with none about how long it lasted, which are "
@@ -34,6 +35,7 @@ class Overview(Wire):
     incomplete: tuple[int, ...] = ()  # of those people, the ones who lack a needed covariate
     lost: tuple[int, ...] = ()  # randomised, but with no outcome
     unobserved: tuple[int, ...] | None = None  # of those, the ones that can be used, if not all
+    unmodelled: tuple[int, ...] = ()  # of the lost, whom a mixed model of visits cannot use either
     clusters: tuple[int, ...] = ()
     strata: tuple[tuple[int, ...], ...] = ()  # in no meaningful order, and only the larger ones
     large: bool = False  # whether it may answer in the clear. If not, what follows is empty

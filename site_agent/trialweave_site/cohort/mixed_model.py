@@ -42,6 +42,15 @@ def over_visits(design: Design, model: str, wanted: Flags) -> Design:
     return replace(design, columns=columns, outcomes=outcomes)
 
 
+def modelled(cohort: Cohort) -> Cohort:
+    """The people whom a regression analyses: of a repeated outcome, all who came to any visit."""
+    everyone = cohort.randomised()
+    if everyone.visits is None or not len(cohort):
+        return cohort
+    jumps = cohort.rows.missing_outcomes == "jump-to-reference"
+    return everyone.take(~np.isnan(everyone.visits).all(axis=1) | jumps)
+
+
 def attendance(cohort: Cohort, visit: str) -> Integers:
     """By arm, how many of the people with the outcome came to another visit."""
     return np.bincount(cohort.arm[~np.isnan(_at(cohort, visit))], minlength=cohort.rows.arms)

@@ -9,7 +9,7 @@ from trialweave_protocol.operations.subgroups import Grouping, LevelSums, Subgro
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
-from trialweave_site.cohort.mixed_model import mixed_model
+from trialweave_site.cohort.mixed_model import mixed_model, modelled
 from trialweave_site.unreleased import Total
 
 
@@ -33,8 +33,10 @@ def _sums(request: SubgroupScores, grouping: Grouping, cohort: Cohort) -> LevelS
         events = (arms * cohort.summands @ members).ravel()
     if request.rows.cluster:
         clusters = np.array([len(set(cohort.cluster[level == n])) for n in range(count)], float)
+    everyone = cohort.remember(modelled)
+    people = np.eye(2)[everyone.arm].T @ np.eye(count + 1)[_levels(everyone, grouping), :count]
     return LevelSums(
-        (arms @ members).ravel(),
+        people.ravel(),
         events,
         clusters,
         at.score,

@@ -10,6 +10,7 @@ from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.variables import CohortDefinition, Range
 from trialweave_protocol.wire import Floats, Integers
+from trialweave_site.cohort.mixed_model import modelled
 from trialweave_site.release.exit import Exit
 from trialweave_site.unreleased import Counts
 from trialweave_tables.cells import fold_name
@@ -47,6 +48,10 @@ def overview(exit_: Exit, version: str, published: Collection[str]) -> tuple[Ove
     elif rows.outcome and rows.complete and rows.covariates:
         usable = by_arm("unobserved", cohort.randomised().sizes - cohort.sizes)
         sizes = sizes.model_copy(update={"unobserved": usable})
+    if rows.visits:
+        lost = cohort.sizes + cohort.lost + (not whole) * np.array(cohort.incomplete)
+        unmodelled = by_arm("unmodelled", lost - modelled(cohort).sizes)
+        sizes = sizes.model_copy(update={"unmodelled": unmodelled})
     analysed = sizes.analysed(policy.guarded)
     strata, chance = _allocation(exit_, sizes.everyone(policy.guarded))
     # A registry may have one arm only. Of an arm that is too small, no outcome leaves.

@@ -158,13 +158,14 @@ class Sources:
     def fields(self, estimates: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Any]:
         """Those of a result that are about who took part. `estimates` are by trial."""
         evidence, roster, rows = self.evidence, self.federation.roster, self.evidence.rows
-        trials = {}
+        trials, dropouts = {}, roster.dropouts(rows, evidence.trials)
         for name in evidence.answered:
             overview, exact, _, _ = evidence.trials[name]
             events, times = arm_events(rows, overview, not exact)
             trials[name] = TrialRow.of(
                 roster.standings[name],
                 rows,
+                dropouts[name],
                 estimates=estimates.get(name, {}),
                 **dict(zip(("events_control", "events_treated"), events, strict=False)),
                 **dict(zip(("exposure_control", "exposure_treated"), times, strict=False)),
@@ -180,11 +181,12 @@ class Sources:
             if (effects := evidence.effects(name, OVERALL))
         }
         small = [name for name in evidence.trials if name not in evidence.answered]
+        people = roster.people(rows, evidence.trials) + sum(map(sum, dropouts.values()))
         return {
             "method": self.options.method,
             "measure": rows.measure,
             "horizon": self.options.horizon,
-            "n": roster.people(rows, evidence.trials) + sum(s.n for s in self.studies.values()),
+            "n": people + sum(s.n for s in self.studies.values()),
             "trials": trials,
             "distribution": self.distribution,
             "small_trials": sum(evidence.trials[name].compares for name in small),

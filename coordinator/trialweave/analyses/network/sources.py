@@ -1,5 +1,6 @@
 """A network's trials, at the sites and in its table, and who took no part."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -85,8 +86,16 @@ class Sources:
             else:
                 yield name, Code.TOO_SMALL.meaning
 
+    @property
+    def _dropouts(self) -> dict[str, Counter[str]]:
+        """By the sites' trial and by arm, who lack the chosen visit and count all the same."""
+        if not (sites := self.sites):
+            return {}
+        counts = self.federation.roster.dropouts(sites.rows, [*sites.contrasts, *self.small])
+        return {n: Counter(dict(zip(sites.arms, each, strict=True))) for n, each in counts.items()}
+
     def trials(self, order: Sequence[str]) -> dict[str, TrialArms]:
-        trials = {}
+        trials, dropouts = {}, self._dropouts
         for name, row in self.rows.items():
             first, *others = arms = sorted(row.arms, key=order.index)
             if study := self.studies.get(name):
@@ -95,6 +104,7 @@ class Sources:
                 assert self.sites
                 sites, overview = self.sites, self.sites.overviews[name]
                 sizes = dict(zip(row.arms, map(round, sites.people(name)), strict=True))
+                sizes = {arm: size + dropouts[name][arm] for arm, size in sizes.items()}
                 counted = arm_events(sites.rows, overview, sites.guarded[name])[0]
                 counts = dict(zip(sites.arms, counted, strict=False))
                 events = {arm: counts[arm] for arm in arms if arm in counts}
@@ -114,16 +124,17 @@ class Sources:
         """Those of a result that are about who took part."""
         trials, roster, sites = self.trials(order), self.federation.roster, self.sites
         groups = [each.arms for each in trials.values()]
+        dropouts = self._dropouts
         for name in self.small if sites else ():
             assert sites
-            groups.append(
-                {a: int(n) for a, n in zip(sites.arms, sites.sizes[name], strict=True) if n}
-            )
+            pairs = zip(sites.arms, sites.sizes[name], strict=True)
+            groups.append({arm: int(n) + dropouts[name][arm] for arm, n in pairs if n})
         own = [name for name in trials if name not in self.studies]
         n = sum(each.n for each in self.studies.values())
         if sites:
             n += roster.people(sites.rows, [*own, *self.small])
             n -= sum(int(sites.sizes[name].sum()) - trials[name].n for name in own)
+            n += sum(dropouts[name].total() for name in self.small)
         return {
             "n": n,
             "trials": trials,
