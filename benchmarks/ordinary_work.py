@@ -119,7 +119,7 @@ def sites_of(case: Case, data: Path) -> dict[str, pd.DataFrame]:
 
 
 def plan_of(case: Case, method: str) -> dict[str, Any]:
-    covariates = {}
+    covariates, no_curves = {}, {"times": []} if case.outcome["type"] == "survival" else {}
     if case.moderator:
         name, detail = case.moderator
         kind = {"type": "category", "levels": detail}
@@ -130,7 +130,7 @@ def plan_of(case: Case, method: str) -> dict[str, Any]:
         "treatment": dict(zip(("column", "treated", "control"), case.treatment, strict=True)),
         "outcome": case.outcome,
         "covariates": covariates,
-        "analyses": {"only": METHODS[method] | {"moderators": list(covariates)}},
+        "analyses": {"only": METHODS[method] | {"moderators": list(covariates)} | no_curves},
     }
 
 

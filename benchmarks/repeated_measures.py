@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,8 @@ def speed() -> None:
     print("nlme {:.2f} s: {:.5f} (SE {:.5f})".format(theirs, *found["visit5:arm"]))
 
 
+# The other visits' totals take time, and are not measured.
+@patch("trialweave_numerics.derivations.products._attended", lambda *_: False)
 def coverage(names: list[str], replicates: int) -> None:
     print(
         "| Design | Bias, in the outcome's SDs | in the estimate's | SE ÷ SD | Coverage | Noise |"
