@@ -7,7 +7,7 @@ A column's penalty lets its mean miss the target's by the penalty times its tilt
 import numpy as np
 
 from trialweave_numerics.regression import corrected_hessian
-from trialweave_numerics.tall_matrices import weighted_products
+from trialweave_numerics.tall_matrices import constant_columns, weighted_products
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
@@ -34,7 +34,7 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
     """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
     active = np.isfinite(penalties)
     scaled = np.asfortranarray(gaps[:, active], dtype=np.float64)
-    spreads = np.array([column.std() if np.ptp(column) else 1 for column in scaled.T])
+    spreads = np.where(constant_columns(scaled), 1, [column.std() for column in scaled.T])
     scaled /= spreads
     ridge = penalties[active] / spreads**2
 
@@ -70,11 +70,12 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
 
 def nearest_weights(gaps: Floats, base: Floats, kept: float = 0.1) -> Floats:
     """As near the target's means as people get while a share is `kept` in effect. They sum to 1."""
-    movable, offsets = np.ptp(gaps, axis=0) > 0, np.log(base)
+    movable, offsets = ~constant_columns(gaps), np.log(base)
     fewest = max(kept * len(gaps), min(_FEWEST, len(gaps) / 2))
+    variances = np.array([column.var() for column in gaps.T])
     for penalty in _PENALTIES:
         try:
-            slopes = tilt(gaps, np.where(movable, penalty * gaps.var(axis=0), np.inf), offsets)
+            slopes = tilt(gaps, np.where(movable, penalty * variances, np.inf), offsets)
         except (NoOverlap, np.linalg.LinAlgError):
             continue
         if effective_size(weights := normalised(offsets + gaps @ slopes)[1]) >= fewest:

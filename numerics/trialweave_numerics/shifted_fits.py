@@ -39,7 +39,7 @@ def shifted_fit(
 ) -> tuple[Floats, Floats, Floats]:
     """The slopes, their covariance from sampling, and each person's influence on them."""
     if outcomes.family == "linear":
-        return _linear(design, outcomes, shift, robust)
+        return linear_fit(design, outcomes, shift, robust, np.eye(design.shape[1]))
     n, width = design.shape
     # An arm's indicator, which is never negative, is all but free. A centred term is not.
     spreads = np.maximum(design.std(axis=0), np.ptp(design, axis=0) / 5)
@@ -78,16 +78,20 @@ def shifted_fit(
     return at.coefficients[:width], covariance * recast.overstated, influence
 
 
-def _linear(
-    design: Floats, outcomes: Outcomes, shift: Floats, robust: bool
+def linear_fit(
+    design: Floats, outcomes: Outcomes, shift: Floats, robust: bool, shown: Floats
 ) -> tuple[Floats, Floats, Floats]:
+    """The same of a linear model, for only the combinations of slopes that are `shown`."""
     shifted = replace(outcomes, values=outcomes.values + shift)
     first = expand(design, shifted, np.zeros(design.shape[1]))
-    bread = first.bread
-    at = first.moved(design, shifted, bread @ first.score)
-    spare = max(len(design) - design.shape[1] - outcomes.intercepts, 1)
-    covariance = bread @ at.meat(bread) @ bread if robust else bread * -2 * at.value / spare
-    return at.coefficients, covariance, at.centred @ bread
+    at = first.moved(design, shifted, first.bread @ first.score)
+    rows = first.bread @ shown
+    if robust:
+        covariance = rows.T @ at.meat(first.bread) @ rows
+    else:
+        spare = max(len(design) - design.shape[1] - outcomes.intercepts, 1)
+        covariance = shown.T @ rows * -2 * at.value / spare
+    return at.coefficients @ shown, covariance, at.centred @ rows
 
 
 def _held(events: Floats, arm: Integers, bounded: bool) -> Floats:

@@ -49,11 +49,12 @@ class Features(Wire):
 
     def design(self, terms: Floats) -> Floats:
         """From a column per term. What rests on a missing value is NaN."""
-        design = np.ones((len(terms), self.width), order="F")
+        design = np.empty((len(terms), self.width), order="F")
+        design[:, 0] = 1
         lines = np.subtract(terms, self.centres, out=design[:, 1 : 1 + len(self.centres)])
         lines /= self.scales
         for place, (kind, first, second) in enumerate(self.listed, 1 + len(self.centres)):
-            one, other = design[:, [1 + first, 1 + second]].clip(-_FURTHEST, _FURTHEST).T
+            one, other = (design[:, 1 + at].clip(-_FURTHEST, _FURTHEST) for at in (first, second))
             wave = np.sin if kind == "sine" else np.cos
             design[:, place] = one * other if kind == "product" else wave(_FREQUENCY * one)
         return design

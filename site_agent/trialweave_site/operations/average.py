@@ -13,17 +13,21 @@ from trialweave_site.unreleased import Deciding, Estimates, Fit, Total
 def sum_average(request: SumAverage, cohort: Cohort) -> Deciding:
     library = library_of(request.axes)
     found = yield from allocation(library, cohort)
-    people, effect, variance, _ = _average(library, cohort, found, request.part)
+    people, effect, variance, _ = _average(library, cohort, found)
+    effect, variance = effect / request.part, variance / request.part**2
     return Total(np.array([people, people * effect, people**2 * variance]))
 
 
 def own_average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Estimates:
     """For a trial that answers alone."""
-    _, effect, variance, influence = _average(library, cohort, found, 1.0)
+    _, effect, variance, influence = _average(library, cohort, found)
     return Estimates.linear(Fit(np.array([effect]), np.array([[variance]]), influence[:, None]))
 
 
-def _average(library: TermLibrary, cohort: Cohort, found: Allocation, unit: float) -> Average:
-    lines = BasisEvaluator(cohort.covariates).design([*library.lines, *library.scores])
-    data = cohort.outcome / unit, cohort.treatment, found.chance, cohort.cluster
-    return average_effect(*data, found.design[:, 1:], lines)
+def _average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Average:
+    """A trial's own answer and its share of the total rest on one fit."""
+    if (key := (_average, library.axes)) not in cohort.memory:
+        lines = BasisEvaluator(cohort.covariates).design([*library.lines, *library.scores])
+        data = cohort.outcome, cohort.treatment, found.chance, cohort.cluster
+        cohort.memory[key] = average_effect(*data, found.design[:, 1:], lines)
+    return Average(*cohort.memory[key])

@@ -44,7 +44,11 @@ def tally(request: Tally, cohort: Cohort) -> Total:
     if (people := People.asked(request, cohort)) is None:
         return Total(0 * request.parts())
     terms = people.design[:, 1 : 1 + len(request.slopes)]
-    scores = request.constant + terms @ request.slopes + np.square(terms) @ request.bends
+    scores = (
+        request.constant
+        + terms @ request.slopes
+        + np.einsum("ij,ij,j->i", terms, terms, request.bends)
+    )
     bands = np.searchsorted(SCORE_EDGES, scores)
     counts = np.bincount(bands, people.sampling_weights(request), len(SCORE_EDGES) + 1)
     return Total(counts.astype(np.float64))

@@ -10,7 +10,7 @@ from trialweave_numerics.likelihoods import penalised_mode
 from trialweave_numerics.local_fits import own_effects, usable_columns
 from trialweave_numerics.meta.evidence import TINY_ARM
 from trialweave_numerics.missing.imputation import rubins_rules
-from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_numerics.shifted_fits import linear_fit, shifted_fit
 from trialweave_protocol.layout import (
     OVERALL,
     cells,
@@ -111,15 +111,17 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     # Risk differences beside a ratio come from a linear model, whose own variance does not hold.
     robust |= outcomes.family != rows.family and not rows.model.one_stage
     placed = np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))]
-    columns = design.columns[:, kept]
+    columns = design.columns if kept.all() else design.columns[:, kept]
 
     def refit(shift: Floats) -> Fit:
+        if shift.any() and outcomes.family == "linear":
+            return Fit(*linear_fit(columns, outcomes, event_sign(rows) * shift, robust, placed))
         if shift.any():
             values, covariance, influence = shifted_fit(
                 columns, outcomes, cohort.arm, event_sign(rows) * shift, robust
             )
             # These have the likelihood's own variance, which knows nothing of weights.
-            if design.added is not None and outcomes.family != "linear" and not rows.cluster:
+            if design.added is not None and not rows.cluster:
                 covariance = covariance + (influence.T * design.added) @ influence
         else:
             values, covariance = own_effects(columns, outcomes, robust, rows.model.penalised)

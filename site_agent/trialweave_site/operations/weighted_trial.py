@@ -6,7 +6,7 @@ Every estimate is a weighted sum of outcomes, with weights from the covariates a
 import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
-from trialweave_numerics.tall_matrices import quadratic_forms, weighted_products
+from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
 from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -90,9 +90,8 @@ def _carried(
     ridge = (
         1.0 if rows.sum() < _PEOPLE_PER_COLUMN * width or request.recipe.learners else 1e-9
     ) / 4
-    gram = weighted_products(design, rows.astype(float)) + ridge * np.diag(
-        request.features.reach[1:] ** 2
-    )
+    within = take_rows(design, rows)
+    gram = within.T @ within + ridge * np.diag(request.features.reach[1:] ** 2)
     inverse = np.asarray(np.linalg.pinv(gram, hermitian=True), dtype=np.float64)
     gap = request.target_means[1:] - centre[1:]
     imputed = rows * (1 / rows.sum() + design @ (inverse @ gap))
@@ -100,8 +99,9 @@ def _carried(
 
     outcome = people.outcome - people.outcome[rows].mean()
     fitted = design @ (inverse @ ((rows * outcome) @ design))
-    leverage = np.minimum(1 / rows.sum() + rows * quadratic_forms(design, inverse), 0.9)
-    residuals = (outcome - fitted) / (1 - leverage) ** 0.75
+    leverage = np.full(len(rows), 1 / rows.sum())
+    leverage[rows] += quadratic_forms(within, inverse)
+    residuals = (outcome - fitted) / (1 - np.minimum(leverage, 0.9)) ** 0.75
     unbalanced = (own - weights) * (fitted - weights @ fitted) * (not request.recipe.by_arm)
     errors = [robust * residuals, imputed * residuals, own * residuals + unbalanced]
     return np.column_stack([robust, imputed, own]), np.column_stack(errors)
