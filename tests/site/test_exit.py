@@ -14,8 +14,9 @@ from trialweave_protocol.policies import POLICIES
 from trialweave_site.release.admission import Admitted
 from trialweave_site.release.answers import in_the_clear, noise_of
 from trialweave_site.release.draws import secret_draws
+from trialweave_site.release.exit import Unsafe
 from trialweave_site.release.study import Study
-from trialweave_site.release.sums import SumDraws, with_noise
+from trialweave_site.release.sums import SumDraws, fixed_sum, with_noise
 from trialweave_site.site import Site
 from trialweave_site.unreleased import Contributions, Counts, Estimates, Fit, Means, Shifted, Total
 
@@ -237,3 +238,9 @@ def test_a_search_sees_outcomes_shifted_as_for_so_many_figures(monkeypatch, poli
     monkeypatch.setattr(toy_operations, "toy_figures", searching)
     released(FRAME, 0, policy=policy)
     assert seen[0].std() == pytest.approx(deviation, rel=0.2)
+
+
+def test_a_total_that_is_no_number_is_a_fault_and_not_a_share_of_zero():
+    request = contract(BINARY).permits[1].request(centre=0)
+    with pytest.raises(Unsafe, match="finite"):
+        fixed_sum(request, Total(np.array([1, np.nan])))

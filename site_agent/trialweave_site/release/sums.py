@@ -58,6 +58,9 @@ def steered_sum(
 def fixed_sum(request: TotalRequest, returned: object) -> Floats:
     if type(returned) is not Total:
         raise Unsafe("a fixed sum's operation returns a total")
+    if not np.isfinite(returned.values).all():
+        # A mask would hide it, and the site's figures and noise would be missing from the total.
+        raise Unsafe("a fixed sum's figures must be finite")
     return _of_width(returned.values, len(request.parts()))
 
 
