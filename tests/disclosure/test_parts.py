@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from audit.decoding import exact_sum
+from audit.decoding import exact_sum, with_outcome_changed
 from audit.recording import asked_again, on_other_rows, recorded_run
 from audit.sites import plan, sites
 from consortium import Consortium
@@ -83,3 +83,26 @@ def test_a_lone_death_near_the_horizon_does_not_shrink_the_noise_that_hides_its_
     answers = [asked_again(asked, on_other_rows(asked.study, rows, s)) for s in range(12)]
     days_lost = [30 * (200 - each.means.values[1]) for each in answers]
     assert np.std(days_lost) > 50
+
+
+@pytest.mark.parametrize(
+    ("options", "operation"),
+    [
+        ({"method": "one-stage", "missing_outcomes": "weight"}, "regression-scores"),
+        ({"method": "cate", "diagnostics": False}, "sum-moderation"),
+    ],
+)
+def test_an_arm_that_lost_most_outcomes_does_not_weigh_the_rest_far_above_the_noise(
+    options, operation
+):
+    frames = sites([120, 120])
+    own = frames["s0"]
+    frames["s0"] = own.assign(y=own.y.mask((own.arm == 0) & (own.groupby("arm").cumcount() > 9)))
+    asked = first(recorded_run(plan("binary", {"only": options}), frames)[1], operation)
+    everyone, whole = asked.cohort.randomised(), exact_sum(asked, asked.cohort)
+    moves = []
+    for person in np.flatnonzero(everyone.observed & ~everyone.treated):
+        changed = with_outcome_changed(everyone, person)
+        moved = exact_sum(asked, changed if asked.request.of_everyone else changed.split()) - whole
+        moves.append(np.max(np.abs(moved) / asked.request.parts()))
+    assert np.median(moves) < 1.5

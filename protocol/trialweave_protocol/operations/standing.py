@@ -78,8 +78,13 @@ class Overview(Wire):
         )
 
     def weighting(self, guarded: bool = True) -> float:
-        """How many of them each person with an outcome stands for."""
-        return max(sum(self.everyone(guarded)) / max(sum(self.analysed(guarded)), 1), 1)
+        """How many of them a person with an outcome stands for, on average over those stood for.
+
+        A plain mean would be too low for an arm that lost most of its people.
+        """
+        arms = list(zip(self.everyone(guarded), self.analysed(guarded), strict=True))
+        squares = sum(whole**2 / max(seen, 1) for whole, seen in arms)
+        return max(squares / max(sum(whole for whole, _ in arms), 1), 1)
 
 
 def evident(counts: Iterable[int], guarded: bool = True) -> int:

@@ -63,10 +63,9 @@ def _sums(request: RegressionScores, point: Point, cohort: Cohort) -> Sums:
     designs = (replace(d, columns=d.columns / factor) if factor > 1 else d for d in done.designs())
     if not stack.own_fits:
         if rows.outcome_handling == "weight":
-            # A weighted trial counts for about as many people as have outcomes.
-            point = point.model_copy(
-                update={"dispersion": point.dispersion * done.stands_for.mean()}
-            )
+            # A weighted trial counts for its effective size, by Kish's formula.
+            inflation = np.average(done.stands_for, weights=done.stands_for)
+            point = point.model_copy(update={"dispersion": point.dispersion * inflation})
         return over_imputations([_likelihood(each, stack, means, point) for each in designs])
     wanted = design.effects_in(form.name, comparable_terms(rows, design.counts(), exact=True))
     fits = [_own_fit(each, stack, wanted, point) for each in designs]
