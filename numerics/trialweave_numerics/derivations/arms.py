@@ -19,7 +19,7 @@ from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
 
-_LEAST_VARIANCE = 0.5  # of a person in any trial, in squared units
+_LEAST_VARIANCE = 0.25  # of a person in any trial, in squared units
 _LARGEST_LOG = 10.0
 _INTERACTION_LIMIT = 4.0  # wider than an effect's, since there may be no row to start from
 

@@ -43,7 +43,10 @@ class Totals:
             return sites.contrasts, ()
         arms, gap, variance, shared = list(request.arms), total.values, np.diag(total.noise**2), {}
         for name in request.with_rows:
-            row = sites.contrasts[name]
+            # The total weighs a trial by its exact variance, which has none of its row's noise.
+            row, noise = sites.contrasts[name], request.overall.unit**2 * sites.noise(name)
+            share = np.trace(noise) / np.trace(row.covariance) * sites.guarded[name]
+            row = replace(row, covariance=row.covariance * max(1 - share, 0.5))
             score, slopes, *_ = score_of(request.overall, sites.arms, row, sites.people(name))
             shared[name] = sites.noise(name) @ slopes[arms].T
             gap, variance = gap - score[arms], variance + slopes[arms] @ shared[name]
