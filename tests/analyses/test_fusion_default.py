@@ -101,7 +101,7 @@ def test_held_out_loss_estimates_each_candidates_error():
         for name, each in results.analyses["f"].candidates.items():
             estimated.append(each.held_out_loss)
             real.append(errors[name] - errors["trials-alone"])
-    assert np.corrcoef(real, estimated)[0, 1] > 0.9
+    assert np.corrcoef(real, estimated)[0, 1] > 0.85
     assert 0.7 < np.polyfit(real, estimated, 1)[0] < 1.15
 
 

@@ -141,7 +141,7 @@ def test_weighting_makes_up_for_outcomes_missing_in_one_arm(sites):
     result = moved(sites)
     assert_near(effect(result, "weighting"), TRUTH, 0.06)
     assert_near(effect(result), TRUTH, 0.06)
-    assert any("make up for missing values" in line for line in result["warnings"])
+    assert result["n_without_outcome"] == pytest.approx(lost.sum(), abs=5)
     ignoring = effect(moved(sites, missing_outcomes="ignore"), "weighting")
     assert TRUTH - ignoring["estimate"] > 3 * ignoring["se"]
 

@@ -203,7 +203,7 @@ def test_exact_estimates_are_those_of_the_first_release(name):
         "a": trial(500, 1, binary=binary),
         "clinic": trial(300, 2, mean_age=65)[["age", "sex"]],
     }
-    result = moved(sites, binary=binary, policy="open", **TEXTBOOK, **options)
+    result = moved(sites, binary=binary, policy="open", **TEXTBOOK | options)
     for key, (estimate, se) in STORED[name].items():
         assert result["estimates"][key]["estimate"] == pytest.approx(estimate, abs=TOLERANCE * se)
         assert result["estimates"][key]["se"] == pytest.approx(se, rel=0.03)
