@@ -106,7 +106,7 @@ class RepeatedMeasures:
         pairs = covariance[first, :, None] * covariance[second, None, :]
         directions = (pairs + pairs.swapaxes(1, 2)).reshape(-1, own.size).T
         # The coefficients use up as many people with every visit, of whom one is kept.
-        complete = patterns.people @ patterns.seen.all(axis=1)
+        complete = int(self._seen.all(axis=1).sum())
         curvature = self._curvature(best, -min(self._estimable.sum(axis=1).min(), complete - 1))
         spread = directions @ pseudo_inverse(directions.T @ curvature @ directions) @ directions.T
         inverse = best.inverse.reshape(best.coefficients.size, -1)

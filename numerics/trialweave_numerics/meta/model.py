@@ -145,7 +145,7 @@ class Model:
         """Without the interactions that are combinations of the slopes, nor their variation."""
         stack, order = self.stack, np.array(self.stack.precedence)
         places = np.ix_(*[len(stack.random) + order] * 2)
-        kept = independent_columns(sum(each.expanded[places] for each in blocks.values()))
+        kept = independent_columns(np.sum([each.expanded[places] for each in blocks.values()], 0))
         lost = {stack.fixed[place] for place in order[~kept]} & {*stack.effects[1:]}
         if not lost:
             return blocks

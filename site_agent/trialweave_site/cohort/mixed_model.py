@@ -48,7 +48,7 @@ def modelled(cohort: Cohort) -> Cohort:
     if everyone.visits is None or not len(cohort):
         return cohort
     jumps = cohort.rows.missing_outcomes == "jump-to-reference"
-    return everyone.take(~np.isnan(everyone.visits).all(axis=1) | jumps)
+    return everyone.take(np.flatnonzero(~np.isnan(everyone.visits).all(axis=1) | jumps))
 
 
 def attendance(cohort: Cohort, visit: str) -> Integers:

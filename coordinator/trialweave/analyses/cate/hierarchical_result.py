@@ -61,8 +61,8 @@ def hierarchical_result(
         trial, estimates = opening.trials[name], {}
         if trial.own and (variance := trial.own.average.covariance.item()) > 0:
             estimates["overall"] = Estimate.of(trial.own.average.values.item(), variance)
-        fields = {"estimates": estimates, "unusual": effects.unusual.get(name)}
-        return CateTrial.of(roster.standings[name], survey.rows, **fields)
+        standing, unusual = roster.standings[name], effects.unusual.get(name)
+        return CateTrial.of(standing, survey.rows, estimates=estimates, unusual=unusual)
 
     new_setting = model(effects.new_setting)
     silent = [name for name in counted if name not in effects.sites]
