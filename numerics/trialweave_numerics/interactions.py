@@ -56,7 +56,9 @@ class Adjustment:
         columns = np.column_stack(free)
         left, squares = self.left(columns), np.square(columns).sum(axis=0)
         root = np.linalg.cholesky(columns.T @ left + np.diag(1e-9 * squares + 1e-18))
-        return replace(self, whitened=(*self.whitened, np.linalg.solve(root, left.T).T))
+        return replace(
+            self, whitened=(*self.whitened, solve_triangular(root, left.T, lower=True).T)
+        )
 
     @cached_property
     def spent(self) -> float:

@@ -107,7 +107,9 @@ class RepeatedMeasures:
         directions = (pairs + pairs.swapaxes(1, 2)).reshape(-1, own.size).T
         # The coefficients use up as many people with every visit, of whom one is kept.
         complete = int(self._seen.all(axis=1).sum())
-        curvature = self._curvature(best, -min(self._estimable.sum(axis=1).min(), complete - 1))
+        curvature = self._curvature(
+            best, -min(int(self._estimable.sum(axis=1).min()), complete - 1)
+        )
         spread = directions @ pseudo_inverse(directions.T @ curvature @ directions) @ directions.T
         inverse = best.inverse.reshape(best.coefficients.size, -1)
         moves, variances = inverse @ _falls(best, patterns), np.diag(inverse)

@@ -167,7 +167,7 @@ class Treatment(Worded):
         if chance and control != next(iter(arms)):
             chance = 1 - chance
         pair = {"treated": arms[treated], "control": arms[control], "probability": chance}
-        rest = {"arms": {}, "labels": None, "ignore": (*self.ignore, *others)}
+        rest: dict[str, Any] = {"arms": {}, "labels": None, "ignore": (*self.ignore, *others)}
         return self.model_copy(update=pair | rest)
 
 

@@ -49,7 +49,8 @@ def drawn_numbers(
     squares = np.square(values - level - _times(design, best)).sum(axis=-1)
     df = len(values) - len(penalty) + np.einsum("...ii,i", inverse, np.diag(penalty))
     sd = np.sqrt(squares / random.chisquare(np.maximum(df, _FEWEST_DF), count))[:, None]
-    errors = _times(np.linalg.cholesky(inverse), _normal(count, len(penalty), random))
+    root = np.asarray(np.linalg.cholesky(inverse), dtype=np.float64)
+    errors = _times(root, _normal(count, len(penalty), random))
     noise = _normal(count, len(known), random)
     return level + _times(whole, best + sd * errors) + sd * noise
 
