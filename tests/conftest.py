@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -40,6 +41,12 @@ def browser():
 
 def _is_root():
     return hasattr(os, "geteuid") and os.geteuid() == 0
+
+
+def pytest_collection_finish():
+    """What has been imported by now is never garbage, and looking through it takes a while."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 _DRAWING = pytest.MonkeyPatch()
