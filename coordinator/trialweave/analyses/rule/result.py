@@ -17,7 +17,7 @@ OVER_RANDOM = "gain_over_treating_at_random"
 class Group(Wire):
     share: float  # of the people
     predicted: float  # the model's mean effect
-    effect: Estimate | None  # observed in the people held out, unless they are too few
+    effect: Estimate | None = None  # observed in the people held out, unless they are too few
 
 
 class Leaf(Group):
@@ -43,9 +43,9 @@ class Result(DifferenceResult):
     incomplete: list[str]  # the covariates that some people lack
     model: PortableModel
     calibration: list[Group]  # by predicted effect, the lowest first
-    calibration_slope: Estimate | None
+    calibration_slope: Estimate | None = None
     qini: list[QiniPoint]
-    qini_area: Estimate | None  # between that curve and the line of treating at random
+    qini_area: Estimate | None = None  # between that curve and the line of treating at random
     average_prognosis: Prognosis | None = None  # where the effect is a difference in chances
 
     def prognosis(self, trial: str | None) -> Prognosis | None:
