@@ -152,7 +152,9 @@ def test_spss_labels_stand_for_codes_and_its_own_missing_codes_are_missing(tmp_p
     labels, missing = {"sex": {1: "M", 2: "F"}}, {"age": [99]}
     path = tmp_path / "a.sav"
     pyreadstat.write_sav(rows, path, variable_value_labels=labels, missing_ranges=missing)
-    for key, ours in analyse({"a": path}, policy="open", **BY_AGE)["estimates"].items():
+    for key, ours in analyse({"a": path}, policy="open", missing_covariates="drop", **BY_AGE)[
+        "estimates"
+    ].items():
         assert_matches(
             ours, *(clean("open")["estimates"][key][part] for part in ("estimate", "se"))
         )

@@ -101,9 +101,7 @@ def test_missing_codes_ids_dates_and_other_spellings(tmp_path):
     assert "looks like an id: PatientNo, initials" in text
     assert "holds dates: seen" in text
     assert "Q1Z" not in text
-    assert first_analysis(plan, tmp_path)["n"] == pytest.approx(
-        340, abs=6
-    )  # the exclusions are blurred
+    assert first_analysis(plan, tmp_path)["n"] == 380  # all who have the outcome
 
 
 def test_differences_between_files_are_noted_and_the_draft_still_runs(tmp_path):

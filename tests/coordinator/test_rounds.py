@@ -141,8 +141,11 @@ def test_the_python_interface(tmp_path):
 
 def test_the_stroke_trial_gives_the_same_results_over_flower(shared_data):
     example = Path(__file__).parents[2] / "examples" / "ist.toml"
+    # Large and tiny countries, and the target. Each site is a process.
+    names = "SWIT", "NETH", "SING", "CHIL", "FRAN", "JAPA", "POLA"
+    sites = {name: shared_data / "ist" / f"{name}.csv" for name in names}
     here, there = (
-        trialweave.run(example, local=shared_data / "ist", over=over).to_dict()
+        trialweave.run(example, local=sites, over=over).to_dict()
         for over in ("in-process", "flower")
     )
     assert [each["status"] for each in here["analyses"].values()] == ["ok"] * 3

@@ -53,7 +53,7 @@ def test_short_forms_are_valid(line):
         ("plan", "control = 0", "control = []"),
         ("plan", "control = 0", "control = 0\nprobability = 2"),
         ("plan", "scale = 10", 'scale = "ten"'),
-        ("plan", '"continuous"', '"ordinal"'),
+        ("plan", '"continuous"', '"numeric"'),
         ("plan", "[analyses.by_age]", "[analyses.by_age]\npublished = {}"),
         ("site", 'name = "leeds"', ""),
         ("site", 'name = "leeds"', 'name = "leeds"\npolicy = "open"'),

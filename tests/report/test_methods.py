@@ -63,7 +63,7 @@ CASES = [
     ),
     (
         {"method": "transport", "target": "s02", "outcome": _TIMES, "horizon": 0.5},
-        ["survival difference", "pseudo-values of survival to time 0.5"],
+        ["survival difference", "doubly robust pseudo-outcomes"],
         ["restricted mean"],
     ),
 ]

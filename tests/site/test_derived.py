@@ -59,7 +59,8 @@ def test_bands_see_the_sites_unit_and_the_missing_codes(tmp_path):
         'age = { multiply = 0.1, unit = "years" }'
     )
     band = BANDS | {"column": "age", "missing": -9, "unit": "years"}
-    assert cohort(tmp_path, covariates={"band": band}).covariates.ravel().tolist() == [0, 1, 2]
+    bands = cohort(tmp_path, covariates={"band": band}).covariates.ravel()
+    np.testing.assert_array_equal(bands, [0, 1, 2, np.nan])
 
 
 def test_any_event_counts_and_none_needs_every_component():
