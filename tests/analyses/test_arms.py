@@ -29,6 +29,12 @@ def test_a_comparison_is_the_two_arm_plan_and_the_report_names_its_arms():
     assert "high against low" in results.summary()
 
 
+def test_a_trial_that_lacks_one_of_the_compared_arms_is_left_out_and_named():
+    whole = plan(ARMS, a={"method": "cate", "compare": ["high", "low"], "diagnostics": False})
+    result = trialweave.run(whole, local={"all": SITE, "other": SITE[SITE.arm < 2]}).analyses["a"]
+    assert (result.n, result.sites_used, list(result.sites_left_out)) == (160, ["all"], ["other"])
+
+
 def test_the_chance_of_treatment_turns_round_with_the_arms():
     two = {"column": "arm", "arms": {"a": 0, "b": 1}, "probability": 0.75}
     parsed = read_plan(plan(two, x={"method": "cate"}, y={"method": "cate", "compare": ["a", "b"]}))

@@ -41,6 +41,13 @@ def _digest(cohort: Cohort, secret: Draws) -> str:
     return hashlib.sha256(np.sort(row_hashes(cohort, secret)).tobytes()).hexdigest()
 
 
+def _compared_other_arms(rows: CohortDefinition, released: Overview) -> bool:
+    """Whether it has just one of two arms among several. A one-stage model can still use it."""
+    among_several = bool(rows.treatment and rows.treatment.ignore) and not rows.networked
+    one_arm = not rows.cohort and np.count_nonzero(released.people) == 1
+    return bool(among_several and one_arm and not (rows.observational or rows.model.one_stage))
+
+
 class Study:
     def __init__(self, site: Site, contract: Contract, policy: Policy) -> None:
         self.site, self.contract, self.policy = site, contract, policy
@@ -126,6 +133,8 @@ class Study:
         ).name
         exit_ = Exit(blur, self.policy)
         released, chances = overview(exit_, version, published)
+        if _compared_other_arms(rows, released):
+            raise Refusal(Code.ONE_ARM, Code.ONE_ARM.meaning)
         if has_pseudo_values(rows) and ends_early(exit_, released.shown):
             raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
         if rows.kind.has_follow_up and released.large:
