@@ -19,7 +19,7 @@ def outcomes(replicates=3):
             for seed in range(replicates if policy == "standard" else 1):
                 whole = plan("binary", EVERY_ANALYSIS, seed)
                 known = evidence(whole, sites(sizes, seed, target=150), policy, member)
-                scores.append([advantage(known, each, draws=30) for each in DECODERS])
+                scores.append([advantage(known, each, 150, seed) for each in DECODERS])
             means = " | ".join(f"{each:.1f}" for each in np.mean(scores, axis=0))
             reader = "a member" if member else "the coordinator"
             print(f"| {len(sizes)} of {sizes[0]} | {reader} | {policy} | {means} |", flush=True)

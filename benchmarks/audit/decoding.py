@@ -217,12 +217,12 @@ def exact_search(known, seen, block=10):
 DECODERS = least_squares, linear_programme, exact_search
 
 
-def advantage(known, decoder, draws=10):
+def advantage(known, decoder, draws=10, seed=0):
     """In points: the share of outcomes guessed right, less that for people outside the trials.
 
     The outcomes are drawn afresh, since the loadings would betray those that they were taken at.
     """
-    random, right = np.random.default_rng(0), []
+    random, right = np.random.default_rng(seed), []
     for _ in range(draws):
         outcomes = random.random(len(known.prior)) < known.prior
         seen = known.loadings @ outcomes + known.errors
