@@ -22,6 +22,11 @@ _MOST_REMOVED = 0.5  # of a variance, since the noise that a total removes is kn
 RemovedNoise = Sequence[tuple[Contrasts, Floats]]
 
 
+def without_noise(covariance: Floats, noise: Floats) -> Floats:
+    share = np.linalg.eigvals(np.linalg.solve(covariance, noise)).real.max()
+    return covariance - noise * _MOST_REMOVED / max(float(share), _MOST_REMOVED)
+
+
 class ArmEffects:
     """Against the first arm. `spare` counts the trials' contrasts less the effects."""
 
@@ -60,12 +65,8 @@ class Pooled(ArmEffects):
             fit = self.fit
             scores = (row.design(arms).T @ row.weights(fit.tau2) @ root for row, root in removed)
             root = fit.covariance @ np.sum(list(scores), axis=0)
-            share = np.linalg.eigvals(
-                np.linalg.solve(fit.covariance[1:, 1:], root[1:] @ root[1:].T)
-            )
-            self.covariance -= (
-                self.widening * root @ root.T * _MOST_REMOVED / max(share.real.max(), _MOST_REMOVED)
-            )
+            left = without_noise(fit.covariance[1:, 1:], root[1:] @ root[1:].T)
+            self.covariance = self.widening * np.pad(left, (1, 0))
 
     def _pair(self, a: int, b: int) -> float:
         """The variance of the network's estimate of one arm against another."""

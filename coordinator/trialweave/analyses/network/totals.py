@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave.analyses.federation import Summed
-from trialweave.analyses.network.pooling import RemovedNoise
+from trialweave.analyses.network.pooling import RemovedNoise, without_noise
 from trialweave_numerics.derivations.arms import score_of
 from trialweave_numerics.network_rows import SiteRows
 from trialweave_numerics.networks import Contrasts, differences, is_covariance, pieces
@@ -43,10 +43,12 @@ class Totals:
             return sites.contrasts, ()
         arms, gap, variance, shared = list(request.arms), total.values, np.diag(total.noise**2), {}
         for name in request.with_rows:
+            row = sites.contrasts[name]
             # The total weighs a trial by its exact variance, which has none of its row's noise.
-            row, noise = sites.contrasts[name], request.overall.unit**2 * sites.noise(name)
-            share = np.trace(noise) / np.trace(row.covariance) * sites.guarded[name]
-            row = replace(row, covariance=row.covariance * max(1 - share, 0.5))
+            # With few events that noise also moves the variance, and taking it out gives a bias.
+            if sites.rows.family == "linear":
+                noise = request.overall.unit**2 * sites.noise(name)
+                row = replace(row, covariance=without_noise(row.covariance, noise))
             score, slopes, *_ = score_of(request.overall, sites.arms, row, sites.people(name))
             shared[name] = sites.noise(name) @ slopes[arms].T
             gap, variance = gap - score[arms], variance + slopes[arms] @ shared[name]
