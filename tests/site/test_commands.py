@@ -113,6 +113,9 @@ def test_near_twins_are_shown_whether_a_filter_or_a_correction_makes_them():
 def test_a_plan_may_use_only_the_listed_variables():
     edit("site.toml", "sex = {}\n", "")
     out = trialweave_site("check", "plan.toml").out
+    assert "takes part without sex" in out
+    edit("site.toml", "y = {}\n", "")
+    out = trialweave_site("check", "plan.toml").out
     assert "left out" in out
     assert "not under [variables]" in out
 

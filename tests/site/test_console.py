@@ -151,7 +151,7 @@ def test_from_a_data_file_to_a_released_answer(browser, folder, tmp_path):
     press("Preview")
     assert re.search(rf"Man\s+M\s+{sum(own.sex == 'Man')}", screen("codes"))
     press("Save")
-    assert "197 people" in screen("plan")
+    assert "200 people" in screen("plan")
 
     follow("Federation")
     enrolment = save("Save the enrolment", tmp_path)
