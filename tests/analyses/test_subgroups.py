@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit, ndtr
 
+import simulated
 import subgroups as synthetic
 import trialweave
 from direct_sites import analysed
@@ -206,3 +207,17 @@ def test_synthetic_sites_have_people_in_every_band():
     plan = read_plan(PLAN | {"analyses": {"a": {"method": "subgroups", "cuts": {"age": [65, 80]}}}})
     ages = pd.concat(stand_ins(plan).values()).age
     assert np.bincount(np.searchsorted([65, 80], ages, "right"), minlength=3).min() > 100
+
+
+def test_a_restricted_mean_is_right_in_a_level_that_is_censored_more():
+    random, rows = np.random.default_rng(0), simulated.trial(6000, 0)
+    men = (rows.sex == "M").to_numpy()
+    hazard = np.where(men, np.where(rows.arm, 0.5, 1.5), 0.1)
+    death, loss = random.exponential(1 / hazard), random.exponential(np.where(men, 1.0, 50))
+    rows = rows.assign(time=np.minimum(death, loss), died=(death <= loss) * 1)
+    outcome = {"column": "time", "type": "survival", "status": "died", "event": 1, "no_event": 0}
+    options = {"method": "subgroups", "moderators": "sex", "outcome": outcome, "horizon": 2}
+    found = analysed(simulated.plan(only=options), {"a": rows})["only"].estimates
+    truth = {"sex[F]": 0, "sex[M]": (1 - np.exp(-1)) / 0.5 - (1 - np.exp(-3)) / 1.5}
+    for key, value in truth.items():
+        assert abs(found[key].estimate - value) < 2.5 * found[key].se < 0.1

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes, expand, penalised_mode
+from trialweave_protocol.layout import has_pseudo_values
 from trialweave_protocol.operations.subgroups import Grouping, LevelSums, SubgroupScores
 from trialweave_protocol.wire import Floats, Integers
+from trialweave_site.cohort.at_the_horizon import at_the_horizon
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
 from trialweave_site.cohort.mixed_model import mixed_model, modelled
@@ -56,7 +58,12 @@ def _levels(cohort: Cohort, grouping: Grouping) -> Integers:
 def _unadjusted(cohort: Cohort) -> Design:
     rows = cohort.rows.model_copy(update={"covariates": {}})
     people = replace(cohort.randomised(), rows=rows, memory={})
-    return Design.of(replace(people, covariates=people.covariates[:, :0]).split())
+    design = Design.of(replace(people, covariates=people.covariates[:, :0]).split())
+    if not has_pseudo_values(rows):
+        return design
+    # Censoring may differ between levels, so the pseudo-values are not unadjusted.
+    values = cohort.remember(at_the_horizon)
+    return replace(design, outcomes=replace(design.outcomes, values=values))
 
 
 def _regression(
