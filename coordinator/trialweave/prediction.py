@@ -13,8 +13,9 @@ from trialweave.analyses import method_module
 from trialweave.analyses.results import AnalysisResult
 from trialweave.analyses.risks import CHANCES, with_treatment
 from trialweave_numerics.cores import usable_cores
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.variables import CohortDefinition, Covariate, Outcome, Range
+from trialweave_protocol.variables import Covariate, Outcome, Range
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_tables import Table, read_table
 from trialweave_tables.coding import covariate_matrix

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from trialweave_numerics.networks import Contrasts, is_covariance, pieces
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.cohorts import CohortDefinition
 
 Labels = Callable[
     [CohortDefinition, str], Sequence[str]

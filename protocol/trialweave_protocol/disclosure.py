@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations import requests, standing
 from trialweave_protocol.permits import Contract, Permit, Sites
-from trialweave_protocol.variables import CohortDefinition, Range
+from trialweave_protocol.variables import Range
 
 
 def disclosures(contract: Contract) -> Iterator[str]:

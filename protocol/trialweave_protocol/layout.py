@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags
 
 # The models: without interactions, with them, linear for risk differences, and a meta-regression.

@@ -10,10 +10,10 @@ from pydantic import JsonValue, PositiveInt
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations import requests
 from trialweave_protocol.operations.base import FixedRequest, Request, SteeredRequest
 from trialweave_protocol.policies import PolicyName
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.envelopes import read
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.masks import total
@@ -13,7 +14,6 @@ from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.operations.base import Answer, Request, Sum
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 # A coordinator can get any other refusal at will, and so could leave out whom it liked.

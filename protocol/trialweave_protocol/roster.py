@@ -5,13 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.envelopes import read
 from trialweave_protocol.errors import Code
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.operations.standing import Overview, Standing, evident
 from trialweave_protocol.permits import Contract, Permit, Sites
 from trialweave_protocol.policies import Policy, tightest
-from trialweave_protocol.variables import CohortDefinition
 
 # At most one member colludes, so one of two is honest, and without its share there is no total.
 WITNESSES = 2

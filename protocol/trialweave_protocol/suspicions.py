@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.cohorts import CohortDefinition
 
 Check = Literal["scale", "codes", "duplicates", "range", "balance", "missing"]
 

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 from simulated import analyse
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.outcomes.curves import snapped
-from trialweave_protocol.variables import CohortDefinition, Outcome
+from trialweave_protocol.variables import Outcome
 
 TIMED = {"column": "time", "type": "survival", "status": "cause", "event": 1, "no_event": 0}
 COMPETING = TIMED | {"competing": 2}

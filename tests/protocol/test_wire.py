@@ -1,6 +1,7 @@
 import hashlib
 
-from trialweave_protocol.variables import CohortDefinition, Range
+from trialweave_protocol.cohorts import CohortDefinition
+from trialweave_protocol.variables import Range
 
 
 def test_a_digest_has_one_spelling_and_no_defaults():

@@ -6,10 +6,11 @@ import simulated
 import trialweave
 from audit_plans import ANALYSES
 from trialweave.report.words import Words
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse
-from trialweave_protocol.variables import CohortDefinition, Outcome
+from trialweave_protocol.variables import Outcome
 
 EVENTS = {"column": "y", "event": 1, "no_event": 0}
 SURVIVAL = EVENTS | {"type": "survival", "status": "died"}

@@ -8,10 +8,11 @@ import pytest
 
 from trialweave.demo.stand_ins import stand_ins
 from trialweave.drafting import draft_plan
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.sections import parse
-from trialweave_protocol.variables import CohortDefinition, Outcome
+from trialweave_protocol.variables import Outcome
 from trialweave_site.cohort.dataset import Dataset
 from trialweave_site.settings import Settings
 

@@ -10,11 +10,11 @@ from scipy.special import stdtr, stdtrit
 
 from trialweave.analyses.risks import Prognosis
 from trialweave.analyses.steps import Failure
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Standing
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 

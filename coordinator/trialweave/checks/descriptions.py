@@ -11,6 +11,7 @@ from trialweave.analyses.steps import Failure, Steps
 from trialweave.checks.flow import analysed_by_arm
 from trialweave.checks.results import SMALL_TRIALS, Role
 from trialweave_numerics.derivations import derive
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.characterise import (
     Characterise,
@@ -21,7 +22,6 @@ from trialweave_protocol.operations.characterise import (
 )
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.variables import CohortDefinition
 
 _FEWEST_SUMMED = 5  # people in all the small trials, of whom fewer would show nothing but noise
 _FEWEST_FOR_AN_SD = 20  # in that sum, whose noise would be most of a smaller one

@@ -7,11 +7,11 @@ import numpy as np
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, DifferenceResult
 from trialweave.checks.results import Flow
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.characterise import Characterise, CharacteriseSmall
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Integers
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from trialweave.analyses.federation import Federation
 from trialweave.checks.flow import randomised_trials, total_lost
 from trialweave.checks.results import SMALL_TRIALS, Finding, Gaps, Group
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.arms import CompareArms
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.roster import Roster
-from trialweave_protocol.variables import CohortDefinition
 
 # Shares of the people randomised. A trial is named for the second, if all together are not heavy.
 _HEAVY, _HEAVY_IN_A_TRIAL, _UNEQUAL = 0.2, 0.3, 0.05

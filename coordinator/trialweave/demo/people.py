@@ -9,15 +9,9 @@ import pandas as pd
 from numpy.random import Generator
 from scipy.special import expit
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.outcomes.stand_ins import rounded
-from trialweave_protocol.variables import (
-    CohortDefinition,
-    Covariate,
-    Outcome,
-    Range,
-    Selection,
-    Value,
-)
+from trialweave_protocol.variables import Covariate, Outcome, Range, Selection, Value
 from trialweave_protocol.wire import Floats, Integers
 
 _FEWEST, _MOST = 400, 3000  # people in a trial

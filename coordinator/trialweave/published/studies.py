@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 
 from trialweave.published.effects import POISSON, Sheet, row_effects, shared_rows
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import OVERALL, TREATMENT, Centres, key_of
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import Aggregate, MetaAnalysis, Regression, TwoStage
 from trialweave_protocol.plan.published import Published, Study
 from trialweave_protocol.sections import parse, suggest
-from trialweave_protocol.variables import CohortDefinition, Covariate
+from trialweave_protocol.variables import Covariate
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_tables.cells import fold
 from trialweave_tables.coding import covariate_matrix

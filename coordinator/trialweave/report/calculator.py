@@ -14,9 +14,9 @@ from trialweave.analyses.results import critical_value
 from trialweave.analyses.risks import Prognosis
 from trialweave_numerics.likelihoods import square_root
 from trialweave_protocol.bases import Combination, Factor
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.regressors import Regressors
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 

@@ -11,9 +11,9 @@ from trialweave.report.measures import Measure
 from trialweave.report.parts import LONG, Part
 from trialweave.report.tables import Table
 from trialweave.report.words import Words, is_clear
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.layout import OVERALL
 from trialweave_protocol.missing import FEWEST_TO_MODEL
-from trialweave_protocol.variables import CohortDefinition
 
 _FAR_FETCHED = 3  # standard deviations, by which everyone with no outcome would have to differ
 

@@ -10,11 +10,11 @@ from trialweave.results import Results
 from trialweave.rounds.journal import Journal
 from trialweave.rounds.records import as_recorded
 from trialweave.rounds.releases import Release, releases
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.harmonisation import Harmonisation
 from trialweave_protocol.messages import Statement, Trial
 from trialweave_protocol.roster import by_name
-from trialweave_protocol.variables import CohortDefinition
 
 
 def recorded_results(journal: Journal) -> Results:

@@ -15,12 +15,12 @@ from trialweave_numerics.terms.library import library_of
 from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Combination, Curve, Factor, Levels, Ramp, Term
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.noise import total_noise, without_largest_site
 from trialweave_protocol.operations.appraise import SumLines
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
-from trialweave_protocol.variables import CohortDefinition
 
 MOST_LINES = 200
 MOST_BENDS = 80

@@ -6,11 +6,11 @@ import numpy as np
 
 from trialweave_numerics.terms.axes import pool_axes
 from trialweave_protocol.axes import Axis
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
-from trialweave_protocol.variables import CohortDefinition
 
 
 def public_axes(record: Record, described: Permit | None = None) -> tuple[Axis, ...]:

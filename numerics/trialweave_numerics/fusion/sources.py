@@ -11,11 +11,11 @@ from trialweave_numerics.terms.axes import typical_values
 from trialweave_numerics.terms.reference import Reference
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Term
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.observational import ObservationalModels
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.policies import Policy
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 Model = TypeVar("Model")

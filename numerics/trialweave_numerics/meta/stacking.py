@@ -20,6 +20,7 @@ import numpy as np
 
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.mixed_models import Block
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.layout import (
     DIFFERENCES,
     INTERCEPT,
@@ -33,7 +34,6 @@ from trialweave_protocol.layout import (
 )
 from trialweave_protocol.operations.products import Form, Method
 from trialweave_protocol.regression_models import Family
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 # Where events are few, a free slope in each trial would bias a ratio. Each is then drawn towards

@@ -10,8 +10,8 @@ import numpy as np
 
 from trialweave_numerics.meta.gauging import Gauged
 from trialweave_numerics.negative_binomial import MOST_OVERDISPERSION
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.standing import Overview
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 _MOST_OF_A_LEVEL = 0.3  # a person's information, which nears 1/3 as the levels become many

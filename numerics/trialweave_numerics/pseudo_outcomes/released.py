@@ -11,9 +11,9 @@ import numpy as np
 from trialweave_numerics.pseudo_outcomes.censoring import telescoped
 from trialweave_numerics.pseudo_outcomes.nuisances import LARGEST_WEIGHT
 from trialweave_numerics.regression import softplus
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.losses import Losses, stages_of
 from trialweave_protocol.outcomes.scales import Scale
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _HAZARDS = np.geomspace(60, 0.005, 80)  # of the event, over the whole time to the horizon

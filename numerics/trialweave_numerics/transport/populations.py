@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.summarise import Summary
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 

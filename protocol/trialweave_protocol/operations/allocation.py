@@ -3,10 +3,10 @@
 import numpy as np
 
 from trialweave_protocol.bases import Factor, Levels, Ramp
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import Sum, TotalRequest
 from trialweave_protocol.operations.describe import OnAxes
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 MOST_GROUPS = 4

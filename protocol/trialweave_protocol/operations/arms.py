@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from trialweave_protocol.captions import Caption, arm_names, each_by_arm
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.layout import (
     MODERATED,
     OVERALL,
@@ -21,7 +22,6 @@ from trialweave_protocol.operations.base import (
     TotalRequest,
 )
 from trialweave_protocol.operations.products import Gauge
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy

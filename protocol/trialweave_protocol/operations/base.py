@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 from pydantic import Field, NonNegativeInt
 
 from trialweave_protocol.bases import Factor
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from trialweave_protocol.captions import Caption, level_names
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.base import (
     MOST_TRIALS,
     BlurredEstimates,
@@ -16,7 +17,6 @@ from trialweave_protocol.operations.base import (
 )
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.suspicions import MISSING_CODES
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 EVENT = "event"

@@ -14,11 +14,11 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from trialweave_protocol.bases import Combination, Term
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.base import Sum, TotalRequest
 from trialweave_protocol.operations.describe import Describe, OnAxes
 from trialweave_protocol.operations.observational import FitObservational, ProposeModifiers
 from trialweave_protocol.regressors import Regressors
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Wire
 
 LONGEST = 2.0

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from pydantic import PositiveFloat
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.base import TotalRequest
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import SHARED, PopulationTotal
 from trialweave_protocol.operations.weigh import Weigh, flattened, shaped
 from trialweave_protocol.public_times import spaced_times
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from pydantic import model_validator
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Factor
 from trialweave_protocol.captions import Caption, covariate_names
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.base import Answer, BlurredMeans, FixedRequest
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 MOST_SPLITS = 40  # of one number's range

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import PositiveFloat
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.operations.describe import Describe, OnAxes
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 Learner = Literal["auto", "causal-forest", "s", "t", "x", "r", "dr", "bart-s", "bart-t", "linear"]

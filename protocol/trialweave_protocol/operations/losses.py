@@ -3,10 +3,10 @@
 from pydantic import Field, PositiveFloat
 
 from trialweave_protocol.bases import Combination, Curve, Factor, Levels, Ramp, Term
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates
 from trialweave_protocol.operations.describe import OnAxes
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 PERIODS = 6  # into which the time to a horizon is cut

@@ -5,10 +5,10 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from trialweave_protocol.captions import Caption
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.operations.describe import OnAxes
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 BANDS = 10

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from trialweave_protocol.captions import Caption, each_by_arm
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.layout import (
     cells,
     effects_width,
@@ -11,7 +12,6 @@ from trialweave_protocol.layout import (
     visit_models,
 )
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans, FixedRequest
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 

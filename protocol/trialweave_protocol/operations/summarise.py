@@ -5,9 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import NonNegativeInt, PositiveFloat
 
 from trialweave_protocol.captions import Caption, number_names
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredMeans, FixedRequest, TotalRequest
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 
 MOST_FOLDS = 20

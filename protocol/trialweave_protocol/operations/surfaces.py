@@ -4,11 +4,11 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from trialweave_protocol.bases import Term
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, Sum, TotalRequest
 from trialweave_protocol.operations.describe import OnAxes
 from trialweave_protocol.policies import OVERALL_FIGURES
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 MOST_CROSSED = 160

@@ -9,11 +9,11 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from trialweave_protocol.captions import Caption, arm_names, each_by_arm
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import SHARED, PopulationTotal, Recipe
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 ESTIMATORS = ("unadjusted", "doubly_robust", "imputation", "weighting")

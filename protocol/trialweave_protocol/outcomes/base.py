@@ -11,8 +11,9 @@ from trialweave_protocol.regression_models import Family, Measure
 from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
+    from trialweave_protocol.cohorts import CohortDefinition
     from trialweave_protocol.operations.standing import Overview
-    from trialweave_protocol.variables import CohortDefinition, Outcome
+    from trialweave_protocol.variables import Outcome
 
 
 class OutcomeKind(ABC):

@@ -12,7 +12,8 @@ from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition, Outcome
+    from trialweave_protocol.cohorts import CohortDefinition
+    from trialweave_protocol.variables import Outcome
 
 
 class Binary(OutcomeKind):

@@ -11,7 +11,8 @@ from trialweave_protocol.outcomes.whole_numbers import WholeNumber
 from trialweave_protocol.wire import Floats
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition, Outcome
+    from trialweave_protocol.cohorts import CohortDefinition
+    from trialweave_protocol.variables import Outcome
 
 MOST_EVENTS = 1_000_000  # of one person
 _BRIEF = 0.25  # of the mean time at risk; a shorter one counts in proportion

@@ -9,7 +9,7 @@ from trialweave_protocol.regression_models import Measure
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition
+    from trialweave_protocol.cohorts import CohortDefinition
 
 # A time this near a public one, relatively, is on it. A factor such as 0.142857 has six digits.
 _ROUNDING_ERROR, CONVERSION_ERROR = 1e-12, 1e-5

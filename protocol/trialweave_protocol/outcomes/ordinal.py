@@ -11,7 +11,8 @@ from trialweave_protocol.outcomes.whole_numbers import WholeNumber
 from trialweave_protocol.wording import by_name
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition, Outcome
+    from trialweave_protocol.cohorts import CohortDefinition
+    from trialweave_protocol.variables import Outcome
 
 
 class Ordinal(WholeNumber):

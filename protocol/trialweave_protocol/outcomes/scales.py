@@ -7,7 +7,7 @@ from trialweave_protocol.regression_models import Measure
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition
+    from trialweave_protocol.cohorts import CohortDefinition
 
 
 class Scale(NamedTuple):

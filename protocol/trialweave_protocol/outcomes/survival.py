@@ -12,7 +12,8 @@ from trialweave_protocol.regression_models import AT_A_HORIZON, Measure
 from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
-    from trialweave_protocol.variables import CohortDefinition, Outcome
+    from trialweave_protocol.cohorts import CohortDefinition
+    from trialweave_protocol.variables import Outcome
 
 _INCIDENCE: Measure = "cumulative-incidence-difference"
 

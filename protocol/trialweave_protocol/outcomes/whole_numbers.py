@@ -9,8 +9,8 @@ from trialweave_protocol.outcomes.scales import Levels
 from trialweave_protocol.wire import Flags, Floats
 
 if TYPE_CHECKING:
+    from trialweave_protocol.cohorts import CohortDefinition
     from trialweave_protocol.operations.standing import Overview
-    from trialweave_protocol.variables import CohortDefinition
 
 
 class WholeNumber(OutcomeKind):

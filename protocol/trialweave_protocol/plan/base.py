@@ -6,19 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.missing import MissingCovariates, MissingOutcomes
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.regression_models import Model
 from trialweave_protocol.sections import OneOrMore, Section, spelt, suggest
-from trialweave_protocol.variables import (
-    MOST_COVARIATES,
-    CohortDefinition,
-    Covariate,
-    Outcome,
-    Selection,
-    Treatment,
-)
+from trialweave_protocol.variables import MOST_COVARIATES, Covariate, Outcome, Selection, Treatment
 
 Names = OneOrMore[str]
 Direction = Literal["increases", "decreases", "none"]

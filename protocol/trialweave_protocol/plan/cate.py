@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.allocation import FitAllocation, SumAllocation
 from trialweave_protocol.operations.appraise import SumGroups, SumLines, SumModelGroups
 from trialweave_protocol.operations.average import SumAverage
@@ -22,7 +23,6 @@ from trialweave_protocol.operations.surfaces import FitOwn, SumModeration
 from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Variables
 from trialweave_protocol.plan.differences import Differences
-from trialweave_protocol.variables import CohortDefinition
 
 Aggregation = Literal[
     "hierarchical",

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.curves import LifeTableTotal
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.sections import OneOrMore
-from trialweave_protocol.variables import CohortDefinition
 
 MOST_TIMES = 100
 

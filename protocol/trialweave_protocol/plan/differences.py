@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveFloat
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.plan.base import Options, Variables
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.regression_models import Measure, Model
-from trialweave_protocol.variables import CohortDefinition
 
 
 class Differences(Options):

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.contrasts import Contrast, ContrastBriefly
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.observational import FitObservational, ProposeModifiers
@@ -11,7 +12,6 @@ from trialweave_protocol.permits import Permit, Sites
 from trialweave_protocol.plan.base import Names, Variables
 from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.sections import suggest
-from trialweave_protocol.variables import CohortDefinition
 
 Estimator = Literal[
     "auto",

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.missing import (
     IMPUTATIONS,
     IMPUTING,
@@ -23,7 +24,6 @@ from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
 from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Measure, Model
-from trialweave_protocol.variables import CohortDefinition
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
 _ONLY_ROBUST = ("log-risk-ratio", "risk-difference", *AT_A_HORIZON)

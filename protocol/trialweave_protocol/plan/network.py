@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
 from trialweave_protocol.operations.products import Gauge, Method
 from trialweave_protocol.permits import Permit
@@ -11,7 +12,7 @@ from trialweave_protocol.plan.base import Variables
 from trialweave_protocol.plan.meta import Regression
 from trialweave_protocol.plan.published import AnySpelling, Columns
 from trialweave_protocol.sections import spelt, suggest
-from trialweave_protocol.variables import CohortDefinition, Treatment
+from trialweave_protocol.variables import Treatment
 
 
 class NetworkColumns(Columns):

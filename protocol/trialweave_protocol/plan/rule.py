@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, FiniteFloat
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.gains import SumGains
@@ -11,7 +12,6 @@ from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Variables
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.plan.differences import Differences
-from trialweave_protocol.variables import CohortDefinition
 
 
 class Rule(Differences):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat
 
 from trialweave_protocol.bands import band_names
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.levels import SumLevels
 from trialweave_protocol.operations.subgroups import SubgroupScores
@@ -14,7 +15,7 @@ from trialweave_protocol.plan.meta import OneStage
 from trialweave_protocol.plan.published import AnySpelling
 from trialweave_protocol.regression_models import Measure
 from trialweave_protocol.sections import OneOrMore, suggest
-from trialweave_protocol.variables import MOST_LEVELS, CohortDefinition
+from trialweave_protocol.variables import MOST_LEVELS
 
 _Cuts = Annotated[OneOrMore[float], Field(min_length=1, max_length=MOST_LEVELS - 1)]
 _OWN = {"method", "moderators", "cuts", "prespecified", "expected", "missing_covariates"}

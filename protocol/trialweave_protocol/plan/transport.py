@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.missing import MissingCovariates
 from trialweave_protocol.operations.curves import WeighCurves
 from trialweave_protocol.operations.membership import Tally, Tilt
@@ -26,7 +27,6 @@ from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
 from trialweave_protocol.sections import OneOrMore, spelt, suggest
-from trialweave_protocol.variables import CohortDefinition
 
 # These need neither scikit-learn's import nor a compiler, each of which outlasts the analysis.
 DEFAULT_LEARNERS: tuple[Candidate, ...] = ("linear", "ridge", "splines")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.harmonisation import Harmonisation
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.dataset import Dataset
 
 

@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from trialweave_numerics.samples import Sample
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.outcomes.continuous import person_part
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 Result = TypeVar("Result")

@@ -8,10 +8,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError, NotCollected
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.curves import snapped
-from trialweave_protocol.variables import CohortDefinition, Covariate, Outcome, Treatment
+from trialweave_protocol.variables import Covariate, Outcome, Treatment
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.checks.repeats import repeated_ids, repeated_rows
 from trialweave_site.checks.values import missing_code

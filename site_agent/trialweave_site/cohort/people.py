@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Flags, Integers
 from trialweave_tables import Table
 from trialweave_tables.cells import fold_name

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.policies import LEARNING_SHARE, Policy
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.cohort import Cohort
 
 

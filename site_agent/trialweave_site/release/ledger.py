@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import PolicyName
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Wire
 from trialweave_site.release.audit import AuditLog, Entry, LedgerError
 from trialweave_site.release.lots import Hashes

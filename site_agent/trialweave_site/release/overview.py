@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.outcomes.continuous import person_part
-from trialweave_protocol.variables import CohortDefinition, Range
+from trialweave_protocol.variables import Range
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.mixed_model import modelled
 from trialweave_site.release.exit import Exit

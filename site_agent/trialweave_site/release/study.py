@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.layout import has_pseudo_values
 from trialweave_protocol.operations.base import Request
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.policies import Policy
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trialweave_protocol.captions import arm_names
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.disclosure import briefly, described, listed
 from trialweave_protocol.harmonisation import Harmonisation
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.operations.base import Sum
 from trialweave_protocol.operations.standing import BRIEFLY, STANDING, Overview, Standing
 from trialweave_protocol.permits import Contract, Permit
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_site.release.ledger import LedgerTransaction
 from trialweave_site.release.ledger_file import Ledger
 from trialweave_site.release.review import code_of

@@ -23,10 +23,10 @@ from trialweave_protocol.captions import (
     level_names,
     number_names,
 )
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.base import BlurredEstimates, BlurredMeans
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 from trialweave_site.views.blocks import Grid
 

@@ -13,10 +13,10 @@ from trialweave.analyses.steps import Steps
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.ensembles import as_shares
 from trialweave_protocol.bases import Basis
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.learn import Borrow, BorrowedEffect
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import CohortDefinition
 
 
 def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:

@@ -2,7 +2,7 @@
 
 from trialweave_numerics.trees.boxes import binding
 from trialweave_protocol.bases import Factor, Levels, Ramp
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.cohorts import CohortDefinition
 
 
 def describe(box: tuple[Factor, ...], rows: CohortDefinition) -> str:

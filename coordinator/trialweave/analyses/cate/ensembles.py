@@ -5,8 +5,8 @@ from trialweave.analyses.cate.result import Result
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps
 from trialweave_numerics.reference_ensembles import ModelTable
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import CohortDefinition
 
 _SURFACES = {
     "ensemble-forest": ModelTable.forest,

@@ -26,8 +26,8 @@ from trialweave_numerics.terms.dictionary import Screened, interleave
 from trialweave_numerics.terms.library import TermLibrary
 from trialweave_numerics.terms.model_averaging import Posterior
 from trialweave_protocol.bases import Term
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 # Of μ², with a little to spare for rounding. A lone trial spreads the last among the others.

@@ -9,12 +9,12 @@ from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Answers, Federation
 from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Steps, together
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
 from trialweave_protocol.operations.learn import FitEffect
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import CohortDefinition
 
 _COUNTED = "Counted in the overall effect only, and given the effect in a new setting"
 _ADVICE = 'Each is too small for a model of its own; aggregation = "hierarchical" needs none.'

@@ -7,8 +7,8 @@ from trialweave.analyses.steps import Steps
 from trialweave_numerics.hierarchical.working_model import Trial
 from trialweave_numerics.pseudo_outcomes.released import inflation
 from trialweave_protocol.bases import Combination
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.losses import FitLosses, Losses, LossModels
-from trialweave_protocol.variables import CohortDefinition
 
 
 def ask_losses(rows: CohortDefinition, federation: Federation) -> Steps[dict[str, Losses]]:

@@ -11,10 +11,10 @@ from trialweave_numerics.derivations.appraise import linear_factors, lines_of
 from trialweave_numerics.likelihoods import pseudo_inverse, repeatable_root
 from trialweave_numerics.mixed_models import Block, fit_mixed
 from trialweave_protocol.bases import Basis
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.operations.learn import FitLines
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Floats
 
 MOST_RANDOM_TERMS = 25  # later slopes are common to all trials, which bounds the cost of REML

@@ -11,9 +11,9 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps
 from trialweave_numerics.derivations.learn import at_one_site
 from trialweave_numerics.meta_analysis import pool
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.plan.cate import Cate
-from trialweave_protocol.variables import CohortDefinition
 
 
 def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:

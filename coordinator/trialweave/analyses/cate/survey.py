@@ -9,10 +9,10 @@ from trialweave_numerics.derivations.describe import public_axes
 from trialweave_numerics.terms.library import TermLibrary, library_of
 from trialweave_numerics.terms.reference import Reference, reference_of
 from trialweave_protocol.axes import Axis
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.describe import Describe, Marginals
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.variables import CohortDefinition
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from trialweave.analyses.cate.findings import Curve
 from trialweave.analyses.results import DifferenceResult, Estimate, critical_value
 from trialweave_numerics.likelihoods import repeatable_root
 from trialweave_protocol.bases import Basis
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.plan.fusion import Estimator
 from trialweave_protocol.regressors import Regressors
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 

@@ -19,10 +19,10 @@ from trialweave.analyses.results import (
 from trialweave.analyses.risks import Prognosis
 from trialweave.analyses.survival.result import SurvivalCurves
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.layout import Centres, key_of
 from trialweave_protocol.operations.standing import Overview
-from trialweave_protocol.variables import CohortDefinition
 from trialweave_protocol.wire import Array, Floats, Wire
 
 FEW_TRIALS = 5  # with fewer, the variation between trials is poorly known

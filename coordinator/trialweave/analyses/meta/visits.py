@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from trialweave.analyses.meta.result import PooledEstimate
 from trialweave.analyses.results import grouped
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.layout import visit_key, visit_models
-from trialweave_protocol.variables import CohortDefinition
 
 
 def over_time(

@@ -15,7 +15,7 @@ from trialweave.analyses.results import (
     critical_value,
 )
 from trialweave.analyses.survival.result import SurvivalCurves
-from trialweave_protocol.variables import CohortDefinition
+from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.wire import Floats, Wire
 
 
