@@ -67,9 +67,8 @@ def mask(
 def total(shares: Sequence[str]) -> Floats:
     """The sum of every member's values."""
     heading = shares[0].rpartition(" ")[0]
-    count = _NOISY_LIMBS if heading else _EXACT_LIMBS
     # One at a time, since a hundred sites' wide shares come to hundreds of megabytes.
-    parts = (_from_bytes(base64.b64decode(share.rpartition(" ")[2]), count) for share in shares)
+    parts = map(_limbs, shares)
     limbs = next(parts).astype(np.int64)
     for part in parts:
         if part.shape != limbs.shape:
@@ -77,11 +76,21 @@ def total(shares: Sequence[str]) -> Floats:
         limbs += part
     limbs = _carry(limbs)
     sign = np.where(limbs[:, -1] >= 2**31, -1, 1)
-    whole = sign * (_carry(sign[:, None] * limbs) @ _LIMB ** np.arange(count))
+    whole = sign * (_carry(sign[:, None] * limbs) @ _LIMB ** np.arange(limbs.shape[1]))
     values = whole * (_steps(heading, len(whole) - 1) if heading else _EXACT_STEP)
     if values[-1] != len(shares):
         raise ValueError("the masks of a sum do not cancel, so the sites hold different manifests")
     return values[:-1]
+
+
+def figures_in(share: str) -> int:
+    """How many figures a share holds, with the 1 at its end."""
+    return len(_limbs(share))
+
+
+def _limbs(share: str) -> NDArray[np.uint32]:
+    heading, _, packed = share.rpartition(" ")
+    return _from_bytes(base64.b64decode(packed), _NOISY_LIMBS if heading else _EXACT_LIMBS)
 
 
 def _steps(heading: str, width: int) -> Floats:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from trialweave_protocol.errors import Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
-from trialweave_protocol.masks import mask, total
+from trialweave_protocol.masks import figures_in, mask, total
 
 KEYS = {f"site {number}": PrivateKeys.generate() for number in range(7)}
 MANIFEST = Manifest(
@@ -68,6 +68,12 @@ def test_masks_that_do_not_cancel_are_caught_and_never_decoded(steps):
     for wrong in (some[:1], some[:2], [*some[:2], other_request[2]]):
         with pytest.raises(ValueError, match="do not cancel"):
             total(wrong)
+
+
+@pytest.mark.parametrize("width", range(1, 8))
+def test_a_share_tells_how_many_figures_it_holds(width):
+    for steps in (None, np.ones(width)):
+        assert figures_in(shares([[1.0] * width] * 2, steps=steps)[0]) == width + 1
 
 
 def test_a_share_by_itself_is_uniform():

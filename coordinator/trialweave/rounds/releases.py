@@ -1,16 +1,14 @@
 """What each trial released in a run, from its signed statements."""
 
-import base64
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trialweave_protocol.masks import figures_in
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.wire import Wire
-
-_BYTES_PER_MASKED_VALUE = 32
 
 
 class Release(Wire):
@@ -57,8 +55,7 @@ def _release(
     answers = [json.loads(each.answer) for each in statements if not each.refusal]
     if masked:
         checks = contract.format > 1  # each share ends with a check value
-        sizes = [len(base64.b64decode(each["masked"])) for each in answers]
-        values = sum(size // _BYTES_PER_MASKED_VALUE - checks for size in sizes)
+        values = sum(figures_in(each["masked"]) - checks for each in answers)
     else:
         values = _count_numbers(answers)
     return Release(
