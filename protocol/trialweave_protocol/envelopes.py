@@ -17,7 +17,7 @@ from trialweave_protocol.keys import Manifest, PrivateKeys, PublicKeys
 from trialweave_protocol.messages import MOST_CALLS, Query
 from trialweave_protocol.wire import Wire
 
-MOST_BYTES = 60_000_000
+MOST_BYTES = 120_000_000
 _FORMAT = b"trialweave/1\n"
 _ANY_FORMAT = re.compile(rb"trialweave/\d+\n")
 _LATER = "the message is from a later version; upgrade trialweave"

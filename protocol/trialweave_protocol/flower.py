@@ -22,7 +22,7 @@ FIELD = "payload"
 # All that a site says when it cannot reply.
 FAILURE = "the site could not answer"
 
-LARGEST_BODY = 64 * 2**20
+LARGEST_BODY = 128 * 2**20
 # The margin leaves room for Flower's metadata around the payload.
 LARGEST_PAYLOAD = LARGEST_BODY - 2**16
 

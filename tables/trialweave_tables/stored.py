@@ -19,7 +19,7 @@ from trialweave_protocol.wire import Wire
 from trialweave_tables.files import opening
 
 # The largest envelope, in base 64.
-MOST_BYTES = 81_000_000
+MOST_BYTES = 161_000_000
 # Parsing takes memory by the value, and the largest manifest has about 5,000.
 MOST_VALUES = 100_000
 

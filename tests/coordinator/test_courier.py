@@ -33,7 +33,7 @@ class Site:
             1,
         ),
         (lambda _: b"trialweave/2\n...", "upgrade", 1),
-        (lambda _: bytes(60_000_001), "limit of 60 MB", 1),
+        (lambda _: bytes(120_000_001), "limit of 120 MB", 1),
     ],
     ids=["empty", "a later field", "a later format", "too large"],
 )

@@ -9,8 +9,9 @@ import pytest
 import trialweave
 from commandline import PLAN
 from enclave import enclave
+from scaling import cells, inputs
 from simulated import plan, trials
-from trialweave.rounds import courier
+from trialweave.rounds import courier, runner
 from trialweave_protocol import envelopes
 
 CAPS = 'ulimit -d 1500000 -t 20 && exec "$@"'  # kilobytes of data, and seconds of CPU
@@ -61,7 +62,7 @@ def test_sites_are_counted_before_any_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("start", "filling", "times", "words"),
     [
-        (b"", b" ", 81_000_001, "limit of 81 MB"),
+        (b"", b" ", 161_000_001, "limit of 161 MB"),
         (b'{"envelope": [', b"0,", 40_000_000, "damaged"),
         (b"", b"[", 50_000, "damaged"),
     ],
@@ -103,3 +104,16 @@ def test_too_much_to_check_fails_that_analysis_alone(monkeypatch):
     results = trialweave.run(analyses, local=trials([200] * 4))
     assert list(results.succeeded) == ["narrow"]
     assert "fewer covariates or sites" in results.analyses["wide"].error
+
+
+def test_transport_on_a_hundred_covariates_leaves_room_for_a_hundred_sites(monkeypatch):
+    shape, sent, listed = cells.Shape(2, 1000, 100), [], runner.listed
+
+    def measured(statements):
+        sent.append(len(listed([each for each in statements if each.trial.site == "trial000"])))
+        return listed(statements)
+
+    monkeypatch.setattr(runner, "listed", measured)
+    frames = {name: inputs.table(name, shape) for name in inputs.site_names("transport", shape)}
+    assert trialweave.run(inputs.plan_of("transport", shape), local=frames, key="k").succeeded
+    assert 0 < 101 * max(sent) < envelopes.most_evidence()
