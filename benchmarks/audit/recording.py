@@ -36,7 +36,8 @@ class Asked:
             return None
         room = self.study.policy.room(sum(population.overview.analysed()))
         portion = getattr(self.request, "portion", 0)
-        cohort = population.cohort.everyone() if self.request.of_everyone else population.cohort
+        cohort = population.cohort_for(self.request, self.study.policy)
+        cohort = cohort.everyone() if self.request.of_everyone else cohort
         return replace(cohort, room=int(room * portion), trial=self.site, memory={})
 
 

@@ -106,3 +106,44 @@ def test_an_arm_that_lost_most_outcomes_does_not_weigh_the_rest_far_above_the_no
         moved = exact_sum(asked, changed if asked.request.of_everyone else changed.split()) - whole
         moves.append(np.max(np.abs(moved) / asked.request.parts()))
     assert np.median(moves) < 1.5
+
+
+def few_of_the_old_stay(rows):
+    return rows.assign(y=rows.y.mask((rows.age > 64) & (rows.index % 8 > 0)))
+
+
+def few_are_followed_long(rows):
+    leaves = rows.groupby("arm").cumcount() > 9
+    days = np.where(leaves, 20 + rows.index, np.where(rows.y & (rows.age > 66), 280, 365))
+    return rows.assign(days=days, y=1 * (days == 280))
+
+
+@pytest.mark.parametrize(
+    ("lose", "options", "operation"),
+    [
+        (few_of_the_old_stay, {"method": "cate", "diagnostics": False}, "sum-moderation"),
+        (few_of_the_old_stay, {"method": "transport", "target": "target"}, "weigh"),
+        (
+            few_are_followed_long,
+            {"method": "one-stage", "horizon": 300, "measure": "survival-difference"},
+            "regression-scores",
+        ),
+    ],
+)
+def test_a_person_who_stands_for_many_draws_noise_to_match(lose, options, operation):
+    frames, timed = sites([120, 120]), "horizon" in options
+    frames["s0"] = rows = lose(frames["s0"])
+    _, asked = recorded_run(plan("survival" if timed else "binary", {"only": options}), frames)
+    asked = first(asked, operation)
+    noise = np.std([asked_again(asked, on_other_rows(asked.study, rows, s)) for s in range(16)], 0)
+    people = asked.study.trials[""][asked.request.rows.digest()].cohort.randomised()
+    heavy = people.outcome > 200 if timed else rows.age.to_numpy()[people.people] > 64
+    now, moves = exact_sum(asked, people.split()), []
+    for person in np.flatnonzero(heavy & people.observed)[:7]:
+        values, event = people.outcome.copy(), people.event.copy()
+        event[person] ^= True
+        values[person] = 300 - 20 * event[person] if timed else event[person]
+        changed = replace(people, outcome=values, event=event, memory={})
+        moves.append(np.abs(exact_sum(asked, changed.split()) - now))
+    assert np.max(moves / asked.request.parts()) > 6
+    assert np.max(moves / noise) < 3

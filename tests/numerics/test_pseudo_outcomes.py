@@ -23,7 +23,7 @@ def predictors(arm, *columns):
 
 def dropout(people, y, stayed, earlier=None, binary=False):
     earlier = np.empty((len(y), 0)) if earlier is None else earlier
-    return without_dropout(people, np.where(stayed, y, np.nan), earlier, binary)
+    return without_dropout(people, np.where(stayed, y, np.nan), earlier, binary).values
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -34,8 +34,8 @@ def test_without_covariates_the_means_are_those_of_the_curves(seed):
     time = np.ceil(random.exponential(2, n) * 2) / 2
     event, competing = ((cause == each) & (time <= horizon) for each in (1, 2))
     time, data = np.minimum(time, horizon), (predictors(arm), np.minimum(time, horizon))
-    lived = without_censoring(*data, [event, competing], time, horizon, horizon)
-    risks = without_censoring(*data, [event, competing], event * 1.0, horizon, 0)
+    lived = without_censoring(*data, [event, competing], time, horizon, horizon).values
+    risks = without_censoring(*data, [event, competing], event * 1.0, horizon, 0).values
     for own in (arm == 0, arm == 1):
         area = restricted_mean(time[own], (event | competing)[own], horizon)
         risk = incidence(time[own], event[own], competing[own], np.array([horizon]))[0]
@@ -49,7 +49,7 @@ def test_censoring_may_depend_on_the_covariates_and_the_arm(random):
     time, event = np.minimum(np.minimum(death, end), 1), death <= np.minimum(end, 1)
     treated, truth = arm == 1, np.mean(death[arm == 1] > 1)
     alive = [
-        without_censoring(people, time, [event], 1.0 - event, 1, 1)[treated].mean()
+        without_censoring(people, time, [event], 1.0 - event, 1, 1).values[treated].mean()
         for people in (predictors(arm, x), predictors(arm))
     ]
     assert alive[0] == pytest.approx(truth, abs=0.012)

@@ -14,6 +14,7 @@ from trialweave_numerics.pseudo_outcomes.nuisances import (
     NOTABLE_LOSS,
     Design,
     Predictors,
+    PseudoOutcomes,
     shrunken_fit,
 )
 from trialweave_numerics.survival import partial_likelihood
@@ -32,7 +33,7 @@ def without_censoring(
     values: Floats,
     horizon: float,
     event_free: float,
-) -> Floats:
+) -> PseudoOutcomes:
     """`values` counts for those who had one of the `causes`, or reached the horizon.
 
     Times are cut at the horizon. `event_free` is the value of someone who reaches it with no event.
@@ -43,8 +44,9 @@ def without_censoring(
         # A curve is taken as level after its last time.
         time[arm & ~ended & (time == time[arm].max())] = horizon
     censored, values = ~ended & (time < horizon), np.where(ended, values, event_free)
+    largest = np.ones(len(time))
     if not censored.any():
-        return values
+        return PseudoOutcomes(values, largest)
     causes = [each for each in causes if each.any()]
     leaving, *risks = _hazard_ratios(people, time, [censored, *causes], arms)
     completed = values.copy()
@@ -55,8 +57,8 @@ def without_censoring(
         weights = _weights(own, lost, ended[arm], leaving[arm], edges)
         ends = [(cause[arm], risk[arm]) for cause, risk in zip(causes, risks, strict=True)]
         onward = _expected_onward(own, ends, values[arm], edges, event_free)
-        completed[arm] = telescoped(weights, onward, values[arm])
-    return completed
+        completed[arm], largest[arm] = telescoped(weights, onward, values[arm]), weights.max(axis=1)
+    return PseudoOutcomes(completed, largest)
 
 
 def telescoped(weights: Floats, onward: Floats, values: Floats) -> Floats:

@@ -8,6 +8,7 @@ from trialweave_numerics.pseudo_outcomes.nuisances import (
     LARGEST_WEIGHT,
     NOTABLE_LOSS,
     Predictors,
+    PseudoOutcomes,
     mean_model,
 )
 from trialweave_protocol.bases import Term
@@ -22,12 +23,15 @@ class Augmented(NamedTuple):
     weights: Floats
 
 
-def without_dropout(people: Predictors, values: Floats, earlier: Floats, binary: bool) -> Floats:
+def without_dropout(
+    people: Predictors, values: Floats, earlier: Floats, binary: bool
+) -> PseudoOutcomes:
     """`values` is NaN for those who left, and `earlier` has a column per visit before it.
 
     Going back from the last visit, each step stands in for the people who left at that one.
     """
     values, stayed = values.copy(), visits_stayed(values, earlier)
+    weights = np.ones(len(values))
     for visit in reversed(range(earlier.shape[1] + 1)):
         present = stayed >= visit
         if not np.isnan(values[present]).any():
@@ -37,9 +41,10 @@ def without_dropout(people: Predictors, values: Floats, earlier: Floats, binary:
         known = Predictors(covariates, [*people.levels, *[0] * visit], people.arm[present])
         # The latest visit foretells the outcome, however few people there are to show it.
         latest: list[Term] = [(line,) for line in known.library.shapes[-1].lines] if visit else []
-        values[present] = augmented(known, values[present], latest, binary).values
+        found = augmented(known, values[present], latest, binary)
+        values[present], weights[present] = found.values, weights[present] * found.weights
         binary = False
-    return np.nan_to_num(values)
+    return PseudoOutcomes(np.nan_to_num(values), weights)
 
 
 def visits_stayed(values: Floats, earlier: Floats) -> Integers:

@@ -26,6 +26,11 @@ _LEVELS, _EVIDENT, _AT_FIRST = 25.0, 1.0, 0.05
 Likelihood = Callable[[Floats], tuple[Floats, Floats]]
 
 
+class PseudoOutcomes(NamedTuple):
+    values: Floats
+    weights: Floats  # how many people's outcomes each person's own counts as
+
+
 class Design(NamedTuple):
     columns: Floats
     groups: Integers  # 0 for the arms' levels, 1 for what is evident, and then the doubtful

@@ -51,6 +51,9 @@ class Cohort:
     # Of a repeated outcome, people × `rows.visits`, with NaN where one was missed. `outcome` is one
     # of its columns.
     visits: Floats | None = None
+    # Noise that the gate adds to the outcomes of people who stand for many, once they are weighted
+    # or others are imputed from them. Only a fixed request has it.
+    shift: Floats | None = None
     # By arm, the people who were randomised but lack the outcome, and those who lack a covariate.
     lost: tuple[int, ...] = ()
     incomplete: tuple[int, ...] = ()
@@ -79,7 +82,7 @@ class Cohort:
 
     @property
     def _per_person(self) -> list[str]:
-        optional = "exposure", "weight", "visits"
+        optional = "exposure", "weight", "visits", "shift"
         return [*_PER_PERSON, *(name for name in optional if getattr(self, name) is not None)]
 
     @property
@@ -168,6 +171,9 @@ class Cohort:
         """What each person adds to their arm's total of the outcome."""
         return self.rows.kind.summand(self.outcome, self.event)
 
+    def shifted(self, values: Floats) -> Floats:
+        return values if self.shift is None else values + self.shift
+
     def part_in(self, values: Floats) -> float:
         """How far one person moves a sum of these pseudo-outcomes, or of their residuals."""
         if part := self.rows.scale.part:
@@ -217,6 +223,7 @@ class SiteCohort(Cohort):
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(each, name) for each in trials.values()])
             for name in (*next(iter(trials.values()))._per_person, "covariates")
+            if name != "shift"  # which each trial adds to its own pseudo-outcomes
         }
         return cls(rows=next(iter(trials.values())).rows, trials=trials, **joined, **fields)
 

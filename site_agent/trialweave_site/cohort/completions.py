@@ -153,12 +153,13 @@ class _Gaps:
                 predictors, values, variances = self._with(own), people.outcome, None
                 if weighted:
                     _, expected, weights = weighted[number]
-                    variances = (
-                        weights * (weights - 1) * np.nan_to_num(values - expected) ** 2
-                    ).clip(0)
-                    values = _within_bounds(people, weighted[number])
+                    plain = np.where(people.observed, values, expected)
+                    values = people.shifted(weighted[number].values)
+                    variances = (values - expected) ** 2 * (1 - 1 / weights.clip(1))
+                    values = _within_bounds(people, values, plain)
                 elif outcomes:
-                    values = np.append(self.design.cohort.outcome, outcomes[number])
+                    plain = np.append(self.design.cohort.outcome, outcomes[number])
+                    values = _within_bounds(people, people.shifted(plain), plain)
                 centred = (predictors[:, : len(self.scales)] * self.scales)[:, : self.width]
                 completed = _with_outcomes(people, values) if handling else people
                 yield replace(Design.of(completed, self.design.means, centred), added=variances)
@@ -210,12 +211,11 @@ def _of_strata(people: Cohort) -> Floats:
     return np.column_stack([2 * shares[people.stratum], people.stratum[:, None] == named])
 
 
-def _within_bounds(people: Cohort, weighted: Augmented) -> Floats:
-    """An arm of a stratum cannot have under no events, or over all. Where its weighted ones would,
-    the dropouts take their expected outcomes, and the others keep their own."""
+def _within_bounds(people: Cohort, values: Floats, plain: Floats) -> Floats:
+    """An arm of a stratum cannot have under no events, or over all. Where its `values` would, it
+    takes the `plain` ones, in which everyone with an outcome keeps their own."""
     if people.rows.family == "linear":
-        return weighted.values
+        return values
     cell = people.stratum * people.rows.arms + people.arm
-    risks = np.bincount(cell, weighted.values) / np.bincount(cell).clip(1)
-    plain = np.where(people.observed, people.outcome, weighted.expected)
-    return np.where(((risks > 0) & (risks < 1))[cell], weighted.values, plain)
+    risks = np.bincount(cell, values) / np.bincount(cell).clip(1)
+    return np.where(((risks > 0) & (risks < 1))[cell], values, plain)

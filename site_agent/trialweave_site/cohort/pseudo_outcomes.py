@@ -9,11 +9,11 @@ from trialweave_numerics.pseudo_outcomes.dropout import (
     visits_stayed,
     without_dropout,
 )
-from trialweave_numerics.pseudo_outcomes.nuisances import Predictors
+from trialweave_numerics.pseudo_outcomes.nuisances import Predictors, PseudoOutcomes
 from trialweave_numerics.pseudo_outcomes.released import Course, from_released
 from trialweave_protocol.operations.losses import Losses, stages_of
 from trialweave_protocol.wire import Floats
-from trialweave_site.cohort.at_the_horizon import at_the_horizon
+from trialweave_site.cohort.at_the_horizon import uncensored
 from trialweave_site.cohort.cohort import Cohort, SiteCohort
 
 
@@ -23,21 +23,22 @@ def scored(cohort: Cohort) -> Cohort:
         trials = {name: scored(each) for name, each in cohort.trials.items()}
         outcome = np.concatenate([each.outcome for each in trials.values()])
         return replace(cohort, outcome=outcome, trials=trials, recorded=cohort)
-    return replace(cohort, outcome=cohort.remember(pseudo_outcomes), recorded=cohort)
+    outcome = cohort.shifted(cohort.remember(pseudo_outcomes).values)
+    return replace(cohort, outcome=outcome, recorded=cohort)
 
 
-def pseudo_outcomes(cohort: Cohort) -> Floats:
+def pseudo_outcomes(cohort: Cohort) -> PseudoOutcomes:
     rows, observed = cohort.rows, cohort.observed
-    values, binary = rows.kind.steadied(cohort), rows.scale.binary
+    values, binary, weights = rows.kind.steadied(cohort), rows.scale.binary, np.ones(len(cohort))
     if rows.model.horizon:
-        values = values.copy()
-        values[observed] = at_the_horizon(cohort if observed.all() else cohort.take(observed))
+        values, timed = values.copy(), cohort if observed.all() else cohort.take(observed)
+        values[observed], weights[observed] = timed.remember(uncensored)
         binary &= bool(np.isin(values[observed], (0, 1)).all())
     if observed.all():
-        return values
-    values = np.where(observed, values, np.nan)
+        return PseudoOutcomes(values, weights)
     people = Predictors(cohort.covariates, rows.levels, cohort.arm)
-    return without_dropout(people, values, cohort.earlier, binary)
+    found = without_dropout(people, np.where(observed, values, np.nan), cohort.earlier, binary)
+    return found._replace(weights=weights * found.weights)
 
 
 def steered_outcomes(cohort: Cohort, losses: Losses | None, expected: Floats) -> Floats:

@@ -26,6 +26,7 @@ from trialweave_site.release.blur import Blur, EveryoneBlur, SiteBlur
 from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
+from trialweave_site.release.heavy_weights import errors_in_heavy_events
 from trialweave_site.release.study import Study
 from trialweave_site.release.sums import (
     SumDraws,
@@ -150,10 +151,11 @@ def trial_total(
     values = exact = total(cohort)
     if policy.guarded and request.about_outcome():
         where = admitted.permit, admitted.roster, cohort.trial, secret
-        for among, error in errors_in_few_events(blur, *where):
-            values = values + error * moved_by_an_event(
-                cohort, among, total, exact, request.parts()
-            )
+        errors = [(among, error, 1.0) for among, error in errors_in_few_events(blur, *where)]
+        errors += errors_in_heavy_events(cohort, blur.of_heavy_people())
+        for among, error, weight in errors:
+            parts = request.parts() * weight**2
+            values = values + error * moved_by_an_event(cohort, among, total, exact, parts)
     if policy.guarded:
         lacking = lacking_noise(exact, request.parts(), len(cohort))
         values = values + lacking * blur.fresh("lacking", request.digest()).normal(len(exact))
@@ -182,4 +184,6 @@ def _cohort(admitted: Admitted, study: Study, label: str) -> Cohort:
     room = policy.room(sum(population.overview.analysed(policy.guarded)))
     portion = request.portion if isinstance(request, FixedRequest) else 0
     name = roster.names[Trial(site=study.site.name, label=label)] if roster else ""
-    return replace(population.cohort, room=int(room * portion), trial=name)
+    if roster and request.masked:
+        policy = roster.policy(admitted.permit)
+    return replace(population.cohort_for(request, policy), room=int(room * portion), trial=name)

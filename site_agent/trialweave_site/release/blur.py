@@ -70,6 +70,9 @@ class Blur:
         """Another for each person, which all searches for a model's terms share."""
         return self._of_people.about("search", of_outcome).normal(len(self.cohort))
 
+    def of_heavy_people(self) -> Draws:
+        return self._of_people.about("heavy")
+
     def part(self) -> float:
         """One person's, in the outcome."""
         return self.cohort.rows.kind.person_part(self.cohort.summands)

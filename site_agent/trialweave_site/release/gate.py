@@ -85,7 +85,7 @@ class Gate:
         # The next round may be days away, and in a simulation all other sites come first.
         for populations in study.trials.values():
             for population in populations.values():
-                population.cohort.shed()
+                population.shed()
         return tuple(part)
 
 

@@ -20,6 +20,7 @@ from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
 from trialweave_site.release.follow_up import ends_early, with_follow_up
+from trialweave_site.release.heavy_weights import is_weighted, with_heavy_people_shifted
 from trialweave_site.release.learning import expected_overview, learning_part
 from trialweave_site.release.lots import Hashes, in_order_of_lots, row_hashes
 from trialweave_site.release.overview import is_published, overview
@@ -32,6 +33,17 @@ class Population:
     hashes: Hashes  # sorted
     blur: Blur
     overview: Overview
+
+    @cached_property
+    def _shifted(self) -> Cohort:
+        return with_heavy_people_shifted(self.cohort, self.blur.of_heavy_people())
+
+    def cohort_for(self, request: Request[Any], policy: Policy) -> Cohort:
+        return self._shifted if policy.guarded and is_weighted(request) else self.cohort
+
+    def shed(self) -> None:
+        self.cohort.shed()
+        vars(self).get("_shifted", self.cohort).shed()
 
     def blur_for(self, request: Request[Any]) -> Blur:
         return EveryoneBlur(self.blur, self.cohort) if request.of_everyone else self.blur
