@@ -10,6 +10,9 @@ from trialweave_numerics.interactions import Adjustment, shrunk_slopes
 from trialweave_protocol.operations.appraise import GROUPS
 from trialweave_protocol.wire import Floats, Integers
 
+# Trials or folds that rank each other count any chance agreement between them twice. That doubles
+# the variance of a contrast between groups at most, and is allowed for in full.
+RECIPROCITY = 2.0
 RANKED_PARTS = 5  # of a trial that is alone
 FEWEST_FOR_OWN_EFFECT = 20  # people or clusters, for a residual that allows for the effect
 

@@ -9,7 +9,12 @@ from audit.recording import recorded_run
 from simulated import COVARIATES, analyse, plan, trial, trials
 from trialweave.running import read_plan
 from trialweave_numerics.appraisal import LineSums, Trial, quarters, score_covariance
+from trialweave_numerics.hierarchical.cross_validation import cross_validate
+from trialweave_numerics.hierarchical.looks import Figures
+from trialweave_numerics.hierarchical.working_model import Crowd
+from trialweave_numerics.hierarchical.working_model import Trial as MadeUp
 from trialweave_numerics.interactions import measured_columns, no_interaction_p
+from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import Basis
 
 QUICK = {"method": "cate", "aggregation": "meta-analysis"}
@@ -37,7 +42,7 @@ def test_the_default_describes_a_real_moderator_within_six_rounds(default):
     assert found.new_setting.lower < 0.5 < found.new_setting.upper
     told = " ".join(default.summary().split())
     assert "The higher the age, the higher y with treatment" in told
-    assert "without their own outcomes bears this out" in told
+    assert "did not shape the prediction bears this out" in told
 
 
 def test_groups_recover_the_effects_of_their_quarters(default):
@@ -47,6 +52,43 @@ def test_groups_recover_the_effects_of_their_quarters(default):
         assert group.effect.estimate == pytest.approx(0.5 + 0.6 * mean, abs=3 * group.effect.se)
     controls = [group.control for group in found.by_baseline.groups]
     assert controls == pytest.approx(0.15 + np.hypot(0.5, 0.15) * means, abs=0.2)
+
+
+def test_the_calibration_is_of_the_model_that_predicts():
+    sites = trials([500] * 3, slope=0)
+    for frame in sites.values():
+        frame["y"] += frame.arm * 0.7 * np.sign(np.sin((frame.age - 60) * np.pi / 7))
+    results = trialweave.run(plan(effects={"method": "cate"}), local=sites)
+    found = results.analyses["effects"].diagnostics
+    fitted = results.predict(pd.concat(sites.values())[["age", "sex"]]).cate
+    lowest, *_, highest = fitted.groupby(pd.qcut(fitted.rank(method="first"), 4)).mean()
+    quarters, slope = found.calibration.quarters, found.calibration.slope
+    first, *_, last = quarters.groups
+    assert last.predicted - first.predicted == pytest.approx(highest - lowest, rel=0.3)
+    assert 0 < slope.lower < 1 < slope.upper
+    # Lines and one bend cannot follow such an effect.
+    assert quarters.difference.lower > found.by_predicted_effect.difference.estimate
+
+
+def test_a_fit_to_noise_does_not_pass_its_cross_validation():
+    random, count = np.random.default_rng(1), 200
+    crowd = Crowd(
+        [MadeUp(count, BasisEvaluator(np.zeros((count, 1))), np.full(count, 0.5))], count, False
+    )
+    columns = random.normal(size=(count, 30))
+    response = np.linalg.qr(columns - columns.mean(axis=0))[0]
+
+    def scores():
+        figures = Figures(response, random.normal(size=30))
+        found = cross_validate(figures, crowd, np.ones(count), lambda f: response @ f.values)
+        return found.slope / found.slope_variance**0.5, found.observed[3] / found.covariance[
+            3, 3
+        ] ** 0.5
+
+    found = np.array([scores() for _ in range(100)])
+    # Graded on the figures that it was fitted to, it would score about √30. The folds' draws are
+    # the same in each run, which leaves a part of the variance in the mean.
+    assert (np.sqrt(np.mean(found**2, axis=0)) < 1.3).all()
 
 
 def test_differences_between_trials_are_not_taken_for_moderation():

@@ -51,7 +51,8 @@ def gather_evidence(options: Cate, federation: Federation) -> Steps[Evidence | F
 
 def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
     if isinstance(evidence, Failure):
-        return result.but(warnings=[*result.warnings, f"There are no diagnostics: {evidence}"])
+        warnings = [*result.warnings, f"There are no diagnostics: {evidence}"]
+        return result.but(warnings=warnings, diagnostics=None)
     survey, projection, validation = evidence
     effects, variances = result.trial_averages()
     between_trials_p = new_setting = None
@@ -63,7 +64,10 @@ def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
         new_setting = Interval(lower=pooled.estimate - margin, upper=pooled.estimate + margin)
     if result.aggregation == "hierarchical":
         new_setting = average_in_new_setting(result, survey.reference.rows)
-    held_out = held_out_trials(result, survey, projection)
+    # The hierarchical learner has checked its own model.
+    calibration = (result.diagnostics and result.diagnostics.calibration) or Calibration(
+        slope=validation.slope, trials=held_out_trials(result, survey, projection)
+    )
     missed = (
         "projection"
         if result.heterogeneity
@@ -81,9 +85,7 @@ def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
             ranked_by=validation.ranked_by,
             by_predicted_effect=validation.by_predicted_effect,
             by_baseline=validation.by_baseline,
-            calibration=Calibration(slope=validation.slope, trials=held_out)
-            if held_out or validation.slope
-            else None,
+            calibration=calibration if any(dict(calibration).values()) else None,
             new_setting=new_setting,
         ),
     )

@@ -26,7 +26,7 @@ class Tree(Wire):
 class Group(Wire):
     predicted: float  # the mean of the score that ranked them
     effect: Estimate
-    control: float  # the mean outcome without treatment
+    control: float | None = None  # the mean outcome without treatment
 
 
 class Groups(Wire):
@@ -45,9 +45,10 @@ class HeldOutTrial(Wire):
 
 
 class Calibration(Wire):
-    """Of each trial's observed effects against what the other trials predict for it."""
+    """Of observed effects against those that were predicted without them."""
 
     slope: Estimate | None = None  # within trials: 1 if well calibrated, 0 if it ranks nobody
+    quarters: Groups | None = None  # of the hierarchical learner, cross-validated, as is its slope
     trials: dict[str, HeldOutTrial]
 
 

@@ -6,9 +6,12 @@ and the deviations. Each steered sum is of residuals from the fit so far.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from trialweave.analyses.cate.calibration import calibration_of
+from trialweave.analyses.cate.findings import Diagnostics
 from trialweave.analyses.cate.hierarchical_result import Findings, hierarchical_result
 from trialweave.analyses.cate.opening import MADE_UP, Opening, open_learning
 from trialweave.analyses.cate.result import Result
@@ -17,6 +20,7 @@ from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.hierarchical.assembly import site_answer, site_effects, variation
+from trialweave_numerics.hierarchical.cross_validation import KEPT, CrossValidated, cross_validate
 from trialweave_numerics.hierarchical.fitting import missed_variance, screen, sparse_fit
 from trialweave_numerics.hierarchical.looks import Figures, Looks
 from trialweave_numerics.hierarchical.surface import condense, shared_surface
@@ -33,7 +37,7 @@ from trialweave_protocol.wire import Floats
 # Of μ², with a little to spare for rounding. A lone trial spreads the last among the others.
 PROGNOSIS_SHARES, EFFECT_SHARES, DEVIATION_SHARE = (0.0699, 0.05), (0.2, 0.23, 0.23), 0.22
 CANDIDATES = {False: 260, True: 420}
-STEPS, FINAL_STEPS = 240, 1000
+STEPS, FINAL_STEPS, FOLD_STEPS = 240, 1000, 120
 WELL_MEASURED = (0.2, 0.45)  # of a candidate: while the rounds go on, and at the end
 MOST_PROPOSED = 80
 
@@ -41,7 +45,10 @@ MOST_PROPOSED = 80
 def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
     survey = yield from take_survey(federation)
     findings, _ = yield from learn_effect(survey, federation)
-    return hierarchical_result(options, survey, federation, findings)
+    result = hierarchical_result(options, survey, federation, findings)
+    if not options.diagnostics:
+        return result
+    return result.but(diagnostics=Diagnostics(calibration=calibration_of(findings, result)))
 
 
 def learn_effect(
@@ -79,7 +86,9 @@ def learn_effect(
     silent = max(1 - sum(trials[name].size for name in answers) / crowd.people.sum(), 0)
     rng = np.random.default_rng(0)
     effects = site_effects(library, surface, answers, round(silent, 6), varying[()], rng)
-    return Findings(opening, crowd, learner.shared, surface, effects, scatters, missed), steering
+    check = partial(learner.cross_validate, final.terms, bool(rows.cluster))
+    findings = Findings(opening, crowd, learner.shared, surface, effects, scatters, missed, check)
+    return findings, steering
 
 
 @dataclass
@@ -123,8 +132,7 @@ class _Learner:
 
     def conclude(self, clustered: bool) -> tuple[Posterior, float]:
         """The effect's posterior, whose first terms are the trials' own, and what it may miss."""
-        crowd = self.crowd
-        figures = self.opening.moderation.figures(crowd) if clustered else self._figures(True)
+        crowd, figures = self.crowd, self._final_figures(clustered)
         # Terms near those found can be judged without being asked for, as far as others span them.
         wanted = self._wanted(True)
         terms = list(dict.fromkeys([(), *self.proposed[True], *wanted, *self.looks[True].terms]))
@@ -132,6 +140,20 @@ class _Learner:
         fitted = crowd.design(final.terms, True) @ final.mean
         information = crowd.information(True) / self._variance(True)
         return final, missed_variance(final, figures, fitted, information)
+
+    def cross_validate(self, terms: Sequence[Term], clustered: bool) -> CrossValidated | None:
+        """The last fit again, without each fold in turn."""
+        design, least = self.crowd.design(terms, True), WELL_MEASURED[True] * KEPT
+
+        def fit(figures: Figures) -> Floats:
+            found = self._posterior(True, terms, FOLD_STEPS, figures, least)
+            return design @ found.mean[: len(terms)]
+
+        information = self.crowd.information(True) / self._variance(True)
+        return cross_validate(self._final_figures(clustered), self.crowd, information, fit)
+
+    def _final_figures(self, clustered: bool) -> Figures:
+        return self.opening.moderation.figures(self.crowd) if clustered else self._figures(True)
 
     def _wanted(self, contrasted: bool) -> list[Term]:
         library, fit = self.library, self.fits.get(contrasted)
@@ -173,6 +195,17 @@ class _Learner:
         steps: int = STEPS,
         figures: Figures | None = None,
     ) -> Posterior:
+        least = WELL_MEASURED[steps == FINAL_STEPS and bool(self.fits)]
+        figures = figures or self._figures(contrasted)
+        fit = self._posterior(contrasted, wanted, steps, figures, least)
+        self.fits[contrasted], small = fit, condense(fit)
+        function = Function(small.terms, small.mean)
+        self._follow(self.shared._replace(**{"effect" if contrasted else "prognosis": function}))
+        return fit
+
+    def _posterior(
+        self, contrasted: bool, wanted: Sequence[Term], steps: int, figures: Figures, least: float
+    ) -> Posterior:
         crowd, overall, rival = self.crowd, self.opening.overall, {}
         level = overall.estimate, overall.se**2
         earlier = self.shared[contrasted].terms
@@ -183,14 +216,8 @@ class _Learner:
         elif False in self.fits:
             rival = dictionary.rival_pattern(self.library, self.fits[False], crowd.binary)
         terms = list(dict.fromkeys([*wanted, *earlier, *rival]))
-        figures = figures or self._figures(contrasted)
         evidence = figures, level, self._variance(contrasted), self._so_far(contrasted)
-        least = WELL_MEASURED[steps == FINAL_STEPS and bool(self.fits)]
-        fit = sparse_fit(self.library, crowd, contrasted, terms, *evidence, steps, least, rival)
-        self.fits[contrasted], small = fit, condense(fit)
-        function = Function(small.terms, small.mean)
-        self._follow(self.shared._replace(**{"effect" if contrasted else "prognosis": function}))
-        return fit
+        return sparse_fit(self.library, crowd, contrasted, terms, *evidence, steps, least, rival)
 
     def _variance(self, contrasted: bool) -> float:
         looks = self.looks[contrasted]

@@ -1,5 +1,6 @@
 """The hierarchical learner's findings, as portable models and a result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate, grouped
 from trialweave.analyses.risks import CHANCES, Prognosis
 from trialweave_numerics.hierarchical.assembly import Effects, portable
+from trialweave_numerics.hierarchical.cross_validation import CrossValidated
 from trialweave_numerics.hierarchical.moderation import untested_covariates
 from trialweave_numerics.hierarchical.outlying_trials import Effect
 from trialweave_numerics.hierarchical.surface import Surface
@@ -38,6 +40,7 @@ class Findings:
     effects: Effects
     scatters: Floats  # of the effect's terms among trials, the intercept first
     missed: float  # the mean square of what the sparse surface may lack
+    cross_validate: Callable[[], CrossValidated | None]
 
 
 def hierarchical_result(

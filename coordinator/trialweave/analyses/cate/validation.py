@@ -1,5 +1,6 @@
 """Honest groups and calibration: each trial's people are ranked by the other trials' models."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,17 +13,15 @@ from trialweave.analyses.cate.trial_moments import line_products
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate
 from trialweave.analyses.steps import Steps
-from trialweave_numerics.appraisal import RANKED_PARTS, GroupSums
+from trialweave_numerics.appraisal import RANKED_PARTS, RECIPROCITY, GroupSums
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.derivations.appraise import has_groups
 from trialweave_numerics.interactions import measured_columns
 from trialweave_protocol.operations.appraise import GROUPS, SumGroups, SumModelGroups
 from trialweave_protocol.wire import Floats
 
-# Two trials rank each other, so any chance agreement between them counts twice. That doubles the
-# variance of a contrast between groups at most, and is allowed for in full.
-_RECIPROCITY = 2.0
-_EXTREMES = np.eye(GROUPS)[-1] - np.eye(GROUPS)[0]
+VAGUEST_SLOPE = 5.0  # a standard error, beyond which a model predicts much the same for all
+EXTREMES = np.eye(GROUPS)[-1] - np.eye(GROUPS)[0]
 _CENTRING = np.eye(GROUPS) - 1 / GROUPS
 
 
@@ -58,7 +57,7 @@ def validate(federation: Federation, kind: type[SumGroups]) -> Steps[Validation]
     by_effect, by_baseline = (
         _quarters(GroupSums.unpack(half), blur, request, inflation)
         for half, inflation in zip(
-            np.split(values, 2), (_RECIPROCITY if several else 1, 1), strict=True
+            np.split(values, 2), (RECIPROCITY if several else 1, 1), strict=True
         )
     )
     by_models = isinstance(request, SumModelGroups) and len(request.models) > 1
@@ -71,21 +70,27 @@ def validate(federation: Federation, kind: type[SumGroups]) -> Steps[Validation]
 
 
 def held_out_trials(result: Result, survey: Survey, found: Projection) -> dict[str, HeldOutTrial]:
-    """The other trials' average, carried by the projection to each one's own covariates."""
-    observed = {
-        name: trial.estimates["overall"]
-        for name, trial in result.trials.items()
-        if trial.estimates and name in survey.described
-    }
-    if len(observed) < 2:
-        return {}
+    """By the projection, for an aggregation that has no shared model to leave a trial out of."""
     lines = [line for line in found.lines if line.name in found.slopes]
     slopes = [_shrunk(found.slopes[line.name or ""]) / line.height for line in lines]
     factors = [line.factor for line in lines]
-    means = np.array([line_products(survey.described[name], factors)[0, 1:] for name in observed])
+    means = {name: line_products(each, factors)[0, 1:] for name, each in survey.described.items()}
+    return left_out(result, {name: float(each @ slopes) for name, each in means.items()})
+
+
+def left_out(result: Result, means: Mapping[str, float]) -> dict[str, HeldOutTrial]:
+    """The other trials' average, carried to each one's people by a model's `means` in them."""
+    observed = {
+        name: trial.estimates["overall"]
+        for name, trial in result.trials.items()
+        if trial.estimates and name in means
+    }
+    if len(observed) < 2:
+        return {}
+    modelled = np.array([means[name] for name in observed])
     sizes = np.array([result.trials[name].n for name in observed])
-    levels = np.array([each.estimate for each in observed.values()]) - means @ slopes
-    predicted = means @ slopes + (sizes @ levels - sizes * levels) / (sizes.sum() - sizes)
+    levels = np.array([each.estimate for each in observed.values()]) - modelled
+    predicted = modelled + (sizes @ levels - sizes * levels) / (sizes.sum() - sizes)
     return {
         name: HeldOutTrial(predicted=value, observed=estimate)
         for (name, estimate), value in zip(observed.items(), predicted, strict=True)
@@ -130,9 +135,7 @@ def _groups(quarters: _Quarters, observed: Floats, counts: dict[str, int]) -> Gr
                 quarters.predicted, effects, np.diag(covariance), quarters.controls, strict=True
             )
         ],
-        difference=Estimate.of(
-            float(_EXTREMES @ effects), float(_EXTREMES @ covariance @ _EXTREMES)
-        ),
+        difference=Estimate.of(float(EXTREMES @ effects), float(EXTREMES @ covariance @ EXTREMES)),
         **counts,
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trialweave.analyses.cate.hierarchical_result import Findings
 from trialweave.analyses.cate.steering import Steering
+from trialweave.analyses.cate.validation import VAGUEST_SLOPE
 from trialweave.analyses.results import Estimate
 from trialweave.analyses.rule.result import OVER_ALL, OVER_NONE, OVER_RANDOM, Group, QiniPoint
 from trialweave.analyses.steps import Steps
@@ -32,7 +33,6 @@ ODD_SHARE = 0.1  # of the people, whose lopsided or widely spread trials do not 
 # is wider the longer one tail is, to the one here.
 CLIPS = (1.5, 2.5, 4.0), (3.2, 5.0, 7.0)
 UNCLIPPED = 1e12
-VAGUEST_SLOPE = 5.0  # a standard error, beyond which the model predicts much the same for all
 
 
 @dataclass(frozen=True)

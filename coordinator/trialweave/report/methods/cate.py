@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from trialweave.analyses.results import Estimate
 from trialweave.report.calculator import Setting
@@ -12,9 +11,6 @@ from trialweave.report.parts import Part
 from trialweave.report.report_section import LEVEL, Interaction, evidence
 from trialweave.report.trends import Trend, key_part
 from trialweave.report.words import is_clear
-
-if TYPE_CHECKING:
-    pass
 
 _MAIN_SHARE = 0.2  # of the modelled variation
 _SURELY_USED = 0.9  # terms of the fit that a covariate is expected to be in
@@ -74,10 +70,9 @@ class CateSection(cate_parts.CateFacts):
     @cached_property
     def _quarters(self) -> dict[str, Estimate]:
         """The effects seen in the first and last quarters of a ranking made without them."""
-        found = self.result.diagnostics
-        if self.caution or not (found and found.by_predicted_effect):
+        if self.caution or not self.ranked:
             return {}
-        lowest, *_, highest = (each.effect for each in found.by_predicted_effect.groups)
+        lowest, *_, highest = (each.effect for each in self.ranked.groups)
         if not self.words.gain:
             return {"the highest effect": highest, "the lowest effect": lowest}
         most, least = (highest, lowest)[:: self.words.gain]
@@ -100,12 +95,11 @@ class CateSection(cate_parts.CateFacts):
         return sentences + self._checked()
 
     def _checked(self) -> list[str]:
-        found = self.result.diagnostics
-        if not (self._quarters and found and (groups := found.by_predicted_effect)):
+        if not (self._quarters and (groups := self.ranked)):
             return []
-        check = "A check on people who were ranked without their own outcomes"
+        check = "A check against outcomes that did not shape the prediction"
         if not (is_clear(groups.difference) and groups.difference.estimate > 0):
-            return [f"{check} does not confirm that they can be told apart."]
+            return [f"{check} does not confirm who gains more."]
         ends = (
             self.briefly(effect, f"In the quarter with {name} predicted")
             for name, effect in self._quarters.items()
@@ -123,17 +117,17 @@ class CateSection(cate_parts.CateFacts):
         return [f"{sentence}, so the average is the best guide for everyone."]
 
     def key_figure(self) -> Part | None:
-        found, everyone = self.result.diagnostics, {"Everyone": self.result.estimates["overall"]}
+        everyone = {"Everyone": self.result.estimates["overall"]}
         groups = {f"{each.covariate}, as fitted": each.rows() for each in self._trends}
         caption = "Fitted effects are for the average trial. " * bool(groups)
-        if found and found.by_predicted_effect:
-            ranked = [each.effect for each in found.by_predicted_effect.groups]
+        if self.ranked:
+            ranked = [each.effect for each in self.ranked.groups]
             gain = self.words.gain
             names = ["most", "second", "third", "least"] if gain else ["highest", "second"]
             names += ["third", "lowest"] * (not gain)
             heading = f"quarters by predicted {'gain' if gain else 'effect'}, as observed"
             groups[heading] = dict(zip(names, ranked[:: -(gain or 1)], strict=True))
-            caption += "Nobody's quarter depends on their own outcome. "
+            caption += "The quarters are judged on outcomes that did not shape them. "
         if not groups:
             return None
         caption += "Lines are 95% intervals."
@@ -142,9 +136,7 @@ class CateSection(cate_parts.CateFacts):
 
     @property
     def _quarters_alike(self) -> bool:
-        found = self.result.diagnostics
-        groups = found and found.by_predicted_effect
-        return bool(groups and self.caution and not is_clear(groups.difference))
+        return bool(self.ranked and self.caution and not is_clear(self.ranked.difference))
 
     def spread(self, estimate: Estimate) -> list[str]:
         p = self.result.heterogeneity.between_trials_p if self.result.heterogeneity else None
@@ -186,6 +178,11 @@ class CateSection(cate_parts.CateFacts):
             sentences.append(
                 "Variation between people was tested by a score test on terms fixed before any "
                 "outcome was read."
+            )
+        if self.cross_validated:
+            sentences.append(
+                "Calibration was assessed by threefold cross-validation, with the folds drawn from "
+                "the summed statistics by Gaussian data thinning."
             )
         if (found := result.diagnostics) and found.by_predicted_effect:
             sentences.append(

@@ -23,6 +23,10 @@ RANKINGS: dict[str | None, str] = {
     "local-models": "the other trials' own models",
 }
 _QUARTERS = ("Lowest quarter", "Second", "Third", "Highest quarter")
+_CROSS_VALIDATED = (
+    "The calculator's model for the average trial was fitted again to two thirds of the evidence "
+    "and compared with the other third, for each third in turn."
+)
 _MOST_LENDERS = 3
 _LEAST_SHARE = 0.005  # below this a share would print as 0%
 
@@ -31,6 +35,17 @@ class CateFacts(ReportSection):
     """What the parts need of the section."""
 
     result: "Result"
+
+    @property
+    def cross_validated(self) -> "Groups | None":
+        found = self.result.diagnostics
+        return found.calibration.quarters if found and found.calibration else None
+
+    @property
+    def ranked(self) -> "Groups | None":
+        """The quarters by predicted effect, under the calculator's own model if it was checked."""
+        found = self.result.diagnostics
+        return self.cross_validated or (found.by_predicted_effect if found else None)
 
     @property
     def caution(self) -> str:
@@ -75,20 +90,27 @@ def description(account: CateFacts, found: "Diagnostics") -> Iterator[Part]:
 
 def validation(account: CateFacts, found: "Diagnostics") -> Iterator[Part]:
     measure, calibration = account.measure, found.calibration
-    if groups := found.by_predicted_effect:
+
+    def part(title: str, groups: "Groups", caption: str, closed: bool = False) -> Part:
         effects = dict(zip(_QUARTERS, (each.effect for each in groups.groups), strict=True))
         predicted = [each.predicted for each in groups.groups]
-        caption = (
-            f"People are ranked by {RANKINGS[found.ranked_by]}, so nobody's group depends on their "
-            f"own outcome. {_extremes(account, groups)}"
-        )
+        plot = interval_plot("Ranking", effects, measure, predicted=predicted)
+        return Part(title, plot, f"{caption} {_extremes(account, groups)}", closed)
+
+    ranking = (
+        f"People are ranked by {RANKINGS.get(found.ranked_by)}, so nobody's group depends on their "
+        "own outcome."
+    )
+    if groups := account.ranked:
+        caption = _CROSS_VALIDATED if account.cross_validated else ranking
         if calibration and calibration.slope:
             caption += (
                 f" The calibration slope is {Measure('slope').phrase(calibration.slope)}; 1 is "
                 "ideal, and 0 means that the ranking is of no use."
             )
-        plot = interval_plot("Ranking", effects, measure, predicted=predicted)
-        yield Part("Calibration: observed against predicted effect", plot, caption)
+        yield part("Calibration: observed against predicted effect", groups, caption)
+    if account.cross_validated and (groups := found.by_predicted_effect):
+        yield part("A second check, with a simpler ranking", groups, ranking, closed=True)
     if calibration and (trials := calibration.trials):
         effects = {name: trial.observed for name, trial in trials.items()}
         predicted = [trial.predicted for trial in trials.values()]
@@ -117,19 +139,17 @@ def _risk_groups(account: CateFacts, groups: "Groups") -> Iterator[Part]:
         f"without their own. {_extremes(account, groups)}"
     )
     decimals = measure.precision(every[0].effect)
-    controls = [
-        percent(min(max(each.control, 0), 1)) if chance else number(each.control, decimals)
-        for each in every
-    ]
+    means = [each.control or 0.0 for each in every]
+    controls = [percent(min(max(m, 0), 1)) if chance else number(m, decimals) for m in means]
     effects = dict(zip(_QUARTERS, (each.effect for each in every), strict=True))
     what = chance or "outcome"
     plot = interval_plot(f"Predicted {what}", effects, measure, notes={"Controls": controls})
     yield Part(f"Observed effect by baseline {what} (PATH)", plot, caption)
     if chance == "risk":
         rows = []
-        for name, each, control in zip(_QUARTERS, every, controls, strict=True):
-            treated = min(max(each.control + each.effect.estimate, 0), 1)
-            ratio = number(treated / each.control, 2) if each.control > 0 else ""
+        for name, each, mean, control in zip(_QUARTERS, every, means, controls, strict=True):
+            treated = min(max(mean + each.effect.estimate, 0), 1)
+            ratio = number(treated / mean, 2) if mean > 0 else ""
             predicted = percent(min(max(each.predicted, 0), 1))
             rows.append(
                 [name, predicted, control, percent(treated), measure.cell(each.effect), ratio]
