@@ -221,3 +221,28 @@ def test_a_restricted_mean_is_right_in_a_level_that_is_censored_more():
     truth = {"sex[F]": 0, "sex[M]": (1 - np.exp(-1)) / 0.5 - (1 - np.exp(-3)) / 1.5}
     for key, value in truth.items():
         assert abs(found[key].estimate - value) < 2.5 * found[key].se < 0.1
+
+
+def test_censoring_may_depend_on_a_covariate_that_makes_no_subgroups():
+    random, rows = np.random.default_rng(1), simulated.trial(6000, 0)
+    old = (rows.age > 60).to_numpy()
+    death = random.exponential(np.where(old, 0.7, 10))
+    loss = random.exponential(np.where(old & (rows.arm == 1), 1.0, 50))
+    rows = rows.assign(time=np.minimum(death, loss), died=(death <= loss) * 1, age=50 + 20 * old)
+    outcome = {"column": "time", "type": "survival", "status": "died", "event": 1, "no_event": 0}
+    options = {"method": "subgroups", "moderators": "sex", "outcome": outcome, "horizon": 2}
+    found = analysed(simulated.plan(only=options), {"a": rows})["only"].estimates
+    assert list(found) == ["overall", "sex[F]", "sex[M]"]
+    # Losing the frail from one arm would make treatment seem to add 0.15.
+    assert all(abs(each.estimate) < 2.5 * each.se < 0.09 for each in found.values())
+
+
+@pytest.mark.parametrize("cohort", [{}, {"age": {"min": 20}}])
+def test_the_people_of_a_trial_with_one_arm_are_at_no_level(cohort):
+    rng = np.random.default_rng(7)
+    sites = {"a": trial(rng, 400, lambda _: 0), "b": trial(rng, 200, lambda _: 0).assign(w=1)}
+    analyses = {"a": {"method": "subgroups", "moderators": "sex", "cohort": cohort}}
+    result = analysed(PLAN | {"analyses": analyses}, sites)["a"]
+    assert sum(each.treated for each in result.levels.values()) == pytest.approx(200, abs=8)
+    assert result.n - result.one_armed == pytest.approx(400, abs=5)
+    assert not result.lacking

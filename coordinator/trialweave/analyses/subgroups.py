@@ -48,6 +48,7 @@ class Result(shared.Result):
     levels: dict[str, Level]  # by the keys of `estimates`, which lacks any that has none
     cuts: dict[str, tuple[float, ...]]
     lacking: dict[str, int]  # people with no value, for each moderator that evidently has some
+    one_armed: int = 0  # of `n`, the people in trials with one arm, who are at no level
     blurred: bool  # whether these counts are
 
 
@@ -60,6 +61,8 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
     permit = federation.permit(SubgroupScores)
     rows, request = permit.rows, derive(federation, permit, step)
     estimates, levels, tests, lacking = {OVERALL: overall.estimates[OVERALL]}, {}, {}, {}
+    trials = Evidence.of(federation).trials
+    one_armed = round(sum(trials[name].sizes.sum() for name in request.one_armed))
     for grouping, (sums, noise, solved) in zip(
         request.groupings, levels_at(federation, step), strict=True
     ):
@@ -77,7 +80,7 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
         statistic, df = interaction_statistic(sums, noise, request.part)
         if df:
             tests[name] = JointTest.of(statistic, df, freedom.max() if rows.cluster else None)
-        gone = overall.n - sums.people.sum()
+        gone = overall.n - one_armed - sums.people.sum()
         if gone > max(SURELY_SOMEONE * np.linalg.norm(noise.people), 0.5):
             lacking[name] = round(gone)
     kept = {name: getattr(overall, name) for name in shared.Result.model_fields}
@@ -86,9 +89,10 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
         levels=levels,
         cuts={each.moderator: each.cuts for each in request.groupings if each.cuts},
         lacking=lacking,
+        one_armed=one_armed,
         blurred=federation.roster.policy(permit).guarded,
     )
-    warnings = overall.warnings + grouped(_gaps(result, list(rows.covariates)))
+    warnings = overall.warnings + grouped(_gaps(result, list(rows.modelled)))
     if rows.kind.has_events and not request.counts_events:
         warnings.append(
             "The trials have too few people for the events of so many levels to be released. "
@@ -106,7 +110,7 @@ def _gather(options: Subgroups, federation: Federation) -> Steps[int]:
         yield from federation.add_up(Gauge)
     request = derive(federation, federation.permit(SubgroupScores))
     if not request.groupings:
-        raise Failure(f"{_NO_CUTS}: {', '.join(request.rows.covariates)}.")
+        raise Failure(f"{_NO_CUTS}: {', '.join(request.rows.modelled)}.")
     most = _MOST_NOISY_STEPS if evidence.guarded else options.most_rounds - evidence.needs_gauge
     for step in range(most):
         yield from federation.add_up(SubgroupScores, step=step)

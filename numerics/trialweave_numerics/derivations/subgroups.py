@@ -7,10 +7,12 @@ import numpy as np
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.derivations.describe import public_axes
 from trialweave_numerics.derivations.products import models
+from trialweave_numerics.meta.evidence import Trial
 from trialweave_numerics.meta.units import Units
 from trialweave_numerics.subgroups import LevelEffects, level_effects, round_cuts
 from trialweave_protocol.layout import OVERALL
 from trialweave_protocol.noise import total_noise
+from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.operations.subgroups import (
     Grouping,
     LevelSums,
@@ -26,6 +28,7 @@ _PEOPLE_PER_STRATUM = 50
 # A member may lie. So no level's effect is further from the overall one than this, in one person's
 # parts of a score, and none is so ill informed that a person's leverage nears 1.
 _FARTHEST, _LEAST_INFORMATION = 20.0, 2.0
+_LOPSIDED = 5  # times as many people in one arm
 
 
 def subgroup_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def _first(record: Record, permit: Permit) -> dict[str, Any]:
     evidence, units, planned = model.evidence, Units(model), permit.settings["cuts"]
     assert isinstance(planned, dict)
     overall = float(units.point(model.start).coefficients[0])
-    for place, (name, covariate) in enumerate(rows.covariates.items()):
+    for place, (name, covariate) in enumerate(rows.modelled.items()):
         cuts: Any = () if covariate.levels else planned.get(name)
         cuts = round_cuts(public_axes(record)[place]) if cuts is None else cuts
         if (count := len(covariate.levels) or len(cuts) + 1) > 1:
@@ -89,4 +92,12 @@ def _first(record: Record, permit: Permit) -> dict[str, Any]:
         "overdispersion": units.overdispersion or 0.0,
         "part": part,
         "counts_events": rows.kind.has_events and wanted <= room,
+        "one_armed": [name for name, each in evidence.trials.items() if _one_armed(each)],
     }
+
+
+def _one_armed(trial: Trial) -> bool:
+    """Under a filter the sizes are blurred, so an empty arm shows only beside a far larger one."""
+    if trial.exact or trial.overview.exact:
+        return not trial.compares
+    return bool(trial.sizes.min() < SURELY_SOMEONE <= trial.sizes.max() / _LOPSIDED)

@@ -49,7 +49,7 @@ class LevelSums(NamedTuple):
 class SubgroupScores(TotalRequest):
     operation = "subgroup-scores"
     briefly = "Totals for the effect in each subgroup"
-    derived = "groupings", "overall", "overdispersion", "part", "counts_events"
+    derived = "groupings", "overall", "overdispersion", "part", "counts_events", "one_armed"
     follows = "describe", "regress", "gauge", "subgroup-scores"
     discloses = (
         "Nothing that can be read by itself. Added to the other members' shares, it gives blurred "
@@ -64,6 +64,7 @@ class SubgroupScores(TotalRequest):
     overdispersion: NonNegativeFloat = 0.0  # of counts, and as roughly
     part: PositiveFloat  # one person's, in a score
     counts_events: bool
+    one_armed: tuple[str, ...] = ()  # trials whose people compare nothing, and are not counted
 
     def layout(self) -> Iterator[LevelSums]:
         """One person's part in each figure."""
@@ -109,7 +110,7 @@ class SubgroupScores(TotalRequest):
         cuts = {name: len(each) for name, each in planned.items()}
         return permit.rows.arms * sum(
             len(each.levels) - 1 if each.levels else cuts.get(name, _ROUND_CUTS)
-            for name, each in permit.rows.covariates.items()
+            for name, each in permit.rows.modelled.items()
         )
 
 

@@ -1,27 +1,18 @@
 """The options of methods that estimate a difference between the arms' means."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
-
-from pydantic import Field, PositiveFloat
+from typing import ClassVar
 
 from trialweave_protocol.cohorts import CohortDefinition
-from trialweave_protocol.plan.base import Options, Variables
-from trialweave_protocol.plan.published import AnySpelling
+from trialweave_protocol.plan.base import Variables
+from trialweave_protocol.plan.measured import Measured
 from trialweave_protocol.regression_models import Measure, Model
 
 
-class Differences(Options):
+class Differences(Measured):
     """They take any type of outcome, as one number for each person."""
 
     preferred: ClassVar[Measure | None] = None  # to the outcome's first, if it is on offer
-
-    measure: Annotated[Measure, AnySpelling] | None = Field(
-        default=None, description="For survival, which difference at the horizon."
-    )
-    horizon: PositiveFloat | None = Field(
-        default=None, description="The time at which survival is compared."
-    )
 
     def _scored_rows(
         self, plan: Variables, covariates: Sequence[str] | None, moderators: Sequence[str] = ()

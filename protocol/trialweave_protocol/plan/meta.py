@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from trialweave_protocol.cohorts import CohortDefinition
@@ -22,8 +22,9 @@ from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.curves import Times, curve_permits
+from trialweave_protocol.plan.measured import Measured, at_baseline
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
-from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Measure, Model
+from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Model
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
 _ONLY_ROBUST = ("log-risk-ratio", "risk-difference", *AT_A_HORIZON)
@@ -61,7 +62,7 @@ class Pooling(MetaAnalysis):
     )
 
 
-class Regression(MetaAnalysis):
+class Regression(Measured, MetaAnalysis):
     """What is fitted to each trial's rows."""
 
     covariate_handlings = get_args(MissingCovariates)
@@ -77,13 +78,6 @@ class Regression(MetaAnalysis):
     )
     splines: dict[str, Knots] = Field(
         default={}, description="By number, 3 to 7 knots of a restricted cubic spline."
-    )
-    measure: Annotated[Measure, AnySpelling] | None = Field(
-        default=None,
-        description="By default a mean difference, log odds ratio or log hazard ratio.",
-    )
-    horizon: PositiveFloat | None = Field(
-        default=None, description="The time at which follow-up is cut, as for a restricted mean."
     )
     times: Times = None
     ties: Literal["efron", "breslow"] = Field(
@@ -207,12 +201,7 @@ class Regression(MetaAnalysis):
                     "ask for one, or use adjust"
                 )
             return ()
-        taken = {
-            *rows.outcome.columns,
-            rows.outcome.column,
-            rows.treatment and rows.treatment.column,
-        }
-        usual = [n for n, each in plan.covariates.items() if taken.isdisjoint({n, each.column})]
+        usual = at_baseline(plan, rows)
         # Each would cost a complete-case analysis more people.
         usual *= not rows.complete
         given = dict.fromkeys(usual if self.auxiliary is None else self.auxiliary)

@@ -2,18 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from trialweave_protocol.bands import band_names
 from trialweave_protocol.cohorts import CohortDefinition
+from trialweave_protocol.layout import has_pseudo_values
+from trialweave_protocol.missing import MOST_AUXILIARY
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.operations.levels import SumLevels
 from trialweave_protocol.operations.subgroups import SubgroupScores
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.plan.base import Names, Options, Variables
+from trialweave_protocol.plan.base import Names, Variables
+from trialweave_protocol.plan.measured import Measured, at_baseline
 from trialweave_protocol.plan.meta import OneStage
-from trialweave_protocol.plan.published import AnySpelling
-from trialweave_protocol.regression_models import Measure
 from trialweave_protocol.sections import OneOrMore, suggest
 from trialweave_protocol.variables import MOST_LEVELS
 
@@ -21,7 +22,7 @@ _Cuts = Annotated[OneOrMore[float], Field(min_length=1, max_length=MOST_LEVELS -
 _OWN = {"method", "moderators", "cuts", "prespecified", "expected", "missing_covariates"}
 
 
-class Subgroups(Options):
+class Subgroups(Measured):
     """The effect at each level of each moderator, one moderator at a time."""
 
     covariate_handlings = ("keep",)
@@ -33,13 +34,6 @@ class Subgroups(Options):
     )
     cuts: dict[str, _Cuts] = Field(
         default={}, description="By number, where its bands start; by default near its tertiles."
-    )
-    measure: Annotated[Measure, AnySpelling] | None = Field(
-        default=None,
-        description="By default a mean difference, log odds ratio or log hazard ratio.",
-    )
-    horizon: PositiveFloat | None = Field(
-        default=None, description="The time at which follow-up is cut, as for a restricted mean."
     )
     small_sites: Literal["pool", "leave-out"] = Field(
         default="pool", description="Whether trials too small for a row add to the masked totals."
@@ -55,8 +49,12 @@ class Subgroups(Options):
         own = {"method": "one-stage", "effects": "common", "times": ()}
         options = OneStage.model_validate(shared | own)
         options.set_apart(self._observational)
+        if has_pseudo_values(rows := options.rows(plan)):
+            # Censoring may depend on any covariate, not only on those that make subgroups.
+            names = dict.fromkeys([*(self.moderators or ()), *at_baseline(plan, rows)])
+            options = options.model_copy(update={"auxiliary": tuple(names)[:MOST_AUXILIARY]})
         # Levels may differ in their spread, which a linear model's own variance would not allow.
-        linear = options.rows(plan).family == "linear"
+        linear = rows.family == "linear"
         return options.model_copy(update={"variance": "robust"}) if linear else options
 
     def rows(self, plan: Variables) -> CohortDefinition:
@@ -64,7 +62,9 @@ class Subgroups(Options):
         if not names:
             raise ValueError("subgroups needs a variable in [covariates]")
         # Not as a regression's moderators, which a site's file must have.
-        read = self._rows(plan, names)
+        overall = self.overall(plan).rows(plan)
+        others = tuple(name for name in overall.auxiliary if name not in names)
+        read = self._rows(plan, [*names, *others])
         numbers = [name for name in names if not read.covariates[name].levels]
         for name, cuts in self.cuts.items():
             if name not in numbers:
@@ -72,7 +72,7 @@ class Subgroups(Options):
                     f"cuts: {name!r} is no number among the moderators; {suggest(name, numbers)}"
                 )
             band_names(cuts)
-        return read.model_copy(update={"model": self.overall(plan).rows(plan).model})
+        return read.model_copy(update={"model": overall.model, "auxiliary": others})
 
     def permits(self, name: str, plan: Variables) -> list[Permit]:
         rows, overall = self.rows(plan), self.overall(plan)
@@ -95,9 +95,9 @@ class Subgroups(Options):
 
     def uncut(self, plan: Variables) -> list[str]:
         """The numbers whose cuts come from the trials' released distributions."""
-        covariates = self.rows(plan).covariates
+        covariates = self.rows(plan).modelled
         return [name for name, each in covariates.items() if not (each.levels or name in self.cuts)]
 
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
         """Each is tested once, over all its levels."""
-        return {name: [name] for name in self.rows(plan).covariates}
+        return {name: [name] for name in self.rows(plan).modelled}

@@ -31,14 +31,15 @@ def _sums(request: SubgroupScores, grouping: Grouping, cohort: Cohort) -> LevelS
     if request.robust:
         bread = np.diag([1 / each if each else 0.0 for each in grouping.information])
         meat = np.diag(at.meat(bread, halved=grouping.sparse))
+    counted = float(cohort.trial not in request.one_armed)
     if request.counts_events:
-        events = (arms * cohort.summands @ members).ravel()
+        events = counted * (arms * cohort.summands @ members).ravel()
     if request.rows.cluster:
-        clusters = np.array([len(set(cohort.cluster[level == n])) for n in range(count)], float)
+        clusters = counted * np.array([len(set(cohort.cluster[level == n])) for n in range(count)])
     everyone = cohort.remember(modelled)
     people = np.eye(2)[everyone.arm].T @ np.eye(count + 1)[_levels(everyone, grouping), :count]
     return LevelSums(
-        people.ravel(),
+        counted * people.ravel(),
         events,
         clusters,
         at.score,
@@ -56,7 +57,7 @@ def _levels(cohort: Cohort, grouping: Grouping) -> Integers:
 
 
 def _unadjusted(cohort: Cohort) -> Design:
-    rows = cohort.rows.model_copy(update={"covariates": {}})
+    rows = cohort.rows.model_copy(update={"covariates": {}, "auxiliary": ()})
     people = replace(cohort.randomised(), rows=rows, memory={})
     design = Design.of(replace(people, covariates=people.covariates[:, :0]).split())
     if not has_pseudo_values(rows):

@@ -110,6 +110,8 @@ class SubgroupsSection(ReportSection):
             "dashed line is the overall effect. Judge a difference between levels by the test of "
             "interaction, not by whether one interval excludes no effect."
         )
+        if people := self.result.one_armed:
+            caption += f" The {people:,} people in trials with one arm are not counted."
         if self.result.blurred:
             caption += " Counts marked ≈ are blurred by one or two people, to protect them."
         return Part("The effect in each subgroup", self._plot(), caption)
@@ -134,7 +136,7 @@ class SubgroupsSection(ReportSection):
                 rows.append(Row(words.level(name, level.level), [*cells, ""], marks, depth=1))
                 numbers.append([self.label(key), *cells, p])
         everyone = ["", "", measure.cell(overall, decimals), ""]
-        label = f"Everyone (n = {number(result.n)})"
+        label = f"Everyone (n = {number(result.n - result.one_armed)})"
         rows.append(Row(label, everyone, [mark_of(overall, "diamond")], bold=True))
         events = any(level.events_treated is not None for level in result.levels.values())
         columns = [
