@@ -186,3 +186,11 @@ def test_a_slip_in_the_plan_is_named(given, message):
 def test_too_few_people_are_told_what_to_do():
     results = trialweave.run(plan(), local={"a": trial(0, 100, older)})
     assert "A rule needs 150 people" in results.analyses["a"].error
+
+
+def test_a_gain_that_lies_in_rare_extremes_is_not_cut_away():
+    rows = trial(4, 24_000, lambda rows: 0.05 + 20.0 * (rows.index % 200 == 1))
+    gain = analysed(plan(), {"a": rows})["a"].estimates[NONE]
+    # Cut at 3 to 7 standard deviations, it would be from 0.10 to 0.17.
+    assert gain.lower < 0.25 < gain.upper
+    assert gain.se < 0.07  # with no noise and no cut it is 0.04

@@ -23,6 +23,8 @@ from trialweave_protocol.operations.gains import (
     SQUARE_WEIGHT,
     SumGains,
 )
+from trialweave_protocol.permits import Permit
+from trialweave_protocol.policies import LEARNING_SHARE
 from trialweave_protocol.wire import Floats
 
 JUDGING_SHARE = 0.28  # of μ²
@@ -98,6 +100,7 @@ def judge(
         opening = findings.opening
         longest = max(opening.clip, float(np.interp(opening.moderation.clip, *CLIPS)))
         longest *= max(opening.scale, steering.residuals.scale)
+        longest = max(longest, _balanced_clip(steering, opening.scale, permit))
         longest *= _quantile(crowd.unit, people, 1 - ODD_SHARE)
     unit = float(longest / least + np.abs(fitted - centre).max())
     scores = steering.request(
@@ -120,6 +123,17 @@ def judge(
     cells = _cells(request, values, float(noise[0]))
     shares = people @ members[0] / people.sum()
     return Judgement(*cells, np.array(treats, float), shares, (by_leaf, by_group), gain, threshold)
+
+
+def _balanced_clip(steering: Steering, sd: float, permit: Permit) -> float:
+    """Where the most that cutting residuals can take from a gain equals the noise that it saves.
+
+    Of a variance T in the tails, a cut at c loses a mean of T / 4c at most. The noise grows as c.
+    """
+    tails = max(sd**2 - steering.residuals.scale**2, 0)  # Huber's scale leaves them out
+    held_out = steering.crowd.people.sum() * (1 - LEARNING_SHARE) / LEARNING_SHARE
+    mu = min(steering.federation.roster.policy(permit).mu, 1) * JUDGING_SHARE**0.5
+    return float(np.sqrt(tails * held_out * mu / LENGTH / 4))
 
 
 def _quantile(values: Floats, weights: Floats, share: float) -> float:
