@@ -76,7 +76,9 @@ def test_a_trial_without_a_moderator_does_not_move_its_mean():
     assert at["age"] == pytest.approx(70, abs=1.5)
 
 
-@pytest.mark.parametrize("design", ["outcomes", "imputed", "both", "kept", "events-imputed"])
+@pytest.mark.parametrize(
+    "design", ["ignored", "weighted", "imputed", "both", "kept", "events-imputed"]
+)
 def test_large_trials_show_no_bias_where_a_method_claims_none(design):
     chosen = missing_data.DESIGNS[design]
     analyses = {
