@@ -9,6 +9,8 @@ AT_TINY_TRIALS = "tiny", "tiny-events"
 # These are run on trials that lack a quarter of their outcomes, and of `age`, with some censored.
 WITH_GAPS = "visits", "jumps", "kept", "weighted", "imputed"
 WITH_GAPS += "cate-censored", "cate-dropouts", "fusion-censored"
+# These are run where one trial never collected `bmi`, since only then is `relate` asked.
+WITHOUT_BMI = ("transport-logistic",)
 _JUMPING = {"missing_outcomes": "jump-to-reference"}
 _IMPUTED = {"missing_outcomes": "impute", "missing_covariates": "impute"}
 

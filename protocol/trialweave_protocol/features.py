@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import NonNegativeInt
 
-from trialweave_protocol.wire import Array, Floats, Integers, Wire
+from trialweave_protocol.wire import Array, Flags, Floats, Integers, Wire
 
 # Per standard deviation. Beside a line and a square, the two waves add skew and tail weight.
 _FREQUENCY = 1.5
@@ -57,6 +57,17 @@ class Features(Wire):
             one, other = (design[:, 1 + at].clip(-_FURTHEST, _FURTHEST) for at in (first, second))
             wave = np.sin if kind == "sine" else np.cos
             design[:, place] = one * other if kind == "product" else wave(_FREQUENCY * one)
+        return design
+
+    def expected_design(self, terms: Floats, unsure: Flags, covariance: Floats) -> Floats:
+        """The `unsure` terms are means, about which their standardised values vary normally."""
+        design = self.design(terms)
+        for column, (kind, a, b) in zip(design.T[1 + len(covariance) :], self.listed, strict=True):
+            variance = covariance[a, b] * (unsure[:, a] & unsure[:, b])
+            if kind == "product":
+                column += variance
+            else:
+                column *= np.exp(-(_FREQUENCY**2) * variance / 2)
         return design
 
     def pairs(self, columns: Sequence[int] | None = None) -> tuple[Integers, Integers]:

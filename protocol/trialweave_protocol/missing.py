@@ -10,3 +10,4 @@ IMPUTATIONS, MOST_IMPUTATIONS = 30, 200
 # With fewer outcomes than this in an arm, a trial fits no model of what is missing.
 FEWEST_TO_MODEL = 10
 MOST_AUXILIARY = 30
+FEWEST_TO_SAY_NOT_COLLECTED = 11  # people in a trial: the largest k

@@ -268,12 +268,6 @@ def test_awkward_covariates(name):
     assert_near(effect(moved(sites, covariates=covariates)), truth, 0.2)
 
 
-def test_a_named_site_that_lacks_a_covariate_fails_the_target(sites):
-    blank = people(100).assign(sex=np.nan)
-    with pytest.raises(Failure, match=r"ward.*not collected"):
-        moved(sites | {"ward": blank}, target={"sites": ["clinic", "ward"]})
-
-
 @pytest.mark.parametrize("options", [{}, {"weights": "logistic"}, {"weights": "learned"}], ids=str)
 def test_sampling_weights_say_whom_the_target_stands_for(sites, options):
     sample = people(1500, mean_age=60).assign(w=lambda d: np.where(d.age > 60, 4000, 1000))

@@ -2,7 +2,7 @@ import pytest
 
 from audit.recording import recorded_run
 from audit.sites import plan, sites
-from audit_plans import ANALYSES, AT_TINY_TRIALS, WITH_GAPS
+from audit_plans import ANALYSES, AT_TINY_TRIALS, WITH_GAPS, WITHOUT_BMI
 
 SITES, TINY_SITES = sites([120, 90, 60, 6]), sites([8] * 5, target=8)
 
@@ -18,6 +18,8 @@ def with_gaps(frame):
 def sites_of(name):
     if name in WITH_GAPS:
         return {site: with_gaps(frame) for site, frame in SITES.items()}
+    if name in WITHOUT_BMI:
+        return SITES | {"s1": SITES["s1"].drop(columns="bmi")}
     return TINY_SITES if name in AT_TINY_TRIALS else SITES
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from trialweave_numerics.transport.setting import Setting, setting_of
 from trialweave_numerics.transport.tilting import tilt_request
+from trialweave_numerics.transport.uncollected import shared_fields
 from trialweave_protocol.operations.base import FixedRequest
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
@@ -26,6 +27,13 @@ def fields_of(request: FixedRequest[Any]) -> dict[str, Any]:
 
 def tilt(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     return fields_of(tilt_request(setting_for(record, permit), not permit.rows.treatment, step))
+
+
+def relate(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    fields = shared_fields(setting_for(record, permit), not permit.rows.treatment, related=False)
+    if not fields["relations"]:
+        raise ValueError("no site lacks a covariate")
+    return fields
 
 
 def tally(record: Record, permit: Permit, step: int) -> dict[str, Any]:
@@ -49,5 +57,5 @@ def tally(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         parts.append(np.where(comparison.measured, normal, indicated))
     # Rare levels' shares differ by chance, which is no failure of overlap.
     constants, slopes, bends = np.nan_to_num(parts[0] - parts[1]) * ~setting.rare
-    shared = setting.shared_by(of_target=not permit.rows.treatment)
+    shared = shared_fields(setting, not permit.rows.treatment, related=False)
     return shared | {"constant": constants.sum(), "slopes": slopes, "bends": bends}

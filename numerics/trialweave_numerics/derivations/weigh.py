@@ -8,6 +8,7 @@ from trialweave_numerics.derivations.membership import fields_of, setting_for
 from trialweave_numerics.transport.averages import average_request, weigh_request
 from trialweave_numerics.transport.regressions import fit_request
 from trialweave_numerics.transport.tilting import stated_means
+from trialweave_numerics.transport.uncollected import stated_relations
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
 
@@ -33,5 +34,7 @@ def weigh_alone(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     listed = tuple(each for each, kept in zip(features.listed, more, strict=True) if kept)
     return {
         "features": features.model_copy(update={"listed": listed}),
+        # At the target's means, so that a trial is carried on the covariates that it has.
+        "relations": stated_relations(setting, setting.comparison.target, of_target=False),
         "target_means": means[known],
     }

@@ -14,11 +14,12 @@ _RIDGE = 1.0  # in people
 _FEWEST_KNOWN = 10
 
 
-def filled(design: Floats, lines: int) -> Floats:
+def filled(design: Floats, lines: int, lent: Floats | None = None) -> Floats:
     """In place, a missing value becomes its regression on the person's other terms.
 
     The first column is the intercept, and the terms are the rest of the first `lines`, on a common
     scale. Later columns are filled in likewise, since a curve of a mean is not the curve's mean.
+    `lent` receives what each known value adds to its column's total through the filled ones.
     """
     blank = np.isnan(design)
     if not blank.any():
@@ -36,9 +37,17 @@ def filled(design: Floats, lines: int) -> Floats:
         totals = centred[:, others].sum(axis=0) - unseen.sum(axis=0)
         gram = whole[others][:, others] - unseen.T @ unseen - np.outer(totals, totals) / known
         cross = (centred[:, columns].T @ centred[:, :lines])[:, others].T
-        slopes = np.linalg.solve(gram + _RIDGE * np.eye(len(others)), cross)
+        gram += _RIDGE * np.eye(len(others))
+        slopes, unseen = np.linalg.solve(gram, cross), unseen - totals / known
         blanks = np.ix_(lacking, np.array(columns))
-        design[blanks] = means[columns] + (unseen - totals / known) @ slopes
+        design[blanks] = means[columns] + unseen @ slopes
+        if lent is not None:
+            seen, cells = (
+                centred[~lacking][:, others] - totals / known,
+                np.ix_(~lacking, np.array(columns)),
+            )
+            stands_for = len(unseen) / known + seen @ np.linalg.solve(gram, unseen.sum(axis=0))
+            lent[cells] = stands_for[:, None] * (centred[cells] - seen @ slopes)
     return design
 
 

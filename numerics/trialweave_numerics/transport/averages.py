@@ -1,6 +1,6 @@
 """The outcome models' means in the target, and the last request of the trials."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from trialweave_numerics.transport import regressions, tilting
 from trialweave_numerics.transport.heterogeneity import trial_counts
 from trialweave_numerics.transport.noisy_products import floored
 from trialweave_numerics.transport.setting import Setting, remembered
+from trialweave_numerics.transport.uncollected import shared_fields
 from trialweave_protocol.operations.weigh import TO_EFFECT, AverageArms, Weigh
 from trialweave_protocol.wire import Floats
 
@@ -68,7 +69,7 @@ def average_request(setting: Setting) -> AverageArms:
     models = regressions.final(setting).models
     linear = tilting.target_of(setting).means.mean(axis=0)[[*models.columns]] @ models.coefficients
     request = setting.permit(AverageArms, True).request(
-        **setting.shared_by(of_target=True),
+        **shared_fields(setting, of_target=True),
         models=models,
         centres=expit(linear) if models.logistic else linear,
         slopes=slopes(setting),
@@ -125,9 +126,9 @@ def _from_table(setting: Setting) -> Averaged:
 
 def weigh_request(setting: Setting) -> Weigh:
     fitted, average = regressions.final(setting), averaged(setting)
-    shared: dict[str, Any] = setting.shared | {"counts": trial_counts(setting)}
     request = setting.permit(Weigh).request(
-        **shared,
+        **shared_fields(setting, of_target=False),
+        counts=trial_counts(setting),
         ratio=tilting.final(setting).ratio,
         models=fitted.models,
         centres=average.means,

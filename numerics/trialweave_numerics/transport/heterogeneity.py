@@ -6,6 +6,7 @@ import numpy as np
 
 from trialweave_numerics.meta_analysis import restricted_maximum_likelihood
 from trialweave_numerics.transport.setting import Setting, remembered, setting_of
+from trialweave_numerics.transport.uncollected import borrowers_counts
 from trialweave_protocol.operations.weigh import Alone, WeighAlone
 from trialweave_protocol.wire import Floats
 
@@ -31,6 +32,8 @@ def own_figures(setting: Setting) -> dict[str, Alone]:
 
 
 def reaches(setting: Setting, trial: str, alone: Alone) -> bool:
+    if trial in setting.lacking():
+        return False
     return 2 * (alone.shortfall[0] - 2 * setting.guarded) <= MOST_GAP * setting.large[trial]
 
 
@@ -58,7 +61,7 @@ def spread_of(setting: Setting) -> Spread:
 
 def trial_counts(setting: Setting) -> dict[str, float]:
     """Under random effects, a person in a large trial counts for less than one in a small one."""
-    counts: dict[str, float] = setting.shared["counts"]
+    counts = borrowers_counts(setting)
     if setting.recipe.pooling != "reml" or not (spread := spread_of(setting)).tau2:
         return counts
     # By size alone, since a trial's own variance errs together with its estimate.
@@ -68,4 +71,5 @@ def trial_counts(setting: Setting) -> dict[str, float]:
         for name, each in setting.trials.items()
     }
     most = max(shares.values())
-    return counts | {name: max(float(each / most), _LEAST_COUNT) for name, each in shares.items()}
+    shares = {name: min(each / most, counts.get(name, 1)) for name, each in shares.items()}
+    return {name: max(float(each), _LEAST_COUNT) for name, each in shares.items()}

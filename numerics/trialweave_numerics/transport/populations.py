@@ -28,7 +28,7 @@ class Population:
     varied: Floats  # the share of people who are not at a number's median
 
     @classmethod
-    def of(cls, summary: Summary, rows: CohortDefinition, n: int) -> Self:
+    def of(cls, summary: Summary, rows: CohortDefinition, n: int, lacked: Sequence[str]) -> Self:
         numbers = zip(summary.numbers.means, summary.numbers.sds, summary.varied, strict=True)
         counts, figures = iter(summary.levels), []
         for covariate, missing in zip(rows.covariates.values(), summary.missing, strict=True):
@@ -40,8 +40,8 @@ class Population:
                 share = np.clip(varied, 1, max(n - missing, 1)) / max(n - missing, 1)
                 scale = covariate.scale
                 figures.append(((mean - (covariate.center or 0)) / scale, sd / scale, share))
-        means, deviations, shares = np.array(figures, dtype=np.float64).T
-        return cls(n, means, deviations, shares)
+        known = ~np.isin(rows.terms, rows.terms_of(lacked))
+        return cls(n, *np.where(known, np.array(figures, dtype=np.float64).T, np.nan))
 
     @classmethod
     def merged(cls, parts: Sequence[Self], rows: CohortDefinition, sizes: Sequence[float]) -> Self:

@@ -11,6 +11,7 @@ from scipy.linalg import block_diag
 
 from trialweave_numerics.transport.noisy_products import crowding, floored
 from trialweave_numerics.transport.setting import PEOPLE_PER_COLUMN, Setting, remembered
+from trialweave_numerics.transport.uncollected import shared_fields
 from trialweave_protocol.operations.weigh import ArmModels, FitArms
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.wire import Floats, Integers
@@ -40,7 +41,8 @@ def fit_request(setting: Setting, step: int) -> FitArms:
     if setting.is_wide(models.columns):
         products = "none" if step else "together"
     fields = {"models": models, "part": setting.outcome[1], "products": products}
-    request = setting.permit(FitArms).request(step, **setting.shared, **fields)
+    shared = shared_fields(setting, of_target=False, related=step > 0)
+    request = setting.permit(FitArms).request(step, **shared, **fields)
     assert isinstance(request, FitArms)
     return request
 

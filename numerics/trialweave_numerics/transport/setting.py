@@ -22,7 +22,6 @@ from trialweave_protocol.operations.summarise import Level, Recipe, Summarise, S
 from trialweave_protocol.operations.weigh import Weigh
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.record import Record
-from trialweave_protocol.roster import not_collected
 from trialweave_protocol.wire import Flags, Floats
 
 PEOPLE_PER_COLUMN = 24
@@ -69,49 +68,63 @@ class Setting:
             return {}
         return self.record.answers(Summarise, self.permit(Summarise, of_target))
 
-    def unfit(self, of_target: bool = False) -> dict[str, str]:
-        """Why some large trials, or sites of the target, cannot be used."""
-        reasons, least = {}, SURELY_SOMEONE if self.guarded else 1
-        for name, summary in self.summaries(of_target).items():
-            arms = self._overviews(of_target)[name].everyone(self.guarded)
-            most = max(0.9 * sum(arms) - least + 1, 0.6 * sum(arms))
-            names = self.permit(Summarise, of_target).rows.covariates
-            if lacked := [
-                n for n, gaps in zip(names, summary.missing, strict=True) if gaps >= most
-            ]:
-                reasons[name] = not_collected(lacked)
-        return reasons
+    def sizes(self, of_target: bool = False) -> dict[str, int]:
+        """Of each trial, or each site of the target."""
+        sites = self._overviews(True) if of_target else self.trials
+        return {name: sum(each.everyone(self.guarded)) for name, each in sites.items()}
+
+    def lacking(self, of_target: bool = False) -> dict[str, list[str]]:
+        """Of those, the covariates that hardly anyone has."""
+        return self._lacking[of_target]
+
+    @cached_property
+    def _lacking(self) -> dict[bool, dict[str, list[str]]]:
+        lacking, least = {False: {}, True: dict[str, list[str]]()}, SURELY_SOMEONE
+        for of_target in (False, True)[: 1 + (not self.recipe.table)]:
+            rows, summaries = self.permit(Summarise, of_target).rows, self.summaries(of_target)
+            for site, n in self.sizes(of_target).items():
+                most = max(0.9 * n - (least - 1) * self.guarded, 0.6 * n)
+                gaps = summaries[site].missing if site in summaries else ()
+                names = {name for name, g in zip(rows.covariates, gaps, strict=False) if g >= most}
+                if names := names.union(self.record.roster.uncollected(rows, site)):
+                    lacking[of_target][site] = [name for name in rows.covariates if name in names]
+        return {side: {s: n for s, n in each.items() if n} for side, each in lacking.items()}
 
     @cached_property
     def trials(self) -> dict[str, Overview]:
         """Those that count, the small ones included."""
-        unfit, answering = self.unfit(), self.record.roster.answering(self.permit(Weigh))
+        answering = self.record.roster.answering(self.permit(Weigh))
         # A blurred count cannot tell that an arm is empty. Such a trial adds nothing to the sums.
-        armed = (name for name, each in answering.items() if min(each.people) or not each.exact)
-        return {name: answering[name] for name in armed if name not in unfit}
+        return {n: each for n, each in answering.items() if min(each.people) or not each.exact}
 
     @cached_property
     def large(self) -> dict[str, int]:
-        sizes = {name: sum(each.everyone(self.guarded)) for name, each in self.trials.items()}
+        sizes = self.sizes()
         return {name: sizes[name] for name in self.summaries() if name in sizes}
+
+    def parts(self, of_target: bool = False) -> list[Population]:
+        """Each large trial's people, or those of each large site of the target."""
+        rows, summaries = self.permit(Weigh).rows, self.summaries(of_target)
+        sizes = {name: n for name, n, _, _ in self._target_sites} if of_target else self.large
+        lacking = self.lacking(of_target)
+        return [Population.of(summaries[s], rows, n, lacking.get(s, ())) for s, n in sizes.items()]
 
     @cached_property
     def comparison(self) -> Comparison:
         """Of whole populations, as far as their large sites tell."""
         rows = self.permit(Weigh).rows
-        trials = Population.merged(self._parts, rows, [each.n for each in self._parts])
+        trials = Population.merged(self.parts(), rows, list(self.large.values()))
         if table := self.recipe.table:
             sds = np.array(table.sds, dtype=np.float64)
             return Comparison(rows, trials, Population(table.n, np.array(table.means), sds, sds))
-        sites = self._target_sites
-        parts = [Population.of(summary, rows, n) for summary, n, _, _ in sites]
-        target = Population.merged(parts, rows, [n * mean for _, n, mean, _ in sites])
+        stand_for = [n * mean for _, n, mean, _ in self._target_sites]
+        target = Population.merged(self.parts(True), rows, stand_for)
         people = self.record.roster.people(self.permit(Summarise, True).rows, self.target_sites)
         return Comparison(rows, trials, replace(target, n=people))
 
     @property
     def target_sites(self) -> list[str]:
-        return [name for name in self._overviews(True) if name not in self.unfit(True)]
+        return list(self._overviews(True))
 
     @cached_property
     def people(self) -> tuple[float, float]:
@@ -154,7 +167,7 @@ class Setting:
     @cached_property
     def features(self) -> Features:
         comparison, levels = self.comparison, self.comparison.levels
-        target, parts = comparison.target, self._parts or [comparison.target]
+        target, parts = comparison.target, self.parts() or [comparison.target]
         means = np.array([each.means for each in parts])
         centres = _median(means, target.means)
         spreads = _median(np.array([each.deviations for each in parts]), target.deviations)
@@ -185,15 +198,10 @@ class Setting:
         mean = np.average([m for *_, m, _ in sites], weights=[s[1] for s in sites]) if sites else 1
         return {
             "features": self.features,
-            "counts": dict.fromkeys(self.unfit(), 0.0),
             "chance": float(np.clip(sizes[1] / sizes.sum(), 0.05, 0.95)),
             "mean_weight": float(mean),
             "weight_part": max([1.0, *((m + 2 * sd) / mean for *_, m, sd in sites)]),
         }
-
-    def shared_by(self, of_target: bool) -> dict[str, Any]:
-        """A site that is unfit as a trial may still be part of the target."""
-        return self.shared | {"counts": dict.fromkeys(self.unfit(of_target), 0.0)}
 
     @cached_property
     def outcome(self) -> tuple[float, float]:
@@ -222,19 +230,14 @@ class Setting:
         return self.record.roster.overviews(permit.rows, permit.sites)
 
     @cached_property
-    def _parts(self) -> list[Population]:
-        rows, summaries = self.permit(Weigh).rows, self.summaries()
-        return [Population.of(summaries[name], rows, n) for name, n in self.large.items()]
-
-    @cached_property
-    def _target_sites(self) -> list[tuple[Summary, int, float, float]]:
-        """Each large one's summary, its people, and the mean and deviation of their weights."""
-        sites, overviews, used = [], self._overviews(True), self.target_sites
+    def _target_sites(self) -> list[tuple[str, int, float, float]]:
+        """Each large one's name, its people, and the mean and deviation of their weights."""
+        sites, overviews = [], self._overviews(True)
         for name, summary in self.summaries(True).items():
             weights = summary.weights
             mean, sd = (weights.means[0] or 0, weights.sds[0] or 0) if weights else (1, 0)
-            if name in used and mean > 0:
-                sites.append((summary, sum(overviews[name].analysed(self.guarded)), mean, sd))
+            if mean > 0:
+                sites.append((name, sum(overviews[name].analysed(self.guarded)), mean, sd))
         return sites
 
     def _listed(self) -> tuple[Feature, ...]:

@@ -13,6 +13,7 @@ from trialweave_numerics.transport.heterogeneity import trial_counts
 from trialweave_numerics.transport.noisy_products import crowding, floored, inverse_of
 from trialweave_numerics.transport.penalties import adaptive_penalties, tuned_penalties
 from trialweave_numerics.transport.setting import Setting, remembered
+from trialweave_numerics.transport.uncollected import shared_fields
 from trialweave_protocol.operations.membership import Ratio, Tilt
 from trialweave_protocol.wire import Flags, Floats
 
@@ -45,7 +46,7 @@ class Tilted:
 
 
 def tilt_request(setting: Setting, of_target: bool, step: int) -> Tilt:
-    fields = setting.shared_by(of_target)
+    fields = shared_fields(setting, of_target, related=step > 0)
     if of_target and not setting.recipe.logistic:
         ratio = Ratio(coefficients=np.zeros((1, setting.recipe.fits, setting.features.width)))
     else:

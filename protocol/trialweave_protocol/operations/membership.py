@@ -35,7 +35,7 @@ class Tilt(PopulationTotal):
     operation = "tilt"
     briefly = "Weighted totals of the covariates"
     derived = (*SHARED, "ratio", "sums_only")
-    follows = ("summarise", "weigh-alone", "tilt")
+    follows = ("summarise", "weigh-alone", "relate", "tilt")
     discloses = (
         "Nothing that can be read by itself, and nothing about outcomes. Added to the other "
         "sites' shares, with noise: weighted totals of the covariates, of public curves in them "
@@ -65,6 +65,30 @@ class Tilt(PopulationTotal):
         count = (self.recipe.fits + self.recipe.logistic) * self.features.width
         for own in np.split(figures, len(self.ratio.coefficients)):
             yield Moments(own[:count].reshape(-1, self.features.width), own[count:-1], own[-1:])
+
+
+class Relate(PopulationTotal):
+    """For each pair of the `relations`' terms: the people who have both, their total of the second,
+    and their total product about the site's own means."""
+
+    operation = "relate"
+    briefly = "How the covariates go together, for a site that lacks one"
+    derived = SHARED
+    follows = ("summarise",)
+    discloses = (
+        "Nothing that can be read by itself, and nothing about outcomes. Added to the other "
+        "sites' shares, with noise: counts, totals and products of pairs of covariates. It is "
+        "asked only if some site lacks a covariate, or is too small to say."
+    )
+
+    def parts(self) -> Floats:
+        reach = self.features.reaches[list(self.relations.terms if self.relations else ())]
+        # A count is much the same in every pair, a total in every row, and a product comes twice.
+        counts, products = np.full((len(reach),) * 2, len(reach)), np.outer(reach, reach)
+        return np.ravel([counts, np.sqrt(counts) * reach, np.sqrt(2) * products])
+
+    def read(self, figures: Floats) -> Floats:
+        return figures.reshape(3, -1, len(self.relations.terms if self.relations else ()))
 
 
 class Tally(PopulationTotal):

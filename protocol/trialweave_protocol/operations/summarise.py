@@ -8,7 +8,7 @@ from trialweave_protocol.captions import Caption, number_names
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredMeans, FixedRequest, TotalRequest
-from trialweave_protocol.wire import Wire
+from trialweave_protocol.wire import Array, Wire
 
 MOST_FOLDS = 20
 VALIDATION_FOLDS = 5
@@ -99,6 +99,16 @@ class Recipe(Wire):
         return self.folds if self.cross_fitted else VALIDATION_FOLDS if self.tuned else 1
 
 
+class Relations(Wire):
+    """How some standardised terms go together, for the sites that lack one of them."""
+
+    terms: tuple[NonNegativeInt, ...]
+    means: Array  # terms × terms: of the second, among the people who have the first
+    covariance: Array  # within sites
+    # By trial, the terms that hardly anyone has. Any that nobody has are borrowed too.
+    lacked: dict[str, tuple[int, ...]] = {}
+
+
 class PopulationTotal(TotalRequest):
     """A sum over the trials' people or the target's, or over one subgroup of them."""
 
@@ -107,8 +117,9 @@ class PopulationTotal(TotalRequest):
     within: Level | None = None
 
     features: Features
-    # What each person of a trial counts for, where that is not 1. At 0 the trial is left out.
+    # What each person of a trial counts for, where that is not 1.
     counts: dict[str, float] = {}
+    relations: Relations | None = None
     chance: float = 0.5  # of treatment, over all the trials
     # A target's sampling weights are divided by their mean, and then one person has this part.
     mean_weight: PositiveFloat = 1.0
@@ -122,4 +133,4 @@ class PopulationTotal(TotalRequest):
         return 0
 
 
-SHARED = ("features", "counts", "chance", "mean_weight", "weight_part")
+SHARED = ("features", "counts", "relations", "chance", "mean_weight", "weight_part")

@@ -13,7 +13,7 @@ from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.features import Features
 from trialweave_protocol.operations.base import BlurredEstimates, FixedRequest
 from trialweave_protocol.operations.membership import Ratio
-from trialweave_protocol.operations.summarise import SHARED, PopulationTotal, Recipe
+from trialweave_protocol.operations.summarise import SHARED, PopulationTotal, Recipe, Relations
 from trialweave_protocol.wire import Array, Floats, Wire
 
 ESTIMATORS = ("unadjusted", "doubly_robust", "imputation", "weighting")
@@ -42,7 +42,7 @@ class FitArms(PopulationTotal):
     operation = "fit-arms"
     briefly = "Totals for a regression of the outcome in each arm"
     derived = (*SHARED, "models", "part", "products")
-    follows = ("summarise", "fit-arms")
+    follows = ("summarise", "relate", "fit-arms")
     discloses = (
         "Nothing that can be read by itself. Added to the other sites' shares, with noise: the "
         "totals behind one regression of the outcome in each arm, over all the trials. Beyond "
@@ -83,7 +83,7 @@ class AverageArms(PopulationTotal):
     operation = "average-arms"
     briefly = "The outcome that the trials' models predict for your people"
     derived = (*SHARED, "models", "centres", "slopes", "membership")
-    follows = ("summarise", "weigh-alone", "tilt", "fit-arms")
+    follows = ("summarise", "weigh-alone", "relate", "tilt", "fit-arms")
     discloses = (
         "Nothing about this site's outcomes. With noise, and added to any other site of the "
         "target: the average of the trials' outcome models over its people, and their spread."
@@ -216,7 +216,7 @@ class WeighAlone(FixedRequest[Alone]):
     briefly = "Each arm's mean outcome, plain and weighted to the target"
     answer = Alone
     of_everyone = True
-    derived = ("features", "target_means")
+    derived = ("features", "relations", "target_means")
     follows = ("summarise",)
     portion = 0.4
     discloses = (
@@ -227,6 +227,7 @@ class WeighAlone(FixedRequest[Alone]):
 
     recipe: Recipe
     features: Features
+    relations: Relations | None = None
     target_means: Array  # of the design
 
     @classmethod

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.missing import MissingCovariates
 from trialweave_protocol.operations.curves import WeighCurves
-from trialweave_protocol.operations.membership import Tally, Tilt
+from trialweave_protocol.operations.membership import Relate, Tally, Tilt
 from trialweave_protocol.operations.summarise import (
     MOST_FOLDS,
     Candidate,
@@ -210,6 +210,8 @@ class Transport(Differences):
         whole = {"recipe": recipe}
         of_trials = [trials(Summarise), trials(WeighAlone, settings=whole)]
         of_target = [target(Summarise), target(Tally, masked=True, settings=whole)]
+        of_trials.append(trials(Relate, masked=True, settings=whole))
+        of_target.append(target(Relate, masked=True, settings=whole))
         if not self.table:
             of_trials.append(trials(Tally, masked=True, settings=whole))
         for within in (None, *subgroup_levels(rows).values()):

@@ -10,6 +10,7 @@ import pandas as pd
 
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.errors import InputError, NotCollected
+from trialweave_protocol.missing import FEWEST_TO_SAY_NOT_COLLECTED
 from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.outcomes.curves import snapped
 from trialweave_protocol.variables import Covariate, Outcome, Treatment
@@ -27,7 +28,6 @@ from trialweave_tables import Table, read_table
 from trialweave_tables.cells import Value, fold_name, number_of
 from trialweave_tables.coding import converted, covariate_matrix, measured, selected
 
-_ENOUGH_TO_SAY_NOT_COLLECTED = 11  # the largest k
 _TOO_MANY_TO_DROP_OUT = 40  # a smaller trial with no outcome may simply have lost everyone
 _ODD = 0x9E3779B1  # mixes several columns' hashes
 _AS_IT_IS = Variable()
@@ -96,7 +96,7 @@ class Dataset:
         return [column for column in others if not self._offers(column)]
 
     def _held(self, rows: CohortDefinition) -> CohortDefinition:
-        """Without the covariates and visits that a trial has no column for, and can do without.
+        """Without the covariates and visits that a site has no column for, and can do without.
 
         In a bare file, a moderator with no column is likelier to be misnamed.
         """
@@ -106,7 +106,7 @@ class Dataset:
             }
             outcome = rows.outcome.model_copy(update={"visits": visits})
             rows = rows.model_copy(update={"outcome": outcome})
-        if rows.complete or rows.observational or not rows.treatment:
+        if rows.complete or rows.observational:
             return rows
         vital = rows.moderators if self._variables is None else ()
         held = {
@@ -237,7 +237,7 @@ class Dataset:
     ) -> bool:
         """Said only of a whole trial of some size. Of a few people, it would tell of each."""
         everyone = self.trials[label]
-        enough = _TOO_MANY_TO_DROP_OUT if of_outcome else _ENOUGH_TO_SAY_NOT_COLLECTED
+        enough = _TOO_MANY_TO_DROP_OUT if of_outcome else FEWEST_TO_SAY_NOT_COLLECTED
         if len(everyone) < enough or not blank.all():
             return False
         if not rows.cohort and len(blank) >= enough:

@@ -8,9 +8,10 @@ import numpy as np
 
 from trialweave_numerics.missing.filling import filled
 from trialweave_numerics.tall_matrices import take_rows
-from trialweave_protocol.features import Features
+from trialweave_numerics.transport.uncollected import borrowed_design
 from trialweave_protocol.operations.membership import Ratio
-from trialweave_protocol.operations.summarise import Level, PopulationTotal, Recipe
+from trialweave_protocol.operations.summarise import Level, PopulationTotal
+from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Bulky, Cohort
 
@@ -20,8 +21,9 @@ _UNEVEN = 0.3  # of the usual evenness
 
 @dataclass(frozen=True)
 class _Design(Bulky):
-    features: str  # their digest
+    digests: list[str]  # of the features, and of any relations
     columns: Floats
+    lent: Floats | None
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,12 @@ class People:
     kept: Flags  # among the whole cohort
     design: Floats
     outcome: Floats
+    lent: Floats | None  # what each value adds to its column's total by filling others' gaps
 
     @classmethod
-    def of(cls, cohort: Cohort, features: Features, recipe: Recipe, within: Level | None) -> Self:
+    def of(
+        cls, cohort: Cohort, request: PopulationTotal | WeighAlone, within: Level | None
+    ) -> Self:
         kept = np.ones(len(cohort), dtype=bool)
         if cohort.rows.treatment:
             kept = (cohort.chance > 0) & (cohort.chance < 1) & bool(cohort.sizes.all())
@@ -42,18 +47,29 @@ class People:
             place = list(cohort.rows.covariates).index(within.covariate)
             kept &= cohort.covariates[:, place] == within.level
         # One design at a time is kept, since each subgroup has its own.
-        design = cohort.memory.get(People)
-        if not design or design.features != features.digest():
-            columns = filled(features.design(cohort.columns()), 1 + len(features.centres))
-            design = cohort.memory[People] = _Design(features.digest(), columns)
+        design, features, relations = cohort.memory.get(People), request.features, request.relations
+        digests = [each.digest() for each in (features, relations) if each]
+        if not design or design.digests != digests:
+            if relations:
+                columns = borrowed_design(features, cohort.columns(), relations, cohort.trial)
+            else:
+                columns = features.design(cohort.columns())
+            lent = np.zeros_like(columns) if np.isnan(columns.sum()) else None
+            columns = filled(columns, 1 + len(features.centres), lent)
+            design = cohort.memory[People] = _Design(digests, columns, lent)
         own = cohort if kept.all() else cohort.take(kept)
-        return cls(own, kept, take_rows(design.columns, kept), cohort.outcome[kept])
+        lent = None if design.lent is None else take_rows(design.lent, kept)
+        return cls(own, kept, take_rows(design.columns, kept), cohort.outcome[kept], lent)
 
     @classmethod
     def asked(cls, request: PopulationTotal, cohort: Cohort) -> Self | None:
         """None where there is nobody to add."""
-        people = cls.of(cohort, request.features, request.recipe, request.within)
-        return people if len(people.cohort) and request.counts.get(cohort.trial, 1) else None
+        people = cls.of(cohort, request, request.within)
+        return people if len(people.cohort) else None
+
+    def through_gaps(self, slopes: Floats) -> Floats:
+        """Each person's influence on the totals of design × `slopes`, by the filled values."""
+        return np.zeros((len(self.design), 2)) if self.lent is None else self.lent @ slopes
 
     @cached_property
     def in_arm(self) -> Flags:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from trialweave_numerics.missing.filling import known_means
 from trialweave_numerics.regression import expit
 from trialweave_numerics.tall_matrices import weighted_products
-from trialweave_protocol.operations.membership import SCORE_EDGES, Tally, Tilt
+from trialweave_protocol.operations.membership import SCORE_EDGES, Relate, Tally, Tilt
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
 from trialweave_site.unreleased import Total
@@ -38,6 +39,16 @@ def tilt(request: Tilt, cohort: Cohort) -> Total:
             )
         figures.append(np.array([squares[group].sum()]))
     return Total(np.concatenate(figures))
+
+
+def relate(request: Relate, cohort: Cohort) -> Total:
+    assert request.relations
+    features = request.features
+    lines = ((cohort.columns() - features.centres) / features.scales)[
+        :, list(request.relations.terms)
+    ]
+    known, centred = 1.0 * ~np.isnan(lines), np.nan_to_num(lines - known_means(lines))
+    return Total(np.ravel([known.T @ known, known.T @ np.nan_to_num(lines), centred.T @ centred]))
 
 
 def tally(request: Tally, cohort: Cohort) -> Total:

@@ -54,6 +54,13 @@ class PooledModels:
     def residuals(self) -> Floats:
         return self.people.outcome[:, None] - self.fitted
 
+    @cached_property
+    def through_gaps(self) -> Floats:
+        """Each person's influence on the others' fitted values, whose gaps they help to fill."""
+        slopes = np.zeros((self.people.design.shape[1], 2))
+        slopes[list(self.models.columns)] = self.models.coefficients * self.derivatives.mean(axis=0)
+        return self.people.through_gaps(slopes)
+
     def held_out(self, request: Weigh) -> tuple[Floats, Floats]:
         """Predictions without each person's fold of this trial, and the change that leaving it
         out makes to the models' means in the target."""

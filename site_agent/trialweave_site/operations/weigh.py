@@ -46,11 +46,12 @@ def average_arms(request: AverageArms, cohort: Cohort) -> Total:
     models, weights = PooledModels(request.models, people), people.sampling_weights(request)
     values, linearised = (
         (models.fitted - request.centres) @ TO_EFFECT,
-        people.design @ request.slopes,
+        people.design @ request.slopes + people.through_gaps(request.slopes),
     )
     if request.membership:
         linearised *= expit(-people.design @ request.membership)[:, None]
-    columns = np.column_stack([people.design[:, 0], values, linearised @ TO_EFFECT])
+    influence = values + models.through_gaps @ TO_EFFECT
+    columns = np.column_stack([people.design[:, 0], influence, linearised @ TO_EFFECT])
     averages = Averages(
         np.array([weights.sum()]),
         weights @ values,
@@ -84,11 +85,12 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     balanced = by_arm if recipe.by_arm else weights
     if recipe.logistic:
         balanced = weights * expit(ratio.log_sizes - people.log_weights(ratio))
+    filling = weights.mean() * models.through_gaps
     influences = [
         plain_influence,
-        by_arm * errors + weights * level,
-        request.people * models.loadings(request) * errors + level,
-        weighted - balanced * (people.design @ request.slopes),
+        by_arm * errors + weights * level - filling,
+        request.people * models.loadings(request) * errors + level - filling,
+        weighted - balanced * (people.design @ request.slopes) - filling,
     ]
     units = np.array([people.by_cluster(each) for each in influences])
     effects = units @ [-1, 1]

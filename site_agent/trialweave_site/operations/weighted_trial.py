@@ -33,7 +33,7 @@ def plain_means(people: People, centres: Floats) -> tuple[Floats, Floats]:
 
 
 def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
-    people = People.of(cohort, request.features, request.recipe, None)
+    people = People.of(cohort, request, None)
     n, target = len(people.outcome), request.target_means
     terms, estimators = (
         slice(1, 1 + len(request.features.centres)),

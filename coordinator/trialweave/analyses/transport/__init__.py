@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trialweave.analyses.federation import Federation
-from trialweave.analyses.results import grouped, nobody_left, scale_fields
+from trialweave.analyses.results import nobody_left, scale_fields
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave.analyses.survival.asking import with_curves
 from trialweave.analyses.transport import diagnostics
@@ -28,15 +28,21 @@ from trialweave.analyses.transport.transported_effects import Carried, carry
 from trialweave_numerics.transport.averages import membership
 from trialweave_numerics.transport.heterogeneity import own_figures, reaches, spread_of
 from trialweave_numerics.transport.setting import Setting, setting_of
+from trialweave_numerics.transport.uncollected import borrows
 from trialweave_protocol.errors import Code
 from trialweave_protocol.layout import small_trials_fall_short
-from trialweave_protocol.operations.membership import Tally
+from trialweave_protocol.operations.membership import Relate, Tally
 from trialweave_protocol.operations.summarise import Level, Summarise
 from trialweave_protocol.operations.weigh import Weigh, WeighAlone
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.transport import Transport, subgroup_levels
+from trialweave_protocol.roster import not_collected
 
 __all__ = ["Result", "analyse"]
+
+_WITHOUT_IT = (
+    "Check its column's name. If it does not modify the effect, list `covariates` without it."
+)
 
 
 @with_curves
@@ -46,7 +52,6 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
     yield from together(*(federation.ask(Summarise, setting.permit(Summarise, s)) for s in sides))
     left_out, notes = _left_out(setting), _target_notes(options, setting)
     _require_people(setting, left_out)
-    notes += grouped((name, f"Left out, as {why}") for name, why in setting.unfit().items())
 
     levels = subgroup_levels(rows)
     within = {name: setting_of(federation, level) for name, level in levels.items()}
@@ -60,7 +65,8 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
     if options.pooling == "reml":
         # The trials' differences decide what each counts for.
         yield from comparing
-    _, overlap, whole, *parts = yield from together(
+    _, _, overlap, whole, *parts = yield from together(
+        _relate(federation, setting),
         comparing,
         _overlap(federation, setting),
         *(carry(federation, each) for each in (setting, *within.values())),
@@ -104,7 +110,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
 
 def _left_out(setting: Setting) -> dict[str, str]:
     permit, roster = setting.permit(Weigh), setting.record.roster
-    reasons = roster.absent(permit.rows, permit.sites) | setting.unfit()
+    reasons = roster.absent(permit.rows, permit.sites)
     for name, overview in roster.overviews(permit.rows, permit.sites).items():
         if name not in setting.trials and name not in reasons:
             empty = "nobody is in one of the arms" if any(overview.people) else Code.NOBODY.meaning
@@ -116,7 +122,7 @@ def _target_notes(options: Transport, setting: Setting) -> list[str]:
     if options.table:
         return []
     permit = setting.permit(Summarise, True)
-    silent = setting.record.roster.absent(permit.rows, permit.sites) | setting.unfit(True)
+    silent = setting.record.roster.absent(permit.rows, permit.sites)
     # Without a site that the plan names, the target would be another population.
     if silent and (options.people.sites or not setting.target_sites):
         raise cannot_answer(silent)
@@ -126,6 +132,13 @@ def _target_notes(options: Transport, setting: Setting) -> list[str]:
 def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
     if not setting.trials:
         raise nobody_left(left_out)
+    for name in setting.comparison.rows.covariates:
+        if all(name in setting.lacking().get(trial, ()) for trial in setting.trials):
+            raise Failure(f"No trial has {name}. {_WITHOUT_IT}", left_out)
+        lacking = [site for site, names in setting.lacking(True).items() if name in names]
+        if lacking and lacking == setting.target_sites:
+            why = f"{', '.join(lacking)}: {not_collected([name])}"
+            raise Failure(f"The target cannot answer ({why}). {_WITHOUT_IT}", left_out)
     if not np.isfinite(setting.comparison.target.means).all():
         few = dict.fromkeys(setting.target_sites, "too few people have every covariate")
         raise cannot_answer(few)
@@ -158,6 +171,12 @@ def _require_follow_up(whole: Carried, left_out: Mapping[str, str]) -> None:
 def _compare_trials(federation: Federation, setting: Setting) -> Steps[None]:
     if len(setting.trials) > 1:
         yield from federation.ask(WeighAlone)
+
+
+def _relate(federation: Federation, setting: Setting) -> Steps[None]:
+    """Beside the first steps of the weights and the models, whose second steps read it."""
+    sides = (side for side in (False, True) if borrows(setting, side))
+    yield from together(*(federation.add_up(Relate, setting.permit(Relate, s)) for s in sides))
 
 
 def _overlap(federation: Federation, setting: Setting) -> Steps[Overlap | None]:

@@ -153,11 +153,11 @@ def _missing_covariates(setting: Setting, of_target: bool) -> Iterator[str]:
             f"{excluded / people:.0%} of the target's people lack a covariate and are left out, "
             'which changes the target. missing_covariates = "keep" keeps them.'
         )
-    summaries = [each for name, each in setting.summaries(of_target).items() if name in used]
-    shares = {
-        name: evident((each.missing[place] for each in summaries), setting.guarded) / people
-        for place, name in enumerate(permit.rows.covariates)
-    }
+    summaries, borrowed, shares = setting.summaries(of_target), setting.lacking(of_target), {}
+    for place, name in enumerate(permit.rows.covariates):
+        having = (site for site in used if site in summaries and name not in borrowed.get(site, ()))
+        gaps = (summaries[site].missing[place] for site in having)
+        shares[name] = evident(gaps, setting.guarded) / people
     if lacking := [f"{name} ({p:.0%})" for name, p in shares.items() if p >= _NOTABLE_GAPS]:
         whose = "target's" if of_target else "trials'"
         yield (
@@ -167,8 +167,12 @@ def _missing_covariates(setting: Setting, of_target: bool) -> Iterator[str]:
 
 
 def _notes(options: Transport, setting: Setting) -> Iterator[tuple[str, str]]:
+    for of_target, others in enumerate(("other trials", "target's other sites")):
+        for name, lacked in setting.lacking(bool(of_target)).items():
+            what = f"People are kept, with the {' and '.join(lacked)} that the {others} predict"
+            yield name, f"{what} from their other covariates, at"
     for name, alone in own_figures(setting).items():
-        if not reaches(setting, name, alone):
+        if not (reaches(setting, name, alone) or name in setting.lacking()):
             yield name, "These trials count in full, but cannot reach the target by themselves"
     for name in (name for name in setting.large if _loses_many(setting.trials[name])):
         if options.missing_outcomes == "weight":

@@ -12,10 +12,11 @@ from trialweave.analyses.results import critical_value
 from trialweave.analyses.transport.result import Agreement, ArmsEstimate, Ratio
 from trialweave.analyses.transport.transported_effects import Carried
 from trialweave_numerics.transport import regressions, tilting
-from trialweave_numerics.transport.averages import averaged
+from trialweave_numerics.transport.averages import averaged, linear_slopes
 from trialweave_numerics.transport.heterogeneity import DIFFERENCE, spread_of
 from trialweave_numerics.transport.noisy_products import floored
 from trialweave_numerics.transport.setting import Setting
+from trialweave_numerics.transport.uncollected import scatter_of, unseen_variances
 from trialweave_protocol.operations.weigh import ESTIMATORS, Alone
 from trialweave_protocol.wire import Floats
 
@@ -31,6 +32,7 @@ def estimates(carried: Carried, random_effects: bool = False) -> dict[str, ArmsE
     average, noise, divisors = averaged(setting), _noise(carried), _divisors(carried)
     target = [0, average.modelled, average.modelled, average.weighted]
     spread, own_df, found = spread_of(setting), _degrees_of_freedom(carried), {}
+    unseen, unseen_doubt = _unseen(carried)
     for place, key in enumerate(ESTIMATORS):
         control, treated, both = carried.totals.variances[place]
         sampling = floored(np.array([[control, both], [both, treated]]), np.ones(2), 0)
@@ -39,9 +41,11 @@ def estimates(carried: Carried, random_effects: bool = False) -> dict[str, ArmsE
         tau2 = spread.tau2 * bool(place and random_effects)
         between = tau2 * carried.concentration
         covariance = own + target[place] + between * np.outer(DIFFERENCE, DIFFERENCE) / 4
+        covariance += unseen * bool(place)
         # Satterthwaite: the trials' variance, and the one between them, are themselves estimated.
         within, whole = (DIFFERENCE @ each @ DIFFERENCE for each in (own, covariance))
         doubt = within**2 / own_df + between**2 / max(len(spread.trials) - 1, 1)
+        doubt += unseen_doubt * bool(place)
         df = max(min(whole**2 / doubt, 1e6), 1) if doubt else own_df
         shown = tau2 if len(setting.trials) > 1 else None
         found[key] = _estimate(setting, means[place], covariance, df, shown)
@@ -80,6 +84,20 @@ def agreement(effects: Floats, variances: Floats, what: str) -> Agreement | None
     return Agreement(
         q=q, df=df, p=p, verdict=f"The {what}' effects in the target {verdict} chance explains."
     )
+
+
+def _unseen(carried: Carried) -> tuple[Floats, float]:
+    """The covariance from covariates that some sites lack, and its part in Satterthwaite's sum."""
+    setting, covariance, doubt = carried.setting, np.zeros((2, 2)), 0.0
+    for of_target in filter(setting.lacking, (False, True)):
+        sizes, slopes = setting.sizes(of_target), linear_slopes(setting)
+        shares = {name: n / max(sum(sizes.values()), 1) for name, n in sizes.items()}
+        shares |= {} if of_target else carried.weights
+        variances = unseen_variances(setting, of_target, shares) * ~setting.fixed
+        covariance += (slopes.T * variances) @ slopes
+        of_effect = variances * (slopes @ DIFFERENCE) ** 2
+        doubt += np.sum(of_effect**2 / scatter_of(setting, of_target).sites)
+    return covariance, doubt
 
 
 def _divisors(carried: Carried) -> Floats:
