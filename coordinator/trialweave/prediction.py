@@ -93,6 +93,8 @@ def _predicted(
                 margin[places] = multiple * se[places]
                 if chance and (prognosis := result.prognosis(trial)):
                     control[places] = prognosis.control(chosen, effect[places].clip(-1, 1))
+                elif chance and (average := result.control_risk(trial)) is not None:
+                    control[places] = average
         for row, note in _implausible(covariates, rows.covariates).items():
             effect[part[row]] = se[part[row]] = control[part[row]] = np.nan
             notes[part[row]] = note
@@ -107,10 +109,14 @@ def _predicted(
     if treats:
         undecided = notes.astype(bool)
         frame["treat"] = pd.arrays.BooleanArray(treat, undecided) if undecided.any() else treat
-    if given is not None or (chance and result.prognosis(None)):
-        control = control if given is None else np.where(np.isnan(given), control, given)
-        treated = with_treatment(measure, control, cate)
-        frame = frame.assign(**{f"{chance}_control": control, f"{chance}_treated": treated})
+    known = chance and (result.prognosis(None) or result.control_risk(None) is not None)
+    if given is not None or known:
+        own = np.full(len(table), False) if given is None else ~np.isnan(given)
+        basis = np.where(own, BASELINE, "covariates" if result.prognosis(None) else "average")
+        control = control if given is None else np.where(own, given, control)
+        frame[f"{chance}_basis"] = np.where(np.isnan(control), "", basis)
+        frame[f"{chance}_control"] = control
+        frame[f"{chance}_treated"] = with_treatment(measure, control, cate)
     # Profiles may be an earlier answer, corrected, whose notes no longer hold.
     return frame.assign(**{NOTE: notes}) if NOTE in frame or notes.any() else frame
 

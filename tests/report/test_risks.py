@@ -11,6 +11,7 @@ import simulated
 import trialweave
 from trialweave.analyses.risks import Prognosis
 from trialweave.report.page import render
+from trialweave_protocol.bases import Combination
 
 PEOPLE = pd.DataFrame({"age": [45, 60, 75], "sex": ["F", "M", "F"]})
 TIMES = {"column": "time", "type": "survival", "status": "died", "event": 1, "no_event": 0}
@@ -19,6 +20,9 @@ ANALYSES = {
     "plain": {"method": "two-stage"},
     "by_age": {"method": "two-stage", "moderators": "age"},
     "network": {"method": "network", "moderators": "age"},
+    "linear": {"method": "cate", "aggregation": "meta-analysis", "diagnostics": False},
+    "curve": {"method": "two-stage", "outcome": TIMES, "horizon": 1}
+    | {"measure": "survival-difference"},
     "alive": {"method": "cate", "diagnostics": False, "outcome": TIMES, "horizon": 1}
     | {"measure": "survival-difference"},
 }
@@ -82,24 +86,34 @@ def test_survival_at_a_horizon_is_given_for_each_arm(results):
 @pytest.mark.parametrize("chance", [-0.2, 0, 0.02, 0.5, 0.99, 1.3])
 def test_risks_stay_from_0_to_1_whatever_the_effect(chance):
     effects = np.linspace(-1, 1, 21)
-    control = Prognosis.constant(chance, 0.5).control(np.zeros((21, 0)), effects)
+    mean = Combination(terms=((),), coefficients=(chance,))
+    control = Prognosis(mean=mean, treated_share=0.5).control(np.zeros((21, 0)), effects)
     both = np.array([control, control + effects])
     assert both.min() >= 0
     assert both.max() <= 1
 
 
-def test_a_meta_analysis_gives_a_trials_risks_but_not_as_those_of_some_age(results, sites):
+def test_a_meta_analysis_gives_the_controls_average_risk_and_says_so(results, sites):
     [(_, found)] = results.predict(PEOPLE[:1].assign(site="s00"), "plain").iterrows()
     observed = sites["s00"].groupby("arm").y.mean()
-    assert [found.risk_control, found.risk_treated] == pytest.approx(list(observed), abs=0.015)
-    assert "risk_control" not in results.predict(PEOPLE, "by_age")
+    assert found.risk_control == pytest.approx(observed[0], abs=0.004)
+    assert found.risk_treated == pytest.approx(observed[0] + found.cate, abs=0.004)
+    alive = np.exp(-hazard(pd.concat(sites.values()), 0)).mean()
+    assert results.predict(PEOPLE, "curve").survival_control[0] == pytest.approx(alive, abs=0.025)
+    controls = pd.concat(sites.values()).query("arm == 0").y.mean()
+    for name in "by_age", "network", "linear":
+        found = results.predict(PEOPLE, name)
+        assert set(found.risk_basis) == {"average"}
+        assert found.risk_control.tolist() == pytest.approx([controls] * 3, abs=0.003)
+        assert found.risk_treated.is_monotonic_increasing
 
 
 def test_a_profile_may_bring_its_own_baseline_risk(results):
     people = PEOPLE.assign(baseline_risk=[0.2, np.nan, 0.99])
     added = results.predict(people, "by_age")
     assert added.risk_treated[0] == pytest.approx(0.2 + added.cate[0])
-    assert added.risk_treated[1:].isna().all()
+    assert added.risk_basis.tolist() == ["baseline_risk", "average", "baseline_risk"]
+    assert np.isnan(added.risk_treated[2])
     odds = results.predict(people, "network")
     treated = odds.risk_treated.iloc[0]
     assert treated / (1 - treated) == pytest.approx(0.25 * np.exp(odds.cate.iloc[0]))
@@ -116,10 +130,10 @@ def test_the_calculator_shows_the_same_risks(show, results, report):
     page = show(report)
     for name in ANALYSES:
         form, profile = calculator(page, name), pd.DataFrame({"age": [71.5], "sex": "F"})
-        if name != "plain":
+        if name not in ("plain", "curve"):
             form.get_by_role("textbox", name="age", exact=False).first.fill("71,5")
         if name in ("by_age", "network"):
-            assert form.locator(".risks").inner_text() == ""
+            assert "assumes the average risk with placebo" in form.locator(".risks").inner_text()
             form.locator(".baseline input").fill("12,5")
             profile["baseline_risk"] = 0.125
         expected = results.predict(profile, name).iloc[0, -2:].tolist()

@@ -116,12 +116,23 @@ class AnalysisResult(Wire):
     warnings: list[str]
     estimates: Mapping[str, Estimate]
     trials: Mapping[str, TrialResult]
+    tipping_point: TippingPoint | None = None
 
     def prognosis(self, trial: str | None) -> Prognosis | None:
         """From which each arm's risk follows, at a trial or in a new setting, if it is known."""
         return None
 
-    tipping_point: TippingPoint | None = None
+    def controls(self) -> Mapping[str, tuple[int, int]]:
+        """Of a binary outcome, the control arm's events and people in each trial that gave them."""
+        return {}
+
+    def control_risk(self, trial: str | None) -> float | None:
+        """The average in that trial or else in all, which stands in where no model gives one."""
+        known = {name: each for name, each in self.controls().items() if each[1] > 0}
+        if not known:
+            return None
+        events, people = known[trial] if trial in known else np.sum([*known.values()], axis=0)
+        return float(np.clip(events / people, 0, 1))
 
 
 class DifferenceResult(AnalysisResult):
@@ -130,11 +141,24 @@ class DifferenceResult(AnalysisResult):
     horizon: float | None = None
     # Beside `n`, about how many of the trials' people lack the outcome, and count all the same.
     n_without_outcome: int = 0
+    control_events: dict[str, tuple[int, int]] = {}  # and people, by trial
+
+    def controls(self) -> Mapping[str, tuple[int, int]]:
+        return self.control_events
 
 
 def scale_fields(record: Record, permit: Permit) -> dict[str, Any]:
-    more = record.roster.stood_in_for(permit.rows, record.roster.answering(permit))
-    return {"horizon": permit.rows.model.horizon, "n_without_outcome": more}
+    rows, trials = permit.rows, record.roster.answering(permit)
+    binary = rows.scale.measure == "risk-difference"
+    return {
+        "horizon": rows.model.horizon,
+        "n_without_outcome": record.roster.stood_in_for(rows, trials),
+        "control_events": {
+            name: (each.events[0], each.people[0])
+            for name, each in trials.items()
+            if binary and each.events
+        },
+    }
 
 
 def grouped(notes: Iterable[tuple[str, str]]) -> list[str]:

@@ -1,7 +1,5 @@
 """Each arm's own risk for a profile, beside the effect. templates/calculator.js does the same."""
 
-from typing import Self
-
 import numpy as np
 from scipy.special import expit, logit
 
@@ -24,11 +22,6 @@ class Prognosis(Wire):
     mean: Combination
     logistic: bool = False  # whether `mean` is in log odds
     treated_share: float
-
-    @classmethod
-    def constant(cls, chance: float, treated_share: float) -> Self:
-        mean = Combination(terms=((),), coefficients=(chance,))
-        return cls(mean=mean, treated_share=treated_share)
 
     def control(self, covariates: Floats, difference: Floats) -> Floats:
         """Moved no further than it takes for both arms' chances to lie from 0 to 1."""

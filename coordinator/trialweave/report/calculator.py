@@ -68,6 +68,7 @@ class Setting(NamedTuple):
     note: str = ""
     arms: tuple[str, str] | None = None  # in words, where each setting compares another pair
     prognosis: Prognosis | None = None
+    control_risk: float | None = None  # on average, for want of a prognosis
 
 
 def _columns_of(rows: CohortDefinition) -> dict[str, Column]:
@@ -107,6 +108,7 @@ class Packed:
                 "note": each.note,
                 "arms": each.arms,
                 "prognosis": each.prognosis and self._prognosis(each.prognosis),
+                "average": each.control_risk,
             }
             for each in settings.values()
         ]

@@ -72,19 +72,26 @@ class Form:
 def _settings(account: ReportSection) -> dict[str | None, Setting]:
     """A new setting first. A site that has no model is offered too, and told so."""
     own, result = account.settings(), account.result
-    if None not in own:
-        return own
-    settings = {None: own[None]} | own
-    if len(own) > 1:
+    settings = {None: own[None]} | own if None in own else own
+    if None in own and len(own) > 1:
         for name in (*result.trials, *result.sites_pooled):
             note = f"{name} has no estimate of its own, so this is the one for a new setting."
             settings.setdefault(name, own[None]._replace(note=note))
-    return {name: s._replace(prognosis=result.prognosis(name)) for name, s in settings.items()}
+    if not chance_of(result, account.outcome):
+        return settings
+    return {
+        name: each._replace(
+            prognosis=result.prognosis(name), control_risk=result.control_risk(name)
+        )
+        for name, each in settings.items()
+    }
 
 
 def _baseline(risk: str, first: Setting, control: str) -> Field:
     label = f"{risk} with {first.arms[1] if first.arms else control},\xa0%"
-    hint = "Blank for the trials' average" if first.prognosis else "Optional: your own estimate"
+    hint = "Optional: your own estimate"
+    if first.prognosis or first.control_risk is not None:
+        hint = "Blank to use the trials' own"
     rules = {"name": "The risk", "missing": [], "min": 0, "max": 100, "range": "0 to 100"}
     return Field(-1, label, [], "", hint, rules | {"whose": "the"})
 

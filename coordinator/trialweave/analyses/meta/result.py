@@ -16,7 +16,6 @@ from trialweave.analyses.results import (
     TrialResult,
     critical_value,
 )
-from trialweave.analyses.risks import Prognosis
 from trialweave.analyses.survival.result import SurvivalCurves
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_protocol.cohorts import CohortDefinition
@@ -174,21 +173,17 @@ class Result(AnalysisResult):
         """What a profile must give."""
         return self.effect_models.rows if self.effect_models else CohortDefinition()
 
-    def prognosis(self, trial: str | None) -> Prognosis | None:
-        """Trials give their average risk, which is not that of a profile with a moderator."""
-        models = self.effect_models
-        if not models or models.measure != "risk-difference" or models.rows.covariates:
-            return None
-        chosen = [self.trials[trial]] if trial in models.trials and trial in self.trials else []
-        counts = [
-            (each.n, each.treated, each.events_treated + each.events_control)
-            for each in chosen or self.trials.values()
-            if each.treated and each.events_treated is not None and each.events_control is not None
-        ]
-        if not counts:
-            return None
-        people, treated, events = np.sum(counts, axis=0).tolist()
-        return Prognosis.constant(events / people, treated / people)
+    def controls(self) -> Mapping[str, tuple[int, int]]:
+        return {
+            name: (each.events_control, each.n - each.treated)
+            for name, each in self.trials.items()
+            if each.treated and each.events_control is not None
+        }
+
+    def control_risk(self, trial: str | None) -> float | None:
+        if not self.horizon:
+            return super().control_risk(trial)
+        return self.survival.chance(self.horizon, self.measure) if self.survival else None
 
 
 def predict(result: Result, covariates: Floats, trial: str | None) -> tuple[Floats, Floats, float]:

@@ -83,6 +83,22 @@ class Result(AnalysisResult):
     profile_rows: CohortDefinition = CohortDefinition()  # the moderators alone
     effects: dict[str, ArmEffect] = {}  # by key, for the arms that can be predicted
 
+    def controls(self) -> Mapping[str, tuple[int, int]]:
+        return {
+            name: (each.events[self.reference], each.arms[self.reference])
+            for name, each in self.trials.items()
+            if self.reference in each.events
+        }
+
+    def control_risk(self, trial: str | None) -> float | None:
+        if not self.horizon:
+            return super().control_risk(trial)
+        return (
+            self.survival.chance(self.horizon, self.measure, self.reference)
+            if self.survival
+            else None
+        )
+
     def by_comparison(self) -> dict[str, "Result"]:
         """For each arm against the reference, a result that predicts that effect alone."""
         keys = [versus(arm, self.reference) for arm in list(self.arms)[1:]]

@@ -51,3 +51,15 @@ class SurvivalCurves(Wire):
     blurred: bool
     arms: dict[str, ArmCurves]  # the control first
     comparisons: dict[str, Comparison]  # by the later arm
+
+    def chance(self, time: float, measure: str, arm: str | None = None) -> float | None:
+        """Of the kind that the measure compares, by default in the control arm."""
+        curves = self.arms.get(arm or next(iter(self.arms)))
+        if curves is None or time not in self.times:
+            return None
+        place = self.times.index(time)
+        if measure == "survival-difference":
+            return curves.survival.estimate[place]
+        if curves.incidence:
+            return curves.incidence.estimate[place]
+        return 1 - curves.survival.estimate[place]

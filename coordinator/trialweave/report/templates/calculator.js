@@ -140,10 +140,12 @@
       const margin = (setting.multiple ?? NaN) * se;
       const held = (x) => (data.bound ? within(x, -data.bound, data.bound) : x);
       const [lower, upper] = [held(cate - margin), held(cate + margin)];
-      const modelled = setting.prognosis && given.value !== undefined && Number.isNaN(given.value);
-      const control = modelled ? controlOf(setting.prognosis, heights, held(cate)) : given.value / 100;
+      const blank = Number.isNaN(given.value);
+      const assumed = blank && !setting.prognosis && setting.average !== null;
+      const control = assumed ? setting.average
+        : blank && setting.prognosis ? controlOf(setting.prognosis, heights, held(cate)) : given.value / 100;
       const treated = withTreatment(data.measure, control, held(cate));
-      return { cate: held(cate), se, lower, upper, control, treated };
+      return { cate: held(cate), se, lower, upper, control, treated, assumed };
     }
 
     function verdict(lower, upper, arms) {
@@ -170,7 +172,7 @@
       baseline?.setAttribute("aria-invalid", Boolean(given.problem));
       const setting = data.settings[form.querySelector(".site").selectedIndex];
       const arms = setting.arms ?? data.arms;
-      const { problem, cate, se, lower, upper, control, treated } = calculate(readings, given, setting);
+      const { problem, cate, se, lower, upper, control, treated, assumed } = calculate(readings, given, setting);
       Object.assign(output.dataset, { cate, se, lower, upper, control, treated });
       const digits = (data.risk ? 1 : 2) - Math.floor(Math.log10((upper - cate || se || Math.abs(cate) || 1) * data.factor));
       const decimals = Math.min(Math.max(digits, data.ratio ? 2 : 0), 12);
@@ -183,6 +185,9 @@
       output.querySelector(".limits").textContent = problem ?? limits;
       output.querySelector(".verdict").textContent = verdict(lower, upper, arms);
       output.querySelector(".risks").textContent = given.problem ?? risks(control, treated, arms, data.ratio ? 1 : decimals);
+      if (assumed) {
+        output.querySelector(".risks").append(` This assumes the average risk with ${arms[1]}, whatever the patient. Type their own if you know it.`);
+      }
       output.querySelector(".caution").textContent = all([...readings, { caution: setting.note }], "caution");
     }
 
