@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from datetime import datetime, time, timedelta
+from functools import lru_cache
 
 Value = str | int | float | bool
 
@@ -42,6 +43,7 @@ def fold(text: str) -> str:
     return (text if text.isascii() else text.translate(_FULL_WIDTH)).casefold()
 
 
+@lru_cache(maxsize=4096)
 def fold_name(name: str) -> str:
     """Of a column: R and most databases put a point or an underscore where a sheet has a space."""
     return fold(name).replace("_", " ").replace(".", " ")

@@ -2,32 +2,25 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_string_dtype
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Integers
-from trialweave_tables import layout
+from trialweave_tables import files, layout
 from trialweave_tables.cells import INVISIBLE, fold, fold_name, readings, shared_mark
 from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import (
-    MOST_BYTES,
-    MOST_CELLS,
-    MOST_ROWS,
-    check_shape,
-    no_rows,
-    not_text,
-    opening,
-)
-from trialweave_tables.layout import CLOSING_ROWS, SEARCHED_ROWS, Row
+from trialweave_tables.files import check_shape, no_rows
+from trialweave_tables.layout import CLOSING_ROWS, SAMPLED_ROWS, SEARCHED_ROWS, Row
 from trialweave_tables.lines import END, Block, Kind, TextFile
 from trialweave_tables.stored import stamps
 from trialweave_tables.summaries import MOST_LEVELS
@@ -35,10 +28,18 @@ from trialweave_tables.summaries import MOST_LEVELS
 # In order of preference: commas are the likeliest to occur inside cells.
 _SEPARATORS = "\t;|,"
 _NO_SEPARATOR = "\x1f"
-_DECLARATION = re.compile(rb'"?sep=([\t !#-~])"?[\t;,| ]*$', re.IGNORECASE | re.MULTILINE)
+_DECLARATION = re.compile(rb'"?sep=([\t !#-~])"?[\t;,| ]*\n', re.IGNORECASE)
 _PLAIN_OR_BLANK = re.compile(r"-?\d*[.,]?\d*([eE][+-]?\d+)?|NA")
-_SAMPLED_ROWS, _SAMPLED_BLOCKS = 1000, 16
+_SAMPLED_BLOCKS = 16
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
+
+
+class _Body(NamedTuple):
+    separator: str
+    mark: str
+    names: list[str]
+    width: int  # of most rows
+    start: int
 
 
 def read_delimited(
@@ -50,38 +51,32 @@ def read_delimited(
     encoding: str | None,
 ) -> list[Column]:
     stamp, file = stamps([path]), TextFile(path, encoding)
-    top = list(islice(file.blocks(), _SAMPLED_BLOCKS))
-    separators = [each for each in _SEPARATORS if any(each.encode() in b.content for b in top)]
-    if top and (declared := _DECLARATION.match(top[0].content)):
-        separators, top = [declared[1].decode()], [block.since(2) for block in top]
-    elif "," in separators or not separators:
-        # A lone column can hold decimal commas, so having no separator is a candidate too.
-        separators.append(_NO_SEPARATOR)
-    separator, sample = _separator(file, top, separators, expected)
+    top = list(islice(blocks := file.blocks(), _SAMPLED_BLOCKS))
+    separator, sample = _separator(file, top, expected)
     header = layout.find_header(sample, expected)
     names = layout.column_names(str(path), sample, header)
     if not (rows := [row.cells for row in sample[header.row + 1 :]]):
         # Any fault that cut the sample short is met again.
-        deque(file.records(file.blocks(top[0].start), separator), 0)
+        deque(file.rows(file.blocks(), separator), 0)
         raise no_rows(str(path))
     if separator != "," and _has_row_names(names, rows):
         names.insert(0, "")
     start = sample[header.row + 1].position
     # Lines are counted beforehand only where the top suggests that a limit is near.
-    n_lines = path.stat().st_size * sum(b.n_lines for b in top) // sum(len(b.content) for b in top)
-    if 2 * n_lines > min(MOST_ROWS, MOST_CELLS // len(names)):
-        check_shape(str(path), sum(b.n_lines for b in file.blocks(start)), len(names))
+    n_lines = path.stat().st_size * top[-1].stop // sum(len(block.content) for block in top)
+    if 2 * n_lines > min(files.MOST_ROWS, files.MOST_CELLS // len(names)):
+        check_shape(str(path), max(block.stop for block in file.blocks()) - start, len(names))
 
     @cache
     def mark() -> str | None:
-        more = _sample(file, top, separator, _SAMPLED_ROWS)[header.row + 1 :]
+        more = _sample(file, (block.since(start) for block in top), separator, SAMPLED_ROWS)
         return shared_mark(zip_longest(*(row.cells for row in more)))
 
     # Semicolons are the habit of countries where the comma is the decimal mark.
     settled = assumed = "," if separator == ";" else "."
     kinds: dict[int, Kind] = dict.fromkeys(layout.chosen(names, only), "text")
     wanted, perhaps = set(map(fold_name, numbers)), set(map(fold_name, undecided))
-    if n_lines > _SAMPLED_ROWS:
+    if n_lines > SAMPLED_ROWS:
         # A large file's numbers take less time to parse than to keep as text.
         tops = list(zip_longest(*rows, fillvalue=""))
         for index in kinds.keys() & range(len(tops)):
@@ -94,15 +89,16 @@ def read_delimited(
                 kinds[index] = "words"
         if own := [tops[index] for index in kinds if kinds[index] == "numbers"]:
             settled = shared_mark(own) or mark() or assumed
-    width = max(mode(map(len, rows)), *(index + 1 for index, name in enumerate(names) if name))
+    width = max(mode(map(len, rows)), layout.n_named(names))
     body = _Body(separator, settled, names, width, start)
-    positions, cells, last = _read(file, body, {i: kinds[i] for i in kinds if i < width})
-    guessed = not encoding and not file.encoding.startswith("utf")
+    kinds = {index: kind for index, kind in kinds.items() if index < width}
+    positions, cells, last = _read(file, chain(top, blocks), body, kinds)
+    guessed = not encoding and file.encoding == "cp1252"
     origin = Origin(str(path), names, "line", positions, mark, assumed, guessed)
 
     def spelt(column: Column, index: int) -> Column:
-        with opening(path, MOST_BYTES):
-            text = _read(file, body, {index: "text"})[1][index]
+        with files.opening(path, files.MOST_BYTES):
+            text = _read(file, file.blocks(), body, {index: "text"})[1][index]
             if stamps([path]) != stamp:
                 raise InputError(f"{path} has changed since it was read. Run the analysis again.")
         return replace(column, cells=text.iloc[: len(column.cells)])
@@ -124,10 +120,10 @@ def _has_row_names(names: list[str], rows: Sequence[Sequence[str]]) -> bool:
     return len(rows) > 1 and all(numbered) and any(row[-1].strip() for row in rows)
 
 
-def _sample(file: TextFile, top: list[Block], separator: str, most: int) -> list[Row]:
+def _sample(file: TextFile, top: Iterable[Block], separator: str, most: int) -> list[Row]:
     rows = []
     try:
-        for row in islice(filter(layout.is_filled, file.records(top, separator)), most):
+        for row in islice(filter(layout.is_filled, file.rows(top, separator)), most):
             check_shape(str(file.path), 1, len(row.cells))
             rows.append(row)
     except InputError:
@@ -140,9 +136,15 @@ def _sample(file: TextFile, top: list[Block], separator: str, most: int) -> list
 
 
 def _separator(
-    file: TextFile, top: list[Block], separators: list[str], expected: Collection[str]
+    file: TextFile, top: list[Block], expected: Collection[str]
 ) -> tuple[str, list[Row]]:
     """The one that best fits the top of the file, and the rows that it gives."""
+    separators = [each for each in _SEPARATORS if any(each.encode() in b.content for b in top)]
+    if declared := _DECLARATION.match(top[0].content):
+        separators, top = [declared[1].decode()], [block.since(2) for block in top]
+    elif "," in separators or not separators:
+        # A lone column can hold decimal commas, so having no separator is a candidate too.
+        separators.append(_NO_SEPARATOR)
     fits, faults = [], []
     for separator in separators:
         try:
@@ -162,54 +164,50 @@ def _separator(
     return max(fits, key=lambda fit: fit[0])[1:]
 
 
-class _Body(NamedTuple):
-    separator: str
-    mark: str
-    names: list[str]
-    width: int  # of most rows
-    start: int
-
-
 def _read(
-    file: TextFile, body: _Body, kinds: dict[int, Kind]
+    file: TextFile, blocks: Iterable[Block], body: _Body, kinds: dict[int, Kind]
 ) -> tuple[Integers, dict[int, pd.Series], Row]:
-    """Each row's line, the columns at these positions, and the last row."""
+    """Each row's line, the columns at these positions, and the last row that is no note."""
     separator, mark, names, width, start = body
-    latest, lines = deque[Block](maxlen=2), list[int]()
+    latest, lines, spaced = deque[Block](maxlen=2), list[int](), file.spaced
 
-    def blocks() -> Iterator[Block]:
-        for block in file.blocks(start):
-            check_shape(str(file.path), block.start + block.n_lines - start, len(names))
+    def below_header() -> Iterator[Block]:
+        for block in blocks:
+            check_shape(str(file.path), block.stop - start, len(names))
             latest.append(block)
-            yield block
+            if block.stop > start:
+                yield block.since(start)
 
-    def records(since: int) -> Iterator[Row]:
-        at_hand = latest and latest[0].start <= since
-        rest = [block.since(since) for block in latest] if at_hand else file.blocks(since)
-        for row in file.records(rest, separator):
+    def rows_from(line: int) -> Iterator[Row]:
+        rest = latest if latest[0].start <= line else file.blocks()
+        for row in file.rows((block.since(line) for block in rest), separator):
             lines.append(row.position)
             yield row
 
-    spare: dict[int, Kind] = dict.fromkeys(range(min(len(names), width), width + 1), "text")
+    spare: dict[int, Kind] = dict.fromkeys(range(min(len(names), width), width + 1), "words")
     try:
-        frame = file.columns(blocks(), separator, kinds | spare, mark)
-    except ValueError:
-        if set(kinds.values()) != {"text"}:
-            return _read(file, body, dict.fromkeys(kinds, "text"))
-        deque(file.records(file.blocks(start), separator), 0)
-        raise not_text(file.path) from None
+        frame = file.columns(below_header(), separator, kinds | spare, mark)
+    except pd.errors.ParserError:
+        deque(file.rows(file.blocks(), separator), 0)
+        raise files.not_text(file.path) from None
+    wrong = [index for index, kind in kinds.items() if not _is_of(frame[index], kind)]
+    if wrong or spaced != file.spaced:
+        return _read(file, file.blocks(), body, kinds | dict.fromkeys(wrong, "text"))
     # Only the rows from the first odd one on need a closer look, with a few above it.
-    one_line_each = start + len(frame) == latest[-1].start + latest[-1].n_lines
-    first_odd = _first_odd(frame, body, kinds) if one_line_each else 0
+    first_odd = _first_odd(frame, body, kinds) if start + len(frame) == latest[-1].stop else 0
     since = start + max(first_odd - CLOSING_ROWS, 0)
-    kept, last = layout.data_rows(str(file.path), names, records(since), max(width, len(names)))
+    kept, last = layout.data_rows(str(file.path), names, rows_from(since), max(width, len(names)))
     positions = np.append(np.arange(start, since), lines)
-    rows = (positions < since) | np.isin(positions, kept)
+    rows = np.append(np.ones(since - start, dtype=bool), np.isin(lines, kept))
     cells = {index: frame[index] if rows.all() else frame[index][rows] for index in kinds}
     for index in kinds:
         if first_odd < len(frame) and kinds[index] != "numbers":
             cells[index] = cells[index].str.replace(separator + END, "").str.replace(END, "")
     return positions[rows], cells, last
+
+
+def _is_of(cells: pd.Series, kind: Kind) -> bool:
+    return cells.dtype.kind in "if" if kind == "numbers" else is_string_dtype(cells)
 
 
 def _first_odd(frame: pd.DataFrame, body: _Body, kinds: dict[int, Kind]) -> int:

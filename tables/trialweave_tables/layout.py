@@ -18,6 +18,7 @@ from trialweave_tables.files import no_rows
 
 SEARCHED_ROWS = 60
 CLOSING_ROWS = 30
+SAMPLED_ROWS = 1000
 
 _PERSON = "u?subj(ect)?|pat(ient)?|pt|participant|person|record"
 _ID = re.compile(rf"id|pid(num)?|mrn|case ?(id|no)|({_PERSON}) ?(id|no|nr|num|number|code)?")
@@ -82,11 +83,16 @@ def chosen(names: Sequence[str], only: Collection[str] | None) -> list[int]:
     return [i for i, name in enumerate(names) if fold_name(name) in wanted or names_an_id(name)]
 
 
+def n_named(names: Sequence[str]) -> int:
+    """The fewest cells that a row may have."""
+    return max(index for index, name in enumerate(names) if name) + 1
+
+
 def data_rows(
     source: str, names: Sequence[str], rows: Iterable[Row], most_cells: int
 ) -> tuple[list[int], Row]:
     """The positions of the rows that are no filler or note, and the last of those rows."""
-    named = max(index for index, name in enumerate(names) if name) + 1
+    named = n_named(names)
     header = list(map(fold, names[:named]))
     positions, ragged, closing = [], [], deque[Row](maxlen=CLOSING_ROWS)
     for position, cells, _ in filter(is_filled, rows):

@@ -1,11 +1,10 @@
-"""A text file in blocks of whole lines, and the records and columns that pandas finds in them."""
+"""A text file in blocks of whole lines, and the rows and columns that pandas finds in them."""
 
+import codecs
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from io import BytesIO
-from itertools import chain, pairwise, repeat, takewhile
-from operator import attrgetter
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
@@ -13,9 +12,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pandas.api.types import is_string_dtype
 
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.wire import Flags
 from trialweave_tables.column import BLANK_NUMBERS
 from trialweave_tables.files import encoding_of, not_text
 from trialweave_tables.layout import Row
@@ -28,63 +27,65 @@ Kind = Literal["numbers", "words", "text"]
 
 
 class Block(NamedTuple):
-    """Whole lines in UTF-8, each with its line end."""
+    """Whole lines in UTF-8, from the line `start` to the one before `stop`."""
 
     start: int
-    n_lines: int
+    stop: int
     content: bytes
 
     def since(self, line: int) -> "Block":
-        passed = min(max(line - self.start, 0), self.n_lines)
-        content = self.content.split(b"\n", passed)[-1]
-        return Block(self.start + passed, self.n_lines - passed, content)
+        line = min(max(line, self.start), self.stop)
+        return Block(line, self.stop, self.content.split(b"\n", line - self.start)[-1])
 
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self._spaced, accented = path, False, bytearray()
-        with path.open("rb") as stream:
-            for part in iter(partial(stream.read, BLOCK_BYTES), b""):
-                # Passing over the spaces before a quotation mark halves the parser's speed.
-                self._spaced = self._spaced or (b'"' in part and b" " in part)
-                # ASCII says nothing of the encoding, and a part may end inside a letter.
-                if not encoding and not (accented[-1:] if accented else part).isascii():
-                    accented += part
-        self.encoding = encoding or encoding_of(bytes(accented) or b" ", path)
+        self.path, self.encoding = path, encoding
+        self.spaced = False  # whether a space has come before a quotation mark
 
-    def blocks(self, line: int = 1) -> Iterator[Block]:
-        """From this line on."""
-        start, rest = 1, b""
-        with pa.OSFile(bytes(self.path)) as file:
-            stream = pa.transcoding_input_stream(file, self.encoding, "utf_8")
-            # The first block is parsed under each separator in turn, so it is small.
-            parts = takewhile(len, map(stream.read, chain([BLOCK_BYTES // 4], repeat(BLOCK_BYTES))))
-            for part, following in pairwise(chain(parts, [b""])):
+    def blocks(self) -> Iterator[Block]:
+        line, rest = 1, b""
+        for part in self._parts():
+            if len(rest) + part.find(b"\n") > MOST_LINE_BYTES:
+                raise InputError(
+                    f"{self.path}, line {line}: the line is over the limit of "
+                    f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"
+                )
+            # A carriage return at the end may be half of a Windows line end.
+            if end := (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1):
+                content, rest = _with_line_feeds(rest + memoryview(part)[:end]), b""
+                if not self.spaced and b'"' in content and b" " in content:
+                    self.spaced = bool((_at(content, " ")[:-1] & _at(content, '"')[1:]).any())
+                yield Block(line, line := line + int(np.count_nonzero(_at(content, "\n"))), content)
+            rest += part[end:]
+
+    def _parts(self) -> Iterator[bytes]:
+        decoder = None
+        with self.path.open("rb") as stream:
+            while part := stream.read(BLOCK_BYTES):
+                # ASCII is the same in each encoding, and a part may end inside a letter.
+                if not (self.encoding or part.isascii()):
+                    whole = bytearray(part)
+                    while whole[-1] > 127 and (more := stream.read(4096)):
+                        whole += more
+                    self.encoding = encoding_of(part := bytes(whole), self.path)
+                last = not stream.peek(1)
+                if self.encoding:
+                    decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
+                    # Joined exports carry a byte-order mark each.
+                    part = decoder.decode(part, last).replace("\ufeff", "").encode()
                 if b"\0" in part:
                     raise not_text(self.path)
-                if not following and not part.endswith(b"\n"):
-                    part += b"\n"
-                if len(rest) + part.find(b"\n") > MOST_LINE_BYTES:
-                    raise InputError(
-                        f"{self.path}, line {start}: the line is over the limit of "
-                        f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"
-                    )
-                # A carriage return at the end may be half of a Windows line end.
-                if end := (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1):
-                    content, rest = _tidied(rest + memoryview(part)[:end]), b""
-                    n_lines = np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))
-                    block = Block(start, int(n_lines), content)
-                    if (start := start + block.n_lines) > line:
-                        yield block.since(line)
-                rest += part[end:]
+                # DOS ends a file with Ctrl-Z.
+                yield part.rstrip(b"\x1a").removesuffix(b"\n") + b"\n" if last else part
 
-    def records(self, blocks: Iterable[Block], separator: str) -> Iterator[Row]:
-        """Each record's first line and its cells, however many."""
+    def rows(self, blocks: Iterable[Block], separator: str) -> Iterator[Row]:
+        """Each row's first line and its cells, however many."""
         waiting, line, end = b"", 0, f"{separator}\n{separator}"
-        for block in chain(filter(attrgetter("content"), blocks), [Block(0, 0, b"")]):
-            line, content = line or block.start, waiting + block.content
-            if not content:
+        for block in chain(blocks, [Block(0, 0, b"")]):
+            if not (content := waiting + block.content):
                 continue
+            line, start = line or block.start, 0
             try:
                 cells, waiting = self._cells(content, separator), b""
             except pd.errors.ParserError:
@@ -92,17 +93,17 @@ class TextFile:
                 if block.content and len(waiting := content) < MOST_LINE_BYTES:
                     continue
                 cells = self._cells(content + b'"\n', separator)
-            start = 0
             while start < len(cells):
                 row = cells[start : (stop := cells.index("\n", start))]
-                breaks = "".join(row).count("\n")
-                row = [cell.replace(end, "\n") for cell in row] if breaks else row
-                # Two stray quotation marks would otherwise swallow the rows between them.
-                if breaks and not _well_quoted(row, content):
-                    raise InputError(
-                        f"{self.path}, line {line}: a quotation mark is never closed. "
-                        "Correct the line, or export the file again."
-                    )
+                if breaks := "".join(row).count("\n"):
+                    row = [cell.replace(end, "\n") for cell in row]
+                    # Two stray quotation marks would otherwise swallow the rows between them.
+                    quoted = ('"' + cell.replace('"', '""') + '"' for cell in row if "\n" in cell)
+                    if any(cell.encode() not in content for cell in quoted):
+                        raise InputError(
+                            f"{self.path}, line {line}: a quotation mark is never closed. "
+                            "Correct the line, or export the file again."
+                        )
                 yield Row(line, row)
                 line, start = line + 1 + breaks, stop + 1
 
@@ -116,53 +117,41 @@ class TextFile:
             dtype=object,
             na_filter=False,
             skip_blank_lines=False,
-            skipinitialspace=self._spaced and separator != " ",
+            skipinitialspace=self.spaced and separator != " ",
         )
         return frame[0].tolist()
 
     def columns(
         self, blocks: Iterable[Block], separator: str, kinds: Mapping[int, Kind], mark: str
     ) -> pd.DataFrame:
-        """The columns at these positions, with a row for every record.
-
-        Each record gains a last cell `END`, whose position shows how long the record is. Raises
-        `ValueError` if a column is not of its kind.
-        """
+        """The columns at these positions. Each row gains a cell `END`, which shows its length."""
         names, end = range(max(kinds) + 1), f"{separator}{END}\n".encode()
         header = separator.join(map(str, names)).encode() + b"\n"
         parts = chain([header], (block.content.replace(b"\n", end) for block in blocks))
-        text = pd.ArrowDtype(pa.large_string())
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            frame = pd.read_csv(
+            return pd.read_csv(
                 SimpleNamespace(read=lambda _: next(parts, b""), __iter__=parts.__iter__),
                 sep=separator,
                 header=0,
                 names=names,
                 index_col=False,
                 usecols=list(kinds),
-                dtype={index: text for index in kinds if kinds[index] == "text"},
+                dtype={i: pd.ArrowDtype(pa.large_string()) for i in kinds if kinds[i] == "text"},
                 decimal=mark,
                 keep_default_na=False,
                 na_values={i: [*BLANK_NUMBERS, END] for i in kinds if kinds[i] == "numbers"},
                 skip_blank_lines=False,
-                skipinitialspace=self._spaced and separator != " ",
+                skipinitialspace=self.spaced and separator != " ",
             )
-        for index, kind in kinds.items():
-            own = frame[index]
-            if not (own.dtype.kind in "if" if kind == "numbers" else is_string_dtype(own)):
-                raise ValueError(f"column {index} is not of {kind}")
-        return frame
 
 
-def _well_quoted(row: list[str], content: bytes) -> bool:
-    return all('"{}"'.format(c.replace('"', '""')).encode() in content for c in row if "\n" in c)
+def _at(content: bytes, sign: str) -> Flags:
+    return np.frombuffer(content, np.uint8) == ord(sign)
 
 
-def _tidied(content: bytes) -> bytes:
+def _with_line_feeds(content: bytes) -> bytes:
     if b"\r" in content:
-        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    # Joined exports carry a byte-order mark each, and DOS ends a file with Ctrl-Z.
-    for mark in ("\ufeff".encode(), b"\x1a", END.encode()):
-        if mark[:1] in content:
-            content = content.replace(mark, b"")
-    return content
+        # Deleting a byte is several times as fast as replacing two.
+        alone = (_at(content, "\r")[:-1] & ~_at(content, "\n")[1:]).any() or content[-1:] == b"\r"
+        content = content.replace(b"\r\n", b"\n") if alone else content.replace(b"\r", b"")
+    return content.replace(b"\r", b"\n").replace(END.encode(), b"")

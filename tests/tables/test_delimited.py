@@ -188,7 +188,7 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
             text += f"p{row},{generator.choice(notes)},{row}.5\n"
         (tmp_path / "site.csv").write_text(text + "\nSource: made up\n")
         monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", generator.randint(60, 200))
-        monkeypatch.setattr("trialweave_tables.delimited._SAMPLED_ROWS", 50)
+        monkeypatch.setattr("trialweave_tables.delimited.SAMPLED_ROWS", 50)
         table = read_table(tmp_path / "site.csv", ["x"], only=only, numbers=["x"] * only)
         assert table.columns == (("id", "x") if only else ("id", "note", "x"))
         assert_array_equal(table.numbers("x"), np.arange(100) + 0.5)
@@ -200,7 +200,7 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_sparing_the_text_of_numbers_changes_nothing(tmp_path, monkeypatch, separator):
     monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 300)
-    monkeypatch.setattr("trialweave_tables.delimited._SAMPLED_ROWS", 100)
+    monkeypatch.setattr("trialweave_tables.delimited.SAMPLED_ROWS", 100)
     generator, path = random.Random(0), tmp_path / "site.csv"
     usual = [["1.5", "-2", "1.234"], ["1,5", "7", "1,234"], ["3", "999"], ["1.234", "8"]]
     odd = ["", "NA", ".", "nan", "inf", " 4 ", "<5", "1e3", "1.234.567", "999.0", "0x10", "+1"]
