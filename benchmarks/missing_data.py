@@ -64,9 +64,8 @@ def is_tiny(design: Design) -> bool:
     return max(design.sizes) < 20
 
 
-def trials(design: Design, seed: int) -> dict[str, pd.DataFrame]:
-    # No two designs share their people, so that their rows are separate evidence.
-    random, frames = np.random.default_rng([seed, zlib.crc32(repr(design).encode())]), {}
+def trials(design: Design, seed: int, stream: list[int]) -> dict[str, pd.DataFrame]:
+    random, frames = np.random.default_rng([seed, *(stream or design.lacking.encode())]), {}
     lacking, small = design.lacking.split(), is_tiny(design)
     carried = "transport" in design.analyses
     for number, n in enumerate([*design.sizes, *[TARGET] * carried]):
@@ -94,7 +93,7 @@ def trials(design: Design, seed: int) -> dict[str, pd.DataFrame]:
     return frames
 
 
-def errors(design: Design, seeds: range) -> dict[tuple[str, str], np.ndarray]:
+def errors(design: Design, seeds: range, *stream: int) -> dict[tuple[str, str], np.ndarray]:
     """By analysis and estimate, each run's error, standard error and whether it covered."""
     outcome = {"type": "binary", "event": 1, "no_event": 0} if design.binary else {}
     found = defaultdict(list)
@@ -106,7 +105,7 @@ def errors(design: Design, seeds: range) -> dict[tuple[str, str], np.ndarray]:
             "covariates": {name: {"type": "number", "center": 0} for name in "xz"},
             "analyses": design.analyses,
         }
-        for name, result in analysed(plan, trials(design, seed)).items():
+        for name, result in analysed(plan, trials(design, seed, [*stream])).items():
             jumps = design.analyses[name].items() >= JUMP.items()
             for key, each in result.estimates.items():
                 if key not in ("treatment", "unadjusted", "imputation", "weighting"):
@@ -128,7 +127,9 @@ if __name__ == "__main__":
     print("| Design | Analysis | Estimate | Runs | Bias, SDs | SE ÷ SD | Coverage |")
     print("| --- " * 7 + "|")
     for label in given.designs:
-        for (name, key), (error, se, covered) in errors(DESIGNS[label], seeds).items():
+        # No two designs share their people, so that their rows are separate evidence.
+        found = errors(DESIGNS[label], seeds, zlib.crc32(repr(DESIGNS[label]).encode()))
+        for (name, key), (error, se, covered) in found.items():
             sd, rms = error.std(ddof=1), np.sqrt(np.mean(se**2))
             figures = f"{error.mean() / sd:.2f} | {rms / sd:.2f} | {covered.mean():.1%}"
             print(f"| {label} | {name} | {key} | {len(error)} | {figures} |", flush=True)
