@@ -178,6 +178,8 @@ def test_draws_carry_the_uncertainty_of_their_model(draw):
         ({"missing_outcomes": "weight", "variance": "model"}, "weighting needs robust"),
         ({"auxiliary": "age"}, "use adjust"),
         ({"imputations": 50}, "imputations needs"),
+        ({"missing_outcomes": "weight", "outcome": {"column": "y", "type": "count"}}, "`adjust`"),
+        ({"missing_outcomes": "impute", "outcome": {"column": "y", "type": "count"}}, "`adjust`"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(options, words):

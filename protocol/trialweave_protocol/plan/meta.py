@@ -19,12 +19,14 @@ from trialweave_protocol.operations.curves import SumCurves
 from trialweave_protocol.operations.levels import SumLevels
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress
+from trialweave_protocol.outcomes import KINDS
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan.base import Names, Options, Variables
 from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.measured import Measured, at_baseline
 from trialweave_protocol.plan.published import AnySpelling, Columns, Published
 from trialweave_protocol.regression_models import AT_A_HORIZON, Knots, Model
+from trialweave_protocol.variables import Outcome
 
 # Their models' own variances do not hold for a binary outcome, or for pseudo-values.
 _ONLY_ROBUST = ("log-risk-ratio", "risk-difference", *AT_A_HORIZON)
@@ -179,12 +181,20 @@ class Regression(Measured, MetaAnalysis):
         handling = {"complete": rows.complete or not rows.covariates, "auxiliary": auxiliary}
         return rows.model_copy(update={"model": model, "imputations": self.imputations, **handling})
 
+    def _require_handlings(self, outcome: Outcome) -> None:
+        """A weighted or drawn outcome must be one that the regression can take."""
+        given, offered = self.missing_outcomes, KINDS[outcome.type].handlings
+        if given not in ("auto", "ignore") and set(IMPUTING).isdisjoint(offered):
+            raise ValueError(
+                f'missing_outcomes = "{given}" is not for a regression of {outcome.type} outcomes. '
+                "Remove it, and list whatever foretells the loss under `adjust`"
+            )
+        super()._require_handlings(outcome)
+
     def _auxiliary(self, plan: Variables, rows: CohortDefinition) -> Names:
         """Once it is sure that the handling of missing values suits the rest."""
         assert rows.outcome
         outcomes, kind = f'missing_outcomes = "{self.missing_outcomes}"', rows.outcome.type
-        if self.missing_outcomes == "weight" and "impute" not in rows.kind.handlings:
-            raise ValueError(f"in a regression, {outcomes} needs a continuous or binary outcome")
         if rows.outcome_handling in IMPUTING and self.cluster:
             raise ValueError(
                 f'{outcomes} takes people to be independent; with cluster, use "weight"'
