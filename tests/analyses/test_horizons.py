@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from simulated import analyse
+from direct_sites import analysed
+from simulated import analyse, plan
+from trialweave.analyses.steps import Failure
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.outcomes.curves import snapped
 from trialweave_protocol.variables import Outcome
@@ -114,3 +116,13 @@ def test_a_low_curve_is_not_carried_on_to_the_horizon_either(policy):
     rows = rows.assign(time=rows.time.mask(rows.time == 20, np.where(cut, 20, 60)))
     result = analyse({"a": rows}, method="two-stage", policy=policy, outcome=COMPETING, horizon=50)
     assert "earlier `horizon`" in result["error"]
+
+
+@pytest.mark.parametrize("method", ["cate", "fusion", "transport"])
+def test_tiny_trials_that_end_early_are_noticed_together(method):
+    sites = {f"t{n}": visits(40 + n)[:2].assign(time=11, cause=0) for n in range(30)}
+    sites |= {"a": visits(), "other": visits(300)}
+    own = {"fusion": {"observational": "other"}, "transport": {"target": "other"}}.get(method, {})
+    analysis = plan(covariates=X, only={"method": method, "horizon": 12, **own})
+    with pytest.raises(Failure, match=r"In the small trials.*earlier `horizon`"):
+        analysed(analysis | {"outcome": COMPETING}, sites)

@@ -15,7 +15,14 @@ def sum_average(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         "axes": public_axes(record, record.permit(Describe, permit.rows.whole)),
         "part": outcome_part(record, permit),
         "smaller_arm": smaller_arm(overviews),
+        "small": judged_together(record, permit),
     }
+
+
+def judged_together(record: Record, permit: Permit) -> list[str]:
+    """The trials in a total that are too small to show by themselves that they end too early."""
+    overviews = record.roster.answering(permit).items()
+    return [name for name, each in overviews if permit.rows.model.horizon and not each.large]
 
 
 def outcome_part(record: Record, permit: Permit) -> float:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from trialweave_numerics.derivations.average import judged_together
 from trialweave_numerics.derivations.describe import (
     outcome_centre,
     outcome_sd,
@@ -67,12 +68,13 @@ def contrast(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     if permit.rows.observational:
         regressions = [regression for _, regression in schedule.at_observational]
         return _fields(sources, sources.observational, regressions)
+    small = {"small": judged_together(record, permit) * permit.masked}
     if permit.masked != schedule.allowance.masked:
         if not permit.masked or len(trials.sizes) == 1:
             raise ValueError("the trials' regressions take the other route")
-        return _fields(sources, trials, [])
+        return _fields(sources, trials, []) | small
     compared = _regression("within", schedule.comparison.frame.columns, trials)
-    return _fields(sources, trials, [compared, *filter(None, [schedule.own])])
+    return _fields(sources, trials, [compared, *filter(None, [schedule.own])]) | small
 
 
 def contrast_briefly(record: Record, permit: Permit, step: int) -> dict[str, Any]:

@@ -82,13 +82,14 @@ class Contrast(OnAxes[Sum], TotalRequest):
 
     operation = "contrast"
     briefly = "Totals for regressions of the outcome"
-    derived = ("axes", "scales", "regressions", "predictors", "adjusters")
+    derived = ("axes", "scales", "regressions", "predictors", "adjusters", "small")
     follows = (Describe.operation, FitObservational.operation, ProposeModifiers.operation)
     portion = 0.7
     discloses = (
         "Blurred sums for regressions of the outcome on treatment and public columns, of which "
         "there is about one per 14 people at most. The columns follow from the sites' own models. "
-        "Also the residual variance and, in a trial, the average effect and its variance."
+        "Also the residual variance and, in a trial, the average effect and its variance. "
+        "In a masked total with a horizon, how many in the small trials were followed to it."
     )
 
     estimators: tuple[str, ...]
@@ -98,6 +99,7 @@ class Contrast(OnAxes[Sum], TotalRequest):
     regressions: tuple[Regression, ...] = ()
     predictors: tuple[Combination, ...] = Field(default=(), max_length=2)  # outcome, then effect
     adjusters: tuple[Term, ...] = ()  # the observational site's own terms
+    small: tuple[str, ...] = ()  # with a horizon, the trials whose follow-up comes last
 
     @classmethod
     def most_about_outcome(cls, rows: CohortDefinition, room: int) -> int:
@@ -141,7 +143,7 @@ class Contrast(OnAxes[Sum], TotalRequest):
         return blocks
 
     def parts(self) -> Floats:
-        return np.concatenate(self.layout())
+        return np.concatenate([*self.layout(), np.ones(4 * bool(self.small))])
 
     def about_outcome(self) -> int:
         return 1 + sum(int(each.scored.sum()) for each in self.regressions)

@@ -5,6 +5,7 @@ import numpy as np
 from trialweave_numerics.average_effect import Average, average_effect
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, library_of
 from trialweave_protocol.operations.average import SumAverage
+from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import Allocation, allocation
 from trialweave_site.unreleased import Deciding, Estimates, Fit, Total
@@ -15,7 +16,15 @@ def sum_average(request: SumAverage, cohort: Cohort) -> Deciding:
     found = yield from allocation(library, cohort)
     people, effect, variance, _ = _average(library, cohort, found)
     effect, variance = effect / request.part, variance / request.part**2
-    return Total(np.array([people, people * effect, people**2 * variance]))
+    figures = people, people * effect, people**2 * variance
+    return Total(np.append(figures, follow_up_among(request.small, cohort)))
+
+
+def follow_up_among(small: tuple[str, ...], cohort: Cohort) -> Floats:
+    """The trial's part of the `small` trials' follow-up. With none of those, there is no figure."""
+    if not (small and cohort.recorded):
+        return np.zeros(4 * bool(small))
+    return cohort.recorded.split().follow_up() * float(cohort.trial in small)
 
 
 def own_average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Estimates:

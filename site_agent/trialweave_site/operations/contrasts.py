@@ -26,6 +26,7 @@ from trialweave_protocol.operations.contrasts import LONGEST, Contrast, Regressi
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import allocation
+from trialweave_site.operations.average import follow_up_among
 from trialweave_site.unreleased import Deciding, Statistic, Total
 
 FEWEST_TO_ADJUST = 25
@@ -51,7 +52,7 @@ def contrast(request: Contrast, cohort: Cohort) -> Deciding:
     figures = [people.average, np.array([weights @ errors**2, freedom * weights.sum()])]
     for regression in request.regressions:
         figures += _sums(request, regression, cohort, people)
-    return Total(np.concatenate(figures))
+    return Total(np.concatenate([*figures, follow_up_among(request.small, cohort)]))
 
 
 contrast_briefly = contrast

@@ -8,6 +8,7 @@ import numpy as np
 
 from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.follow_up import require_follow_up
 from trialweave.analyses.results import nobody_left
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations import derive
@@ -122,7 +123,10 @@ def _masked(federation: Federation, permit: Permit, wanted: bool) -> Steps[Answe
         return None
     summed = yield from federation.add_up(Contrast, permit)
     people = federation.roster.everyone(permit.rows, federation.roster.answering(permit))
-    return answered(derive(federation, permit), *summed, people)
+    request = derive(federation, permit)
+    figures, follow_up = np.split(np.array(summed), [sum(map(len, request.layout()))], axis=1)
+    require_follow_up(federation, permit, follow_up[0])
+    return answered(request, figures[0], figures[1], people)
 
 
 def _left_out(federation: Federation, pooling: Permit) -> dict[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.follow_up import require_follow_up
 from trialweave.analyses.results import nobody_left, scale_fields
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave.analyses.survival.asking import with_curves
@@ -30,7 +31,6 @@ from trialweave_numerics.transport.heterogeneity import own_figures, reaches, sp
 from trialweave_numerics.transport.setting import Setting, setting_of
 from trialweave_numerics.transport.uncollected import borrows
 from trialweave_protocol.errors import Code
-from trialweave_protocol.layout import small_trials_fall_short
 from trialweave_protocol.operations.membership import Relate, Tally
 from trialweave_protocol.operations.summarise import Level, Summarise
 from trialweave_protocol.operations.weigh import Weigh, WeighAlone
@@ -71,7 +71,7 @@ def analyse(options: Transport, plan: Plan, federation: Federation) -> Steps[Res
         _overlap(federation, setting),
         *(carry(federation, each) for each in (setting, *within.values())),
     )
-    _require_follow_up(whole, left_out)
+    require_follow_up(federation, setting.permit(Weigh), whole.totals.follow_up, left_out)
     require_overlap(whole, overlap, left_out)
 
     if not (setting.guarded or whole.totals.variances[0].any()):
@@ -153,19 +153,6 @@ def _require_people(setting: Setting, left_out: Mapping[str, str]) -> None:
         raise Failure("An arm has one cluster, so the effect has no standard error.", left_out)
     if not setting.enough:
         raise Failure("The trials or the target have too few people. Use a wider cohort.", left_out)
-
-
-def _require_follow_up(whole: Carried, left_out: Mapping[str, str]) -> None:
-    """Small trials are judged together, and by then they are in the totals."""
-    setting, counts = whole.setting, whole.totals.follow_up
-    small = [each.people for name, each in setting.trials.items() if name not in setting.large]
-    sizes = np.sum(small, axis=0)
-    if counts.size and small_trials_fall_short(counts, sizes, whole.n, not setting.guarded):
-        raise Failure(
-            f"In the small trials, {Code.SHORT_FOLLOW_UP.meaning}. Choose an earlier `horizon`, "
-            'or small_sites = "leave-out".',
-            left_out,
-        )
 
 
 def _compare_trials(federation: Federation, setting: Setting) -> Steps[None]:
