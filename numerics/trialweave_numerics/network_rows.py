@@ -94,6 +94,13 @@ class SiteRows:
         names = [name for name in self.contrasts if self.guarded[name]]
         return names if len(names) > 1 else []
 
+    @property
+    def blurs_interactions(self) -> bool:
+        """A total sharpens even a lone trial's slopes, whose noise grows with the farthest people."""
+        slopes = set(self.rows.moderating_terms) & set(number_terms(self.rows))
+        guarded = any(self.guarded[name] for name in self.contrasts)
+        return bool(self.rows.moderators and (self.blurred or (slopes and guarded)))
+
     def people(self, name: str) -> Floats:
         return np.asarray(self.sizes[name][list(self.shown[name])], dtype=np.float64).clip(1)
 

@@ -317,3 +317,12 @@ def test_a_network_of_tiny_centres_is_their_stratified_model(binary):
     ):
         assert abs(own.estimate - value) < 0.5 * se
         assert own.se == pytest.approx(se, rel=0.1)
+
+
+def test_a_lone_trials_interactions_with_a_skewed_number_are_near_the_exact_ones():
+    """In its row, the noise of a slope grows with the farthest people."""
+    rows = site(450, 0, [0, 1, 2])
+    sites = {"only": rows.assign(age=np.exp(rows.age / 20))}
+    wanted = directly(sites, "open", moderators="age").estimates["high vs none:age"]
+    own = [directly(sites, seed=s, moderators="age").estimates["high vs none:age"] for s in range(12)]
+    assert np.sqrt(np.mean([(each.estimate - wanted.estimate) ** 2 for each in own])) < 0.25 * wanted.se

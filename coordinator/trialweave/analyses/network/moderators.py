@@ -22,7 +22,7 @@ from trialweave_protocol.wire import Floats
 
 
 class Moderation:
-    """From a masked total where several trials' rows are blurred, and otherwise from the rows."""
+    """From a masked total where that has less noise than the rows, and otherwise from them."""
 
     def __init__(
         self, sites: SiteRows, totals: Totals | None, arms: Sequence[str], options: Network

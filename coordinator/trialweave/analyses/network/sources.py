@@ -62,9 +62,8 @@ class Sources:
         rows, together = sites.contrasts, list[Contrasts]()
         if sites.needs_gauge:
             yield from federation.add_up(Gauge)
-        if sites.small or sites.blurred:
-            total = yield from federation.add_up(ArmScores)
-            self.totals = Totals(sites, derive(federation, sites.permit), total)
+        if len((request := derive(federation, sites.permit)).parts()):
+            self.totals = Totals(sites, request, (yield from federation.add_up(ArmScores)))
             (rows, self.removed), together = self.totals.sharpened(), self.totals.small_trials()
         if not (rows or together or self.pooled):
             raise Failure("The trials have too few events to compare any two arms.")
