@@ -11,6 +11,7 @@ import trialweave
 from analyses.meta_examples import BINARY, SURVIVAL, example_results
 from analyses.real_trials import assert_matches
 from analyses.site_folders import site_folder
+from direct_sites import analysed
 from simulated import COVARIATES, analyse, plan, trial, trials
 
 EITHER = pytest.mark.parametrize("method", ["two-stage", "one-stage"])
@@ -291,3 +292,13 @@ def test_a_row_does_not_solve_for_a_small_cell_a_lone_event_time_or_a_rare_level
         assert errors.std() / errors.mean() > 0.005
     assert not any("s0" in each or "none" in each for each in blurred["level"].warnings)
     assert {tuple(each.estimates) for each in blurred["level"].trials.values()} == {("overall",)}
+
+
+def test_the_steps_of_a_sparse_model_do_not_follow_the_noise_in_its_heterogeneity():
+    """Three trials differ, and have 11 events on placebo."""
+    sites = tables((312, 433, 2, 431), (250, 350, 1, 167), (283, 384, 8, 193))
+    sparse = plan(binary=True, covariates={}, a={"method": "one-stage"})
+    wanted = analysed(sparse, sites, "open")["a"].estimates["overall"]
+    found = [analysed(sparse | {"seed": s}, sites)["a"].estimates["overall"] for s in range(30, 70)]
+    assert max(abs(each.estimate - wanted.estimate) for each in found) < 1.5 * wanted.se
+    assert max(each.se for each in found) < 2.2 * wanted.se

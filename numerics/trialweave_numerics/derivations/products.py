@@ -1,6 +1,5 @@
 """Each request for a meta-analysis's scores, from the trials' rows and the totals so far."""
 
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -25,9 +24,6 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
         if step:
             latest = solutions(record, step - 1)[name]
             fit, overdispersion = latest.fit, latest.overdispersion
-            if not latest.reweights:
-                earlier = derive(record, permit, step - 1).points[len(points)]
-                fit = replace(fit, between=earlier.between)
         points.append(Units(model, overdispersion).point(fit))
     small = [name for name, each in evidence.trials.items() if not each.answer]
     return {
@@ -83,8 +79,10 @@ def solutions(record: Record, step: int) -> dict[str, Solution]:
             [record.total(permit, step), total_noise(request, permit, record.roster)]
         )
         ends = np.cumsum([sum(map(len, point.parts(False))) for point in request.points])
+        earlier = solutions(record, step - 1) if step else {}
         record.memory[key] = {
-            point.form.name: solve(models(record)[point.form.name], point, *own)
+            name: solve(models(record)[name], point, own[0], own[1], earlier.get(name))
             for point, own in zip(request.points, np.split(figures, ends, axis=1), strict=False)
+            for name in [point.form.name]
         }
     return cast(dict[str, Solution], record.memory[key])

@@ -20,10 +20,9 @@ _EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
 _OVERBLURRED = 0.85  # the residual variance, beside the one that was expected
+_UNSETTLED = 0.4  # about how far is left to go after a step, as a share of it
+_SHARED_NOISE = 0.85  # the correlation of two steps' noise
 _LONGEST_STEP = 2.0  # in a log ratio, from a blurred total
-_WORTH_REWEIGHTING = (
-    12.0  # the information that a total would keep at new weights, beside its noise
-)
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,8 @@ class Solution:
     excess: Floats  # of the score's robust variance over its information
     moved: Floats  # each coefficient's last step, in standard errors, with an allowance for noise
     overblurred: bool  # whether the scale that set the noise has proved too wide
-    reweights: bool = True  # whether a total at the new τ² would still stand clear of its noise
     overdispersion: float | None = None  # of counts that have one for all trials
+    doubts: Floats | None = None  # each τ²'s mean squared gap from what exact totals would give
 
     def at_between(self, model: Model, between: Floats, trials: float) -> "Solution":
         """With other variances between trials, as if so many trials had equal weights."""
@@ -50,8 +49,10 @@ class Solution:
         return replace(self, fit=fit, covariance=self.covariance + added)
 
 
-def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> Solution:
-    """`deviations` are those of each figure's noise."""
+def solve(
+    model: Model, point: Point, figures: Floats, deviations: Floats, earlier: Solution | None
+) -> Solution:
+    """`deviations` are those of each figure's noise, and `earlier` is from the step before."""
     stack, basis = model.stack, point.basis
     sums, noise = Sums.of(figures, point), Sums.of(deviations, point)
     information = sums.information.copy()
@@ -110,13 +111,15 @@ def solve(model: Model, point: Point, figures: Floats, deviations: Floats) -> So
         np.abs(change) * np.sqrt(_over(np.diag(covariance + 4 * noisy))),
         bool(noise.score.any() and after < _OVERBLURRED),
         overdispersion=alpha,
+        doubts=earlier.doubts if earlier else None,
     )
     if alpha is not None:
         solution = replace(solution, moved=np.maximum(solution.moved, 2 * abs(np.log(after))))
     if not stack.form.few:
         solution = _with_rows(model, point, solution)
     totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
-    return _with_moments(model, point, solution, totals, sums, noise, (before, after))
+    solution = _with_moments(model, point, solution, totals, sums, noise, (before, after))
+    return _with_earlier(solution, earlier) if earlier and noise.score.any() else solution
 
 
 def _over(values: Floats) -> Floats:
@@ -201,6 +204,28 @@ def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
     return replace(solution, fit=fit, covariance=covariance, noise=noise)
 
 
+def _with_earlier(solution: Solution, earlier: Solution) -> Solution:
+    """A total at a large τ² can be mostly noise. Each coefficient goes from the earlier one to
+    this one as far as leaves the least error."""
+    fit = solution.fit
+    old, new = (np.sqrt(np.diag(each.noise).clip(0)) for each in (earlier, solution))
+    left = (_UNSETTLED * earlier.moved.max()) ** 2 * np.diag(earlier.fit.covariance)
+    shared = _SHARED_NOISE * old * new
+    gone = (left + old**2 - shared) * _over(left + old**2 + new**2 - 2 * shared)
+    kept = (1 - gone.clip(0, 1)) * (fit.estimable & earlier.fit.estimable)
+    coefficients = fit.coefficients + kept * (earlier.fit.coefficients - fit.coefficients)
+    variances = (kept * old) ** 2 + ((1 - kept) * new) ** 2 + 2 * kept * (1 - kept) * shared
+    scales = np.sqrt(variances + kept**2 * left) * _over(new)
+    noise = solution.noise * np.outer(scales, scales)
+    return replace(
+        solution,
+        fit=replace(fit, coefficients=coefficients),
+        covariance=solution.covariance - solution.noise + noise,
+        noise=noise,
+        moved=solution.moved * (1 - kept),
+    )
+
+
 def _with_moments(
     model: Model,
     point: Point,
@@ -221,6 +246,7 @@ def _with_moments(
         return solution
     coefficients, between = fit.coefficients.copy(), fit.between * after
     added, (of_rows, weights) = np.zeros(len(coefficients)), _row_noise(model, point)
+    doubts = np.full(len(between), np.inf) if solution.doubts is None else solution.doubts.copy()
     for place, name in enumerate(stack.random):
         column = stack.fixed.index(name)
         across = [stack.fixed.index(across_key(t)) for t in stack.form.across] * (name == TREATMENT)
@@ -235,18 +261,24 @@ def _with_moments(
         spare = max(1 - used * share, 0.1)
         change = (squares - before * information * spare) / (fourth * spare)
         of_total = np.square(noise.moments[place] * [1, 2 * mean, mean**2]).sum()
+        own, unit = weights[:, column], (fourth * spare) ** 2
         if name in stack.effects and stack.own_fits and of_total:
             # The rows gave the point's τ², and the step is trusted as far as it has less noise.
-            own = weights[:, column]
-            blur = 4 * of_rows[:, column] @ (own * (1 - own / own.sum()) ** 2)
-            change *= blur / (blur + of_total)
+            doubt = 4 * of_rows[:, column] @ (own * (1 - own / own.sum()) ** 2) / unit
         else:
             # Otherwise noise alone would widen the intervals, since τ² cannot fall below zero.
-            chance = 2 * fourth * spare * (1 + max(change, 0) * fourth / information) ** 2
-            change *= chance / (chance + of_total * spare)
-        change = max(change, -between[place, place], -0.9 * after * information / fourth)
+            doubt = 2 * fourth * (1 + max(change, 0) * fourth / information) ** 2 / unit
+        # So too for earlier totals. One at a large τ² says far less of it than they did.
+        doubt, blur = min(doubt, doubts[place]), of_total / unit
+        trusted = doubt / (doubt + blur) if blur else 1
+        change = max(change * trusted, -between[place, place], -0.9 * after * information / fourth)
+        doubts[place] = trusted * blur + (_UNSETTLED * change) ** 2
         between[place, place] += change
+        # New weights move the mean only as far as they are unequal, whatever the noise says.
+        uneven = own @ (own - own @ own / own.sum()) ** 2 * (1 + max(change, 0) * own.max())
+        blur = np.square(noise.moments[place, 1:] * [1, mean]).sum()
         damped = change / (after + change * fourth / information)
+        damped *= uneven / (uneven + blur) if blur else 1
         coefficients[column] -= damped * (products - mean * fourth) / information
         added[column] = change * share
         added[across] = np.diag(fit.covariance)[across] * added[column] * information / after
@@ -256,17 +288,11 @@ def _with_moments(
     ]
     covariance = fit.covariance * np.outer(scales[0], scales[0])
     moved = solution.moved / scales[0]
-    # One person's part shrinks with their trial's weight, and the noise with it.
-    settled = MixedFit(coefficients, covariance, between, fit.residual_variance)
-    part = Units(model, point.overdispersion).reach(settled).parts[:, 0].max()
-    left = totals[1][0] / (after * (part * scales[0][0]) ** 2)
-    if reweights := bool(left >= _WORTH_REWEIGHTING * noise.information[0, 0] or scales[0][0] <= 1):
-        moved += np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
-        moved = np.maximum(moved, np.abs(scales[0] - 1))
+    moved += np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
     return replace(
         solution,
-        fit=settled,
+        fit=MixedFit(coefficients, covariance, between, fit.residual_variance),
         covariance=solution.covariance * np.outer(scales[1], scales[1]),
-        moved=moved,
-        reweights=reweights,
+        moved=np.maximum(moved, np.abs(scales[0] - 1)),
+        doubts=doubts,
     )

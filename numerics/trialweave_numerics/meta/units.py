@@ -25,7 +25,10 @@ from trialweave_protocol.wire import Floats
 # scale for each standard deviation of its column, or in a linear model's residual deviations.
 _STEEPEST_LOG, _STEEPEST_LINEAR = 4.0, 30.0
 # A lopsided centre of three does not set the noise for all, but keeps this much of its own part.
-_LEAST_OF_OWN_PART = 0.8
+_LEAST_OF_OWN_PART = 0.75
+# Where no rows help it, the effect on a number has the noise of a person 1.75 SDs out. Two would
+# come to 1.41 ÷ √(people an arm) standard errors, which leaves no room under the promised 1.5.
+_OF_TWO_DEVIATIONS = 1.75 / 2
 
 
 class Reach(NamedTuple):
@@ -154,6 +157,7 @@ class Units:
             pooled = max(self._treated_share, 1 - self._treated_share)
             levers = shares.max(axis=1)
             levers = np.clip(pooled, _LEAST_OF_OWN_PART * levers, levers)
+            levers *= _OF_TWO_DEVIATIONS if self.stack.form.few else 1
         return np.where(adds, levers, 0)
 
     def reach(self, fit: MixedFit, by_arm: bool = False) -> Reach:
