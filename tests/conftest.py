@@ -27,6 +27,12 @@ def toys(monkeypatch):
     toy_operations.install(monkeypatch)
 
 
+@pytest.fixture
+def no_report(monkeypatch):
+    """A run then saves only results.json. Drawing would take most of a small run's time."""
+    monkeypatch.setattr("trialweave.report.exports.write_all", lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def browser():
     if not (path := shutil.which("chromium")):
@@ -49,13 +55,17 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-_DRAWING = pytest.MonkeyPatch()
+_SPARING = pytest.MonkeyPatch()
+# The other folders' simulations take threads and processes, as a user's do.
+_ON_ONE_CORE = {"analyses", "checks", "disclosure", "formats", "report", "site"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Outside tests of the report, each figure is drawn once, as SVG. That spares minutes."""
-    _DRAWING.undo()
+    _SPARING.undo()
     if "report" not in item.nodeid and item.path.name != "test_docs.py":
-        _DRAWING.setattr("trialweave.report.plates.FigurePlate.pdf", lambda _: b"")
-        _DRAWING.setattr("trialweave.report.plates.FigurePlate.inline", lambda _: "")
+        _SPARING.setattr("trialweave.report.plates.FigurePlate.pdf", lambda _: b"")
+        _SPARING.setattr("trialweave.report.plates.FigurePlate.inline", lambda _: "")
+    if item.path.parent.name in _ON_ONE_CORE:
+        _SPARING.setattr("trialweave.exchange.simulation.usable_cores", lambda: 1)

@@ -10,6 +10,7 @@ import pytest
 
 import commandline
 import trialweave
+from direct_sites import analysed
 from fusion_designs import DESIGNS, fusion, wu_yang
 from trialweave.results import Results
 from trialweave_protocol.errors import InputError
@@ -137,7 +138,7 @@ def test_the_bias_is_estimated_and_weighting_balances_the_arms():
 def test_moderation_too_faint_for_a_small_registry_is_not_called_confounding():
     design = replace(LINEAR, effect=lambda x: 1 + 0.25 * x[:, :3].sum(axis=1), width=3)
     sites = [pair(design, "none", seed, (1500,), registry=150) for seed in range(8)]
-    tests = [run(design, each, f=fusion("kallus")).analyses["f"].confounding for each in sites]
+    tests = [analysed(design.plan(f=fusion("kallus")), each)["f"].confounding for each in sites]
     assert sum(test.shape_p < 0.05 for test in tests) <= 1
 
 
@@ -155,7 +156,7 @@ def test_a_registry_of_other_people_is_named_and_its_effect_is_doubted():
 def test_the_r_learner_claims_no_borrowing_of_moderation_that_it_took_for_bias():
     design = replace(LINEAR, noise=4.5)
     drawn = (pair(design, "none", seed, registry=6000) for seed in range(12))
-    results = (run(design, sites, f=fusion("r-learner")).analyses["f"] for sites in drawn)
+    results = (analysed(design.plan(f=fusion("r-learner")), sites)["f"] for sites in drawn)
     # With so noisy an outcome it does that in some draws.
     result = next(r for r in results if r.details["effect_terms"] < r.details["bias_terms"])
     assert result.borrowed <= 0.5

@@ -65,6 +65,7 @@ def test_a_run_writes_results_and_a_report_in_one_round():
         ("my sites/s02.csv", ",F", ",X", ["s02.csv", "'sex'", "`levels`"]),
     ],
 )
+@pytest.mark.usefixtures("no_report")
 def test_bad_input_gets_one_clear_message_and_spoils_nothing(path, old, new, phrases):
     original = Path(path).read_text()
     edit(path, old, new)
@@ -101,6 +102,7 @@ def test_a_failed_analysis_leaves_the_others_reported():
 
 
 @pytest.mark.parametrize("change", ["plan", "data", "sites", "policy"])
+@pytest.mark.usefixtures("no_report")
 def test_a_folder_is_not_reused_for_something_else(change):
     trialweave(*RUN)
     before = results()
@@ -129,6 +131,7 @@ def test_report_rebuilds_from_the_journal_alone():
     assert Path("out/report.html").exists()
 
 
+@pytest.mark.usefixtures("no_report")
 def test_predict_for_a_site_and_for_a_new_setting():
     Path("plan.toml").write_text(PLAN + EFFECTS)
     trialweave(*RUN)
@@ -206,6 +209,7 @@ def test_the_demo_tries_a_plan_on_sites_made_to_fit_it_again_and_again():
     assert list(results()["analyses"]) == ["by_age"]
 
 
+@pytest.mark.usefixtures("no_report")
 def test_trying_a_plan_removes_nobodys_files():
     trialweave(*RUN)
     before = results()

@@ -28,6 +28,8 @@ PLAN = plan(
 )
 DELIVER = InProcessExchange.deliver
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 @pytest.fixture(scope="module")
 def expected():

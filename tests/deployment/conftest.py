@@ -7,6 +7,5 @@ def _no_proxy(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    """Drawing it would take most of these tests' time."""
-    monkeypatch.setattr("trialweave.report.exports.write_all", lambda *_: None)
+def _no_report(no_report):
+    pass

@@ -172,11 +172,13 @@ def awkward(frame):
 
 @each_analysis
 def test_outcomes_never_decide_whether_a_fixed_request_is_answered(audited, name):
+    studies = {}
     for each in at_first_site(audited(name), FixedRequest):
-        frame = audited.sites(name)[each.site]
-        for place, whole in enumerate(map(graded, awkward(frame))):
-            other = whole.mask(frame.isna())
-            study = on_other_rows(each.study, other, place)
+        if each.site not in studies:
+            frame = audited.sites(name)[each.site]
+            others = (graded(whole).mask(frame.isna()) for whole in awkward(frame))
+            studies[each.site] = [on_other_rows(each.study, o, n) for n, o in enumerate(others)]
+        for place, study in enumerate(studies[each.site]):
             if each.request.masked:
                 elsewhere = replace(each, study=study)
                 assert np.isfinite(exact_sum(elsewhere, elsewhere.cohort)).all(), place

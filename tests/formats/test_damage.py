@@ -161,6 +161,7 @@ def test_a_faulty_answer_costs_only_the_analysis_that_asked(monkeypatch):
     check()
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_damaged_journal_gives_the_true_estimates_or_none(tmp_path):
     analyses = plan(a={"method": "two-stage", "moderators": "age"})
     true = run(analyses, local=trials([80, 90, 100]), out=tmp_path).estimates()

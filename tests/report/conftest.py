@@ -48,6 +48,16 @@ def hostile():
     return trialweave.run(plan, local=sites)
 
 
+@pytest.fixture(scope="package")
+def run_page(run):
+    return render(run)
+
+
+@pytest.fixture(scope="package")
+def hostile_page(hostile):
+    return render(hostile)
+
+
 @pytest.fixture
 def locale():
     return "en-GB"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
+from unittest.mock import patch
 
 import simulated
 from trialweave.analyses.meta.pooling import pool_estimates
@@ -106,6 +107,12 @@ def parsed(markup):
     reader.feed(markup)
     [document] = reader.open
     return document
+
+
+def without_figures(results):
+    """The page, in a fraction of the time."""
+    with patch("trialweave.report.plates.FigurePlate.inline", lambda _: ""):
+        return render(results)
 
 
 def page_of(results):

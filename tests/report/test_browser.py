@@ -1,5 +1,6 @@
 """The page in headless Chromium."""
 
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 
 import simulated
 import trialweave
-from report.examples import LABELS, meta_analysis, parts_of, results_of
+from report.examples import LABELS, meta_analysis, parts_of, results_of, without_figures
+from trialweave.report.page import render
 from trialweave_protocol.plan.cate import Aggregation
 from trialweave_protocol.plan.fusion import Estimator
 
@@ -72,7 +74,7 @@ def assert_calculators_agree(show, results, sites):
             "stage": random.choice(["I", "II", "III", "I", "II", "IV", None], len(settings)),
         }
     )
-    page = show(results)
+    page = show(without_figures(results))
     assert not results.failed
     for place, name in enumerate(results.analyses, 1):
         form = page.locator(f"#calculator-{place}")
@@ -138,7 +140,7 @@ def test_two_trials_give_no_prediction_interval(show):
     sites = simulated.trials([200, 200])
     plan = simulated.plan(only={"method": "two-stage", "moderators": ["age"]})
     results = trialweave.run(plan, local=sites)
-    page = show(results)
+    page = show(without_figures(results))
     output = page.locator("output")
     assert "too few for an interval" in output.inner_text()
     page.locator(".site").select_option("s01")
@@ -151,18 +153,17 @@ def test_two_trials_give_no_prediction_interval(show):
     assert "Fill in every value" in output.inner_text()
 
 
-@pytest.mark.parametrize("width", [320, 700])
-def test_nothing_overflows_or_overlaps(show, run, hostile, width):
+def test_nothing_overflows_or_overlaps(show, run_page, hostile_page):
     many = meta_analysis({f"school_{i}": (0.1 * (i % 9), 0.1 + i / 50) for i in range(79)})
-    for results in run, hostile, results_of(many):
-        page = show(results, width)
+    for report, width in product([run_page, hostile_page, render(results_of(many))], [320, 700]):
+        page = show(report, width)
         page.evaluate(_OPEN_ALL)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate(_ILLEGIBLE) == []
 
 
-def test_every_figure_has_a_name_and_its_numbers_for_a_screen_reader(show, run):
-    page = show(run)
+def test_every_figure_has_a_name_and_its_numbers_for_a_screen_reader(show, run, run_page):
+    page = show(run_page)
     page.evaluate(_OPEN_ALL)
     for width in 1200, 320:
         page.set_viewport_size({"width": width, "height": 800})
@@ -193,16 +194,16 @@ def test_long_names_and_large_numbers_print_within_the_page(show, size):
     assert max(widths) == A4_TEXT_WIDTH
 
 
-def test_labels_stay_text(show, hostile):
-    page = show(hostile)
+def test_labels_stay_text(show, hostile_page):
+    page = show(hostile_page)
     assert page.locator("b, i, [onclick]").count() == 0
     assert page.locator("h1").inner_text().startswith(LABELS[0])
     assert LABELS[0] in page.locator("option").all_text_contents()
     assert float(page.locator("output strong").last.inner_text())
 
 
-def test_the_policy_stops_any_other_script(browser, run, tmp_path):
-    run.report(path := tmp_path / "report.html")
+def test_the_policy_stops_any_other_script(browser, run_page, tmp_path):
+    (path := tmp_path / "report.html").write_text(run_page, encoding="utf-8")
     page = browser.new_page()
     page.goto(path.as_uri())
     added = """() => {
@@ -214,8 +215,8 @@ def test_the_policy_stops_any_other_script(browser, run, tmp_path):
     assert page.evaluate(added) is None
 
 
-def test_closed_parts_print_open(show, run):
-    pages = pypdfium2.PdfDocument(show(run).pdf(format="A4"))
+def test_closed_parts_print_open(show, run_page):
+    pages = pypdfium2.PdfDocument(show(run_page).pdf(format="A4"))
     text = " ".join(page.get_textpage().get_text_range() for page in pages)
     assert "Without s00" in text
     assert "Calculator" not in text

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from report.examples import AGREEING, meta_analysis, page_of, parts_of, results_of, rows_of
+from report.examples import AGREEING, meta_analysis, page_of, parsed, parts_of, results_of, rows_of
 from trialweave.analyses.cate import result as cate
 from trialweave.analyses.results import (
     AnalysisResult,
@@ -32,8 +32,8 @@ def cate_result(trials, **fields):
     )
 
 
-def test_findings_come_first_and_every_shared_estimate_has_a_forest(run):
-    page = page_of(run)
+def test_findings_come_first_and_every_shared_estimate_has_a_forest(run_page):
+    page = parsed(run_page)
     findings, analyses = page.all("section")[0], page.all(".analysis")
     assert "The higher the age, the higher the odds of the event with treatment" in findings.text
     assert "Carried over to s01" in findings.text
@@ -115,7 +115,7 @@ def test_a_modifiers_facts_are_filled_in_and_its_rating_left_blank(stated, facts
     assert row == f"{facts} increases 0.002 4 of 5 0% [Authors: rate]"
 
 
-def test_prisma_items_point_to_what_is_there_and_mark_the_rest(run):
+def test_prisma_items_point_to_what_is_there_and_mark_the_rest(run, run_page):
     [part] = parts_of(run, "PRISMA")
     cited = {row[0]: row[2] for row in part.content.rows}
     titles = {each.label: each.part.title for each in Contents(run).exhibits}
@@ -126,7 +126,7 @@ def test_prisma_items_point_to_what_is_there_and_mark_the_rest(run):
         "12, 15, 19, 22",
         "24–27",
     }
-    assert "[Authors: assess it]" in [each.text for each in page_of(run).all("mark")]
+    assert "[Authors: assess it]" in [each.text for each in parsed(run_page).all("mark")]
 
 
 def test_a_concern_about_the_data_stands_with_the_findings():
@@ -166,8 +166,8 @@ def test_a_saved_run_gives_the_same_page(run, tmp_path):
     assert render(Results.load(tmp_path)) == (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_every_link_stays_on_the_page(run):
-    page = page_of(run)
+def test_every_link_stays_on_the_page(run_page):
+    page = parsed(run_page)
     assert not {"link", "img", "iframe"} & {element.tag for element in page.all()}
     anchors = [f"#{each.attributes['id']}" for each in page.all() if "id" in each.attributes]
     assert len(anchors) == len(set(anchors))

@@ -9,8 +9,8 @@ from scipy.special import expit
 
 import simulated
 import trialweave
+from report.examples import without_figures
 from trialweave.analyses.risks import Prognosis
-from trialweave.report.page import render
 from trialweave_protocol.bases import Combination
 
 PEOPLE = pd.DataFrame({"age": [45, 60, 75], "sex": ["F", "M", "F"]})
@@ -60,9 +60,7 @@ def results(sites):
 
 @pytest.fixture(scope="module")
 def report(results):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trialweave.report.plates.FigurePlate.inline", lambda _: "")
-        return render(results)
+    return without_figures(results)
 
 
 @pytest.mark.parametrize("site", BASELINES)

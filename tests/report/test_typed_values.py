@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 import simulated
 import trialweave
+from report.examples import without_figures
 from trialweave.commands import app
-from trialweave.report.page import render
 
 AGE = {"type": "number", "center": 60, "range": [16, 110], "missing": [999]}
 LOCALES = pytest.mark.parametrize("locale", ["en-GB", "de-DE"])
@@ -29,7 +29,7 @@ def results():
 
 @pytest.fixture(scope="module")
 def report(results):
-    return render(results)
+    return without_figures(results)
 
 
 def effect(results, age, sex="F", site=None):
@@ -82,7 +82,7 @@ def test_a_value_that_cannot_be_used_gives_a_message_and_no_number(show, report,
 
 def test_a_learner_takes_only_a_blank_or_the_plans_code_as_missing(show):
     results = run_with(AGE, method="cate", diagnostics=False)
-    page, missing = show(results), pytest.approx(effect(results, None), abs=1e-5)
+    page, missing = show(without_figures(results)), pytest.approx(effect(results, None), abs=1e-5)
     assert answer(page, "")[0] == missing
     number, words = answer(page, "999")
     assert number == missing
@@ -91,14 +91,14 @@ def test_a_learner_takes_only_a_blank_or_the_plans_code_as_missing(show):
 
 
 def test_without_a_range_a_value_far_from_the_trials_draws_a_caution(show):
-    page = show(run_with({"type": "number"}))
+    page = show(without_figures(run_with({"type": "number"})))
     assert "Mean 60, SD 10" in page.locator("label", has=age_field(page)).inner_text()
     cautioned = ["do not rely" in answer(page, typed)[1] for typed in ("500", "-40", "80")]
     assert cautioned == [True, True, False]
 
 
 def test_the_first_profile_is_within_the_range(show):
-    page = show(run_with(AGE | {"center": 0}))
+    page = show(without_figures(run_with(AGE | {"center": 0})))
     assert age_field(page).input_value() == "60"
     assert answer(page)[0] is not None
 
@@ -144,6 +144,7 @@ def test_a_range_may_have_one_end(limits, words, refused):
     assert words in found.cate_note.dropna().iloc[0]
 
 
+@pytest.mark.usefixtures("no_report")
 def test_the_command_reads_decimal_commas_and_says_what_it_left_blank(results, tmp_path):
     results.save(tmp_path)
     path = tmp_path / "people.csv"
