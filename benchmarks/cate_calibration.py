@@ -22,7 +22,7 @@ from trialweave_numerics.hierarchical.cross_validation import cross_validate, qu
 DESIGNS = {
     "constant, 1 × 1,000": Design(lambda d: np.full(len(d), 0.2), (1000,)),
     "constant, 5 × 400": Design(lambda d: np.full(len(d), 0.2), (400,) * 5),
-    "constant, binary, 3 × 600": Design(lambda d: np.full(len(d), 0.05), (600,) * 3, binary=True),
+    "constant, binary, 20 × 150": Design(lambda d: np.full(len(d), 0.05), (150,) * 20, binary=True),
     "line, 5 × 400": Design(lambda d: 0.2 + 0.25 * d.score, (400,) * 5),
     "chequered, 5 × 400": Design(
         lambda d: np.where((d.age > 62) == (d.weight > 78), 0.5, -0.2), (400,) * 5

@@ -29,6 +29,18 @@ def test_a_comparison_is_the_two_arm_plan_and_the_report_names_its_arms():
     assert "high against low" in results.summary()
 
 
+def test_fusion_compares_the_same_two_arms_at_the_observational_site():
+    pair = {"column": "arm", "treated": 2, "control": 1, "ignore": 0}
+    sites = {"a": SITE, "registry": simulated.trial(600, 1).assign(arm=np.arange(600) % 3)}
+    fusion = {"method": "fusion", "observational": "registry", "estimator": "kallus"}
+    named, alone = (
+        trialweave.run(each, local=sites, policy="open").analyses["f"]
+        for each in (plan(ARMS, f=fusion | {"compare": ["high", "low"]}), plan(pair, f=fusion))
+    )
+    assert named.observational.n == 400
+    assert named.estimates["overall"].estimate == pytest.approx(alone.estimates["overall"].estimate)
+
+
 def test_a_trial_that_lacks_one_of_the_compared_arms_is_left_out_and_named():
     whole = plan(ARMS, a={"method": "cate", "compare": ["high", "low"], "diagnostics": False})
     result = trialweave.run(whole, local={"all": SITE, "other": SITE[SITE.arm < 2]}).analyses["a"]

@@ -109,6 +109,13 @@ def test_with_a_constant_benefit_in_tiny_trials_everyone_is_treated():
     assert abs(result.estimates[NONE].estimate - 1) < 3 * result.estimates[NONE].se
 
 
+def test_where_no_rule_is_found_that_is_all_that_is_claimed_and_a_figure_shows_it():
+    results = trialweave.run(plan(), local={"a": trial(0, 300, lambda _: 1.0)})
+    assert "No rule was found that does better than treating everyone" in results.summary()
+    assert "gain_over" not in results.summary()
+    assert results.figures()[0] == "figure-01-a-the-effect-in-different-people"
+
+
 def test_a_censored_time_is_learnt_from_and_a_bad_event_turns_the_sign():
     rows, rng = trial(3, 1500, older), np.random.default_rng(3)
     time, ends = rng.exponential(np.exp(1.3 * rows.w * older(rows))), rng.uniform(0.5, 3, 1500)

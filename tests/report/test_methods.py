@@ -93,7 +93,10 @@ def test_published_people_are_not_at_the_sites_and_departures_are_told():
     options = {"method": "two-stage", "adjust": "sex", "table": table}
     results = trialweave.run(simulated.plan(binary=True, only=options), local=sites)
     account = account_of("only", results)
-    assert account.description == "two-stage, 612 people at 3 sites and 2 published trials"
+    assert (
+        account.description
+        == "two-stage meta-analysis, 612 people at 3 sites and 2 published trials"
+    )
     paragraph = methods_paragraph(account, results.policies, "1.0")
     for words in "in 612 people at 3", "In 1 trial with an empty", "carried noise for privacy":
         assert words in paragraph

@@ -10,12 +10,12 @@ from trialweave.analyses.results import Failed
 
 def test_ratios_stand_beside_their_logarithms_in_aligned_columns(run):
     lines = run.summary().splitlines()
-    start = next(index for index, line in enumerate(lines) if "log odds ratio" in line)
+    start = next(index for index, line in enumerate(lines) if "Log odds ratio" in line)
     table = lines[start : start + 7]
     assert len({line.index(" to ") for line in table[1:]}) == 1
-    key, ratio, _, _, _, logarithm, *_ = table[1].split()
+    key, _, ratio, _, _, _, logarithm, *_ = table[1].split()
     estimate = run.analyses["by_age"].estimates["overall"].estimate
-    assert (key, ratio, logarithm) == ("overall", f"{math.exp(estimate):.2f}", f"{estimate:.2f}")
+    assert (key, ratio, logarithm) == ("Overall", f"{math.exp(estimate):.2f}", f"{estimate:.2f}")
     assert table[2].split()[:2] == ["common", "effect"]
 
 
@@ -35,7 +35,7 @@ def test_long_text_keeps_within_100_columns_and_long_lists_are_cut():
     )
     text = results_of(result, title="T" * 300).summary()
     assert max(map(len, text.splitlines())) <= 100
-    assert key in text
+    assert "x" * 70 in text
     assert "site_4 and 74 more" in text
     assert "site_78" not in text
     assert "More warnings are in the report (2)" in text
@@ -54,10 +54,22 @@ def test_with_no_moderator_the_effect_is_shown_once(method, options):
     results = trialweave.run(plan, local=simulated.trials([200] * 3))
     overall, treatment = map(results.analyses["only"].estimates.get, ["overall", "treatment"])
     assert (treatment.estimate, treatment.se) == pytest.approx((overall.estimate, overall.se))
-    keys = [line.split()[0] for line in results.summary().splitlines() if " to " in line]
-    assert (keys.count("overall"), keys.count("treatment")) == (1, 0)
+    assert results.summary().count("Overall effect") == 1
+    assert "Effect of treatment" not in results.summary()
     assert len(parts_of(results, "forest plot")) == 1
     assert not [row for row in rows_of(results, "Estimates") if "treatment" in row]
+
+
+def test_no_key_of_the_results_is_shown_where_the_plan_has_words():
+    plan = simulated.plan(only={"method": "subgroups", "moderators": "sex"})
+    sex = plan["covariates"]["sex"] | {"label": "gender", "labels": {"F": "women", "M": "men"}}
+    plan["covariates"] = {"sex": sex}
+    rows = simulated.trial(300, 0)
+    rows.loc[rows.arm == 1, "sex"] = "F"
+    text = trialweave.run(plan, local={"a": rows}, policy="open").summary()
+    assert "Gender: women" in text
+    assert "for an estimate at: gender = men" in text
+    assert "sex[" not in text
 
 
 def test_a_failure_gives_its_reason_and_who_was_left_out():
@@ -74,4 +86,4 @@ def test_labels_cannot_move_the_cursor():
     result = meta_analysis(keys=[label], sites_pooled=[label], warnings=[label])
     text = results_of(result, name=label, title=label).summary()
     assert "\x1b" not in text
-    assert text.count(r"a\x1b[2Jb") == 5
+    assert text.lower().count(r"a\x1b[2jb") == 5

@@ -93,7 +93,7 @@ def _key_figure(account: ReportSection) -> Part | None:
 
 def _analysis(account: ReportSection, key: Part | None) -> Iterator[Part]:
     if account.result.estimates:
-        yield Part("Estimates", estimates_table(account, labelled=True))
+        yield Part("Estimates", estimates_table(account))
     curves = account.survival.parts() if account.survival else ()
     own = [*account.forests(), *curves, *account.parts()]
     yield from (part for part in own if not (key and part.title == key.title))

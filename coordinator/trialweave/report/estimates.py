@@ -10,26 +10,28 @@ from trialweave.report.tables import Aside, Blank, Table
 from trialweave_protocol.plan.base import Modifier
 
 
-def estimates_table(account: ReportSection, *, labelled: bool = False) -> Table:
-    """Rows go by their keys in results.json, unless `labelled` in words."""
+def estimates_table(account: ReportSection, *, narrow: bool = False) -> Table:
+    """A `narrow` one has no interval for a ratio's logarithm."""
     measure = account.measure
     scales = [measure, measure.stored] if measure.ratio else [measure]
+
+    headings = [capitalised(measure.heading), "95% CI"]
+    if measure.ratio:
+        headings += [capitalised(measure.stored.heading), *["95% CI of the log"] * (not narrow)]
+    width = 1 + len(headings)
 
     def row(name: str, estimate: Estimate, pooled: Estimate) -> list[str]:
         cells = [name]
         for scale in scales:
             decimals = scale.decimals(pooled)
             cells += [scale.point(estimate, decimals), scale.span(estimate, decimals)]
-        return [*cells, p_value(estimate.p), _inconsistency(estimate)]
+        return [*cells[:width], p_value(estimate.p), _inconsistency(estimate)]
 
     rows = []
     for key, estimate in account.distinct.items():
-        rows.append(row(account.label(key) if labelled else key, estimate, estimate))
+        rows.append(row(account.label(key), estimate, estimate))
         if common := extra(estimate, "common"):
             rows.append(row(Aside("common effect"), common, estimate))
-    headings = [heading for scale in scales for heading in (scale.heading, "95% CI")]
-    if labelled:
-        headings = [*map(capitalised, headings[:3]), *["95% CI of the log"] * measure.ratio]
     return Table.of(["Estimate", *headings, "p", "I²"], rows)
 
 
@@ -53,7 +55,11 @@ def credibility(account: ReportSection) -> Iterator[Part]:
         return
 
     def row(modifier: Modifier) -> list[str]:
-        stated = [modifier.term, planning(modifier.prespecified), modifier.expected or "not stated"]
+        stated = [
+            account.words.term(modifier.term),
+            planning(modifier.prespecified),
+            modifier.expected or "not stated",
+        ]
         if (found := account.interaction(modifier.term)) is None:
             return [*stated, "", "", "", "", ""]
         p, estimate, own = found

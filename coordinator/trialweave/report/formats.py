@@ -86,4 +86,7 @@ def counted(count: int, singular: str, plural: str | None = None) -> str:
 
 def listed(names: Sequence[str], conjunction: str = "and") -> str:
     *others, last = names
+    # "a, b and b and c" would not show where a name ends.
+    if len(others) > 1 and any(f" {conjunction} " in name for name in names):
+        return f"{'; '.join(others)}; {conjunction} {last}"
     return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -132,10 +132,10 @@ def _over_visits(rows: CohortDefinition) -> list[str]:
     return [model, *[jump] * (rows.missing_outcomes == "jump-to-reference")]
 
 
-def regression_handling(rows: CohortDefinition) -> list[str]:
+def regression_handling(rows: CohortDefinition, words: Words) -> list[str]:
     """Sentences for a paper's methods."""
     sentences, handling = _over_visits(rows), rows.outcome_handling
-    given = listed(["arm", *rows.covariates])
+    given = listed(["arm", *map(words.covariate, rows.covariates)])
     if rows.complete and rows.modelled:
         sentences.append("People who lacked a covariate were left out.")
     elif rows.imputes_covariates and rows.modelled:
@@ -159,7 +159,8 @@ def regression_handling(rows: CohortDefinition) -> list[str]:
         "impute": [f"Missing outcomes were imputed within each trial, given {given}."],
         "jump-to-reference": [
             "Missing outcomes in both arms were imputed from their trial's control arm (jump to "
-            "reference)" + (f", given {listed([*rows.covariates])}." if rows.covariates else ".")
+            "reference)"
+            + (f", given {words.covariates(rows.covariates)}." if rows.covariates else ".")
         ],
     }[handling]
     if rows.imputes_covariates or handling not in (None, "weight"):

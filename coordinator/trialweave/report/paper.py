@@ -37,6 +37,9 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
     result, plan = account.result, account.plan
     sentences = []
     if treatment := account.treatment:
+        if account.words.named and not treatment.arms:
+            labels = {"treated": account.words.treated, "control": account.words.control}
+            treatment = treatment.model_copy(update={"labels": labels})
         people, sites = counted(account.at_sites, "person", "people"), len(result.sites_used)
         sentences += [
             f"We compared {contrast(treatment)} in {people} at {counted(sites, 'site')}.",
@@ -49,7 +52,7 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
         rows = account.options.rows(plan)
         # Results of format 1 have no flow, and are of complete cases.
         old = rows.model_copy(update={"complete": True})
-        sentences += regression_handling(rows if account.checks.flow else old)
+        sentences += regression_handling(rows if account.checks.flow else old, account.words)
     sentences += _pseudo_outcomes(account)
     if pooled := len(result.sites_pooled):
         sentences.append(
@@ -90,7 +93,9 @@ def analyses_part(accounts: Iterable[ReportSection]) -> Part:
         [
             account.name,
             account.method,
-            account.outcome.column if account.outcome and account.result.sites_used else "",
+            (account.outcome.label or account.outcome.column)
+            if account.outcome and account.result.sites_used
+            else "",
             account.measure.name,
             planning(account.options.prespecified),
         ]

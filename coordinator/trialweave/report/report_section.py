@@ -22,6 +22,7 @@ from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Covariate
 
 LEVEL, _STRONG = 0.05, 0.01
+_NOTABLE = 0.05  # people with no outcome, for each one who has it
 _SOONER_IS_BETTER = (
     "This takes the event to be a good one, such as recovery, as the plan says. If it is not, "
     'write better = "lower".'
@@ -95,6 +96,8 @@ class ReportSection(Sentences):
         published = (extra(result, "published") or []) if sites else []
         people, trials = self.at_sites if sites else result.n, len(result.trials) - len(published)
         parts = [counted(people, "person", "people")] if people else []
+        if (lacking := extra(result, "n_without_outcome") or 0) > _NOTABLE * people > 0:
+            parts.append(f"(and about {lacking:,} with no outcome)")
         # Trials are worth counting apart only where sites hold several, or there are no sites.
         if trials > sites:
             parts.append(("in " if parts else "") + counted(trials, "trial"))

@@ -1,6 +1,6 @@
 """An analysis's effects as sentences, in the plan's words. Every section builds on these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -129,7 +129,10 @@ class Sentences:
 
     def tell(self, trend: trends.Trend, grounds: str) -> list[str]:
         """The direction, and then the effect in those who gain most and least."""
-        words, lead = self.words, f"The effect differs with {trend.covariate}"
+        words = self.words
+        lead = self.most_and_least(
+            trend.covariate, [*map(trend.quoted, trend.extremes(words.gain))]
+        )
         if trend.slope:
             way = f"{'higher' if trend.slope > 0 else 'lower'} {self.quantity}"
             way += f" with {words.treated}, relative to {words.control}"
@@ -141,6 +144,18 @@ class Sentences:
             for value, effect in trend.extremes(words.gain).items()
         ]
         return [f"{lead} ({grounds}).", " ".join(ends)]
+
+    def most_and_least(self, covariate: str, values: Sequence[str]) -> str:
+        """The `values` go from the one that gains most, or else has the highest effect."""
+        if len(values) < 2:
+            return f"The effect differs with {covariate}"
+        where = f"where {covariate} is {values[0]}"
+        if self.words.gain:
+            return (
+                f"The results favour {self.words.treated} most {where}, and least where it is "
+                f"{values[-1]}"
+            )
+        return f"The {self.measure.name} is highest {where}, and lowest where it is {values[-1]}"
 
     def worded(self, curves: Mapping[str, trends.Curve]) -> dict[str, Curve]:
         """With their covariates' and levels' labels."""

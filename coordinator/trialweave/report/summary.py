@@ -24,14 +24,16 @@ def summary_text(results: StoredResults) -> str:
         lines += _wrapped(f"Warning: {warning}", "")
     for name, result in results.analyses.items():
         lines.append("")
+        warnings = result.warnings
         if isinstance(result, Failed):
             lines += _wrapped(f"{name}: {result.method}, failed", "") + _wrapped(result.error)
         else:
             account = account_of(name, results)
             lines += _wrapped(f"{name}: {account.description}", "")
             lines += [line for each in account.all_findings() for line in _wrapped(each)]
-            lines += _aligned(estimates_table(account))
-        lines += _notes(result, results.policies)
+            lines += _aligned(estimates_table(account, narrow=True))
+            warnings = [*map(account.words.relabelled, warnings)]
+        lines += _notes(result, warnings, results.policies)
     return "\n".join(lines)
 
 
@@ -63,19 +65,21 @@ def _column(cells: tuple[str, ...]) -> list[str]:
     return [text.rjust(width) for text in texts]
 
 
-def _notes(result: AnalysisResult | Failed, sites: Iterable[str]) -> Iterator[str]:
+def _notes(
+    result: AnalysisResult | Failed, warnings: list[str], sites: Iterable[str]
+) -> Iterator[str]:
     for what, absent in absences(result):
         yield from _wrapped(f"{what}: {listed(_few(absent))}.", hanging=True)
     known = {*sites, *result.sites_left_out}
     if isinstance(result, AnalysisResult):
         known |= {*result.sites_used, *result.trials}
-    for warning in result.warnings[:_MOST_WARNINGS]:
+    for warning in warnings[:_MOST_WARNINGS]:
         # Every sentence is given whole. Only a closing list of sites is shortened.
         sentence, colon, end = warning.rpartition(": ")
         if len(names := end.split(", ")) > _MOST_NAMES and known.issuperset(names):
             end = listed(_few(names))
         yield from _wrapped(f"Warning: {sentence}{colon}{end}", hanging=True)
-    if rest := result.warnings[_MOST_WARNINGS:]:
+    if rest := warnings[_MOST_WARNINGS:]:
         yield from _wrapped(f"More warnings are in the report ({len(rest)}).")
 
 

@@ -68,7 +68,10 @@ class Trend:
         return cls(words.covariate(name), points, int(np.sign(rise)) * bool(steady))
 
     def where(self, value: str) -> str:
-        return f"Where {self.covariate} is {f'“{value}”' if self.of_category else value}"
+        return f"Where {self.covariate} is {self.quoted(value)}"
+
+    def quoted(self, value: str) -> str:
+        return f"“{value}”" if self.of_category else value
 
     def extremes(self, gain: int = 1) -> dict[str, Estimated]:
         """The two values that differ most, the one that gains more first."""

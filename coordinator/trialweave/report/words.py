@@ -3,10 +3,12 @@
 All are users' text. Pages, figures, files and the terminal each escape it as they write it.
 """
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from trialweave.report.formats import capitalised, significant
+from trialweave.report.formats import capitalised, listed, significant
 from trialweave.report.measures import Estimated, Interval
 from trialweave_protocol.outcomes.count import exposure_unit
 from trialweave_protocol.plan import Plan
@@ -84,9 +86,13 @@ class Words:
         covariate = self.plan.covariates.get(name)
         return (covariate and covariate.label) or name
 
+    def covariates(self, names: Iterable[str]) -> str:
+        return listed([*map(self.covariate, names)])
+
     def level(self, name: str, level: str) -> str:
         covariate = self.plan.covariates.get(name)
-        return ((covariate and covariate.labels) or {}).get(level, level)
+        plain = f"≥{level[2:]}" if level.startswith(">=") else level
+        return ((covariate and covariate.labels) or {}).get(level, plain)
 
     def group(self, name: str, level: str) -> str:
         """People at one level of a category: `sex: women`."""
@@ -105,6 +111,16 @@ class Words:
                 if term == f"{name}[{level}]":
                     return self.group(name, level)
         return self.covariate(term)
+
+    def relabelled(self, text: str) -> str:
+        """A warning, with words for any key such as `SEX[M]`."""
+        names = "|".join(map(re.escape, self.plan.covariates))
+        if not names:
+            return text
+        keys = rf"(?<!\w)({names})\[([^\]]+)\]"
+        return re.sub(
+            keys, lambda key: f"{self.covariate(key[1])} = {self.level(*key.groups())}", text
+        )
 
     def condition(self, text: str) -> str:
         """One of a tree's, such as `AGE > 70` or `SEX is M`."""

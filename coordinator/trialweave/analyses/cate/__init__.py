@@ -44,4 +44,5 @@ def analyse(options: Cate, plan: Plan, federation: Federation) -> Steps[Result]:
     (survey, allocation), result, *evidence = yield from together(*parts)
     result = with_allocation(result, survey, allocation)
     result = result.but(**scale_fields(federation, federation.permit(SumAverage)))
-    return within_range(diagnosed(result, evidence[0]) if evidence else result, rows.scale.bound)
+    result = diagnosed(result, evidence[0]) if evidence else result
+    return within_range(result, rows.scale.bound, "estimates", "trials", "diagnostics")

@@ -1,22 +1,21 @@
 """A difference between two risks lies from −1 to 1, as do its limits. So for any bounded scale."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
 
-from trialweave.analyses.cate.result import Result
-
+_Result = TypeVar("_Result", bound=BaseModel)
 _EFFECTS = {"estimate", "effect", "lower", "upper"}
 # Slopes and differences between effects have no such range.
 _OTHERS = {"projection", "difference", "slope"}
 
 
-def within_range(result: Result, bound: float) -> Result:
+def within_range(result: _Result, bound: float, *fields: str) -> _Result:
     if not np.isfinite(bound):
         return result
-    fields = "estimates", "trials", "diagnostics"
-    return result.but(**{name: _held(name, getattr(result, name), bound) for name in fields})
+    held = {name: _held(name, getattr(result, name), bound) for name in fields}
+    return result.model_copy(update=held)
 
 
 def _held(field: str, value: Any, bound: float) -> Any:

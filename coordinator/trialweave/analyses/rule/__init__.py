@@ -13,6 +13,7 @@ from trialweave.analyses.cate.descriptions import conditions
 from trialweave.analyses.cate.hierarchical import learn_effect
 from trialweave.analyses.cate.hierarchical_result import hierarchical_result
 from trialweave.analyses.cate.interpretation import interpret
+from trialweave.analyses.cate.ranges import within_range
 from trialweave.analyses.cate.small_trials import overall_effect
 from trialweave.analyses.cate.survey import take_survey
 from trialweave.analyses.federation import Federation
@@ -72,7 +73,7 @@ def analyse(options: Rule, plan: Plan, federation: Federation) -> Steps[Result]:
     gains = judged.gains(rationed=options.share < 1)
     axes = dict(zip(names, survey.axes, strict=True))
     unseen = [name for name, axis in axes.items() if not (axis.levels or axis.quantiles)]
-    return Result(
+    result = Result(
         method=options.method,
         measure=learnt.measure,
         n=people,
@@ -99,6 +100,7 @@ def analyse(options: Rule, plan: Plan, federation: Federation) -> Steps[Result]:
         **judged.curves(),
         **scale_fields(federation, whole),
     )
+    return within_range(result, rows.scale.bound, "leaves", "calibration")
 
 
 def _learn(federation: Federation, whole: Permit) -> Steps[list[Any]]:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from trialweave.analyses.results import Estimate
 from trialweave.report.calculator import Setting
-from trialweave.report.formats import listed, p_clause
+from trialweave.report.formats import p_clause
 from trialweave.report.methods import cate_aggregations, cate_parts
 from trialweave.report.parts import Part
 from trialweave.report.report_section import LEVEL, Interaction, evidence
@@ -28,9 +28,12 @@ class CateSection(cate_parts.CateFacts):
     @property
     def method(self) -> str:
         result = self.result
-        ran = {"rows": f"{result.learner} on pooled rows", "sums": "basis learner on pooled sums"}
+        ran = {
+            "rows": f"{result.learner} on pooled rows",
+            "sums": "hierarchical learner on pooled sums",
+        }
         details = [result.aggregation, ran[result.pooled] if result.pooled else result.learner]
-        return f"{result.method} ({', '.join(filter(None, details))})"
+        return f"effects for individuals (CATE: {', '.join(filter(None, details))})"
 
     @property
     def setting(self) -> str:
@@ -97,9 +100,9 @@ class CateSection(cate_parts.CateFacts):
     def _checked(self) -> list[str]:
         if not (self._quarters and (groups := self.ranked)):
             return []
-        check = "A check against outcomes that did not shape the prediction"
+        check = "A check on outcomes that did not shape the prediction"
         if not (is_clear(groups.difference) and groups.difference.estimate > 0):
-            return [f"{check} does not confirm who gains more."]
+            return [f"{check} does not confirm these differences."]
         ends = (
             self.briefly(effect, f"In the quarter with {name} predicted")
             for name, effect in self._quarters.items()
@@ -166,7 +169,11 @@ class CateSection(cate_parts.CateFacts):
 
     def methods(self) -> list[str]:
         result, names = self.result, list(self.options.rows(self.plan).covariates)
-        given = listed(names) if 0 < len(names) <= _MOST_NAMED else f"{len(names)} covariates"
+        given = (
+            self.words.covariates(names)
+            if 0 < len(names) <= _MOST_NAMED
+            else f"{len(names)} covariates"
+        )
         sentences = [
             f"We estimated conditional average treatment effects, as {self.measure.name}s, given "
             f"{given}. People with missing covariates were kept.",

@@ -11,7 +11,6 @@ from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import (
     capitalised,
     counted,
-    listed,
     p_clause,
     p_value,
     percent,
@@ -112,7 +111,8 @@ class FusionSection(ReportSection):
 
     @property
     def method(self) -> str:
-        return f"fusion ({self.result.estimator})"
+        estimator = self.result.estimator
+        return "fusion with observational data" + f" ({estimator})" * (estimator != "auto")
 
     @property
     def setting(self) -> str:
@@ -144,7 +144,7 @@ class FusionSection(ReportSection):
     def variation(self) -> list[str]:
         if self._trends or not self.result.curves:
             return []
-        return ["No moderator shows a clear difference between people."]
+        return ["The effect does not clearly vary with any of the covariates."]
 
     def key_figure(self) -> Part:
         result = self.result
@@ -264,7 +264,7 @@ class FusionSection(ReportSection):
     def methods(self) -> list[str]:
         result, site, options = self.result, self.result.observational, self.options
         moderators, covariates = options.moderating(self.plan), options.rows(self.plan).covariates
-        given = f" given {listed(moderators)}" if moderators else ""
+        given = f" given {self.words.covariates(moderators)}" if moderators else ""
         sentences = [
             f"We estimated the effect{given}, as a {self.measure.name}, from "
             f"{counted(result.n - site.n, 'randomised person', 'randomised people')} and "
@@ -277,7 +277,9 @@ class FusionSection(ReportSection):
                 "The observational site had no comparable arms, so its outcome model served only "
                 "to adjust a sparse Bayesian regression in the trials.",
             ]
-        adjusted = f"adjusted for {listed(list(covariates))}" if covariates else "unadjusted"
+        adjusted = (
+            f"adjusted for {self.words.covariates(covariates)}" if covariates else "unadjusted"
+        )
         return [
             *sentences,
             f"The observational comparison was {adjusted}, with models of treatment and outcome "

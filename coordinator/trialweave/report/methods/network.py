@@ -73,10 +73,15 @@ class NetworkSection(ReportSection):
 
     def label(self, key: str) -> str:
         if not self.is_change(key):
-            return key
+            return self._pair(key)
         pair = max((k for k in self.result.covariance.keys if key.startswith(f"{k}:")), key=len)
         change = f"ratio of {self.measure.name}s" if self.measure.ratio else "change in effect"
-        return f"{pair}: {change} {self.step(key[len(pair) + 1 :])}"
+        return f"{self._pair(pair)}: {change} {self.step(key[len(pair) + 1 :])}"
+
+    def _pair(self, key: str) -> str:
+        if each := self.result.comparisons.get(key):
+            return versus(self.words.arm(each.treated), self.words.arm(each.control))
+        return key
 
     def findings(self) -> list[str]:
         result, main = self.result, self.main
@@ -222,13 +227,14 @@ class NetworkSection(ReportSection):
         pairs, arms, show = self.result.comparisons, list(self.result.arms), self.measure.cell
         if len(arms) > _MOST_IN_A_SQUARE:
             rows = [
-                [key, show(each.network), p_value(each.network.p)] for key, each in pairs.items()
+                [self._pair(key), show(each.network), p_value(each.network.p)]
+                for key, each in pairs.items()
             ]
             table = Table(["Comparison", f"{self.measure.heading} (95% CI)", "p"], rows)
             return Part("League table", table, "Every pair of arms.", len(rows) > 2 * LONG)
         rows = [
             [
-                arm,
+                self.words.arm(arm),
                 *(
                     show(pairs[k].network) if (k := versus(arm, b)) in pairs else ""
                     for b in arms[:-1]
@@ -237,12 +243,12 @@ class NetworkSection(ReportSection):
             for arm in arms[1:]
         ]
         caption = f"The {self.measure.heading} (95% CI) of the row's arm against the column's."
-        return Part("League table", Table(["Arm", *arms[:-1]], rows), caption)
+        return Part("League table", Table(["Arm", *map(self.words.arm, arms[:-1])], rows), caption)
 
     def _ranks(self) -> Part:
         rows = [
             [
-                arm,
+                self.words.arm(arm),
                 number(each.median),
                 f"{each.interval.lower:.0f} to {each.interval.upper:.0f}",
                 percent(each.chances[0]),
@@ -267,7 +273,7 @@ class NetworkSection(ReportSection):
 
         rows = [
             [
-                *(key, number(each.trials), percent(each.direct_share)),
+                *(self._pair(key), number(each.trials), percent(each.direct_share)),
                 *(show(each.direct), show(each.indirect), p_value(each.gap.p) if each.gap else ""),
             ]
             for key, each in self.result.comparisons.items()
@@ -311,7 +317,13 @@ class NetworkSection(ReportSection):
             own = trial.estimates.get(versus(arm, next(iter(trial.arms))))
             events = f"{'≈' * trial.blurred}{trial.events[arm]:,}" if trial.events else ""
             people = number(trial.arms[arm]) if trial.arms[arm] else ""
-            return [name, arm, people, events, self.measure.cell(own) if own else ""]
+            return [
+                name,
+                self.words.arm(arm),
+                people,
+                events,
+                self.measure.cell(own) if own else "",
+            ]
 
         trials = self.result.trials
         rows = [row(name, trial, arm) for name, trial in trials.items() for arm in trial.arms]
@@ -323,7 +335,7 @@ class NetworkSection(ReportSection):
     def methods(self) -> list[str]:
         result, options = self.result, self.options
         names = [*dict.fromkeys([*options.moderators, *options.adjust])]
-        adjusted = f", adjusted at the sites for {listed(names)}" if names else ""
+        adjusted = f", adjusted at the sites for {self.words.covariates(names)}" if names else ""
         sentences = [
             f"In a network meta-analysis of {len(result.arms)} arms, each trial gave its "
             f"{self.measure.name}s among its arms with their covariance{adjusted}, and these "

@@ -256,13 +256,14 @@ class RegressionSection(regression_words.RegressionFacts):
 
     def _tests(self) -> Iterator[Part]:
         result = self.result
+        named = self.words.covariate
         tests = {
-            "No variation with " + ("any moderator" if name == "(all)" else name): test
+            "No variation with " + ("any moderator" if name == "(all)" else named(name)): test
             for name, test in result.tests.items()
         }
         for name in self._splines:
             if test := tests.pop(f"No variation with {name} (curvature)", None):
-                tests[f"Any variation with {name} is a straight line"] = test
+                tests[f"Any variation with {named(name)} is a straight line"] = test
         if result.heterogeneity:
             tests["No further variation between trials"] = result.heterogeneity
         rows = [
@@ -336,7 +337,7 @@ class RegressionSection(regression_words.RegressionFacts):
         names = list(self.options.modifier_terms(self.plan))
         across = self._between_trials(names)
         return [
-            f"The comparison by {listed(across)} is partly or wholly between trials."
+            f"The comparison by {self.words.covariates(across)} is partly or wholly between trials."
             if across
             else "Each comparison is within trials.",
             f"Trials are combined with {'random effects' if self.random else 'a common effect'}."

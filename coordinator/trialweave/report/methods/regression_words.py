@@ -14,6 +14,12 @@ class RegressionFacts(ReportSection):
     result: Result
 
     @property
+    def method(self) -> str:
+        if self.result.method == "aggregate":
+            return "meta-analysis of published results"
+        return f"{self.result.method} meta-analysis" if self.trial_count > 1 else "regression"
+
+    @property
     def trial_count(self) -> int:
         return len(self.result.trials) + self.result.small_trials
 
@@ -33,7 +39,8 @@ def methods(account: RegressionFacts) -> list[str]:
     sentences = _one_stage(account) if result.method == "one-stage" else _two_stage(account)
     for name, knots in options.splines.items():
         places = listed([significant(knot, 6) for knot in knots])
-        sentences.append(f"We gave {name} a restricted cubic spline with knots at {places}.")
+        label = account.words.covariate(name)
+        sentences.append(f"We gave {label} a restricted cubic spline with knots at {places}.")
     if strata := account.plan.treatment and account.plan.treatment.strata:
         own = _baseline(account)
         sentences.append(f"Within a trial, each stratum of {listed(strata)} had its own {own}.")
@@ -85,7 +92,9 @@ def _model(account: RegressionFacts) -> str:
         model += f" of pseudo-values of the {account.at_horizon}"
     names = list(dict.fromkeys(options.moderators + options.adjust))
     penalty = " with Firth's penalty" * (extra(options, "penalty") == "firth")
-    return f"{model}{penalty}" + (f", adjusted for {listed(names)}" if names else "")
+    return f"{model}{penalty}" + (
+        f", adjusted for {account.words.covariates(names)}" if names else ""
+    )
 
 
 def _baseline(account: RegressionFacts) -> str:
@@ -96,7 +105,9 @@ def _baseline(account: RegressionFacts) -> str:
 
 def _interactions(account: RegressionFacts) -> str:
     names = account.options.moderators
-    return f"A second model added the interaction of treatment with {listed(names)}"
+    return (
+        f"A second model added the interaction of treatment with {account.words.covariates(names)}"
+    )
 
 
 def _two_stage(account: RegressionFacts) -> list[str]:
@@ -212,7 +223,8 @@ def assumptions(account: RegressionFacts) -> list[str]:
         if name in account.terms and name not in (extra(options, "splines") or ())
     ]:
         scale = account.measure.stored.name
-        lines.append(f"The {scale} changes in a straight line with {listed(straight)}.")
+        along = account.words.covariates(straight)
+        lines.append(f"The {scale} changes in a straight line with {along}.")
     if account.measure.name == "hazard ratio":
         lines.append("Hazards are proportional, and censoring is unrelated to prognosis.")
     if extra(account.outcome, "levels") and account.result.sites_used:

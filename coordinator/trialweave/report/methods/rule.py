@@ -12,11 +12,12 @@ from trialweave.report.measures import Measure
 from trialweave.report.parts import Part
 from trialweave.report.report_section import ReportSection
 from trialweave.report.tables import Table
+from trialweave.report.trends import key_part
 from trialweave_numerics.trees.boxes import binding
 from trialweave_protocol.bases import Factor, Levels, Ramp
 
 if TYPE_CHECKING:
-    from trialweave.analyses.rule.result import Leaf, Result
+    from trialweave.analyses.rule.result import Group, Leaf, Result
 
 _RIVALS = {
     "gain_over_treating_all": "treating everyone",
@@ -55,10 +56,11 @@ class RuleSection(ReportSection):
         held_out = f"Among about {result.held_out:,} people who did not shape that choice"
         if len(result.leaves) == 1:
             other = _NONE if simpler == _ALL else _ALL
-            group = "to leave untreated" if simpler == _ALL else "that is worth treating"
+            group = "better left untreated" if simpler == _ALL else "worth treating"
             doubt = "" if result.estimates[other].lower > 0 else ", which is not a clear gain"
             return [
-                f"No group was found {group}, so {_RIVALS[simpler]} is as good as any rule.",
+                f"No rule was found that does better than {_RIVALS[simpler]}: no group stood out "
+                f"as {group}.",
                 f"{held_out}, its gain was {self._gain(other)}{doubt}.",
             ]
         rival = _RANDOM if _RANDOM in result.estimates else _ALL
@@ -69,8 +71,8 @@ class RuleSection(ReportSection):
         if not simpler:
             return [f"The rule is to give {treated} where {self.in_words}.", gains]
         return [
-            f"As far as these trials show, {_RIVALS[simpler]} is as good as the best rule found.",
-            f"That rule would give {treated} where {self.in_words}.",
+            f"No rule was clearly better than {_RIVALS[simpler]}.",
+            f"The best one found would give {treated} where {self.in_words}.",
             gains,
         ]
 
@@ -110,7 +112,7 @@ class RuleSection(ReportSection):
     def key_figure(self) -> Part | None:
         result, measure = self.result, self.measure
         if len(result.leaves) == 1:
-            return None
+            return self._by_predicted_gain()
         rows = [
             [
                 capitalised(self._group(leaf.box)),
@@ -131,6 +133,19 @@ class RuleSection(ReportSection):
         if result.verdict != "rule":
             caution = "This rule was not clearly better than a simpler course, and may be noise."
         return Part("Whom to treat", tree, caption, caution=caution)
+
+    def _by_predicted_gain(self) -> Part:
+        """With no tree to draw, this shows whether anyone is seen to gain less than the rest."""
+        ranked, everyone = (
+            self.result.calibration[:: -self.words.gain],
+            self.result.estimates["overall"],
+        )
+        effects = {span: each.effect for span, each in _spans(ranked) if each.effect}
+        groups = {"from most predicted gain to least": effects} if len(effects) > 1 else {}
+        caption = "The groups are of people who did not shape the prediction. " * bool(groups)
+        caption += "Lines are 95% intervals."
+        title = "The effect in different people"
+        return key_part(title, {"Everyone": everyone}, groups, self.measure, caption)
 
     def _decision(self, leaf: "Leaf") -> str:
         return f"{'Give' if leaf.treat else 'Do not give'} {self.words.treated}"
@@ -162,13 +177,8 @@ class RuleSection(ReportSection):
             f"{measure.phrase(result.qini_area)} above the line of treating at random."
         )
         yield Part("Gain by the share treated (Qini curve)", curve, caption)
-        effects: dict[str, Estimate] = {}
-        predicted, reached = [], 0.0
-        for group in result.calibration:
-            span = f"{100 * reached:.0f} to {percent(reached := reached + group.share)}"
-            if group.effect:
-                effects[span] = group.effect
-                predicted.append(group.predicted)
+        effects = {span: each.effect for span, each in _spans(result.calibration) if each.effect}
+        predicted = [each.predicted for each in result.calibration if each.effect]
         caption = (
             "The people who did not shape the model, from its lowest predicted effect to its "
             "highest. It is the model that the calculator uses."
@@ -210,6 +220,13 @@ class RuleSection(ReportSection):
     def settings(self) -> dict[str | None, Setting]:
         note = "This is the effect in the average trial. The chart gives the rule's decision."
         return {None: Setting([self.result.model], note=note)}
+
+
+def _spans(groups: Sequence["Group"]) -> Iterator[tuple[str, "Group"]]:
+    """Each with the centiles that it covers."""
+    reached = 0.0
+    for group in groups:
+        yield f"{100 * reached:.0f} to {percent(reached := reached + group.share)}", group
 
 
 def _takes_unknown(factor: Factor) -> bool:

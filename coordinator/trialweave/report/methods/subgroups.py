@@ -94,15 +94,13 @@ class SubgroupsSection(ReportSection):
     def _difference(self, name: str) -> Iterator[str]:
         """And the effect at the two levels that differ most, the better off first."""
         p, estimates, words = self.result.tests[name].p, self.result.estimates, self.words
-        yield (
-            f"There is {evidence(p)} that the effect differs by {words.covariate(name)} "
-            f"({p_clause(p)})."
-        )
         levels = {key: each for key, each in self.by_moderator[name].items() if key in estimates}
         keys = sorted(levels, key=lambda key: -(words.gain or 1) * estimates[key].estimate)
-        for key in keys[:1] + keys[1:][-1:]:
-            group = f"Where {words.covariate(name)} is {words.level(name, levels[key].level)}"
-            yield self.briefly(estimates[key], group)
+        ends = {words.level(name, levels[key].level): key for key in keys[:1] + keys[1:][-1:]}
+        lead = self.most_and_least(words.covariate(name), list(ends))
+        yield f"{lead} ({evidence(p)} that the effect differs, {p_clause(p)})."
+        for level, key in ends.items():
+            yield self.briefly(estimates[key], f"Where {words.covariate(name)} is {level}")
 
     def key_figure(self) -> Part:
         caption = (

@@ -22,6 +22,10 @@ class TransportSection(transport_parts.TransportFacts):
     def setting(self) -> str:
         return f"Carried over to {self.result.target}"
 
+    @property
+    def method(self) -> str:
+        return "transport to another population"
+
     def label(self, key: str) -> str:
         return _LABELS.get(key) or super().label(key)
 
@@ -136,7 +140,7 @@ class TransportSection(transport_parts.TransportFacts):
 
     def methods(self) -> list[str]:
         options, result = self.options, self.result
-        names = listed(list(options.rows(self.plan).covariates))
+        names = self.words.covariates(options.rows(self.plan).covariates)
         known = "known from a published table" if options.table else "read for covariates"
         sentences = [
             f"We estimated the average effect, as a {self.measure.name}, in a target population "

@@ -56,7 +56,10 @@ def outcomes(account: TransportFacts) -> Iterator[Part]:
             "In trials": [number(each.n) for each in groups],
             "In target": [number(each.n_target) for each in groups],
         }
-        tests = [f"{name}: {p_clause(t.p)}." for name, t in result.subgroup_agreement.items()]
+        tests = [
+            f"{account.words.covariate(name)}: {p_clause(t.p)}."
+            for name, t in result.subgroup_agreement.items()
+        ]
         caption = "Doubly robust estimates." + " Tests of equal effects by " * bool(tests)
         plot = interval_plot("Subgroup", effects, measure, notes=notes)
         yield Part("The effect in the target's subgroups", plot, caption + " ".join(tests))
