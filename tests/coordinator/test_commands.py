@@ -39,7 +39,7 @@ def results():
 def test_a_run_writes_results_and_a_report_in_one_round():
     ran = trialweave(*RUN)
     assert ran.status == 0
-    assert "treatment:age" in ran.out
+    assert "of age" in ran.out
     assert "Round 1: 3 of 3 sites" in ran.err
     assert (results()["format"], results()["rounds"]) == (2, 1)
     assert results()["analyses"]["by_age"]["sites_used"] == ["s00", "s01", "s02"]

@@ -37,9 +37,6 @@ def methods_paragraph(account: ReportSection, policies: Mapping[str, str], versi
     result, plan = account.result, account.plan
     sentences = []
     if treatment := account.treatment:
-        if account.words.named and not treatment.arms:
-            labels = {"treated": account.words.treated, "control": account.words.control}
-            treatment = treatment.model_copy(update={"labels": labels})
         people, sites = counted(account.at_sites, "person", "people"), len(result.sites_used)
         sentences += [
             f"We compared {contrast(treatment)} in {people} at {counted(sites, 'site')}.",

@@ -37,7 +37,13 @@ class Sentences:
     @property
     def treatment(self) -> Treatment | None:
         """The arms that were compared at the sites."""
-        return self.options.treatment(self.plan) if self.result.sites_used else None
+        treatment: Treatment | None = self.options.treatment(self.plan)
+        if not (treatment and self.result.sites_used):
+            return None
+        if treatment.arms or not self.words.named:
+            return treatment
+        labels = {"treated": self.words.treated, "control": self.words.control}
+        return treatment.model_copy(update={"labels": labels})
 
     @property
     def horizon(self) -> str:
