@@ -11,7 +11,7 @@ from trialweave_numerics.meta.stacking import Stack, across_key
 from trialweave_numerics.meta.sums import Sums
 from trialweave_numerics.meta.units import Units
 from trialweave_numerics.mixed_models import MixedFit
-from trialweave_protocol.layout import TREATMENT
+from trialweave_protocol.layout import TREATMENT, key_of, number_terms, visit_models
 from trialweave_protocol.operations.products import Point
 from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Flags, Floats
@@ -183,6 +183,23 @@ def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
     return reach.parts**2 * ~np.array(exact)[:, None], reach.information
 
 
+def _beyond_a_total(model: Model, point: Point) -> Floats:
+    """By trial and fixed effect, the factor on that variance from how a row is blurred.
+
+    A person's part in a row is of the outcome, and not of its residual. Their share of it is their
+    leverage, which every term raises, and most where a number's interaction rests on them.
+    """
+    rows, stack, count = model.rows, model.stack, len(model.terms)
+    leverages = dict.fromkeys(map(key_of, model.terms), (1 + count) / 2) | {TREATMENT: 1 + count}
+    leverages |= dict.fromkeys(map(key_of, number_terms(rows)), 3 + count)
+    wider = np.ones(len(model.evidence.trials))
+    for place, (name, trial) in enumerate(model.evidence.trials.items()):
+        if trial.overview.sds and not rows.kind.is_whole and model.name not in visit_models(rows):
+            own = model.dispersions.get(name) if stack.own_fits else None
+            wider[place] = np.mean(np.square(trial.overview.sds)) / (own or point.dispersion)
+    return np.outer(wider.clip(1), [leverages.get(name, 1) for name in stack.fixed])
+
+
 def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
     """With few trials, their rows together have little more noise than the total, and it is other
     noise. So the two estimates are averaged, each by its precision."""
@@ -195,7 +212,10 @@ def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
         or model.rows.model.intercept
     ):
         return solution
-    of_rows = fit.covariance * _row_noise(model, point)[0].sum(axis=0) @ fit.covariance
+    in_scores = _row_noise(model, point)[0] * _beyond_a_total(model, point)
+    # Scores are in the units of the point's dispersion, which the rows' own noise may have raised.
+    inverse = fit.covariance * point.dispersion / fit.residual_variance
+    of_rows = inverse * in_scores.sum(axis=0) @ inverse
     shares = effects * np.diag(solution.noise) * _over(np.diag(solution.noise + of_rows))
     coefficients = fit.coefficients + shares * (start.coefficients - fit.coefficients)
     noise = solution.noise * np.sqrt(np.outer(1 - shares, 1 - shares))
