@@ -63,8 +63,9 @@ def cross_validate(
         predicted += expected @ weights / FOLDS
         observed += own @ weights / FOLDS
         covariance += RECIPROCITY * weights.T @ weights / FOLDS
-        agreement, spread = agreement + expected @ own, spread + expected @ expected
-    slope = float(agreement / spread), float(RECIPROCITY * FOLDS / spread)
+        agreement += float(expected @ own)
+        spread += float(expected @ expected)
+    slope = agreement / spread, RECIPROCITY * FOLDS / spread
     return CrossValidated(predicted, observed, covariance, *slope)
 
 

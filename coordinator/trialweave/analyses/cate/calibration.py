@@ -1,5 +1,7 @@
 """The hierarchical learner's own calibration, within trials and between them."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from trialweave.analyses.cate.findings import Calibration, Group, Groups
@@ -16,7 +18,10 @@ def calibration_of(findings: Findings, result: Result) -> Calibration:
         name: float(result.shared.effect(trial.heights.covariates).mean())
         for name, trial in findings.opening.trials.items()
     }
-    trials, found = left_out(result, means), findings.cross_validate()
+    trials, found = left_out(result, means), None
+    # A check that fails must not take the estimates with it.
+    with suppress(ArithmeticError, np.linalg.LinAlgError):
+        found = findings.cross_validate()
     if found is None or not (variance := float(EXTREMES @ found.covariance @ EXTREMES)) > 0:
         return Calibration(trials=trials)
     overall = result.estimates["overall"]
