@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.scales import Levels, People, Scale
 from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
 from trialweave_protocol.regression_models import Family, Measure
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 if TYPE_CHECKING:
     from trialweave_protocol.cohorts import CohortDefinition
@@ -77,6 +79,10 @@ class OutcomeKind(ABC):
     def differences(self, outcome: "Outcome") -> tuple[Measure, ...]:
         """The measures on which it can be one number for each person, the default first."""
         return (self.difference,)
+
+    def arm_parts(self, summands: Floats, arm: Integers, arms: int) -> Floats:
+        """One person's part in each arm's total."""
+        return np.full(arms, self.person_part(summands))
 
     def scale(self, rows: "CohortDefinition") -> Scale:
         """Of that number."""

@@ -8,7 +8,7 @@ import numpy as np
 from trialweave_protocol.outcomes.scales import People, Scale
 from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic, rounded
 from trialweave_protocol.outcomes.whole_numbers import WholeNumber
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 
 if TYPE_CHECKING:
     from trialweave_protocol.cohorts import CohortDefinition
@@ -25,6 +25,10 @@ class Count(WholeNumber):
 
     def scale(self, rows: "CohortDefinition") -> Scale:
         return Scale(self.difference, (0, np.inf))
+
+    def arm_parts(self, summands: Floats, arm: Integers, arms: int) -> Floats:
+        """A count's spread grows with its mean, so one arm's would swamp a rarer arm's events."""
+        return np.array([self.person_part(summands[arm == each]) for each in range(arms)])
 
     def score(self, people: People) -> Floats:
         """Their own rate."""

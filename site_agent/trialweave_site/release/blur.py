@@ -73,9 +73,10 @@ class Blur:
     def of_heavy_people(self) -> Draws:
         return self._of_people.about("heavy")
 
-    def part(self) -> float:
-        """One person's, in the outcome."""
-        return self.cohort.rows.kind.person_part(self.cohort.summands)
+    def part(self) -> float | Floats:
+        """Each person's, in the outcome."""
+        cohort, rows = self.cohort, self.cohort.rows
+        return rows.kind.arm_parts(cohort.summands, cohort.arm, rows.arms)[cohort.arm]
 
     def fresh(self, *purpose: object) -> Draws:
         return self._of_people.about(self.cohort.rows.definition, *purpose)

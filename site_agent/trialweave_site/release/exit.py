@@ -168,7 +168,7 @@ class Exit:
         leverage = min(max(wanted.figures, 1) / max(people, 1), 1) * self.policy.guarded
         return self._part(wanted) * math.sqrt(leverage) * self.blur.searching(wanted.of_outcome)
 
-    def _part(self, statistic: Estimates | Shifted) -> float:
+    def _part(self, statistic: Estimates | Shifted) -> float | Floats:
         if statistic.part is not None:
             return statistic.part
         return self.blur.part() if statistic.of_outcome else 1.0

@@ -94,8 +94,8 @@ def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
         events = tuple(map(round, totals)) if published else exit_.counts(Counts(names, totals))
         return {"events": events, "published": published}
     kind, outcome, found = cohort.rows.kind, cohort.rows.outcome, dict[str, Any]()
-    part = kind.person_part(summands)
-    means, sds = _moments(exit_, names, summands, part, _WHOLE_SQUARE * kind.is_whole)
+    parts = kind.arm_parts(summands, cohort.arm, len(arms))
+    means, sds = _moments(exit_, names, summands, parts, _WHOLE_SQUARE * kind.is_whole)
     if outcome and (times := cohort.exposure) is not None:
         names = [f"{outcome.exposure} in arm {arm}" for arm in arms]
         # Where nearly all are followed alike, a smaller part would date the one who left.
@@ -110,11 +110,11 @@ def _totals(exit_: Exit, published: bool) -> dict[str, Any]:
 
 
 def _moments(
-    exit_: Exit, names: list[str], values: Floats, part: float, least_square: float = 0
+    exit_: Exit, names: list[str], values: Floats, parts: Floats | float, least_square: float = 0
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Each arm's mean, and then each one's standard deviation."""
     pairs = []
-    for arm, name in enumerate(names):
+    for arm, (name, part) in enumerate(zip(names, np.broadcast_to(parts, len(names)), strict=True)):
         own = values[exit_.blur.cohort.arm == arm]
         # Noise can make an empty arm seem large, and the answer must then look like any other.
         pairs.append(exit_.mean_and_sd(name, own if len(own) else np.zeros(1), part, least_square))
