@@ -338,3 +338,46 @@ def test_real_trials_give_rs_fits(shared_data):
         (dict(list(rows.groupby("file"))), (0.06028468, 0.03574656)),
     ]:
         matches(fitted(levels, sites, TWO | {"interval": "wald"}).estimates["overall"], *expected)
+
+
+def counted(*events):
+    """Trials of 12 people an arm, from each one's events on control and on treatment."""
+    return {
+        f"t{place}": pd.DataFrame(
+            {
+                "arm": np.repeat([0, 1], 12),
+                "y": np.r_[tuple(np.bincount(np.arange(n) % 5, minlength=12) for n in each)],
+            }
+        )
+        for place, each in enumerate(events)
+    }
+
+
+def rate_ratio(sites, method, policy="standard", seed=0):
+    arms = {"arms": {"c": 0, "t": 1}} if method == "network" else {"treated": 1, "control": 0}
+    plan = {
+        "seed": seed,
+        "treatment": {"column": "arm", **arms},
+        "analyses": {"a": {"method": method}},
+    }
+    plan["outcome"] = {"column": "y", "type": "count"}
+    return next(iter(analysed(plan, sites, policy)["a"].estimates.values()))
+
+
+@pytest.mark.parametrize("method", ["two-stage", "one-stage", "network"])
+def test_a_busy_arms_spread_does_not_swamp_a_quiet_arms_events(method):
+    random = np.random.default_rng(0)
+    arm = np.arange(120) % 2
+    sites = {
+        "only": pd.DataFrame(
+            {"arm": arm, "y": random.poisson(random.gamma(2, 0.5, 120) * 15.0**arm)}
+        )
+    }
+    wanted = rate_ratio(sites, method, "open")
+    gaps = [rate_ratio(sites, method, seed=seed).estimate - wanted.estimate for seed in range(8)]
+    assert np.sqrt(np.mean(np.square(gaps))) < 0.4 * wanted.se
+
+
+def test_an_arm_with_no_events_does_not_give_its_trial_the_weight_of_a_network():
+    sites = counted((2, 1), (2, 1), (2, 3), (2, 2), (3, 0), (1, 2))
+    assert all(abs(rate_ratio(sites, "network", seed=seed).estimate) < 1.5 for seed in range(5))

@@ -98,7 +98,8 @@ def _despite_separation(
         design.columns[:, kept],
     )
     if outcomes.family not in ("linear", "logistic", "cox") and outcomes.informative:
-        still = np.zeros(len(columns))
+        # An arm with no events has no residuals, and a sandwich would take it as known exactly.
+        still, robust = np.zeros(len(columns)), robust and outcomes.cluster is not None
         values, covariance, _ = shifted_fit(columns, outcomes, design.cohort.arm, still, robust)
     else:
         values, covariance = own_effects(columns, outcomes, robust, outcomes.family != "linear")
