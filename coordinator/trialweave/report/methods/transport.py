@@ -43,10 +43,11 @@ class TransportSection(transport_parts.TransportFacts):
                 f"The trials differ by more than chance would suggest ({p_clause(test.p)}); "
                 f"allowing for that, the interval is {span}."
             ]
+        people = result.n + result.n_without_outcome
         return [
             *super().findings(),
             *differ,
-            f"Weighted to match that target, the trials' {counted(result.n, 'person', 'people')} "
+            f"Weighted to match that target, the trials' {counted(people, 'person', 'people')} "
             f"count as {result.effective_size:,}.",
         ]
 
@@ -146,7 +147,8 @@ class TransportSection(transport_parts.TransportFacts):
             f"We estimated the average effect, as a {self.measure.name}, in a target population "
             f"({result.target}; {counted(result.n_target, 'person', 'people')}, {known}), given "
             f"{names}.",
-            "A missing covariate was replaced by its regression on the others, at its own site."
+            "A missing covariate was replaced by its regression on the others, at its own site "
+            "or, if that never collected it, over the other sites."
             if result.together and options.fills_covariates
             else "People who lacked any of these were excluded.",
             "We report the doubly robust estimator of Zhang and colleagues (Cappiello et al. "
