@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import missing_data
 from analyses.transport_helpers import assert_near, effect, moved
 from simulated import COVARIATES, analyse, trial
 from trialweave.analyses.steps import Failure
@@ -74,3 +75,10 @@ def test_a_target_with_gaps_is_as_uncertain_as_its_people_who_have_the_modifier(
         effect(moved(sites | {"clinic": each}, policy="open")) for each in (gaps, clinic[:80])
     )
     assert kept["se"] == pytest.approx(few["se"], rel=0.05)
+
+
+def test_a_small_target_with_gaps_does_not_send_the_weights_after_chance():
+    """Its features' means are far off by luck. Matching them closely lost the terms' own."""
+    design = missing_data.DESIGNS["transport"]
+    ((error, se, _),) = missing_data.errors(design, range(20066, 20067), 752886517).values()
+    assert abs(error) < 3 * se < 0.75

@@ -33,7 +33,7 @@ def filled(design: Floats, lines: int, lent: Floats | None = None) -> Floats:
     for columns in patterns.values():
         lacking = blank[:, columns[0]]
         others = np.setdiff1d(np.arange(1, lines), columns)
-        unseen, known = centred[lacking][:, others], max(np.count_nonzero(~lacking), 1)
+        unseen, known = centred[lacking][:, others], max(int(np.sum(~lacking)), 1)
         totals = centred[:, others].sum(axis=0) - unseen.sum(axis=0)
         gram = whole[others][:, others] - unseen.T @ unseen - np.outer(totals, totals) / known
         cross = (centred[:, columns].T @ centred[:, :lines])[:, others].T
@@ -42,10 +42,8 @@ def filled(design: Floats, lines: int, lent: Floats | None = None) -> Floats:
         blanks = np.ix_(lacking, np.array(columns))
         design[blanks] = means[columns] + unseen @ slopes
         if lent is not None:
-            seen, cells = (
-                centred[~lacking][:, others] - totals / known,
-                np.ix_(~lacking, np.array(columns)),
-            )
+            seen = centred[~lacking][:, others] - totals / known
+            cells = np.ix_(~lacking, np.array(columns))
             stands_for = len(unseen) / known + seen @ np.linalg.solve(gram, unseen.sum(axis=0))
             lent[cells] = stands_for[:, None] * (centred[cells] - seen @ slopes)
     return design

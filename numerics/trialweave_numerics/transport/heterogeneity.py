@@ -71,5 +71,5 @@ def trial_counts(setting: Setting) -> dict[str, float]:
         for name, each in setting.trials.items()
     }
     most = max(shares.values())
-    shares = {name: min(each / most, counts.get(name, 1)) for name, each in shares.items()}
-    return {name: max(float(each), _LEAST_COUNT) for name, each in shares.items()}
+    least = {name: min(float(each / most), counts.get(name, 1)) for name, each in shares.items()}
+    return {name: max(each, _LEAST_COUNT) for name, each in least.items()}

@@ -17,7 +17,7 @@ from trialweave_numerics.transport.populations import Comparison, Population, ca
 from trialweave_protocol.features import Feature, Features
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.base import Request, TotalRequest
-from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
+from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview, evident
 from trialweave_protocol.operations.summarise import Level, Recipe, Summarise, Summary
 from trialweave_protocol.operations.weigh import Weigh
 from trialweave_protocol.permits import Permit
@@ -76,6 +76,14 @@ class Setting:
     def lacking(self, of_target: bool = False) -> dict[str, list[str]]:
         """Of those, the covariates that hardly anyone has."""
         return self._lacking[of_target]
+
+    def known(self, of_target: bool) -> float:
+        """The share of the large sites' people who have the covariate that most of them lack."""
+        sizes, summaries = self.sizes(of_target), self.summaries(of_target)
+        sites = sizes.keys() & summaries.keys()
+        by_covariate = zip(*(summaries[name].missing for name in sorted(sites)), strict=True)
+        gaps = max((evident(each, self.guarded) for each in by_covariate), default=0)
+        return float(np.clip(1 - gaps / max(sum(sizes[name] for name in sites), 1), 0.1, 1))
 
     @cached_property
     def _lacking(self) -> dict[bool, dict[str, list[str]]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from trialweave_numerics.transport.heterogeneity import trial_counts
+from trialweave_numerics.transport.heterogeneity import MOST_GAP, trial_counts
 from trialweave_numerics.transport.noisy_products import crowding, floored, inverse_of
 from trialweave_numerics.transport.penalties import adaptive_penalties, tuned_penalties
 from trialweave_numerics.transport.setting import Setting, remembered
@@ -69,6 +69,13 @@ def final(setting: Setting) -> Tilted:
     steps = 1
     while not finished(setting, steps):
         steps += 1
+    if (
+        setting.recipe.curved
+        and steps > 2
+        and _missed(setting, 1) < MOST_GAP < _missed(setting, steps - 1)
+    ):
+        # Chasing the features has cost the terms, which the first step's weights did match.
+        steps = 1
     found = after(setting, steps)
     if setting.recipe.cross_fitted:
         return found
@@ -145,6 +152,13 @@ def _reached(setting: Setting, step: int) -> _Reached:
     return _Reached(shares, means, noise, np.array(covariances), n / np.clip(squares, 1, n))
 
 
+def _missed(setting: Setting, step: int) -> float:
+    """The largest gap that a step's weights leave in a term, in about its standard deviations."""
+    terms = np.flatnonzero(~setting.rare & ~setting.fixed)
+    gaps = (target_of(setting).means[:, 1:] - _reached(setting, step).means).mean(axis=1)
+    return float(np.max(2 * np.abs(gaps[:, terms]) / setting.features.reaches[terms], initial=0))
+
+
 def _loose(setting: Setting) -> Flags:
     """The columns that are matched with a penalty."""
     features = np.full(len(setting.features.listed), setting.recipe.curved)
@@ -165,7 +179,11 @@ def _penalties(setting: Setting, before: Tilted, reached: _Reached) -> Floats:
     if setting.recipe.tuned:
         return tuned_penalties(setting, gaps, *known)
     errors = np.mean(reached.noise[:, 1:] ** 2, axis=0) + target.noise[1:] ** 2
-    return adaptive_penalties(gaps[0], *known, 1 / reached.size + 1 / target.size, errors)
+    # Filling gaps narrows a column's spread, and yet makes its mean less sure.
+    doubt = 1 / (reached.size * setting.known(False) ** 2) + 1 / (
+        target.size * setting.known(True) ** 2
+    )
+    return adaptive_penalties(gaps[0], *known, doubt, errors)
 
 
 def _entropy_step(setting: Setting, before: Tilted) -> Tilted:

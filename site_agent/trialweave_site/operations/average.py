@@ -24,7 +24,7 @@ def follow_up_among(small: tuple[str, ...], cohort: Cohort) -> Floats:
     """The trial's part of the `small` trials' follow-up. With none of those, there is no figure."""
     if not (small and cohort.recorded):
         return np.zeros(4 * bool(small))
-    return cohort.recorded.split().follow_up() * float(cohort.trial in small)
+    return cohort.recorded.split().follow_up().astype(np.float64) * (cohort.trial in small)
 
 
 def own_average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Estimates:
