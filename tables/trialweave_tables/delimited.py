@@ -63,7 +63,7 @@ def read_delimited(
         names.insert(0, "")
     start = sample[header.row + 1].position
     # Lines are counted beforehand only where the top suggests that a limit is near.
-    n_lines = path.stat().st_size * top[-1].stop // sum(len(block.content) for block in top)
+    n_lines = path.stat().st_size * top[-1].stop // sum(len(each.content) for each in top)
     if 2 * n_lines > min(files.MOST_ROWS, files.MOST_CELLS // len(names)):
         check_shape(str(path), max(block.stop for block in file.blocks()) - start, len(names))
 
@@ -189,7 +189,9 @@ def _read(
         frame = file.columns(below_header(), separator, kinds | spare, mark)
     except pd.errors.ParserError:
         deque(file.rows(file.blocks(), separator), 0)
-        raise files.not_text(file.path) from None
+        if spaced == file.spaced:
+            raise files.not_text(file.path) from None
+        return _read(file, file.blocks(), body, kinds)
     wrong = [index for index, kind in kinds.items() if not _is_of(frame[index], kind)]
     if wrong or spaced != file.spaced:
         return _read(file, file.blocks(), body, kinds | dict.fromkeys(wrong, "text"))
@@ -207,7 +209,9 @@ def _read(
 
 
 def _is_of(cells: pd.Series, kind: Kind) -> bool:
-    return cells.dtype.kind in "if" if kind == "numbers" else is_string_dtype(cells)
+    if kind == "numbers":
+        return cells.dtype.kind in "if"
+    return kind == "text" or is_string_dtype(cells)
 
 
 def _first_odd(frame: pd.DataFrame, body: _Body, kinds: dict[int, Kind]) -> int:

@@ -15,7 +15,7 @@ from trialweave_tables.cells import shared_mark, text_of, tidy
 from trialweave_tables.column import Column, Origin
 from trialweave_tables.dates import as_dates, unit_of
 from trialweave_tables.files import check_shape, encoding_of, no_rows, unreadable
-from trialweave_tables.layout import chosen
+from trialweave_tables.layout import SAMPLED_ROWS, chosen
 
 # For each suffix, the program and its reader in pyreadstat.
 STATISTICAL = {
@@ -40,8 +40,8 @@ def columns_of(
 ) -> list[Column]:
     if not read or not (n_rows := len(read[0][1].cells)):
         raise no_rows(name)
-    tops = [own.cells.head(1000).tolist() for _, own in read if own.cells.dtype.kind not in "iuf"]
-    mark = cache(lambda: shared_mark(tops))
+    texts = [own.cells for _, own in read if own.cells.dtype.kind not in "iuf"]
+    mark = cache(lambda: shared_mark(cells.head(SAMPLED_ROWS) for cells in texts))
     origin = Origin(name, titles, "row", np.arange(1, n_rows + 1), mark, guessed_encoding=guessed)
     return [
         Column(text_of(title), origin, cells, {c: tidy(t) for c, t in labels.items()}, unit)

@@ -53,7 +53,7 @@ class TextFile:
                 )
             # A carriage return at the end may be half of a Windows line end.
             if end := (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1):
-                content, rest = _with_line_feeds(rest + memoryview(part)[:end]), b""
+                content, rest = _tidied(rest + memoryview(part)[:end]), b""
                 if not self.spaced and b'"' in content and b" " in content:
                     self.spaced = bool((_at(content, " ")[:-1] & _at(content, '"')[1:]).any())
                 yield Block(line, line := line + int(np.count_nonzero(_at(content, "\n"))), content)
@@ -76,8 +76,7 @@ class TextFile:
                     part = decoder.decode(part, last).replace("\ufeff", "").encode()
                 if b"\0" in part:
                     raise not_text(self.path)
-                # DOS ends a file with Ctrl-Z.
-                yield part.rstrip(b"\x1a").removesuffix(b"\n") + b"\n" if last else part
+                yield part + b"\n" if last and not part.endswith(b"\n") else part
 
     def rows(self, blocks: Iterable[Block], separator: str) -> Iterator[Row]:
         """Each row's first line and its cells, however many."""
@@ -149,9 +148,10 @@ def _at(content: bytes, sign: str) -> Flags:
     return np.frombuffer(content, np.uint8) == ord(sign)
 
 
-def _with_line_feeds(content: bytes) -> bytes:
+def _tidied(content: bytes) -> bytes:
     if b"\r" in content:
         # Deleting a byte is several times as fast as replacing two.
         alone = (_at(content, "\r")[:-1] & ~_at(content, "\n")[1:]).any() or content[-1:] == b"\r"
         content = content.replace(b"\r\n", b"\n") if alone else content.replace(b"\r", b"")
-    return content.replace(b"\r", b"\n").replace(END.encode(), b"")
+    # DOS ends a file with Ctrl-Z.
+    return content.replace(b"\r", b"\n").replace(b"\x1a", b"").replace(END.encode(), b"")

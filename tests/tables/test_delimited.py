@@ -1,6 +1,8 @@
 import csv
 import io
 import random
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ SAVED = {
     "windows-1252": CLEAN.encode("cp1252"),
     "windows line ends": CLEAN.replace("\n", "\r\n"),
     "mac line ends": CLEAN.replace("\n", "\r"),
+    "the end of a dos file": CLEAN + "\x1a",
     "no last line end": CLEAN.rstrip(),
     "declared separator": "sep=:\n" + CLEAN.replace(",", ":"),
     "titles": "Trial one; final\nExported,2024\n\n" + CLEAN,
@@ -159,6 +162,22 @@ def test_accents_far_down_a_file_decide_its_encoding(read):
         assert read(content.encode(encoding)).labels("town")[-1] == "Besançon €"
 
 
+@pytest.mark.parametrize("cell", ["東京" * 9, ' "Leeds"', ' "Leeds,"'])
+def test_what_first_shows_below_the_sampled_top_is_read_alike(read, monkeypatch, cell):
+    for size in range(40, 46):
+        monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", size)
+        table = read("n,town\n" + "1,York\n" * 200 + f"2,{cell}\n" + "3,York\n" * 50)
+        assert table.labels("town")[200] == cell.strip(' "')
+
+
+def test_a_clean_file_is_opened_once(tmp_path, monkeypatch):
+    (path := tmp_path / "site.csv").write_text("town,x\n" + "Zürich,1.5\n" * 5000, "utf-8")
+    monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 1000)
+    with patch.object(Path, "open", autospec=True, side_effect=Path.open) as opened:
+        assert read_table(path, ["x"], numbers=["x"]).numbers("x").sum() == 7500
+    assert opened.call_count == 1
+
+
 @pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
 def test_numbers_round_trip_exactly_across_blocks(read, separator, mark):
     generator = np.random.default_rng(0)
@@ -177,6 +196,7 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
         '"two\nlines"',
         '"three\n\n""lines"""',
         ' "a, b"',
+        "Málaga €",
         '5" tall',
     ]
     fillers = [""] * 30 + ["\n", ",,\n", " , ,\n", "ID, note,x\n"]
@@ -186,8 +206,10 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
             text += generator.choice(fillers)
             lines.append(text.count("\n") + 1)
             text += f"p{row},{generator.choice(notes)},{row}.5\n"
-        (tmp_path / "site.csv").write_text(text + "\nSource: made up\n")
-        monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", generator.randint(60, 200))
+        encoding = generator.choice(["utf-8", "utf-16", "cp1252"])
+        end = generator.choice(["\n", "\r\n", "\r"])
+        (tmp_path / "site.csv").write_text(text + "\nSource: made up\n", encoding, newline=end)
+        monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 4 * generator.randint(25, 60))
         monkeypatch.setattr("trialweave_tables.delimited.SAMPLED_ROWS", 50)
         table = read_table(tmp_path / "site.csv", ["x"], only=only, numbers=["x"] * only)
         assert table.columns == (("id", "x") if only else ("id", "note", "x"))

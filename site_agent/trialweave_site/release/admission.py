@@ -4,10 +4,11 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from threading import Lock
 from typing import Any
 
 from trialweave_numerics.derivations import derive
-from trialweave_protocol.envelopes import read_repeated
+from trialweave_protocol.envelopes import most_evidence, read_repeated
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest
 from trialweave_protocol.messages import Call, Query, Statement, unlisted
@@ -19,6 +20,8 @@ from trialweave_protocol.record import Record
 from trialweave_protocol.roster import Roster, members_digest
 from trialweave_protocol.wire import close
 from trialweave_site.release.study import Study
+
+_MOST_RECORDS = 8
 
 
 @dataclass(frozen=True)
@@ -116,9 +119,21 @@ def _roster(context: _Context, standings: str) -> Roster:
     return roster
 
 
-@lru_cache(maxsize=8)
+_records: dict[tuple[_Context, str, str, str], Record] = {}  # the last used comes last
+_keeping = Lock()
+
+
 def _record(context: _Context, standings: str, analysis: str, evidence: str) -> Record:
-    return Record(_roster(context, standings), analysis, context.verified(evidence))
+    """Records take several times their text, so no more are kept than one message can bring."""
+    key = context, standings, analysis, evidence
+    record = _records.get(key) or Record(
+        _roster(context, standings), analysis, context.verified(evidence)
+    )
+    with _keeping:
+        _records[key] = _records.pop(key, record)
+        while len(_records) > _MOST_RECORDS or sum(len(k[-1]) for k in _records) > most_evidence():
+            del _records[next(iter(_records))]
+    return record
 
 
 def _forbidden(detail: str) -> Refusal:
