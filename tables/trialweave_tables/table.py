@@ -119,7 +119,8 @@ class Table:
         view.require_plain()
         missing = [*missing, *_labelled_missing(view, missing)]
         numbers = view.column.plain_numbers(view.rows, missing)
-        if (rest := ~np.isfinite(numbers)).any():
+        rest = ~np.isfinite(numbers)
+        if rest.any() and (rest := rest & ~pd.isna(view.column.at(view.rows))).any():
             numbers[rest] = _numbers_by_cell(view._replace(rows=view.rows[rest]), missing)
         return numbers
 
