@@ -30,6 +30,9 @@ from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
 
 _MOST_LEFT_OUT = 0.05  # of a trial's people, in arms that are too small for its row
+# A trial's own log ratio is drawn towards zero with fewer events an arm than this. Such trials
+# count by their scores if they hold much of the events, and those of the same arms have enough.
+_RARE_EVENTS, _MOST_RARE, _FEWEST_TOGETHER = 5, 0.2, 6
 
 
 class SiteRows:
@@ -88,18 +91,41 @@ class SiteRows:
         permit = self.record.permit(Gauge)
         return gauged(derive(self.record, permit), self.record.total(permit), self.in_all.sum())
 
+    @cached_property
+    def rare(self) -> list[list[str]]:
+        """Trials with few events, grouped by their arms."""
+        rows, groups = self.rows, dict[tuple[int, ...], dict[str, float]]()
+        if rows.family == "linear" or rows.cluster or rows.completes:
+            return []
+        events = {name: self._rarer_outcomes(name) for name in self.contrasts}
+        for name, count in events.items():
+            if count < _RARE_EVENTS * len(self.shown[name]):
+                groups.setdefault(self.shown[name], {})[name] = count
+        totals = {arms: sum(each.values()) for arms, each in groups.items()}
+        if len(events) < 2 or sum(totals.values()) < _MOST_RARE * sum(events.values()):
+            return []
+        return [list(each) for arms, each in groups.items() if totals[arms] >= _FEWEST_TOGETHER]
+
+    def _rarer_outcomes(self, name: str) -> float:
+        """Its events, or its people without one if they are fewer and count alike."""
+        overview, people = self.overviews[name], self.people(name)
+        totals = np.array(overview.events or overview.means * self.sizes[name])
+        events = float(totals[list(self.shown[name])].sum())
+        return min(events, people.sum() - events) if self.rows.family == "logistic" else events
+
     @property
     def blurred(self) -> list[str]:
         """The trials whose rows a total would sharpen. A lone trial's it would only repeat."""
-        names = [name for name in self.contrasts if self.guarded[name]]
+        rare = {name for each in self.rare for name in each}
+        names = [name for name in self.contrasts if self.guarded[name] and name not in rare]
         return names if len(names) > 1 else []
 
     @property
     def blurs_interactions(self) -> bool:
-        """A total sharpens even a lone trial's slopes, whose noise grows with the farthest people."""
+        """A total sharpens even a lone trial's slopes, whose noise is the farthest people's."""
         slopes = set(self.rows.moderating_terms) & set(number_terms(self.rows))
-        guarded = any(self.guarded[name] for name in self.contrasts)
-        return bool(self.rows.moderators and (self.blurred or (slopes and guarded)))
+        guarded = sum(self.guarded[name] for name in self.contrasts)
+        return bool(self.rows.moderators) and guarded > (0 if slopes else 1)
 
     def people(self, name: str) -> Floats:
         return np.asarray(self.sizes[name][list(self.shown[name])], dtype=np.float64).clip(1)

@@ -29,6 +29,7 @@ class Contrasts:
     values: Floats
     covariance: Floats
     share: float = 1  # of τ²: less than 1 for the average of several trials
+    trials: int = 1  # of which each has every arm
 
     @classmethod
     def of_arms(cls, arms: Sequence[str], values: Floats, variances: Floats) -> Self:

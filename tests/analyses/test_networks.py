@@ -324,5 +324,29 @@ def test_a_lone_trials_interactions_with_a_skewed_number_are_near_the_exact_ones
     rows = site(450, 0, [0, 1, 2])
     sites = {"only": rows.assign(age=np.exp(rows.age / 20))}
     wanted = directly(sites, "open", moderators="age").estimates["high vs none:age"]
-    own = [directly(sites, seed=s, moderators="age").estimates["high vs none:age"] for s in range(12)]
-    assert np.sqrt(np.mean([(each.estimate - wanted.estimate) ** 2 for each in own])) < 0.25 * wanted.se
+    own = [
+        directly(sites, seed=s, moderators="age").estimates["high vs none:age"] for s in range(12)
+    ]
+    assert (
+        np.sqrt(np.mean([(each.estimate - wanted.estimate) ** 2 for each in own]))
+        < 0.25 * wanted.se
+    )
+
+
+@pytest.mark.parametrize(("policy", "most"), [("open", 0.1), ("standard", 0.4)])
+def test_rare_events_give_the_stratified_ratios(policy, most):
+    """The trials' own log odds ratios would pool to a ratio much nearer to 1."""
+    events = [(3, 0), (2, 1), (4, 1), (2, 0), (3, 1), (1, 0), (4, 2), (3, 0)]
+    sites = {
+        f"s{later}{i}": pd.DataFrame(
+            {"arm": np.repeat([0, later], 100), "y": 1 * (np.arange(100) < np.c_[[*own]]).ravel()}
+        ).assign(age=60, sex="F")
+        for later in (1, 2)
+        for i, own in enumerate(events)
+    }
+    ratio, se = np.log((5 / 795) / (22 / 778)), np.sqrt(1 / 5 + 1 / 22)
+    results = [directly(sites, policy, True, seed) for seed in range(1 + 5 * (policy != "open"))]
+    gaps = [each.estimate - ratio for result in results for each in result.estimates.values()]
+    assert abs(np.mean(gaps)) < most * se
+    assert [each.trials for each in results[0].comparisons.values()] == [8, 8, 0]
+    assert len(results[0].trials) == 16

@@ -53,13 +53,14 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     overall = ArmPoint(effects=effects, tau2=tau2, unit=sites.unit, part=sites.part, limit=limit)
     if sites.rows.kind.is_whole:
         overall = overall.model_copy(update={"overdispersion": sites.moments.overdispersion})
-    scored = sites.contrasts if sites.blurred or sites.blurs_interactions else {}
+    scored = sites.contrasts if sites.blurred or sites.rare or sites.blurs_interactions else {}
     present = {arm for name in scored for arm in sites.shown[name]}
     present |= {int(arm) for name in sites.small for arm in np.flatnonzero(sites.sizes[name])}
-    fields = {"with_rows": sites.blurred, "small": sites.small, "arms": sorted(present)}
-    figures = (len(present) - 1) * (3 + len(sites.rows.moderating_terms))
+    fields: dict[str, Any] = {"with_rows": sites.blurred, "small": sites.small}
     room = record.roster.policy(permit).room(sites.in_all.sum()) + OVERALL_FIGURES
-    if sites.blurs_interactions and figures <= room:
+    blocks = int(room // max(len(present) - 1, 1)) - 2
+    fields |= {"arms": sorted(present), "rare": sites.rare[: max(blocks, 0)]}
+    if sites.blurs_interactions and len(sites.rows.moderating_terms) < blocks - len(fields["rare"]):
         fields |= {"moderated": list(sites.contrasts), "origin": sites.origin.tolist()}
         fields |= {"points": list(_points(sites, random))}
     return fields | {"overall": overall}

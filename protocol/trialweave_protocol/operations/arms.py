@@ -90,24 +90,27 @@ class ArmPoint(Wire):
 
 class ArmScores(TotalRequest):
     """First come the overall scores of the trials `with_rows`, by arm. Then comes a block for the
-    `small` trials, and one for each of the `points` from the `moderated` trials. A block has the
-    scores, the information on each pair of arms, and a sum of squares.
+    `small` trials, one for each group whose events are `rare`, and one for each of the `points`
+    from the `moderated` trials. A block has the scores, the information on each pair of arms, and a
+    sum of squares.
     """
 
     operation = "arm-scores"
     briefly = "A total of how far the trials are from each arm's pooled effect"
-    derived = ("with_rows", "small", "arms", "overall", "moderated", "origin", "points")
+    derived = ("with_rows", "small", "rare", "arms", "overall", "moderated", "origin", "points")
     follows = (CompareArms.operation, Gauge.operation)
     discloses = (
         "Nothing that can be read by itself. The blurred total says, for each arm, how far all "
         "the trials together are from its pooled effect. The trials too small to answer alone, "
-        "and each moderator, have such a total of their own, and one of how much they weigh."
+        "those with the same arms and few events, and each moderator, have such a total of their "
+        "own, and one of how much they weigh."
     )
 
     robust: bool
     random: bool
     with_rows: tuple[str, ...] = Field(max_length=MOST_TRIALS)
     small: tuple[str, ...] = Field(max_length=MOST_TRIALS)
+    rare: tuple[tuple[str, ...], ...] = Field(default=(), max_length=MOST_TRIALS)
     arms: tuple[int, ...]  # that some trial has
     overall: ArmPoint
     moderated: tuple[str, ...] = Field(default=(), max_length=MOST_TRIALS)
@@ -127,6 +130,7 @@ class ArmScores(TotalRequest):
         return [
             np.full(count * bool(self.with_rows), part),
             small[: len(small) * bool(self.small)],
+            *[small] * len(self.rare),
             *own,
         ]
 
@@ -134,4 +138,4 @@ class ArmScores(TotalRequest):
         return np.concatenate(self.blocks())
 
     def about_outcome(self) -> int:
-        return (len(self.arms) - 1) * (bool(self.with_rows) + bool(self.small) + len(self.points))
+        return (len(self.arms) - 1) * sum(len(each) > 0 for each in self.blocks())

@@ -141,6 +141,10 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
             if is_covariance(fit.covariance, len(shown) - 1):
                 trial = Contrasts(shown, fit.values, fit.covariance)
                 blocks[0] = score_of(request.overall, arms, trial, people).score[list(request.arms)]
+        for place, group in enumerate(request.rare, 2):
+            if cohort.trial in group:
+                compared = cohort.take(np.isin(cohort.arm, cohort.shown))
+                blocks[place] = _block(request, *_scores_of_small(request, compared))
         if cohort.trial in request.moderated:
             fit = fitted(MODERATED)
             means = [design.means.get(term, np.nan) for term in rows.moderating_terms]
@@ -148,7 +152,7 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
             parts = TrialParts.of(rows, shown, fit.values, fit.covariance, steps).parts
             for part, trial in parts.items():
                 score, _, information, squares = score_of(request.points[part], arms, trial, people)
-                blocks[2 + part] = _block(request, score, information, squares)
+                blocks[part - len(request.points)] = _block(request, score, information, squares)
     return Total(np.concatenate(blocks))
 
 
@@ -159,7 +163,7 @@ def _block(request: ArmScores, score: Floats, information: Floats, squares: floa
 
 
 def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats, float]:
-    """Unadjusted, since so few people cannot spare a slope."""
+    """Unadjusted, since so few people or events cannot spare a slope."""
     rows, point = cohort.rows, request.overall
     outcomes = Outcomes(
         rows.family,

@@ -1,5 +1,6 @@
 """From trials' contrasts to every pair's effect, its direct and indirect parts, and the ranks."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
@@ -89,11 +90,13 @@ class Pooled(ArmEffects):
     def comparisons(self) -> dict[str, Comparison]:
         """The indirect estimate is what the network's and the direct one together imply."""
         heads: dict[tuple[str, ...], list[tuple[float, float]]] = {}
+        trials = Counter[tuple[str, ...]]()
         for trial in self.network.trials:
             for control, treated in combinations(sorted(trial.arms, key=self.arms.index), 2):
                 value, variance = trial.pair(treated, control)
                 weight = 1 / (variance + trial.share * self.fit.tau2)
                 heads.setdefault((control, treated), []).append((weight, weight * value))
+                trials[control, treated] += trial.trials
         comparisons = {}
         for (b, control), (a, treated) in combinations(enumerate(self.arms), 2):
             value, variance = self.fit.effects[a] - self.fit.effects[b], self._variances[a, b]
@@ -109,7 +112,11 @@ class Pooled(ArmEffects):
                     parts["indirect"] = self._estimate(rest, spread)
                     parts["gap"] = self._estimate(direct - rest, 1 / weight + spread)
             comparisons[versus(treated, control)] = Comparison(
-                treated=treated, control=control, network=whole, trials=len(own), **parts
+                treated=treated,
+                control=control,
+                network=whole,
+                trials=trials[control, treated],
+                **parts,
             )
         return comparisons
 

@@ -59,15 +59,16 @@ class Sources:
         self.left_out = roster.absent(sites.rows, sites.permit.sites) | dict(self._reasons(sites))
         if not (sites.contrasts or sites.small):
             raise nobody_left(self.left_out, "Check the plan's arms and its cohort filters.")
-        rows, together = sites.contrasts, list[Contrasts]()
+        own = list(sites.contrasts.values())
         if sites.needs_gauge:
             yield from federation.add_up(Gauge)
         if len((request := derive(federation, sites.permit)).parts()):
             self.totals = Totals(sites, request, (yield from federation.add_up(ArmScores)))
-            (rows, self.removed), together = self.totals.sharpened(), self.totals.small_trials()
-        if not (rows or together or self.pooled):
+            rows, self.removed = self.totals.sharpened()
+            own = [*self.totals.with_rare_events(rows), *self.totals.small_trials()]
+        if not (own or self.pooled):
             raise Failure("The trials have too few events to compare any two arms.")
-        self.pooled = [*rows.values(), *together, *self.pooled]
+        self.pooled = [*own, *self.pooled]
         self.rows = sites.contrasts | self.rows
 
     def _reasons(self, sites: SiteRows) -> Iterator[tuple[str, str]]:
@@ -163,6 +164,9 @@ class Sources:
                 if arm not in row.arms
                 if n >= (1 if sites.overviews[name].exact else SURELY_SOMEONE)
             )
+        if self.totals and (groups := self.totals.request.rare):
+            said = "Events are few, so trials of the same arms are pooled as one, unadjusted, for"
+            yield from grouped((name, said) for group in groups for name in group)
         counted = [each for each in trials.values() if each.events]
         events: dict[str, int] = {}
         for each in counted:
@@ -170,6 +174,6 @@ class Sources:
         rare = [arm for arm, count in events.items() if count < _FEW_EVENTS]
         if rare and len(counted) == len(trials) and not self.small:
             yield (
-                "Each trial's own estimates are biased where events are few, so treat as rough the "
-                f"comparisons with an arm that has under {_FEW_EVENTS} in all: {', '.join(rare)}"
+                "Estimates from few events are rough, as are the comparisons with an arm that has "
+                f"under {_FEW_EVENTS} in all: {', '.join(rare)}"
             )

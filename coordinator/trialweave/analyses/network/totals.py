@@ -81,9 +81,27 @@ class Totals:
             together.append(replace(effects, covariance=covariance, share=share))
         return together
 
+    def with_rare_events(self, rows: dict[str, Contrasts]) -> list[Contrasts]:
+        """The rows, with each group that has few events as one estimate from its scores."""
+        sites, together, left = self.sites, [], dict(rows)
+        for group, block in zip(self.request.rare, self._blocks[2:], strict=False):
+            arms = rows[group[0]].arms
+            has = np.isin(sites.arms, arms)[None]
+            for effects, noise, _ in self._steps(block, self.request.overall, has, evident=0):
+                # Noise can take all of an arm's information, and the rows must then do.
+                if len(effects.arms) == len(arms):
+                    people = np.array([sites.people(name).sum() for name in group])
+                    share = float(people @ people / people.sum() ** 2)
+                    covariance = effects.covariance + noise
+                    together.append(
+                        replace(effects, covariance=covariance, share=share, trials=len(group))
+                    )
+                    left = {name: each for name, each in left.items() if name not in group}
+        return [*left.values(), *together]
+
     def part(self, part: int, reference: str) -> tuple[Step, float] | None:
         """Of the moderated model, for the arms linked to the reference, and its squares left."""
-        block, sites = self._blocks[2 + part], self.sites
+        block, sites = self._blocks[part - len(self.request.points)], self.sites
         has = [np.isin(sites.arms, sites.contrasts[name].arms) for name in self.request.moderated]
         steps = list(self._steps(block, self.request.points[part], np.array(has), _EVIDENT))
         left = block.values[-1] - sum(each.explained for each in steps)
