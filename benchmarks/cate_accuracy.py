@@ -4,7 +4,7 @@
 
 Each design is run on the seeds for which peers.csv has the peers' errors (peers.R makes them).
 The ratio is our mean squared error over that of the design's best peer. With --open, the same
-under the open policy stands beside it. The held-out designs need TRIALWEAVE_DATA.
+under the open policy stands beside it. All but the main designs need TRIALWEAVE_DATA.
 """
 
 import argparse
@@ -16,9 +16,9 @@ import pandas as pd
 
 import trialweave
 from designs import DESIGNS, write
-from held_out_designs import HELD_OUT
+from real_designs import DEVELOPMENT, HELD_OUT
 
-GROUPS = {"main": DESIGNS, "held-out": HELD_OUT}
+GROUPS = {"main": DESIGNS, "real": DEVELOPMENT, "held-out": HELD_OUT}
 
 
 def score(build, seed: int, policy: str) -> tuple[float, float]:

@@ -247,8 +247,82 @@ def differing(rng: Generator) -> SurvivalDesign:
     return SurvivalDesign([560] * 5, normal_covariates(5), log_hazard, censoring, 3)
 
 
-DEVELOPMENT = {each.__name__: each for each in (plain, frail_leave, waning, one_ratio)}
-HELD_OUT = {
-    each.__name__: each
-    for each in (proportional, delayed, intolerant, corner, crossing, useless, cured, differing)
-}
+def vaccine(rng: Generator) -> SurvivalDesign:
+    """Nothing for a year, then a benefit that grows with a marker. The frail leave sooner."""
+    level = rng.normal(-1.7, 0.2, 5)
+
+    def log_hazard(t, x, k, a):
+        benefit = (t > 1) * (0.6 + 0.55 * x["x3"])
+        return level[k] + 0.5 * x["x1"] + 0.3 * x["x2"] - a * benefit
+
+    censoring = at_rate(lambda x, k, a: -2.7 + 0.6 * x.x1 + 0.3 * a)
+    return SurvivalDesign([700, 600, 500, 400, 400], normal_covariates(8), log_hazard, censoring, 5)
+
+
+def mutation(rng: Generator) -> SurvivalDesign:
+    """Carriers gain and the others lose a little. Controls with a poor prognosis drop out."""
+    level, shift = rng.normal(-1.2, 0.25, 4), rng.normal(0.15, 0.1, 4)
+
+    def log_hazard(t, x, k, a):
+        prognosis = level[k] + 0.2 * np.log(t) + 0.6 * x["x2"] + 0.3 * x["x8"]
+        return prognosis + a * (shift[k] - 0.9 * x["x9"])
+
+    censoring = at_rate(lambda x, k, a: -2.4 + (1 - a) * (0.4 + 0.6 * x.x2))
+    sizes = [900, 650, 500, 350]
+    return SurvivalDesign(sizes, with_flags(9, 3), log_hazard, censoring, 2.5, SURVIVAL)
+
+
+def middling(rng: Generator) -> SurvivalDesign:
+    """The benefit peaks in the middle of one covariate. Entry is staggered."""
+    level = rng.normal(-1.4, 0.2, 6)
+
+    def log_hazard(t, x, k, a):
+        benefit = 1.1 * np.exp(-(((x["x1"] - 0.5) / 0.25) ** 2))
+        return level[k] + 1.2 * x["x2"] * x["x3"] + 0.6 * x["x4"] - 0.6 - a * benefit
+
+    censoring = at_rate(lambda x, k, a: -3.3 + 1.2 * x.x4, ends=lambda r, n, k: r.uniform(2, 9, n))
+    return SurvivalDesign([450] * 6, uniform_covariates(8), log_hazard, censoring, 4)
+
+
+def prevention(rng: Generator) -> SurvivalDesign:
+    """Few events, and one modest hazard ratio."""
+    level = rng.normal(-3.4, 0.3, 3)
+    return SurvivalDesign(
+        [1400, 1000, 600],
+        with_flags(10, 4),
+        lambda t, x, k, a: level[k] + 0.6 * x["x1"] + 0.4 * x["x3"] + 0.5 * x["x10"] - 0.35 * a,
+        at_rate(lambda x, k, a: -3.2 + 0.4 * x.x3 - 0.4 * x.x9),
+        horizon=5,
+        measure=SURVIVAL,
+    )
+
+
+def regimens(rng: Generator) -> SurvivalDesign:
+    """Three modifiers of a hazard ratio that also differs by trial."""
+    level, shift = rng.normal(-2.8, 0.25, 7), rng.normal(-0.3, 0.18, 7)
+
+    def log_hazard(t, x, k, a):
+        benefit = shift[k] + 0.25 * x["x1"] - 0.2 * x["x4"] + 0.3 * np.maximum(x["x5"], 0)
+        return level[k] + 0.45 * x["x1"] + 0.35 * x["x2"] + a * benefit
+
+    censoring = at_rate(lambda x, k, a: -5 + 0.5 * x.x2 + 0.4 * a * x.x1, shape=1.3)
+    sizes = [600, 500, 450, 400, 300, 300, 250]
+    return SurvivalDesign(sizes, normal_covariates(7), log_hazard, censoring, 24)
+
+
+def transplant(rng: Generator) -> SurvivalDesign:
+    """Early deaths for all who are treated, and later gains for those at high risk."""
+    level = rng.normal(-1.9, 0.2, 4)
+
+    def log_hazard(t, x, k, a):
+        late = -1.2 * (x["x2"] > 0) * (1 - 0.6 * x["x6"])
+        return level[k] + 0.6 * x["x2"] + 0.3 * x["x1"] + a * np.where(t < 0.4, 0.7, late)
+
+    censoring = at_rate(lambda x, k, a: -2.7 - 0.5 * x.x2 + 0.3 * x.x1)
+    return SurvivalDesign([800, 700, 500, 400], with_flags(6, 1), log_hazard, censoring, 6)
+
+
+_SEEN = plain, frail_leave, waning, one_ratio, proportional, delayed, intolerant, corner
+_SEEN += crossing, useless, cured, differing
+_UNSEEN = vaccine, mutation, middling, prevention, regimens, transplant
+DEVELOPMENT, HELD_OUT = ({build.__name__: build for build in each} for each in (_SEEN, _UNSEEN))

@@ -1,9 +1,9 @@
-"""Held-out designs: real covariates, with synthetic arms and outcomes.
+"""Designs with real covariates, and synthetic arms and outcomes.
 
-    python held_out_designs.py DESIGN SEED FOLDER
+    python real_designs.py DESIGN SEED FOLDER
 
-They are for scoring the default learner, never for guiding it. TRIALWEAVE_DATA names the folder
-that holds the public data sets (docs/benchmarks.md lists them).
+`HELD_OUT` is for scoring the default learner, never for guiding it. TRIALWEAVE_DATA names the
+folder that holds the public data sets (docs/benchmarks.md lists them).
 """
 
 import os
@@ -210,8 +210,118 @@ def countries(rng: Generator) -> Design:
     )
 
 
-_ALL = smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries
-HELD_OUT = {build.__name__: build for build in _ALL}
+def tumours(rng: Generator) -> Design:
+    """The Rotterdam registry. Relapse is prevented where a receptor is present."""
+    level, shift = rng.normal(-0.6, 0.3, 5), rng.normal(0, 0.15, 5)
+
+    def risk(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        prognosis = level[k] + 0.7 * np.log1p(x.nodes) + 0.4 * (x.grade - 2.7)
+        return logistic(prognosis + arm * (shift[k] - 1.1 * logistic(2 * np.log((x.er + 1) / 20))))
+
+    columns = "year age meno size grade nodes pgr er chemo"
+    return of_risks([900, 700, 500, 400, 300], from_one("breast/rotterdam.csv", columns), risk)
+
+
+def bowels(rng: Generator) -> Design:
+    """The colon trial. One odds ratio for everyone, under a strong prognosis."""
+    level = rng.normal(-0.9, 0.3, 4)
+
+    def risk(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        prognosis = 0.18 * x.nodes.fillna(3).clip(upper=12) + 0.7 * (x.extent - 3) + 0.4 * x.surg
+        return logistic(level[k] + prognosis - 0.6 * arm)
+
+    columns = "sex age obstruct perfor adhere nodes differ extent surg"
+    return of_risks([800, 700, 500, 400], from_one("colon/*.csv", columns), risk)
+
+
+def clots(rng: Generator) -> Design:
+    """IST in Italy. Benefit fades with delay, and turns to harm in the very old."""
+    level, shift = rng.normal(0, 0.3, 6), rng.normal(0, 0.2, 6)
+
+    def risk(x: pd.DataFrame, k: int, arm: int) -> pd.Series:
+        prognosis = level[k] + 0.045 * (x.AGE - 72) + 1.1 * (x.STYPE == "vTACS")
+        benefit = shift[k] - 1.4 * np.exp(-x.RDELAY / 16) + 0.07 * (x.AGE - 75).clip(lower=0)
+        return logistic(prognosis + arm * benefit)
+
+    return of_risks([800, 600, 500, 400, 400, 300], from_one("ist/ITAL.csv", STROKE), risk)
+
+
+def pressures(rng: Generator) -> Design:
+    """NHEFS, 52 covariates. A bend and a product, with blanks in both."""
+    rows, shift = nhefs(), rng.normal(0.3, 0.15, 5)
+    slopes = rng.normal(0, 0.2, 52) * (rng.random(52) < 0.3) / rows.std()
+    return Design(
+        [700, 600, 500, 400, 300],
+        lambda rng, n, k: drawn(rows, rng, n),
+        lambda x, k: ((x - rows.mean()).fillna(0) * slopes).clip(-1, 1).sum(axis=1) + 0.1 * k,
+        lambda x, k: (
+            shift[k]
+            + 0.03 * (x.sbp.fillna(128) - 125).clip(0, 50)
+            - 0.7 * x.sex * (x.cholesterol > 220)
+        ),
+        normal_noise(1),
+    )
+
+
+def pupils(rng: Generator) -> Design:
+    """STAR. Mostly categories; the effect is small, and falls with a teacher's experience."""
+    shift = rng.normal(0.2, 0.1, 8)
+    columns = "schoolk gender ethnicity lunchk degreek ladderk experiencek readk"
+    return Design(
+        [450, 400, 350, 300, 300, 250, 200, 150],
+        from_one("star/*.csv", columns),
+        lambda x, k: 0.02 * (x.readk.fillna(435) - 435) - 0.3 * (x.lunchk == "vfree"),
+        lambda x, k: (
+            shift[k] + 0.3 * (x.schoolk == "vinner_city") - 0.025 * (x.experiencek.fillna(9) - 9)
+        ),
+        normal_noise(0.8),
+    )
+
+
+def earnings(rng: Generator) -> Design:
+    """The NSW experiment. A skewed outcome, and a gain whose size differs by trial."""
+    gain = rng.normal(1, 0.35, 6)
+    return Design(
+        [600, 500, 400, 400, 300, 300],
+        from_one("nsw/nsw.csv", "age educ black hisp marr nodegree re74 re75"),
+        lambda x, k: 0.12 * np.log1p(x.re75) + 0.1 * x.educ + 0.15 * k,
+        lambda x, k: gain[k] * (0.9 * np.exp(-x.re75 / 2000) + 0.12 * (x.educ - 10)),
+        lambda rng, n: rng.gamma(2, 0.7, n) - 1.4,
+        treated_share=0.4,
+    )
+
+
+def cells(rng: Generator) -> Design:
+    """ACTG 175. A tree of modest splits, with two thirds treated."""
+    shift = rng.normal(0, 0.2, 4)
+    return Design(
+        [800, 700, 600, 400],
+        from_one("actg175/*.csv", HIV),
+        lambda x, k: 1.5 * np.log1p(x.cd40 / 100) - 0.3 * np.log(x.cd80) + 0.02 * x.karnof,
+        lambda x, k: (
+            shift[k] + np.where(x.preanti > 0, 0.5 * (x.cd40 > 350), 0.6 + 0.5 * (x.age < 35))
+        ),
+        normal_noise(1),
+        treated_share=2 / 3,
+    )
+
+
+def lesions(rng: Generator) -> Design:
+    """Psoriasis trials' simulated rows. Every covariate adds a little to the effect."""
+    rows, shift = people("psoriasis/[IU]*.csv", SKIN), rng.normal(0.6, 0.1, 5)
+    slopes = rng.normal(0, 0.13, 6) / rows.std()
+    return Design(
+        [600, 550, 500, 450, 400],
+        from_one("psoriasis/[IU]*.csv", SKIN),
+        lambda x, k: np.sqrt(x.pasi_w0.fillna(20)) - 0.01 * x.weight.fillna(90),
+        lambda x, k: shift[k] + (x - rows.mean()).fillna(0) @ slopes,
+        lambda rng, n: 0.85 * rng.standard_t(8, n),
+    )
+
+
+_SEEN = smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries
+_UNSEEN = tumours, bowels, clots, pressures, pupils, earnings, cells, lesions
+DEVELOPMENT, HELD_OUT = ({build.__name__: build for build in each} for each in (_SEEN, _UNSEEN))
 
 if __name__ == "__main__":
-    write(HELD_OUT[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3]))
+    write((DEVELOPMENT | HELD_OUT)[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3]))
