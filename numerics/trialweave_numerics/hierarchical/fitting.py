@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
 
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.working_model import Crowd
@@ -16,6 +17,7 @@ from trialweave_numerics.terms.model_averaging import (
     Posterior,
     Sparsity,
     average_models,
+    prior_shares,
 )
 from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.screening import screened_terms
@@ -31,8 +33,7 @@ INERTIA = 0.04
 EFFECT_SPARSITY = Sparsity(thinning=3)
 NARROWEST = 0.015  # the share of made-up people on whom a product must rest
 SCREEN_BLOCK, MOST_JUDGED = 256, 1500
-# The SD of each missed direction's coefficient, in its standard errors.
-MISSED = np.linspace(0, 1, 200)[1:] ** 2 * 10
+HALF_CAUCHY = np.tan(np.pi / 2 * (np.arange(200) + 0.5) / 200)  # equally likely values
 
 
 def sparse_fit(
@@ -118,31 +119,22 @@ def screen(
     return Screened(library, evidence, np.array([scores, information]))
 
 
-def missed_variance(fit: Posterior, figures: Figures, fitted: Floats, information: Floats) -> float:
-    """The mean square, per person, of what a sparse fit lacks.
+def missed_variance(
+    library: TermLibrary, crowd: Crowd, fit: Posterior, figures: Figures, variance: float
+) -> float:
+    """The posterior mean square, per person, of what a sparse fit of the effect lacks.
 
-    One part is the prior's: it expects more curves and products the more it has found, and nearly
-    all of those were never candidates. The other part shows in the fit's residuals.
+    That is many faint terms, each in proportion to its prior weight. Their total has a long-tailed
+    prior, whose median is what the terms that were never candidates are expected to add. Only
+    residuals along likely terms count as evidence, so a misjudged noise level hardly does.
     """
-    faint = fit.unlisted * FAINT_SQUARE
-    residual = figures.values - fitted @ figures.response
-    dense = _dense_part(figures.response, residual, fit.inclusion[1:].sum(), information)
-    return float((faint + dense) / (information.sum() + 1e-300))
-
-
-def _dense_part(response: Floats, residual: Floats, spent: float, information: Floats) -> float:
-    """Were every measured direction to have a normal coefficient, the sum of their variances.
-
-    It is the posterior median, with a half-Cauchy prior for their SD. The fit has `spent` so many
-    of the residuals' degrees of freedom.
-    """
-    seen = information > 0
-    scaled = response[seen] / np.sqrt(information[seen, None])
-    reliabilities, directions = np.linalg.eigh(scaled.T @ scaled)
-    if not (count := len(reliabilities)):
-        return 0.0
-    growth = 1 + MISSED[:, None] ** 2 * reliabilities.clip(0, 1)
-    left, squares = max(1 - spent / count, 0.2), np.square(residual @ directions)
-    log_likelihood = -0.5 * (left * np.log(growth) + squares / growth).sum(axis=1)
-    weights = np.exp(log_likelihood - log_likelihood.max()) * np.gradient(MISSED) / (1 + MISSED**2)
-    return float(MISSED[np.searchsorted(np.cumsum(weights), weights.sum() / 2)] ** 2 * count)
+    information, design = crowd.information(True) / variance, crowd.design(fit.terms, True)
+    residual = figures.values - design @ fit.mean @ figures.response
+    centred = crowd.centred(design[:, 1:], information)
+    scales = np.sqrt(prior_shares(library, fit.terms[1:]) / (information @ centred**2 + 1e-9))
+    responses = figures.response.T @ centred * scales
+    strengths, directions = np.linalg.eigh(responses @ responses.T)
+    totals = fit.unlisted * FAINT_SQUARE * HALF_CAUCHY**2
+    growth = 1 + totals[:, None] * strengths.clip(0)
+    chances = softmax(-0.5 * (np.log(growth) + (residual @ directions) ** 2 / growth).sum(axis=1))
+    return float(chances @ totals / (information.sum() + 1e-300))

@@ -104,6 +104,14 @@ def average_models(
     )
 
 
+def prior_shares(library: TermLibrary, terms: Sequence[Term]) -> Floats:
+    """Each term's chance of being a model's first."""
+    kinds = np.array([library.kind(term) for term in terms], dtype=np.intp)
+    weights, rates = np.exp(list(map(library.log_weight, terms))), PRIOR_COUNTS * KIND_SHARES
+    listed = np.bincount(kinds, weights, len(rates))
+    return np.asarray(weights * (rates / rates.sum() / np.maximum(listed, 1))[kinds])
+
+
 def log_evidence(
     library: TermLibrary,
     terms: Sequence[Term],

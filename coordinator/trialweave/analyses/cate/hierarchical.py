@@ -137,9 +137,7 @@ class _Learner:
         wanted = self._wanted(True)
         terms = list(dict.fromkeys([(), *self.proposed[True], *wanted, *self.looks[True].terms]))
         final = self._fit(True, terms, FINAL_STEPS, figures)
-        fitted = crowd.design(final.terms, True) @ final.mean
-        information = crowd.information(True) / self._variance(True)
-        return final, missed_variance(final, figures, fitted, information)
+        return final, missed_variance(self.library, crowd, final, figures, self._variance(True))
 
     def cross_validate(self, terms: Sequence[Term], clustered: bool) -> CrossValidated | None:
         """The last fit again, without each fold in turn."""
