@@ -9,8 +9,9 @@ from scipy.special import ndtri
 
 from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.deviations import Evidence, Priors, fit_deviations
-from trialweave_numerics.hierarchical.fitting import broad_enough
+from trialweave_numerics.hierarchical.fitting import broad_enough, missed_variance
 from trialweave_numerics.hierarchical.looks import (
+    Figures,
     Look,
     Looks,
     from_coefficients,
@@ -20,13 +21,13 @@ from trialweave_numerics.hierarchical.looks import (
 from trialweave_numerics.hierarchical.moderation import features
 from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.trial_fits import Clusters
-from trialweave_numerics.hierarchical.working_model import Trial
+from trialweave_numerics.hierarchical.working_model import Crowd, Trial
 from trialweave_numerics.terms import model_averaging as averaging
-from trialweave_numerics.terms.dictionary import Screened
+from trialweave_numerics.terms.dictionary import Screened, varying_terms
 from trialweave_numerics.terms.heavy_tails import pulled_in
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
 from trialweave_numerics.terms.moments import Moments
-from trialweave_numerics.terms.screening import evidence
+from trialweave_numerics.terms.screening import evidence, level_scatter
 from trialweave_numerics.terms.search import Choice, Search, whitener
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Basis, Ramp
@@ -98,6 +99,31 @@ def test_a_category_is_split_by_its_levels_effects():
     scatters = np.zeros((5, len(library.singles)))
     scatters[0, :8], scatters[1, :8] = 2 * slopes, 1
     assert Screened(library, evidence(scatters), scatters).cuts[0].levels == (0, 3, 5, 6)
+
+
+def test_what_a_fit_misses_is_read_from_likely_terms_and_not_from_the_noise_level(library):
+    rng, terms = np.random.default_rng(18), [(), *library.lines]
+    heights = BasisEvaluator(rng.normal(size=(1200, 4)))
+    crowd = Crowd([Trial(1200, heights, np.full(1200, 0.5))], 1200, False)
+    # The first five figures span the terms. Each person holds a quarter of a unit of information.
+    directions = np.linalg.qr(np.hstack([heights.design(terms), rng.normal(size=(1200, 200))]))[0]
+    flat = averaging.Posterior(terms, np.zeros(5), np.eye(5), np.zeros(5), np.eye(5), 1, 0.3)
+
+    def missed(on_lines, elsewhere):
+        values = np.r_[0, [on_lines] * 4, [elsewhere] * 200]
+        return 300 * missed_variance(library, crowd, flat, Figures(directions / 2, values), 1)
+
+    assert missed(1, 1.3) == pytest.approx(missed(1, 1))
+    assert missed(1, 1) < 5  # sampling variances of the average effect
+    assert missed(3, 1) > 4 * (3**2 - 1)
+
+
+def test_a_term_that_one_trial_alone_measured_can_be_thought_to_vary(library):
+    terms = [(), library.bows[0], library.bows[1]]
+    posterior = averaging.Posterior(terms, np.zeros(3), np.eye(3), np.zeros(3), np.eye(3), 1)
+    level = 10 * level_scatter(0, 100)
+    scatters = np.column_stack([level, level_scatter(0.4, 100), level_scatter(0.1, 100)])
+    assert list(varying_terms(library, posterior, scatters)) == terms[:2]
 
 
 def deviations_of(truth, seed):

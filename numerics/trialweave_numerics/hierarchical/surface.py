@@ -22,9 +22,7 @@ MOST_LINES = 10
 FAINT = 12.0
 # Where the sites together show no moderator, a site with one of its own is the more surprising.
 USUAL_SITES, USUAL_SITES_IF_FLAT = 20.0, 120.0
-INTRICATE = (
-    0.25  # times the odds that a term varies, for each shape of a covariate new to the model
-)
+INTRICATE = 0.25  # times the odds that a term varies, for its second and third new covariates
 
 
 class Column(NamedTuple):
@@ -92,7 +90,7 @@ def shared_surface(library: TermLibrary, full: Posterior, varying: Varying) -> S
         known = len(familiar.intersection(covariates_of(term)))
         weight = np.exp(library.log_weight(term) + known * library.log_familiarity)
         odds = (0.3 if known else 0.1) * min(weight * (3 if term in varying else 1), 1)
-        odds *= INTRICATE ** max(len(term) - known - (library.kind(term) == 0), 0)
+        odds *= INTRICATE ** max(len(term) - known - 1, 0)
         place = posterior.terms.index(term)
         # A term that only varies has had no say in the surface, so γ must not bring it in.
         correction = (

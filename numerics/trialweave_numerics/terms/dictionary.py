@@ -225,12 +225,13 @@ def rival_pattern(library: TermLibrary, prognosis: Posterior, binary: bool) -> d
 
 def varying_terms(library: TermLibrary, posterior: Posterior, scatters: Floats) -> Varying:
     """The intercept and the terms whose coefficients differ most among sites."""
-    statistic, freedom = dispersion(scatters)
-    _, information, _, squared, _ = scatters
+    # The scatters are about the shared effect, so a term counts even if one site alone measured it.
+    _, information, _, squared, count = scatters
+    share = count / max(count[0], 1)
+    statistic, freedom = dispersion(scatters, share)
     information = np.maximum(information, 1e-100)
-    weight = np.maximum(
-        information - squared / information, 1e-6 * information
-    )  # DerSimonian–Laird
+    # DerSimonian–Laird
+    weight = np.maximum(information - share * squared / information, 1e-6 * information)
     excess, asked = statistic - freedom, len(statistic)
     terms: list[Term] = [()]
     variances = [max(excess[0], 0.5 * freedom[0], 1) / weight[0]]
@@ -244,7 +245,7 @@ def varying_terms(library: TermLibrary, posterior: Posterior, scatters: Floats) 
         merit = np.where((left > 0.3) & (strength > 4), strength / 2 + log_weights, -np.inf)
         merit[0] = -np.inf
         best = int(merit.round(3).argmax())
-        if merit[best] < -2:
+        if merit[best] == -np.inf:
             break
         terms.append(posterior.terms[best])
         variances.append(excess[best] / left[best] / weight[best])

@@ -88,11 +88,14 @@ def screen_roles(
     return np.array([_scatter(s, r, least_noise) for s, (_, r) in zip(sums, roles, strict=True)])
 
 
-def dispersion(scatters: Floats) -> tuple[Floats, Floats]:
-    """Cochran's Q for each column of summed scatters, and its degrees of freedom."""
+def dispersion(scatters: Floats, share: Floats | float = 1.0) -> tuple[Floats, Floats]:
+    """Cochran's Q for each column of summed scatters, and its degrees of freedom.
+
+    Where only a `share` of the sites measured a column, the others count as zeros in its mean.
+    """
     score, information, squared, _, count = scatters
     common = score**2 / np.where(information > 0, information, 1)
-    return np.maximum(squared - common, 0), np.maximum(count.round() - 1, 0)
+    return np.maximum(squared - share * common, 0), np.maximum(count.round() - share, 0)
 
 
 def variation_evidence(statistic: Floats, freedom: Floats) -> Floats:
