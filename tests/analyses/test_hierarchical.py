@@ -299,6 +299,15 @@ def test_data_with_nothing_to_learn_give_an_effect_near_zero(change):
     assert found.lower[0] < 0 < found.upper[0]
 
 
+def test_without_noise_a_trial_with_no_events_is_not_taken_to_be_exact():
+    sites = {name: x.assign(y=0) for name, x in federation([200] * 2, box, 20).items()}
+    whole = plan(binary=True, covariates=NUMBERS, only={"method": "cate", "diagnostics": False})
+    results = trialweave.run(whole, local=sites, policy="open")
+    found = results.predict(sites["s0"][list("abc")].assign(site="s0"), analysis="only")
+    assert found.cate.abs().max() < 0.01
+    assert found.se.between(1e-4, 0.1).all()
+
+
 def test_with_only_tiny_trials_events_give_an_average_and_measurements_a_reason():
     sites = federation([8] * 12, box, 21)
     assert "standard deviation" in fit(sites).analyses["only"].error

@@ -117,11 +117,13 @@ class Regression(NamedTuple):
     inflation: float = 1.0
 
 
-def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> Regression:
+def regress(
+    adjustment: Adjustment | None, columns: Floats, outcome: Floats, least: float
+) -> Regression:
     """Least squares beyond the `adjustment`, whatever the columns' rank.
 
     The covariance is the plain one, widened in each direction where the sandwich's is larger, so
-    that it neither assumes even noise nor trusts a few residuals.
+    that it neither assumes even noise nor trusts a few residuals. `least` floors their variance.
     """
     left, remainder = columns, outcome
     if adjustment:
@@ -133,7 +135,7 @@ def regress(adjustment: Adjustment | None, columns: Floats, outcome: Floats) -> 
     residual = remainder - left @ coefficients
     spent = root.shape[1] + (adjustment.spent if adjustment else 0)
     residual *= (inflation := float(np.sqrt(len(outcome) / max(len(outcome) - spent, 1))))
-    plain = max(np.mean(residual**2), 1e-12 * np.mean(outcome**2), 1e-200)
+    plain = max(np.mean(residual**2), 1e-12 * np.mean(outcome**2), least)
     sandwich = np.square(residual) @ np.square(influence) / (np.square(influence).sum(0) + 1e-300)
     scaled = influence * np.sqrt(np.maximum(sandwich, plain))
     return Regression(coefficients, scaled.T @ scaled, influence, residual, inflation)

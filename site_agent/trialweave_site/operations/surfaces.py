@@ -64,16 +64,19 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
 
     adjustment = adjusted(library, heights, found.prognosis, arms.design, clusters)
     columns, outcome = clusters.whiten(moved), clusters.whiten(cohort.outcome)
-    effect = regress(adjustment, columns, outcome)
+    # A trial with no events is no more precise than one with a single event.
+    least = (cohort.rows.scale.part or 1e-50) ** 2 / len(cohort)
+    effect = regress(adjustment, columns, outcome, least)
     if (tamed := _tamed(cohort, effect.residual)) is not effect.residual:
         effect = regress(
-            adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation
+            adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation, least
         )
     if clusters.removed is not None:
         effect = effect._replace(influence=clusters.whiten(effect.influence))
     predictors: list[Term] = [(), *found.prognosis]
     far = arms.design[:, 1 + len(arms.groups) :]
-    joint = regress(None, np.hstack([heights.design(predictors), moved, far]), cohort.outcome)
+    design = np.hstack([heights.design(predictors), moved, far])
+    joint = regress(None, design, cohort.outcome, least)
     own = slice(len(predictors))
     prognosis = Regression(
         joint.coefficients[own], joint.covariance[own, own], joint.influence[:, own], joint.residual
