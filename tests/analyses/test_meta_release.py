@@ -302,3 +302,12 @@ def test_the_steps_of_a_sparse_model_do_not_follow_the_noise_in_its_heterogeneit
     found = [analysed(sparse | {"seed": s}, sites)["a"].estimates["overall"] for s in range(30, 70)]
     assert max(abs(each.estimate - wanted.estimate) for each in found) < 1.5 * wanted.se
     assert max(each.se for each in found) < 2.2 * wanted.se
+
+
+def test_a_huge_effect_on_a_number_does_not_add_to_a_rows_noise():
+    rows = trial(200, 0)
+    sites = {"only": rows.assign(y=rows.y + 50 * rows.arm)}
+    huge = plan(covariates={}, a={"method": "two-stage"})
+    wanted = analysed(huge, sites, "open")["a"].trials["only"].estimates["overall"]
+    found = [analysed(huge | {"seed": s}, sites)["a"].trials["only"] for s in range(8)]
+    assert all(abs(e.estimates["overall"].estimate - wanted.estimate) < wanted.se for e in found)

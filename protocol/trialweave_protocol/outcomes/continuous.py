@@ -9,7 +9,7 @@ import numpy as np
 from trialweave_protocol.missing import MissingOutcomes
 from trialweave_protocol.outcomes.base import OutcomeKind
 from trialweave_protocol.outcomes.stand_ins import Columns, Synthetic
-from trialweave_protocol.wire import Flags, Floats
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 if TYPE_CHECKING:
     from trialweave_protocol.variables import Outcome
@@ -51,6 +51,12 @@ class Continuous(OutcomeKind):
 
     def person_part(self, summands: Floats) -> float:
         return person_part(summands)
+
+    def arm_parts(self, summands: Floats, arm: Integers, arms: int) -> Floats:
+        """A large effect is no part of one person's. Medians keep a value that most share."""
+        owns = (summands[arm == each] for each in range(arms))
+        middles = np.array([median(own) if len(own) else 0 for own in owns])
+        return np.full(arms, person_part(summands - middles[arm] + middles[0]))
 
     def stand_ins(self, outcome: "Outcome", people: Synthetic) -> Columns:
         scores = (people.signal + people.random.normal(size=len(people.signal))) / 1.3
