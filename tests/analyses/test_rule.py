@@ -6,6 +6,8 @@ import pytest
 
 import trialweave
 from direct_sites import analysed, federation_of
+from trialweave.analyses.cate.ranges import within_range
+from trialweave.analyses.rule.result import Group
 from trialweave.running import read_plan
 from trialweave_numerics.gains import Cells
 from trialweave_numerics.trees.policy import best_rule
@@ -201,3 +203,7 @@ def test_a_gain_that_lies_in_rare_extremes_is_not_cut_away():
     # Cut at 3 to 7 standard deviations, it would be from 0.10 to 0.17.
     assert gain.lower < 0.25 < gain.upper
     assert gain.se < 0.07  # with no noise and no cut it is 0.04
+
+
+def test_a_group_with_too_few_people_for_an_effect_is_kept_in_range_without_one():
+    assert within_range(Group(share=0.1, predicted=0), 1, "effect").effect is None

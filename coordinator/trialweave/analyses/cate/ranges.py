@@ -27,4 +27,6 @@ def _held(field: str, value: Any, bound: float) -> Any:
         return {key: _held(field, each, bound) for key, each in value.items()}
     if isinstance(value, list):
         return [_held(field, each, bound) for each in value]
-    return float(np.clip(value, -bound, bound)) if field in _EFFECTS else value
+    if value is None or field not in _EFFECTS:
+        return value
+    return float(np.clip(value, -bound, bound))
