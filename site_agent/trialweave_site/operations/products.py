@@ -1,16 +1,17 @@
 """A trial's part of a meta-analysis's masked totals."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from trialweave_numerics.likelihoods import expand
 from trialweave_numerics.local_fits import fit_alone, usable_columns
 from trialweave_numerics.meta.gauging import gauge_sums
 from trialweave_numerics.meta.stacking import Effects, Stack
 from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, over_imputations
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.regression import NotEstimable, with_intercept
+from trialweave_numerics.shifted_fits import shifted_fit
 from trialweave_protocol.layout import (
     DIFFERENCES,
     comparable_terms,
@@ -95,10 +96,20 @@ def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effec
     kept = usable_columns(design.columns, outcomes, wanted)
     columns, placed = design.columns[:, kept], np.eye(len(kept))[kept, : len(wanted)]
     values, covariance = np.zeros(len(placed)), np.zeros((len(placed),) * 2)
-    with suppress(NotEstimable):
-        if kept.any():
+    linear, spare = outcomes.family == "linear", len(columns) - kept.sum() - outcomes.intercepts
+    if kept.any() and (spare > 0 if linear else outcomes.informative):
+        try:
             fit = fit_alone(columns, outcomes, stack.rows.model.penalised)
-            values, covariance = fit.at.coefficients, fit.covariance(stack.robust)
-            lacking = np.diag(_LEAST_VARIANCE * point.dispersion * fit.at.bread - covariance)
-            covariance = covariance + np.diag(lacking.clip(0))
+            values, covariance, bread = (
+                fit.at.coefficients,
+                fit.covariance(stack.robust),
+                fit.at.bread,
+            )
+        except NotEstimable:
+            # A trial that left the total would show that all at some level had the same outcome.
+            arm, still = design.cohort.arm, np.zeros(len(columns))
+            values, covariance, _ = shifted_fit(columns, outcomes, arm, still, stack.robust)
+            bread = expand(columns, outcomes, values).bread if linear else covariance
+        lacking = np.diag(_LEAST_VARIANCE * point.dispersion * bread - covariance)
+        covariance = covariance + np.diag(lacking.clip(0))
     return Effects(values @ placed, placed.T @ covariance @ placed)
