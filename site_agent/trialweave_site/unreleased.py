@@ -27,6 +27,7 @@ class Counts:
     names: Sequence[str]
     counts: ArrayLike
     of_outcome: bool = False
+    part: float = 1.0  # what one person adds, where people are weighted
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Total:
     """A trial's figures for a `TotalRequest`, which sets their noise."""
 
     values: Floats
+    # Places of a figure and of its variance, to which the gate adds that of any further noise.
+    variances: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)

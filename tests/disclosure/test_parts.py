@@ -147,3 +147,97 @@ def test_a_person_who_stands_for_many_draws_noise_to_match(lose, options, operat
         moves.append(np.abs(exact_sum(asked, changed.split()) - now))
     assert np.max(moves / asked.request.parts()) > 6
     assert np.max(moves / noise) < 3
+
+
+def one_far_out(rows):
+    return rows.assign(bmi=rows.bmi.mask(rows.index == 0, 270))
+
+
+def seven_controls(rows):
+    return rows.assign(arm=1 * (rows.index % 18 > 0))
+
+
+def four_left_in_a_stratum(rows):
+    return rows.assign(y=rows.y.mask(rows.early_half & (rows.index > 3)))
+
+
+def one_brief_time_at_risk(rows):
+    return rows.assign(days=rows.days.mask(rows.index == 0, 90))
+
+
+_AVERAGE = {"method": "cate", "aggregation": "meta-analysis", "diagnostics": False}
+_MODERATED = {"method": "one-stage", "moderators": "bmi"}
+
+
+@pytest.mark.parametrize(
+    ("alter", "outcome", "options", "operation"),
+    [
+        (one_far_out, "binary", _MODERATED, "regression-scores"),
+        (seven_controls, "binary", _AVERAGE, "sum-average"),
+        (one_brief_time_at_risk, "count", _AVERAGE, "sum-average"),
+        (
+            four_left_in_a_stratum,
+            "binary",
+            {"method": "one-stage", "missing_outcomes": "weight"},
+            "regression-scores",
+        ),
+    ],
+)
+def test_whoever_moves_a_sum_far_draws_noise_to_match(alter, outcome, options, operation):
+    frames = {
+        name: rows.assign(early_half=rows.index < 60, days=365, episodes=rows.y * (rows.age > 66))
+        for name, rows in sites([120, 120] + [30] * (alter is seven_controls)).items()
+    }
+    frames["s0"] = rows = alter(frames["s0"])
+    whole = plan(outcome, {"only": options})
+    whole["treatment"]["strata"] = "early_half"
+    asked = first(recorded_run(whole, frames)[1], operation)
+    noise = np.std([asked_again(asked, on_other_rows(asked.study, rows, s)) for s in range(10)], 0)
+    people = asked.study.trials[""][asked.request.rows.digest()].cohort.randomised()
+    changed = with_outcome_changed(people, np.argmax(people.people == 0))
+    moves = np.abs(exact_sum(asked, changed.split()) - exact_sum(asked, people.split()))
+    assert np.max(moves / asked.request.parts()) > 5
+    assert np.max(moves / noise) < 3
+
+
+def test_a_heavy_persons_shift_is_shared_by_analyses_that_read_other_covariates():
+    """Or their mean would have little of it."""
+    frames = sites([200, 20])
+    rows = frames["s0"]
+    place = rows[rows.age > 64].groupby("arm").cumcount().reindex(rows.index)
+    rows = rows.assign(y=rows.y.mask(place > 4 * rows.arm))
+    weighted = {"method": "one-stage", "missing_outcomes": "weight"}
+    analyses = {"a": weighted | {"adjust": "age"}, "b": weighted | {"adjust": ["age", "sex"]}}
+    _, asked = recorded_run(plan("binary", analyses), frames | {"s0": rows})
+    asked = [each for each in asked if (each.site, each.request.operation) == ("s0", "regress")]
+    totals = []
+    for secret in range(10):
+        study = on_other_rows(asked[0].study, rows, secret)
+        cohorts = [replace(each, study=study).cohort for each in asked]
+        totals.append([each.shift[each.arm == 0].sum() for each in cohorts])
+    assert np.corrcoef(np.transpose(totals))[0, 1] > 0.6
+
+
+def test_a_weighted_count_has_the_noise_of_a_heavy_respondent():
+    frames = sites([60, 60], target=100)
+    target = frames["target"]
+    frames["target"] = rows = target.assign(w=target.w.mask(target.index == 0, 25))
+    options = {"method": "transport", "target": {"sites": "target", "weights": "w"}}
+    _, asked = recorded_run(plan("binary", {"only": options}), frames)
+    asked = next(e for e in asked if (e.site, e.request.operation) == ("target", "summarise"))
+    counts = [asked_again(asked, on_other_rows(asked.study, rows, s)).levels for s in range(16)]
+    assert 25 / rows.w.mean() / np.std(counts, axis=0).min() < 4
+
+
+def test_a_trial_stays_in_a_total_whatever_a_few_peoples_outcomes():
+    """Three men are separated if none has the event."""
+    frames = sites([120] * 4)
+    rows = frames["s0"].assign(sex=np.where(frames["s0"].index < 3, "M", "F"))
+    frames["s0"] = rows.assign(y=rows.y * (rows.index > 2))
+    options = {"method": "two-stage", "adjust": "sex"}
+    asked = first(recorded_run(plan("binary", {"only": options}), frames)[1], "regression-scores")
+    cohort = asked.cohort
+    changed = with_outcome_changed(cohort, np.argmax(cohort.people == 0))
+    moves = np.abs(exact_sum(asked, changed) - exact_sum(asked, cohort))
+    assert not asked.request.points[0].form.few
+    assert np.max(moves / asked.request.parts()) < 5

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trialweave_protocol.variables import Outcome
 
 MOST_EVENTS = 1_000_000  # of one person
-_BRIEF = 0.25  # of the mean time at risk; a shorter one counts in proportion
+BRIEF = 0.25  # of the mean time at risk; a shorter one counts in proportion
 
 
 class Count(WholeNumber):
@@ -39,7 +39,7 @@ class Count(WholeNumber):
         rates, seen, arm = self.score(people), ~np.isnan(people.outcome), people.arm
         if people.exposure is None or not seen.any():
             return rates
-        weights = seen * np.minimum(people.exposure / (_BRIEF * people.exposure[seen].mean()), 1)
+        weights = seen * np.minimum(people.exposure / (BRIEF * people.exposure[seen].mean()), 1)
         totals = np.bincount(arm, weights).clip(1e-100)[arm]
         usual = np.bincount(arm, weights * np.nan_to_num(rates))[arm] / totals
         return usual + (rates - usual) * weights * np.bincount(arm, seen)[arm] / totals

@@ -14,6 +14,7 @@ from trialweave_protocol.operations.allocation import (
     FitAllocation,
     SumAllocation,
 )
+from trialweave_protocol.operations.describe import OnAxes
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -65,6 +66,14 @@ def allocation(library: TermLibrary, cohort: Cohort) -> Choosing:
             found = found._replace(chance=(yield from _without_empty_arms(cohort, found)))
         cohort.memory[key] = found
     return Allocation(*cohort.memory[key])
+
+
+def chances(request: OnAxes[Any], cohort: Cohort) -> Generator[Statistic, Any, Floats]:
+    """Of the people who have an outcome, for the gate to see who counts for many."""
+    found = yield from allocation(library_of(request.axes), cohort.everyone())
+    if not cohort.unobserved:
+        return found.chance
+    return found.chance[np.argsort(cohort.places_in_everyone())][: len(cohort)]
 
 
 def _choose(library: TermLibrary, cohort: Cohort, given: Floats, purpose: str) -> Choosing:

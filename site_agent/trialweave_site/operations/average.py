@@ -17,7 +17,7 @@ def sum_average(request: SumAverage, cohort: Cohort) -> Deciding:
     people, effect, variance, _ = _average(library, cohort, found)
     effect, variance = effect / request.part, variance / request.part**2
     figures = people, people * effect, people**2 * variance
-    return Total(np.append(figures, follow_up_among(request.small, cohort)))
+    return Total(np.append(figures, follow_up_among(request.small, cohort)), [(1, 2)])
 
 
 def follow_up_among(small: tuple[str, ...], cohort: Cohort) -> Floats:

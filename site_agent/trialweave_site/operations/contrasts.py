@@ -52,7 +52,8 @@ def contrast(request: Contrast, cohort: Cohort) -> Deciding:
     figures = [people.average, np.array([weights @ errors**2, freedom * weights.sum()])]
     for regression in request.regressions:
         figures += _sums(request, regression, cohort, people)
-    return Total(np.concatenate([*figures, follow_up_among(request.small, cohort)]))
+    figures.append(follow_up_among(request.small, cohort))
+    return Total(np.concatenate(figures), [] if request.rows.observational else [(1, 2)])
 
 
 contrast_briefly = contrast

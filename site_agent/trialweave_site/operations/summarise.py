@@ -32,10 +32,12 @@ def summarise(request: Summarise, cohort: Cohort) -> Unreleased:
             numbers[name + weighted] = mean + spread - spread[known].mean()
     missing = np.isnan(cohort.covariates).sum(axis=0)
     columns = np.reshape(list(numbers.values()), (len(numbers), len(cohort))).T
+    # Of all the people, or the noise would tell whether the heaviest has a level.
+    part = max(1 + 2 * weights.std(), weights.max() / 2) if len(weights) else 1.0
     summary: dict[str, Any] = {
         "numbers": Means(list(numbers), columns),
         "varied": Counts(list(varied), list(varied.values())),
-        "levels": Counts(list(levels), list(levels.values())),
+        "levels": Counts(list(levels), list(levels.values()), part=part),
         "missing": Counts([f"{name}[]" for name in rows.covariates], missing),
     }
     if rows.weights and cohort.weight is not None:

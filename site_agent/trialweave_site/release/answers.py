@@ -1,7 +1,7 @@
 """From an admitted request to wire data: run the operation, and pass what it returns to an exit."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from trialweave_protocol.operations.base import (
     Sum,
     TotalRequest,
 )
+from trialweave_protocol.operations.describe import OnAxes
 from trialweave_protocol.policies import OVERALL_FIGURES, Policy
 from trialweave_protocol.wire import Floats, Wire
 from trialweave_site.cohort.cohort import Cohort, SiteCohort
@@ -25,8 +26,9 @@ from trialweave_site.release.admission import Admitted
 from trialweave_site.release.blur import Blur, EveryoneBlur, SiteBlur
 from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
-from trialweave_site.release.few_events import errors_in_few_events, moved_by_an_event
-from trialweave_site.release.heavy_weights import errors_in_heavy_events
+from trialweave_site.release.few_events import errors_in_few_events, hiding, moved_by_an_event
+from trialweave_site.release.heavy_weights import errors_in_heavy_events, is_weighted
+from trialweave_site.release.standouts import Standout, far_people, heavy_people, noise_for
 from trialweave_site.release.study import Study
 from trialweave_site.release.sums import (
     SumDraws,
@@ -145,21 +147,47 @@ def trial_total(
     operation = computation(request.operation)
     exit_ = Exit(EveryoneBlur(blur, cohort) if request.of_everyone else blur, policy, request)
 
-    def total(people: Cohort) -> Floats:
-        return fixed_sum(request, exit_.settled(operation(request, _read_by(request, people))))
+    def statistic(people: Cohort) -> Any:
+        return exit_.settled(operation(request, _read_by(request, people)))
 
-    values = exact = total(cohort)
+    def total(people: Cohort) -> Floats:
+        return fixed_sum(request, statistic(people))
+
+    values = exact = fixed_sum(request, returned := statistic(cohort))
     if policy.guarded and request.about_outcome():
         where = admitted.permit, admitted.roster, cohort.trial, secret
         errors = [(among, error, 1.0) for among, error in errors_in_few_events(blur, *where)]
-        errors += errors_in_heavy_events(cohort, blur.of_heavy_people())
+        errors += errors_in_heavy_events(cohort, blur)
         for among, error, weight in errors:
             parts = request.parts() * weight**2
             values = values + error * moved_by_an_event(cohort, among, total, exact, parts)
+        # What a reader knows of each other trial's figures has that trial's noise.
+        hidden = request.parts() * np.sqrt(hiding(*where[:3]) or 1)
+        for each in _standouts(request, cohort, exit_):
+            draws = (
+                blur,
+                blur.fresh("standouts", request.digest(exclude={"step", *request.derived})),
+            )
+            further, variances = noise_for(each, cohort, lambda c: total(c) - exact, hidden, draws)
+            values = values + further
+            for figure, variance in returned.variances:
+                values[variance] += variances[figure]
     if policy.guarded:
         lacking = lacking_noise(exact, request.parts(), len(cohort))
         values = values + lacking * blur.fresh("lacking", request.digest()).normal(len(exact))
     return values
+
+
+def _standouts(request: TotalRequest, cohort: Cohort, exit_: Exit) -> list[Standout]:
+    if not is_weighted(request):
+        return cohort.remember(far_people)
+    chance = None
+    if isinstance(request, OnAxes) and not request.rows.observational:
+        # Only these requests pay for the import. They weight by the groups that predict the arm.
+        from trialweave_site.operations.allocation import chances
+
+        chance = exit_.settled(chances(request, cohort))
+    return cohort.remember(far_people) + heavy_people(cohort, cast(Floats | None, chance))
 
 
 def _whole_site(admitted: Admitted, study: Study, own: Cohort) -> tuple[Cohort, Blur]:

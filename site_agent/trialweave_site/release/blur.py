@@ -70,8 +70,14 @@ class Blur:
         """Another for each person, which all searches for a model's terms share."""
         return self._of_people.about("search", of_outcome).normal(len(self.cohort))
 
-    def of_heavy_people(self) -> Draws:
-        return self._of_people.about("heavy")
+    def of_heavy_people(self) -> Floats:
+        return self._of_people.about("heavy").normal(len(self.cohort))
+
+    def of_heavy_totals(self, what: str) -> Floats:
+        """One for each arm, which analyses share whichever covariates they read."""
+        totals = np.bincount(self.cohort.arm, self.cohort.summands, len(self._sizes)).tolist()
+        names = (self.outcome_name(arm, f"heavy {what} ") for arm in range(len(totals)))
+        return np.array(list(map(self.figure, names, totals)))
 
     def part(self) -> float | Floats:
         """Each person's, in the outcome."""

@@ -88,7 +88,8 @@ class Exit:
         if given.shape != (len(names),) or not all(map(float.is_integer, given.tolist())):
             raise Unsafe("counts must be whole numbers, each with a name")
         self._tally(len(names), statistic.of_outcome)
-        return tuple(map(self._count, names, given.tolist()))
+        parts = [max(statistic.part, 1)] * len(names)
+        return tuple(map(self._count, names, given.tolist(), parts))
 
     def means(self, statistic: Means) -> BlurredMeans:
         self._tally(2 * len(statistic.names), statistic.of_outcome)
@@ -176,8 +177,8 @@ class Exit:
     def _fresh(self, *purpose: object) -> Draws:
         return self.blur.fresh(self.request and self.request.digest(), *purpose)
 
-    def _count(self, name: str, exact: float) -> int:
-        return round(exact + self.blur.figure(name, exact) if self.policy.guarded else exact)
+    def _count(self, name: str, exact: float, part: float = 1) -> int:
+        return round(exact + part * self.blur.figure(name, exact) if self.policy.guarded else exact)
 
     def _tally(self, figures: int, of_outcome: bool) -> None:
         self.about_outcome += figures * of_outcome

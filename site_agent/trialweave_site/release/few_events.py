@@ -31,7 +31,7 @@ def errors_in_few_events(
     if not (cohort.rows.kind.has_events or cohort.rows.kind.is_whole):
         return
     *levels, whole = blur.groupings()
-    if roster and permit.masked and (others := _hiding(permit, roster, trial)):
+    if roster and (others := hiding(permit, roster, trial)):
         # Other trials hide this one's events, but nothing hides the few of all trials together.
         draws = secret.about("few events", whole.draws.tolist()).normal(arms)
         for arm in _rare_in_all_trials(permit, roster):
@@ -74,8 +74,10 @@ def _off_a_level(totals: Floats, sizes: Floats | Integers) -> Floats:
     return np.abs(totals - sizes * np.round(totals / np.maximum(sizes, 1)))
 
 
-def _hiding(permit: Permit, roster: Roster, trial: str) -> int:
+def hiding(permit: Permit, roster: Roster | None, trial: str) -> int:
     """The trials left in the sum once any one other site takes its own out; 0 if only this one."""
+    if not (roster and permit.masked):
+        return 0
     sites = [roster.trials[name].site for name in roster.answering(permit)]
     own = roster.trials[trial].site
     left = len(sites) - max((sites.count(site) for site in {*sites} - {own}), default=0)

@@ -15,7 +15,7 @@ from trialweave_protocol.layout import has_pseudo_values
 from trialweave_protocol.operations.base import FixedRequest, Request
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.draws import Draws
+from trialweave_site.release.blur import Blur
 from trialweave_site.release.few_events import FEW
 
 MOST_PARTS = 2  # by which a weight may exceed the noise, as a person two SDs out in a term does
@@ -28,26 +28,33 @@ def is_weighted(request: Request[Any]) -> bool:
     return bool(weighted and rows.outcome and isinstance(request, FixedRequest))
 
 
-def with_heavy_people_shifted(cohort: Cohort, draws: Draws) -> Cohort:
+def with_heavy_people_shifted(cohort: Cohort, blur: Blur) -> Cohort:
     if not (len(cohort) and (cohort.unobserved or cohort.rows.model.horizon)):
         return cohort
     lacking = (np.square(_weights(cohort) / MOST_PARTS) - cohort.weighting**2).clip(0)
     if not lacking.any():
         return cohort
-    # By their leverages, so that together they have the noise of one of them.
-    shift = _part(cohort) * lacking / np.sqrt(lacking.sum()) * draws.normal(len(cohort))
+    shift, draws = np.zeros(len(cohort)), blur.of_heavy_people()
+    for arm, shared in enumerate(cohort.rows.scale.sign * blur.of_heavy_totals("outcomes")):
+        if (own := lacking * (cohort.arm == arm)).any():
+            along = own / np.linalg.norm(own)
+            draws += along * (shared - along @ draws)
+            # By their leverages, so that together they have the noise of one of them. A few do not
+            # share it with the other arm's, since an arm's total may leave by itself.
+            together = own if np.count_nonzero(own) <= 2 * FEW else lacking
+            shift += _part(cohort) * own / np.sqrt(together.sum()) * draws
     everyone = cohort.randomised()
     return replace(
         everyone, shift=np.pad(shift, (0, len(everyone) - len(shift))), memory={}
     ).split()
 
 
-def errors_in_heavy_events(cohort: Cohort, draws: Draws) -> Iterator[tuple[Flags, float, float]]:
+def errors_in_heavy_events(cohort: Cohort, blur: Blur) -> Iterator[tuple[Flags, float, float]]:
     """As for any few events, since a sum of squares would count them. With their weight."""
     if cohort.shift is None or not cohort.rows.kind.has_events:
         return
     weights = _weights(cohort)
-    for arm, draw in enumerate(draws.about("events").normal(cohort.rows.arms).tolist()):
+    for arm, draw in enumerate(blur.of_heavy_totals("events").tolist()):
         own = weights * (cohort.arm == arm)
         heaviest = own > max(own.max() / MOST_PARTS, MOST_PARTS * cohort.weighting)
         events = np.count_nonzero(cohort.event[heaviest])

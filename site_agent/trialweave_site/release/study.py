@@ -36,7 +36,7 @@ class Population:
 
     @cached_property
     def _shifted(self) -> Cohort:
-        return with_heavy_people_shifted(self.cohort, self.blur.of_heavy_people())
+        return with_heavy_people_shifted(self.cohort, self.blur)
 
     def cohort_for(self, request: Request[Any], policy: Policy) -> Cohort:
         return self._shifted if policy.guarded and is_weighted(request) else self.cohort
