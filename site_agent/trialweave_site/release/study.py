@@ -60,6 +60,14 @@ def _compared_other_arms(rows: CohortDefinition, released: Overview) -> bool:
     return bool(among_several and one_arm and not (rows.observational or rows.model.one_stage))
 
 
+def _sharing_covariates(cohort: Cohort, others: list[Cohort]) -> Cohort:
+    """Analyses that differ over missing values have the same people, where none are missing."""
+    for other in others:
+        if np.array_equal(other.covariates.view(np.int64), cohort.covariates.view(np.int64)):
+            return replace(cohort, covariates=other.covariates)
+    return cohort
+
+
 class Study:
     def __init__(self, site: Site, contract: Contract, policy: Policy) -> None:
         self.site, self.contract, self.policy = site, contract, policy
@@ -115,10 +123,12 @@ class Study:
                     everyone = dataset.cohort(rows, label).randomised()
                     hashes = row_hashes(everyone, secret)
                     cohort = in_order_of_lots(everyone, hashes, secret).split()
+                    cohort = _sharing_covariates(cohort, [other for other, _ in drawn.values()])
                     drawn[key] = cohort, np.sort(hashes[everyone.observed])
                 self.trials[label][digest] = self._population(rows, *drawn[key], secret)
             except Refusal as refusal:
-                self.absent[label][digest] = refusal
+                # Its traceback would keep this method's copies of the data.
+                self.absent[label][digest] = refusal.with_traceback(None)
 
     def _read_part(self, label: str, rows: CohortDefinition, secret: Draws) -> None:
         """Of a whole cohort that has been read. Its noise is apart from the whole's."""
