@@ -311,3 +311,19 @@ def test_a_huge_effect_on_a_number_does_not_add_to_a_rows_noise():
     wanted = analysed(huge, sites, "open")["a"].trials["only"].estimates["overall"]
     found = [analysed(huge | {"seed": s}, sites)["a"].trials["only"] for s in range(8)]
     assert all(abs(e.estimates["overall"].estimate - wanted.estimate) < wanted.se for e in found)
+
+
+@EITHER
+def test_an_interval_allows_for_the_noise_on_someone_far_out(method):
+    rows = trial(120, 0)
+    sites = {"only": rows.assign(age=rows.age.mask(rows.index == 0, 150))}
+    options = {"method": method, "moderators": "age", "variance": "model", **COMMON[method]}
+
+    def slope(seed, policy="standard"):
+        found = analysed(plan(a=options) | {"seed": seed}, sites, policy)["a"]
+        return found.estimates["treatment:age"]
+
+    wanted, found = slope(0, "open"), [slope(seed) for seed in range(16)]
+    gaps = np.mean([(each.estimate - wanted.estimate) ** 2 for each in found])
+    assert gaps > 0.1 * wanted.se**2
+    assert np.mean([each.se**2 for each in found]) - wanted.se**2 > gaps / 3

@@ -7,7 +7,8 @@ import numpy as np
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.evidence import Evidence
 from trialweave_numerics.meta.model import Model
-from trialweave_numerics.meta.solving import Solution, solve
+from trialweave_numerics.meta.solution import Solution
+from trialweave_numerics.meta.solving import solve
 from trialweave_numerics.meta.units import Units
 from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names, visit_models
 from trialweave_protocol.noise import total_noise

@@ -1,52 +1,29 @@
 """From a model's masked total to its estimates: one step of Newton's method, and one for τ²."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import logit
 
 from trialweave_numerics.likelihoods import pseudo_inverse
+from trialweave_numerics.meta.averaging import UNSETTLED, row_noise, with_earlier, with_rows
 from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.solution import Solution, over
 from trialweave_numerics.meta.stacking import Stack, across_key
 from trialweave_numerics.meta.sums import Sums
-from trialweave_numerics.meta.units import Units
 from trialweave_numerics.mixed_models import MixedFit
-from trialweave_protocol.layout import TREATMENT, key_of, number_terms, visit_models
+from trialweave_protocol.layout import TREATMENT
 from trialweave_protocol.operations.products import Point
 from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Flags, Floats
 
-_EVIDENT = 3.5  # a column's own information, in its noise's standard deviations
+_EVIDENT = (
+    3.5  # a column's own information, or a further variance, in its noise's standard deviations
+)
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
 _OVERBLURRED = 0.85  # the residual variance, beside the one that was expected
-_UNSETTLED = 0.4  # about how far is left to go after a step, as a share of it
-_SHARED_NOISE = 0.85  # the correlation of two steps' noise
 _LONGEST_STEP = 2.0  # in a log ratio, from a blurred total
-
-
-@dataclass(frozen=True)
-class Solution:
-    fit: MixedFit  # with the model's own covariance
-    covariance: Floats  # robust where that was asked, and with the noise
-    noise: Floats  # the noise's part of it
-    excess: Floats  # of the score's robust variance over its information
-    moved: Floats  # each coefficient's last step, in standard errors, with an allowance for noise
-    overblurred: bool  # whether the scale that set the noise has proved too wide
-    overdispersion: float | None = None  # of counts that have one for all trials
-    doubts: Floats | None = None  # each τ²'s mean squared gap from what exact totals would give
-
-    def at_between(self, model: Model, between: Floats, trials: float) -> "Solution":
-        """With other variances between trials, as if so many trials had equal weights."""
-        change = np.zeros(len(self.covariance))
-        change[list(map(model.stack.fixed.index, model.stack.random))] = (
-            np.diag(between - self.fit.between) / trials
-        )
-        added = np.diag(
-            np.maximum(change, -0.9 * np.diag(self.fit.covariance)) * self.fit.estimable
-        )
-        fit = replace(self.fit, covariance=self.fit.covariance + added, between=between)
-        return replace(self, fit=fit, covariance=self.covariance + added)
 
 
 def solve(
@@ -62,7 +39,8 @@ def solve(
     inverse = np.zeros_like(information)
     inverse[np.ix_(kept, kept)] = pseudo_inverse(information[np.ix_(kept, kept)])
     step = inverse @ sums.score
-    score_noise = np.diag(noise.score**2 + noise.information**2 @ step**2)
+    further = sums.further * (sums.further > _EVIDENT * noise.further)
+    score_noise = np.diag(noise.score**2 + further + noise.information**2 @ step**2)
 
     before = after = 1.0  # the residual variance beside the point's, with and without the step
     if point.has_squares:
@@ -70,7 +48,7 @@ def solve(
         spare = max(contrasts - kept.sum(), 1)
         after = max(squares - step @ sums.score, least) / spare
         before = max(
-            max(squares - sums.score[0] ** 2 * _over(information[0, 0]), least) / spare, after
+            max(squares - sums.score[0] ** 2 * over(information[0, 0]), least) / spare, after
         )
     alpha = None
     if point.overdispersion_parts:
@@ -81,7 +59,7 @@ def solve(
     if point.has_meat:
         meat = _positive(sums.meat, information, kept) if noise.meat.any() else sums.meat
         if stack.form.few:
-            before = meat[0, 0] * _over(information[0, 0])
+            before = meat[0, 0] * over(information[0, 0])
         if point.has_squares and not model.exact:
             # The meat is of the residuals before the step, which are larger.
             meat = meat * after * spare / max(squares, after * spare)
@@ -108,22 +86,19 @@ def solve(
         (robust + noisy) * known,
         noisy * known,
         raw.T @ (meat - information) @ raw,
-        np.abs(change) * np.sqrt(_over(np.diag(covariance + 4 * noisy))),
+        np.abs(change) * np.sqrt(over(np.diag(covariance + 4 * noisy))),
         bool(noise.score.any() and after < _OVERBLURRED),
         overdispersion=alpha,
         doubts=earlier.doubts if earlier else None,
     )
     if alpha is not None:
         solution = replace(solution, moved=np.maximum(solution.moved, 2 * abs(np.log(after))))
-    if not stack.form.few:
-        solution = _with_rows(model, point, solution)
+    # Someone who stands out gives their trial's row more noise still.
+    if not (stack.form.few or further.any()):
+        solution = with_rows(model, point, solution)
     totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
     solution = _with_moments(model, point, solution, totals, sums, noise, (before, after))
-    return _with_earlier(solution, earlier) if earlier and noise.score.any() else solution
-
-
-def _over(values: Floats) -> Floats:
-    return 1 / np.where(values > 0, values, np.inf)
+    return with_earlier(solution, earlier) if earlier and noise.score.any() else solution
 
 
 def _informed(information: Floats, noise: Floats, stack: Stack) -> Flags:
@@ -171,81 +146,6 @@ def _bent(model: Model, point: Point, step: float, variance: float) -> tuple[flo
     return float(logit(reached) - logit(share)), float(factor)
 
 
-def _row_noise(model: Model, point: Point) -> tuple[Floats, Floats]:
-    """By trial and fixed effect, the variance of a score from its row's noise, and its weight."""
-    evidence, start = model.evidence, model.start
-    units = Units(model, point.overdispersion)
-    reach = units.reach(replace(start, residual_variance=point.dispersion), by_arm=True)
-    exact = [
-        trial.exact or (not model.terms and evidence.has_published_row(name))
-        for name, trial in evidence.trials.items()
-    ]
-    return reach.parts**2 * ~np.array(exact)[:, None], reach.information
-
-
-def _beyond_a_total(model: Model, point: Point) -> Floats:
-    """By trial and fixed effect, the factor on that variance from how a row is blurred.
-
-    A person's part in a row is of the outcome, and not of its residual. Their share of it is their
-    leverage, which every term raises, and most where a number's interaction rests on them.
-    """
-    rows, stack, count = model.rows, model.stack, len(model.terms)
-    leverages = dict.fromkeys(map(key_of, model.terms), (1 + count) / 2) | {TREATMENT: 1 + count}
-    leverages |= dict.fromkeys(map(key_of, number_terms(rows)), 3 + count)
-    wider = np.ones(len(model.evidence.trials))
-    for place, (name, trial) in enumerate(model.evidence.trials.items()):
-        if trial.overview.sds and not rows.kind.is_whole and model.name not in visit_models(rows):
-            own = model.dispersions.get(name) if stack.own_fits else None
-            wider[place] = np.mean(np.square(trial.overview.sds)) / (own or point.dispersion)
-    return np.outer(wider.clip(1), [leverages.get(name, 1) for name in stack.fixed])
-
-
-def _with_rows(model: Model, point: Point, solution: Solution) -> Solution:
-    """With few trials, their rows together have little more noise than the total, and it is other
-    noise. So the two estimates are averaged, each by its precision."""
-    start, fit = model.start, solution.fit
-    # Rows hold no adjusters' slopes, and nothing of what a random intercept says of the effect.
-    effects = np.arange(len(fit.estimable)) < len([*model.stack.effects, *model.stack.form.across])
-    if (
-        len(model.blocks) < len(model.comparing)
-        or (start.estimable != fit.estimable)[effects].any()
-        or model.rows.model.intercept
-    ):
-        return solution
-    in_scores = _row_noise(model, point)[0] * _beyond_a_total(model, point)
-    # Scores are in the units of the point's dispersion, which the rows' own noise may have raised.
-    inverse = fit.covariance * point.dispersion / fit.residual_variance
-    of_rows = inverse * in_scores.sum(axis=0) @ inverse
-    shares = effects * np.diag(solution.noise) * _over(np.diag(solution.noise + of_rows))
-    coefficients = fit.coefficients + shares * (start.coefficients - fit.coefficients)
-    noise = solution.noise * np.sqrt(np.outer(1 - shares, 1 - shares))
-    fit = replace(fit, coefficients=coefficients)
-    covariance = solution.covariance - solution.noise + noise
-    return replace(solution, fit=fit, covariance=covariance, noise=noise)
-
-
-def _with_earlier(solution: Solution, earlier: Solution) -> Solution:
-    """A total at a large τ² can be mostly noise. Each coefficient goes from the earlier one to
-    this one as far as leaves the least error."""
-    fit = solution.fit
-    old, new = (np.sqrt(np.diag(each.noise).clip(0)) for each in (earlier, solution))
-    left = (_UNSETTLED * earlier.moved.max()) ** 2 * np.diag(earlier.fit.covariance)
-    shared = _SHARED_NOISE * old * new
-    gone = (left + old**2 - shared) * _over(left + old**2 + new**2 - 2 * shared)
-    kept = (1 - gone.clip(0, 1)) * (fit.estimable & earlier.fit.estimable)
-    coefficients = fit.coefficients + kept * (earlier.fit.coefficients - fit.coefficients)
-    variances = (kept * old) ** 2 + ((1 - kept) * new) ** 2 + 2 * kept * (1 - kept) * shared
-    scales = np.sqrt(variances + kept**2 * left) * _over(new)
-    noise = solution.noise * np.outer(scales, scales)
-    return replace(
-        solution,
-        fit=replace(fit, coefficients=coefficients),
-        covariance=solution.covariance - solution.noise + noise,
-        noise=noise,
-        moved=solution.moved * (1 - kept),
-    )
-
-
 def _with_moments(
     model: Model,
     point: Point,
@@ -265,7 +165,7 @@ def _with_moments(
     if count < 2 or correlated or (method.pooling == "dl" and stack.own_fits):
         return solution
     coefficients, between = fit.coefficients.copy(), fit.between * after
-    added, (of_rows, weights) = np.zeros(len(coefficients)), _row_noise(model, point)
+    added, (of_rows, weights) = np.zeros(len(coefficients)), row_noise(model, point)
     doubts = np.full(len(between), np.inf) if solution.doubts is None else solution.doubts.copy()
     for place, name in enumerate(stack.random):
         column = stack.fixed.index(name)
@@ -292,7 +192,7 @@ def _with_moments(
         doubt, blur = min(doubt, doubts[place]), of_total / unit
         trusted = doubt / (doubt + blur) if blur else 1
         change = max(change * trusted, -between[place, place], -0.9 * after * information / fourth)
-        doubts[place] = trusted * blur + (_UNSETTLED * change) ** 2
+        doubts[place] = trusted * blur + (UNSETTLED * change) ** 2
         between[place, place] += change
         # New weights move the mean only as far as they are unequal, whatever the noise says.
         uneven = own @ (own - own @ own / own.sum()) ** 2 * (1 + max(change, 0) * own.max())
@@ -303,12 +203,12 @@ def _with_moments(
         added[column] = change * share
         added[across] = np.diag(fit.covariance)[across] * added[column] * information / after
     scales = [
-        np.sqrt((1 + added * _over(np.diag(each))).clip(0.1))
+        np.sqrt((1 + added * over(np.diag(each))).clip(0.1))
         for each in (fit.covariance, solution.covariance)
     ]
     covariance = fit.covariance * np.outer(scales[0], scales[0])
     moved = solution.moved / scales[0]
-    moved += np.abs(coefficients - fit.coefficients) * np.sqrt(_over(np.diag(covariance)))
+    moved += np.abs(coefficients - fit.coefficients) * np.sqrt(over(np.diag(covariance)))
     return replace(
         solution,
         fit=MixedFit(coefficients, covariance, between, fit.residual_variance),

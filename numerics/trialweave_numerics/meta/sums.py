@@ -28,6 +28,8 @@ class Sums(NamedTuple):
     # For each random effect, with u the trial's score for it and h its information: u², uh and h².
     moments: Floats
     overdispersion: Floats = np.zeros(2)  # of counts: its score and information
+    # The variance of any further noise in each score, which only the gate fills in.
+    further: Floats = np.zeros(1)
 
     @classmethod
     def nothing(cls, point: Point) -> Self:
@@ -43,6 +45,7 @@ class Sums(NamedTuple):
             self.squares[: 2 * point.has_squares],
             self.moments.ravel()[: point.moment_parts.size],
             self.overdispersion[: len(point.overdispersion_parts)],
+            np.zeros(len(basis)),
         )
         return np.concatenate([self.score @ basis, *triangles, *rest])
 
@@ -50,11 +53,14 @@ class Sums(NamedTuple):
     def of(cls, figures: Floats, point: Point) -> Self:
         """Back from `figures`, but still in the point's basis."""
         widths = np.cumsum([len(each) for each in point.parts(False)])
-        score, *triangles, squares, moments, overdispersion = np.split(figures, widths[:-1])
+        score, *triangles, squares, moments, overdispersion, further = np.split(
+            figures, widths[:-1]
+        )
         lower, matrices = np.tri(len(score), dtype=bool), np.zeros((2, len(score), len(score)))
         for matrix, triangle in zip(matrices, triangles, strict=True):
             matrix[lower] = matrix.T[lower] = triangle if len(triangle) else 0
-        return cls(score, matrices[0], matrices[1], squares, moments.reshape(-1, 3), overdispersion)
+        rest = squares, moments.reshape(-1, 3), overdispersion, further
+        return cls(score, matrices[0], matrices[1], *rest)
 
 
 def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point) -> Sums:

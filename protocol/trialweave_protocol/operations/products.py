@@ -105,6 +105,7 @@ class Point(Wire):
             np.array([max(_SQUARES_PART, self.event_square), 1.0] * self.has_squares),
             self.moment_parts.ravel(),
             np.array(self.overdispersion_parts),
+            np.ones(width),
         ]
 
 

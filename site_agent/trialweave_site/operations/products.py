@@ -46,9 +46,13 @@ def gauge(request: Gauge, cohort: Cohort) -> Total:
 
 def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:
     figures = [_sums(request, point, cohort).figures(point) for point in request.points]
+    variances, end = [], 0
+    for point, own in zip(request.points, figures, strict=True):
+        start, end, width = end, end + len(own), len(point.coefficients)
+        variances += [(start + place, end - width + place) for place in range(width)]
     if has_pseudo_values(request.rows):
         figures.append((cohort.follow_up() * float(cohort.trial in request.small)).astype(float))
-    return Total(np.concatenate(figures))
+    return Total(np.concatenate(figures), variances)
 
 
 def _sums(request: RegressionScores, point: Point, cohort: Cohort) -> Sums:

@@ -111,4 +111,6 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
         trials=np.array(trials),
         learners=learners,
     )
-    return Total(flattened(sums))
+    places = request.read(np.arange(len(figures := flattened(sums)), dtype=np.float64))
+    pairs = np.column_stack([places.outcomes.ravel(), places.variances[[0, 1, 3], :2].ravel()])
+    return Total(figures, [(int(outcome), int(variance)) for outcome, variance in pairs])

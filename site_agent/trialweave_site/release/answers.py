@@ -170,6 +170,8 @@ def trial_total(
             )
             further, variances = noise_for(each, cohort, lambda c: total(c) - exact, hidden, draws)
             values = values + further
+            # Roughly, since the exact size of a move can follow from everyone's outcomes.
+            variances *= np.exp(draws[1].about("variance", each.name).normal(len(exact)) / 5)
             for figure, variance in returned.variances:
                 values[variance] += variances[figure]
     if policy.guarded:

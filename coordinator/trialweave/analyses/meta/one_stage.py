@@ -17,7 +17,7 @@ from trialweave.analyses.steps import Failure, Steps
 from trialweave.analyses.survival.asking import with_curves
 from trialweave_numerics.derivations.products import models
 from trialweave_numerics.meta.model import Model
-from trialweave_numerics.meta.solving import Solution
+from trialweave_numerics.meta.solution import Solution
 from trialweave_numerics.meta.stacking import Stack
 from trialweave_numerics.mixed_models import Block, fit_mixed
 from trialweave_protocol.layout import (

@@ -12,7 +12,7 @@ from trialweave.analyses.results import Estimate, Interval
 from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.meta.freedom import degrees_of_freedom
 from trialweave_numerics.meta.model import Model
-from trialweave_numerics.meta.solving import Solution
+from trialweave_numerics.meta.solution import Solution
 from trialweave_numerics.meta_analysis import heterogeneity, weighted_mean
 from trialweave_numerics.mixed_models import Block, MixedFit
 from trialweave_protocol.plan.meta import Pooling
