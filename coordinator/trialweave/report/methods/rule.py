@@ -143,7 +143,7 @@ class RuleSection(ReportSection):
         effects = {span: each.effect for span, each in _spans(ranked) if each.effect}
         groups = {"from most predicted gain to least": effects} if len(effects) > 1 else {}
         caption = "The groups are of people who did not shape the prediction. " * bool(groups)
-        caption += "Lines are 95% intervals."
+        caption += "One may stand out by chance. " * bool(groups) + "Lines are 95% intervals."
         title = "The effect in different people"
         return key_part(title, {"Everyone": everyone}, groups, self.measure, caption)
 
