@@ -78,9 +78,9 @@ class Setting:
         return self._lacking[of_target]
 
     def known(self, of_target: bool) -> float:
-        """The share of the large sites' people who have the covariate that most of them lack."""
+        """At the large sites that fill their own gaps, the share who have the rarest covariate."""
         sizes, summaries = self.sizes(of_target), self.summaries(of_target)
-        sites = sizes.keys() & summaries.keys()
+        sites = sizes.keys() & summaries.keys() - self.lacking(of_target).keys()
         by_covariate = zip(*(summaries[name].missing for name in sorted(sites)), strict=True)
         gaps = max((evident(each, self.guarded) for each in by_covariate), default=0)
         return float(np.clip(1 - gaps / max(sum(sizes[name] for name in sites), 1), 0.1, 1))
