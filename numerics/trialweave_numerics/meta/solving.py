@@ -175,7 +175,10 @@ def _with_moments(
         if not fit.estimable[column] or information <= 0 or count <= used:
             continue
         squares, products, fourth = sums.moments[place]
-        fourth, mean = np.clip(fourth, information**2 / count, information**2), score / information
+        fourth, mean = (
+            _steadied(model, fourth, information, noise.moments[place, 2]),
+            score / information,
+        )
         squares += mean**2 * fourth - 2 * mean * products
         share = fourth / information**2  # one over the effective number of trials
         spare = max(1 - used * share, 0.1)
@@ -216,3 +219,13 @@ def _with_moments(
         moved=np.maximum(moved, np.abs(scales[0] - 1)),
         doubts=doubts,
     )
+
+
+def _steadied(model: Model, fourth: float, information: float, noise: float) -> float:
+    """Σh², drawn by its noise towards what the trials' sizes suggest. τ² is divided by it."""
+    sizes = np.array(
+        [each.sizes.prod() / each.sizes.sum() for each in model.evidence.comparing.values()]
+    )
+    expected = information**2 * (sizes @ sizes) / sizes.sum() ** 2
+    fourth += (expected - fourth) * 2 * noise**2 / (2 * noise**2 + (expected / 4) ** 2)
+    return float(np.clip(fourth, information**2 / model.informing, information**2))
