@@ -1,9 +1,9 @@
 """The default CATE of a survival outcome, beside grf's causal survival forest on pooled rows.
 
-    python benchmarks/survival_accuracy.py [DESIGN ...] [--seeds N] [--rscript RSCRIPT]
+    python benchmarks/survival_accuracy.py [DESIGN ...] [--seeds N] [--open] [--rscript RSCRIPT]
 
 grf's errors and times are read from survival_peer.csv. With --rscript, any that it lacks are
-measured and added. Our time is the whole run's, with every site's gate, under `standard`.
+measured and added. Our time is the whole run's, with every site's gate.
 """
 
 import argparse
@@ -21,10 +21,11 @@ from survival_designs import DEVELOPMENT, HELD_OUT, drawn
 PEER = Path(__file__).with_name("survival_peer.csv")
 
 
-def ours(plan, sites, profiles) -> tuple[float, float, float]:
+def ours(plan, sites, profiles, policy: str) -> tuple[float, float, float]:
     """The mean squared error, the coverage of the 95% intervals, and CPU seconds."""
     start = time.process_time()
-    found = trialweave.run(plan, local=sites, key="benchmark").predict(profiles, analysis="effects")
+    results = trialweave.run(plan, local=sites, policy=policy, key="benchmark")
+    found = results.predict(profiles, analysis="effects")
     seconds, covered = time.process_time() - start, found.truth.between(found.lower, found.upper)
     return np.mean((found.cate - found.truth) ** 2), covered.mean(), seconds
 
@@ -43,6 +44,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("designs", nargs="*", help="by default the held-out ones")
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument(
+        "--open", dest="policy", action="store_const", const="open", default="standard"
+    )
     parser.add_argument("--rscript", help="of an R that has grf")
     arguments, designs = parser.parse_args(), DEVELOPMENT | HELD_OUT
     trialweave.run(drawn(DEVELOPMENT["plain"], 0)[0], local=drawn(DEVELOPMENT["plain"], 0)[1])
@@ -56,7 +60,7 @@ def main() -> None:
                 line = f"{name},{seed},{forest(arguments.rscript, *data)}"
                 PEER.write_text(PEER.read_text() + line)
             peer = pd.read_csv(PEER, index_col=[0, 1]).reindex([(name, seed)])
-            scores.append([*ours(*data), *peer.to_numpy()[0]])
+            scores.append([*ours(*data, arguments.policy), *peer.to_numpy()[0]])
         error, coverage, seconds, theirs, their_seconds = np.mean(scores, axis=0)
         table.append([error / theirs, coverage, seconds, their_seconds])
         print(f"| {name} | {theirs:.2g} |{cells(*table[-1])}", flush=True)
