@@ -68,7 +68,7 @@ def test_results_survive_json_and_reach_the_report(unlike, tmp_path):
         text = " ".join(account_of(name, unlike).methods())
         departs = "Unlike" in text or "stood in for" in text
         assert departs == (name not in ("none", "stacking")), name
-    assert "hierarchical learner on pooled sums" in unlike.summary()
+    assert "hierarchical learner on pooled sums" in " ".join(unlike.summary().split())
     for name, result in unlike.to_dict()["analyses"].items():
         again = type(unlike.analyses[name]).model_validate(result)
         assert again.diagnostics == unlike.analyses[name].diagnostics
