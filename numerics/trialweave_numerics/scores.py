@@ -8,6 +8,21 @@ import numpy as np
 from trialweave_numerics.regression import expit
 from trialweave_protocol.wire import Floats
 
+# Terms lie within ±1, and a request has under 2¹¹ of them. 21 + 21 + 11 bits fit in a float.
+GRID_BITS = 21
+_ROUNDER = 1.5 * 2.0 ** (52 - GRID_BITS)
+
+
+def loaded(design: Floats, loadings: Floats) -> Floats:
+    """Terms × loadings, on a grid so coarse that no sum is rounded. The design is overwritten.
+
+    Each person's columns are then their own to the last digit, as in `weighted_sum`.
+    """
+    design += _ROUNDER
+    design -= _ROUNDER
+    exponents = np.frexp(np.abs(loadings).max(axis=0))[1] - GRID_BITS
+    return np.ldexp(design @ np.ldexp(loadings, -exponents).round(), exponents)
+
 
 def shortened(columns: Floats, reach: float) -> Floats:
     lengths = np.sqrt(np.einsum("ij,ij->i", columns, columns))

@@ -6,6 +6,7 @@ piecewise-linear splines, interactions and the leaves of a tree. The empty term 
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Self
 
@@ -113,6 +114,18 @@ def _fields(factor: Factor) -> tuple[object, ...]:
     return tuple(vars(factor).values())
 
 
+def weighted_sum(design: Floats, coefficients: Sequence[float] | Floats) -> Floats:
+    """Over the last axis, term by term.
+
+    A matrix product rounds a row by its place among the others. A steered request could magnify
+    that, until one person's absence changed everyone's part of a sum.
+    """
+    total = np.zeros(design.shape[:-1])
+    for place, coefficient in enumerate(coefficients):
+        total += coefficient * design[..., place]
+    return total
+
+
 class Combination(Wire):
     """A sum of terms, each times its coefficient."""
 
@@ -126,7 +139,7 @@ class Combination(Wire):
         return self
 
     def evaluate(self, covariates: Floats) -> Floats:
-        return Basis(terms=self.terms).evaluate(covariates) @ np.array(self.coefficients)
+        return weighted_sum(Basis(terms=self.terms).evaluate(covariates), self.coefficients)
 
 
 def risk_scale(log_odds: Floats) -> Floats:

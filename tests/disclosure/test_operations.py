@@ -55,6 +55,18 @@ def test_what_is_only_asked_of_tiny_trials_is_audited_too(audited, name):
     assert asked >= {"gauge", "regression-scores"}
 
 
+def cancelling(fields):
+    """Huge multiples of the same terms that add up to nothing, so that only rounding is left."""
+    terms, width = fields["terms"][-8:], len(fields["loadings"][0])
+    sizes = np.outer([1 / 3, 1 / 7, -10 / 21], 1e17 * np.arange(1, len(terms) + 1)).ravel()
+    return {
+        "terms": terms * 3,
+        "loadings": np.outer(sizes, np.ones(width)).tolist(),
+        "shared": {"prognosis": list(enumerate(sizes.tolist()))},
+        "own": {},
+    }
+
+
 def hostile(request, random):
     """The request with its numbers nudged, blown up or turned round, where it still parses."""
 
@@ -70,6 +82,8 @@ def hostile(request, random):
 
     yield request
     fields = json.loads(request.to_bytes())
+    if "loadings" in fields:
+        yield type(request).model_validate(fields | cancelling(fields))
     for length in (1e-6, 1e6):
         yield request.model_copy(update={"length": request.length * length})
     for key in fields.keys() - {"rows", "share", "length"}:

@@ -11,6 +11,7 @@ import numpy as np
 from trialweave_numerics.pseudo_outcomes.censoring import telescoped
 from trialweave_numerics.pseudo_outcomes.nuisances import LARGEST_WEIGHT
 from trialweave_numerics.regression import softplus
+from trialweave_protocol.bases import weighted_sum
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.operations.losses import Losses, stages_of
 from trialweave_protocol.outcomes.scales import Scale
@@ -66,7 +67,7 @@ def from_released(
         onward = _having_lasted(rows.scale, expected, stages_of(rows))
     else:
         coefficients = np.array(losses.onward if losses else (0.0,) * 4)
-        onward = expected[:, None] + course.onward_columns(expected) @ coefficients
+        onward = expected[:, None] + weighted_sum(course.onward_columns(expected), coefficients)
     return telescoped(weights_of(course, losses), onward, np.where(course.lost, 0, values))
 
 

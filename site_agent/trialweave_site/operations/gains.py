@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from trialweave_numerics.scores import loaded
 from trialweave_numerics.terms.library import BasisEvaluator
+from trialweave_protocol.bases import weighted_sum
 from trialweave_protocol.operations.gains import (
     COUNT_WEIGHT,
     GROUP_WEIGHT,
@@ -24,10 +26,12 @@ def sum_gains(request: SumGains, cohort: Cohort) -> Contributions:
     weight *= (cohort.lot >= LEARNING_SHARE) & (fit.contrast != 0)
     score = (weight * score).clip(-request.clip, request.clip)
 
-    leaves = heights.design(request.terms[: len(request.loadings)]) @ np.array(request.loadings)
-    group = np.searchsorted(request.edges, request.ranking.effect(cohort.covariates))
-    groups = np.eye(len(request.edges) + 1)[group]
-    sides = leaves @ np.eye(2)[np.array(request.treats, dtype=np.intp)]
+    loadings, ranking = np.array(request.loadings), request.ranking
+    loadings = np.hstack([loadings, loadings @ np.eye(2)[np.array(request.treats, dtype=np.intp)]])
+    columns = loaded(heights.design(request.terms[: len(loadings)]), loadings)
+    leaves, sides = columns[:, :-2], columns[:, -2:]
+    predicted = weighted_sum(ranking.basis.evaluate(cohort.covariates), ranking.coefficients)
+    groups = np.eye(len(request.edges) + 1)[np.searchsorted(request.edges, predicted)]
     blocks = [
         (leaves, score),
         (groups, GROUP_WEIGHT * score),

@@ -6,9 +6,15 @@ import numpy as np
 
 from trialweave_numerics.average_effect import randomised
 from trialweave_numerics.pseudo_outcomes.released import inflation
-from trialweave_numerics.scores import between, largest_contrast, largest_residual, shortened
+from trialweave_numerics.scores import (
+    between,
+    largest_contrast,
+    largest_residual,
+    loaded,
+    shortened,
+)
 from trialweave_numerics.terms.library import BasisEvaluator
-from trialweave_protocol.bases import risk_scale
+from trialweave_protocol.bases import risk_scale, weighted_sum
 from trialweave_protocol.operations.scores import Coefficients, Fitted, Scores
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -31,7 +37,7 @@ def residuals_of(request: Scores, cohort: Cohort, heights: BasisEvaluator) -> Re
 
     def value(pairs: Coefficients) -> Floats:
         terms = [request.terms[place] for place, _ in pairs]
-        return heights.design(terms) @ np.array([coefficient for _, coefficient in pairs])
+        return weighted_sum(heights.design(terms), [coefficient for _, coefficient in pairs])
 
     chance = (cohort.chance + value(shared.allocation + own.allocation)).clip(0, 1)
     contrast = (cohort.treatment - chance) * randomised(chance) * randomised(cohort.chance)
@@ -54,7 +60,9 @@ def scores(request: Scores, cohort: Cohort) -> Contributions:
 
     design = heights.design(request.terms[: len(request.loadings)])
     weights = residual * contrast / largest_contrast(chance) if request.contrasted else residual
-    vectors = shortened(design @ np.array(request.loadings), request.reach) * weights[:, None]
+    vectors = (
+        shortened(loaded(design, np.array(request.loadings)), request.reach) * weights[:, None]
+    )
     if request.spread:
         spread = np.column_stack([inside, np.square(residual / request.clip)])
         vectors = np.hstack([vectors, request.spread * spread])
