@@ -17,7 +17,8 @@ from trialweave_protocol.wire import Floats
 
 FEWEST_TO_SPLIT = 12
 INNER_CELLS, TAIL_CELLS = 14, 60  # a cell is split while it has more than one in so many people
-DEEPEST = 10
+DEEPEST = 14
+HEAP_WIDTH = 0.1  # in SDs
 TAIL = np.array([0, 0.5, 1, 2, 4])  # in units of its scale
 
 
@@ -27,6 +28,10 @@ class Cell(NamedTuple):
     low: float
     high: float
     people: float
+
+    def is_crowded(self, known: float) -> bool:
+        parts = INNER_CELLS if math.isfinite(self.high - self.low) else TAIL_CELLS
+        return self.people >= max(FEWEST_TO_SPLIT, known / parts)
 
 
 class Split(NamedTuple):
@@ -49,10 +54,7 @@ def splitting(people: int, marginal: Marginal) -> Splitting:
     for depth in range(DEEPEST):
         chosen: dict[Cell, float] = {}
         for cell in sorted(cells, key=lambda each: -each.people):
-            parts = INNER_CELLS if math.isfinite(cell.high - cell.low) else TAIL_CELLS
-            if len(chosen) < left and (
-                not depth or cell.people >= max(FEWEST_TO_SPLIT, known / parts)
-            ):
+            if len(chosen) < left and (not depth or cell.is_crowded(known)):
                 point = _point(cell, mean, sd, is_whole(marginal))
                 if cell.low < point < cell.high:
                     chosen[cell] = point
@@ -103,6 +105,9 @@ class Distribution(NamedTuple):
 
     points: Floats
     shares: Floats
+    # Narrow cells that many people share, as at a value that is not round. Where in such a cell
+    # they are is unknown.
+    heaps: tuple[Cell, ...] = ()
 
     def below(self, points: Floats, inclusive: bool) -> Floats:
         after = np.searchsorted(self.points, points, "right" if inclusive else "left")
@@ -147,4 +152,10 @@ def distribution(people: int, marginal: Marginal) -> Distribution | None:
     below = np.maximum.accumulate(np.cumsum(masses).clip(0))
     if below[-1] <= 0:
         return None
-    return Distribution(np.array(points), below / below[-1])
+    known, widths = people - marginal.missing[0], [cell.high - cell.low for cell in cells]
+    heaps = tuple(
+        cell
+        for cell, width in zip(cells, widths, strict=True)
+        if cell.is_crowded(known) and whole < width < sd * HEAP_WIDTH
+    )
+    return Distribution(np.array(points), below / below[-1], heaps)

@@ -56,6 +56,10 @@ def _quantiles(
     wanted = np.linspace(0, 1, steps + 1).clip(1e-3, 1 - 1e-3)
     quantiles = np.interp(wanted, below, points.repeat(2))
     tied = np.isin(quantiles, points[sides[1] - sides[0] > 1e-9])
+    # A knot inside a heap would part the made-up people there, but not the real ones.
+    for low, high, _ in sorted((h for each in curves for h in each.heaps), key=lambda h: h.high):
+        inside = (low < quantiles) & (quantiles <= high)
+        quantiles[inside], tied[inside] = high, True
     # Effects continue in a straight line as far as the ends, so put them beyond nearly everyone.
     inner = max(steps // 7, 2)
     if not tied[0]:
