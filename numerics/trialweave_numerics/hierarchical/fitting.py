@@ -29,8 +29,8 @@ from trialweave_protocol.wire import Flags, Floats
 KNOWN_VARIANCE = 300
 # Differences between near terms may be unmeasured. The fit so far counts as this share of the
 # people, which keeps those differences from growing without bound.
-INERTIA = 0.04
-EFFECT_SPARSITY = Sparsity(thinning=3)
+INERTIA = 0.02
+EFFECT_SPARSITY = Sparsity(first_term=0.4, thinning=2)
 NARROWEST = 0.015  # the share of made-up people on whom a product must rest
 SCREEN_BLOCK, MOST_JUDGED = 256, 1500
 HALF_CAUCHY = np.tan(np.pi / 2 * (np.arange(200) + 0.5) / 200)  # equally likely values

@@ -26,12 +26,12 @@ IDLE = 2.0
 # Each term in the model adds one to its count, so the prior follows the data.
 PRIOR_COUNTS = np.array([0.8, 1.5, 1.5, 1.5])
 SAME_CUT = 2.0  # log odds for a product that cuts a covariate where a term in the model does
-KIND_SHARES = np.array([1, 0.4, 0.4, 0.2])  # lines; of the others, one, two and three shapes
+KIND_SHARES = np.array([1, 0.6, 0.5, 0.2])  # lines; of the others, one, two and three shapes
 MOST_WEIGHT = np.array([np.inf, 1, 1, 1])  # of the candidates, by kind
 SUM_WEIGHT = 0.4  # of a candidate that sums several terms, counted among the lines
 # A coefficient's prior variance is one of these multiples of its sampling variance.
 SLABS = np.array([4.0, 20.0, 300.0, 20_000.0])
-SLAB_SHARES = np.array([0.45, 0.38, 0.14, 0.03])
+SLAB_SHARES = np.array([0.3, 0.5, 0.17, 0.03])
 # A product needs about this chi-squared to outweigh its prior odds, and so to be found.
 FOUND_AT = 20.0
 _HIDDEN = FOUND_AT / (1 + SLABS)
@@ -209,14 +209,20 @@ class _Prior:
         return weights + np.log(rates / np.maximum(listed / MOST_WEIGHT, 1))[self.kinds]
 
     def unlisted(self, active: Integers) -> float:
-        """How many more terms it expects among those that are no candidates."""
-        return float(self._given(active)[2] @ self._unlisted_shares)
+        """How many more terms it expects among those that are no candidates.
+
+        Finding few says little of terms too faint to find, so these are not thinned.
+        """
+        return float((PRIOR_COUNTS + self._found(active)) * KIND_SHARES @ self._unlisted_shares)
+
+    def _found(self, active: Integers) -> Integers:
+        others = np.count_nonzero(self.kinds[active])
+        return np.array([len(active) - others, others, others, others])
 
     def _given(self, active: Integers) -> tuple[Floats, Floats, Floats]:
         """The candidates' log weights and, by kind, their sum and the odds of one more term."""
         if (key := frozenset(active.tolist())) not in self._known:
-            others = np.count_nonzero(self.kinds[active])
-            found = np.array([len(active) - others, others, others, others])
+            found = self._found(active)
             rates = (PRIOR_COUNTS + found) * KIND_SHARES
             rates *= (found + 2) / (found + 2 + self.sparsity.thinning)
             weights = self.log_weights + self.gains @ self.uses[active].max(axis=0, initial=0)
