@@ -24,14 +24,14 @@ class Trial:
     chance: Floats
     cluster: Integers
     allocation: Floats  # columns that predict the arm
-    columns: Floats  # the terms
+    columns: Floats  # the terms, which the `adjustment` centres
 
     @property
     def contrast(self) -> Floats:
         return self.treatment - self.chance
 
     def first(self, count: int) -> Self:
-        return type(self)(*(getattr(self, each.name)[:count] for each in fields(self)))
+        return type(self)(*(getattr(self, each.name)[:count].copy("K") for each in fields(self)))
 
     @cached_property
     def adjustment(self) -> Adjustment:
@@ -50,16 +50,16 @@ class LineSums(NamedTuple):
     def of(cls, trial: Trial) -> Self:
         contrast = trial.contrast
         weights = contrast**2
-        free = np.column_stack([trial.allocation, contrast])
-        adjustment = Adjustment.of(free, trial.columns, trial.cluster)
+        adjustment = trial.adjustment.beside(contrast)
         moved = trial.columns - weights @ trial.columns / (weights.sum() or 1.0)
         moved *= contrast[:, None]
+        plain = Adjustment.of(contrast[:, None], moved[:, :0], trial.cluster).left(trial.outcome)
+        slopes, squares = (contrast * plain) @ moved, np.einsum("ij,ij->", moved, moved)
         found = adjustment.scores(moved, trial.outcome)
         # Weighted so that the same information serves for the outcome's slopes.
-        kept = np.trace(found.information) / (np.einsum("ij,ij->", moved, moved) or 1.0)
-        plain = Adjustment.of(contrast[:, None], moved[:, :0], trial.cluster).left(trial.outcome)
+        kept = np.trace(found.information) / (squares or 1.0)
         freedom = len(contrast) - adjustment.spent
-        return cls(*found[:3], kept * (contrast * plain) @ moved, found.residual_squares, freedom)
+        return cls(*found[:3], kept * slopes, found.residual_squares, freedom)
 
     def pack(self) -> Floats:
         return np.concatenate([_lower(self.information), *self[1:4], self[4:]])

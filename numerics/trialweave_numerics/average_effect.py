@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.tall_matrices import quadratic_forms, row_blocks
+from trialweave_numerics.tall_matrices import quadratic_forms, subtract_fit
 from trialweave_numerics.terms.search import whitener
 from trialweave_protocol.wire import Floats, Integers
 
@@ -93,7 +93,6 @@ def _ridge(outcome: Floats, design: Floats, free: int, freedom: int) -> Floats:
 
 def _take_out(columns: Floats, span: Floats) -> None:
     """In place. Rounding leaves no trace of a column that lies in the orthonormal `span`."""
-    before, loadings = np.einsum("ij,ij->j", columns, columns), span.T @ columns
-    for rows in row_blocks(len(columns)):
-        columns[rows] -= (loadings.T @ span[rows].T).T
+    before = np.einsum("ij,ij->j", columns, columns)
+    subtract_fit(columns, span, span.T @ columns)
     columns[:, np.einsum("ij,ij->j", columns, columns) <= 1e-10 * before] = 0

@@ -7,7 +7,7 @@ A column's penalty lets its mean miss the target's by the penalty times its tilt
 import numpy as np
 
 from trialweave_numerics.regression import corrected_hessian
-from trialweave_numerics.tall_matrices import constant_columns, weighted_products
+from trialweave_numerics.tall_matrices import constant_columns, take_columns, weighted_products
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
@@ -33,13 +33,12 @@ def normalised(exponents: Floats) -> tuple[float, Floats]:
 def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floats:
     """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
     active = np.isfinite(penalties)
-    scaled = np.asfortranarray(gaps[:, active], dtype=np.float64)
-    spreads = np.where(constant_columns(scaled), 1, [column.std() for column in scaled.T])
-    scaled /= spreads
+    gaps = np.asfortranarray(take_columns(gaps, active), dtype=np.float64)
+    spreads = np.where(constant_columns(gaps), 1, [column.std() for column in gaps.T])
     ridge = penalties[active] / spreads**2
 
     def dual(slopes: Floats) -> tuple[float, Floats]:
-        total, weights = normalised(offsets + scaled @ slopes)
+        total, weights = normalised(offsets + gaps @ (slopes / spreads))
         return total + ridge @ slopes**2 / 2, weights
 
     slopes = np.zeros(len(spreads))
@@ -47,7 +46,7 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
     gradient = step = np.zeros(len(spreads))
     hessian = np.eye(len(spreads))
     for _ in range(_MOST_STEPS):
-        means = weights @ scaled
+        means = weights @ gaps / spreads
         earlier, gradient = gradient, means + ridge * slopes
         if np.abs(gradient).max(initial=0) < _TOLERANCE:
             found = np.zeros(len(penalties))
@@ -59,7 +58,8 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
         if (corrected := corrected_hessian(hessian, step, earlier, gradient)) is not None:
             hessian = corrected
         else:
-            hessian = weighted_products(scaled, weights) - np.outer(means, means)
+            hessian = weighted_products(gaps, weights) / np.outer(spreads, spreads)
+            hessian -= np.outer(means, means)
             hessian += np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))
         step = np.linalg.solve(hessian, gradient)
         while (reached := dual(slopes - step))[0] > value + 1e-13 * (1 + abs(value)):

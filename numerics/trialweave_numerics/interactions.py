@@ -9,10 +9,8 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import solve_triangular
-from scipy.linalg.blas import dtrmm
 
-from trialweave_numerics.tall_matrices import inverse_root
+from trialweave_numerics.tall_matrices import inverse_root, quadratic_forms, subtract_fit
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _LEAST_LEFT = 0.05  # of a residual's variance, after fitting
@@ -33,45 +31,45 @@ class Scores(NamedTuple):
 class Adjustment:
     """A ridge regression on main effects. Randomisation keeps it valid, however poor its fit."""
 
-    # Side by side, these are W. The fit to any column is W @ W.T @ column.
-    whitened: tuple[Floats, ...]
+    shrunk: Floats  # centred
+    inverse: Floats  # of their penalised cross-products
+    free: tuple[Floats, ...]  # each block less its fit to all before it, and whitened
+    spent: float  # the fit's degrees of freedom
     cluster: Integers  # in runs
 
     @classmethod
     def of(cls, free: Floats, shrunk: Floats, cluster: Integers) -> Self:
-        """Beside an intercept. Together, the `shrunk` columns may explain as much as the noise."""
-        first = 1 + free.shape[1]
-        columns = np.empty((len(free), first + shrunk.shape[1]), order="F")
-        columns[:, 0], columns[:, 1:first] = 1, free
-        np.subtract(shrunk, shrunk.mean(axis=0), out=columns[:, first:])
-        products = columns.T @ columns
-        squares = np.diag(products)
-        penalties = squares * (np.arange(len(squares)) >= first) * shrunk.shape[1] / len(free)
-        root = np.linalg.cholesky(products + np.diag(penalties + 1e-9 * squares + 1e-18))
-        inverse = solve_triangular(root, np.eye(len(root)), lower=True)
-        return cls((dtrmm(1.0, inverse.T, columns, side=1, overwrite_b=True),), cluster)
+        """Beside an intercept. Together, the `shrunk` columns may explain as much as the noise.
+
+        They are centred in place, since they can be larger than all of a site's data.
+        """
+        shrunk -= shrunk.mean(axis=0)
+        products = shrunk.T @ shrunk
+        penalties = np.diag(products) * (shrunk.shape[1] / len(shrunk) + 1e-9) + 1e-18
+        inverse = np.linalg.inv(products + np.diag(penalties)).astype(np.float64, copy=False)
+        ridge = cls(shrunk, inverse, (), float(np.sum(inverse * products)), cluster)
+        return ridge.beside(np.ones(len(shrunk)), free)
 
     def beside(self, *free: Floats) -> Self:
         """With more columns that are not shrunk, at a fraction of a new fit's cost."""
-        columns = np.column_stack(free)
-        left, squares = self.left(columns), np.square(columns).sum(axis=0)
-        root = np.linalg.cholesky(columns.T @ left + np.diag(1e-9 * squares + 1e-18))
-        return replace(
-            self, whitened=(*self.whitened, solve_triangular(root, left.T, lower=True).T)
-        )
-
-    @cached_property
-    def spent(self) -> float:
-        """The fit's degrees of freedom."""
-        return float(sum(np.einsum("ij,ij->", each, each) for each in self.whitened))
+        columns = np.vstack([each.T for each in free]).T
+        left, squares = self.left(columns), np.einsum("ij,ij->j", columns, columns)
+        whitened = (inverse_root(columns.T @ left, 1e-9 * squares + 1e-18) @ left.T).T
+        spent = self.spent + float(np.einsum("ij,ij->", whitened, whitened))
+        return replace(self, free=(*self.free, whitened), spent=spent)
 
     def left(self, values: Floats) -> Floats:
-        left = values
-        for each in self.whitened:
-            # Transposed, so that the fit keeps each column's values together.
-            fit = ((values.T @ each) @ each.T).T
-            left = np.subtract(left, fit, out=fit)
+        left = np.array(values, order="F")
+        self._take_out(left)
         return left
+
+    def _take_out(self, values: Floats) -> Floats:
+        """In place. Gives the products of the values with their fits."""
+        sums = [each.T @ values for each in (self.shrunk, *self.free)]
+        slopes = [self.inverse @ sums[0], *sums[1:]]
+        for columns, own in zip((self.shrunk, *self.free), slopes, strict=True):
+            subtract_fit(values, columns, own)
+        return np.asarray(np.concatenate(sums).T @ np.concatenate(slopes))
 
     def by_cluster(self, values: Floats) -> Floats:
         return values if len(self._starts) == len(values) else np.add.reduceat(values, self._starts)
@@ -80,27 +78,31 @@ class Adjustment:
     def _starts(self) -> Integers:
         return np.flatnonzero(np.diff(self.cluster, prepend=-1))
 
+    @cached_property
+    def _leverages(self) -> Floats:
+        """By cluster."""
+        squares = quadratic_forms(self.by_cluster(self.shrunk), self.inverse)
+        for sums in map(self.by_cluster, self.free):
+            squares += np.einsum("ij,ij->i", sums, sums)
+        return squares / self.by_cluster(np.ones(len(self.cluster)))
+
     def _kept(self, fitted: int) -> Floats:
         """By cluster, the share of its residual's variance that the fits leave."""
-        sizes, sums = (
-            self.by_cluster(np.ones(len(self.cluster))),
-            map(self.by_cluster, self.whitened),
-        )
-        leverage = np.sum([np.einsum("ij,ij->i", each, each) for each in sums], axis=0) / sizes
-        return np.maximum(1 - leverage - fitted / len(sizes), _LEAST_LEFT)
+        return np.maximum(1 - self._leverages - fitted / len(self._leverages), _LEAST_LEFT)
 
     def cluster_scores(self, columns: Floats, residual: Floats, fitted: int = 0) -> Floats:
         """Enlarged for what this fit, and one of `fitted` more columns, took from the residual."""
         return self.by_cluster(columns * residual[:, None]) / np.sqrt(self._kept(fitted))[:, None]
 
     def scores(self, columns: Floats, outcome: Floats, residual: Floats | None = None) -> Scores:
-        """By default the variances hold where none of the columns matters."""
-        left = self.left(columns)
+        """By default the variances hold where none of the `columns` matters. It overwrites them."""
         residual = self.left(outcome) if residual is None else residual
-        information, scores = columns.T @ left, outcome @ left
+        information = columns.T @ columns
+        information -= self._take_out(columns)
+        scores = outcome @ columns
         # What the ridge leaves of the main effects varies too.
-        widening = np.diag(information) / np.einsum("ij,ij->j", left, left).clip(min=1e-12)
-        parts = self.by_cluster(np.multiply(left, residual[:, None], out=left))
+        widening = np.diag(information) / np.einsum("ij,ij->j", columns, columns).clip(min=1e-12)
+        parts = self.by_cluster(np.multiply(columns, residual[:, None], out=columns))
         variances = 1 / self._kept(0) @ np.square(parts, out=parts) * widening
         return Scores(information, scores, variances, float(residual @ residual))
 

@@ -13,7 +13,7 @@ from trialweave_numerics.likelihoods import (
     maximise,
 )
 from trialweave_numerics.regression import NotEstimable, expit
-from trialweave_numerics.tall_matrices import weighted_products
+from trialweave_numerics.tall_matrices import centred_products, weighted_products
 from trialweave_protocol.wire import Flags, Floats
 
 _MOST_STEPS = 2000
@@ -56,8 +56,9 @@ def usable_columns(design: Floats, outcomes: Outcomes, effects: Flags) -> Flags:
     The first effect has the best claim, and then the columns that do not involve treatment.
     """
     order = np.r_[0, len(effects) : design.shape[1], np.flatnonzero(effects)[1:]]
-    centred, kept = outcomes.centred(design), np.zeros(design.shape[1], dtype=bool)
-    kept[order] = independent_columns((centred.T @ centred)[np.ix_(order, order)])
+    within = design if outcomes.stratum is None else outcomes.centred(design)
+    kept = np.zeros(design.shape[1], dtype=bool)
+    kept[order] = independent_columns(centred_products(within)[np.ix_(order, order)])
     return kept
 
 

@@ -24,9 +24,13 @@ def loaded(design: Floats, loadings: Floats) -> Floats:
     return np.ldexp(design @ np.ldexp(loadings, -exponents).round(), exponents)
 
 
+def shortening(columns: Floats, reach: float) -> Floats:
+    """The factor that brings each row within the `reach`."""
+    return reach / np.maximum(np.sqrt(np.einsum("ij,ij->i", columns, columns)), reach)
+
+
 def shortened(columns: Floats, reach: float) -> Floats:
-    lengths = np.sqrt(np.einsum("ij,ij->i", columns, columns))
-    return columns * (reach / np.maximum(lengths, reach))[:, None]
+    return columns * shortening(columns, reach)[:, None]
 
 
 def largest_contrast(chance: Floats) -> Floats:

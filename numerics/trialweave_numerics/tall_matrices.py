@@ -5,7 +5,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_protocol.wire import Flags, Floats
 
-_BLOCK, _GLANCE = 2048, 64
+_BLOCK, _GLANCE, _PANEL = 2048, 64, 48
 
 
 def row_blocks(count: int) -> list[slice]:
@@ -16,6 +16,10 @@ def row_blocks(count: int) -> list[slice]:
 def take_rows(columns: Floats, chosen: Flags) -> Floats:
     """Unlike plain indexing, this keeps each column's values together, and may be no copy."""
     return columns if chosen.all() else columns.T.compress(chosen, axis=1).T
+
+
+def take_columns(columns: Floats, chosen: Flags) -> Floats:
+    return columns if chosen.all() else columns[:, chosen]
 
 
 def constant_columns(columns: Floats) -> Flags:
@@ -42,13 +46,32 @@ def weighted_products(columns: Floats, weights: Floats) -> Floats:
     return products
 
 
-def quadratic_forms(columns: Floats, matrix: Floats) -> Floats:
-    """x′Mx for each row x, as leverages are."""
-    forms = np.empty(len(columns))
+def centred_products(columns: Floats) -> Floats:
+    """X′X of the columns less their means, with exact zeros for a constant one."""
+    products, means = np.zeros((columns.shape[1],) * 2), columns.sum(axis=0) / max(len(columns), 1)
     for rows in row_blocks(len(columns)):
-        block = columns[rows].T
-        forms[rows] = np.einsum("ij,ij->j", matrix @ block, block)
+        block = columns[rows] - means
+        products += block.T @ block
+    varies = ~constant_columns(columns)
+    return products * np.outer(varies, varies)
+
+
+def quadratic_forms(columns: Floats, matrix: Floats) -> Floats:
+    """x′Mx for each row x, as leverages are. Folding M into a triangle saves up to half."""
+    forms, lower = np.zeros(len(columns)), np.tril(matrix) + np.triu(matrix, 1).T
+    for rows in row_blocks(len(columns)):
+        for start in range(0, len(lower), _PANEL):
+            block = columns[rows, : start + _PANEL].T
+            panel = lower[start : len(block), : len(block)]
+            forms[rows] += np.einsum("ij,ij->j", panel @ block, block[start:])
     return forms
+
+
+def subtract_fit(values: Floats, columns: Floats, slopes: Floats) -> None:
+    """`values` less `columns` @ `slopes`, in place."""
+    for rows in row_blocks(len(columns)):
+        # Transposed, so that the fit keeps each column's values together.
+        values[rows] -= (slopes.T @ columns[rows].T).T
 
 
 def signed_products(columns: Floats, weights: Floats) -> Floats:

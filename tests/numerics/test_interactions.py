@@ -16,8 +16,10 @@ def test_columns_added_to_an_adjustment_give_the_fit_to_them_all(cluster):
     hat = design @ np.linalg.solve(design.T @ design + ridge, design.T)
     assert added.left(outcome) == pytest.approx(outcome - hat @ outcome, abs=1e-7)
     assert added.spent == pytest.approx(np.trace(hat))
-    for own, wanted in zip(*(a.scores(columns, outcome) for a in (added, whole)), strict=True):
+    found = [each.scores(columns.copy(), outcome) for each in (added, whole)]
+    for own, wanted in zip(*found, strict=True):
         assert own == pytest.approx(wanted)
+    assert found[0].information == pytest.approx(columns.T @ (columns - hat @ columns))
 
 
 @pytest.mark.parametrize("zeros", [0, 0.5, 0.9, 0.99])

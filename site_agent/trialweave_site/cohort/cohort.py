@@ -146,10 +146,8 @@ class Cohort:
 
     def shed(self) -> None:
         """Forget what is `Bulky`, unless it took the filling of gaps, which is slow."""
-        if self.rows.completes or np.isnan(self.covariates.sum()):
-            return
         for key, value in list(self.memory.items()):
-            if isinstance(value, Bulky):
+            if isinstance(value, Bulky) and not self.remember(_has_gaps):
                 del self.memory[key]
             elif key == (_everyone, ()):
                 value.shed()
@@ -204,6 +202,10 @@ class Cohort:
 
     def sample(self) -> Sample:
         return Sample(self.covariates, self.rows.levels, self.treatment, self.outcome, self.chance)
+
+
+def _has_gaps(cohort: Cohort) -> bool:
+    return cohort.rows.completes or bool(np.isnan(cohort.covariates.sum()))
 
 
 def _everyone(cohort: Cohort) -> Cohort:

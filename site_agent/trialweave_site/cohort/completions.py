@@ -67,7 +67,7 @@ def _completed(design: Design, among: Flags) -> Completions:
         if handling == "jump-to-reference" and cohort.sizes[0]:
             return _with_controls_as_donors(design, among)
         return Completions.single(_adjusted_for_auxiliaries(design), among)
-    if not (handling or (rows.imputes_covariates and np.isnan(design.terms).any())):
+    if not (handling or (rows.imputes_covariates and np.isnan(cohort.columns()).any())):
         return Completions.single(design, among)
     return _Gaps(cohort.randomised() if handling else cohort, design, among).completions()
 

@@ -19,7 +19,6 @@ class Design(Bulky):
     """Terms are centred in the trial, so that in a sum their interactions stay within trials."""
 
     cohort: Cohort
-    terms: Floats  # as they are, NaN where missing
     columns: Floats  # in the protocol's layout, and then any adjusters of the trial's own
     means: dict[str, float]  # by term, of the people who have it
     outcomes: Outcomes
@@ -38,6 +37,7 @@ class Design(Bulky):
             centred = centred_and_filled(
                 terms, np.array([means.get(t, np.nan) for t in rows.terms])
             )
+        del terms  # as large as the site's data, like the next copy
         moderating = centred[:, list(map(rows.terms.index, rows.moderating_terms))]
         by_arm = np.vstack([np.ones(len(cohort)), moderating.T])
         effects = [by_arm * (cohort.arm == arm) for arm in range(1, rows.arms)]
@@ -53,7 +53,7 @@ class Design(Bulky):
             cohort.stratum if rows.strata else None,
             exposure=cohort.exposure,
         )
-        return cls(cohort, terms, np.vstack([*effects, centred.T]).T, means, outcomes)
+        return cls(cohort, np.vstack([*effects, centred.T]).T, means, outcomes)
 
     def outcomes_in(self, model: str) -> Outcomes:
         return replace(self.outcomes, family="linear") if model == DIFFERENCES else self.outcomes

@@ -1,7 +1,7 @@
 """A trial's baseline figures, and the counts from which the coordinator judges its data."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,17 @@ _HEAP, _TRIMMED = 0.2, 0.2  # shares of the people
 _FAR, _VAST, _MINUTE = 5, 30, 1 / 50  # the first two in SDs, the last in typical distances
 
 
+class _Heap(NamedTuple):
+    distinct: int  # values in all
+    value: float  # that very many people share, or else NaN
+
+    @classmethod
+    def of(cls, values: Floats) -> "_Heap":
+        distinct, counts = np.unique(values, return_counts=True)
+        heaped = counts.max(initial=0) > _HEAP * len(values)
+        return cls(len(distinct), distinct[counts.argmax()] if heaped else np.nan)
+
+
 def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, Unreleased]:
     rows, numbers = cohort.rows, number_columns(cohort)
     room = cohort.room - spread_figures(rows)
@@ -37,7 +48,8 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
         return Counts([f"{name} {what}"], [value], of_outcome=name not in rows.covariates)
 
     arms = [_arm(cohort, arm) for arm in range(rows.arms)]
-    distinct = {n: count("values", n, len(np.unique(known(v)))) for n, v in scaled.items()}
+    heaps = {name: _Heap.of(known(values)) for name, values in scaled.items()}
+    distinct = {name: count("values", name, each.distinct) for name, each in heaps.items()}
     # A missing code is nobody's outcome.
     searched = suspect_columns(cohort)
     codes = {name: code_counts(v, cohort.factors.get(name, 1)) for name, v in searched.items()}
@@ -50,7 +62,7 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
     return {
         "arms": arms,
         "distinct": distinct,
-        "spreads": {name: _spread(cohort, name, scaled[name]) for name in varied},
+        "spreads": {name: _spread(cohort, name, scaled[name], heaps[name]) for name in varied},
         "links": {name: _link(cohort, name) for name in linked[:most]},
         "implausible": {
             name: count(f"outside {number.range}", name, out_of_range(searched[name], number.range))
@@ -104,13 +116,11 @@ def _linkable(
     return [name for name in cohort.rows.covariates if name in varied or name in common]
 
 
-def _spread(cohort: Cohort, name: str, values: Floats) -> Means:
+def _spread(cohort: Cohort, name: str, values: Floats, heap: _Heap) -> Means:
     """Without a heap such as of zeros, whose size would change it more than a unit does."""
-    distinct, counts = np.unique(known(values), return_counts=True)
     logarithms = np.full(len(values), np.nan)
-    if len(distinct) > 2:
-        heaped = counts.max() > _HEAP * counts.sum()
-        rest = np.where(heaped & (values == distinct[counts.argmax()]), np.nan, values)
+    if heap.distinct > 2:
+        rest = np.where(values == heap.value, np.nan, values)
         distances = np.abs(rest - median(known(rest)))
         np.log(distances, out=logarithms, where=distances > 0)
         # Without its ends, a geometric mean is steady under heavy tails and near ties alike.

@@ -26,7 +26,7 @@ def describe(request: Describe, cohort: Cohort) -> Deciding:
             marginal["levels"] = Counts(names, counts)
         else:
             marginal["moments"] = Means([name], values[:, None])
-            marginal["fractional"] = Counts([f"{name} not whole"], [np.count_nonzero(known % 1)])
+            marginal["fractional"] = Counts([f"{name} not whole"], [np.sum(known != known.round())])
             seen = {}
             for field, statistic in marginal.items():
                 seen[field] = yield statistic

@@ -12,6 +12,7 @@ from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, 
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.regression import NotEstimable, with_intercept
 from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_numerics.tall_matrices import take_columns
 from trialweave_protocol.layout import (
     DIFFERENCES,
     comparable_terms,
@@ -35,10 +36,10 @@ _LEAST_VARIANCE = 0.25
 
 def gauge(request: Gauge, cohort: Cohort) -> Total:
     rows, design = cohort.rows, cohort.remember(Design.of)
-    numbers = np.isin(rows.terms, number_terms(rows))
-    measured = [*design.terms.T[numbers], design.outcomes.values][: request.measured]
+    numbers, terms = np.isin(rows.terms, number_terms(rows)), cohort.columns()
+    measured = [*terms.T[numbers], design.outcomes.values][: request.measured]
     having = ~np.isnan(cohort.covariates[:, : len(request.gapped)])
-    counted = np.column_stack([design.terms[:, ~numbers], having])
+    counted = np.column_stack([terms[:, ~numbers], having])
     top = len(rows.outcome.levels) - 1 if rows.outcome else 0
     in_arm = cohort.arm[:, None] == np.arange(rows.arms)
     return Total(gauge_sums(design.outcomes, in_arm, counted, measured, top))
@@ -98,7 +99,7 @@ def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effec
     design = over_visits(design, point.form.name, wanted)
     outcomes = design.outcomes_in(point.form.name)
     kept = usable_columns(design.columns, outcomes, wanted)
-    columns, placed = design.columns[:, kept], np.eye(len(kept))[kept, : len(wanted)]
+    columns, placed = take_columns(design.columns, kept), np.eye(len(kept))[kept, : len(wanted)]
     values, covariance = np.zeros(len(placed)), np.zeros((len(placed),) * 2)
     linear, spare = outcomes.family == "linear", len(columns) - kept.sum() - outcomes.intercepts
     if kept.any() and (spare > 0 if linear else outcomes.informative):

@@ -11,6 +11,7 @@ from trialweave_numerics.local_fits import own_effects, usable_columns
 from trialweave_numerics.meta.evidence import TINY_ARM
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.shifted_fits import linear_fit, shifted_fit
+from trialweave_numerics.tall_matrices import take_columns
 from trialweave_protocol.layout import (
     OVERALL,
     cells,
@@ -42,7 +43,7 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
         "counts": Counts(
             [f"{cell} arm {a}" for cell in cells(rows) for a in arms], design.counts()
         ),
-        "numbers": Means(numbers, design.terms[:, list(map(rows.terms.index, numbers))]),
+        "numbers": Means(numbers, cohort.columns()[:, list(map(rows.terms.index, numbers))]),
     }
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)
     models = request.models(rows, cohort.room)
@@ -111,7 +112,7 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     # Risk differences beside a ratio come from a linear model, whose own variance does not hold.
     robust |= outcomes.family != rows.family and not rows.model.one_stage
     placed = np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))]
-    columns = design.columns if kept.all() else design.columns[:, kept]
+    columns = take_columns(design.columns, kept)
 
     def refit(shift: Floats) -> Fit:
         if shift.any() and outcomes.family == "linear":

@@ -11,7 +11,7 @@ from trialweave_numerics.scores import (
     largest_contrast,
     largest_residual,
     loaded,
-    shortened,
+    shortening,
 )
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.bases import risk_scale, weighted_sum
@@ -60,10 +60,11 @@ def scores(request: Scores, cohort: Cohort) -> Contributions:
 
     design = heights.design(request.terms[: len(request.loadings)])
     weights = residual * contrast / largest_contrast(chance) if request.contrasted else residual
-    vectors = (
-        shortened(loaded(design, np.array(request.loadings)), request.reach) * weights[:, None]
-    )
+    vectors = np.empty((len(cohort), request.width), order="F")
+    columns = loaded(design, np.array(request.loadings))
+    factors = shortening(columns, request.reach) * weights
+    np.multiply(columns, factors[:, None], out=vectors[:, : request.columns])
     if request.spread:
         spread = np.column_stack([inside, np.square(residual / request.clip)])
-        vectors = np.hstack([vectors, request.spread * spread])
+        vectors[:, request.columns :] = request.spread * spread
     return Contributions(vectors)

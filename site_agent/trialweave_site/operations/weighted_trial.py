@@ -6,7 +6,7 @@ Every estimate is a weighted sum of outcomes, with weights from the covariates a
 import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
-from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
+from trialweave_numerics.tall_matrices import quadratic_forms
 from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -84,21 +84,23 @@ def _carried(
 ) -> tuple[Floats, Floats]:
     """For the three adjusted estimators, each outcome's multiplier and each person's influence."""
     rows, own = people.in_arm[:, arm], shares[:, arm]
-    centre = rows.astype(float) @ people.design / rows.sum()
-    design, width = people.design[:, 1:] - centre[1:], len(centre)
+    design, width = people.design[:, 1:], people.design.shape[1]
+    within = design.T.compress(rows, axis=1).T
+    within -= (centre := within.mean(axis=0))
     # Few people, or a level that the trial lacks, must not send the regression far.
     ridge = (
         1.0 if rows.sum() < _PEOPLE_PER_COLUMN * width or request.recipe.learners else 1e-9
     ) / 4
-    within = take_rows(design, rows)
     gram = within.T @ within + ridge * np.diag(request.features.reach[1:] ** 2)
     inverse = np.asarray(np.linalg.pinv(gram, hermitian=True), dtype=np.float64)
-    gap = request.target_means[1:] - centre[1:]
-    imputed = rows * (1 / rows.sum() + design @ (inverse @ gap))
-    robust = own + rows * (design @ (inverse @ (gap - own @ design)))
+    gap = request.target_means[1:] - centre
+    imputed, robust = rows / rows.sum(), own.copy()
+    imputed[rows] += within @ (inverse @ gap)
+    robust[rows] += within @ (inverse @ (gap - own[rows] @ within))
 
     outcome = people.outcome - people.outcome[rows].mean()
-    fitted = design @ (inverse @ ((rows * outcome) @ design))
+    slopes = inverse @ (outcome[rows] @ within)
+    fitted = design @ slopes - centre @ slopes
     leverage = np.full(len(rows), 1 / rows.sum())
     leverage[rows] += quadratic_forms(within, inverse)
     residuals = (outcome - fitted) / (1 - np.minimum(leverage, 0.9)) ** 0.75

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from trialweave_numerics.regression import NotEstimable
 from trialweave_protocol.envelopes import fingerprint, first_part, seal, unseal_query
@@ -83,9 +84,7 @@ class Gate:
             raise other
         part = first_part(_Sitting(study, approval, manifest, transaction, query).statements())
         # The next round may be days away, and in a simulation all other sites come first.
-        for populations in study.trials.values():
-            for population in populations.values():
-                population.shed()
+        study.shed()
         return tuple(part)
 
 
@@ -104,7 +103,9 @@ class _Sitting:
 
     def statements(self) -> Iterator[Statement]:
         if self.query.calls:
-            yield from map(self._answer, self.query.calls)
+            for _, calls in groupby(self.query.calls, lambda call: call.analysis):
+                self.study.shed()
+                yield from map(self._answer, calls)
             return
         yield from map(self._stand, self.study.trials)
         # What follows from the plan alone comes too, which saves a round.

@@ -101,6 +101,11 @@ class Study:
         ]
         return self.secret.about("data", self.policy.name, sorted(versions)).name
 
+    def shed(self) -> None:
+        for populations in self.trials.values():
+            for population in populations.values():
+                population.shed()
+
     def _read(self, label: str) -> None:
         dataset, secret = self.site.dataset, self.secret.about(label)
         is_target = any(rows.treatment is None for rows in self.rows.values())
