@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import typer.core
 
+from trialweave.collector import SELDOM
 from trialweave.deployment import commands as operator
 from trialweave_protocol.errors import InputError, message_of
 from trialweave_protocol.text import printable
@@ -222,10 +223,8 @@ def report(folder: RunFolder) -> None:
 
 
 def main() -> None:
-    # The libraries' objects live as long as the process, so searching them for garbage, during
-    # imports and again at exit, would take a quarter of a small run.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # which spares a last search of every object
+    gc.set_threshold(SELDOM)
     # What is printed is also saved as plans and tables, whatever the system's own encoding.
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

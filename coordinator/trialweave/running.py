@@ -11,6 +11,7 @@ from typing import Any, get_args
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
+from trialweave.collector import seldom_collecting
 from trialweave.exchange.simulation import Local, Over, Simulation
 from trialweave.published import table_paths, with_tables, without_frames
 from trialweave.results import Results
@@ -108,6 +109,7 @@ def run(
         journal = stack.enter_context(open_journal(folder, create=True))
         # The sites fill the cores, and one thread gives the same last digits on every exchange.
         stack.enter_context(threadpool_limits(1))
+        stack.enter_context(seldom_collecting())
         if journal.started:
             _require_same(journal.plan(), parsed, folder)
         courier: Carrier | None = None

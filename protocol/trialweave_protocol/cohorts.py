@@ -103,7 +103,7 @@ class CohortDefinition(Wire):
         rest = [str(each) for each in (self.weights, self.model.horizon) if each]
         return f"{people} {needed + rest + coded}"
 
-    @property
+    @cached_property
     def numbers(self) -> dict[str, Covariate | Outcome]:
         """The variables that are measured on a scale, by column."""
         outcome = (
@@ -145,7 +145,7 @@ class CohortDefinition(Wire):
     def modelled(self) -> dict[str, Covariate]:
         return {name: each for name, each in self.covariates.items() if name not in self.auxiliary}
 
-    @property
+    @cached_property
     def terms(self) -> list[str]:
         return self.terms_of(list(self.modelled))
 

@@ -68,7 +68,7 @@ def _context(sender: PublicKeys, recipient: PublicKeys) -> bytes:
 
 def seal(message: Wire, sender: PrivateKeys, recipient: PublicKeys) -> bytes:
     context, body = _context(sender.public, recipient), message.to_bytes()
-    signed = sender.sign(context + body) + body
+    signed = sender.sign(context, body) + body
     return _FORMAT + _SUITE.encrypt(signed, recipient.sealing_key, info=context)
 
 
@@ -95,11 +95,13 @@ def unseal(
         raise Refusal(Code.BAD_MESSAGE, "the envelope's format is unknown")
     context = _context(sender, recipient.public)
     try:
-        signed = _SUITE.decrypt(envelope[len(_FORMAT) :], recipient.sealing_key, info=context)
+        signed = _SUITE.decrypt(
+            memoryview(envelope)[len(_FORMAT) :], recipient.sealing_key, info=context
+        )
     except (InvalidTag, ValueError):
         raise _Anothers from None
     signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
-    sender.verify(signature, context + body)
+    sender.verify(signature, context, body)
     return read(kind, body)
 
 

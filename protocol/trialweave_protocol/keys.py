@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -22,15 +23,23 @@ OPERATOR = "the operator"  # or whoever has a copy of the coordinator's keys
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
+def _hashed(parts: Iterable[bytes]) -> bytes:
+    """As if they were joined, which would copy a large message."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
+
+
 class PublicKeys(Wire):
     signing: Key
     sealing: Key
     masking: Key
 
-    def verify(self, signature: bytes, message: bytes) -> None:
+    def verify(self, signature: bytes, *message: bytes) -> None:
         try:
             key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.signing))
-            key.verify(signature, hashlib.sha256(message).digest())
+            key.verify(signature, _hashed(message))
         except InvalidSignature:
             raise Refusal(Code.BAD_MESSAGE, "a signature does not match its sender") from None
 
@@ -108,8 +117,8 @@ class PrivateKeys(Wire):
     def _agreed(self) -> dict[str, bytes]:
         return {}
 
-    def sign(self, message: bytes) -> bytes:
-        return self._signing_key.sign(hashlib.sha256(message).digest())
+    def sign(self, *message: bytes) -> bytes:
+        return self._signing_key.sign(_hashed(message))
 
     def shared_with(self, peer: PublicKeys) -> bytes:
         if peer.masking not in self._agreed:

@@ -47,14 +47,26 @@ class Roster:
             name: read(Standing, each.answer) for name, each in self.signed.items() if each.answer
         }
         self._epochs: dict[str, str] = {}
+        # Every site asks these at every call, so their cost would be quadratic in sites.
+        self._answering: dict[tuple[str, Sites, bool], dict[str, Overview]] = {}
+        self._standings_at: dict[Sites, dict[str, Standing]] = {}
+
+    def _at(self, sites: Sites) -> dict[str, Standing]:
+        if sites not in self._standings_at:
+            self._standings_at[sites] = {
+                name: standing
+                for name, standing in self.standings.items()
+                if sites.includes(self.trials[name].site)
+            }
+        return self._standings_at[sites]
 
     def overviews(self, rows: CohortDefinition, sites: Sites) -> dict[str, Overview]:
         """Of the trials at these sites that have such rows."""
         digest = rows.digest()
         return {
             name: standing.cohorts[digest]
-            for name, standing in self.standings.items()
-            if digest in standing.cohorts and sites.includes(self.trials[name].site)
+            for name, standing in self._at(sites).items()
+            if digest in standing.cohorts
         }
 
     def absent(self, rows: CohortDefinition, sites: Sites) -> dict[str, str]:
@@ -78,6 +90,11 @@ class Roster:
 
     def answering(self, permit: Permit) -> dict[str, Overview]:
         """The trials whose people a permit's answers are about."""
+        if (key := (permit.key, permit.sites, permit.small_trials)) not in self._answering:
+            self._answering[key] = self._able_to_answer(permit)
+        return dict(self._answering[key])
+
+    def _able_to_answer(self, permit: Permit) -> dict[str, Overview]:
         present = self.overviews(permit.rows, permit.sites)
 
         def joins(name: str) -> bool:
@@ -93,7 +110,7 @@ class Roster:
 
     def holders(self, permit: Permit) -> list[str]:
         """The sites that add noise and masks to a sum, whether or not they have rows for it."""
-        return [site for site in self.sites_of(self.standings) if permit.sites.includes(site)]
+        return self.sites_of(self._at(permit.sites))
 
     def witnesses(self, permit: Permit) -> list[str]:
         """Those that check a fixed sum's request. Where all are `open`, nothing is at stake."""
@@ -101,17 +118,13 @@ class Roster:
 
     def policy(self, permit: Permit) -> Policy:
         """A masked sum has the noise that its most careful member demands."""
-        names = {
-            standing.policy
-            for name, standing in self.standings.items()
-            if permit.sites.includes(self.trials[name].site)
-        }
+        names = {standing.policy for standing in self._at(permit.sites).values()}
         return tightest(self.contract.policy, *names)
 
     def people(self, rows: CohortDefinition, trials: Iterable[str]) -> int:
         """How many are analysed in these trials together."""
-        standings = [self.standings[name] for name in trials]
-        cohorts = [each.cohorts[rows.digest()] for each in standings]
+        standings, digest = [self.standings[name] for name in trials], rows.digest()
+        cohorts = [each.cohorts[digest] for each in standings]
         guarded = any(each.policy != "open" for each in standings)
         gone = evident((count for each in cohorts for count in each.incomplete), guarded)
         return max(sum(sum(each.people) for each in cohorts) - gone, 0)
@@ -158,8 +171,7 @@ class Roster:
                 (str(self.trials[name]), standing.policy, standing.smallest_pool, small)
                 + ((each.version,) if each else ())
                 for rows, sites, small in read_
-                for name, standing in self.standings.items()
-                if sites.includes(self.trials[name].site)
+                for name, standing in self._at(sites).items()
                 for each in [standing.cohorts.get(rows)]
             }
             self._epochs[analysis] = hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:32]

@@ -36,7 +36,7 @@ class Wire(BaseModel):
 
     def to_bytes(self) -> bytes:
         # Without defaults, a new optional field leaves stored hashes and signatures valid.
-        return self.model_dump_json(exclude_defaults=True).encode()
+        return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
 
     def digest(self, exclude: Any = None) -> str:
         return self._whole_digest if exclude is None else self._digest_without(exclude)

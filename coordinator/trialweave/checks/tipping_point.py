@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from trialweave.analyses.federation import Federation
@@ -108,6 +107,9 @@ def _shifted(estimate: Estimate, measure: str, losses: Losses, arm: int) -> Shif
         ends = [change(end) - needed for end in (-_ALL_OR_NONE, _ALL_OR_NONE)]
         shift = None
         if ends[0] * ends[1] < 0:
+            # Only a binary outcome with losses pays for this import.
+            from scipy.optimize import brentq
+
             shift = brentq(lambda each: change(each) - needed, -_ALL_OR_NONE, _ALL_OR_NONE)
         reach = max(1.2 * abs(shift), 1.5) if shift is not None else _WIDEST_LOG_ODDS
     shifts = np.linspace(-reach, reach, _POINTS).tolist()

@@ -4,7 +4,6 @@ The process is started afresh: a fork is unsafe beside threads, and multiprocess
 methods would run the user's script again. It ends when its input closes, however its parent ended.
 """
 
-import gc
 import os
 import pickle
 import subprocess
@@ -13,6 +12,8 @@ import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Any, cast
+
+from trialweave.collector import seldom_collecting
 
 # Processes fill the cores, and one thread gives the same last digits in each.
 _THREAD_VARIABLES = (
@@ -97,10 +98,9 @@ def _serve(calls: IO[bytes], outcomes: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # most objects are the libraries', and are never garbage
     # Whatever a library prints must stay out of the pipe.
     private_output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    with suppress(EOFError, pickle.UnpicklingError):
+    with seldom_collecting(), suppress(EOFError, pickle.UnpicklingError):
         _serve(sys.stdin.buffer, private_output)
     os._exit(0)

@@ -1,5 +1,6 @@
 """The two kinds of request: fixed, in which the coordinator has no choice, and steered."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from pydantic import Field, NonNegativeInt
@@ -83,6 +84,11 @@ class TotalRequest(FixedRequest[Sum]):
     """A fixed sum. Its noise follows from the request, so a site with no rows can add its share."""
 
     answer = Sum
+
+    @cached_property
+    def planned(self) -> str:
+        """A digest of what the plan sets, which all the steps of an iteration share."""
+        return self.digest(exclude={"step", *self.derived})
 
     def parts(self) -> Floats:
         """For each figure, how far one person moves it. This is the noise's standard deviation."""

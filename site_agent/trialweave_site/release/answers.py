@@ -164,10 +164,7 @@ def trial_total(
         # What a reader knows of each other trial's figures has that trial's noise.
         hidden = request.parts() * np.sqrt(hiding(*where[:3]) or 1)
         for each in _standouts(request, cohort, exit_):
-            draws = (
-                blur,
-                blur.fresh("standouts", request.digest(exclude={"step", *request.derived})),
-            )
+            draws = blur, blur.fresh("standouts", request.planned)
             further, variances = noise_for(each, cohort, lambda c: total(c) - exact, hidden, draws)
             values = values + further
             # Roughly, since the exact size of a move can follow from everyone's outcomes.

@@ -85,13 +85,12 @@ def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: Su
     # By the whole request, its scales included: one draw at two scales would give the exact sum.
     noise = draws.of_epoch.about(request.digest(), deviations.tobytes()).normal(width)
     if isinstance(request, TotalRequest):
-        planned = request.digest(exclude={"step", *request.derived})
         if names := request.figure_names():
             named = draws.of_totals.about(request.operation)
             lasting = np.array([named.normal_for(name) for name in names])
         else:
             lasting = draws.of_totals.about(request.operation, width).normal(width)
-        noise = LAYERS @ [lasting, draws.of_epoch.about(planned).normal(width), noise]
+        noise = LAYERS @ [lasting, draws.of_epoch.about(request.planned).normal(width), noise]
     if not (deviations > 0).all():
         raise Unsafe("every figure of a sum needs noise")
     steps = steps_of(deviations)

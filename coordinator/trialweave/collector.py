@@ -1,0 +1,18 @@
+"""Python's garbage collector, which would search the same live objects again and again."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SELDOM = 50_000  # new objects between two searches
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Most objects are the libraries' or the sites' answers, and last as long as a run."""
+    usual = gc.get_threshold()
+    gc.set_threshold(SELDOM)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
