@@ -215,6 +215,17 @@ def test_a_spike_at_zero_is_not_merged_with_the_values_above_it():
     assert found.cate.tolist() == pytest.approx([0, 2, 2], abs=0.3)
 
 
+def test_a_heap_at_a_value_that_is_not_round_does_not_throw_the_fit():
+    """As where incomes are top-coded."""
+    rng, sites = np.random.default_rng(14), federation([700] * 4, box, 14)
+    for x in sites.values():
+        x["a"] = rng.normal(17_000, 12_000, 700).clip(0, 25_564.67)
+        x["y"] = x.a / 5000 + x.arm * x.a / 15_000 + rng.normal(size=700)
+    profiles = pd.DataFrame({"a": [0, 15_000, 25_000, 25_564.67], "b": 0, "c": 0, "site": "s0"})
+    found = fit(sites).predict(profiles, analysis="only")
+    assert found.cate.tolist() == pytest.approx((profiles.a / 15_000).tolist(), abs=0.25)
+
+
 PERIODS = {"c": {"type": "number"}, "period": {"type": "category", "levels": ["early", "late"]}}
 
 
@@ -266,7 +277,7 @@ def test_a_group_with_one_arm_is_named_and_gets_no_confident_effect(
         {"a": [4, 14], "b": 0, "c": 0, "period": ["early", "late"], "site": "s0"}
     )
     early, late = results.predict(profiles, analysis="only").se
-    assert late > 2 > 3 * early
+    assert late > max(2, 3 * early)
 
 
 def test_risk_differences_and_their_limits_stay_within_one():

@@ -31,6 +31,17 @@ def surveyed(folder, frames, policy="standard", **options):
     return sites, sites.carry_out(take_survey(sites.enrol("only")))
 
 
+def test_no_knot_parts_the_people_at_a_ceiling_that_is_not_round(tmp_path):
+    rng, n = np.random.default_rng(1), 2400
+    income = rng.normal(17_000, 12_000, n).clip(0, 25_564.67)
+    rows = pd.DataFrame({"income": income, "arm": np.arange(n) // 4 % 2, "y": rng.normal(size=n)})
+    frames = {f"s{k}": rows[k::4] for k in range(4)}
+    [axis] = surveyed(tmp_path, frames, covariates={"income": {"type": "number"}})[1].axes
+    typical = typical_values(axis, 2000)
+    gaps = [np.mean(income <= knot) - np.mean(typical <= knot) for knot in axis.quantiles]
+    assert np.abs(gaps).max() < 0.05
+
+
 def test_axes_keep_spikes_ties_and_skew(tmp_path):
     rng, n = np.random.default_rng(0), 2400
     numbers = {
