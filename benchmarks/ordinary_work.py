@@ -73,6 +73,7 @@ CASES = {
         "VISIT == 7",
     ),
     "nsw": Case("nsw/nsw*", ("treat", 1, 0), number("re78"), ("age", 25)),
+    "nsw-earnings": Case("nsw/nsw*", ("treat", 1, 0), number("re78"), ("re74", 0)),
     "colon": Case("colon/*", ("rx", "Lev+5FU", "Obs"), survival("death_days", "died"), ("age", 60)),
     "actg175": Case("actg175/*", ("arms", 1, 0), survival("days", "cens"), ("age", 35)),
     "breast": Case("breast/gbsg", ("hormon", 1, 0), survival("rfstime", "status")),

@@ -225,6 +225,15 @@ class SiteRows:
                 found[name] = self._parts(name, given.values, given.covariance)
         return found
 
+    def excess_variances(self, place: int, unit: float) -> Floats:
+        """By trial, the variance of an interaction over what its sizes imply, or 1."""
+        found = np.ones(len(self.contrasts))
+        for at, name in enumerate(self.contrasts):
+            if name in self.interactions and (own := self.interactions[name].parts.get(place)):
+                row = self.contrasts[name].covariance * (unit / self.unit) ** 2
+                found[at] = np.trace(np.linalg.solve(row, own.covariance)) / len(row)
+        return found
+
     def expected_interactions(self, name: str) -> TrialParts:
         """For another trial, the covariance that its sizes imply, about effects of zero."""
         rows, blocks = self.rows, [np.eye(1)]

@@ -70,3 +70,8 @@ def test_a_hundred_people_an_arm_keep_within_a_fifth_of_an_error_but_not_exact(t
 def test_an_interaction_in_tiny_centres_does_not_take_on_its_slopes_noise():
     design = Design("continuous", ((20, 6, 0),), 0.3, 0, moderated=True)
     assert 0.15 < gap(*blurred_and_exact(design, 12, **ONE_STAGE_COMMON), "treatment:x") < 0.6
+
+
+def test_a_huge_effect_does_not_add_to_the_noise_in_centres_of_five():
+    design = Design("continuous", ((20, 5, 0),), 6, 0)
+    assert gap(*blurred_and_exact(design, 20, **ONE_STAGE_COMMON)) < 0.3

@@ -325,7 +325,7 @@ def test_a_lone_trials_interactions_with_a_skewed_number_are_near_the_exact_ones
     sites = {"only": rows.assign(age=np.exp(rows.age / 20))}
     wanted = directly(sites, "open", moderators="age").estimates["high vs none:age"]
     own = [
-        directly(sites, seed=s, moderators="age").estimates["high vs none:age"] for s in range(12)
+        directly(sites, seed=s, moderators="age").estimates["high vs none:age"] for s in range(60)
     ]
     assert (
         np.sqrt(np.mean([(each.estimate - wanted.estimate) ** 2 for each in own]))

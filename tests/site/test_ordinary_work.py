@@ -3,7 +3,7 @@
 import pytest
 
 import trialweave
-from ordinary_work import CASES, plan_of, sites_of
+from ordinary_work import CASES, costs, plan_of, sites_of
 
 
 @pytest.mark.parametrize(
@@ -17,3 +17,9 @@ def test_every_trial_counts_and_the_estimate_is_near_rs(shared_data, name, value
     arm = CASES[name].treatment[0]
     assert set(result.trials) == {site for site in sites if sites[site][arm].nunique() == 2}
     assert result.estimates["overall"].estimate == pytest.approx(value, abs=slack * se)
+
+
+def test_an_interaction_with_a_long_tailed_number_keeps_the_promise(shared_data):
+    found = [each for each in costs(CASES["nsw-earnings"], shared_data, 30) if ":" in each.key]
+    assert len(found) == 3
+    assert all(each.gap < each.limit for each in found)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logit
 
+from trialweave_numerics.meta.gauging import Gauged
+from trialweave_numerics.meta.units import part_at_weight
 from trialweave_numerics.network_rows import SiteRows, of_means
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
 from trialweave_protocol.layout import number_terms
@@ -48,7 +50,7 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     sites, random = SiteRows(record), bool(permit.settings["random"])
     effects, tau2 = _pooled(sites, list(sites.contrasts.values()), sites.unit, random)
     if sites.gauge:
-        effects = _crude(sites, sites.gauge.events)
+        effects = _crude(sites, sites.gauge)
     limit = 2 / min(sites.part, 2) + 2 * tau2**0.5
     overall = ArmPoint(effects=effects, tau2=tau2, unit=sites.unit, part=sites.part, limit=limit)
     if sites.rows.kind.is_whole:
@@ -81,11 +83,11 @@ def _pooled(
     return np.clip([*effects.values()], -largest, largest).tolist(), squares / max(df, 1) * random
 
 
-def _crude(sites: SiteRows, events: Floats) -> list[float]:
-    """From each arm's events over all trials. It is only where one step of Newton's starts."""
+def _crude(sites: SiteRows, gauge: Gauged) -> list[float]:
+    """From totals over all trials. It is only where one step of Newton's starts."""
     if sites.rows.family == "linear" or not sites.rows.kind.has_events:
-        return [0.0] * len(sites.arms)
-    risks = (events.clip(0, sites.in_all) + 0.5) / (sites.in_all + 1)
+        return [0.0, *(gauge.differences / sites.unit).tolist()]
+    risks = (gauge.events.clip(0, sites.in_all) + 0.5) / (sites.in_all + 1)
     links = {"logistic": logit(risks), "cox": np.log(-np.log1p(-risks))}
     return list(links.get(sites.rows.family, np.log(risks)))
 
@@ -104,5 +106,7 @@ def _points(sites: SiteRows, random: bool) -> Iterator[ArmPoint]:
         own = [each.parts[place] for each in sites.interactions.values() if place in each.parts]
         effects, tau2 = _pooled(sites, own, unit, random)
         kept = 1 / (1 + tau2 * sites.unit**2 / widest)
+        if place and numbers[place - 1]:
+            kept *= part_at_weight(sites.excess_variances(place, unit)).max()
         limit = _INTERACTION_LIMIT + 2 * tau2**0.5
         yield ArmPoint(effects=effects, tau2=tau2, unit=unit, part=part * kept, limit=limit)

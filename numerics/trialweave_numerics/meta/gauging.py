@@ -11,8 +11,10 @@ from trialweave_protocol.operations.products import OCTAVES, Gauge
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _EVIDENT = 2.5  # people; fewer in an octave may be noise
+_FEWEST_PAIRS = 15  # with fewer, noise could pass for the commonest octave
 _OCTAVES_BELOW = 4  # the commonest, under which values add nothing to a total
-_MEAN_SQUARE = 0.54  # of a size within its octave
+# Of a size within its octave, beside the octave's upper end. Sizes thin out in the highest.
+_MEAN_SQUARE, _HIGHEST_MEAN_SQUARE = 0.54, 0.4
 
 
 class Gauged(NamedTuple):
@@ -20,6 +22,7 @@ class Gauged(NamedTuple):
     events: Floats  # by arm
     means: dict[str, float]  # by term, and the outcome's under ""
     spreads: dict[str, float]
+    differences: Floats  # of a measurement's mean in each later arm from the first's
 
 
 def gauge_sums(
@@ -46,14 +49,39 @@ def gauge_sums(
         sums = ratio_sums(events[:2], in_arm[:, :2].sum(axis=0), outcomes.family == "logistic")
     figures = [sums, events, np.nansum(levels, axis=0)]
     for column in measured:
-        values = column[~np.isnan(column)]
-        gaps = np.abs(values - np.roll(values, 1))
+        values = column[known := ~np.isnan(column)]
+        gaps = np.abs(values - _neighbours(values, in_arm[known]))
         figures.append(np.bincount(_octave(gaps), gaps > 0, len(OCTAVES)))
-        for sizes in (values.clip(0), (-values).clip(0)):
-            octave = _octave(sizes)
-            shares = np.minimum(sizes / 2.0 ** OCTAVES[octave], 1)
-            figures.append(np.bincount(octave, shares, len(OCTAVES)))
+        figures.append(_sizes(values))
     return np.concatenate(figures)
+
+
+def difference_sums(values: Floats, in_arm: Flags) -> Floats:
+    """A trial's figures for each later arm's rough effect. Nobody is in two of one arm's pairs."""
+    control, *later = (values[arm] for arm in in_arm.T)
+    pairs = [own[: len(control)] - control[: len(own)] for own in later]
+    return np.concatenate([np.append(_sizes(each), len(each)) for each in pairs])
+
+
+def _sizes(values: Floats) -> Floats:
+    """The totals of the positive values and then of the negative, by octave and in its unit."""
+    sizes, octave = np.abs(values), _octave(np.abs(values))
+    shares = np.minimum(sizes / 2.0 ** OCTAVES[octave], 1)
+    return np.bincount(octave + len(OCTAVES) * (values < 0), shares, 2 * len(OCTAVES)) * 1.0
+
+
+def _total(sizes: Floats) -> float:
+    above, below = sizes.reshape(2, -1)
+    used = _occupied(above + below)
+    return float((above - below)[used] @ 2.0 ** OCTAVES[used])
+
+
+def _neighbours(values: Floats, in_arm: Flags) -> Floats:
+    """In the same arm where there is one, so that the effect does not pass for spread."""
+    others = np.roll(values, 1)
+    for arm in in_arm.T[in_arm.sum(axis=0) > 1]:
+        others[arm] = np.roll(values[arm], 1)
+    return others
 
 
 def ratio_sums(events: Floats, sizes: Floats | Integers, odds: bool) -> Floats:
@@ -64,8 +92,8 @@ def ratio_sums(events: Floats, sizes: Floats | Integers, odds: bool) -> Floats:
 def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     rows, numbers = request.rows, number_terms(request.rows)
     levels = [term for term in rows.terms if term not in numbers]
-    widths = [2, rows.arms, len(levels), len(request.gapped)]
-    sums, events, counts, having, rest = np.split(total, np.cumsum(widths))
+    widths = [2, rows.arms, len(levels), len(request.gapped), 3 * len(OCTAVES) * request.measured]
+    sums, events, counts, having, rest, pairs = np.split(total, np.cumsum(widths))
     known = dict.fromkeys([*rows.terms, ""], people)
     for name, count in zip(request.gapped, having.tolist(), strict=True):
         known |= dict.fromkeys(rows.terms_of([name]), min(max(count, 1), people))
@@ -73,17 +101,21 @@ def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     means = dict(zip(levels, shares.clip(0, 1).tolist(), strict=True))
     spreads = {}
     by_number = rest.reshape(request.measured, 3, len(OCTAVES))
-    for term, (gaps, above, below) in zip([*numbers, ""], by_number, strict=False):
-        used = _occupied(gaps)
+    for term, own in zip([*numbers, ""], by_number, strict=False):
+        used = _occupied(gaps := own[0])
         typical = _MEAN_SQUARE * 4.0 ** OCTAVES[used]
+        typical[-1] *= _HIGHEST_MEAN_SQUARE / _MEAN_SQUARE if len(typical) > 1 else 1
         if not term and rows.kind.is_whole:
             # Whole numbers lie low in an octave: that from 1 to 2 holds only 1.
             typical = np.square(np.maximum(np.sqrt(typical) - 0.5, 1) * (OCTAVES[used] > 0)) + 1e-9
         squares = max(gaps[used] @ typical, typical.max())
         spreads[term] = float(np.sqrt(squares / 2 / known[term]))
-        used = _occupied(above + below)
-        means[term] = float((above - below)[used] @ 2.0 ** OCTAVES[used] / known[term])
-    return Gauged(sums, events, means, spreads)
+        means[term] = _total(own[1:]) / known[term]
+    differences = np.zeros(rows.arms - 1)
+    for arm, own in enumerate(pairs.reshape(request.differences, 2 * len(OCTAVES) + 1)):
+        if own[-1] >= _FEWEST_PAIRS:
+            differences[arm] = _total(own[:-1]) / own[-1]
+    return Gauged(sums, events, means, spreads, differences)
 
 
 def _octave(sizes: Floats) -> Integers:

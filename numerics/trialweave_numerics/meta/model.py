@@ -179,6 +179,9 @@ class Model:
             most = len(blocks) >= len(evidence.comparing) / 2
             if not blocks or (by_counts and not (most and self.rows.modelled)):
                 coefficients[:] = np.eye(width)[0] * evidence.rough_ratio
+        elif evidence.gauge and not blocks and self.source in (OVERALL, MODERATED):
+            # The noise in the information counts in proportion to the step that is left.
+            coefficients[0] = evidence.gauge.differences[0]
         for place, name in enumerate(stack.random):
             # Rows hold no intercepts or slopes, so these variances start from a guess.
             if name not in stack.effects and not (self.exact and blocks):

@@ -29,6 +29,7 @@ _LEAST_OF_OWN_PART = 0.75
 # Where no rows help it, the effect on a number has the noise of a person 1.75 SDs out. Two would
 # come to 1.41 ÷ √(people an arm) standard errors, which leaves no room under the promised 1.5.
 _OF_TWO_DEVIATIONS = 1.75 / 2
+_ROUGH_VARIANCE = 1.2  # about how far its own noise raises a row's variance
 
 
 class Reach(NamedTuple):
@@ -36,6 +37,14 @@ class Reach(NamedTuple):
 
     parts: Floats  # one person's in the score
     information: Floats
+
+
+def part_at_weight(excess: Floats) -> Floats:
+    """A robust variance that is `excess` times the model's takes weight from every person.
+
+    Their part falls in step with it. Only the root is used, since a row's variance is rough.
+    """
+    return np.sqrt(_ROUGH_VARIANCE / excess.clip(_ROUGH_VARIANCE))
 
 
 class Units:
@@ -175,6 +184,9 @@ class Units:
             size = spread if term in numbers else np.hypot(share, 1 - share)
             for name, base in (key_of(term), effect), (term, columns[INTERCEPT]):
                 columns[name] = Reach(base.parts * size, base.information * spread**2)
+            if term in numbers and term in self.model.terms:
+                parts, information = columns[key_of(term)]
+                columns[key_of(term)] = Reach(parts * self._kept(term, information), information)
         if stack.own_fits and not evidence.method.joint:
             # By itself, the effect at the centres is known less well than that at the means.
             squares = {term: self._distance(term) ** 2 for term in self.model.terms}
@@ -193,6 +205,16 @@ class Units:
                 own, across = columns[key_of(term)], columns[TREATMENT].parts * self._farthest(term)
                 columns[key_of(term)] = own._replace(parts=np.maximum(own.parts, across / 2))
         return Reach(*np.transpose([columns[name] for name in stack.fixed], (1, 2, 0)))
+
+    def _kept(self, term: str, information: Floats) -> Floats:
+        """By trial, how much of the usual part a person has in a number's interaction."""
+        evidence, place = self.evidence, 1 + self.model.terms.index(term)
+        if not self.stack.own_fits:
+            # A tiny trial's own mean lies near each of its people.
+            return 1 - 1 / np.array([each.sizes.sum() for each in evidence.trials.values()]).clip(2)
+        rows = [evidence.effects(name, self.model.source) for name in evidence.trials]
+        variances = np.array([each.covariance[place, place] if each else 0 for each in rows])
+        return part_at_weight(variances * information)
 
     def _basis(self, parts: Floats) -> Floats:
         """Columns keep their own meaning, unless they are so alike that noise would merge them."""

@@ -20,8 +20,9 @@ class Gauge(TotalRequest):
 
     The figures are Mantel and Haenszel's two sums; each arm's events; each level's people; the
     people who have each covariate, where some may not; and for each number and a measured outcome,
-    three rows by octave: the count of gaps between people of
-    one trial, and the totals of the positive and of the negative values, in the octave's unit.
+    three rows by octave: the count of gaps between people of one trial, and the totals of the
+    positive and of the negative values, in the octave's unit. A measurement then has such totals of
+    the differences from a control in each later arm, and the number of those pairs.
     """
 
     operation = "gauge"
@@ -29,8 +30,8 @@ class Gauge(TotalRequest):
     discloses = (
         "Nothing that can be read by itself. It is asked only if most people are in very small "
         "trials. Added to the other members' shares, it gives blurred totals over all trials: "
-        "events by arm, people by level and with each covariate, and each number's size and "
-        "spread within a factor of two."
+        "events by arm, people by level and with each covariate, each number's size and spread "
+        "within a factor of two, and a rough difference between the arms."
     )
 
     @property
@@ -43,15 +44,20 @@ class Gauge(TotalRequest):
         return self.rows.family == "linear"
 
     @property
+    def differences(self) -> int:
+        return (self.rows.arms - 1) * (self.rows.kind.has_scale and self.linear)
+
+    @property
     def gapped(self) -> list[str]:
         return [] if self.rows.complete else list(self.rows.modelled)
 
     def parts(self) -> Floats:
         levels = len(self.rows.terms) - len(number_terms(self.rows)) + len(self.gapped)
-        return np.ones(2 + self.rows.arms + levels + 3 * len(OCTAVES) * self.measured)
+        by_octave = len(OCTAVES) * (3 * self.measured + 2 * self.differences)
+        return np.ones(2 + self.rows.arms + levels + by_octave + self.differences)
 
     def about_outcome(self) -> int:
-        return 2 + self.rows.arms
+        return 2 + self.rows.arms + self.differences
 
 
 class Method(Wire):

@@ -6,7 +6,7 @@ import numpy as np
 
 from trialweave_numerics.likelihoods import expand
 from trialweave_numerics.local_fits import fit_alone, usable_columns
-from trialweave_numerics.meta.gauging import gauge_sums
+from trialweave_numerics.meta.gauging import difference_sums, gauge_sums
 from trialweave_numerics.meta.stacking import Effects, Stack
 from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, over_imputations
 from trialweave_numerics.missing.imputation import rubins_rules
@@ -42,7 +42,10 @@ def gauge(request: Gauge, cohort: Cohort) -> Total:
     counted = np.column_stack([terms[:, ~numbers], having])
     top = len(rows.outcome.levels) - 1 if rows.outcome else 0
     in_arm = cohort.arm[:, None] == np.arange(rows.arms)
-    return Total(gauge_sums(design.outcomes, in_arm, counted, measured, top))
+    figures = gauge_sums(design.outcomes, in_arm, counted, measured, top)
+    if request.differences:
+        figures = np.append(figures, difference_sums(design.outcomes.values, in_arm))
+    return Total(figures)
 
 
 def regression_scores(request: RegressionScores, cohort: Cohort) -> Total:
