@@ -333,6 +333,29 @@ def test_a_lone_trials_interactions_with_a_skewed_number_are_near_the_exact_ones
     )
 
 
+def test_an_interactions_interval_allows_for_the_noise_on_someone_far_out():
+    rows = site(150, 0, [0, 1, 2])
+    sites = {"only": rows.assign(age=rows.age.mask(rows.index == 2, 220))}
+
+    def slope(policy, seed):
+        found = directly(sites, policy, seed=seed, moderators="age", variance="model")
+        return found.estimates["high vs none:age"]
+
+    wanted, found = slope("open", 0), [slope("standard", seed) for seed in range(30)]
+    gaps = np.mean([(each.estimate - wanted.estimate) ** 2 for each in found])
+    assert gaps > 0.1 * wanted.se**2
+    assert np.mean([each.se**2 for each in found]) - wanted.se**2 > 0.6 * gaps
+
+
+def test_an_interaction_that_noise_hides_in_the_total_comes_from_the_rows():
+    rows = site(150, 0, [0, 1, 2])
+    sites = {"only": rows.assign(age=rows.age.mask(rows.index == 2, 120))}
+    wanted = directly(sites, "open", moderators="age").estimates["high vs none:age"]
+    for seed in range(20):
+        found = directly(sites, seed=seed, moderators="age").estimates["high vs none:age"]
+        assert found.lower < wanted.estimate < found.upper
+
+
 @pytest.mark.parametrize(("policy", "most"), [("open", 0.1), ("standard", 0.4)])
 def test_rare_events_give_the_stratified_ratios(policy, most):
     """The trials' own log odds ratios would pool to a ratio much nearer to 1."""

@@ -92,7 +92,7 @@ class ArmScores(TotalRequest):
     """First come the overall scores of the trials `with_rows`, by arm. Then comes a block for the
     `small` trials, one for each group whose events are `rare`, and one for each of the `points`
     from the `moderated` trials. A block has the scores, the information on each pair of arms, and a
-    sum of squares.
+    sum of squares. Last, for each point, is the variance of any further noise in its scores.
     """
 
     operation = "arm-scores"
@@ -135,7 +135,8 @@ class ArmScores(TotalRequest):
         ]
 
     def parts(self) -> Floats:
-        return np.concatenate(self.blocks())
+        further = np.repeat([each.part**2 for each in self.points], len(self.arms))
+        return np.concatenate([*self.blocks(), further])
 
     def about_outcome(self) -> int:
         return (len(self.arms) - 1) * sum(len(each) > 0 for each in self.blocks())

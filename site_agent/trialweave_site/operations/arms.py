@@ -153,7 +153,10 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
             for part, trial in parts.items():
                 score, _, information, squares = score_of(request.points[part], arms, trial, people)
                 blocks[part - len(request.points)] = _block(request, score, information, squares)
-    return Total(np.concatenate(blocks))
+    ends, count = np.cumsum([len(each) for each in blocks]).tolist(), len(request.arms)
+    scores = [start + arm for start in ends[-1 - len(request.points) : -1] for arm in range(count)]
+    variances = [(score, place) for place, score in enumerate(scores, ends[-1])]
+    return Total(np.concatenate([*blocks, np.zeros(len(scores))]), variances)
 
 
 def _block(request: ArmScores, score: Floats, information: Floats, squares: float) -> Floats:

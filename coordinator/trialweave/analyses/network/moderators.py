@@ -16,7 +16,7 @@ from trialweave_numerics.network_interactions import (
     linked,
 )
 from trialweave_numerics.network_rows import SiteRows
-from trialweave_numerics.networks import Contrasts, Fit
+from trialweave_numerics.networks import Fit
 from trialweave_protocol.plan.network import Network
 from trialweave_protocol.wire import Floats
 
@@ -35,21 +35,24 @@ class Moderation:
             self.trials += map(sites.expected_interactions, others)
         self.parts: dict[int, ArmEffects] = {}
         for part in range(1 + len(self.terms)):
-            if not (own := linked(self.trials, part, arms)):
-                continue
+            summed = self._summed(totals, part, arms, options) if totals else None
+            own = linked(list(sites.interactions.values()), part, arms)
             present = [arm for arm in arms if any(arm in each.arms for each in own)]
-            if not totals:
-                self.parts[part] = Pooled(own, present, options)
-            elif summed := self._summed(totals, part, own, present, options):
+            # Noise can hide an arm's information in the total, though its rows have an estimate.
+            if summed and set(present) <= set(summed.arms):
                 self.parts[part] = summed
+            elif own:
+                self.parts[part] = Pooled(own, present, options)
 
     def _summed(
-        self, totals: Totals, part: int, own: list[Contrasts], arms: list[str], options: Network
+        self, totals: Totals, part: int, arms: Sequence[str], options: Network
     ) -> ArmEffects | None:
-        if not (found := totals.part(part, self.reference)):
+        own = linked(self.trials, part, arms)
+        if not (own and (found := totals.part(part, self.reference))):
             return None
         (effects, noise, _), left = found
-        arms, point = [arm for arm in arms if arm in effects.arms], totals.request.points[part]
+        arms = [a for a in arms if a in effects.arms and any(a in each.arms for each in own)]
+        point = totals.request.points[part]
         if len(arms) < 2:
             return None
         placed = np.equal.outer(arms, effects.arms[1:]).astype(float)

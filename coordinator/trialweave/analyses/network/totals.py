@@ -15,7 +15,7 @@ from trialweave_protocol.operations.arms import ArmPoint, ArmScores
 from trialweave_protocol.wire import Flags, Floats
 
 _LEAST_INFORMATION = 1e-9
-_EVIDENT = 3.5  # a pair's information, in its noise's standard deviations
+_EVIDENT = 3.5  # a pair's information or a further variance, in its noise's standard deviations
 _PRIOR_PEOPLE = 20  # what the unit is worth, beside the small trials' own residual variance
 
 
@@ -30,8 +30,9 @@ class Step(NamedTuple):
 class Totals:
     def __init__(self, sites: SiteRows, request: ArmScores, total: Summed) -> None:
         self.sites, self.request = sites, request
-        ends = np.cumsum(list(map(len, request.blocks())))[:-1]
-        self._blocks = list(map(Summed, np.split(total.values, ends), np.split(total.noise, ends)))
+        ends = np.cumsum(list(map(len, request.blocks())))
+        *self._blocks, (further, blur) = map(Summed, *(np.split(each, ends) for each in total))
+        self._further = further * (further > _EVIDENT * blur)
 
     def sharpened(self) -> tuple[dict[str, Contrasts], RemovedNoise]:
         """The total has one trial's noise, and the same sum of the rows has every trial's.
@@ -102,6 +103,11 @@ class Totals:
     def part(self, part: int, reference: str) -> tuple[Step, float] | None:
         """Of the moderated model, for the arms linked to the reference, and its squares left."""
         block, sites = self._blocks[part - len(self.request.points)], self.sites
+        further = np.zeros(len(block.noise))
+        count = len(self.request.arms)
+        # One person moves the arms' scores in opposite ways, which doubles a contrast's variance.
+        further[:count] = 2 * self._further[part * count :][:count]
+        block = Summed(block.values, np.sqrt(block.noise**2 + further))
         has = [np.isin(sites.arms, sites.contrasts[name].arms) for name in self.request.moderated]
         steps = list(self._steps(block, self.request.points[part], np.array(has), _EVIDENT))
         left = block.values[-1] - sum(each.explained for each in steps)
