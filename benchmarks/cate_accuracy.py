@@ -1,6 +1,6 @@
 """The default CATE analysis against peers that see all rows pooled, under the standard policy.
 
-    python benchmarks/cate_accuracy.py [DESIGN ...] [--seeds N] [--open]
+    python benchmarks/cate_accuracy.py [drawn | main | real | DESIGN ...] [--seeds N] [--open]
 
 Each design is run on the seeds for which peers.csv has the peers' errors (peers.R makes them).
 The ratio is our mean squared error over that of the design's best peer. With --open, the same
@@ -15,10 +15,11 @@ import numpy as np
 import pandas as pd
 
 import trialweave
-from designs import DESIGNS, write
-from real_designs import DEVELOPMENT, HELD_OUT
+from designs import DESIGNS, trial_rows, write
+from drawn_designs import draw
+from real_designs import REAL
 
-GROUPS = {"main": DESIGNS, "real": DEVELOPMENT, "held-out": HELD_OUT}
+GROUPS = {"main": DESIGNS, "real": REAL}
 
 
 def score(build, seed: int, policy: str) -> tuple[float, float]:
@@ -34,6 +35,42 @@ def score(build, seed: int, policy: str) -> tuple[float, float]:
     return np.mean((found.cate - found.truth) ** 2), covered.mean()
 
 
+def drawn(peers: pd.DataFrame, policies: list[str], most: int | None) -> None:
+    """Each seed is another design, so they are summed up by kind."""
+    errors, found = peers.pivot_table("mse", "seed", "peer")[:most], []
+    for seed, theirs in errors.iterrows():
+        rng = np.random.default_rng(seed)
+        people = trial_rows(draw(rng), rng, 0)
+        kinds = {"All": True, "Binary outcome": people.y.nunique() == 2}
+        kinds |= {"Measured outcome": not kinds["Binary outcome"]}
+        kinds |= {"50 covariates or more": people.shape[1] - 2 >= 50}
+        for policy in policies:
+            error, coverage = score(draw, seed, policy)
+            ratios = {"best": error / theirs.min(), **(error / theirs)}
+            found += [
+                {"kind": kind, "policy": policy, "coverage": coverage, **ratios}
+                for kind in filter(kinds.get, kinds)
+            ]
+    columns = (
+        "Drawn designs",
+        "Number",
+        "Policy",
+        "Ratio",
+        "Worst",
+        "Above 1.1",
+        "To BART",
+        "To grf",
+    )
+    print(f"\n| {' | '.join(columns)} | Coverage | Least | Below 88% |\n{'| --- ' * 11}|")
+    for (kind, policy), own in pd.DataFrame(found).groupby(["kind", "policy"], sort=False):
+        best, bart, grf = np.exp(np.log(own[["best", "bart", "grf"]]).mean())
+        print(
+            f"| {kind} | {len(own)} | `{policy}` | {best:.2f} | {own.best.max():.2f} "
+            f"| {(own.best > 1.1).sum()} | {bart:.2f} | {grf:.2f} | {own.coverage.mean():.1%} "
+            f"| {own.coverage.min():.1%} | {(own.coverage < 0.88).sum()} |"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("designs", nargs="*", help="names of designs or groups; by default all")
@@ -42,6 +79,8 @@ def main() -> None:
     arguments = parser.parse_args()
     wanted, policies = set(arguments.designs), ["standard", "open"][: 1 + arguments.open]
     peers = pd.read_csv(Path(__file__).with_name("peers.csv"))
+    if not wanted or "drawn" in wanted:
+        drawn(peers[peers.design == "drawn"], policies, arguments.seeds)
     for group, designs in GROUPS.items():
         names = [name for name in designs if not wanted or wanted & {name, group}]
         if not names:

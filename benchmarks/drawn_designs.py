@@ -3,7 +3,7 @@
     python drawn_designs.py SEED FOLDER
 
 Each seed is another design, so that no single shape, strength or data set decides a mean. Seeds
-from `FIRST_UNSEEN` are for scoring the default learner, never for guiding it.
+from 10,000 are for scoring the default learner, never for guiding it.
 """
 
 import sys
@@ -17,7 +17,6 @@ from numpy.random import Generator
 from designs import Design, logistic, normal_noise, write
 from real_designs import HIV, PANCREAS, SKIN, STROKE, SURVEY, drawn, nhefs, of_risks, people
 
-FIRST_UNSEEN = 10_000
 Shape = Callable[[pd.DataFrame], np.ndarray]
 SOURCES = (
     lambda: people("ist/UK.csv", STROKE),

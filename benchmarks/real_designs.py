@@ -2,8 +2,7 @@
 
     python real_designs.py DESIGN SEED FOLDER
 
-`HELD_OUT` is for scoring the default learner, never for guiding it. TRIALWEAVE_DATA names the
-folder that holds the public data sets (docs/benchmarks.md lists them).
+TRIALWEAVE_DATA names the folder that holds the public data sets (docs/benchmarks.md lists them).
 """
 
 import os
@@ -319,9 +318,11 @@ def lesions(rng: Generator) -> Design:
     )
 
 
-_SEEN = smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries
-_UNSEEN = tumours, bowels, clots, pressures, pupils, earnings, cells, lesions
-DEVELOPMENT, HELD_OUT = ({build.__name__: build for build in each} for each in (_SEEN, _UNSEEN))
+_BUILDS = (
+    *(smokers, histories, plaques, pancreas, receptors, wages, inert, steady, index, countries),
+    *(tumours, bowels, clots, pressures, pupils, earnings, cells, lesions),
+)
+REAL = {build.__name__: build for build in _BUILDS}
 
 if __name__ == "__main__":
-    write((DEVELOPMENT | HELD_OUT)[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3]))
+    write(REAL[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3]))

@@ -100,6 +100,7 @@ class Design:
         }
 
 
+RUNS_BESIDE_OPEN = 50
 PARAMETRIC = {"nuisance": "parametric", "folds": 1}
 DESIGNS = {
     "3 of 700": Design(line, shifted(), sizes=(700,) * 3),
@@ -114,6 +115,7 @@ DESIGNS = {
     "1 of 250": Design(line, shifted(), sizes=(250,)),
     "1 of 600, effect wrong, parametric": Design(bowl, shifted(), options=PARAMETRIC),
     "1 of 600, both wrong, learned": Design(bowl, shifted(0.7), options={"weights": "learned"}),
+    "2 of 110": Design(line, shifted(), sizes=(110,) * 2),
 }
 
 
@@ -136,12 +138,16 @@ def simulate(design: Design, replicates: int, seed: int) -> pd.DataFrame:
     rows = []
     for replicate in range(replicates):
         sites = design.sites(np.random.default_rng([seed, replicate]))
-        result = analysed(design.plan(list(sites["target"]), replicate), sites)["only"]
+        plan, gap = design.plan(list(sites["target"]), replicate), np.nan
+        result = analysed(plan, sites)["only"]
+        if replicate < RUNS_BESIDE_OPEN:
+            exact = analysed(plan, sites, "open")["only"].estimates["doubly_robust"]
+            gap = (result.estimates["doubly_robust"].estimate - exact.estimate) / exact.se
         pooled, pooled_se = on_pooled_rows(sites, design.log_odds is not None)
         rows.append(
             result.estimates["doubly_robust"].model_dump()
             | {key: each.estimate for key, each in result.estimates.items()}
-            | {"size": result.effective_size, "pooled": pooled, "pooled_se": pooled_se}
+            | {"size": result.effective_size, "pooled": pooled, "pooled_se": pooled_se, "gap": gap}
             | {"disagree": any("estimates disagree" in line for line in result.warnings)}
         )
     return pd.DataFrame(rows)
@@ -150,9 +156,9 @@ def simulate(design: Design, replicates: int, seed: int) -> pd.DataFrame:
 def main(replicates: str = "300", *chosen: str) -> None:
     print(
         "| Trials | Runs | Effective size | Bias / SD | SD | Mean SE | Coverage, % "
-        "| SE / pooled SE | RMSE / pooled RMSE | Disagreement, % |"
+        "| SE / pooled SE | RMSE / pooled RMSE | Disagreement, % | Gap |"
     )
-    print("| --- " * 10 + "|")
+    print("| --- " * 11 + "|")
     for seed, (name, design) in enumerate(DESIGNS.items()):
         if chosen and name not in chosen:
             continue
@@ -164,7 +170,8 @@ def main(replicates: str = "300", *chosen: str) -> None:
             f"| {name} | {len(runs)} | {runs['size'].mean():,.0f} "
             f"| {errors.mean() / errors.std():+.2f} | {errors.std():.3g} | {runs.se.mean():.3g} "
             f"| {100 * covered.mean():.1f} | {(runs.se / runs.pooled_se).mean():.2f} "
-            f"| {relative:.2f} | {100 * runs.disagree.mean():.0f} |",
+            f"| {relative:.2f} | {100 * runs.disagree.mean():.0f} "
+            f"| {np.sqrt((runs.gap**2).mean()):.2f} |",
             flush=True,
         )
         print(f"{name}: {time.process_time() - start:.0f} CPU s", file=sys.stderr)
