@@ -1,12 +1,12 @@
 """The diagnostics' sums: how a trial adds to them, and what is read from their totals."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from trialweave_numerics.interactions import Adjustment, shrunk_slopes
+from trialweave_numerics.interactions import Adjustment, Ridge, shrunk_slopes
 from trialweave_protocol.operations.appraise import GROUPS
 from trialweave_protocol.wire import Floats, Integers
 
@@ -25,17 +25,19 @@ class Trial:
     cluster: Integers
     allocation: Floats  # columns that predict the arm
     columns: Floats  # the terms, which the `adjustment` centres
+    ridge: Ridge | None = None  # of those columns
 
     @property
     def contrast(self) -> Floats:
         return self.treatment - self.chance
 
     def first(self, count: int) -> Self:
-        return type(self)(*(getattr(self, each.name)[:count].copy("K") for each in fields(self)))
+        own = self.outcome, self.treatment, self.chance, self.cluster, self.allocation, self.columns
+        return type(self)(*(each[:count].copy("K") for each in own))  # type: ignore[arg-type]
 
     @cached_property
     def adjustment(self) -> Adjustment:
-        return Adjustment.of(self.allocation, self.columns, self.cluster)
+        return Adjustment.of(self.allocation, self.columns, self.cluster, self.ridge)
 
 
 class LineSums(NamedTuple):
@@ -51,11 +53,13 @@ class LineSums(NamedTuple):
         contrast = trial.contrast
         weights = contrast**2
         adjustment = trial.adjustment.beside(contrast)
-        moved = trial.columns - weights @ trial.columns / (weights.sum() or 1.0)
-        moved *= contrast[:, None]
-        plain = Adjustment.of(contrast[:, None], moved[:, :0], trial.cluster).left(trial.outcome)
-        slopes, squares = (contrast * plain) @ moved, np.einsum("ij,ij->", moved, moved)
-        found = adjustment.scores(moved, trial.outcome)
+        # The contrast is adjusted for, so the columns' centres change only their `squares`.
+        found, lengths = adjustment.interaction_scores(contrast, trial.outcome)
+        centres = weights @ trial.columns / (weights.sum() or 1.0)
+        squares = lengths.sum() - weights.sum() * centres @ centres
+        alone = Adjustment.of(contrast[:, None], trial.columns[:, :0], trial.cluster)
+        parts = weights * alone.left(trial.outcome)
+        slopes = parts @ trial.columns - parts.sum() * centres
         # Weighted so that the same information serves for the outcome's slopes.
         kept = np.trace(found.information) / (squares or 1.0)
         freedom = len(contrast) - adjustment.spent

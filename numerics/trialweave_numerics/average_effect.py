@@ -1,11 +1,14 @@
 """A trial's average effect, adjusted for what predicts the outcome or the arm."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from trialweave_numerics.tall_matrices import quadratic_forms, subtract_fit
+from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_numerics.terms.search import whitener
+from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats, Integers
 
 PEOPLE_PER_ADJUSTER = 10
@@ -32,11 +35,12 @@ def average_effect(
     chance: Floats,
     cluster: Integers,
     free: Floats,
-    shrunken: Floats,
+    shrunken: Sequence[Term] = (),
+    heights: BasisEvaluator | None = None,
 ) -> Average:
     """The difference in residuals' means, each arm weighted by the inverse of its chance.
 
-    The residuals are from a regression on the arm, the `free` columns, and the `shrunken` ones
+    The residuals are from a regression on the arm, the `free` columns, and the `shrunken` terms
     under the ridge that generalised cross-validation favours.
     """
     inside = randomised(chance)
@@ -55,8 +59,9 @@ def average_effect(
         return Average(people, float(contrast @ outcome), float(variance), contrast)
 
     free = np.column_stack([chance, free])[:, : 1 + people // PEOPLE_PER_ADJUSTER]
-    within = np.empty((len(outcome), free.shape[1] + shrunken.shape[1]), order="F")
-    np.concatenate([free, shrunken], axis=1, out=within)
+    # One array, since it can be larger than the site's data.
+    within = heights.design([*[()] * free.shape[1], *shrunken]) if heights else free.copy("F")
+    within[:, : free.shape[1]] = free
     within *= inside[:, None]
     means = (arms / np.sqrt(arms.sum(axis=1, keepdims=True))).T
     imbalance = contrast @ within

@@ -4,13 +4,20 @@ The contrast is treatment less its chance. Each trial takes its main effects out
 its scores can be added to other trials', and differences between trials do not count in them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from trialweave_numerics.tall_matrices import inverse_root, quadratic_forms, subtract_fit
+from trialweave_numerics.tall_matrices import (
+    inverse_root,
+    multiplied_products,
+    quadratic_forms,
+    row_blocks,
+    subtract_fit,
+)
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _LEAST_LEFT = 0.05  # of a residual's variance, after fitting
@@ -27,6 +34,14 @@ class Scores(NamedTuple):
     residual_squares: float
 
 
+@dataclass
+class Ridge:
+    """What is costly about a ridge on some columns, and small enough to keep for their next fit."""
+
+    products: Floats | None = None
+    squares: Floats | None = None  # by cluster, for the leverages
+
+
 @dataclass(frozen=True)
 class Adjustment:
     """A ridge regression on main effects. Randomisation keeps it valid, however poor its fit."""
@@ -36,19 +51,25 @@ class Adjustment:
     free: tuple[Floats, ...]  # each block less its fit to all before it, and whitened
     spent: float  # the fit's degrees of freedom
     cluster: Integers  # in runs
+    ridge: Ridge
 
     @classmethod
-    def of(cls, free: Floats, shrunk: Floats, cluster: Integers) -> Self:
+    def of(
+        cls, free: Floats, shrunk: Floats, cluster: Integers, ridge: Ridge | None = None
+    ) -> Self:
         """Beside an intercept. Together, the `shrunk` columns may explain as much as the noise.
 
-        They are centred in place, since they can be larger than all of a site's data.
+        They are centred in place, since they can be larger than all of a site's data. Fits to the
+        same `shrunk` columns and clusters can share a `ridge`.
         """
         shrunk -= shrunk.mean(axis=0)
-        products = shrunk.T @ shrunk
+        ridge = ridge or Ridge()
+        if (products := ridge.products) is None:
+            products = ridge.products = shrunk.T @ shrunk
         penalties = np.diag(products) * (shrunk.shape[1] / len(shrunk) + 1e-9) + 1e-18
         inverse = np.linalg.inv(products + np.diag(penalties)).astype(np.float64, copy=False)
-        ridge = cls(shrunk, inverse, (), float(np.sum(inverse * products)), cluster)
-        return ridge.beside(np.ones(len(shrunk)), free)
+        alone = cls(shrunk, inverse, (), float(np.sum(inverse * products)), cluster, ridge)
+        return alone.beside(np.ones(len(shrunk)), free)
 
     def beside(self, *free: Floats) -> Self:
         """With more columns that are not shrunk, at a fraction of a new fit's cost."""
@@ -60,16 +81,13 @@ class Adjustment:
 
     def left(self, values: Floats) -> Floats:
         left = np.array(values, order="F")
-        self._take_out(left)
+        slopes = self._slopes([each.T @ left for each in (self.shrunk, *self.free)])
+        for columns, own in zip((self.shrunk, *self.free), slopes, strict=True):
+            subtract_fit(left, columns, own)
         return left
 
-    def _take_out(self, values: Floats) -> Floats:
-        """In place. Gives the products of the values with their fits."""
-        sums = [each.T @ values for each in (self.shrunk, *self.free)]
-        slopes = [self.inverse @ sums[0], *sums[1:]]
-        for columns, own in zip((self.shrunk, *self.free), slopes, strict=True):
-            subtract_fit(values, columns, own)
-        return np.asarray(np.concatenate(sums).T @ np.concatenate(slopes))
+    def _slopes(self, sums: list[Floats]) -> list[Floats]:
+        return [self.inverse @ sums[0], *sums[1:]]
 
     def by_cluster(self, values: Floats) -> Floats:
         return values if len(self._starts) == len(values) else np.add.reduceat(values, self._starts)
@@ -81,7 +99,9 @@ class Adjustment:
     @cached_property
     def _leverages(self) -> Floats:
         """By cluster."""
-        squares = quadratic_forms(self.by_cluster(self.shrunk), self.inverse)
+        if self.ridge.squares is None:
+            self.ridge.squares = quadratic_forms(self.by_cluster(self.shrunk), self.inverse)
+        squares = self.ridge.squares.copy()
         for sums in map(self.by_cluster, self.free):
             squares += np.einsum("ij,ij->i", sums, sums)
         return squares / self.by_cluster(np.ones(len(self.cluster)))
@@ -95,15 +115,46 @@ class Adjustment:
         return self.by_cluster(columns * residual[:, None]) / np.sqrt(self._kept(fitted))[:, None]
 
     def scores(self, columns: Floats, outcome: Floats, residual: Floats | None = None) -> Scores:
-        """By default the variances hold where none of the `columns` matters. It overwrites them."""
+        """By default the variances hold where none of the `columns` matters."""
+        sums = [each.T @ columns for each in (self.shrunk, *self.free)]
+        return self._scores(columns.__getitem__, columns.T @ columns, sums, outcome, residual)
+
+    def interaction_scores(self, contrast: Floats, outcome: Floats) -> tuple[Scores, Floats]:
+        """Of the `shrunk` columns times the contrast, and those columns' own sums of squares."""
+        shrunk, times = self.shrunk, contrast[:, None]
+        assert self.ridge.products is not None
+        mixed, products = multiplied_products(shrunk, contrast, self.ridge.products)
+        sums = [mixed, *((each * times).T @ shrunk for each in self.free)]
+        found = self._scores(lambda rows: shrunk[rows] * times[rows], products, sums, outcome, None)
+        return found, np.diag(products)
+
+    def _scores(
+        self,
+        columns_at: Callable[[slice], Floats],
+        products: Floats,
+        sums: list[Floats],
+        outcome: Floats,
+        residual: Floats | None,
+    ) -> Scores:
+        """A few whole clusters at a time, so that the columns are never copied."""
         residual = self.left(outcome) if residual is None else residual
-        information = columns.T @ columns
-        information -= self._take_out(columns)
-        scores = outcome @ columns
+        slopes, weights = self._slopes(sums), 1 / self._kept(0)
+        information = products - np.concatenate(sums).T @ np.concatenate(slopes)
+        scores, squares, variances = np.zeros((3, len(products)))
+        ends = np.append(self._starts[1:], len(outcome))
+        for units in row_blocks(len(ends)):
+            starts = self._starts[units]
+            rows = slice(starts[0], ends[units][-1])
+            left = np.array(columns_at(rows), order="F")
+            for columns, own in zip((self.shrunk, *self.free), slopes, strict=True):
+                subtract_fit(left, columns[rows], own)
+            scores += outcome[rows] @ left
+            squares += np.einsum("ij,ij->j", left, left)
+            left *= residual[rows, None]
+            parts = left if len(starts) == len(left) else np.add.reduceat(left, starts - starts[0])
+            variances += weights[units] @ np.square(parts, out=parts)
         # What the ridge leaves of the main effects varies too.
-        widening = np.diag(information) / np.einsum("ij,ij->j", columns, columns).clip(min=1e-12)
-        parts = self.by_cluster(np.multiply(columns, residual[:, None], out=columns))
-        variances = 1 / self._kept(0) @ np.square(parts, out=parts) * widening
+        variances *= np.diag(information) / squares.clip(min=1e-12)
         return Scores(information, scores, variances, float(residual @ residual))
 
 

@@ -15,6 +15,7 @@ from trialweave_numerics.proportional_odds import profile_likelihood
 from trialweave_numerics.regression import NotEstimable, expit, softplus, with_intercept
 from trialweave_numerics.survival import partial_likelihood
 from trialweave_numerics.tall_matrices import (
+    are_centred,
     constant_columns,
     less_means,
     quadratic_forms,
@@ -149,12 +150,15 @@ class Expansion:
             return self._own_leverage
         return self.shares + self.weights * quadratic_forms(self.centred, bread)
 
-    def meat(self, bread: Floats | None, halved: bool = False) -> Floats:
+    def meat(
+        self, bread: Floats | None, halved: bool = False, onto: Floats | None = None
+    ) -> Floats:
         """The score's robust variance, with each person or cluster left out of the fit in turn.
 
         `bread` is the inverse information of the whole fit. This is HC3 for people and CR3 for
         clusters. For a Cox model, or with no `bread`, it is the plain sandwich's. `halved` gives
         HC2, since HC3 is too large by a quarter where an intercept has only five people.
+        With `onto`, it is of those combinations of the score.
         """
         cluster, parts = self.outcomes.cluster, self.parts
         if self.outcomes.family == "cox":
@@ -164,7 +168,8 @@ class Expansion:
                 slack = 1 - self.leverage(bread)
                 parts = (parts.T / np.where(slack > 1e-10, slack, np.inf) ** (1 - halved / 2)).T
             if parts.ndim == 1:
-                return weighted_products(self.centred, np.square(parts))
+                columns = self.centred if onto is None else (onto.T @ self.centred.T).T
+                return weighted_products(columns, np.square(parts))
         elif bread is None:
             parts = _by_cluster(self.centred * self.residuals[:, None], cluster)
         else:
@@ -178,6 +183,7 @@ class Expansion:
             scores = _by_cluster(design * self.residuals[:, None], cluster)[:, :, None]
             slack = np.eye(len(inverse)) - own @ inverse
             parts = ((np.linalg.pinv(slack, 1e-9) @ scores)[:, :, 0] / scales)[:, 1:]
+        parts = parts if onto is None else parts @ onto
         return parts.T @ parts
 
 
@@ -266,7 +272,8 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
     level, centred = np.zeros(width + 1), design
     if outcomes.profiled:
         level = np.append(weights @ design, weights @ predictor) / weights.sum()
-        centred = less_means(design, level[:-1])
+        if not are_centred(design, level[:-1]):
+            centred = less_means(design, level[:-1])
     shares = outcomes.profiled * weights / weights.sum()
     if family == "cox":
         value, information, parts, weights = partial_likelihood(

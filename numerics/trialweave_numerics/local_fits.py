@@ -24,21 +24,25 @@ class LocalFit:
     at: Expansion
     penalised_covariance: Floats | None = None
 
-    def covariance(self, robust: bool) -> Floats:
-        """A penalised fit has only the model's: separated residuals say nothing of a variance."""
+    def covariance(self, robust: bool, shown: Floats | None = None) -> Floats:
+        """Of the slopes, or of the combinations that are `shown`.
+
+        A penalised fit has only the model's: separated residuals say nothing of a variance.
+        """
         at = self.at
+        shown = np.eye(len(at.coefficients)) if shown is None else shown
         if self.penalised_covariance is not None:
-            return self.penalised_covariance
+            return shown.T @ self.penalised_covariance @ shown
         bread, (n, width) = at.bread, at.centred.shape
         linear = at.outcomes.family == "linear"
         spare = n - width - at.outcomes.intercepts
         if linear and at.residuals.std() <= 1e-9 * at.outcomes.values.std():
             raise NotEstimable("the model fits the outcome exactly")
         if not robust:
-            return bread * (at.residuals @ at.residuals / spare if linear else 1)
+            return shown.T @ bread @ shown * (at.residuals @ at.residuals / spare if linear else 1)
         if at.outcomes.family != "cox" and at.leverage()[at.shares < 1].max() > 1 - 1e-10:
             raise NotEstimable("a row has leverage 1")
-        return bread @ at.meat(bread) @ bread
+        return at.meat(bread, onto=bread @ shown)
 
 
 def fit_alone(design: Floats, outcomes: Outcomes, penalised: bool = False) -> LocalFit:
@@ -51,14 +55,22 @@ def fit_alone(design: Floats, outcomes: Outcomes, penalised: bool = False) -> Lo
 
 
 def usable_columns(design: Floats, outcomes: Outcomes, effects: Flags) -> Flags:
+    return usable_among(products_within(design, outcomes), effects)
+
+
+def products_within(design: Floats, outcomes: Outcomes) -> Floats:
+    """Of the columns less their means in each stratum."""
+    return centred_products(design if outcomes.stratum is None else outcomes.centred(design))
+
+
+def usable_among(products: Floats, effects: Flags) -> Flags:
     """The wanted `effects` and the later columns, less any that the others determine.
 
     The first effect has the best claim, and then the columns that do not involve treatment.
     """
-    order = np.r_[0, len(effects) : design.shape[1], np.flatnonzero(effects)[1:]]
-    within = design if outcomes.stratum is None else outcomes.centred(design)
-    kept = np.zeros(design.shape[1], dtype=bool)
-    kept[order] = independent_columns(centred_products(within)[np.ix_(order, order)])
+    order = np.r_[0, len(effects) : len(products), np.flatnonzero(effects)[1:]]
+    kept = np.zeros(len(products), dtype=bool)
+    kept[order] = independent_columns(products[np.ix_(order, order)])
     return kept
 
 

@@ -21,7 +21,10 @@ def loaded(design: Floats, loadings: Floats) -> Floats:
     design += _ROUNDER
     design -= _ROUNDER
     exponents = np.frexp(np.abs(loadings).max(axis=0))[1] - GRID_BITS
-    return np.ldexp(design @ np.ldexp(loadings, -exponents).round(), exponents)
+    # Transposed, so that each column's values stay together.
+    columns = (np.ldexp(loadings, -exponents).round().T @ design.T).T
+    columns *= np.ldexp(1.0, exponents)
+    return columns
 
 
 def shortening(columns: Floats, reach: float) -> Floats:

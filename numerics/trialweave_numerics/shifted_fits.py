@@ -87,11 +87,11 @@ def linear_fit(
     at = first.moved(design, shifted, first.bread @ first.score)
     rows = first.bread @ shown
     if robust:
-        covariance = rows.T @ at.meat(first.bread) @ rows
+        covariance = at.meat(first.bread, onto=rows)
     else:
         spare = max(len(design) - design.shape[1] - outcomes.intercepts, 1)
         covariance = shown.T @ rows * -2 * at.value / spare
-    return at.coefficients @ shown, covariance, at.centred @ rows
+    return at.coefficients @ shown, covariance, (rows.T @ at.centred.T).T
 
 
 def _held(events: Floats, arm: Integers, bounded: bool) -> Floats:

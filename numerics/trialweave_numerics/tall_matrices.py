@@ -15,7 +15,10 @@ def row_blocks(count: int) -> list[slice]:
 
 def take_rows(columns: Floats, chosen: Flags) -> Floats:
     """Unlike plain indexing, this keeps each column's values together, and may be no copy."""
-    return columns if chosen.all() else columns.T.compress(chosen, axis=1).T
+    start, count = int(chosen.argmax()) if len(chosen) else 0, np.count_nonzero(chosen)
+    if chosen[start : start + count].all():  # as a fold's rows are
+        return columns[start : start + count]
+    return columns.T.compress(chosen, axis=1).T
 
 
 def take_columns(columns: Floats, chosen: Flags) -> Floats:
@@ -29,11 +32,17 @@ def constant_columns(columns: Floats) -> Flags:
     return constant
 
 
-def less_means(columns: Floats, means: Floats) -> Floats:
+def less_means(columns: Floats, means: Floats, out: Floats | None = None) -> Floats:
     """Rounding does not turn a constant column into a faint one."""
-    centred = columns - means
-    centred[:, constant_columns(columns)] = 0
+    constant = constant_columns(columns)
+    centred = np.subtract(columns, means, out=out)
+    centred[:, constant] = 0
     return centred
+
+
+def are_centred(columns: Floats, means: Floats) -> bool:
+    """Whether the means are rounding, beside values in the first rows."""
+    return bool((np.abs(means) <= 1e-14 * np.abs(columns[:_GLANCE]).max(axis=0, initial=0)).all())
 
 
 def weighted_products(columns: Floats, weights: Floats) -> Floats:
@@ -78,6 +87,16 @@ def signed_products(columns: Floats, weights: Floats) -> Floats:
     """X′WX for weights of either sign."""
     above, below = (weighted_products(columns, each.clip(0)) for each in (weights, -weights))
     return above - below
+
+
+def multiplied_products(columns: Floats, factor: Floats, plain: Floats) -> tuple[Floats, Floats]:
+    """X′FX and X′F²X, given X′X. A factor with two values, as a contrast has, takes half a pass."""
+    low, high = factor.min(), factor.max()
+    if not ((factor == low) | (factor == high)).all():
+        return signed_products(columns, factor), weighted_products(columns, factor**2)
+    upper = weighted_products(columns, 1.0 * (factor == high))
+    lower = plain - upper
+    return low * lower + high * upper, low**2 * lower + high**2 * upper
 
 
 def standardise(columns: Floats) -> tuple[Floats, Floats]:

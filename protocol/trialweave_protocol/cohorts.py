@@ -161,9 +161,10 @@ class CohortDefinition(Wire):
             + spline_terms(name, self.model.knots.get(name, ()))
         ]
 
-    def expand(self, covariates: Floats) -> Floats:
+    def expand(self, covariates: Floats, out: Floats | None = None) -> Floats:
         """A column per term, from a column per covariate."""
-        columns, start = np.empty((len(covariates), len(self.terms)), order="F"), 0
+        columns = np.empty((len(covariates), len(self.terms)), order="F") if out is None else out
+        start = 0
         for (name, covariate), values in zip(self.modelled.items(), covariates.T, strict=False):
             blocks = [covariate.expand(values)]
             if knots := self.model.knots.get(name):

@@ -3,7 +3,7 @@
 A design has an intercept, the terms, and then any features: curves and products of the terms.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -49,14 +49,24 @@ class Features(Wire):
 
     def design(self, terms: Floats) -> Floats:
         """From a column per term. What rests on a missing value is NaN."""
-        design = np.empty((len(terms), self.width), order="F")
+        return self.written_design(len(terms), lambda lines: np.copyto(lines, terms))
+
+    def written_design(self, people: int, write: Callable[[Floats], object]) -> Floats:
+        """`write` puts the terms in their place, which saves a copy of them."""
+        design = np.empty((people, self.width), order="F")
         design[:, 0] = 1
-        lines = np.subtract(terms, self.centres, out=design[:, 1 : 1 + len(self.centres)])
+        write(lines := design[:, 1 : 1 + len(self.centres)])
+        lines -= self.centres
         lines /= self.scales
-        for place, (kind, first, second) in enumerate(self.listed, 1 + len(self.centres)):
-            one, other = (design[:, 1 + at].clip(-_FURTHEST, _FURTHEST) for at in (first, second))
-            wave = np.sin if kind == "sine" else np.cos
-            design[:, place] = one * other if kind == "product" else wave(_FREQUENCY * one)
+        for column, (kind, first, second) in zip(
+            design.T[1 + len(self.centres) :], self.listed, strict=True
+        ):
+            lines[:, first].clip(-_FURTHEST, _FURTHEST, out=column)
+            if kind == "product":
+                column *= lines[:, second].clip(-_FURTHEST, _FURTHEST)
+            else:
+                column *= _FREQUENCY
+                (np.sin if kind == "sine" else np.cos)(column, out=column)
         return design
 
     def expected_design(self, terms: Floats, unsure: Flags, covariance: Floats) -> Floats:

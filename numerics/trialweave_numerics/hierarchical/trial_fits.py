@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.interactions import Adjustment
+from trialweave_numerics.interactions import Adjustment, Ridge
 from trialweave_numerics.terms.heavy_tails import effective_people
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
 from trialweave_numerics.terms.screening import evidence, screen_roles, screened_products
@@ -147,8 +147,9 @@ def adjusted(
     terms: Sequence[Term],
     given: Floats,
     clusters: Clusters,
+    ridge: Ridge,
 ) -> Adjustment:
     """For the `given` columns and the `terms` freely, and for all lines under a ridge."""
     free = clusters.whiten(np.hstack([given, heights.design(terms)]))
     lines = clusters.whiten(heights.design([*library.lines, *library.scores]))
-    return Adjustment.of(free, lines, clusters.cluster)
+    return Adjustment.of(free, lines, clusters.cluster, ridge if clusters.removed is None else None)

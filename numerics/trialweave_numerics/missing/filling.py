@@ -57,15 +57,14 @@ def known_means(terms: Floats) -> Floats:
     return sums / np.where(known > 0, known, np.nan)
 
 
-def centred_and_filled(terms: Floats, means: Floats) -> Floats:
+def centred_and_filled(terms: Floats, means: Floats, out: Floats | None = None) -> Floats:
     """A term that does not vary is exactly zero, so that rounding cannot make a faint one of it."""
-    blank = np.isnan(terms)
-    if not blank.any():
-        return less_means(terms, np.nan_to_num(means))
-    known = len(terms) - blank.sum(axis=0)
+    if not np.isnan(terms.sum()):
+        return less_means(terms, np.nan_to_num(means), out)
+    known = len(terms) - np.isnan(terms).sum(axis=0)
     varies = np.fmax.reduce(terms) > np.fmin.reduce(terms)
     varies &= (known >= min(_FEWEST_KNOWN, len(terms) / 2)) & ~np.isnan(means)
     centred = np.where(varies, terms - means, 0)
     spreads = np.where(varies, np.nanstd(centred, axis=0), 1)
     design = np.column_stack([np.ones(len(terms)), centred / spreads])
-    return filled(design, design.shape[1])[:, 1:] * spreads
+    return np.multiply(filled(design, design.shape[1])[:, 1:], spreads, out=out)

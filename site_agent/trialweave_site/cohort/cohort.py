@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from trialweave_numerics.interactions import Ridge
 from trialweave_numerics.samples import Sample
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.outcomes.continuous import person_part
@@ -76,6 +77,7 @@ class Cohort:
         None  # where `outcome` holds pseudo-outcomes, the people before that
     )
     memory: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+    _of_covariates: dict[Hashable, Any] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
         return len(self.people)
@@ -100,9 +102,8 @@ class Cohort:
             # Column by column, so that each one's values stay together.
             places = np.flatnonzero(kept) if kept.dtype == bool else kept
             covariates = self.covariates.T.take(places, axis=1).T
-        return replace(
-            self, covariates=covariates, unobserved=None, recorded=None, memory={}, **each
-        )
+        each |= {"memory": {}, "_of_covariates": {}}
+        return replace(self, covariates=covariates, unobserved=None, recorded=None, **each)
 
     def randomised(self) -> "Cohort":
         """These people, and after them the `unobserved`."""
@@ -112,7 +113,7 @@ class Cohort:
             name: np.concatenate([getattr(self, name), getattr(others, name)])
             for name in (*self._per_person, "covariates")
         }
-        return replace(self, unobserved=None, memory={}, **joined)
+        return replace(self, unobserved=None, memory={}, _of_covariates={}, **joined)
 
     def everyone(self) -> "Cohort":
         """With the `unobserved` of the `restored` arms, all in the order of their lots."""
@@ -143,6 +144,12 @@ class Cohort:
         if key not in self.memory:
             self.memory[key] = compute(self, *arguments)
         return self.memory[key]
+
+    def ridge_on(self, *columns: Hashable) -> Ridge:
+        """For columns that follow from the covariates alone, whatever the outcomes become."""
+        # The array is kept with it, so that no other can come to have its identity.
+        key = id(self.covariates), columns
+        return self._of_covariates.setdefault(key, (self.covariates, Ridge()))[1]
 
     def shed(self) -> None:
         """Forget what is `Bulky`, unless it took the filling of gaps, which is slow."""
@@ -196,9 +203,9 @@ class Cohort:
     def folds(self, count: int) -> Integers:
         return (self.lot * count).astype(np.intp)
 
-    def columns(self) -> Floats:
+    def columns(self, out: Floats | None = None) -> Floats:
         """A column per term of the rows."""
-        return self.rows.expand(self.covariates)
+        return self.rows.expand(self.covariates, out)
 
     def sample(self) -> Sample:
         return Sample(self.covariates, self.rows.levels, self.treatment, self.outcome, self.chance)

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes
+from trialweave_numerics.local_fits import products_within, usable_among
 from trialweave_numerics.missing.filling import centred_and_filled, known_means
-from trialweave_protocol.layout import DIFFERENCES, MODERATED, has_pseudo_values
+from trialweave_numerics.tall_matrices import less_means, take_columns
+from trialweave_protocol.layout import DIFFERENCES, MODERATED, effects_width, has_pseudo_values
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.at_the_horizon import at_the_horizon
 from trialweave_site.cohort.cohort import Bulky, Cohort
@@ -29,18 +32,21 @@ class Design(Bulky):
         cls, cohort: Cohort, means: dict[str, float] | None = None, centred: Floats | None = None
     ) -> Self:
         """By default about the cohort's own means, and with a missing term filled in."""
-        rows, terms = cohort.rows, cohort.columns()
+        rows, start = cohort.rows, effects_width(cohort.rows)
+        width = len(rows.terms) if centred is None else centred.shape[1]
+        columns = np.empty((len(cohort), start + width), order="F")
+        terms = cohort.columns(columns[:, start : start + len(rows.terms)])
         if means is None:
             known = zip(rows.terms, known_means(terms).tolist(), strict=True)
             means = {term: mean for term, mean in known if not math.isnan(mean)}
         if centred is None:
-            centred = centred_and_filled(
-                terms, np.array([means.get(t, np.nan) for t in rows.terms])
-            )
-        del terms  # as large as the site's data, like the next copy
-        moderating = centred[:, list(map(rows.terms.index, rows.moderating_terms))]
+            centred_and_filled(terms, np.array([means.get(t, np.nan) for t in rows.terms]), terms)
+        else:
+            columns[:, start:] = centred
+        moderating = terms[:, list(map(rows.terms.index, rows.moderating_terms))]
         by_arm = np.vstack([np.ones(len(cohort)), moderating.T])
-        effects = [by_arm * (cohort.arm == arm) for arm in range(1, rows.arms)]
+        for arm, effects in enumerate(np.split(columns.T[:start], rows.arms - 1), 1):
+            np.multiply(by_arm, cohort.arm == arm, out=effects)
         values = cohort.outcome
         if has_pseudo_values(rows):
             values = cohort.remember(at_the_horizon)
@@ -53,10 +59,26 @@ class Design(Bulky):
             cohort.stratum if rows.strata else None,
             exposure=cohort.exposure,
         )
-        return cls(cohort, np.vstack([*effects, centred.T]).T, means, outcomes)
+        return cls(cohort, columns, means, outcomes)
 
     def outcomes_in(self, model: str) -> Outcomes:
         return replace(self.outcomes, family="linear") if model == DIFFERENCES else self.outcomes
+
+    def usable(self, effects: Flags) -> Flags:
+        """The wanted `effects` and the later columns, less any that the others determine."""
+        return usable_among(self._products, effects)
+
+    @cached_property
+    def _products(self) -> Floats:
+        return products_within(self.columns, self.outcomes)
+
+    def columns_for(self, model: str, kept: Flags) -> Floats:
+        """Least squares would copy them again to centre them."""
+        outcomes, columns = self.outcomes_in(model), take_columns(self.columns, kept)
+        plain = outcomes.family == "linear" and outcomes.profiled and outcomes.stratum is None
+        if plain and len(columns) and columns is not self.columns:
+            less_means(columns, columns.mean(axis=0), columns)
+        return columns
 
     def effects_in(self, model: str, comparable: Flags | bool = True) -> Flags:
         """Which of the columns that involve treatment a model has."""

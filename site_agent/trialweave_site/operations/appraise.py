@@ -71,7 +71,8 @@ def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Sta
     columns = Basis(terms=((), *request.terms)).evaluate(cohort.covariates)[:, 1:]
     columns /= request.sizes
     groups = np.column_stack([found.chance, found.design[:, 1:]])
-    return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns)
+    ridge = cohort.ridge_on(request.terms, tuple(request.sizes))
+    return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns, ridge)
 
 
 def _by_earlier_parts(trial: Trial, part: Integers) -> Floats:

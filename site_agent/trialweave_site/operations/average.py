@@ -36,7 +36,7 @@ def own_average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Esti
 def _average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Average:
     """A trial's own answer and its share of the total rest on one fit."""
     if (key := (_average, library.axes)) not in cohort.memory:
-        lines = BasisEvaluator(cohort.covariates).design([*library.lines, *library.scores])
+        lines = [*library.lines, *library.scores], BasisEvaluator(cohort.covariates)
         data = cohort.outcome, cohort.treatment, found.chance, cohort.cluster
-        cohort.memory[key] = average_effect(*data, found.design[:, 1:], lines)
+        cohort.memory[key] = average_effect(*data, found.design[:, 1:], *lines)
     return Average(*cohort.memory[key])

@@ -50,12 +50,13 @@ class People:
         design, features, relations = cohort.memory.get(People), request.features, request.relations
         digests = [each.digest() for each in (features, relations) if each]
         if not design or design.digests != digests:
+            design = cohort.memory[People] = lent = None
             if relations:
                 columns = borrowed_design(features, cohort.columns(), relations, cohort.trial)
             else:
-                columns = features.design(cohort.columns())
-            lent = np.zeros_like(columns) if np.isnan(columns.sum()) else None
-            columns = filled(columns, 1 + len(features.centres), lent)
+                columns = features.written_design(len(cohort), cohort.columns)
+            if np.isnan(columns.sum()):
+                columns = filled(columns, 1 + len(features.centres), lent := np.zeros_like(columns))
             design = cohort.memory[People] = _Design(digests, columns, lent)
         own = cohort if kept.all() else cohort.take(kept)
         lent = None if design.lent is None else take_rows(design.lent, kept)

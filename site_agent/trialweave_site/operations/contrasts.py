@@ -102,7 +102,7 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
         )
     adjusted = _limited(request, adjusted - adjusted.mean())
     people, mean, variance, _ = average_effect(
-        adjusted, cohort.treatment, found.chance, cohort.cluster, groups, groups[:, :0]
+        adjusted, cohort.treatment, found.chance, cohort.cluster, groups
     )
     average = np.array([people, people * mean, people**2 * variance])
     return People(residuals, found.chance, counted * (people > 0), average)

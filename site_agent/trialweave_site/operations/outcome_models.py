@@ -12,7 +12,7 @@ from trialweave_numerics.regression import expit
 from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
 from trialweave_protocol.operations.summarise import VALIDATION_FOLDS
 from trialweave_protocol.operations.weigh import ArmModels, Weigh
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.operations.carried_people import People
 
 _LEVEL_PRIOR = 10.0  # people, who draw a trial's own level towards that of all the trials
@@ -33,12 +33,24 @@ class PooledModels:
         columns, design = self.models.columns, self.people.design
         return design if len(columns) == design.shape[1] else design[:, list(columns)]
 
+    def linear(self, coefficients: Floats, rows: Flags | None = None) -> Floats:
+        """The models' design times `coefficients`, without the copy that `design` can be."""
+        design = self.people.design if rows is None else take_rows(self.people.design, rows)
+        widened = np.zeros((design.shape[1], coefficients.shape[1]))
+        widened[list(self.models.columns)] = coefficients
+        return (widened.T @ design.T).T
+
+    def totals(self, weights: Floats, rows: Flags | None = None) -> Floats:
+        """Of the models' columns, by each column of `weights`."""
+        design = self.people.design if rows is None else take_rows(self.people.design, rows)
+        return (weights.T @ design)[:, list(self.models.columns)]
+
     def means(self, linear: Floats) -> Floats:
         return expit(linear) if self.models.logistic else linear
 
     @cached_property
     def fitted(self) -> Floats:
-        return self.means(self.design @ self.models.coefficients)
+        return self.means(self.linear(self.models.coefficients))
 
     @cached_property
     def derivatives(self) -> Floats:
@@ -68,26 +80,26 @@ class PooledModels:
         predictions, moves = self.fitted.copy(), np.zeros_like(self.fitted)
         fold, limit = self.people.cohort.folds(folds), 2 * request.parts_of_outcome[0]
         for rows in (fold == each for each in range(folds * (folds > 1))):
-            design, counts = take_rows(self.design, rows), self.counts[rows]
+            counts = self.counts[rows]
             weights = counts * self.derivatives[rows]
-            term = sensitivity @ ((counts * self.residuals[rows]).T @ design).ravel()
+            term = sensitivity @ self.totals(counts * self.residuals[rows], rows).ravel()
             change = -term
             for _ in range(_SERIES - 1):
-                term = (
-                    sensitivity @ ((weights * (design @ term.reshape(2, -1).T)).T @ design).ravel()
-                )
+                moved = weights * self.linear(term.reshape(2, -1).T, rows)
+                term = sensitivity @ self.totals(moved, rows).ravel()
                 change -= term
             by_arm = change.reshape(2, -1)
-            linear = design @ (self.models.coefficients + by_arm.T)
+            linear = self.linear(self.models.coefficients + by_arm.T, rows)
             predictions[rows] += (self.means(linear) - self.fitted[rows]).clip(-limit, limit)
             moves[rows] = np.sum(by_arm * request.gradients, axis=1).clip(-limit, limit)
         return predictions, moves
 
     def loadings(self, request: Weigh) -> Floats:
         """How far each arm's mean in the target moves with each person's outcome."""
-        by_arm = request.sensitivity.reshape(2, self.design.shape[1], 2, -1)
+        by_arm = request.sensitivity.reshape(2, len(self.models.columns), 2, -1)
         directions = np.einsum("ac,acbd->dab", request.gradients, by_arm)
-        return np.einsum("iab,ib->ia", np.tensordot(self.design, directions, 1), self.counts)
+        moves = self.linear(directions.reshape(-1, 4)).reshape(-1, 2, 2)
+        return np.einsum("iab,ib->ia", moves, self.counts)
 
     def leverages(self, request: Weigh) -> Floats:
         width = self.design.shape[1]

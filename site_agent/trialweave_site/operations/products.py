@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from trialweave_numerics.likelihoods import expand
-from trialweave_numerics.local_fits import fit_alone, usable_columns
+from trialweave_numerics.local_fits import fit_alone
 from trialweave_numerics.meta.gauging import difference_sums, gauge_sums
 from trialweave_numerics.meta.stacking import Effects, Stack
 from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, over_imputations
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.regression import NotEstimable, with_intercept
 from trialweave_numerics.shifted_fits import shifted_fit
-from trialweave_numerics.tall_matrices import take_columns
 from trialweave_protocol.layout import (
     DIFFERENCES,
     comparable_terms,
@@ -101,23 +100,21 @@ def _likelihood(design: Design, stack: Stack, means: dict[str, float], point: Po
 def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effects:
     design = over_visits(design, point.form.name, wanted)
     outcomes = design.outcomes_in(point.form.name)
-    kept = usable_columns(design.columns, outcomes, wanted)
-    columns, placed = take_columns(design.columns, kept), np.eye(len(kept))[kept, : len(wanted)]
-    values, covariance = np.zeros(len(placed)), np.zeros((len(placed),) * 2)
+    kept = design.usable(wanted)
+    columns = design.columns_for(point.form.name, kept)
+    placed = np.eye(len(kept))[kept, : len(wanted)]
     linear, spare = outcomes.family == "linear", len(columns) - kept.sum() - outcomes.intercepts
-    if kept.any() and (spare > 0 if linear else outcomes.informative):
-        try:
-            fit = fit_alone(columns, outcomes, stack.rows.model.penalised)
-            values, covariance, bread = (
-                fit.at.coefficients,
-                fit.covariance(stack.robust),
-                fit.at.bread,
-            )
-        except NotEstimable:
-            # A trial that left the total would show that all at some level had the same outcome.
-            arm, still = design.cohort.arm, np.zeros(len(columns))
-            values, covariance, _ = shifted_fit(columns, outcomes, arm, still, stack.robust)
-            bread = expand(columns, outcomes, values).bread if linear else covariance
-        lacking = np.diag(_LEAST_VARIANCE * point.dispersion * bread - covariance)
-        covariance = covariance + np.diag(lacking.clip(0))
-    return Effects(values @ placed, placed.T @ covariance @ placed)
+    if not (kept.any() and (spare > 0 if linear else outcomes.informative)):
+        return Effects(np.zeros(len(wanted)), np.zeros((len(wanted),) * 2))
+    try:
+        fit = fit_alone(columns, outcomes, stack.rows.model.penalised)
+        values, bread = fit.at.coefficients, fit.at.bread
+        covariance = fit.covariance(stack.robust, placed)
+    except NotEstimable:
+        # A trial that left the total would show that all at some level had the same outcome.
+        arm, still = design.cohort.arm, np.zeros(len(columns))
+        values, whole, _ = shifted_fit(columns, outcomes, arm, still, stack.robust)
+        bread = expand(columns, outcomes, values).bread if linear else whole
+        covariance = placed.T @ whole @ placed
+    lacking = np.diag(_LEAST_VARIANCE * point.dispersion * placed.T @ bread @ placed - covariance)
+    return Effects(values @ placed, covariance + np.diag(lacking.clip(0)))

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.likelihoods import penalised_mode
-from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.local_fits import own_effects
 from trialweave_numerics.meta.evidence import TINY_ARM
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.shifted_fits import linear_fit, shifted_fit
-from trialweave_numerics.tall_matrices import take_columns
 from trialweave_protocol.layout import (
     OVERALL,
     cells,
@@ -103,7 +102,7 @@ def completed_estimates(
 def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Estimates:
     design, visit = over_visits(design, model, wanted), visit_models(design.cohort.rows).get(model)
     cohort, rows, outcomes = design.cohort, design.cohort.rows, design.outcomes_in(model)
-    kept = usable_columns(design.columns, outcomes, wanted)
+    kept = design.usable(wanted)
     shown = (
         design.effects_in(model)
         if model == OVERALL or visit is not None
@@ -112,9 +111,9 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     # Risk differences beside a ratio come from a linear model, whose own variance does not hold.
     robust |= outcomes.family != rows.family and not rows.model.one_stage
     placed = np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))]
-    columns = take_columns(design.columns, kept)
 
     def refit(shift: Floats) -> Fit:
+        columns = design.columns_for(model, kept)
         if shift.any() and outcomes.family == "linear":
             return Fit(*linear_fit(columns, outcomes, event_sign(rows) * shift, robust, placed))
         if shift.any():

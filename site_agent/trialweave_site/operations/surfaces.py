@@ -62,7 +62,9 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     modifiers: list[Term] = [(), *found.effect, *lines]
     moved = contrast * heights.design(modifiers)
 
-    adjustment = adjusted(library, heights, found.prognosis, arms.design, clusters)
+    adjustment = adjusted(
+        library, heights, found.prognosis, arms.design, clusters, cohort.ridge_on(library.axes)
+    )
     columns, outcome = clusters.whiten(moved), clusters.whiten(cohort.outcome)
     # A trial with no events is no more precise than one with a single event.
     least = (cohort.rows.scale.part or 1e-50) ** 2 / len(cohort)
@@ -71,6 +73,7 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
         effect = regress(
             adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation, least
         )
+    del adjustment  # larger than the site's data
     if clusters.removed is not None:
         effect = effect._replace(influence=clusters.whiten(effect.influence))
     predictors: list[Term] = [(), *found.prognosis]
@@ -100,7 +103,9 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     arms, found, clusters = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
     given = np.column_stack([arms.design, contrast])
-    adjustment = adjusted(library, heights, found.prognosis, given, clusters)
+    adjustment = adjusted(
+        library, heights, found.prognosis, given, clusters, cohort.ridge_on(library.axes)
+    )
     columns = heights.design(request.terms)
     columns *= 2 / units(library, request.terms)
     columns = clusters.whiten(np.multiply(columns, contrast[:, None], out=columns))
@@ -139,13 +144,14 @@ def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, A
         arms = arms._replace(design=np.hstack([arms.design, far]))
         contrast, heights = cohort.treatment - arms.chance, BasisEvaluator(cohort.covariates)
         given, alone = np.column_stack([arms.design, contrast]), Clusters(cohort.cluster, None)
-        pilot = adjusted(library, heights, [], given, alone).left(cohort.outcome)
+        ridge = cohort.ridge_on(library.axes)
+        pilot = adjusted(library, heights, [], given, alone, ridge).left(cohort.outcome)
         shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), _part(cohort, pilot)))
         data = cohort.covariates, contrast, shifted, arms.design
         found = find_terms(library, *data, most, binary)
         if cohort.rows.cluster:
-            residual = adjusted(library, heights, found.prognosis, given, alone).left(shifted)
-            alone = Clusters.of(cohort.cluster, residual)
+            adjustment = adjusted(library, heights, found.prognosis, given, alone, ridge)
+            alone = Clusters.of(cohort.cluster, adjustment.left(shifted))
         cohort.memory[key] = arms, found, alone
     return _Searched(*cohort.memory[key])
 

@@ -27,16 +27,15 @@ def fit_arms(request: FitArms, cohort: Cohort) -> Total:
         return Total(0 * request.parts())
     models, figures = PooledModels(request.models, people), []
     pairs = request.features.pairs(request.models.columns)
-    design, curvatures = models.design, models.counts * models.derivatives
-    for counts, residuals, own in zip(
-        models.counts.T, models.residuals.T, curvatures.T, strict=True
-    ):
-        figures += [counts * residuals @ design, own @ design]
+    curvatures, weighted = models.counts * models.derivatives, models.counts * models.residuals
+    totals = models.totals(np.hstack([weighted, curvatures]))
+    for arm in range(2):
+        figures += [totals[arm], totals[2 + arm]]
         if request.products == "by-arm":
-            figures.append(weighted_products(design, own)[pairs])
-        figures.append(np.array([counts @ residuals**2]))
+            figures.append(weighted_products(models.design, curvatures[:, arm])[pairs])
+        figures.append(np.array([weighted[:, arm] @ models.residuals[:, arm]]))
     if request.products == "together":
-        figures.append(weighted_products(design, curvatures.sum(axis=1))[pairs])
+        figures.append(weighted_products(models.design, curvatures.sum(axis=1))[pairs])
     return Total(np.concatenate(figures))
 
 
@@ -55,7 +54,7 @@ def average_arms(request: AverageArms, cohort: Cohort) -> Total:
     averages = Averages(
         np.array([weights.sum()]),
         weights @ values,
-        (weights * models.derivatives.T) @ models.design,
+        models.totals(weights[:, None] * models.derivatives),
         weighted_products(columns, weights**2),
     )
     return Total(flattened(averages))

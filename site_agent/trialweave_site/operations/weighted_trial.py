@@ -55,12 +55,13 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
             _shares(people, people.evenness),
             plain_means(people, np.zeros(2))[1] / n,
         )
-        for arm in range(2):
-            linear[:, 1:, arm], errors[:, 1:, arm] = _carried(request, people, arm, shares, weights)
         effective = np.array([effective_size(each) for each in (*shares.T, weights)])
         # A level's indicator has a deviation of a half at most.
         spreads = np.where(np.array(request.features.categories) < 0, 1, 0.5)
         shortfall = n * np.abs(weights @ gaps / spreads).max() / 2
+        del gaps  # larger than the site's data
+        for arm in range(2):
+            linear[:, 1:, arm], errors[:, 1:, arm] = _carried(request, people, arm, shares, weights)
     linear, errors = (each[:, :estimators].reshape(n, 2 * estimators) for each in (linear, errors))
     units, influence = people.by_cluster(errors), np.zeros((len(cohort), 2 * estimators))
     influence[people.kept] = linear
