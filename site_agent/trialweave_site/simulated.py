@@ -5,7 +5,7 @@ at once, and a secret from the plan's seed and the user's simulation key.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from trialweave_site.release.gate import Gate
 from trialweave_site.release.study import Study
 from trialweave_site.settings import SETTINGS, Settings
 from trialweave_site.site import Site, ledger_in, set_up
-from trialweave_tables import SUFFIXES
+from trialweave_tables import SUFFIXES, Table
 from trialweave_tables.keyfiles import read_keys
 
 Source = Any  # a path, or a pandas DataFrame
@@ -55,6 +55,11 @@ class SimulatedSite:
         study = approve(site, self.contract, "the simulation", expires, detailed=True)
         if earlier and earlier.data_hash != study.data_hash:
             raise Changed(f"{self.name} has other data than it had")
+        if not (isinstance(self.source, Path) and self.source.is_dir()):
+            # Its one plan has drawn its cohorts, so the cells would only take up memory.
+            table, trials = site.dataset.table, site.dataset.trials
+            bare = Dataset(Table(table.name, [], len(table)), trials=trials)
+            study.site = replace(site, dataset=bare)
         return study
 
     def handler(self, manifest: Manifest) -> Callable[[bytes], bytes]:

@@ -152,13 +152,33 @@ class _Groups:
         return dict(sorted(outcomes.items()))
 
     def deliver(self, messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        def only(sites: Collection[str]) -> dict[str, bytes]:
-            return {site: each for site, each in messages.items() if site in sites}
+        """A few messages at a time, so that they are never all in memory."""
 
-        others = [worker.submit("answer", only(sites)) for worker, sites in self._workers.items()]
-        yield from self._own.exchange.deliver(only(self._own.sites))
-        for other in as_completed(others):
-            yield from other.result().items()
+        def here(site: str) -> dict[str, bytes]:
+            return {site: self._own.exchange.ask(site, messages)}
+
+        def there(worker: Worker, sites: list[str]) -> dict[str, bytes]:
+            return worker.submit("answer", {site: messages[site] for site in sites}).result()
+
+        # A process's next messages are sealed while it answers the last.
+        own, *feeders = (
+            ThreadPoolExecutor(n) for n in (self._own.threads, *[2] * len(self._workers))
+        )
+        batch = 2 * self._own.threads - 1
+        try:
+            asked = set()
+            for feeder, (worker, held) in zip(feeders, self._workers.items(), strict=True):
+                sites = [site for site in messages if site in held]
+                batches = (sites[start : start + batch] for start in range(0, len(sites), batch))
+                asked |= {feeder.submit(there, worker, each) for each in batches}
+            asked |= {own.submit(here, site) for site in messages if site in self._own.sites}
+            for replies in as_completed(asked):
+                asked.remove(replies)
+                yield from replies.result().items()
+        finally:
+            for feeder in feeders:
+                feeder.shutdown(wait=False, cancel_futures=True)
+            own.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         """End the processes, and let go of the sites' data."""

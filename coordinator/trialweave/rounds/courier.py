@@ -34,17 +34,15 @@ class Courier:
         for _ in range(_ATTEMPTS):
             if not queries:
                 return
-            envelopes = {
-                site: addressed(site, query, self.keys, self.manifest, self.signed)
-                for site, query in queries.items()
-            }
+            envelopes = _Envelopes(self, queries)
             for site in queries:
                 self._rejections.pop(site, None)
             again = {}
             for site, sealed in self.exchange.deliver(envelopes):
+                mark = envelopes.answered(site)
                 try:
                     reply = verified(site, sealed, queries[site], self.keys, self.manifest)
-                    if reply.envelope != fingerprint(envelopes[site]):
+                    if reply.envelope != mark:
                         raise Refusal(Code.BAD_MESSAGE, "its reply is to another envelope")
                     if reply.refusal in (Code.REPLAYED, Code.BAD_MESSAGE):
                         raise Refusal(reply.refusal)
@@ -59,6 +57,35 @@ class Courier:
 
     def why_silent(self, site: str) -> str | None:
         return self._rejections.get(site)
+
+
+class _Envelopes(Mapping[str, bytes]):
+    """Each is sealed when it is wanted, and let go once answered. All at once can be gigabytes."""
+
+    def __init__(self, courier: Courier, queries: Mapping[str, Query]) -> None:
+        self._sender, self._queries = (courier.keys, courier.manifest, courier.signed), queries
+        self._sealed: dict[str, bytes] = {}
+        self._marks: dict[str, str] = {}
+
+    def __getitem__(self, site: str) -> bytes:
+        if site not in self._sealed:
+            self._sealed[site] = envelope = addressed(site, self._queries[site], *self._sender)
+            self._marks[site] = fingerprint(envelope)
+        return self._sealed[site]
+
+    def __contains__(self, site: object) -> bool:
+        return site in self._queries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._queries)
+
+    def __len__(self) -> int:
+        return len(self._queries)
+
+    def answered(self, site: str) -> str | None:
+        """The fingerprint of its envelope."""
+        self._sealed.pop(site, None)
+        return self._marks.get(site)
 
 
 def addressed(
