@@ -1,6 +1,6 @@
 """CausalForest against grf: CPU seconds, error and coverage on the same simulated trials.
 
-    python benchmarks/forest_speed.py [--rscript PATH] [--replicates N] [--rows N ...]
+    python benchmarks/forest_speed.py [--rscript PATH] [--replicates N] [--rows N ...] [--skewed]
 
 Each fits its nuisance forests and the causal forest on one thread, then predicts 1,000 new rows
 with variances. Starting up, compiling and reading files are not timed.
@@ -26,11 +26,13 @@ def true_effect(covariates: Floats) -> Floats:
     return covariates[:, 0].clip(min=0) + 0.5 * (covariates[:, 1] > 0.5)
 
 
-def simulate(n: int, width: int, seed: int) -> tuple[Floats, Floats]:
+def simulate(n: int, width: int, seed: int, skewed: bool = False) -> tuple[Floats, Floats]:
     """Rows of (outcome, treatment, covariates), and profiles. The last two covariates are 0/1."""
     rng = np.random.default_rng(seed)
     covariates = rng.normal(size=(n + PROFILES, width))
     covariates[:, -2:] = covariates[:, -2:] > 0.5
+    if skewed:
+        covariates[:, :-2] = np.exp(covariates[:, :-2]) - 1
     x, treatment = covariates[:n], rng.integers(2, size=n)
     outcome = x[:, 0] / 2 + x[:, 2] + (treatment - 0.5) * true_effect(x) + rng.normal(size=n)
     return np.column_stack([outcome, treatment, x]), covariates[n:]
@@ -64,6 +66,7 @@ def main() -> None:
     parser.add_argument("--rscript", default="Rscript", help="an Rscript that has grf")
     parser.add_argument("--replicates", type=int, default=1)
     parser.add_argument("--rows", type=int, nargs="+", choices=list(SIZES), default=list(SIZES))
+    parser.add_argument("--skewed", action="store_true", help="lognormal numbers, not normal")
     options = parser.parse_args()
     if not shutil.which(options.rscript):
         parser.error(f"{options.rscript} not found; install r-grf from conda-forge")
@@ -75,7 +78,7 @@ def main() -> None:
         width, trees = SIZES[n]
         results = []
         for replicate in range(options.replicates):
-            rows, profiles = simulate(n, width, 100 + replicate)
+            rows, profiles = simulate(n, width, 100 + replicate, options.skewed)
             runs = run_ours(rows, profiles, trees), run_grf(rows, profiles, trees, options.rscript)
             results.append([measures(true_effect(profiles), *run) for run in runs])
         ours, grf = np.mean(results, axis=0)

@@ -142,6 +142,13 @@ def test_a_large_offset_costs_no_precision():
     assert np.abs(plain - shifted).mean() < 0.02
 
 
+def test_a_long_tail_is_not_one_bin():
+    values = np.random.default_rng(0).lognormal(size=(50_000, 1))
+    codes = Bins.of(values).codes(values)[0]
+    means = np.bincount(codes, values[:, 0]) / np.bincount(codes).clip(1)
+    assert np.var(values[:, 0] - means[codes]) < 0.01 * values.var()
+
+
 @pytest.mark.parametrize("distinct", [1, 2, 255, 256, 5000])
 def test_bins_keep_order_and_reserve_zero_for_missing(distinct):
     values = np.append(np.arange(5000.0) * distinct // 5000, np.nan)[:, None]

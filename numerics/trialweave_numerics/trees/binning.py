@@ -35,5 +35,9 @@ def _edges(values: Floats) -> Floats:
     gaps = distinct[:-1] / 2 + distinct[1:] / 2
     if len(distinct) <= MOST_BINS:
         return gaps
-    ranks = np.arange(1, MOST_BINS) * len(values) / MOST_BINS
-    return gaps[np.unique(np.searchsorted(np.cumsum(counts), ranks).clip(max=len(gaps) - 1))]
+    # Bins hold fewer rows towards the ends, where a skewed number has most of its range.
+    ranks = (1 - np.cos(np.pi * np.arange(1, MOST_BINS) / MOST_BINS)) / 2 * len(values)
+    # Edges that would coincide move to the next gaps, so that no bin is wasted.
+    order = np.arange(len(ranks))
+    skipped = np.maximum.accumulate(np.searchsorted(np.cumsum(counts), ranks) - order)
+    return gaps[order + skipped.clip(max=len(gaps) - len(ranks))]
