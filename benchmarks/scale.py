@@ -27,11 +27,12 @@ def parse(arguments):
     add("--list", action="store_true", help="name the cells, in order, and time none")
     add("--again", action="store_true", help="time cells that already have figures")
     add("--budget", type=float, default=float("inf"), help="minutes, after which no cell starts")
-    add("--limit", type=float, default=120, help="seconds, after which a cell is stopped")
+    add("--limit", type=float, default=300, help="seconds, after which a cell is stopped")
     add("--memory", type=float, default=12, help="gigabytes, beyond which a cell is stopped")
     add("--ist", type=Path, help="a folder with IST's file for each country")
     add("--rscript", default="Rscript", help="one that has grf, dbarts, metafor and lme4")
     add("--econml", default=sys.executable, metavar="PYTHON", help="one that has EconML")
+    add("--earlier", type=Path, metavar="FOLDER", help="a checkout of 0.1.0 with its .venv")
     return parser.parse_args(arguments)
 
 
@@ -43,9 +44,8 @@ def main(arguments=None):
         return 0
     work = options.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
-    bench = Bench(
-        work, options.limit, options.memory * 1e9, options.ist, options.rscript, options.econml
-    )
+    peers = options.rscript, options.econml, options.earlier and options.earlier.resolve()
+    bench = Bench(work, options.limit, options.memory * 1e9, options.ist, *peers)
     record, end = work / "figures.jsonl", time.monotonic() + 60 * options.budget
     record.touch()
     known = {each["cell"]: each for each in map(json.loads, record.read_text().splitlines())}

@@ -7,7 +7,7 @@ import pytest
 
 import scale
 from scaling import inputs
-from scaling.cells import ANALYSES, LONG, SMALL, TENTHS, Cell
+from scaling.cells import ANALYSES, LARGE, LONG, SMALL, TENTHS, Cell
 from scaling.processes import measure
 from scaling.targets import checks
 from trialweave_protocol.plan import Plan
@@ -35,6 +35,16 @@ def test_memory_is_that_of_all_processes_and_a_limit_is_reported(tmp_path):
     command = [sys.executable, "-c", f"import subprocess, sys; {start}; {start}.wait()"]
     assert measure(command, tmp_path, 60, 1.2e8, {})["status"] == "over 0.12 GB"
     assert measure(command, tmp_path, 0.2, 1e12, {})["status"] == "over 0.2 s"
+
+
+def test_a_large_run_is_judged_beside_the_earlier_version_and_its_data():
+    def verdicts(wall, memory):
+        cell, ours = Cell("defaults", LARGE[1]), {"status": "ok", "wall": wall, "memory": memory}
+        timed = {cell: ours, cell._replace(route="0.1.0"): ours | {"wall": 100}}
+        return [check.met for check in checks(timed) if "100 covariates" in check.target]
+
+    assert verdicts(33, 2.1e9) == [True, False]
+    assert verdicts(34, 1.9e9) == [False, True]
 
 
 def test_a_slow_or_unfinished_cell_misses_its_target():

@@ -1,6 +1,7 @@
 """What is timed, and in which order.
 
-A cell is a job, on data of one shape, by one route: the command, the Python API, or a peer.
+A cell is a job, on data of one shape, by one route: the command, the Python API, the same two of
+version 0.1.0, or a peer.
 """
 
 from itertools import product
@@ -35,6 +36,14 @@ SMALL, USUAL, MANY, LONG = Shape(4, 450), Shape(10, 500), Shape(100, 1000), Shap
 NARROW = [USUAL, SMALL, MANY, LONG]
 WIDE = [shape._replace(covariates=100) for shape in NARROW]
 TENTHS = {MANY: Shape(10, 1000), LONG: Shape(5, 20_000)}
+LARGE = WIDE[2:]
+# Pairs of shapes, of which the second has ten times as many.
+TENFOLD = {
+    "rows": [(TENTHS[LONG], LONG), (Shape(5, 20_000, 100), WIDE[3])],
+    "sites": [(TENTHS[MANY], MANY), (Shape(10, 1000, 100), WIDE[2])],
+    "covariates": [(Shape(5, 20_000, 10), Shape(5, 20_000, 100))],
+}
+EARLIER = {"command": "0.1.0", "api": "0.1.0-api"}  # the routes of that version
 
 BINARY = {"outcome": {"column": "event", "type": "binary", "event": 1, "no_event": 0}}
 SURVIVAL = {
@@ -55,14 +64,33 @@ AGGREGATIONS = {
     for name in get_args(Aggregation)
     if name != "hierarchical"
 }
+_VISITS = {"first": "y_first", "second": "y_second", "last": "y_last"}
+# These read the further columns of `inputs.with_more`.
+FURTHER = {
+    "network": {"method": "network"},
+    "subgroups": {"method": "subgroups", "moderators": ["x0", "x1", "x3"]},
+    "rule": {"method": "rule", "outcome": {"column": "y", "type": "continuous", "better": "lower"}},
+    "cate/survival": METHODS["cate"] | SURVIVAL | {"horizon": 1},
+    **{
+        f"two-stage/{name}": METHODS["two-stage"] | options
+        for name, options in {
+            "repeated": {"outcome": {"type": "repeated", "columns": _VISITS}},
+            "imputed": {
+                "outcome": {"column": "y_last", "type": "continuous"},
+                **dict.fromkeys(("missing_outcomes", "missing_covariates"), "impute"),
+            },
+            "curves": SURVIVAL | {"times": [0.5, 1, 2, 3]},
+            "ordinal": {"outcome": {"column": "grade", "type": "ordinal", "levels": [*range(5)]}},
+            "count": {"outcome": {"column": "episodes", "type": "count", "exposure": "time"}},
+        }.items()
+    },
+}
 VARIANTS = {
     **{
         f"{method}/{name}": METHODS[method] | outcome
         for method in ("two-stage", "one-stage")
         for name, outcome in (("binary", BINARY), ("survival", SURVIVAL))
     },
-    "subgroups": {"method": "subgroups", "moderators": ["x0", "x1", "x3"]},
-    "rule": {"method": "rule", "outcome": {"column": "y", "type": "continuous", "better": "lower"}},
     "cate/binary": METHODS["cate"] | BINARY,
     "transport/binary": _TRANSPORT | BINARY,
     "transport/survival": _TRANSPORT | SURVIVAL | {"horizon": 1},
@@ -85,6 +113,7 @@ ANALYSES = {
     **METHODS,
     **AGGREGATIONS,
     **VARIANTS,
+    **FURTHER,
     "transport/registry": _TRANSPORT | {"target": "registry"},
     "fusion/registry": _FUSION | {"observational": "claims"},
     "aggregate": {"method": "aggregate", "table": "published.csv", "moderators": ["year"]},
@@ -126,10 +155,16 @@ def ordered_cells():
     """Every cell, with the targets first and then the most informative for their cost."""
     command, api, both = ["command"], ["api"], ["command", "api"]
     tenfold = [shape for whole, tenth in TENTHS.items() for shape in (tenth, whole)]
-    few = [USUAL, SMALL]
+    few, pairs = [USUAL, SMALL], [s for each in TENFOLD.values() for pair in each for s in pair]
+    beside = [route for pair in EARLIER.items() for route in pair]
     blocks = [
-        (["help", "ist"], [None], command),
+        (["help"], [None], command),
+        (["demo", "ist"], [None], beside[:2]),
+        (["cate"], [USUAL], beside),
+        (["defaults"], LARGE, beside),
+        (["defaults"], pairs, command),
         (["defaults"], [*few, *tenfold], command),
+        (FURTHER, [USUAL, *tenfold, *TENFOLD["covariates"][0]], api),
         (PREDICTIONS, [USUAL], command),
         ([*METHODS, "aggregate", "report"], few, both),
         (["transport/registry"], [Shape(1, 600)], command),
@@ -146,7 +181,7 @@ def ordered_cells():
         (AGGREGATIONS, [WIDE[0], TENTHS[MANY], MANY], command),
         (["two-stage", "one-stage"], [MANY, LONG], None),
     ]
-    runs = ["defaults", *METHODS, "aggregate", "report", *AGGREGATIONS, *VARIANTS]
+    runs = ["defaults", *METHODS, "aggregate", "report", *AGGREGATIONS, *VARIANTS, *FURTHER]
     for shape in sorted([*NARROW, *WIDE, *TENTHS.values()], key=_cost):
         blocks += [
             ([*runs, *PREDICTIONS], [shape], both),

@@ -1,6 +1,7 @@
 """Synthetic trials of any shape, and each job's folder: a plan and the sites that it reads."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow
 import pyarrow.csv
 import pyreadstat
 
-from scaling.cells import analyses_of
+from scaling.cells import FURTHER, analyses_of
 
 _CATEGORIES = (["no", "yes"], ["I", "II", "III"])
 _MOST_OTHERS = 50_000
@@ -52,11 +53,25 @@ def study(n, width, random, confounding=0.0):
     return pd.concat([pd.DataFrame(outcomes), rows], axis=1)
 
 
+def with_more(rows, random):
+    """A third arm, levels, counts, visits with dropout, and a covariate with gaps."""
+    n = len(rows)
+    visits = rows.y.to_numpy() * np.c_[[0.5, 0.8, 1]] + random.normal(0, 0.6, (3, n))
+    visits[1:][np.logical_or.accumulate(random.random((2, n)) < 0.1)] = np.nan
+    return rows.assign(
+        group=np.where(rows.arm, random.integers(1, 3, n), 0),
+        grade=np.digitize(rows.y, [-1, 0, 1, 2]),
+        episodes=random.poisson(rows.time * np.exp(rows.y / 3)),
+        x2=rows.x2.mask(random.random(n) < 0.1),
+        **dict(zip(("y_first", "y_second", "y_last"), visits.round(3), strict=True)),
+    )
+
+
 def trial_names(shape):
     return [f"trial{number:03}" for number in range(shape.sites)]
 
 
-def table(name, shape):
+def table(name, shape, more=False):
     """The trial, the other site or the published table that has this name."""
     random, width = np.random.default_rng([*shape, *name.encode()]), shape.covariates
     others = min(4 * shape.rows, _MOST_OTHERS)
@@ -69,7 +84,8 @@ def table(name, shape):
         columns = {"estimate": random.normal(0.3, np.hypot(errors, 0.1)), "se": errors}
         years = random.permutation(shape.sites) % 30 + 1990
         return pd.DataFrame({"study": trial_names(shape), **columns, "year": years})
-    return study(shape.rows, width, random)
+    rows = study(shape.rows, width, random)
+    return with_more(rows, random) if more else rows
 
 
 def profiles(n, shape):
@@ -102,9 +118,13 @@ def plan_of(job, shape):
     for options in analyses.values():
         if "observational" in options and shape.covariates > 5:
             options["moderators"] = moderators
+    treatment = {"column": "arm", "treated": 1, "control": 0}
+    if job == "network":
+        treatment = {"column": "group", "arms": {"control": 0, "low": 1, "high": 2}}
+        analyses["only"] |= terms
     return {
         "title": f"Synthetic trials: {job}",
-        "treatment": {"column": "arm", "treated": 1, "control": 0},
+        "treatment": treatment,
         "outcome": {"column": "y", "type": "continuous"},
         "covariates": covariates,
         "analyses": analyses,
@@ -124,8 +144,9 @@ def write_job(job, shape, folder):
     (folder / "plan.toml").write_text("".join(lines))
     write(folder / "published.csv", lambda: table("published", shape))
     for name in site_names(job, shape):
-        shared, link = folder.parent / f"{name}.csv", folder / "sites" / f"{name}.csv"
-        write(shared, lambda name=name: table(name, shape))
+        more, link = job in FURTHER, folder / "sites" / f"{name}.csv"
+        shared = folder.parent / f"{name}{'-more' * more}.csv"
+        write(shared, partial(table, name, shape, more))
         if not link.exists():
             link.hardlink_to(shared)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from scaling.cells import PEERS
+from scaling.cells import EARLIER, PEERS
 
 _VERDICTS = {True: "met", False: "**missed**", None: ""}
 
@@ -38,7 +38,8 @@ def summary(figures):
 def _row(job, routes):
     ours = [routes.get(route) for route in ("command", "api")]
     counted = {key: value for figures in ours for key, value in (figures or {}).items()}
-    peers = [f"{peer} {summary(routes[peer])}" for peer in PEERS.get(job, ()) if peer in routes]
+    others = *EARLIER.values(), *PEERS.get(job, ())
+    peers = [f"{peer} {summary(routes[peer])}" for peer in others if peer in routes]
     return (
         f"`{job}`",
         *(summary(figures) if figures else "" for figures in ours),
@@ -54,7 +55,7 @@ def _order(shape):
 
 def _title(shape):
     if shape is None:
-        return "Start-up and IST"
+        return "Start-up, the demo and IST"
     return f"{shape.sites} × {shape.rows:,} rows, {shape.covariates} covariates"
 
 

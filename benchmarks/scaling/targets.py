@@ -1,8 +1,9 @@
 """The speed targets, checked against the cells that have been timed."""
 
+import math
 from typing import NamedTuple
 
-from scaling.cells import LONG, MANY, TENTHS, Cell
+from scaling.cells import EARLIER, LARGE, LONG, MANY, TENFOLD, USUAL, Cell
 from trialweave_numerics.cores import usable_cores
 
 
@@ -20,13 +21,26 @@ def checks(timed):
     def figures(cells, key, unit=1):
         return {cell: _figure(timed[cell], key) / unit for cell in cells if cell in timed}
 
-    def growth(whole, key):
-        pairs = {c: c._replace(shape=TENTHS[whole]) for c in timed if c.shape == whole}
+    def ratios(pairs, key):
         return {
-            cell: _figure(timed[cell], key) / timed[tenth][key]
-            for cell, tenth in pairs.items()
-            if cell.route in ("command", "api") and timed.get(tenth, {}).get("status") == "ok"
+            cell: _figure(timed[cell], key) / timed[other][key]
+            for cell, other in pairs
+            if cell in timed and timed.get(other, {}).get("status") == "ok"
         }
+
+    def growth(what, key):
+        ours = [cell for cell in timed if cell.route in EARLIER]
+        tenths = {whole: tenth for tenth, whole in TENFOLD[what]}
+        return ratios(
+            ((c, c._replace(shape=tenths[c.shape])) for c in ours if c.shape in tenths), key
+        )
+
+    def beside_earlier(cells):
+        return ratios(((cell, cell._replace(route=EARLIER[cell.route])) for cell in cells), "wall")
+
+    large = [Cell("defaults", shape, route) for shape in LARGE for route in EARLIER]
+    small = [Cell("demo"), Cell("ist"), *(Cell("cate", USUAL, route) for route in EARLIER)]
+    held = {c: peak / (8 * math.prod(c.shape)) for c, peak in figures(large, "memory").items()}
 
     def idle(cell):
         return max(0, 100 - 100 * timed[cell].get("cpu", 0) / _figure(timed[cell], "wall") / cores)
@@ -40,10 +54,13 @@ def checks(timed):
         _at_most("A million rows, three analyses", 2, " GB", figures([million], "memory", 1e9)),
         _at_most("`predict`, a million profiles", 10, " s", figures(predictions, "wall")),
         *(
-            _at_most(f"Ten times the {what}: {cost}", 12, " times", growth(whole, key))
-            for what, whole in (("rows", LONG), ("sites", MANY))
+            _at_most(f"Ten times the {what}: {cost}", 12, " times", growth(what, key))
+            for what in TENFOLD
             for cost, key in (("time", "wall"), ("memory", "memory"))
         ),
+        _at_most("100 covariates: time over 0.1.0's", 0.333, " times", beside_earlier(large)),
+        _at_most("100 covariates: memory over the data's", 2.5, " times", held),
+        _at_most("Small runs: time over 0.1.0's", 1, " times", beside_earlier(small)),
         _at_most(f"Idle share of {cores} cores, three analyses", 30, "%", busy),
     ]
 

@@ -14,7 +14,7 @@ import psutil
 
 import trialweave
 from scaling import inputs
-from scaling.cells import PROFILES, Shape, source_of
+from scaling.cells import EARLIER, FURTHER, PROFILES, Shape, source_of
 
 _NEW_ROWS = 1000
 
@@ -24,13 +24,15 @@ def prepare(job, shape, route):
     if route == "EconML":
         rows = inputs.pooled(shape)
         np.savez("../pooled.npz", x=inputs.matrix(rows, shape), arm=rows.arm, y=rows.y)
-    elif route not in ("command", "api"):
+    elif route not in (*EARLIER, *EARLIER.values()):
         inputs.write(Path("../pooled.csv"), partial(inputs.pooled, shape))
         inputs.write(Path("published.csv"), partial(inputs.table, "published", shape))
     elif kind == "read":
         inputs.write(Path(f"../pooled.{name}"), partial(inputs.pooled, shape))
-    elif kind != "learner":
+    elif kind in ("predict", "report") or route in ("command", EARLIER["command"]):
         inputs.write_job(source_of(job), shape, Path.cwd())
+    elif job == "aggregate":
+        inputs.write(Path("published.csv"), partial(inputs.table, "published", shape))
     if kind == "predict":
         inputs.write(Path("../profiles.csv"), partial(inputs.profiles, PROFILES, shape))
 
@@ -50,7 +52,8 @@ def api_call(job, shape):
         features = inputs.matrix(rows, shape)
         learn(name, features[:100], rows[:100])  # loads the libraries, as the peers' timings do
         return partial(learn, name, features, rows)
-    sites = {name: inputs.table(name, shape) for name in inputs.site_names(job, shape)}
+    names = inputs.site_names(job, shape)
+    sites = {name: inputs.table(name, shape, job in FURTHER) for name in names}
     return partial(trialweave.run, inputs.plan_of(job, shape), local=sites or None)
 
 
