@@ -1,6 +1,6 @@
 """Time and memory of reading a synthetic CSV into numbers and levels, beside `pandas.read_csv`.
 
-    python benchmarks/readers.py [--rows 200000] [--columns 100]
+    python benchmarks/readers.py [--cells 20000000]
 
 Each reading has a fresh process, and the quickest of three is shown. Time is CPU time, and memory
 is the peak above that of the imports.
@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,43 +23,86 @@ from pyarrow import csv
 from trialweave_tables import read_table
 
 LEVELS = ["low", "middle", "high"]
-# Decimal places, the share of NA, the separator, the decimal mark, and Arrow's way of quoting.
+REMARKS = ["seen at home", "nausea, then a headache", 'said "much better"', "moved to Málaga", ""]
+
+
+class Style(NamedTuple):
+    width: int = 100
+    kinds: tuple[str, ...] = ("level", "number", "number", "number", "number")  # in turn
+    used: int | None = None  # of the columns, if not all
+    places: int = 4
+    missing: float = 0
+    separator: str = ","
+    quoting: str = "none"
+    footer: str = ""
+
+    @property
+    def mark(self):
+        return "," if self.separator == ";" else "."
+
+    def names(self, n_columns):
+        return [f"{self.kinds[index % len(self.kinds)]}{index}" for index in range(n_columns)]
+
+
 STYLES = {
-    "plain": (4, 0, ",", ".", "none"),
-    "as R saves it": (13, 0.05, ",", ".", "needed"),
-    "decimal commas": (4, 0, ";", ",", "none"),
+    "100 columns": Style(),
+    "Long, 5 columns": Style(width=5),
+    "Wide, 1,000 columns": Style(width=1000),
+    "As R saves it, with 5% `NA`": Style(places=13, missing=0.05, quoting="needed"),
+    "Decimal commas": Style(separator=";"),
+    "Ids, text and dates, 20 columns": Style(
+        20, ("id", "level", "date", "number", "text", "number"), places=1, quoting="needed"
+    ),
+    "5 of 100 columns used": Style(used=5),
+    "5 of R's 100 columns used": Style(used=5, places=13, missing=0.05, quoting="needed"),
+    "Not clean: 100 columns and a footnote": Style(footer="Source: the trial office\n"),
 }
 
 
-def write(path, n_rows, n_columns, style):
-    places, missing, separator, mark, quoting = STYLES[style]
-    random, columns = np.random.default_rng(0), {}
-    for index in range(n_columns):
-        values = random.normal(50, 10, n_rows).round(places) if index % 5 else None
-        values = random.choice(LEVELS, n_rows) if values is None else values
-        columns[f"x{index}"] = pa.array(values, mask=random.random(n_rows) < missing)
-    options = csv.WriteOptions(delimiter=separator, quoting_style=quoting, null_string="NA")
-    csv.write_csv(pa.table(columns), path, options)
-    path.write_bytes(path.read_bytes().replace(b".", mark.encode()))
+def write(path, n_rows, style):
+    random = np.random.default_rng(0)
+    makers = {
+        "number": lambda: random.normal(50, 10, n_rows).round(style.places),
+        "level": lambda: random.choice(LEVELS, n_rows),
+        "text": lambda: random.choice(REMARKS, n_rows),
+        "date": lambda: np.datetime64("2020-01-01") + random.integers(1500, size=n_rows),
+        "id": lambda: np.char.add("P", random.permutation(n_rows).astype(str)),
+    }
+    columns = {
+        name: pa.array(makers[kind_of(name)](), mask=random.random(n_rows) < style.missing)
+        for name in style.names(style.width)
+    }
+    options = {"delimiter": style.separator, "quoting_style": style.quoting, "null_string": "NA"}
+    csv.write_csv(pa.table(columns), path, csv.WriteOptions(**options))
+    path.write_bytes(path.read_bytes().replace(b".", style.mark.encode()) + style.footer.encode())
 
 
-def ours(path, names, style, mapped=False):
-    known = {"undecided": names} if mapped else {"numbers": set(names) - set(names[::5])}
-    table = read_table(path, names, only=True, **known)
-    for index, name in enumerate(names):
-        table.numbers(name) if index % 5 else table.classify(name, [[each] for each in LEVELS])
+def kind_of(name):
+    return name.rstrip("0123456789")
+
+
+def ours(path, names, style, told="numbers"):
+    numbers = [name for name in names if kind_of(name) == "number"]
+    table = read_table(path, names, only=True, **{told: numbers})
+    for name in names:
+        if kind_of(name) == "number":
+            table.numbers(name)
+        elif kind_of(name) == "level":
+            table.classify(name, [[each] for each in LEVELS])
+        else:
+            table.view(name).column.cells.factorize()
 
 
 def without_units(path, names, style):
     """As for variables that a site.toml gives no `unit`, whose spelling a plan may yet need."""
-    ours(path, names, style, mapped=True)
+    ours(path, names, style, told="undecided")
 
 
 def pandas(path, names, style):
-    _, _, separator, mark, _ = STYLES[style]
-    frame = pd.read_csv(path, usecols=names, sep=separator, decimal=mark)
-    for name in names[::5]:
-        frame[name].factorize()
+    frame = pd.read_csv(path, usecols=names, sep=style.separator, decimal=style.mark)
+    for name in names:
+        if kind_of(name) != "number":
+            frame[name].factorize()
 
 
 def measure(reader, *arguments):
@@ -75,29 +119,21 @@ def apart(function, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000)
-    parser.add_argument("--columns", type=int, default=100)
+    parser.add_argument("--cells", type=int, default=20_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    print(
-        "| File | Columns used | pandas | trialweave | With no `unit` |" + "\n" + "| --- " * 5 + "|"
-    )
+    print("| File | MB | pandas | trialweave | With no `unit` |\n" + "| --- " * 5 + "|")
     with TemporaryDirectory() as folder:
         path = Path(folder, "site.csv")
-        for style in STYLES:
-            apart(write, path, given.rows, given.columns, style)
-            for used in dict.fromkeys([given.columns, 5]):
-                arguments = path, [f"x{index}" for index in range(used)], style
-                readers = pandas, ours, without_units
-                turns = [
-                    [apart(measure, r, *arguments) for r in readers] for _ in range(given.repeats)
-                ]
-                costs = [min(each) for each in zip(*turns, strict=True)]
-                cells = " | ".join(
-                    f"{seconds:.2f} s ({seconds / costs[0][0]:.2f}×), {size:.0f} MB"
-                    for seconds, size in costs
-                )
-                print(f"| {style}, {path.stat().st_size / 1e6:.0f} MB | {used} | {cells} |")
+        for title, style in STYLES.items():
+            apart(write, path, given.cells // style.width, style)
+            arguments = path, style.names(style.used or style.width), style
+            readers = pandas, ours, without_units
+            turns = [[apart(measure, r, *arguments) for r in readers] for _ in range(given.repeats)]
+            (base, memory), *costs = (min(each) for each in zip(*turns, strict=True))
+            cells = [f"{path.stat().st_size / 1e6:.0f}", f"{base:.2f} s, {memory:.0f} MB"]
+            cells += [f"{seconds / base:.2f} times, {size:.0f} MB" for seconds, size in costs]
+            print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

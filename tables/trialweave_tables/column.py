@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import compress
 from typing import Any, Self
 
@@ -31,7 +31,6 @@ Objects = NDArray[np.object_]
 Distinct = tuple[Integers, list[Any]]
 
 NOT_LISTED = -2
-BLANK_NUMBERS = ["", "NA"]
 _PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _EITHER_MARK = r"^\s*-?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
@@ -58,7 +57,6 @@ class Column:
     cells: pd.Series
     value_labels: Mapping[Any, str] = field(default_factory=dict)
     stored_as: str = ""  # what its numbers count, where that is neither a quantity nor days
-    read_text: Callable[[], Self] | None = None  # where its text was parsed and not kept
 
     @cached_property
     def _texts(self) -> pa.ChunkedArray:
@@ -112,7 +110,7 @@ class Column:
         """The numbers that need no closer look; NaN for the rest, and any that may be listed."""
         cells = self.at(rows)
         if self.cells.dtype.type is str:
-            numbers = np.require(self._cast(pa.array(cells)), requirements="W")
+            numbers = np.require(self._cast(pa.table({"cells": cells})[0]), requirements="W")
         elif cells.dtype.kind in "biuf":
             numbers = np.require(cells.astype(np.float64), requirements="W")
         else:
@@ -124,14 +122,16 @@ class Column:
                 numbers[np.isin(numbers.astype(np.float32), np.array(doubts, np.float32))] = np.nan
         return numbers
 
-    def _cast(self, texts: pa.Array) -> pa.Array:
+    def _cast(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
         if self.mark != "." and "." in self._signs:
             texts = pc.if_else(pc.match_substring(texts, "."), None, texts)
         if self.mark == ",":
-            texts = pc.replace_substring(texts, ",", ".")
+            texts = pa.chunked_array(map(_with_points, texts.chunks), texts.type)
         with suppress(pa.ArrowInvalid):
-            blank = pc.is_in(texts, pa.array(BLANK_NUMBERS))
-            return (pc.if_else(blank, None, texts) if pc.any(blank).as_py() else texts).cast("f8")
+            return texts.cast("f8")
+        with suppress(pa.ArrowInvalid):
+            blank = pc.or_(pc.equal(texts, ""), pc.equal(texts, "NA"))
+            return pc.if_else(blank, None, texts).cast("f8")
         texts = pc.ascii_trim_whitespace(texts)
         return pc.if_else(pc.match_substring_regex(texts, _PLAIN), texts, None).cast("f8")
 
@@ -169,28 +169,25 @@ class Column:
     def match(self, groups: Sequence[Sequence[Value]], cells: Sequence[Any]) -> Integers:
         """The group that lists each of these cells, by its code or else by its label."""
         exact: dict[str, int] = {}
-        loose: dict[str | float, int] = {}
-        alike: dict[str | float, list[Value]] = {}
+        alike: dict[str | float, list[tuple[Value, int]]] = {}
         for index, group in enumerate(groups):
             for value in group:
                 exact.setdefault(text_of(value), index)
-                key = _key(value)
-                loose[key] = index if loose.get(key, index) == index else NOT_LISTED
-                alike.setdefault(key, []).append(value)
+                alike.setdefault(_key(value), []).append((value, index))
 
-        def group_of(value: Value) -> int:
-            return exact.get(text_of(value), loose.get(_key(value), NOT_LISTED))
-
-        def group_of_cell(cell: object) -> int:
+        def group_of(cell: object, key: Callable[[object], str | float] = _key) -> int:
             if (text := text_of(cell)) in exact:
                 return exact[text]
-            values = alike.get(key := self.key(cell), ())
             # Beside "250.10", 250.1 is another code.
-            rivals = (respelt(cell, v) and digits_of(str(v)) in self.spellings for v in values)
-            return NOT_LISTED if all(rivals) else loose[key]
+            found = {
+                index
+                for value, index in alike.get(key(cell), ())
+                if not (respelt(cell, value) and digits_of(str(value)) in self.spellings)
+            }
+            return found.pop() if len(found) == 1 else NOT_LISTED
 
         labelled = self._match_labelled(group_of)
-        found = [labelled[cell] if cell in labelled else group_of_cell(cell) for cell in cells]
+        found = [labelled[cell] if cell in labelled else group_of(cell, self.key) for cell in cells]
         return np.array(found, dtype=np.intp)
 
     def _match_labelled(self, group_of: Callable[[Value], int]) -> dict[Any, int]:
@@ -225,11 +222,17 @@ class Column:
         # An old label must not attach to a new value that happens to equal its code.
         kept = compress(self.value_labels, self.match(olds, list(self.value_labels)) < 0)
         labels = {code: self.value_labels[code] for code in kept if code not in mapping.values()}
-        read_text = cache(lambda: read().recode(mapping)) if (read := self.read_text) else None
-        return replace(self, cells=recoded, value_labels=labels, read_text=read_text)
+        return replace(self, cells=recoded, value_labels=labels)
 
     def blank(self, rows: Integers) -> Self:
         return replace(self, cells=self.cells.mask(np.isin(np.arange(len(self.cells)), rows)))
+
+
+def _with_points(texts: pa.Array) -> pa.Array:
+    """In place of commas. Arrow's own replacing takes longer than all the rest of a reading."""
+    *layout, content = texts.buffers()
+    pointed = pa.py_buffer(content.to_pybytes().replace(b",", b"."))
+    return pa.Array.from_buffers(texts.type, len(texts), [*layout, pointed], offset=texts.offset)
 
 
 def digits_of(text: str) -> str:

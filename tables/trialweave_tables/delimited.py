@@ -1,117 +1,98 @@
 """CSV and its relatives: the separator, the header, and the columns below it."""
 
 import re
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
-from itertools import chain, islice, zip_longest
-from pathlib import Path
+from itertools import islice, zip_longest
 from statistics import mode
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_string_dtype
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.wire import Integers
-from trialweave_tables import files, layout
-from trialweave_tables.cells import INVISIBLE, fold, fold_name, readings, shared_mark
-from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import check_shape, no_rows
-from trialweave_tables.layout import CLOSING_ROWS, SAMPLED_ROWS, SEARCHED_ROWS, Row
-from trialweave_tables.lines import END, Block, Kind, TextFile
-from trialweave_tables.stored import stamps
-from trialweave_tables.summaries import MOST_LEVELS
+from trialweave_tables import layout
+from trialweave_tables.cells import fold_name, shared_mark
+from trialweave_tables.column import Origin
+from trialweave_tables.files import Source, check_shape, no_rows
+from trialweave_tables.layout import CLOSING_ROWS, SAMPLED_ROWS, SEARCHED_ROWS, Header, Row
+from trialweave_tables.lines import Parser, Record, TextFile
+from trialweave_tables.table import Table
 
 # In order of preference: commas are the likeliest to occur inside cells.
 _SEPARATORS = "\t;|,"
 _NO_SEPARATOR = "\x1f"
-_DECLARATION = re.compile(rb'"?sep=([\t !#-~])"?[\t;,| ]*\n', re.IGNORECASE)
-_PLAIN_OR_BLANK = re.compile(r"-?\d*[.,]?\d*([eE][+-]?\d+)?|NA")
-_SAMPLED_BLOCKS = 16
-_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE
+_DECLARATION = re.compile(r'"?sep=([\t !#-~])"?[\t;,| ]*', re.IGNORECASE)
+_PLAIN_CELLS = re.compile(r"(?:(?:NA|-?\d*+[.,]?\d*+(?:[eE][+-]?\d+)?)\n)*+")
+_NO_CODE = re.compile(r"[.,]\d{7}")
+_BATCH_CELLS = 100_000
+
+_Body = tuple[pa.Table, Integers, Row]  # the columns that are read, each row's line, the last row
 
 
-class _Body(NamedTuple):
-    separator: str
-    mark: str
-    names: list[str]
-    width: int  # of most rows
-    start: int
-
-
-def read_delimited(
-    path: Path,
-    expected: Collection[str],
-    only: Collection[str] | None,
-    numbers: Collection[str],
-    undecided: Collection[str],
-    encoding: str | None,
-) -> list[Column]:
-    stamp, file = stamps([path]), TextFile(path, encoding)
-    top = list(islice(blocks := file.blocks(), _SAMPLED_BLOCKS))
-    separator, sample = _separator(file, top, expected)
-    header = layout.find_header(sample, expected)
-    names = layout.column_names(str(path), sample, header)
-    if not (rows := [row.cells for row in sample[header.row + 1 :]]):
-        # Any fault that cut the sample short is met again.
-        deque(file.rows(file.blocks(), separator), 0)
-        raise no_rows(str(path))
-    if separator != "," and _has_row_names(names, rows):
+def read_delimited(source: Source) -> Table:
+    name, file = str(source.path), TextFile(source.path, source.encoding)
+    parser, header = _separator(file, source.expected)
+    names, top = header.names(name), [row.cells for row in header.below]
+    above = header.row.position + "".join(header.row.cells).count("\n")
+    check_shape(name, file.n_lines - above, len(names))
+    if parser.separator != "," and _has_row_names(names, top):
         names.insert(0, "")
-    start = sample[header.row + 1].position
-    # Lines are counted beforehand only where the top suggests that a limit is near.
-    n_lines = path.stat().st_size * top[-1].stop // sum(len(each.content) for each in top)
-    if 2 * n_lines > min(files.MOST_ROWS, files.MOST_CELLS // len(names)):
-        check_shape(str(path), max(block.stop for block in file.blocks()) - start, len(names))
 
     @cache
     def mark() -> str | None:
-        more = _sample(file, (block.since(start) for block in top), separator, SAMPLED_ROWS)
-        return shared_mark(zip_longest(*(row.cells for row in more)))
+        sample = _sample(parser, file.lines(above), SAMPLED_ROWS)
+        return shared_mark(zip_longest(*(row.cells for row in sample)))
 
     # Semicolons are the habit of countries where the comma is the decimal mark.
-    settled = assumed = "," if separator == ";" else "."
-    kinds: dict[int, Kind] = dict.fromkeys(layout.chosen(names, only), "text")
-    wanted, perhaps = set(map(fold_name, numbers)), set(map(fold_name, undecided))
-    if n_lines > SAMPLED_ROWS:
-        # A large file's numbers take less time to parse than to keep as text.
-        tops = list(zip_longest(*rows, fillvalue=""))
-        for index in kinds.keys() & range(len(tops)):
-            name = fold_name(names[index])
-            # The first column and the ids are always compared by their spelling.
-            is_id = not any(names[:index]) or layout.names_an_id(name)
-            if name in wanted or (name in perhaps and not is_id and _is_measured(tops[index])):
-                kinds[index] = "numbers"
-            elif not any(map(readings, set(tops[index][:5]))) and all(tops[index]):
-                kinds[index] = "words"
-        if own := [tops[index] for index in kinds if kinds[index] == "numbers"]:
-            settled = shared_mark(own) or mark() or assumed
-    width = max(mode(map(len, rows)), layout.n_named(names))
-    body = _Body(separator, settled, names, width, start)
-    kinds = {index: kind for index, kind in kinds.items() if index < width}
-    positions, cells, last = _read(file, chain(top, blocks), body, kinds)
-    guessed = not encoding and file.encoding == "cp1252"
-    origin = Origin(str(path), names, "line", positions, mark, assumed, guessed)
-
-    def spelt(column: Column, index: int) -> Column:
-        with files.opening(path, files.MOST_BYTES):
-            text = _read(file, file.blocks(), body, {index: "text"})[1][index]
-            if stamps([path]) != stamp:
-                raise InputError(f"{path} has changed since it was read. Run the analysis again.")
-        return replace(column, cells=text.iloc[: len(column.cells)])
-
-    columns = layout.data_columns(origin, cells, last)
-    for index, column in columns.items():
-        if column.cells.dtype.kind in "if" and fold_name(column.name) not in wanted:
-            columns[index] = replace(column, read_text=cache(partial(spelt, column, index)))
-    return list(columns.values())
+    assumed = "," if parser.separator == ";" else "."
+    # One row with a spare separator may be a shifted row. Most rows with one are a habit.
+    reading = partial(_body, names, above, max(len(names), mode(map(len, top or [names]))))
+    texts, body = dict.fromkeys(layout.chosen(names, source.only), "string"), None
+    if file.n_lines > SAMPLED_ROWS and (numbers := _numbers(source, names, top)):
+        marked = parser._replace(mark=shared_mark(numbers.values()) or mark() or assumed)
+        # A cell further down may need a closer look, and so its text.
+        with suppress(pa.ArrowInvalid):
+            body = reading(marked, texts | dict.fromkeys(numbers, "f8"))
+    table, lines, last = body or reading(parser, texts)
+    cells = {index: pd.Series(pd.arrays.ArrowExtensionArray(table[str(index)])) for index in texts}
+    guessed = not source.encoding and file.encoding == "cp1252"
+    return layout.table_of(Origin(name, names, "line", lines, mark, assumed, guessed), cells, last)
 
 
-def _is_measured(cells: Sequence[str]) -> bool:
-    return len(set(cells)) > MOST_LEVELS and all(map(_PLAIN_OR_BLANK.fullmatch, cells))
+def _separator(file: TextFile, expected: Collection[str]) -> tuple[Parser, Header]:
+    """The one that best fits the top of the file, and the header that it gives."""
+    top = list(islice((text for _, text in file.lines() if text.strip()), SEARCHED_ROWS + 1))
+    separators = [each for each in _SEPARATORS if any(each in line for line in top)]
+    if declared := _DECLARATION.fullmatch("".join(top[:1])):
+        separators = [declared[1]]
+    elif "," in separators or not separators:
+        # A lone column can hold decimal commas, so having no separator is a candidate too.
+        separators.append(_NO_SEPARATOR)
+    fits = []
+    for parser in (Parser(file, separator) for separator in separators):
+        if rows := _sample(parser, file.lines(bool(declared)), SEARCHED_ROWS + 1):
+            header = layout.find_header(rows, expected)
+            if 1 < header.hits == len(expected):
+                return parser, header
+            widths = [len(row.cells) for row in (header.row, *header.below)]
+            agreeing = sum(abs(width - widths[0]) <= 1 < min(width, widths[0]) for width in widths)
+            fits.append(((header.hits, header.has_words, agreeing, widths[0] == 1), parser, header))
+    if not fits:
+        list(parser.records(file.lines()))  # meets any fault that emptied the sample
+        raise no_rows(str(file.path))
+    return max(fits, key=lambda fit: fit[0])[1:]
+
+
+def _sample(parser: Parser, lines: Iterator[Record], most: int) -> list[Row]:
+    records = list[Record]()
+    # Under the wrong separator, a quoted cell can seem to be left open.
+    with suppress(InputError):
+        records += islice(parser.records(lines), most)
+    return parser.rows(dict(records))
 
 
 def _has_row_names(names: list[str], rows: Sequence[Sequence[str]]) -> bool:
@@ -120,110 +101,55 @@ def _has_row_names(names: list[str], rows: Sequence[Sequence[str]]) -> bool:
     return len(rows) > 1 and all(numbered) and any(row[-1].strip() for row in rows)
 
 
-def _sample(file: TextFile, top: Iterable[Block], separator: str, most: int) -> list[Row]:
-    rows = []
-    try:
-        for row in islice(filter(layout.is_filled, file.rows(top, separator)), most):
-            check_shape(str(file.path), 1, len(row.cells))
-            rows.append(row)
-    except InputError:
-        # The sample may end inside a quoted cell. A real fault is met again in the full reading.
-        if not rows:
-            raise
-    if not rows:
-        raise no_rows(str(file.path))
-    return rows
+def _numbers(source: Source, names: list[str], top: list[Sequence[str]]) -> dict[int, list[str]]:
+    """The top of each column whose spelling need not be kept, since numbers take less memory."""
+    sure, undecided = set(map(fold_name, source.numbers)), set(map(fold_name, source.undecided))
+    return {
+        index: cells
+        for index, (name, *cells) in enumerate(zip(map(fold_name, names), *top, strict=False))
+        if name in sure or (name in undecided and _NO_CODE.search(" ".join(cells)))
+        if _PLAIN_CELLS.fullmatch("\n".join([*cells, ""]))
+    }
 
 
-def _separator(
-    file: TextFile, top: list[Block], expected: Collection[str]
-) -> tuple[str, list[Row]]:
-    """The one that best fits the top of the file, and the rows that it gives."""
-    separators = [each for each in _SEPARATORS if any(each.encode() in b.content for b in top)]
-    if declared := _DECLARATION.match(top[0].content):
-        separators, top = [declared[1].decode()], [block.since(2) for block in top]
-    elif "," in separators or not separators:
-        # A lone column can hold decimal commas, so having no separator is a candidate too.
-        separators.append(_NO_SEPARATOR)
-    fits, faults = [], []
-    for separator in separators:
-        try:
-            rows = _sample(file, top, separator, SEARCHED_ROWS + 1)
-        except InputError as fault:
-            # Under the wrong separator, a quoted cell of two lines seems to be left open.
-            faults.append(fault)
-            continue
-        hits, has_words, header = layout.find_header(rows, expected)
-        if hits > 1 and hits == len(expected):
-            return separator, rows
-        width, *others = (len(row.cells) for row in rows[header:])
-        agreeing = sum(abs(other - width) <= 1 < other for other in [width, *others])
-        fits.append(((hits, has_words, agreeing * (width > 1), width == 1), separator, rows))
-    if faults and all(separator == _NO_SEPARATOR for _, separator, _ in fits):
-        raise faults[0]
-    return max(fits, key=lambda fit: fit[0])[1:]
+def _body(names: list[str], above: int, most: int, parser: Parser, types: dict[int, str]) -> _Body:
+    """A clean file is parsed at once. Of any other, only odd batches are taken apart into rows."""
+
+    def if_clean(read: Callable[..., pa.Table], n_rows: int) -> pa.Table | None:
+        with suppress(pa.ArrowInvalid):
+            if len(table := read(len(names), types)) == n_rows and not _has_filler(table, names):
+                return table
+        return None
+
+    file, rows = parser.file, _sample(parser, iter([parser.file.last_line]), 1)
+    plain = file.plain and rows and not layout.is_bare(rows[0], len(names))
+    if plain and (table := if_clean(partial(parser.file_columns, above), file.n_lines - above)):
+        return table, np.arange(above + 1, file.n_lines + 1), rows[0]
+
+    records, size = parser.records(file.lines(above)), _BATCH_CELLS // most + CLOSING_ROWS
+    ahead, tables, lines = dict(islice(records, size)), list[pa.Table](), list[int]()
+    while (batch := ahead) or not tables:
+        # The last batch must hold all the rows that may be notes.
+        if len(ahead := dict(islice(records, size))) < size:
+            batch, ahead = batch | ahead, {}
+        table = if_clean(partial(parser.columns, batch.values()), len(batch)) if ahead else None
+        if table is None:
+            rows = layout.data_rows(str(file.path), names, parser.rows(batch), most, not ahead)
+            batch = {n: batch[n] + parser.separator * (most - len(cells)) for n, cells, _ in rows}
+            table = parser.columns(batch.values(), most, types)
+        tables.append(table)
+        lines += batch
+    return pa.concat_tables(tables), np.array(lines), rows[-1]
 
 
-def _read(
-    file: TextFile, blocks: Iterable[Block], body: _Body, kinds: dict[int, Kind]
-) -> tuple[Integers, dict[int, pd.Series], Row]:
-    """Each row's line, the columns at these positions, and the last row that is no note."""
-    separator, mark, names, width, start = body
-    latest, lines, spaced = deque[Block](maxlen=2), list[int](), file.spaced
-
-    def below_header() -> Iterator[Block]:
-        for block in blocks:
-            check_shape(str(file.path), block.stop - start, len(names))
-            latest.append(block)
-            if block.stop > start:
-                yield block.since(start)
-
-    def rows_from(line: int) -> Iterator[Row]:
-        rest = latest if latest[0].start <= line else file.blocks()
-        for row in file.rows((block.since(line) for block in rest), separator):
-            lines.append(row.position)
-            yield row
-
-    spare: dict[int, Kind] = dict.fromkeys(range(min(len(names), width), width + 1), "words")
-    try:
-        frame = file.columns(below_header(), separator, kinds | spare, mark)
-    except pd.errors.ParserError:
-        deque(file.rows(file.blocks(), separator), 0)
-        if spaced == file.spaced:
-            raise files.not_text(file.path) from None
-        return _read(file, file.blocks(), body, kinds)
-    wrong = [index for index, kind in kinds.items() if not _is_of(frame[index], kind)]
-    if wrong or spaced != file.spaced:
-        return _read(file, file.blocks(), body, kinds | dict.fromkeys(wrong, "text"))
-    # Only the rows from the first odd one on need a closer look, with a few above it.
-    first_odd = _first_odd(frame, body, kinds) if start + len(frame) == latest[-1].stop else 0
-    since = start + max(first_odd - CLOSING_ROWS, 0)
-    kept, last = layout.data_rows(str(file.path), names, rows_from(since), max(width, len(names)))
-    positions = np.append(np.arange(start, since), lines)
-    rows = np.append(np.ones(since - start, dtype=bool), np.isin(lines, kept))
-    cells = {index: frame[index] if rows.all() else frame[index][rows] for index in kinds}
-    for index in kinds:
-        if first_odd < len(frame) and kinds[index] != "numbers":
-            cells[index] = cells[index].str.replace(separator + END, "").str.replace(END, "")
-    return positions[rows], cells, last
-
-
-def _is_of(cells: pd.Series, kind: Kind) -> bool:
-    if kind == "numbers":
-        return cells.dtype.kind in "if"
-    return kind == "text" or is_string_dtype(cells)
-
-
-def _first_odd(frame: pd.DataFrame, body: _Body, kinds: dict[int, Kind]) -> int:
-    """The first record that may be of another length, blank or a header."""
-    odd, filler = frame[body.width] != END, np.arange(len(frame))
-    for index in range(len(body.names), body.width):
-        odd |= frame[index] != ""
-    for index in sorted(kinds, key=lambda index: kinds[index] != "numbers"):
-        cells = frame[index].take(filler)
-        if kinds[index] != "numbers":
-            texts = cells.str.strip(_BLANKS).str.lower()
-            cells = cells.mask(texts.isin(["", END, fold(body.names[index])]))
-        if not len(filler := filler[cells.isna()]):
-            break
-    return min([len(frame), *filler[:1], *np.flatnonzero(odd.fillna(True))[:1]])
+def _has_filler(table: pa.Table, names: list[str]) -> bool:
+    """Whether some row may be empty or the header again, to go by how its cells start."""
+    suspect = np.ones(len(table), dtype=bool)
+    for index, cells in zip(map(int, table.column_names), table.columns, strict=True):
+        found = cells.is_null()
+        if cells.type == pa.string():
+            titled = pc.starts_with(pc.ascii_lower(cells), names[index][:1].lower())
+            found = pc.or_(titled, pc.or_(pc.less(cells, "#"), pc.greater(cells, "~")))
+        if not (suspect := suspect & found.to_numpy()).any():
+            return False
+    return True

@@ -1,9 +1,9 @@
 """What every reader shares: the limits on input, and the step from bytes to text."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 
@@ -13,6 +13,18 @@ MOST_BYTES = 2_000_000_000
 MOST_ROWS = 20_000_000
 MOST_COLUMNS = 20_000
 MOST_CELLS = 500_000_000
+
+
+class Source(NamedTuple):
+    """A data file, and what `read_table` was told of it."""
+
+    path: Path
+    expected: Collection[str]
+    only: Collection[str] | None
+    sheet: str | None
+    encoding: str | None
+    numbers: Collection[str]
+    undecided: Collection[str]
 
 
 @contextmanager

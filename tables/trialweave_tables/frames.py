@@ -14,8 +14,9 @@ from trialweave_protocol.errors import InputError
 from trialweave_tables.cells import shared_mark, text_of, tidy
 from trialweave_tables.column import Column, Origin
 from trialweave_tables.dates import as_dates, unit_of
-from trialweave_tables.files import check_shape, encoding_of, no_rows, unreadable
+from trialweave_tables.files import Source, check_shape, encoding_of, no_rows, unreadable
 from trialweave_tables.layout import SAMPLED_ROWS, chosen
+from trialweave_tables.table import Table
 
 # For each suffix, the program and its reader in pyreadstat.
 STATISTICAL = {
@@ -35,42 +36,36 @@ class Typed(NamedTuple):
     stored_as: str = ""
 
 
-def columns_of(
-    name: str, titles: Sequence[str], read: Sequence[tuple[Any, Typed]], guessed: bool = False
-) -> list[Column]:
+def table_of(
+    name: str, titles: Sequence[str], read: Sequence[tuple[str, Typed]], guessed: bool = False
+) -> Table:
     if not read or not (n_rows := len(read[0][1].cells)):
         raise no_rows(name)
     texts = [own.cells for _, own in read if own.cells.dtype.kind not in "iuf"]
     mark = cache(lambda: shared_mark(cells.head(SAMPLED_ROWS) for cells in texts))
     origin = Origin(name, titles, "row", np.arange(1, n_rows + 1), mark, guessed_encoding=guessed)
-    return [
-        Column(text_of(title), origin, cells, {c: tidy(t) for c, t in labels.items()}, unit)
-        for title, (cells, labels, unit) in read
-    ]
+    return Table.of([Column(text_of(title), origin, *own) for title, own in read])
 
 
-def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> list[Column]:
+def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> Table:
     check_shape(name, *frame.shape)
     # A named index is a column that the user has set aside, such as the id.
     if levels := [level for level in frame.index.names if level and level not in frame.columns]:
         frame = frame.reset_index(levels)
     titles = list(map(text_of, frame.columns))
     # Columns are read later, and must not see changes that the caller makes in the meantime.
-    read = [
-        (titles[index], Typed(frame.iloc[:, index].copy(deep=_COPIES_AT_ONCE)))
-        for index in chosen(titles, only)
-    ]
-    return columns_of(name, titles, read)
+    read = frame.iloc[:, chosen(titles, only)].copy(deep=_COPIES_AT_ONCE)
+    return table_of(name, titles, [(title, Typed(cells)) for title, cells in read.items()])
 
 
-def read_parquet(path: Path, only: Collection[str] | None) -> list[Column]:
+def read_parquet(source: Source) -> Table:
     from pyarrow.parquet import ParquetFile
 
     try:
-        with ParquetFile(path) as file:
+        with ParquetFile(path := source.path) as file:
             check_shape(str(path), file.metadata.num_rows, file.metadata.num_columns)
             titles = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
-            read = file.read([titles[index] for index in chosen(titles, only)], use_threads=False)
+            read = file.read([titles[i] for i in chosen(titles, source.only)], use_threads=False)
         # Integers with gaps would otherwise become floats, which rounds long ids.
         frame = read.to_pandas(integer_object_nulls=True, ignore_metadata=True, use_threads=False)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
@@ -79,14 +74,13 @@ def read_parquet(path: Path, only: Collection[str] | None) -> list[Column]:
     periods = [f.name for f in read.schema if "pandas.period" in f"{f.type} {f.metadata}"]
     units = dict.fromkeys(periods, "a count of periods")
     columns = [(name, Typed(own, {}, units.get(name, ""))) for name, own in frame.items()]
-    return columns_of(str(path), titles, columns)
+    return table_of(str(path), titles, columns)
 
 
-def read_statistical(
-    path: Path, only: Collection[str] | None, encoding: str | None
-) -> list[Column]:
+def read_statistical(source: Source) -> Table:
     import pyreadstat
 
+    path, only, encoding = source.path, source.only, source.encoding
     program, function = STATISTICAL[path.suffix.lower()]
     if is_transport := function == "read_xport":
         _check_transport(path)
@@ -110,12 +104,10 @@ def read_statistical(
     columns = []
     for title, cells in frame.items():
         unit = unit_of(program, metadata.original_variable_types.get(title) or "")
-        labels = metadata.variable_value_labels.get(title, {})
-        if isinstance(unit, str):
-            columns.append((title, Typed(cells, labels, unit)))
-        else:
-            columns.append((title, Typed(as_dates(cells, *unit))))
-    return columns_of(str(path), titles, columns, guessed)
+        labels = {c: tidy(t) for c, t in metadata.variable_value_labels.get(title, {}).items()}
+        own = Typed(cells, labels, unit) if isinstance(unit, str) else Typed(as_dates(cells, *unit))
+        columns.append((title, own))
+    return table_of(str(path), titles, columns, guessed)
 
 
 def _check_transport(path: Path) -> None:

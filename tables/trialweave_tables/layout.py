@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from operator import eq
 from statistics import median_high
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from trialweave_protocol.errors import InputError
 from trialweave_tables.cells import fold, fold_name, number_of, readings, text_of
 from trialweave_tables.column import Column, Origin
 from trialweave_tables.files import no_rows
+from trialweave_tables.table import Table
 
 SEARCHED_ROWS = 60
 CLOSING_ROWS = 30
@@ -34,13 +34,18 @@ class Row(NamedTuple):
 
 
 class Header(NamedTuple):
-    hits: int
-    has_words: bool
-    row: int
+    row: Row
+    below: Sequence[Row]
+    hits: int  # among the expected names
 
+    @property
+    def has_words(self) -> bool:
+        return any(text and not readings(text) for text in map(text_of, self.row.cells))
 
-def is_filled(row: Row) -> bool:
-    return any(map(text_of, row.cells))
+    def names(self, source: str) -> list[str]:
+        if not self.has_words:
+            raise InputError(f"{source} has no header. Put a row of column names above the data.")
+        return list(map(text_of, self.row.cells))
 
 
 def find_header(rows: Sequence[Row], expected: Collection[str]) -> Header:
@@ -48,7 +53,7 @@ def find_header(rows: Sequence[Row], expected: Collection[str]) -> Header:
     wanted, first = set(map(fold_name, expected)), list(map(text_of, rows[0].cells))
     # No other row could do better, and folding them all takes longer than parsing a small file.
     if len(wanted) > 1 and all(first) and wanted <= set(map(fold_name, first)):
-        return Header(len(wanted), has_words=True, row=0)
+        return Header(rows[0], rows[1:], len(wanted))
     texts = [list(map(text_of, row.cells)) for row in rows[:SEARCHED_ROWS]]
     filled = [len(row) - row.count("") for row in texts]
     typical = median_high(filled[len(texts) // 2 :])
@@ -61,13 +66,7 @@ def find_header(rows: Sequence[Row], expected: Collection[str]) -> Header:
         return hits[index] - chance, filled[index] + (texts[index][0] == "") >= typical
 
     best = max(range(len(texts)), key=merit)
-    return Header(hits[best], any(cell and not readings(cell) for cell in texts[best]), best)
-
-
-def column_names(source: str, rows: Sequence[Row], header: Header) -> list[str]:
-    if not header.has_words:
-        raise InputError(f"{source} has no header. Put a row of column names above the data.")
-    return list(map(text_of, rows[header.row].cells))
+    return Header(rows[best], rows[best + 1 :], hits[best])
 
 
 def names_an_id(name: str) -> bool:
@@ -76,74 +75,57 @@ def names_an_id(name: str) -> bool:
 
 def chosen(names: Sequence[str], only: Collection[str] | None) -> list[int]:
     """The positions of the columns to read."""
-    if only is None:
-        return list(range(len(names)))
     # The first column tells data from totals, and an id shows whether people have several rows.
-    wanted = set(map(fold_name, [*only, next(filter(None, names), "")]))
+    wanted = set(map(fold_name, names if only is None else [*only, next(filter(None, names), "")]))
     return [i for i, name in enumerate(names) if fold_name(name) in wanted or names_an_id(name)]
 
 
-def n_named(names: Sequence[str]) -> int:
-    """The fewest cells that a row may have."""
-    return max(index for index, name in enumerate(names) if name) + 1
-
-
 def data_rows(
-    source: str, names: Sequence[str], rows: Iterable[Row], most_cells: int
-) -> tuple[list[int], Row]:
-    """The positions of the rows that are no filler or note, and the last of those rows."""
-    named = n_named(names)
-    header = list(map(fold, names[:named]))
-    positions, ragged, closing = [], [], deque[Row](maxlen=CLOSING_ROWS)
-    for position, cells, _ in filter(is_filled, rows):
-        titles = zip(header, cells, strict=False)
-        if len(cells) >= named and all(title == fold(text_of(cell)) for title, cell in titles):
-            continue
-        # One row with a spare separator may be a shifted row. Most rows with one are a habit.
-        fits = named <= len(cells) <= most_cells and not any(map(text_of, cells[len(names) :]))
-        positions.append(position)
-        closing.append(Row(position, cells, not fits))
-        ragged += [closing[-1]] * (not fits)
-        if len(ragged) > CLOSING_ROWS:
-            break
-    if not closing:
-        raise no_rows(source)
-    n_notes = _count_notes(list(closing), len(list(filter(None, names))))
-    if ragged and ragged[0].position <= closing[-1 - n_notes].position:
-        count = len(ragged[0].cells)
+    source: str, names: Sequence[str], rows: Iterable[Row], most: int, closing: bool = True
+) -> list[Row]:
+    """Without repeated headers and, if they are `closing`, notes. Each may have `most` cells."""
+    titles, kept = list(map(fold, names[: max(_filled(names)) + 1])), []
+    for position, cells, _ in rows:
+        if len(cells) < len(titles) or not all(map(eq, titles, map(fold, map(text_of, cells)))):
+            fits = len(titles) <= len(cells) <= most and not _filled(cells[len(names) :])
+            kept.append(Row(position, cells, not fits))
+    if closing:
+        kept[-CLOSING_ROWS:] = _above_notes(kept[-CLOSING_ROWS:], len(_filled(names)))
+    if row := next((row for row in kept if row.ragged), None):
         cure = (
             "Complete or delete the line; the file may have been cut short."
-            if count < named
+            if (count := len(row.cells)) < len(titles)
             else "Put quotation marks around cells that hold the separator, and name every column."
         )
         raise InputError(
-            f"{source}, line {ragged[0].position}: the row has {count} cell{'s' * (count > 1)} "
-            f"but the header has {named}. {cure}"
+            f"{source}, line {row.position}: the row has {count} cell{'s' * (count > 1)} "
+            f"but the header has {len(titles)}. {cure}"
         )
-    return positions[: len(positions) - n_notes], closing[-1 - n_notes]
+    if not kept:
+        raise no_rows(source)
+    return kept
 
 
-def _count_notes(closing: Sequence[Row], width: int) -> int:
-    """How many of the last rows are notes: too bare to be data, and worded or placed as a note."""
-    start = len(closing)
-    while start > 1 and _is_bare(closing[start - 1], width):
+def _above_notes(rows: list[Row], width: int) -> list[Row]:
+    """Notes are too bare to be data, and worded or placed as a note."""
+    start = len(rows)
+    while start > 1 and is_bare(rows[start - 1], width):
         start -= 1
-    for index in range(start, len(closing)):
-        apart = closing[index].position > closing[index - 1].position + 1
-        if _is_note(closing[index], closing[:start], width, apart):
-            return len(closing) - index
-    return 0
+    for index, row in enumerate(rows[start:], start):
+        if _is_note(row, rows[:start], width, row.position > rows[index - 1].position + 1):
+            return rows[:index]
+    return rows
 
 
-def _is_bare(row: Row, width: int) -> bool:
-    first, *rest = _filled(row).values()
+def is_bare(row: Row, width: int) -> bool:
+    first, *rest = _filled(row.cells).values()
     sparse = 2 * len(rest) + 2 <= width and (not rest or bool(_NOTE.match(first)))
     return (sparse or row.ragged) and not readings(first)
 
 
 def _is_note(row: Row, above: Sequence[Row], width: int, apart: bool) -> bool:
     """A person with one filled cell looks like the people above, in a way that a note does not."""
-    (place, text), *rest = _filled(row).items()
+    (place, text), *rest = _filled(row.cells).items()
     column = [text_of(cell) for each in above for cell in each.cells[place : place + 1]]
     marked = _NOTE.match(text) and not any(map(_NOTE.match, column))
     if _starts_with_a_new_id(text, column) or (_LEFT.search(fold(text)) and not marked):
@@ -163,37 +145,25 @@ def _starts_with_a_new_id(text: str, column: Sequence[str]) -> bool:
     return not all(number_of(found[1], ".") < number_of(cell, ".") for cell in column)
 
 
-def _filled(row: Row) -> dict[int, str]:
-    return {place: text for place, text in enumerate(map(text_of, row.cells)) if text}
+def _filled(cells: Sequence[Any]) -> dict[int, str]:
+    return {place: text for place, text in enumerate(map(text_of, cells)) if text}
 
 
-def data_columns(origin: Origin, cells: Mapping[int, pd.Series], last: Row) -> dict[int, Column]:
+def table_of(origin: Origin, cells: Mapping[int, pd.Series], last: Row) -> Table:
     """The columns that have a name or a value, without a closing row of totals."""
     columns = {i: Column(origin.titles[i] or f"column {i + 1}", origin, cells[i]) for i in cells}
-    if _ends_in_totals(origin, columns, last):
-        origin = replace(origin, positions=origin.positions[:-1])
-        columns = {
-            i: Column(own.name, origin, own.cells.iloc[:-1].copy()) for i, own in columns.items()
-        }
-    return {
-        i: c for i, c in columns.items() if origin.titles[i] or any(map(text_of, c.distinct()[1]))
-    }
-
-
-def _ends_in_totals(origin: Origin, columns: Mapping[int, Column], last: Row) -> bool:
-    first, text = next(iter(_filled(last).items()))
-    if len(origin.positions) < 3 or not _TOTAL.fullmatch(fold(text)):
-        return False
+    used = [c for i, c in columns.items() if origin.titles[i] or _filled(c.distinct()[1])]
+    table, (first, text) = Table.of(used), next(iter(_filled(last.cells).items()))
+    if len(table) < 3 or not _TOTAL.fullmatch(fold(text)):
+        return table
     # A value that other rows share, such as a total knee replacement, is data.
-    if first in columns and fold(text) in (
-        fold(text_of(c)) for c in columns[first].cells.iloc[:-1]
-    ):
-        return False
-    for column in columns.values():
+    if first in cells and fold(text) in (fold(text_of(cell)) for cell in cells[first].iloc[:-1]):
+        return table
+    for column in used:
         codes, found = column.distinct()
         numbers = np.nan_to_num([column.number(cell) for cell in found])[codes]
         if np.count_nonzero(numbers) > 2 and math.isclose(numbers[:-1].sum(), numbers[-1]):
-            return True
+            return table.take(np.arange(len(table) - 1))
     raise InputError(
         f"{origin.name}, {origin.unit} {last.position}: {text!r} looks like a row of totals. "
         "Delete it or, if it is data, move it above another row."

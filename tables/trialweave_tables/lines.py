@@ -1,157 +1,133 @@
-"""A text file in blocks of whole lines, and the rows and columns that pandas finds in them."""
+"""A text file's lines, and the cells that Arrow's parser finds in them."""
 
-import codecs
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from io import BytesIO
-from itertools import chain
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
+from pyarrow import csv
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Flags
-from trialweave_tables.column import BLANK_NUMBERS
-from trialweave_tables.files import encoding_of, not_text
+from trialweave_tables.cells import INVISIBLE, MISSING
+from trialweave_tables.files import check_shape, encoding_of, not_text
 from trialweave_tables.layout import Row
 
 MOST_LINE_BYTES = 5_000_000
 BLOCK_BYTES = 250_000  # which stay in the processor's cache
-END = "\x1e"
-# pandas recognises numbers and words more quickly than it reads a column of a stated type.
-Kind = Literal["numbers", "words", "text"]
+_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + INVISIBLE + '"'
+_BLANK_NUMBERS = [*MISSING, *map(str.upper, MISSING), "NULL"]
 
-
-class Block(NamedTuple):
-    """Whole lines in UTF-8, from the line `start` to the one before `stop`."""
-
-    start: int
-    stop: int
-    content: bytes
-
-    def since(self, line: int) -> "Block":
-        line = min(max(line, self.start), self.stop)
-        return Block(line, self.stop, self.content.split(b"\n", line - self.start)[-1])
+# The number of a row's first line, and the row as it is written.
+Record = tuple[int, str]
 
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self.encoding = path, encoding
-        self.spaced = False  # whether a space has come before a quotation mark
+        self.path, self.plain = path, True  # whether Arrow can be given the file as it is
+        n_ends, telling, before, part = 0, bytearray(), b"", b"\n\n"
+        with path.open("rb") as stream:
+            while more := stream.read(BLOCK_BYTES):
+                before, part, signs = part, more, np.frombuffer(more, "u1")
+                n_ends += int(np.count_nonzero(signs == ord("\n"))) or part.count(b"\r")
+                self.plain &= b"\0" not in part and b"\x1a" not in part
+                self.plain &= not (b'"' in part and _is_spaced(before[-2:] + part))
+                # ASCII says nothing of the encoding, and a sample must not end inside a letter.
+                if not (telling[-1:] or part).isascii():
+                    telling += part
+        self.encoding = encoding or encoding_of(bytes(telling) or b" ", path)
+        filled = (tail := before + part).rstrip(b"\r\n")
+        self.n_lines = n_ends + 1 - len(tail[len(filled) :].splitlines())
+        check_shape(str(path), self.n_lines, 1)
+        last = filled[max(map(filled.rfind, b"\r\n")) + 1 :].decode(self.encoding, "replace")
+        self.last_line = self.n_lines, last.replace("\0", "")
 
-    def blocks(self) -> Iterator[Block]:
-        line, rest = 1, b""
-        for part in self._parts():
-            if len(rest) + part.find(b"\n") > MOST_LINE_BYTES:
-                raise InputError(
-                    f"{self.path}, line {line}: the line is over the limit of "
-                    f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"
-                )
-            # A carriage return at the end may be half of a Windows line end.
-            if end := (part.rfind(b"\n") + 1) or (part.rfind(b"\r", 0, -1) + 1):
-                content, rest = _tidied(rest + memoryview(part)[:end]), b""
-                if not self.spaced and b'"' in content and b" " in content:
-                    self.spaced = bool((_at(content, " ")[:-1] & _at(content, '"')[1:]).any())
-                yield Block(line, line := line + int(np.count_nonzero(_at(content, "\n"))), content)
-            rest += part[end:]
-
-    def _parts(self) -> Iterator[bytes]:
-        decoder = None
-        with self.path.open("rb") as stream:
-            while part := stream.read(BLOCK_BYTES):
-                # ASCII is the same in each encoding, and a part may end inside a letter.
-                if not (self.encoding or part.isascii()):
-                    whole = bytearray(part)
-                    while whole[-1] > 127 and (more := stream.read(4096)):
-                        whole += more
-                    self.encoding = encoding_of(part := bytes(whole), self.path)
-                last = not stream.peek(1)
-                if self.encoding:
-                    decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
-                    # Joined exports carry a byte-order mark each.
-                    part = decoder.decode(part, last).replace("\ufeff", "").encode()
-                if b"\0" in part:
+    def lines(self, above: int = 0) -> Iterator[Record]:
+        with self.path.open(encoding=self.encoding) as stream:
+            texts = iter(partial(stream.readline, MOST_LINE_BYTES + 1), "")
+            for line, text in islice(enumerate(texts, 1), above, None):
+                if "\0" in text:
                     raise not_text(self.path)
-                yield part + b"\n" if last and not part.endswith(b"\n") else part
+                if len(text) > MOST_LINE_BYTES:
+                    raise InputError(
+                        f"{self.path}, line {line}: the line is over the limit of "
+                        f"{MOST_LINE_BYTES // 10**6} MB. Is this a table?"
+                    )
+                # Joined exports carry a byte-order mark each, and DOS ends a file with Ctrl-Z.
+                yield line, text.removesuffix("\n").replace("\ufeff", "").replace("\x1a", "")
 
-    def rows(self, blocks: Iterable[Block], separator: str) -> Iterator[Row]:
-        """Each row's first line and its cells, however many."""
-        waiting, line, end = b"", 0, f"{separator}\n{separator}"
-        for block in chain(blocks, [Block(0, 0, b"")]):
-            if not (content := waiting + block.content):
-                continue
-            line, start = line or block.start, 0
-            try:
-                cells, waiting = self._cells(content, separator), b""
-            except pd.errors.ParserError:
-                # A quoted cell goes on in the next block, or else is never closed.
-                if block.content and len(waiting := content) < MOST_LINE_BYTES:
-                    continue
-                cells = self._cells(content + b'"\n', separator)
-            while start < len(cells):
-                row = cells[start : (stop := cells.index("\n", start))]
-                if breaks := "".join(row).count("\n"):
-                    row = [cell.replace(end, "\n") for cell in row]
-                    # Two stray quotation marks would otherwise swallow the rows between them.
-                    quoted = ('"' + cell.replace('"', '""') + '"' for cell in row if "\n" in cell)
-                    if any(cell.encode() not in content for cell in quoted):
-                        raise InputError(
-                            f"{self.path}, line {line}: a quotation mark is never closed. "
-                            "Correct the line, or export the file again."
-                        )
-                yield Row(line, row)
-                line, start = line + 1 + breaks, stop + 1
 
-    def _cells(self, content: bytes, separator: str) -> list[str]:
-        """One long column of cells and line ends, since a parser's rows have one length."""
-        frame = pd.read_csv(
-            BytesIO(content.replace(b"\n", f"{separator}\n{separator}".encode())),
-            sep=END,
-            lineterminator=separator,
-            names=[0],
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=self.spaced and separator != " ",
+def _is_spaced(content: bytes) -> bool:
+    """Whether a cell may start with a space and a quotation mark, which Arrow takes for text."""
+    signs = np.frombuffer(content, "u1")
+    found = (signs[1:-1] == ord(" ")) & (signs[2:] == ord('"'))
+    return bool(found.any()) and not signs[:-2][found].tobytes().isalnum()
+
+
+class Parser(NamedTuple):
+    """A file's text under one separator and decimal mark."""
+
+    file: TextFile
+    separator: str
+    mark: str = "."
+
+    def records(self, lines: Iterator[Record]) -> Iterator[Record]:
+        """The filled lines, joined where a quoted cell runs on, and with no space before one."""
+        end = re.escape(self.separator)
+        start, quoted = rf"(?<![^{end}])(?:(?!{end}) )*+", r'"(?:[^"]++|"")*+"'
+        # Only a cell of one line may go on past its quotes, or two stray ones could swallow rows.
+        cell = rf'{start}(?:(?:"(?:[^"\n]++|"")*+"|(?!"))[^{end}\n]*+|{quoted} *+)'
+        is_whole = re.compile(rf"(?:{cell}(?:{end}|\Z))*+").fullmatch
+        for line, text in lines:
+            whole = '"' not in text or bool(is_whole(text))
+            while not whole:
+                if len(text) > MOST_LINE_BYTES or not (more := next(lines, None)):
+                    raise InputError(
+                        f"{self.file.path}, line {line}: a quotation mark is never closed. "
+                        "Correct the line, or export the file again."
+                    )
+                text += "\n" + more[1]
+                whole = more[1].count('"') % 2 == 1 and bool(is_whole(text))
+            if text.strip(_BLANKS + self.separator):
+                yield line, re.sub(f"{start}({quoted})", r"\1", text) if ' "' in text else text
+
+    def rows(self, records: dict[int, str]) -> list[Row]:
+        """Of any length. Arrow's rows all have one length, so each cell is given a line."""
+        # No line holds a carriage return, a Ctrl-Z or a null, so they can serve as markers.
+        text = f"{self.separator}\x1a{self.separator}".join([*records.values(), ""])
+        text = text.replace("\n", "\r").replace(self.separator, "\n")
+        text = "\0".join(self.columns([text], 1, {0: "string"})[0].to_numpy())
+        text = text.replace("\n", self.separator).replace("\r", "\n")
+        rows = list(map(Row, records, (row.split("\0") for row in text.split("\0\x1a\0"))))
+        check_shape(str(self.file.path), 1, max((len(row.cells) for row in rows), default=0))
+        return rows
+
+    def columns(self, texts: Iterable[str], width: int, types: dict[int, str]) -> pa.Table:
+        content = pa.py_buffer(("\n".join(texts) + "\n").encode())
+        return self._parse(content, width, types, block_size=len(content))
+
+    def file_columns(self, above: int, width: int, types: dict[int, str]) -> pa.Table:
+        size = 2**19 + 3000 * len(types)  # each block costs something for each column
+        with pa.OSFile(os.fsencode(self.file.path)) as stream:
+            options = {"block_size": size, "skip_rows": above, "encoding": self.file.encoding}
+            return self._parse(stream, width, types, **options)
+
+    def _parse(self, source: Any, width: int, types: dict[int, str], **options: Any) -> pa.Table:
+        names, kinds = list(map(str, range(width))), {str(i): kind for i, kind in types.items()}
+        return csv.read_csv(
+            source,
+            csv.ReadOptions(use_threads=False, column_names=names, **options),
+            csv.ParseOptions(
+                delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=width > 1
+            ),
+            csv.ConvertOptions(
+                column_types=kinds,
+                include_columns=list(kinds),
+                null_values=_BLANK_NUMBERS,
+                decimal_point=self.mark,
+            ),
         )
-        return frame[0].tolist()
-
-    def columns(
-        self, blocks: Iterable[Block], separator: str, kinds: Mapping[int, Kind], mark: str
-    ) -> pd.DataFrame:
-        """The columns at these positions. Each row gains a cell `END`, which shows its length."""
-        names, end = range(max(kinds) + 1), f"{separator}{END}\n".encode()
-        header = separator.join(map(str, names)).encode() + b"\n"
-        parts = chain([header], (block.content.replace(b"\n", end) for block in blocks))
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            return pd.read_csv(
-                SimpleNamespace(read=lambda _: next(parts, b""), __iter__=parts.__iter__),
-                sep=separator,
-                header=0,
-                names=names,
-                index_col=False,
-                usecols=list(kinds),
-                dtype={i: pd.ArrowDtype(pa.large_string()) for i in kinds if kinds[i] == "text"},
-                decimal=mark,
-                keep_default_na=False,
-                na_values={i: [*BLANK_NUMBERS, END] for i in kinds if kinds[i] == "numbers"},
-                skip_blank_lines=False,
-                skipinitialspace=self.spaced and separator != " ",
-            )
-
-
-def _at(content: bytes, sign: str) -> Flags:
-    return np.frombuffer(content, np.uint8) == ord(sign)
-
-
-def _tidied(content: bytes) -> bytes:
-    if b"\r" in content:
-        # Deleting a byte is several times as fast as replacing two.
-        alone = (_at(content, "\r")[:-1] & ~_at(content, "\n")[1:]).any() or content[-1:] == b"\r"
-        content = content.replace(b"\r\n", b"\n") if alone else content.replace(b"\r", b"")
-    # DOS ends a file with Ctrl-Z.
-    return content.replace(b"\r", b"\n").replace(b"\x1a", b"").replace(END.encode(), b"")

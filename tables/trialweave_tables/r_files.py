@@ -1,7 +1,7 @@
 """The data frames in R's .rds and .RData files."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,19 @@ import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import InputError
-from trialweave_tables.cells import fold, fold_name
-from trialweave_tables.column import Column
+from trialweave_tables.cells import fold, fold_name, tidy
 from trialweave_tables.dates import as_dates
-from trialweave_tables.files import check_shape, not_text, unreadable
-from trialweave_tables.frames import Typed, columns_of
+from trialweave_tables.files import Source, check_shape, not_text, unreadable
+from trialweave_tables.frames import Typed, table_of
 from trialweave_tables.layout import chosen
+from trialweave_tables.table import Table
 
-R_FILES = frozenset({".rds", ".rdata", ".rda"})
 _CLASSES = "factor", "Date", "POSIXct", "difftime", "yearmon", "haven_labelled", "integer64"
 
 
-def read_r(
-    path: Path,
-    expected: Collection[str],
-    only: Collection[str] | None,
-    wanted: str | None,
-    encoding: str | None,
-) -> list[Column]:
-    """The data frame that is `wanted`, or else the one with most of the expected names."""
+def read_r(source: Source) -> Table:
+    """The data frame that `sheet` names, or else the one with most of the expected names."""
+    path, expected, only, wanted, encoding, *_ = source
     try:
         # The parser warns of each class that it passes over, such as a tibble's.
         with warnings.catch_warnings(action="ignore"):
@@ -54,7 +48,7 @@ def read_r(
     check_shape(str(path), max(lengths, default=0), len(titles))
     if any(own.cells.dtype == object and bytes in map(type, own.cells) for _, own in columns):
         raise not_text(path)
-    return columns_of(str(path), titles, columns)
+    return table_of(str(path), titles, columns)
 
 
 def _frames(path: Path, encoding: str | None) -> dict[str, tuple[list[str], dict[str, Any]]]:
@@ -108,6 +102,6 @@ def _classed(vector: Any, attributes: Mapping[str, Any]) -> Typed:
         # The parser keeps the names of numbers, but not of text.
         codes: Any = attributes.get("labels")
         labels = codes.to_series() if hasattr(codes, "coords") else {}
-        return Typed(cells, {code: label for label, code in labels.items()})
+        return Typed(cells, {code: tidy(label) for label, code in labels.items()})
     unit = attributes.get("units", ["years"])[0]
     return Typed(cells, {}, "" if unit == "days" else f"a time in {unit}")

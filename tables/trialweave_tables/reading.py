@@ -7,13 +7,20 @@ import pandas as pd
 
 from trialweave_protocol.errors import InputError
 from trialweave_tables.delimited import read_delimited
-from trialweave_tables.files import MOST_BYTES, opening
+from trialweave_tables.files import MOST_BYTES, Source, opening
 from trialweave_tables.frames import STATISTICAL, read_frame, read_parquet, read_statistical
-from trialweave_tables.r_files import R_FILES, read_r
+from trialweave_tables.r_files import read_r
 from trialweave_tables.table import Table
-from trialweave_tables.workbooks import WORKBOOKS, read_workbook
+from trialweave_tables.workbooks import read_workbook
 
-SUFFIXES = frozenset({".csv", ".tsv", ".parquet", *WORKBOOKS, *STATISTICAL, *R_FILES})
+_READERS = {
+    **dict.fromkeys([".csv", ".tsv"], read_delimited),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], read_workbook),
+    **dict.fromkeys([".rds", ".rdata", ".rda"], read_r),
+    **dict.fromkeys(STATISTICAL, read_statistical),
+    ".parquet": read_parquet,
+}
+SUFFIXES = frozenset(_READERS)
 
 
 def read_table(
@@ -31,23 +38,14 @@ def read_table(
 
     `expected` holds column names that the caller hopes for. They help to find the header, the
     separator and the sheet, and some may be absent. With `only`, no others need be kept.
-    Of those in `numbers`, the spelling need not be kept. Of those in `undecided`, it may be
-    left in the file until a level or a label needs it. `name` labels a data frame in messages.
+    Of those in `numbers`, the spelling need not be kept, nor of those in `undecided` that plainly
+    hold no codes. `name` labels a data frame in messages.
     """
     kept = expected if only else None
     if isinstance(source, pd.DataFrame):
-        return Table.of(read_frame(source, name or "the data frame", kept))
-    path = Path(source)
-    suffix = path.suffix.lower()
-    with opening(path, MOST_BYTES):
-        if suffix in WORKBOOKS:
-            return Table.of(read_workbook(path, expected, kept, sheet))
-        if suffix in R_FILES:
-            return Table.of(read_r(path, expected, kept, sheet, encoding))
-        if sheet is not None:
+        return read_frame(source, name or "the data frame", kept)
+    with opening(path := Path(source), MOST_BYTES):
+        read = _READERS.get(path.suffix.lower(), read_delimited)
+        if sheet is not None and read not in (read_workbook, read_r):
             raise InputError(f"{path} is not a workbook, so it has no sheets. Remove `sheet`.")
-        if suffix in STATISTICAL:
-            return Table.of(read_statistical(path, kept, encoding))
-        if suffix == ".parquet":
-            return Table.of(read_parquet(path, kept))
-        return Table.of(read_delimited(path, expected, kept, numbers, undecided, encoding))
+        return read(Source(path, expected, kept, sheet, encoding, numbers, undecided))

@@ -50,10 +50,6 @@ class View(NamedTuple):
     def distinct(self) -> Distinct:
         return self.column.distinct(self.rows)
 
-    def spelt(self) -> "View":
-        """With its numbers as they were written, as codes need them."""
-        return self._replace(column=read()) if (read := self.column.read_text) else self
-
     def place(self, row: int) -> str:
         origin = self.column.origin
         return f"{origin.unit} {origin.positions[self.rows[row]]}"
@@ -138,9 +134,8 @@ class Table:
         Given `unlisted`, a cell in no group is an error whose message ends with that cure.
         When `filtering`, nothing else would show that a quoted code took another, so that is one.
         """
-        view = self.view(column).spelt()
-        source = view.column
-        codes, cells = view.distinct()
+        view = self.view(column)
+        source, (codes, cells) = view.column, view.distinct()
         found = source.match([missing, *groups], cells)
         classes = np.where(found == NOT_LISTED, NOT_LISTED, found - 1)
         listed = [text_of(value) for group in groups for value in group]
@@ -171,9 +166,8 @@ class Table:
 
     def labels(self, column: str) -> Objects:
         """Each cell's value label, or else its canonical text; "" if it is missing."""
-        view = self.view(column).spelt()
-        source = view.column
-        codes, cells = view.distinct()
+        view = self.view(column)
+        source, (codes, cells) = view.column, view.distinct()
         texts = [source.value_labels.get(cell) or source.text(cell) for cell in cells]
         return np.array(texts, dtype=object)[codes]
 

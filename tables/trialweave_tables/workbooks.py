@@ -3,23 +3,20 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Collection
 from functools import cache
-from itertools import starmap
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
 from trialweave_protocol.errors import InputError
 from trialweave_tables import layout
-from trialweave_tables.cells import fold, shared_mark
-from trialweave_tables.column import Column, Origin
-from trialweave_tables.files import check_shape, no_rows, unreadable
-from trialweave_tables.layout import Header, Row
-
-WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
+from trialweave_tables.cells import fold, shared_mark, text_of
+from trialweave_tables.column import Origin
+from trialweave_tables.files import Source, check_shape, no_rows, unreadable
+from trialweave_tables.layout import SAMPLED_ROWS, Header, Row
+from trialweave_tables.table import Table
 
 MOST_UNPACKED_BYTES = 1_000_000_000
 # A sheet is held as a full rectangle of objects, however few cells are filled.
@@ -28,47 +25,36 @@ _DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^<>/]*><[^/]')
 
 
-class _Sheet(NamedTuple):
-    name: str
-    rows: list[Row]
-    header: Header
-
-
-def read_workbook(
-    path: Path, expected: Collection[str], only: Collection[str] | None, sheet: str | None
-) -> list[Column]:
-    if not (sheets := _sheets(path, expected, sheet)):
-        raise no_rows(str(path))
-    best = max(sheets, key=lambda found: (found.header.hits, _n_numbers(found), len(found.rows)))
-    rivals = [repr(found.name) for found in sheets if found.header.hits == best.header.hits > 0]
+def read_workbook(source: Source) -> Table:
+    # An empty form has the data's header, and a codebook may have more rows than the data.
+    if not (sheets := {name: each for name, each in _headers(source).items() if each.below}):
+        raise no_rows(str(source.path))
+    best = max(sheets, key=lambda name: _merit(sheets[name]))
+    rivals = [repr(name) for name, each in sheets.items() if each.hits == sheets[best].hits > 0]
     if len(rivals) > 1:
         raise InputError(
-            f"{path} has the expected columns on several sheets: {', '.join(rivals)}. "
+            f"{source.path} has the expected columns on several sheets: {', '.join(rivals)}. "
             "Name one as `sheet`, or save it as a file of its own."
         )
-    name = f"{path} (sheet {best.name!r})"
-    names = layout.column_names(name, best.rows, best.header)
-    below = best.rows[best.header.row + 1 :]
-    positions, last = layout.data_rows(name, names, below, len(names))
-    body = list(map({row.position: row.cells for row in below}.__getitem__, positions))
-    mark = cache(lambda: shared_mark(zip(*body[:1000], strict=True)))
-    cells = {
-        index: pd.Series([row[index] for row in body], dtype=object)
-        for index in layout.chosen(names, only)
-    }
-    origin = Origin(name, names, "row", np.array(positions), mark)
-    return list(layout.data_columns(origin, cells, last).values())
+    names = sheets[best].names(name := f"{source.path} (sheet {best!r})")
+    rows = layout.data_rows(name, names, sheets[best].below, len(names))
+    positions, body, _ = zip(*rows, strict=True)
+    mark = cache(lambda: shared_mark(zip(*body[:SAMPLED_ROWS], strict=True)))
+    read = layout.chosen(names, source.only)
+    cells = {index: pd.Series([row[index] for row in body], dtype=object) for index in read}
+    return layout.table_of(Origin(name, names, "row", np.array(positions), mark), cells, rows[-1])
 
 
-def _n_numbers(sheet: _Sheet) -> int:
-    return sum(isinstance(cell, float | int) for row in sheet.rows[:1000] for cell in row.cells)
+def _merit(header: Header) -> tuple[int, int, int]:
+    top = (cell for row in header.below[:SAMPLED_ROWS] for cell in row.cells)
+    return header.hits, sum(isinstance(cell, float | int) for cell in top), len(header.below)
 
 
-def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_Sheet]:
-    """The sheet that was asked for, or else all that are visible and hold something."""
+def _headers(source: Source) -> dict[str, Header]:
+    """Of the sheet that was asked for, or else of all that are visible and hold something."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    sheets = []
+    path, wanted, headers = source.path, source.sheet, {}
     try:
         _check_size(path)
         with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
@@ -81,21 +67,20 @@ def _sheets(path: Path, expected: Collection[str], wanted: str | None) -> list[_
             for name in names:
                 sheet = book.get_sheet_by_name(name, load_merged_cells=True)
                 check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
-                if rows := list(filter(layout.is_filled, starmap(Row, enumerate(_grid(sheet), 1)))):
-                    sheets.append(_Sheet(name, rows, layout.find_header(rows, expected)))
+                if rows := _rows(sheet):
+                    headers[name] = layout.find_header(rows, source.expected)
     except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise unreadable(path, "workbook", error) from None
-    # An empty form has the data's header, and a codebook may have more rows than the data.
-    return [found for found in sheets if found.rows[found.header.row + 1 :]]
+    return headers
 
 
-def _grid(sheet: Any) -> list[list[Any]]:
-    """A sheet's cells. A cell merged downwards gives its value to each row that it spans."""
+def _rows(sheet: Any) -> list[Row]:
+    """Those that are filled. A cell merged downwards gives its value to each row that it spans."""
     grid = sheet.to_python(skip_empty_area=False)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in grid[top + 1 : bottom + 1]:
             row[left : left + 1] = grid[top][left : left + 1]
-    return grid
+    return [Row(number, cells) for number, cells in enumerate(grid, 1) if any(map(text_of, cells))]
 
 
 def _check_size(path: Path) -> None:

@@ -147,10 +147,8 @@ def test_codes_that_look_like_measurements_keep_their_spelling_in_a_large_file(t
     (tmp_path / "site.toml").write_text(
         'name="a"\n[data]\nfile="a.csv"\n[variables]\narm={}\ndx={missing=[999]}'
     )
-    table, stale = (Dataset.read(tmp_path, Settings.read(tmp_path)).table for _ in range(2))
+    table = Dataset.read(tmp_path, Settings.read(tmp_path)).table
+    (tmp_path / "a.csv").write_text(text.replace("042", "43"))
     np.testing.assert_array_equal(table.numbers("dx")[-5:], [250.1, 250.1, 42, np.nan, np.nan])
     assert table.labels("dx").tolist() == [*codes[:-2], "", ""]
     assert table.classify("dx", [["250.10"]])[-5:].tolist() == [0, -2, -2, -1, -1]
-    (tmp_path / "a.csv").write_text(text.replace("042", "43"))
-    with pytest.raises(InputError, match="has changed since it was read"):
-        stale.labels("dx")

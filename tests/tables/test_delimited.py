@@ -1,7 +1,6 @@
 import csv
 import io
 import random
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -37,6 +36,7 @@ SAVED = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators on the data": HEADER + "".join(ROWS).replace("\n", ",\n"),
     "trailing separator on the header": CLEAN.replace("\n", ",\n", 1),
+    "trailing separators on some rows": CLEAN.replace("\n", ",,\n", 3),
     "quoted": '"' + CLEAN.rstrip().replace(",", '", "').replace("\n", '"\n"') + '"',
     "stray spaces": CLEAN.replace(",", " ,\u00a0"),
     "capitals": CLEAN.upper(),
@@ -170,12 +170,23 @@ def test_what_first_shows_below_the_sampled_top_is_read_alike(read, monkeypatch,
         assert table.labels("town")[200] == cell.strip(' "')
 
 
-def test_a_clean_file_is_opened_once(tmp_path, monkeypatch):
-    (path := tmp_path / "site.csv").write_text("town,x\n" + "Zürich,1.5\n" * 5000, "utf-8")
-    monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 1000)
-    with patch.object(Path, "open", autospec=True, side_effect=Path.open) as opened:
-        assert read_table(path, ["x"], numbers=["x"]).numbers("x").sum() == 7500
-    assert opened.call_count == 1
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+@pytest.mark.parametrize(("end", "last"), [("\n", ""), ("\r\n", "\n"), ("\r", "\n\n")])
+def test_a_clean_file_is_not_taken_apart_row_by_row(tmp_path, encoding, end, last):
+    rows = ["Title", "town,x", *["Zürich,1.5", ",1.5", '"said ""no""",NA'] * 2000, "Bern,0"]
+    (path := tmp_path / "site.csv").write_text("\n".join(rows) + last, encoding, newline=end)
+    with patch("trialweave_tables.layout.data_rows", side_effect=AssertionError):
+        table = read_table(path, ["x"], numbers=["x"])
+    assert np.nansum(table.numbers("x")) == 6000
+    assert table.labels("town")[-4:].tolist() == ["Zürich", "", 'said "no"', "Bern"]
+
+
+@pytest.mark.parametrize("footer", ["", "Source: the trial office\n"])
+def test_only_what_can_be_no_code_loses_its_spelling(tmp_path, footer):
+    rows = "".join(f"{n}.10,{1 / n:.9f},{n}.50\n" for n in range(1, 2000))
+    (path := tmp_path / "site.csv").write_text("dx,score,age\n" + rows + footer)
+    table = read_table(path, numbers=["age"], undecided=["dx", "score"])
+    assert table.to_frame().iloc[249].tolist() == ["250.10", 0.004, 250.5]
 
 
 @pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
@@ -211,6 +222,7 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, only):
         (tmp_path / "site.csv").write_text(text + "\nSource: made up\n", encoding, newline=end)
         monkeypatch.setattr("trialweave_tables.lines.BLOCK_BYTES", 4 * generator.randint(25, 60))
         monkeypatch.setattr("trialweave_tables.delimited.SAMPLED_ROWS", 50)
+        monkeypatch.setattr("trialweave_tables.delimited._BATCH_CELLS", generator.randrange(60))
         table = read_table(tmp_path / "site.csv", ["x"], only=only, numbers=["x"] * only)
         assert table.columns == (("id", "x") if only else ("id", "note", "x"))
         assert_array_equal(table.numbers("x"), np.arange(100) + 0.5)

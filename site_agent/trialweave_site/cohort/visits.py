@@ -6,7 +6,7 @@ goes by its name and then the visit's, as in CHANGE_4.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -30,14 +30,13 @@ def with_blank_row(table: Table) -> Table:
 
 
 def _longer(column: Column) -> Column:
-    cells, read = column.cells.reset_index(drop=True), column.read_text
+    cells = column.cells.reset_index(drop=True)
     # Ids past 2**53 would not survive becoming floats.
     cells = cells.astype(object) if cells.dtype.kind in "iu" else cells
     return replace(
         column,
         cells=cells.reindex(range(len(cells) + 1)),
         origin=replace(column.origin, positions=np.append(column.origin.positions, 0)),
-        read_text=cache(lambda: _longer(read())) if read else None,
     )
 
 
