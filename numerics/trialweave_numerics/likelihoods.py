@@ -4,6 +4,7 @@ Expansions of several trials therefore add up to that of a model stratified by t
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -98,18 +99,15 @@ class Expansion:
     coefficients: Floats
     value: float
     information: Floats
+    score: Floats
     # Each person's part of the score: a multiple of their centred row or, with a baseline hazard
-    # or thresholds, a row.
-    parts: Floats
+    # or thresholds, a row. They are worked out only for a sandwich.
+    parts: Callable[[], Floats]
     weights: Floats  # the variance function at each person; in a Cox model, their hazard
     residuals: Floats  # in a Cox model, the martingale ones
     centred: Floats  # the design less its weighted means
     level: Floats  # those means, and then the linear predictor's; zero where there are strata
     shares: Floats  # each person's leverage on their intercept
-
-    @property
-    def score(self) -> Floats:
-        return self.parts @ self.centred if self.parts.ndim == 1 else self.parts.sum(axis=0)
 
     def summary(self) -> Floats:
         """Weighted cross-products of the centred design and the working outcome, flat; their
@@ -129,8 +127,14 @@ class Expansion:
             return expand(design, outcomes, coefficients)
         residuals = self.residuals - self.centred @ (coefficients - self.coefficients)
         value = -float(residuals @ residuals) / 2
+        score, parts = residuals @ self.centred, lambda: residuals
         return replace(
-            self, coefficients=coefficients, value=value, parts=residuals, residuals=residuals
+            self,
+            coefficients=coefficients,
+            value=value,
+            score=score,
+            parts=parts,
+            residuals=residuals,
         )
 
     @cached_property
@@ -160,7 +164,7 @@ class Expansion:
         HC2, since HC3 is too large by a quarter where an intercept has only five people.
         With `onto`, it is of those combinations of the score.
         """
-        cluster, parts = self.outcomes.cluster, self.parts
+        cluster, parts = self.outcomes.cluster, self.parts()
         if self.outcomes.family == "cox":
             parts = parts if cluster is None else _by_cluster(parts, cluster)
         elif cluster is None:
@@ -244,8 +248,9 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
     (n, width), family, values = design.shape, outcomes.family, outcomes.values
     if not outcomes.informative:
         none, flat = np.zeros(n), np.zeros_like(design)
-        figures = np.zeros((width, width)), flat if family in _BY_ROWS else none, none, none, flat
-        return Expansion(outcomes, coefficients, 0, *figures, np.zeros(width + 1), none)
+        parts = flat if family in _BY_ROWS else none
+        nothing = np.zeros((width, width)), np.zeros(width), lambda: parts, none, none, flat
+        return Expansion(outcomes, coefficients, 0, *nothing, np.zeros(width + 1), none)
     predictor, alpha = design @ coefficients, outcomes.overdispersion or 0.0
     if family == "proportional-odds":
         small = outcomes.conditional and n < _SMALL_STRATUM
@@ -276,32 +281,36 @@ def expand(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansio
             centred = less_means(design, level[:-1])
     shares = outcomes.profiled * weights / weights.sum()
     if family == "cox":
-        value, information, parts, weights = partial_likelihood(
+        value, information, score, rows, weights = partial_likelihood(
             centred, predictor, values, outcomes.event, outcomes.efron
         )
-        residuals = outcomes.event - weights
-    else:
-        residuals = (values - fitted) / (1 + alpha * fitted) if alpha else values - fitted
-        even, parts = family == "linear", residuals
-        information = centred.T @ centred if even else weighted_products(centred, weights)
+        figures = information, score, rows, weights, outcomes.event - weights, centred
+        return Expansion(outcomes, coefficients, value, *figures, level, shares)
+    parts = residuals = (values - fitted) / (1 + alpha * fitted) if alpha else values - fitted
+    information = centred.T @ centred if family == "linear" else weighted_products(centred, weights)
     if family == "logistic" and outcomes.conditional and outcomes.profiled and n < _SMALL_STRATUM:
         # The modified profile likelihood, which is close to the conditional one. As in the
         # hypergeometric variance, the intercept costs one person.
         value += math.log(weights.sum()) / 2
         parts, information = residuals + shares * (0.5 - fitted), information * n / (n - 1)
-    figures = information, parts, weights, residuals, centred
+    figures = information, parts @ centred, lambda: parts, weights, residuals, centred
     return Expansion(outcomes, coefficients, value, *figures, level, shares)
 
 
 def _stratified(design: Floats, outcomes: Outcomes, coefficients: Floats) -> Expansion:
     each = [expand(design[people], own, coefficients) for people, own in outcomes.strata]
     places = np.argsort(np.concatenate([people for people, _ in outcomes.strata]))
-    parts, weights, residuals, centred, shares = (
+    weights, residuals, centred, shares = (
         np.concatenate([getattr(one, name) for one in each])[places]
-        for name in ("parts", "weights", "residuals", "centred", "shares")
+        for name in ("weights", "residuals", "centred", "shares")
     )
     value, information = sum(one.value for one in each), np.sum([o.information for o in each], 0)
-    figures = information, parts, weights, residuals, centred
+    score, parts = np.sum([one.score for one in each], 0), [one.parts for one in each]
+
+    def joined() -> Floats:
+        return np.concatenate([own() for own in parts])[places]
+
+    figures = information, score, joined, weights, residuals, centred
     return Expansion(
         outcomes, coefficients, value, *figures, np.zeros(len(information) + 1), shares
     )

@@ -3,6 +3,7 @@
 P(level > k) = expit(predictor − threshold k). A level that nobody has needs no threshold.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from scipy.special import logit
 
 from trialweave_numerics.regression import expit, softplus
-from trialweave_numerics.tall_matrices import weighted_products
+from trialweave_numerics.tall_matrices import less_means, weighted_products
 from trialweave_protocol.wire import Floats, Integers
 
 _MOST_STEPS = 100
@@ -23,7 +24,10 @@ _SLOPE_OF_A_PAIR = 0.4
 class Profile(NamedTuple):
     value: float
     information: Floats
-    parts: Floats  # each person's row of the score, with the thresholds' part taken out
+    score: Floats
+    parts: Callable[
+        [], Floats
+    ]  # each person's row of the score, with the thresholds' part taken out
     weights: Floats  # the curvature in each person's predictor
     residuals: Floats  # P(a lower level than theirs) − P(a higher one)
     centred: Floats
@@ -90,9 +94,7 @@ class Thresholds:
     def profile(self, design: Floats) -> Profile:
         upper, lower = self.curvatures()
         weights, level = np.maximum(upper + lower, 1e-300), self.level
-        centred = design - weights @ design / weights.sum()
-        # Rounding must not turn a constant column into a faint one.
-        centred[:, np.ptp(design, axis=0) == 0] = 0
+        centred = less_means(design, weights @ design / weights.sum())
         crossed = np.zeros((len(self.cuts), design.shape[1]))
         for place, column in enumerate(centred.T):
             crossed[:, place] = self.by_cut(upper * column, True) + self.by_cut(
@@ -100,14 +102,18 @@ class Thresholds:
             )
         moves = np.linalg.solve(self.information(), crossed)
         information = weighted_products(centred, weights) - crossed.T @ moves
-        residuals, moves = (
-            self.lower - self.higher,
-            np.pad(moves, ((1, 1), (0, 0))),
-        )
-        parts = centred * residuals[:, None]
-        parts += moves[level + 1] * (self.higher + self.push[level])[:, None]
-        parts -= moves[level] * (self.lower + self.push[level])[:, None]
-        return Profile(self.value, information, parts, weights, residuals, centred)
+        residuals = self.lower - self.higher
+        rising, falling = self.higher + self.push[level], self.lower + self.push[level]
+        slopes = self.by_cut(rising, True) - self.by_cut(falling, False)
+
+        def parts() -> Floats:
+            rows = centred * residuals[:, None]
+            for row, move in zip(rows.T, np.pad(moves.T, ((0, 0), (1, 1))), strict=True):
+                row += move[level + 1] * rising - move[level] * falling
+            return rows
+
+        score = residuals @ centred + slopes @ moves
+        return Profile(self.value, information, score, parts, weights, residuals, centred)
 
 
 def ranked(levels: Floats) -> Integers:
@@ -125,7 +131,8 @@ def profile_likelihood(design: Floats, predictor: Floats, levels: Floats, small:
     at = Thresholds.best(stretch * predictor, level).profile(design)
     curved = worth * stretch
     return Profile(
-        *(at.value * worth / stretch, at.information * curved, at.parts * worth),
+        *(at.value * worth / stretch, at.information * curved, at.score * worth),
+        lambda: at.parts() * worth,
         *(at.weights * curved, at.residuals * worth, at.centred),
     )
 

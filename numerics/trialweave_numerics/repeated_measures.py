@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.likelihoods import independent_columns, pseudo_inverse
+from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _MOST_STEPS, _MOST_HALVINGS = 100, 20
@@ -157,20 +158,24 @@ class RepeatedMeasures:
 
     @cached_property
     def _estimable(self) -> Flags:
-        return np.array([independent_columns(x.T @ x) for x in self._by_visit])
+        return np.array([independent_columns(each) for each in self._by_visit])
 
     @cached_property
     def _by_visit(self) -> list[Floats]:
-        return [self.columns[seen] for seen in self._seen.T]
+        """The cross-products of the people who came."""
+        return [weighted_products(self.columns, 1.0 * seen) for seen in self._seen.T]
 
     @cached_property
     def _alone(self) -> tuple[Floats, Floats, Floats]:
         """Each visit's own least squares, the unit of its residuals, and their mean square."""
         plain, squares = np.zeros(self._estimable.shape), np.zeros(len(self._estimable))
-        for visit, (x, kept) in enumerate(zip(self._by_visit, self._estimable, strict=True)):
-            y, x = self.outcomes[self._seen[:, visit], visit], x[:, kept]
-            plain[visit, kept] = pseudo_inverse(x.T @ x) @ (y @ x)
-            found = np.square(y - x @ plain[visit, kept]).sum()
+        for visit, (products, kept) in enumerate(zip(self._by_visit, self._estimable, strict=True)):
+            y, inverse = (
+                np.nan_to_num(self.outcomes[:, visit]),
+                pseudo_inverse(products[kept][:, kept]),
+            )
+            plain[visit, kept] = inverse @ (y @ self.columns)[kept]
+            found = np.square(y - self.columns @ plain[visit]) @ self._seen[:, visit]
             squares[visit] = found * (found > 1e-20 * (y @ y))
         spare = (self._seen.sum(axis=0) - self._estimable.sum(axis=1)).clip(1) * (squares > 0)
         typical = squares.sum() / spare.sum() if spare.any() else 1.0

@@ -1,9 +1,11 @@
 """Censored times: the Cox likelihood, beside the curves that the protocol defines."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.outcomes.curves import (
     from_the_end,
     kaplan_meier,
@@ -18,7 +20,9 @@ __all__ = ["kaplan_meier", "partial_likelihood", "pseudo_values", "restricted_me
 class PartialLikelihood(NamedTuple):
     value: float
     information: Floats
-    contributions: Floats  # people × coefficients: the score residuals, which sum to the score
+    score: Floats
+    # People × coefficients: the score residuals. Only a sandwich needs them, and they are costly.
+    contributions: Callable[[], Floats]
     expected: Floats  # each person's cumulative hazard
 
 
@@ -28,30 +32,44 @@ def partial_likelihood(
     """Of one stratum at the linear predictor `linear`, with Efron's or Breslow's rule for ties."""
     times, position = np.unique(time, return_inverse=True)
     linear = np.maximum(linear - linear.max(), -300)
-    columns = np.column_stack([np.ones(len(time)), design - design.mean(axis=0)])
-    risks = np.exp(linear)[:, None] * columns
+    # Arrays have a row for each coefficient, so that each one's values stay together.
+    centred, risks = (design - design.mean(axis=0)).T, np.exp(linear)
 
     def by_time(values: Floats, where: Integers) -> Floats:
-        return np.column_stack([np.bincount(where, each, len(times)) for each in values.T])
+        return np.bincount(where, values, len(times)).astype(np.float64, copy=False)
 
     # One line for each event. Efron takes a growing fraction of its ties out of the risk set.
-    when = np.sort(position[event])
+    events = np.flatnonzero(event)
+    own, when = position[events], np.sort(position[events])
     ties = np.bincount(when, minlength=len(times))
-    fraction = (efron * (np.arange(len(when)) - np.searchsorted(when, when)) / ties[when])[:, None]
-    sums = from_the_end(by_time(risks, position))[when]
-    sums -= fraction * by_time(risks[event], position[event])[when]
-    means = sums / sums[:, :1]
-    hazards = means / sums[:, :1]
-    exposure = np.cumsum(by_time(hazards, when), axis=0)[position]
-    exposure -= event[:, None] * by_time(fraction * hazards, when)[position]
-    exposure *= risks[:, :1]
+    fraction = efron * (np.arange(len(when)) - np.searchsorted(when, when)) / ties[when]
 
-    expected, centred = exposure[:, 0], columns[:, 1:]
-    typical = (by_time(means, when) / np.maximum(ties, 1)[:, None])[position, 1:]
+    def at_risk(values: Floats) -> Floats:
+        tied = by_time(values[events], own)[when]
+        return from_the_end(by_time(values, position))[when] - fraction * tied
+
+    def exposure(hazards: Floats) -> Floats:
+        passed = np.cumsum(by_time(hazards, when))[position]
+        passed[events] -= by_time(fraction * hazards, when)[own]
+        return passed * risks
+
+    sums = at_risk(risks)
+    means = np.reshape(
+        [at_risk(risks * each) / sums for each in centred], (len(centred), len(when))
+    )
+    expected = exposure(1 / sums)
+
+    def contributions() -> Floats:
+        parts = centred * (event - expected)
+        for part, mean in zip(parts, means, strict=True):
+            part += exposure(mean / sums)
+            part[events] -= by_time(mean, when)[own] / ties[own]
+        return parts.T
+
     return PartialLikelihood(
-        value=float(linear[event].sum() - np.log(sums[:, 0]).sum()),
-        information=(centred.T * expected) @ centred - means[:, 1:].T @ means[:, 1:],
-        contributions=event[:, None] * (centred - typical)
-        - (expected[:, None] * centred - exposure[:, 1:]),
+        value=float(linear[events].sum() - np.log(sums).sum()),
+        information=weighted_products(centred.T, expected.clip(0)) - means @ means.T,
+        score=centred @ (event - expected),
+        contributions=contributions,
         expected=expected,
     )

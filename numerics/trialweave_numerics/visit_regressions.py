@@ -5,6 +5,7 @@ So that regression's columns are stretched, and its outcomes moved, until its co
 covariance are the mixed model's. Its residuals keep their pattern.
 """
 
+import hashlib
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from trialweave_numerics.likelihoods import Outcomes, independent_columns, pseudo_inverse
 from trialweave_numerics.local_fits import own_effects
 from trialweave_numerics.repeated_measures import RepeatedMeasures
+from trialweave_numerics.tall_matrices import inverse_root
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _FEWEST_FOR_A_JACKKNIFE = 10  # degrees of freedom
@@ -49,8 +51,8 @@ class Visits:
             return columns[:count] * (len(both) == count), replace(self.observed, values=values)
 
         # Columns that those people cannot tell from the others keep only what is new in the rest.
-        spare = design - design[:, kept] @ loadings
-        fitted = np.where(kept, design, spare * (np.abs(spare) > _NOTHING))
+        spare, fitted = design[:, ~kept] - design[:, kept] @ loadings[:, ~kept], design.copy("F")
+        fitted[:, ~kept] = spare * (np.abs(spare) > _NOTHING)
         fit, place = self._fit(fitted, visit)
         coefficients, variance, changes = fit.coefficients[place], fit.variance(place), None
         information, seen = _profiled(fit.information(place), slopes), ~np.isnan(self.outcomes)
@@ -84,27 +86,31 @@ class Visits:
         own[:, slopes[kept]] += stretched / gain - centred
         residuals /= gain
         outcomes = replace(self.observed, values=own @ coefficients[kept] + residuals)
-        return (own @ loadings)[:, len(intercepts) :] * scales, outcomes
+        design = design[:count]
+        design[:, kept], design[:, ~kept] = own, own @ loadings[:, ~kept]
+        return design[:, len(intercepts) :] * scales, outcomes
 
     def _stretched(
         self, columns: Floats, residuals: Floats, information: Floats, jackknifed: Floats | None
     ) -> Floats:
         """The nearest columns whose sandwich is the jackknife's, or else with that information."""
-        basis, triangle = np.linalg.qr(columns)
+        whitening = inverse_root(columns.T @ columns, np.zeros(columns.shape[1])).T
+        triangle = np.linalg.inv(whitening)
         if jackknifed is not None:
-            wanted = triangle @ jackknifed @ triangle.T
+            wanted, basis = triangle @ jackknifed @ triangle.T, (whitening.T @ columns.T).T
             found = own_effects(basis, replace(self.observed, values=residuals), True, False)[1]
             if _is_definite(wanted) and _is_definite(found):
                 root = _power(found, 0.5)
-                return basis @ root @ _power(root @ wanted @ root, -0.5) @ root @ triangle
-        whitening = np.linalg.inv(triangle)
-        return basis @ _power(whitening.T @ information @ whitening, 0.5) @ triangle
+                return basis @ (root @ _power(root @ wanted @ root, -0.5) @ root @ triangle)
+        return columns @ (whitening @ _power(whitening.T @ information @ whitening, 0.5) @ triangle)
 
     def _fit(self, columns: Floats, visit: int) -> tuple[RepeatedMeasures, int]:
         """And the visit's place in it. Another that is empty or constant is left out."""
         varied = np.array([len(np.unique(y[~np.isnan(y)])) > 1 for y in self.outcomes.T])
         varied[visit] = True
-        if (key := varied.tobytes() + columns.tobytes()) not in self._fits:
+        if (
+            key := varied.tobytes() + hashlib.sha256(columns.ravel("F").data).digest()
+        ) not in self._fits:
             self._fits[key] = RepeatedMeasures(columns, self.outcomes[:, varied])
         return self._fits[key], int(varied[:visit].sum())
 

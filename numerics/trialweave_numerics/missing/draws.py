@@ -17,18 +17,22 @@ _MOST_STEPS, _LONGEST_STEP = 30, 4.0
 
 
 def _with_penalty(predictors: Floats) -> tuple[Floats, Floats]:
-    """And with a free intercept. The prior gives the linear predictor an SD of about 3, in residual
-    deviations or log odds: it matters only where the people cannot tell."""
-    width = predictors.shape[-1]
+    """And with a free intercept."""
     design = np.concatenate([np.ones((*predictors.shape[:-1], 1)), predictors], axis=-1)
-    return design, np.diag(np.append(1e-9, np.full(width, max(width / 8, 0.25))))
+    return design, _penalty(predictors.shape[-1])
+
+
+def _penalty(width: int) -> Floats:
+    """The prior gives the linear predictor an SD of about 3, in residual deviations or log odds: it
+    matters only where the people cannot tell."""
+    return np.diag(np.append(1e-9, np.full(width, max(width / 8, 0.25))))
 
 
 def _times(matrices: Floats, vectors: Floats) -> Floats:
     return (matrices @ vectors[..., None])[..., 0]
 
 
-def _normal(count: int, width: int, random: Generator) -> Floats:
+def balanced_normal(count: int, width: int, random: Generator) -> Floats:
     """Standard normal draws that cancel over the imputations, so that a result owes little to
     their luck."""
     draws = random.standard_normal((count, width))
@@ -41,18 +45,30 @@ def drawn_numbers(
     predictors: Floats, values: Floats, known: Flags, count: int, random: Generator
 ) -> Floats:
     """For everyone, `count` draws from a normal regression's posterior predictive distribution."""
-    whole, penalty = _with_penalty(predictors)
-    design, values = whole[..., known, :], values[known]
-    across, level = design.swapaxes(-1, -2), values.mean()
-    inverse = np.asarray(np.linalg.inv(across @ design + penalty), dtype=np.float64)
-    best = _times(inverse, across @ (values - level))
-    squares = np.square(values - level - _times(design, best)).sum(axis=-1)
-    df = len(values) - len(penalty) + np.einsum("...ii,i", inverse, np.diag(penalty))
-    sd = np.sqrt(squares / random.chisquare(np.maximum(df, _FEWEST_DF), count))[:, None]
+    whole, level = _with_penalty(predictors)[0], values[known].mean()
+    both = np.concatenate([whole, whole[..., :1] * (values - level)[:, None]], axis=-1)
+    seen = both[..., known, :]
+    slopes, sd = drawn_regression(seen.swapaxes(-1, -2) @ seen, count, random)
+    return level + _times(whole, slopes) + sd * balanced_normal(count, len(known), random)
+
+
+def drawn_regression(products: Floats, count: int, random: Generator) -> tuple[Floats, Floats]:
+    """Coefficients and residual deviations from the posterior.
+
+    `products` are the cross-products of an intercept, the predictors and, last, the response.
+    """
+    gram, cross, penalty = (
+        products[..., :-1, :-1],
+        products[..., -1, :-1],
+        _penalty(products.shape[-1] - 2),
+    )
+    inverse = np.asarray(np.linalg.inv(gram + penalty), dtype=np.float64)
+    best = _times(inverse, cross)
+    squares = products[..., -1, -1] - np.sum(best * (cross + best @ penalty), axis=-1)
+    df = gram[..., 0, 0] - len(penalty) + np.einsum("...ii,i", inverse, np.diag(penalty))
+    sd = np.sqrt(squares.clip(0) / random.chisquare(np.maximum(df, _FEWEST_DF), count))[:, None]
     root = np.asarray(np.linalg.cholesky(inverse), dtype=np.float64)
-    errors = _times(root, _normal(count, len(penalty), random))
-    noise = _normal(count, len(known), random)
-    return level + _times(whole, best + sd * errors) + sd * noise
+    return best + sd * _times(root, balanced_normal(count, len(penalty), random)), sd
 
 
 def drawn_events(
@@ -77,4 +93,6 @@ def drawn_events(
         coefficients += step / np.maximum(longest / _LONGEST_STEP, 1)
         if longest.max() < 1e-4:
             break
-    return 1.0 * (ndtr(_normal(count, len(known), random)) < expit(_times(whole, coefficients)))
+    return 1.0 * (
+        ndtr(balanced_normal(count, len(known), random)) < expit(_times(whole, coefficients))
+    )

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from trialweave_numerics.missing.draws import drawn_events, drawn_numbers
+from trialweave_numerics.missing.draws import (
+    balanced_normal,
+    drawn_events,
+    drawn_numbers,
+    drawn_regression,
+)
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _SWEEPS = 5
@@ -27,20 +32,39 @@ def imputed_columns(
     """
     completed = np.repeat(start[None], count, axis=0)
     for own in arm == np.unique(arm)[:, None]:
-        state, gaps = completed[:, own], blank[own]
+        gaps = blank[own]
         drawn = [
             (columns, lacking)
             for columns in variables
             if (lacking := gaps[:, columns[0]]).any() and np.sum(~lacking) >= _FEWEST_KNOWN
         ]
+        if not drawn:
+            continue
+        # After an intercept. The cross-products are kept up to date, so a draw reads only its gaps.
+        first = np.column_stack([np.ones(len(gaps)), start[own]])
+        state, products = (np.repeat(e[None], count, axis=0) for e in (first, first.T @ first))
         for columns, lacking in drawn * (_SWEEPS if len(drawn) > 1 else 1):
-            for place, column in enumerate(columns):
-                # Given its variable's earlier columns only, so that together they are one draw.
-                predictors = np.delete(state, columns[place:], axis=-1)
-                draws = drawn_numbers(predictors, state[0, :, column], ~lacking, count, random)
-                state[:, lacking, column] = draws[:, lacking]
-        completed[:, own] = state
+            _redraw(state, products, np.add(columns, 1), lacking, random)
+        completed[:, own] = state[..., 1:]
     return completed
+
+
+def _redraw(
+    state: Floats, products: Floats, columns: Integers, lacking: Flags, random: Generator
+) -> None:
+    """One variable's gaps, in place."""
+    count, rows = len(state), state[:, lacking]
+    known = products - rows.swapaxes(1, 2) @ rows
+    for place, column in enumerate(columns):
+        # Given its variable's earlier columns only, so that together they are one draw.
+        given = np.delete(np.arange(state.shape[-1]), columns[place:])
+        order = np.append(given, column)
+        slopes = np.zeros((count, state.shape[-1], 1))
+        slopes[:, given, 0], sd = drawn_regression(known[:, order[:, None], order], count, random)
+        noise = balanced_normal(count, len(lacking), random)[:, lacking]
+        state[:, lacking, column] = rows[..., column] = (rows @ slopes)[..., 0] + sd * noise
+    products[:, columns] = known[:, columns] + rows[..., columns].swapaxes(1, 2) @ rows
+    products[:, :, columns] = products[:, columns].swapaxes(1, 2)
 
 
 def imputed_outcomes(

@@ -99,7 +99,7 @@ def _cox(design: Design, time: Floats, event: Flags, arms: list[Flags]) -> Float
 
     def likelihood(linear: Floats) -> tuple[Floats, Floats]:
         parts = [partial_likelihood(columns[s], linear[s], time[s], event[s], True) for s in strata]
-        score = np.sum([each.contributions.sum(axis=0) for each in parts], axis=0)
+        score = np.sum([each.score for each in parts], axis=0)
         return score, np.sum([each.information for each in parts], axis=0)
 
     coefficients, _ = shrunken_fit(Design(columns[SEARCHED], design.groups[slopes]), likelihood)

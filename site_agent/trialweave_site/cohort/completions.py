@@ -128,6 +128,7 @@ class _Gaps:
         self.blank = np.zeros(self.predictors.shape, dtype=bool)
         if self.rows.imputes_covariates:
             self.blank[:, : self.width] = (np.isnan(terms) & varies)[:, : self.width]
+        self._cells = np.nonzero(self.blank)
 
     def completions(self) -> Completions:
         people, rows, binary = self.people, self.rows, self.rows.kind.has_events
@@ -136,7 +137,8 @@ class _Gaps:
         batch, cells, outcomes = max(_MOST_CELLS // max(self.predictors.size, 1), 1), [], []
         for size in np.diff([*range(0, count, batch), count]).tolist():
             predictors = self._imputed(size) if self.blank.any() else self.predictors
-            cells += list(np.broadcast_to(predictors, (size, *self.blank.shape))[:, self.blank])
+            each = np.broadcast_to(predictors, (size, *self.blank.shape))
+            cells += [one[self._cells] for one in each]
             if handling in IMPUTING:
                 like = people.arm * (people.observed | (handling == "impute"))
                 drawn = imputed_outcomes(
@@ -160,7 +162,7 @@ class _Gaps:
                 elif outcomes:
                     plain = np.append(self.design.cohort.outcome, outcomes[number])
                     values = _within_bounds(people, people.shifted(plain), plain)
-                centred = (predictors[:, : len(self.scales)] * self.scales)[:, : self.width]
+                centred = predictors[:, : self.width] * self.scales[: self.width]
                 completed = _with_outcomes(people, values) if handling else people
                 yield replace(Design.of(completed, self.design.means, centred), added=variances)
 
@@ -168,8 +170,8 @@ class _Gaps:
         return Completions(self.among, stands_for, lambda: iter(kept) if kept else designs())
 
     def _with(self, imputed: Floats) -> Floats:
-        predictors = self.predictors.copy()
-        predictors[self.blank] = imputed
+        predictors = self.predictors.copy("K")
+        predictors[self._cells] = imputed
         return predictors
 
     def _weighted(self, predictors: Floats) -> Augmented:

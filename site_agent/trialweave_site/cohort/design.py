@@ -35,7 +35,9 @@ class Design(Bulky):
         rows, start = cohort.rows, effects_width(cohort.rows)
         width = len(rows.terms) if centred is None else centred.shape[1]
         columns = np.empty((len(cohort), start + width), order="F")
-        terms = cohort.columns(columns[:, start : start + len(rows.terms)])
+        terms = columns[:, start : start + len(rows.terms)]
+        if means is None or centred is None:
+            cohort.columns(terms)
         if means is None:
             known = zip(rows.terms, known_means(terms).tolist(), strict=True)
             means = {term: mean for term, mean in known if not math.isnan(mean)}
