@@ -128,7 +128,7 @@ class StoredResults:
     def baseline(self) -> pd.DataFrame:
         """A row per analysis, trial, arm and variable or level. The figures are blurred."""
         rows = (
-            {"analysis": name, **dict(group), **dict(figure)}
+            {"analysis": name, **vars(group), **vars(figure)}
             for name, checks in self.checks.items()
             for group in checks.baseline
             for figure in group.figures

@@ -97,7 +97,7 @@ class GroupSums(NamedTuple):
     def of(cls, trial: Trial, members: Floats, prediction: Floats) -> Self:
         """`members` is people × groups. Weights make every figure one of the same people."""
         contrast, adjustment = trial.contrast, trial.adjustment
-        residual, units = adjustment.left(trial.outcome), len(np.unique(trial.cluster))
+        residual, units = None, np.count_nonzero(np.diff(trial.cluster, prepend=-1))
         if units >= FEWEST_FOR_OWN_EFFECT:
             own = adjustment.beside(contrast, contrast * prediction).left(trial.outcome)
             residual = own * np.sqrt(units / (units - 2))

@@ -106,7 +106,7 @@ class Visits:
 
     def _fit(self, columns: Floats, visit: int) -> tuple[RepeatedMeasures, int]:
         """And the visit's place in it. Another that is empty or constant is left out."""
-        varied = np.array([len(np.unique(y[~np.isnan(y)])) > 1 for y in self.outcomes.T])
+        varied = np.array([np.fmax.reduce(y) > np.fmin.reduce(y) for y in self.outcomes.T])
         varied[visit] = True
         if (
             key := varied.tobytes() + hashlib.sha256(columns.ravel("F").data).digest()

@@ -40,6 +40,7 @@ class Column:
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups = groups
         self._figures: dict[tuple[str, str | None, bool], list[tuple[Group, Figure]]] = {}
+        self._variables = [{figure.variable for figure in group.figures} for group in groups]
         for group in groups:
             for figure in group.figures:
                 key = figure.variable, figure.level, figure.outcome
@@ -75,7 +76,7 @@ class Column:
         return Summary(mean, sd, max(1 - total / people, 0))
 
     def silent_on(self, name: str) -> list[Group]:
-        return [g for g in self.groups if all(figure.variable != name for figure in g.figures)]
+        return [g for g, own in zip(self.groups, self._variables, strict=True) if name not in own]
 
     def cell(self, name: str, level: str | None, outcome: bool = False) -> str:
         if (summary := self.summary(name, level, outcome)) is None:

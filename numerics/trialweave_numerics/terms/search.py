@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.tall_matrices import subtract_fit
 from trialweave_numerics.terms.heavy_tails import effective_people, winsorised
 from trialweave_numerics.terms.library import (
     HIGHEST_ORDER,
@@ -18,12 +19,13 @@ from trialweave_numerics.terms.library import (
     product,
 )
 from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Floats, Integers
 
 ROWS_PER_TERM = 10
 SHORTLIST, HUBER_STEPS = 6, 3
 FEW_PEOPLE = 12  # a term that rests on fewer has its evidence discounted in proportion
 MOST_LINE_PARENTS = 12
+MANY_CANDIDATES = 60  # with fewer, bounding their profits saves no time
 # Beyond the prior weight, in units of chi-squared: the price of fitting one more coefficient.
 ENTRY_PRICE = 2.0
 
@@ -123,17 +125,33 @@ class Search:
     def _best(self, candidates: Sequence[Choice], context: "_Context") -> tuple[Choice, float]:
         """The candidate whose likelihood ratio most exceeds its price, and by how much."""
         design = self.columns(candidates)
-        lengths = np.einsum("ij,ij->j", design, design)
-        design -= context.span @ (context.span.T @ design)
-        new = np.einsum("ij,ij->j", design, design)
-        explained = np.square(context.residual @ design) / np.maximum(new, 1e-7 * lengths + 1e-12)
+        lengths, within = np.einsum("ij,ij->j", design, design), context.span.T @ design
+        prices = np.array([self._price(c.term, context.familiar[c.modifies]) for c in candidates])
         freedom = max(len(design) - context.span.shape[1] - 1, 1)
         total = context.residual @ context.residual + self.least_variance
-        ratio = -freedom * np.log(np.maximum(1 - explained / total, 1e-9))
-        ratio *= np.minimum(effective_people(design) / FEW_PEOPLE, 1)
-        profit = ratio - [self._price(c.term, context.familiar[c.modifies]) for c in candidates]
+
+        def ratios(columns: Floats, new: Floats, whole: Floats) -> Floats:
+            explained = np.square(context.residual @ columns) / np.maximum(
+                new, 1e-7 * whole + 1e-12
+            )
+            return -freedom * np.log(np.maximum(1 - explained / total, 1e-9))
+
+        def profits(among: Integers) -> Floats:
+            left = design[:, among]
+            subtract_fit(left, context.span, within[:, among])
+            ratio = ratios(left, np.einsum("ij,ij->j", left, left), lengths[among])
+            return ratio * np.minimum(effective_people(left) / FEW_PEOPLE, 1) - prices[among]
+
+        hopeful = np.arange(len(candidates))
+        if len(candidates) > MANY_CANDIDATES:
+            # Resting on few people only lowers a profit, so most can be ruled out before that.
+            most = ratios(design, lengths - np.square(within).sum(axis=0), lengths) - prices
+            hopeful = hopeful[
+                most >= min(profits(most.argmax(keepdims=True))[0], most.max()) - 0.01
+            ]
+        profit = profits(hopeful)
         # Rounding makes the first of equal terms win, whatever the machine's last digits are.
-        return candidates[int(profit.round(3).argmax())], float(profit.max())
+        return candidates[hopeful[profit.round(3).argmax()]], float(profit.max())
 
     def _climb(self, choice: Choice, profit: float, context: "_Context") -> tuple[Choice, float]:
         for _ in range(4):
