@@ -57,7 +57,7 @@ def score(design: Design, runs: int, redraws: int, policy: str) -> str:
         seeds = range(1000 * seed, 1000 * seed + redraws)
         again = [judged_again(design, each, spy.call_args.args, policy) for each in seeds]
         for found in result.estimates, *again:
-            claims.append(rule.verdict(found) == "rule")
+            claims.append(rule.verdict(found, helps=True) == "rule")
             covered += [
                 found[k].lower <= v <= found[k].upper for k, v in truths.items() if found[k].se
             ]

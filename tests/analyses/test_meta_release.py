@@ -327,3 +327,27 @@ def test_an_interval_allows_for_the_noise_on_someone_far_out(method):
     gaps = np.mean([(each.estimate - wanted.estimate) ** 2 for each in found])
     assert gaps > 0.1 * wanted.se**2
     assert np.mean([each.se**2 for each in found]) - wanted.se**2 > gaps / 3
+
+
+def test_the_noise_in_a_small_lopsided_trials_row_does_not_pass_for_heterogeneity():
+    sites = {name: each.assign(period=0) for name, each in trials([1200, 500, 30], 3).items()}
+    small = sites["s02"]
+    small["period"] = small.arm.where(small.index > 1, 1 - small.arm)
+    whole = plan(a={"method": "one-stage"})
+    whole["treatment"] = whole["treatment"] | {"strata": ["period"]}
+    wanted = analysed(whole, sites, "open")["a"].estimates["overall"]
+    found = [analysed(whole | {"seed": s}, sites)["a"].estimates["overall"] for s in range(40)]
+    print(
+        sorted(round(e.se / wanted.se, 2) for e in found),
+        np.std([e.estimate for e in found]) / wanted.se,
+    )
+    assert max(each.se for each in found) < 1.6 * wanted.se
+
+
+def test_the_common_effect_does_not_follow_a_small_trials_pull_on_the_random_one():
+    sites = {
+        f"s{i}": trial(n, i, effect=e) for i, (n, e) in enumerate([(900, 0), (600, 1), (8, 6)])
+    }
+    whole = plan(a={"method": "two-stage"}, b={"method": "two-stage", "pooling": "common"})
+    found = {name: each.estimates["overall"] for name, each in analysed(whole, sites).items()}
+    assert found["a"].common.estimate == pytest.approx(found["b"].estimate, abs=found["b"].se)

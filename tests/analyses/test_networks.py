@@ -347,6 +347,21 @@ def test_an_interactions_interval_allows_for_the_noise_on_someone_far_out():
     assert np.mean([each.se**2 for each in found]) - wanted.se**2 > 0.6 * gaps
 
 
+def test_few_events_in_an_arm_do_not_make_an_interaction_look_certain():
+    """The sandwich of two events of like age is next to nothing. The model's variance is 1/2."""
+    random, arm = np.random.default_rng(0), np.repeat([0, 1], 300)
+    age = random.normal(60, 10, 600)
+    age[:2] = 70, 70.5
+    events = np.where(arm, random.random(600) < 0.5, np.arange(600) < 2)
+    sites = {"only": pd.DataFrame({"arm": arm, "y": 1 * events, "age": age, "sex": "F"})}
+    found, model = (
+        directly(sites, "open", True, moderators="age", **options).estimates["low vs none:age"]
+        for options in ({}, {"variance": "model"})
+    )
+    assert found.se == pytest.approx(model.se)
+    assert found.p > 0.05
+
+
 def test_an_interaction_that_noise_hides_in_the_total_comes_from_the_rows():
     rows = site(150, 0, [0, 1, 2])
     sites = {"only": rows.assign(age=rows.age.mask(rows.index == 2, 120))}

@@ -7,6 +7,8 @@ import pytest
 import trialweave
 from direct_sites import analysed, federation_of
 from trialweave.analyses.cate.ranges import within_range
+from trialweave.analyses.results import Estimate
+from trialweave.analyses.rule import verdict
 from trialweave.analyses.rule.result import Group
 from trialweave.running import read_plan
 from trialweave_numerics.gains import Cells
@@ -207,3 +209,21 @@ def test_a_gain_that_lies_in_rare_extremes_is_not_cut_away():
 
 def test_a_group_with_too_few_people_for_an_effect_is_kept_in_range_without_one():
     assert within_range(Group(share=0.1, predicted=0), 1, "effect").effect is None
+
+
+def test_the_few_who_are_likeliest_to_be_lost_do_not_set_the_noise_for_all():
+    rng, n = np.random.default_rng(0), 3000
+    rows = pd.DataFrame({"age": rng.normal(60, 10, n).clip(0, 120), "sex": "F"})
+    rows["w"] = 1 * (rng.random(n) < 0.75)
+    rows["y"] = 1.0 * (rng.random(n) < 0.5 - 0.2 * rows.w)
+    rows.loc[rng.logistic(size=n) < (rows.age - 60) / 8 - 1.8, "y"] = np.nan
+    whole = plan({"type": "binary", "event": 1, "no_event": 0})
+    exact, blurred = (analysed(whole, {"a": rows}, each)["a"] for each in ("open", "standard"))
+    assert blurred.estimates[NONE].se < 1.5 * exact.estimates[NONE].se
+    assert blurred.estimates[NONE].estimate == pytest.approx(0.2, abs=0.12)
+
+
+@pytest.mark.parametrize(("helps", "wanted"), [(True, "all"), (False, "none")])
+def test_where_the_rule_beats_neither_rival_the_overall_effect_decides(helps, wanted):
+    gains = {ALL: Estimate.of(0.05, 0.01), NONE: Estimate.of(0.02, 0.01)}
+    assert verdict(gains, helps) == wanted

@@ -135,11 +135,24 @@ class Model:
                 blocks[name] = stack.of_products(summary, means, people, intercepts)
                 continue
             if self.linear and not stack.own_fits and name in self.dispersions:
-                scale = self.dispersion / self.dispersions[name]
+                scale = self.dispersion / min(self.dispersions[name], self._most_dispersion(name))
                 effects = Effects(effects.values, effects.covariance * scale)
             if block := stack.of_effects(effects, means):
                 blocks[name] = block
         return self._unaliased(blocks) if self.exact and blocks else blocks
+
+    def _most_dispersion(self, name: str) -> float:
+        """A row whose variance implies more than its outcomes' spread has lopsided strata, or much
+        noise. That is no reason to scale it down."""
+        squares = self._squared_spreads
+        if name not in squares:
+            return np.inf
+        return squares[name] * max(self.dispersion / float(np.median([*squares.values()])), 1)
+
+    @cached_property
+    def _squared_spreads(self) -> dict[str, float]:
+        sds = {name: each.overview.sds for name, each in self.evidence.trials.items()}
+        return {name: float(np.mean(np.square(own))) for name, own in sds.items() if any(own)}
 
     def _unaliased(self, blocks: dict[str, Block]) -> dict[str, Block]:
         """Without the interactions that are combinations of the slopes, nor their variation."""

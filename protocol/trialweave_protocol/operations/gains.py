@@ -37,6 +37,8 @@ class SumGains(Scores):
     unit: PositiveFloat
     # A person whose chance of an arm is below this counts for less, or their score would be cut.
     least_chance: float = Field(gt=0, le=0.5)
+    # Where a bounded outcome's weighted residual could make a longer score, it is shrunk to fit.
+    longest: PositiveFloat | None = None
 
     @model_validator(mode="after")
     def _a_decision_for_each_leaf(self) -> Self:

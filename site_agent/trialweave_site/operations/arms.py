@@ -32,6 +32,8 @@ from trialweave_site.cohort.mixed_model import mixed_model
 from trialweave_site.operations.regress import completed_estimates, own_estimates
 from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit, Means, Total
 
+_EVENTS_FOR_A_SANDWICH = 10, 30  # in each arm, for it to count at all and in full
+
 
 def compare_arms(request: CompareArms, cohort: Cohort) -> Deciding:
     rows, shown = cohort.rows, list(cohort.shown)
@@ -77,11 +79,31 @@ def _estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Estim
 
     def refit(shift: Floats) -> Fit:
         fit = estimates.refit(shift)
-        if shift.any() or fit.covariance.any():
+        if shift.any():
             return fit
-        return Fit(*_despite_separation(design, wanted, shown, robust), fit.influence)
+        if not fit.covariance.any():
+            return Fit(*_despite_separation(design, wanted, shown, robust), fit.influence)
+        if robust and model == MODERATED and (trust := _trust_in_sandwich(design)) < 1:
+            plain = own_estimates(design, model, wanted, False).refit(shift).covariance
+            return fit._replace(covariance=trust * fit.covariance + (1 - trust) * plain)
+        return fit
 
     return replace(estimates, refit=refit)
+
+
+def _trust_in_sandwich(design: Design) -> float:
+    """A slope's sandwich rests on the spread of an arm's events, which among a few can be next to
+    none. The model's variance takes over by degrees, so that no one event tips it."""
+    cohort, family = design.cohort, design.outcomes.family
+    if family == "linear" or cohort.rows.cluster or design.added is not None:
+        return 1.0
+    events = np.bincount(cohort.arm, cohort.event, len(cohort.sizes))
+    if family == "proportional-odds":
+        places = [cohort.outcome[cohort.arm == arm].astype(np.intp) for arm in range(len(events))]
+        events = np.array([len(own) - np.bincount(own, minlength=1).max() for own in places])
+    elif family == "logistic":
+        events = np.minimum(events, cohort.sizes - events)
+    return float(np.interp(events.min(), _EVENTS_FOR_A_SANDWICH, [0, 1]))
 
 
 def _despite_separation(

@@ -21,8 +21,11 @@ def sum_gains(request: SumGains, cohort: Cohort) -> Contributions:
     heights = BasisEvaluator(cohort.covariates)
     fit = residuals_of(request, cohort, heights)
     variance = (fit.chance * (1 - fit.chance)).clip(1e-9)
-    score = (fit.effect + fit.residual * fit.contrast / variance - request.centre) / request.unit
-    weight = np.minimum(np.minimum(fit.chance, 1 - fit.chance) / request.least_chance, 1)
+    rarer, correction = np.minimum(fit.chance, 1 - fit.chance), fit.residual * fit.contrast
+    if request.longest:
+        correction *= np.minimum(request.longest * rarer.clip(request.least_chance) / fit.unit, 1)
+    score = (fit.effect + correction / variance - request.centre) / request.unit
+    weight = np.minimum(rarer / request.least_chance, 1)
     weight *= (cohort.lot >= LEARNING_SHARE) & (fit.contrast != 0)
     score = (weight * score).clip(-request.clip, request.clip)
 

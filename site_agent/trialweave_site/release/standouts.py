@@ -79,12 +79,12 @@ def noise_for(
 ) -> tuple[Floats, Floats]:
     """For each figure, the error to add and its variance. `hidden` is what its noise is now."""
     (name, person, among, rivals), (blur, fresh) = standout, draws
-    changed, direction = _with_another_outcome(cohort, person)
-    moved = direction * move(changed)
+    changed, steps = _with_another_outcome(cohort, person)
+    moved = np.sign(steps) * move(changed)
     variances = (moved**2 - (MOST_PARTS * np.hypot(hidden, rivals * moved)) ** 2).clip(0)
-    # Half of the move leaves one outcome in doubt, but a small count needs it all.
-    if not (among.sum() > 1 and _have_few_events(cohort, among)):
-        variances /= MOST_PARTS**2
+    # Half of the move leaves one outcome in doubt, but a small count needs all of one event's.
+    few = among.sum() > 1 and _have_few_events(cohort, among)
+    variances /= min(abs(steps), MOST_PARTS) ** 2 if few else MOST_PARTS**2
     label = blur.outcome_name(int(cohort.arm[person]), f"standout {name} ")
     shared = blur.figure(label, float(cohort.summands[among].sum()))
     draw = LASTING * shared + FRESH * fresh.about(label).normal(len(moved))
@@ -97,10 +97,11 @@ def _have_few_events(cohort: Cohort, among: Flags) -> bool:
     return bool(countable and min(events, among.sum() - events) <= FEW)
 
 
-def _with_another_outcome(cohort: Cohort, person: int) -> tuple[Cohort, int]:
-    """By one person's part, and whether that is a step up or down."""
+def _with_another_outcome(cohort: Cohort, person: int) -> tuple[Cohort, float]:
+    """By one person's part, and how many events or levels that is up or down."""
     kind, outcome, event = cohort.rows.kind, cohort.outcome.copy(), cohort.event.copy()
     own, competing, visits = outcome[person], cohort.competing.copy(), cohort.visits
+    steps = 1.0
     if kind.has_events:
         up = event[person] = not event[person]
         outcome[person], competing[person] = up, False
@@ -108,14 +109,19 @@ def _with_another_outcome(cohort: Cohort, person: int) -> tuple[Cohort, int]:
             outcome[person] = own / 2 if up else cohort.outcome.max()
     else:
         up, step = own < outcome.mean() or own == 0, kind.person_part(cohort.summands)
+        if cohort.exposure is not None:
+            # A count's spread falls at least with the root of the time at risk.
+            step = max(
+                step * math.sqrt(min(cohort.exposure[person] / cohort.exposure.mean(), 1)), 1
+            )
         outcome[person] += step if up else -step
         if kind.is_whole:
             outcome[person] = np.clip(math.floor(outcome[person]), 0, max(cohort.outcome.max(), 1))
-            event[person] = outcome[person] > 0
+            event[person], steps = outcome[person] > 0, max(abs(outcome[person] - own), 1)
     if visits is not None:
         visits = visits.copy()
         visits[person, cohort.earlier.shape[1]] = outcome[person]
     changed = replace(
         cohort, outcome=outcome, event=event, competing=competing, visits=visits, memory={}
     )
-    return changed, 1 if up else -1
+    return changed, steps if up else -steps

@@ -90,7 +90,8 @@ def from_total(
             spread = weighted_mean(effects, variances + (row.tau2 or 0))[2] / (len(effects) - 1)
             widening[place] = max(float(spread), 1) if random and options.interval == "hksj" else 1
         variance, tau2 = fit.covariance[place, place] * widening[place], fit.between[place, place]
-        fields = _described(row, fit.coefficients[place], tau2, model) if row else {}
+        own = columns_of(trials, key)[1]
+        fields = _described(row, own, fit.coefficients[place], tau2, model) if row else {}
         if not stack.regressed or not place:
             fields |= {"tau2": tau2}
         if random and (not stack.regressed or not place):
@@ -114,14 +115,16 @@ def _typical(trials: Trials, key: str, count: int, variance: float, tau2: float)
     return max(count * variance - tau2, variance)
 
 
-def _described(row: PooledEstimate, value: float, tau2: float, model: Model) -> dict[str, Any]:
+def _described(
+    row: PooledEstimate, variances: Floats, value: float, tau2: float, model: Model
+) -> dict[str, Any]:
     """What only the rows can tell, moved by as much as the total moved their pooled estimate."""
     fields: dict[str, Any] = {"q": row.q, "q_p": row.q_p, "i2": row.i2}
     evidence = model.evidence
     shown = sum(evidence.trials[name].sizes.sum() for name in evidence.answered) / evidence.people
 
-    def moved(each: Estimate) -> Estimate:
-        return Estimate.of(each.estimate + value - row.estimate, each.se**2, each.df)
+    def moved(each: Estimate, share: float = 1) -> Estimate:
+        return Estimate.of(each.estimate + share * (value - row.estimate), each.se**2, each.df)
 
     if row.weights:
         fields["weights"] = {name: weight * shown for name, weight in row.weights.items()}
@@ -130,7 +133,21 @@ def _described(row: PooledEstimate, value: float, tau2: float, model: Model) -> 
             lower=min(limits.lower, tau2), upper=max(limits.upper, tau2)
         )
     if shown > 0.9:
-        fields["common"] = row.common and moved(row.common)
+        if row.common and len(variances):
+            share = _share_of_move(variances, row.tau2 or 0, len(variances) == model.informing)
+            fields["common"] = moved(row.common, share)
         if row.leave_one_out:
             fields["leave_one_out"] = {n: moved(each) for n, each in row.leave_one_out.items()}
     return fields
+
+
+def _share_of_move(variances: Floats, tau2: float, complete: bool) -> float:
+    """How far a common effect moves with the random one, in which small trials count for more.
+
+    The move is the rows' noise, whose SD goes with their variance, or else trials without a row.
+    """
+    common, random = 1 / variances, 1 / (variances + tau2)
+    if not complete:
+        return float(random.sum() / common.sum())
+    common, random = (each / each.sum() * variances for each in (common, random))
+    return float(common @ random / (random @ random))

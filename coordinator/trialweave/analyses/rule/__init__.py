@@ -87,7 +87,7 @@ def analyse(options: Rule, plan: Plan, federation: Federation) -> Steps[Result]:
             for name, each in counted.items()
             if each.large
         },
-        verdict=verdict(gains),
+        verdict=verdict(gains, gain * overall.estimate > options.threshold),
         leaves=[
             Leaf(**dict(group), box=box, conditions=conditions(box, rows), treat=treat)
             for (box, treat), group in zip(rule, judged.by_leaf(), strict=True)
@@ -114,13 +114,17 @@ _UNSEEN = (
 )
 
 
-def verdict(gains: Mapping[str, Estimate]) -> Literal["rule", "all", "none", "random"]:
-    """Where not everyone can be treated, the rival is treating as many at random."""
+def verdict(gains: Mapping[str, Estimate], helps: bool) -> Literal["rule", "all", "none", "random"]:
+    """Where not everyone can be treated, the rival is treating as many at random.
+
+    If the rule beats neither rival, all the people say more than a third of them on whether the
+    treatment `helps` on average.
+    """
     rival, nobody = gains.get(OVER_RANDOM, gains[OVER_ALL]), gains[OVER_NONE]
     if not (nobody.se and rival.se):
         return "all" if nobody.se else "none"
     if min(rival.lower, nobody.lower) > 0:
         return "rule"
-    if nobody.lower <= 0 and (rival.lower > 0 or nobody.estimate <= rival.estimate):
+    if nobody.lower <= 0 and (rival.lower > 0 or not helps):
         return "none"
     return "random" if OVER_RANDOM in gains else "all"

@@ -31,6 +31,7 @@ JUDGING_SHARE = 0.28  # of μ²
 # Groups by predicted effect, with about so many people learnt from for each.
 PEOPLE_PER_GROUP, FEWEST_GROUPS, MOST_GROUPS = 600, 4, 10
 ODD_SHARE = 0.1  # of the people, whose lopsided or widely spread trials do not set the noise
+HEAVY_SHARE = 0.05  # nor do those who are likeliest to be lost, and so weigh most
 # A mean must not be cut as the learner's residuals are. From the learner's own clip, in SDs, which
 # is wider the longer one tail is, to the one here.
 CLIPS = (1.5, 2.5, 4.0), (3.2, 5.0, 7.0)
@@ -94,28 +95,37 @@ def judge(
     fitted, people = model.effect(crowd.heights.covariates), crowd.people
     edges, centre = _edges(fitted, people), float(np.average(fitted, weights=people))
     counted = people * randomised(crowd.chance) + 1e-9
-    least = max(_quantile(np.minimum(crowd.chance, 1 - crowd.chance), counted, ODD_SHARE), 0.02)
-    longest = _quantile(crowd.unit, people, 0.995)  # of residuals
-    if not crowd.binary:
+    rarer, guarded = (
+        np.minimum(crowd.chance, 1 - crowd.chance),
+        federation.roster.policy(permit).guarded,
+    )
+    least = max(_quantile(rarer, counted, ODD_SHARE), 0.02)
+    if crowd.binary:
+        unweighted = _quantile(crowd.unit / crowd.inflation.unit, people, 0.995) / least
+        longest = max(
+            unweighted, _quantile(crowd.unit / rarer.clip(least), people, 1 - HEAVY_SHARE)
+        )
+    else:
         opening = findings.opening
         longest = max(opening.clip, float(np.interp(opening.moderation.clip, *CLIPS)))
         longest *= max(opening.scale, steering.residuals.scale)
         longest = max(longest, _balanced_clip(steering, opening.scale, permit))
-        longest *= _quantile(crowd.unit, people, 1 - ODD_SHARE)
-    unit = float(longest / least + np.abs(fitted - centre).max())
+        longest *= _quantile(crowd.unit, people, 1 - ODD_SHARE) / least
+    unit = float(longest + np.abs(fitted - centre).max())
     scores = steering.request(
         permit, findings.shared, steering.trials, boxes, np.eye(len(boxes)), True, 1.0
     )
     request = SumGains(
         **{name: getattr(scores, name) for name in type(scores).model_fields}
         | {"share": JUDGING_SHARE, "length": LENGTH}
-        | {"clip": 1.0 if federation.roster.policy(permit).guarded else UNCLIPPED},
+        | {"clip": 1.0 if guarded else UNCLIPPED},
         treats=treats,
         ranking=model.model_copy(update={"covariance_root": model.covariance_root[:, :1] * 0}),
         edges=tuple(edges.tolist()),
         centre=centre,
         unit=unit,
         least_chance=least,
+        longest=longest if crowd.binary and guarded else None,
     )
     values, noise = yield from federation.steer(request)
     members = crowd.heights.design(boxes), np.eye(len(edges) + 1)[np.searchsorted(edges, fitted)]
