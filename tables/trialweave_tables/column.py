@@ -42,7 +42,7 @@ class Origin:
     name: str
     titles: Sequence[str]  # of all its columns, read or not
     unit: str
-    positions: Integers
+    positions: Integers | pd.Index
     mark: Callable[[], str | None]
     assumed_mark: str = "."  # for a column that has only this sign, where nothing shows more
     guessed_encoding: bool = False  # Windows-1252, which any other code page passes for
@@ -111,6 +111,8 @@ class Column:
         cells = self.at(rows)
         if self.cells.dtype.type is str:
             numbers = np.require(self._cast(pa.table({"cells": cells})[0]), requirements="W")
+        elif cells.dtype == pd.ArrowDtype(pa.float64()):
+            numbers = np.require(pa.table({"cells": cells})[0], requirements="W")
         elif cells.dtype.kind in "biuf":
             numbers = np.require(cells.astype(np.float64), requirements="W")
         else:
@@ -231,7 +233,7 @@ class Column:
 def _with_points(texts: pa.Array) -> pa.Array:
     """In place of commas. Arrow's own replacing takes longer than all the rest of a reading."""
     *layout, content = texts.buffers()
-    pointed = pa.py_buffer(content.to_pybytes().replace(b",", b"."))
+    pointed = pa.py_buffer(bytes(content or b"").replace(b",", b"."))
     return pa.Array.from_buffers(texts.type, len(texts), [*layout, pointed], offset=texts.offset)
 
 

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.wire import Integers
 from trialweave_tables import layout
 from trialweave_tables.cells import fold_name, shared_mark
 from trialweave_tables.column import Origin
@@ -30,7 +29,7 @@ _PLAIN_CELLS = re.compile(r"(?:(?:NA|-?\d*+[.,]?\d*+(?:[eE][+-]?\d+)?)\n)*+")
 _NO_CODE = re.compile(r"[.,]\d{7}")
 _BATCH_CELLS = 100_000
 
-_Body = tuple[pa.Table, Integers, Row]  # the columns that are read, each row's line, the last row
+_Body = tuple[pa.Table, pd.Index, Row]  # the columns that are read, each row's line, the last row
 
 
 def read_delimited(source: Source) -> Table:
@@ -124,7 +123,7 @@ def _body(names: list[str], above: int, most: int, parser: Parser, types: dict[i
     file, rows = parser.file, _sample(parser, iter([parser.file.last_line]), 1)
     plain = file.plain and rows and not layout.is_bare(rows[0], len(names))
     if plain and (table := if_clean(partial(parser.file_columns, above), file.n_lines - above)):
-        return table, np.arange(above + 1, file.n_lines + 1), rows[0]
+        return table, pd.RangeIndex(above + 1, file.n_lines + 1), rows[0]
 
     records, size = parser.records(file.lines(above)), _BATCH_CELLS // most + CLOSING_ROWS
     ahead, tables, lines = dict(islice(records, size)), list[pa.Table](), list[int]()
@@ -139,16 +138,17 @@ def _body(names: list[str], above: int, most: int, parser: Parser, types: dict[i
             table = parser.columns(batch.values(), most, types)
         tables.append(table)
         lines += batch
-    return pa.concat_tables(tables), np.array(lines), rows[-1]
+    return pa.concat_tables(tables), pd.Index(lines), rows[-1]
 
 
 def _has_filler(table: pa.Table, names: list[str]) -> bool:
     """Whether some row may be empty or the header again, to go by how its cells start."""
     suspect = np.ones(len(table), dtype=bool)
-    for index, cells in zip(map(int, table.column_names), table.columns, strict=True):
-        found = cells.is_null()
-        if cells.type == pa.string():
-            titled = pc.starts_with(pc.ascii_lower(cells), names[index][:1].lower())
+    # Numbers come first, as they are the quicker to check.
+    for field in sorted(table.schema, key=lambda field: field.type == pa.string()):
+        found = (cells := table[field.name]).is_null()
+        if field.type == pa.string():
+            titled = pc.starts_with(pc.ascii_lower(cells), names[int(field.name)][:1].lower())
             found = pc.or_(titled, pc.or_(pc.less(cells, "#"), pc.greater(cells, "~")))
         if not (suspect := suspect & found.to_numpy()).any():
             return False

@@ -6,7 +6,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -43,7 +42,7 @@ def table_of(
         raise no_rows(name)
     texts = [own.cells for _, own in read if own.cells.dtype.kind not in "iuf"]
     mark = cache(lambda: shared_mark(cells.head(SAMPLED_ROWS) for cells in texts))
-    origin = Origin(name, titles, "row", np.arange(1, n_rows + 1), mark, guessed_encoding=guessed)
+    origin = Origin(name, titles, "row", pd.RangeIndex(1, n_rows + 1), mark, ".", guessed)
     return Table.of([Column(text_of(title), origin, *own) for title, own in read])
 
 

@@ -350,3 +350,13 @@ def test_one_odd_row_deep_in_a_large_file_is_found(tmp_path, odd, message):
 def test_codes_keep_their_spelling_below_any_number_of_words(tmp_path):
     (tmp_path / "site.csv").write_text("dx,n\n" + "V58,1\n" * 99 + "042,1\n" * 600_000)
     assert set(read_table(tmp_path / "site.csv").labels("dx")) == {"V58", "042"}
+
+
+@pytest.mark.parametrize("numbers", [(), ["x"]])
+@pytest.mark.parametrize("rows", [[], [1], [2, 3], [5, 1999, 0]])
+def test_any_rows_of_a_large_file_can_be_taken_and_changed_freely(tmp_path, numbers, rows):
+    cells = "".join(f"{n};{n},5\n" if n != 1 else "1;\n" for n in range(2000))
+    (path := tmp_path / "site.csv").write_text("n;x\n" + cells)
+    table = read_table(path, numbers=numbers).take(np.array(rows, dtype=int))
+    table.numbers("x")[:] = 0
+    assert_array_equal(table.numbers("x"), [n + 0.5 if n != 1 else np.nan for n in rows])
