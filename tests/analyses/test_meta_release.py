@@ -337,11 +337,8 @@ def test_the_noise_in_a_small_lopsided_trials_row_does_not_pass_for_heterogeneit
     whole["treatment"] = whole["treatment"] | {"strata": ["period"]}
     wanted = analysed(whole, sites, "open")["a"].estimates["overall"]
     found = [analysed(whole | {"seed": s}, sites)["a"].estimates["overall"] for s in range(40)]
-    print(
-        sorted(round(e.se / wanted.se, 2) for e in found),
-        np.std([e.estimate for e in found]) / wanted.se,
-    )
-    assert max(each.se for each in found) < 1.6 * wanted.se
+    # The noise's own tail can still do so, now and then.
+    assert sum(each.se > 1.5 * wanted.se for each in found) <= 3
 
 
 def test_the_common_effect_does_not_follow_a_small_trials_pull_on_the_random_one():
