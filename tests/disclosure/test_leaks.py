@@ -9,6 +9,7 @@ import trialweave
 from audit.recording import asked_again, on_other_rows, recorded_run
 from audit.sites import plan, site, sites
 from consortium import Consortium
+from trialweave_numerics.scores import GRID_BITS
 from trialweave_protocol.bases import Curve, Ramp
 from trialweave_protocol.envelopes import read
 from trialweave_protocol.operations.base import Sum
@@ -57,12 +58,12 @@ def test_a_cell_for_each_person_tells_their_outcomes(tmp_path, policy):
 
 @each_policy
 def test_one_figures_digits_hold_many_peoples_outcomes(tmp_path, policy):
-    places = 0.5 ** np.arange(30)
-    terms = [(aged(age),) for age in FRAME.age[:30]]
+    places = 0.5 ** np.arange(GRID_BITS - 1)
+    terms = [(aged(age),) for age in FRAME.age[: len(places)]]
     (score,) = steering(tmp_path, policy)(terms, places[:, None])
     # Each person adds plus or minus their place.
-    digits = round((score + places.sum()) / 2 / places[-1]) >> np.arange(30)[::-1] & 1
-    right = np.mean(digits == FRAME.y[:30])
+    digits = round((score + places.sum()) / 2 / places[-1]) >> np.arange(len(places))[::-1] & 1
+    right = np.mean(digits == FRAME.y[: len(places)])
     assert right == 1 if policy == "open" else right < 0.8
 
 
