@@ -2,8 +2,9 @@
 
     python benchmarks/forest_speed.py [--rscript PATH] [--replicates N] [--rows N ...] [--skewed]
 
-Each fits its nuisance forests and the causal forest on one thread, then predicts 1,000 new rows
-with variances. Starting up, compiling and reading files are not timed.
+Each fits its nuisance forests and the causal forest on one thread, then predicts new rows with
+variances: 1,000, or a fifth as many as it learnt from if that is more. Starting up, compiling and
+reading files are not timed.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def true_effect(covariates: Floats) -> Floats:
 def simulate(n: int, width: int, seed: int, skewed: bool = False) -> tuple[Floats, Floats]:
     """Rows of (outcome, treatment, covariates), and profiles. The last two covariates are 0/1."""
     rng = np.random.default_rng(seed)
-    covariates = rng.normal(size=(n + PROFILES, width))
+    covariates = rng.normal(size=(n + max(PROFILES, n // 5), width))
     covariates[:, -2:] = covariates[:, -2:] > 0.5
     if skewed:
         covariates[:, :-2] = np.exp(covariates[:, :-2]) - 1
