@@ -67,9 +67,11 @@ def _context(sender: PublicKeys, recipient: PublicKeys) -> bytes:
 
 
 def seal(message: Wire, sender: PrivateKeys, recipient: PublicKeys) -> bytes:
-    context, body = _context(sender.public, recipient), message.to_bytes()
-    signed = sender.sign(context, body) + body
-    return _FORMAT + _SUITE.encrypt(signed, recipient.sealing_key, info=context)
+    # One name for each stage, so that a large message is never in memory more than twice.
+    context, text = _context(sender.public, recipient), message.to_bytes()
+    text = sender.sign(context, text) + text
+    text = _SUITE.encrypt(text, recipient.sealing_key, info=context)
+    return _FORMAT + text
 
 
 class _Anothers(Refusal):
@@ -101,6 +103,7 @@ def unseal(
     except (InvalidTag, ValueError):
         raise _Anothers from None
     signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+    del signed
     sender.verify(signature, context, body)
     return read(kind, body)
 

@@ -53,6 +53,11 @@ class Query(Wire):
     standings: str = ""
     evidence: dict[str, str] = {}
 
+    @cached_property
+    def evidence_digests(self) -> dict[str, bytes]:
+        """A key is only what the sender calls its text."""
+        return {key: hashlib.sha256(text.encode()).digest() for key, text in self.evidence.items()}
+
 
 class Statement(Wire):
     """A trial's answer or refusal, signed by itself so that it can be kept and passed on."""
@@ -79,7 +84,7 @@ class Statement(Wire):
 
 
 def listed(statements: Iterable[Statement]) -> str:
-    return f"[{','.join(each.to_bytes().decode() for each in statements)}]"
+    return _statements().dump_json(list(statements), exclude_defaults=True).decode()
 
 
 def unlisted(text: str) -> list[Statement]:

@@ -53,8 +53,7 @@ def admit(call: Call, query: Query, study: Study, manifest: Manifest) -> Admitte
         raise _forbidden("the epoch is not that of the standings")
     checks = site in roster.witnesses(permit) or not permit.masked
     if isinstance(request, FixedRequest) and request.derived and checks:
-        evidence = query.evidence.get(call.evidence, "")
-        record = _record(context, query.standings, call.analysis, evidence)
+        record = _record(context, query, call)
         try:
             expected = derive(record, permit, request.step)
         except (ArithmeticError, LookupError, ValueError) as error:
@@ -119,21 +118,28 @@ def _roster(context: _Context, standings: str) -> Roster:
     return roster
 
 
-_records: dict[tuple[_Context, str, str, str], Record] = {}  # the last used comes last
+# With the length of its evidence. The last used comes last.
+_records: dict[tuple[_Context, str, str, bytes | None], tuple[Record, int]] = {}
 _keeping = Lock()
 
 
-def _record(context: _Context, standings: str, analysis: str, evidence: str) -> Record:
+def _record(context: _Context, query: Query, call: Call) -> Record:
     """Records take several times their text, so no more are kept than one message can bring."""
-    key = context, standings, analysis, evidence
-    record = _records.get(key) or Record(
-        _roster(context, standings), analysis, context.verified(evidence)
-    )
+    evidence = query.evidence.get(call.evidence, "")
+    key = context, query.standings, call.analysis, query.evidence_digests.get(call.evidence)
     with _keeping:
-        _records[key] = _records.pop(key, record)
-        while len(_records) > _MOST_RECORDS or sum(len(k[-1]) for k in _records) > most_evidence():
+        found = _records.pop(key, None)
+        # Before the new one is read, or both would be in memory.
+        while _records and (
+            len(_records) >= _MOST_RECORDS
+            or sum(size for _, size in _records.values()) + len(evidence) > most_evidence()
+        ):
             del _records[next(iter(_records))]
-    return record
+        if found is None:
+            roster = _roster(context, query.standings)
+            found = Record(roster, call.analysis, context.verified(evidence)), len(evidence)
+        _records[key] = found
+    return found[0]
 
 
 def _forbidden(detail: str) -> Refusal:
