@@ -13,12 +13,13 @@ class InProcessExchange:
     def deliver(self, messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         workers = ThreadPoolExecutor(self.threads)
         try:
-            sites = {workers.submit(self.ask, site, messages): site for site in messages}
+            own = (site for site in messages if site in self.handlers)
+            sites = {workers.submit(self._ask, site, messages): site for site in own}
             for reply in as_completed(sites):
                 yield sites.pop(reply), reply.result()
         finally:
             workers.shutdown(cancel_futures=True)
 
-    def ask(self, site: str, messages: Mapping[str, bytes]) -> bytes:
+    def _ask(self, site: str, messages: Mapping[str, bytes]) -> bytes:
         """Its message is looked up only now, since that may be when it is sealed."""
         return self.handlers[site](messages[site])

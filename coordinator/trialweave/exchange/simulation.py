@@ -154,16 +154,11 @@ class _Groups:
     def deliver(self, messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         """A few messages at a time, so that they are never all in memory."""
 
-        def here(site: str) -> dict[str, bytes]:
-            return {site: self._own.exchange.ask(site, messages)}
-
         def there(worker: Worker, sites: list[str]) -> dict[str, bytes]:
             return worker.submit("answer", {site: messages[site] for site in sites}).result()
 
         # A process's next messages are sealed while it answers the last.
-        own, *feeders = (
-            ThreadPoolExecutor(n) for n in (self._own.threads, *[2] * len(self._workers))
-        )
+        feeders = [ThreadPoolExecutor(2) for _ in self._workers]
         batch = 2 * self._own.threads - 1
         try:
             asked = set()
@@ -171,14 +166,16 @@ class _Groups:
                 sites = [site for site in messages if site in held]
                 batches = (sites[start : start + batch] for start in range(0, len(sites), batch))
                 asked |= {feeder.submit(there, worker, each) for each in batches}
-            asked |= {own.submit(here, site) for site in messages if site in self._own.sites}
-            for replies in as_completed(asked):
-                asked.remove(replies)
-                yield from replies.result().items()
+            for reply in self._own.exchange.deliver(messages):
+                yield reply
+                for done in [each for each in asked if each.done()]:
+                    asked.remove(done)
+                    yield from done.result().items()
+            for done in as_completed(asked):
+                yield from done.result().items()
         finally:
             for feeder in feeders:
                 feeder.shutdown(wait=False, cancel_futures=True)
-            own.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         """End the processes, and let go of the sites' data."""
