@@ -92,7 +92,7 @@ _MEANINGS = {
     Code.TOO_SMALL: "too few people to release safely",
     Code.TOO_FEW_SITES: "the site's policy demands more sites than the analysis has",
     Code.CONFLICT: "the answer would reveal too much beside an earlier release",
-    Code.ONE_ARM: "the site has one arm only",
+    Code.ONE_ARM: "it has only one of the two arms compared",
     Code.SHORT_FOLLOW_UP: "an arm's follow-up ends before the horizon",
     Code.NOT_ESTIMABLE: "no finite estimate (no events, separation or a constant variable)",
     Code.NO_OVERLAP: "the trial's participants cannot be weighted to match the target",

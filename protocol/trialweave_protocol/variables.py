@@ -236,8 +236,18 @@ class Outcome(Worded):
         default=None, description="Which is better for a patient. Of an event, lower means rarer."
     )
 
+    def counts_both_events(self, measure: str) -> bool:
+        """Whether the measure is of being free of the event and of competing ones."""
+        return bool(self.competing) and measure in _EVENT_FREE
+
+    def mixes_good_and_bad(self, measure: str) -> bool:
+        """To be free of both discharge and death, say, is neither good nor bad."""
+        return self.better == "higher" and self.counts_both_events(measure)
+
     def gain(self, measure: str) -> int:
-        """1 where an effect above zero is good, -1 where it is bad, 0 if `better` is not given."""
+        """1 where an effect above zero is good, -1 where it is bad, and 0 if that is not known."""
+        if self.mixes_good_and_bad(measure):
+            return 0
         sign = {"higher": 1, "lower": -1, None: 0}[self.better]
         return -sign if measure in _EVENT_FREE else sign
 

@@ -10,6 +10,7 @@ import pytest
 import simulated
 import trialweave
 from report.examples import LABELS, meta_analysis, page_of, parts_of, results_of
+from trialweave.analyses.results import Estimate
 from trialweave.report.contents import Contents
 from trialweave.report.figures.curves import Curve
 from trialweave.report.methods import account_of
@@ -150,3 +151,62 @@ def test_better_is_of_the_event_and_a_good_event_is_pointed_out(better, arm):
     told = results_of(meta_analysis(measure="log-hazard-ratio"), options=options).summary()
     assert f"people did better with {arm}" in told
     assert ("a good one" in " ".join(told.split())) == (better == "higher")
+
+
+@pytest.mark.parametrize(
+    ("better", "slope", "way", "arm"),
+    [
+        ("lower", 0.5, "smaller", "aspirin"),
+        ("lower", -0.5, "larger", "aspirin"),
+        ("higher", 0.5, "smaller", "placebo"),
+    ],
+)
+def test_an_arm_that_is_better_throughout_has_a_larger_or_smaller_benefit(better, slope, way, arm):
+    analyses = {name: ANALYSES[name] for name in ("regression", "learner", "network")}
+    analyses["levels"] = {"method": "subgroups", "moderators": "age", "cuts": {"age": 60}}
+    plan = simulated.plan(**analyses)
+    plan["treatment"]["labels"] = {"treated": "aspirin", "control": "placebo"}
+    plan["outcome"]["better"] = better
+    results = trialweave.run(plan, local=simulated.trials([500] * 4, effect=-3, slope=slope))
+    for name in "regression", "learner":
+        lead = findings(results, name)[0]
+        assert lead.startswith(f"The higher the age, the {way} the benefit of {arm} (")
+    most, least = ("<60", "≥60")[:: 1 if way == "smaller" else -1]
+    assert findings(results, "levels")[0].startswith(
+        f"The benefit of {arm} is largest where age is {most}, and smallest where it is {least}"
+    )
+    change = "fall" if way == "smaller" else "rise"
+    assert findings(results, "network")[1].endswith(f"a {change} in the benefit of {arm}.")
+    assert "favour" not in results.summary()
+
+
+@pytest.mark.parametrize("method", ["two-stage", "one-stage", "subgroups", "cate"])
+def test_a_trial_with_one_of_the_arms_compared_is_said_once_to_have_that(method):
+    sites = simulated.trials([200] * 3) | {
+        "other": simulated.trial(240, 7).replace({"arm": {0: 2}})
+    }
+    plan = simulated.plan(only={"method": method, "compare": ["new", "placebo"]})
+    plan["treatment"] = {"column": "arm", "arms": {"placebo": 0, "new": 1, "old": 2}}
+    told = " ".join(trialweave.run(plan, local=sites).summary().split())
+    assert len(re.findall(r"\bother\b", told)) == told.count("only one of the two arms") == 1
+    assert not re.search("too small|one arm", told)
+
+
+def test_a_rule_shows_only_what_is_possible():
+    plan = simulated.plan(binary=True, only={"method": "rule"})
+    plan["outcome"]["better"] = "higher"
+    results = trialweave.run(plan, local=simulated.trials([1500] * 2, binary=True, slope=1.5))
+    result = results.analyses["only"]
+    vague, high = Estimate.of(1.4, 2**2), Estimate.of(0.8, 0.2**2)
+    leaves = [leaf.model_copy(update={"effect": high}) for leaf in result.leaves]
+    leaves[0] = leaves[0].model_copy(update={"effect": vague})
+    gains = {**result.estimates, "gain_over_treating_none": Estimate.of(0.2, 0.45**2)}
+    noisy = {"only": result.model_copy(update={"leaves": leaves, "estimates": gains})}
+    results = replace(results, analyses=noisy)
+    nodes = parts_of(results, "Whom to treat")[0].content.nodes
+    first, *others = (node.detail for node in nodes if node.treat is not None)
+    assert first.endswith("of people; too few for an estimate")
+    assert {each.partition("; ")[2] for each in others} == {
+        "risk difference 80 percentage points (95% CI 41 to 100)"
+    }
+    assert "(95% CI -68 to 100) over treating no one" in " ".join(findings(results, "only"))

@@ -184,16 +184,32 @@ def naming_short_follow_up(result: AnalysisResult) -> AnalysisResult:
     return result.model_copy(update={"warnings": [*result.warnings, *notes]})
 
 
+def has_other_arms(rows: CohortDefinition) -> bool:
+    """Whether two arms are compared out of several, so that a trial with one may have others."""
+    return bool(rows.treatment and rows.treatment.ignore) and not rows.networked
+
+
 def naming_one_armed(result: AnalysisResult, record: Record) -> AnalysisResult:
     """Such a trial may inform the outcome's model, but a slip in its codes is as likely."""
+    roster = record.roster
+    permits = [e for e in record.permits if e.rows.treatment and not e.rows.observational]
+    trials = [
+        (name, each)
+        for permit in permits
+        for name, each in roster.overviews(permit.rows, permit.sites).items()
+        if name not in result.sites_left_out
+    ]
     names = {
         name
-        for permit in record.permits
-        if permit.rows.treatment and not permit.rows.observational
-        for name, each in record.roster.overviews(permit.rows, permit.sites).items()
+        for name, each in trials
         if each.exact and np.count_nonzero(each.people) == 1 and sum(each.people) >= SURELY_SOMEONE
     }
-    if not (names := names - result.sites_left_out.keys()):
+    if not names:
         return result
-    note = f"These have one arm only, and so add no comparison: {', '.join(sorted(names))}"
-    return result.model_copy(update={"warnings": [*result.warnings, note]})
+    arms = "only one of the two arms" if has_other_arms(permits[0].rows) else "one arm only"
+    note = f"These have {arms}, and so add no comparison: {', '.join(sorted(names))}"
+    # It is not for their size that they have no row.
+    small = roster.sites_of(name for name, each in trials if not (each.large or name in names))
+    apart = set(roster.sites_of(names)) - set(small)
+    pooled = [site for site in result.sites_pooled if site not in apart]
+    return result.model_copy(update={"warnings": [*result.warnings, note], "sites_pooled": pooled})

@@ -92,7 +92,7 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
         one_armed=one_armed,
         blurred=federation.roster.policy(permit).guarded,
     )
-    warnings = overall.warnings + grouped(_gaps(result, list(rows.modelled)))
+    warnings = overall.warnings + grouped(_gaps(result, list(rows.modelled), rows.kind.has_events))
     if rows.kind.has_events and not request.counts_events:
         warnings.append(
             "The trials have too few people for the events of so many levels to be released. "
@@ -133,7 +133,9 @@ def _levels(moderator: str, labels: list[str], sums: LevelSums) -> Iterator[Leve
 _NO_CUTS = "No trial is large enough to suggest cuts, or all have one value. Give `cuts` for"
 
 
-def _gaps(result: Result, moderators: list[str]) -> Iterator[tuple[str, str]]:
+def _gaps(result: Result, moderators: list[str], events: bool) -> Iterator[tuple[str, str]]:
+    # Where nearly all have the event, or hardly any, many people still tell little.
+    scarce = "people with the event, or without it," if events else "people"
     shown = {level.moderator for level in result.levels.values()}
     for key in result.levels:
         if key not in result.estimates:
@@ -142,4 +144,4 @@ def _gaps(result: Result, moderators: list[str]) -> Iterator[tuple[str, str]]:
         if name not in shown:
             yield name, _NO_CUTS
         elif name not in result.tests:
-            yield name, "No test of interaction, as trials have too few people at two levels of"
+            yield name, f"No test of interaction, as trials have too few {scarce} at two levels of"

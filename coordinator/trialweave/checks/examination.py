@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import AnalysisResult, Failed
 from trialweave.analyses.steps import Steps
+from trialweave.checks.competing import competing_events
 from trialweave.checks.descriptions import ArmSummary, Description, describe
 from trialweave.checks.faults import fault_findings
 from trialweave.checks.flow import flow_of
@@ -59,7 +60,8 @@ def with_flow(checks: Checks, outcome: AnalysisResult | Failed, federation: Fede
         return checks
     left_out = outcome.sites_left_out
     baseline = [group for group in checks.baseline if group.trial not in left_out]
-    return checks.model_copy(update={"baseline": baseline, "flow": flow_of(federation, outcome)})
+    flow, competing = flow_of(federation, outcome), competing_events(federation, outcome)
+    return checks.model_copy(update={"baseline": baseline, "flow": flow, "competing": competing})
 
 
 def _baseline(described: Sequence[Description]) -> Iterator[Group]:

@@ -63,6 +63,10 @@ def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
     # Other methods than regressions give such people a pseudo-outcome, and count them apart.
     modelled = roster.dropouts(rows, () if isinstance(result, DifferenceResult) else trials)
     dropouts = sum(map(np.array, modelled.values()), np.zeros(rows.arms, int))
+    if rows.networked:
+        apart, unmodelled = _arms_set_aside(roster, rows, result, modelled)
+        analysed, uncompared = (analysed - apart).clip(0).tolist(), apart
+        dropouts -= unmodelled
     lost = np.maximum(total_lost(roster, trials | emptied), dropouts)
     return Flow(
         trials=list(trials),
@@ -75,6 +79,23 @@ def flow_of(federation: Federation, result: AnalysisResult) -> Flow | None:
         uncompared=uncompared.tolist() if uncompared.any() else (),
         allowed_for=bool(stand_ins or rows.outcome_handling),
     )
+
+
+def _arms_set_aside(
+    roster: Roster,
+    rows: CohortDefinition,
+    result: AnalysisResult,
+    dropouts: Mapping[str, Sequence[int]],
+) -> Integers:
+    """By arm, the people with an outcome and the dropouts of arms too small for a trial's row."""
+    assert rows.treatment
+    counts = np.zeros((2, rows.arms), int)
+    for name in dropouts.keys() & result.trials.keys():
+        standing, compared = roster.standings[name], getattr(result.trials[name], "arms", ())
+        people = standing.cohorts[rows.digest()].analysed(standing.policy != "open")
+        aside = [arm not in compared for arm in rows.treatment.named]
+        counts += np.multiply([people, dropouts[name]], aside)
+    return counts
 
 
 def analysed_by_arm(overviews: Sequence[Overview], total: int) -> list[int]:

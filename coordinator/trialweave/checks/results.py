@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from trialweave.analyses.results import Estimate
 from trialweave_protocol.suspicions import Check
 from trialweave_protocol.wire import Wire
 
@@ -51,7 +52,7 @@ class Flow(Wire):
     analysed: tuple[int, ...]
     subgroup: bool  # if so, `with_outcome` is without those who lack a needed covariate
     noise: float  # the standard deviation of a count that is blurred
-    uncompared: tuple[int, ...] = ()  # who have the outcome, in trials that lost their other arm
+    uncompared: tuple[int, ...] = ()  # who have the outcome, in an arm that could not be compared
     allowed_for: bool = False  # whether the people with no outcome count all the same
     dropouts: tuple[int, ...] = ()  # of the `analysed`, who lack a repeated outcome's chosen visit
 
@@ -60,6 +61,14 @@ class Flow(Wire):
         """The people analysed who have the outcome."""
         dropouts = self.dropouts or (0,) * len(self.analysed)
         return tuple(n - m for n, m in zip(self.analysed, dropouts, strict=True))
+
+
+class CompetingEvents(Wire):
+    """The shares of two arms that were seen to have one, compared within the large trials."""
+
+    arms: tuple[str, str]  # treated and control; in a network, their names
+    risks: tuple[float, float]
+    difference: Estimate  # the first less the second
 
 
 class Gaps(Wire):
@@ -83,6 +92,7 @@ class Finding(Wire):
 class Checks(Wire):
     baseline: list[Group] = []
     flow: Flow | None = None
+    competing: list[CompetingEvents] = []
     missing: list[Gaps] = []  # empty if nothing evidently is
     findings: list[Finding] = []
     checked: list[str] = []

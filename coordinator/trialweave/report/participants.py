@@ -69,18 +69,21 @@ def _flow(account: ReportSection) -> FlowChart:
     sources = [f"from {counted(used, 'site')}"]
     if observational := extra(result, "observational"):
         sources.append(f"{observational.n:,} of them, at {observational.name}, were not randomised")
+    people = account.at_sites if flow else result.n
     if published:
-        sources.append(f"and {counted(len(published), 'published trial')}")
-    analysed, arms = f"{counted(result.n, 'person', 'people')} analysed", _arms(result)
+        more = f"{result.n - people:,} in " * (result.n > people)
+        sources.append(f"and {more}{counted(len(published), 'published trial')}")
+    analysed, arms = f"{counted(people, 'person', 'people')} analysed", _arms(result)
     middle = Box(analysed, sources)
     if flow:
-        blurred = _is_rough(flow)
+        blurred, networked = _is_rough(flow), bool(extra(result, "arms"))
         randomised_ = f"{'≈' * bool(flow.noise)}{sum(flow.randomised):,} randomised at the sites"
         middle = Box(randomised_, [f"{'≈' * bool(blurred)}{analysed} {sources[0]}", *sources[1:]])
-        pair = zip(account.words.arms, _ARMS, strict=True)
-        arms = [Box(name, list(_arm(flow, arm))) for name, arm in pair]
-        if extra(result, "arms"):
-            arms = []  # a network's have a table of their own
+        names = dict(zip(_ARMS, account.words.arms, strict=True))
+        if networked:
+            planned = enumerate(account.options.treatment(account.plan).named)
+            names = {a: capitalised(account.words.arm(n)) for a, n in planned if flow.randomised[a]}
+        arms = [Box(name, list(_arm(flow, arm, networked))) for arm, name in names.items()]
     asked = Box("The sites' trials" if several else f"{counted(used + absent, 'site')} asked")
     return FlowChart(asked, left_out if reasons else None, middle, arms)
 
@@ -89,7 +92,7 @@ def _some(names: list[str]) -> str:
     return listed(names) if len(names) <= _MOST_NAMES else f"{len(names)} of them"
 
 
-def _arm(flow: Flow, arm: int) -> Iterator[str]:
+def _arm(flow: Flow, arm: int, networked: bool) -> Iterator[str]:
     randomised, having, analysed = flow.randomised[arm], flow.with_outcome[arm], flow.analysed[arm]
     completers, outcome = flow.completers[arm], "chosen visit" if flow.dropouts else "outcome"
     rough = "≈" * bool(flow.noise)
@@ -105,10 +108,11 @@ def _arm(flow: Flow, arm: int) -> Iterator[str]:
     )
     if analysed > completers:
         yield f"{rough}{analysed - completers:,} of those are in the mixed model"
-    if flow.completers != flow.with_outcome and not flow.subgroup:
-        yield f"{having:,} had the {outcome}"
-        if flow.uncompared:
-            yield f"{flow.uncompared[arm]:,} of those were in trials that lost their other arm"
+    if (flow.completers != flow.with_outcome and not flow.subgroup) or flow.uncompared:
+        yield f"{rough * flow.subgroup}{having:,} had the {outcome}"
+        if flow.uncompared and flow.uncompared[arm]:
+            where = "had too few in this arm" if networked else "lost their other arm"
+            yield f"{flow.uncompared[arm]:,} of those were in trials that {where}"
         if _lack_covariates(flow):
             lacking = having - completers - (flow.uncompared[arm] if flow.uncompared else 0)
             yield f"{rough}{lacking:,} of those lacked a covariate"

@@ -65,6 +65,7 @@ class Form:
                 "risk": risk if chance else None,
                 "arms": [words.treated, words.control],
                 "gain": words.gain,
+                "doubted": sorted(words.doubted),
             },
         )
 

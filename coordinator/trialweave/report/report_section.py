@@ -1,7 +1,7 @@
 """What there is to say about any analysis. A method's own account extends it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trialweave.analyses.results import Estimate, Interval
 from trialweave.checks.results import Checks
 from trialweave.report.calculator import Setting
+from trialweave.report.competing import Excess, excesses
 from trialweave.report.figures.forest import forest_plot
 from trialweave.report.formats import capitalised, counted, p_clause, significant
 from trialweave.report.measures import Measure
@@ -17,7 +18,7 @@ from trialweave.report.parts import Part, extra
 from trialweave.report.sentences import Sentences
 from trialweave.report.survival import CurvesAccount
 from trialweave.report.variables import outcome_definition
-from trialweave.report.words import is_clear
+from trialweave.report.words import Words, is_clear
 from trialweave_protocol.sections import spelt
 from trialweave_protocol.variables import Covariate
 
@@ -27,6 +28,11 @@ _SOONER_IS_BETTER = (
     "This takes the event to be a good one, such as recovery, as the plan says. If it is not, "
     'write better = "lower".'
 )
+_NO_GOOD_WAY = (
+    "That does not say which arm is better, since this measure counts a good event and competing "
+    'events alike. For a verdict, use measure = "cumulative-incidence-difference".'
+)
+_MOST_EXCESSES = 4
 
 
 def evidence(p: float) -> str:
@@ -57,6 +63,29 @@ class Interaction(NamedTuple):
 @dataclass
 class ReportSection(Sentences):
     checks: Checks = field(default_factory=Checks)
+
+    @cached_property
+    def words(self) -> Words:
+        """Nothing is a gain while an arm that may be ahead has clearly more competing events."""
+        words = self._planned_words
+        doubted = frozenset(self._arm(each.more) for each in self.excesses)
+        judged = all(self.is_behind(each, words.gain) for each in self.excesses)
+        return replace(words, gain=words.gain * judged, doubted=doubted)
+
+    @cached_property
+    def excesses(self) -> list[Excess]:
+        return excesses(self.result, self.checks, self.outcome)
+
+    def _arm(self, name: str) -> str:
+        """In words, from its name in the results."""
+        words = self._planned_words
+        return words.treated if name == "treated" else words.control
+
+    def is_behind(self, excess: Excess, gain: int) -> bool:
+        """Whether the arm with more competing events clearly does worse in the outcome too."""
+        effect = self.result.estimates.get(self.headline or "")
+        gain *= 1 if excess.more == "treated" else -1
+        return bool(effect and is_clear(effect) and gain * effect.estimate < 0)
 
     @property
     def arms(self) -> tuple[str, str] | None:
@@ -189,12 +218,30 @@ class ReportSection(Sentences):
         return []
 
     def all_findings(self) -> list[str]:
-        """And then how far they rest on the missing outcomes."""
+        """With what qualifies the first beside it, and how far they rest on missing outcomes."""
         sentences = [*self.findings(), *tipping_sentence(self.result, self.words)]
-        # Whoever meant "the longer the better" would otherwise get every verdict the wrong way.
-        if (outcome := self.words.of_outcome) and outcome.status and outcome.better == "higher":
-            sentences.insert(1, _SOONER_IS_BETTER)
+        sentences[1:1] = self.competing_findings()
+        if (outcome := self.words.of_outcome) and outcome.mixes_good_and_bad(self.result.measure):
+            sentences.insert(1, _NO_GOOD_WAY)
+        elif outcome and outcome.status and outcome.better == "higher":
+            # Whoever meant "the longer the better" would otherwise get every verdict the wrong way.
+            sentences.insert(1 + bool(self.excesses), _SOONER_IS_BETTER)
         return sentences
+
+    def competing_findings(self) -> list[str]:
+        sentences = [
+            f"More people had a competing event with {self._arm(each.more)} than with "
+            f"{self._arm(each.fewer)}: {each.figures()}."
+            for each in self.excesses[:_MOST_EXCESSES]
+        ]
+        if rest := self.excesses[_MOST_EXCESSES:]:
+            sentences.append(f"They also differ in {counted(len(rest), 'other pair')} of arms.")
+        if self._planned_words.gain and not self.words.gain:
+            sentences.append(
+                "Only a person's first event counts, so more of one kind can mean fewer of the "
+                "other, and no arm is called better. Weigh the two together."
+            )
+        return [" ".join(sentences)] if sentences else []
 
     def key_figure(self) -> Part | None:
         """Shown with the findings, in place of any of the method's parts with its title."""

@@ -1,6 +1,6 @@
 """An analysis's effects as sentences, in the plan's words. Every section builds on these."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,12 +8,22 @@ from typing import Any
 from trialweave.analyses.results import AnalysisResult
 from trialweave.report import trends
 from trialweave.report.figures.curves import Curve
-from trialweave.report.formats import time_in
+from trialweave.report.formats import capitalised, time_in
 from trialweave.report.measures import Estimated, Measure
 from trialweave.report.parts import extra
 from trialweave.report.words import Words, is_clear
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.variables import Outcome, Treatment
+
+
+def _side(effects: Collection[Estimated]) -> int:
+    """The side of no effect on which they lie, or 0 if they lie on both.
+
+    One that is within a standard error of no effect is on neither, unless all are.
+    """
+    telling = [each for each in effects if 4 * abs(each.estimate) > each.upper - each.lower]
+    sides = {1 if each.estimate > 0 else -1 for each in telling or effects}
+    return sum(sides)
 
 
 @dataclass
@@ -31,8 +41,12 @@ class Sentences:
         return self.options.outcome or self.plan.outcome
 
     @cached_property
-    def words(self) -> Words:
+    def _planned_words(self) -> Words:
         return Words.of(self.plan, self.name, self.result.measure)
+
+    @cached_property
+    def words(self) -> Words:
+        return self._planned_words
 
     @property
     def treatment(self) -> Treatment | None:
@@ -110,6 +124,8 @@ class Sentences:
             arms = f"{words.treated} and {words.control}" if words.named else "the arms"
             what = f" in {words.outcome}" if extra(words.of_outcome, "label") else ""
             what += self._at_visit
+            if self.outcome and self.outcome.counts_both_events(self.result.measure):
+                what = f" in {self.quantity}"
             return f"{setting}, there is no clear difference{what} between {arms}: {figures}."
         if better := words.better_arm(estimate.estimate):
             return (
@@ -136,32 +152,51 @@ class Sentences:
     def tell(self, trend: trends.Trend, grounds: str) -> list[str]:
         """The direction, and then the effect in those who gain most and least."""
         words = self.words
-        lead = self.most_and_least(
-            trend.covariate, [*map(trend.quoted, trend.extremes(words.gain))]
-        )
+        effects = {trend.quoted(value): each for value, each in trend.extremes(words.gain).items()}
+        lead = self.most_and_least(trend.covariate, effects)
         if trend.slope:
-            way = f"{'higher' if trend.slope > 0 else 'lower'} {self.quantity}"
-            way += f" with {words.treated}, relative to {words.control}"
-            if better := words.better_arm(trend.slope):
-                way = f"more the results favour {better}"
-            lead = f"The higher the {trend.covariate}, the {way}"
+            lead = f"The higher the {trend.covariate}, the {self._way(trend.slope, effects)}"
         ends = [
             self.briefly(effect, trend.where(value), leaning=True)
             for value, effect in trend.extremes(words.gain).items()
         ]
         return [f"{lead} ({grounds}).", " ".join(ends)]
 
-    def most_and_least(self, covariate: str, values: Sequence[str]) -> str:
-        """The `values` go from the one that gains most, or else has the highest effect."""
-        if len(values) < 2:
+    def _way(self, slope: int, effects: Mapping[str, Estimated]) -> str:
+        words, side = self.words, _side(effects.values())
+        if benefit := self._benefit(effects):
+            return f"{'larger' if slope == side else 'smaller'} {benefit}"
+        if self._changes_sides(effects):
+            return f"more the results favour {words.better_arm(slope)}"
+        way = f"{'higher' if slope > 0 else 'lower'} {self.quantity}"
+        return f"{way} with {words.treated}, relative to {words.control}"
+
+    def _benefit(self, effects: Mapping[str, Estimated]) -> str | None:
+        """Where one arm is the better throughout."""
+        arm = self.words.better_arm(_side(effects.values()))
+        return (
+            arm and f"{'the' if any(map(is_clear, effects.values())) else 'any'} benefit of {arm}"
+        )
+
+    def _changes_sides(self, effects: Mapping[str, Estimated]) -> bool:
+        """Whether each arm can be said to be favoured somewhere."""
+        return bool(self.words.gain and not (self.words.doubted or _side(effects.values())))
+
+    def most_and_least(self, covariate: str, effects: Mapping[str, Estimated]) -> str:
+        """`effects` are by the covariate's value."""
+        if len(effects) < 2:
             return f"The effect differs with {covariate}"
-        where = f"where {covariate} is {values[0]}"
-        if self.words.gain:
-            return (
-                f"The results favour {self.words.treated} most {where}, and least where it is "
-                f"{values[-1]}"
-            )
-        return f"The {self.measure.name} is highest {where}, and lowest where it is {values[-1]}"
+        lowest, *_, highest = sorted(effects, key=lambda value: effects[value].estimate)
+        if benefit := self._benefit(effects):
+            way, most, least = _side(effects.values()), "largest", "smallest"
+            subject = f"{capitalised(benefit)} is"
+        elif self._changes_sides(effects):
+            way, most, least = self.words.gain, "most", "least"
+            subject = f"The results favour {self.words.treated}"
+        else:
+            way, most, least, subject = 1, "highest", "lowest", f"The {self.measure.name} is"
+        first, last = (highest, lowest)[::way]
+        return f"{subject} {most} where {covariate} is {first}, and {least} where it is {last}"
 
     def worded(self, curves: Mapping[str, trends.Curve]) -> dict[str, Curve]:
         """With their covariates' and levels' labels."""

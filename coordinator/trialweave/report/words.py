@@ -25,6 +25,7 @@ class Words:
     of_outcome: Outcome | None
     pair: tuple[str, str] | None  # the names in the plan of the treated arm and the control
     gain: int  # 1 where an effect above zero is good, -1 where it is bad, 0 if that is not said
+    doubted: frozenset[str] = frozenset()  # in words, arms with clearly more competing events
 
     @classmethod
     def of(cls, plan: Plan, analysis: str, measure: str) -> Self:
@@ -41,7 +42,8 @@ class Words:
             treated, control = (spelt(name, arms) for name in options.compare)
             pair = treated, control
         gain = outcome.gain(measure) if outcome else 0
-        if isinstance(options, Network) and options.better:
+        mixed = outcome and outcome.mixes_good_and_bad(measure)
+        if isinstance(options, Network) and options.better and not mixed:
             gain = 1 if options.better == "higher" else -1
         return cls(plan, outcome, pair, gain)
 
@@ -155,7 +157,8 @@ class Words:
         """With which arm people are better off, given treated minus control."""
         if not self.gain * effect:
             return None
-        return self.treated if self.gain * effect > 0 else self.control
+        arm = self.treated if self.gain * effect > 0 else self.control
+        return None if arm in self.doubted else arm
 
     def verdict(self, effect: Estimated) -> str:
         """What the 95% interval bears out, to follow "people" or a group's name."""

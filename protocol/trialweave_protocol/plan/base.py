@@ -144,15 +144,26 @@ class Options(Section):
             for term in own
         ]
 
+    def _outcome_handlings(self, outcome: Outcome) -> list[MissingOutcomes]:
+        """Those that suit the method and the outcome."""
+        return [each for each in self.outcome_handlings if each in KINDS[outcome.type].handlings]
+
+    def _clashes(self, handling: str, outcome: Outcome) -> bool:
+        """Whether another of the options rules it out. That has a message of its own."""
+        return False
+
     def _require_handlings(self, outcome: Outcome) -> None:
-        offers = [
-            (self.method, "missing_covariates", self.covariate_handlings),
-            (self.method, "missing_outcomes", self.outcome_handlings),
-            (f"a {outcome.type} outcome", "missing_outcomes", KINDS[outcome.type].handlings),
-        ]
-        for what, key, offered in offers:
+        offers: dict[str, Sequence[str]] = {
+            "missing_covariates": self.covariate_handlings,
+            "missing_outcomes": self._outcome_handlings(outcome),
+        }
+        for key, offered in offers.items():
             if (given := getattr(self, key)) not in offered:
-                raise ValueError(f'{key} = "{given}" is not for {what}; use {" or ".join(offered)}')
+                cures = [each for each in offered if not self._clashes(each, outcome)]
+                raise ValueError(
+                    f'{key} = "{given}" is not for {self.method} with {outcome.type} outcomes; use '
+                    + " or ".join(cures)
+                )
 
     def _forbid_handlings(self) -> None:
         if (self.missing_covariates, self.missing_outcomes) != ("keep", "auto"):

@@ -181,6 +181,13 @@ class Regression(Measured, MetaAnalysis):
         handling = {"complete": rows.complete or not rows.covariates, "auxiliary": auxiliary}
         return rows.model_copy(update={"model": model, "imputations": self.imputations, **handling})
 
+    def _clashes(self, handling: str, outcome: Outcome) -> bool:
+        if handling == "weight":
+            return self.variance == "model"
+        if outcome.visits:
+            return handling == "jump-to-reference" and self.variance == "model"
+        return handling in IMPUTING and bool(self.cluster)
+
     def _require_handlings(self, outcome: Outcome) -> None:
         """A weighted or drawn outcome must be one that the regression can take."""
         given, offered = self.missing_outcomes, KINDS[outcome.type].handlings

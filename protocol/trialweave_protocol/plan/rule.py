@@ -49,6 +49,11 @@ class Rule(Differences):
     def gain(self, plan: Variables) -> int:
         """1 where an effect above zero is a benefit, and -1 where one below zero is."""
         outcome, rows = self.outcome or plan.outcome, self._scored_rows(plan, self.covariates)
+        if outcome and outcome.mixes_good_and_bad(rows.scale.measure):
+            raise ValueError(
+                f"{rows.scale.measure} counts a good event and competing ones alike, so a rule "
+                'cannot tell which way is good; use measure = "cumulative-incidence-difference"'
+            )
         if not (outcome and (sign := outcome.gain(rows.scale.measure))):
             raise ValueError(
                 'a rule must know which way is good; add better = "lower" or "higher" to the '

@@ -61,6 +61,8 @@ class Subgroups(Measured):
         names = list(dict.fromkeys(self.moderators or plan.covariates))
         if not names:
             raise ValueError("subgroups needs a variable in [covariates]")
+        if outcome := self.outcome or plan.outcome:
+            self._require_handlings(outcome)  # before the regression can advise its own
         # Not as a regression's moderators, which a site's file must have.
         overall = self.overall(plan).rows(plan)
         others = tuple(name for name in overall.auxiliary if name not in names)

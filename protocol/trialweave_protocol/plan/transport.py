@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from trialweave_protocol.cohorts import CohortDefinition
-from trialweave_protocol.missing import MissingCovariates
+from trialweave_protocol.missing import MissingCovariates, MissingOutcomes
 from trialweave_protocol.operations.curves import WeighCurves
 from trialweave_protocol.operations.membership import Relate, Tally, Tilt
 from trialweave_protocol.operations.summarise import (
@@ -27,6 +27,7 @@ from trialweave_protocol.plan.curves import Times, curve_permits
 from trialweave_protocol.plan.differences import Differences
 from trialweave_protocol.plan.targets import Target, TargetSites, TargetTable
 from trialweave_protocol.sections import OneOrMore, spelt, suggest
+from trialweave_protocol.variables import Outcome
 
 # These need neither scikit-learn's import nor a compiler, each of which outlasts the analysis.
 DEFAULT_LEARNERS: tuple[Candidate, ...] = ("linear", "ridge", "splines")
@@ -143,6 +144,13 @@ class Transport(Differences):
     @property
     def most_rounds(self) -> int:
         return self.most_steps + 2 - bool(self.table) + (self.pooling == "reml")
+
+    def _outcome_handlings(self, outcome: Outcome) -> list[MissingOutcomes]:
+        """Weighting needs only the people who have the outcome, of whatever type it is."""
+        return list(self.outcome_handlings)
+
+    def _clashes(self, handling: str, outcome: Outcome) -> bool:
+        return handling == "weight" and self.weights == "logistic"
 
     def modifier_terms(self, plan: Variables) -> dict[str, list[str]]:
         return {name: plan.covariates[name].terms(name) for name in self.rows(plan).moderators}

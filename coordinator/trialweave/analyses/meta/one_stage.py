@@ -144,20 +144,12 @@ def _of_study(stack: Stack, study: Study) -> Block | None:
 
 
 def _warnings(sources: Sources, full: FitSummary | None) -> list[str]:
-    evidence, one_arm = (
-        sources.evidence,
-        "One arm only, which says nothing of the effect by itself, at",
-    )
-    notes = [
-        (n, one_arm)
-        for n, each in evidence.trials.items()
-        if each.overview.exact and not each.compares
-    ]
     if full is None:
-        return grouped(notes)
+        return []
+    evidence = sources.evidence
     stack = full.stack
     lacking = "In the overall estimate only, as the table lacks the moderators' means"
-    notes += [(name, lacking) for name in sources.studies if name not in full.blocks]
+    notes = [(name, lacking) for name in sources.studies if name not in full.blocks]
     uncompared = (
         "Interactions are within trials as usual, but the trials are too few or too alike to "
         "estimate one across them as well, for"

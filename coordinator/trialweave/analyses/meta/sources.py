@@ -9,7 +9,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.asymmetry import funnel_of
 from trialweave.analyses.meta.levels import Distribution, level_table
 from trialweave.analyses.meta.result import TrialRow, arm_events
-from trialweave.analyses.results import Estimate, grouped, nobody_left
+from trialweave.analyses.results import Estimate, grouped, has_other_arms, nobody_left
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
@@ -147,12 +147,13 @@ class Sources:
         evidence, roster = self.evidence, self.federation.roster
         rows, sites = evidence.rows, self.options.trial_sites
         reasons = roster.absent(rows, sites)
+        one_arm = Code.ONE_ARM.meaning if has_other_arms(rows) else "the site has one arm only"
         for name, overview in roster.overviews(rows, sites).items():
             sizes = overview.analysed(roster.standings[name].policy != "open")
             if not any(sizes) and (overview.exact or not evidence.comparing):
                 reasons[name] = "it has nobody to analyse in either arm"
             elif name not in evidence.trials or not evidence.comparing:
-                reasons[name] = (Code.TOO_SMALL if all(sizes) else Code.ONE_ARM).meaning
+                reasons[name] = Code.TOO_SMALL.meaning if all(sizes) else one_arm
         return dict(sorted(reasons.items()))
 
     def fields(self, estimates: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Any]:

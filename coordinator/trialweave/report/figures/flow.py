@@ -12,7 +12,7 @@ from trialweave.report.tables import Table
 if TYPE_CHECKING:
     from trialweave.report.figures.sheet import Sheet
 
-_PADDING, _ARROW = 7, 20
+_PADDING, _ARROW, _GAP, _WIDEST_ARM = 7, 20, 14, 260
 
 
 class Box(NamedTuple):
@@ -25,7 +25,7 @@ class FlowChart(Figure):
     asked: Box
     left_out: Box | None
     analysed: Box
-    arms: Sequence[Box]  # two, or none
+    arms: Sequence[Box]
 
     def table(self) -> Table:
         boxes = filter(None, [self.asked, self.left_out, self.analysed, *self.arms])
@@ -34,7 +34,6 @@ class FlowChart(Figure):
     def draw(self, sheet: "Sheet") -> float:
         width, middle = sheet.width, sheet.width / 2
         main = 340 if width == WIDE else width - 2
-        half = min(middle - 8, 260)
         y = start = _draw_boxes(sheet, {middle: self.asked}, 1, main)
         if self.left_out:
             room = middle - (60 if width == WIDE else 14)
@@ -43,12 +42,16 @@ class FlowChart(Figure):
             sheet.line([middle, width - 1 - room], [(start + 10 + y) / 2] * 2)
             y -= 6
         y = _draw_boxes(sheet, {middle: self.analysed}, _draw_arrow(sheet, middle, start, y), main)
-        if self.arms:
-            places = middle - half / 2 - 7, middle + half / 2 + 7
-            sheet.line([middle, middle], [y, y + 10])
-            sheet.line(places, [y + 10] * 2)
-            top, _ = (_draw_arrow(sheet, x, y + 10, y + 6) for x in places)
-            y = _draw_boxes(sheet, dict(zip(places, self.arms, strict=True)), top, half)
+        # Three fit side by side on a page. More go in pairs, either side of a line that runs on.
+        abreast = 3 if len(self.arms) == 3 and width == WIDE else 2
+        each, fork = min((width - 2 + _GAP) / abreast - _GAP, _WIDEST_ARM), y
+        for first in range(0, len(self.arms), abreast):
+            row = self.arms[first : first + abreast]
+            places = [middle + (k - (abreast - 1) / 2) * (each + _GAP) for k in range(len(row))]
+            sheet.line([middle, middle], [fork, fork := y + 10])
+            sheet.line([places[0], max(places[-1], middle)], [fork] * 2)
+            top, *_ = (_draw_arrow(sheet, x, fork, y + 6) for x in places)
+            y = _draw_boxes(sheet, dict(zip(places, row, strict=True)), top, each)
         return y
 
 

@@ -10,6 +10,7 @@ from trialweave.analyses.meta.result import JointTest
 from trialweave.analyses.network.result import versus
 from trialweave.analyses.results import Estimate
 from trialweave.report.calculator import Setting, Surface
+from trialweave.report.competing import Excess
 from trialweave.report.figures.funnel import funnel_parts
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.network import NetworkPlot
@@ -67,6 +68,16 @@ class NetworkSection(ReportSection):
     @property
     def random(self) -> bool:
         return self.options.pooling != "common" and self.result.heterogeneity is not None
+
+    def _arm(self, name: str) -> str:
+        return self._planned_words.arm(name)
+
+    def is_behind(self, excess: Excess, gain: int) -> bool:
+        for pair in self.result.comparisons.values():
+            if {pair.treated, pair.control} == {excess.more, excess.fewer}:
+                gain *= 1 if pair.treated == excess.more else -1
+                return is_clear(pair.network) and gain * pair.network.estimate < 0
+        return True
 
     def is_change(self, key: str) -> bool:
         return key not in self.result.covariance.keys
@@ -159,12 +170,18 @@ class NetworkSection(ReportSection):
     def _shift(self, slope: Estimate, arm: str, term: str) -> str:
         gain, pair = self.words.gain, (self.words.arm(arm), self.words.arm(self.result.reference))
         change = "is multiplied by" if self.measure.ratio else "changes by"
-        shift = f", {'a' if is_clear(slope) else 'an uncertain'} shift in favour of "
-        return (
+        sentence = (
             f"{capitalised(self.step(term))}, the {self.measure.name} of {pair[0]} against "
             f"{pair[1]} {change} {self.measure.phrase(slope)}"
-            f"{shift + pair[gain * slope.estimate < 0] if gain else ''}."
         )
+        main, a = self.main[arm], "a" if is_clear(slope) else "an uncertain"
+        named = pair[gain * (main if is_clear(main) else slope).estimate < 0]
+        if not gain or named in self.words.doubted:
+            return f"{sentence}."
+        if not is_clear(main):
+            return f"{sentence}, {a} shift in favour of {named}."
+        way = "rise" if main.estimate * slope.estimate > 0 else "fall"
+        return f"{sentence}, {a} {way} in the benefit of {named}."
 
     def variation(self) -> list[str]:
         return [
@@ -258,9 +275,11 @@ class NetworkSection(ReportSection):
         ]
         headings = ["Arm", "Median rank", "95% interval", "Chance of first", "P-score"]
         caption = f"The {self.result.first.removesuffix('r')}st {self._ranked} ranks first"
-        caption += (
-            "." if self.words.gain else ", which need not be the best: the plan's `better` can say."
-        )
+        if not self.words.gain:
+            caption += ", which need not be the best"
+            said = self.options.better or (self.outcome and self.outcome.better)
+            caption += "" if said else ": the plan's `better` can say"
+        caption += "."
         caption += (
             " A P-score is the mean chance of being ahead of another arm. A rank does not show by "
             "how much arms differ."

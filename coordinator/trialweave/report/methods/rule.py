@@ -1,10 +1,12 @@
 """Whom to treat: the rule in a chart and in words, and whether it did better than simpler ones."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
-from trialweave.analyses.results import Estimate
+from trialweave.analyses.results import Estimate, critical_value
 from trialweave.report.calculator import Setting
+from trialweave.report.competing import Excess
 from trialweave.report.figures.decisions import DecisionTree, Node, QiniCurve
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.formats import capitalised, listed, percent, significant
@@ -26,10 +28,28 @@ _RIVALS = {
 }
 _ALL, _NONE, _RANDOM = _RIVALS
 _MOST_NAMED = 12  # covariates
+_Group = TypeVar("_Group", bound="Group")
 
 
+@dataclass
 class RuleSection(ReportSection):
     result: "Result"
+
+    def __post_init__(self) -> None:
+        """Whatever is shown lies within what is possible."""
+        result, bound = self.result, self.options.rows(self.plan).scale.bound
+        most = bound + abs(self.options.threshold)
+        shown = {
+            "estimates": {
+                key: _held(each, most if key in _RIVALS else bound)
+                for key, each in result.estimates.items()
+            },
+            "leaves": [_if_telling(each, bound) for each in result.leaves],
+            "calibration": [_if_telling(each, bound) for each in result.calibration],
+            "qini": [e.model_copy(update={"gain": _held(e.gain, most)}) for e in result.qini],
+            "qini_area": result.qini_area and _held(result.qini_area, bound),
+        }
+        self.result = result.model_copy(update=shown)
 
     @property
     def method(self) -> str:
@@ -43,11 +63,30 @@ class RuleSection(ReportSection):
         """Not the gain of treating everyone over treating everyone."""
         return {key: each for key, each in self.result.estimates.items() if each.se}
 
+    def is_behind(self, excess: Excess, gain: int) -> bool:
+        return not self._gives(excess.more) and super().is_behind(excess, gain)
+
+    def _gives(self, arm: str) -> bool:
+        """To anybody."""
+        return any(leaf.treat == (arm == "treated") for leaf in self.result.leaves)
+
+    @property
+    def _no_advice(self) -> str:
+        if not any(self._gives(each.more) for each in self.excesses):
+            return ""
+        return (
+            f"This analysis cannot say whom to give {self.words.treated}, since the arms differ in "
+            "competing events, which a rule does not weigh."
+        )
+
     def who_gains(self) -> list[str]:
         sentence = "Gains are averages over everyone, treated or not"
         if self.options.threshold:
             sentence += f", after taking off {self._least_benefit} for each person treated"
         *advice, gains = self._advice()
+        if self._no_advice:
+            first = f"Going by {self.quantity} alone, {advice[0][0].lower()}{advice[0][1:]}"
+            advice[:1] = self._no_advice, first
         return [*advice, f"{gains} {sentence}."]
 
     def _advice(self) -> list[str]:
@@ -132,12 +171,12 @@ class RuleSection(ReportSection):
         caution = ""
         if result.verdict != "rule":
             caution = "This rule was not clearly better than a simpler course, and may be noise."
-        return Part("Whom to treat", tree, caption, caution=caution)
+        return Part("Whom to treat", tree, caption, caution=f"{self._no_advice} {caution}".strip())
 
     def _by_predicted_gain(self) -> Part:
         """With no tree to draw, this shows whether anyone is seen to gain less than the rest."""
         ranked, everyone = (
-            self.result.calibration[:: -self.words.gain],
+            self.result.calibration[:: -self._planned_words.gain],
             self.result.estimates["overall"],
         )
         effects = {span: each.effect for span, each in _spans(ranked) if each.effect}
@@ -157,6 +196,8 @@ class RuleSection(ReportSection):
             detail = f"{percent(first.share)} of people"
             if first.effect:
                 detail += f"; {self.measure.name} {self.measure.phrase(first.effect)}"
+            else:
+                detail += "; too few for an estimate"
             yield Node(depth, answer, self._decision(first), detail, first.treat)
             return
         asked = first.box[depth]
@@ -220,6 +261,18 @@ class RuleSection(ReportSection):
     def settings(self) -> dict[str | None, Setting]:
         note = "This is the effect in the average trial. The chart gives the rule's decision."
         return {None: Setting([self.result.model], note=note)}
+
+
+def _held(estimate: Estimate, bound: float) -> Estimate:
+    values = {name: getattr(estimate, name) for name in ("estimate", "lower", "upper")}
+    return estimate.model_copy(update={n: min(max(v, -bound), bound) for n, v in values.items()})
+
+
+def _if_telling(group: _Group, bound: float) -> _Group:
+    """An interval as wide as all that is possible says nothing, and neither does its middle."""
+    effect = group.effect
+    telling = effect and critical_value(effect.df) * effect.se < bound
+    return group.model_copy(update={"effect": _held(effect, bound) if effect and telling else None})
 
 
 def _spans(groups: Sequence["Group"]) -> Iterator[tuple[str, "Group"]]:

@@ -97,7 +97,8 @@ class SubgroupsSection(ReportSection):
         levels = {key: each for key, each in self.by_moderator[name].items() if key in estimates}
         keys = sorted(levels, key=lambda key: -(words.gain or 1) * estimates[key].estimate)
         ends = {words.level(name, levels[key].level): key for key in keys[:1] + keys[1:][-1:]}
-        lead = self.most_and_least(words.covariate(name), list(ends))
+        effects = {level: estimates[key] for level, key in ends.items()}
+        lead = self.most_and_least(words.covariate(name), effects)
         yield f"{lead} ({evidence(p)} that the effect differs, {p_clause(p)})."
         for level, key in ends.items():
             yield self.briefly(estimates[key], f"Where {words.covariate(name)} is {level}")
@@ -109,7 +110,9 @@ class SubgroupsSection(ReportSection):
             "interaction, not by whether one interval excludes no effect."
         )
         if people := self.result.one_armed:
-            caption += f" The {people:,} people in trials with one arm are not counted."
+            caption += (
+                f" The {people:,} people in trials with only one of these arms are not counted."
+            )
         if self.result.blurred:
             caption += " Counts marked ≈ are blurred by one or two people, to protect them."
         return Part("The effect in each subgroup", self._plot(), caption)

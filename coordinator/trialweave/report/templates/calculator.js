@@ -151,7 +151,8 @@
     function verdict(lower, upper, arms) {
       if (!Number.isFinite(lower)) return "";
       if (lower <= 0 && upper >= 0) return `No clear difference between ${arms[0]} and ${arms[1]}.`;
-      if (data.gain) return `Favours ${arms[Number(data.gain * lower < 0)]}.`;
+      const favoured = arms[Number(data.gain * lower < 0)];
+      if (data.gain && !data.doubted.includes(favoured)) return `Favours ${favoured}.`;
       return `${lower > 0 ? "Higher" : "Lower"} with ${arms[0]} than with ${arms[1]}.`;
     }
 
