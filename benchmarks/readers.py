@@ -2,8 +2,9 @@
 
     python benchmarks/readers.py [--cells 20000000]
 
-Each reading has a fresh process, and the quickest of three is shown. Time is CPU time, and memory
-is the peak above that of the imports.
+Each reading has a fresh process, and the quickest of three in a row is shown, since a virtual
+machine is slow to hand over memory at first. Time is CPU time, and memory is the peak above that
+of the imports.
 """
 
 import argparse
@@ -128,9 +129,10 @@ def main():
         for title, style in STYLES.items():
             apart(write, path, given.cells // style.width, style)
             arguments = path, style.names(style.used or style.width), style
-            readers = pandas, ours, without_units
-            turns = [[apart(measure, r, *arguments) for r in readers] for _ in range(given.repeats)]
-            (base, memory), *costs = (min(each) for each in zip(*turns, strict=True))
+            (base, memory), *costs = (
+                min(apart(measure, reader, *arguments) for _ in range(given.repeats))
+                for reader in (pandas, ours, without_units)
+            )
             cells = [f"{path.stat().st_size / 1e6:.0f}", f"{base:.2f} s, {memory:.0f} MB"]
             cells += [f"{seconds / base:.2f} times, {size:.0f} MB" for seconds, size in costs]
             print(f"| {title} | {' | '.join(cells)} |", flush=True)
