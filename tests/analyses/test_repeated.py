@@ -240,10 +240,23 @@ def test_a_code_at_an_earlier_visit_is_noticed():
     ("options", "message"),
     [
         (TWO_STAGE | JUMP | {"variance": "model"}, "needs the jackknife"),
-        (TWO_STAGE | {"missing_outcomes": "impute"}, "not for a repeated outcome"),
+        (TWO_STAGE | {"missing_outcomes": "impute"}, "with repeated outcomes; use auto or jump"),
         ({"method": "network"} | JUMP, "not for network"),
     ],
 )
 def test_options_that_do_not_suit_it_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         read_plan(plan(only=options))
+
+
+def test_transport_weights_the_people_who_have_the_chosen_visit():
+    options = {"method": "transport", "missing_outcomes": "weight", "nuisance": "parametric"}
+    whole = plan(
+        1, only=options | {"target": {"means": {"base": ROWS.base.mean() + 0.2}, "n": 500}}
+    )
+    single = whole | {"outcome": {"column": VISITS[-1], "type": "continuous"}}
+    found, expected = (
+        analysed(each, {"a": ROWS}, "open")["only"].estimates["weighting"]
+        for each in (whole, single)
+    )
+    assert (found.estimate, found.se) == pytest.approx((expected.estimate, expected.se))

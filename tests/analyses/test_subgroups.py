@@ -118,7 +118,7 @@ def test_an_interaction_is_found_and_told_and_a_missing_moderator_costs_only_its
     assert result.levels["sex[F]"].n + result.levels["sex[M]"].n == pytest.approx(1000, abs=10)
     assert result.lacking == {"age": pytest.approx(500, abs=10)}
     told = " ".join(results.summary().split())
-    assert "The results favour treatment most where sex is M, and least where it is F" in told
+    assert "The benefit of treatment is largest where sex is M, and smallest where it is F" in told
     assert "p < 0.001). Where sex is M, people did better with treatment" in told
     assert any("subgroup" in name for name in results.figures())
 

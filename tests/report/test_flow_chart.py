@@ -11,18 +11,19 @@ import trialweave
 from report.examples import parts_of
 
 
-def network(count, policy):
+def network(count, policy, **sections):
     """Each trial lacks an arm or has hardly anyone in it, and a tenth have no outcome."""
     arms, sites = [f"dose {place}" for place in range(count)], {}
     for place in range(3):
         random, frame = np.random.default_rng(place), simulated.trial(600, place)
         frame["arm"] = random.choice([a for a in arms if count == 2 or a != arms[place]], 600)
+        frame["early"] = frame.y + random.normal(size=600)
         frame.loc[random.random(600) < 0.1, "y"] = np.nan
         sites[f"s{place}"] = frame
     sites["s0"].loc[:2, ["arm", "y"]] = arms[0], 1.0
     plan = simulated.plan(only={"method": "network"})
     plan["treatment"] = {"column": "arm", "arms": {arm: arm for arm in arms}}
-    return trialweave.run(plan, local=sites, policy=policy), pd.concat(sites.values())
+    return trialweave.run(plan | sections, local=sites, policy=policy), pd.concat(sites.values())
 
 
 def numbers(lines):
@@ -49,3 +50,13 @@ def test_a_networks_arms_add_up(count, policy):
     whole = numbers([chart.analysed.title, *chart.analysed.details])
     totals = [sum(box[step] for box in boxes.values()) for step in ("randomised", "analysed")]
     assert list(whole.values()) == totals
+
+
+@pytest.mark.parametrize("policy", ["open", "standard"])
+def test_a_networks_dropouts_are_analysed_in_their_arms(policy):
+    outcome = {"type": "repeated", "columns": {"first": "early", "last": "y"}}
+    results, _ = network(3, policy, outcome=outcome)
+    chart = parts_of(results, "Participant flow")[0].content
+    analysed = [numbers(box.details)["analysed"] for box in chart.arms]
+    assert analysed == [arm.n for arm in results.analyses["only"].arms.values()]
+    assert sum(analysed) == results.analyses["only"].n

@@ -13,7 +13,7 @@ from trialweave.report.tables import Table
 from trialweave.report.words import Words, is_clear
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.layout import OVERALL
-from trialweave_protocol.missing import FEWEST_TO_MODEL
+from trialweave_protocol.missing import FEWEST_TO_MODEL, MissingOutcomes
 
 _FAR_FETCHED = 3  # standard deviations, by which everyone with no outcome would have to differ
 
@@ -179,10 +179,11 @@ def regression_handling(rows: CohortDefinition, words: Words) -> list[str]:
     return sentences
 
 
-def assumption(rows: CohortDefinition) -> str:
-    if rows.missing_outcomes == "jump-to-reference":
+def assumption(rows: CohortDefinition, handling: MissingOutcomes) -> str:
+    """`handling` is the plan's: transport weights the people of rows that ignore the others."""
+    if handling == "jump-to-reference":
         return "People with no outcome would have fared like similar people in the control arm."
-    if rows.missing_outcomes == "ignore":
+    if handling == "ignore":
         return "Lacking the outcome is unrelated to what it would have been."
     given = "arm and covariates" if rows.covariates else "arm"
     return (

@@ -297,7 +297,7 @@ class ReportSection(Sentences):
         if self.result.sites_used:
             lines += [
                 "Each variable means the same at every site.",
-                assumption(self.options.rows(self.plan)),
+                assumption(self.options.rows(self.plan), self.options.missing_outcomes),
                 f"Groups by {self.options.cluster} are independent of each other."
                 if self.options.cluster
                 else "People were randomised one by one, and their outcomes are independent.",
