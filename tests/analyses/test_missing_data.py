@@ -8,7 +8,7 @@ from scipy.special import expit, logit
 import missing_data
 import trialweave
 from direct_sites import analysed
-from simulated import plan, trials
+from simulated import COVARIATES, plan, trials
 from trialweave.report.contents import Contents
 from trialweave.running import read_plan
 from trialweave_numerics.missing.draws import drawn_events, drawn_numbers
@@ -260,3 +260,16 @@ def test_trials_without_gaps_have_no_finding_table_or_tipping_point():
     results = trialweave.run(plan(a=COMMON | {"adjust": "age"}), local=trials([100] * 3))
     assert (results.checks["a"].findings, results.checks["a"].missing) == ([], [])
     assert results.analyses["a"].tipping_point is None
+
+
+def test_a_moderator_that_a_trial_never_collected_gets_no_estimate_from_rounding_error():
+    covariates = COVARIATES | {"dose": {"type": "number"}}
+    options = {"method": "two-stage", "moderators": ["dose", "sex", "age"], "imputations": 5}
+    whole = plan(binary=True, covariates=covariates, a=options | {"missing_covariates": "impute"})
+    for seed in range(4):
+        sites = trials([300, 300], seed, binary=True)
+        sites["s00"]["dose"], sites["s01"]["dose"] = np.arange(300) % 7, np.nan
+        sites["s01"].loc[:20, "age"] = np.nan
+        own = analysed(whole, sites, "open")["a"].trials["s01"].estimates
+        assert "treatment:dose" not in own
+        assert "treatment:age" in own

@@ -164,3 +164,13 @@ def test_two_arms_are_compared_as_by_mantel_and_haenszel():
     gaps = [each.mean()["drug"] - each.mean()["placebo"] for each in arms]
     weights = [1 / (1 / each.size()).sum() for each in arms]
     assert found.difference.estimate == pytest.approx(np.average(gaps, weights=weights))
+
+
+def test_a_drug_that_only_prevents_the_event_keeps_its_verdict():
+    """Its people are longer at risk, so more of them have the competing event."""
+    rates = {"placebo": (0.4, 0.08), "drug": (0.1, 0.08)}
+    sites = {name: trial(seed, rates) for seed, name in enumerate("abc")}
+    results = trialweave.run(plan({"hazard": ANALYSES["hazard"]}), local=sites)
+    arms = results.analyses["hazard"].survival.arms
+    assert arms["treated"].competing.lower[-1] > arms["control"].competing.upper[-1]
+    assert "did better with drug" in " ".join(results.summary().split())

@@ -21,7 +21,8 @@ def competing_events(federation: Federation, result: AnalysisResult) -> list[Com
         if each.competing and name not in result.sites_left_out:
             guarded = standings[name].policy != "open"
             shown = np.isin(range(rows.arms), each.shown or range(rows.arms))
-            counts.append((each.competing, each.analysed(guarded) * shown, [guarded] * rows.arms))
+            people = each.analysed(guarded) * shown
+            counts.append((each.competing, each.events, people, [guarded] * rows.arms))
     if not counts:
         return []
     names = dict(enumerate(rows.treatment.named))
@@ -29,7 +30,7 @@ def competing_events(federation: Federation, result: AnalysisResult) -> list[Com
 
 
 def _compared(
-    names: Mapping[int, str], events: Floats, people: Floats, noise: Floats
+    names: Mapping[int, str], events: Floats, others: Floats, people: Floats, noise: Floats
 ) -> Iterator[CompetingEvents]:
     """Each array is by trial and arm, and `noise` is a count's variance.
 
@@ -42,9 +43,13 @@ def _compared(
     weights = people[:, :, None] * (arms - (people / people.sum(axis=1, keepdims=True))[:, None])
     information = weights.sum(axis=0)
     inverse = np.linalg.pinv(information, rcond=1e-10, hermitian=True)
-    risks = inverse @ np.einsum("kab,kb->a", weights, shares)
     covariance = inverse @ np.einsum("kab,kb,kcb->ac", weights, variances, weights) @ inverse
-    risks += np.average(shares - risks, weights=people)
+
+    def by_arm(values: Floats) -> Floats:
+        effects = inverse @ np.einsum("kab,kb->a", weights, values)
+        return np.asarray(effects + np.average(values - effects, weights=people), dtype=float)
+
+    risks, either = by_arm(shares), by_arm(shares + others / sizes)
     for control, treated in combinations(names, 2):
         contrast = arms[treated] - arms[control]
         if np.allclose(information @ inverse @ contrast, contrast):  # some trials link the two
@@ -52,4 +57,5 @@ def _compared(
                 arms=(names[treated], names[control]),
                 risks=risks[[treated, control]].clip(0, 1).tolist(),
                 difference=Estimate.of(contrast @ risks, contrast @ covariance @ contrast),
+                either=either[[treated, control]].clip(0, 1).tolist(),
             )

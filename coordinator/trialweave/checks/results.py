@@ -69,6 +69,7 @@ class CompetingEvents(Wire):
     arms: tuple[str, str]  # treated and control; in a network, their names
     risks: tuple[float, float]
     difference: Estimate  # the first less the second
+    either: tuple[float, float]  # the shares that had an event of either kind
 
 
 class Gaps(Wire):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from trialweave.analyses.results import AnalysisResult, Estimate
 from trialweave.checks.results import Checks, CompetingEvents
 from trialweave.report.formats import percent, time_in
@@ -45,22 +47,42 @@ def excesses(result: AnalysisResult, checks: Checks, outcome: Outcome | None) ->
         frozenset(each.arms): _excess(each, when)
         for pairs, when in sources
         for each in pairs
-        if each.difference.p < _LEVEL / max(len(pairs), len(checks.competing))
+        if _beyond_outliving(each) < _LEVEL / max(len(pairs), len(checks.competing))
     }
     return sorted(found.values(), key=lambda each: -each.difference.estimate)
 
 
+def _beyond_outliving(pair: CompetingEvents) -> float:
+    """The p-value of an excess, less what equal hazards give the arm that is longer at risk."""
+    gap = pair.difference
+    way = 1 if gap.estimate > 0 else -1
+    ended = np.clip(pair.either[::way], 1e-6, 0.999)
+    more, fewer = ended / -np.log1p(-ended)  # times at risk, under constant hazards
+    explained = pair.risks[::way][1] * max(more / fewer - 1, 0)
+    return Estimate.of(max(abs(gap.estimate) - explained, 0), gap.se**2).p
+
+
 def _at_the_end(curves: "SurvivalCurves") -> Iterator[CompetingEvents]:
     ends = [
-        (name, each.competing.estimate[-1], each.competing.se[-1] ** 2)
+        (
+            name,
+            each.competing.estimate[-1],
+            each.competing.se[-1] ** 2,
+            1 - each.survival.estimate[-1],
+        )
         for name, each in curves.arms.items()
         if each.competing
     ]
-    for place, (name, risk, variance) in enumerate(ends):
-        for other, its_risk, its_variance in ends[:place]:
+    for place, (name, risk, variance, ended) in enumerate(ends):
+        for other, its_risk, its_variance, its_ended in ends[:place]:
             if (both := variance + its_variance) > 0:
                 gap = Estimate.of(risk - its_risk, both)
-                yield CompetingEvents(arms=(name, other), risks=(risk, its_risk), difference=gap)
+                yield CompetingEvents(
+                    arms=(name, other),
+                    risks=(risk, its_risk),
+                    difference=gap,
+                    either=(ended, its_ended),
+                )
 
 
 def _excess(pair: CompetingEvents, when: str) -> Excess:

@@ -67,7 +67,7 @@ def _sizes(values: Floats) -> Floats:
     """The totals of the positive values and then of the negative, by octave and in its unit."""
     sizes, octave = np.abs(values), _octave(np.abs(values))
     shares = np.minimum(sizes / 2.0 ** OCTAVES[octave], 1)
-    return np.bincount(octave + len(OCTAVES) * (values < 0), shares, 2 * len(OCTAVES)) * 1.0
+    return np.bincount(octave + len(OCTAVES) * (values < 0), shares, 2 * len(OCTAVES)).astype(float)
 
 
 def _total(sizes: Floats) -> float:

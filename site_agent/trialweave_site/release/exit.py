@@ -205,7 +205,9 @@ def _scales(covariance: Floats) -> Floats:
 
 def _root(covariance: Floats) -> Floats:
     scales = _scales(covariance)
-    return scales[:, None] * _power(covariance / np.outer(scales, scales), 0.5)
+    root = scales[:, None] * _power(covariance / np.outer(scales, scales), 0.5)
+    # No variance means no estimate, and rounding error would make it a certain one.
+    return root * (np.diag(covariance) > 0)[:, None]
 
 
 def _leverages(columns: Floats) -> Floats:
