@@ -125,7 +125,7 @@ def test_results_survive_saving_and_every_estimator_has_a_report(confounded, tmp
 )
 def test_the_default_borrows_as_much_as_the_registry_deserves(kind, most, leading):
     # Where the registry has little to add, the two errors are close, and chance needs more runs.
-    design, seeds = DESIGNS["curved"], range(5 if most > 1 else 2)
+    design, seeds = DESIGNS["curved"], range(11 if most > 1 else 2)
     runs = [run(design, pair(design, kind, seed), f=fusion(), alone=CATE) for seed in seeds]
     error, coverage = np.mean([scored(design, each) for each in runs], axis=0)
     assert error < most * np.mean([scored(design, each, "alone")[0] for each in runs])
