@@ -9,7 +9,9 @@ import pytest
 
 import trialweave
 from analyses.transport_helpers import assert_near, effect, moved
+from direct_sites import analysed
 from simulated import COVARIATES, analyse, plan, trial, trials
+from transport_coverage import DESIGNS
 from trialweave.analyses.steps import Failure
 from trialweave.running import read_plan
 from trialweave_protocol.errors import InputError
@@ -394,3 +396,10 @@ def test_sparing_a_wide_designs_cross_products_changes_next_to_nothing(monkeypat
         own, wanted = effect(spared, key), effect(whole, key)
         assert own["estimate"] == pytest.approx(wanted["estimate"], abs=gap * wanted["se"])
         assert own["se"] == pytest.approx(wanted["se"], rel=0.1)
+
+
+def test_learned_weights_that_miss_a_mean_are_no_failure_of_overlap():
+    design = DESIGNS["1 of 600, both wrong, learned"]
+    sites = design.sites(np.random.default_rng([11, 15]))
+    found = analysed(design.plan(list(sites["target"]), 15), sites, "open")["only"].estimates
+    assert found["doubly_robust"].estimate == pytest.approx(design.truth(), abs=0.4)

@@ -16,7 +16,7 @@ from trialweave_protocol.wire import Floats
 
 _LEAST_EFFECTIVE_SIZE = 10
 _MOST_OUTSIDE = 0.5  # the share of the target that may lie beyond the trials' people
-_MOST_LOGISTIC_GAP = 1.0  # those weights do not set out to match the means
+_MOST_FITTED_GAP = 1.0  # only entropy weights set out to match the means
 _LARGE_DIFFERENCE = 0.5
 _LARGE_RATIO = 1.5  # of standard deviations
 _MOST_NAMED = 8
@@ -59,7 +59,7 @@ def require_overlap(carried: Carried, overlap: Overlap | None, left_out: Mapping
         )
     if overlap and overlap.outside > _MOST_OUTSIDE:
         symptom = f"{overlap.outside:.0%} of it lie beyond their people"
-    elif gaps.max() > (_MOST_LOGISTIC_GAP if logistic else MOST_GAP):
+    elif gaps.max() > (MOST_GAP if setting.recipe.weights == "entropy" else _MOST_FITTED_GAP):
         symptom = f"no weights bring them near it in {comparison.rows.terms[int(gaps.argmax())]}"
     elif logistic and not (setting.guarded or tilting.final(setting).settled):
         symptom = "the covariates tell some of the two populations apart for certain"
