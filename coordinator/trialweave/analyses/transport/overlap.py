@@ -50,6 +50,7 @@ def require_overlap(carried: Carried, overlap: Overlap | None, left_out: Mapping
     comparison, gaps, logistic = setting.comparison, carried.gaps, setting.recipe.logistic
     # Chance alone gives a rare level a share in the target that the trials lack.
     gaps = gaps - setting.rare * 3 * np.sqrt(1 / setting.people[0] + 1 / setting.people[1])
+    near = setting.recipe.tuned and np.abs(comparison.differences).max() < _MOST_FITTED_GAP
     if level := _one_armed(carried):
         raise Failure(
             f"Nearly everyone in the trials with {level} is in one arm, so the trials tell nothing "
@@ -59,7 +60,7 @@ def require_overlap(carried: Carried, overlap: Overlap | None, left_out: Mapping
         )
     if overlap and overlap.outside > _MOST_OUTSIDE:
         symptom = f"{overlap.outside:.0%} of it lie beyond their people"
-    elif gaps.max() > (MOST_GAP if setting.recipe.weights == "entropy" else _MOST_FITTED_GAP):
+    elif gaps.max() > (_MOST_FITTED_GAP if logistic or near else MOST_GAP):
         symptom = f"no weights bring them near it in {comparison.rows.terms[int(gaps.argmax())]}"
     elif logistic and not (setting.guarded or tilting.final(setting).settled):
         symptom = "the covariates tell some of the two populations apart for certain"
