@@ -78,3 +78,8 @@ def test_adding_an_analysis_changes_no_digit_of_the_others():
         for each in (kept, {"other": other, "transport": EVERY_ANALYSIS["transport"], **kept})
     )
     assert [first[name] for name in kept] == [second[name] for name in kept]
+
+
+def test_transports_many_answers_do_not_add_up_to_the_count_of_a_rare_level():
+    whole, frames = plan("binary", {"a": EVERY_ANALYSIS["transport"]}), sites([60, 60], target=60)
+    assert guessing.guessed(guessing.people_with_a_level, whole, frames, "standard", 80)[0] < 0.7

@@ -3,6 +3,10 @@
 Every estimate is a weighted sum of outcomes, with weights from the covariates alone.
 """
 
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
@@ -11,10 +15,11 @@ from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
-from trialweave_site.unreleased import Counts, Estimates, Fit, Unreleased
+from trialweave_site.unreleased import Counts, Deciding, Estimates, Fit
 
 _PEOPLE_PER_COLUMN = 10  # in an arm, below which its regression gets a ridge
 _ROOM_FOR_ALL = 4
+_FEWEST_TO_WEIGH = 8  # people at a level, by its blurred count
 
 
 def plain_means(people: People, centres: Floats) -> tuple[Floats, Floats]:
@@ -32,8 +37,8 @@ def plain_means(people: People, centres: Floats) -> tuple[Floats, Floats]:
     return totals, shares * spread * np.sqrt(units / np.maximum(units - 1, 1))
 
 
-def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
-    people = People.of(cohort, request, None)
+def weigh_alone(request: WeighAlone, cohort: Cohort) -> Deciding:
+    people, unmatched = yield from _without_rare_levels(request, cohort)
     n, target = len(people.outcome), request.target_means
     terms, estimators = (
         slice(1, 1 + len(request.features.centres)),
@@ -58,7 +63,7 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
         effective = np.array([effective_size(each) for each in (*shares.T, weights)])
         # A level's indicator has a deviation of a half at most.
         spreads = np.where(np.array(request.features.categories) < 0, 1, 0.5)
-        shortfall = n * np.abs(weights @ gaps / spreads).max() / 2
+        shortfall = n * max(np.abs(weights @ gaps / spreads).max(), 2 * unmatched) / 2
         del gaps  # larger than the site's data
         for arm in range(2):
             linear[:, 1:, arm], errors[:, 1:, arm] = _carried(request, people, arm, shares, weights)
@@ -72,6 +77,32 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Unreleased:
         "effective": Counts(names, effective.round()),
         "shortfall": Counts([f"shortfall for {request.digest()}"], [round(shortfall)]),
     }
+
+
+def _without_rare_levels(
+    request: WeighAlone, cohort: Cohort
+) -> Generator[Counts, Any, tuple[People, float]]:
+    """Weights on a level's few people would count them, so it is taken as matched. Also returns
+    the most by which such a level's blurred share falls short of the target's."""
+    people, features = People.of(cohort, request, None), request.features
+    if cohort.room > len(cohort):  # only under `open`
+        return people, 0.0
+    rare, unmatched = np.zeros(len(features.centres), dtype=bool), 0.0
+    for place, (name, covariate) in enumerate(cohort.rows.covariates.items()):
+        if covariate.levels:
+            names = [f"{name}[{level}]" for level in covariate.level_names]
+            members = cohort.covariates[:, place, None] == np.arange(len(names))
+            counts = np.array((yield Counts(names, members.sum(axis=0))))
+            own, few = np.array(features.categories) == place, counts < _FEWEST_TO_WEIGH
+            # The first level has no term, so it is matched through all the others.
+            rare[own] = few[1:] | few[0]
+            wanted = request.target_means[1:][: len(own)][own]
+            gaps = np.append(1 - wanted.sum(), wanted) - counts / max(counts.sum(), 1)
+            unmatched = max(unmatched, gaps[few].max(initial=0))
+    if not rare.any():
+        return people, 0.0
+    held = np.r_[False, rare, [rare[each.first] | rare[each.second] for each in features.listed]]
+    return replace(people, design=np.where(held, request.target_means, people.design)), unmatched
 
 
 def _shares(people: People, weights: Floats) -> Floats:

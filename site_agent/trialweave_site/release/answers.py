@@ -27,6 +27,7 @@ from trialweave_site.release.blur import Blur, EveryoneBlur, SiteBlur
 from trialweave_site.release.draws import Draws
 from trialweave_site.release.exit import Exit, Unsafe
 from trialweave_site.release.few_events import errors_in_few_events, hiding, moved_by_an_event
+from trialweave_site.release.few_people import noise_for_rare_levels
 from trialweave_site.release.heavy_weights import errors_in_heavy_events, is_weighted
 from trialweave_site.release.standouts import Standout, far_people, heavy_people, noise_for
 from trialweave_site.release.study import Study
@@ -171,6 +172,9 @@ def trial_total(
             variances *= np.exp(draws[1].about("variance", each.name).normal(len(exact)) / 5)
             for figure, variance in returned.variances:
                 values[variance] += variances[figure]
+    if policy.guarded and not hiding(admitted.permit, admitted.roster, cohort.trial):
+        moved = noise_for_rare_levels(cohort, blur, lambda c: total(c) - exact, request.parts())
+        values = values + moved
     if policy.guarded:
         lacking = lacking_noise(exact, request.parts(), len(cohort))
         values = values + lacking * blur.fresh("lacking", request.digest()).normal(len(exact))

@@ -1,0 +1,43 @@
+"""Further noise in a fixed sum, where it would otherwise be one more count of a rare level.
+
+As with few events, every sum moves as if that count were wrong by its own released error.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from trialweave_protocol.wire import Floats
+from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.release.blur import Blur
+from trialweave_site.release.few_events import FEW, MOST_PARTS
+
+MOST_LEVELS = 3  # the rarest, since each costs the operation's time again
+
+
+def noise_for_rare_levels(
+    cohort: Cohort, blur: Blur, move: Callable[[Cohort], Floats], parts: Floats
+) -> Floats:
+    rare = []
+    for place, (name, covariate) in enumerate(cohort.rows.covariates.items()):
+        if covariate.levels:
+            values = cohort.covariates[:, place]
+            counts = (values[:, None] == np.arange(len(covariate.levels))).sum(axis=0)
+            # People come in a secret order, so the first of the commonest level will do.
+            person = int(np.argmax(values == counts.argmax()))
+            rare += [
+                (count, f"{name}[{covariate.level_names[level]}]", person, place, level)
+                for level, count in enumerate(counts.tolist())
+                if count <= FEW < counts.max()
+            ]
+    noise = np.zeros(len(parts))
+    # A level that nobody has comes last, or a plan's unused levels would take every turn.
+    for count, name, person, place, level in sorted(rare, key=lambda e: (not e[0], e))[
+        :MOST_LEVELS
+    ]:
+        covariates = cohort.covariates.copy("K")
+        covariates[person, place] = level
+        moved = move(replace(cohort, covariates=covariates, memory={}))
+        noise += blur.figure(name, count) * moved.clip(-MOST_PARTS * parts, MOST_PARTS * parts)
+    return noise
