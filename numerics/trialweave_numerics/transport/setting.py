@@ -161,10 +161,20 @@ class Setting:
     def rare(self) -> Flags:
         """Levels that are matched and modelled only as far as the data call for it."""
         comparison = self.comparison
-        counts = np.nan_to_num(comparison.trials.means, nan=1) * self.people[0]
         many = np.array(comparison.rows.levels)[categories_of(comparison.rows)] > _MANY_LEVELS
         exact = not (self.guarded or self.recipe.curved)
-        return comparison.levels & (many | (counts < _RARE)) & (not exact)
+        return comparison.levels & (many | (self._at_a_level < _RARE)) & (not exact)
+
+    @cached_property
+    def unseen(self) -> Flags:
+        """Levels whose count may be all noise, which weights would chase without end."""
+        return self.comparison.levels & (self._at_a_level < SURELY_SOMEONE) & self.guarded
+
+    @cached_property
+    def _at_a_level(self) -> Floats:
+        """A term that nearly everyone has stands for the few who have the first level."""
+        shares = np.nan_to_num(self.comparison.trials.means, nan=0.5)
+        return np.minimum(shares, 1 - shares) * self.people[0]
 
     @cached_property
     def order(self) -> list[int]:

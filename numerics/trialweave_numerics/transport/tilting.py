@@ -162,7 +162,7 @@ def _missed(setting: Setting, step: int) -> float:
 def _loose(setting: Setting) -> Flags:
     """The columns that are matched with a penalty."""
     features = np.full(len(setting.features.listed), setting.recipe.curved)
-    return np.append(setting.rare & ~setting.fixed, features)
+    return np.append(setting.rare & ~setting.fixed & ~setting.unseen, features)
 
 
 def _penalties(setting: Setting, before: Tilted, reached: _Reached) -> Floats:

@@ -18,6 +18,9 @@ from trialweave_protocol.operations.weigh import AverageArms, FitArms, Weigh, We
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.wire import Floats
 
+# That of a share of 4%. A rare level has further noise, which would be many of its own deviations.
+_LEAST_LEVEL_SPREAD = 0.2
+
 
 @dataclass(frozen=True)
 class Carried:
@@ -88,7 +91,8 @@ class Carried:
         error = features.scales * np.hypot(own, noise[1 : 1 + len(features.scales)])
         means = self.arm_means if self.setting.recipe.by_arm else self.weighted_means
         gaps = (np.abs(self.target_means - means) - 3 * error).clip(0).max(axis=0)
-        return gaps / self.setting.comparison.spreads * ~self.setting.fixed
+        spreads, levels = self.setting.comparison.spreads, self.setting.comparison.levels
+        return gaps / np.maximum(spreads, levels * _LEAST_LEVEL_SPREAD) * ~self.setting.fixed
 
 
 def carry(federation: Federation, setting: Setting) -> Steps[Carried]:
