@@ -22,7 +22,13 @@ def test_analyses_of_the_same_people_share_their_covariates(tmp_path, gaps, copi
     assert len({id(each.cohort.covariates) for each in populations}) == copies
 
 
-def test_a_target_lets_go_of_its_unsorted_rows(tmp_path, monkeypatch):
+def test_the_order_of_a_regression_s_terms_costs_no_copy(tmp_path):
+    whole = plan(a=TWO_STAGE | {"moderators": ["sex"], "adjust": ["age"]}, b={"method": "cate"})
+    study = Consortium(tmp_path, {"a": trial(200, 0)}).approve(whole)["a"]
+    assert len({id(each.cohort.covariates) for each in study.trials[""].values()}) == 1
+
+
+def test_a_target_keeps_no_rows_but_its_cohorts(tmp_path, monkeypatch):
     read, made = dataset.covariate_matrix, []
 
     def noting(*arguments):
@@ -35,5 +41,6 @@ def test_a_target_lets_go_of_its_unsorted_rows(tmp_path, monkeypatch):
     studies = Consortium(tmp_path, sites).approve(whole)
     gc.collect()
     assert studies["clinic"].absent[""]
+    held = {id(each.cohort.covariates) for s in studies.values() for each in s.trials[""].values()}
     assert made
-    assert all(each() is None for each in made)
+    assert all(each() is None or id(each()) in held for each in made)

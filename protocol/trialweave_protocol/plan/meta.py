@@ -155,6 +155,8 @@ class Regression(Measured, MetaAnalysis):
         self, plan: Variables, averaged: Names = (), **form: Any
     ) -> CohortDefinition:
         names = dict.fromkeys(self.moderators + self.adjust + averaged)
+        # In the plan's order, so that a site holds one copy of the covariates for all analyses.
+        names = dict.fromkeys([*filter(names.__contains__, plan.covariates), *names])
         rows = self._rows(plan, list(names), moderators=self.moderators, horizon=self.horizon)
         if auxiliary := self._auxiliary(plan, rows):
             every = [*names, *auxiliary]

@@ -42,7 +42,10 @@ def row_hashes(cohort: Cohort, draws: Draws) -> Hashes:
 
 
 def in_order_of_lots(cohort: Cohort, hashes: Hashes, draws: Draws) -> Cohort:
-    """With clusters kept together, and with clusters and strata numbered from 0."""
+    """With clusters kept together, and with clusters and strata numbered from 0.
+
+    The covariates are put in order where they lie, so the `cohort` that is given is spent.
+    """
     nothing = np.zeros(len(cohort), dtype=np.uint64)
     units = hashes
     if cohort.rows.cluster:
@@ -52,7 +55,10 @@ def in_order_of_lots(cohort: Cohort, hashes: Hashes, draws: Draws) -> Cohort:
     if cohort.rows.strata:
         strata = draws.about("strata").scramble(stratum.astype(np.uint64), nothing)
         stratum = _numbered(strata, cohort.observed)
-    ordered = replace(cohort, lot=uniform(units), stratum=stratum).take(order)
+    for values in (covariates := cohort.covariates).T:
+        values[:] = values.take(order)
+    rest = replace(cohort, lot=uniform(units), stratum=stratum, covariates=covariates[:, :0])
+    ordered = replace(rest.take(order), covariates=covariates)
     return replace(ordered, cluster=_numbered(units[order], ordered.observed))
 
 
