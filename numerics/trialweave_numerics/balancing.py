@@ -7,7 +7,12 @@ A column's penalty lets its mean miss the target's by the penalty times its tilt
 import numpy as np
 
 from trialweave_numerics.regression import corrected_hessian
-from trialweave_numerics.tall_matrices import constant_columns, take_columns, weighted_products
+from trialweave_numerics.tall_matrices import (
+    column_variances,
+    constant_columns,
+    take_columns,
+    weighted_products,
+)
 from trialweave_protocol.wire import Floats
 
 _MOST_STEPS = 60
@@ -34,7 +39,7 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
     """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
     active = np.isfinite(penalties)
     gaps = np.asfortranarray(take_columns(gaps, active), dtype=np.float64)
-    spreads = np.where(constant_columns(gaps), 1, [column.std() for column in gaps.T])
+    spreads = np.where(constant_columns(gaps), 1, np.sqrt(column_variances(gaps)))
     ridge = penalties[active] / spreads**2
 
     def dual(slopes: Floats) -> tuple[float, Floats]:
@@ -72,7 +77,7 @@ def nearest_weights(gaps: Floats, base: Floats, kept: float = 0.1) -> Floats:
     """As near the target's means as people get while a share is `kept` in effect. They sum to 1."""
     movable, offsets = ~constant_columns(gaps), np.log(base)
     fewest = max(kept * len(gaps), min(_FEWEST, len(gaps) / 2))
-    variances = np.array([column.var() for column in gaps.T])
+    variances = column_variances(gaps)
     for penalty in _PENALTIES:
         try:
             slopes = tilt(gaps, np.where(movable, penalty * variances, np.inf), offsets)

@@ -36,9 +36,11 @@ class Scores(NamedTuple):
 
 @dataclass
 class Ridge:
-    """What is costly about a ridge on some columns, and small enough to keep for their next fit."""
+    """What is costly about a ridge on some columns, kept for their next fit."""
 
+    columns: Floats | None = None  # as large as the site's data, and so soon let go
     products: Floats | None = None
+    inverse: Floats | None = None
     squares: Floats | None = None  # by cluster, for the leverages
 
 
@@ -62,13 +64,16 @@ class Adjustment:
         They are centred in place, since they can be larger than all of a site's data. Fits to the
         same `shrunk` columns and clusters can share a `ridge`.
         """
-        shrunk -= shrunk.mean(axis=0)
         ridge = ridge or Ridge()
-        if (products := ridge.products) is None:
+        if shrunk is not ridge.columns:
+            shrunk -= shrunk.mean(axis=0)
+            ridge.columns = shrunk
+        if ridge.products is None or ridge.inverse is None:
             products = ridge.products = shrunk.T @ shrunk
-        penalties = np.diag(products) * (shrunk.shape[1] / len(shrunk) + 1e-9) + 1e-18
-        inverse = np.linalg.inv(products + np.diag(penalties)).astype(np.float64, copy=False)
-        alone = cls(shrunk, inverse, (), float(np.sum(inverse * products)), cluster, ridge)
+            penalties = np.diag(products) * (shrunk.shape[1] / len(shrunk) + 1e-9) + 1e-18
+            ridge.inverse = np.asarray(np.linalg.inv(products + np.diag(penalties)), np.float64)
+        spent = float(np.sum(ridge.inverse * ridge.products))
+        alone = cls(shrunk, ridge.inverse, (), spent, cluster, ridge)
         return alone.beside(np.ones(len(shrunk)), free)
 
     def beside(self, *free: Floats) -> Self:

@@ -17,6 +17,7 @@ from trialweave_numerics.regression import NotEstimable, expit, softplus, with_i
 from trialweave_numerics.survival import partial_likelihood
 from trialweave_numerics.tall_matrices import (
     are_centred,
+    column_variances,
     constant_columns,
     less_means,
     quadratic_forms,
@@ -343,7 +344,7 @@ def _logistic_intercept(offset: Floats, events: float) -> float:
 def maximise(design: Floats, outcomes: Outcomes) -> Expansion:
     """The expansion at the maximum, if that is finite."""
     design = np.asfortranarray(design)
-    scales = np.array([column.std() for column in design.T])
+    scales = np.sqrt(column_variances(design))
     if not outcomes.informative or constant_columns(design).any():
         raise NotEstimable("the outcome or a variable is constant")
     current = expand(design, outcomes, np.zeros(len(scales)))

@@ -65,6 +65,14 @@ def centred_products(columns: Floats) -> Floats:
     return products * np.outer(varies, varies)
 
 
+def column_variances(columns: Floats) -> Floats:
+    squares, means = np.zeros(columns.shape[1]), columns.mean(axis=0)
+    for rows in row_blocks(len(columns)):
+        block = columns[rows] - means
+        squares += np.einsum("ij,ij->j", block, block)
+    return squares / len(columns)
+
+
 def quadratic_forms(columns: Floats, matrix: Floats) -> Floats:
     """x′Mx for each row x, as leverages are. Folding M into a triangle saves up to half."""
     forms, lower = np.zeros(len(columns)), np.tril(matrix) + np.triu(matrix, 1).T

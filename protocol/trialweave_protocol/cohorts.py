@@ -125,7 +125,7 @@ class CohortDefinition(Wire):
     def family(self) -> Family:
         return self.kind.measures.get(self.measure, "linear")
 
-    @property
+    @cached_property
     def levels(self) -> list[int]:
         """Each covariate's number of levels, which is 0 for a number."""
         return [len(covariate.levels) for covariate in self.covariates.values()]

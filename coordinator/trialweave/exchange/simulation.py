@@ -10,6 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+import pyarrow
+
 from trialweave.exchange import Exchange, require_named_sites
 from trialweave.exchange.in_process import InProcessExchange
 from trialweave.exchange.simulation_key import simulation_key
@@ -107,6 +109,7 @@ class _Group:
         with ThreadPoolExecutor(self.threads) as pool:
             studies = pool.map(SimulatedSite.approved, self.sites.values())
             self._studies = dict(zip(self.sites, studies, strict=True))
+        pyarrow.default_memory_pool().release_unused()  # it would keep what the files took
         return {name: study.site.keys.public for name, study in self._studies.items()}
 
     def forecast(self) -> dict[str, list[str]]:

@@ -9,7 +9,12 @@ import numpy as np
 from trialweave_numerics.interactions import Adjustment, Ridge
 from trialweave_numerics.terms.heavy_tails import effective_people
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
-from trialweave_numerics.terms.screening import evidence, screen_roles, screened_products
+from trialweave_numerics.terms.screening import (
+    evidence,
+    plain_squares,
+    screen_roles,
+    screened_products,
+)
 from trialweave_numerics.terms.search import (
     FEW_PEOPLE,
     Choice,
@@ -22,7 +27,7 @@ from trialweave_protocol.wire import Floats, Integers
 
 SEARCH_CELLS = 6_000_000  # rows × catalogue shapes; a larger trial searches on a random part
 SEARCH_ROWS = (4000, 12_000)
-MOST_HINTS = 4
+MOST_HINTS, LEAST_HINT = 4, 12
 MOST_WITHIN = 0.95  # of the residual variance that may lie between clusters
 
 
@@ -58,25 +63,28 @@ def find_terms(
 
 def beyond_the_axes(library: TermLibrary, covariates: Floats) -> Floats:
     """How far long-tailed numbers pass their axes' ends, where every shape is level."""
-    columns = [np.zeros((len(covariates), 0))]
-    for values, shapes in zip(covariates.T, library.shapes, strict=True):
-        if shapes.scores:
-            inside = np.clip(values, shapes.knots[0], shapes.knots[-1])
-            columns.append(np.nan_to_num(values - inside)[:, None])
-    return np.hstack(columns)
+    tailed = [shapes for shapes in library.shapes if shapes.scores]
+    columns = np.zeros((len(covariates), len(tailed)), order="F")
+    for column, shapes in zip(columns.T, tailed, strict=True):
+        values = covariates[:, shapes.covariate]
+        inside = values.clip(shapes.knots[0], shapes.knots[-1])
+        np.subtract(values, inside, out=column, where=~np.isnan(values))
+    return columns
 
 
 def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats) -> list[Choice]:
     """Products that show in the residual although their factors alone may not."""
     span = orthonormal(np.hstack([fixed, search.columns(chosen)]))
     residual = outcome - span @ (span.T @ outcome)
-    products = screened_products(search.library)
-    hints = []
-    roles = [(np.ones(len(outcome)), residual), (search.contrast, residual)]
-    scatters = screen_roles(search.heights, products, roles, 1e-8 * outcome.var())
-    for modifies, strength in enumerate(map(evidence, scatters)):
+    products, hints = screened_products(search.library), []
+    for modifies, multiplier in enumerate([np.ones(len(outcome)), search.contrast]):
+        # The plain chi-squared is cheap, and the evidence is never larger.
+        plain = plain_squares(search.heights, search.library, multiplier, residual)
+        hopeful = list(compress(products, plain > LEAST_HINT))
+        roles = [(multiplier, residual)]
+        strength = evidence(screen_roles(search.heights, hopeful, roles, 1e-8 * outcome.var())[0])
         best = np.argsort(-strength)[:MOST_HINTS]
-        hints += [Choice(bool(modifies), products[j]) for j in best if strength[j] > 12]
+        hints += [Choice(bool(modifies), hopeful[j]) for j in best if strength[j] > LEAST_HINT]
     return hints
 
 
@@ -151,5 +159,7 @@ def adjusted(
 ) -> Adjustment:
     """For the `given` columns and the `terms` freely, and for all lines under a ridge."""
     free = clusters.whiten(np.hstack([given, heights.design(terms)]))
-    lines = clusters.whiten(heights.design([*library.lines, *library.scores]))
-    return Adjustment.of(free, lines, clusters.cluster, ridge if clusters.removed is None else None)
+    ridge = ridge if clusters.removed is None else Ridge()
+    if (lines := ridge.columns) is None:
+        lines = clusters.whiten(heights.design([*library.lines, *library.scores]))
+    return Adjustment.of(free, lines, clusters.cluster, ridge)

@@ -31,6 +31,28 @@ def screened_products(library: TermLibrary) -> list[Term]:
     return [term for term in terms if len(set(covariates_of(term))) == len(term)]
 
 
+@lru_cache(maxsize=4)
+def _factored(library: TermLibrary) -> tuple[list[Term], list[Term], list[int], list[int]]:
+    """The screened products' beginnings and last factors, and each product's place among both."""
+    firsts, lasts, products = dict[Term, int](), dict[Term, int](), screened_products(library)
+    rows = [firsts.setdefault(term[:-1], len(firsts)) for term in products]
+    columns = [lasts.setdefault(term[-1:], len(lasts)) for term in products]
+    return list(firsts), list(lasts), rows, columns
+
+
+def plain_squares(
+    heights: BasisEvaluator, library: TermLibrary, multiplier: Floats, residual: Floats
+) -> Floats:
+    """Each screened product's chi-squared beyond the multiplier, without forming the products."""
+    firsts, lasts, rows, columns = _factored(library)
+    first, last = heights.design(firsts).T, heights.design(lasts)
+    weights, scores = np.square(multiplier), multiplier * residual
+    means = (first * weights) @ last / weights.sum()
+    cross = (first * scores) @ last - means * scores.sum()
+    lengths = (np.square(first) * weights) @ np.square(last) - means**2 * weights.sum()
+    return (cross**2 / np.maximum(lengths * np.mean(residual**2), 1e-100))[rows, columns]
+
+
 def screened_terms(library: TermLibrary) -> list[Term]:
     return [*library.singles, *screened_products(library)]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from trialweave_protocol.outcomes.continuous import person_part
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 Result = TypeVar("Result")
+_CHOICES = "choices"
 _PER_PERSON = (
     "people",
     "arm",
@@ -145,14 +146,33 @@ class Cohort:
             self.memory[key] = compute(self, *arguments)
         return self.memory[key]
 
+    @property
+    def choices(self) -> dict[Hashable, Any]:
+        """The part of the memory that stands when the gate tries another outcome for one person.
+
+        It is for what owes nothing to the outcomes, and for terms found on shifted ones.
+        """
+        return cast(dict[Hashable, Any], self.memory.setdefault(_CHOICES, {}))
+
+    def with_outcomes(self, **changed: Any) -> Self:
+        return replace(self, memory={_CHOICES: dict(self.choices)}, **changed)
+
     def ridge_on(self, *columns: Hashable) -> Ridge:
         """For columns that follow from the covariates alone, whatever the outcomes become."""
         # The array is kept with it, so that no other can come to have its identity.
         key = id(self.covariates), columns
-        return self._of_covariates.setdefault(key, (self.covariates, Ridge()))[1]
+        ridge: Ridge = self._of_covariates.setdefault(key, (self.covariates, Ridge()))[1]
+        self._shed_ridges(but=ridge)
+        return ridge
+
+    def _shed_ridges(self, but: Ridge | None = None) -> None:
+        for _, ridge in self._of_covariates.values():
+            if ridge is not but:
+                ridge.columns = None
 
     def shed(self) -> None:
         """Forget what is `Bulky`, unless it took the filling of gaps, which is slow."""
+        self._shed_ridges()
         for key, value in list(self.memory.items()):
             if isinstance(value, Bulky) and not self.remember(_has_gaps):
                 del self.memory[key]
@@ -170,6 +190,11 @@ class Cohort:
     @property
     def sizes(self) -> Integers:
         return np.bincount(self.arm, minlength=self.rows.arms)
+
+    def level_counts(self, place: int) -> Integers:
+        """Of the category at that place among the covariates."""
+        values, levels = self.covariates[:, place], range(self.rows.levels[place])
+        return np.array([np.count_nonzero(values == level) for level in levels])
 
     @property
     def summands(self) -> Floats:

@@ -60,12 +60,12 @@ def sum_allocation(request: SumAllocation, cohort: Cohort) -> Total:
 
 def allocation(library: TermLibrary, cohort: Cohort) -> Choosing:
     """Groups are chosen on blurred counts, and so are those that had one arm."""
-    if (key := (allocation, library.axes)) not in cohort.memory:
+    if (key := (allocation, library.axes)) not in cohort.choices:
         found = yield from _choose(library, cohort, cohort.chance, "within strata")
         if found.groups or cohort.rows.strata:
             found = found._replace(chance=(yield from _without_empty_arms(cohort, found)))
-        cohort.memory[key] = found
-    return Allocation(*cohort.memory[key])
+        cohort.choices[key] = found
+    return Allocation(*cohort.choices[key])
 
 
 def chances(request: OnAxes[Any], cohort: Cohort) -> Generator[Statistic, Any, Floats]:

@@ -36,9 +36,7 @@ def sum_groups(request: SumGroups, cohort: Cohort) -> Deciding:
             _by_earlier_parts(trial, cohort.folds(RANKED_PARTS)),
         )
     else:
-        # Without this trial's own share, the total knows nothing of its outcomes.
-        others = LineSums.unpack(request.lines - _lines(request, cohort, trial), len(request.terms))
-        part, predictions = np.ones(len(cohort), np.intp), others.predictions(trial, request.noise)
+        part, predictions = np.ones(len(cohort), np.intp), _by_other_trials(request, cohort, trial)
         if isinstance(request, SumModelGroups) and len(request.models) > 1:
             predictions[0] = _by_other_models(request, cohort)
 
@@ -68,10 +66,11 @@ def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Sta
     for arm in (cohort.arm == each for each in np.unique(cohort.arm)):
         middle = np.median(outcome[arm])
         outcome[arm] = outcome[arm].clip(middle - FURTHEST, middle + FURTHEST)
-    columns = Basis(terms=((), *request.terms)).evaluate(cohort.covariates)[:, 1:]
-    columns /= request.sizes
-    groups = np.column_stack([found.chance, found.design[:, 1:]])
     ridge = cohort.ridge_on(request.terms, tuple(request.sizes))
+    if (columns := ridge.columns) is None:
+        columns = Basis(terms=((), *request.terms)).evaluate(cohort.covariates)[:, 1:]
+        columns /= request.sizes
+    groups = np.column_stack([found.chance, found.design[:, 1:]])
     return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns, ridge)
 
 
@@ -83,6 +82,15 @@ def _by_earlier_parts(trial: Trial, part: Integers) -> Floats:
         earlier = LineSums.of(trial.first(int(np.sum(part < current))))
         predictions[:, part == current] = earlier.predictions(trial, 0)[:, part == current]
     return predictions
+
+
+def _by_other_trials(request: SumGroups, cohort: Cohort, trial: Trial) -> Floats:
+    """Without this trial's own share, the total knows nothing of its outcomes."""
+    assert request.lines is not None
+    if (key := (_by_other_trials, request.digest())) not in cohort.choices:
+        others = LineSums.unpack(request.lines - _lines(request, cohort, trial), len(request.terms))
+        cohort.choices[key] = others.predictions(trial, request.noise)
+    return np.array(cohort.choices[key])
 
 
 def _by_other_models(request: SumModelGroups, cohort: Cohort) -> Floats:

@@ -138,10 +138,10 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
     """On outcomes that the gate has shifted, so the terms are no exact function of anyone's."""
     binary = cohort.rows.scale.bounded
-    if (key := (_search, library.axes, most)) not in cohort.memory:
-        arms = yield from allocation(library, cohort)
-        far = beyond_the_axes(library, cohort.covariates)[:, : 0 if binary else None]
-        arms = arms._replace(design=np.hstack([arms.design, far]))
+    arms = yield from allocation(library, cohort)
+    far = beyond_the_axes(library, cohort.covariates)[:, : 0 if binary else None]
+    arms = arms._replace(design=np.hstack([arms.design, far]))
+    if (key := (_search, library.axes, most)) not in cohort.choices:
         contrast, heights = cohort.treatment - arms.chance, BasisEvaluator(cohort.covariates)
         given, alone = np.column_stack([arms.design, contrast]), Clusters(cohort.cluster, None)
         ridge = cohort.ridge_on(library.axes)
@@ -152,8 +152,8 @@ def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, A
         if cohort.rows.cluster:
             adjustment = adjusted(library, heights, found.prognosis, given, alone, ridge)
             alone = Clusters.of(cohort.cluster, adjustment.left(shifted))
-        cohort.memory[key] = arms, found, alone
-    return _Searched(*cohort.memory[key])
+        cohort.choices[key] = found, alone
+    return _Searched(arms, *cohort.choices[key])
 
 
 def _lines(

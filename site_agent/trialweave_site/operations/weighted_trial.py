@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
-from trialweave_numerics.tall_matrices import quadratic_forms
+from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
 from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -47,15 +47,17 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Deciding:
     linear, errors = np.zeros((2, n, 4, 2))  # people × estimators × arms
     effective, shortfall = np.zeros(3), 0.0
     if people.in_arm.any(axis=0).all():
-        gaps = people.design[:, terms] - target[terms]
+        lines, wanted = people.design[:, terms], target[terms]
         # Heavy weights draw much noise, and the regression makes up for what lighter ones leave.
         kept = 0.25 if request.recipe.learners else 0.1
-        weights = nearest_weights(gaps, people.evenness, kept)
+        weights = nearest_weights(lines - wanted, people.evenness, kept)
         shares = _shares(people, weights)
         if request.recipe.by_arm:
             base = people.evenness / people.own_chance
             for arm, rows in enumerate(people.in_arm.T):
-                shares[rows, arm] = nearest_weights(gaps[rows], base[rows], kept)
+                gaps = take_rows(lines, rows) - wanted
+                shares[rows, arm] = nearest_weights(gaps, base[rows], kept)
+                del gaps  # half as large as the site's data
         linear[:, 0], errors[:, 0] = (
             _shares(people, people.evenness),
             plain_means(people, np.zeros(2))[1] / n,
@@ -63,8 +65,7 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Deciding:
         effective = np.array([effective_size(each) for each in (*shares.T, weights)])
         # A level's indicator has a deviation of a half at most.
         spreads = np.where(np.array(request.features.categories) < 0, 1, 0.5)
-        shortfall = n * max(np.abs(weights @ gaps / spreads).max(), 2 * unmatched) / 2
-        del gaps  # larger than the site's data
+        shortfall = n * max(np.abs((weights @ lines - wanted) / spreads).max(), 2 * unmatched) / 2
         for arm in range(2):
             linear[:, 1:, arm], errors[:, 1:, arm] = _carried(request, people, arm, shares, weights)
     linear, errors = (each[:, :estimators].reshape(n, 2 * estimators) for each in (linear, errors))
@@ -91,8 +92,7 @@ def _without_rare_levels(
     for place, (name, covariate) in enumerate(cohort.rows.covariates.items()):
         if covariate.levels:
             names = [f"{name}[{level}]" for level in covariate.level_names]
-            members = cohort.covariates[:, place, None] == np.arange(len(names))
-            counts = np.array((yield Counts(names, members.sum(axis=0))))
+            counts = np.array((yield Counts(names, cohort.level_counts(place))))
             own, few = np.array(features.categories) == place, counts < _FEWEST_TO_WEIGH
             # The first level has no term, so it is matched through all the others.
             rare[own] = few[1:] | few[0]

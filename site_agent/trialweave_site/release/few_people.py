@@ -19,11 +19,21 @@ MOST_LEVELS = 3  # the rarest, since each costs the operation's time again
 def noise_for_rare_levels(
     cohort: Cohort, blur: Blur, move: Callable[[Cohort], Floats], parts: Floats
 ) -> Floats:
+    noise = np.zeros(len(parts))
+    for count, name, person, place, level in cohort.remember(_rarest_levels):
+        covariates = cohort.covariates.copy("K")
+        covariates[person, place] = level
+        moved = move(replace(cohort, covariates=covariates, memory={}))
+        noise += blur.figure(name, count) * moved.clip(-MOST_PARTS * parts, MOST_PARTS * parts)
+    return noise
+
+
+def _rarest_levels(cohort: Cohort) -> list[tuple[int, str, int, int, int]]:
+    """Each one's count and name, someone who could be given it, its covariate and its index."""
     rare = []
     for place, (name, covariate) in enumerate(cohort.rows.covariates.items()):
         if covariate.levels:
-            values = cohort.covariates[:, place]
-            counts = (values[:, None] == np.arange(len(covariate.levels))).sum(axis=0)
+            values, counts = cohort.covariates[:, place], cohort.level_counts(place)
             # People come in a secret order, so the first of the commonest level will do.
             person = int(np.argmax(values == counts.argmax()))
             rare += [
@@ -31,13 +41,5 @@ def noise_for_rare_levels(
                 for level, count in enumerate(counts.tolist())
                 if count <= FEW < counts.max()
             ]
-    noise = np.zeros(len(parts))
     # A level that nobody has comes last, or a plan's unused levels would take every turn.
-    for count, name, person, place, level in sorted(rare, key=lambda e: (not e[0], e))[
-        :MOST_LEVELS
-    ]:
-        covariates = cohort.covariates.copy("K")
-        covariates[person, place] = level
-        moved = move(replace(cohort, covariates=covariates, memory={}))
-        noise += blur.figure(name, count) * moved.clip(-MOST_PARTS * parts, MOST_PARTS * parts)
-    return noise
+    return sorted(rare, key=lambda each: (not each[0], each))[:MOST_LEVELS]

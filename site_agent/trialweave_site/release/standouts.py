@@ -6,14 +6,15 @@ ones, changes one's outcome, and runs the operation again to see how far each fi
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from trialweave_numerics.average_effect import LEAST_CHANCE, randomised
+from trialweave_protocol.outcomes.continuous import median
 from trialweave_protocol.outcomes.count import BRIEF
 from trialweave_protocol.wire import Flags, Floats
+from trialweave_site.checks.columns import known
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import FRESH, LASTING, Blur
 from trialweave_site.release.draws import Draws
@@ -38,9 +39,11 @@ def far_people(cohort: Cohort) -> list[Standout]:
     for (name, covariate), values in zip(
         cohort.rows.covariates.items(), cohort.covariates.T, strict=True
     ):
-        if covariate.levels or np.count_nonzero(~np.isnan(values)) <= MOST_FAR:
+        if covariate.levels or len(present := known(values)) <= MOST_FAR:
             continue
-        distances = np.nan_to_num(np.abs(values - np.nanmedian(values)))
+        if np.ptp(present) ** 2 < LEAST_SHARE * len(present) * present.var():
+            continue  # nobody can have that share, as is the rule among many people
+        distances = np.fmax(np.abs(values - median(present)), 0)
         usual = np.partition(distances, -1 - MOST_FAR)[-1 - MOST_FAR]
         least = max(MOST_PARTS * usual, math.sqrt(LEAST_SHARE * distances @ distances))
         for at in np.flatnonzero(distances > least).tolist():
@@ -121,7 +124,5 @@ def _with_another_outcome(cohort: Cohort, person: int) -> tuple[Cohort, float]:
     if visits is not None:
         visits = visits.copy()
         visits[person, cohort.earlier.shape[1]] = outcome[person]
-    changed = replace(
-        cohort, outcome=outcome, event=event, competing=competing, visits=visits, memory={}
-    )
+    changed = cohort.with_outcomes(outcome=outcome, event=event, competing=competing, visits=visits)
     return changed, steps if up else -steps
