@@ -143,7 +143,8 @@ def run(
             journal.start(parsed, nobody)
         results = _results(journal, courier, progress)
     if out is not None:
-        results.save(out)
+        with seldom_collecting():
+            results.save(out)
     return results
 
 

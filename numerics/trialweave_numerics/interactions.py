@@ -191,7 +191,7 @@ def shrunk_slopes(information: Floats, scores: Floats, dispersion: float, noise:
     for _ in range(_SHRINKING_STEPS if len(scores) else 0):
         root = inverse_root(precision, 1 / priors)
         slopes = root @ scores @ root / dispersion
-        squares = slopes**2 + np.square(root).sum(axis=0)
+        squares = slopes**2 + np.einsum("ij,ij->j", root, root)
         priors = (squares + np.exp(np.log(squares).mean()) / 2) / 1.5
     return slopes
 

@@ -28,7 +28,7 @@ def noise_per_site(request: SumRequest, permit: Permit, roster: Roster) -> Float
     """What each site adds to a masked sum: enough in all, even if one takes its own back out."""
     policy, others = roster.policy(permit), max(len(roster.holders(permit)) - 1, 1)
     needed = own_noise(request, policy)
-    if isinstance(request, TotalRequest):
+    if isinstance(request, TotalRequest) and request.about_outcome():
         # That member then reads the others' figures, who may be too few for so many.
         room = policy.room(without_largest_site(permit, roster)) + OVERALL_FIGURES
         needed *= math.sqrt(max(request.about_outcome() / room, 1))

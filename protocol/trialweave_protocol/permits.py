@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -98,7 +98,7 @@ class Permit(Wire):
         derived = {name: getattr(request, name) for name in request.derived}
         planned = self.request(request.step, **derived)
         # Not by iterating over the request, in which another thread may be caching its digest.
-        planned_fields = type(request).model_fields.keys() - derived
+        planned_fields = type(request).model_fields.keys() - {"rows", *derived}
         return all(getattr(request, name) == getattr(planned, name) for name in planned_fields)
 
 
@@ -139,9 +139,9 @@ class Contract(Wire):
             terms[name] = hashlib.sha256(asked.encode()).hexdigest()[:32]
         return terms
 
-    def sites_in(self, analysis: str, members: Iterable[str]) -> list[str]:
+    def sites_in(self, analysis: str, members: Collection[str]) -> list[str]:
         named = {permit.sites for permit in self.permits_in(analysis)}
-        return sorted({site for site in members if any(each.includes(site) for each in named)})
+        return sorted({site for each in named for site in filter(each.includes, members)})
 
     def permits_of(self, site: str) -> list[Permit]:
         return [each for each in self.permits + self.checks if each.sites.includes(site)]

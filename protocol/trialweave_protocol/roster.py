@@ -18,7 +18,7 @@ WITNESSES = 2
 _CLEAR = 3  # standard deviations of the noise, under which a total of counts may be nobody
 
 
-def members_digest(contract: Contract, analysis: str, members: Iterable[str]) -> str:
+def members_digest(contract: Contract, analysis: str, members: Collection[str]) -> str:
     """Of those members that an analysis names."""
     named = contract.terms[analysis], contract.sites_in(analysis, members)
     return hashlib.sha256(repr(named).encode()).hexdigest()[:32]

@@ -137,7 +137,8 @@ def _posterior_mean(
         ridge, block = noise / variances[owner[live]], products[live].take(live, axis=1)
         root = inverse_root(block, ridge)
         mean = root @ cross[live] @ root
-        freedom = np.bincount(owner[live], 1 - ridge * np.square(root).sum(axis=0), len(flat))
+        doubts = np.einsum("ij,ij->j", root, root)
+        freedom = np.bincount(owner[live], 1 - ridge * doubts, len(flat))
         squares = np.bincount(owner[live], mean**2, len(flat))
         variances = np.where(flat, variances, squares / (freedom + sparsity + 1e-9))
         unexplained = total - 2 * mean @ cross[live] + mean @ block @ mean

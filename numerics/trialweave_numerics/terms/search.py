@@ -5,6 +5,7 @@ less its probability. A term stays while its gain in likelihood pays for its pri
 """
 
 from collections.abc import Container, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -167,7 +168,7 @@ class Search:
 
     def _add(self, hints: Sequence[Choice], roles: Sequence[bool]) -> bool:
         context = self._context(self.chosen)
-        grown = [choice for role in roles for choice in self._shortlist(role, context)]
+        grown = self._shortlist(roles, context) if self.shapes else []
         if not grown and not hints:
             return False
         choice, profit = self._best([*hints, *grown], context)
@@ -177,21 +178,32 @@ class Search:
             self.chosen.append(choice)
         return profit > 0
 
-    def _shortlist(self, modifies: bool, context: "_Context") -> list[Choice]:
+    def _shortlist(self, roles: Sequence[bool], context: "_Context") -> list[Choice]:
         """The products of a parent and a catalogue shape that best match the residual."""
-        if not self.shapes:
-            return []
-        terms = [choice.term for choice in self.chosen if choice.modifies == modifies]
-        parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
-        candidates = [(), *terms, *parts, *self.library.plain[:MOST_LINE_PARENTS]]
-        parents = [term for term in dict.fromkeys(candidates) if len(term) < HIGHEST_ORDER]
-        columns, means, spreads = self._spreads_of([Choice(modifies, term) for term in parents])
+        # Both roles together, since the time goes to reading the catalogue.
+        parents = [Choice(role, term) for role in roles for term in self._parents(role)]
+        columns, means, spreads = self._spreads_of(parents)
         scaled = context.residual / np.sqrt(np.mean(context.residual**2) + self.least_variance)
         weighted = (columns * scaled).astype(np.float32)
         scores = weighted @ self.singles - means * weighted.sum(axis=1, keepdims=True)
-        familiar = context.familiar[modifies]
+        profits, found = np.square(scores) / spreads - self.single_prices, []
+        for role in roles:
+            own = [each.modifies == role for each in parents]
+            terms = [each.term for each in compress(parents, own)]
+            best = self._best_products(terms, profits[own], context.familiar[role])
+            # A line costs little, and the screen underrates one whose neighbours are in the model.
+            found += [Choice(role, term) for term in (*best, *self.lines)]
+        return found
+
+    def _parents(self, modifies: bool) -> list[Term]:
+        terms = [choice.term for choice in self.chosen if choice.modifies == modifies]
+        parts = [term[:place] + term[place + 1 :] for term in terms for place in range(len(term))]
+        candidates = [(), *terms, *parts, *self.library.plain[:MOST_LINE_PARENTS]]
+        return [term for term in dict.fromkeys(candidates) if len(term) < HIGHEST_ORDER]
+
+    def _best_products(self, parents: list[Term], profit: Floats, familiar: set[int]) -> list[Term]:
+        """`profit` is parents × shapes, and has paid only for the shape."""
         known = np.isin(self.single_covariates, list(familiar))
-        profit = np.square(scores) / spreads - self.single_prices
         profit += 2 * self.library.log_familiarity * known
         profit -= np.array([[self._price(term, familiar) if term else 0] for term in parents])
         profit, found = profit.round(1), []
@@ -201,9 +213,7 @@ class Search:
             profit[row, self.single_covariates == self.single_covariates[column]] = -np.inf
             if len(set(covariates_of(term))) == len(term):
                 found += self.library.orientations(term)
-        # A line costs little, and the screen underrates one whose neighbours are in the model.
-        found += self.lines
-        return [Choice(modifies, term) for term in found]
+        return found
 
     def _spreads_of(self, parents: Sequence[Choice]) -> list[Floats]:
         """The parents' columns, and each shape's mean and sum of squares when weighted by each."""
