@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import betaincinv
 
 from trialweave_protocol.wire import Floats
 
@@ -35,8 +36,9 @@ def _edges(values: Floats) -> Floats:
     gaps = distinct[:-1] / 2 + distinct[1:] / 2
     if len(distinct) <= MOST_BINS:
         return gaps
-    # Bins hold fewer rows towards the ends, where a skewed number has most of its range.
-    ranks = (1 - np.cos(np.pi * np.arange(1, MOST_BINS) / MOST_BINS)) / 2 * len(values)
+    # Bins hold fewer rows towards the ends, where a skewed number has most of its range. There
+    # they must be well under the smallest leaf, or the outermost leaf is larger than it need be.
+    ranks = betaincinv(1 / 3, 1 / 3, np.arange(1, MOST_BINS) / MOST_BINS) * len(values)
     # Edges that would coincide move to the next gaps, so that no bin is wasted.
     order = np.arange(len(ranks))
     skipped = np.maximum.accumulate(np.searchsorted(np.cumsum(counts), ranks) - order)
