@@ -50,6 +50,7 @@ class Design(NamedTuple):
     baseline: float = 0.0
     moderated: bool = False  # with a prognostic covariate, which in truth does not moderate
     overdispersion: float = 0.7  # of counts
+    slope: float = 0.5  # of that covariate
 
 
 ORDINARY, FIVES, MIXED = ((12, 100, 400),), ((40, 5, 5),), ((4, 60, 200), (24, 4, 8))
@@ -93,7 +94,7 @@ def simulate(design, rows, random, n):
     x = random.normal(random.normal(0, 0.3), 1, n)
     effect, slope = random.normal([design.effect, 0], [design.spread, design.spread / 2])
     linear = design.baseline + random.normal(0, 0.3) + arm * effect
-    linear = linear + design.moderated * x * (0.5 + arm * slope)
+    linear = linear + design.moderated * x * (design.slope + arm * slope)
     latent, exposure = linear + random.logistic(size=n), None
     event = latent > 0
     outcome = event * 1.0 if design.outcome == "binary" else linear + random.normal(size=n)

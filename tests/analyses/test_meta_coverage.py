@@ -1,5 +1,7 @@
 """Coverage and the cost of noise, in brief. benchmarks/meta_coverage.py is the long simulation."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from scipy.stats import chi2, norm, t
@@ -75,3 +77,31 @@ def test_an_interaction_in_tiny_centres_does_not_take_on_its_slopes_noise():
 def test_a_huge_effect_does_not_add_to_the_noise_in_centres_of_five():
     design = Design("continuous", ((20, 5, 0),), 6, 0)
     assert gap(*blurred_and_exact(design, 20, **ONE_STAGE_COMMON)) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("outcome", "trials", "size", "most"),
+    [("continuous", 30, 5, 0.3), ("ordinal", 30, 5, 0.35), ("binary", 20, 16, 0.3)],
+)
+def test_a_strong_covariate_in_small_trials_bends_neither_effect_nor_error(
+    outcome, trials, size, most
+):
+    """The limits are half as much again as the promised gaps, since the runs are few."""
+    design = Design(outcome, ((trials, size, 0),), 1, 0, moderated=True, slope=1.5)
+    blurred, exact = blurred_and_exact(design, 6, method="two-stage", pooling="common")
+    assert gap(blurred, exact) < most
+    assert np.mean([each["overall"].se for each in blurred]) == pytest.approx(
+        exact["overall"].se, rel=0.1
+    )
+
+
+def test_pooled_scores_reach_the_stratified_fit_from_slopes_of_zero():
+    """With no room for slopes of a trial's own, two stages and one have the same likelihood."""
+    design = Design("binary", ((20, 16, 0),), 1, 0, moderated=True, slope=1.5)
+    adjusted = {"moderators": [], "adjust": ["x"]}
+    with patch("trialweave_numerics.meta.stacking.SLOPE_SPREAD", 1e-6):
+        two, one = (
+            blurred_and_exact(design, 0, **adjusted, **each)[1]["overall"]
+            for each in ({"method": "two-stage", "pooling": "common"}, ONE_STAGE_COMMON)
+        )
+    assert (two.estimate, two.se) == pytest.approx((one.estimate, one.se), abs=1e-3 * one.se)

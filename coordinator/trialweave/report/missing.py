@@ -16,6 +16,7 @@ from trialweave_protocol.layout import OVERALL
 from trialweave_protocol.missing import FEWEST_TO_MODEL, MissingOutcomes
 
 _FAR_FETCHED = 3  # standard deviations, by which everyone with no outcome would have to differ
+_SLIGHTEST = 0.05  # in SDs or log odds; two digits would show less as no change
 
 
 def missing_table(checks: Checks, words: Words, analysis: str) -> Iterator[Part]:
@@ -70,6 +71,11 @@ def tipping_sentence(result: AnalysisResult, words: Words) -> list[str]:
     shift, name = min(reached, key=lambda each: abs(each[0]))
     if not clear and point.outcome_sd and abs(shift) > _FAR_FETCHED * point.outcome_sd:
         return ["No plausible outcomes of the people who lack one would make a difference clear."]
+    if abs(shift) < _SLIGHTEST * (point.outcome_sd or 1):
+        return [
+            "The interval ends at no difference, so the conclusion turns on the slightest change "
+            "in what is assumed of the people with no outcome."
+        ]
     if point.scale == "log-odds":
         differed = (
             f"had {significant(math.exp(shift), 2)} times the assumed odds of {words.outcome}"

@@ -11,11 +11,20 @@ from trialweave_numerics.meta.solution import Solution
 from trialweave_numerics.meta.solving import solve
 from trialweave_numerics.meta.units import Units
 from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names, visit_models
-from trialweave_protocol.noise import total_noise
-from trialweave_protocol.operations.products import Point, RegressionScores
+from trialweave_protocol.noise import total_noise, without_largest_site
+from trialweave_protocol.operations.products import Gauge, Point, RegressionScores
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
+
+
+def gauge(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    """A model of all trials starts from the slopes, if there are people enough to give them."""
+    rows, roster = permit.rows, record.roster
+    room = roster.policy(permit).room(without_largest_site(permit, roster)) + OVERALL_FIGURES
+    figures = Gauge(rows=rows, slopes=True).about_outcome()
+    scored = any(each.kind is RegressionScores for each in record.permits)
+    return {"slopes": scored and bool(rows.terms) and figures <= room}
 
 
 def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:

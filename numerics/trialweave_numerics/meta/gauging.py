@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes
+from trialweave_numerics.meta.rough_slopes import RoughFit, rough_fit
 from trialweave_protocol.layout import number_terms
 from trialweave_protocol.operations.products import OCTAVES, Gauge
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -23,6 +24,7 @@ class Gauged(NamedTuple):
     means: dict[str, float]  # by term, and the outcome's under ""
     spreads: dict[str, float]
     differences: Floats  # of a measurement's mean in each later arm from the first's
+    regression: RoughFit | None
 
 
 def gauge_sums(
@@ -93,7 +95,8 @@ def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     rows, numbers = request.rows, number_terms(request.rows)
     levels = [term for term in rows.terms if term not in numbers]
     widths = [2, rows.arms, len(levels), len(request.gapped), 3 * len(OCTAVES) * request.measured]
-    sums, events, counts, having, rest, pairs = np.split(total, np.cumsum(widths))
+    widths.append(request.differences * (2 * len(OCTAVES) + 1))
+    sums, events, counts, having, rest, pairs, crossed = np.split(total, np.cumsum(widths))
     known = dict.fromkeys([*rows.terms, ""], people)
     for name, count in zip(request.gapped, having.tolist(), strict=True):
         known |= dict.fromkeys(rows.terms_of([name]), min(max(count, 1), people))
@@ -115,7 +118,8 @@ def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     for arm, own in enumerate(pairs.reshape(request.differences, 2 * len(OCTAVES) + 1)):
         if own[-1] >= _FEWEST_PAIRS:
             differences[arm] = _total(own[:-1]) / own[-1]
-    return Gauged(sums, events, means, spreads, differences)
+    regression = rough_fit(crossed, request.regressed, request.linear) if request.slopes else None
+    return Gauged(sums, events, means, spreads, differences, regression)
 
 
 def _octave(sizes: Floats) -> Integers:

@@ -8,6 +8,7 @@ from scipy.special import logit
 
 from trialweave_numerics.likelihoods import independent_columns
 from trialweave_numerics.meta.evidence import Evidence
+from trialweave_numerics.meta.gauging import Gauged
 from trialweave_numerics.meta.stacking import SLOPE_SPREAD, Effects, Stack
 from trialweave_numerics.meta_analysis import heterogeneity
 from trialweave_numerics.mixed_models import Block, MixedFit, Structure, fit_mixed
@@ -114,7 +115,8 @@ class Model:
         if self.stack.own_fits:
             return min(found.values(), default=1.0)
         if self.linear and self.rows.kind.has_scale and evidence.gauge:
-            return evidence.gauge.spreads[""] ** 2
+            rough = evidence.gauge.regression
+            return evidence.gauge.spreads[""] ** 2 * (rough.unexplained if rough else 1)
         if not (self.linear and found):
             return 1.0
         sizes = [evidence.trials[name].sizes.sum() for name in found]
@@ -195,6 +197,8 @@ class Model:
         elif evidence.gauge and not blocks and self.source in (OVERALL, MODERATED):
             # The noise in the information counts in proportion to the step that is left.
             coefficients[0] = evidence.gauge.differences[0]
+        if evidence.gauge and self.source in (OVERALL, MODERATED):
+            self._start_slopes(coefficients, evidence.gauge)
         for place, name in enumerate(stack.random):
             # Rows hold no intercepts or slopes, so these variances start from a guess.
             if name not in stack.effects and not (self.exact and blocks):
@@ -202,6 +206,16 @@ class Model:
                 between[place, place] = max(guess, self._levels()[1] * (name == INTERCEPT))
         covariance = fit.covariance * (not stack.form.few)
         return MixedFit(coefficients, covariance, between, self.dispersion)
+
+    def _start_slopes(self, coefficients: Floats, gauge: Gauged) -> None:
+        if not (rough := gauge.regression):
+            return
+        unit = gauge.spreads.get("") if self.linear else 1
+        for term, slope in zip(self.rows.terms, rough.slopes.tolist(), strict=True):
+            if term in self.stack.fixed and unit:
+                coefficients[self.stack.fixed.index(term)] = unit * slope / self.stack.spreads[term]
+        if not self.linear:
+            coefficients[0] = rough.effect
 
     def _between(self, blocks: list[Block]) -> Floats | Structure:
         method, count = self.evidence.method, len(self.stack.random)

@@ -17,6 +17,7 @@ class Solution:
     excess: Floats  # of the score's robust variance over its information
     moved: Floats  # each coefficient's last step, in standard errors, with an allowance for noise
     overblurred: bool  # whether the scale that set the noise has proved too wide
+    stride: float  # the last step in the covariates' slopes, as a change in their part's variance
     overdispersion: float | None = None  # of counts that have one for all trials
     doubts: Floats | None = None  # each τ²'s mean squared gap from what exact totals would give
 

@@ -88,17 +88,29 @@ def solve(
         raw.T @ (meat - information) @ raw,
         np.abs(change) * np.sqrt(over(np.diag(covariance + 4 * noisy))),
         bool(noise.score.any() and after < _OVERBLURRED),
+        _stride(model, point, fit.coefficients),
         overdispersion=alpha,
         doubts=earlier.doubts if earlier else None,
     )
     if alpha is not None:
-        solution = replace(solution, moved=np.maximum(solution.moved, 2 * abs(np.log(after))))
+        rescaled = 2 * abs(np.log(after))
+        moved, stride = np.maximum(solution.moved, rescaled), max(solution.stride, rescaled)
+        solution = replace(solution, moved=moved, stride=stride)
     # Someone who stands out gives their trial's row more noise still.
     if not (stack.form.few or further.any()):
         solution = with_rows(model, point, solution)
     totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
     solution = _with_moments(model, point, solution, totals, sums, noise, (before, after))
     return with_earlier(solution, earlier) if earlier and noise.score.any() else solution
+
+
+def _stride(model: Model, point: Point, reached: Floats) -> float:
+    """Residuals, and any weights, are those from before the step."""
+    stack = model.stack
+    spreads = [stack.spreads[name] if name in model.rows.terms else 0 for name in stack.fixed]
+    old, new = point.coefficients * spreads, reached * spreads
+    step = np.linalg.norm(new - old)
+    return float(step * (step / point.dispersion if model.linear else np.linalg.norm(new + old)))
 
 
 def _informed(information: Floats, noise: Floats, stack: Stack) -> Flags:

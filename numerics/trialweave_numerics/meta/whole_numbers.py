@@ -15,6 +15,7 @@ from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.wire import Floats
 
 _MOST_OF_A_LEVEL = 0.3  # a person's information, which nears 1/3 as the levels become many
+_MOST_AT_FIRST = 4.0  # of the overdispersion; a few large counts can suggest any
 _PEOPLE_LIKE_THE_REST = 20  # who steady a small arm's blurred figures
 
 
@@ -49,7 +50,10 @@ class ArmMoments:
         )
         squares = max(float(people @ means**2) / self.people, self.mean**2)
         excess = (self.variance - self.mean) / squares * self.are_counts
-        self.overdispersion = float(np.clip(excess, 0, MOST_OVERDISPERSION))
+        if gauge and gauge.regression:
+            # Rates that the covariates foretell are no overdispersion.
+            excess = (1 + excess) / np.exp(np.square(gauge.regression.slopes).sum()) - 1
+        self.overdispersion = float(np.clip(excess, 0, _MOST_AT_FIRST))
 
     def score(self, name: str, overdispersion: float | None = None) -> Score:
         """In a model with that overdispersion, or else in the trial's own fit."""
@@ -64,6 +68,9 @@ class ArmMoments:
             unusual = np.minimum(np.abs(own - own.round()) + half, variances)
             information = np.where(alike, unusual, np.minimum(steady, _MOST_OF_A_LEVEL))
             return Score(np.ones(len(means)), information)
+        if overdispersion is not None and self.rows.terms:
+            # What the covariates foretell is no part of a person's residual.
+            steady = np.minimum(steady, means * (1 + max(overdispersion, 1) * means))
         steady = np.maximum(steady, means)
         inflation = steady / means if overdispersion is None else 1 + overdispersion * means
         # With each arm's total blurred so, their difference has two deviations of noise.

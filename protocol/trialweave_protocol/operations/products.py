@@ -22,17 +22,21 @@ class Gauge(TotalRequest):
     people who have each covariate, where some may not; and for each number and a measured outcome,
     three rows by octave: the count of gaps between people of one trial, and the totals of the
     positive and of the negative values, in the octave's unit. A measurement then has such totals of
-    the differences from a control in each later arm, and the number of those pairs.
+    the differences from a control in each later arm, and the number of those pairs. With `slopes`
+    come the cross-products of a rough regression, in each trial's own standard deviations.
     """
 
     operation = "gauge"
     briefly = "Events, counts and rough scales, if most trials are tiny"
+    derived = ("slopes",)
     discloses = (
         "Nothing that can be read by itself. It is asked only if most people are in very small "
         "trials. Added to the other members' shares, it gives blurred totals over all trials: "
         "events by arm, people by level and with each covariate, each number's size and spread "
-        "within a factor of two, and a rough difference between the arms."
+        "within a factor of two, and a rough regression on the arm and the covariates."
     )
+
+    slopes: bool = False
 
     @property
     def measured(self) -> int:
@@ -51,13 +55,19 @@ class Gauge(TotalRequest):
     def gapped(self) -> list[str]:
         return [] if self.rows.complete else list(self.rows.modelled)
 
+    @property
+    def regressed(self) -> int:
+        """The regression's columns: the arm, each term and the outcome."""
+        return (len(self.rows.terms) + 2) * self.slopes
+
     def parts(self) -> Floats:
         levels = len(self.rows.terms) - len(number_terms(self.rows)) + len(self.gapped)
         by_octave = len(OCTAVES) * (3 * self.measured + 2 * self.differences)
-        return np.ones(2 + self.rows.arms + levels + by_octave + self.differences)
+        crossed = self.regressed * (self.regressed + 1) // 2
+        return np.ones(2 + self.rows.arms + levels + by_octave + self.differences + crossed)
 
     def about_outcome(self) -> int:
-        return 2 + self.rows.arms + self.differences
+        return 2 + self.rows.arms + self.differences + max(self.regressed - 1, 0)
 
 
 class Method(Wire):

@@ -258,7 +258,11 @@ class TwoStage(Regression, Pooling):
 
     @property
     def most_rounds(self) -> int:
-        return 2
+        return 5
+
+    def rounds(self, rows: CohortDefinition) -> int:
+        # Pooled scores start with little or no idea of the covariates' slopes.
+        return self.most_rounds if rows.terms else 2
 
     @property
     def robust(self) -> bool:

@@ -25,6 +25,7 @@ from trialweave_protocol.plan.published import Study
 # The last step, in standard errors. It is taken, so the error that remains is far smaller.
 _EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-5, 0.01
 _NOISY_STEP = 0.5  # blurred scores do not settle much further
+_NOISY_STRIDE, _EXACT_STRIDE = 0.5, 1e-3  # a stride of 1 leaves standard errors about 10% off
 _MOST_NOISY_STEPS = 3
 _UNSETTLED = 1.5
 
@@ -77,16 +78,13 @@ class Sources:
         self._require_events()
         if not (models := totalled(federation)):
             return {}
-        rounds = self.options.rounds(rows) - evidence.needs_gauge
-        tiny = any(
-            each.sizes.min() < TINY_ARM or not each.answer for each in evidence.trials.values()
-        )
-        few = any(model.stack.form.few for model in models.values())
-        if not evidence.method.one_stage or rows.family == "linear":
-            rounds -= not (evidence.needs_gauge or (tiny and few))
+        most = self.options.rounds(rows) - evidence.needs_gauge
         # More steps than this would only follow the noise.
-        rounds, moved = min(rounds, _MOST_NOISY_STEPS) if evidence.guarded else rounds, np.inf
-        for step in range(rounds):
+        most, moved = min(most, _MOST_NOISY_STEPS) if evidence.guarded else most, np.inf
+        few = [name for name, model in models.items() if model.stack.form.few]
+        usual = self._usual_steps(most, bool(few))
+        longest = _NOISY_STRIDE if evidence.guarded else _EXACT_STRIDE
+        for step in range(most):
             total = yield from federation.add_up(RegressionScores, step=step)
             solved = solutions(federation, step)
             before, moved = moved, max(each.moved.max() for each in solved.values())
@@ -97,6 +95,8 @@ class Sources:
             )
             overblurred = any(each.overblurred for each in solved.values())
             if moved < tolerance and not (overblurred or (lagging and rows.family != "linear")):
+                break
+            if step + 1 >= usual and all(solved[name].stride < longest for name in few):
                 break
         if has_pseudo_values(rows) and evidence.small_trials_fall_short(
             total.values[-2 * rows.arms :]
@@ -111,6 +111,16 @@ class Sources:
                 "standard errors. A level may have no events; try broader levels or fewer terms"
             )
         return solved
+
+    def _usual_steps(self, most: int, few: bool) -> int:
+        """Any more are taken only where pooled scores have started far from their slopes."""
+        evidence = self.evidence
+        tiny = few and any(
+            each.sizes.min() < TINY_ARM or not each.answer for each in evidence.trials.values()
+        )
+        if not evidence.method.one_stage:
+            return 1 + (tiny and not evidence.needs_gauge)
+        return most - (evidence.rows.family == "linear" and not (evidence.needs_gauge or tiny))
 
     def _tolerance(self) -> float:
         evidence = self.evidence
