@@ -46,4 +46,4 @@ def level_names(rows: CohortDefinition, key: str = "") -> list[str]:
     """Of the covariate that the key names, or else of all."""
     if key in rows.covariates:
         return rows.covariates[key].level_names
-    return [f"{n}[{level}]" for n, each in rows.covariates.items() for level in each.level_names]
+    return [cell for name, each in rows.covariates.items() for cell in each.cells(name)]

@@ -92,8 +92,7 @@ def cells(rows: CohortDefinition) -> list[str]:
     return [
         cell
         for name, each in rows.modelled.items()
-        for cell in [f"{name}[{level}]" for level in each.level_names]
-        or [name] * (name in rows.moderators)
+        for cell in each.cells(name) or [name] * (name in rows.moderators)
     ]
 
 
@@ -108,7 +107,7 @@ def term_means(
     given = zip(number_terms(rows), numbers, strict=True)
     means = {term: mean for term, mean in given if mean is not None}
     for name, each in rows.modelled.items():
-        levels = [f"{name}[{level}]" for level in each.level_names]
+        levels = each.cells(name)
         if known := max(people, 1) if rows.complete else sum(counted[level] for level in levels):
             means |= {level: min(counted[level] / known, 1) for level in levels[1:]}
     return means

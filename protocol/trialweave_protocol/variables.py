@@ -362,9 +362,13 @@ class Covariate(Worded):
     def level_names(self) -> list[str]:
         return ["+".join(map(str, level)) for level in self.levels]
 
+    def cells(self, name: str) -> list[str]:
+        """The names of its levels' counts. Equal names are given equal noise."""
+        return [f"{name}[{level}]" for level in self.level_names]
+
     def terms(self, name: str) -> list[str]:
         """The names of this covariate's columns in a regression."""
-        return [f"{name}[{level}]" for level in self.level_names[1:]] or [name]
+        return self.cells(name)[1:] or [name]
 
     def expand(self, values: Floats) -> Floats:
         """Those columns, NaN where the value is missing."""

@@ -219,6 +219,15 @@ def test_at_the_tipping_point_the_interval_meets_no_effect(results):
     assert "Tipping point" in [each.part.title for each in Contents(results).exhibits]
 
 
+def test_an_interval_that_ends_at_no_effect_tips_on_the_slightest_change():
+    sites = losing(binary=False)
+    whole = plan(a=COMMON)
+    lower = first(trialweave.run(whole, local=sites, policy="open").analyses["a"]).lower
+    sites = {name: own.assign(y=own.y - own.arm * (lower - 1e-4)) for name, own in sites.items()}
+    summary = trialweave.run(whole, local=sites, policy="open").summary()
+    assert "turns on the slightest change" in " ".join(summary.split())
+
+
 def test_a_binary_tipping_point_is_in_the_dropouts_odds():
     sites = {"s00": losing(binary=True)["s00"]}
     found = trialweave.run(plan(binary=True, a=COMMON), local=sites, policy="open").analyses["a"]

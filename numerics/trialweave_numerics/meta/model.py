@@ -146,13 +146,14 @@ class Model:
     def _most_dispersion(self, name: str) -> float:
         """A row whose variance implies more than its outcomes' spread has lopsided strata, or much
         noise. That is no reason to scale it down."""
-        squares = self._squared_spreads
+        squares = self.squared_spreads
         if name not in squares:
             return np.inf
         return squares[name] * max(self.dispersion / float(np.median([*squares.values()])), 1)
 
     @cached_property
-    def _squared_spreads(self) -> dict[str, float]:
+    def squared_spreads(self) -> dict[str, float]:
+        """Of the outcome within arms, by trial that gives them."""
         sds = {name: each.overview.sds for name, each in self.evidence.trials.items()}
         return {name: float(np.mean(np.square(own))) for name, own in sds.items() if any(own)}
 

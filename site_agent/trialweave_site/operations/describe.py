@@ -21,7 +21,7 @@ def describe(request: Describe, cohort: Cohort) -> Deciding:
         known = values[~np.isnan(values)]
         marginal: dict[str, Any] = {"missing": Counts([f"{name}[]"], [len(values) - len(known)])}
         if covariate.levels:
-            names = [f"{name}[{level}]" for level in covariate.level_names]
+            names = covariate.cells(name)
             counts = np.bincount(known.astype(np.intp), minlength=len(names))
             marginal["levels"] = Counts(names, counts)
         else:

@@ -19,7 +19,7 @@ def summarise(request: Summarise, cohort: Cohort) -> Unreleased:
         known = ~np.isnan(values)
         if covariate.levels:
             counts = np.bincount(values[known].astype(int), weights[known], len(covariate.levels))
-            names = [f"{name}[{level}]{weighted}" for level in covariate.level_names]
+            names = [cell + weighted for cell in covariate.cells(name)]
             levels |= dict(zip(names, counts.round(), strict=True))
             continue
         middle = np.quantile(values[known], 0.5, method="lower") if known.any() else 0

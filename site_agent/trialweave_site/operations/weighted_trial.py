@@ -91,8 +91,7 @@ def _without_rare_levels(
     rare, unmatched = np.zeros(len(features.centres), dtype=bool), 0.0
     for place, (name, covariate) in enumerate(cohort.rows.covariates.items()):
         if covariate.levels:
-            names = [f"{name}[{level}]" for level in covariate.level_names]
-            counts = np.array((yield Counts(names, cohort.level_counts(place))))
+            counts = np.array((yield Counts(covariate.cells(name), cohort.level_counts(place))))
             own, few = np.array(features.categories) == place, counts < _FEWEST_TO_WEIGH
             # The first level has no term, so it is matched through all the others.
             rare[own] = few[1:] | few[0]

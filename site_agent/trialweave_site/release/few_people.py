@@ -37,7 +37,7 @@ def _rarest_levels(cohort: Cohort) -> list[tuple[int, str, int, int, int]]:
             # People come in a secret order, so the first of the commonest level will do.
             person = int(np.argmax(values == counts.argmax()))
             rare += [
-                (count, f"{name}[{covariate.level_names[level]}]", person, place, level)
+                (count, covariate.cells(name)[level], person, place, level)
                 for level, count in enumerate(counts.tolist())
                 if count <= FEW < counts.max()
             ]
