@@ -48,7 +48,15 @@ class Results(StoredResults):
         rows = self.plan.analyses[analysis].rows(self.plan)
         # Results of format 1 go on predicting the numbers that they did.
         bounded = self.recorded_format > 1
-        return predict_profiles(able[analysis], rows, profiles, sheet, bounded)
+        effects = predict_profiles(able[analysis], rows, profiles, sheet, bounded)
+        if hasattr(method_module(able[analysis].method), "treats"):
+            from trialweave.report.methods import account_of
+
+            if reason := getattr(account_of(analysis, self), "no_advice", ""):
+                return effects.assign(
+                    treat=pd.array([None] * len(effects), "boolean"), treat_note=reason
+                )
+        return effects
 
     def figures(self) -> list[str]:
         """The names of the report's figures, which are those of their files."""

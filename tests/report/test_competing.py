@@ -95,6 +95,8 @@ def test_nor_does_a_figure_or_the_calculator_favour_it(deadly):
     assert not re.search("Favours (drug|placebo)", page)
     assert set(re.findall(r'"gain": ?(-?\d)', page)) == {"0"}
     assert told(deadly, "rule")[0].startswith("This analysis cannot say whom to give drug")
+    [decided] = deadly.predict(pd.DataFrame({"age": [60]}), "rule").itertuples()
+    assert (decided.treat, decided.treat_note) == (pd.NA, told(deadly, "rule")[0])
 
 
 def test_results_stored_without_the_counts_go_by_their_curves(deadly):

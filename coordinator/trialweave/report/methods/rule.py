@@ -71,7 +71,7 @@ class RuleSection(ReportSection):
         return any(leaf.treat == (arm == "treated") for leaf in self.result.leaves)
 
     @property
-    def _no_advice(self) -> str:
+    def no_advice(self) -> str:
         if not any(self._gives(each.more) for each in self.excesses):
             return ""
         return (
@@ -84,9 +84,9 @@ class RuleSection(ReportSection):
         if self.options.threshold:
             sentence += f", after taking off {self._least_benefit} for each person treated"
         *advice, gains = self._advice()
-        if self._no_advice:
+        if self.no_advice:
             first = f"Going by {self.quantity} alone, {advice[0][0].lower()}{advice[0][1:]}"
-            advice[:1] = self._no_advice, first
+            advice[:1] = self.no_advice, first
         return [*advice, f"{gains} {sentence}."]
 
     def _advice(self) -> list[str]:
@@ -171,7 +171,7 @@ class RuleSection(ReportSection):
         caution = ""
         if result.verdict != "rule":
             caution = "This rule was not clearly better than a simpler course, and may be noise."
-        return Part("Whom to treat", tree, caption, caution=f"{self._no_advice} {caution}".strip())
+        return Part("Whom to treat", tree, caption, caution=f"{self.no_advice} {caution}".strip())
 
     def _by_predicted_gain(self) -> Part:
         """With no tree to draw, this shows whether anyone is seen to gain less than the rest."""
