@@ -3,7 +3,7 @@
     python drawn_designs.py SEED FOLDER
 
 Each seed is another design, so that no single shape, strength or data set decides a mean. Seeds
-from 10,000 are for scoring the default learner, never for guiding it.
+from 20,000 are for scoring the default learner, never for guiding it.
 """
 
 import sys

@@ -18,6 +18,7 @@ BENDS = (0.15, 0.32, 0.5, 0.68, 0.85)
 SLOPES = ((0.05, 0.35), (0.2, 0.5), (0.35, 0.65), (0.5, 0.8), (0.65, 0.95), (0.15, 0.85))
 WINDOWS = ((0.12, 0.88), (0.25, 0.75), (0.37, 0.63), (0.15, 0.5), (0.5, 0.85))
 CURVE_KNOTS = (0, 0.02, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98, 1)
+HUMPS, HUMP_WIDTH = (0.25, 0.37, 0.5, 0.63, 0.75), 0.25  # an effect may peak in mid-range
 TAIL = 1.5  # where a long one starts, in spans of the middle 70%: three SDs of a normal covariate
 # An end of the range is a spike if this share has it, and so many times those at the next value.
 SPIKE_SHARE, SPIKE_HEIGHT = 0.1, 3
@@ -113,8 +114,10 @@ class Shapes:
             self.scores = [self._curve(knots, np.array(heights))]
         tempered = np.clip(centred, -reach, reach)
         self.bows = [self._curve(knots, tempered**2)]
-        curves = [ranks, np.abs(centred), tempered**3, np.sin(2 * np.pi * ranks)]
+        curves = [ranks, np.abs(centred), tempered**3]
+        curves += [np.sin(waves * np.pi * ranks) for waves in (2, 3)]
         curves += [np.cos(waves * np.pi * ranks) for waves in (2, 3, 4)]
+        curves += [np.exp(-np.square((ranks - peak) / HUMP_WIDTH)) for peak in HUMPS]
         if self.typical[0] > 0:
             curves.append(np.log(np.maximum(knots, self.typical[0])))
         edges = np.searchsorted(self.knots, [[self._at(end) for end in ends] for ends in WINDOWS])
