@@ -47,7 +47,7 @@ def sparse_fit(
     so_far: Floats,
     steps: int,
     least: float,
-    rival: Mapping[Term, float] | None = None,
+    rivals: Sequence[Mapping[Term, float]] = (),
 ) -> Posterior:
     """`level` is the function's mean and that mean's variance, since looks are within trials.
 
@@ -71,14 +71,12 @@ def sparse_fit(
     moments += Moments.of_rows(means[None] / sd, np.array([mean / sd]))
     moments = replace(moments, gram=moments.gram * np.outer(seen, seen), cross=moments.cross * seen)
     variances = (np.diag(whole) / (information.sum() + 1e-300)).round(12)
-    composite = (
-        (np.array([rival.get(term, 0.0) for term in terms]) * seen)[:, None] if rival else None
-    )
+    sums = np.array([[rival.get(term, 0.0) for rival in rivals] for term in terms]) * seen[:, None]
     # The sampler's seed is fixed, so that the journal alone gives the same result again.
     rng = np.random.default_rng(0)
     steadied = moments.steadied(KNOWN_VARIANCE)
     sparsity = EFFECT_SPARSITY if contrasted else Sparsity()
-    fit = average_models(library, terms, steadied, variances, steps, rng, composite, sparsity)
+    fit = average_models(library, terms, steadied, variances, steps, rng, sums, sparsity)
     return replace(fit, gram=whole + np.outer(means, means) / sd**2)
 
 
@@ -138,3 +136,12 @@ def missed_variance(
     growth = 1 + totals[:, None] * strengths.clip(0)
     chances = softmax(-0.5 * (np.log(growth) + (residual @ directions) ** 2 / growth).sum(axis=1))
     return float(chances @ totals / (information.sum() + 1e-300))
+
+
+def variance_from_prognosis(crowd: Crowd, prognosis: Posterior) -> float:
+    """A bounded outcome's effect is a multiple of the risk scale, which is estimated too."""
+    design = crowd.heights.design(prognosis.terms)
+    variances = np.einsum("ij,ij->i", design @ prognosis.covariance, design)
+    # The square of the risk scale's logarithmic derivative is 1 less the scale.
+    squares = np.square(crowd.relative * crowd.fitted[True]) * (1 - crowd.relative)
+    return float(np.average(squares * variances, weights=crowd.people))

@@ -26,6 +26,7 @@ from trialweave_protocol.wire import Floats
 SHAPES_PER_COVARIATE = 8
 MOST_CANDIDATES = 700
 MOST_VARYING = 8
+MOST_PROGNOSTIC = 25
 
 Varying = dict[Term, float]  # the SD among sites of each term's coefficient, the intercept first
 
@@ -204,17 +205,30 @@ def _likeliest(posterior: Posterior) -> list[Term]:
     return [posterior.terms[j] for j in np.argsort(-posterior.inclusion, kind="stable")]
 
 
-def rival_pattern(library: TermLibrary, prognosis: Posterior, binary: bool) -> dict[Term, float]:
-    """The effect's shape if it were constant on the other scale, as terms and coefficients.
+def prognostic_terms(prognosis: Posterior) -> dict[Term, float]:
+    """The likeliest, with their coefficients."""
+    likeliest = np.argsort(-prognosis.inclusion, kind="stable")[1:MOST_PROGNOSTIC]
+    return {
+        prognosis.terms[j]: prognosis.mean[j] for j in likeliest if prognosis.inclusion[j] > 0.2
+    }
 
-    For a number, that is an effect in proportion to the prognosis. A binary outcome's effect is
-    fitted relative to the risk scale, so there it is a constant risk difference.
+
+def rival_patterns(
+    library: TermLibrary, prognosis: Posterior, binary: bool
+) -> list[dict[Term, float]]:
+    """Shapes that the prognosis suggests for the effect, as terms and coefficients.
+
+    One is the prognosis itself: people at higher risk may gain more. A binary outcome's effect is
+    fitted relative to the risk scale, so another is that of a constant risk difference.
     """
-    if not binary:
-        likeliest = np.argsort(-prognosis.inclusion, kind="stable")[1:21]
-        return {
-            prognosis.terms[j]: prognosis.mean[j] for j in likeliest if prognosis.inclusion[j] > 0.3
-        }
+    patterns = [
+        prognostic_terms(prognosis),
+        _constant_difference(library, prognosis) if binary else {},
+    ]
+    return list(filter(None, patterns))
+
+
+def _constant_difference(library: TermLibrary, prognosis: Posterior) -> dict[Term, float]:
     reference = reference_of(library)
     scale = risk_scale(reference.design(prognosis.terms) @ prognosis.mean)
     values = 1 / (scale + 0.2 * scale.mean())

@@ -7,6 +7,7 @@ and the deviations. Each steered sum is of residuals from the fit so far.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -21,7 +22,12 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.hierarchical.assembly import site_answer, site_effects, variation
 from trialweave_numerics.hierarchical.cross_validation import KEPT, CrossValidated, cross_validate
-from trialweave_numerics.hierarchical.fitting import missed_variance, screen, sparse_fit
+from trialweave_numerics.hierarchical.fitting import (
+    missed_variance,
+    screen,
+    sparse_fit,
+    variance_from_prognosis,
+)
 from trialweave_numerics.hierarchical.looks import Figures, Looks
 from trialweave_numerics.hierarchical.surface import condense, shared_surface
 from trialweave_numerics.hierarchical.working_model import Crowd, Function, Model
@@ -137,7 +143,10 @@ class _Learner:
         wanted = self._wanted(True)
         terms = list(dict.fromkeys([(), *self.proposed[True], *wanted, *self.looks[True].terms]))
         final = self._fit(True, terms, FINAL_STEPS, figures)
-        return final, missed_variance(self.library, crowd, final, figures, self._variance(True))
+        missed = missed_variance(self.library, crowd, final, figures, self._variance(True))
+        if crowd.binary and False in self.fits:
+            missed += variance_from_prognosis(crowd, self.fits[False])
+        return final, missed
 
     def cross_validate(self, terms: Sequence[Term], clustered: bool) -> CrossValidated | None:
         """The last fit again, without each fold in turn."""
@@ -169,6 +178,10 @@ class _Learner:
         wanted = dictionary.first_terms(library, screened, proposals)
         if not contrasted and not fit:
             wanted = interleave([wanted[1:], library.lines[::2], library.lines[1::2]], [()])
+        if contrasted and False in self.fits:
+            # Whatever acts in one arm alone shows in the prognosis too.
+            prognostic = list(dictionary.prognostic_terms(self.fits[False]))
+            wanted = interleave([wanted[1::2], wanted[2::2], prognostic], [()])
         if fit:
             refined = dictionary.refined_terms(library, screened, fit, [])[1:]
             hands = 2 if len(looks.taken) < 3 else 4
@@ -204,7 +217,7 @@ class _Learner:
     def _posterior(
         self, contrasted: bool, wanted: Sequence[Term], steps: int, figures: Figures, least: float
     ) -> Posterior:
-        crowd, overall, rival = self.crowd, self.opening.overall, {}
+        crowd, overall, rivals = self.crowd, self.opening.overall, []
         level = overall.estimate, overall.se**2
         earlier = self.shared[contrasted].terms
         if not contrasted:
@@ -212,10 +225,10 @@ class _Learner:
             variance = self.opening.scale**2 / crowd.information(False).sum()
             level = float(np.average(mean, weights=crowd.people)), variance
         elif False in self.fits:
-            rival = dictionary.rival_pattern(self.library, self.fits[False], crowd.binary)
-        terms = list(dict.fromkeys([*wanted, *earlier, *rival]))
+            rivals = dictionary.rival_patterns(self.library, self.fits[False], crowd.binary)
+        terms = list(dict.fromkeys([*wanted, *earlier, *chain(*rivals)]))
         evidence = figures, level, self._variance(contrasted), self._so_far(contrasted)
-        return sparse_fit(self.library, crowd, contrasted, terms, *evidence, steps, least, rival)
+        return sparse_fit(self.library, crowd, contrasted, terms, *evidence, steps, least, rivals)
 
     def _variance(self, contrasted: bool) -> float:
         looks = self.looks[contrasted]
