@@ -161,12 +161,14 @@ class CohortDefinition(Wire):
             + spline_terms(name, self.model.knots.get(name, ()))
         ]
 
-    def expand(self, covariates: Floats, out: Floats | None = None) -> Floats:
+    def expand(
+        self, covariates: Floats, out: Floats | None = None, numbers_only: bool = False
+    ) -> Floats:
         """A column per term, from a column per covariate."""
         columns = np.empty((len(covariates), len(self.terms)), order="F") if out is None else out
         start = 0
         for (name, covariate), values in zip(self.modelled.items(), covariates.T, strict=False):
-            blocks = [covariate.expand(values)]
+            blocks = [] if numbers_only and covariate.levels else [covariate.expand(values)]
             if knots := self.model.knots.get(name):
                 blocks.append(spline_columns(values, knots) / covariate.scale)
             for block in blocks:

@@ -126,7 +126,7 @@ _SHORT = 100_000
 
 
 def read_repeated(kind: type[Message], text: str) -> Message:
-    """`read`, for a text that every trial in the process is sent. Callers share the result."""
+    """`read`, for a text that several trials or analyses get. Callers share the result."""
     return cast(Message, (_read_short if len(text) < _SHORT else _read_long)(kind, text))
 
 

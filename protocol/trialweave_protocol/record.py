@@ -7,7 +7,7 @@ from typing import Any, cast
 from pydantic_core import to_jsonable_python
 
 from trialweave_protocol.cohorts import CohortDefinition
-from trialweave_protocol.envelopes import read
+from trialweave_protocol.envelopes import read, read_repeated
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.masks import total
 from trialweave_protocol.messages import Statement, Trial
@@ -59,7 +59,7 @@ class Record:
         permit = permit or self.permit(kind, masked=False)
         if (key := ("answers", permit.key, permit.sites, step)) not in self.memory:
             self.memory[key] = {
-                name: read(kind.answer, each.answer)
+                name: read_repeated(kind.answer, each.answer)
                 for name, each in self._of_trials(permit, step).items()
                 if not each.refusal
             }

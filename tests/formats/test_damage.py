@@ -154,7 +154,7 @@ def test_a_faulty_answer_costs_only_the_analysis_that_asked(monkeypatch):
                 text = json.dumps(faults.pop().draw(altered(json.loads(text))))
             return read(kind, text)
 
-        monkeypatch.setattr(record, "read", faulty)
+        monkeypatch.setattr(record, "read_repeated", faulty)
         assert "other" in run(analyses, local=sites).succeeded
         assert not faults
 

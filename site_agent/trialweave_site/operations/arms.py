@@ -44,7 +44,7 @@ def compare_arms(request: CompareArms, cohort: Cohort) -> Deciding:
     counts = np.zeros((len(cells(rows)), rows.arms))
     counts[:, shown] = design.counts().reshape(-1, len(shown))
     names = [f"{cell} arm {arm}" for cell in cells(rows) for arm in range(rows.arms)]
-    values = cohort.columns()[:, list(map(rows.terms.index, numbers))]
+    values = rows.expand(cohort.covariates, numbers_only=True)
     answer: dict[str, Any] = {
         "counts": Counts(names, counts.ravel()),
         "numbers": Means(numbers, values, among),

@@ -37,12 +37,11 @@ def regress(request: Regress, cohort: Cohort) -> Deciding:
     rows, design = cohort.rows, cohort.remember(Design.of)
     # Only `open` leaves room for more figures than there are people.
     exact, arms = cohort.room > len(cohort) + 3 * (width_of(rows) + 2) ** 2, range(rows.arms)
-    numbers = number_terms(rows)
     answer: dict[str, Any] = {
         "counts": Counts(
             [f"{cell} arm {a}" for cell in cells(rows) for a in arms], design.counts()
         ),
-        "numbers": Means(numbers, cohort.columns()[:, list(map(rows.terms.index, numbers))]),
+        "numbers": Means(number_terms(rows), rows.expand(cohort.covariates, numbers_only=True)),
     }
     comparable = comparable_terms(rows, (yield answer["counts"]), exact)
     models = request.models(rows, cohort.room)
