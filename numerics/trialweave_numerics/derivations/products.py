@@ -19,12 +19,13 @@ from trialweave_protocol.record import Record
 
 
 def gauge(record: Record, permit: Permit, step: int) -> dict[str, Any]:
-    """A model of all trials starts from the slopes, if there are people enough to give them."""
+    """A model of all trials starts from a rough one, if there are people enough to give that."""
     rows, roster = permit.rows, record.roster
     room = roster.policy(permit).room(without_largest_site(permit, roster)) + OVERALL_FIGURES
     figures = Gauge(rows=rows, slopes=True).about_outcome()
-    scored = any(each.kind is RegressionScores for each in record.permits)
-    return {"slopes": scored and bool(rows.terms) and figures <= room}
+    # Who had any event says little of a count's or a level's effect.
+    wanted = bool(rows.terms) or (rows.kind.is_whole and rows.family != "linear")
+    return {"slopes": wanted and figures <= room}
 
 
 def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:

@@ -118,7 +118,7 @@ def gauged(request: Gauge, total: Floats, people: float) -> Gauged:
     for arm, own in enumerate(pairs.reshape(request.differences, 2 * len(OCTAVES) + 1)):
         if own[-1] >= _FEWEST_PAIRS:
             differences[arm] = _total(own[:-1]) / own[-1]
-    regression = rough_fit(crossed, request.regressed, request.linear) if request.slopes else None
+    regression = rough_fit(request, crossed) if request.slopes else None
     return Gauged(sums, events, means, spreads, differences, regression)
 
 

@@ -216,7 +216,7 @@ class Model:
             if term in self.stack.fixed and unit:
                 coefficients[self.stack.fixed.index(term)] = unit * slope / self.stack.spreads[term]
         if not self.linear:
-            coefficients[0] = rough.effect
+            coefficients[0] = rough.effects[0]
 
     def _between(self, blocks: list[Block]) -> Floats | Structure:
         method, count = self.evidence.method, len(self.stack.random)

@@ -9,54 +9,67 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes, penalised_mode
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.operations.products import ROUGH_PART, Gauge
+from trialweave_protocol.wire import Flags, Floats
 
-_RIDGE = 1.0  # on a slope for one standard deviation, so that a trial of five has a finite fit
+# On a slope for one standard deviation, and on an arm's effect, so that five people have a fit.
+_SLOPE_RIDGE, _EFFECT_RIDGE = 1.0, 0.25
 _FARTHEST = 3.0  # standard deviations, which bounds anyone's part
 _LEAST_UNEXPLAINED = 0.1  # of a measurement's variance; less could be the noise's doing
 
 
 class RoughFit(NamedTuple):
-    effect: float
-    slopes: Floats  # for a standard deviation of each term and, of a measurement, in its own
-    unexplained: float  # of a measurement's variance within arms
+    effects: Floats  # of each later arm, unless the model is linear
+    slopes: Floats  # for a standard deviation of each term and, in a linear model, of the outcome
+    unexplained: float  # the share of a linear model's variance within arms
 
 
-def rough_products(treated: Floats, terms: Floats, outcomes: Outcomes) -> Floats:
-    """One trial's lower triangle, of the arm, the terms and the working outcome."""
-    columns = np.column_stack([2 * treated, _standardised(terms, outcomes)])
+def rough_figures(in_arm: Flags, terms: Floats, outcomes: Outcomes) -> Floats:
+    """One trial's, as `Gauge` lists them."""
     if outcomes.family == "linear":
         # Within arms, so that a huge effect does not pass for spread.
-        outcomes = replace(outcomes, stratum=treated.astype(np.intp))
-        columns = _standardised(np.column_stack([treated, terms, outcomes.values]), outcomes)
+        by_arm = replace(outcomes, stratum=in_arm.argmax(axis=1))
+        columns = _standardised(np.column_stack([terms, outcomes.values]), by_arm)
         return (columns.T @ columns)[np.tri(columns.shape[1], dtype=bool)]
     # At this overdispersion no count, however large, has more weight than one.
     counts = outcomes.family == "negative-binomial"
     outcomes = replace(outcomes, conditional=True, overdispersion=1.0 if counts else None)
-    ridge = np.append(_RIDGE / 16, np.full(terms.shape[1], _RIDGE))
+    terms, arms = _standardised(terms, outcomes), in_arm[:, 1:]
+    ridge = np.repeat([_EFFECT_RIDGE, _SLOPE_RIDGE], [arms.shape[1], terms.shape[1]])
+    columns = np.column_stack([arms, terms]).astype(np.float64)
     at = penalised_mode(columns, outcomes, 0 * ridge, np.eye(len(ridge)), ridge)[0]
+    triangle = at.information[np.tri(len(ridge), dtype=bool)]
     working = at.information @ at.coefficients + at.score
-    return np.concatenate([at.information[np.tri(len(ridge), dtype=bool)], working, [0]])
+    spare = len(columns) - outcomes.intercepts
+    return np.concatenate([triangle, working, [spare], np.square(terms).sum(axis=0)])
 
 
 def _standardised(columns: Floats, outcomes: Outcomes) -> Floats:
+    """A column's squares add up to about its people who are off the commonest value.
+
+    By its deviation alone, a level that one person has would count for the whole trial.
+    """
     centred, spare = outcomes.centred(columns), max(len(columns) - outcomes.intercepts, 1)
+    commonest = [np.unique(each, return_counts=True)[1].max() for each in columns.T]
+    off = (len(columns) - np.array(commonest)) / max(len(columns) - 1, 1)
     spreads = np.sqrt(np.square(centred).sum(axis=0) / spare)
     varies = spreads > 1e-9 * np.abs(columns).max(axis=0, initial=0)
-    return np.clip(centred / np.where(varies, spreads, np.inf), -_FARTHEST, _FARTHEST)
+    scaled = centred * np.sqrt(off) / np.where(varies, spreads, np.inf)
+    return np.clip(scaled, -_FARTHEST, _FARTHEST)
 
 
-def rough_fit(triangle: Floats, width: int, linear: bool) -> RoughFit:
-    """From the total, each figure of which has noise of 1."""
-    products = np.zeros((width, width))
-    products[np.tri(width, dtype=bool)] = triangle
+def rough_fit(request: Gauge, total: Floats) -> RoughFit:
+    width, terms = request.regressed, len(request.rows.terms)
+    products, lower = np.zeros((width, width)), np.tri(width, dtype=bool)
+    products[lower], squares = np.split(total, [lower.sum()])
     products += np.tril(products, -1).T
     values, vectors = np.linalg.eigh(products[:-1, :-1])
-    inverse = vectors / (values.clip(0) + np.sqrt(width)) @ vectors.T
-    scores = products[-1, :-1] * (np.arange(width - 1) >= linear)
-    coefficients = inverse @ scores
-    if not linear:
-        return RoughFit(float(2 * coefficients[0]), coefficients[1:], 1.0)
+    scores, whole = products[-1, :-1], max(products[-1, -1], ROUGH_PART * width)
+    coefficients = vectors @ (scores @ vectors / values.clip(2 * ROUGH_PART * np.sqrt(width)))
+    effects, slopes = np.split(coefficients, [width - 1 - terms])
+    if not request.linear:
+        return RoughFit(effects, slopes * np.sqrt((squares / whole).clip(0, 1)), 1.0)
+    slopes *= np.sqrt(np.diag(products)[:-1].clip(0) / whole)
     # Each term explains one person's worth by chance.
-    explained = (coefficients @ scores - (width - 2)) / max(products[-1, -1] - (width - 2), width)
-    return RoughFit(0.0, coefficients[1:], max(1 - explained, _LEAST_UNEXPLAINED))
+    explained = (coefficients @ scores - terms) / (whole - terms)
+    return RoughFit(effects, slopes, float(np.clip(1 - explained, _LEAST_UNEXPLAINED, 1)))

@@ -13,6 +13,7 @@ OCTAVES = np.arange(-23, 41)  # a size is in octave k if it is at least 2^(k −
 # is 1 and if they lie two standard deviations out.
 _INFORMATION_PART, _SQUARES_PART = 0.5, 4.0
 _CLUSTER_MEAT_PART = 3.0
+ROUGH_PART = 2.0  # in a product of two standardised columns
 
 
 class Gauge(TotalRequest):
@@ -23,7 +24,8 @@ class Gauge(TotalRequest):
     three rows by octave: the count of gaps between people of one trial, and the totals of the
     positive and of the negative values, in the octave's unit. A measurement then has such totals of
     the differences from a control in each later arm, and the number of those pairs. With `slopes`
-    come the cross-products of a rough regression, in each trial's own standard deviations.
+    comes a rough regression in each trial's own standard deviations: the lower triangle of the
+    cross-products of any later arms, the terms and the outcome, and with a link the terms' squares.
     """
 
     operation = "gauge"
@@ -57,14 +59,16 @@ class Gauge(TotalRequest):
 
     @property
     def regressed(self) -> int:
-        """The regression's columns: the arm, each term and the outcome."""
-        return (len(self.rows.terms) + 2) * self.slopes
+        """The regression's columns. A linear one is within arms."""
+        return (len(self.rows.terms) + (1 if self.linear else self.rows.arms)) * self.slopes
 
     def parts(self) -> Floats:
         levels = len(self.rows.terms) - len(number_terms(self.rows)) + len(self.gapped)
         by_octave = len(OCTAVES) * (3 * self.measured + 2 * self.differences)
         crossed = self.regressed * (self.regressed + 1) // 2
-        return np.ones(2 + self.rows.arms + levels + by_octave + self.differences + crossed)
+        crossed += len(self.rows.terms) * (self.slopes and not self.linear)
+        counted = np.ones(2 + self.rows.arms + levels + by_octave + self.differences)
+        return np.append(counted, np.full(crossed, ROUGH_PART))
 
     def about_outcome(self) -> int:
         return 2 + self.rows.arms + self.differences + max(self.regressed - 1, 0)

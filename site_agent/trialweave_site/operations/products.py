@@ -7,7 +7,7 @@ import numpy as np
 from trialweave_numerics.likelihoods import expand
 from trialweave_numerics.local_fits import fit_alone
 from trialweave_numerics.meta.gauging import difference_sums, gauge_sums
-from trialweave_numerics.meta.rough_slopes import rough_products
+from trialweave_numerics.meta.rough_slopes import rough_figures
 from trialweave_numerics.meta.stacking import Effects, Stack
 from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, over_imputations
 from trialweave_numerics.missing.imputation import rubins_rules
@@ -48,7 +48,7 @@ def gauge(request: Gauge, cohort: Cohort) -> Total:
         figures = np.append(figures, difference_sums(design.outcomes.values, in_arm))
     if request.slopes:
         filled = design.columns[:, effects_width(rows) :][:, : len(rows.terms)]
-        figures = np.append(figures, rough_products(1.0 * in_arm[:, 1], filled, design.outcomes))
+        figures = np.append(figures, rough_figures(in_arm, filled, design.outcomes))
     return Total(figures)
 
 
