@@ -1,7 +1,9 @@
 """The baseline tables, from the blurred figures that each trial gave by arm."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from trialweave.checks.results import SMALL_TRIALS, Checks, Figure, Group
@@ -37,14 +39,23 @@ class Summary(NamedTuple):
 class Column:
     """Several groups' people together."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups = groups
-        self._figures: dict[tuple[str, str | None, bool], list[tuple[Group, Figure]]] = {}
-        self._variables = [{figure.variable for figure in group.figures} for group in groups]
-        for group in groups:
+    def __init__(self, groups: Sequence[Group], only: str | None = None) -> None:
+        """With `only`, the other variables are left out."""
+        self.groups, self._only = groups, only
+
+    @cached_property
+    def _figures(self) -> dict[tuple[str, str | None, bool], list[tuple[Group, Figure]]]:
+        figures = defaultdict(list)
+        for group in self.groups:
             for figure in group.figures:
-                key = figure.variable, figure.level, figure.outcome
-                self._figures.setdefault(key, []).append((group, figure))
+                if self._only in (None, figure.variable):
+                    figures[figure.variable, figure.level, figure.outcome].append((group, figure))
+        return figures
+
+    @cached_property
+    def _given(self) -> set[tuple[str, int]]:
+        """Each variable, with each group that has a figure for it."""
+        return {(key[0], id(group)) for key, own in self._figures.items() for group, _ in own}
 
     @property
     def size(self) -> str:
@@ -76,7 +87,7 @@ class Column:
         return Summary(mean, sd, max(1 - total / people, 0))
 
     def silent_on(self, name: str) -> list[Group]:
-        return [g for g, own in zip(self.groups, self._variables, strict=True) if name not in own]
+        return [group for group in self.groups if (name, id(group)) not in self._given]
 
     def cell(self, name: str, level: str | None, outcome: bool = False) -> str:
         if (summary := self.summary(name, level, outcome)) is None:
@@ -109,7 +120,7 @@ def randomised(checks: Checks, arm: str | None = None, trial: str | None = None)
 
 
 def spread_of(checks: Checks, name: str) -> Summary | None:
-    summary = randomised(checks).summary(name, None)
+    summary = Column(randomised(checks).groups, only=name).summary(name, None)
     return summary if summary and not math.isnan(summary.sd) else None
 
 

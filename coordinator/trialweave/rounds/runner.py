@@ -209,6 +209,7 @@ class Runner:
     def _questions(self, part: _Part, asks: list[Ask]) -> list[Question]:
         roster, questions = self._roster, []
         shared: dict[int, tuple[str, str, list[str]]] = {}
+        calls: dict[tuple[int, str, str], Call] = {}
         for trial, request, permit in asks:
             if id(request) not in shared:
                 witnesses = roster.witnesses(permit)
@@ -225,15 +226,18 @@ class Runner:
                 text = request.canonical() if permit.opens else request.to_bytes().decode()
                 shared[id(request)] = text, key, witnesses
             text, key, witnesses = shared[id(request)]
-            call = Call(
-                label=trial.label,
-                operation=request.operation,
-                request=text,
-                analysis=part.name,
-                epoch="" if permit.opens else roster.epoch(part.name),
-                evidence=key if not permit.masked or trial.site in witnesses else "",
-            )
-            questions.append(Question(trial.site, call))
+            shown = key if not permit.masked or trial.site in witnesses else ""
+            # Sites share a call where they can, since a long request is slow to fingerprint.
+            if (same := (id(request), trial.label, shown)) not in calls:
+                calls[same] = Call(
+                    label=trial.label,
+                    operation=request.operation,
+                    request=text,
+                    analysis=part.name,
+                    epoch="" if permit.opens else roster.epoch(part.name),
+                    evidence=shown,
+                )
+            questions.append(Question(trial.site, calls[same]))
         return questions
 
     def _ask(self, step: int, questions: Sequence[Question]) -> None:
