@@ -13,6 +13,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+from scipy.stats import lognorm
 
 from trialweave.analyses.federation import Answers, Federation, Summed
 from trialweave.analyses.meta import one_stage, two_stage
@@ -51,6 +52,7 @@ class Design(NamedTuple):
     moderated: bool = False  # with a prognostic covariate, which in truth does not moderate
     overdispersion: float = 0.7  # of counts
     slope: float = 0.5  # of that covariate
+    skew: float = 0.0  # the SD of its logarithm, if it is log-normal
 
 
 ORDINARY, FIVES, MIXED = ((12, 100, 400),), ((40, 5, 5),), ((4, 60, 200), (24, 4, 8))
@@ -92,6 +94,8 @@ def plan_for(design, **options):
 def simulate(design, rows, random, n):
     arm = (random.permutation(n) + random.integers(2)) % 2
     x = random.normal(random.normal(0, 0.3), 1, n)
+    if design.skew:
+        x = np.exp(design.skew * x) / lognorm.std(design.skew)
     effect, slope = random.normal([design.effect, 0], [design.spread, design.spread / 2])
     linear = design.baseline + random.normal(0, 0.3) + arm * effect
     linear = linear + design.moderated * x * (design.slope + arm * slope)
@@ -104,7 +108,7 @@ def simulate(design, rows, random, n):
     if design.outcome == "count":
         exposure, alpha = np.minimum(random.uniform(0.05, 3, n), 1), design.overdispersion
         frailty = random.gamma(1 / alpha, alpha, n) if alpha else 1
-        outcome = 1.0 * random.poisson(exposure * frailty * np.exp(linear))
+        outcome = 1.0 * random.poisson(exposure * frailty * np.exp(linear.clip(max=15)))
         event = outcome > 0
     if design.outcome == "survival":
         time, censored = random.exponential(np.exp(-linear)), random.uniform(0, 2, n)

@@ -105,3 +105,20 @@ def test_pooled_scores_reach_the_stratified_fit_from_slopes_of_zero():
             for each in ({"method": "two-stage", "pooling": "common"}, ONE_STAGE_COMMON)
         )
     assert (two.estimate, two.se) == pytest.approx((one.estimate, one.se), abs=1e-3 * one.se)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "slope", "skew"), [("survival", 1.2, 1), ("count", 0.6, 0.8), ("continuous", 3, 0)]
+)
+def test_one_stage_keeps_its_result_beside_a_strong_or_skewed_adjuster(outcome, slope, skew):
+    design = Design(outcome, ((8, 120, 0),), -0.5, 0, moderated=True, slope=slope, skew=skew)
+    options = {"method": "one-stage", "moderators": [], "adjust": ["x"]}
+    blurred, exact = blurred_and_exact(design, 4, **options)
+    assert gap(blurred, exact) < 0.3
+    errors = [each["overall"].se for each in blurred]
+    assert errors == pytest.approx([exact["overall"].se] * 4, rel=0.15)
+
+
+def test_counts_in_tiny_trials_start_near_their_rate_ratio():
+    design = Design("count", ((40, 8, 0),), -1.4, 0, baseline=1)
+    assert gap(*blurred_and_exact(design, 4, method="two-stage")) < 0.5

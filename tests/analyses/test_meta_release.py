@@ -323,7 +323,7 @@ def test_an_interval_allows_for_the_noise_on_someone_far_out(method):
         found = analysed(plan(a=options) | {"seed": seed}, sites, policy)["a"]
         return found.estimates["treatment:age"]
 
-    wanted, found = slope(0, "open"), [slope(seed) for seed in range(16)]
+    wanted, found = slope(0, "open"), [slope(seed) for seed in range(32)]
     gaps = np.mean([(each.estimate - wanted.estimate) ** 2 for each in found])
     assert gaps > 0.1 * wanted.se**2
     assert np.mean([each.se**2 for each in found]) - wanted.se**2 > gaps / 3

@@ -7,7 +7,7 @@ import pytest
 
 from audit.decoding import exact_sum, with_outcome_changed
 from audit.recording import asked_again, on_other_rows, recorded_run
-from audit.sites import plan, sites
+from audit.sites import EVERY_ANALYSIS, plan, sites
 from consortium import Consortium
 from trialweave_numerics.derivations import derive
 from trialweave_protocol.envelopes import read
@@ -192,7 +192,7 @@ def test_whoever_moves_a_sum_far_draws_noise_to_match(alter, outcome, options, o
     whole = plan(outcome, {"only": options})
     whole["treatment"]["strata"] = "early_half"
     asked = first(recorded_run(whole, frames)[1], operation)
-    noise = np.std([asked_again(asked, on_other_rows(asked.study, rows, s)) for s in range(10)], 0)
+    noise = np.std([asked_again(asked, on_other_rows(asked.study, rows, s)) for s in range(24)], 0)
     people = asked.study.trials[""][asked.request.rows.digest()].cohort.randomised()
     changed = with_outcome_changed(people, np.argmax(people.people == 0))
     moves = np.abs(exact_sum(asked, changed.split()) - exact_sum(asked, people.split()))
@@ -241,3 +241,31 @@ def test_a_trial_stays_in_a_total_whatever_a_few_peoples_outcomes():
     moves = np.abs(exact_sum(asked, changed) - exact_sum(asked, cohort))
     assert not asked.request.points[0].form.few
     assert np.max(moves / asked.request.parts()) < 5
+
+
+@pytest.mark.parametrize(("outcome", "column"), [("continuous", "sex"), ("binary", "y")])
+def test_the_first_person_with_a_level_or_event_moves_the_gauge_by_one_part(outcome, column):
+    """In a trial's own deviations, that person would count for all of its people."""
+    none, one = ("F", "M") if column == "sex" else (0, 1)
+    frames = {name: rows.assign(**{column: none}) for name, rows in sites([8] * 8).items()}
+    options = {"method": "two-stage", "adjust": ["sex"]}
+    options |= {"measure": "risk-difference"} if outcome == "binary" else {}
+    asked = first(recorded_run(plan(outcome, {"only": options}), frames)[1], "gauge")
+    assert asked.request.slopes
+    changed = frames["s0"].assign(**{column: [one, *[none] * 7]})
+    (other,) = on_other_rows(asked.study, changed, 0).trials[""].values()
+    moved = exact_sum(asked, other.cohort) - exact_sum(asked, asked.cohort)
+    regression = asked.request.parts() > 1
+    assert 0 < np.max(np.abs(moved / asked.request.parts())[regression]) < 1.5
+
+
+def test_a_trial_proposes_no_level_that_only_other_trials_have_enough_of():
+    frames = sites([100, 100], target=150)
+    frames["s0"]["sex"] = ["M"] * 2 + ["F"] * 98
+    frames["s0"].loc[:1, ["arm", "y"]] = 1
+    whole = plan("binary", {"only": EVERY_ANALYSIS["fusion"]})
+    asked = first(recorded_run(whole, frames)[1], "propose-modifiers")
+    sex = list(asked.request.rows.covariates).index("sex")
+    for seed in range(6):
+        proposed = asked_again(asked, on_other_rows(asked.study, frames["s0"], seed)).effect
+        assert all(term[0].covariate != sex for term in proposed.basis.terms if len(term) == 1)

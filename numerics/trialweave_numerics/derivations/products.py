@@ -35,7 +35,8 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
         if step:
             latest = solutions(record, step - 1)[name]
             fit, overdispersion = latest.fit, latest.overdispersion
-        points.append(Units(model, overdispersion).point(fit))
+        point = Units(model, overdispersion).point(fit)
+        points.append(point.model_copy(update={"own_slopes": not step and model.lacks_slopes}))
     small = [name for name, each in evidence.trials.items() if not each.answer]
     return {
         "means": evidence.means,

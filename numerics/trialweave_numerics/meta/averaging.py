@@ -63,8 +63,11 @@ def with_rows(model: Model, point: Point, solution: Solution) -> Solution:
     # Scores are in the units of the point's dispersion, which the rows' own noise may have raised.
     inverse = fit.covariance * point.dispersion / fit.residual_variance
     of_rows = inverse * in_scores.sum(axis=0) @ inverse
-    shares = effects * np.diag(solution.noise) * over(np.diag(solution.noise + of_rows))
-    coefficients = fit.coefficients + shares * (start.coefficients - fit.coefficients)
+    # Rows that lie over two deviations away have more noise than was expected of them.
+    gaps = start.coefficients - fit.coefficients
+    both = np.maximum(np.diag(solution.noise + of_rows), gaps**2 / 4)
+    shares = effects * np.diag(solution.noise) * over(both)
+    coefficients = fit.coefficients + shares * gaps
     noise = solution.noise * np.sqrt(np.outer(1 - shares, 1 - shares))
     fit = replace(fit, coefficients=coefficients)
     covariance = solution.covariance - solution.noise + noise

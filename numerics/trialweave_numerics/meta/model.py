@@ -208,6 +208,13 @@ class Model:
         covariance = fit.covariance * (not stack.form.few)
         return MixedFit(coefficients, covariance, between, self.dispersion)
 
+    @property
+    def lacks_slopes(self) -> bool:
+        """Whether a model with a link starts from slopes of zero, which a step could overshoot."""
+        places = self.stack.slope_places
+        curved = not (self.linear or self.stack.own_fits)
+        return curved and bool(places) and not self.start.coefficients[places].any()
+
     def _start_slopes(self, coefficients: Floats, gauge: Gauged) -> None:
         if not (rough := gauge.regression):
             return

@@ -155,6 +155,11 @@ class Stack:
         return [*names, *(term for term in self.rows.terms if term not in own), *levels]
 
     @cached_property
+    def slope_places(self) -> list[int]:
+        """Of the slopes that the trials have in common, among the fixed effects."""
+        return [place for place, name in enumerate(self.fixed) if name in self.rows.terms]
+
+    @cached_property
     def precedence(self) -> list[int]:
         """The fixed effects' places. As in R, an interaction gives way to a slope from which it
         cannot be told apart."""

@@ -87,11 +87,27 @@ def likelihood_sums(design: Floats, outcomes: Outcomes, maps: Maps, point: Point
         for counts, offset in outcomes.counts(design @ at.coefficients):
             own += counts.in_overdispersion(counts.means(offset, alpha), alpha)
         # Cox and Reid's allowance for what each trial fits to itself, as in REML.
-        own[0] += point.restricted * at.leverage(uncertainty) @ at.weights / 2
+        own += point.restricted * at.weights ** np.c_[[1, 2]] @ at.leverage(uncertainty) / 2
         sums = sums._replace(overdispersion=own)
     free = np.diag(inverse @ directions.T @ information @ directions)[ridge == 0].sum()
     squares = -2 * at.value / dispersion + ridge @ place**2
     return sums._replace(squares=np.array([squares, len(design) - outcomes.intercepts - free]))
+
+
+def about_own_slopes(
+    design: Floats, outcomes: Outcomes, maps: Maps, point: Point, free: Floats
+) -> Sums:
+    """The expansion at the trial's own fit along the `free` directions, carried back to the point.
+
+    Each direction is a slope of 1 for a standard deviation, which is also its prior's.
+    """
+    start, ridge = maps.fixed @ point.coefficients, np.ones(free.shape[1])
+    start[0] += point.form.level
+    outcomes = replace(outcomes, overdispersion=point.overdispersion)
+    shift = free @ penalised_mode(design, outcomes, start, maps.fixed @ free, ridge)[1]
+    there = point.model_copy(update={"coefficients": point.coefficients + shift})
+    sums = likelihood_sums(design, outcomes, maps, there)
+    return sums._replace(score=sums.score + sums.information @ shift)
 
 
 def over_imputations(each: Sequence[Sums]) -> Sums:

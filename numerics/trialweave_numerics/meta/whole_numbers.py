@@ -15,7 +15,9 @@ from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.wire import Floats
 
 _MOST_OF_A_LEVEL = 0.3  # a person's information, which nears 1/3 as the levels become many
-_MOST_AT_FIRST = 4.0  # of the overdispersion; a few large counts can suggest any
+# Of the overdispersion beside covariates, whose few largest rates can suggest any.
+_USUAL, _MOST_AT_FIRST = 0.7, 2.0
+_LONGEST_STEP = 3.0  # as a factor on it, where it makes up most of the variance
 _PEOPLE_LIKE_THE_REST = 20  # who steady a small arm's blurred figures
 
 
@@ -51,9 +53,11 @@ class ArmMoments:
         squares = max(float(people @ means**2) / self.people, self.mean**2)
         excess = (self.variance - self.mean) / squares * self.are_counts
         if gauge and gauge.regression:
-            # Rates that the covariates foretell are no overdispersion.
-            excess = (1 + excess) / np.exp(np.square(gauge.regression.slopes).sum()) - 1
-        self.overdispersion = float(np.clip(excess, 0, _MOST_AT_FIRST))
+            # Rates that the covariates foretell are no overdispersion, but the allowance is rough.
+            foretold = np.exp(np.square(gauge.regression.slopes).sum())
+            excess = max((1 + excess) / foretold - 1, min(excess, _USUAL))
+        most = _MOST_AT_FIRST if rows.terms else MOST_OVERDISPERSION
+        self.overdispersion = float(np.clip(excess, 0, most))
 
     def score(self, name: str, overdispersion: float | None = None) -> Score:
         """In a model with that overdispersion, or else in the trial's own fit."""
@@ -68,9 +72,8 @@ class ArmMoments:
             unusual = np.minimum(np.abs(own - own.round()) + half, variances)
             information = np.where(alike, unusual, np.minimum(steady, _MOST_OF_A_LEVEL))
             return Score(np.ones(len(means)), information)
-        if overdispersion is not None and self.rows.terms:
-            # What the covariates foretell is no part of a person's residual.
-            steady = np.minimum(steady, means * (1 + max(overdispersion, 1) * means))
+        if overdispersion is not None:
+            steady = np.minimum(steady, self._widest(means, overdispersion))
         steady = np.maximum(steady, means)
         inflation = steady / means if overdispersion is None else 1 + overdispersion * means
         # With each arm's total blurred so, their difference has two deviations of noise.
@@ -78,10 +81,15 @@ class ArmMoments:
             np.sqrt(2 * steady).clip(1) / inflation, (own + half * (people > 0)) / inflation
         )
 
+    def _widest(self, means: Floats, alpha: float) -> Floats:
+        """A residual's variance. What the covariates foretell is no part of it."""
+        return means * (1 + max(alpha, 1) * means) + (0 if self.rows.terms else np.inf)
+
     def overdispersion_parts(self, alpha: float) -> tuple[float, float]:
         """One person's, in the score for the overdispersion and in its information."""
         inflation, second_event = 1 + alpha * self.mean, 1 / (1 + alpha)
-        score = max(2 * max(self.variance, self.mean) / inflation**2, second_event)
+        variance = min(self.variance, float(self._widest(np.array(self.mean), alpha)))
+        score = max(2 * max(variance, self.mean) / inflation**2, second_event)
         return score, 2 * score * max(self.mean / inflation, second_event)
 
     def stepped(self, alpha: float, sums: Floats, noise: Floats) -> tuple[float, float]:
@@ -92,5 +100,7 @@ class ArmMoments:
         (score, information), slope = sums, self.mean / (1 + alpha * self.mean)
         least = max(self.people * slope**2 / (1 + alpha) / 20, 2 * noise[1])
         step = score / max(information - 2 * slope * score, least)
-        reached = float(np.clip(alpha + step, 0, MOST_OVERDISPERSION))
+        lowest = alpha / _LONGEST_STEP * (alpha * self.mean > 1)
+        highest = min(_LONGEST_STEP * max(alpha, _USUAL), MOST_OVERDISPERSION)
+        reached = float(np.clip(alpha + step, lowest, highest))
         return reached, (1 + reached * self.mean) / (1 + alpha * self.mean)

@@ -174,7 +174,9 @@ def refined_terms(
     # Where a covariate acts alone, a fine comb of steps can show any shape that it may have.
     alone = dict.fromkeys(term[0].covariate for term in used if len(term) == 1)
     combs = [library.shapes[covariate].comb() for covariate in list(alone)[:4]]
+    humps: list[Term] = [(hump,) for j in list(alone)[:4] for hump in library.shapes[j].humps]
     lists = [
+        humps,
         *_dealt(interleave(variants), 3),
         *_dealt(interleave(grown[:6]), 4),
         *_dealt(interleave(combs), 2),

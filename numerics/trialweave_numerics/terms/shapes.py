@@ -38,6 +38,7 @@ class Shapes:
         self.lines: list[Factor] = []
         self.bows: list[Factor] = []
         self.scores: list[Factor] = []  # normal scores, for a number with a long tail
+        self.humps: list[Factor] = []  # not in the catalogue, since they mislead a stepwise search
         self.spikes: list[Ramp] = []  # steps that set apart a crowded end, such as "none"
         self._variants: dict[Factor, list[Factor]] = {}
         self._ramps: dict[tuple[float, float, bool], Ramp] = {}
@@ -114,10 +115,10 @@ class Shapes:
             self.scores = [self._curve(knots, np.array(heights))]
         tempered = np.clip(centred, -reach, reach)
         self.bows = [self._curve(knots, tempered**2)]
-        curves = [ranks, np.abs(centred), tempered**3]
-        curves += [np.sin(waves * np.pi * ranks) for waves in (2, 3)]
+        curves = [ranks, np.abs(centred), tempered**3, np.sin(2 * np.pi * ranks)]
         curves += [np.cos(waves * np.pi * ranks) for waves in (2, 3, 4)]
-        curves += [np.exp(-np.square((ranks - peak) / HUMP_WIDTH)) for peak in HUMPS]
+        humps = [np.exp(-np.square((ranks - peak) / HUMP_WIDTH)) for peak in HUMPS]
+        self.humps = [self._curve(knots, each) for each in (*humps, np.sin(3 * np.pi * ranks))]
         if self.typical[0] > 0:
             curves.append(np.log(np.maximum(knots, self.typical[0])))
         edges = np.searchsorted(self.knots, [[self._at(end) for end in ends] for ends in WINDOWS])

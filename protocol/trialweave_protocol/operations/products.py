@@ -113,6 +113,7 @@ class Point(Wire):
     overdispersion: float = 0.0
     overdispersion_parts: tuple[float, ...] = ()
     restricted: bool = False
+    own_slopes: bool = False  # whether each trial expands about its own, since none are known yet
 
     def parts(self, clustered: bool) -> list[Floats]:
         """In the order of the numerics' `Sums`."""

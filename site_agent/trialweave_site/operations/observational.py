@@ -39,6 +39,7 @@ from trialweave_protocol.operations.observational import (
 from trialweave_protocol.policies import PEOPLE_PER_FIGURE
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
+from trialweave_site.operations.common_terms import common_terms
 from trialweave_site.unreleased import (
     Counts,
     Deciding,
@@ -126,7 +127,7 @@ def propose_modifiers(request: ProposeModifiers, cohort: Cohort) -> Deciding:
     outcome = outcome - span @ (outcome @ span)
     moderating = library_of(request.axes[: request.moderators])
     ranked = likeliest_modifiers(moderating, cohort.covariates, contrast, outcome, found)
-    terms = _usable(ranked[: 4 * most], library, FEWEST_TO_PROPOSE * cohort.room, most)
+    terms = [(), *(yield from common_terms(ranked[: 4 * most], cohort, heights))][:most]
     design = heights.design(terms) * contrast[:, None]
     return {
         "effect": _least_squares(terms, design - span @ (span.T @ design), cohort.outcome, part)

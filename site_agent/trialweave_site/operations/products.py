@@ -9,7 +9,13 @@ from trialweave_numerics.local_fits import fit_alone
 from trialweave_numerics.meta.gauging import difference_sums, gauge_sums
 from trialweave_numerics.meta.rough_slopes import rough_figures
 from trialweave_numerics.meta.stacking import Effects, Stack
-from trialweave_numerics.meta.sums import Sums, estimate_sums, likelihood_sums, over_imputations
+from trialweave_numerics.meta.sums import (
+    Sums,
+    about_own_slopes,
+    estimate_sums,
+    likelihood_sums,
+    over_imputations,
+)
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.regression import NotEstimable, with_intercept
 from trialweave_numerics.shifted_fits import shifted_fit
@@ -97,9 +103,12 @@ def _likelihood(design: Design, stack: Stack, means: dict[str, float], point: Po
         conditional=form.few or bool(rows.strata),
     )
     columns = with_intercept(design.columns * kept)
-    return likelihood_sums(
-        columns, outcomes, stack.maps(means, len(cohort)).with_slopes(own), point
-    )
+    maps = stack.maps(means, len(cohort)).with_slopes(own)
+    if not point.own_slopes:
+        return likelihood_sums(columns, outcomes, maps, point)
+    spreads = [stack.spreads.get(name, 1) for name in stack.fixed]
+    free = (np.eye(len(spreads)) / spreads)[:, stack.slope_places]
+    return about_own_slopes(columns, outcomes, maps, point, free)
 
 
 def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effects:

@@ -29,8 +29,8 @@ from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import Allocation, allocation
 from trialweave_site.operations.average import own_average
+from trialweave_site.operations.common_terms import common_terms
 from trialweave_site.unreleased import (
-    Counts,
     Deciding,
     Estimates,
     Fit,
@@ -41,7 +41,6 @@ from trialweave_site.unreleased import (
 
 MOST_TERMS = 30
 SEARCH_FIGURES = 10  # what a search tells of outcomes, as so many coefficients would
-FEWEST_FOR_A_LINE = 8  # people of each arm who are off its commonest value, by a blurred count
 FEWEST_TO_TAME = 20  # in each arm
 FURTHEST = 5.0  # standard deviations that a residual may count for in the test
 
@@ -164,11 +163,7 @@ def _lines(
     lines = [line for line in library.plain if covariates_of(line) not in taken]
     if not 0 < len(lines) <= most:
         return []
-    design = heights.design(lines)
-    off = design != np.median(design, axis=0)
-    counts = np.minimum(off[cohort.treated].sum(axis=0), off[~cohort.treated].sum(axis=0))
-    blurred = yield Counts([f"people off the middle of {line!r}" for line in lines], counts)
-    kept = [line for line, n in zip(lines, blurred, strict=True) if n >= FEWEST_FOR_A_LINE]
+    kept = yield from common_terms(lines, cohort, heights)
     # A category's last level follows from the others.
     lasts = {line[0].covariate: line for line in kept}
     return [t for t in kept if library.axes[t[0].covariate].levels < 3 or t not in lasts.values()]

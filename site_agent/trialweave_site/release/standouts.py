@@ -31,6 +31,7 @@ class Standout(NamedTuple):
     person: int
     among: Flags  # that person, and those like them
     rivals: float = 0.0  # how much of that person's move the next few people have
+    far: bool = False  # on a number, and not by weight
 
 
 def far_people(cohort: Cohort) -> list[Standout]:
@@ -48,7 +49,7 @@ def far_people(cohort: Cohort) -> list[Standout]:
         least = max(MOST_PARTS * usual, math.sqrt(LEAST_SHARE * distances @ distances))
         for at in np.flatnonzero(distances > least).tolist():
             among, label = np.arange(len(cohort)) == at, f"{name} {values[at]:.6e}"
-            found.append(Standout(label, at, among, usual / distances[at]))
+            found.append(Standout(label, at, among, usual / distances[at], far=True))
     found.sort(key=lambda each: (each.rivals, each.name), reverse=True)
     return list({each.person: each for each in found[-MOST_FAR:]}.values())
 
@@ -81,8 +82,8 @@ def noise_for(
     draws: tuple[Blur, Draws],
 ) -> tuple[Floats, Floats]:
     """For each figure, the error to add and its variance. `hidden` is what its noise is now."""
-    (name, person, among, rivals), (blur, fresh) = standout, draws
-    changed, steps = _with_another_outcome(cohort, person)
+    (name, person, among, rivals, far), (blur, fresh) = standout, draws
+    changed, steps = _with_another_outcome(cohort, person, far)
     moved = np.sign(steps) * move(changed)
     variances = (moved**2 - (MOST_PARTS * np.hypot(hidden, rivals * moved)) ** 2).clip(0)
     # Half of the move leaves one outcome in doubt, but a small count needs all of one event's.
@@ -100,7 +101,7 @@ def _have_few_events(cohort: Cohort, among: Flags) -> bool:
     return bool(countable and min(events, among.sum() - events) <= FEW)
 
 
-def _with_another_outcome(cohort: Cohort, person: int) -> tuple[Cohort, float]:
+def _with_another_outcome(cohort: Cohort, person: int, far: bool) -> tuple[Cohort, float]:
     """By one person's part, and how many events or levels that is up or down."""
     kind, outcome, event = cohort.rows.kind, cohort.outcome.copy(), cohort.event.copy()
     own, competing, visits = outcome[person], cohort.competing.copy(), cohort.visits
@@ -109,7 +110,9 @@ def _with_another_outcome(cohort: Cohort, person: int) -> tuple[Cohort, float]:
         up = event[person] = not event[person]
         outcome[person], competing[person] = up, False
         if kind.has_follow_up:
-            outcome[person] = own / 2 if up else cohort.outcome.max()
+            # In a Cox model, someone of vast risk who lasted would outweigh every risk set.
+            lasting = own if cohort.rows.family == "cox" and far else cohort.outcome.max()
+            outcome[person] = own / 2 if up else lasting
     else:
         up, step = own < outcome.mean() or own == 0, kind.person_part(cohort.summands)
         if cohort.exposure is not None:

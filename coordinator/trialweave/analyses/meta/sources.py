@@ -81,8 +81,8 @@ class Sources:
         most = self.options.rounds(rows) - evidence.needs_gauge
         # More steps than this would only follow the noise.
         most, moved = min(most, _MOST_NOISY_STEPS) if evidence.guarded else most, np.inf
-        few = [name for name, model in models.items() if model.stack.form.few]
-        usual = self._usual_steps(most, bool(few))
+        scored = [name for name, model in models.items() if not model.stack.own_fits]
+        usual = self._usual_steps(most, any(each.stack.form.few for each in models.values()))
         longest = _NOISY_STRIDE if evidence.guarded else _EXACT_STRIDE
         for step in range(most):
             total = yield from federation.add_up(RegressionScores, step=step)
@@ -96,7 +96,7 @@ class Sources:
             overblurred = any(each.overblurred for each in solved.values())
             if moved < tolerance and not (overblurred or (lagging and rows.family != "linear")):
                 break
-            if step + 1 >= usual and all(solved[name].stride < longest for name in few):
+            if step + 1 >= usual and all(solved[name].stride < longest for name in scored):
                 break
         if has_pseudo_values(rows) and evidence.small_trials_fall_short(
             total.values[-2 * rows.arms :]
@@ -113,7 +113,7 @@ class Sources:
         return solved
 
     def _usual_steps(self, most: int, few: bool) -> int:
-        """Any more are taken only where pooled scores have started far from their slopes."""
+        """Any more are taken only where a model of all trials started far from its slopes."""
         evidence = self.evidence
         tiny = few and any(
             each.sizes.min() < TINY_ARM or not each.answer for each in evidence.trials.values()
