@@ -33,8 +33,7 @@ FREE_SHARES = np.array([0.38, 0.35, 0.23, 0.04])
 COUNTS = np.array([3.0, 2.5, 0.6])  # with which lines, other terms and parts start
 ANOTHER_BIAS, ANOTHER_TERM, ANOTHER_PART = 0.5, 0.7, 0.65  # the odds that each kind shares
 HINTED = 0.8  # the share of the prior that goes to covariates which the observational site shows
-# Intervals allow for so many coefficients' worth of what is too faint to find, set by simulation.
-UNSEEN = {"linear-bias": 2.0, "sparse-bias": 3.0, "shapes-only": 4.5, "trials-alone": 5.0}
+WHOLE = "no-bias", "constant-bias"  # these search for no terms in the trials, so they miss none
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,11 @@ def average_over_biases(
     wary = softmax(np.where([name in WARY for name in beliefs], merit, -np.inf))
     weights = (1 - WARY_SHARE) * softmax(merit) + WARY_SHARE * wary
     named = dict(zip(beliefs, weights.tolist(), strict=True))
-    unseen = sum(UNSEEN.get(name, 0) * weight for name, weight in named.items()) * trials.resolution
+    # A search is taken to miss as much of the shape as it leaves in doubt.
+    doubts = [
+        np.sum(trials.gram * b.covariance) * (name not in WHOLE) for name, b in beliefs.items()
+    ]
+    unseen = float(weights @ doubts) * trials.resolution
     unseen += (1 - named["trials-alone"]) * unseen_there
     mean, covariance = mixture(list(beliefs.values()), weights)
     return Averaged(named, mean, covariance, unseen, beliefs["trials-alone"])
