@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import helmert
 
 from trialweave_numerics.marginals import rounded
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.operations.subgroups import LevelSums
 from trialweave_protocol.wire import Flags, Floats
 
-_EVIDENT = 2.5  # information, in its noise's standard deviations
+_EVIDENT = 2.5  # information or a score, in its noise's standard deviations
 _NOTHING = 1e-6
 _LONGEST_STEP = 2.0  # in a log ratio
 # Where an arm has no events, every step of Newton's method moves the log ratio by about 1.
@@ -22,6 +23,7 @@ class LevelEffects(NamedTuple):
     informed: Flags
     finite: Flags  # as far as the last step shows
     moved: float  # the longest step, in standard errors
+    adrift: bool  # whether some level is evidently still far from its effect
 
 
 def round_cuts(axis: Axis) -> tuple[float, ...]:
@@ -41,8 +43,11 @@ def round_cuts(axis: Axis) -> tuple[float, ...]:
 
 def level_effects(at: Floats, sums: LevelSums, noise: LevelSums, linear: bool) -> LevelEffects:
     """One step of Newton's method from `at`."""
-    informed = sums.information > np.maximum(_EVIDENT * noise.information, _NOTHING)
-    information = np.where(informed, sums.information, np.inf)
+    least = np.maximum(_EVIDENT * noise.information, _NOTHING)
+    informed = sums.information > least
+    # Far from its own ratio a level has next to no information, but its score shows the way.
+    pulled = (np.abs(sums.scores) > np.maximum(_EVIDENT * noise.scores, least)) & (not linear)
+    information = np.where(informed | pulled, np.maximum(sums.information, least), np.inf)
     step = sums.scores / information
     step = step if linear else step.clip(-_LONGEST_STEP, _LONGEST_STEP)
     meat = np.maximum(sums.meat, noise.meat) if len(sums.meat) else sums.information
@@ -50,7 +55,8 @@ def level_effects(at: Floats, sums: LevelSums, noise: LevelSums, linear: bool) -
     informed &= variances > 0
     moved = np.abs(step[informed]) / np.sqrt(variances[informed])
     finite = linear | (np.abs(step) < _RUNAWAY_STEP)
-    return LevelEffects(at + step, variances, informed, finite, float(moved.max(initial=0)))
+    longest, adrift = float(moved.max(initial=0)), bool((pulled & ~finite).any())
+    return LevelEffects(at + step, variances, informed, finite, longest, adrift)
 
 
 def interaction_statistic(sums: LevelSums, noise: LevelSums, part: float) -> tuple[float, int]:
@@ -59,8 +65,14 @@ def interaction_statistic(sums: LevelSums, noise: LevelSums, part: float) -> tup
     covariance = np.zeros((count, count))
     covariance[np.tril_indices(count, -1)] = sums.interaction_covariances
     covariance += covariance.T
-    variances, contrasts = np.linalg.eigh(covariance - np.diag(covariance.sum(axis=1)))
+    basis = helmert(count).T
+    variances, axes = np.linalg.eigh(basis.T @ (covariance - np.diag(covariance.sum(1))) @ basis)
+    scores, score_noise = sums.interaction_scores @ basis @ axes, noise.interaction_scores[0]
     blur = noise.interaction_covariances[0] * np.sqrt(2 * count)
-    kept = variances > max(_EVIDENT * blur, _NOTHING * part**2)
-    squares = np.square(sums.interaction_scores @ contrasts[:, kept])
-    return float(squares @ (1 / (variances[kept] + noise.interaction_scores[0] ** 2))), kept.sum()
+    least = max(_EVIDENT * blur, _NOTHING * part**2)
+    kept = variances > least
+    # A score beyond its noise shows a contrast whose variance the noise hides. All are then kept,
+    # since to pick contrasts by their scores would raise false alarms.
+    if blur and (np.abs(scores[~kept]) > _EVIDENT * score_noise).any():
+        kept[:] = True
+    return float(scores**2 @ (kept / (variances.clip(least) + score_noise**2))), kept.sum()

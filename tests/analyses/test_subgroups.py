@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, ndtr
+from scipy.special import chdtrc, expit, ndtr
 
 import simulated
 import subgroups as synthetic
@@ -14,7 +14,9 @@ import trialweave
 from direct_sites import analysed
 from trialweave.demo.stand_ins import stand_ins
 from trialweave.running import read_plan
+from trialweave_numerics.subgroups import interaction_statistic
 from trialweave_protocol.errors import InputError
+from trialweave_protocol.operations.subgroups import LevelSums
 
 REFERENCE = json.loads(Path(__file__).with_name("subgroups_reference.json").read_text())
 EVENT = {"type": "binary", "event": 1, "no_event": 0}
@@ -247,3 +249,46 @@ def test_the_people_of_a_trial_with_one_arm_are_at_no_level(cohort):
     assert sum(each.treated for each in result.levels.values()) == pytest.approx(200, abs=8)
     assert result.n - result.one_armed == pytest.approx(400, abs=5)
     assert not result.lacking
+
+
+def lopsided(seed, interaction):
+    """Ten trials of 6 controls and 54 treated."""
+    rng, w = np.random.default_rng(seed), 1 * (np.arange(60) >= 6)
+    sites = {f"s{n}": trial(rng, 60, lambda _: 0).assign(w=w) for n in range(10)}
+    for rows in sites.values():
+        rows["y"] = rng.normal(size=60) + w * (1 + interaction * (rows.sex == "M"))
+    return sites
+
+
+BY_SEX = PLAN | {"analyses": {"a": {"method": "subgroups", "moderators": "sex"}}}
+
+
+def test_an_interaction_is_tested_though_noise_hides_its_variance():
+    plan = BY_SEX | {"outcome": {"column": "y", "type": "continuous"}}
+    for seed in range(6):
+        assert analysed(plan | {"seed": seed}, lopsided(seed, 1.5))["a"].tests["sex"].p < 0.05
+
+
+def test_variances_that_noise_hides_raise_no_false_alarms():
+    rng, none = np.random.default_rng(0), [np.zeros(0)] * 3
+    noise = LevelSums(*none, np.ones(3), *none[:2], np.full(3, 2.0), np.full(3, 2.5))
+    for each in 0, 1, 3, 6, 12:
+        covariance, alarms = each * (3 * np.eye(3) - 1), 0
+        for scores in rng.multivariate_normal(np.zeros(3), covariance + 4 * np.eye(3), 1000):
+            pairs = rng.normal(-each, 2.5, 3)
+            sums = noise._replace(interaction_scores=scores, interaction_covariances=pairs)
+            statistic, df = interaction_statistic(sums, noise, 1)
+            alarms += bool(df) and chdtrc(df, statistic) < 0.05
+        assert alarms < 70
+
+
+def test_a_level_far_from_the_overall_ratio_keeps_its_estimate_and_the_test():
+    rng = np.random.default_rng(8)
+    sites = {f"s{n}": trial(rng, 200, lambda _: 0) for n in range(8)}
+    for rows in sites.values():
+        rows["y"] = 1 * (rng.random(200) < expit(-3 + 6 * rows.w * (rows.sex == "M")))
+    wanted = analysed(BY_SEX, sites, "open")["a"].estimates["sex[F]"]
+    results = [analysed(BY_SEX | {"seed": seed}, sites)["a"] for seed in range(5)]
+    gaps = [each.estimates["sex[F]"].estimate - wanted.estimate for each in results]
+    assert np.sqrt(np.mean(np.square(gaps))) < 0.4 * wanted.se
+    assert all(each.tests["sex"].p < 1e-6 for each in results)

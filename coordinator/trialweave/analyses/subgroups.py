@@ -30,7 +30,7 @@ from trialweave_protocol.wire import Wire
 
 # The last step, in standard errors. It is taken, so the error that remains is far smaller.
 _EXACT_STEP, _NOISY_STEP = 1e-4, 0.5
-_MOST_NOISY_STEPS = 3  # more would only follow the noise
+_MOST_NOISY_STEPS = 3  # more would only follow the noise, unless a level is adrift
 
 
 class Level(Wire):
@@ -111,12 +111,15 @@ def _gather(options: Subgroups, federation: Federation) -> Steps[int]:
     request = derive(federation, federation.permit(SubgroupScores))
     if not request.groupings:
         raise Failure(f"{_NO_CUTS}: {', '.join(request.rows.modelled)}.")
-    most = _MOST_NOISY_STEPS if evidence.guarded else options.most_rounds - evidence.needs_gauge
-    for step in range(most):
+    for step in range(options.most_rounds - evidence.needs_gauge):
         yield from federation.add_up(SubgroupScores, step=step)
-        moved = max(solved.moved for *_, solved in levels_at(federation, step))
+        solved = [each for *_, each in levels_at(federation, step)]
+        settled = max(each.moved for each in solved) < _EXACT_STEP
+        if evidence.guarded:
+            short = max(each.moved for each in solved) < _NOISY_STEP
+            settled = (short or step + 1 >= _MOST_NOISY_STEPS) and not any(e.adrift for e in solved)
         # A robust variance needs residuals and leverages, which the first total gives.
-        if moved < (_NOISY_STEP if evidence.guarded else _EXACT_STEP) and step >= request.robust:
+        if settled and step >= request.robust:
             break
     return step
 
