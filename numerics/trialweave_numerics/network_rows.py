@@ -27,8 +27,10 @@ from trialweave_protocol.operations.arms import FEWEST_IN_AN_ARM, ArmScores, Com
 from trialweave_protocol.operations.products import Gauge
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
 from trialweave_protocol.record import Record
+from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Floats
 
+LEAST_VARIANCE = 0.25  # of a person in any trial, in squared units
 _MOST_LEFT_OUT = 0.05  # of a trial's people, in arms that are too small for its row
 # A trial's own log ratio is drawn towards zero with fewer events an arm than this. Such trials
 # count by their scores if they hold much of the events, and those of the same arms have enough.
@@ -111,7 +113,10 @@ class SiteRows:
         overview, people = self.overviews[name], self.people(name)
         totals = np.array(overview.events or overview.means * self.sizes[name])
         events = float(totals[list(self.shown[name])].sum())
-        return min(events, people.sum() - events) if self.rows.family == "logistic" else events
+        if self.rows.outcome and self.rows.outcome.levels:
+            # A level counts as its share of the way up its scale.
+            events /= len(self.rows.outcome.levels) - 1
+        return min(events, people.sum() - events) if self.rows.family in OF_ODDS else events
 
     @property
     def blurred(self) -> list[str]:
@@ -139,12 +144,40 @@ class SiteRows:
             risk = (self.gauge.events.sum().clip(0, self.in_all.sum()) + 0.5) / (
                 self.in_all.sum() + 1
             )
-            return self.gauge.spreads.get("") or float(np.sqrt(risk * (1 - risk)))
-        ratios = [
-            np.trace(each.covariance) / np.trace(of_means(self.people(name)))
-            for name, each in self.contrasts.items()
-        ]
-        return float(np.sqrt(np.median(ratios)))
+            spread, rough = self.gauge.spreads.get(""), self.gauge.regression
+            if spread and rough:
+                return spread * rough.unexplained**0.5
+            return spread or float(np.sqrt(risk * (1 - risk)))
+        return float(np.sqrt(self.variance))
+
+    @property
+    def variance(self) -> float:
+        """One person's, in a typical row."""
+        return float(np.median(list(map(self._variance, self.contrasts))))
+
+    def _variance(self, name: str) -> float:
+        """One person's, by a trial's row, and so with its noise."""
+        row = self.contrasts[name]
+        return float(np.trace(row.covariance) / np.trace(of_means(self.people(name))))
+
+    @cached_property
+    def scales(self) -> Floats:
+        """Of every term: a number's standard deviation within a typical trial, or 1."""
+        scales = dict.fromkeys(self.rows.terms, 1.0)
+        for place, term in enumerate(number_terms(self.rows)):
+            sds = [sd for each in self.answers.values() if (sd := each.numbers.sds[place])]
+            scales[term] = self.gauge.spreads[term] if self.gauge else float(np.median(sds or 1))
+        return np.array([*scales.values()])
+
+    @property
+    def rough_slopes(self) -> Floats:
+        """In units, for each of those scales."""
+        terms, gauge = self.rows.terms, self.gauge
+        if not (gauge and (rough := gauge.regression)):
+            return np.zeros(len(terms))
+        shares = np.clip([gauge.means[term] for term in terms], 0.02, 0.98)
+        variances = np.where([term in gauge.spreads for term in terms], 1, shares * (1 - shares))
+        return np.asarray(rough.slopes / np.sqrt(variances * rough.unexplained))
 
     @cached_property
     def moments(self) -> ArmMoments:
@@ -154,18 +187,37 @@ class SiteRows:
 
     @cached_property
     def part(self) -> float:
-        """One person's in the outcome, in units."""
+        """One person's in the residual, in units."""
         if part := pseudo_part(self.rows):
             return max(part / self.unit, 2)
         if self.rows.kind.is_whole:
-            return float(np.median([self.moments.score(n).part.max() for n in self.overviews]))
-        if self.rows.kind.has_events:
-            return 1 / min(self.unit, 1)
+            return float(np.median([self._whole_part(name) for name in self.overviews]))
+        return 1 / min(self.unit, 1) if self.rows.kind.has_events else 2.0
+
+    def _whole_part(self, name: str) -> float:
+        """Rates that vary with the covariates or the time at risk pass for overdispersion in an
+        arm's spread, which then understates a person's weight. The row shows it, if roughly."""
+        moments, varying = self.moments, self.rows.terms or self.overviews[name].exposures
+        part, information = moments.score(name)
+        if not (moments.are_counts and varying):
+            return float(part.max())
+        parts = [1, *part, *moments.score(name, moments.overdispersion).part]
+        if name in self.contrasts:
+            noise = 4 * np.mean(1 / (information[list(self.shown[name])] * self.people(name)))
+            parts.append(
+                np.sqrt(2 / max(self._variance(name) - noise, LEAST_VARIANCE, 1 / moments.mean))
+            )
+        return float(max(parts))
+
+    @property
+    def unadjusted_part(self) -> float:
+        """In a linear model's outcome itself."""
         sds = [sd for name in self.contrasts for sd in self.overviews[name].sds if sd]
-        return 2 * max(float(np.median(sds or 0)) / self.unit, 1)
+        spread = self.gauge.spreads.get("", 0) if self.gauge else float(np.median(sds or 0))
+        return max(2 * spread / self.unit, self.part)
 
     def noise(self, name: str) -> Floats:
-        """Roughly, the covariance of the noise in a trial's contrasts, in units."""
+        """Roughly, the covariance of the noise in a trial's row of events or levels, in units."""
         people = self.people(name)
         moves = self.part / people
         if self.rows.kind.is_whole:
@@ -208,12 +260,9 @@ class SiteRows:
     def spreads(self) -> Floats:
         """Each moderating term's standard deviation within a typical trial."""
         shares = self.means.clip(0.02, 0.98)
-        spreads, numbers = np.sqrt(shares * (1 - shares)), number_terms(self.rows)
-        for place, term in enumerate(self.rows.moderating_terms):
-            if term in numbers:
-                sds = (self.answers[n].numbers.sds[numbers.index(term)] for n in self.contrasts)
-                spreads[place] = np.median([sd for sd in sds if sd] or 1.0)
-        return spreads
+        terms, numbers = self.rows.moderating_terms, number_terms(self.rows)
+        scales = self.scales[list(map(self.rows.terms.index, terms))]
+        return np.where([term in numbers for term in terms], scales, np.sqrt(shares * (1 - shares)))
 
     @cached_property
     def interactions(self) -> dict[str, TrialParts]:

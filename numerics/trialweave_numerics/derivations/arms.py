@@ -10,19 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logit
 
+from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged
 from trialweave_numerics.meta.units import part_at_weight
-from trialweave_numerics.network_rows import SiteRows, of_means
+from trialweave_numerics.network_rows import LEAST_VARIANCE, SiteRows, of_means
+from trialweave_numerics.network_scores import Together
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
 from trialweave_protocol.layout import number_terms
-from trialweave_protocol.operations.arms import ArmPoint
+from trialweave_protocol.noise import total_noise
+from trialweave_protocol.operations.arms import ArmPoint, ArmScores
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
 
-_LEAST_VARIANCE = 0.25  # of a person in any trial, in squared units
 _LARGEST_LOG = 10.0
+# Of an effect's step, and of a slope, which would otherwise single people out.
+_LINEAR_LIMITS, _LOG_LIMITS = (np.inf, 30.0), (2.0, 4.0)
 _INTERACTION_LIMIT = 4.0  # wider than an effect's, since there may be no row to start from
 
 
@@ -38,7 +42,7 @@ class TrialScore(NamedTuple):
 def score_of(point: ArmPoint, arms: Sequence[str], trial: Contrasts, people: Floats) -> TrialScore:
     design, covariance = trial.design(arms), trial.covariance / point.unit**2
     least = np.linalg.eigvals(np.linalg.solve(of_means(people), covariance)).real.min()
-    held = replace(trial, covariance=covariance * max(_LEAST_VARIANCE / least, 1))
+    held = replace(trial, covariance=covariance * max(LEAST_VARIANCE / least, 1))
     residuals = np.append(0, trial.values / point.unit - design @ point.effects)
     residuals = (residuals - np.median(residuals)).clip(-point.limit, point.limit)
     weights, gaps = held.weights(point.tau2), differences(len(residuals)) @ residuals
@@ -47,6 +51,8 @@ def score_of(point: ArmPoint, arms: Sequence[str], trial: Contrasts, people: Flo
 
 
 def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    if step:
+        return _further(record, permit, step - 1)
     sites, random = SiteRows(record), bool(permit.settings["random"])
     effects, tau2 = _pooled(sites, list(sites.contrasts.values()), sites.unit, random)
     if sites.gauge:
@@ -65,7 +71,36 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     if sites.blurs_interactions and len(sites.rows.moderating_terms) < blocks - len(fields["rare"]):
         fields |= {"moderated": list(sites.contrasts), "origin": sites.origin.tolist()}
         fields |= {"points": list(_points(sites, random))}
+    request = permit.request(step, overall=overall, **fields)
+    assert isinstance(request, ArmScores)
+    if request.groups:
+        fields |= {"start": effects}
+        if sites.rows.family == "negative-binomial":
+            parts = sites.moments.overdispersion_parts(overall.overdispersion)
+            fields |= {"overdispersion_parts": parts}
+        if request.about_outcome() + len(sites.rows.terms) <= room:
+            fields |= {"slopes": sites.rough_slopes.tolist(), "scales": sites.scales.tolist()}
+        elif sites.rows.family == "linear":
+            overall = overall.model_copy(update={"part": sites.unadjusted_part})
     return fields | {"overall": overall}
+
+
+def _further(record: Record, permit: Permit, step: int) -> dict[str, Any]:
+    """From where that step led. The figures keep their places, and so most of their noise."""
+    last = derive(record, permit, step)
+    fields = {name: getattr(last, name) for name in last.derived}
+    if not last.groups:
+        return fields
+    sites, start = SiteRows(record), np.array(last.start)
+    noise = total_noise(last, permit, record.roster)
+    reached = Together(sites, last, record.total(permit, step), noise)
+    effects = _pooled(sites, reached.with_rows(sites.contrasts), sites.unit, last.random)[0]
+    longest, steepest = _LINEAR_LIMITS if reached.linear else _LOG_LIMITS
+    return fields | {
+        "start": np.clip(effects, start - longest, start + longest).tolist(),
+        "slopes": reached.slopes.clip(-steepest, steepest).tolist(),
+        "overall": last.overall.model_copy(update={"overdispersion": reached.overdispersion}),
+    }
 
 
 def _pooled(
@@ -84,12 +119,15 @@ def _pooled(
 
 
 def _crude(sites: SiteRows, gauge: Gauged) -> list[float]:
-    """From totals over all trials. It is only where one step of Newton's starts."""
+    """From totals over all trials. It is only where Newton's method starts."""
+    if gauge.regression and sites.rows.family != "linear":
+        return [0.0, *gauge.regression.effects.clip(-_LARGEST_LOG, _LARGEST_LOG).tolist()]
     if sites.rows.family == "linear" or not sites.rows.kind.has_events:
         return [0.0, *(gauge.differences / sites.unit).tolist()]
     risks = (gauge.events.clip(0, sites.in_all) + 0.5) / (sites.in_all + 1)
     links = {"logistic": logit(risks), "cox": np.log(-np.log1p(-risks))}
-    return list(links.get(sites.rows.family, np.log(risks)))
+    linked = links.get(sites.rows.family, np.log(risks))
+    return list(linked - linked[0])
 
 
 def _points(sites: SiteRows, random: bool) -> Iterator[ArmPoint]:

@@ -89,21 +89,28 @@ class ArmPoint(Wire):
 
 
 class ArmScores(TotalRequest):
-    """First come the overall scores of the trials `with_rows`, by arm. Then comes a block for the
-    `small` trials, one for each group whose events are `rare`, and one for each of the `points`
-    from the `moderated` trials. A block has the scores, the information on each pair of arms, and a
-    sum of squares. Last, for each point, is the variance of any further noise in its scores.
+    """First come the overall scores of the trials `with_rows`, by arm, and for a measurement or a
+    count their information. Then comes a block for the `small` trials, and one for each group whose
+    events are `rare`. A block has the scores, the information on each pair of arms, and a sum of
+    squares. Those groups share the slopes' scores, the lower triangle of their information, their
+    information with each group's arms, and any overdispersion's score and information. Then comes
+    a block for each of the `points` from the `moderated` trials. Last, for each point, is the
+    variance of any further noise in its scores.
     """
 
     operation = "arm-scores"
     briefly = "A total of how far the trials are from each arm's pooled effect"
-    derived = ("with_rows", "small", "rare", "arms", "overall", "moderated", "origin", "points")
-    follows = (CompareArms.operation, Gauge.operation)
+    derived = (
+        *("with_rows", "small", "rare", "arms", "overall", "moderated", "origin", "points"),
+        *("start", "slopes", "scales", "overdispersion_parts"),
+    )
+    follows = (CompareArms.operation, Gauge.operation, "arm-scores")
     discloses = (
         "Nothing that can be read by itself. The blurred total says, for each arm, how far all "
-        "the trials together are from its pooled effect. The trials too small to answer alone, "
-        "those with the same arms and few events, and each moderator, have such a total of their "
-        "own, and one of how much they weigh."
+        "the trials together are from its pooled effect, and how much they weigh. The trials too "
+        "small to answer alone, those with the same arms and few events, and each moderator, have "
+        "such totals of their own. Those trials share one for each covariate's slope, and for the "
+        "overdispersion of counts."
     )
 
     robust: bool
@@ -116,6 +123,16 @@ class ArmScores(TotalRequest):
     moderated: tuple[str, ...] = Field(default=(), max_length=MOST_TRIALS)
     origin: tuple[float, ...] = ()  # the moderating terms at the centres
     points: tuple[ArmPoint, ...] = ()  # for the effects there, and then each term's interactions
+    # Where the small and the rare are scored: each arm's effect, and each term's slope per scale.
+    start: tuple[float, ...] = ()
+    slopes: tuple[float, ...] = ()
+    scales: tuple[PositiveFloat, ...] = ()
+    overdispersion_parts: tuple[PositiveFloat, ...] = ()  # in its score and its information
+
+    @property
+    def groups(self) -> list[tuple[str, ...]]:
+        """Of the trials that count by their likelihoods."""
+        return [self.small] * bool(self.small) + list(self.rare)
 
     def blocks(self) -> list[Floats]:
         """One person's part in each figure of each block."""
@@ -127,16 +144,30 @@ class ArmScores(TotalRequest):
         own = (
             np.repeat([p.part, p.part**2 / 2, _TRIALS_SQUARES_PART], widths) for p in self.points
         )
+        rows = np.repeat(
+            [part, max(0.5, part**2 / 2)], [count, widths[1] * self.rows.kind.has_scale]
+        )
+        terms = len(self.slopes)
+        shared = np.repeat(
+            [part * np.sqrt(2), 2 * information, information],
+            [terms, terms * (terms + 1) // 2, terms * count * len(self.groups)],
+        )
         return [
-            np.full(count * bool(self.with_rows), part),
+            rows[: len(rows) * bool(self.with_rows)],
             small[: len(small) * bool(self.small)],
             *[small] * len(self.rare),
+            np.append(shared, self.overdispersion_parts),
             *own,
         ]
+
+    def unpack(self, figures: Floats) -> list[Floats]:
+        """By block, and last the further variances."""
+        return np.split(figures, np.cumsum([len(each) for each in self.blocks()]), axis=-1)
 
     def parts(self) -> Floats:
         further = np.repeat([each.part**2 for each in self.points], len(self.arms))
         return np.concatenate([*self.blocks(), further])
 
     def about_outcome(self) -> int:
-        return (len(self.arms) - 1) * sum(len(each) > 0 for each in self.blocks())
+        blocks = bool(self.with_rows) + len(self.groups) + len(self.points)
+        return (len(self.arms) - 1) * blocks + len(self.slopes)

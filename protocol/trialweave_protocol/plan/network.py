@@ -71,7 +71,11 @@ class Network(Regression):
 
     @property
     def most_rounds(self) -> int:
-        return 2
+        return 5
+
+    def rounds(self, rows: CohortDefinition) -> int:
+        """One may go to the gauge. A linear model without slopes needs a single step."""
+        return 2 if rows.family == "linear" and not rows.terms else self.most_rounds
 
     @property
     def settings(self) -> Method:
@@ -116,6 +120,7 @@ class Network(Regression):
                 ArmScores,
                 masked=True,
                 settings=fits | {"random": self.pooling != "common"},
+                calls=self.rounds(rows) - 1,
                 small_trials=self.small_sites == "pool",
                 **scope,
             ),

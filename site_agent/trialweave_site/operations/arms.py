@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.derivations.arms import score_of
-from trialweave_numerics.likelihoods import Outcomes, expand
+from trialweave_numerics.likelihoods import Outcomes
 from trialweave_numerics.local_fits import own_effects, usable_columns
+from trialweave_numerics.meta.stacking import SLOPE_SPREAD, Maps
+from trialweave_numerics.meta.sums import likelihood_sums
 from trialweave_numerics.network_interactions import TrialParts
 from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_numerics.shifted_fits import shifted_fit
@@ -21,10 +23,12 @@ from trialweave_protocol.layout import (
     OVERALL,
     cells,
     comparable_terms,
+    effects_width,
     number_terms,
     width_of,
 )
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
+from trialweave_protocol.operations.products import Form, Point
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
@@ -146,7 +150,7 @@ def _widened(estimates: Estimates, among: Flags) -> Estimates:
 def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
     blocks = [np.zeros(len(each)) for each in request.blocks()]
     if cohort.trial in request.small:
-        blocks[1] = _block(request, *_scores_of_small(request, cohort))
+        blocks[1], blocks[2 + len(request.rare)] = _likelihood(request, cohort)
     elif cohort.shown and np.isin(cohort.shown, cohort.arm).all():
         assert request.rows.treatment
         own, arms = cohort.remember(_shown), list(request.rows.treatment.named)
@@ -162,11 +166,12 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
             fit = fitted(OVERALL)
             if is_covariance(fit.covariance, len(shown) - 1):
                 trial = Contrasts(shown, fit.values, fit.covariance)
-                blocks[0] = score_of(request.overall, arms, trial, people).score[list(request.arms)]
+                score, _, information, _ = score_of(request.overall, arms, trial, people)
+                blocks[0] = _block(request, score, information, 0)[: len(blocks[0])]
         for place, group in enumerate(request.rare, 2):
             if cohort.trial in group:
                 compared = cohort.take(np.isin(cohort.arm, cohort.shown))
-                blocks[place] = _block(request, *_scores_of_small(request, compared))
+                blocks[place], blocks[2 + len(request.rare)] = _likelihood(request, compared)
         if cohort.trial in request.moderated:
             fit = fitted(MODERATED)
             means = [design.means.get(term, np.nan) for term in rows.moderating_terms]
@@ -187,24 +192,50 @@ def _block(request: ArmScores, score: Floats, information: Floats, squares: floa
     return np.hstack([score[arms], pairs, squares])
 
 
-def _scores_of_small(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats, float]:
-    """Unadjusted, since so few people or events cannot spare a slope."""
-    rows, point = cohort.rows, request.overall
+def _likelihood(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats]:
+    """The trial's part in its group's block, and in the figures that the groups share."""
+    rows, unit, terms = cohort.rows, request.overall.unit, len(request.slopes)
+    everyone = cohort.randomised() if rows.visits else cohort
+    centred = Design.of(everyone).columns[:, effects_width(rows) :][:, :terms]
+    columns = np.column_stack([np.eye(rows.arms)[everyone.arm], centred / request.scales])
     outcomes = Outcomes(
         rows.family,
-        cohort.outcome / point.unit,
+        cohort.outcome / unit,
         cohort.event,
         efron=rows.model.efron,
         stratum=cohort.stratum if rows.strata else None,
         conditional=len(cohort) > 1,
         exposure=cohort.exposure,
-        overdispersion=point.overdispersion,
     )
-    columns = np.eye(rows.arms)[cohort.arm]
     if rows.visits:
-        everyone = cohort.randomised()
         model = mixed_model(everyone, outcomes)
-        columns, outcomes = model.regression(np.eye(rows.arms)[everyone.arm], 0, model.chosen)
-        outcomes = replace(outcomes, values=outcomes.values / point.unit)
-    at = expand(columns, outcomes, np.array(point.effects))
-    return at.score, at.information, -2 * at.value * (rows.family == "linear")
+        columns, outcomes = model.regression(columns, 0, model.chosen)
+        outcomes = replace(outcomes, values=outcomes.values / unit)
+    fixed, none = np.eye(rows.arms + terms), np.zeros((0, 0))
+    # As in a two-stage analysis, a ratio's slopes may stray a little from the common ones.
+    own = SLOPE_SPREAD * fixed[:, rows.arms :][:, : terms * (rows.family != "linear")]
+    point = Point(
+        form=Form(name=OVERALL, few=True),
+        coefficients=np.append(request.start, request.slopes),
+        covariance=none,
+        between=none,
+        basis=fixed,
+        moment_parts=none,
+        has_meat=False,
+        has_squares=rows.family == "linear",
+        overdispersion=request.overall.overdispersion,
+        overdispersion_parts=request.overdispersion_parts,
+        restricted=bool(request.overdispersion_parts),
+    )
+    maps = Maps(fixed, fixed[:, :0], own, np.ones(own.shape[1]))
+    sums = likelihood_sums(columns, outcomes, maps, point)
+    slopes = sums.information[:, rows.arms :]
+    in_group = [cohort.trial in each for each in request.groups]
+    shared = [
+        sums.score[rows.arms :],
+        slopes[rows.arms :][np.tri(terms, dtype=bool)],
+        np.kron(in_group, slopes[list(request.arms)].ravel()),
+        sums.overdispersion[: len(request.overdispersion_parts)],
+    ]
+    squares = sums.squares[0] * point.has_squares
+    return _block(request, sums.score, sums.information, squares), np.concatenate(shared)

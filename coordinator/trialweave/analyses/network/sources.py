@@ -15,6 +15,7 @@ from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.network_rows import SiteRows
+from trialweave_numerics.network_scores import Together
 from trialweave_numerics.networks import Contrasts
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
@@ -62,14 +63,24 @@ class Sources:
         own = list(sites.contrasts.values())
         if sites.needs_gauge:
             yield from federation.add_up(Gauge)
-        if len((request := derive(federation, sites.permit)).parts()):
-            self.totals = Totals(sites, request, (yield from federation.add_up(ArmScores)))
-            rows, self.removed = self.totals.sharpened()
-            own = [*self.totals.with_rare_events(rows), *self.totals.small_trials()]
+        if len(derive(federation, sites.permit).parts()):
+            own = yield from self._add_up(sites)
         if not (own or self.pooled):
             raise Failure("The trials have too few events to compare any two arms.")
         self.pooled = [*own, *self.pooled]
         self.rows = sites.contrasts | self.rows
+
+    def _add_up(self, sites: SiteRows) -> Steps[list[Contrasts]]:
+        """The sites' trials, from the first total whose step is short."""
+        for step in range(sites.permit.calls):
+            request = derive(self.federation, sites.permit, step)
+            total = yield from self.federation.add_up(ArmScores, step=step)
+            groups = Together(sites, request, *total) if request.groups else None
+            if not (groups and groups.fell_short(derive(self.federation, sites.permit, step + 1))):
+                break
+        self.totals = Totals(sites, request, total)
+        rows, self.removed = self.totals.sharpened()
+        return groups.with_rows(rows) if groups else list(rows.values())
 
     def _reasons(self, sites: SiteRows) -> Iterator[tuple[str, str]]:
         for name, overview in self.federation.roster.overviews(
@@ -164,9 +175,14 @@ class Sources:
                 if arm not in row.arms
                 if n >= (1 if sites.overviews[name].exact else SURELY_SOMEONE)
             )
-        if self.totals and (groups := self.totals.request.rare):
-            said = "Events are few, so trials of the same arms are pooled as one, unadjusted, for"
-            yield from grouped((name, said) for group in groups for name in group)
+        if self.totals and (request := self.totals.request).groups:
+            said = "Events are few, so trials of the same arms are pooled as one for"
+            yield from grouped((name, said) for group in request.rare for name in group)
+            if request.rows.terms and not request.slopes:
+                yield (
+                    "The trials have too few people for so many covariates, so the small ones and "
+                    "those with few events are unadjusted. With fewer they would be adjusted"
+                )
         counted = [each for each in trials.values() if each.events]
         events: dict[str, int] = {}
         for each in counted:

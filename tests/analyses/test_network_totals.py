@@ -1,0 +1,74 @@
+"""Networks of synthetic trials with a strong covariate or effect, against the truth and `open`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from direct_sites import analysed
+
+OUTCOMES = {
+    "continuous": {},
+    "binary": {"event": 1, "no_event": 0},
+    "ordinal": {"levels": [0, 1, 2, 3, 4]},
+    "count": {"exposure": "time"},
+}
+
+
+def trials(kind, sizes, effects, slope=0.0, base=0.0, shortest=1.0):
+    random, sites = np.random.default_rng(0), {}
+    for place, size in enumerate(sizes):
+        arm = np.repeat(range(1 + len(effects)), size)
+        x, n = random.normal(size=len(arm)), len(arm)
+        time = 10 * 0.1 ** random.uniform(0, -np.log10(shortest / 10), n) if shortest < 1 else 1
+        linear = base + random.normal(0, 0.3) + np.append(0, effects)[arm] + slope * x
+        y = {
+            "continuous": linear + random.normal(size=n),
+            "binary": 1 * (linear + random.logistic(size=n) > 0),
+            "ordinal": np.digitize(linear + random.logistic(size=n), [-1.5, -0.5, 0.5, 1.5]),
+            "count": random.poisson(time * np.exp(linear) * random.gamma(1, 1, n)),
+        }[kind]
+        sites[f"s{place}"] = pd.DataFrame({"arm": arm, "x": x, "time": time, "y": y})
+    return sites
+
+
+def estimates(kind, sites, policy="standard", seed=0, adjust=("x",)):
+    arms = {f"arm{a}": a for a in range(1 + sites["s0"].arm.max())}
+    plan = {
+        "seed": seed,
+        "treatment": {"column": "arm", "arms": arms},
+        "outcome": {"column": "y", "type": kind, **OUTCOMES[kind]},
+        "covariates": {"x": {"type": "number"}},
+        "analyses": {"a": {"method": "network", "adjust": list(adjust)}},
+    }
+    return list(analysed(plan, sites, policy)["a"].estimates.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "effects", "slope", "base", "widest"),
+    [
+        ("binary", [4] * 60, [3], 2.5, -1.5, 0.5),
+        ("binary", [60] * 2 + [3] * 50, [1.5, 3], 2.5, -1.5, 0.4),
+        ("ordinal", [6] * 60, [3], 1.5, -1.5, 0.25),
+        ("ordinal", [4] * 60, [4], 0, -2, 0.4),
+        ("count", [4] * 60, [-3], 0, 2.5, 0.2),
+        ("continuous", [60] * 2 + [3] * 30, [1, 2], 3, 0, 0.2),
+    ],
+)
+def test_small_trials_give_the_adjusted_effect(kind, sizes, effects, slope, base, widest):
+    sites = trials(kind, sizes, effects, slope, base)
+    found = estimates(kind, sites, adjust=["x"] * bool(slope))
+    for each, truth in zip(found, effects, strict=True):
+        assert abs(each.estimate - truth) < 2 * each.se < 2 * widest
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("continuous", {"slope": 3}), ("count", {"slope": 1}), ("count", {"shortest": 0.01})],
+)
+def test_spread_that_the_model_explains_adds_no_noise(kind, options):
+    sites, adjust = trials(kind, [50] * 8, [-0.5], **options), ["x"] * ("slope" in options)
+    (wanted,) = estimates(kind, sites, "open", adjust=adjust)
+    found = [estimates(kind, sites, seed=seed, adjust=adjust)[0] for seed in range(8)]
+    gaps = [each.estimate - wanted.estimate for each in found]
+    assert np.sqrt(np.mean(np.square(gaps))) < 0.3 * wanted.se
+    assert np.median([each.se for each in found]) < 1.25 * wanted.se
