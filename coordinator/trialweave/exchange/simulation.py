@@ -161,7 +161,7 @@ class _Groups:
             return worker.submit("answer", {site: messages[site] for site in sites}).result()
 
         # A process's next messages are sealed while it answers the last.
-        feeders = [ThreadPoolExecutor(3) for _ in self._workers]
+        feeders = [ThreadPoolExecutor(2) for _ in self._workers]
         batch = 2 * self._own.threads - 1
         try:
             asked = set()

@@ -11,7 +11,6 @@ import sys
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from threading import Lock
 from typing import IO, Any, cast
 
 from trialweave.collector import seldom_collecting
@@ -45,29 +44,22 @@ class Worker:
         )
         self._calls = cast(IO[bytes], self._process.stdin)
         self._outcomes = cast(IO[bytes], self._process.stdout)
-        # Calls are sent while earlier outcomes are awaited, so that the process never waits for a
-        # thread that is itself waiting for the interpreter's lock.
-        self._sender, self._receiver = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._in_turn = Lock()
-        self._sender.submit(_send, _packed(resident), self._calls)
+        self._caller = ThreadPoolExecutor(1)
+        self._moved_in = self._caller.submit(_send, _packed(resident), self._calls)
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
-        call = _packed((method, arguments))
-        with self._in_turn:
-            return self._receiver.submit(
-                self._outcome, self._sender.submit(_send, call, self._calls)
-            )
+        return self._caller.submit(self._call, _packed((method, arguments)))
 
     def close(self) -> None:
         self._process.kill()
-        self._receiver.shutdown(cancel_futures=True)
-        self._sender.shutdown(cancel_futures=True)
+        self._caller.shutdown(cancel_futures=True)
         with suppress(OSError), self._process:
             pass  # leaving the block closes the pipes and collects the process
 
-    def _outcome(self, sent: Future[None]) -> Any:
+    def _call(self, call: bytes) -> Any:
         try:
-            sent.result()
+            self._moved_in.result()
+            _send(call, self._calls)
             value, error = pickle.load(self._outcomes)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise ChildProcessError(
@@ -94,14 +86,13 @@ def _serve(calls: IO[bytes], outcomes: IO[bytes]) -> None:
 
     def answer(method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            outcome = _packed((getattr(resident, method)(*arguments), None))
+            _send(_packed((getattr(resident, method)(*arguments), None)), outcomes)
         except Exception as error:
             error.add_note(traceback.format_exc())
-            outcome = _packed((None, error))
-        sender.submit(_send, outcome, outcomes)
+            _send(_packed((None, error)), outcomes)
 
     # The work has another thread, so that this one sees the input close even in the middle of it.
-    worker, sender = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    worker = ThreadPoolExecutor(1)
     while True:
         worker.submit(answer, *pickle.load(calls))
 
