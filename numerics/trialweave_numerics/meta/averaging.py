@@ -37,11 +37,9 @@ def _beyond_a_total(model: Model, point: Point) -> Floats:
     leverages = dict.fromkeys(map(key_of, model.terms), (1 + count) / 2) | {TREATMENT: 1 + count}
     leverages |= dict.fromkeys(map(key_of, number_terms(rows)), 3 + count)
     wider = np.ones(len(model.evidence.trials))
-    squares = (
-        {} if rows.kind.is_whole or model.name in visit_models(rows) else model.squared_spreads
-    )
+    measured, squares = not rows.kind.is_whole, model.squared_spreads
     for place, name in enumerate(model.evidence.trials):
-        if name in squares:
+        if measured and name in squares and model.name not in visit_models(rows):
             own = model.dispersions.get(name) if stack.own_fits else None
             wider[place] = squares[name] / (own or point.dispersion)
     return np.outer(wider.clip(1), [leverages.get(name, 1) for name in stack.fixed])

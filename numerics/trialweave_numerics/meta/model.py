@@ -218,9 +218,12 @@ class Model:
     def _start_slopes(self, coefficients: Floats, gauge: Gauged) -> None:
         if not (rough := gauge.regression):
             return
-        unit = gauge.spreads.get("") if self.linear else 1
+        unit = 1.0
+        if self.linear:
+            risks = self.evidence.risks()
+            unit = gauge.spreads.get("") or float(np.sqrt(np.mean(risks * (1 - risks))))
         for term, slope in zip(self.rows.terms, rough.slopes.tolist(), strict=True):
-            if term in self.stack.fixed and unit:
+            if term in self.stack.fixed:
                 coefficients[self.stack.fixed.index(term)] = unit * slope / self.stack.spreads[term]
         if not self.linear:
             coefficients[0] = rough.effects[0]
