@@ -72,18 +72,19 @@ class ArmMoments:
             unusual = np.minimum(np.abs(own - own.round()) + half, variances)
             information = np.where(alike, unusual, np.minimum(steady, _MOST_OF_A_LEVEL))
             return Score(np.ones(len(means)), information)
-        if overdispersion is not None:
-            steady = np.minimum(steady, self._widest(means, overdispersion))
         steady = np.maximum(steady, means)
         inflation = steady / means if overdispersion is None else 1 + overdispersion * means
+        residual = np.minimum(steady, self._widest(means, overdispersion or 0))
+        # A trial's own fit finds the residual's overdispersion, and weights each person by that.
+        weights = means / residual if overdispersion is None else 1 / inflation
         # With each arm's total blurred so, their difference has two deviations of noise.
-        return Score(
-            np.sqrt(2 * steady).clip(1) / inflation, (own + half * (people > 0)) / inflation
-        )
+        part = np.sqrt(2 * residual).clip(1) * weights
+        return Score(part, (own + half * (people > 0)) / inflation)
 
     def _widest(self, means: Floats, alpha: float) -> Floats:
-        """A residual's variance. What the covariates foretell is no part of it."""
-        return means * (1 + max(alpha, 1) * means) + (0 if self.rows.terms else np.inf)
+        """A residual's variance. What covariates or times at risk foretell is no part of it."""
+        foretold = self.rows.terms or (self.rows.outcome and self.rows.outcome.exposure)
+        return means * (1 + max(alpha, 1) * means) + (0 if foretold else np.inf)
 
     def overdispersion_parts(self, alpha: float) -> tuple[float, float]:
         """One person's, in the score for the overdispersion and in its information."""
