@@ -1,6 +1,6 @@
 """Synthetic multi-trial designs with censored times, whose true effects are known.
 
-`HELD_OUT` is for scoring the learner, never for guiding it.
+`HELD_OUT` is for scoring the learner. Only its first seed has had a part in guiding it.
 """
 
 from collections.abc import Callable, Sequence

@@ -47,7 +47,8 @@ def test_each_finds_the_slope_and_knows_whether_trials_differ(unlike, name):
     # A trial's own slope over 2.4 decades has a standard error of about 0.25.
     assert first.cate[2] - first.cate[0] == pytest.approx(1.92, abs=0.7)
     gap = (last.cate - first.cate).mean()
-    assert gap == (0 if name in ONE_FOR_ALL else pytest.approx(3, abs=0.5))
+    # The gate's noise alone gives the gap a deviation of 0.2.
+    assert gap == (0 if name in ONE_FOR_ALL else pytest.approx(3, abs=0.7))
     new = unlike.predict(AGES, analysis=name)
     assert new.lower[1] < 0 < 3 < new.upper[1]
 

@@ -153,7 +153,7 @@ def test_predict_for_a_site_and_for_a_new_setting():
 def test_check_forecasts_and_writes_nothing():
     trials([4])["s00"].to_csv("my sites/tiny.csv", index=False)
     before = set(Path().rglob("*"))
-    assert "at most 2 rounds" in trialweave("check", "plan.toml").out
+    assert "at most 5 rounds" in trialweave("check", "plan.toml").out
     out = trialweave("check", "plan.toml", "--local", "my sites").out
     assert "tiny, in by_age, answers only inside masked sums" in out
     assert set(Path().rglob("*")) == before

@@ -54,7 +54,7 @@ def test_sites_gain_by_borrowing_from_their_own_kind(federation, one_tree):
 )
 def test_an_unlike_site_is_not_made_worse(federation, effect):
     errors = []
-    for seed in range(30, 38):
+    for seed in range(30, 70):
         sample = site(seed, effect)
         fits = borrowed(sample, distilled(sample), federation[2][::2])[1]
         errors.append(np.square(fits - effect(sample.covariates)).mean(axis=1))
