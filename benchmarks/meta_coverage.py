@@ -68,6 +68,7 @@ DESIGNS = {
     "fives": Design("continuous", FIVES, 0.5, 0.4, moderated=True),
     "fives-events": Design("binary", FIVES, 0.8, 0.3),
     "fives-times": Design("survival", FIVES, 0.5, 0.3),
+    "strong": Design("binary", ((20, 16, 16),), 1, 0.3, moderated=True, slope=1.5),
     "mixed": Design("binary", MIXED, 0.5, 0.4, moderated=True),
     "one-levels": Design("ordinal", ((1, 100, 100),), 0.8, 0),
     "levels": Design("ordinal", ((8, 80, 300),), 0.5, 0.4),

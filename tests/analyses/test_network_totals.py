@@ -72,3 +72,21 @@ def test_spread_that_the_model_explains_adds_no_noise(kind, options):
     gaps = [each.estimate - wanted.estimate for each in found]
     assert np.sqrt(np.mean(np.square(gaps))) < 0.3 * wanted.se
     assert np.median([each.se for each in found]) < 1.25 * wanted.se
+
+
+def test_small_trials_with_no_room_for_their_slopes_still_count_and_say_so():
+    names, random = [f"x{j}" for j in range(12)], np.random.default_rng(1)
+    sites = {
+        site: rows.assign(**{name: random.normal(size=len(rows)) for name in names})
+        for site, rows in trials("continuous", [4] * 10, [2]).items()
+    }
+    plan = {
+        "treatment": {"column": "arm", "arms": {"arm0": 0, "arm1": 1}},
+        "outcome": {"column": "y", "type": "continuous"},
+        "covariates": {name: {"type": "number"} for name in names},
+        "analyses": {"a": {"method": "network", "adjust": names}},
+    }
+    found = analysed(plan, sites)["a"]
+    (effect,) = found.estimates.values()
+    assert abs(effect.estimate - 2) < 2 * effect.se < 1
+    assert any("are unadjusted" in each for each in found.warnings)
