@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from trialweave_numerics.interactions import Adjustment, Ridge, shrunk_slopes
+from trialweave_numerics.triangles import lower_triangle, symmetric
 from trialweave_protocol.operations.appraise import GROUPS
 from trialweave_protocol.wire import Floats, Integers
 
@@ -66,11 +67,11 @@ class LineSums(NamedTuple):
         return cls(*found[:3], kept * slopes, found.residual_squares, freedom)
 
     def pack(self) -> Floats:
-        return np.concatenate([_lower(self.information), *self[1:4], self[4:]])
+        return np.concatenate([lower_triangle(self.information), *self[1:4], self[4:]])
 
     @classmethod
     def unpack(cls, packed: Floats, width: int) -> Self:
-        information, rest = _symmetric(packed, width)
+        information, rest = symmetric(packed, width)
         scores, variances, outcome_scores = rest[:-2].reshape(3, width)
         return cls(information, scores, variances, outcome_scores, *rest[-2:].tolist())
 
@@ -107,11 +108,11 @@ class GroupSums(NamedTuple):
         return cls(*found[:3], *sums @ members)
 
     def pack(self) -> Floats:
-        return np.concatenate([_lower(self.information), *self[1:]])
+        return np.concatenate([lower_triangle(self.information), *self[1:]])
 
     @classmethod
     def unpack(cls, packed: Floats) -> Self:
-        information, rest = _symmetric(packed, GROUPS)
+        information, rest = symmetric(packed, GROUPS)
         return cls(information, *rest.reshape(-1, GROUPS))
 
 
@@ -130,14 +131,3 @@ def score_covariance(
     trusted = model**2 / (model**2 + 4 * noise**2 + 1e-300)
     scales = np.sqrt(np.maximum(model + trusted * (variances - model), model / 10) / sizes)
     return information * np.outer(scales, scales)
-
-
-def _lower(matrix: Floats) -> Floats:
-    return matrix[np.tri(len(matrix), dtype=bool)]
-
-
-def _symmetric(packed: Floats, width: int) -> tuple[Floats, Floats]:
-    """The matrix whose lower triangle comes first, and the rest."""
-    lower, count = np.zeros((width, width)), width * (width + 1) // 2
-    lower[np.tri(width, dtype=bool)] = packed[:count]
-    return lower + np.tril(lower, -1).T, packed[count:]

@@ -117,9 +117,8 @@ class Distribution(NamedTuple):
         return np.asarray(self.shares[before] + along * (self.shares[after] - self.shares[before]))
 
 
-@lru_cache(
-    maxsize=2**15
-)  # every number at every trial, or the axes' would be gone when next wanted
+# Every number at every trial, or the axes' would be gone when next wanted.
+@lru_cache(maxsize=2**15)
 def distribution(people: int, marginal: Marginal) -> Distribution | None:
     """Of the people who have a value, if there are any."""
     steps, used = splitting(people, marginal), 0

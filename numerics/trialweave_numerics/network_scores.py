@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.meta.solution import LONG_STRIDE
 from trialweave_numerics.network_rows import SiteRows
 from trialweave_numerics.networks import Contrasts, differences, is_covariance, pieces
+from trialweave_numerics.triangles import symmetric
 from trialweave_protocol.operations.arms import ArmScores
 from trialweave_protocol.wire import Flags, Floats
 
 _LEAST_INFORMATION = 1e-9
 _PRIOR_PEOPLE = 20  # what the unit is worth, beside the small trials' own residual variance
 _SLOPE_RIDGE = 0.1  # which matters only where the trials are too few to give the slopes
-_LONG_STRIDE = 0.5  # a step's change in a variance, as in a meta-analysis
 _LONG_STEP = 0.3  # a log ratio's step squared, in standard errors: over twice what it misses by
 
 
@@ -98,10 +99,9 @@ class Together:
     def _at_best_slopes(self, blocks: list[Block], shared: Floats) -> list[Block]:
         """The slopes' uncertainty counts with the scores' noise."""
         width, count = len(self.slopes), len(self.request.arms)
-        lower, information = np.tri(width, dtype=bool), np.zeros((width, width))
-        ends = np.cumsum([width, lower.sum(), len(blocks) * count * width])
+        ends = np.cumsum([width, width * (width + 1) // 2, len(blocks) * count * width])
         (scores, noise), (triangle, blur), (crosses, crossed), _ = np.split(shared, ends, axis=1)
-        information[lower] = information.T[lower] = triangle
+        information = symmetric(triangle, width)[0]
         crosses = crosses.reshape(len(blocks), count, width)
         score, left = scores.copy(), information.copy()
         for block, cross in zip(blocks, crosses, strict=True):
@@ -139,7 +139,7 @@ class Together:
                 strict=True,
             )
         ]
-        return max(self.strides) > _LONG_STRIDE or any(moved)
+        return max(self.strides) > LONG_STRIDE or any(moved)
 
     def with_rows(self, rows: dict[str, Contrasts]) -> list[Contrasts]:
         """The rows, with each group as one estimate. An average has only a share of τ²."""

@@ -114,10 +114,11 @@ def _gather(options: Subgroups, federation: Federation) -> Steps[int]:
     for step in range(options.most_rounds - evidence.needs_gauge):
         yield from federation.add_up(SubgroupScores, step=step)
         solved = [each for *_, each in levels_at(federation, step)]
-        settled = max(each.moved for each in solved) < _EXACT_STEP
+        moved = max(each.moved for each in solved)
+        settled = moved < _EXACT_STEP
         if evidence.guarded:
-            short = max(each.moved for each in solved) < _NOISY_STEP
-            settled = (short or step + 1 >= _MOST_NOISY_STEPS) and not any(e.adrift for e in solved)
+            enough = moved < _NOISY_STEP or step + 1 >= _MOST_NOISY_STEPS
+            settled = enough and not any(each.adrift for each in solved)
         # A robust variance needs residuals and leverages, which the first total gives.
         if settled and step >= request.robust:
             break

@@ -12,7 +12,7 @@ from scipy.special import logit
 
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged
-from trialweave_numerics.meta.units import part_at_weight
+from trialweave_numerics.meta.units import STEEPEST_LINEAR, STEEPEST_LOG, part_at_weight
 from trialweave_numerics.network_rows import LEAST_VARIANCE, SiteRows, of_means
 from trialweave_numerics.network_scores import Together
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
@@ -26,7 +26,7 @@ from trialweave_protocol.wire import Floats
 
 _LARGEST_LOG = 10.0
 # Of an effect's step, and of a slope, which would otherwise single people out.
-_LINEAR_LIMITS, _LOG_LIMITS = (np.inf, 30.0), (2.0, 4.0)
+_LINEAR_LIMITS, _LOG_LIMITS = (np.inf, STEEPEST_LINEAR), (2.0, STEEPEST_LOG)
 _INTERACTION_LIMIT = 4.0  # wider than an effect's, since there may be no row to start from
 
 

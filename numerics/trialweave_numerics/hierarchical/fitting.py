@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.working_model import Crowd
+from trialweave_numerics.tall_matrices import quadratic_forms
 from trialweave_numerics.terms.dictionary import Screened
 from trialweave_numerics.terms.heavy_tails import effective_people
 from trialweave_numerics.terms.library import TermLibrary
@@ -140,8 +141,7 @@ def missed_variance(
 
 def variance_from_prognosis(crowd: Crowd, prognosis: Posterior) -> float:
     """A bounded outcome's effect is a multiple of the risk scale, which is estimated too."""
-    design = crowd.heights.design(prognosis.terms)
-    variances = np.einsum("ij,ij->i", design @ prognosis.covariance, design)
+    variances = quadratic_forms(crowd.heights.design(prognosis.terms), prognosis.covariance)
     # The square of the risk scale's logarithmic derivative is 1 less the scale.
     squares = np.square(crowd.relative * crowd.fitted[True]) * (1 - crowd.relative)
     return float(np.average(squares * variances, weights=crowd.people))

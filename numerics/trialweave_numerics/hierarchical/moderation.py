@@ -13,6 +13,7 @@ from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_sc
 from trialweave_numerics.hierarchical.working_model import Crowd
 from trialweave_numerics.interactions import no_interaction_p
 from trialweave_numerics.terms.library import TermLibrary, covariates_of
+from trialweave_numerics.triangles import symmetric
 from trialweave_protocol.bases import Curve, Factor, Levels, Term
 from trialweave_protocol.operations.surfaces import CLIPS, MOST_CROSSED, SumModeration
 from trialweave_protocol.wire import Flags, Floats
@@ -98,13 +99,11 @@ class Moderation:
         count, part, noise = len(request.terms), request.part, float(noises[0])
         ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS)])
         scores, variances, (squares,), beyond, packed = np.split(values, ends)
-        lower = np.zeros((count, count))
-        lower[np.tri(count, dtype=bool)] = packed
         lopsided = 2 * (np.abs(beyond) - noise) > LOPSIDED * people
         return cls(
             request.terms,
             units(library, request.terms) / 2,
-            lower + np.tril(lower, -1).T,
+            symmetric(packed, count)[0],
             noise,
             scores * part,
             variances * part**2,

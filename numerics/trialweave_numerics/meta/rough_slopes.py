@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.likelihoods import Outcomes, penalised_mode
+from trialweave_numerics.triangles import lower_triangle, symmetric
 from trialweave_protocol.operations.products import ROUGH_PART, Gauge
 from trialweave_protocol.wire import Flags, Floats
 
@@ -30,7 +31,7 @@ def rough_figures(in_arm: Flags, terms: Floats, outcomes: Outcomes) -> Floats:
         # Within arms, so that a huge effect does not pass for spread.
         by_arm = replace(outcomes, stratum=in_arm.argmax(axis=1))
         columns = _standardised(np.column_stack([terms, outcomes.values]), by_arm)
-        return (columns.T @ columns)[np.tri(columns.shape[1], dtype=bool)]
+        return lower_triangle(columns.T @ columns)
     # At this overdispersion no count, however large, has more weight than one.
     counts = outcomes.family == "negative-binomial"
     outcomes = replace(outcomes, conditional=True, overdispersion=1.0 if counts else None)
@@ -38,7 +39,7 @@ def rough_figures(in_arm: Flags, terms: Floats, outcomes: Outcomes) -> Floats:
     ridge = np.repeat([_EFFECT_RIDGE, _SLOPE_RIDGE], [arms.shape[1], terms.shape[1]])
     columns = np.column_stack([arms, terms]).astype(np.float64)
     at = penalised_mode(columns, outcomes, 0 * ridge, np.eye(len(ridge)), ridge)[0]
-    triangle = at.information[np.tri(len(ridge), dtype=bool)]
+    triangle = lower_triangle(at.information)
     working = at.information @ at.coefficients + at.score
     spare = len(columns) - outcomes.intercepts
     return np.concatenate([triangle, working, [spare], np.square(terms).sum(axis=0)])
@@ -60,9 +61,7 @@ def _standardised(columns: Floats, outcomes: Outcomes) -> Floats:
 
 def rough_fit(request: Gauge, total: Floats) -> RoughFit:
     width, terms = request.regressed, len(request.rows.terms)
-    products, lower = np.zeros((width, width)), np.tri(width, dtype=bool)
-    products[lower], squares = np.split(total, [lower.sum()])
-    products += np.tril(products, -1).T
+    products, squares = symmetric(total, width)
     values, vectors = np.linalg.eigh(products[:-1, :-1])
     scores, whole = products[-1, :-1], max(products[-1, -1], ROUGH_PART * width)
     coefficients = vectors @ (scores @ vectors / values.clip(2 * ROUGH_PART * np.sqrt(width)))

@@ -16,6 +16,7 @@ from trialweave_numerics.likelihoods import (
 from trialweave_numerics.meta.stacking import Maps
 from trialweave_numerics.missing.imputation import between
 from trialweave_numerics.mixed_models import Block
+from trialweave_numerics.triangles import lower_triangle
 from trialweave_protocol.operations.products import Point
 from trialweave_protocol.wire import Floats
 
@@ -38,9 +39,9 @@ class Sums(NamedTuple):
 
     def figures(self, point: Point) -> Floats:
         """In the order and units of `Point.parts`."""
-        basis, lower = point.basis, np.tri(len(point.basis), dtype=bool)
+        basis = point.basis
         matrices = [self.information, *[self.meat] * point.has_meat]
-        triangles = [(basis.T @ each @ basis)[lower] for each in matrices]
+        triangles = [lower_triangle(basis.T @ each @ basis) for each in matrices]
         rest = (
             self.squares[: 2 * point.has_squares],
             self.moments.ravel()[: point.moment_parts.size],

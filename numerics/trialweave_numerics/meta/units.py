@@ -23,7 +23,7 @@ from trialweave_protocol.wire import Floats
 
 # A member may lie, and steep coefficients would single people out. So none exceeds these: on a log
 # scale for each standard deviation of its column, or in a linear model's residual deviations.
-_STEEPEST_LOG, _STEEPEST_LINEAR = 4.0, 30.0
+STEEPEST_LOG, STEEPEST_LINEAR = 4.0, 30.0
 # A lopsided centre of three does not set the noise for all, but keeps this much of its own part.
 _LEAST_OF_OWN_PART = 0.75
 # Where no rows help it, the effect on a number has the noise of a person 1.75 SDs out. Two would
@@ -66,7 +66,7 @@ class Units:
         reach = self.reach(fit)
         parts = reach.parts.max(axis=0)
         if self.evidence.guarded:
-            steepest = _STEEPEST_LINEAR * self._widest if self.model.linear else _STEEPEST_LOG
+            steepest = STEEPEST_LINEAR * self._widest if self.model.linear else STEEPEST_LOG
             coefficients = coefficients.clip(-(limits := steepest / self._deviations), limits)
         # Σu², Σuh and Σh² change by 2u, h and 2h times a person's part in u or in h.
         varying = [stack.fixed.index(name) for name in stack.random]

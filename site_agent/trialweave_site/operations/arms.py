@@ -18,6 +18,7 @@ from trialweave_numerics.meta.sums import likelihood_sums
 from trialweave_numerics.network_interactions import TrialParts
 from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_numerics.triangles import lower_triangle
 from trialweave_protocol.layout import (
     MODERATED,
     OVERALL,
@@ -233,7 +234,7 @@ def _likelihood(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats]:
     in_group = [cohort.trial in each for each in request.groups]
     shared = [
         sums.score[rows.arms :],
-        slopes[rows.arms :][np.tri(terms, dtype=bool)],
+        lower_triangle(slopes[rows.arms :]),
         np.kron(in_group, slopes[list(request.arms)].ravel()),
         sums.overdispersion[: len(request.overdispersion_parts)],
     ]

@@ -23,6 +23,7 @@ from trialweave_numerics.terms.library import (
     covariates_of,
     library_of,
 )
+from trialweave_numerics.triangles import lower_triangle
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.operations.surfaces import CLIPS, OWN_PORTION, FitOwn, SumModeration
 from trialweave_protocol.wire import Floats
@@ -128,7 +129,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
                 sums.scores[tested],
                 sums.variances[tested],
                 [sums.residual_squares * len(cohort) / freedom, *beyond],
-                sums.information[np.tri(len(request.terms), dtype=bool)],
+                lower_triangle(sums.information),
             ]
         )
     )

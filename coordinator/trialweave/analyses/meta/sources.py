@@ -13,7 +13,7 @@ from trialweave.analyses.results import Estimate, grouped, has_other_arms, nobod
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
-from trialweave_numerics.meta.solution import Solution
+from trialweave_numerics.meta.solution import LONG_STRIDE, Solution
 from trialweave_protocol.errors import Code
 from trialweave_protocol.layout import OVERALL, comparable_terms, has_pseudo_values, key_of
 from trialweave_protocol.operations.products import Gauge, RegressionScores
@@ -25,7 +25,7 @@ from trialweave_protocol.plan.published import Study
 # The last step, in standard errors. It is taken, so the error that remains is far smaller.
 _EXACT_STEP, _QUASI_LIKELIHOOD_STEP = 1e-5, 0.01
 _NOISY_STEP = 0.5  # blurred scores do not settle much further
-_NOISY_STRIDE, _EXACT_STRIDE = 0.5, 1e-3  # a stride of 1 leaves standard errors about 10% off
+_EXACT_STRIDE = 1e-3
 _MOST_NOISY_STEPS = 3
 _UNSETTLED = 1.5
 
@@ -83,7 +83,7 @@ class Sources:
         most, moved = min(most, _MOST_NOISY_STEPS) if evidence.guarded else most, np.inf
         scored = [name for name, model in models.items() if not model.stack.own_fits]
         usual = self._usual_steps(most, any(each.stack.form.few for each in models.values()))
-        longest = _NOISY_STRIDE if evidence.guarded else _EXACT_STRIDE
+        longest = LONG_STRIDE if evidence.guarded else _EXACT_STRIDE
         for step in range(most):
             total = yield from federation.add_up(RegressionScores, step=step)
             solved = solutions(federation, step)
