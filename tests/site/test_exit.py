@@ -215,6 +215,18 @@ def test_nor_do_such_filters_average_a_totals_noise_away():
     assert (noises[0] - noises[1]).std() > 0.95
 
 
+@pytest.mark.parametrize("smaller", [1, 1.7, 2.8])
+@pytest.mark.parametrize("ratio", [1.2, 2, 4, 30])
+def test_one_total_at_two_scales_does_not_cancel_its_noise(smaller, ratio):
+    request, exact = ToyTotal(rows=contract(BINARY).permits[0].rows, centre=0), np.zeros(20_000)
+    draws = SumDraws(secret_draws(b"one epoch"), secret_draws(b"the same people"))
+    noises = [
+        with_noise(exact, exact + each, request, draws) for each in (smaller, ratio * smaller)
+    ]
+    left = 1 / np.linalg.inv(np.cov(noises)).sum()  # in the best unbiased mixture of the two
+    assert left > 0.87 * smaller**2
+
+
 def test_a_totals_lasting_noise_is_keyed_by_the_people_and_not_by_the_filter(tmp_path):
     keys = []
     for place, least in enumerate([0, 1, FRAME.age.min() + 0.01]):

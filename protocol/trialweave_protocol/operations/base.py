@@ -94,6 +94,10 @@ class TotalRequest(FixedRequest[Sum]):
         """For each figure, how far one person moves it. This is the noise's standard deviation."""
         raise NotImplementedError
 
+    def units(self) -> Floats | float:
+        """What each figure has been divided by, where that changes from step to step."""
+        return 1.0
+
     def about_outcome(self) -> int:
         """How many of the figures are linear in people's outcomes, as scores and totals are."""
         raise NotImplementedError

@@ -157,5 +157,10 @@ class RegressionScores(TotalRequest):
             [*(p for each in self.points for p in each.parts(clustered)), follow_up]
         )
 
+    def units(self) -> Floats:
+        widths = [sum(map(len, each.parts(False))) for each in self.points]
+        own = np.repeat([each.dispersion**0.5 for each in self.points], widths)
+        return np.pad(own, (0, len(self.parts()) - len(own)), constant_values=1)
+
     def about_outcome(self) -> int:
         return sum(len(each.coefficients) for each in self.points)

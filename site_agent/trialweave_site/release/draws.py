@@ -39,8 +39,10 @@ class Draws:
 
     def normal_for(self, name: str) -> float:
         """One draw. A site names thousands, a few at a time, so NumPy would only slow it."""
-        word = int.from_bytes(self._hash(name, 8), "little")
-        return _NORMAL.inv_cdf(((word >> 12) + 0.5) / 2.0**52)
+        return _NORMAL.inv_cdf(((self.word_for(name) >> 12) + 0.5) / 2.0**52)
+
+    def word_for(self, name: str) -> int:
+        return int.from_bytes(self._hash(name, 8), "little")
 
     def scramble(self, first: Words, second: Words) -> Words:
         """A keyed hash of each pair of words."""

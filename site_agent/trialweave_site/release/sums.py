@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from trialweave_protocol.noise import SumRequest
 from trialweave_protocol.operations.base import SteeredRequest, TotalRequest
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
-from trialweave_site.release.draws import Draws
+from trialweave_site.release.draws import Draws, Words, uniform
 from trialweave_site.release.exit import Unsafe
 from trialweave_site.unreleased import Contributions, Total
 
@@ -20,6 +21,8 @@ _OFF_ROUND = 1e-3  # or a deviation of exactly 1 would lie where machines round 
 # cannot be averaged away. The rest is drawn afresh in each epoch, so that two totals do not differ
 # by one member's change alone, and most of that is shared by the steps of an iteration.
 LAYERS = np.sqrt([0.5, 0.35, 0.15])
+# Times the scale. Two answers then leave at least 90% of the smaller noise's variance.
+_NEW_DRAW_AT = 4
 MOST_PARTS_EACH = 8  # that a trial's people may add to a figure on average, by its declared noise
 
 
@@ -81,20 +84,36 @@ class SumDraws(NamedTuple):
 
 
 def with_noise(exact: Floats, deviations: Floats, request: SumRequest, draws: SumDraws) -> Floats:
+    if not (deviations > 0).all():
+        raise Unsafe("every figure of a sum needs noise")
     width = len(exact)
     # By the whole request, its scales included: one draw at two scales would give the exact sum.
     noise = draws.of_epoch.about(request.digest(), deviations.tobytes()).normal(width)
     if isinstance(request, TotalRequest):
+        scales, places = deviations * request.units(), np.arange(width, dtype=np.uint64)
         if names := request.figure_names():
             named = draws.of_totals.about(request.operation)
-            lasting = np.array([named.normal_for(name) for name in names])
+            words = np.array([named.word_for(name) for name in names], dtype=np.uint64)
+            lasting = _at_scales(named, words, scales)
         else:
-            lasting = draws.of_totals.about(request.operation, width).normal(width)
-        noise = LAYERS @ [lasting, draws.of_epoch.about(request.planned).normal(width), noise]
-    if not (deviations > 0).all():
-        raise Unsafe("every figure of a sum needs noise")
+            lasting = _at_scales(draws.of_totals.about(request.operation, width), places, scales)
+        shared = _at_scales(draws.of_epoch.about(request.planned), places, scales)
+        noise = LAYERS @ [lasting, shared, noise]
     steps = steps_of(deviations)
     return np.round((exact + deviations * noise) / steps) * steps + 0.0
+
+
+def _at_scales(draws: Draws, figures: Words, scales: Floats) -> Floats:
+    """A standard normal draw for each figure, which turns into another as its scale changes.
+
+    One draw at two scales would cancel. Fresh draws at like scales would average away.
+    """
+    knots, beyond = np.divmod(np.log(scales) / np.log(_NEW_DRAW_AT), 1)
+    below, above = (
+        ndtri(uniform(draws.scramble(figures, (knots + each).astype(np.int64).view(np.uint64))))
+        for each in range(2)
+    )
+    return np.cos(angles := beyond * np.pi / 2) * below + np.sin(angles) * above
 
 
 def steps_of(deviations: Floats) -> Floats:
