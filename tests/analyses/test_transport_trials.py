@@ -117,6 +117,27 @@ def test_few_events_a_trial_cost_no_precision():
     assert abs(effect(found)["estimate"] - pooled["estimate"]) < pooled["se"]
 
 
+@pytest.mark.parametrize("skewed", [False, True])
+def test_a_covariate_that_explains_nearly_everything_costs_no_precision(skewed):
+    def people(random, n, shift=0):
+        age = random.normal(shift, 1, n)
+        age = np.exp(age) / 2 if skewed else age
+        arm, sex = random.permutation(n) % 2, random.choice(["F", "M"], n)
+        y = 4 * age + arm + random.normal(size=n)
+        return pd.DataFrame({"age": 60 + age, "sex": sex, "arm": arm, "y": y})
+
+    pairs = []
+    for random in map(np.random.default_rng, range(6)):
+        sites = {name: people(random, 120) for name in "abcd"}
+        sites["clinic"] = people(random, 1000, shift=0.4)
+        found = (transport_helpers.moved(sites, policy=each) for each in ("standard", "open"))
+        pairs.append([(effect(each)["estimate"], effect(each)["se"]) for each in found])
+    (blurred, wider), (exact, se) = np.transpose(pairs, (1, 2, 0))
+    assert np.mean(wider / se) < 1.15
+    # In a long tail, those who are far out have noise of their own.
+    assert np.sqrt(np.mean(((blurred - exact) / se) ** 2)) < (1 if skewed else 0.35)
+
+
 def test_tiny_trials_count_unless_they_are_left_out():
     sites = trials([100] + [8] * 25)
     everyone, large = (moved(sites, small_sites=each) for each in ("pool", "leave-out"))

@@ -20,14 +20,18 @@ _SWEEPS = 12
 _SPARSITY = 0.5  # added to a group's degrees of freedom. One column then needs two errors to stay
 # Of the change over one person's part in a column: in parts of the outcome, or in log odds.
 _PRIOR_SDS = 0.5, 2.5
+_WIDER_FOR_LINES = 4
 _LARGEST = 20.0  # likewise, whatever members answer
 _SETTLED, _NEARLY_SETTLED = 1e-12, 0.5  # squared lengths of a last step, in standard errors
 _LEAST_RESIDUAL = 0.1  # of the outcome's part
+_SLIGHT_NOISE = 0.1  # of a score's variance
+_WORTH_A_STEP = 0.8  # of the last step's noise
 
 
 @dataclass(frozen=True)
 class Fitted:
     models: ArmModels
+    part: float  # one person's in the residuals, for the next step's noise
     settled: bool = False
     # These are of both arms' coefficients, the control's first.
     sensitivity: Floats | None = None  # to the scores
@@ -37,10 +41,11 @@ class Fitted:
 
 
 def fit_request(setting: Setting, step: int) -> FitArms:
-    models, products = after(setting, step).models, "by-arm"
+    before, products = after(setting, step), "by-arm"
+    models = before.models
     if setting.is_wide(models.columns):
         products = "none" if step else "together"
-    fields = {"models": models, "part": setting.outcome[1], "products": products}
+    fields = {"models": models, "part": before.part, "products": products}
     shared = shared_fields(setting, of_target=False, related=step > 0)
     request = setting.permit(FitArms).request(step, **shared, **fields)
     assert isinstance(request, FitArms)
@@ -69,7 +74,8 @@ def after(setting: Setting, steps: int) -> Fitted:
     columns, usual = _columns(setting), setting.outcome[0]
     coefficients = np.zeros((len(columns), 2))
     coefficients[0] = np.log(usual / (1 - usual)) if logistic else usual
-    return Fitted(ArmModels(columns=columns, coefficients=coefficients, logistic=logistic))
+    models = ArmModels(columns=columns, coefficients=coefficients, logistic=logistic)
+    return Fitted(models, setting.outcome[1])
 
 
 def _columns(setting: Setting) -> tuple[int, ...]:
@@ -93,7 +99,7 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     reach = setting.features.reach[list(models.columns)]
     information = block_diag(*_information(setting, request, totals, noises))
     score = totals[:, :width].ravel()
-    noise, part, n = noises[:, :width].ravel(), request.part, setting.people[0]
+    noise, part, n = noises[:, :width].ravel(), setting.outcome[1], setting.people[0]
 
     unit, mass = 1.0 if models.logistic else part, information[0, 0] + information[width, width]
     gain = score @ np.linalg.pinv(information, hermitian=True) @ score
@@ -114,23 +120,41 @@ def _step(setting: Setting, before: Fitted, step: int) -> Fitted:
     precision, pull = to_arms.T @ precision @ to_arms, to_arms.T @ pull
     limits = np.tile(np.append(10, 1 / reach[1:]), 2) * unit
     exact = not (setting.guarded or setting.recipe.learners)
+    measured = setting.guarded and setting.comparison.rows.kind.has_one_scale
+    noisy = measured and np.median(noise**2 / np.diag(information)) > _SLIGHT_NOISE * dispersion
     priors = (limits * (1e4 if exact else _PRIOR_SDS[models.logistic])) ** 2
-    priors = _learned_priors(precision, pull, priors, _groups(setting, models.columns))
+    groups = _groups(setting, models.columns)
+    if not models.logistic:
+        # One line can explain it all. Held back, it would pass to features, which level off.
+        priors[:width][groups[:width] < 0] *= _WIDER_FOR_LINES**2
+    if noisy and not step:
+        # The first step has most noise, and curves that it made up would outlast it.
+        priors[groups >= 0] *= 1e-10
+    priors = _learned_priors(precision, pull, priors, groups)
     posterior = to_arms @ np.linalg.inv(precision + np.diag(1 / priors))
     found = posterior @ pull
     if setting.guarded:
         found = found.clip(-_LARGEST * limits, _LARGEST * limits)
-    length = (found - current) @ information @ (found - current) / dispersion
+    change = found - current
+    length = change @ information @ change / dispersion
     coefficients = (start + found).reshape(2, width).T
     events = setting.comparison.rows.scale.binary
     tolerance = _SETTLED if exact else _NEARLY_SETTLED
     one_step_solves = request.products == "by-arm" and not (models.logistic or exact)
+    next_part = request.part
+    if measured:
+        # To a reader who knows the covariates, only the residual is a secret.
+        left = totals[:, -1].sum() - 2 * change @ score + change @ information @ change
+        error = np.linalg.norm(np.append(noises[:, -1], 2 * change * noise))
+        next_part = min(2 * max(np.sqrt((max(left, 0) + error) / people), least), next_part)
+    sharpens = noisy and next_part < _WORTH_A_STEP * request.part
     return Fitted(
         models.model_copy(update={"coefficients": coefficients}),
-        settled=step > 0 and (length < tolerance or one_step_solves),
+        next_part,
+        settled=step > 0 and (length < tolerance or one_step_solves) and not sharpens,
         sensitivity=posterior @ to_arms.T @ trust,
         noise=noise,
-        residual_part=part if events else min(2 * float(np.sqrt(variance)), part),
+        residual_part=part if events else min(2 * float(np.sqrt(variance)), next_part),
         derivative=float(np.clip(mass / n, 0, 0.25)) if models.logistic else 1.0,
     )
 

@@ -1,5 +1,6 @@
 """The two kinds of request: fixed, in which the coordinator has no choice, and steered."""
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
@@ -97,6 +98,10 @@ class TotalRequest(FixedRequest[Sum]):
     def units(self) -> Floats | float:
         """What each figure has been divided by, where that changes from step to step."""
         return 1.0
+
+    def residual_part(self) -> float:
+        """One person's part in what the covariates leave of a measurement, where that is known."""
+        return math.inf
 
     def about_outcome(self) -> int:
         """How many of the figures are linear in people's outcomes, as scores and totals are."""

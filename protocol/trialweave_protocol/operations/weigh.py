@@ -50,7 +50,7 @@ class FitArms(PopulationTotal):
     )
 
     models: ArmModels
-    part: PositiveFloat  # of the outcome
+    part: PositiveFloat  # in the residuals
     products: Literal["by-arm", "together", "none"] = "by-arm"
 
     def parts(self) -> Floats:
@@ -64,6 +64,9 @@ class FitArms(PopulationTotal):
         shares = 2 * self.chance, 2 * (1 - self.chance)
         together = max(shares) * paired[: len(paired) * (self.products == "together")]
         return np.concatenate([*np.outer(shares, own), together])
+
+    def residual_part(self) -> float:
+        return self.part
 
     def about_outcome(self) -> int:
         return self.models.coefficients.size
@@ -189,6 +192,9 @@ class Weigh(PopulationTotal):
 
     def read(self, figures: Floats) -> Weighed:
         return Weighed(*shaped(figures, self.shapes()))
+
+    def residual_part(self) -> float:
+        return self.parts_of_outcome[1]
 
     def about_outcome(self) -> int:
         return 6 + 4 * self.rows.kind.has_follow_up

@@ -166,7 +166,9 @@ def trial_total(
         hidden = request.parts() * np.sqrt(hiding(*where[:3]) or 1)
         for each in _standouts(request, cohort, exit_):
             draws = blur, blur.fresh("standouts", request.planned)
-            further, variances = noise_for(each, cohort, lambda c: total(c) - exact, hidden, draws)
+            further, variances = noise_for(
+                each, cohort, lambda c: total(c) - exact, hidden, request.residual_part(), draws
+            )
             values = values + further
             # Roughly, since the exact size of a move can follow from everyone's outcomes.
             variances *= np.exp(draws[1].about("variance", each.name).normal(len(exact)) / 5)

@@ -79,11 +79,12 @@ def noise_for(
     cohort: Cohort,
     move: Callable[[Cohort], Floats],
     hidden: Floats,
+    residual_part: float,
     draws: tuple[Blur, Draws],
 ) -> tuple[Floats, Floats]:
     """For each figure, the error to add and its variance. `hidden` is what its noise is now."""
     (name, person, among, rivals, far), (blur, fresh) = standout, draws
-    changed, steps = _with_another_outcome(cohort, person, far)
+    changed, steps = _with_another_outcome(cohort, person, far, residual_part)
     moved = np.sign(steps) * move(changed)
     variances = (moved**2 - (MOST_PARTS * np.hypot(hidden, rivals * moved)) ** 2).clip(0)
     # Half of the move leaves one outcome in doubt, but a small count needs all of one event's.
@@ -101,7 +102,9 @@ def _have_few_events(cohort: Cohort, among: Flags) -> bool:
     return bool(countable and min(events, among.sum() - events) <= FEW)
 
 
-def _with_another_outcome(cohort: Cohort, person: int, far: bool) -> tuple[Cohort, float]:
+def _with_another_outcome(
+    cohort: Cohort, person: int, far: bool, residual_part: float
+) -> tuple[Cohort, float]:
     """By one person's part, and how many events or levels that is up or down."""
     kind, outcome, event = cohort.rows.kind, cohort.outcome.copy(), cohort.event.copy()
     own, competing, visits = outcome[person], cohort.competing.copy(), cohort.visits
@@ -115,6 +118,8 @@ def _with_another_outcome(cohort: Cohort, person: int, far: bool) -> tuple[Cohor
             outcome[person] = own / 2 if up else lasting
     else:
         up, step = own < outcome.mean() or own == 0, kind.person_part(cohort.summands)
+        if kind.has_one_scale:
+            step = min(step, residual_part)
         if cohort.exposure is not None:
             # A count's spread falls at least with the root of the time at risk.
             step = max(
