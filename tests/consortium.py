@@ -9,7 +9,7 @@ from trialweave.analyses.federation import Federation
 from trialweave.running import read_plan
 from trialweave_protocol.envelopes import read, seal, unseal
 from trialweave_protocol.keys import Manifest, PrivateKeys
-from trialweave_protocol.messages import Call, Query, Reply, listed
+from trialweave_protocol.messages import Call, Query, Reply, enclosed
 from trialweave_protocol.permits import Contract
 from trialweave_protocol.roster import Roster
 from trialweave_site.cohort.dataset import Dataset
@@ -87,18 +87,21 @@ class Consortium:
         analysis = self.federation.analysis if self.standings else self.contract.permits[0].analysis
         epoch = self.federation.roster.epoch(analysis) if self.standings else ""
         fields = {"label": "", "operation": request.operation, "analysis": analysis}
-        fields |= {"epoch": "" if permit and permit.opens else epoch, "evidence": "all"}
+        fields |= {"epoch": "" if permit and permit.opens else epoch}
         return Call(request=request.to_bytes().decode(), **fields | changes)
 
     def envelope(self, site, *requests, keys=None, evidence=None):
+        shown = enclosed(evidence or [])
         if evidence is None and self.standings:
-            permits = self.federation.permits
-            evidence = [each for permit in permits for each in self.federation.evidence(permit)]
+            for permit in self.federation.permits:
+                shown |= self.federation.evidence(permit)
+        calls = (self.call(each).model_copy(update={"evidence": (*shown,)}) for each in requests)
+        [name] = standings = enclosed(self.standings)
         query = Query(
             contract=self.contract.digest(),
-            calls=tuple(map(self.call, requests)),
-            standings=listed(self.standings),
-            evidence={"all": listed(evidence or [])},
+            calls=tuple(calls),
+            standings=name,
+            enclosures=standings | shown,
         )
         return seal(query, keys or self.keys, self.manifest.sites[site])
 

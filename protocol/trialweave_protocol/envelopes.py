@@ -1,8 +1,7 @@
 """Messages signed by their sender and sealed to their recipient."""
 
-import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -14,7 +13,7 @@ from pydantic import ValidationError
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys, PublicKeys
-from trialweave_protocol.messages import MOST_CALLS, Query
+from trialweave_protocol.messages import MOST_CALLS, Query, fingerprint
 from trialweave_protocol.wire import Wire
 
 MOST_BYTES = 120_000_000
@@ -22,6 +21,7 @@ _FORMAT = b"trialweave/1\n"
 _ANY_FORMAT = re.compile(rb"trialweave/\d+\n")
 _LATER = "the message is from a later version; upgrade trialweave"
 _SIGNATURE_BYTES = 64
+_MARKED_BYTES = 2**16
 _SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
 
 Message = TypeVar("Message", bound=Wire)
@@ -67,9 +67,14 @@ def _context(sender: PublicKeys, recipient: PublicKeys) -> bytes:
 
 
 def seal(message: Wire, sender: PrivateKeys, recipient: PublicKeys) -> bytes:
+    """The signature covers a query's enclosures through their fingerprints, which are in its text.
+
+    Each follows on a line of its own, since JSON is written with no line breaks.
+    """
     # One name for each stage, so that a large message is never in memory more than twice.
     context, text = _context(sender.public, recipient), message.to_bytes()
-    text = sender.sign(context, text) + text
+    enclosures = message.enclosures.values() if isinstance(message, Query) else ()
+    text = b"\n".join([sender.sign(context, text) + text, *enclosures])
     text = _SUITE.encrypt(text, recipient.sealing_key, info=context)
     return _FORMAT + text
 
@@ -102,10 +107,29 @@ def unseal(
         )
     except (InvalidTag, ValueError):
         raise _Anothers from None
-    signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
-    del signed
-    sender.verify(signature, context, body)
-    return read(kind, body)
+    lines = _lines(signed, _SIGNATURE_BYTES)
+    sender.verify(signed[:_SIGNATURE_BYTES], context, text := bytes(next(lines)))
+    message = read(kind, text)
+    if not isinstance(message, Query):
+        return message
+    enclosures = {fingerprint(each): each for each in islice(lines, MOST_CALLS)}
+    named = {name for call in message.calls for name in call.evidence}
+    if not named.union(filter(None, [message.standings])) <= enclosures.keys():
+        raise Refusal(Code.BAD_MESSAGE, "an enclosure is not the one that was signed")
+    return message.model_copy(update={"enclosures": enclosures})
+
+
+def _lines(text: bytes, start: int) -> Iterator[memoryview]:
+    """Without copying them."""
+    while (end := text.find(b"\n", start)) >= 0:
+        yield memoryview(text)[start:end]
+        start = end + 1
+    yield memoryview(text)[start:]
+
+
+def mark_of(envelope: bytes) -> str:
+    """Names an envelope. It starts with a key drawn for it alone, under which no other opens."""
+    return fingerprint(envelope[:_MARKED_BYTES])
 
 
 def read(kind: type[Message], text: bytes | str) -> Message:
@@ -128,7 +152,3 @@ _SHORT = 100_000
 def read_repeated(kind: type[Message], text: str) -> Message:
     """`read`, for a text that several trials or analyses get. Callers share the result."""
     return cast(Message, (_read_short if len(text) < _SHORT else _read_long)(kind, text))
-
-
-def fingerprint(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

@@ -4,7 +4,7 @@ A design has an intercept, the terms, and then any features: curves and products
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -82,10 +82,8 @@ class Features(Wire):
 
     def pairs(self, columns: Sequence[int] | None = None) -> tuple[Integers, Integers]:
         """The cross-products of some columns that do not follow from those columns' sums."""
-        owners = self._owners(columns)
-        first, second = np.triu_indices(len(owners))
-        needed = (first > 0) & ((owners[first] != owners[second]) | (owners[first] < 0))
-        return first[needed], second[needed]
+        owners = [-1, *self.categories, *[-1] * len(self.listed)]
+        return _pairs(tuple(owners if columns is None else (owners[each] for each in columns)))
 
     def products(
         self, sums: Floats, paired: Floats, columns: Sequence[int] | None = None
@@ -96,6 +94,11 @@ class Features(Wire):
         matrix[first, second] = matrix[second, first] = paired
         return matrix
 
-    def _owners(self, columns: Sequence[int] | None) -> Integers:
-        owners = np.array([-1, *self.categories, *[-1] * len(self.listed)])
-        return owners if columns is None else owners[list(columns)]
+
+@lru_cache(maxsize=16)
+def _pairs(owners: tuple[int, ...]) -> tuple[Integers, Integers]:
+    pairs, owner = np.array(np.triu_indices(len(owners))), np.array(owners)
+    first, second = owner[pairs]
+    pairs = np.ascontiguousarray(pairs[:, (pairs[0] > 0) & ((first != second) | (first < 0))])
+    pairs.setflags(write=False)
+    return pairs[0], pairs[1]

@@ -12,20 +12,21 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.wire import Floats
 
-# Limbs of 32 bits are held in 64, so that many can be added before any carry is due.
+# A noisy figure is one limb, which wraps around by itself. An exact one has limbs of 32 bits that
+# are held in 64, so that many can be added before any carry is due.
 Limbs = NDArray[np.int64]
-_LIMB = 2.0**32
-_NOISY_LIMBS, _EXACT_LIMBS = 2, 8
+_NOISY, _EXACT = np.dtype(("<i8", (1,))), np.dtype(("<u4", (8,)))
+_PLACES = 2.0 ** (32 * np.arange(8))
 _EXACT_STEP, _LARGEST_EXACT = 2.0**-96, 2.0**140
 _MOST_STEPS = 2.0**52  # some 10^14 times a figure's noise; 2,000 members' still fit in 64 bits
-_BLOCK = 16  # the cipher asks for this many bytes to spare
+_TAG_BYTES = 16  # that the cipher adds to its stream
 
 
 def mask(
@@ -41,27 +42,28 @@ def mask(
     if steps is None:
         if not (np.abs(values) < _LARGEST_EXACT).all():
             raise Refusal(Code.NOT_ESTIMABLE, "a sum is too large to mask; rescale the variable")
-        count, heading, whole = _EXACT_LIMBS, "", np.append(values, 1.0) / _EXACT_STEP
+        form, heading, whole = _EXACT, "", np.append(values, 1.0) / _EXACT_STEP
+        digits = np.floor(np.abs(whole)[:, None] / _PLACES) % _PLACES[1]
+        limbs = (np.sign(whole)[:, None] * digits).astype(np.int64)
     else:
         # Held and not refused, since a refusal would tell of the data.
         whole = np.nan_to_num(values / steps).clip(-_MOST_STEPS, _MOST_STEPS).round()
         packed = base64.b64encode(zlib.compress(steps.astype("<f8").tobytes(), 1)).decode()
-        count, heading, whole = _NOISY_LIMBS, f"{packed} ", np.append(whole, 1.0)
-    above = np.floor(np.abs(whole)[:, None] / _LIMB ** np.arange(count))
-    digits = above - np.floor(above / _LIMB) * _LIMB
-    limbs = (np.sign(whole)[:, None] * digits).astype(np.int64)
-    own = roster.index(member)
-    zeros, stream = bytes(4 * limbs.size), bytearray(4 * limbs.size + _BLOCK)
-    pad = _from_bytes(memoryview(stream)[: len(zeros)], count)
+        form, heading, limbs = _NOISY, f"{packed} ", np.append(whole, 1).astype(np.int64)[:, None]
+    # Hashed once, since it can name a thousand members.
+    context = hashlib.sha256(context.encode()).hexdigest()
+    own, nonce, zeros = roster.index(member), bytes(12), bytes(len(limbs) * form.itemsize)
+    stream = bytearray(len(zeros) + _TAG_BYTES)
+    pad = np.frombuffer(stream, form, len(limbs))
     for position, peer in enumerate(roster):
         if position != own:
             pair = f"{context} {min(own, position)} {max(own, position)}".encode()
             key = hashlib.sha256(keys.shared_with(manifest.keys_of(peer)) + pair).digest()
             # Each key serves one mask, so the nonce can be fixed. GCM's stream is counter mode's,
             # and OpenSSL makes it twice as fast.
-            Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor().update_into(zeros, stream)
+            AESGCM(key).encrypt_into(nonce, zeros, None, stream)
             (np.add if own < position else np.subtract)(limbs, pad, out=limbs)
-    return heading + base64.b64encode(_carry(limbs).astype("<u4").tobytes()).decode()
+    return heading + base64.b64encode(_carry(limbs).astype(form.base).tobytes()).decode()
 
 
 def total(shares: Sequence[str]) -> Floats:
@@ -74,10 +76,12 @@ def total(shares: Sequence[str]) -> Floats:
         if part.shape != limbs.shape:
             raise ValueError("the shares differ in length")
         limbs += part
-    limbs = _carry(limbs)
-    sign = np.where(limbs[:, -1] >= 2**31, -1, 1)
-    whole = sign * (_carry(sign[:, None] * limbs) @ _LIMB ** np.arange(limbs.shape[1]))
-    values = whole * (_steps(heading, len(whole) - 1) if heading else _EXACT_STEP)
+    if heading:
+        values = limbs[:, 0] * _steps(heading, len(limbs) - 1)
+    else:
+        limbs = _carry(limbs)
+        sign = np.where(limbs[:, -1] >= 2**31, -1, 1)
+        values = sign * (_carry(sign[:, None] * limbs) @ _PLACES) * _EXACT_STEP
     if values[-1] != len(shares):
         raise ValueError("the masks of a sum do not cancel, so the sites hold different manifests")
     return values[:-1]
@@ -85,12 +89,13 @@ def total(shares: Sequence[str]) -> Floats:
 
 def figures_in(share: str) -> int:
     """How many figures a share holds, with the 1 at its end."""
-    return len(_limbs(share))
+    start = share.rfind(" ") + 1
+    return (len(share) - start) * 3 // 4 // (_NOISY if start else _EXACT).itemsize
 
 
-def _limbs(share: str) -> NDArray[np.uint32]:
+def _limbs(share: str) -> NDArray[np.integer]:
     heading, _, packed = share.rpartition(" ")
-    return _from_bytes(base64.b64decode(packed), _NOISY_LIMBS if heading else _EXACT_LIMBS)
+    return np.frombuffer(base64.b64decode(packed), _NOISY if heading else _EXACT)
 
 
 def _steps(heading: str, width: int) -> Floats:
@@ -101,11 +106,7 @@ def _steps(heading: str, width: int) -> Floats:
     return np.append(np.frombuffer(raw, dtype="<f8", count=width), 1.0)
 
 
-def _from_bytes(raw: bytes | memoryview, count: int) -> NDArray[np.uint32]:
-    return np.frombuffer(raw, dtype="<u4").reshape(-1, count)
-
-
 def _carry(limbs: Limbs) -> Limbs:
     for place in range(limbs.shape[1] - 1):
         limbs[:, place + 1] += limbs[:, place] >> 32
-    return limbs & 0xFFFFFFFF
+    return limbs & 0xFFFFFFFF if limbs.shape[1] > 1 else limbs

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from functools import cache, cached_property
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, TypeAdapter
 
@@ -12,6 +12,10 @@ from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.wire import Wire
 
 MOST_CALLS = 10_000
+
+# Lists of signed statements as JSON, by their fingerprints. Many sites get the same long ones, so
+# they travel beside a query's text, and are written and hashed once for all of them.
+Enclosures = dict[str, bytes | memoryview]
 
 
 class Trial(Wire):
@@ -30,7 +34,7 @@ class Call(Wire):
     request: str  # as JSON text, so that a repeat is the same bytes
     analysis: str = ""  # whose permits and allowance it uses
     epoch: str = ""  # what the analysis's trials and their data are; empty if no matter
-    evidence: str = ""  # a key of the query's
+    evidence: tuple[str, ...] = ()  # among the query's enclosures
 
     @cached_property
     def fingerprint(self) -> str:
@@ -49,14 +53,8 @@ class Query(Wire):
     revision: int = 0  # of the manifest that they are from
     manifest: str = ""  # the operator's latest, signed, as JSON
     plan: str = ""  # as JSON, with the first query, so that a steward needs no file
-    # Lists of signed statements as JSON text, so that a site checks the same list only once.
-    standings: str = ""
-    evidence: dict[str, str] = {}
-
-    @cached_property
-    def evidence_digests(self) -> dict[str, bytes]:
-        """A key is only what the sender calls its text."""
-        return {key: hashlib.sha256(text.encode()).digest() for key, text in self.evidence.items()}
+    standings: str = ""  # among the enclosures
+    enclosures: dict[str, Any] = Field(default={}, exclude=True, repr=False)
 
 
 class Statement(Wire):
@@ -83,12 +81,17 @@ class Statement(Wire):
         manifest.keys_of(self.trial.site).verify(bytes.fromhex(self.signature), self._signed_text())
 
 
-def listed(statements: Iterable[Statement]) -> str:
-    return _statements().dump_json(list(statements), exclude_defaults=True).decode()
+def fingerprint(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def unlisted(text: str) -> list[Statement]:
-    return _statements().validate_json(text or "[]")
+def enclosed(statements: Iterable[Statement]) -> Enclosures:
+    text = _statements().dump_json(list(statements), exclude_defaults=True)
+    return {fingerprint(text): text}
+
+
+def statements_in(enclosure: bytes | memoryview) -> list[Statement]:
+    return _statements().validate_json(bytes(enclosure))
 
 
 @cache
@@ -97,6 +100,6 @@ def _statements() -> TypeAdapter[list[Statement]]:
 
 
 class Reply(Wire):
-    envelope: str  # the fingerprint of the envelope that it answers
+    envelope: str  # the mark of the envelope that it answers
     refusal: Code | None = None  # of the whole query
     statements: tuple[Statement, ...] = ()

@@ -30,7 +30,7 @@ def noise_per_site(request: SumRequest, permit: Permit, roster: Roster) -> Float
     needed = own_noise(request, policy)
     if isinstance(request, TotalRequest) and request.about_outcome():
         # That member then reads the others' figures, who may be too few for so many.
-        room = policy.room(without_largest_site(permit, roster)) + OVERALL_FIGURES
+        room = policy.room(roster.without_largest_site(permit)) + OVERALL_FIGURES
         needed *= math.sqrt(max(request.about_outcome() / room, 1))
     return needed / math.sqrt(others)
 
@@ -38,11 +38,3 @@ def noise_per_site(request: SumRequest, permit: Permit, roster: Roster) -> Float
 def total_noise(request: SumRequest, permit: Permit, roster: Roster) -> Floats:
     """The standard deviation of each figure of a masked sum."""
     return noise_per_site(request, permit, roster) * math.sqrt(len(roster.holders(permit)))
-
-
-def without_largest_site(permit: Permit, roster: Roster) -> int:
-    people: dict[str, int] = {}
-    for name, overview in roster.answering(permit).items():
-        site = roster.trials[name].site
-        people[site] = people.get(site, 0) + sum(overview.analysed())
-    return sum(people.values()) - (max(people.values()) if len(people) > 1 else 0)

@@ -95,11 +95,21 @@ class Permit(Wire):
             return False
         if not isinstance(request, FixedRequest):
             return isinstance(request, SteeredRequest)
+        if request.digest() in self._allowed:
+            return True
         derived = {name: getattr(request, name) for name in request.derived}
         planned = self.request(request.step, **derived)
         # Not by iterating over the request, in which another thread may be caching its digest.
         planned_fields = type(request).model_fields.keys() - {"rows", *derived}
-        return all(getattr(request, name) == getattr(planned, name) for name in planned_fields)
+        if any(getattr(request, name) != getattr(planned, name) for name in planned_fields):
+            return False
+        self._allowed.add(request.digest())
+        return True
+
+    @cached_property
+    def _allowed(self) -> set[str]:
+        """A site's trials all get the same request."""
+        return set()
 
 
 def _default(field: FieldInfo) -> Any:

@@ -10,7 +10,7 @@ from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.envelopes import read, read_repeated
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.masks import total
-from trialweave_protocol.messages import Statement, Trial
+from trialweave_protocol.messages import Enclosures, Statement, Trial, enclosed
 from trialweave_protocol.operations.base import Answer, Request, Sum
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
@@ -28,11 +28,13 @@ class Record:
         self.permits = roster.contract.permits_in(analysis)
         self.memory: dict[Hashable, Any] = {}  # for what is worked out from the answers
         self._signed: dict[tuple[str, int], dict[Trial, Statement]] = defaultdict(dict)
+        self._enclosed: dict[tuple[str, int], Enclosures] = {}
         self.add(statements)
 
     def add(self, statements: Iterable[Statement]) -> None:
         for each in statements:
             self._signed[each.permit, each.step][each.trial] = each
+            self._enclosed.pop((each.permit, each.step), None)
 
     def permit(
         self,
@@ -72,11 +74,15 @@ class Record:
             self.memory[key] = total([read(Sum, each.answer).masked for each in shares])
         return cast(Floats, self.memory[key])
 
-    def evidence(self, permit: Permit) -> list[Statement]:
+    def evidence(self, permit: Permit) -> Enclosures:
         """All that a site needs to work out this permit's next request."""
         keys = {each.key for each in self.permits if each.operation in permit.follows}
-        ordered = sorted(place for place in self._signed if place[0] in keys)
-        return [each for place in ordered for each in self._signed[place].values()]
+        evidence: Enclosures = {}
+        for place in sorted(place for place in self._signed if place[0] in keys):
+            if place not in self._enclosed:
+                self._enclosed[place] = enclosed(self._signed[place].values())
+            evidence |= self._enclosed[place]
+        return evidence
 
     def _of_trials(self, permit: Permit, step: int) -> dict[str, Statement]:
         trials = self.roster.trials

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.envelopes import read
@@ -16,6 +18,9 @@ from trialweave_protocol.policies import Policy, tightest
 # At most one member colludes, so one of two is honest, and without its share there is no total.
 WITNESSES = 2
 _CLEAR = 3  # standard deviations of the noise, under which a total of counts may be nobody
+
+Found = TypeVar("Found")
+About = TypeVar("About", str, Sites, Permit)
 
 
 def members_digest(contract: Contract, analysis: str, members: Collection[str]) -> str:
@@ -38,6 +43,25 @@ def by_name(standings: Sequence[Statement]) -> dict[str, Statement]:
     }
 
 
+def remembered(find: Callable[["Roster", About], Found]) -> Callable[["Roster", About], Found]:
+    """Every site asks at every call, so going through the trials would be quadratic in sites.
+
+    Callers share the result.
+    """
+
+    @wraps(find)
+    def recall(roster: "Roster", about: About) -> Found:
+        key = (
+            find,
+            (about.key, about.sites, about.small_trials) if isinstance(about, Permit) else about,
+        )
+        if key not in roster.memory:
+            roster.memory[key] = find(roster, about)
+        return cast(Found, roster.memory[key])
+
+    return recall
+
+
 class Roster:
     def __init__(self, contract: Contract, statements: Sequence[Statement]) -> None:
         self.contract, self.signed = contract, by_name(statements)
@@ -46,19 +70,22 @@ class Roster:
         self.standings = {
             name: read(Standing, each.answer) for name, each in self.signed.items() if each.answer
         }
-        self._epochs: dict[str, str] = {}
-        # Every site asks these at every call, so their cost would be quadratic in sites.
-        self._answering: dict[tuple[str, Sites, bool], dict[str, Overview]] = {}
-        self._standings_at: dict[Sites, dict[str, Standing]] = {}
+        self.at_site: dict[str, list[str]] = defaultdict(list)  # its trials' names
+        for name, trial in self.trials.items():
+            self.at_site[trial.site].append(name)
+        self.memory: dict[Hashable, Any] = {}
 
+    @remembered
+    def members(self, analysis: str) -> str:
+        return members_digest(self.contract, analysis, self.sites_of(self.trials))
+
+    @remembered
     def _at(self, sites: Sites) -> dict[str, Standing]:
-        if sites not in self._standings_at:
-            self._standings_at[sites] = {
-                name: standing
-                for name, standing in self.standings.items()
-                if sites.includes(self.trials[name].site)
-            }
-        return self._standings_at[sites]
+        return {
+            name: standing
+            for name, standing in self.standings.items()
+            if sites.includes(self.trials[name].site)
+        }
 
     def overviews(self, rows: CohortDefinition, sites: Sites) -> dict[str, Overview]:
         """Of the trials at these sites that have such rows."""
@@ -88,13 +115,9 @@ class Roster:
         spared = {*rows.covariates, *rows.visits.values()}
         return [n for n in said if n in spared or (absent and n in rows.columns)]
 
-    def answering(self, permit: Permit) -> dict[str, Overview]:
+    @remembered
+    def answering(self, permit: Permit) -> Mapping[str, Overview]:
         """The trials whose people a permit's answers are about."""
-        if (key := (permit.key, permit.sites, permit.small_trials)) not in self._answering:
-            self._answering[key] = self._able_to_answer(permit)
-        return dict(self._answering[key])
-
-    def _able_to_answer(self, permit: Permit) -> dict[str, Overview]:
         present = self.overviews(permit.rows, permit.sites)
 
         def joins(name: str) -> bool:
@@ -108,14 +131,28 @@ class Roster:
 
         return {name: each for name, each in present.items() if answers(name, each)}
 
-    def holders(self, permit: Permit) -> list[str]:
+    @remembered
+    def people_in(self, permit: Permit) -> int:
+        return self.people(permit.rows, self.answering(permit))
+
+    @remembered
+    def without_largest_site(self, permit: Permit) -> int:
+        """The people in a sum that its largest member cannot take out."""
+        people = Counter[str]()
+        for name, overview in self.answering(permit).items():
+            people[self.trials[name].site] += sum(overview.analysed())
+        return people.total() - (max(people.values()) if len(people) > 1 else 0)
+
+    @remembered
+    def holders(self, permit: Permit) -> Sequence[str]:
         """The sites that add noise and masks to a sum, whether or not they have rows for it."""
         return self.sites_of(self._at(permit.sites))
 
-    def witnesses(self, permit: Permit) -> list[str]:
+    def witnesses(self, permit: Permit) -> Sequence[str]:
         """Those that check a fixed sum's request. Where all are `open`, nothing is at stake."""
         return self.holders(permit)[: WITNESSES * self.policy(permit).guarded]
 
+    @remembered
     def policy(self, permit: Permit) -> Policy:
         """A masked sum has the noise that its most careful member demands."""
         names = {standing.policy for standing in self._at(permit.sites).values()}
@@ -159,23 +196,22 @@ class Roster:
     def everyone(self, rows: CohortDefinition, trials: Collection[str]) -> int:
         return self.people(rows, trials) + self.stood_in_for(rows, trials)
 
+    @remembered
     def epoch(self, analysis: str) -> str:
         """Commits to an analysis's trials and each one's data. With it, all noise is drawn afresh.
 
         Otherwise two totals would differ by one member's change, with almost no noise.
         """
-        if analysis not in self._epochs:
-            permits = self.contract.permits_in(analysis)
-            read_ = {(each.rows.digest(), each.sites, each.small_trials) for each in permits}
-            states = {
-                (str(self.trials[name]), standing.policy, standing.smallest_pool, small)
-                + ((each.version,) if each else ())
-                for rows, sites, small in read_
-                for name, standing in self._at(sites).items()
-                for each in [standing.cohorts.get(rows)]
-            }
-            self._epochs[analysis] = hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:32]
-        return self._epochs[analysis]
+        permits = self.contract.permits_in(analysis)
+        read_ = {(each.rows.digest(), each.sites, each.small_trials) for each in permits}
+        states = {
+            (str(self.trials[name]), standing.policy, standing.smallest_pool, small)
+            + ((each.version,) if each else ())
+            for rows, sites, small in read_
+            for name, standing in self._at(sites).items()
+            for each in [standing.cohorts.get(rows)]
+        }
+        return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:32]
 
     def sites_of(self, trials: Iterable[str]) -> list[str]:
         return sorted({self.trials[name].site for name in trials})

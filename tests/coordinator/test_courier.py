@@ -3,7 +3,7 @@
 import pytest
 
 from trialweave.rounds.courier import Courier
-from trialweave_protocol.envelopes import fingerprint, seal
+from trialweave_protocol.envelopes import mark_of, seal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
 
@@ -20,7 +20,7 @@ class Site:
 
     def deliver(self, messages):
         self.asked += 1
-        yield "a", self.respond(fingerprint(messages["a"]))
+        yield "a", self.respond(mark_of(messages["a"]))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,10 @@ from commandline import PLAN
 from enclave import enclave
 from scaling import cells, inputs
 from simulated import plan, trials
-from trialweave.rounds import courier, runner
+from trialweave.rounds import courier
 from trialweave_protocol import envelopes
+from trialweave_protocol.messages import enclosed, statements_in
+from trialweave_protocol.record import Record
 
 CAPS = 'ulimit -d 1500000 -t 20 && exec "$@"'  # kilobytes of data, and seconds of CPU
 PROGRAMS = Path(sys.executable).parent
@@ -107,13 +109,16 @@ def test_too_much_to_check_fails_that_analysis_alone(monkeypatch):
 
 
 def test_transport_on_a_hundred_covariates_leaves_room_for_a_hundred_sites(monkeypatch):
-    shape, sent, listed = cells.Shape(2, 1000, 100), [], runner.listed
+    shape, sent, evidence = cells.Shape(2, 1000, 100), [], Record.evidence
 
-    def measured(statements):
-        sent.append(len(listed([each for each in statements if each.trial.site == "trial000"])))
-        return listed(statements)
+    def measured(record, permit):
+        lists = evidence(record, permit)
+        statements = (each for text in lists.values() for each in statements_in(text))
+        [own] = enclosed(each for each in statements if each.trial.site == "trial000").values()
+        sent.append(len(own))
+        return lists
 
-    monkeypatch.setattr(runner, "listed", measured)
+    monkeypatch.setattr(Record, "evidence", measured)
     frames = {name: inputs.table(name, shape) for name in inputs.site_names("transport", shape)}
     assert trialweave.run(inputs.plan_of("transport", shape), local=frames, key="k").succeeded
     assert 0 < 101 * max(sent) < envelopes.most_evidence()

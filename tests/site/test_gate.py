@@ -11,10 +11,11 @@ from toy_operations import ToyFigures, ToyScores, ToyTotal, contract
 from trialweave.analyses.steps import Failure
 from trialweave_numerics.derivations import derive
 from trialweave_protocol import envelopes
+from trialweave_protocol.envelopes import seal, unseal
 from trialweave_protocol.errors import Code, InputError
 from trialweave_protocol.keys import PrivateKeys
 from trialweave_protocol.masks import total
-from trialweave_protocol.messages import Call
+from trialweave_protocol.messages import Call, Query, statements_in
 from trialweave_protocol.roster import Roster
 from trialweave_site.release.approval import approve, revoke
 from trialweave_site.release.review import decide
@@ -183,13 +184,32 @@ def test_a_fixed_request_must_follow_from_the_signed_answers(opened, witness):
 
 def test_evidence_can_be_neither_forged_nor_picked(opened):
     request = totals(opened)
-    first, second = opened.federation.evidence(opened.federation.permit(ToyTotal))
+    [enclosure] = opened.federation.evidence(opened.federation.permit(ToyTotal)).values()
+    first, second = statements_in(enclosure)
     forged = second.model_copy(update={"answer": first.answer})
     opened.assert_refused("a", opened.ask("a", request, evidence=[first, forged]), Code.BAD_MESSAGE)
     provoked = opened.ask("b", figures(opened, covariates={}))
     for evidence in ([first], [first, provoked]):
         outcome = opened.ask("a", request, evidence=evidence)
         opened.assert_refused("a", outcome, Code.NOT_PERMITTED)
+
+
+def test_an_enclosure_must_be_the_one_that_the_query_names(opened):
+    site = opened.sites["a"].keys
+    query = unseal(Query, opened.envelope("a", totals(opened)), opened.keys.public, site)
+    for name, text in query.enclosures.items():
+        changed = {"enclosures": query.enclosures | {name: bytes(text) + b" "}}
+        envelope = seal(query.model_copy(update=changed), opened.keys, site.public)
+        opened.assert_refused("a", opened.post("a", envelope), Code.BAD_MESSAGE)
+
+
+def test_a_long_envelope_is_answered_once_and_only_if_whole(opened):
+    call = opened.call(totals(opened))
+    envelope = opened.envelope("a", call.model_copy(update={"request": call.request + " " * 10**5}))
+    damaged = envelope[:-99] + bytes([envelope[-99] ^ 1]) + envelope[-98:]
+    opened.assert_refused("a", opened.post("a", damaged), Code.BAD_MESSAGE)
+    assert opened.post("a", envelope).statements[0].answer
+    opened.assert_refused("a", opened.post("a", envelope), Code.REPLAYED)
 
 
 def test_a_tiny_trial_answers_only_inside_a_sum(opened):

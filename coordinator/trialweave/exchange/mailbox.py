@@ -7,10 +7,9 @@ from urllib.parse import quote
 
 from trialweave.rounds.courier import addressed, hindrance, verified
 from trialweave_protocol.charter import REPLY, REQUEST, Letter
-from trialweave_protocol.envelopes import fingerprint
 from trialweave_protocol.errors import InputError, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
-from trialweave_protocol.messages import Query, Reply
+from trialweave_protocol.messages import Query, Reply, fingerprint
 from trialweave_tables.stored import read_stored, write_public
 
 PAUSE_SECONDS = 0.2

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from trialweave.exchange import Exchange
-from trialweave_protocol.envelopes import Unreadable, fingerprint, require_size, seal, unseal
+from trialweave_protocol.envelopes import Unreadable, mark_of, require_size, seal, unseal
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import Manifest, PrivateKeys
 from trialweave_protocol.messages import Query, Reply
@@ -70,7 +70,7 @@ class _Envelopes(Mapping[str, bytes]):
     def __getitem__(self, site: str) -> bytes:
         if site not in self._sealed:
             self._sealed[site] = envelope = addressed(site, self._queries[site], *self._sender)
-            self._marks[site] = fingerprint(envelope)
+            self._marks[site] = mark_of(envelope)
         return self._sealed[site]
 
     def __contains__(self, site: object) -> bool:
@@ -83,7 +83,7 @@ class _Envelopes(Mapping[str, bytes]):
         return len(self._queries)
 
     def answered(self, site: str) -> str | None:
-        """The fingerprint of its envelope."""
+        """The mark of its envelope."""
         self._sealed.pop(site, None)
         return self._marks.get(site)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count
@@ -20,9 +20,9 @@ from trialweave.rounds.courier import Carrier, hindrance
 from trialweave.rounds.journal import Journal, Question, Turn
 from trialweave.rounds.records import Outcome, recalled, record_of
 from trialweave.rounds.releases import releases
-from trialweave_protocol.envelopes import fingerprint, first_part, most_evidence
+from trialweave_protocol.envelopes import first_part, most_evidence
 from trialweave_protocol.errors import Refusal
-from trialweave_protocol.messages import Call, Query, Statement, listed
+from trialweave_protocol.messages import Call, Enclosures, Query, Statement, enclosed
 from trialweave_protocol.roster import Roster
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Runner:
         marks = journal.manifest().marks
         self._members = {site: marks[site] for site in marks if self._contract.permits_of(site)}
         self._checks: dict[str, Checks] = {}
-        self._evidence: dict[str, str] = {}  # for the round in hand, by its fingerprint
+        self._evidence: Enclosures = {}  # for the round in hand
         self._awaited: dict[str, str] = {}  # why, by site. They are not asked again in this run
         self._answered: set[str] = set()
 
@@ -120,6 +120,10 @@ class Runner:
         heard = {statement.trial.site for statement in self._journal.standings()}
         self._exchange(0, {site: [] for site in self._members if site not in heard}, self._members)
         return Roster(self._contract, self._journal.standings())
+
+    @cached_property
+    def _standings(self) -> Enclosures:
+        return enclosed(self._roster.signed.values())
 
     def _replay(self, name: str) -> Outcome:
         return self._lockstep([name])[name]
@@ -208,25 +212,24 @@ class Runner:
 
     def _questions(self, part: _Part, asks: list[Ask]) -> list[Question]:
         roster, questions = self._roster, []
-        shared: dict[int, tuple[str, str, list[str]]] = {}
-        calls: dict[tuple[int, str, str], Call] = {}
+        shared: dict[int, tuple[str, tuple[str, ...], Sequence[str]]] = {}
+        calls: dict[tuple[int, str, tuple[str, ...]], Call] = {}
         for trial, request, permit in asks:
             if id(request) not in shared:
                 witnesses = roster.witnesses(permit)
                 checked = permit.follows and (witnesses or not permit.masked)
-                evidence = listed(part.federation.evidence(permit)) if checked else ""
-                if len(evidence) > most_evidence():
+                evidence = part.federation.evidence(permit) if checked else {}
+                self._evidence |= evidence
+                if not self._fits(evidence):
                     raise Failure(
                         "The answers by which sites check the next request are too large to send "
                         "them. Give this analysis fewer covariates or sites."
                     )
-                key = evidence and fingerprint(evidence.encode())[:16]
-                self._evidence[key] = evidence
                 # A site writes an opening request by itself, and both must have the same text.
                 text = request.canonical() if permit.opens else request.to_bytes().decode()
-                shared[id(request)] = text, key, witnesses
-            text, key, witnesses = shared[id(request)]
-            shown = key if not permit.masked or trial.site in witnesses else ""
+                shared[id(request)] = text, tuple(evidence), witnesses
+            text, names, witnesses = shared[id(request)]
+            shown = names if not permit.masked or trial.site in witnesses else ()
             # Sites share a call where they can, since a long request is slow to fingerprint.
             if (same := (id(request), trial.label, shown)) not in calls:
                 calls[same] = Call(
@@ -257,12 +260,14 @@ class Runner:
 
     def _with_room(self, calls: Sequence[Call]) -> Iterator[Call]:
         """Those whose evidence fits in one message."""
-        sizes: dict[str, int] = {}
+        taken: set[str] = set()
         for call in calls:
-            size = {call.evidence: len(self._evidence.get(call.evidence, ""))}
-            if sum((sizes | size).values()) <= most_evidence():
-                sizes |= size
+            if self._fits(taken.union(call.evidence)):
+                taken.update(call.evidence)
                 yield call
+
+    def _fits(self, evidence: Iterable[str]) -> bool:
+        return sum(len(self._evidence[name]) for name in evidence) <= most_evidence()
 
     def _answer(self, question: Question) -> Statement:
         statement = self._journal.answer(question)
@@ -273,7 +278,7 @@ class Runner:
     def _exchange(self, step: int, calls: Mapping[str, list[Call]], asked: Collection[str]) -> None:
         """`asked` also has the sites whose answers the journal held already."""
         courier = self._courier
-        standings = listed(self._roster.signed.values()) if step else ""
+        standings = self._standings if step else {}
         queries = {
             site: Query(
                 contract=self._contract.digest(),
@@ -281,8 +286,8 @@ class Runner:
                 members=self._members,
                 revision=self._journal.manifest().revision,
                 plan="" if each else self._plan.for_stewards(),
-                standings=standings,
-                evidence={c.evidence: self._evidence[c.evidence] for c in each if c.evidence},
+                standings=next(iter(standings), ""),
+                enclosures=standings | {n: self._evidence[n] for c in each for n in c.evidence},
             )
             for site, each in calls.items()
         }

@@ -16,7 +16,7 @@ from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Combination, Curve, Factor, Levels, Ramp, Term
 from trialweave_protocol.cohorts import CohortDefinition
-from trialweave_protocol.noise import total_noise, without_largest_site
+from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.appraise import SumLines
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
@@ -51,21 +51,21 @@ def linear_factors(rows: CohortDefinition, axes: Sequence[Axis]) -> list[Factor]
 
 def _room_of(record: Record, permit: Permit) -> int:
     """For figures about the outcome in one masked total."""
-    people = record.roster.people(permit.rows, record.roster.answering(permit))
+    people = record.roster.people_in(permit)
     return record.roster.policy(permit).room(people) + OVERALL_FIGURES
 
 
 def has_groups(record: Record, permit: Permit) -> bool:
     roster = record.roster
-    people = roster.people(permit.rows, roster.answering(permit))
-    others = without_largest_site(permit, roster)
+    people = roster.people_in(permit)
+    others = roster.without_largest_site(permit)
     enough = people >= FEWEST_FOR_GROUPS and others >= FEWEST_BESIDE_A_SITE
     return enough or not roster.policy(permit).guarded
 
 
 def sum_lines(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     axes, most = public_axes(record), min((_room_of(record, permit) - 1) // 3, MOST_LINES)
-    people = record.roster.people(permit.rows, record.roster.answering(permit))
+    people = record.roster.people_in(permit)
     terms: list[Term] = [(line.factor,) for line in lines_of(permit.rows, axes)[:most]]
     terms += list(_bends(axes))[: np.clip(people // PEOPLE_PER_BEND - len(terms), 0, MOST_BENDS)]
     spreads = reference_of(library_of(axes)).design(terms).std(axis=0)

@@ -9,7 +9,6 @@ import numpy as np
 
 from trialweave_numerics.derivations.membership import setting_for
 from trialweave_numerics.transport.averages import weigh_request
-from trialweave_protocol.noise import without_largest_site
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.operations.summarise import SHARED
 from trialweave_protocol.permits import Permit
@@ -89,7 +88,7 @@ class Grid:
     @property
     def _room(self) -> int:
         """The gate adds noise where few people are outside the largest site: up to twice."""
-        outside = without_largest_site(self.permit, self.record.roster) + 4 * PEOPLE_PER_FIGURE
+        outside = self.record.roster.without_largest_site(self.permit) + 4 * PEOPLE_PER_FIGURE
         return int(min(self.people.sum(), 4 * outside)) // PEOPLE_PER_FIGURE
 
     @cached_property

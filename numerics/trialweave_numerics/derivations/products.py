@@ -11,7 +11,7 @@ from trialweave_numerics.meta.solution import Solution
 from trialweave_numerics.meta.solving import solve
 from trialweave_numerics.meta.units import Units
 from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names, visit_models
-from trialweave_protocol.noise import total_noise, without_largest_site
+from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.products import Gauge, Point, RegressionScores
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
@@ -21,7 +21,7 @@ from trialweave_protocol.record import Record
 def gauge(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     """A model of all trials starts from a rough one, if there are people enough to give that."""
     rows, roster = permit.rows, record.roster
-    room = roster.policy(permit).room(without_largest_site(permit, roster)) + OVERALL_FIGURES
+    room = roster.policy(permit).room(roster.without_largest_site(permit)) + OVERALL_FIGURES
     figures = Gauge(rows=rows, slopes=True).about_outcome()
     # Who had any event says little of a count's or a level's effect.
     wanted = bool(rows.terms) or (rows.kind.is_whole and rows.family != "linear")
@@ -60,7 +60,7 @@ def models(record: Record) -> dict[str, Model]:
         }
         # Too few people for an effect at every visit still give the one that was chosen.
         roster, permit = record.roster, evidence.permit
-        room = roster.policy(permit).room(roster.people(permit.rows, roster.answering(permit)))
+        room = roster.policy(permit).room(roster.people_in(permit))
         figures = sum(len(model.stack.fixed) for model in every.values())
         record.memory[models] = every if figures <= room + OVERALL_FIGURES else own
     return cast(dict[str, Model], record.memory[models])

@@ -21,7 +21,7 @@ def fit_own(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 
 def sum_moderation(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     axes = public_axes(record)
-    people = record.roster.people(permit.rows, record.roster.answering(permit))
+    people = record.roster.people_in(permit)
     tested = tested_terms(library_of(axes), people, curves=bool(permit.rows.cluster))
     return {
         "axes": axes,

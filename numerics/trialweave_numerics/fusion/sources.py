@@ -1,6 +1,6 @@
 """The two sources as every estimator sees them: only what they have released."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -30,7 +30,7 @@ class Source:
     rows: CohortDefinition
     axes: tuple[Axis, ...]
     reference: Reference
-    overviews: dict[str, Overview]
+    overviews: Mapping[str, Overview]
     policy: Policy
 
     @cached_property

@@ -70,7 +70,7 @@ def masked_share(admitted: Admitted, study: Study, manifest: Manifest, once: str
     if roster is None or not isinstance(request, SumRequest):
         raise Unsafe("only a sum can be masked")
     policy, site = roster.policy(permit), study.site
-    people = roster.people(permit.rows, roster.answering(permit))
+    people = roster.people_in(permit)
     if policy.guarded and people < permit.rows.arms * policy.smallest_arm:
         raise Refusal(Code.TOO_SMALL, f"all the trials together have only {people} people")
     _require_room(request, policy, people)
@@ -97,8 +97,8 @@ def part_of_sum(admitted: Admitted, study: Study) -> Floats:
 def adding(admitted: Admitted, study: Study) -> list[str]:
     """The labels of this site's trials whose people a request reads."""
     assert admitted.roster
-    trials = (admitted.roster.trials[name] for name in admitted.roster.answering(admitted.permit))
-    return [trial.label for trial in trials if trial.site == study.site.name]
+    roster, answering = admitted.roster, admitted.roster.answering(admitted.permit)
+    return [roster.trials[n].label for n in roster.at_site[study.site.name] if n in answering]
 
 
 def noise_of(admitted: Admitted, study: Study, label: str) -> SumDraws:

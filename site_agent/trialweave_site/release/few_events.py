@@ -6,13 +6,14 @@ draw, the same in all of them and in the trial's clear answers.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from trialweave_protocol.permits import Permit
-from trialweave_protocol.roster import Roster
+from trialweave_protocol.roster import Roster, remembered
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import LASTING, Blur
@@ -34,7 +35,7 @@ def errors_in_few_events(
     if roster and (others := hiding(permit, roster, trial)):
         # Other trials hide this one's events, but nothing hides the few of all trials together.
         draws = secret.about("few events", whole.draws.tolist()).normal(arms)
-        for arm in _rare_in_all_trials(permit, roster):
+        for arm in _rare_in_all_trials(roster, permit):
             yield cohort.arm == arm, LASTING * draws[arm] / math.sqrt(others)
         return
     by_arm = LASTING * whole.draws * (_off_a_level(whole.totals, whole.sizes) <= FEW)
@@ -78,13 +79,20 @@ def hiding(permit: Permit, roster: Roster | None, trial: str) -> int:
     """The trials left in the sum once any one other site takes its own out; 0 if only this one."""
     if not (roster and permit.masked):
         return 0
-    sites = [roster.trials[name].site for name in roster.answering(permit)]
-    own = roster.trials[trial].site
-    left = len(sites) - max((sites.count(site) for site in {*sites} - {own}), default=0)
+    trials, largest = _trials_by_site(roster, permit)
+    left = trials - next((n for site, n in largest if site != roster.trials[trial].site), 0)
     return left if left > 1 else 0
 
 
-def _rare_in_all_trials(permit: Permit, roster: Roster) -> list[int]:
+@remembered
+def _trials_by_site(roster: Roster, permit: Permit) -> tuple[int, list[tuple[str, int]]]:
+    """In all, and at the two sites that have most."""
+    sites = Counter(roster.trials[name].site for name in roster.answering(permit))
+    return sites.total(), sites.most_common(2)
+
+
+@remembered
+def _rare_in_all_trials(roster: Roster, permit: Permit) -> list[int]:
     """By the released counts, if those are of most of the people."""
     overviews = roster.answering(permit).values()
     counted = [each for each in overviews if each.events or each.means]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from trialweave_numerics.regression import NotEstimable
-from trialweave_protocol.envelopes import fingerprint, first_part, seal, unseal_query
+from trialweave_protocol.envelopes import first_part, mark_of, seal, unseal_query
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.keys import Manifest
-from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial
+from trialweave_protocol.messages import Call, Query, Reply, Statement, Trial, fingerprint
 from trialweave_protocol.noise import mu_of
 from trialweave_protocol.operations.base import SteeredRequest
 from trialweave_protocol.operations.standing import STANDING
@@ -47,7 +47,7 @@ class Gate:
 
     def handle(self, envelope: bytes) -> bytes:
         """The sealed reply. If it cannot be recorded first, this raises and nothing is sent."""
-        site, asker, mark = self._site, self._manifest.coordinator, fingerprint(envelope)
+        site, asker, mark = self._site, self._manifest.coordinator, mark_of(envelope)
         with site.ledger.transaction() as transaction:
             contract = ""
             try:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from trialweave_protocol.envelopes import fingerprint
 from trialweave_protocol.errors import InputError
-from trialweave_protocol.messages import Statement
+from trialweave_protocol.messages import Statement, fingerprint
 from trialweave_site.release.ledger_file import Ledger
 
 ALL = "all"

@@ -8,7 +8,7 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from trialweave_protocol.charter import Letter
-from trialweave_protocol.envelopes import Unreadable, fingerprint, seal, unseal, unseal_query
+from trialweave_protocol.envelopes import Unreadable, mark_of, seal, unseal, unseal_query
 from trialweave_protocol.errors import Code, InputError, Refusal
 from trialweave_protocol.keys import OPERATOR, PrivateKeys
 from trialweave_protocol.messages import Reply, Statement
@@ -66,7 +66,7 @@ class Draft:
                 "analyst, to this site. Get a fresh copy, and check that you have joined the "
                 "current manifest."
             ) from None
-        self._asker, self.mark = manifest.askers[self.analyst], fingerprint(letter.envelope)
+        self._asker, self.mark = manifest.askers[self.analyst], mark_of(letter.envelope)
         self._steward = PrivateKeys.generate()
         own = self._steward.public
         stand_in = (
