@@ -1,14 +1,18 @@
 """A trial's average effect, adjusted for what predicts the outcome or the arm."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.tall_matrices import quadratic_forms, subtract_fit
-from trialweave_numerics.terms.library import BasisEvaluator
+from trialweave_numerics.interactions import Ridge
+from trialweave_numerics.tall_matrices import (
+    bordered,
+    combined,
+    leverages,
+    totals,
+    weighted_products,
+)
 from trialweave_numerics.terms.search import whitener
-from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Floats, Integers
 
 PEOPLE_PER_ADJUSTER = 10
@@ -35,13 +39,13 @@ def average_effect(
     chance: Floats,
     cluster: Integers,
     free: Floats,
-    shrunken: Sequence[Term] = (),
-    heights: BasisEvaluator | None = None,
+    shrunk: Floats | None = None,
+    ridge: Ridge | None = None,
 ) -> Average:
     """The difference in residuals' means, each arm weighted by the inverse of its chance.
 
-    The residuals are from a regression on the arm, the `free` columns, and the `shrunken` terms
-    under the ridge that generalised cross-validation favours.
+    The residuals are from a regression on the arm, the `free` columns, and the `shrunk` ones
+    under the ridge that generalised cross-validation favours. Those are centred in place.
     """
     inside = randomised(chance)
     arms = np.array([treatment, 1 - treatment]) * inside
@@ -59,18 +63,28 @@ def average_effect(
         return Average(people, float(contrast @ outcome), float(variance), contrast)
 
     free = np.column_stack([chance, free])[:, : 1 + people // PEOPLE_PER_ADJUSTER]
-    # One array, since it can be larger than the site's data.
-    within = heights.design([*[()] * free.shape[1], *shrunken]) if heights else free.copy("F")
-    within[:, : free.shape[1]] = free
-    within *= inside[:, None]
+    sizes = inside @ np.square(free)
+    free = free - inside @ free / people
+    shrunk = free[:, :0] if shrunk is None else shrunk
+    products = (ridge or Ridge()).centre(shrunk)
+    products = products if inside.all() else weighted_products(shrunk, inside)
     means = (arms / np.sqrt(arms.sum(axis=1, keepdims=True))).T
-    imbalance = contrast @ within
-    _take_out(within, means)
     centred = inside * outcome - means @ (outcome @ means)
-    slopes = _ridge(centred, within, free.shape[1], people - 2)
-    residual = centred - within @ (slopes @ (centred @ within))
-    influence = contrast - within @ (slopes @ imbalance)
-    leverage = quadratic_forms(within, slopes) + np.square(means).sum(axis=1)
+
+    # The arms' means are taken out of the products, since the columns can outgrow the site's data.
+    blocks, more = (shrunk, free, means), np.vstack([free.T * inside, means.T, centred, contrast]).T
+    sums = totals(blocks, more)
+    products, by_arm = bordered(products, sums[:, :-2]), sums[:-2, -4:-2]
+    gram = products[:-2, :-2] - by_arm @ by_arm.T
+    varies = gram.diagonal() > 1e-10 * np.append(products.diagonal()[: shrunk.shape[1]], sizes)
+    gram *= np.outer(varies, varies)
+    inverse = _ridge(gram, sums[:-2, -2], centred @ centred, free.shape[1], len(outcome), people)
+    within = np.vstack([np.eye(len(gram)), -by_arm.T])
+    fits = inside * combined(blocks, within @ (inverse @ sums[:-2, -2:])).T
+    residual, influence = centred - fits[0], contrast - fits[1]
+    inverse = within @ inverse @ within.T
+    inverse[-2:, -2:] += np.eye(2)
+    leverage = leverages(blocks, inverse, products)
     parts = influence * residual / np.sqrt(np.maximum(1 - leverage, 0.1))
     variance = np.square(np.bincount(cluster, parts)).sum()
     if units.sum() < people:
@@ -78,26 +92,18 @@ def average_effect(
     return Average(people, float(influence @ outcome), float(variance), influence)
 
 
-def _ridge(outcome: Floats, design: Floats, free: int, freedom: int) -> Floats:
-    """The inverse of the penalised cross-products. The first `free` columns have no penalty."""
-    gram, cross = design.T @ design, outcome @ design
-    first = np.pad(whitener(gram[:free, :free]), ((0, len(gram) - free), (0, 0)))
-    rest = np.eye(len(gram))[:, free:] / np.sqrt(np.diag(gram)[free:] / len(design) + 1e-200)
-    rest *= np.diag(gram)[free:] > 0
+def _ridge(gram: Floats, cross: Floats, total: float, free: int, rows: int, people: int) -> Floats:
+    """The inverse of the penalised cross-products. The last `free` columns have no penalty."""
+    first = np.pad(whitener(gram[-free:, -free:]), ((len(gram) - free, 0), (0, 0)))
+    rest = np.eye(len(gram))[:, :-free] / np.sqrt(np.diag(gram)[:-free] / rows + 1e-200)
+    rest *= np.diag(gram)[:-free] > 0
     rest -= first @ (first.T @ gram @ rest)
     values, vectors = np.linalg.eigh(rest.T @ gram @ rest)
     rest, values = rest @ vectors[:, values > 1e-6], values[values > 1e-6]
     kept = values / (values + RIDGES[:, None])
-    total = outcome @ outcome - np.square(cross @ first).sum()
+    total -= np.square(cross @ first).sum()
     squares = total - (kept * (2 - kept)) @ (np.square(cross @ rest) / values)
     # Counting each column half as much again keeps a small trial from fitting its noise.
-    left = np.maximum(freedom - first.shape[1] - 1.5 * kept.sum(axis=1), 1e-3)
+    left = np.maximum(people - 2 - first.shape[1] - 1.5 * kept.sum(axis=1), 1e-3)
     best = kept[np.argmin(np.maximum(squares, 1e-12 * abs(total)) / left**2)]
     return first @ first.T + (rest * best / values) @ rest.T
-
-
-def _take_out(columns: Floats, span: Floats) -> None:
-    """In place. Rounding leaves no trace of a column that lies in the orthonormal `span`."""
-    before = np.einsum("ij,ij->j", columns, columns)
-    subtract_fit(columns, span, span.T @ columns)
-    columns[:, np.einsum("ij,ij->j", columns, columns) <= 1e-10 * before] = 0

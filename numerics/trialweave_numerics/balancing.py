@@ -19,6 +19,8 @@ _MOST_STEPS = 60
 _TOLERANCE = 1e-11  # in standard deviations
 _PENALTIES = (0, 0.01, 0.1, 1, 10)
 _FEWEST = 10
+# The first Hessians are of an eighth of the rows, but of no fewer than so many for each column.
+_ROUGH_HESSIANS, _ROUGH_SHARE, _ROUGH_ROWS = 8, 8, 100
 
 
 class NoOverlap(ArithmeticError):
@@ -35,24 +37,44 @@ def normalised(exponents: Floats) -> tuple[float, Floats]:
     return float(exponents.max() + np.log(weights.sum())), weights / weights.sum()
 
 
-def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floats:
-    """The log weights' slopes on the columns less their targets, by Newton's method on the dual."""
+def tilt(
+    columns: Floats,
+    penalties: Floats,
+    offsets: Floats | float = 0.0,
+    targets: Floats | None = None,
+    variances: Floats | None = None,
+) -> Floats:
+    """The log weights' slopes on the columns, by Newton's method on the dual.
+
+    The `targets` are zero by default. `variances` are the columns', if they are at hand.
+    """
     active = np.isfinite(penalties)
-    gaps = np.asfortranarray(take_columns(gaps, active), dtype=np.float64)
-    spreads = np.where(constant_columns(gaps), 1, np.sqrt(column_variances(gaps)))
+    columns = np.asfortranarray(take_columns(columns, active), dtype=np.float64)
+    variances = column_variances(columns) if variances is None else variances[active]
+    spreads = np.where(constant_columns(columns), 1, np.sqrt(variances))
     ridge = penalties[active] / spreads**2
+    wanted = 0 * spreads if targets is None else targets[active] / spreads
 
     def dual(slopes: Floats) -> tuple[float, Floats]:
-        total, weights = normalised(offsets + gaps @ (slopes / spreads))
+        total, weights = normalised(offsets + columns @ (slopes / spreads) - wanted @ slopes)
         return total + ridge @ slopes**2 / 2, weights
+
+    def curvature(weights: Floats, rows: int) -> Floats:
+        own, shares = columns[:rows], weights[:rows] / (weights[:rows].sum() + 1e-300)
+        means = shares @ own / spreads
+        hessian = weighted_products(own, shares) / np.outer(spreads, spreads)
+        hessian -= np.outer(means, means)
+        return hessian + np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))
 
     slopes = np.zeros(len(spreads))
     value, weights = dual(slopes)
     gradient = step = np.zeros(len(spreads))
     hessian = np.eye(len(spreads))
-    for _ in range(_MOST_STEPS):
-        means = weights @ gaps / spreads
-        earlier, gradient = gradient, means + ridge * slopes
+    # Only the gradient must be exact. Where a rough Hessian misleads, all rows give the next.
+    part = max(len(columns) // _ROUGH_SHARE, _ROUGH_ROWS * max(len(spreads), _ROUGH_ROWS))
+    rough = _ROUGH_HESSIANS * (2 * part < len(columns))
+    for _ in range(_MOST_STEPS + rough):
+        earlier, gradient = gradient, weights @ columns / spreads - wanted + ridge * slopes
         if np.abs(gradient).max(initial=0) < _TOLERANCE:
             found = np.zeros(len(penalties))
             found[active] = slopes / spreads
@@ -63,26 +85,27 @@ def tilt(gaps: Floats, penalties: Floats, offsets: Floats | float = 0.0) -> Floa
         if (corrected := corrected_hessian(hessian, step, earlier, gradient)) is not None:
             hessian = corrected
         else:
-            hessian = weighted_products(gaps, weights) / np.outer(spreads, spreads)
-            hessian -= np.outer(means, means)
-            hessian += np.diag(ridge + 1e-13 * (1 + np.abs(hessian.diagonal())))
+            hessian, rough = curvature(weights, part if rough > 0 else len(columns)), rough - 1
         step = np.linalg.solve(hessian, gradient)
         while (reached := dual(slopes - step))[0] > value + 1e-13 * (1 + abs(value)):
-            step /= 2
+            step, rough = step / 2 * (rough <= 0), 0
         slopes, (value, weights) = slopes - step, reached
     raise NoOverlap
 
 
-def nearest_weights(gaps: Floats, base: Floats, kept: float = 0.1) -> Floats:
+def nearest_weights(
+    columns: Floats, base: Floats, kept: float = 0.1, targets: Floats | None = None
+) -> Floats:
     """As near the target's means as people get while a share is `kept` in effect. They sum to 1."""
-    movable, offsets = ~constant_columns(gaps), np.log(base)
-    fewest = max(kept * len(gaps), min(_FEWEST, len(gaps) / 2))
-    variances = column_variances(gaps)
+    movable, offsets = ~constant_columns(columns), np.log(base)
+    fewest = max(kept * len(columns), min(_FEWEST, len(columns) / 2))
+    variances = column_variances(columns)
     for penalty in _PENALTIES:
+        penalties = np.where(movable, penalty * variances, np.inf)
         try:
-            slopes = tilt(gaps, np.where(movable, penalty * variances, np.inf), offsets)
+            slopes = tilt(columns, penalties, offsets, targets, variances)
         except (NoOverlap, np.linalg.LinAlgError):
             continue
-        if effective_size(weights := normalised(offsets + gaps @ slopes)[1]) >= fewest:
+        if effective_size(weights := normalised(offsets + columns @ slopes)[1]) >= fewest:
             return weights
     return base / base.sum()

@@ -6,21 +6,25 @@ its scores can be added to other trials', and differences between trials do not 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from trialweave_numerics.tall_matrices import (
+    are_ample,
+    bordered,
+    combined,
     inverse_root,
+    leverages,
     multiplied_products,
-    quadratic_forms,
     row_blocks,
-    subtract_fit,
+    totals,
 )
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _LEAST_LEFT = 0.05  # of a residual's variance, after fitting
+_CLUSTERS_AT_ONCE = 8192
 _SHRINKING_STEPS = 30
 _DRAWS = 3999
 # A term counts as measured if its information is this many times the noise in it.
@@ -40,20 +44,25 @@ class Ridge:
 
     columns: Floats | None = None  # as large as the site's data, and so soon let go
     products: Floats | None = None
-    inverse: Floats | None = None
-    squares: Floats | None = None  # by cluster, for the leverages
+
+    def centre(self, columns: Floats) -> Floats:
+        """In place, since they can be larger than all of a site's data. Gives their products."""
+        if columns is not self.columns:
+            columns -= np.ones(len(columns)) @ columns / max(len(columns), 1)
+            self.columns = columns
+        if self.products is None:
+            self.products = columns.T @ columns
+        return self.products
 
 
 @dataclass(frozen=True)
 class Adjustment:
     """A ridge regression on main effects. Randomisation keeps it valid, however poor its fit."""
 
-    shrunk: Floats  # centred
-    inverse: Floats  # of their penalised cross-products
-    free: tuple[Floats, ...]  # each block less its fit to all before it, and whitened
-    spent: float  # the fit's degrees of freedom
+    blocks: tuple[Floats, ...]  # the shrunk columns, an intercept, and free ones; all else centred
+    products: Floats
+    penalties: Floats
     cluster: Integers  # in runs
-    ridge: Ridge
 
     @classmethod
     def of(
@@ -61,38 +70,35 @@ class Adjustment:
     ) -> Self:
         """Beside an intercept. Together, the `shrunk` columns may explain as much as the noise.
 
-        They are centred in place, since they can be larger than all of a site's data. Fits to the
-        same `shrunk` columns and clusters can share a `ridge`.
+        They are centred in place. Fits to the same ones can share a `ridge`.
         """
-        ridge = ridge or Ridge()
-        if shrunk is not ridge.columns:
-            shrunk -= shrunk.mean(axis=0)
-            ridge.columns = shrunk
-        if ridge.products is None or ridge.inverse is None:
-            products = ridge.products = shrunk.T @ shrunk
-            penalties = np.diag(products) * (shrunk.shape[1] / len(shrunk) + 1e-9) + 1e-18
-            ridge.inverse = np.asarray(np.linalg.inv(products + np.diag(penalties)), np.float64)
-        spent = float(np.sum(ridge.inverse * ridge.products))
-        alone = cls(shrunk, ridge.inverse, (), spent, cluster, ridge)
-        return alone.beside(np.ones(len(shrunk)), free)
+        products, (n, width) = (ridge or Ridge()).centre(shrunk), shrunk.shape
+        penalties = np.diag(products) * (width / n + 1e-9) + 1e-18
+        columns, slight = _free(np.ones(n), free)
+        columns[:, 0] = 1
+        return cls((shrunk,), products, penalties, cluster)._with(columns, slight)
 
     def beside(self, *free: Floats) -> Self:
         """With more columns that are not shrunk, at a fraction of a new fit's cost."""
-        columns = np.vstack([each.T for each in free]).T
-        left, squares = self.left(columns), np.einsum("ij,ij->j", columns, columns)
-        whitened = (inverse_root(columns.T @ left, 1e-9 * squares + 1e-18) @ left.T).T
-        spent = self.spent + float(np.einsum("ij,ij->", whitened, whitened))
-        return replace(self, free=(*self.free, whitened), spent=spent)
+        return self._with(*_free(*free))
+
+    def _with(self, columns: Floats, penalties: Floats) -> Self:
+        blocks, penalties = (*self.blocks, columns), np.append(self.penalties, penalties)
+        products = bordered(self.products, totals(blocks, columns))
+        return replace(self, blocks=blocks, products=products, penalties=penalties)
+
+    @cached_property
+    def _root(self) -> Floats:
+        return inverse_root(self.products, self.penalties)
+
+    @cached_property
+    def spent(self) -> float:
+        """The fit's degrees of freedom."""
+        return float(np.sum(self._root @ self.products * self._root))
 
     def left(self, values: Floats) -> Floats:
-        left = np.array(values, order="F")
-        slopes = self._slopes([each.T @ left for each in (self.shrunk, *self.free)])
-        for columns, own in zip((self.shrunk, *self.free), slopes, strict=True):
-            subtract_fit(left, columns, own)
-        return left
-
-    def _slopes(self, sums: list[Floats]) -> list[Floats]:
-        return [self.inverse @ sums[0], *sums[1:]]
+        fit = combined(self.blocks, self._root.T @ (self._root @ totals(self.blocks, values)))
+        return np.subtract(values, fit, out=fit)
 
     def by_cluster(self, values: Floats) -> Floats:
         return values if len(self._starts) == len(values) else np.add.reduceat(values, self._starts)
@@ -104,11 +110,8 @@ class Adjustment:
     @cached_property
     def _leverages(self) -> Floats:
         """By cluster."""
-        if self.ridge.squares is None:
-            self.ridge.squares = quadratic_forms(self.by_cluster(self.shrunk), self.inverse)
-        squares = self.ridge.squares.copy()
-        for sums in map(self.by_cluster, self.free):
-            squares += np.einsum("ij,ij->i", sums, sums)
+        sums = list(map(self.by_cluster, self.blocks))
+        squares = leverages(sums, self._root.T @ self._root, self.products)
         return squares / self.by_cluster(np.ones(len(self.cluster)))
 
     def _kept(self, fitted: int) -> Floats:
@@ -121,46 +124,76 @@ class Adjustment:
 
     def scores(self, columns: Floats, outcome: Floats, residual: Floats | None = None) -> Scores:
         """By default the variances hold where none of the `columns` matters."""
-        sums = [each.T @ columns for each in (self.shrunk, *self.free)]
-        return self._scores(columns.__getitem__, columns.T @ columns, sums, outcome, residual)
+        sums = totals([*self.blocks, columns], columns)
+        return self._scores(lambda start, end: columns[start:end], sums, outcome, residual)
+
+    def scores_in_parts(self, columns_at: Callable[[int, int], Floats], outcome: Floats) -> Scores:
+        """Of columns that are formed for a few whole clusters at a time, from a start to an end."""
+        columns_at = lru_cache(1)(columns_at)
+
+        def sums_at(start: int, end: int) -> Floats:
+            columns = columns_at(start, end)
+            return totals([*(each[start:end] for each in self.blocks), columns], columns)
+
+        sums = np.sum([sums_at(start, end) for _, start, end in self._parts[::-1]], axis=0)
+        return self._scores(columns_at, sums, outcome, None)
 
     def interaction_scores(self, contrast: Floats, outcome: Floats) -> tuple[Scores, Floats]:
-        """Of the `shrunk` columns times the contrast, and those columns' own sums of squares."""
-        shrunk, times = self.shrunk, contrast[:, None]
-        assert self.ridge.products is not None
-        mixed, products = multiplied_products(shrunk, contrast, self.ridge.products)
-        sums = [mixed, *((each * times).T @ shrunk for each in self.free)]
-        found = self._scores(lambda rows: shrunk[rows] * times[rows], products, sums, outcome, None)
+        """Of the shrunk columns times the contrast, and those columns' own sums of squares."""
+        (shrunk, *free), times = self.blocks, contrast[:, None]
+        own = slice(shrunk.shape[1])
+        mixed, products = multiplied_products(shrunk, contrast, self.products[own, own])
+        sums = np.vstack([mixed, (np.hstack(free) * times).T @ shrunk, products])
+        found = self._scores(lambda a, b: shrunk[a:b] * times[a:b], sums, outcome, None)
         return found, np.diag(products)
+
+    @cached_property
+    def _parts(self) -> list[tuple[slice, int, int]]:
+        """Some clusters, and the rows at which they start and end."""
+        ends = np.append(self._starts[1:], len(self.cluster))
+        parts = row_blocks(len(ends), _CLUSTERS_AT_ONCE)
+        return [(each, int(self._starts[each][0]), int(ends[each][-1])) for each in parts]
 
     def _scores(
         self,
-        columns_at: Callable[[slice], Floats],
-        products: Floats,
-        sums: list[Floats],
+        columns_at: Callable[[int, int], Floats],
+        sums: Floats,
         outcome: Floats,
         residual: Floats | None,
     ) -> Scores:
-        """A few whole clusters at a time, so that the columns are never copied."""
-        residual = self.left(outcome) if residual is None else residual
-        slopes, weights = self._slopes(sums), 1 / self._kept(0)
-        information = products - np.concatenate(sums).T @ np.concatenate(slopes)
-        scores, squares, variances = np.zeros((3, len(products)))
-        ends = np.append(self._starts[1:], len(outcome))
-        for units in row_blocks(len(ends)):
-            starts = self._starts[units]
-            rows = slice(starts[0], ends[units][-1])
-            left = np.array(columns_at(rows), order="F")
-            for columns, own in zip((self.shrunk, *self.free), slopes, strict=True):
-                subtract_fit(left, columns[rows], own)
-            scores += outcome[rows] @ left
+        """`sums` are the columns' products with the fit's own, and then with themselves."""
+        sums, products = np.split(sums, [len(self.products)])
+        explained, remainder = self._root @ sums, self.left(outcome)
+        information = products - explained.T @ explained
+        residual = remainder if residual is None else residual
+        # The sandwich weighs each residual by what the fit leaves of the person's column. The
+        # ridge's part in that is the costly one, and among ample people it is faint.
+        blocks, slopes = self.blocks, self._root.T @ explained
+        if are_ample(len(self._starts), len(self.products)):
+            blocks, free = blocks[1:], slice(blocks[0].shape[1], None)
+            root = inverse_root(self.products[free, free], self.penalties[free])
+            slopes = root.T @ (root @ sums[free])
+        (scores, squares, variances), weights = np.zeros((3, len(products))), 1 / self._kept(0)
+        for units, start, end in self._parts:
+            columns, own, starts = columns_at(start, end), residual[start:end], self._starts[units]
+            scores += remainder[start:end] @ columns
+            left = combined([np.hstack([each[start:end] for each in blocks])], slopes)
+            np.subtract(columns, left, out=left)
             squares += np.einsum("ij,ij->j", left, left)
-            left *= residual[rows, None]
-            parts = left if len(starts) == len(left) else np.add.reduceat(left, starts - starts[0])
-            variances += weights[units] @ np.square(parts, out=parts)
+            if len(starts) < len(left):
+                left, own = np.add.reduceat(left * own[:, None], starts - start), np.ones(1)
+            variances += (weights[units] * own**2) @ np.square(left, out=left)
         # What the ridge leaves of the main effects varies too.
         variances *= np.diag(information) / squares.clip(min=1e-12)
         return Scores(information, scores, variances, float(residual @ residual))
+
+
+def _free(*blocks: Floats) -> tuple[Floats, Floats]:
+    """Joined and centred, with penalties that only keep a redundant one from counting."""
+    columns = np.vstack([each.T for each in blocks]).T
+    penalties = 1e-9 * np.einsum("ij,ij->j", columns, columns) + 1e-18
+    columns -= columns.mean(axis=0)
+    return columns, penalties
 
 
 def measured_columns(information: Floats, noise: float) -> Flags:

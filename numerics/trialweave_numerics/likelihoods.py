@@ -170,8 +170,7 @@ class Expansion:
             parts = parts if cluster is None else _by_cluster(parts, cluster)
         elif cluster is None:
             if bread is not None:
-                slack = 1 - self.leverage(bread)
-                parts = (parts.T / np.where(slack > 1e-10, slack, np.inf) ** (1 - halved / 2)).T
+                parts = left_out(parts, self.leverage(bread), halved)
             if parts.ndim == 1:
                 columns = self.centred if onto is None else (onto.T @ self.centred.T).T
                 return weighted_products(columns, np.square(parts))
@@ -190,6 +189,12 @@ class Expansion:
             parts = ((np.linalg.pinv(slack, 1e-9) @ scores)[:, :, 0] / scales)[:, 1:]
         parts = parts if onto is None else parts @ onto
         return parts.T @ parts
+
+
+def left_out(parts: Floats, leverage: Floats, halved: bool = False) -> Floats:
+    """Each person's part of the score, had the fit not seen them."""
+    slack = 1 - leverage
+    return (parts.T / np.where(slack > 1e-10, slack, np.inf) ** (1 - halved / 2)).T
 
 
 def _by_cluster(values: Floats, cluster: Integers) -> Floats:

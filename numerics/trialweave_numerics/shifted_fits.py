@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.least_squares import LeastSquares
 from trialweave_numerics.likelihoods import (
     Expansion,
     Outcomes,
-    expand,
     penalised_mode,
     pseudo_inverse,
 )
@@ -39,7 +39,9 @@ def shifted_fit(
 ) -> tuple[Floats, Floats, Floats]:
     """The slopes, their covariance from sampling, and each person's influence on them."""
     if outcomes.family == "linear":
-        return linear_fit(design, outcomes, shift, robust, np.eye(design.shape[1]))
+        model = LeastSquares.of(design, outcomes, np.ones(design.shape[1], dtype=bool))
+        moved = replace(outcomes, values=outcomes.values + shift)
+        return model.fit(design, moved, robust, np.eye(design.shape[1]))
     n, width = design.shape
     # An arm's indicator, which is never negative, is all but free. A centred term is not.
     spreads = np.maximum(design.std(axis=0), np.ptp(design, axis=0) / 5)
@@ -76,22 +78,6 @@ def shifted_fit(
         covariance = (influence.T * risks * (1 - risks)) @ influence
     influence = (influence.T * recast.weights * recast.overstated).T
     return at.coefficients[:width], covariance * recast.overstated, influence
-
-
-def linear_fit(
-    design: Floats, outcomes: Outcomes, shift: Floats, robust: bool, shown: Floats
-) -> tuple[Floats, Floats, Floats]:
-    """The same of a linear model, for only the combinations of slopes that are `shown`."""
-    shifted = replace(outcomes, values=outcomes.values + shift)
-    first = expand(design, shifted, np.zeros(design.shape[1]))
-    at = first.moved(design, shifted, first.bread @ first.score)
-    rows = first.bread @ shown
-    if robust:
-        covariance = at.meat(first.bread, onto=rows)
-    else:
-        spare = max(len(design) - design.shape[1] - outcomes.intercepts, 1)
-        covariance = shown.T @ rows * -2 * at.value / spare
-    return at.coefficients @ shown, covariance, (rows.T @ at.centred.T).T
 
 
 def _held(events: Floats, arm: Integers, bounded: bool) -> Floats:

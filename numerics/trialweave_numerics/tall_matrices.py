@@ -1,16 +1,26 @@
 """Products of a matrix with a row per person, formed without a copy of it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_protocol.wire import Flags, Floats
 
 _BLOCK, _GLANCE, _PANEL = 2048, 64, 48
+_FAINT = 0.01  # a leverage, or a fit's share of the rows, that changes a variance by as much
+
+Blocks = Sequence[Floats]  # side by side they are one matrix, which is never formed
 
 
-def row_blocks(count: int) -> list[slice]:
+def row_blocks(count: int, size: int = _BLOCK) -> list[slice]:
     """Few enough rows at a time that their columns stay in the processor's cache."""
-    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def are_ample(rows: int, columns: int) -> bool:
+    """Whether a fit to the columns takes next to nothing from the usual row, and much time."""
+    return rows * _FAINT > max(columns, 1 / _FAINT)
 
 
 def take_rows(columns: Floats, chosen: Flags) -> Floats:
@@ -73,22 +83,52 @@ def column_variances(columns: Floats) -> Floats:
     return squares / len(columns)
 
 
-def quadratic_forms(columns: Floats, matrix: Floats) -> Floats:
-    """x′Mx for each row x, as leverages are. Folding M into a triangle saves up to half."""
+def quadratic_forms(columns: Floats, matrix: Floats, centres: Floats | None = None) -> Floats:
+    """x′Mx for each row x, less any `centres`. Folding M into a triangle saves up to half."""
     forms, lower = np.zeros(len(columns)), np.tril(matrix) + np.triu(matrix, 1).T
     for rows in row_blocks(len(columns)):
+        whole = (columns[rows] if centres is None else columns[rows] - centres).T
         for start in range(0, len(lower), _PANEL):
-            block = columns[rows, : start + _PANEL].T
+            block = whole[: start + _PANEL]
             panel = lower[start : len(block), : len(block)]
             forms[rows] += np.einsum("ij,ij->j", panel @ block, block[start:])
     return forms
 
 
-def subtract_fit(values: Floats, columns: Floats, slopes: Floats) -> None:
-    """`values` less `columns` @ `slopes`, in place."""
-    for rows in row_blocks(len(columns)):
-        # Transposed, so that the fit keeps each column's values together.
-        values[rows] -= (slopes.T @ columns[rows].T).T
+def leverages(blocks: Blocks, inverse: Floats, products: Floats) -> Floats:
+    """x′Mx for centred rows x, where M inverts their `products` under any penalty.
+
+    Among ample rows, a faint one's is taken from the diagonal, and scaled to the right mean.
+    """
+    forms, exact = np.zeros(count := len(blocks[0])), np.ones(count, dtype=bool)
+    if are_ample(count, len(inverse)):
+        weights = 1 / np.where(products.diagonal() > 0, products.diagonal(), np.inf)
+        for rows in row_blocks(count):
+            forms[rows] = combined([np.square(each[rows]) for each in blocks], weights)
+        exact = forms > _FAINT
+        forms *= np.sum(inverse * products) / (products.diagonal() @ weights or 1)
+    joined = np.vstack([take_rows(each, exact).T for each in blocks]).T
+    forms[exact] = quadratic_forms(joined, inverse)
+    return forms
+
+
+def totals(blocks: Blocks, weights: Floats) -> Floats:
+    """X′w, for one column of weights or several."""
+    return np.concatenate([each.T @ weights for each in blocks])
+
+
+def combined(blocks: Blocks, slopes: Floats) -> Floats:
+    """Xb. It is formed transposed, which keeps each column's values together."""
+    end = blocks[0].shape[1]
+    fit = slopes[:end].T @ blocks[0].T
+    for each in blocks[1:]:
+        fit += slopes[end : (end := end + each.shape[1])].T @ each.T
+    return fit.T
+
+
+def bordered(products: Floats, sums: Floats) -> Floats:
+    """With more columns, whose `sums` of products are with the earlier ones and then themselves."""
+    return np.block([[products, sums[: len(products)]], [sums.T]])
 
 
 def signed_products(columns: Floats, weights: Floats) -> Floats:

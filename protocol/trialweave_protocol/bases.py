@@ -36,11 +36,12 @@ class Ramp(Wire):
             raise ValueError("low must not exceed high")
         return self
 
-    def evaluate(self, values: Floats) -> Floats:
+    def evaluate(self, values: Floats, out: Floats | None = None) -> Floats:
+        height = np.empty(values.shape) if out is None else out
         if self.low == self.high:
-            height = (values > self.low).astype(np.float64)
+            height[...] = values > self.low
         else:
-            height = values - self.low
+            np.subtract(values, self.low, out=height)
             height /= self.high - self.low
             height.clip(0.0, 1.0, out=height)
         if self.falling:
@@ -56,11 +57,13 @@ class Levels(Wire):
     levels: tuple[NonNegativeInt, ...]
     blank: bool = False
 
-    def evaluate(self, values: Floats) -> Floats:
+    def evaluate(self, values: Floats, out: Floats | None = None) -> Floats:
         listed = np.isnan(values) if self.blank else np.zeros(values.shape, dtype=bool)
         for level in self.levels:
             listed |= values == level
-        return listed.astype(np.float64)
+        height = np.empty(values.shape) if out is None else out
+        height[...] = listed
+        return height
 
 
 class Curve(Wire):
@@ -76,9 +79,9 @@ class Curve(Wire):
             raise ValueError("a curve needs ascending knots, each with a height")
         return self
 
-    def evaluate(self, values: Floats) -> Floats:
+    def evaluate(self, values: Floats, out: Floats | None = None) -> Floats:
         knots, heights = np.array(self.knots), np.array(self.heights)
-        height = values.clip(knots[0], knots[-1])
+        height = values.clip(knots[0], knots[-1], out=out)
         if len(knots) == 2:  # a line, the commonest of all factors, has no pieces to look up
             height -= knots[0]
             height /= knots[1] - knots[0]
@@ -89,9 +92,9 @@ class Curve(Wire):
             slopes = np.zeros(len(knots))
             slopes[:-1] = (heights[1:] - heights[:-1]) / (knots[1:] - knots[:-1])
             piece = knots_reached(height, knots[1:])
-            height -= knots.take(piece)
-            height *= slopes.take(piece)
-            height += heights.take(piece)
+            height -= knots.take(piece, mode="clip")
+            height *= slopes.take(piece, mode="clip")
+            height += heights.take(piece, mode="clip")
         height[np.isnan(values)] = 0
         return height
 

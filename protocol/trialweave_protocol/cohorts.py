@@ -168,9 +168,10 @@ class CohortDefinition(Wire):
         columns = np.empty((len(covariates), len(self.terms)), order="F") if out is None else out
         start = 0
         for (name, covariate), values in zip(self.modelled.items(), covariates.T, strict=False):
-            blocks = [] if numbers_only and covariate.levels else [covariate.expand(values)]
+            if not (numbers_only and covariate.levels):
+                width = max(len(covariate.levels) - 1, 1)
+                covariate.expand(values, columns[:, start : (start := start + width)])
             if knots := self.model.knots.get(name):
-                blocks.append(spline_columns(values, knots) / covariate.scale)
-            for block in blocks:
+                block = spline_columns(values, knots) / covariate.scale
                 columns[:, start : (start := start + block.shape[1])] = block
         return columns[:, :start]

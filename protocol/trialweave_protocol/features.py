@@ -56,8 +56,10 @@ class Features(Wire):
         design = np.empty((people, self.width), order="F")
         design[:, 0] = 1
         write(lines := design[:, 1 : 1 + len(self.centres)])
-        lines -= self.centres
-        lines /= self.scales
+        for column, centre, scale in zip(lines.T, self.centres, self.scales, strict=True):
+            if (centre, scale) != (0, 1):
+                column -= centre
+                column /= scale
         for column, (kind, first, second) in zip(
             design.T[1 + len(self.centres) :], self.listed, strict=True
         ):

@@ -370,9 +370,14 @@ class Covariate(Worded):
         """The names of this covariate's columns in a regression."""
         return self.cells(name)[1:] or [name]
 
-    def expand(self, values: Floats) -> Floats:
+    def expand(self, values: Floats, out: Floats | None = None) -> Floats:
         """Those columns, NaN where the value is missing."""
+        columns = np.empty((max(len(self.levels) - 1, 1), len(values))) if out is None else out.T
         if self.type == "number":
-            return ((values - (self.center or 0)) / self.scale)[:, None]
-        indicators = values == np.arange(1, len(self.levels))[:, None]
-        return np.where(np.isnan(values), np.nan, indicators).T
+            np.subtract(values, self.center or 0, out=columns[0])
+            if self.scale != 1:
+                columns /= self.scale
+        else:
+            columns[:] = values == np.arange(1, len(self.levels))[:, None]
+            columns[:, np.flatnonzero(np.isnan(values))] = np.nan
+        return columns.T

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trialweave_numerics.interactions import Adjustment, Ridge
+from trialweave_numerics.tall_matrices import combined
 from trialweave_numerics.terms.heavy_tails import effective_people
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary
 from trialweave_numerics.terms.screening import (
@@ -110,6 +111,13 @@ class Clusters(NamedTuple):
         share = min(between / (between + within + 1e-300), MOST_WITHIN)
         return cls(cluster, 1 - np.sqrt((1 - share) / (1 - share + sizes * share)))
 
+    def among(self, start: int, end: int) -> "Clusters":
+        """Of rows that hold whole clusters."""
+        if self.removed is None:
+            return self
+        first, last = self.cluster[[start, end - 1]]
+        return Clusters(self.cluster[start:end] - first, self.removed[first : last + 1])
+
     def whiten(self, values: Floats) -> Floats:
         if self.removed is None:
             return values
@@ -137,8 +145,7 @@ def regress(
     if adjustment:
         left, remainder = adjustment.left(columns), adjustment.left(outcome)
     root = whitener(left.T @ columns)
-    whitened = left @ root
-    influence = whitened @ root.T
+    influence = combined([left], root @ root.T)
     coefficients = outcome @ influence
     residual = remainder - left @ coefficients
     spent = root.shape[1] + (adjustment.spent if adjustment else 0)
@@ -160,6 +167,12 @@ def adjusted(
     """For the `given` columns and the `terms` freely, and for all lines under a ridge."""
     free = clusters.whiten(np.hstack([given, heights.design(terms)]))
     ridge = ridge if clusters.removed is None else Ridge()
-    if (lines := ridge.columns) is None:
-        lines = clusters.whiten(heights.design([*library.lines, *library.scores]))
+    lines = clusters.whiten(all_lines(library, heights, ridge))
     return Adjustment.of(free, lines, clusters.cluster, ridge)
+
+
+def all_lines(library: TermLibrary, heights: BasisEvaluator, ridge: Ridge) -> Floats:
+    """The `ridge` may still have them."""
+    if ridge.columns is None:
+        return heights.design([*library.lines, *library.scores])
+    return ridge.columns

@@ -92,27 +92,30 @@ def covariates_of(term: Term) -> tuple[int, ...]:
 
 
 class BasisEvaluator:
-    """Evaluates terms on fixed rows, each factor once unless the rows are very many."""
+    """Evaluates terms on fixed rows. Unless those are very many, it may `keep` each factor."""
 
-    def __init__(self, covariates: Floats) -> None:
+    def __init__(self, covariates: Floats, keep: bool = True) -> None:
         self.covariates = covariates
         self.known: dict[Factor, Floats] = {}
+        self._keeps = keep and len(covariates) <= _MOST_KEPT_ROWS
 
     def design(self, terms: Sequence[Term]) -> Floats:
         design = np.empty((len(self.covariates), len(terms)), order="F")
         for column, term in zip(design.T, terms, strict=True):
-            if len(term) < 2:
+            if len(term) > 1:
+                np.multiply(self._height(term[0]), self._height(term[1]), out=column)
+                for factor in term[2:]:
+                    column *= self._height(factor)
+            elif term and not self._keeps:
+                term[0].evaluate(self.covariates[:, term[0].covariate], column)
+            else:
                 column[:] = self._height(term[0]) if term else 1
-                continue
-            np.multiply(self._height(term[0]), self._height(term[1]), out=column)
-            for factor in term[2:]:
-                column *= self._height(factor)
         return design
 
     def _height(self, factor: Factor) -> Floats:
         height = self.known.get(factor)
         if height is None:
             height = factor.evaluate(np.ascontiguousarray(self.covariates[:, factor.covariate]))
-            if len(height) <= _MOST_KEPT_ROWS:
+            if self._keeps:
                 self.known[factor] = height
         return height

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trialweave_numerics.tall_matrices import subtract_fit
+from trialweave_numerics.tall_matrices import combined
 from trialweave_numerics.terms.heavy_tails import effective_people, winsorised
 from trialweave_numerics.terms.library import (
     HIGHEST_ORDER,
@@ -138,8 +138,7 @@ class Search:
             return -freedom * np.log(np.maximum(1 - explained / total, 1e-9))
 
         def profits(among: Integers) -> Floats:
-            left = design[:, among]
-            subtract_fit(left, context.span, within[:, among])
+            left = design[:, among] - combined([context.span], within[:, among])
             ratio = ratios(left, np.einsum("ij,ij->j", left, left), lengths[among])
             return ratio * np.minimum(effective_people(left) / FEW_PEOPLE, 1) - prices[among]
 

@@ -1,5 +1,6 @@
 """The people whom an operation reads."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -157,27 +158,39 @@ class Cohort:
     def with_outcomes(self, **changed: Any) -> Self:
         return replace(self, memory={_CHOICES: dict(self.choices)}, **changed)
 
+    def with_covariates(self, covariates: Floats) -> Self:
+        return replace(self, covariates=covariates, memory={}, _of_covariates={})
+
+    @property
+    def of_covariates(self) -> dict[Hashable, Any]:
+        """A memory for what follows from the covariates and arms, whatever the outcomes become.
+
+        Analyses of the same people share it.
+        """
+        # The arrays are kept with it, so that no others can come to have their identities.
+        arrays = self.covariates, self.arm
+        kept = self._of_covariates.setdefault(tuple(map(id, arrays)), (arrays, {}))
+        return cast(dict[Hashable, Any], kept[1])
+
     def ridge_on(self, *columns: Hashable) -> Ridge:
-        """For columns that follow from the covariates alone, whatever the outcomes become."""
-        # The array is kept with it, so that no other can come to have its identity.
-        key = id(self.covariates), columns
-        ridge: Ridge = self._of_covariates.setdefault(key, (self.covariates, Ridge()))[1]
+        ridge: Ridge = self.of_covariates.setdefault((Ridge, columns), Ridge())
         self._shed_ridges(but=ridge)
         return ridge
 
     def _shed_ridges(self, but: Ridge | None = None) -> None:
-        for _, ridge in self._of_covariates.values():
-            if ridge is not but:
-                ridge.columns = None
+        for each in self.of_covariates.values():
+            if isinstance(each, Ridge) and each is not but:
+                each.columns = None
 
     def shed(self) -> None:
         """Forget what is `Bulky`, unless it took the filling of gaps, which is slow."""
         self._shed_ridges()
-        for key, value in list(self.memory.items()):
-            if isinstance(value, Bulky) and not self.remember(_has_gaps):
-                del self.memory[key]
-            elif key == (_everyone, ()):
-                value.shed()
+        for memory in self.memory, self.of_covariates:
+            for key, value in list(memory.items()):
+                if isinstance(value, Bulky) and not (self.rows.completes or self.has_gaps):
+                    del memory[key]
+                elif key == (_everyone, ()):
+                    value.shed()
 
     @cached_property
     def treated(self) -> Flags:
@@ -191,10 +204,26 @@ class Cohort:
     def sizes(self) -> Integers:
         return np.bincount(self.arm, minlength=self.rows.arms)
 
+    @property
+    def has_gaps(self) -> bool:
+        if "gaps" not in (kept := self.of_covariates):
+            kept["gaps"] = np.isnan(self.covariates.sum())
+        return bool(kept["gaps"])
+
+    def cells(self, place: int) -> Integers:
+        """Each person's level × arms + arm, of the category at that place. Blanks come last."""
+        level = np.fmin(self.covariates[:, place], self.rows.levels[place]).astype(np.intp)
+        return level * self.rows.arms + self.arm
+
+    def level_table(self, place: int) -> Integers:
+        """People by level and arm, with a last row for the blanks."""
+        shape = self.rows.levels[place] + 1, self.rows.arms
+        if (key := ("table", place, shape)) not in (kept := self.of_covariates):
+            kept[key] = np.bincount(self.cells(place), minlength=math.prod(shape)).reshape(shape)
+        return np.array(kept[key])
+
     def level_counts(self, place: int) -> Integers:
-        """Of the category at that place among the covariates."""
-        values, levels = self.covariates[:, place], range(self.rows.levels[place])
-        return np.array([np.count_nonzero(values == level) for level in levels])
+        return self.level_table(place)[:-1].sum(axis=1)
 
     @property
     def summands(self) -> Floats:
@@ -234,10 +263,6 @@ class Cohort:
 
     def sample(self) -> Sample:
         return Sample(self.covariates, self.rows.levels, self.treatment, self.outcome, self.chance)
-
-
-def _has_gaps(cohort: Cohort) -> bool:
-    return cohort.rows.completes or bool(np.isnan(cohort.covariates.sum()))
 
 
 def _everyone(cohort: Cohort) -> Cohort:

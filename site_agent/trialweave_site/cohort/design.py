@@ -1,16 +1,16 @@
 """A cohort as a regression sees it."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
+from trialweave_numerics.least_squares import LeastSquares
 from trialweave_numerics.likelihoods import Outcomes
 from trialweave_numerics.local_fits import products_within, usable_among
 from trialweave_numerics.missing.filling import centred_and_filled, known_means
-from trialweave_numerics.tall_matrices import less_means, take_columns
 from trialweave_protocol.layout import DIFFERENCES, MODERATED, effects_width, has_pseudo_values
 from trialweave_protocol.wire import Flags, Floats, Integers
 from trialweave_site.cohort.at_the_horizon import at_the_horizon
@@ -26,6 +26,8 @@ class Design(Bulky):
     means: dict[str, float]  # by term, of the people who have it
     outcomes: Outcomes
     added: Floats | None = None  # to each outcome's variance, by weighting for missing ones
+    # What follows from the columns alone. A design that is made from this one starts afresh.
+    _known: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(
@@ -33,6 +35,7 @@ class Design(Bulky):
     ) -> Self:
         """By default about the cohort's own means, and with a missing term filled in."""
         rows, start = cohort.rows, effects_width(cohort.rows)
+        usual = means is None and centred is None
         width = len(rows.terms) if centred is None else centred.shape[1]
         columns = np.empty((len(cohort), start + width), order="F")
         terms = columns[:, start : start + len(rows.terms)]
@@ -61,7 +64,10 @@ class Design(Bulky):
             cohort.stratum if rows.strata else None,
             exposure=cohort.exposure,
         )
-        return cls(cohort, columns, means, outcomes)
+        design = cls(cohort, columns, means, outcomes)
+        if usual:
+            vars(design)["_known"] = cohort.of_covariates.setdefault(("design", rows.digest()), {})
+        return design
 
     def outcomes_in(self, model: str) -> Outcomes:
         return replace(self.outcomes, family="linear") if model == DIFFERENCES else self.outcomes
@@ -70,17 +76,17 @@ class Design(Bulky):
         """The wanted `effects` and the later columns, less any that the others determine."""
         return usable_among(self._products, effects)
 
-    @cached_property
+    @property
     def _products(self) -> Floats:
-        return products_within(self.columns, self.outcomes)
+        if products_within not in self._known:
+            self._known[products_within] = products_within(self.columns, self.outcomes)
+        return np.asarray(self._known[products_within])
 
-    def columns_for(self, model: str, kept: Flags) -> Floats:
-        """Least squares would copy them again to centre them."""
-        outcomes, columns = self.outcomes_in(model), take_columns(self.columns, kept)
-        plain = outcomes.family == "linear" and outcomes.profiled and outcomes.stratum is None
-        if plain and len(columns) and columns is not self.columns:
-            less_means(columns, columns.mean(axis=0), columns)
-        return columns
+    def least_squares(self, kept: Flags) -> LeastSquares:
+        if (key := kept.tobytes()) not in self._known:
+            self._known[key] = LeastSquares.of(self.columns, self.outcomes, kept, self._products)
+        model: LeastSquares = self._known[key]
+        return model
 
     def effects_in(self, model: str, comparable: Flags | bool = True) -> Flags:
         """Which of the columns that involve treatment a model has."""
@@ -91,10 +97,10 @@ class Design(Bulky):
     def counts(self) -> Integers:
         """Of the protocol's `cells`, by arm."""
         cohort, rows, counts = self.cohort, self.cohort.rows, []
-        for (name, each), values in zip(rows.modelled.items(), cohort.covariates.T, strict=False):
-            if cells := len(each.levels) * rows.arms:
-                cell = np.where(np.isnan(values), cells, values * rows.arms + cohort.arm)
-                counts += list(np.bincount(cell.astype(np.intp), minlength=cells)[:cells])
+        for place, (name, each) in enumerate(rows.modelled.items()):
+            values = cohort.covariates[:, place]
+            if each.levels:
+                counts += cohort.level_table(place)[:-1].ravel().tolist()
             elif name in rows.moderators:
                 arms = [values[(cohort.arm == a) & ~np.isnan(values)] for a in range(rows.arms)]
                 counts += [len(own) and np.sum(own != np.median(own)) for own in arms]

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.appraisal import RANKED_PARTS, GroupSums, LineSums, Trial, quarters
-from trialweave_numerics.terms.library import library_of
-from trialweave_protocol.bases import Basis
+from trialweave_numerics.terms.library import BasisEvaluator, library_of
 from trialweave_protocol.operations.appraise import (
     GROUPS,
     OnTerms,
@@ -15,6 +14,7 @@ from trialweave_protocol.operations.appraise import (
     SumLines,
     SumModelGroups,
 )
+from trialweave_protocol.outcomes.continuous import median
 from trialweave_protocol.wire import Floats, Integers
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import allocation
@@ -64,11 +64,11 @@ def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Sta
     found = yield from allocation(library_of(request.axes), cohort)
     outcome = (cohort.outcome - centre) / request.part
     for arm in (cohort.arm == each for each in np.unique(cohort.arm)):
-        middle = np.median(outcome[arm])
+        middle = median(outcome[arm])
         outcome[arm] = outcome[arm].clip(middle - FURTHEST, middle + FURTHEST)
     ridge = cohort.ridge_on(request.terms, tuple(request.sizes))
     if (columns := ridge.columns) is None:
-        columns = Basis(terms=((), *request.terms)).evaluate(cohort.covariates)[:, 1:]
+        columns = BasisEvaluator(cohort.covariates, keep=False).design(request.terms)
         columns /= request.sizes
     groups = np.column_stack([found.chance, found.design[:, 1:]])
     return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns, ridge)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trialweave_numerics.average_effect import Average, average_effect
+from trialweave_numerics.hierarchical.trial_fits import all_lines
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, library_of
 from trialweave_protocol.operations.average import SumAverage
 from trialweave_protocol.wire import Floats
@@ -36,7 +37,8 @@ def own_average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Esti
 def _average(library: TermLibrary, cohort: Cohort, found: Allocation) -> Average:
     """A trial's own answer and its share of the total rest on one fit."""
     if (key := (_average, library.axes)) not in cohort.memory:
-        lines = [*library.lines, *library.scores], BasisEvaluator(cohort.covariates)
+        ridge = cohort.ridge_on(library.axes)
+        lines = all_lines(library, BasisEvaluator(cohort.covariates), ridge)
         data = cohort.outcome, cohort.treatment, found.chance, cohort.cluster
-        cohort.memory[key] = average_effect(*data, found.design[:, 1:], *lines)
+        cohort.memory[key] = average_effect(*data, found.design[:, 1:], lines, ridge)
     return Average(*cohort.memory[key])

@@ -1,13 +1,13 @@
 """The people whom transport reads: their design, their outcome as one number, and their weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from trialweave_numerics.missing.filling import filled
-from trialweave_numerics.tall_matrices import take_rows
+from trialweave_numerics.tall_matrices import combined, take_rows, weighted_products
 from trialweave_numerics.transport.uncollected import borrowed_design
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import Level, PopulationTotal
@@ -24,6 +24,8 @@ class _Design(Bulky):
     digests: list[str]  # of the features, and of any relations
     columns: Floats
     lent: Floats | None
+    # Each arm's cross-products, among the people at a level or among all.
+    products: dict[Level | None, dict[int, Floats]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class People:
     design: Floats
     outcome: Floats
     lent: Floats | None  # what each value adds to its column's total by filling others' gaps
+    _products: dict[int, Floats]
 
     @classmethod
     def of(
@@ -47,20 +50,22 @@ class People:
             place = list(cohort.rows.covariates).index(within.covariate)
             kept &= cohort.covariates[:, place] == within.level
         # One design at a time is kept, since each subgroup has its own.
-        design, features, relations = cohort.memory.get(People), request.features, request.relations
-        digests = [each.digest() for each in (features, relations) if each]
-        if not design or design.digests != digests:
-            design = cohort.memory[People] = lent = None
+        features, relations = request.features, request.relations
+        memory, key = cohort.of_covariates, (People, cohort.rows.digest())
+        digests = [features.digest(), *([relations.digest(), cohort.trial] if relations else [])]
+        if not (design := memory.get(key)) or design.digests != digests:
+            design = memory[key] = lent = None
             if relations:
                 columns = borrowed_design(features, cohort.columns(), relations, cohort.trial)
             else:
                 columns = features.written_design(len(cohort), cohort.columns)
-            if np.isnan(columns.sum()):
+            if cohort.has_gaps and np.isnan(columns.sum()):
                 columns = filled(columns, 1 + len(features.centres), lent := np.zeros_like(columns))
-            design = cohort.memory[People] = _Design(digests, columns, lent)
+            design = memory[key] = _Design(digests, columns, lent)
         own = cohort if kept.all() else cohort.take(kept)
         lent = None if design.lent is None else take_rows(design.lent, kept)
-        return cls(own, kept, take_rows(design.columns, kept), cohort.outcome[kept], lent)
+        products = design.products.setdefault(within, {})
+        return cls(own, kept, take_rows(design.columns, kept), cohort.outcome[kept], lent, products)
 
     @classmethod
     def asked(cls, request: PopulationTotal, cohort: Cohort) -> Self | None:
@@ -68,13 +73,25 @@ class People:
         people = cls.of(cohort, request, request.within)
         return people if len(people.cohort) else None
 
+    def products(self, weights: Floats) -> Floats:
+        """X′WX. Requests whose weights follow from the arm alone share the work."""
+        arms = [(arm, rows, weights[rows]) for arm, rows in enumerate(self.in_arm.T) if rows.any()]
+        if any(np.ptp(own) for _, _, own in arms):
+            return weighted_products(self.design, weights)
+        total = np.zeros((self.design.shape[1],) * 2)
+        for arm, rows, own in arms:
+            if arm not in self._products:
+                self._products[arm] = weighted_products(self.design, 1.0 * rows)
+            total += own[0] * self._products[arm]
+        return total
+
     def through_gaps(self, slopes: Floats) -> Floats:
         """Each person's influence on the totals of design × `slopes`, by the filled values."""
         return np.zeros((len(self.design), 2)) if self.lent is None else self.lent @ slopes
 
     @cached_property
     def in_arm(self) -> Flags:
-        return self.cohort.arm[:, None] == np.arange(2)
+        return (self.cohort.arm == np.arange(2)[:, None]).T
 
     @cached_property
     def own_chance(self) -> Floats:
@@ -98,9 +115,9 @@ class People:
 
     def log_weights(self, ratio: Ratio) -> Floats:
         """People × fits, each by the coefficients of their own group."""
-        exponents = self.design @ ratio.coefficients[0].T
+        exponents = combined([self.design], ratio.coefficients[0].T)
         if len(ratio.coefficients) > 1:
-            treated = self.design @ ratio.coefficients[1].T
+            treated = combined([self.design], ratio.coefficients[1].T)
             exponents = np.where(self.cohort.treated[:, None], treated, exponents)
         return np.minimum(exponents, _LARGEST_EXPONENT)
 

@@ -28,15 +28,37 @@ _HEAP, _TRIMMED = 0.2, 0.2  # shares of the people
 _FAR, _VAST, _MINUTE = 5, 30, 1 / 50  # the first two in SDs, the last in typical distances
 
 
-class _Heap(NamedTuple):
+class _Shape(NamedTuple):
     distinct: int  # values in all
-    value: float  # that very many people share, or else NaN
+    heap: float  # a value that very many people share, or else NaN
+    middle: float = np.nan  # of the other values
+    ends: tuple[float, float] = np.nan, np.nan  # of their trimmed `logarithms`
 
     @classmethod
-    def of(cls, values: Floats) -> "_Heap":
-        distinct, counts = np.unique(values, return_counts=True)
+    def of(cls, values: Floats) -> "_Shape":
+        distinct, counts = np.unique(values := known(values), return_counts=True)
         heaped = counts.max(initial=0) > _HEAP * len(values)
-        return cls(len(distinct), distinct[counts.argmax()] if heaped else np.nan)
+        shape = cls(len(distinct), distinct[counts.argmax()] if heaped else np.nan)
+        if len(distinct) <= 2:
+            return shape
+        shape = shape._replace(middle=median(values[values != shape.heap] if heaped else values))
+        ordered = np.sort(known(shape.logarithms(values)))
+        ends = np.multiply([_TRIMMED, 1 - _TRIMMED], len(ordered) - 1)
+        low, high = np.interp(ends, np.arange(float(len(ordered))), ordered)
+        return shape._replace(ends=(low, high))
+
+    def logarithms(self, values: Floats) -> Floats:
+        """Of the distances from the middle. NaN for anyone who is there, or in the heap."""
+        distances = np.abs(values - self.middle)
+        distances[(distances == 0) | (values == self.heap)] = np.nan
+        return np.log(distances, out=distances)
+
+
+def _shape(cohort: Cohort, name: str, values: Floats) -> _Shape:
+    memory = cohort.of_covariates if name in cohort.rows.covariates else {}
+    if (key := (_Shape, name)) not in memory:
+        memory[key] = _Shape.of(values)
+    return _Shape(*memory[key])
 
 
 def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, Unreleased]:
@@ -48,8 +70,8 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
         return Counts([f"{name} {what}"], [value], of_outcome=name not in rows.covariates)
 
     arms = [_arm(cohort, arm) for arm in range(rows.arms)]
-    heaps = {name: _Heap.of(known(values)) for name, values in scaled.items()}
-    distinct = {name: count("values", name, each.distinct) for name, each in heaps.items()}
+    shapes = {name: _shape(cohort, name, values) for name, values in scaled.items()}
+    distinct = {name: count("values", name, each.distinct) for name, each in shapes.items()}
     # A missing code is nobody's outcome.
     searched = suspect_columns(cohort)
     codes = {name: code_counts(v, cohort.factors.get(name, 1)) for name, v in searched.items()}
@@ -62,7 +84,7 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
     return {
         "arms": arms,
         "distinct": distinct,
-        "spreads": {name: _spread(cohort, name, scaled[name], heaps[name]) for name in varied},
+        "spreads": {name: _spread(cohort, name, scaled[name], shapes[name]) for name in varied},
         "links": {name: _link(cohort, name) for name in linked[:most]},
         "implausible": {
             name: count(f"outside {number.range}", name, out_of_range(searched[name], number.range))
@@ -81,18 +103,19 @@ def characterise(request: Characterise, cohort: Cohort) -> Generator[Any, Any, U
 
 def _arm(cohort: Cohort, arm: int) -> dict[str, dict[str, Unreleased]]:
     rows = cohort.rows
-    among = (cohort.arm == arm) & (arm in cohort.shown or not rows.networked)
+    counted = arm in cohort.shown or not rows.networked
+    among = (cohort.arm == arm) & counted
     figures: dict[str, dict[str, Unreleased]] = {"levels": {}, "numbers": {}, "missing": {}}
-    for (name, covariate), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
-        own = known(values.compress(among))
+    for place, (name, covariate) in enumerate(rows.covariates.items()):
         if covariate.levels:
-            counts = np.bincount(own.astype(np.intp), minlength=len(covariate.levels))
+            *counts, lacking = cohort.level_table(place)[1:, arm] * counted
             names = [f"{term} arm {arm}" for term in covariate.terms(name)]
-            figures["levels"][name] = Counts(names, counts[1:])
+            figures["levels"][name] = Counts(names, counts)
         else:
+            values = cohort.covariates[:, place]
             figures["numbers"][name] = Means([f"{name} arm {arm}"], values[:, None], among)
+            lacking = np.count_nonzero(np.isnan(values) & among) if cohort.has_gaps else 0
         if not rows.complete:
-            lacking = among.sum() - len(own)
             figures["missing"][name] = Counts([f"{name} missing arm {arm}"], [lacking])
     return figures
 
@@ -102,10 +125,10 @@ def _linkable(
 ) -> Generator[Any, Any, list[str]]:
     """The covariates that vary enough. A category stands for its last level, against the rest."""
     counts = {}
-    for name, values in zip(cohort.rows.covariates, cohort.covariates.T, strict=True):
+    for place, name in enumerate(cohort.rows.covariates):
         if name in levels[0]:
             # It only decides, so it is no second look at the first level.
-            others = np.sum(values < len(levels[0][name]))
+            others = cohort.level_counts(place)[:-1].sum()
             counts[name] = Counts([f"{name} before its last level"], [others])
     rest = yield counts
     common = [
@@ -116,17 +139,10 @@ def _linkable(
     return [name for name in cohort.rows.covariates if name in varied or name in common]
 
 
-def _spread(cohort: Cohort, name: str, values: Floats, heap: _Heap) -> Means:
+def _spread(cohort: Cohort, name: str, values: Floats, shape: _Shape) -> Means:
     """Without a heap such as of zeros, whose size would change it more than a unit does."""
-    logarithms = np.full(len(values), np.nan)
-    if heap.distinct > 2:
-        rest = np.where(values == heap.value, np.nan, values)
-        distances = np.abs(rest - median(known(rest)))
-        np.log(distances, out=logarithms, where=distances > 0)
-        # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
-        ordered = np.sort(known(logarithms))
-        ends = np.multiply([_TRIMMED, 1 - _TRIMMED], len(ordered) - 1)
-        logarithms = logarithms.clip(*np.interp(ends, np.arange(len(ordered)), ordered))
+    # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
+    logarithms = shape.logarithms(values).clip(*shape.ends)
     of_outcome = name not in cohort.rows.covariates
     columns = {f"{name} distance": logarithms}
     if of_outcome and cohort.rows.kind.has_follow_up:

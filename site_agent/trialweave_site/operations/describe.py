@@ -7,6 +7,7 @@ import numpy as np
 from trialweave_numerics.marginals import splitting
 from trialweave_protocol.operations.describe import Describe, Marginal
 from trialweave_protocol.wire import Floats
+from trialweave_site.checks.columns import known
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.unreleased import Counts, Deciding, Means
 
@@ -15,22 +16,20 @@ def describe(request: Describe, cohort: Cohort) -> Deciding:
     people = Counts(["people"], [len(cohort)])
     (blurred,) = yield people
     marginals = []
-    for (name, covariate), values in zip(
-        request.rows.covariates.items(), cohort.covariates.T, strict=True
-    ):
-        known = values[~np.isnan(values)]
-        marginal: dict[str, Any] = {"missing": Counts([f"{name}[]"], [len(values) - len(known)])}
+    for place, (name, covariate) in enumerate(request.rows.covariates.items()):
+        present = known(values := cohort.covariates[:, place])
+        marginal: dict[str, Any] = {"missing": Counts([f"{name}[]"], [len(values) - len(present)])}
         if covariate.levels:
-            names = covariate.cells(name)
-            counts = np.bincount(known.astype(np.intp), minlength=len(names))
-            marginal["levels"] = Counts(names, counts)
+            marginal["levels"] = Counts(covariate.cells(name), cohort.level_counts(place))
         else:
             marginal["moments"] = Means([name], values[:, None])
-            marginal["fractional"] = Counts([f"{name} not whole"], [np.sum(known != known.round())])
+            fractional = np.count_nonzero(present != present.round())
+            marginal["fractional"] = Counts([f"{name} not whole"], [fractional])
             seen = {}
             for field, statistic in marginal.items():
                 seen[field] = yield statistic
-            marginal["splits"] = yield from _splits(name, np.sort(known), blurred, Marginal(**seen))
+            ordered = np.sort(present)
+            marginal["splits"] = yield from _splits(name, ordered, blurred, Marginal(**seen))
         marginals.append(marginal)
     return {"people": people, "marginals": marginals}
 
@@ -42,9 +41,9 @@ def _splits(name: str, ordered: Floats, people: int, seen: Marginal) -> Deciding
     splits = next(steps, None)
     while splits:
         start = len(names)
-        for low, point in splits:
-            first, last = ordered.searchsorted([low, point], "right")
-            tied = ordered.searchsorted(point, "left")
+        firsts, lasts = ordered.searchsorted(splits, "right").T.tolist()
+        ties = ordered.searchsorted([each.point for each in splits], "left").tolist()
+        for (low, point), first, tied, last in zip(splits, firsts, ties, lasts, strict=True):
             names += [f"{name} between {low!r} and {point!r}", f"{name} at {point!r}"]
             counts += [tied - first, last - tied]
         blurred = yield Counts(names[start:], counts[start:])

@@ -4,7 +4,6 @@ import numpy as np
 
 from trialweave_numerics.missing.filling import known_means
 from trialweave_numerics.regression import expit
-from trialweave_numerics.tall_matrices import weighted_products
 from trialweave_protocol.operations.membership import SCORE_EDGES, Relate, Tally, Tilt
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
@@ -28,15 +27,13 @@ def tilt(request: Tilt, cohort: Cohort) -> Total:
     elif len(request.ratio.coefficients) > 1:
         groups, weights = list(people.in_arm.T), weights / people.own_chance[:, None]
     if fits > 1:
-        weights = weights * (people.cohort.folds(fits)[:, None] != np.arange(fits))
+        weights = weights * (people.cohort.folds(fits) != np.arange(fits)[:, None]).T
     curvature = weights[:, 1] if request.recipe.logistic else weights.mean(axis=1)
     figures = []
     for group in groups:
         figures.append(((group * weights.T) @ people.design).ravel())
         if request.has_products:
-            figures.append(
-                weighted_products(people.design, group * curvature)[request.features.pairs()]
-            )
+            figures.append(people.products(group * curvature)[request.features.pairs()])
         figures.append(np.array([squares[group].sum()]))
     return Total(np.concatenate(figures))
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from trialweave_numerics.regression import expit
-from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
+from trialweave_numerics.tall_matrices import quadratic_forms, take_rows, weighted_products
 from trialweave_protocol.operations.summarise import VALIDATION_FOLDS
 from trialweave_protocol.operations.weigh import ArmModels, Weigh
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -44,6 +44,11 @@ class PooledModels:
         """Of the models' columns, by each column of `weights`."""
         design = self.people.design if rows is None else take_rows(self.people.design, rows)
         return (weights.T @ design)[:, list(self.models.columns)]
+
+    def products(self, weights: Floats) -> Floats:
+        if 2 * len(columns := list(self.models.columns)) < self.people.design.shape[1]:
+            return weighted_products(self.design, weights)
+        return self.people.products(weights)[np.ix_(columns, columns)]
 
     def means(self, linear: Floats) -> Floats:
         return expit(linear) if self.models.logistic else linear

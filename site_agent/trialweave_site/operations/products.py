@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from trialweave_numerics.likelihoods import expand
 from trialweave_numerics.local_fits import fit_alone
 from trialweave_numerics.meta.gauging import difference_sums, gauge_sums
 from trialweave_numerics.meta.rough_slopes import rough_figures
@@ -19,6 +18,7 @@ from trialweave_numerics.meta.sums import (
 from trialweave_numerics.missing.imputation import rubins_rules
 from trialweave_numerics.regression import NotEstimable, with_intercept
 from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_numerics.tall_matrices import take_columns
 from trialweave_protocol.layout import (
     DIFFERENCES,
     comparable_terms,
@@ -115,20 +115,27 @@ def _own_fit(design: Design, stack: Stack, wanted: Flags, point: Point) -> Effec
     design = over_visits(design, point.form.name, wanted)
     outcomes = design.outcomes_in(point.form.name)
     kept = design.usable(wanted)
-    columns = design.columns_for(point.form.name, kept)
     placed = np.eye(len(kept))[kept, : len(wanted)]
-    linear, spare = outcomes.family == "linear", len(columns) - kept.sum() - outcomes.intercepts
+    linear, spare = (
+        outcomes.family == "linear",
+        len(design.columns) - kept.sum() - outcomes.intercepts,
+    )
     if not (kept.any() and (spare > 0 if linear else outcomes.informative)):
         return Effects(np.zeros(len(wanted)), np.zeros((len(wanted),) * 2))
-    try:
-        fit = fit_alone(columns, outcomes, stack.rows.model.penalised)
-        values, bread = fit.at.coefficients, fit.at.bread
-        covariance = fit.covariance(stack.robust, placed)
-    except NotEstimable:
-        # A trial that left the total would show that all at some level had the same outcome.
-        arm, still = design.cohort.arm, np.zeros(len(columns))
-        values, whole, _ = shifted_fit(columns, outcomes, arm, still, stack.robust)
-        bread = expand(columns, outcomes, values).bread if linear else whole
-        covariance = placed.T @ whole @ placed
+    if linear:
+        model = design.least_squares(kept)
+        values, covariance, _ = model.fit(design.columns, outcomes, stack.robust, placed)
+        bread = model.bread[np.ix_(kept, kept)]
+    else:
+        columns = take_columns(design.columns, kept)
+        try:
+            fit = fit_alone(columns, outcomes, stack.rows.model.penalised)
+            values, bread = fit.at.coefficients @ placed, fit.at.bread
+            covariance = fit.covariance(stack.robust, placed)
+        except NotEstimable:
+            # A trial that left the total would show that all at some level had the same outcome.
+            arm, still = design.cohort.arm, np.zeros(len(columns))
+            slopes, bread, _ = shifted_fit(columns, outcomes, arm, still, stack.robust)
+            values, covariance = slopes @ placed, placed.T @ bread @ placed
     lacking = np.diag(_LEAST_VARIANCE * point.dispersion * placed.T @ bread @ placed - covariance)
-    return Effects(values @ placed, covariance + np.diag(lacking.clip(0)))
+    return Effects(values, covariance + np.diag(lacking.clip(0)))

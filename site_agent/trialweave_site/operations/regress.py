@@ -10,7 +10,8 @@ from trialweave_numerics.likelihoods import penalised_mode
 from trialweave_numerics.local_fits import own_effects
 from trialweave_numerics.meta.evidence import TINY_ARM
 from trialweave_numerics.missing.imputation import rubins_rules
-from trialweave_numerics.shifted_fits import linear_fit, shifted_fit
+from trialweave_numerics.shifted_fits import shifted_fit
+from trialweave_numerics.tall_matrices import take_columns
 from trialweave_protocol.layout import (
     OVERALL,
     cells,
@@ -112,9 +113,10 @@ def own_estimates(design: Design, model: str, wanted: Flags, robust: bool) -> Es
     placed = np.eye(len(kept))[np.ix_(kept, np.flatnonzero(shown))]
 
     def refit(shift: Floats) -> Fit:
-        columns = design.columns_for(model, kept)
         if shift.any() and outcomes.family == "linear":
-            return Fit(*linear_fit(columns, outcomes, event_sign(rows) * shift, robust, placed))
+            moved = replace(outcomes, values=outcomes.values + event_sign(rows) * shift)
+            return Fit(*design.least_squares(kept).fit(design.columns, moved, robust, placed))
+        columns = take_columns(design.columns, kept)
         if shift.any():
             values, covariance, influence = shifted_fit(
                 columns, outcomes, cohort.arm, event_sign(rows) * shift, robust

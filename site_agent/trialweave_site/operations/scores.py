@@ -53,7 +53,7 @@ def residuals_of(request: Scores, cohort: Cohort, heights: BasisEvaluator) -> Re
 
 
 def scores(request: Scores, cohort: Cohort) -> Contributions:
-    heights = BasisEvaluator(cohort.covariates)
+    heights = BasisEvaluator(cohort.covariates, keep=False)
     chance, contrast, _, residual, unit = residuals_of(request, cohort, heights)
     residual = residual / unit
     inside, residual = np.abs(residual) < request.clip, residual.clip(-request.clip, request.clip)

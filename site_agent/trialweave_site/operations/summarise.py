@@ -15,15 +15,20 @@ def summarise(request: Summarise, cohort: Cohort) -> Unreleased:
     if cohort.weight is not None and cohort.weight.any():
         weights = cohort.weight / cohort.weight.mean()
     numbers, varied, levels = {}, {}, dict[str, float]()
-    for (name, covariate), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
-        known = ~np.isnan(values)
+    for place, (name, covariate) in enumerate(rows.covariates.items()):
         if covariate.levels:
-            counts = np.bincount(values[known].astype(int), weights[known], len(covariate.levels))
+            counts = cohort.level_counts(place) * 1.0
+            if cohort.weight is not None:
+                level = cohort.cells(place) // rows.arms
+                counts = np.bincount(level, weights, len(counts) + 1)[:-1] * 1.0
             names = [cell + weighted for cell in covariate.cells(name)]
             levels |= dict(zip(names, counts.round(), strict=True))
             continue
-        middle = np.quantile(values[known], 0.5, method="lower") if known.any() else 0
-        varied[f"{name} not at its median"] = np.count_nonzero(values[known] != middle)
+        known = ~np.isnan(values := cohort.covariates[:, place])
+        present = values if known.all() else values[known]
+        half = (len(present) - 1) // 2
+        middle = np.partition(present, half)[half] if len(present) else 0
+        varied[f"{name} not at its median"] = np.count_nonzero(present != middle)
         numbers[name + weighted] = values
         if weighted and weights[known].any():
             # Values whose plain mean and spread are the weighted ones.

@@ -73,7 +73,6 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
         effect = regress(
             adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation, least
         )
-    del adjustment  # larger than the site's data
     if clusters.removed is not None:
         effect = effect._replace(influence=clusters.whiten(effect.influence))
     predictors: list[Term] = [(), *found.prognosis]
@@ -106,9 +105,13 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     adjustment = adjusted(
         library, heights, found.prognosis, given, clusters, cohort.ridge_on(library.axes)
     )
-    columns = heights.design(request.terms)
-    columns *= 2 / units(library, request.terms)
-    columns = clusters.whiten(np.multiply(columns, contrast[:, None], out=columns))
+    scales = 2 / units(library, request.terms)
+
+    def columns_at(start: int, end: int) -> Floats:
+        columns = BasisEvaluator(cohort.covariates[start:end], keep=False).design(request.terms)
+        columns *= scales
+        columns *= contrast[start:end, None]
+        return clusters.among(start, end).whiten(columns)
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
@@ -120,7 +123,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
         beyond = [np.clip(each / 2, -1, 1).sum() for each in excess]
         outcome += _tamed(cohort, residual) - residual
         outcome += (left := adjustment.left(outcome)).clip(-FURTHEST * sd, FURTHEST * sd) - left
-    sums = adjustment.scores(columns, outcome)
+    sums = adjustment.scores_in_parts(columns_at, outcome)
     freedom = max(len(cohort) - adjustment.spent, 1)
     tested = slice(request.tested)
     return Total(

@@ -32,10 +32,10 @@ def fit_arms(request: FitArms, cohort: Cohort) -> Total:
     for arm in range(2):
         figures += [totals[arm], totals[2 + arm]]
         if request.products == "by-arm":
-            figures.append(weighted_products(models.design, curvatures[:, arm])[pairs])
+            figures.append(models.products(curvatures[:, arm])[pairs])
         figures.append(np.array([weighted[:, arm] @ models.residuals[:, arm]]))
     if request.products == "together":
-        figures.append(weighted_products(models.design, curvatures.sum(axis=1))[pairs])
+        figures.append(models.products(curvatures.sum(axis=1))[pairs])
     return Total(np.concatenate(figures))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.balancing import effective_size, nearest_weights
-from trialweave_numerics.tall_matrices import quadratic_forms, take_rows
+from trialweave_numerics.tall_matrices import leverages, take_rows
 from trialweave_protocol.operations.weigh import WeighAlone
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
@@ -50,14 +50,14 @@ def weigh_alone(request: WeighAlone, cohort: Cohort) -> Deciding:
         lines, wanted = people.design[:, terms], target[terms]
         # Heavy weights draw much noise, and the regression makes up for what lighter ones leave.
         kept = 0.25 if request.recipe.learners else 0.1
-        weights = nearest_weights(lines - wanted, people.evenness, kept)
+        weights = nearest_weights(lines, people.evenness, kept, wanted)
         shares = _shares(people, weights)
         if request.recipe.by_arm:
             base = people.evenness / people.own_chance
             for arm, rows in enumerate(people.in_arm.T):
-                gaps = take_rows(lines, rows) - wanted
-                shares[rows, arm] = nearest_weights(gaps, base[rows], kept)
-                del gaps  # half as large as the site's data
+                shares[rows, arm] = nearest_weights(
+                    take_rows(lines, rows), base[rows], kept, wanted
+                )
         linear[:, 0], errors[:, 0] = (
             _shares(people, people.evenness),
             plain_means(people, np.zeros(2))[1] / n,
@@ -122,7 +122,8 @@ def _carried(
     ridge = (
         1.0 if rows.sum() < _PEOPLE_PER_COLUMN * width or request.recipe.learners else 1e-9
     ) / 4
-    gram = within.T @ within + ridge * np.diag(request.features.reach[1:] ** 2)
+    products = within.T @ within
+    gram = products + ridge * np.diag(request.features.reach[1:] ** 2)
     inverse = np.asarray(np.linalg.pinv(gram, hermitian=True), dtype=np.float64)
     gap = request.target_means[1:] - centre
     imputed, robust = rows / rows.sum(), own.copy()
@@ -133,7 +134,7 @@ def _carried(
     slopes = inverse @ (outcome[rows] @ within)
     fitted = design @ slopes - centre @ slopes
     leverage = np.full(len(rows), 1 / rows.sum())
-    leverage[rows] += quadratic_forms(within, inverse)
+    leverage[rows] += leverages([within], inverse, products)
     residuals = (outcome - fitted) / (1 - np.minimum(leverage, 0.9)) ** 0.75
     unbalanced = (own - weights) * (fitted - weights @ fitted) * (not request.recipe.by_arm)
     errors = [robust * residuals, imputed * residuals, own * residuals + unbalanced]

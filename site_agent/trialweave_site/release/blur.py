@@ -102,19 +102,18 @@ class Blur:
     def groupings(self) -> Iterator[Cells]:
         """Each category's levels by arm, and last the arms."""
         cohort, rows = self.cohort, self.cohort.rows
-        for (name, each), values in zip(rows.covariates.items(), cohort.covariates.T, strict=True):
+        for place, (name, each) in enumerate(rows.covariates.items()):
             if each.levels:
-                level = np.nan_to_num(values, nan=len(each.levels)).astype(np.intp)
-                yield self._cells(level, [f"{name}[{n}] " for n in [*each.level_names, ""]])
-        yield self._cells(np.zeros_like(cohort.arm), [""])
+                labels = [f"{name}[{level}] " for level in [*each.level_names, ""]]
+                yield self._cells(cohort.cells(place), cohort.level_table(place).ravel(), labels)
+        yield self._cells(cohort.arm, cohort.sizes, [""])
 
-    def _cells(self, level: Integers, labels: Sequence[str]) -> Cells:
+    def _cells(self, cell: Integers, sizes: Integers, labels: Sequence[str]) -> Cells:
         cohort, arms = self.cohort, self.cohort.rows.arms
         names = [self.outcome_name(arm, each) for each in labels for arm in range(arms)]
-        cell = level * arms + cohort.arm
         totals = cast(Floats, np.bincount(cell, cohort.summands, len(names)))
         draws = np.array([self._lasting_for(key) for key in map(_key, names, totals.tolist())])
-        return Cells(cell, np.bincount(cell, minlength=len(names)), totals, draws)
+        return Cells(cell, sizes, totals, draws)
 
     @cached_property
     def _for_outcomes(self) -> Floats:
@@ -126,7 +125,7 @@ class Blur:
         draws = self._of_people.about("outcomes").normal(len(self.cohort))
         for cell, sizes, _, wanted in self.groupings():
             lacking = wanted * np.sqrt(sizes) - np.bincount(cell, draws, len(sizes))
-            draws += lacking[cell] / sizes[cell]
+            draws += (lacking / sizes.clip(1)).take(cell)
         return draws
 
 

@@ -4,7 +4,6 @@ As with few events, every sum moves as if that count were wrong by its own relea
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def noise_for_rare_levels(
     for count, name, person, place, level in cohort.remember(_rarest_levels):
         covariates = cohort.covariates.copy("K")
         covariates[person, place] = level
-        moved = move(replace(cohort, covariates=covariates, memory={}))
+        moved = move(cohort.with_covariates(covariates))
         noise += blur.figure(name, count) * moved.clip(-MOST_PARTS * parts, MOST_PARTS * parts)
     return noise
 
