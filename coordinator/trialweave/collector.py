@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SELDOM = 50_000  # new objects between two searches
+SELDOM = 500_000  # new objects between two searches
 SELDOMER = 50  # searches of the younger objects between two of all
 
 

@@ -244,7 +244,7 @@ def _say(message: str) -> None:
 
 
 def _show(results: "Results", out: Path) -> None:
-    from trialweave.report.exports import REPORT
+    from trialweave.stored_results import REPORT
 
     typer.echo(printable(results.summary()))
     _say(f"The report is {out / REPORT}.")

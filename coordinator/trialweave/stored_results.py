@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +25,7 @@ from trialweave_protocol.plan.base import Modifier
 from trialweave_protocol.wire import Wire
 
 FORMAT = 2
-RESULTS = "results.json"
+RESULTS, REPORT = "results.json", "report.html"
 _LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn", "numba", "pydantic", "cryptography")
 _ESTIMATE = ("estimate", "se", "lower", "upper", "p")
 _PARTS: dict[str, Any] = {
@@ -127,14 +128,15 @@ class StoredResults:
 
     def baseline(self) -> pd.DataFrame:
         """A row per analysis, trial, arm and variable or level. The figures are blurred."""
+        of_group = [name for name in Group.model_fields if name not in ("figures", "lacking")]
+        about, own = attrgetter(*of_group), attrgetter(*Figure.model_fields)
         rows = (
-            {"analysis": name, **vars(group), **vars(figure)}
+            (name, *about(group), *own(figure))
             for name, checks in self.checks.items()
             for group in checks.baseline
             for figure in group.figures
         )
-        columns = ["analysis", *Group.model_fields, *Figure.model_fields]
-        return pd.DataFrame(rows, columns=columns).drop(columns=["figures", "lacking"])
+        return pd.DataFrame(rows, columns=["analysis", *of_group, *Figure.model_fields])
 
     def findings(self) -> pd.DataFrame:
         """A row for each thing that the integrity checks found, in each analysis."""

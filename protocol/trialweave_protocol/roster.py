@@ -20,7 +20,7 @@ WITNESSES = 2
 _CLEAR = 3  # standard deviations of the noise, under which a total of counts may be nobody
 
 Found = TypeVar("Found")
-About = TypeVar("About", str, Sites, Permit)
+About = TypeVar("About", bound=Hashable)
 
 
 def members_digest(contract: Contract, analysis: str, members: Collection[str]) -> str:
@@ -44,10 +44,7 @@ def by_name(standings: Sequence[Statement]) -> dict[str, Statement]:
 
 
 def remembered(find: Callable[["Roster", About], Found]) -> Callable[["Roster", About], Found]:
-    """Every site asks at every call, so going through the trials would be quadratic in sites.
-
-    Callers share the result.
-    """
+    """For what goes through all the trials, and is asked again and again. Callers share it."""
 
     @wraps(find)
     def recall(roster: "Roster", about: About) -> Found:

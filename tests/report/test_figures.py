@@ -6,12 +6,13 @@ from itertools import pairwise
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.text import Text
 
 import trialweave
 from report.examples import AGREEING, meta_analysis, parts_of, results_of, rows_of
 from trialweave.analyses.results import Estimate, TrialResult
 from trialweave.report.figures.axes import Axis
-from trialweave.report.figures.curves import Curve, curve_parts
+from trialweave.report.figures.curves import Curve, CurvePlot, curve_parts
 from trialweave.report.figures.intervals import tree_plot
 from trialweave.report.figures.lettering import text_width, wrapped
 from trialweave.report.figures.sheet import Sheet, house_style
@@ -28,6 +29,12 @@ def drawn(plot, width=WIDE):
         return Sheet(plot, width)
 
 
+def axes_of(plot, width=WIDE):
+    with house_style():
+        [axes] = Sheet(plot, width).editable().axes
+    return axes
+
+
 def marks(axes, label):
     return [each for each in axes.get_children() if each.get_label() == label]
 
@@ -40,7 +47,7 @@ def intervals(axes):
 @pytest.mark.parametrize("width", [WIDE, NARROW])
 def test_marks_read_off_the_log_axis_give_the_trials_numbers(width):
     result = meta_analysis()
-    [axes] = drawn(forest_of(result), width).figure.axes
+    axes = axes_of(forest_of(result), width)
     assert axes.get_xscale() == "log"
     ticks = [each for each in axes.get_xticklabels() if each.get_text()]
     assert len(ticks) > 1
@@ -54,6 +61,27 @@ def test_marks_read_off_the_log_axis_give_the_trials_numbers(width):
     np.testing.assert_allclose(np.log(intervals(axes)), [[e.lower, e.upper] for e in own])
     a, b, _, _ = squares.get_sizes()
     assert a / b == pytest.approx(4)
+
+
+@pytest.mark.parametrize("shape", ["forest", "curves"])
+def test_the_reports_files_have_marks_and_ticks_where_matplotlibs_axes_put_them(shape):
+    curve = Curve([1, 2, 4, 9], [0.1, 0.5, -1, 0], [-1, 0, -2, -1], [1, 1, 0, 2])
+    plots = {"curves": CurvePlot({"age": curve}, Measure.named("log-odds-ratio"))}
+    plot = plots.get(shape) or forest_of(meta_analysis())
+    flat, axes = drawn(plot), axes_of(plot)
+    with house_style():
+        flat.panels[0].flatten(flat)
+    for line in axes.lines:
+        [same] = marks(flat.figure, line.get_label())
+        places = (each.get_transform().transform(each.get_xydata()) for each in (line, same))
+        np.testing.assert_allclose(*places, atol=1e-6)
+    written = {(each.text, each.align): flat.pixels.transform(each[:2]) for each in flat.lettering}
+    for label in filter(Text.get_text, axes.get_xticklabels()):
+        [x, _] = axes.get_xaxis_transform().transform(label.get_position())
+        assert written[label.get_text(), "center"][0] == pytest.approx(x)
+    for label in axes.get_yticklabels():
+        [_, y] = axes.get_yaxis_transform().transform(label.get_position())
+        assert written[label.get_text(), "right"][1] == pytest.approx(y, abs=5)
 
 
 def test_marks_stand_level_with_their_rows():
@@ -118,7 +146,7 @@ def test_summaries_are_drawn_where_the_result_has_them(count, summaries):
 
 
 def test_a_wild_trial_is_clipped_with_arrows_and_leaves_the_others_legible():
-    [axes] = drawn(forest_of(meta_analysis(AGREEING | {"wild": (20, 5000)}))).figure.axes
+    axes = axes_of(forest_of(meta_analysis(AGREEING | {"wild": (20, 5000)})))
     assert [each.get_marker() for each in marks(axes, "arrow")] == ["<", ">"]
     assert len(marks(axes, "square")[0].get_offsets()) == len(AGREEING)
     first, *_, wild = np.diff(np.log(intervals(axes)))

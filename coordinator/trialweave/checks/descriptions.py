@@ -58,7 +58,7 @@ class ArmSummary:
                 self.moments[f"{name}[{level}]"] = Moments(count / known)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Description:
     """Dictionaries are by variable."""
 
@@ -116,8 +116,11 @@ def describe(federation: Federation) -> Steps[tuple[list[Description], dict[str,
             overviews = roster.overviews(permit.rows, permit.sites)
             unchecked |= dict.fromkeys(overviews, Code.TOO_SMALL.meaning) | answers.reasons
             for name, told in answers.given.items():
-                blur = float(roster.standings[name].policy != "open")
-                described.append(_of_trial(name, permit.rows, overviews[name], told, blur))
+                # Analyses of the same people have the same answer.
+                if (key := (Description, permit.key, name)) not in roster.memory:
+                    blur = float(roster.standings[name].policy != "open")
+                    roster.memory[key] = _of_trial(name, permit.rows, overviews[name], told, blur)
+                described.append(roster.memory[key])
     for permit in federation.permits:
         if permit.kind is CharacteriseSmall:
             with suppress(Failure):

@@ -11,19 +11,34 @@ from trialweave.checks.descriptions import ArmSummary, Description, describe
 from trialweave.checks.faults import fault_findings
 from trialweave.checks.flow import flow_of
 from trialweave.checks.gaps import gaps_by_trial, loss_findings, uncollected_findings
-from trialweave.checks.results import Checks, Figure, Group
+from trialweave.checks.results import Checks, Figure, Finding, Group
 from trialweave.checks.reversals import reversal_findings
 from trialweave.checks.scales import exposure_findings, scale_findings
 from trialweave.checks.twins import twin_findings
 from trialweave_protocol.operations.characterise import Item, items_of
 from trialweave_protocol.operations.standing import evident
+from trialweave_protocol.roster import Roster, remembered
 
 
 def examine(federation: Federation) -> Steps[Checks]:
     described, unchecked = yield from describe(federation)
+    findings, baseline = _compared(federation.roster, tuple(described))
+    return Checks(
+        baseline=baseline,
+        missing=gaps_by_trial(federation, baseline),
+        findings=[*findings, *uncollected_findings(federation), *loss_findings(federation)],
+        checked=sorted({trial for each in described for trial in each.trials}),
+        unchecked=unchecked,
+    )
+
+
+@remembered
+def _compared(
+    roster: Roster, described: tuple[Description, ...]
+) -> tuple[list[Finding], list[Group]]:
     confirmed = {
         trial: {key for key, each in standing.harmonised.items() if each.unit or each.multiply != 1}
-        for trial, standing in federation.roster.standings.items()
+        for trial, standing in roster.standings.items()
     }
     findings = [
         *scale_findings(described, confirmed),
@@ -31,17 +46,8 @@ def examine(federation: Federation) -> Steps[Checks]:
         *reversal_findings(described),
         *twin_findings(described),
         *fault_findings(described),
-        *uncollected_findings(federation),
-        *loss_findings(federation),
     ]
-    baseline = list(_baseline(described))
-    return Checks(
-        baseline=baseline,
-        missing=gaps_by_trial(federation, baseline),
-        findings=findings,
-        checked=sorted({trial for each in described for trial in each.trials}),
-        unchecked=unchecked,
-    )
+    return findings, list(_baseline(described))
 
 
 def fatal_error(checks: Checks) -> str:
@@ -91,7 +97,7 @@ def _baseline(described: Sequence[Description]) -> Iterator[Group]:
 
 
 def _figures(arm: ArmSummary, items: Sequence[Item], gapped: Collection[str]) -> Iterator[Figure]:
-    given = {item: arm.moments[item.key] for item in items if item.key in arm.moments}
+    given = {item: own for item in items if (own := arm.moments.get(item.key))}
     by_variable = defaultdict(list)
     for item in given:
         by_variable[item.variable, item.outcome].append(item)
@@ -106,4 +112,12 @@ def _figures(arm: ArmSummary, items: Sequence[Item], gapped: Collection[str]) ->
             # Readers expect a category's shares to add up.
             total = 1 if outcome else sum(max(given[each].mean, 0) for each in levels)
             mean = min(max(mean, 0) / total, 1)
-        yield Figure(**item._asdict(), mean=mean, sd=sd, missing=missing, count=count)
+        yield Figure(
+            variable=variable,
+            level=level,
+            outcome=outcome,
+            mean=mean,
+            sd=sd,
+            missing=missing,
+            count=count,
+        )

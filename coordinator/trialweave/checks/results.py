@@ -1,5 +1,6 @@
 """A baseline table and the integrity checks of one analysis."""
 
+from functools import cached_property
 from typing import Literal
 
 from trialweave.analyses.results import Estimate
@@ -41,6 +42,14 @@ class Group(Wire):
     exact: bool  # whether n is
     figures: list[Figure]  # without those that rest on too few people
     lacking: dict[str, int] = {}  # by covariate, for those that some trial's people clearly lack
+
+    @cached_property
+    def by_variable(self) -> dict[str, dict[tuple[str | None, bool], Figure]]:
+        """And then by level, and whether it is the outcome."""
+        figures: dict[str, dict[tuple[str | None, bool], Figure]] = {}
+        for figure in self.figures:
+            figures.setdefault(figure.variable, {})[figure.level, figure.outcome] = figure
+        return figures
 
 
 class Flow(Wire):

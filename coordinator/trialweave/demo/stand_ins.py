@@ -11,8 +11,8 @@ import tomli_w
 
 from trialweave.demo.people import Design, synthetic_site
 from trialweave.published import table_paths
-from trialweave.report.exports import REPORT
 from trialweave.running import read_plan
+from trialweave.stored_results import REPORT
 from trialweave_protocol.errors import InputError
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.plan.meta import TwoStage

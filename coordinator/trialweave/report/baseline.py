@@ -1,9 +1,7 @@
 """The baseline tables, from the blurred figures that each trial gave by arm."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from trialweave.checks.results import SMALL_TRIALS, Checks, Figure, Group
@@ -39,23 +37,8 @@ class Summary(NamedTuple):
 class Column:
     """Several groups' people together."""
 
-    def __init__(self, groups: Sequence[Group], only: str | None = None) -> None:
-        """With `only`, the other variables are left out."""
-        self.groups, self._only = groups, only
-
-    @cached_property
-    def _figures(self) -> dict[tuple[str, str | None, bool], list[tuple[Group, Figure]]]:
-        figures = defaultdict(list)
-        for group in self.groups:
-            for figure in group.figures:
-                if self._only in (None, figure.variable):
-                    figures[figure.variable, figure.level, figure.outcome].append((group, figure))
-        return figures
-
-    @cached_property
-    def _given(self) -> set[tuple[str, int]]:
-        """Each variable, with each group that has a figure for it."""
-        return {(key[0], id(group)) for key, own in self._figures.items() for group, _ in own}
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = groups
 
     @property
     def size(self) -> str:
@@ -64,12 +47,15 @@ class Column:
 
     def keys(self, outcome: bool = False) -> list[tuple[str, str | None]]:
         """Variables and levels, with a variable's levels together."""
-        keys = [(name, level) for name, level, kind in self._figures if kind == outcome]
-        order = list(dict.fromkeys(name for name, _ in keys))
-        return sorted(keys, key=lambda key: order.index(key[0]))
+        keys: dict[str, dict[tuple[str | None, bool], Figure]] = {}
+        for group in self.groups:
+            for name, own in group.by_variable.items():
+                keys.setdefault(name, {}).update(own)
+        return [(name, level) for name in keys for level, kind in keys[name] if kind == outcome]
 
     def summary(self, name: str, level: str | None, outcome: bool = False) -> Summary | None:
-        figures = self._figures.get((name, level, outcome), [])
+        found = ((g, g.by_variable.get(name, {}).get((level, outcome))) for g in self.groups)
+        figures = [(group, each) for group, each in found if each]
         known = [(_known(group, each), each) for group, each in figures]
         if (total := sum(n for n, _ in known)) <= 0:
             return None
@@ -87,7 +73,7 @@ class Column:
         return Summary(mean, sd, max(1 - total / people, 0))
 
     def silent_on(self, name: str) -> list[Group]:
-        return [group for group in self.groups if (name, id(group)) not in self._given]
+        return [group for group in self.groups if name not in group.by_variable]
 
     def cell(self, name: str, level: str | None, outcome: bool = False) -> str:
         if (summary := self.summary(name, level, outcome)) is None:
@@ -120,7 +106,7 @@ def randomised(checks: Checks, arm: str | None = None, trial: str | None = None)
 
 
 def spread_of(checks: Checks, name: str) -> Summary | None:
-    summary = Column(randomised(checks).groups, only=name).summary(name, None)
+    summary = randomised(checks).summary(name, None)
     return summary if summary and not math.isnan(summary.sd) else None
 
 

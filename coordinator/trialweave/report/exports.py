@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trialweave.report.contents import Contents
+from trialweave.report.figures.sheet import house_style
 from trialweave.report.page import render_plates
 from trialweave.report.plates import Plates
-from trialweave.stored_results import StoredResults
+from trialweave.stored_results import REPORT, StoredResults
 from trialweave_tables import write_csv, write_rows
 
-REPORT = "report.html"
 # The files that the last run wrote. Only they are ever removed, as the folders may be the user's.
 _WRITTEN = ".exports"
 _FOLDERS = ("figures", "tables")
@@ -19,8 +19,9 @@ _FOLDERS = ("figures", "tables")
 
 def write_all(results: StoredResults, folder: Path) -> None:
     plates = Plates(Contents(results))
-    (folder / REPORT).write_text(render_plates(plates), encoding="utf-8")
-    files, record = dict(_files(plates)), folder / _WRITTEN
+    with house_style():
+        (folder / REPORT).write_text(render_plates(plates), encoding="utf-8")
+        files, record = dict(_files(plates)), folder / _WRITTEN
     earlier = set(record.read_text(encoding="utf-8").split()) if record.exists() else set()
     for name in _FOLDERS:
         (folder / name).mkdir(exist_ok=True)

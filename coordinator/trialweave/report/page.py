@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from trialweave.report import formats, notes, paper, variables
 from trialweave.report.contents import Contents
+from trialweave.report.figures.sheet import house_style
 from trialweave.report.plates import Plates
 from trialweave.report.profiles import Form
 from trialweave.report.tables import Aside, Blank, Table, unwieldy
@@ -18,10 +19,12 @@ from trialweave_protocol.text import printable
 
 
 def render(results: StoredResults) -> str:
-    return render_plates(Plates(Contents(results)))
+    with house_style():
+        return render_plates(Plates(Contents(results)))
 
 
 def render_plates(plates: Plates) -> str:
+    """Call it within `house_style`."""
     contents = plates.contents
     forms = {name: Form.of(account) for name, account in contents.accounts.items()}
     script = _asset("calculator.js") if any(forms.values()) else ""

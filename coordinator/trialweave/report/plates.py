@@ -71,7 +71,10 @@ class Plate:
 
 
 class FigurePlate(Plate):
-    """One drawing serves the page, the SVG file and the PDF. Only a phone needs another."""
+    """One drawing serves the page, the SVG file and the PDF. Only a phone needs another.
+
+    Write those within `house_style`.
+    """
 
     @property
     def _plot(self) -> Figure:
@@ -94,12 +97,10 @@ class FigurePlate(Plate):
     @cached_property
     def _drawn(self) -> tuple["Drawing", "Svg"]:
         from trialweave.report.figures.drawing import Drawing
-        from trialweave.report.figures.sheet import house_style
         from trialweave.report.figures.svg import Svg
 
-        with house_style():
-            drawing = Drawing(self._sheet())
-            return drawing, Svg(drawing, self.name, self._title)
+        drawing = Drawing(self._sheet())
+        return drawing, Svg(drawing, self.name, self._title)
 
     def figure(self, caption: bool) -> "matplotlib.figure.Figure":
         from trialweave.report.figures.sheet import house_style
@@ -112,31 +113,26 @@ class FigurePlate(Plate):
 
     def pdf(self) -> bytes:
         from trialweave.report.figures.pdf import pdf_file
-        from trialweave.report.figures.sheet import house_style
 
-        with house_style():
-            return pdf_file(self._drawn[0], self._title)
+        return pdf_file(self._drawn[0], self._title)
 
     def inline(self) -> Markup:
         """At two widths, of which the style sheet shows one. Beside text, only the narrow."""
         from trialweave.report.figures.drawing import Drawing
-        from trialweave.report.figures.sheet import Sheet, house_style
+        from trialweave.report.figures.sheet import Sheet
         from trialweave.report.figures.svg import Svg
 
         def drawn(plot: Figure, width: int, part: str = "") -> str:
             drawing = Drawing(Sheet(plot, width))
             return Svg(drawing, f"{self.name} {width}{part}", self._title + part).inline()
 
-        with house_style():
-            if self.exhibit.part.beside:
-                return Markup(drawn(self._plot, NARROW))
-            if len(pieces := self._plot.pieces()) > 1:
-                wide = "".join(
-                    drawn(piece, WIDE, f", part {i}") for i, piece in enumerate(pieces, 1)
-                )
-            else:
-                wide = self._drawn[1].inline()
-            narrow = drawn(self._plot, NARROW)
+        if self.exhibit.part.beside:
+            return Markup(drawn(self._plot, NARROW))
+        if len(pieces := self._plot.pieces()) > 1:
+            wide = "".join(drawn(piece, WIDE, f", part {i}") for i, piece in enumerate(pieces, 1))
+        else:
+            wide = self._drawn[1].inline()
+        narrow = drawn(self._plot, NARROW)
         return Markup(f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>')
 
 

@@ -1,9 +1,10 @@
 """What each trial released in a run, from its signed statements."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+from pydantic_core import from_json
 
 from trialweave_protocol.masks import figures_in
 from trialweave_protocol.messages import Statement
@@ -52,7 +53,7 @@ def _release(
     _, first = group[0]
     # Analyses that ask the same question share one answer.
     statements = {each.request: each for _, each in group}.values()
-    answers = [json.loads(each.answer) for each in statements if not each.refusal]
+    answers = [from_json(each.answer) for each in statements if not each.refusal]
     if masked:
         checks = contract.format > 1  # each share ends with a check value
         values = sum(figures_in(each["masked"]) - checks for each in answers)

@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from trialweave.report.figures.lettering import legible, text_width
 from trialweave.report.figures.style import SMALL
 from trialweave.report.formats import significant
 from trialweave.report.measures import Measure
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 TICKS_HEIGHT = 22  # of the ticks and their labels, under an axis
 _MOST_TICKS = 7
@@ -22,10 +19,18 @@ _LARGEST_LOG = 69  # of a ratio on an axis, which is 1e30
 _LEAST_LOG = 1e-5  # over a shorter axis, every ratio would be labelled 1
 
 
+class Scale(NamedTuple):
+    """As it is drawn: from the left or the bottom, in the values that people read."""
+
+    start: float
+    end: float
+    ticks: Sequence[tuple[float, str]] = ()  # a label may be blank, or have several lines
+    log: bool = False
+
+
 @dataclass(frozen=True)
 class Axis:
-    """`low` and `high` are on the scale of results.json, which is logarithmic for a ratio.
-    Matplotlib is given the scale that people read."""
+    """`low` and `high` are on the scale of results.json, which is logarithmic for a ratio."""
 
     low: float
     high: float
@@ -49,27 +54,17 @@ class Axis:
     def place(self, value: float, start: float, end: float) -> float:
         return start + (end - start) * (value - self.low) / (self.high - self.low)
 
-    def along_x(self, axes: "Axes", left: float, right: float, width: float) -> None:
+    def across(self, left: float, right: float, width: float) -> Scale:
         """With as many labels as have room, between these places on a sheet of this width."""
-        from matplotlib.ticker import FixedFormatter, FixedLocator, NullLocator
-
-        if self.measure.ratio:
-            axes.set_xscale("log")
-            axes.xaxis.set_minor_locator(NullLocator())
         values, labels = zip(*self.ticks, strict=True)
         places = [self.place(value, left, right) for value in values]
-        named = thinned(labels, places, values.index(0) if 0 in values else 0, width)
-        axes.xaxis.set_major_locator(FixedLocator([*map(self.shown, values)]))
-        axes.xaxis.set_major_formatter(FixedFormatter(named))
-        axes.set_xlim(self.shown(self.low), self.shown(self.high))
+        return self.scale(thinned(labels, places, values.index(0) if 0 in values else 0, width))
 
-    def along_y(self, axes: "Axes") -> None:
-        if self.measure.ratio:
-            axes.set_yscale("log")
-            axes.set_yticks([], minor=True)
-        values, labels = zip(*self.ticks, strict=True)
-        axes.set_yticks([*map(self.shown, values)], labels)
-        axes.set_ylim(self.shown(self.low), self.shown(self.high))
+    def scale(self, labels: Sequence[str] = ()) -> Scale:
+        """By default with every label."""
+        values, own = zip(*self.ticks, strict=True)
+        ticks = list(zip(map(self.shown, values), labels or own, strict=True))
+        return Scale(self.shown(self.low), self.shown(self.high), ticks, self.measure.ratio)
 
     @cached_property
     def ticks(self) -> list[tuple[float, str]]:

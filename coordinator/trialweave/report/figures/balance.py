@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, thinned
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, Scale, thinned
 from trialweave.report.figures.lettering import legible, wrapped
 from trialweave.report.figures.marks import Mark
 from trialweave.report.figures.rows import Column, Row, RowPlot
@@ -77,21 +77,24 @@ class OverlapPlot(Figure):
         top = sheet.lines(0, 0, names[0], bold=True)
         middle = top + LEADING + scale * max(above) + 2
         bottom = sheet.lines(0, middle + scale * max(below) + LEADING + 2, names[1], bold=True) + 6
-        axes = sheet.axes(left, width - left, top, bottom)
-        axes.yaxis.set_visible(False)
-        axes.spines["left"].set_visible(False)
         places = [left + index * step for index in range(len(labels))]
-        axes.set_xticks(range(len(labels)), thinned(labels, places, len(labels) // 2, width))
-        axes.set(xlim=(0, len(above)), ylim=((middle - bottom) / scale, (middle - top) / scale))
+        across = Scale(
+            0, len(above), [*enumerate(thinned(labels, places, len(labels) // 2, width))]
+        )
+        up, half = Scale((middle - bottom) / scale, (middle - top) / scale), 0.5 - 1 / step
+        panel = sheet.panel(left, width - left, top, bottom, across, up)
         for name, sign, fill, edge in (first, 1, BLUE, WHITE), (second, -1, PALE_ORANGE, ORANGE):
             shares = {index + 0.5: share for index, share in enumerate(self.shares[name]) if share}
-            heights = [sign * share for share in shares.values()]
-            axes.bar([*shares], heights, 1 - 2 / step, color=fill, edgecolor=edge, label=name)
+            bars = [
+                [(x - half, 0), (x - half, sign * share), (x + half, sign * share), (x + half, 0)]
+                for x, share in shares.items()
+            ]
+            panel.shapes(bars, fill, edge, label=name)
             for x, share in shares.items():
                 text = "<1" if share < 0.005 else number(100 * share)
                 y = middle - sign * (scale * share + 9)
                 sheet.text(left + x * step, y, text, "center", size=SMALL)
-        axes.axhline(0, color=QUIET)
+        panel.level(0, color=QUIET)
         title = wrapped(self.axis_title, width - 8)
-        y = sheet.axis_title(axes, width / 2, bottom + TICKS_HEIGHT, title)
+        y = sheet.axis_title(panel, width / 2, bottom + TICKS_HEIGHT, title)
         return sheet.note(y + 4, self.note)

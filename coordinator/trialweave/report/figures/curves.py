@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, Scale
 from trialweave.report.figures.intervals import axis_title, interval_plot
-from trialweave.report.figures.lettering import families, text_width, wrapped
+from trialweave.report.figures.lettering import text_width, wrapped
 from trialweave.report.figures.style import BLUE, LEADING, PALE_BLUE, POINT, QUIET, SMALL, WIDE
 from trialweave.report.formats import significant
 from trialweave.report.measures import Measure
@@ -96,42 +96,41 @@ class CurvePlot(Figure):
             top, bottom = y + 18, y + 18 + height
             for place, name in enumerate(names[start : start + across]):
                 left = margin + place * step
-                panel = left, left + step - _GAP, top, bottom
-                y = max(y, self._draw_panel(sheet, name, panel, first=not place))
+                box = left, left + step - _GAP, top, bottom
+                y = max(y, self._draw_panel(sheet, name, box, first=not place))
         return y
 
     def _draw_panel(
-        self, sheet: "Sheet", name: str, panel: tuple[float, float, float, float], first: bool
+        self, sheet: "Sheet", name: str, box: tuple[float, float, float, float], first: bool
     ) -> float:
-        curve, effects, axes = self.curves[name], self._effects, sheet.axes(*panel)
-        left, right, _, bottom = panel
-        axes.tick_params(axis="y", labelleft=first, gridOn=True)
-        effects.along_y(axes)
+        curve, effects, (left, right, _, bottom) = self.curves[name], self._effects, box
+        up = effects.scale(() if first else [""] * len(effects.ticks))
         effect, lower, upper = (
             [*map(effects.shown, values)] for values in (curve.effect, curve.lower, curve.upper)
         )
         numbers = [value for value in curve.at if not isinstance(value, str)]
         below = bottom + TICKS_HEIGHT
         if len(numbers) > 2:
-            across = Axis(numbers[0], numbers[-1], self.along or Measure(name))
-            across.along_x(axes, left, right, sheet.width)
-            numbers = [*map(across.shown, numbers)]
-            axes.fill_between(numbers, lower, upper, color=PALE_BLUE, linewidth=0, label="interval")
-            axes.plot(numbers, effect, color=BLUE, linewidth=2 * POINT, label="effect")
+            along = Axis(numbers[0], numbers[-1], self.along or Measure(name))
+            panel = sheet.panel(*box, along.across(left, right, sheet.width), up, grid=True)
+            numbers = [*map(along.shown, numbers)]
+            panel.band(numbers, lower, upper, PALE_BLUE)
+            panel.line(numbers, effect, color=BLUE, linewidth=2 * POINT, label="effect")
             if name in self.marks:
-                ends = effects.shown(effects.low), effects.shown(effects.high)
-                axes.vlines([across.shown(self.marks[name])], *ends, color=QUIET, label="mark")
+                at = along.shown(self.marks[name])
+                panel.line([at, at], [up.start, up.end], color=QUIET, label="mark")
         else:
             places, slot = range(len(curve.at)), (right - left) / len(curve.at)
             labels = [wrapped(_label(at), slot - 4, SMALL) for at in curve.at]
-            fonts = families("".join(line for lines in labels for line in lines))
-            axes.set_xticks(places, ["\n".join(lines) for lines in labels], family=fonts)
-            axes.set_xlim(-0.5, len(places) - 0.5)
-            axes.vlines(places, lower, upper, color=BLUE, linewidth=1.5 * POINT, label="interval")
-            axes.plot(places, effect, "o", color=BLUE, markersize=7 * POINT, label="effect")
+            across = Scale(-0.5, len(places) - 0.5, [*enumerate(map("\n".join, labels))])
+            panel = sheet.panel(*box, across, up, grid=True)
+            panel.uprights(
+                places, lower, upper, color=BLUE, linewidth=1.5 * POINT, label="interval"
+            )
+            panel.points(places, effect, "o", color=BLUE, markersize=7 * POINT, label="effect")
             below += LEADING * (max(map(len, labels)) - 1)
-        axes.axhline(effects.shown(0), color=QUIET, linestyle="--", label="no effect")
-        return sheet.axis_title(axes, (left + right) / 2, below, wrapped(name, right - left))
+        panel.level(effects.shown(0), color=QUIET, linestyle="--", label="no effect")
+        return sheet.axis_title(panel, (left + right) / 2, below, wrapped(name, right - left))
 
 
 def _label(at: float | str) -> str:

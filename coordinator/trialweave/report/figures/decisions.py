@@ -86,24 +86,25 @@ class QiniCurve(Figure):
         top = sheet.lines(0, 0, title, bold=True) + 14
         left = max(text_width(label, SMALL) for _, label in gains.ticks) + 12
         right, bottom = min(sheet.width - 14, 520), top + 220
-        axes = sheet.axes(left, right, top, bottom)
-        gains.along_y(axes)
-        Axis(0, 100, Measure("share")).along_x(axes, left, right, sheet.width)
+        across = Axis(0, 100, Measure("share")).across(left, right, sheet.width)
+        panel = sheet.panel(left, right, top, bottom, across, gains.scale())
         shares = [0, *(100 * share for share, _ in self.points)]
         middle, lower, upper = (
             [0, *(gains.shown(getattr(gain, end)) for _, gain in self.points)]
             for end in ("estimate", "lower", "upper")
         )
-        axes.fill_between(shares, lower, upper, color=PALE_BLUE, linewidth=0, label="interval")
-        axes.plot(shares, middle, color=BLUE, linewidth=2 * POINT, label="by predicted benefit")
-        axes.plot([0, 100], [0, middle[-1]], "--", color=QUIET, label="at random")
+        panel.band(shares, lower, upper, PALE_BLUE)
+        panel.line(shares, middle, color=BLUE, linewidth=2 * POINT, label="by predicted benefit")
+        panel.line([0, 100], [0, middle[-1]], linestyle="--", color=QUIET, label="at random")
         at, gain = 100 * self.rule[0], self.rule[1]
         style: dict[str, Any] = {"color": ORANGE, "clip_on": False}
         ends = [gains.shown(gain.lower), gains.shown(gain.upper)]
-        axes.plot([at, at], ends, linewidth=1.5 * POINT, label="rule's interval", **style)
-        axes.plot(
+        panel.line([at, at], ends, linewidth=1.5 * POINT, label="rule's interval", **style)
+        panel.points(
             [at], [gains.shown(gain.estimate)], "D", markersize=7 * POINT, label="rule", **style
         )
-        y = sheet.axis_title(axes, (left + right) / 2, bottom + TICKS_HEIGHT, ["People treated, %"])
+        y = sheet.axis_title(
+            panel, (left + right) / 2, bottom + TICKS_HEIGHT, ["People treated, %"]
+        )
         key = "Solid: treated in order of predicted benefit. Dashed: at random. Diamond: the rule."
         return sheet.note(y + 6, key)

@@ -4,12 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from matplotlib.backend_bases import GraphicsContextBase, RendererBase
-from matplotlib.colors import to_hex
-from matplotlib.font_manager import FontProperties
-from matplotlib.text import Text
 from matplotlib.transforms import Transform
 
-from trialweave.report.figures.lettering import Line, text_width
 from trialweave.report.figures.sheet import Sheet
 from trialweave.report.figures.style import POINT
 
@@ -30,7 +26,8 @@ class Drawing(RendererBase):
 
     def __init__(self, sheet: Sheet) -> None:
         super().__init__()
-        sheet.settle_ticks()
+        for panel in sheet.panels:
+            panel.flatten(sheet)
         extent = sheet.extent
         self.width, self.height = extent.width * POINT, extent.height * POINT
         # The plot without its caption and margins, from the top left.
@@ -57,31 +54,6 @@ class Drawing(RendererBase):
     draw_path = _recorded("draw_path")
     draw_markers = _recorded("draw_markers")
     draw_path_collection = _recorded("draw_path_collection")
-
-    def draw_text(
-        self,
-        gc: GraphicsContextBase,
-        x: float,
-        y: float,
-        s: str,
-        prop: FontProperties,
-        angle: float,
-        ismath: object = False,
-        mtext: Text | None = None,
-    ) -> None:
-        size, bold = prop.get_size_in_points(), prop.get_weight() == "bold"
-        line = Line(x, y, s, "left", size, bold, to_hex(gc.get_rgb()), angle)
-        # Anchored as it was asked to be, it stays in place where a reader has another font.
-        if mtext and not angle:
-            line = line._replace(align=mtext.get_horizontalalignment())
-        self.lines.append(line._replace(x=2 * x - line.left))
-
-    def get_text_width_height_descent(
-        self, s: str, prop: FontProperties, ismath: object
-    ) -> tuple[float, float, float]:
-        """From the layout's widths, since shaping each text to measure it is slow."""
-        size = prop.get_size_in_points()
-        return text_width(s, size, prop.get_weight() == "bold"), 0.93 * size, 0.21 * size
 
     def get_canvas_width_height(self) -> tuple[float, float]:
         return self.width, self.height

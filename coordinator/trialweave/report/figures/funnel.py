@@ -62,14 +62,15 @@ class FunnelPlot(Figure):
         top = sheet.lines(0, 0, [self._errors]) + 10
         left = max(text_width(label, SMALL) for _, label in down.ticks) + 12
         right, bottom = sheet.width - 12, top + (260 if sheet.width == WIDE else 200)
-        axes = sheet.axes(left, right, top, bottom)
-        effects.along_x(axes, left, right, sheet.width)
-        down.along_y(axes)
-        axes.invert_yaxis()
-        corners = [*map(effects.shown, [centre, *ends])]
-        axes.fill(corners, [0, down.high, down.high], color=TINT, label="funnel")
-        axes.axvline(effects.shown(centre), color=QUIET, linestyle="--", label="centre")
+        across, falling = effects.across(left, right, sheet.width), down.scale()
+        panel = sheet.panel(
+            left, right, top, bottom, across, falling._replace(start=down.high, end=0)
+        )
+        corners = zip(map(effects.shown, [centre, *ends]), [0, down.high, down.high], strict=True)
+        panel.shapes([list(corners)], TINT, label="funnel")
+        middle = [effects.shown(centre)] * 2, [0, down.high]
+        panel.line(*middle, color=QUIET, linestyle="--", label="centre")
         places = [*map(effects.shown, values)], [se * factor for se in errors]
-        axes.plot(*places, "o", color=BLUE, markersize=6 * POINT, alpha=0.75, label="trials")
+        panel.points(*places, "o", color=BLUE, markersize=6 * POINT, alpha=0.75, label="trials")
         title = wrapped(axis_title(self.measure, None), right - left)
-        return sheet.axis_title(axes, (left + right) / 2, bottom + TICKS_HEIGHT, title)
+        return sheet.axis_title(panel, (left + right) / 2, bottom + TICKS_HEIGHT, title)

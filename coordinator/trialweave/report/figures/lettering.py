@@ -24,7 +24,6 @@ class Line(NamedTuple):
     size: float
     bold: bool
     ink: str
-    angle: float = 0
     caption: bool = False  # which the page sets by itself
 
     @property

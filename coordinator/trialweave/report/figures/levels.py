@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trialweave.analyses.meta.levels import Distribution
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, Scale
 from trialweave.report.figures.intervals import interval_plot
 from trialweave.report.figures.lettering import legible, text_width, wrapped
 from trialweave.report.figures.style import INK, LEADING, QUIET, SMALL, WHITE
@@ -62,11 +62,9 @@ class LevelBars(Figure):
                 sheet.line([upper, lower], [y - _BETWEEN, y])
             before, y = edges, y + height + _BETWEEN
         bottom = y - _BETWEEN + 6
-        axes = sheet.axes(left, right, top, bottom)
-        axes.yaxis.set_visible(False)
-        axes.spines["left"].set_visible(False)
-        _PERCENT.along_x(axes, left, right, sheet.width)
-        return sheet.axis_title(axes, (left + right) / 2, bottom + TICKS_HEIGHT, ["People, %"]) + 4
+        across = _PERCENT.across(left, right, sheet.width)
+        panel = sheet.panel(left, right, top, bottom, across, Scale(0, 1))
+        return sheet.axis_title(panel, (left + right) / 2, bottom + TICKS_HEIGHT, ["People, %"]) + 4
 
     def _draw_key(self, sheet: "Sheet", depths: Sequence[float]) -> float:
         x = y = 0.0

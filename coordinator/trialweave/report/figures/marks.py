@@ -9,8 +9,7 @@ from trialweave.report.figures.axes import Axis
 from trialweave.report.figures.style import BLUE, INK, ORANGE, PALE_BLUE, POINT, WHITE
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
+    from trialweave.report.figures.panel import Panel
     from trialweave.report.figures.sheet import Sheet
 
 Shape = Literal["square", "diamond", "hollow diamond", "band", "dot", "ring", "bar", "pale bar"]
@@ -46,10 +45,8 @@ class Mark:
         return self.ends or (self.at, self.at)
 
 
-def draw_marks(axes: "Axes", axis: Axis, placed: Sequence[tuple[Mark, float]]) -> None:
+def draw_marks(panel: "Panel", axis: Axis, placed: Sequence[tuple[Mark, float]]) -> None:
     """Each at its height. Marks of one shape are drawn together, under that shape as a label."""
-    from matplotlib.collections import PolyCollection
-
     for shape in dict.fromkeys(mark.shape for mark, _ in placed):
         own = [(mark, y) for mark, y in placed if mark.shape == shape]
         spans = [(*map(axis.shown, (mark.at, *mark.span)), y) for mark, y in own]
@@ -58,17 +55,16 @@ def draw_marks(axes: "Axes", axis: Axis, placed: Sequence[tuple[Mark, float]]) -
         if shape in _LINES:
             xs = [x for _, start, end, _ in spans for x in (start, end, math.nan)]
             ys = [y for _, y in own for _ in range(3)]
-            axes.plot(xs, ys, label="interval" if shape == "square" else shape, **_LINES[shape])
-        if shape == "square":
+            panel.line(xs, ys, label="interval" if shape == "square" else shape, **_LINES[shape])
+        if shape == "square" and inside:
             areas = [(mark.size * POINT) ** 2 for mark, _ in inside]
-            axes.scatter(*points, areas, color=INK, marker="s", linewidths=0, label=shape, zorder=2)
+            panel.squares([*zip(*points, strict=True)], areas, color=INK, label=shape, zorder=2)
         if shape in _POINTS:
-            axes.plot(*points, linestyle="none", label=shape, clip_on=False, **_POINTS[shape])
+            panel.points(*points, label=shape, clip_on=False, **_POINTS[shape])
         if shape in _FILLS:
             outline, edge = (_bar, WHITE) if "bar" in shape else (_diamond, BLUE)
-            shapes = PolyCollection([outline(*each) for each in spans], label=shape, zorder=2)
-            shapes.set(facecolor=_FILLS[shape], edgecolor=edge)
-            axes.add_collection(shapes, autolim=False)
+            outlines = [outline(*each) for each in spans]
+            panel.shapes(outlines, _FILLS[shape], edge, label=shape, zorder=2)
         arrows = {
             ("<", axis.low): [y for mark, y in own if mark.span[0] < axis.low],
             (">", axis.high): [y for mark, y in own if mark.span[1] > axis.high],
@@ -79,7 +75,7 @@ def draw_marks(axes: "Axes", axis: Axis, placed: Sequence[tuple[Mark, float]]) -
                     "color": ORANGE if shape == "band" else INK,
                     "markersize": 7 * POINT,
                 }
-                axes.plot(
+                panel.points(
                     [axis.shown(end)] * len(ys), ys, marker, label="arrow", clip_on=False, **style
                 )
 

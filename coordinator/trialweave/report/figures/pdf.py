@@ -5,7 +5,6 @@ the cost of a report. Latin text needs no shaping, so it is set in a font that i
 """
 
 import io
-import math
 import warnings
 from functools import cache
 from typing import Any, NamedTuple
@@ -128,10 +127,9 @@ def _write(renderer: RendererPdf, line: Line) -> None:
     if not codes.keys() >= set(line.text):
         weight = "bold" if line.bold else "normal"
         font = FontProperties(family=families(line.text), size=line.size, weight=weight)
-        renderer.draw_text(gc, line.left, line.y, line.text, font, line.angle)
+        renderer.draw_text(gc, line.left, line.y, line.text, font, 0)
         return
     renderer.check_gc(gc, gc.get_rgb())
-    cos, sin = math.cos(math.radians(line.angle)), math.sin(math.radians(line.angle))
-    place = " ".join(f"{each:.3f}" for each in (cos, sin, -sin, cos, line.left, line.y))
+    place = f"{line.left:.3f} {line.y:.3f}"
     text = "".join(f"{codes[letter]:04x}" for letter in line.text)
-    renderer.file.write(f"BT /L{line.bold:d} {line.size:g} Tf {place} Tm <{text}> Tj ET\n".encode())
+    renderer.file.write(f"BT /L{line.bold:d} {line.size:g} Tf {place} Td <{text}> Tj ET\n".encode())

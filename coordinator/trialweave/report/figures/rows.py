@@ -7,15 +7,14 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, Scale
 from trialweave.report.figures.lettering import legible, text_width, wrapped
 from trialweave.report.figures.marks import Mark, Shape, draw_marks, draw_sample
 from trialweave.report.figures.style import BLUE, INK, LEADING, QUIET, RULE, SMALL, TINT, WHITE
 from trialweave.report.tables import Table
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
+    from trialweave.report.figures.panel import Panel
     from trialweave.report.figures.sheet import Sheet
 
 _ROWS_PER_PAGE = 46
@@ -111,16 +110,13 @@ class RowPlot(Figure):
                     (strips.pop()[0] if strips and strips[-1][1] == start else start, end)
                 )
             placed += [(mark, y) for mark in row.marks]
-        axes = sheet.axes(layout.left, layout.right, top, tops[-1])
-        axes.set_ylim(tops[-1], top)
-        axes.yaxis.set_visible(False)
-        axes.spines["left"].set_visible(False)
-        self.axis.along_x(axes, layout.left, layout.right, sheet.width)
-        self._draw_guides(axes, strips)
-        draw_marks(axes, self.axis, placed)
+        across = self.axis.across(layout.left, layout.right, sheet.width)
+        panel = sheet.panel(layout.left, layout.right, top, tops[-1], across, Scale(tops[-1], top))
+        self._draw_guides(panel, strips)
+        draw_marks(panel, self.axis, placed)
         self._name_bars(sheet, layout, placed)
         self._draw_branches(sheet, [each + (padding + LEADING) / 2 for each in tops])
-        return self._draw_foot(sheet, axes, layout, tops[-1])
+        return self._draw_foot(sheet, panel, layout, tops[-1])
 
     def _layout(self, width: int) -> _Layout:
         widths = {
@@ -167,11 +163,12 @@ class RowPlot(Figure):
         sheet.line([0, sheet.width], [bottom + 3] * 2, color=INK)
         return bottom + 4
 
-    def _draw_guides(self, axes: "Axes", strips: Sequence[tuple[float, float]]) -> None:
+    def _draw_guides(self, panel: "Panel", strips: Sequence[tuple[float, float]]) -> None:
         ys = [y for strip in strips for y in (*strip, math.nan)]
-        axes.plot([self.axis.shown(0)] * len(ys), ys, color=QUIET, label="no effect")
+        panel.line([self.axis.shown(0)] * len(ys), ys, color=QUIET, label="no effect")
         for value in self.guides:
-            axes.plot([self.axis.shown(value)] * len(ys), ys, "--", color=BLUE, label="guide")
+            xs = [self.axis.shown(value)] * len(ys)
+            panel.line(xs, ys, linestyle="--", color=BLUE, label="guide")
 
     def _name_bars(
         self, sheet: "Sheet", layout: _Layout, placed: Sequence[tuple[Mark, float]]
@@ -190,7 +187,7 @@ class RowPlot(Figure):
                 x = _INDENT * (row.depth - 1) + 4
                 sheet.line([x, x, x + _INDENT - 7], [parents[row.depth - 1] + 8, y, y])
 
-    def _draw_foot(self, sheet: "Sheet", axes: "Axes", layout: _Layout, top: float) -> float:
+    def _draw_foot(self, sheet: "Sheet", panel: "Panel", layout: _Layout, top: float) -> float:
         width, y = sheet.width, top + TICKS_HEIGHT
         sheet.line([0, width], [top, top], color=RULE, zorder=-1)
         if self.sides:
@@ -204,7 +201,7 @@ class RowPlot(Figure):
         title = wrapped(self.axis_title, width - 8)
         reach = max(map(text_width, title)) / 2 + 4
         middle = min(max((layout.left + layout.right) / 2, reach), width - reach)
-        y = sheet.axis_title(axes, middle, y, title) + 4
+        y = sheet.axis_title(panel, middle, y, title) + 4
         x = width
         for shape, words in self.key:
             extent = 30 + text_width(words, SMALL)

@@ -1,20 +1,18 @@
 """A matplotlib figure that is laid out from the top down, and grows to hold what is put on it."""
 
 import logging
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure as MatplotlibFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedFormatter, NullLocator
 from matplotlib.transforms import Affine2D, Bbox
 
+from trialweave.report.figures.axes import Scale
 from trialweave.report.figures.lettering import Align, Line, families, legible, wrapped
+from trialweave.report.figures.panel import Panel, filled
 from trialweave.report.figures.style import (
     DPI,
     FONTS,
@@ -25,10 +23,11 @@ from trialweave.report.figures.style import (
     QUIET,
     SIZE,
     SMALL,
+    TICK,
     TINT,
 )
 
-_MARGIN, _TITLE, _TICK = 12, 14, 4
+_MARGIN, _TITLE = 12, 14
 _STYLE: dict[Any, Any] = {
     "font.sans-serif": FONTS,
     "font.size": SIZE * POINT,
@@ -46,7 +45,6 @@ _STYLE: dict[Any, Any] = {
     "axes.linewidth": POINT,
     "axes.spines.right": False,
     "axes.spines.top": False,
-    "axes.titley": 1,  # which spares every drawing a search for the title's place
     **{
         f"{tick}.{key}": value
         for tick in ("xtick", "ytick")
@@ -54,7 +52,7 @@ _STYLE: dict[Any, Any] = {
             "color": QUIET,
             "labelcolor": INK,
             "labelsize": SMALL * POINT,
-            "major.size": _TICK * POINT,
+            "major.size": TICK * POINT,
             "major.pad": 3 * POINT,
         }.items()
     },
@@ -91,7 +89,7 @@ class Sheet:
         self._scale = Affine2D()
         self.pixels = self._scale + self.figure.transFigure
         self.lettering: list[Line] = []
-        self._panels: dict[Axes, Bbox] = {}
+        self.panels: list[Panel] = []
         self.height = plot.draw(self) + 2
         self._fit(0, self.height)
 
@@ -113,21 +111,23 @@ class Sheet:
         width, height = self.extent.size
         self.figure.set_size_inches(width / DPI, height / DPI)
         self._scale.clear().translate(_MARGIN, -self.extent.y1).scale(1 / width, -1 / height)
-        for axes, box in self._panels.items():
-            axes.set_position(box.transformed(self._scale))
 
-    def axes(self, left: float, right: float, top: float, bottom: float) -> Axes:
-        axes = self.figure.add_axes((0, 0, 1, 1), autoscale_on=False)
-        # Fixed places, which matplotlib would otherwise find by measuring every tick's label.
-        axes.xaxis.set_label_coords((left + right) / 2, bottom + 24, self.pixels)
-        axes.yaxis.set_label_coords(0, (top + bottom) / 2, self.pixels)
-        self._panels[axes] = Bbox.from_extents(left, bottom, right, top)
-        return axes
+    def panel(
+        self,
+        left: float,
+        right: float,
+        top: float,
+        bottom: float,
+        x: Scale,
+        y: Scale,
+        grid: bool = False,
+    ) -> Panel:
+        self.panels.append(Panel(Bbox.from_extents(left, bottom, right, top), x, y, grid))
+        return self.panels[-1]
 
-    def axis_title(self, axes: Axes, x: float, top: float, lines: Sequence[str]) -> float:
-        """Centred under the axes. Returns the height below it."""
-        axes.set_xlabel("\n".join(lines), family=families("".join(lines)))
-        axes.xaxis.set_label_coords(x, top + 2, self.pixels)
+    def axis_title(self, panel: Panel, x: float, top: float, lines: Sequence[str]) -> float:
+        """Centred under the panel. Returns the height below it."""
+        panel.title = x, top, lines
         return top + LEADING * len(lines)
 
     def text(
@@ -146,7 +146,9 @@ class Sheet:
             self.lettering.append(Line(x, y + 0.35 * size, text, align, size, bold, ink))
 
     def editable(self) -> MatplotlibFigure:
-        """With the lettering as matplotlib's own texts, which the report's files can do without."""
+        """With matplotlib's own axes and texts, which the report's files can do without."""
+        for panel in self.panels:
+            panel.add_as_axes(self)
         for line in self.lettering:
             self.figure.text(
                 line.x,
@@ -161,21 +163,6 @@ class Sheet:
                 fontfeatures=("-kern", "-liga"),  # since widths are sums of letters'
             )
         return self.figure
-
-    def settle_ticks(self) -> None:
-        """Turns plain ticks into lines and lettering, since matplotlib's are slow to make."""
-        for axes, box in self._panels.items():
-            axis, shown = axes.xaxis, axes.xaxis.get_tick_params()
-            labels, plain = axis.get_major_formatter(), shown["labelbottom"] and not shown["gridOn"]
-            if not (isinstance(labels, FixedFormatter) and axis.get_visible() and plain):
-                continue
-            to_pixels = axes.get_xaxis_transform() - self.pixels
-            places = to_pixels.transform([(each, 0) for each in axis.get_majorticklocs()])[:, 0]
-            xs = [x for place in places for x in (place, place, math.nan)]
-            self.line(xs, [box.y0, box.y0 + _TICK, math.nan] * len(places))
-            for x, label in zip(places, labels.seq, strict=True):
-                self.text(x, box.y0 + _TICK + 9, label, "center", size=SMALL)
-            axis.set_major_locator(NullLocator())
 
     def lines(
         self, x: float, top: float, lines: Sequence[str], align: Align = "left", **font: Any
@@ -198,6 +185,4 @@ class Sheet:
     ) -> None:
         """Each by its left, right, top and bottom, behind everything else."""
         corners = [[(a, c), (b, c), (b, d), (a, d)] for a, b, c, d in boxes]
-        shapes = PolyCollection(corners, facecolor=fill, edgecolor=edge, zorder=-1)
-        shapes.set_transform(self.pixels)
-        self.figure.add_artist(shapes)
+        self.figure.add_artist(filled(corners, fill, edge, zorder=-1, transform=self.pixels))

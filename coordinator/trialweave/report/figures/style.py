@@ -2,6 +2,7 @@
 
 WIDE, NARROW = 720, 340  # a page's column, and a phone's
 SIZE, SMALL, LEADING = 12, 11, 15
+TICK = 4
 DPI = 96
 POINT = 72 / DPI  # points to the pixel, as matplotlib sizes text, lines and markers in points
 

@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, thinned
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, Scale, thinned
 from trialweave.report.figures.lettering import text_width, wrapped
 from trialweave.report.figures.style import BLUE, INK, LEADING, ORANGE, POINT, SMALL, WIDE
 from trialweave.report.formats import about, number, percent, significant
@@ -64,15 +64,13 @@ class SurvivalPlot(Figure):
         top = sheet.lines(0, 0, wrapped(f"{self.quantity}, %", width, bold=True), bold=True) + 12
         bottom = top + (260 if width >= WIDE else 190)
 
-        axes = sheet.axes(left, right, top, bottom)
-        axes.tick_params(axis="y", gridOn=True)
-        self._heights.along_y(axes)
         places = [left + (right - left) * time / times[-1] for time in times]
         named = [bool(each) for each in thinned(widest, places, 0, width)]
-        axes.set_xticks(times, [label * kept for label, kept in zip(labels, named, strict=True)])
-        axes.set_xlim(0, times[-1])
+        ticks = [(t, label * kept) for t, label, kept in zip(times, labels, named, strict=True)]
+        scales = Scale(0, times[-1], ticks), self._heights.scale()
+        panel = sheet.panel(left, right, top, bottom, *scales, grid=True)
         title = wrapped(self.time_title, right - left)
-        y = sheet.axis_title(axes, (left + right) / 2, bottom + TICKS_HEIGHT, title) + 4
+        y = sheet.axis_title(panel, (left + right) / 2, bottom + TICKS_HEIGHT, title) + 4
         heading = "Number at risk" + ", blurred" * self.blurred
         y = sheet.lines(0, y, [heading], size=SMALL, bold=True)
         for (name, (curve, _)), own, (ink, dash) in zip(self.arms.items(), counts, cycle(_STYLES)):
@@ -81,8 +79,8 @@ class SurvivalPlot(Figure):
                 for values in (curve.estimate, curve.lower, curve.upper)
             )
             line: dict[str, Any] = {"color": ink, "linestyle": dash, "linewidth": 2 * POINT}
-            axes.fill_between(times, lower, upper, color=ink, alpha=0.14, lw=0, label="interval")
-            axes.plot(times, middle, label=name, clip_on=False, **line)
+            panel.band(times, lower, upper, ink, alpha=0.14)
+            panel.line(times, middle, label=name, clip_on=False, **line)
             sheet.line([0, _SAMPLE], [y + LEADING / 2] * 2, **line)
             lines = wrapped(name, width - _SAMPLE - 6, SMALL)
             y = sheet.lines(_SAMPLE + 6, y, lines, size=SMALL) - LEADING * beside

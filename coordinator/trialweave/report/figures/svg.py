@@ -57,7 +57,6 @@ class Svg:
         style = {"font-size": f"{line.size:g}", "fill": line.ink}
         style |= {"font-weight": "bold"} if line.bold else {}
         style |= {"text-anchor": _ANCHORS[line.align]} if line.align != "left" else {}
-        style |= {"transform": f"rotate({-line.angle:g} {x} {y})"} if line.angle else {}
         element = SubElement(svg, "text", style, x=x, y=y)
         element.text = legible(line.text)
         return element

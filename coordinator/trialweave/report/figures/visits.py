@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trialweave.report.figures import Figure
-from trialweave.report.figures.axes import TICKS_HEIGHT, Axis
+from trialweave.report.figures.axes import TICKS_HEIGHT, Axis, Scale
 from trialweave.report.figures.intervals import axis_title
-from trialweave.report.figures.lettering import families, text_width, wrapped
+from trialweave.report.figures.lettering import text_width, wrapped
 from trialweave.report.figures.style import BLUE, LEADING, POINT, QUIET, SMALL
 from trialweave.report.measures import Estimated, Measure
 from trialweave.report.tables import Table
@@ -44,31 +44,29 @@ class VisitPlot(Figure):
         top = sheet.lines(0, 0, wrapped(title, sheet.width, bold=True), bold=True) + 18
         left = max(text_width(label, SMALL) for _, label in effects.ticks) + 12
         right, bottom, names = sheet.width - _GAP, top + _HEIGHT, list(self.visits)
-        axes = sheet.axes(left, right, top, bottom)
-        axes.tick_params(axis="y", labelleft=True, gridOn=True)
-        effects.along_y(axes)
 
         # Where the names would touch, only some are written, counting from the chosen visit.
         slot, chosen = (right - left) / len(names), names.index(self.chosen)
         every = math.ceil(min(max(text_width(name, SMALL) for name in names) + 6, 70) / slot)
         named = range(chosen % every, len(names), every)
         labels = ["\n".join(wrapped(names[place], every * slot - 4, SMALL)) for place in named]
-        axes.set_xticks(named, labels, family=families("".join(labels)))
-        axes.set_xlim(-0.5, len(names) - 0.5)
+        across = Scale(-0.5, len(names) - 0.5, [*zip(named, labels, strict=True)])
+        panel = sheet.panel(left, right, top, bottom, across, effects.scale(), grid=True)
 
         middle, lower, upper = (
             [effects.shown(getattr(each, end)) for each in known.values()]
             for end in ("estimate", "lower", "upper")
         )
-        axes.axhline(effects.shown(0), color=QUIET, linestyle="--", label="no effect")
-        axes.vlines(list(known), lower, upper, color=BLUE, linewidth=1.5 * POINT, label="interval")
+        panel.level(effects.shown(0), color=QUIET, linestyle="--", label="no effect")
+        panel.uprights(known, lower, upper, color=BLUE, linewidth=1.5 * POINT, label="interval")
         style: dict[str, Any] = {
             "color": BLUE,
             "markersize": 8 * POINT,
             "markeredgewidth": 1.5 * POINT,
         }
-        axes.plot(list(known), middle, "o-", markerfacecolor="white", label="effect", **style)
+        panel.line([*known], middle, marker="o", markerfacecolor="white", label="effect", **style)
         if chosen in known:
-            axes.plot(chosen, effects.shown(known[chosen].estimate), "o", label="overall", **style)
+            at = [chosen], [effects.shown(known[chosen].estimate)]
+            panel.points(*at, "o", label="overall", **style)
         below = bottom + TICKS_HEIGHT + LEADING * max(label.count("\n") for label in labels)
-        return sheet.axis_title(axes, (left + right) / 2, below, ["Visit"])
+        return sheet.axis_title(panel, (left + right) / 2, below, ["Visit"])
