@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import typer.core
 
-from trialweave.collector import SELDOM
 from trialweave.deployment import commands as operator
+from trialweave.memory import SELDOM
 from trialweave_protocol.errors import InputError, message_of
 from trialweave_protocol.text import printable
 

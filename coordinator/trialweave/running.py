@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,8 +13,9 @@ from typing import Any, get_args
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from trialweave.collector import seldom_collecting
+from trialweave.analyses import method_module
 from trialweave.exchange.simulation import Local, Over, Simulation
+from trialweave.memory import little_upkeep
 from trialweave.published import table_paths, with_tables, without_frames
 from trialweave.results import Results
 from trialweave.rounds.courier import Carrier, Courier
@@ -109,7 +112,7 @@ def run(
         journal = stack.enter_context(open_journal(folder, create=True))
         # The sites fill the cores, and one thread gives the same last digits on every exchange.
         stack.enter_context(threadpool_limits(1))
-        stack.enter_context(seldom_collecting())
+        stack.enter_context(little_upkeep())
         if journal.started:
             _require_same(journal.plan(), parsed, folder)
         courier: Carrier | None = None
@@ -133,6 +136,7 @@ def run(
                 earlier,
                 without=table_files(plan, parsed),
                 key=key,
+                meanwhile=partial(_import_ahead, parsed, reported=out is not None),
             )
             if not journal.started:
                 journal.start(parsed, simulation.manifest, simulated=True)
@@ -143,9 +147,17 @@ def run(
             journal.start(parsed, nobody)
         results = _results(journal, courier, progress)
     if out is not None:
-        with seldom_collecting():
+        with little_upkeep():
             results.save(out)
     return results
+
+
+def _import_ahead(plan: Plan, reported: bool) -> None:
+    for options in plan.analyses.values():
+        method_module(options.method)
+    if reported:
+        import_module("trialweave.report.exports")
+        import_module("trialweave.report.figures.pdf")
 
 
 def until_done(attempt: Callable[[], Results], say: Callable[[str], None]) -> Results:

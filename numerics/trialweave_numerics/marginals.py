@@ -20,6 +20,7 @@ INNER_CELLS, TAIL_CELLS = 14, 60  # a cell is split while it has more than one i
 DEEPEST = 14
 HEAP_WIDTH = 0.1  # in SDs
 TAIL = np.array([0, 0.5, 1, 2, 4])  # in units of its scale
+_FALLS, _WHOLE_FALL = np.diff(np.exp(-TAIL)).tolist(), float(np.expm1(-TAIL[-1]))
 
 
 class Cell(NamedTuple):
@@ -49,13 +50,13 @@ def splitting(people: int, marginal: Marginal) -> Splitting:
     if moments is None or moments.means[0] is None:
         return [], {}
     mean, sd = moments.means[0], moments.sds[0] or 0.0
-    cells, left = [Cell(-math.inf, math.inf, known)], MOST_SPLITS
+    cells, left, whole = [Cell(-math.inf, math.inf, known)], MOST_SPLITS, is_whole(marginal)
     ties: dict[float, float] = {}
     for depth in range(DEEPEST):
         chosen: dict[Cell, float] = {}
         for cell in sorted(cells, key=lambda each: -each.people):
             if len(chosen) < left and (not depth or cell.is_crowded(known)):
-                point = _point(cell, mean, sd, is_whole(marginal))
+                point = _point(cell, mean, sd, whole)
                 if cell.low < point < cell.high:
                     chosen[cell] = point
         if not chosen:
@@ -92,6 +93,7 @@ def _point(cell: Cell, mean: float, sd: float, whole: bool) -> float:
     return rounded(middle, max(0.55 * width, whole))
 
 
+@lru_cache(maxsize=2**12)  # cells have round ends, so the trials keep asking the same
 def rounded(value: float, gap: float) -> float:
     """To the largest 1-2-5 step within `gap`."""
     exponent = math.floor(math.log10(gap))
@@ -131,7 +133,7 @@ def distribution(people: int, marginal: Marginal) -> Distribution | None:
     if len(cells) < 2 or marginal.moments is None:
         return None
     whole, sd = is_whole(marginal), marginal.moments.sds[0] or 0.0
-    points, masses = [], []
+    points, masses = list[float](), list[float]()
     for place, (low, high, count) in enumerate(cells):
         # Beside a tie, or between whole numbers, a few people are likelier noise than real.
         spike = max(ties.get(low, 0), ties.get(high, 0)) > 0
@@ -141,9 +143,10 @@ def distribution(people: int, marginal: Marginal) -> Distribution | None:
             inner = cells[1 if place == 0 else -2]
             scale = (inner.high - inner.low) * count / max(inner.people, count, 1)
             scale = max(scale, sd / 3) if math.isfinite(scale) else sd
-            steps = scale * TAIL + 0.5 * whole
-            points += [*(high - steps[::-1]), high, high] if place == 0 else [*(low + steps)]
-            parts = count * np.diff(np.exp(-TAIL)) / np.expm1(-TAIL[-1])
+            reach = scale * TAIL + 0.5 * whole
+            ends = (high - reach if place == 0 else low + reach).tolist()
+            points += [*ends[::-1], high, high] if place == 0 else ends
+            parts = [count * fall / _WHOLE_FALL for fall in _FALLS]
             masses += [0, *parts[::-1], 0, ties.get(high, 0)] if place == 0 else [0, *parts]
             continue
         # A whole number stands for the half unit either side of it, unless it is a point itself.

@@ -1,7 +1,7 @@
 """Simulated sites: the one place where the coordinator's package touches the site's."""
 
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -47,8 +47,12 @@ class Simulation:
         earlier: Manifest | None = None,
         without: Collection[Path] = (),
         key: str | None = None,
+        meanwhile: Callable[[], object] | None = None,
     ) -> None:
-        """`without` are resolved paths in a `local` folder that are not sites' files."""
+        """`without` are resolved paths in a `local` folder that are not sites' files.
+
+        `meanwhile` is called if there are other processes to wait for, since they start late.
+        """
         sources = _sources(local, without)
         require_named_sites(plan, sources)
         state = folder / "simulation"
@@ -69,7 +73,7 @@ class Simulation:
         }
         self._groups = _Groups(self._sites)
         try:
-            keys = self._groups.gather("approve")
+            keys = self._groups.gather("approve", meanwhile=meanwhile)
         except Changed:
             raise InputError(
                 f"{folder.parent} holds a run on other data, or under another policy or "
@@ -142,11 +146,15 @@ class _Groups:
         self._own, *others = (_Group({n: sites[n] for n in share}, threads) for share in shares)
         self._workers = {Worker(group): set(group.sites) for group in others}
 
-    def gather(self, method: str, *arguments: Any) -> dict[str, Any]:
+    def gather(
+        self, method: str, *arguments: Any, meanwhile: Callable[[], object] | None = None
+    ) -> dict[str, Any]:
         """Every group's outcome, in the order of the sites' names."""
         try:
             others = [worker.submit(method, *arguments) for worker in self._workers]
             outcomes = getattr(self._own, method)(*arguments)
+            if others and meanwhile:
+                meanwhile()
             for other in others:
                 outcomes |= other.result()
         except BaseException:

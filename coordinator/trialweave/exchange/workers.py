@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Any, cast
 
-from trialweave.collector import seldom_collecting
+from trialweave.memory import little_upkeep
 
 # Processes fill the cores, and one thread gives the same last digits in each.
 _THREAD_VARIABLES = (
@@ -38,6 +38,8 @@ class Worker:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            # A thread waits for the interpreter's lock each time that it has emptied a pipe.
+            pipesize=2**20,
             env=os.environ | child_settings(),
             # Ctrl-C is for the parent alone, which then closes this.
             start_new_session=True,
@@ -101,6 +103,6 @@ if __name__ == "__main__":
     # Whatever a library prints must stay out of the pipe.
     private_output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    with seldom_collecting(), suppress(EOFError, pickle.UnpicklingError):
+    with little_upkeep(), suppress(EOFError, pickle.UnpicklingError):
         _serve(sys.stdin.buffer, private_output)
     os._exit(0)

@@ -54,16 +54,19 @@ def sparse_fit(
 
     `variance` is the residuals'. A candidate needs the `least` share of its information measured.
     """
-    design = crowd.design(terms, contrasted)
+    information = crowd.information(contrasted) / variance
+    # Each fold of a cross-validation has the same candidates.
+    if (key := (contrasted, tuple(terms), variance)) not in crowd.memory:
+        design = crowd.design(terms, contrasted)
+        centred = crowd.centred(design, information)
+        centred *= np.sqrt(information)[:, None]
+        crowd.memory[key] = design, centred, centred.T @ centred, broad_enough(terms, centred)
+    design, centred, whole, broad = crowd.memory[key]
     weights = crowd.people * (crowd.contrast_variance > 0 if contrasted else 1)
     means = weights @ design / weights.sum()
-    mean, sd = level[0], np.sqrt(level[1])
-    information = crowd.information(contrasted) / variance
-    centred = crowd.centred(design, information) * np.sqrt(information)[:, None]
-    whole, moments = centred.T @ centred, moments_of(figures, design)
+    mean, sd, moments = level[0], np.sqrt(level[1]), moments_of(figures, design)
     # A term that the figures barely see could take any size in the part of it that they do not.
-    seen = np.diag(moments.gram) >= least * np.diag(whole)
-    seen &= broad_enough(terms, centred)
+    seen = broad & (np.diag(moments.gram) >= least * np.diag(whole))
     seen[0] = True
     so_far = crowd.centred(so_far[:, None], information)[:, 0] * np.sqrt(information)
     moments += Moments(

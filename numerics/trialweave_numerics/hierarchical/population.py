@@ -6,6 +6,7 @@ They stand in for the cross-products of terms, which would be far too costly to 
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
 
 from trialweave_numerics.hierarchical.moderation import features
 from trialweave_numerics.marginals import distribution, is_whole
@@ -42,15 +43,16 @@ class Population:
 
     def people(self, count: int, own: Marginals | None = None) -> Floats:
         """With a trial's `own` margins, or else those of all trials."""
-        return self._assign(self._scores(count) @ self._root, own)
+        return self._assign(self._scores(count, self._root), own)
 
-    def _scores(self, count: int) -> Floats:
+    def _scores(self, count: int, root: Floats) -> Floats:
         scores = self._rng.standard_normal((count, len(self.features)))
-        if count < 3 * len(self.features) or not self.features:
-            return scores
-        # With no chance correlation, fewer people serve.
-        scores -= scores.mean(axis=0)
-        return scores @ np.linalg.inv(np.linalg.cholesky(scores.T @ scores / count)).T
+        if count >= 3 * len(self.features) and self.features:
+            # With no chance correlation, fewer people serve.
+            scores -= scores.mean(axis=0)
+            root = solve_triangular(cholesky(scores.T @ scores / count), root)
+        # Transposed, so that each feature's scores stay together.
+        return (root.T @ scores.T).T
 
     def _match(self, known: list[int], products: Floats, noise: float) -> None:
         """Move the latent correlations until the features' are as released."""
@@ -58,7 +60,8 @@ class Population:
         free = owners[:, None] != owners
         wanted, errors = _correlations(products, free, noise)
         wanted *= wanted**2 / (wanted**2 + errors**2 + 1e-12)
-        latent, scores = np.eye(len(self.features)), self._scores(MATCHED_ROWS)
+        latent = np.eye(len(self.features))
+        scores = self._scores(MATCHED_ROWS, latent)
         reached = np.zeros_like(wanted)
         for step in range(MATCHING_STEPS):
             if step:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -170,6 +170,7 @@ class Crowd:
 
     def follow(self, shared: Model) -> None:
         """Take up the shared fit and the trials' gaps."""
+        self.memory: dict[object, tuple[Any, ...]] = {}  # for what rests on them
         self.fitted = [function.on(self.heights) for function in shared]
         prognosis, effect = (
             whole + self._gather([trial.gap[role].on(trial.heights) for trial in self.trials])
