@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from trialweave_numerics.interactions import Adjustment, Ridge, shrunk_slopes
+from trialweave_numerics.interactions import Adjustment, Ridge, resolved, shrunk_slopes
 from trialweave_numerics.triangles import lower_triangle, symmetric
 from trialweave_protocol.operations.appraise import GROUPS
 from trialweave_protocol.wire import Floats, Integers
@@ -78,8 +78,9 @@ class LineSums(NamedTuple):
     def predictions(self, trial: Trial, noise: float) -> Floats:
         """Of the effect and of the outcome without treatment, each up to a constant."""
         dispersion = max(self.residual_squares, 4 * noise, 1e-12) / max(self.freedom, 1)
+        information = resolved(self.information, noise)
         effect, outcome = (
-            trial.columns @ shrunk_slopes(self.information, scores, scale * dispersion, noise)
+            trial.columns @ shrunk_slopes(information, scores, scale * dispersion)
             for scores, scale in ((self.scores, 1), (self.outcome_scores, 1 / 4))
         )
         return np.array([effect, outcome - trial.chance.mean() * effect])
@@ -118,7 +119,8 @@ class GroupSums(NamedTuple):
 
 def quarters(score: Floats, offset: float) -> Floats:
     """People × groups. Ties fall as the people come, and `offset` shares out any remainder."""
-    ranks = np.argsort(np.argsort(score, kind="stable"))
+    ranks = np.empty(len(score))
+    ranks[np.argsort(score, kind="stable")] = np.arange(len(score))
     return np.eye(GROUPS)[((ranks + offset) * GROUPS // len(score)).astype(np.intp)]
 
 

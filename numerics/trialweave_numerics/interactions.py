@@ -66,7 +66,11 @@ class Adjustment:
 
     @classmethod
     def of(
-        cls, free: Floats, shrunk: Floats, cluster: Integers, ridge: Ridge | None = None
+        cls,
+        free: Floats | list[Floats],
+        shrunk: Floats,
+        cluster: Integers,
+        ridge: Ridge | None = None,
     ) -> Self:
         """Beside an intercept. Together, the `shrunk` columns may explain as much as the noise.
 
@@ -74,7 +78,7 @@ class Adjustment:
         """
         products, (n, width) = (ridge or Ridge()).centre(shrunk), shrunk.shape
         penalties = np.diag(products) * (width / n + 1e-9) + 1e-18
-        columns, slight = _free(np.ones(n), free)
+        columns, slight = _free(np.ones(n), *(free if isinstance(free, list) else [free]))
         columns[:, 0] = 1
         return cls((shrunk,), products, penalties, cluster)._with(columns, slight)
 
@@ -177,7 +181,7 @@ class Adjustment:
         for units, start, end in self._parts:
             columns, own, starts = columns_at(start, end), residual[start:end], self._starts[units]
             scores += remainder[start:end] @ columns
-            left = combined([np.hstack([each[start:end] for each in blocks])], slopes)
+            left = combined([np.vstack([each[start:end].T for each in blocks]).T], slopes)
             np.subtract(columns, left, out=left)
             squares += np.einsum("ij,ij->j", left, left)
             if len(starts) < len(left):
@@ -211,14 +215,19 @@ def measured_columns(information: Floats, noise: float) -> Flags:
     return kept
 
 
-def shrunk_slopes(information: Floats, scores: Floats, dispersion: float, noise: float) -> Floats:
+def resolved(information: Floats, noise: float) -> Floats:
+    """With no direction fainter than the `noise` in each entry could make it."""
+    roots, vectors = np.linalg.eigh(information)
+    least = max(noise * np.sqrt(len(roots)), 1e-6 * roots.max(initial=0), 1e-9)
+    return np.asarray((vectors * roots.clip(min=least)) @ vectors.T)
+
+
+def shrunk_slopes(information: Floats, scores: Floats, dispersion: float) -> Floats:
     """Posterior means under a long-tailed prior whose scale is learnt, so that few slopes stay.
 
-    `dispersion` is the outcome's residual variance. `noise` is in each entry of `information`.
+    The `information` is `resolved`, and `dispersion` is the outcome's residual variance.
     """
-    roots, vectors = np.linalg.eigh(information)
-    least = max(noise * np.sqrt(len(scores)), 1e-6 * roots.max(initial=0), 1e-9)
-    precision = (vectors * roots.clip(min=least)) @ vectors.T / dispersion
+    precision = information / dispersion
     priors = 1 / np.diag(precision)
     slopes = np.zeros(len(scores))
     for _ in range(_SHRINKING_STEPS if len(scores) else 0):

@@ -51,7 +51,8 @@ def find_terms(
     if not most or not contrast[rows].any():
         return Found([], [])
     search = Search(library, BasisEvaluator(covariates[rows]), contrast[rows], most)
-    fixed, outcome = np.column_stack([given, contrast])[rows], outcome[rows] - outcome[rows].mean()
+    fixed = np.column_stack([given[rows], contrast[rows]])
+    outcome = outcome[rows] - outcome[rows].mean()
     chosen = search.run(outcome, fixed, (False, True), binary=binary)
     if hints := _hints(search, chosen, outcome, fixed):
         chosen = search.run(outcome, fixed, (False, True), chosen, hints, binary=binary)
@@ -62,14 +63,16 @@ def find_terms(
     return Found(*([c.term for c in chosen if c.modifies == role] for role in (False, True)))
 
 
-def beyond_the_axes(library: TermLibrary, covariates: Floats) -> Floats:
-    """How far long-tailed numbers pass their axes' ends, where every shape is level."""
+def beyond_the_axes(library: TermLibrary, covariates: Floats, first: Floats) -> Floats:
+    """After the `first` columns, how far long-tailed numbers pass their axes' ends, where every
+    shape is level."""
     tailed = [shapes for shapes in library.shapes if shapes.scores]
-    columns = np.zeros((len(covariates), len(tailed)), order="F")
-    for column, shapes in zip(columns.T, tailed, strict=True):
+    columns = np.empty((len(covariates), first.shape[1] + len(tailed)), order="F")
+    columns[:, : first.shape[1]] = first
+    for column, shapes in zip(columns.T[first.shape[1] :], tailed, strict=True):
         values = covariates[:, shapes.covariate]
-        inside = values.clip(shapes.knots[0], shapes.knots[-1])
-        np.subtract(values, inside, out=column, where=~np.isnan(values))
+        np.subtract(values, values.clip(shapes.knots[0], shapes.knots[-1]), out=column)
+        column[np.isnan(values)] = 0
     return columns
 
 
@@ -151,21 +154,23 @@ def regress(
     spent = root.shape[1] + (adjustment.spent if adjustment else 0)
     residual *= (inflation := float(np.sqrt(len(outcome) / max(len(outcome) - spent, 1))))
     plain = max(np.mean(residual**2), 1e-12 * np.mean(outcome**2), least)
-    sandwich = np.square(residual) @ np.square(influence) / (np.square(influence).sum(0) + 1e-300)
-    scaled = influence * np.sqrt(np.maximum(sandwich, plain))
-    return Regression(coefficients, scaled.T @ scaled, influence, residual, inflation)
+    products = influence.T @ influence
+    sandwich = np.square(residual) @ np.square(influence) / (products.diagonal() + 1e-300)
+    spreads = np.sqrt(np.maximum(sandwich, plain))
+    covariance = products * np.outer(spreads, spreads)
+    return Regression(coefficients, covariance, influence, residual, inflation)
 
 
 def adjusted(
     library: TermLibrary,
     heights: BasisEvaluator,
     terms: Sequence[Term],
-    given: Floats,
+    given: Sequence[Floats],
     clusters: Clusters,
     ridge: Ridge,
 ) -> Adjustment:
     """For the `given` columns and the `terms` freely, and for all lines under a ridge."""
-    free = clusters.whiten(np.hstack([given, heights.design(terms)]))
+    free = list(map(clusters.whiten, [*given, heights.design(terms)]))
     ridge = ridge if clusters.removed is None else Ridge()
     lines = clusters.whiten(all_lines(library, heights, ridge))
     return Adjustment.of(free, lines, clusters.cluster, ridge)

@@ -58,6 +58,31 @@ class Places(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Interpolated:
+    """A table's columns at some places. Only the rows or sums that are asked for are formed."""
+
+    table: Floats
+    places: Places
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.places.share), self.table.shape[1]
+
+    def __getitem__(self, rows: slice) -> Floats:
+        below, share = self.places.below[rows], self.places.share[rows]
+        columns: Floats = np.diff(self.table, axis=0).take(below, axis=0)
+        for part in row_blocks(len(columns)):
+            columns[part] *= share[part, None]
+            columns[part] += self.table.take(below[part], axis=0)
+        columns[self.places.missing[rows]] = 0
+        return columns
+
+    def __matmul__(self, coefficients: Floats) -> Floats:
+        each = (Interpolated(own[:, None], self.places)[:] for own in (self.table @ coefficients).T)
+        return np.hstack(list(each))
+
+
+@dataclass(frozen=True)
 class Expansion:
     """One feature's columns as a table, interpolated linearly and held constant outside."""
 
@@ -68,13 +93,7 @@ class Expansion:
     n_bends: int
 
     def at(self, features: Floats) -> Columns:
-        below, share, missing = self.places(features)
-        columns = np.diff(self.table, axis=0).take(below, axis=0)
-        for rows in row_blocks(len(columns)):
-            columns[rows] *= share[rows, None]
-            columns[rows] += self.table.take(below[rows], axis=0)
-        columns[missing] = 0
-        return self._split(columns)
+        return self.split(Interpolated(self.table, self.places(features))[:])
 
     def sums(self, places: Places, weights: Floats) -> Columns:
         """`weights @ column` for each of the columns, which are never formed, as a single row."""
@@ -83,7 +102,7 @@ class Expansion:
         moved = np.bincount(below, weights * places.share, count)
         masses = np.bincount(below, weights, count) - moved
         masses[1:] += moved[:-1]
-        return self._split(masses[None] @ self.table)
+        return self.split(masses[None] @ self.table)
 
     def places(self, features: Floats) -> Places:
         values = _values(features, self.feature, self.of_missingness)
@@ -92,7 +111,7 @@ class Expansion:
         share = (within - self.knots.take(below)) / np.diff(self.knots).take(below)
         return Places(below.astype(np.uint8), share, np.isnan(values))
 
-    def _split(self, columns: Floats) -> Columns:
+    def split(self, columns: Floats) -> Columns:
         waves = 1 + self.n_bends
         return Columns(columns[:, :1], columns[:, 1:waves], columns[:, waves:])
 

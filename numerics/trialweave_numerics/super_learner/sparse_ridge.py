@@ -3,12 +3,12 @@
 Every group has its own prior variance, found by MacKay's fixed point for the marginal likelihood.
 """
 
-from functools import cached_property, lru_cache
+from functools import cache
 
 import numpy as np
 
 from trialweave_numerics.arm_models import arms
-from trialweave_numerics.learners.expansion import Places, expansions
+from trialweave_numerics.learners.expansion import Interpolated, expansions
 from trialweave_numerics.tall_matrices import (
     inverse_root,
     row_blocks,
@@ -25,20 +25,20 @@ _SWEEPS = 12
 # Added to a curved group's degrees of freedom. One column then needs two standard errors to stay.
 _SPARSITY = 0.5
 
-Groups = dict[tuple[str | int, ...], Floats]  # by a name, so that m and τ can share the columns
+# By a name, so that m and τ can share the columns.
+Groups = dict[tuple[str | int, ...], Floats | Interpolated]
 
 
 class Dictionary:
     """The columns on offer. They follow the rows' ranks, so they never leave a site."""
 
     def __init__(self, columns: Floats, treated: Flags) -> None:
-        self._columns = columns = np.asfortranarray(columns)
+        columns = np.asfortranarray(columns)
         self._parts = parts = expansions(columns)
         self._treated = treated
         self.lines = columns[:, [part.feature for part in parts]]
         standardise(self.lines)
-        # A curve has 15 columns, so only those that the latest folds have chosen are formed.
-        self._curves = lru_cache(2 * MOST_CURVES)(lambda index: parts[index].at(columns))
+        self._places = cache(lambda index: parts[index].places(columns))
 
     def curved(self, residual: Floats) -> tuple[Groups, Groups]:
         """The curves and interactions for m and for τ. `residual` is 0 in held-out rows."""
@@ -49,29 +49,29 @@ class Dictionary:
             self._best(residual * (self._treated - share), (1 - share) * treated - share * control),
         )
 
-    @cached_property
-    def _bendable(self) -> dict[int, Places]:
-        return {
-            at: part.places(self._columns) for at, part in enumerate(self._parts) if part.n_bends
-        }
-
     def _best(self, signal: Floats, products: Floats) -> Groups:
-        lines, curves, groups = self.lines, self._curves, Groups()
+        lines, parts, groups = self.lines, self._parts, Groups()
 
         def strength(index: int) -> float:
-            return np.square(self._parts[index].sums(self._bendable[index], signal).waves).sum()
+            return np.square(parts[index].sums(self._places(index), signal).waves).sum()
 
-        for index in sorted(self._bendable, key=strength, reverse=True)[:MOST_CURVES]:
+        def curves(index: int, waves: int) -> list[Interpolated]:
+            table = parts[index].split(parts[index].table)
+            tables = table.bends, table.waves[:, :waves]
+            return [Interpolated(each, self._places(index)) for each in tables]
+
+        bendable = [index for index, part in enumerate(parts) if part.n_bends]
+        for index in sorted(bendable, key=strength, reverse=True)[:MOST_CURVES]:
             groups["square", index] = (lines[:, [index]] ** 2 - 1) / 2
-            groups["bends", index] = curves(index).bends
-            groups["waves", index] = curves(index).waves[:, :8]
+            groups["bends", index], groups["waves", index] = curves(index, 8)
         first, second = np.triu_indices(len(products), 1)
         for rank, pair in enumerate(np.argsort(-np.abs(products[first, second]))[:MOST_PRODUCTS]):
             one, other = first[pair], second[pair]
             groups["product", pair] = lines[:, [one]] * lines[:, [other]]
             if rank < MOST_SURFACES:
-                waves = curves(one).waves[:, :3, None] * curves(other).waves[:, None, :3]
-                groups["surface", pair] = waves.reshape(len(signal), -1)
+                across, along = (curves(each, 3)[1][:].T for each in (one, other))
+                waves = np.multiply(across[:, None], along, order="C")
+                groups["surface", pair] = waves.reshape(-1, len(signal)).T
         return groups
 
 
@@ -85,7 +85,7 @@ def fit_surfaces(
     share = treated[training].mean()
     centre, scale = outcome[training].mean(), outcome[training].std() or 1.0
     curved, plain = main | effect, 1 + lines.shape[1]
-    matrices = [
+    matrices: list[Floats | Interpolated] = [
         np.ones((len(lines), 1)),
         lines,
         *curved.values(),

@@ -55,12 +55,11 @@ class Search:
         self.lines = [
             t for t in (*library.lines, *library.scores) if among is None or t[0].covariate in among
         ]
-        blocks = [
-            each.catalogue_at(heights.covariates[:, each.covariate])
-            for each in library.shapes
-            if among is None or each.covariate in among
-        ]
-        self.singles = np.hstack([np.empty((len(contrast), 0), np.float32), *blocks])
+        self.singles, end = np.empty((len(contrast), len(self.shapes)), np.float32), 0
+        for each in library.shapes:
+            if among is None or each.covariate in among:
+                block = each.catalogue_at(heights.covariates[:, each.covariate])
+                self.singles[:, end : (end := end + block.shape[1])] = block
         self.squares = np.square(self.singles)
         self.single_prices = -2 * np.array([library.log_weight(t) for t in self.shapes])
         self.single_covariates = np.array([term[0].covariate for term in self.shapes])
@@ -102,14 +101,15 @@ class Search:
 
     def columns(self, choices: Sequence[Choice]) -> Floats:
         design = self.heights.design([choice.term for choice in choices])
-        design[:, [choice.modifies for choice in choices]] *= self.contrast[:, None]
+        for column in compress(design.T, (choice.modifies for choice in choices)):
+            column *= self.contrast
         return design
 
     def _price(self, term: Term, familiar: set[int]) -> float:
-        if term not in self._prices:
-            self._prices[term] = ENTRY_PRICE - 2 * self.library.log_weight(term)
-        known = sum(factor.covariate in familiar for factor in term)
-        return max(self._prices[term] - 2 * self.library.log_familiarity * known, 4.0)
+        if (price := self._prices.get(term)) is None:
+            price = self._prices[term] = ENTRY_PRICE - 2 * self.library.log_weight(term)
+        known = sum([factor.covariate in familiar for factor in term])
+        return max(price - 2 * self.library.log_familiarity * known, 4.0)
 
     def _context(self, choices: Sequence[Choice]) -> "_Context":
         span = orthonormal(np.column_stack([self.fixed, self.columns(choices)]))

@@ -24,10 +24,11 @@ def person_part(values: Floats) -> float:
     if not len(values):
         return 1.0
     centred = values - values.sum() / len(values)
-    middle, usual = median(values), 2 * math.sqrt(np.square(centred).sum() / len(values))
-    distances = np.abs(values - middle)
-    if not (apart := np.count_nonzero(distances)):
+    usual = 2 * math.sqrt(np.square(centred, out=centred).sum() / len(values))
+    middle = median(values)
+    if not (apart := np.count_nonzero(values != middle)):
         return max(abs(middle), 1.0)
+    distances = np.abs(np.subtract(values, middle, out=centred), out=centred)
     if 2 * np.count_nonzero(distances > usual) < apart:
         return usual
     return max(usual, median(distances[distances > 0]))

@@ -12,6 +12,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_tables import Table
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+_LOOKS = 10, 40
 _LEAST_SHARE = 0.02
 # By chance, this many patterns all have an even number of people once in a million times.
 _EVEN_PATTERNS = 20
@@ -24,7 +25,10 @@ _MOST_COPIES = 20  # of a person on average. A row that is commoner is a kind of
 def patterns(*columns: NDArray[Any]) -> Integers:
     """A number from 0 for each person, the same for those who are alike in every column."""
     mixed = np.zeros(len(columns[0]), dtype=np.uint64)
-    for column in columns:
+    for count, column in enumerate(columns):
+        # Once everyone differs, later columns can change nothing.
+        if count in _LOOKS and len(pd.unique(mixed)) == len(mixed):
+            return np.arange(len(mixed))
         mixed += np.where(np.isnan(column), np.inf, column + 0.0).view(np.uint64)
         mixed = (mixed ^ (mixed >> np.uint64(31))) * _MIXER
     return np.asarray(pd.factorize(mixed)[0])

@@ -63,7 +63,7 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     moved = contrast * heights.design(modifiers)
 
     adjustment = adjusted(
-        library, heights, found.prognosis, arms.design, clusters, cohort.ridge_on(library.axes)
+        library, heights, found.prognosis, [arms.design], clusters, cohort.ridge_on(library.axes)
     )
     columns, outcome = clusters.whiten(moved), clusters.whiten(cohort.outcome)
     # A trial with no events is no more precise than one with a single event.
@@ -101,7 +101,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     most = min(int(cohort.room * OWN_PORTION), len(cohort) // 10, MOST_TERMS)
     arms, found, clusters = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
-    given = np.column_stack([arms.design, contrast])
+    given = arms.design, contrast
     adjustment = adjusted(
         library, heights, found.prognosis, given, clusters, cohort.ridge_on(library.axes)
     )
@@ -142,11 +142,11 @@ def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, A
     """On outcomes that the gate has shifted, so the terms are no exact function of anyone's."""
     binary = cohort.rows.scale.bounded
     arms = yield from allocation(library, cohort)
-    far = beyond_the_axes(library, cohort.covariates)[:, : 0 if binary else None]
-    arms = arms._replace(design=np.hstack([arms.design, far]))
+    if not binary:
+        arms = arms._replace(design=beyond_the_axes(library, cohort.covariates, arms.design))
     if (key := (_search, library.axes, most)) not in cohort.choices:
         contrast, heights = cohort.treatment - arms.chance, BasisEvaluator(cohort.covariates)
-        given, alone = np.column_stack([arms.design, contrast]), Clusters(cohort.cluster, None)
+        given, alone = (arms.design, contrast), Clusters(cohort.cluster, None)
         ridge = cohort.ridge_on(library.axes)
         pilot = adjusted(library, heights, [], given, alone, ridge).left(cohort.outcome)
         shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), _part(cohort, pilot)))

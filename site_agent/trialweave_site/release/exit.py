@@ -5,7 +5,7 @@ Sums leave by `sums.py`. Whatever is of neither kind is refused, and nothing is 
 
 import math
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class Exit:
     room: int = 0
     about_outcome: int = 0  # figures so far
     descriptive: int = 0
+    # An operation yields most of its counts before it returns them.
+    _counted: dict[tuple[str, float, float], int] = field(default_factory=dict)
 
     def answer(self, returned: object) -> Any:
         """An operation's statistics as wire data, if they are no more than its request allows."""
@@ -178,7 +180,11 @@ class Exit:
         return self.blur.fresh(self.request and self.request.digest(), *purpose)
 
     def _count(self, name: str, exact: float, part: float = 1) -> int:
-        return round(exact + part * self.blur.figure(name, exact) if self.policy.guarded else exact)
+        if not self.policy.guarded:
+            return round(exact)
+        if (key := (name, exact, part)) not in self._counted:
+            self._counted[key] = round(exact + part * self.blur.figure(name, exact))
+        return self._counted[key]
 
     def _tally(self, figures: int, of_outcome: bool) -> None:
         self.about_outcome += figures * of_outcome
