@@ -93,17 +93,14 @@ def number_of(cell: object, mark: str | None) -> float:
     return found.get(mark or "", math.nan)
 
 
-def marks_shown(cells: Iterable[object]) -> set[str]:
+def marks_shown(texts: Collection[str | None]) -> set[str]:
     """The decimal marks that some cell proves, as 1,5 does and 1,500 does not."""
-    proven: set[str] = set()
-    marked = [cell for cell in cells if isinstance(cell, str) and ("." in cell or "," in cell)]
-    for cell in marked:
-        # A cell such as 2.5 can prove nothing new once the point is known.
-        if cell.count(".") + cell.count(",") == 1 and ("." if "." in cell else ",") in proven:
-            continue
-        if len(found := readings(cell)) == 1:
-            proven.update(found)
-    return proven
+
+    def is_shown(mark: str, other: str) -> bool:
+        marked = (text for text in texts if text and (mark in text or text.count(other) > 1))
+        return any(readings(text).keys() == {mark} for text in marked)
+
+    return {mark for mark, other in [(".", ","), (",", ".")] if is_shown(mark, other)}
 
 
 def _marks_by_grouping(texts: Collection[str]) -> set[str]:

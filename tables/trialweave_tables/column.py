@@ -92,6 +92,8 @@ class Column:
             return cells if rows is None else cells[:0]
         if not (rows[1:] > rows[:-1]).all():
             return cells.take(rows)
+        if len(rows) == len(cells):
+            return cells
         # Arrow joins all chunks to take from any, which a file of many trials would pay for each.
         span = cells[rows[0] : rows[-1] + 1]
         return span if len(span) == len(rows) else span.take(rows - rows[0])
@@ -125,10 +127,11 @@ class Column:
         return numbers
 
     def _cast(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
-        if self.mark != "." and "." in self._signs:
-            texts = pc.if_else(pc.match_substring(texts, "."), None, texts)
-        if self.mark == ",":
-            texts = pa.chunked_array(map(_with_points, texts.chunks), texts.type)
+        # Cells that show a mark, and are all plain under it, need no look at the column's others.
+        for mark in marks_shown(texts[:20].to_pylist()):
+            with suppress(pa.ArrowInvalid):
+                return _with_points(texts, mark).cast("f8")
+        texts = _with_points(texts, self.mark)
         with suppress(pa.ArrowInvalid):
             return texts.cast("f8")
         with suppress(pa.ArrowInvalid):
@@ -230,11 +233,16 @@ class Column:
         return replace(self, cells=self.cells.mask(np.isin(np.arange(len(self.cells)), rows)))
 
 
-def _with_points(texts: pa.Array) -> pa.Array:
-    """In place of commas. Arrow's own replacing takes longer than all the rest of a reading."""
-    *layout, content = texts.buffers()
-    pointed = pa.py_buffer(bytes(content or b"").replace(b",", b"."))
-    return pa.Array.from_buffers(texts.type, len(texts), [*layout, pointed], offset=texts.offset)
+def _with_points(texts: pa.ChunkedArray, mark: str | None) -> pa.Array | pa.ChunkedArray:
+    """The decimal mark becomes a point, and any other point a comma, which Arrow refuses."""
+    if mark == ".":
+        return texts
+    # Arrow's own replacing takes longer than all the rest of a reading.
+    *layout, content = (whole := texts.combine_chunks()).buffers()
+    signs = np.frombuffer(content or b"", "u1")
+    swapped = (signs == ord(".")) | (signs == ord(mark or "."))
+    pointed = pa.py_buffer(signs ^ swapped * np.uint8(ord(".") ^ ord(",")))
+    return pa.Array.from_buffers(whole.type, len(whole), [*layout, pointed], offset=whole.offset)
 
 
 def digits_of(text: str) -> str:

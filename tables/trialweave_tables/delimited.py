@@ -7,7 +7,6 @@ from functools import cache, partial
 from itertools import islice, zip_longest
 from statistics import mode
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -143,13 +142,13 @@ def _body(names: list[str], above: int, most: int, parser: Parser, types: dict[i
 
 def _has_filler(table: pa.Table, names: list[str]) -> bool:
     """Whether some row may be empty or the header again, to go by how its cells start."""
-    suspect = np.ones(len(table), dtype=bool)
-    # Numbers come first, as they are the quicker to check.
-    for field in sorted(table.schema, key=lambda field: field.type == pa.string()):
-        found = (cells := table[field.name]).is_null()
-        if field.type == pa.string():
-            titled = pc.starts_with(pc.ascii_lower(cells), names[int(field.name)][:1].lower())
+    suspect, first = True, table.slice(0, 1).to_pydict()
+    # Numbers come first, as one column of them nearly always clears every row.
+    for key in sorted(first, key=lambda key: (table[key].type == pa.string(), str(first[key]))):
+        found = (cells := table[key]).is_null()
+        if cells.type == pa.string():
+            titled = pc.starts_with(pc.ascii_lower(cells), names[int(key)][:1].lower())
             found = pc.or_(titled, pc.or_(pc.less(cells, "#"), pc.greater(cells, "~")))
-        if not (suspect := suspect & found.to_numpy()).any():
+        if not pc.any(suspect := pc.and_(suspect, found)).as_py():
             return False
     return True

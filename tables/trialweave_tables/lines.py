@@ -37,9 +37,10 @@ class TextFile:
                 self.plain &= b"\0" not in part and b"\x1a" not in part
                 self.plain &= not (b'"' in part and _is_spaced(before[-2:] + part))
                 # ASCII says nothing of the encoding, and a sample must not end inside a letter.
-                if not (telling[-1:] or part).isascii():
+                if (telling[-1] if telling else signs.max()) > 127:
                     telling += part
         self.encoding = encoding or encoding_of(bytes(telling) or b" ", path)
+        self.is_ascii = not telling
         filled = (tail := before + part).rstrip(b"\r\n")
         self.n_lines = n_ends + 1 - len(tail[len(filled) :].splitlines())
         check_shape(str(path), self.n_lines, 1)
@@ -111,7 +112,7 @@ class Parser(NamedTuple):
         return self._parse(content, width, types, block_size=len(content))
 
     def file_columns(self, above: int, width: int, types: dict[int, str]) -> pa.Table:
-        size = 2**20 + 2500 * len(types)  # each block costs something for each column
+        size = max(2**20, 3500 * len(types))  # each block costs something for each column
         with pa.OSFile(os.fsencode(self.file.path)) as stream:
             options = {"block_size": size, "skip_rows": above, "encoding": self.file.encoding}
             return self._parse(stream, width, types, **options)
@@ -125,6 +126,7 @@ class Parser(NamedTuple):
                 delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=width > 1
             ),
             csv.ConvertOptions(
+                check_utf8=not self.file.is_ascii,
                 column_types=kinds,
                 include_columns=list(kinds),
                 null_values=_BLANK_NUMBERS,
