@@ -50,17 +50,18 @@ def opening(path: Path, most_bytes: int) -> Iterator[None]:
 
 
 def check_shape(name: str, n_rows: int, n_columns: int, most_cells: int = MOST_CELLS) -> None:
-    limits = [
-        (n_columns, MOST_COLUMNS, "columns"),
-        (n_rows, MOST_ROWS, "rows"),
-        (n_rows * n_columns, most_cells, "cells"),
-    ]
-    for count, most, what in limits:
-        if count > most:
-            raise InputError(
-                f"{name} is over the limit of {most:,} {what}. "
-                "Export only the rows and columns in use."
-            )
+    if n_columns > MOST_COLUMNS:
+        raise too_many(name, MOST_COLUMNS, "columns")
+    if n_rows > MOST_ROWS:
+        raise too_many(name, MOST_ROWS, "rows")
+    if n_rows * n_columns > most_cells:
+        raise too_many(name, most_cells, "cells")
+
+
+def too_many(name: str, most: int, what: str) -> InputError:
+    return InputError(
+        f"{name} is over the limit of {most:,} {what}. Export only the rows and columns in use."
+    )
 
 
 def encoding_of(content: bytes, path: Path) -> str:
@@ -79,10 +80,18 @@ def not_text(path: Path) -> InputError:
     )
 
 
-def unreadable(path: Path, kind: str, error: BaseException | str) -> InputError:
-    return InputError(
-        f"{path} is not a readable {kind} file ({error}). Export it again, or save it as CSV."
-    )
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[None]:
+    """Around a library's reader, which on a damaged file may raise anything."""
+    try:
+        yield
+    except (InputError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} is not a readable {kind} file ({str(error) or type(error).__name__}). "
+            "Export it again, or save it as CSV."
+        ) from None
 
 
 def no_rows(source: str) -> InputError:

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-import pyarrow as pa
 
 from trialweave_protocol.errors import InputError
 from trialweave_tables.cells import shared_mark, text_of, tidy
 from trialweave_tables.column import Column, Origin
 from trialweave_tables.dates import as_dates, unit_of
-from trialweave_tables.files import Source, check_shape, encoding_of, no_rows, unreadable
+from trialweave_tables.files import Source, check_shape, encoding_of, no_rows, parsing
 from trialweave_tables.layout import SAMPLED_ROWS, chosen
 from trialweave_tables.table import Table
 
@@ -60,15 +59,12 @@ def read_frame(frame: pd.DataFrame, name: str, only: Collection[str] | None) -> 
 def read_parquet(source: Source) -> Table:
     from pyarrow.parquet import ParquetFile
 
-    try:
-        with ParquetFile(path := source.path) as file:
-            check_shape(str(path), file.metadata.num_rows, file.metadata.num_columns)
-            titles = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
-            read = file.read([titles[i] for i in chosen(titles, source.only)], use_threads=False)
+    with parsing(path := source.path, "Parquet"), ParquetFile(path) as file:
+        check_shape(str(path), file.metadata.num_rows, file.metadata.num_columns)
+        titles = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
+        read = file.read([titles[i] for i in chosen(titles, source.only)], use_threads=False)
         # Integers with gaps would otherwise become floats, which rounds long ids.
         frame = read.to_pandas(integer_object_nulls=True, ignore_metadata=True, use_threads=False)
-    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
-        raise unreadable(path, "Parquet", error) from None
     # Without pandas' own metadata, a period arrives as a bare count of months or quarters.
     periods = [f.name for f in read.schema if "pandas.period" in f"{f.type} {f.metadata}"]
     units = dict.fromkeys(periods, "a count of periods")
@@ -81,8 +77,7 @@ def read_statistical(source: Source) -> Table:
 
     path, only, encoding = source.path, source.only, source.encoding
     program, function = STATISTICAL[path.suffix.lower()]
-    if is_transport := function == "read_xport":
-        _check_transport(path)
+    is_transport = function == "read_xport"
     # A transport file records no encoding. Latin-1 hands over the bytes of its text unchanged.
     read = partial(
         getattr(pyreadstat, function),
@@ -90,15 +85,14 @@ def read_statistical(source: Source) -> Table:
         encoding="ISO-8859-1" if is_transport else encoding,
         disable_datetime_conversion=True,
     )
-    faults = pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError
-    try:
+    with parsing(path, program):
+        if is_transport:
+            _check_transport(path)
         _, outline = read(metadataonly=True)
         check_shape(str(path), outline.number_rows or 1, outline.number_columns)
         titles = outline.column_names
         # Declared and special missing values arrive as NaN.
         frame, metadata = read(usecols=[titles[index] for index in chosen(titles, only)])
-    except faults as error:
-        raise unreadable(path, program, error) from None
     guessed = is_transport and _decode(frame, path, encoding)
     columns = []
     for title, cells in frame.items():
@@ -112,7 +106,7 @@ def read_statistical(source: Source) -> Table:
 def _check_transport(path: Path) -> None:
     # The format records no row count, but is always made of whole 80-byte cards.
     if path.stat().st_size % 80:
-        raise unreadable(path, "SAS", "it is cut short, or in another format")
+        raise ValueError("it is cut short, or in another format")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(_NEXT_MEMBER) != content.rfind(_NEXT_MEMBER):
             raise InputError(f"{path} holds several data sets. Export each to a file of its own.")

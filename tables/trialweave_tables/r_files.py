@@ -13,7 +13,7 @@ import pandas as pd
 from trialweave_protocol.errors import InputError
 from trialweave_tables.cells import fold, fold_name, tidy
 from trialweave_tables.dates import as_dates
-from trialweave_tables.files import Source, check_shape, not_text, unreadable
+from trialweave_tables.files import Source, check_shape, not_text, parsing
 from trialweave_tables.frames import Typed, table_of
 from trialweave_tables.layout import chosen
 from trialweave_tables.table import Table
@@ -24,12 +24,9 @@ _CLASSES = "factor", "Date", "POSIXct", "difftime", "yearmon", "haven_labelled",
 def read_r(source: Source) -> Table:
     """The data frame that `sheet` names, or else the one with most of the expected names."""
     path, expected, only, wanted, encoding, *_ = source
-    try:
-        # The parser warns of each class that it passes over, such as a tibble's.
-        with warnings.catch_warnings(action="ignore"):
-            frames = _frames(path, encoding)
-    except Exception as error:  # It has no errors of its own.
-        raise unreadable(path, "R", type(error).__name__) from None
+    # The parser warns of each class that it passes over, such as a tibble's.
+    with parsing(path, "R"), warnings.catch_warnings(action="ignore"):
+        frames = _frames(path, encoding)
     names = set(map(fold_name, expected))
     hits = {
         name: len(names.intersection(map(fold_name, titles)))

@@ -2,10 +2,9 @@
 
 import re
 import zipfile
-import zlib
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,15 +13,14 @@ from trialweave_protocol.errors import InputError
 from trialweave_tables import layout
 from trialweave_tables.cells import fold, shared_mark, text_of
 from trialweave_tables.column import Origin
-from trialweave_tables.files import Source, check_shape, no_rows, unreadable
+from trialweave_tables.files import Source, check_shape, no_rows, parsing, too_many
 from trialweave_tables.layout import SAMPLED_ROWS, Header, Row
 from trialweave_tables.table import Table
 
 MOST_UNPACKED_BYTES = 1_000_000_000
-# A sheet is held as a full rectangle of objects, however few cells are filled.
-MOST_SHEET_CELLS = 25_000_000
-_DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
-_FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^<>/]*><[^/]')
+# calamine's own limit. It holds a sheet as a full rectangle, however few cells are filled.
+MOST_SHEET_CELLS = 100_000_000
+_MERGED = re.compile(rb'number-rows-spanned="(?!1")')
 
 
 def read_workbook(source: Source) -> Table:
@@ -54,63 +52,49 @@ def _headers(source: Source) -> dict[str, Header]:
     """Of the sheet that was asked for, or else of all that are visible and hold something."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    path, wanted, headers = source.path, source.sheet, {}
-    try:
-        _check_size(path)
-        with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
-            names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            if wanted is not None:
-                names = [name for name in book.sheet_names if fold(name) == fold(wanted)]
-                if not names:
-                    known = ", ".join(map(repr, book.sheet_names))
-                    raise InputError(f"{path} has no sheet {wanted!r}. Its sheets are {known}.")
-            for name in names:
-                sheet = book.get_sheet_by_name(name, load_merged_cells=True)
-                check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
-                if rows := _rows(sheet):
-                    headers[name] = layout.find_header(rows, source.expected)
-    except (CalamineError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
-        raise unreadable(path, "workbook", error) from None
-    return headers
+    with parsing(path := source.path, "workbook"), path.open("rb") as stream:
+        if zipfile.is_zipfile(path):
+            _check_archive(path)
+        book = CalamineWorkbook.from_filelike(stream)
+        names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+        if source.sheet is not None:
+            names = [name for name in book.sheet_names if fold(name) == fold(source.sheet)]
+            if not names:
+                known = ", ".join(map(repr, book.sheet_names))
+                raise InputError(f"{path} has no sheet {source.sheet!r}. Its sheets are {known}.")
+        try:
+            sheets = {name: _rows(path, book, name) for name in names}
+        except CalamineError as error:
+            if "Cell limit" in str(error):
+                raise too_many(str(path), MOST_SHEET_CELLS, "cells") from None
+            raise
+    return {name: layout.find_header(own, source.expected) for name, own in sheets.items() if own}
 
 
-def _rows(sheet: Any) -> list[Row]:
+def _rows(path: Path, book: Any, name: str) -> list[Row]:
     """Those that are filled. A cell merged downwards gives its value to each row that it spans."""
+    knows_merges = path.suffix.lower() != ".ods"
+    sheet = book.get_sheet_by_name(name, load_merged_cells=knows_merges)
+    check_shape(str(path), sheet.total_height, sheet.total_width, MOST_SHEET_CELLS)
     grid = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if knows_merges else ():
         for row in grid[top + 1 : bottom + 1]:
             row[left : left + 1] = grid[top][left : left + 1]
-    return [Row(number, cells) for number, cells in enumerate(grid, 1) if any(map(text_of, cells))]
+    return [Row(number, cells) for number, cells in enumerate(grid, 1) if _is_filled(cells)]
 
 
-def _check_size(path: Path) -> None:
-    """Refuse a workbook that is small on disk but would fill the memory once opened."""
-    if not zipfile.is_zipfile(path):
-        return
+def _is_filled(cells: list[Any]) -> bool:
+    # Counting is the quicker, and one stray cell can leave a million empty rows above it.
+    return cells.count("") < len(cells) and any(map(text_of, cells))
+
+
+def _check_archive(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED_BYTES:
             raise InputError(
                 f"{path} unpacks to over the limit of {MOST_UNPACKED_BYTES // 10**6:,} MB. "
                 "Save the data as CSV."
             )
-        for member in archive.namelist():
-            if member.startswith("xl/worksheets/") and member.endswith(".xml"):
-                with archive.open(member) as stream:
-                    _check_extent(path, stream)
-
-
-def _check_extent(path: Path, sheet: IO[bytes]) -> None:
-    height = width = 0
-    while part := sheet.read(2**22):
-        declared = _DIMENSION.search(part)
-        if declared and _column_number(declared[1]) * int(declared[2]) <= MOST_SHEET_CELLS:
-            return
-        # Formatting alone can stretch the declared range to the sheet's last row.
-        if filled := _FILLED_CELL.findall(part):
-            width = max(width, *map(_column_number, {letters for letters, _ in filled}))
-            height = max(height, int(filled[-1][1]))
-            check_shape(str(path), height, width, MOST_SHEET_CELLS)
-
-
-def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[::-1]))
+        # calamine cannot tell which of OpenDocument's cells are merged, and gives them as blanks.
+        if "content.xml" in archive.namelist() and _MERGED.search(archive.read("content.xml")):
+            raise InputError(f"{path} has cells that are merged downwards. Save it as .xlsx.")

@@ -230,7 +230,8 @@ def test_a_checkbox_that_was_never_shown_is_missing(tmp_path, no, yes):
 
 def write_workbook(path, **sheets):
     if path.suffix != ".xls":
-        with pd.ExcelWriter(path) as book:
+        # Given a Path, pandas writes .xlsx whatever the suffix.
+        with pd.ExcelWriter(str(path)) as book:
             for name, rows in sheets.items():
                 pd.DataFrame(zip_longest(*rows)).T.to_excel(
                     book, sheet_name=name, header=False, index=False

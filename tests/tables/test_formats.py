@@ -16,6 +16,7 @@ WRITERS = {
     ".dta": pyreadstat.write_dta,
     ".sav": pyreadstat.write_sav,
     ".xlsx": lambda frame, path: frame.to_excel(path, index=False),
+    ".ods": lambda frame, path: frame.to_excel(path, index=False, engine="odf"),
     ".parquet": pd.DataFrame.to_parquet,
 }
 
@@ -116,6 +117,13 @@ def test_a_merged_cell_covers_its_rows(tmp_path):
     book["data"].merge_cells("A2:A3")
     book.save(path)
     assert read_table(path, ["trial"]).labels("trial").tolist() == ["A", "A", ""]
+
+
+def test_open_document_with_a_merged_cell_is_not_read_with_gaps(tmp_path):
+    frame = pd.DataFrame({"trial": ["A", "A"], "n": [1, 2], "x": [3, 4]})
+    frame.set_index(["trial", "n"]).to_excel(path := tmp_path / "site.ods", engine="odf")
+    with pytest.raises(InputError, match=r"merged downwards\. Save it as \.xlsx"):
+        read_table(path)
 
 
 def test_rival_sheets_need_a_choice(tmp_path):

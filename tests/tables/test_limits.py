@@ -64,8 +64,8 @@ def test_each_limit_under_a_cap_on_memory_and_time(tmp_path):
         "cells.csv": "500,000,000 cells",
         "line.csv": "5 MB",
         "rows.parquet": "20,000,000 rows",
-        "corner.xlsx": "25,000,000 cells",
-        "undeclared.xlsx": "25,000,000 cells",
+        "corner.xlsx": "100,000,000 cells",
+        "undeclared.xlsx": "100,000,000 cells",
         "unpacked.xlsx": "1,000 MB",
     }
     command = [sys.executable, "-c", CAPPED, *limits]
