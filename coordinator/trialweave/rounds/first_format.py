@@ -64,7 +64,7 @@ def _sized(checks: Checks, trials: Mapping[str, Any]) -> Checks:
 
 def _releases(journal: Journal, signed: Mapping[str, Statement]) -> Iterator[Release]:
     """With what that version's rules withheld or altered."""
-    contract, answered = journal.contract(), journal.answered()
+    contract, answered = journal.contract(), list(journal.answered())
     rows = {permit.rows.digest(): permit.rows for permit in contract.permits}
     groups: dict[tuple[Trial, str], list[Statement]] = defaultdict(list)
     for _, each in answered:

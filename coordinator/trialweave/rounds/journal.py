@@ -36,7 +36,6 @@ CREATE TABLE IF NOT EXISTS waits (site TEXT PRIMARY KEY, reason TEXT);
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 """
-_ASKED = "label", "operation", "request"
 
 
 class Turn(NamedTuple):
@@ -113,25 +112,33 @@ class Journal:
 
     def settle(self, turn: Turn, step: int, questions: Sequence[Question]) -> list[Question]:
         """The turn's questions as they were first asked, since last digits differ by machine."""
-        query = """SELECT site, label, operation, request FROM steps JOIN requests USING (digest)
+        query = """SELECT site, label, digest FROM steps
             WHERE (analysis, part, turn) = (?, ?, ?) ORDER BY position"""
-        rows, analysis = self._database.execute(query, turn).fetchall(), turn.analysis
+        keys, analysis = self._database.execute(query, turn).fetchall(), turn.analysis
         ended = self._database.execute("SELECT 1 FROM records WHERE analysis = ?", (analysis,))
-        if not rows and not ended.fetchone():
+        if not keys and not ended.fetchone():
             self._store_step(turn, step, questions)
             return list(questions)
         with _reading():
-            stored = [
-                Question(site, asked.call.model_copy(update=dict(zip(_ASKED, call, strict=True))))
-                for (site, *call), asked in zip(rows, questions, strict=False)
-            ]
-            same = len(rows) == len(questions) and all(map(_same_question, stored, questions))
+            stored = list(map(self._as_first_asked, keys, questions))
+            same = len(keys) == len(questions) and all(map(_same_question, stored, questions))
         if not same:
             raise InputError(
                 f"{self.folder}: the analysis {analysis!r} now asks other questions than the "
                 "journal holds. Use the version that wrote it, or a new output folder."
             )
         return stored
+
+    def _as_first_asked(self, key: tuple[str, str, str], asked: Question) -> Question:
+        if key == asked.key:
+            return asked
+        (site, label, digest), query = (
+            key,
+            "SELECT operation, request FROM requests WHERE digest = ?",
+        )
+        operation, request = self._database.execute(query, (digest,)).fetchone()
+        first = {"label": label, "operation": operation, "request": request}
+        return Question(site, asked.call.model_copy(update=first))
 
     def standings(self) -> list[Statement]:
         rows = self._database.execute("SELECT statement FROM answers WHERE digest = ''")
@@ -146,12 +153,15 @@ class Journal:
         row = self._database.execute(query, question.key).fetchone()
         return self._statement(row[0]) if row else None
 
-    def answered(self) -> list[tuple[str, Statement]]:
+    def answered(self) -> Iterator[tuple[str, Statement]]:
         """Each statement after the standings, with each analysis that asked for it."""
-        query = """SELECT ifnull(analysis, ''), statement
+        # The texts are read one at a time, since they can be hundreds of megabytes to sort.
+        query = """SELECT ifnull(analysis, ''), answers.rowid
             FROM answers LEFT JOIN steps USING (site, label, digest)
             WHERE digest != '' ORDER BY step, analysis, position, site, label, digest"""
-        return [(name, self._statement(text)) for name, text in self._database.execute(query)]
+        for name, row in self._database.execute(query).fetchall():
+            found = self._database.execute("SELECT statement FROM answers WHERE rowid = ?", (row,))
+            yield name, self._statement(found.fetchone()[0])
 
     def store_answers(self, statements: Sequence[Statement]) -> None:
         """The courier has verified them."""

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from trialweave_protocol.errors import Code
 from trialweave_protocol.masks import figures_in
 from trialweave_protocol.messages import Statement
 from trialweave_protocol.permits import Contract
@@ -28,6 +30,13 @@ class Release(Wire):
     refusals: list[str] = []  # the reason for each request that got no answer
 
 
+class _Counted(NamedTuple):
+    analysis: str
+    request: str
+    values: int
+    refusal: Code | None
+
+
 def releases(
     answered: Iterable[tuple[str, Statement]],
     standings: Mapping[str, Statement],
@@ -35,39 +44,33 @@ def releases(
 ) -> list[Release]:
     """`answered` has each later statement, with an analysis that asked for it."""
     groups = defaultdict(list)
-    for analysis, statement in [*(("", each) for each in standings.values()), *answered]:
-        masked = statement.answer.startswith('{"masked"')
-        groups[statement.trial, statement.operation, masked].append((analysis, statement))
+    for analysis, each in chain((("", each) for each in standings.values()), answered):
+        masked, answer = each.answer.startswith('{"masked"'), from_json(each.answer or "null")
+        checks = contract.format > 1  # each share ends with a check value
+        values = figures_in(answer["masked"]) - checks if masked else _count_numbers(answer)
+        counted = _Counted(analysis, each.request, values, each.refusal)
+        groups[each.trial, each.operation, masked].append(counted)
     # A masked share is the whole site's.
     names = {each.trial: name for name, each in standings.items()}
     every = (
-        _release(names.get(trial, trial.site), masked, group, contract)
-        for (trial, _, masked), group in groups.items()
+        _release(trial.site, names.get(trial, trial.site), operation, masked, group)
+        for (trial, operation, masked), group in groups.items()
     )
     return sorted(every, key=lambda each: (each.site, each.trial))
 
 
-def _release(
-    trial: str, masked: bool, group: list[tuple[str, Statement]], contract: Contract
-) -> Release:
-    _, first = group[0]
+def _release(site: str, trial: str, operation: str, masked: bool, group: list[_Counted]) -> Release:
     # Analyses that ask the same question share one answer.
-    statements = {each.request: each for _, each in group}.values()
-    answers = [from_json(each.answer) for each in statements if not each.refusal]
-    if masked:
-        checks = contract.format > 1  # each share ends with a check value
-        values = sum(figures_in(each["masked"]) - checks for each in answers)
-    else:
-        values = _count_numbers(answers)
+    distinct = {each.request: each for each in group}.values()
     return Release(
-        site=first.trial.site,
+        site=site,
         trial=trial,
-        operation=first.operation,
+        operation=operation,
         masked=masked,
-        analyses=list(dict.fromkeys(analysis for analysis, _ in group if analysis)),
-        answers=len(answers),
-        values=values,
-        refusals=[each.refusal.meaning for each in statements if each.refusal],
+        analyses=list(dict.fromkeys(each.analysis for each in group if each.analysis)),
+        answers=sum(not each.refusal for each in distinct),
+        values=sum(each.values for each in distinct),
+        refusals=[each.refusal.meaning for each in distinct if each.refusal],
     )
 
 

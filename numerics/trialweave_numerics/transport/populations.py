@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -33,11 +34,12 @@ class Population:
         counts, figures = iter(summary.levels), []
         for covariate, missing in zip(rows.covariates.values(), summary.missing, strict=True):
             if covariate.levels:
-                own = np.array([next(counts) for _ in covariate.levels])
-                figures += [(share, np.nan, 1) for share in own[1:] / max(own.sum(), 1)]
+                own = list(islice(counts, len(covariate.levels)))
+                people = max(sum(own), 1)
+                figures += [(count / people, np.nan, 1.0) for count in own[1:]]
             else:
-                mean, sd, varied = np.array(next(numbers), dtype=np.float64)
-                share = np.clip(varied, 1, max(n - missing, 1)) / max(n - missing, 1)
+                mean, sd, varied = (np.nan if each is None else each for each in next(numbers))
+                share = min(max(varied, 1), people := max(n - missing, 1)) / people
                 scale = covariate.scale
                 figures.append(((mean - (covariate.center or 0)) / scale, sd / scale, share))
         known = ~np.isin(rows.terms, rows.terms_of(lacked))
