@@ -42,6 +42,7 @@ ANALYSES = {
     # The hierarchical learner
     "cate": ("continuous", {"method": "cate"}),
     "cate-events": ("binary", {"method": "cate", "diagnostics": False}),
+    "cate-counts": ("count", {"method": "cate", "diagnostics": False}),
     "cate-censored": ("survival", {"method": "cate", "horizon": 200, "diagnostics": False}),
     "cate-dropouts": ("repeated", {"method": "cate", "diagnostics": False}),
     "rule": ("binary", {"method": "rule", "outcome": _BAD_EVENT}),

@@ -16,6 +16,7 @@ class PortableModel(Wire):
     coefficients: Array
     covariance_root: Array  # terms × any; the coefficients' covariance is root @ root.T
     approximation_variance: NonNegativeFloat = 0.0  # of what the basis misses, per profile
+    relative_variance: NonNegativeFloat = 0.0  # more of that, times the first column's square
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:
@@ -32,4 +33,7 @@ class PortableModel(Wire):
         design = self.basis.evaluate(covariates)
         errors = self.covariance_root.T @ design.T
         sampling = np.einsum("ij,ij->j", errors, errors)
-        return design @ self.coefficients, sampling + self.approximation_variance
+        return design @ self.coefficients, sampling + self.missed(design)
+
+    def missed(self, design: Floats) -> Floats:
+        return self.approximation_variance + self.relative_variance * design[:, 0] ** 2

@@ -72,9 +72,7 @@ def test_the_calibration_is_of_the_model_that_predicts():
 
 def test_a_fit_to_noise_does_not_pass_its_cross_validation():
     random, count = np.random.default_rng(1), 200
-    crowd = Crowd(
-        [MadeUp(count, BasisEvaluator(np.zeros((count, 1))), np.full(count, 0.5))], count, False
-    )
+    crowd = Crowd([MadeUp(count, BasisEvaluator(np.zeros((count, 1))), np.full(count, 0.5))], count)
     columns = random.normal(size=(count, 30))
     response = np.linalg.qr(columns - columns.mean(axis=0))[0]
 

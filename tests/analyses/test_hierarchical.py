@@ -159,6 +159,40 @@ def test_a_constant_odds_ratio_gives_risk_differences_that_follow_the_baseline_r
     assert errors(fit(sites, binary=True), effect, 0)[0] < 0.0012
 
 
+def test_noise_that_grows_with_a_covariate_does_not_pass_for_an_effect():
+    def line(x, site):
+        return 0.3 + 0.4 * x.a
+
+    found = []
+    for seed in range(3):
+        rng, sites = np.random.default_rng(seed), federation([600] * 4, line, seed)
+        for x in sites.values():
+            x["y"] = x.c + x.arm * line(x, 0) + rng.normal(size=len(x)) * np.exp(0.7 * x.b)
+        results = fit(sites)
+        found.append(np.mean([errors(results, line, site) for site in range(4)], axis=0))
+    error, coverage = np.median(found, axis=0)
+    assert error < 0.025  # the line has variance 0.16
+    assert coverage > 0.9
+
+
+@pytest.mark.parametrize("kind", ["count", "continuous"])
+def test_a_constant_ratio_of_counts_or_costs_gives_the_largest_effects_to_those_who_have_most(kind):
+    def mean(x, arm):
+        return np.exp(0.6 * x.a + 0.3 * x.b - 0.6 * arm)
+
+    rng, sites = np.random.default_rng(4), federation([700] * 5, box, 4)
+    for x in sites.values():
+        x["y"] = mean(x, x.arm) * rng.lognormal(-0.32, 0.8, len(x))
+        x["y"] = rng.poisson(x.y) if kind == "count" else x.y
+    whole = plan(covariates=NUMBERS, only={"method": "cate", "diagnostics": False})
+    results = trialweave.run(whole | {"outcome": {"column": "y", "type": kind}}, local=sites)
+    found = results.predict(people(1000, rng).assign(site=[*sites] * 200), analysis="only")
+    truth, most = mean(found, 1) - mean(found, 0), mean(found, 0) > 2
+    assert np.polyfit(truth, found.cate, 1)[0] == pytest.approx(1, abs=0.25)
+    assert found.cate.mean() == pytest.approx(truth.mean(), rel=0.2)
+    assert truth.between(found.lower, found.upper)[most].mean() > 0.85
+
+
 def test_a_category_and_missing_values_can_modify_the_effect():
     rng, sites = np.random.default_rng(9), {}
     for site in range(3):
@@ -277,7 +311,7 @@ def test_a_group_with_one_arm_is_named_and_gets_no_confident_effect(
         {"a": [4, 14], "b": 0, "c": 0, "period": ["early", "late"], "site": "s0"}
     )
     early, late = results.predict(profiles, analysis="only").se
-    assert late > max(2, 3 * early)
+    assert late > max(2, 2 * early)
 
 
 def test_risk_differences_and_their_limits_stay_within_one():

@@ -62,7 +62,7 @@ def cancelling(fields):
     return {
         "terms": terms * 3,
         "loadings": np.outer(sizes, np.ones(width)).tolist(),
-        "shared": {"prognosis": list(enumerate(sizes.tolist()))},
+        "shared": {key: list(enumerate(sizes.tolist())) for key in ("prognosis", "log_spread")},
         "own": {},
     }
 

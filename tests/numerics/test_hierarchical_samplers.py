@@ -104,7 +104,7 @@ def test_a_category_is_split_by_its_levels_effects():
 def test_what_a_fit_misses_is_read_from_likely_terms_and_not_from_the_noise_level(library):
     rng, terms = np.random.default_rng(18), [(), *library.lines]
     heights = BasisEvaluator(rng.normal(size=(1200, 4)))
-    crowd = Crowd([Trial(1200, heights, np.full(1200, 0.5))], 1200, False)
+    crowd = Crowd([Trial(1200, heights, np.full(1200, 0.5))], 1200)
     # The first five figures span the terms. Each person holds a quarter of a unit of information.
     directions = np.linalg.qr(np.hstack([heights.design(terms), rng.normal(size=(1200, 200))]))[0]
     flat = averaging.Posterior(terms, np.zeros(5), np.eye(5), np.zeros(5), np.eye(5), 1, 0.3)
@@ -183,6 +183,8 @@ def test_only_long_tails_are_pulled_in():
     )
     assert np.array_equal(pulled_in(normal, contrast), normal)
     assert pulled_in(heavy, contrast).var() < 0.6 * heavy.var()
+    skewed = rng.lognormal(size=2000) - np.exp(0.5)
+    assert np.array_equal(pulled_in(skewed, contrast), skewed)
 
 
 def test_columns_go_to_what_is_still_unknown():

@@ -40,6 +40,7 @@ class Surface(NamedTuple):
     log_odds: Combination | None = None
     unknown: Sequence[Column] = ()  # there is no effect to give unless these are 0
     link: Regressors | None = None  # from the terms to the columns that have the coefficients
+    relative: float = 0  # added too, times the first column's square
 
     @classmethod
     def pointwise(cls, columns: Regressors, coefficients: Floats) -> "Surface":
@@ -143,6 +144,7 @@ class Packed:
                 model.covariance_root,
                 model.approximation_variance,
                 model.basis.log_odds,
+                relative=model.relative_variance,
             )
         odds, link = model.log_odds, model.link
         packed = {
@@ -151,6 +153,7 @@ class Packed:
             "root": None if model.root is None else _compact(model.root),
             "link": link and link.model_dump(mode="json", exclude={"basis"}),
             "floor": model.floor,
+            "relative": model.relative,
             "odds": odds and self._sum(odds),
             "unknown": self._terms([model.unknown])[0],
         }

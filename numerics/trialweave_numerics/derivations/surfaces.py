@@ -1,5 +1,6 @@
 """The hierarchical learner's fixed requests, which follow from the trials' descriptions alone."""
 
+from itertools import takewhile
 from typing import Any
 
 from trialweave_numerics.derivations.average import outcome_part
@@ -9,6 +10,7 @@ from trialweave_numerics.hierarchical.moderation import crossed_terms, tested_te
 from trialweave_numerics.terms.library import library_of
 from trialweave_protocol.operations.learn import FitPooled
 from trialweave_protocol.permits import Permit
+from trialweave_protocol.policies import PEOPLE_PER_FIGURE
 from trialweave_protocol.record import Record
 
 
@@ -23,9 +25,12 @@ def sum_moderation(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     axes = public_axes(record)
     people = record.roster.people_in(permit)
     tested = tested_terms(library_of(axes), people, curves=bool(permit.rows.cluster))
+    singles = sum(1 for _ in takewhile(lambda term: len(term) == 1, tested))
+    room = people // PEOPLE_PER_FIGURE - 2 * len(tested) - 1
     return {
         "axes": axes,
         "terms": crossed_terms(library_of(axes), tested),
         "tested": len(tested),
+        "sized": 0 if permit.rows.scale.bounded else max(min(singles, room), 0),
         "part": outcome_part(record, permit),
     }

@@ -86,7 +86,10 @@ def site_effects(
 
 
 def portable(
-    library: TermLibrary, effect: Effect, allowance: float, log_odds: Combination | None
+    library: TermLibrary,
+    effect: Effect,
+    allowances: tuple[float, float],
+    log_odds: Combination | None,
 ) -> PortableModel:
     """With the covariance cut to the directions that carry all but a thousandth of it."""
     values, vectors = np.linalg.eigh((effect.covariance + effect.covariance.T) / 2)
@@ -97,7 +100,8 @@ def portable(
         basis=Basis(terms=tuple(effect.terms), log_odds=log_odds),
         coefficients=effect.mean,
         covariance_root=root @ vectors[:, kept],
-        approximation_variance=allowance,
+        approximation_variance=allowances[0],
+        relative_variance=allowances[1],
     )
 
 
@@ -122,16 +126,14 @@ def _deviations(
     return fit_deviations(Evidence(information, scores, apart), priors, rng)
 
 
-def variation(
-    trials: Sequence[Trial], shared: Model, terms: Sequence[Term], binary: bool
-) -> Floats:
+def variation(trials: Sequence[Trial], shared: Model, terms: Sequence[Term]) -> Floats:
     """Scatters of each term's coefficient beyond the shared effect, from the trials' own fits.
 
     The first term is the intercept, and the others are taken beyond it.
     """
     scatters = np.zeros((SCATTER_ROWS, len(terms)))
     for trial in trials:
-        relative, (response, values) = trial.relative(shared, binary), trial.effect_figures
+        relative, (response, values) = trial.relative(shared), trial.effect_figures
         values = values - (relative * shared.effect.on(trial.heights)) @ response
         design = trial.heights.design(terms) * relative[:, None]
         slopes = response.T @ design
@@ -147,9 +149,7 @@ def variation(
     return scatters
 
 
-def site_answer(
-    trial: Trial, shared: Model, surface: Surface, more: Figures | None, binary: bool
-) -> SiteAnswer:
+def site_answer(trial: Trial, shared: Model, surface: Surface, more: Figures | None) -> SiteAnswer:
     """From the trial's own fit and any `more` figures, which are along other directions."""
     assert trial.own
     heights, columns = trial.heights, {column.term for column in surface.columns}
@@ -157,7 +157,7 @@ def site_answer(
     design = np.hstack(
         [heights.design(surface.posterior.terms) @ surface.loadings, heights.design(own)]
     )
-    design *= trial.relative(shared, binary)[:, None]
+    design *= trial.relative(shared)[:, None]
     figures = trial.effect_figures
     if more:
         figures = Figures(*(np.hstack(pair) for pair in zip(figures, more, strict=True)))

@@ -18,6 +18,7 @@ from trialweave_numerics.terms.model_averaging import (
     Posterior,
     Sparsity,
     average_models,
+    log_evidence,
     prior_shares,
 )
 from trialweave_numerics.terms.moments import Moments
@@ -32,6 +33,7 @@ KNOWN_VARIANCE = 300
 # people, which keeps those differences from growing without bound.
 INERTIA = 0.02
 EFFECT_SPARSITY = Sparsity(first_term=0.4, thinning=2)
+RELATIVE_ODDS = 10  # a ratio carries over between people better than a difference does
 NARROWEST = 0.015  # the share of made-up people on whom a product must rest
 SCREEN_BLOCK, MOST_JUDGED = 256, 1500
 HALF_CAUCHY = np.tan(np.pi / 2 * (np.arange(200) + 0.5) / 200)  # equally likely values
@@ -82,6 +84,25 @@ def sparse_fit(
     sparsity = EFFECT_SPARSITY if contrasted else Sparsity()
     fit = average_models(library, terms, steadied, variances, steps, rng, sums, sparsity)
     return replace(fit, gram=whole + np.outer(means, means) / sd**2)
+
+
+def favours_relative(
+    library: TermLibrary,
+    crowd: Crowd,
+    terms: Sequence[Term],
+    figures: Figures,
+    level: tuple[float, float],
+) -> bool:
+    """Whether the effect is simpler as a multiple of the risk scale than as a difference."""
+    weights = crowd.people * (crowd.contrast_variance > 0)
+    design, sd, merits = crowd.heights.design(terms), np.sqrt(level[1]), []
+    for scaled in design * crowd.risk_scale[:, None], design:
+        means = weights @ scaled / weights.sum()
+        moments = moments_of(figures, scaled)
+        moments += Moments.of_rows(means[None] / sd, np.array([level[0] / sd]))
+        sparse = log_evidence(library, terms, moments, 0 * means, EFFECT_SPARSITY)
+        merits.append(sparse + moments.cross[0] ** 2 / moments.gram[0, 0] / 2)
+    return bool(merits[0] + np.log(RELATIVE_ODDS) > merits[1])
 
 
 def broad_enough(terms: Sequence[Term], centred: Floats) -> Flags:

@@ -10,7 +10,8 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_scores
-from trialweave_numerics.hierarchical.working_model import Crowd
+from trialweave_numerics.hierarchical.spread import LARGEST_SIZE, log_spread, spread_of
+from trialweave_numerics.hierarchical.working_model import Crowd, Function
 from trialweave_numerics.interactions import no_interaction_p
 from trialweave_numerics.terms.library import TermLibrary, covariates_of
 from trialweave_numerics.triangles import symmetric
@@ -23,6 +24,7 @@ MOST_TESTED = 120
 PEOPLE_PER_LINE, PEOPLE_PER_TERM = 22, 35
 # In SDs. A clip that moves the mean residual by so much flattens a proportional effect as much.
 LOPSIDED = 0.1
+SLIPS = 0.002  # of the people
 
 
 def tested_terms(library: TermLibrary, people: int, curves: bool) -> list[Term]:
@@ -86,6 +88,8 @@ class Moderation:
     score_noise: float
     variance: float  # of the residuals
     clip: float  # the tightest at which the residuals' two tails lose about as much
+    negative: bool  # whether outcomes below zero are plainly more than slips
+    sizes: Floats  # the first terms' totals of the residuals' excess sizes
 
     @classmethod
     def of(
@@ -97,8 +101,8 @@ class Moderation:
         people: int,
     ) -> Self:
         count, part, noise = len(request.terms), request.part, float(noises[0])
-        ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS)])
-        scores, variances, (squares,), beyond, packed = np.split(values, ends)
+        ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS), 1, request.sized])
+        scores, variances, (squares,), beyond, (negatives,), sizes, packed = np.split(values, ends)
         lopsided = 2 * (np.abs(beyond) - noise) > LOPSIDED * people
         return cls(
             request.terms,
@@ -110,6 +114,8 @@ class Moderation:
             noise * part,
             max(squares, noise, 1e-12) * part**2 / people,
             CLIPS[min(int(np.count_nonzero(lopsided)), len(CLIPS) - 1)],
+            bool(negatives > 3 * noise + SLIPS * people),
+            sizes * (LARGEST_SIZE - 1) * units(library, request.terms[: request.sized]),
         )
 
     @property
@@ -121,6 +127,19 @@ class Moderation:
         lines = set(features(library))
         linear = np.array([term in lines for term in self.tested], dtype=bool)
         return no_interaction_p(self.scores[kept], covariance, linear[kept])
+
+    def log_spread(self, crowd: Crowd) -> Function:
+        """Of a measurement's noise, scaled to leave its mean square as it is."""
+        terms, people = self.terms[: len(self.sizes)], crowd.people
+        noise = self.noise * (LARGEST_SIZE - 1) * 2 * self.scales[: len(terms)]
+        design = crowd.heights.design(terms)
+        slopes = log_spread(crowd.centred(design, people), people, self.sizes, noise**2)
+        if not slopes.any():
+            return Function()
+        middle = np.average(design @ slopes, weights=people)
+        square = np.average(spread_of(design @ slopes - middle) ** 2, weights=people)
+        level = Function([()], np.array([-middle - np.log(square) / 2]))
+        return level.plus(Function(terms, slopes))
 
     def add_to(self, looks: Looks, crowd: Crowd) -> None:
         """As a first look at the effect. Its cross-products calibrate the later ones too."""

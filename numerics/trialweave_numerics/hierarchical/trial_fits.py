@@ -45,14 +45,16 @@ def find_terms(
     given: Floats,
     most: int,
     binary: bool,
+    spread: Floats,
 ) -> Found:
     """The rows must be in a random order. The columns of `given` are always in the model."""
     rows = slice(int(np.clip(SEARCH_CELLS // (len(library.singles) + 1), *SEARCH_ROWS)))
     if not most or not contrast[rows].any():
         return Found([], [])
-    search = Search(library, BasisEvaluator(covariates[rows]), contrast[rows], most)
-    fixed = np.column_stack([given[rows], contrast[rows]])
-    outcome = outcome[rows] - outcome[rows].mean()
+    weights = 1 / spread[rows] if np.ptp(spread) else None
+    search = Search(library, BasisEvaluator(covariates[rows]), contrast[rows], most, None, weights)
+    fixed = np.column_stack([given[rows], contrast[rows]]) / spread[rows, None]
+    outcome = (outcome[rows] - outcome[rows].mean()) / spread[rows]
     chosen = search.run(outcome, fixed, (False, True), binary=binary)
     if hints := _hints(search, chosen, outcome, fixed):
         chosen = search.run(outcome, fixed, (False, True), chosen, hints, binary=binary)
@@ -81,7 +83,7 @@ def _hints(search: Search, chosen: list[Choice], outcome: Floats, fixed: Floats)
     span = orthonormal(np.hstack([fixed, search.columns(chosen)]))
     residual = outcome - span @ (span.T @ outcome)
     products, hints = screened_products(search.library), []
-    for modifies, multiplier in enumerate([np.ones(len(outcome)), search.contrast]):
+    for modifies, multiplier in enumerate(search.columns([Choice(False, ()), Choice(True, ())]).T):
         # The plain chi-squared is cheap, and the evidence is never larger.
         plain = plain_squares(search.heights, search.library, multiplier, residual)
         hopeful = list(compress(products, plain > LEAST_HINT))

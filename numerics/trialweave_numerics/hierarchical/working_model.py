@@ -16,6 +16,7 @@ from trialweave_numerics.hierarchical.looks import (
     from_coefficients,
     moments_of,
 )
+from trialweave_numerics.hierarchical.spread import spread_of
 from trialweave_numerics.pseudo_outcomes.released import Inflation
 from trialweave_numerics.scores import between, largest_contrast, largest_residual
 from trialweave_numerics.terms.library import BasisEvaluator
@@ -47,10 +48,21 @@ class Function(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A bounded outcome's prognosis is in log odds, and its effect relative to their risk scale."""
+    """With limits, the prognosis is in log odds, and the effect relative to their risk scale."""
 
     prognosis: Function = Function()
     effect: Function = Function()
+
+
+class Family(NamedTuple):
+    """How the outcome's mean and its noise are modelled."""
+
+    # Of the mean. Far below the upper one, the log odds of its share are its logarithm.
+    limits: tuple[float, float] | None = None
+    # A bounded outcome's variance, over that of one that is always at a limit.
+    dispersion: float | None = None
+    log_spread: Function = Function()  # of any other's noise
+    relative: bool = False  # whether effects are multiples of the prognosis's risk scale
 
 
 @dataclass
@@ -65,8 +77,7 @@ class Trial:
     level_from_average: bool = False
     spread: float = 1.0  # of its residuals, relative to the other trials'
     gap: Model = field(default_factory=Model)
-    limits: tuple[float, float] = (0, 1)  # of the outcome, if it is bounded
-    dispersion: float = 1.0  # its variance, over that of an outcome that is always at a limit
+    family: Family = field(default_factory=Family)
     losses: Losses | None = None
     inflation: Inflation | None = None  # by those losses, at its made-up people
 
@@ -109,33 +120,32 @@ class Trial:
         variances = variances[variances > 1e-6 * variances.max(initial=0)]
         return float(variances[(len(variances) - 1) // 2]) if len(variances) else 0.0
 
-    def relative(self, shared: Model, binary: bool) -> Floats:
+    def relative(self, shared: Model) -> Floats:
         """What effects are multiplied by."""
-        if not binary:
+        if not self.family.relative:
             return np.ones(len(self.chance))
         return risk_scale(shared.prognosis.plus(self.gap.prognosis).on(self.heights))
 
-    def measure_gap(self, shared: Model, binary: bool) -> None:
+    def measure_gap(self, shared: Model) -> None:
         """Along the terms of its own fit, as far as that differs evidently from the shared one."""
         if self.own is None:
             return
         terms, fitted = self.own.prognosis.basis.terms, shared.prognosis.on(self.heights)
         design, gap = self.heights.design(terms), np.zeros(len(terms))
-        response, values = self.prognosis_figures
-        for step in range(LOGISTIC_STEPS if binary else 1):
+        (response, values), limits = self.prognosis_figures, self.family.limits
+        for step in range(LOGISTIC_STEPS if limits else 1):
             mean, slope = fitted + design @ gap, np.ones(len(fitted))
-            if binary:
-                slope = np.ptp(self.limits) * np.maximum(risk_scale(mean) / 4, 1e-3)
-                mean = between(self.limits, mean)
+            if limits:
+                mean, slope = between(limits, mean), _slope(limits, mean)
             target = values - (mean - slope * (design @ gap)) @ response
             moments = moments_of(Figures(response, target), design * slope[:, None])
             change = evident_fit(moments, EVIDENT) - gap
             # A linear model of a risk can ask for one beyond 0 or 1, which no log odds reach.
-            size = np.sqrt(np.mean(np.square(design @ change))) if binary else 0
+            size = np.sqrt(np.mean(np.square(design @ change))) if limits else 0
             gap += change / max(size * (1 + step) / 1.5, 1)
         self.gap = Model(Function(terms, gap))
 
-        terms, relative = self.own.effect.basis.terms, self.relative(shared, binary)
+        terms, relative = self.own.effect.basis.terms, self.relative(shared)
         response, values = self.effect_figures
         target = values - (relative * shared.effect.on(self.heights)) @ response
         design = self.heights.design(terms) * relative[:, None]
@@ -143,13 +153,17 @@ class Trial:
         self.gap = self.gap._replace(effect=Function(terms, gap))
 
 
+def _slope(limits: tuple[float, float], log_odds: Floats) -> Floats:
+    return np.asarray(np.ptp(limits) * np.maximum(risk_scale(log_odds) / 4, 1e-3))
+
+
 class Crowd:
     """The made-up people whom a sum is over: those of one trial, or some from each."""
 
-    def __init__(self, trials: Sequence[Trial], rows: int, binary: bool) -> None:
+    def __init__(self, trials: Sequence[Trial], rows: int) -> None:
         sizes = np.array([trial.size for trial in trials])
         wanted = np.ceil(rows * sizes / sizes.sum()).astype(int).tolist()
-        self.trials, self.binary, self.shares = trials, binary, sizes / sizes.sum()
+        self.trials, self.shares = trials, sizes / sizes.sum()
         self.counts = [min(n, len(each.chance)) for n, each in zip(wanted, trials, strict=True)]
         self.starts = np.cumsum([0, *self.counts[:-1]])
         self.heights = trials[0].heights
@@ -168,6 +182,19 @@ class Crowd:
         self.calibration: Calibration | None = None  # of looks at the effect
         self.follow(Model())
 
+    @property
+    def family(self) -> Family:
+        return self.trials[0].family
+
+    @family.setter
+    def family(self, family: Family) -> None:
+        for trial in self.trials:
+            trial.family = family
+
+    @property
+    def bounded(self) -> bool:
+        return self.family.dispersion is not None
+
     def follow(self, shared: Model) -> None:
         """Take up the shared fit and the trials' gaps."""
         self.memory: dict[object, tuple[Any, ...]] = {}  # for what rests on them
@@ -176,12 +203,15 @@ class Crowd:
             whole + self._gather([trial.gap[role].on(trial.heights) for trial in self.trials])
             for role, whole in enumerate(self.fitted)
         )
-        self.relative = self.slope = np.ones(len(effect))
-        self.variance, self.unit = self.spread**2, self.spread
-        if self.binary:
-            self.relative = risk_scale(prognosis)
-            limits, dispersion = self.trials[0].limits, self.trials[0].dispersion
-            self.slope = np.ptp(limits) * np.maximum(self.relative / 4, 1e-3)
+        (limits, dispersion, log_spread, relative), ones = self.family, np.ones(len(effect))
+        uneven = spread_of(log_spread.on(self.heights))
+        self.variance, self.unit = (self.spread * uneven) ** 2, self.spread * uneven
+        # A steered sum's columns are multiplied by this, so that steady people count for more.
+        self.emphasis = ones if relative else 1 / uneven
+        self.risk_scale = risk_scale(prognosis) if limits else ones
+        self.relative = self.risk_scale if relative else ones
+        self.slope = _slope(limits, prognosis) if limits else ones
+        if limits and dispersion is not None:
             self.variance = np.ptp(limits) * dispersion * self.slope
             mean = between(limits, prognosis)
             self.unit = largest_residual(limits, mean, self.relative * effect, self.chance)
@@ -200,9 +230,14 @@ class Crowd:
             self.people * (self.contrast_variance if contrasted else self.slope**2) / self.variance
         )
 
+    def weights(self, contrasted: bool) -> Floats:
+        """How far each made-up person's real people move a steered sum, by the terms' level."""
+        slope = self.contrast_variance * self.relative if contrasted else self.slope
+        return self.people * slope * self.emphasis / self.unit
+
     def design(self, terms: Sequence[Term], contrasted: bool) -> Floats:
         design = self.heights.design(terms)
-        if contrasted and self.binary:
+        if contrasted and self.family.relative:
             design *= self.relative[:, None]
         return design
 
@@ -226,7 +261,8 @@ class Crowd:
             gain = self.contrast_variance / weights / self.unit
             scatter *= np.sqrt(self.contrast_variance) / weights
             fit *= self.relative
-        centred = self.centred(columns, gain)
+        emphasis = self.emphasis[:, None]
+        centred = self.centred(columns / emphasis, self.weights(contrasted)) * emphasis
         response = centred * (gain * self.people)[:, None]
         centred *= (scatter * np.sqrt(self.people))[:, None]
         if contrasted and self.calibration:

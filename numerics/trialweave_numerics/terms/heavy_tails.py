@@ -25,7 +25,7 @@ def effective_people(centred: Floats) -> Floats:
 def pulled_in(residual: Floats, contrast: Floats) -> Floats:
     """Huber's pseudo-residuals, at the clip that makes effects most precise, if any clearly does.
 
-    A long tail on one side may carry the effect itself, so only its far end is ever clipped.
+    A long tail on one side may carry the effect itself, so it is never clipped.
     """
     scale = 1.4826 * float(np.median(np.abs(residual)))
     treated, weights = contrast > 0, contrast**2
@@ -33,7 +33,7 @@ def pulled_in(residual: Floats, contrast: Floats) -> Floats:
     for clip in CLIPS if scale > 0.05 * residual.std() else ():
         inside = np.clip(residual, -clip * scale, clip * scale)
         removed = residual - inside
-        if clip < 4 and removed.sum() ** 2 > 6 * np.sum(removed**2):
+        if removed.sum() ** 2 > 6 * np.sum(removed**2):
             break
         kept = np.where(treated, np.mean(removed[treated] == 0), np.mean(removed[~treated] == 0))
         pseudo = (inside - inside.mean()) / np.maximum(kept, 0.1)

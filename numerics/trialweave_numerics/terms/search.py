@@ -46,10 +46,12 @@ class Search:
         contrast: Floats,
         most_terms: int = 40,
         among: Container[int] | None = None,
+        weights: Floats | None = None,
     ) -> None:
-        """With `among`, only those covariates' shapes are screened."""
+        """With `among`, only those covariates' shapes are screened. Any `weights` multiply the
+        terms' rows, and must have multiplied the outcome's and the fixed columns'."""
         self.library, self.heights = library, heights
-        self.contrast = contrast
+        self.contrast, self.weights = contrast, weights
         self.most_terms = min(len(contrast) // ROWS_PER_TERM, most_terms)
         self.shapes = [t for t in library.singles if among is None or t[0].covariate in among]
         self.lines = [
@@ -103,7 +105,7 @@ class Search:
         design = self.heights.design([choice.term for choice in choices])
         for column in compress(design.T, (choice.modifies for choice in choices)):
             column *= self.contrast
-        return design
+        return design if self.weights is None else design * self.weights[:, None]
 
     def _price(self, term: Term, familiar: set[int]) -> float:
         if (price := self._prices.get(term)) is None:

@@ -22,14 +22,15 @@ Loadings = Annotated[
 class Fitted(Wire):
     """What is known so far: the mean outcome is prognosis + contrast × effect.
 
-    The contrast is a person's treatment less their chance of it. Of a bounded outcome the prognosis
-    is in log odds, and the effect is relative to its risk scale.
+    The contrast is a person's treatment less their chance of it. Where the mean has limits, the
+    prognosis is in log odds.
     """
 
     prognosis: Coefficients = ()
     effect: Coefficients = ()
     allocation: Coefficients = ()  # added to the cohort's chance, which then stays within 0 and 1
     scale: PositiveFloat = 1.0  # of a measurement's residuals
+    log_spread: Coefficients = ()  # of the factor on that scale, by the covariates
     losses: Losses | None = None  # a trial's own take the place of the shared ones
 
 
@@ -48,6 +49,8 @@ class Scores(SteeredRequest):
     terms: tuple[Term, ...] = Field(min_length=1, max_length=MOST_TERMS)
     loadings: Loadings = Field(min_length=1)  # the leading terms × columns
     contrasted: bool
+    ceiling: PositiveFloat | None = None  # of the mean of a measurement that is never negative
+    relative: bool = False  # whether the effect is a multiple of the prognosis's risk scale
     shared: Fitted = Fitted()
     own: dict[str, Fitted] = Field(default={}, max_length=MOST_TRIALS)  # by trial, on top of that
     reach: PositiveFloat  # longer columns are shortened to this
@@ -63,7 +66,7 @@ class Scores(SteeredRequest):
         if not 0 < self.columns <= MOST_COLUMNS:
             raise ValueError(f"a sum has 1 to {MOST_COLUMNS} columns")
         for fit in (self.shared, *self.own.values()):
-            pairs = (*fit.prognosis, *fit.effect, *fit.allocation)
+            pairs = (*fit.prognosis, *fit.effect, *fit.allocation, *fit.log_spread)
             if any(place >= len(self.terms) for place, _ in pairs):
                 raise ValueError("a coefficient needs a term")
         if any(f.covariate >= len(self.rows.covariates) for term in self.terms for f in term):

@@ -41,27 +41,30 @@ class SumModeration(OnAxes[Sum], TotalRequest):
     """Columns are the terms, each in its unit, times twice the contrast.
 
     The sum holds the scores of the first `tested` and their variances; the residuals' squares, and
-    what lies beyond each of the `CLIPS`; and the lower triangle of all columns' cross-products.
-    Residuals are in units of `part`.
+    what lies beyond each of the `CLIPS`; the number of outcomes below zero; the totals of the
+    residuals' sizes by the first `sized` terms; and the lower triangle of all columns'
+    cross-products. Residuals are in units of `part`.
     """
 
     operation = "sum-moderation"
     briefly = "How strongly each covariate modifies the effect"
-    derived = ("axes", "terms", "tested", "part")
+    derived = ("axes", "terms", "tested", "sized", "part")
     discloses = (
         "Nothing that can be read by itself. Added to the other sites' shares, it gives how the "
         "covariates go together in all trials, and how strongly each of a list of terms that the "
-        "plan fixes, at most one per 22 people, modifies the effect. Each figure is blurred by "
-        "about one person's part."
+        "plan fixes, at most one per 22 people, modifies the effect. Of a measurement, it "
+        "gives how each changes the spread, and how many values are below zero. Each figure is "
+        "blurred by about one person's part."
     )
 
     terms: tuple[Term, ...] = Field(max_length=MOST_CROSSED)
     tested: NonNegativeInt
+    sized: NonNegativeInt = 0
     part: PositiveFloat  # one person's, in the outcome
 
     def parts(self) -> Floats:
         crossed = len(self.terms) * (len(self.terms) + 1) // 2
-        return np.ones(2 * self.tested + 1 + len(CLIPS) + crossed)
+        return np.ones(self.about_outcome() + crossed)
 
     def about_outcome(self) -> int:
-        return 2 * self.tested + 1 + len(CLIPS)
+        return 2 * self.tested + 2 + len(CLIPS) + self.sized

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trialweave_numerics.hierarchical.moderation import units
+from trialweave_numerics.hierarchical.spread import LARGEST_SIZE, excess_sizes, own_spread
 from trialweave_numerics.hierarchical.trial_fits import (
     Clusters,
     Found,
@@ -50,12 +51,13 @@ class _Searched(NamedTuple):
     allocation: Allocation  # its design has the columns that are always adjusted for
     found: Found
     clusters: Clusters
+    spread: Floats  # of each person's noise, relative to the usual one
 
 
 def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
     most = min(cohort.room, len(cohort) // 10, MOST_TERMS)
-    arms, found, clusters = yield from _search(library, cohort, most)
+    arms, found, clusters, spread = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance)[:, None]
     spare = most - len(found.prognosis) - len(found.effect)
     lines = yield from _lines(library, cohort, heights, found, spare)
@@ -69,7 +71,7 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     # A trial with no events is no more precise than one with a single event.
     least = (cohort.rows.scale.part or 1e-50) ** 2 / len(cohort)
     effect = regress(adjustment, columns, outcome, least)
-    if (tamed := _tamed(cohort, effect.residual)) is not effect.residual:
+    if (tamed := _tamed(cohort, effect.residual, spread)) is not effect.residual:
         effect = regress(
             adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation, least
         )
@@ -99,7 +101,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     """Residuals are from a constant effect, and owe nothing to the effect terms found."""
     library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
     most = min(int(cohort.room * OWN_PORTION), len(cohort) // 10, MOST_TERMS)
-    arms, found, clusters = yield from _search(library, cohort, most)
+    arms, found, clusters, spread = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
     given = arms.design, contrast
     adjustment = adjusted(
@@ -115,14 +117,12 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
-    beyond = [0.0] * len(CLIPS)
+    shape = [0.0] * (len(CLIPS) + 1)
     if not request.rows.scale.bounded:
-        sd = np.sqrt(np.mean(residual**2)) + 1e-100
-        # Each person counts for one at most, or these would count a few outliers all but exactly.
-        excess = [residual / sd - (residual / sd).clip(-clip, clip) for clip in CLIPS]
-        beyond = [np.clip(each / 2, -1, 1).sum() for each in excess]
-        outcome += _tamed(cohort, residual) - residual
-        outcome += (left := adjustment.left(outcome)).clip(-FURTHEST * sd, FURTHEST * sd) - left
+        shape = _shape(request, cohort, residual, spread)
+        limit = FURTHEST * spread * np.sqrt(np.mean(np.square(residual / spread)))
+        outcome += _tamed(cohort, residual, spread) - residual
+        outcome += (left := adjustment.left(outcome)).clip(-limit, limit) - left
     sums = adjustment.scores_in_parts(columns_at, outcome)
     freedom = max(len(cohort) - adjustment.spent, 1)
     tested = slice(request.tested)
@@ -131,11 +131,24 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
             [
                 sums.scores[tested],
                 sums.variances[tested],
-                [sums.residual_squares * len(cohort) / freedom, *beyond],
+                [sums.residual_squares * len(cohort) / freedom, *shape],
                 lower_triangle(sums.information),
             ]
         )
     )
+
+
+def _shape(request: SumModeration, cohort: Cohort, residual: Floats, spread: Floats) -> list[float]:
+    """Of a measurement's noise: its tails, its floor, and how its size varies."""
+    even = residual / spread
+    even /= np.sqrt(np.mean(even**2)) + 1e-100
+    # Each person counts for one at most, or these would count a few outliers all but exactly.
+    beyond = [np.clip((even - even.clip(-clip, clip)) / 2, -1, 1).sum() for clip in CLIPS]
+    assert cohort.recorded is not None
+    negative = int(np.count_nonzero(cohort.recorded.outcome < 0))
+    terms, sizes = request.terms[: request.sized], excess_sizes(residual) / (LARGEST_SIZE - 1)
+    totals = [sizes @ BasisEvaluator(cohort.covariates).design([term])[:, 0] for term in terms]
+    return [*beyond, negative, *totals / units(library_of(request.axes), terms)]
 
 
 def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
@@ -148,14 +161,18 @@ def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, A
         contrast, heights = cohort.treatment - arms.chance, BasisEvaluator(cohort.covariates)
         given, alone = (arms.design, contrast), Clusters(cohort.cluster, None)
         ridge = cohort.ridge_on(library.axes)
-        pilot = adjusted(library, heights, [], given, alone, ridge).left(cohort.outcome)
-        shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), _part(cohort, pilot)))
+        pilot = adjusted(library, heights, [], given, alone, ridge)
+        part = _part(cohort, pilot.left(cohort.outcome))
+        shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), part))
+        spread = np.ones(len(cohort))
+        if not binary:
+            spread = own_spread(library, cohort.covariates, shifted, pilot.left(shifted))
         data = cohort.covariates, contrast, shifted, arms.design
-        found = find_terms(library, *data, most, binary)
+        found = find_terms(library, *data, most, binary, spread)
         if cohort.rows.cluster:
             adjustment = adjusted(library, heights, found.prognosis, given, alone, ridge)
             alone = Clusters.of(cohort.cluster, adjustment.left(shifted))
-        cohort.choices[key] = found, alone
+        cohort.choices[key] = found, alone, spread
     return _Searched(arms, *cohort.choices[key])
 
 
@@ -173,12 +190,14 @@ def _lines(
     return [t for t in kept if library.axes[t[0].covariate].levels < 3 or t not in lasts.values()]
 
 
-def _tamed(cohort: Cohort, residual: Floats) -> Floats:
+def _tamed(cohort: Cohort, residual: Floats, spread: Floats) -> Floats:
     """A measurement's long tails are pulled in, where that clearly makes effects more precise."""
     weighted = cohort.weighting > 1 + NOTABLE_LOSS
     if cohort.rows.scale.bounded or weighted or cohort.sizes.min() < FEWEST_TO_TAME:
         return residual
-    return pulled_in(residual, cohort.treatment - cohort.treatment.mean())
+    even = residual / spread
+    tamed = pulled_in(even, cohort.treatment - cohort.treatment.mean())
+    return residual if tamed is even else tamed * spread
 
 
 def _part(cohort: Cohort, residual: Floats) -> float | None:

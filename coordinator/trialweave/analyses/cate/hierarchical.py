@@ -14,7 +14,7 @@ import numpy as np
 from trialweave.analyses.cate.calibration import calibration_of
 from trialweave.analyses.cate.findings import Diagnostics
 from trialweave.analyses.cate.hierarchical_result import Findings, hierarchical_result
-from trialweave.analyses.cate.opening import MADE_UP, Opening, open_learning
+from trialweave.analyses.cate.opening import Opening, open_learning
 from trialweave.analyses.cate.result import Result
 from trialweave.analyses.cate.steering import Residuals, Steering
 from trialweave.analyses.cate.survey import Survey, take_survey
@@ -23,6 +23,7 @@ from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.hierarchical.assembly import site_answer, site_effects, variation
 from trialweave_numerics.hierarchical.cross_validation import KEPT, CrossValidated, cross_validate
 from trialweave_numerics.hierarchical.fitting import (
+    favours_relative,
     missed_variance,
     screen,
     sparse_fit,
@@ -62,11 +63,9 @@ def learn_effect(
 ) -> Steps[tuple[Findings, Steering]]:
     """To spare a share of μ² for the caller is to give up the last round, and the deviations."""
     rows, opening = survey.rows, (yield from open_learning(survey, federation))
-    library, binary, trials = survey.library, rows.scale.bounded, opening.trials
-    crowd = Crowd([*trials.values(), *opening.others], MADE_UP, binary)
+    library, trials, crowd = survey.library, opening.trials, opening.crowd
     learner = _Learner(library, opening, crowd)
-    clip = 1.0 if binary else opening.clip
-    residuals = Residuals(opening.scale, clip, 1.0 if binary else 0.9)
+    residuals = Residuals() if crowd.bounded else Residuals(opening.scale, opening.clip, 0.9)
     steering = Steering(federation, crowd, trials, opening.allocation.shift, residuals)
 
     # Each cluster would count as one person in a steered sum, which leaves too few.
@@ -78,14 +77,14 @@ def learn_effect(
     final, missed = learner.conclude(bool(rows.cluster))
 
     terms = final.terms[: 1 + len(learner.proposed[True])]
-    scatters = variation(list(trials.values()), learner.shared, terms, binary)
+    scatters = variation(list(trials.values()), learner.shared, terms)
     varying = dictionary.varying_terms(library, final, scatters)
     surface = shared_surface(library, final, varying)
     more: dict[str, Figures] = {}
     if deviates:
         more = yield from steering.deviations(learner.shared, surface, DEVIATION_SHARE)
     answers = {
-        name: site_answer(trial, learner.shared, surface, more.get(name), binary)
+        name: site_answer(trial, learner.shared, surface, more.get(name))
         for name, trial in trials.items()
     }
     answers = {name: answer for name, answer in answers.items() if answer.moments.gram[0, 0] > 0}
@@ -115,9 +114,9 @@ class _Learner:
         self.proposed = [interleave(each)[:MOST_PROPOSED] for each in self.proposals]
         self.fits: dict[bool, Posterior] = {}
         self.screens: dict[bool, Screened] = {}
-        self._follow(self.shared)
+        self._follow(Model(start := self.opening.start))
         # Until the prognosis has been looked at, the best guess is the average trial's own.
-        self._follow(Model(self.crowd.mean_gap(False)))
+        self._follow(Model(start.plus(self.crowd.mean_gap(False))))
         self.looks = [Looks(self.crowd.information(each)) for each in (False, True)]
         self.opening.moderation.add_to(self.looks[True], self.crowd)
         if self.opening.allocation.shift.terms:
@@ -144,7 +143,7 @@ class _Learner:
         terms = list(dict.fromkeys([(), *self.proposed[True], *wanted, *self.looks[True].terms]))
         final = self._fit(True, terms, FINAL_STEPS, figures)
         missed = missed_variance(self.library, crowd, final, figures, self._variance(True))
-        if crowd.binary and False in self.fits:
+        if crowd.family.relative and False in self.fits:
             missed += variance_from_prognosis(crowd, self.fits[False])
         return final, missed
 
@@ -153,7 +152,7 @@ class _Learner:
         design, least = self.crowd.design(terms, True), WELL_MEASURED[True] * KEPT
 
         def fit(figures: Figures) -> Floats:
-            found = self._posterior(True, terms, FOLD_STEPS, figures, least)
+            found = self._posterior(True, terms, FOLD_STEPS, figures, least, self._so_far(True))
             return design @ found.mean[: len(terms)]
 
         information = self.crowd.information(True) / self._variance(True)
@@ -208,14 +207,31 @@ class _Learner:
     ) -> Posterior:
         least = WELL_MEASURED[steps == FINAL_STEPS and bool(self.fits)]
         figures = figures or self._figures(contrasted)
-        fit = self._posterior(contrasted, wanted, steps, figures, least)
+        so_far = self._so_far(contrasted)
+        if contrasted and self.crowd.family.limits:
+            self._choose_scale(wanted, figures)
+        fit = self._posterior(contrasted, wanted, steps, figures, least, so_far)
         self.fits[contrasted], small = fit, condense(fit)
         function = Function(small.terms, small.mean)
         self._follow(self.shared._replace(**{"effect" if contrasted else "prognosis": function}))
         return fit
 
+    def _choose_scale(self, terms: Sequence[Term], figures: Figures) -> None:
+        crowd, overall = self.crowd, self.opening.overall
+        level = overall.estimate, overall.se**2
+        relative = favours_relative(self.library, crowd, terms, figures, level)
+        if relative != crowd.family.relative:
+            crowd.family = crowd.family._replace(relative=relative)
+            self._follow(self.shared._replace(effect=Function()))
+
     def _posterior(
-        self, contrasted: bool, wanted: Sequence[Term], steps: int, figures: Figures, least: float
+        self,
+        contrasted: bool,
+        wanted: Sequence[Term],
+        steps: int,
+        figures: Figures,
+        least: float,
+        so_far: Floats,
     ) -> Posterior:
         crowd, overall, rivals = self.crowd, self.opening.overall, []
         level = overall.estimate, overall.se**2
@@ -225,9 +241,11 @@ class _Learner:
             variance = self.opening.scale**2 / crowd.information(False).sum()
             level = float(np.average(mean, weights=crowd.people)), variance
         elif False in self.fits:
-            rivals = dictionary.rival_patterns(self.library, self.fits[False], crowd.binary)
+            rivals = dictionary.rival_patterns(
+                self.library, self.fits[False], crowd.family.relative
+            )
         terms = list(dict.fromkeys([*wanted, *earlier, *chain(*rivals)]))
-        evidence = figures, level, self._variance(contrasted), self._so_far(contrasted)
+        evidence = figures, level, self._variance(contrasted), so_far
         return sparse_fit(self.library, crowd, contrasted, terms, *evidence, steps, least, rivals)
 
     def _variance(self, contrasted: bool) -> float:
@@ -237,5 +255,5 @@ class _Learner:
     def _follow(self, shared: Model) -> None:
         self.shared = shared
         for trial in self.crowd.trials:
-            trial.measure_gap(shared, self.crowd.binary)
+            trial.measure_gap(shared)
         self.crowd.follow(shared)

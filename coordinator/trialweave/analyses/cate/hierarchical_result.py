@@ -29,6 +29,7 @@ from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.wire import Floats
 
 FEWEST_FOR_PREDICTION = 3
+SCALED_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,18 @@ def hierarchical_result(
     counted = list(roster.answering(federation.permit(SumAverage)))
     relative = float(np.mean(findings.crowd.relative**2))
     allowance = findings.missed + findings.surface.lost_variance * relative
+    # Where effects are multiples of the risk scale, so is most of what a fit of them lacks.
+    scaled = SCALED_SHARE * findings.crowd.family.relative
+    allowances = (1 - scaled) * allowance, scaled * allowance / relative
 
     def model(effect: Effect, gap: Function | None = None) -> PortableModel:
         log_odds = None
-        if findings.crowd.binary:
+        if findings.crowd.family.relative:
             terms, values = (
                 Function([()], np.zeros(1)).plus(findings.shared.prognosis).plus(gap or Function())
             )
             log_odds = Combination(terms=tuple(terms), coefficients=tuple(values.tolist()))
-        return portable(survey.library, effect, allowance, log_odds)
+        return portable(survey.library, effect, allowances, log_odds)
 
     def own(name: str) -> CateTrial:
         trial, estimates = opening.trials[name], {}
@@ -103,7 +107,7 @@ def _prognoses(findings: Findings) -> dict[str, Any]:
     def of(gap: Function, chance: Floats) -> Prognosis:
         terms, values = Function([()], np.zeros(1)).plus(findings.shared.prognosis).plus(gap)
         mean = Combination(terms=tuple(terms), coefficients=tuple(values.tolist()))
-        return Prognosis(mean=mean, logistic=crowd.binary, treated_share=chance.mean())
+        return Prognosis(mean=mean, logistic=crowd.bounded, treated_share=chance.mean())
 
     trials = {name: findings.opening.trials[name] for name in findings.effects.sites}
     return {

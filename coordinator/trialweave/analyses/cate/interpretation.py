@@ -48,7 +48,7 @@ class _AverageEffect:
             design = weights @ model.basis.evaluate(points)
             effects[place] = design @ model.coefficients
             variances[place] = np.square(design @ model.covariance_root).sum(axis=1)
-            variances[place] += model.approximation_variance
+            variances[place] += model.missed(design)
         # Averaging models removes their sampling errors, but not the smoothing bias that they
         # share, which is taken to be half of each one's error.
         variance = (self.shares + self.shares**2) @ variances / 2

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import logit
 
 from trialweave.analyses.cate.allocation import Allocation
 from trialweave.analyses.cate.losses import ask_losses, weight_by
@@ -14,16 +15,19 @@ from trialweave.analyses.steps import Steps, together
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.hierarchical.moderation import Moderation
 from trialweave_numerics.hierarchical.population import Population
-from trialweave_numerics.hierarchical.working_model import Function, Trial
+from trialweave_numerics.hierarchical.working_model import Crowd, Family, Function, Trial
 from trialweave_numerics.pseudo_outcomes.nuisances import NOTABLE_LOSS
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.operations.standing import Overview
-from trialweave_protocol.operations.surfaces import FitOwn, OwnFit, SumModeration
+from trialweave_protocol.operations.surfaces import CLIPS, FitOwn, OwnFit, SumModeration
+from trialweave_protocol.outcomes.scales import Scale
 from trialweave_protocol.wire import Floats
 
 MADE_UP = 3000  # people for all trials together
 FEWEST_MADE_UP, MOST_MADE_UP = 200, 1500  # for a trial's own use: three for each real one
 STEADY_SPREAD = 60  # people at which a trial's residual SD counts as much as the others'
+NEAR_ZERO = 2.0  # the mean, in residual SDs
+CEILING = 30  # times the highest trial's mean, beyond which no one's is carried
 WIDE_CLIP = 3.0  # clipping biases weighted residuals, so it spares nearly all of them
 
 
@@ -33,7 +37,8 @@ class Opening:
     moderation: Moderation
     allocation: Allocation
     trials: dict[str, Trial]  # with a fit of their own
-    others: list[Trial]  # one that stands for the rest, if there are any
+    crowd: Crowd  # of those, and of one that stands for any others
+    start: Function  # a first prognosis
     scale: float  # the residuals' typical SD
     refused: dict[str, str]
     clip: float  # of a measurement's residuals, in that SD
@@ -92,13 +97,14 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
         weight_by(losses.get(name), trial, survey.rows)
     for trial in others:
         weight_by(losses.get(max(trials, key=sizes.__getitem__, default="")), trial, survey.rows)
-    scale = 1.0
-    if not survey.rows.scale.bounded:
-        scale = _spreads(list(trials.values()), moderation)
-    elif not survey.rows.scale.binary:
-        _disperse([*trials.values(), *others], survey.rows.scale.limits, moderation)
+    crowd = Crowd([*trials.values(), *others], MADE_UP)
+    scale = 1.0 if survey.rows.scale.bounded else _spreads(list(trials.values()), moderation)
+    family, start = _family(survey.rows.scale, crowd, moderation, scale)
+    crowd.family = family._replace(relative=bool(family.limits))
     clip = max(moderation.clip, WIDE_CLIP * (weighted > NOTABLE_LOSS * people))
-    return Opening(overall, moderation, allocation, trials, others, scale, fits.reasons, clip)
+    if family.limits:
+        clip = CLIPS[-1]  # a ratio acts on the whole tail
+    return Opening(overall, moderation, allocation, trials, crowd, start, scale, fits.reasons, clip)
 
 
 def _chance(survey: Survey, overview: Overview | None, count: int) -> Floats:
@@ -114,19 +120,30 @@ def _chance(survey: Survey, overview: Overview | None, count: int) -> Floats:
     return np.asarray(strata[:, 1] / sizes)[chosen]
 
 
-def _disperse(trials: list[Trial], limits: tuple[float, float], moderation: Moderation) -> None:
-    """Set how much less the outcome varies than if it were always at one of its limits."""
-    most, width = [], limits[1] - limits[0]
-    for trial in trials:
-        means = trial.own.prognosis.effect(trial.heights.covariates) if trial.own else None
-        shares = 0.5 if means is None else ((means - limits[0]) / width).clip(0.01, 0.99)
-        inflated = trial.inflation.variance if trial.inflation else 1
-        most.append(np.mean(shares * (1 - shares) * inflated) * width**2)
-    typical = np.average(
-        most, weights=[trial.size * (1 if trial.own else 1e-9) for trial in trials]
-    )
-    for trial in trials:
-        trial.limits, trial.dispersion = limits, float(moderation.variance / typical)
+def _family(
+    scale: Scale, crowd: Crowd, moderation: Moderation, sd: float
+) -> tuple[Family, Function]:
+    """With a level at which the prognosis can start."""
+    trials = [trial for trial in crowd.trials if trial.own]
+    means = [each.own.prognosis.effect(each.heights.covariates) for each in trials if each.own]
+    levels, sizes = [each.mean() for each in means], [trial.size for trial in trials]
+    usual = float(np.average(levels, weights=sizes)) if trials else np.nan
+    if scale.bounded:
+        low, width = scale.limits[0], scale.bound
+        shares = [((each - low) / width).clip(0.01, 0.99) for each in means]
+        inflations = [trial.inflation.variance if trial.inflation else 1 for trial in trials]
+        most = [np.mean(p * (1 - p) * each) for p, each in zip(shares, inflations, strict=True)]
+        typical = width**2 * (np.average(most, weights=sizes) if trials else 0.25)
+        family = Family(scale.limits, 1.0 if scale.binary else moderation.variance / typical)
+    else:
+        family = Family(log_spread=moderation.log_spread(crowd))
+        # Where zero is so near that it shapes the noise, it shapes the effects too.
+        if not moderation.negative and 0 < usual < NEAR_ZERO * sd:
+            family = family._replace(limits=(0, float(f"{CEILING * max(levels):.3g}")))
+    if not (family.limits and trials):
+        return family, Function()
+    share = np.clip((usual - family.limits[0]) / np.ptp(family.limits), 0.005, 0.995)
+    return family, Function([()], logit([share]))
 
 
 def _spreads(trials: list[Trial], moderation: Moderation) -> float:

@@ -60,7 +60,7 @@ class Steering:
         budget = self._budget(crowd, contrasted, share, self.federation.roster.policy(permit))
         terms = list(dict.fromkeys([*looks.terms, *wanted]))
         places = {term: place for place, term in enumerate(terms)}
-        design, weights = crowd.heights.design(terms), crowd.information(contrasted)
+        design, weights = crowd.heights.design(terms), crowd.weights(contrasted)
         centred = crowd.centred(design, weights) * np.sqrt(weights / weights.sum())[:, None]
         earlier = np.pad(looks.loadings, ((0, len(terms) - len(looks.terms)), (0, 0)))
         most = _columns(crowd, budget * TOLERATED[contrasted])
@@ -72,11 +72,11 @@ class Steering:
         loadings[0] = -(weights @ design[:, 1:] / weights.sum() @ loadings[1:]).round(DIGITS)
         used = loadings.any(axis=1) | (np.arange(len(terms)) < len(looks.terms))
         terms, loadings = [t for t, use in zip(terms, used, strict=True) if use], loadings[used]
-        columns = design[:, used] @ loadings
+        columns = _emphasised(design[:, used] @ loadings, crowd)
 
         reach, step, self.calls = _reach(columns, budget), self.calls, self.calls + 1
         request = self.request(permit, shared, self.trials, terms, loadings, contrasted, reach)
-        spread = 0.0 if crowd.binary else SPREAD * request.length
+        spread = 0.0 if crowd.bounded else SPREAD * request.length
         length = float(np.hypot(request.length, np.sqrt(2) * spread))
         changes = {"step": step, "share": share, "spread": spread, "length": length}
         asked, count = self.residuals, loadings.shape[1]
@@ -100,10 +100,10 @@ class Steering:
         permit, requests, seen = self.federation.permit(Scores, masked=False), {}, {}
         for name, trial in self.trials.items():
             assert trial.own
-            crowd = Crowd([trial], len(trial.chance), self.crowd.binary)
+            crowd = Crowd([trial], len(trial.chance))
             crowd.follow(shared)
             policy = POLICIES[self.federation.roster.standings[name].policy]
-            budget, weights = self._budget(crowd, True, share, policy), crowd.information(True)
+            budget, weights = self._budget(crowd, True, share, policy), crowd.weights(True)
             own = trial.own.effect.basis.terms
             terms, width = [*own, *surface.posterior.terms], len(surface.columns)
             spanned = np.pad(np.eye(len(own)), ((0, len(surface.loadings)), (0, width)))
@@ -120,7 +120,7 @@ class Steering:
             )
             if loadings.size:
                 loadings = loadings.round(DIGITS + 1)
-                reach = _reach(columns := design @ loadings, budget)
+                reach = _reach(columns := _emphasised(design @ loadings, crowd), budget)
                 request = self.request(permit, shared, {name: trial}, terms, loadings, True, reach)
                 requests[name] = request.model_copy(update={"share": share})
                 seen[name] = crowd, shortened(columns, reach)
@@ -169,12 +169,16 @@ class Steering:
 
         rest = next((each.losses for each in self.crowd.trials if each.own is None), None)
         own = {name: fitted(t.gap, t.allocation, t.spread, t.losses) for name, t in trials.items()}
+        limits, _, log_spread, relative = self.crowd.family
+        common = fitted(shared, self.allocation, self.residuals.scale, rest)
         return Scores(
             rows=permit.rows,
             masked=permit.masked,
             share=1,
             length=reach * self.residuals.clip,
-            shared=fitted(shared, self.allocation, self.residuals.scale, rest),
+            shared=common.model_copy(update={"log_spread": listed(log_spread)}),
+            ceiling=limits[1] if limits and not self.crowd.bounded else None,
+            relative=relative,
             own=own,
             terms=tuple(terms),
             loadings=loadings.tolist(),
@@ -182,6 +186,10 @@ class Steering:
             reach=reach,
             clip=self.residuals.clip,
         )
+
+
+def _emphasised(columns: Floats, crowd: Crowd) -> Floats:
+    return columns * crowd.emphasis[:, None]
 
 
 def _columns(crowd: Crowd, affordable: float) -> int:

@@ -100,7 +100,7 @@ def judge(
         federation.roster.policy(permit).guarded,
     )
     least = max(_quantile(rarer, counted, ODD_SHARE), 0.02)
-    if crowd.binary:
+    if crowd.bounded:
         unweighted = _quantile(crowd.unit / crowd.inflation.unit, people, 0.995) / least
         longest = max(
             unweighted, _quantile(crowd.unit / rarer.clip(least), people, 1 - HEAVY_SHARE)
@@ -125,7 +125,7 @@ def judge(
         centre=centre,
         unit=unit,
         least_chance=least,
-        longest=longest if crowd.binary and guarded else None,
+        longest=longest if crowd.bounded and guarded else None,
     )
     values, noise = yield from federation.steer(request)
     members = crowd.heights.design(boxes), np.eye(len(edges) + 1)[np.searchsorted(edges, fitted)]

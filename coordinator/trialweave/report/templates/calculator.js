@@ -66,7 +66,7 @@
     if (model.root === null) return [effect, NaN];
     const root = new Float32Array(Uint8Array.from(atob(model.root), (c) => c.charCodeAt(0)).buffer);
     const width = root.length / design.length;
-    let variance = model.floor;
+    let variance = model.floor + model.relative * design[0] ** 2;
     for (let column = 0; column < width; column++) {
       variance += sum(design, (x, row) => x * root[row * width + column]) ** 2;
     }
