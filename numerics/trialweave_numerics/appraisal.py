@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from trialweave_numerics.interactions import Adjustment, Ridge, resolved, shrunk_slopes
+from trialweave_numerics.tall_matrices import combined, totals
 from trialweave_numerics.triangles import lower_triangle, symmetric
 from trialweave_protocol.operations.appraise import GROUPS
 from trialweave_protocol.wire import Floats, Integers
@@ -56,11 +57,12 @@ class LineSums(NamedTuple):
         adjustment = trial.adjustment.beside(contrast)
         # The contrast is adjusted for, so the columns' centres change only their `squares`.
         found, lengths = adjustment.interaction_scores(contrast, trial.outcome)
-        centres = weights @ trial.columns / (weights.sum() or 1.0)
-        squares = lengths.sum() - weights.sum() * centres @ centres
         alone = Adjustment.of(contrast[:, None], trial.columns[:, :0], trial.cluster)
         parts = weights * alone.left(trial.outcome)
-        slopes = parts @ trial.columns - parts.sum() * centres
+        centres, slopes = totals([trial.columns], np.array([weights, parts]).T).T
+        centres /= weights.sum() or 1.0
+        slopes -= parts.sum() * centres
+        squares = lengths.sum() - weights.sum() * centres @ centres
         # Weighted so that the same information serves for the outcome's slopes.
         kept = np.trace(found.information) / (squares or 1.0)
         freedom = len(contrast) - adjustment.spent
@@ -79,10 +81,11 @@ class LineSums(NamedTuple):
         """Of the effect and of the outcome without treatment, each up to a constant."""
         dispersion = max(self.residual_squares, 4 * noise, 1e-12) / max(self.freedom, 1)
         information = resolved(self.information, noise)
-        effect, outcome = (
-            trial.columns @ shrunk_slopes(information, scores, scale * dispersion)
+        slopes = [
+            shrunk_slopes(information, scores, scale * dispersion)
             for scores, scale in ((self.scores, 1), (self.outcome_scores, 1 / 4))
-        )
+        ]
+        effect, outcome = combined([trial.columns], np.transpose(slopes)).T
         return np.array([effect, outcome - trial.chance.mean() * effect])
 
 

@@ -5,7 +5,7 @@ its scores can be added to other trials', and differences between trials do not 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
 
@@ -18,13 +18,14 @@ from trialweave_numerics.tall_matrices import (
     inverse_root,
     leverages,
     multiplied_products,
+    own_products,
     row_blocks,
     totals,
 )
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 _LEAST_LEFT = 0.05  # of a residual's variance, after fitting
-_CLUSTERS_AT_ONCE = 8192
+_CLUSTERS_AT_ONCE = 8000
 _SHRINKING_STEPS = 30
 _DRAWS = 3999
 # A term counts as measured if its information is this many times the noise in it.
@@ -48,10 +49,11 @@ class Ridge:
     def centre(self, columns: Floats) -> Floats:
         """In place, since they can be larger than all of a site's data. Gives their products."""
         if columns is not self.columns:
-            columns -= np.ones(len(columns)) @ columns / max(len(columns), 1)
+            means = totals([columns], np.ones(len(columns))) / max(len(columns), 1)
+            columns -= means.astype(columns.dtype)
             self.columns = columns
         if self.products is None:
-            self.products = columns.T @ columns
+            self.products = own_products(columns)
         return self.products
 
 
@@ -63,6 +65,7 @@ class Adjustment:
     products: Floats
     penalties: Floats
     cluster: Integers  # in runs
+    _latest: list[Floats] = field(default_factory=list, init=False)  # an outcome, and what is left
 
     @classmethod
     def of(
@@ -101,8 +104,13 @@ class Adjustment:
         return float(np.sum(self._root @ self.products * self._root))
 
     def left(self, values: Floats) -> Floats:
-        fit = combined(self.blocks, self._root.T @ (self._root @ totals(self.blocks, values)))
-        return np.subtract(values, fit, out=fit)
+        if self._latest and np.array_equal(values, self._latest[0]):
+            return self._latest[1].copy()
+        left = combined(self.blocks, self._root.T @ (self._root @ totals(self.blocks, values)))
+        np.subtract(values, left, out=left)
+        if values.ndim == 1:
+            self._latest[:] = values.copy(), left.copy()
+        return left
 
     def by_cluster(self, values: Floats) -> Floats:
         return values if len(self._starts) == len(values) else np.add.reduceat(values, self._starts)
@@ -147,7 +155,7 @@ class Adjustment:
         (shrunk, *free), times = self.blocks, contrast[:, None]
         own = slice(shrunk.shape[1])
         mixed, products = multiplied_products(shrunk, contrast, self.products[own, own])
-        sums = np.vstack([mixed, (np.hstack(free) * times).T @ shrunk, products])
+        sums = np.vstack([mixed, totals([shrunk], np.hstack(free) * times).T, products])
         found = self._scores(lambda a, b: shrunk[a:b] * times[a:b], sums, outcome, None)
         return found, np.diag(products)
 
@@ -181,7 +189,8 @@ class Adjustment:
         for units, start, end in self._parts:
             columns, own, starts = columns_at(start, end), residual[start:end], self._starts[units]
             scores += remainder[start:end] @ columns
-            left = combined([np.vstack([each[start:end].T for each in blocks]).T], slopes)
+            joined = np.vstack([each[start:end].T for each in blocks]).T
+            left = np.matmul(joined, slopes, out=np.empty_like(columns))
             np.subtract(columns, left, out=left)
             squares += np.einsum("ij,ij->j", left, left)
             if len(starts) < len(left):

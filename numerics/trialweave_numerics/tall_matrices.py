@@ -1,13 +1,18 @@
 """Products of a matrix with a row per person, formed without a copy of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import iadd
+from typing import cast
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from trialweave_protocol.wire import Flags, Floats
 
-_BLOCK, _GLANCE, _PANEL = 2048, 64, 48
+_BLOCK, _GLANCE, _PANEL = 2000, 64, 48
+_MOST_WIDE_CELLS = 10_000_000
+_FORMED = 8000  # rows at a time. With a power of two, their columns would share the cache's lines
 _FAINT = 0.01  # a leverage, or a fit's share of the rows, that changes a variance by as much
 
 Blocks = Sequence[Floats]  # side by side they are one matrix, which is never formed
@@ -23,11 +28,39 @@ def are_ample(rows: int, columns: int) -> bool:
     return rows * _FAINT > max(columns, 1 / _FAINT)
 
 
+def stored(count: int, width: int, rows_at: Callable[[slice], Floats]) -> Floats:
+    """A working model's design, which is kept in 32 bits if it is huge.
+
+    Multiply it only by this module's functions. They work in 64 bits, a block at a time, so that
+    machines agree and nothing is copied whole.
+    """
+    if count * width <= _MOST_WIDE_CELLS:
+        return rows_at(slice(None))
+    design = np.empty((count, width), np.float32)  # by rows, so that a block is read in one run
+    for rows in row_blocks(count, _FORMED):
+        design[rows] = rows_at(rows)
+    return cast(Floats, design)
+
+
+def _widened(columns: Floats) -> Iterator[tuple[slice, Floats]]:
+    if columns.dtype != np.float32 or not len(columns):
+        yield slice(None), columns
+        return
+    for rows in row_blocks(len(columns)):
+        yield rows, columns[rows].astype(np.float64)
+
+
+def own_products(columns: Floats) -> Floats:
+    return reduce(iadd, (block.T @ block for _, block in _widened(columns)))
+
+
 def take_rows(columns: Floats, chosen: Flags) -> Floats:
     """Unlike plain indexing, this keeps each column's values together, and may be no copy."""
     start, count = int(chosen.argmax()) if len(chosen) else 0, np.count_nonzero(chosen)
     if chosen[start : start + count].all():  # as a fold's rows are
         return columns[start : start + count]
+    if columns.flags.c_contiguous and columns.dtype == np.float32:
+        return columns.compress(chosen, axis=0)
     return columns.T.compress(chosen, axis=1).T
 
 
@@ -104,7 +137,8 @@ def leverages(blocks: Blocks, inverse: Floats, products: Floats) -> Floats:
     if are_ample(count, len(inverse)):
         weights = 1 / np.where(products.diagonal() > 0, products.diagonal(), np.inf)
         for rows in row_blocks(count):
-            forms[rows] = combined([np.square(each[rows]) for each in blocks], weights)
+            squares = [np.square(each[rows], dtype=np.float64) for each in blocks]
+            forms[rows] = combined(squares, weights)
         exact = forms > _FAINT
         forms *= np.sum(inverse * products) / (products.diagonal() @ weights or 1)
     joined = np.vstack([take_rows(each, exact).T for each in blocks]).T
@@ -114,15 +148,20 @@ def leverages(blocks: Blocks, inverse: Floats, products: Floats) -> Floats:
 
 def totals(blocks: Blocks, weights: Floats) -> Floats:
     """X′w, for one column of weights or several."""
-    return np.concatenate([each.T @ weights for each in blocks])
+    sums = ((block.T @ weights[rows] for rows, block in _widened(each)) for each in blocks)
+    return np.concatenate([reduce(iadd, own) for own in sums])
 
 
 def combined(blocks: Blocks, slopes: Floats) -> Floats:
     """Xb. It is formed transposed, which keeps each column's values together."""
-    end = blocks[0].shape[1]
-    fit = slopes[:end].T @ blocks[0].T
-    for each in blocks[1:]:
-        fit += slopes[end : (end := end + each.shape[1])].T @ each.T
+    fit, end = np.empty((*slopes.shape[1:], len(blocks[0]))), 0
+    for place, each in enumerate(blocks):
+        own = slopes[end : (end := end + each.shape[1])].T
+        for rows, block in _widened(each):
+            if place:
+                fit[..., rows] += own @ block.T
+            else:
+                np.matmul(own, block.T, out=fit[..., rows])
     return fit.T
 
 

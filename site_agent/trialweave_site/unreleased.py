@@ -35,7 +35,9 @@ class Means:
     """Each column's mean and standard deviation, as `BlurredMeans`. Names are as for `Counts`."""
 
     names: Sequence[str]
-    columns: Floats  # a row per person in the cohort, NaN where missing
+    # A row per person in the cohort, NaN where missing. Or a function that gives them, so that an
+    # answer's many columns need not be held at once.
+    columns: Floats | Callable[[], Floats]
     among: Flags | None = None  # by default everyone
     of_outcome: bool = False
 

@@ -181,5 +181,5 @@ def adjusted(
 def all_lines(library: TermLibrary, heights: BasisEvaluator, ridge: Ridge) -> Floats:
     """The `ridge` may still have them."""
     if ridge.columns is None:
-        return heights.design([*library.lines, *library.scores])
+        return heights.stored_design([*library.lines, *library.scores])
     return ridge.columns

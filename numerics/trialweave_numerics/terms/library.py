@@ -6,6 +6,7 @@ from math import factorial, log, prod
 
 import numpy as np
 
+from trialweave_numerics.tall_matrices import stored
 from trialweave_numerics.terms.shapes import Shapes
 from trialweave_protocol.axes import Axis
 from trialweave_protocol.bases import Factor, Term
@@ -111,6 +112,15 @@ class BasisEvaluator:
             else:
                 column[:] = self._height(term[0]) if term else 1
         return design
+
+    def stored_design(self, terms: Sequence[Term], units: Sequence[float] = ()) -> Floats:
+        """Each term in any unit, as `tall_matrices.stored` keeps them."""
+
+        def rows_at(rows: slice) -> Floats:
+            design = BasisEvaluator(self.covariates[rows], keep=False).design(terms)
+            return np.divide(design, units, out=design) if units else design
+
+        return stored(len(self.covariates), len(terms), rows_at)
 
     def _height(self, factor: Factor) -> Floats:
         height = self.known.get(factor)

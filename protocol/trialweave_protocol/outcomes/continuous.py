@@ -23,8 +23,13 @@ def person_part(values: Floats) -> float:
     """
     if not len(values):
         return 1.0
-    centred = values - values.sum() / len(values)
-    usual = 2 * math.sqrt(np.square(centred, out=centred).sum() / len(values))
+    n, mean = len(values), values.sum() / len(values)
+    centred = values - mean
+    usual = 2 * math.sqrt(np.square(centred, out=centred).sum() / n)
+    # With the median within 0.4 SDs of the mean, at most 29% are 2 SDs from it (Chebyshev).
+    sides = np.count_nonzero(values < mean - usual / 5), np.count_nonzero(values > mean + usual / 5)
+    if max(sides) < n / 2 and sum(sides) > 0.6 * n:
+        return usual
     middle = median(values)
     if not (apart := np.count_nonzero(values != middle)):
         return max(abs(middle), 1.0)

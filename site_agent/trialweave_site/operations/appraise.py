@@ -68,8 +68,7 @@ def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Sta
         outcome[arm] = outcome[arm].clip(middle - FURTHEST, middle + FURTHEST)
     ridge = cohort.ridge_on(request.terms, tuple(request.sizes))
     if (columns := ridge.columns) is None:
-        columns = BasisEvaluator(cohort.covariates, keep=False).design(request.terms)
-        columns /= request.sizes
+        columns = BasisEvaluator(cohort.covariates).stored_design(request.terms, request.sizes)
     groups = np.column_stack([found.chance, found.design[:, 1:]])
     return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns, ridge)
 

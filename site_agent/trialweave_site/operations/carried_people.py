@@ -1,14 +1,15 @@
 """The people whom transport reads: their design, their outcome as one number, and their weights."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from trialweave_numerics.missing.filling import filled
-from trialweave_numerics.tall_matrices import combined, take_rows, weighted_products
+from trialweave_numerics.tall_matrices import combined, stored, take_rows, weighted_products
 from trialweave_numerics.transport.uncollected import borrowed_design
+from trialweave_protocol.features import Features
 from trialweave_protocol.operations.membership import Ratio
 from trialweave_protocol.operations.summarise import Level, PopulationTotal
 from trialweave_protocol.operations.weigh import WeighAlone
@@ -28,13 +29,18 @@ class _Design(Bulky):
     products: dict[Level | None, dict[int, Floats]] = field(default_factory=dict)
 
 
+def _written(cohort: Cohort, features: Features, rows: slice) -> Floats:
+    covariates = cohort.covariates[rows]
+    return features.written_design(len(covariates), partial(cohort.rows.expand, covariates))
+
+
 @dataclass(frozen=True)
 class People:
     """Of a trial, those who could have had either arm."""
 
     cohort: Cohort
     kept: Flags  # among the whole cohort
-    design: Floats
+    design: Floats  # as `tall_matrices.stored` keeps it, except for a trial that is weighed alone
     outcome: Floats
     lent: Floats | None  # what each value adds to its column's total by filling others' gaps
     _products: dict[int, Floats]
@@ -52,13 +58,17 @@ class People:
         # One design at a time is kept, since each subgroup has its own.
         features, relations = request.features, request.relations
         memory, key = cohort.of_covariates, (People, cohort.rows.digest())
-        digests = [features.digest(), *([relations.digest(), cohort.trial] if relations else [])]
+        whole = isinstance(request, WeighAlone) or cohort.has_gaps
+        digests = [features.digest(), str(whole)]
+        digests += [relations.digest(), cohort.trial] if relations else []
         if not (design := memory.get(key)) or design.digests != digests:
             design = memory[key] = lent = None
             if relations:
                 columns = borrowed_design(features, cohort.columns(), relations, cohort.trial)
+            elif whole:
+                columns = _written(cohort, features, slice(None))
             else:
-                columns = features.written_design(len(cohort), cohort.columns)
+                columns = stored(len(cohort), features.width, partial(_written, cohort, features))
             if cohort.has_gaps and np.isnan(columns.sum()):
                 columns = filled(columns, 1 + len(features.centres), lent := np.zeros_like(columns))
             design = memory[key] = _Design(digests, columns, lent)
@@ -72,6 +82,9 @@ class People:
         """None where there is nobody to add."""
         people = cls.of(cohort, request, request.within)
         return people if len(people.cohort) else None
+
+    def times(self, slopes: Floats) -> Floats:
+        return combined([self.design], slopes)
 
     def products(self, weights: Floats) -> Floats:
         """X′WX. Requests whose weights follow from the arm alone share the work."""
@@ -115,9 +128,9 @@ class People:
 
     def log_weights(self, ratio: Ratio) -> Floats:
         """People × fits, each by the coefficients of their own group."""
-        exponents = combined([self.design], ratio.coefficients[0].T)
+        exponents = self.times(ratio.coefficients[0].T)
         if len(ratio.coefficients) > 1:
-            treated = combined([self.design], ratio.coefficients[1].T)
+            treated = self.times(ratio.coefficients[1].T)
             exponents = np.where(self.cohort.treated[:, None], treated, exponents)
         return np.minimum(exponents, _LARGEST_EXPONENT)
 

@@ -141,13 +141,14 @@ def _linkable(
 
 def _spread(cohort: Cohort, name: str, values: Floats, shape: _Shape) -> Means:
     """Without a heap such as of zeros, whose size would change it more than a unit does."""
-    # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
-    logarithms = shape.logarithms(values).clip(*shape.ends)
     of_outcome = name not in cohort.rows.covariates
-    columns = {f"{name} distance": logarithms}
-    if of_outcome and cohort.rows.kind.has_follow_up:
-        columns[name] = values
-    return Means(list(columns), np.column_stack([*columns.values()]), of_outcome=of_outcome)
+    names = [f"{name} distance", name][: 1 + (of_outcome and cohort.rows.kind.has_follow_up)]
+
+    def columns() -> Floats:
+        # Without its ends, a geometric mean is steady under heavy tails and near ties alike.
+        return np.array([shape.logarithms(values).clip(*shape.ends), values][: len(names)]).T
+
+    return Means(names, columns, of_outcome=of_outcome)
 
 
 def _link(cohort: Cohort, name: str) -> Estimates:

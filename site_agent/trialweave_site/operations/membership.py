@@ -4,6 +4,7 @@ import numpy as np
 
 from trialweave_numerics.missing.filling import known_means
 from trialweave_numerics.regression import expit
+from trialweave_numerics.tall_matrices import row_blocks, totals
 from trialweave_protocol.operations.membership import SCORE_EDGES, Relate, Tally, Tilt
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
@@ -31,7 +32,7 @@ def tilt(request: Tilt, cohort: Cohort) -> Total:
     curvature = weights[:, 1] if request.recipe.logistic else weights.mean(axis=1)
     figures = []
     for group in groups:
-        figures.append(((group * weights.T) @ people.design).ravel())
+        figures.append(totals([people.design], (group * weights.T).T).T.ravel())
         if request.has_products:
             figures.append(people.products(group * curvature)[request.features.pairs()])
         figures.append(np.array([squares[group].sum()]))
@@ -52,11 +53,11 @@ def tally(request: Tally, cohort: Cohort) -> Total:
     if (people := People.asked(request, cohort)) is None:
         return Total(0 * request.parts())
     terms = people.design[:, 1 : 1 + len(request.slopes)]
-    scores = (
-        request.constant
-        + terms @ request.slopes
-        + np.einsum("ij,ij,j->i", terms, terms, request.bends)
-    )
+    scores = np.full(len(terms), request.constant)
+    for rows in row_blocks(len(terms)):
+        block = terms[rows].astype(np.float64)
+        scores[rows] += block @ request.slopes
+        scores[rows] += np.square(block, out=block) @ request.bends
     bands = np.searchsorted(SCORE_EDGES, scores)
     counts = np.bincount(bands, people.sampling_weights(request), len(SCORE_EDGES) + 1)
     return Total(counts.astype(np.float64))

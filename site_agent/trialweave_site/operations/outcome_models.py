@@ -9,7 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from trialweave_numerics.regression import expit
-from trialweave_numerics.tall_matrices import quadratic_forms, take_rows, weighted_products
+from trialweave_numerics.tall_matrices import (
+    combined,
+    quadratic_forms,
+    take_rows,
+    totals,
+    weighted_products,
+)
 from trialweave_protocol.operations.summarise import VALIDATION_FOLDS
 from trialweave_protocol.operations.weigh import ArmModels, Weigh
 from trialweave_protocol.wire import Flags, Floats, Integers
@@ -38,12 +44,12 @@ class PooledModels:
         design = self.people.design if rows is None else take_rows(self.people.design, rows)
         widened = np.zeros((design.shape[1], coefficients.shape[1]))
         widened[list(self.models.columns)] = coefficients
-        return (widened.T @ design.T).T
+        return combined([design], widened)
 
     def totals(self, weights: Floats, rows: Flags | None = None) -> Floats:
         """Of the models' columns, by each column of `weights`."""
         design = self.people.design if rows is None else take_rows(self.people.design, rows)
-        return (weights.T @ design)[:, list(self.models.columns)]
+        return totals([design], weights)[list(self.models.columns)].T
 
     def products(self, weights: Floats) -> Floats:
         if 2 * len(columns := list(self.models.columns)) < self.people.design.shape[1]:
@@ -132,7 +138,7 @@ def own_baseline(request: Weigh, people: People, residuals: Floats) -> tuple[Flo
     from trialweave_numerics.super_learner.candidates import NOTHING, Library
     from trialweave_numerics.super_learner.stacking import stack
 
-    terms = people.design[:, _strongest_terms(request)]
+    terms = people.design[:, _strongest_terms(request)].astype(np.float64, "F", copy=False)
     library = Library(terms, cohort.treated, residuals - baseline, cohort.seed)
     found = stack(library, (NOTHING, *recipe.learners), fold, cross_fitted=recipe.folds > 1)
     treated, control = found.predictions.T

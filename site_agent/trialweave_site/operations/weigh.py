@@ -3,7 +3,7 @@
 import numpy as np
 
 from trialweave_numerics.regression import expit
-from trialweave_numerics.tall_matrices import weighted_products
+from trialweave_numerics.tall_matrices import totals, weighted_products
 from trialweave_protocol.operations.weigh import (
     TO_EFFECT,
     AverageArms,
@@ -28,9 +28,9 @@ def fit_arms(request: FitArms, cohort: Cohort) -> Total:
     models, figures = PooledModels(request.models, people), []
     pairs = request.features.pairs(request.models.columns)
     curvatures, weighted = models.counts * models.derivatives, models.counts * models.residuals
-    totals = models.totals(np.hstack([weighted, curvatures]))
+    sums = models.totals(np.hstack([weighted, curvatures]))
     for arm in range(2):
-        figures += [totals[arm], totals[2 + arm]]
+        figures += [sums[arm], sums[2 + arm]]
         if request.products == "by-arm":
             figures.append(models.products(curvatures[:, arm])[pairs])
         figures.append(np.array([weighted[:, arm] @ models.residuals[:, arm]]))
@@ -45,10 +45,10 @@ def average_arms(request: AverageArms, cohort: Cohort) -> Total:
     models, weights = PooledModels(request.models, people), people.sampling_weights(request)
     values, linearised = (
         (models.fitted - request.centres) @ TO_EFFECT,
-        people.design @ request.slopes + people.through_gaps(request.slopes),
+        people.times(request.slopes) + people.through_gaps(request.slopes),
     )
     if request.membership:
-        linearised *= expit(-people.design @ request.membership)[:, None]
+        linearised *= expit(-people.times(np.array(request.membership)))[:, None]
     influence = values + models.through_gaps @ TO_EFFECT
     columns = np.column_stack([people.design[:, 0], influence, linearised @ TO_EFFECT])
     averages = Averages(
@@ -89,7 +89,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
         plain_influence,
         by_arm * errors + weights * level - filling,
         request.people * models.loadings(request) * errors + level - filling,
-        weighted - balanced * (people.design @ request.slopes) - filling,
+        weighted - balanced * people.times(request.slopes) - filling,
     ]
     units = np.array([people.by_cluster(each) for each in influences])
     effects = units @ [-1, 1]
@@ -99,7 +99,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     sums = Weighed(
         people=np.array([n * people.in_arm.any(axis=0).all(), weights.sum(), np.sum(weights**2)]),
         arms=np.array([by_arm.sum(axis=0), np.sum(by_arm**2, axis=0)]),
-        terms=by_arm.T @ people.design[:, 1 : 1 + len(request.features.centres)],
+        terms=totals([people.design[:, 1 : 1 + len(request.features.centres)]], by_arm).T,
         outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),

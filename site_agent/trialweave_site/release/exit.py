@@ -96,7 +96,8 @@ class Exit:
     def means(self, statistic: Means) -> BlurredMeans:
         self._tally(2 * len(statistic.names), statistic.of_outcome)
         pairs: list[tuple[float | None, float | None]] = []
-        for name, column in zip(statistic.names, statistic.columns.T, strict=True):
+        columns = statistic.columns() if callable(statistic.columns) else statistic.columns
+        for name, column in zip(statistic.names, columns.T, strict=True):
             known = ~np.isnan(column)
             everyone = column if known.all() else column[known]
             among = statistic.among
