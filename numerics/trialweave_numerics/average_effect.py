@@ -13,11 +13,12 @@ from trialweave_numerics.tall_matrices import (
     weighted_products,
 )
 from trialweave_numerics.terms.search import whitener
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 PEOPLE_PER_ADJUSTER = 10
 FEWEST_IN_AN_ARM = 3  # of clusters: with fewer, an arm cannot show its own variance
 LEAST_CHANCE = 0.02  # a group with less of either arm is taken to have had one arm
+IMBALANCED = 3.0  # a column's chi-squared between the arms
 RIDGES = np.array([0.1, 0.3, 1, 3, 10, 30, 100, 300, 1e3, 1e4, 1e9])
 
 
@@ -78,7 +79,9 @@ def average_effect(
     gram = products[:-2, :-2] - by_arm @ by_arm.T
     varies = gram.diagonal() > 1e-10 * np.append(products.diagonal()[: shrunk.shape[1]], sizes)
     gram *= np.outer(varies, varies)
-    inverse = _ridge(gram, sums[:-2, -2], centred @ centred, free.shape[1], len(outcome), people)
+    imbalances = sums[:-2, -1] ** 2 * people / (contrast @ contrast * gram.diagonal() + 1e-300)
+    exempt = _unshrunk(imbalances * varies, free.shape[1], int(units.sum()))
+    inverse = _ridge(gram, sums[:-2, -2], centred @ centred, exempt, len(outcome), people)
     within = np.vstack([np.eye(len(gram)), -by_arm.T])
     fits = inside * combined(blocks, within @ (inverse @ sums[:-2, -2:])).T
     residual, influence = centred - fits[0], contrast - fits[1]
@@ -92,11 +95,25 @@ def average_effect(
     return Average(people, float(influence @ outcome), float(variance), influence)
 
 
-def _ridge(gram: Floats, cross: Floats, total: float, free: int, rows: int, people: int) -> Floats:
-    """The inverse of the penalised cross-products. The last `free` columns have no penalty."""
-    first = np.pad(whitener(gram[-free:, -free:]), ((len(gram) - free, 0), (0, 0)))
-    rest = np.eye(len(gram))[:, :-free] / np.sqrt(np.diag(gram)[:-free] / rows + 1e-200)
-    rest *= np.diag(gram)[:-free] > 0
+def _unshrunk(imbalances: Floats, free: int, units: int) -> Flags:
+    """The last `free` columns, and those that differ most between the arms.
+
+    A ridge would leave some of their confounding, and over many small trials that adds up.
+    """
+    exempt = np.arange(len(imbalances)) >= len(imbalances) - free
+    room = max(1 + units // PEOPLE_PER_ADJUSTER - free, 0)
+    most = np.argsort(-imbalances[:-free].round(6), kind="stable")[:room]
+    exempt[most] = imbalances[most] > IMBALANCED
+    return exempt
+
+
+def _ridge(
+    gram: Floats, cross: Floats, total: float, free: Flags, rows: int, people: int
+) -> Floats:
+    """The inverse of the penalised cross-products. The `free` columns have no penalty."""
+    first = np.eye(len(gram))[:, free] @ whitener(gram[np.ix_(free, free)])
+    rest = np.eye(len(gram))[:, ~free] / np.sqrt(np.diag(gram)[~free] / rows + 1e-200)
+    rest *= np.diag(gram)[~free] > 0
     rest -= first @ (first.T @ gram @ rest)
     values, vectors = np.linalg.eigh(rest.T @ gram @ rest)
     rest, values = rest @ vectors[:, values > 1e-6], values[values > 1e-6]
