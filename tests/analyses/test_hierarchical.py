@@ -7,6 +7,7 @@ import pytest
 import trialweave
 from simulated import plan, trial, trials
 from trialweave.running import rebuild
+from trialweave_numerics.average_effect import average_effect
 
 NUMBERS = {name: {"type": "number"} for name in "abc"}
 
@@ -287,6 +288,15 @@ def test_a_change_of_allocation_biases_neither_the_average_nor_the_model(covaria
     assert results.analyses["only"].estimates["overall"].estimate == pytest.approx(1, abs=0.15)
     found = results.predict(sites["s0"][list(covariates)].assign(site="s0"), analysis="only")
     assert np.mean((found.cate - 1) ** 2) < 0.03
+
+
+def test_a_change_of_allocation_that_no_small_trial_can_see_does_not_bias_their_average():
+    errors = []
+    for x in periods([30] * 400, 0.1, 3).values():
+        data = x.y.to_numpy(), x.arm.to_numpy(float), np.full(30, x.arm.mean()), np.arange(30)
+        lines = np.column_stack([x.period == "late", x.b, x.c])
+        errors.append(average_effect(*data, lines[:, :0], lines).effect - 1)
+    assert abs(np.mean(errors)) < 0.07
 
 
 @pytest.mark.parametrize(

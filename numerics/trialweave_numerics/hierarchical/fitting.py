@@ -69,6 +69,7 @@ def sparse_fit(
     mean, sd, moments = level[0], np.sqrt(level[1]), moments_of(figures, design)
     # A term that the figures barely see could take any size in the part of it that they do not.
     seen = broad & (np.diag(moments.gram) >= least * np.diag(whole))
+    seen &= np.diag(whole) > 1e-12 * information.sum()
     seen[0] = True
     so_far = crowd.centred(so_far[:, None], information)[:, 0] * np.sqrt(information)
     moments += Moments(
