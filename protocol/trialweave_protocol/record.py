@@ -1,6 +1,5 @@
 """The signed answers of one analysis so far: all that a fixed request may follow from."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ from trialweave_protocol.cohorts import CohortDefinition
 from trialweave_protocol.envelopes import read, read_repeated
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.masks import total
-from trialweave_protocol.messages import Enclosures, Statement, Trial, enclosed
+from trialweave_protocol.messages import Enclosures, Statement, Trial, enclosed, statements_in
 from trialweave_protocol.operations.base import Answer, Request, Sum
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.roster import Roster
@@ -18,6 +17,8 @@ from trialweave_protocol.wire import Floats
 
 # A coordinator can get any other refusal at will, and so could leave out whom it liked.
 FINAL_REFUSALS = {Code.DECLINED, Code.TOO_SMALL, Code.NOT_ESTIMABLE, Code.SITE_FAULT}
+
+_Place = tuple[str, int]  # a permit's key, and a step
 
 
 class Record:
@@ -27,14 +28,17 @@ class Record:
         self.roster, self.analysis = roster, analysis
         self.permits = roster.contract.permits_in(analysis)
         self.memory: dict[Hashable, Any] = {}  # for what is worked out from the answers
-        self._signed: dict[tuple[str, int], dict[Trial, Statement]] = defaultdict(dict)
-        self._enclosed: dict[tuple[str, int], Enclosures] = {}
+        # Once a place's statements are enclosed, only that text is kept, since they can be large.
+        self._signed: dict[_Place, dict[Trial, Statement]] = {}
+        self._enclosed: dict[_Place, Enclosures] = {}
         self.add(statements)
 
     def add(self, statements: Iterable[Statement]) -> None:
         for each in statements:
-            self._signed[each.permit, each.step][each.trial] = each
-            self._enclosed.pop((each.permit, each.step), None)
+            place = each.permit, each.step
+            self._signed[place] = self._at(place)
+            self._signed[place][each.trial] = each
+            self._enclosed.pop(place, None)
 
     def permit(
         self,
@@ -52,7 +56,7 @@ class Record:
         raise RuntimeError(f"{self.analysis} declared no such permit for {kind.operation}")
 
     def has(self, permit: Permit, step: int = 0) -> bool:
-        return bool(self._signed.get((permit.key, step)))
+        return (permit.key, step) in self._signed
 
     def answers(
         self, kind: type[Request[Answer]], permit: Permit | None = None, step: int = 0
@@ -60,9 +64,11 @@ class Record:
         """In the clear, by trial."""
         permit = permit or self.permit(kind, masked=False)
         if (key := ("answers", permit.key, permit.sites, step)) not in self.memory:
+            names = self.roster.answering(permit)
+            statements = self._of(permit, step, [self.roster.trials[name] for name in names])
             self.memory[key] = {
                 name: read_repeated(kind.answer, each.answer)
-                for name, each in self._of_trials(permit, step).items()
+                for name, each in zip(names, statements, strict=True)
                 if not each.refusal
             }
         return cast(dict[str, Answer], self.memory[key])
@@ -70,7 +76,7 @@ class Record:
     def total(self, permit: Permit, step: int = 0) -> Floats:
         """Of a masked sum."""
         if (key := ("total", permit.key, permit.sites, step)) not in self.memory:
-            shares = [self._one(permit, step, Trial(site=s)) for s in self.roster.holders(permit)]
+            shares = self._of(permit, step, [Trial(site=s) for s in self.roster.holders(permit)])
             self.memory[key] = total([read(Sum, each.answer).masked for each in shares])
         return cast(Floats, self.memory[key])
 
@@ -81,15 +87,17 @@ class Record:
         for place in sorted(place for place in self._signed if place[0] in keys):
             if place not in self._enclosed:
                 self._enclosed[place] = enclosed(self._signed[place].values())
+                self._signed[place] = {}
             evidence |= self._enclosed[place]
         return evidence
 
-    def _of_trials(self, permit: Permit, step: int) -> dict[str, Statement]:
-        trials = self.roster.trials
-        return {n: self._one(permit, step, trials[n]) for n in self.roster.answering(permit)}
+    def _at(self, place: _Place) -> dict[Trial, Statement]:
+        texts = self._enclosed.get(place, {}).values()
+        return self._signed.get(place) or {s.trial: s for t in texts for s in statements_in(t)}
 
-    def _one(self, permit: Permit, step: int, trial: Trial) -> Statement:
-        statement = self._signed.get((permit.key, step), {}).get(trial)
-        if statement is None or statement.refusal not in (None, *FINAL_REFUSALS):
-            raise Refusal(Code.NOT_PERMITTED, f"{trial} has not answered {permit.operation}")
-        return statement
+    def _of(self, permit: Permit, step: int, trials: list[Trial]) -> list[Statement]:
+        signed = self._at((permit.key, step))
+        for trial in trials:
+            if trial not in signed or signed[trial].refusal not in (None, *FINAL_REFUSALS):
+                raise Refusal(Code.NOT_PERMITTED, f"{trial} has not answered {permit.operation}")
+        return [signed[trial] for trial in trials]

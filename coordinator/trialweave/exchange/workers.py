@@ -11,6 +11,7 @@ import sys
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import IO, Any, cast
 
 from trialweave.memory import little_upkeep
@@ -58,7 +59,7 @@ class Worker:
         with suppress(OSError), self._process:
             pass  # leaving the block closes the pipes and collects the process
 
-    def _call(self, call: bytes) -> Any:
+    def _call(self, call: list[bytes]) -> Any:
         try:
             self._moved_in.result()
             _send(call, self._calls)
@@ -73,13 +74,18 @@ class Worker:
         return value
 
 
-def _packed(message: object) -> bytes:
-    """In the thread that owns it, which would otherwise change it while it is being read."""
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+def _packed(message: object) -> list[bytes]:
+    """In the thread that owns it, which would otherwise change it while it is being read.
+
+    In pieces, so that a large envelope is not copied.
+    """
+    pieces: list[bytes] = []
+    pickle.dump(message, SimpleNamespace(write=pieces.append), protocol=4)
+    return pieces
 
 
-def _send(message: bytes, pipe: IO[bytes]) -> None:
-    pipe.write(message)
+def _send(message: list[bytes], pipe: IO[bytes]) -> None:
+    pipe.writelines(message)
     pipe.flush()
 
 
