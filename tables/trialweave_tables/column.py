@@ -62,7 +62,7 @@ class Column:
     def _texts(self) -> pa.ChunkedArray:
         """Every cell of a column of text, or else the distinct ones that are text."""
         if self.cells.dtype.type is str:
-            return pa.table({"cells": self.cells})[0]
+            return _in_arrow(self.cells)
         cells = [] if self.cells.dtype.kind in "biuf" else self.distinct()[1]
         return pa.chunked_array([[cell for cell in cells if isinstance(cell, str)]], pa.string())
 
@@ -99,6 +99,9 @@ class Column:
         return span if len(span) == len(rows) else span.take(rows - rows[0])
 
     def distinct(self, rows: Integers | None = None) -> Distinct:
+        if self.cells.dtype.type is str:
+            coded = _in_arrow(self.at(rows)).combine_chunks().dictionary_encode("encode")
+            return coded.indices.to_numpy().astype(np.intp), coded.dictionary.to_pylist()
         try:
             codes, found = self.at(rows).factorize()
         except (TypeError, NotImplementedError):
@@ -112,9 +115,9 @@ class Column:
         """The numbers that need no closer look; NaN for the rest, and any that may be listed."""
         cells = self.at(rows)
         if self.cells.dtype.type is str:
-            numbers = np.require(self._cast(pa.table({"cells": cells})[0]), requirements="W")
+            numbers = np.require(self._cast(_in_arrow(cells)), requirements="W")
         elif cells.dtype == pd.ArrowDtype(pa.float64()):
-            numbers = np.require(pa.table({"cells": cells})[0], requirements="W")
+            numbers = np.require(_in_arrow(cells), requirements="W")
         elif cells.dtype.kind in "biuf":
             numbers = np.require(cells.astype(np.float64), requirements="W")
         else:
@@ -231,6 +234,10 @@ class Column:
 
     def blank(self, rows: Integers) -> Self:
         return replace(self, cells=self.cells.mask(np.isin(np.arange(len(self.cells)), rows)))
+
+
+def _in_arrow(cells: Any) -> pa.ChunkedArray:
+    return pa.table({"cells": cells})[0]
 
 
 def _with_points(texts: pa.ChunkedArray, mark: str | None) -> pa.Array | pa.ChunkedArray:
