@@ -99,3 +99,13 @@ def test_another_label_far_from_the_numbers_needs_a_decision(tmp_path, code):
 def test_the_labelled_ends_of_a_scale_are_measurements(tmp_path):
     table = labelled(tmp_path, "sav", {-3: "Much worse", 3: "Much better"}, range(-2, 3))
     assert table.numbers("x").tolist() == [-3, 3, -2, -1, 0, 1, 2]
+
+
+@pytest.mark.parametrize(("own", "other"), [(".", ","), (",", ".")])
+def test_a_second_decimal_mark_far_down_leaves_doubtful_cells_refused(read, own, other):
+    cells = [f"1{own}5"] * 50 + [f"1{own}234", f"2{other}5"]
+    table = read("x\ty\n" + "".join(f"{cell}\ta\n" for cell in cells))
+    with pytest.raises(InputError, match=r"line 52: .* is ambiguous"):
+        table.numbers("x")
+    assert table.take(np.array([0, 51])).numbers("x").tolist() == [1.5, 2.5]
+    assert table.take(np.arange(51)).numbers("x")[-1] == 1.234
