@@ -186,7 +186,7 @@ def predict(
     """Write effects for covariate profiles, as CSV on standard output."""
     from trialweave.prediction import NOTE
     from trialweave.results import Results
-    from trialweave_tables import write_csv
+    from trialweave.spreadsheets import write_csv
 
     results = Results.load(folder)
     effects = answered = results.predict(profiles, analysis, sheet=sheet)

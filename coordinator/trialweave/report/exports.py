@@ -9,8 +9,8 @@ from trialweave.report.contents import Contents
 from trialweave.report.figures.sheet import house_style
 from trialweave.report.page import render_plates
 from trialweave.report.plates import Plates
+from trialweave.spreadsheets import write_csv, write_rows
 from trialweave.stored_results import REPORT, StoredResults
-from trialweave_tables import write_csv, write_rows
 
 # The files that the last run wrote. Only they are ever removed, as the folders may be the user's.
 _WRITTEN = ".exports"

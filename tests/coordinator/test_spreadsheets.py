@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pandas as pd
 
-from trialweave_tables import write_csv
+from trialweave.spreadsheets import write_csv
 
 
 def written(frame):
