@@ -129,7 +129,7 @@ def expansions(features: Floats) -> list[Expansion]:
 
 
 def _values(features: Floats, feature: int, of_missingness: bool) -> Floats:
-    values = features[:, feature]
+    values = features[:, feature].astype(np.float64, copy=False)
     return np.isnan(values).astype(np.float64) if of_missingness else values
 
 

@@ -42,8 +42,8 @@ class Library:
             return 0 * ridge
         groups = [rows & training for rows in arms(treated)]
         if name == "linear":
-            design = with_intercept(lines)
-            return design @ np.column_stack([_line(design[g], outcome[g]) for g in groups])
+            own = np.array([_line(with_intercept(take_rows(lines, g)), outcome[g]) for g in groups])
+            return own[:, 0] + lines @ own[:, 1:].T
         residual = outcome - np.where(treated, *ridge.T)
         if name == "splines":
             main, effect = self._dictionary.curved(training * residual)

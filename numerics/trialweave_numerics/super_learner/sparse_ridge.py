@@ -36,7 +36,7 @@ class Dictionary:
         columns = np.asfortranarray(columns)
         self._parts = parts = expansions(columns)
         self._treated = treated
-        self.lines = columns[:, [part.feature for part in parts]]
+        self.lines = columns[:, [part.feature for part in parts]].astype(np.float64, copy=False)
         standardise(self.lines)
         self._places = cache(lambda index: parts[index].places(columns))
 

@@ -138,7 +138,7 @@ def own_baseline(request: Weigh, people: People, residuals: Floats) -> tuple[Flo
     from trialweave_numerics.super_learner.candidates import NOTHING, Library
     from trialweave_numerics.super_learner.stacking import stack
 
-    terms = people.design[:, _strongest_terms(request)].astype(np.float64, "F", copy=False)
+    terms = people.design[:, _strongest_terms(request)]
     library = Library(terms, cohort.treated, residuals - baseline, cohort.seed)
     found = stack(library, (NOTHING, *recipe.learners), fold, cross_fitted=recipe.folds > 1)
     treated, control = found.predictions.T
