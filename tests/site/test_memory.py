@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 
-from consortium import Consortium
+import trialweave
+from consortium import Consortium, numbers_in
 from simulated import plan, trial
 from trialweave_site.cohort import dataset
 
@@ -44,3 +45,30 @@ def test_a_target_keeps_no_rows_but_its_cohorts(tmp_path, monkeypatch):
     held = {id(each.cohort.covariates) for s in studies.values() for each in s.trials[""].values()}
     assert made
     assert all(each() is None or id(each()) in held for each in made)
+
+
+def test_designs_in_32_bits_give_the_same_results(monkeypatch):
+    sites = {"a": trial(400, 0), "b": trial(300, 2), "clinic": trial(300, 1)[["age", "sex"]]}
+    whole = plan(a={"method": "cate"}, b={"method": "transport", "target": "clinic"})
+    wide = trialweave.run(whole, local=sites, policy="open").to_dict()["analyses"]
+    monkeypatch.setattr("trialweave_numerics.tall_matrices._MOST_WIDE_CELLS", 0)
+    narrow = trialweave.run(whole, local=sites, policy="open").to_dict()["analyses"]
+    for name, part in ("a", "estimates"), ("a", "diagnostics"), ("b", "estimates"):
+        wanted = numbers_in(wide[name][part])
+        assert numbers_in(narrow[name][part]) == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+
+
+def test_what_another_analysis_left_in_memory_changes_no_digit():
+    sites = {"a": trial(400, 0), "b": trial(300, 2), "clinic": trial(300, 1)[["age", "sex"]]}
+    transport = {"method": "transport", "target": "clinic"}
+    wanted = {"x": TWO_STAGE, "y": {"method": "cate"}, "z": transport}
+    others = {
+        "a": TWO_STAGE | {"moderators": ["sex"], "adjust": ["age"]},
+        "b": {"method": "cate", "aggregation": "none"},
+        "c": transport | {"weights": "learned"},
+    }
+    alone, after = (
+        trialweave.run(plan(**each), local=sites).to_dict()["analyses"]
+        for each in (wanted, others | wanted)
+    )
+    assert {name: after[name] for name in wanted} == alone

@@ -122,7 +122,8 @@ class PooledModels:
 def own_baseline(request: Weigh, people: People, residuals: Floats) -> tuple[Floats, Floats]:
     """What this trial can predict of its residuals, alike for both arms, and the learners' parts.
 
-    Whatever it is, it cancels from the effect on average. A good one removes noise.
+    Whatever it is, it cancels from the effect on average. A good one removes noise. The
+    people's design has only the `strongest_terms`.
     """
     cohort, recipe = people.cohort, request.recipe
     baseline, shares = np.zeros(len(cohort)), np.zeros(1 + len(recipe.learners))
@@ -138,15 +139,14 @@ def own_baseline(request: Weigh, people: People, residuals: Floats) -> tuple[Flo
     from trialweave_numerics.super_learner.candidates import NOTHING, Library
     from trialweave_numerics.super_learner.stacking import stack
 
-    terms = people.design[:, _strongest_terms(request)]
-    library = Library(terms, cohort.treated, residuals - baseline, cohort.seed)
+    library = Library(people.design, cohort.treated, residuals - baseline, cohort.seed)
     found = stack(library, (NOTHING, *recipe.learners), fold, cross_fitted=recipe.folds > 1)
     treated, control = found.predictions.T
     baseline += (1 - cohort.chance) * treated + cohort.chance * control
     return baseline, len(cohort) * np.append(1, found.shares[1:])
 
 
-def _strongest_terms(request: Weigh) -> Integers:
+def strongest_terms(request: Weigh) -> Integers:
     """In the models of all the trials, which hold every term's line already."""
     features, models = request.features, request.models
     strengths = np.zeros(features.width)

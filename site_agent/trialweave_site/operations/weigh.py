@@ -1,5 +1,7 @@
 """Totals of outcomes for transport, and of the trials' models over the target."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from trialweave_numerics.regression import expit
@@ -15,7 +17,7 @@ from trialweave_protocol.operations.weigh import (
 )
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.carried_people import People
-from trialweave_site.operations.outcome_models import PooledModels, own_baseline
+from trialweave_site.operations.outcome_models import PooledModels, own_baseline, strongest_terms
 from trialweave_site.operations.weighted_trial import plain_means, weigh_alone
 from trialweave_site.unreleased import Total
 
@@ -72,6 +74,18 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     models = PooledModels(request.models, people)
     predictions, moves = models.held_out(request)
     residuals = np.sum(people.in_arm * (outcome - predictions), axis=1)
+    balanced = by_arm if recipe.by_arm else weights
+    if recipe.logistic:
+        balanced = weights * expit(ratio.log_sizes - people.log_weights(ratio))
+    balanced, loadings = balanced * people.times(request.slopes), models.loadings(request)
+    filling = weights.mean() * models.through_gaps
+    leverages = models.leverages(request) if recipe.folds == 1 else np.zeros(n)
+    terms = totals([people.design[:, 1 : 1 + len(request.features.centres)]], by_arm).T
+
+    # The trial's own learners read few columns, and need the memory that the others take.
+    people = replace(people, design=people.design[:, strongest_terms(request)])
+    del models
+    cohort.shed()
     baseline, learners = own_baseline(request, people, residuals)
     errors, level = (residuals - baseline)[:, None], baseline[:, None]
     robust = by_arm * errors + weights * (level + moves)
@@ -79,17 +93,12 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     plain, plain_influence = plain_means(people, request.centres)
 
     # Each person's influence on each estimator, times the number of people.
-    if recipe.folds == 1:
-        errors = errors / np.sqrt(1 - models.leverages(request))[:, None]
-    balanced = by_arm if recipe.by_arm else weights
-    if recipe.logistic:
-        balanced = weights * expit(ratio.log_sizes - people.log_weights(ratio))
-    filling = weights.mean() * models.through_gaps
+    errors = errors / np.sqrt(1 - leverages)[:, None]
     influences = [
         plain_influence,
         by_arm * errors + weights * level - filling,
-        request.people * models.loadings(request) * errors + level - filling,
-        weighted - balanced * people.times(request.slopes) - filling,
+        request.people * loadings * errors + level - filling,
+        weighted - balanced - filling,
     ]
     units = np.array([people.by_cluster(each) for each in influences])
     effects = units @ [-1, 1]
@@ -99,7 +108,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     sums = Weighed(
         people=np.array([n * people.in_arm.any(axis=0).all(), weights.sum(), np.sum(weights**2)]),
         arms=np.array([by_arm.sum(axis=0), np.sum(by_arm**2, axis=0)]),
-        terms=totals([people.design[:, 1 : 1 + len(request.features.centres)]], by_arm).T,
+        terms=terms,
         outcomes=np.array([plain, robust.sum(axis=0), weighted.sum(axis=0)]),
         variances=np.column_stack([np.sum(units**2, axis=1), units.prod(axis=2).sum(axis=1)]),
         disagreements=np.sum((effects[2:] - effects[1]) ** 2, axis=1),
