@@ -196,14 +196,17 @@ def test_small_trials_count_through_a_masked_sum():
 
 
 def test_a_tiny_trial_beside_a_large_one_counts_in_the_average_and_costs_no_precision():
-    sites = pair(LINEAR, "constant", trials=(600, 8))
-    both = run(LINEAR, sites, f=fusion("kallus"))
-    one = run(LINEAR, {"t0": sites["t0"], "registry": sites["registry"]}, f=fusion("kallus"))
-    assert both.analyses["f"].n == 3608
-    assert any("average effect alone: t1" in each for each in both.analyses["f"].warnings)
-    assert both.analyses["f"].trials_alone.se < 1.1 * one.analyses["f"].trials_alone.se
-    # Both errors are near 0.01, and the two runs draw different noise.
-    assert scored(LINEAR, both)[0] < scored(LINEAR, one)[0] + 0.005
+    ratios, excesses = [], []
+    for seed in range(3):  # two runs draw different noise, which moves a standard error by 6%
+        sites = pair(LINEAR, "constant", seed, trials=(600, 8))
+        both = run(LINEAR, sites, f=fusion("kallus"))
+        one = run(LINEAR, {"t0": sites["t0"], "registry": sites["registry"]}, f=fusion("kallus"))
+        assert both.analyses["f"].n == 3608
+        assert any("average effect alone: t1" in each for each in both.analyses["f"].warnings)
+        ratios.append(both.analyses["f"].trials_alone.se / one.analyses["f"].trials_alone.se)
+        excesses.append(scored(LINEAR, both)[0] - scored(LINEAR, one)[0])
+    assert np.mean(ratios) < 1.1
+    assert np.mean(excesses) < 0.005  # both errors are near 0.01
 
 
 def test_centres_of_six_are_as_good_as_one_trial_but_for_their_intercepts():

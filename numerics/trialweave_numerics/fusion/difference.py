@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trialweave_numerics.fusion.frames import is_curved
 from trialweave_numerics.fusion.nuisances import SEARCHED, Residuals
 from trialweave_numerics.likelihoods import pseudo_inverse, square_root
 from trialweave_numerics.terms.dictionary import Screened, first_terms, refined_terms
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
-from trialweave_numerics.terms.model_averaging import Posterior, average_models
+from trialweave_numerics.terms.model_averaging import Posterior, average_models, missed_square
 from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.reference import reference_of
 from trialweave_numerics.terms.screening import evidence, screen_roles, screened_terms
-from trialweave_numerics.terms.search import Choice, Search, orthonormal
+from trialweave_numerics.terms.search import Choice, Search, orthonormal, whitener
 from trialweave_protocol.bases import Basis, Term
 from trialweave_protocol.models import PortableModel
 from trialweave_protocol.wire import Floats, Integers
@@ -22,8 +21,6 @@ MOST_CANDIDATES = 250
 BLOCK_ROWS = 4096
 FIRST_STEPS, FINAL_STEPS = 400, 1000
 LEAST_INCLUSION = 0.008
-# Intervals allow for so many coefficients' worth of terms too faint to find, set by simulation.
-UNSEEN_ALWAYS, UNSEEN_PER_SHAPE = 2.0, 2.0
 
 Usable = Callable[[Sequence[Term]], list[Term]]  # those that a model may have, in their order
 
@@ -45,16 +42,19 @@ def fit_difference(
     found = [choice.term for choice in chosen]
     screened = _screened(library, search.heights, contrast, outcome)
 
-    def posterior(wanted: Sequence[Term], people: Integers, steps: int) -> Posterior:
+    def posterior(
+        wanted: Sequence[Term], people: Integers, steps: int
+    ) -> tuple[Posterior, Moments]:
         terms = list(dict.fromkeys([(), *found, *wanted]))[:MOST_CANDIDATES]
         moments = _moments(terms, moderators, residuals, people)
         variances = reference_of(library).variances(terms)
-        return average_models(library, terms, moments, variances, steps, rng)
+        return average_models(library, terms, moments, variances, steps, rng), moments
 
     everyone = np.arange(len(moderators))
-    first = posterior(first_terms(library, screened, [found]), everyone[SEARCHED], FIRST_STEPS)
+    first, _ = posterior(first_terms(library, screened, [found]), everyone[SEARCHED], FIRST_STEPS)
     refined = refined_terms(library, screened, first, [])
-    return _condensed(posterior(refined, everyone, FINAL_STEPS), usable)
+    final, moments = posterior(refined, everyone, FINAL_STEPS)
+    return _condensed(final, usable, _missed(library, final, moments))
 
 
 def likeliest_modifiers(
@@ -102,7 +102,16 @@ def _moments(
     return Moments(gram, cross, float(np.square(outcome[people]).sum()), len(people))
 
 
-def _condensed(posterior: Posterior, usable: Usable) -> PortableModel:
+def _missed(library: TermLibrary, fit: Posterior, moments: Moments) -> float:
+    gram, score = moments.gram, moments.cross - moments.gram @ fit.mean
+    centred = gram[1:, 1:] - np.outer(level := gram[0, 1:] / gram[0, 0], gram[0, 1:])
+    root, lengths = whitener(centred), np.diag(centred).clip(0)
+    return missed_square(
+        library, fit, root.T @ centred, lengths, (score[1:] - level * score[0]) @ root
+    )
+
+
+def _condensed(posterior: Posterior, usable: Usable, missed: float) -> PortableModel:
     """Projected on the likeliest terms that may leave. What is lost goes to the intervals."""
     order = np.argsort(-posterior.inclusion, kind="stable")
     terms = usable([posterior.terms[j] for j in order if posterior.inclusion[j] > LEAST_INCLUSION])
@@ -116,8 +125,7 @@ def _condensed(posterior: Posterior, usable: Usable) -> PortableModel:
 
     whole = posterior.covariance + np.outer(posterior.mean, posterior.mean)
     lost = np.sum(whole * gram) - np.sum((covariance + np.outer(mean, mean)) * narrow)
-    shapes = posterior.inclusion @ [is_curved(term) for term in posterior.terms]
-    unseen = max(lost, 0) + UNSEEN_ALWAYS + UNSEEN_PER_SHAPE * shapes
+    unseen = max(lost, 0) + missed
     return PortableModel(
         basis=Basis(terms=tuple(terms)),
         coefficients=mean,

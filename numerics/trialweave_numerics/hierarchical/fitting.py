@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
 
 from trialweave_numerics.hierarchical.looks import Figures, moments_of
 from trialweave_numerics.hierarchical.working_model import Crowd
@@ -14,12 +13,11 @@ from trialweave_numerics.terms.dictionary import Screened
 from trialweave_numerics.terms.heavy_tails import effective_people
 from trialweave_numerics.terms.library import TermLibrary
 from trialweave_numerics.terms.model_averaging import (
-    FAINT_SQUARE,
     Posterior,
     Sparsity,
     average_models,
     log_evidence,
-    prior_shares,
+    missed_square,
 )
 from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.screening import screened_terms
@@ -36,7 +34,6 @@ EFFECT_SPARSITY = Sparsity(first_term=0.4, thinning=2)
 RELATIVE_ODDS = 10  # a ratio carries over between people better than a difference does
 NARROWEST = 0.015  # the share of made-up people on whom a product must rest
 SCREEN_BLOCK, MOST_JUDGED = 256, 1500
-HALF_CAUCHY = np.tan(np.pi / 2 * (np.arange(200) + 0.5) / 200)  # equally likely values
 
 
 def sparse_fit(
@@ -146,22 +143,12 @@ def screen(
 def missed_variance(
     library: TermLibrary, crowd: Crowd, fit: Posterior, figures: Figures, variance: float
 ) -> float:
-    """The posterior mean square, per person, of what a sparse fit of the effect lacks.
-
-    That is many faint terms, each in proportion to its prior weight. Their total has a long-tailed
-    prior, whose median is what the terms that were never candidates are expected to add. Only
-    residuals along likely terms count as evidence, so a misjudged noise level hardly does.
-    """
+    """The posterior mean square, per person, of what a sparse fit of the effect lacks."""
     information, design = crowd.information(True) / variance, crowd.design(fit.terms, True)
     residual = figures.values - design @ fit.mean @ figures.response
     centred = crowd.centred(design[:, 1:], information)
-    scales = np.sqrt(prior_shares(library, fit.terms[1:]) / (information @ centred**2 + 1e-9))
-    responses = figures.response.T @ centred * scales
-    strengths, directions = np.linalg.eigh(responses @ responses.T)
-    totals = fit.unlisted * FAINT_SQUARE * HALF_CAUCHY**2
-    growth = 1 + totals[:, None] * strengths.clip(0)
-    chances = softmax(-0.5 * (np.log(growth) + (residual @ directions) ** 2 / growth).sum(axis=1))
-    return float(chances @ totals / (information.sum() + 1e-300))
+    responses, lengths = figures.response.T @ centred, information @ centred**2
+    return missed_square(library, fit, responses, lengths, residual) / (information.sum() + 1e-300)
 
 
 def variance_from_prognosis(crowd: Crowd, prognosis: Posterior) -> float:

@@ -12,7 +12,7 @@ from math import exp, factorial, log
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtr
+from scipy.special import chdtr, softmax
 
 from trialweave_numerics.regression import NotEstimable
 from trialweave_numerics.terms.library import TermLibrary, covariates_of
@@ -39,6 +39,7 @@ _HIDDEN = FOUND_AT / (1 + SLABS)
 FAINT_SQUARE = float(
     SLAB_SHARES @ (SLABS * (chdtr(1, _HIDDEN) + SLABS * chdtr(3, _HIDDEN)) / (1 + SLABS))
 )
+_HALF_CAUCHY = np.tan(np.pi / 2 * (np.arange(200) + 0.5) / 200)  # equally likely values
 
 
 class Sparsity(NamedTuple):
@@ -104,7 +105,27 @@ def average_models(
     )
 
 
-def prior_shares(library: TermLibrary, terms: Sequence[Term]) -> Floats:
+def missed_square(
+    library: TermLibrary, fit: Posterior, responses: Floats, lengths: Floats, residual: Floats
+) -> float:
+    """The posterior mean of what a sparse fit lacks, as a chi-squared.
+
+    That is many faint terms, each in proportion to its prior weight. Their total has a long-tailed
+    prior, whose median is what the terms that were never candidates are expected to add. Only
+    residuals along likely terms count as evidence, so a misjudged noise level hardly does.
+
+    The `residual` is of figures with unit noise, and their `responses` are to each term beyond the
+    intercept, whose whole information is its length.
+    """
+    responses = responses * np.sqrt(_prior_shares(library, fit.terms[1:]) / (lengths + 1e-9))
+    strengths, directions = np.linalg.eigh(responses @ responses.T)
+    totals = fit.unlisted * FAINT_SQUARE * _HALF_CAUCHY**2
+    growth = 1 + totals[:, None] * strengths.clip(0)
+    chances = softmax(-0.5 * (np.log(growth) + (residual @ directions) ** 2 / growth).sum(axis=1))
+    return float(chances @ totals)
+
+
+def _prior_shares(library: TermLibrary, terms: Sequence[Term]) -> Floats:
     """Each term's chance of being a model's first."""
     kinds = np.array([library.kind(term) for term in terms], dtype=np.intp)
     weights, rates = np.exp(list(map(library.log_weight, terms))), PRIOR_COUNTS * KIND_SHARES
