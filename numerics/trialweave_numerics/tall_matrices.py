@@ -11,7 +11,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 from trialweave_protocol.wire import Flags, Floats
 
 _BLOCK, _GLANCE, _PANEL = 2000, 64, 48
-_MOST_WIDE_CELLS = 10_000_000
+_MOST_WIDE_CELLS = 10_000_000  # of a design that is kept in 64 bits
 _FORMED = 8000  # rows at a time. With a power of two, their columns would share the cache's lines
 _FAINT = 0.01  # a leverage, or a fit's share of the rows, that changes a variance by as much
 

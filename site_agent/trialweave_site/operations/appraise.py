@@ -69,6 +69,7 @@ def _trial(request: OnTerms, cohort: Cohort, centre: float = 0) -> Generator[Sta
     ridge = cohort.ridge_on(request.terms, tuple(request.sizes))
     if (columns := ridge.columns) is None:
         columns = BasisEvaluator(cohort.covariates).stored_design(request.terms, request.sizes)
+        ridge.centre(columns)  # at once, so that no digit depends on what is remembered
     groups = np.column_stack([found.chance, found.design[:, 1:]])
     return Trial(outcome, cohort.treatment, found.chance, cohort.cluster, groups, columns, ridge)
 
