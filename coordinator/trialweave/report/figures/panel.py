@@ -97,8 +97,10 @@ class Panel:
         if self.grid:
             rules = apart([(left, right)] * len(up)), apart((y, y) for y in up)
             sheet.line(*rules, color=TINT, zorder=0)
+        # Not `box`, which is upside down, and so would have a negative height in SVG.
+        inside = TransformedBbox(Bbox.from_extents(left, top, right, bottom), sheet.pixels)
         for mark in self._marks:
-            mark.set_clip_box(TransformedBbox(self.box, sheet.pixels))
+            mark.set_clip_box(inside)
             mark.set_zorder(mark.get_zorder() / 10)  # under the sheet's own lines
             sheet.figure.add_artist(_placed(mark, to_pixels + sheet.pixels))
         strokes = [[(left, left, right), (top if up else bottom, bottom, bottom)]]
