@@ -1,7 +1,7 @@
 """Runs an analysis several times as fast as a simulation does, for coverage.
 
 The sites' cohorts, operations and noise are the real ones. What changes no figure is left out:
-signatures, masks, the ledger, the journal and the integrity checks. It cannot steer in the clear.
+signatures, masks, the ledger, the journal and the integrity checks.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from trialweave.analyses.federation import Answers, Federation, Summed
 from trialweave.running import read_plan
 from trialweave_numerics.derivations import derive
 from trialweave_protocol.messages import Trial
-from trialweave_protocol.noise import total_noise
+from trialweave_protocol.noise import own_noise, total_noise
 from trialweave_protocol.plan import Plan
 from trialweave_protocol.policies import POLICIES
 from trialweave_protocol.roster import Roster
@@ -48,6 +48,18 @@ class DirectFederation(Federation):
             for name in self.roster.answering(permit)
         }
         return Answers(given, {})
+
+    def steer_each(self, requests: Mapping[str, Any]) -> Any:
+        yield from ()
+        summed = {}
+        for name, request in requests.items():
+            study, admitted = (
+                self.studies[name],
+                Admitted(request, self._permit_for(request), self.roster),
+            )
+            answer: Any = answers.in_the_clear(admitted, study, "")
+            summed[name] = Summed(np.array(answer.values), own_noise(request, study.policy))
+        return summed
 
     def _masked(self, permit: Any, request: Any) -> Any:
         yield from ()

@@ -6,16 +6,18 @@ import numpy as np
 
 from trialweave_numerics.interactions import Ridge
 from trialweave_numerics.tall_matrices import (
+    Blocks,
     bordered,
     combined,
     leverages,
+    quadratic_forms,
     totals,
     weighted_products,
 )
 from trialweave_numerics.terms.search import whitener
 from trialweave_protocol.wire import Flags, Floats, Integers
 
-PEOPLE_PER_ADJUSTER = 10
+PEOPLE_PER_ADJUSTER, CLUSTERS_PER_ADJUSTER = 10, 6
 FEWEST_IN_AN_ARM = 3  # of clusters: with fewer, an arm cannot show its own variance
 LEAST_CHANCE = 0.02  # a group with less of either arm is taken to have had one arm
 IMBALANCED = 3.0  # a column's chi-squared between the arms
@@ -78,6 +80,11 @@ def average_effect(
     products, by_arm = bordered(products, sums[:, :-2]), sums[:-2, -4:-2]
     gram = products[:-2, :-2] - by_arm @ by_arm.T
     varies = gram.diagonal() > 1e-10 * np.append(products.diagonal()[: shrunk.shape[1]], sizes)
+    clustered = by_cluster(blocks, cluster) if units.sum() < people else None
+    if clustered is not None:
+        order = np.roll(np.arange(len(gram)), free.shape[1])  # the free columns first
+        order = order[varies[order]]
+        varies[order] = affordable(clustered[:, order], products.diagonal()[order])
     gram *= np.outer(varies, varies)
     imbalances = sums[:-2, -1] ** 2 * people / (contrast @ contrast * gram.diagonal() + 1e-300)
     exempt = _unshrunk(imbalances * varies, free.shape[1], int(units.sum()))
@@ -87,12 +94,31 @@ def average_effect(
     residual, influence = centred - fits[0], contrast - fits[1]
     inverse = within @ inverse @ within.T
     inverse[-2:, -2:] += np.eye(2)
-    leverage = leverages(blocks, inverse, products)
-    parts = influence * residual / np.sqrt(np.maximum(1 - leverage, 0.1))
-    variance = np.square(np.bincount(cluster, parts)).sum()
-    if units.sum() < people:
-        variance *= units.sum() / max(units.sum() - 2, 1)
+    parts = influence * residual
+    if clustered is None:
+        leverage = leverages(blocks, inverse, products)
+    else:
+        parts = np.add.reduceat(parts, _starts(cluster))
+        leverage = quadratic_forms(clustered, inverse)
+    variance = np.sum(parts**2 / np.maximum(1 - leverage, 0.1))
     return Average(people, float(influence @ outcome), float(variance), influence)
+
+
+def _starts(cluster: Integers) -> Integers:
+    return np.flatnonzero(np.diff(cluster, prepend=-1))
+
+
+def affordable(clustered: Floats, squares: Floats) -> Flags:
+    """Of centred columns, from their sums `by_cluster`. One that is mostly of whole clusters uses
+    up a cluster, however many people they have, so only the first few such are kept."""
+    theirs = np.square(clustered).sum(axis=0) > squares / 2
+    return ~theirs | (np.cumsum(theirs) <= (len(clustered) - 2) // CLUSTERS_PER_ADJUSTER)
+
+
+def by_cluster(blocks: Blocks, cluster: Integers) -> Floats:
+    """Each cluster's sums, over the root of its size. Clusters come in runs."""
+    sums = np.hstack([np.add.reduceat(each, _starts(cluster), dtype=np.float64) for each in blocks])
+    return np.asarray(sums / np.sqrt(np.diff(_starts(cluster), append=len(cluster)))[:, None])
 
 
 def _unshrunk(imbalances: Floats, free: int, units: int) -> Flags:

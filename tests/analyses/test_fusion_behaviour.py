@@ -209,6 +209,14 @@ def test_a_tiny_trial_beside_a_large_one_counts_in_the_average_and_costs_no_prec
     assert np.mean(excesses) < 0.005  # both errors are near 0.01
 
 
+def test_an_effect_of_many_standard_deviations_is_not_cut_short():
+    sites = pair(LINEAR, "constant")
+    plain = run(LINEAR, sites).analyses["f"].trials_alone
+    raised = {name: x.assign(y=x.y + 100 * x.arm) for name, x in sites.items()}
+    found = run(LINEAR, raised).analyses["f"].trials_alone
+    assert found.estimate - 100 == pytest.approx(plain.estimate, abs=2 * plain.se)
+
+
 def test_centres_of_six_are_as_good_as_one_trial_but_for_their_intercepts():
     sites = pair(LINEAR, "constant", trials=(360,), registry=2000)
     trial = sites.pop("t0").assign(centre=np.arange(360) // 6, arm=np.arange(360) % 2)

@@ -194,6 +194,59 @@ def test_a_constant_ratio_of_counts_or_costs_gives_the_largest_effects_to_those_
     assert truth.between(found.lower, found.upper)[most].mean() > 0.85
 
 
+def test_a_cost_that_most_people_do_not_have_keeps_its_effects():
+    rng, sites = np.random.default_rng(5), federation([1500] * 4, box, 5)
+    for x in sites.values():
+        sizes = rng.gamma(2, 0.5, len(x)) * (1 + x.arm * np.where(x.a > 0, 1, -0.5))
+        x["a"], x["y"] = np.sign(x.a), sizes * (rng.random(len(x)) < 0.15)
+    profiles = pd.DataFrame({"a": [-1, 1] * 4, "b": 0, "c": 0, "site": np.repeat([*sites], 2)})
+    found = fit(sites).predict(profiles, analysis="only")
+    assert found.groupby("a").cate.mean().tolist() == pytest.approx([-0.075, 0.15], abs=0.04)
+
+
+@pytest.mark.parametrize("covariates", [{}, {"g": {"type": "category", "levels": [0, 1]}}])
+def test_with_few_kinds_of_people_no_term_is_taken_to_be_missed(covariates):
+    sites = federation([500] * 3, lambda x, site: 0.5, 6)
+    results = fit({name: x.assign(g=1 * (x.a > 0)) for name, x in sites.items()}, covariates)
+    found = results.predict(pd.DataFrame({"g": [0, 1], "site": "s0"}), analysis="only")
+    assert found.se.max() < 2 * results.analyses["only"].estimates["overall"].se
+
+
+def test_beside_one_large_trial_tiny_ones_get_an_interval_on_the_outcomes_scale():
+    results = fit(federation([500, 8, 8], lambda x, site: 0.5, 7))
+    found = results.predict(pd.DataFrame({"a": [0], "b": 0, "c": 0, "site": "s1"}), analysis="only")
+    assert 0.1 < found.se.item() < 0.6
+
+
+def in_clusters(rng, clusters, size):
+    """The effect is 0.3, and `a` and `b` are of whole clusters."""
+    cluster = np.repeat(np.arange(clusters), size)
+    a, b, own = rng.normal(size=(3, clusters))[:, cluster]
+    x = people(len(cluster), rng).assign(a=a, b=b, ward=cluster, arm=cluster % 2)
+    return x.assign(y=0.3 * x.arm + own / 3 + rng.normal(size=len(x)))
+
+
+def test_trials_of_a_few_clusters_are_not_said_to_differ_or_fitted_apart():
+    rng, found = np.random.default_rng(8), []
+    for _ in range(4):
+        results = fit({f"s{k}": in_clusters(rng, 4, 40) for k in range(8)}, cluster="ward")
+        error = np.mean([errors(results, lambda x, _: 0.3 + 0 * x.a, k)[0] for k in range(8)])
+        found.append((error, results.analyses["only"].heterogeneity.between_trials_p))
+    error, p = np.median(found, axis=0)
+    assert error < 0.06  # a trial's own average has a variance of 0.14
+    assert p > 0.1
+
+
+def test_covariates_of_whole_clusters_leave_an_averages_variance_honest():
+    rng, found = np.random.default_rng(9), []
+    for x in (in_clusters(rng, 10, 30) for _ in range(600)):
+        data = x.y.to_numpy(), x.arm.to_numpy(float), np.full(300, 0.5), x.ward.to_numpy()
+        lines = x[["a", "b", "c"]].to_numpy(copy=True)
+        found.append(average_effect(*data, lines[:, :0], lines)[1:3])
+    effects, variances = np.transpose(found)
+    assert variances.mean() == pytest.approx(effects.var(), rel=0.17)
+
+
 def test_a_category_and_missing_values_can_modify_the_effect():
     rng, sites = np.random.default_rng(9), {}
     for site in range(3):

@@ -123,7 +123,7 @@ def test_a_term_that_one_trial_alone_measured_can_be_thought_to_vary(library):
     posterior = averaging.Posterior(terms, np.zeros(3), np.eye(3), np.zeros(3), np.eye(3), 1)
     level = 10 * level_scatter(0, 100)
     scatters = np.column_stack([level, level_scatter(0.4, 100), level_scatter(0.1, 100)])
-    assert list(varying_terms(library, posterior, scatters)) == terms[:2]
+    assert list(varying_terms(library, posterior, scatters, 1)) == terms[:2]
 
 
 def deviations_of(truth, seed):

@@ -75,6 +75,7 @@ class Trial:
     own: OwnFit | None = None
     allocation: Function = field(default_factory=Function)
     level_from_average: bool = False
+    level_variance: float | None = None  # of its average effect, if not as the trial gave it
     spread: float = 1.0  # of its residuals, relative to the other trials'
     gap: Model = field(default_factory=Model)
     family: Family = field(default_factory=Family)
@@ -86,19 +87,40 @@ class Trial:
         return self.chance * (1 - self.chance) * randomised(self.chance)
 
     @cached_property
+    def _effect_columns(self) -> tuple[Floats, Floats]:
+        """Of its own model, with their means."""
+        assert self.own
+        design, weights = self.heights.design(self.own.effect.basis.terms), self.contrast_variance
+        return design, weights @ design / (weights.sum() + 1e-300)
+
+    @cached_property
+    def level(self) -> tuple[float, float]:
+        """Its average effect, and the variance that it gave for that."""
+        assert self.own
+        model, average, means = self.own.effect, self.own.average, self._effect_columns[1]
+        variance, modelled = average.covariance.item(), np.sum((means @ model.covariance_root) ** 2)
+        # The average rests on the same outcomes, with less of the gate's noise.
+        if self.level_from_average or 0 < BLURRED_LEVEL * variance < modelled:
+            return average.values.item(), variance
+        return float(means @ model.coefficients), float(modelled)
+
+    @cached_property
     def effect_figures(self) -> Figures:
         assert self.own
-        model, average, weights = self.own.effect, self.own.average, self.contrast_variance
-        design, coefficients = self.heights.design(model.basis.terms), model.coefficients.copy()
-        root = np.pad(model.covariance_root, ((0, 0), (0, 1)))
-        means, variance = weights @ design / (weights.sum() + 1e-300), average.covariance.item()
-        if self.level_from_average or 0 < BLURRED_LEVEL * variance < np.sum((means @ root) ** 2):
-            # The average rests on the same outcomes, with less of the gate's noise. Its error is
-            # apart from the slopes', whatever the model's blurred covariance says of its own level.
-            coefficients[0] = average.values.item() - means[1:] @ coefficients[1:]
-            root[0] = -means[1:] @ root[1:]
-            root[0, -1] = np.sqrt(variance)
-        return from_coefficients(design, weights, coefficients, root)
+        model, (design, means), (level, variance) = (
+            self.own.effect,
+            self._effect_columns,
+            self.level,
+        )
+        coefficients, root = (
+            model.coefficients.copy(),
+            np.pad(model.covariance_root, ((0, 0), (0, 1))),
+        )
+        # The level's error is apart from the slopes', whatever the blurred covariance says.
+        coefficients[0] = level - means[1:] @ coefficients[1:]
+        root[0] = -means[1:] @ root[1:]
+        root[0, -1] = np.sqrt(self.level_variance or variance)
+        return from_coefficients(design, self.contrast_variance, coefficients, root)
 
     @cached_property
     def prognosis_figures(self) -> Figures:

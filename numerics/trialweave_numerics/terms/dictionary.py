@@ -239,8 +239,13 @@ def _constant_difference(library: TermLibrary, prognosis: Posterior) -> dict[Ter
     return dict(zip(terms, coefficients[1:].tolist(), strict=True))
 
 
-def varying_terms(library: TermLibrary, posterior: Posterior, scatters: Floats) -> Varying:
-    """The intercept and the terms whose coefficients differ most among sites."""
+def varying_terms(
+    library: TermLibrary, posterior: Posterior, scatters: Floats, usual: float
+) -> Varying:
+    """The intercept and the terms whose coefficients differ most among sites.
+
+    Without evidence for more, the intercept's variance is at most the `usual` one.
+    """
     # The scatters are about the shared effect, so a term counts even if one site alone measured it.
     _, information, _, squared, count = scatters
     share = count / max(count[0], 1)
@@ -250,7 +255,12 @@ def varying_terms(library: TermLibrary, posterior: Posterior, scatters: Floats) 
     weight = np.maximum(information - share * squared / information, 1e-6 * information)
     excess, asked = statistic - freedom, len(statistic)
     terms: list[Term] = [()]
-    variances = [max(excess[0], 0.5 * freedom[0], 1) / weight[0]]
+    variances = [
+        max(
+            excess[0] / weight[0] * (freedom[0] > 0),
+            min(max(0.5 * freedom[0], 1) / weight[0], usual),
+        )
+    ]
     log_weights = np.array([library.log_weight(term) for term in posterior.terms[:asked]])
     gram = posterior.gram[:asked, :asked]
     gram = gram - np.outer(gram[0], gram[0]) / (gram[0, 0] + 1e-100)

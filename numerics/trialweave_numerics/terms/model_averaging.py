@@ -17,6 +17,7 @@ from scipy.special import chdtr, softmax
 from trialweave_numerics.regression import NotEstimable
 from trialweave_numerics.terms.library import TermLibrary, covariates_of
 from trialweave_numerics.terms.moments import Moments
+from trialweave_numerics.terms.reference import reference_of
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -203,7 +204,10 @@ class _Prior:
             share = factorial(len(family)) / len(library.axes) ** len(family)
             self.log_weights[rows] -= np.log(max(np.exp(self.log_weights[rows]).sum() / share, 1))
         listed = np.bincount(self.kinds, np.exp(self.log_weights), len(KIND_SHARES))
-        self._unlisted_shares = np.maximum(1 - listed, 0)
+        possible = np.arange(len(KIND_SHARES)) <= len(library.axes)
+        # Few kinds of people leave no room for a term that the candidates do not span.
+        unspanned = reference_of(library).distinct > 1 + np.count_nonzero(usable)
+        self._unlisted_shares = np.maximum(1 - listed, 0) * possible * unspanned
         # A term in the model makes its traits familiar, and candidates that share them likelier.
         traits: dict[tuple[int, ...], int] = {}
         entries = []

@@ -1,7 +1,8 @@
 """Made-up people who follow the public axes, for relating terms to each other without any data."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from math import prod
 
 import numpy as np
 
@@ -29,6 +30,11 @@ class Reference:
             column[rng.random(ROWS) < (axis.blank_share or BLANK_SHARE) * axis.blanks] = np.nan
         self.design = BasisEvaluator(self.rows).design
         self._last: tuple[Sequence[Term], Floats] = ((), np.zeros((0, 0)))
+
+    @cached_property
+    def distinct(self) -> int:
+        """How many kinds of people there can be."""
+        return prod(len(np.unique(column)) for column in self.rows.T)
 
     def gram(self, terms: Sequence[Term]) -> Floats:
         """Mean cross-products."""

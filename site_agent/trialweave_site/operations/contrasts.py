@@ -31,6 +31,7 @@ from trialweave_site.unreleased import Deciding, Statistic, Total
 
 FEWEST_TO_ADJUST = 25
 FEWEST_CLUSTERS = 6
+FEWEST_FOR_A_MEDIAN = 3
 IMBALANCE = 17.0  # a chi-squared on two degrees of freedom that 1 trial in 5,000 passes
 
 
@@ -100,7 +101,7 @@ def _randomised(request: Contrast, cohort: Cohort) -> Generator[Statistic, Any, 
         adjusted = residuals.errors + contrast * (counted @ residuals.effect) / max(
             counted.sum(), 1
         )
-    adjusted = _limited(request, adjusted - adjusted.mean())
+    adjusted = _limited(request, adjusted - adjusted.mean(), contrast)
     people, mean, variance, _ = average_effect(
         adjusted, cohort.treatment, found.chance, cohort.cluster, groups
     )
@@ -141,7 +142,9 @@ def _sums(
         outcome = outcome - contrast * _slope(contrast, outcome)
     either = either / request.multiplier(regression.loss)
     weights = people.counted * _shortening(request, regression, columns, either) ** 2
-    outcome = _limited(request, outcome)
+    outcome = _limited(
+        request, outcome, cohort.treatment - cohort.treatment.mean() if by_arm else contrast
+    )
     if by_arm:
         weights = weights * multiplier
         design = (columns[:, :, None] * np.eye(2)[cohort.arm, None]).reshape(len(cohort), -1)
@@ -176,9 +179,18 @@ def _shortening(
     return LONGEST / np.maximum(lengths, LONGEST)
 
 
-def _limited(request: Contrast, residuals: Floats) -> Floats:
-    limit = request.scales.limit or np.inf
-    return residuals.clip(-limit, limit)
+def _limited(request: Contrast, values: Floats, contrast: Floats | None = None) -> Floats:
+    """Given the `contrast`, a large effect is first taken out, by medians, and then put back."""
+    limit, effects = request.scales.limit or np.inf, 0.0 * values
+    if (
+        contrast is not None
+        and min(np.sum(contrast > 0), np.sum(contrast < 0)) >= FEWEST_FOR_A_MEDIAN
+    ):
+        rise, run = (
+            np.median(v[contrast > 0]) - np.median(v[contrast < 0]) for v in (values, contrast)
+        )
+        effects = contrast * rise / run
+    return effects + (values - effects).clip(-limit, limit)
 
 
 def _design_effects(scores: Floats, cohort: Cohort) -> Floats:

@@ -1,10 +1,12 @@
 """The hierarchical learner's fixed answers: a trial's own sparse model, and the test's sums."""
 
 from collections.abc import Generator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trialweave_numerics.average_effect import affordable, by_cluster
 from trialweave_numerics.hierarchical.moderation import units
 from trialweave_numerics.hierarchical.spread import LARGEST_SIZE, excess_sizes, own_spread
 from trialweave_numerics.hierarchical.trial_fits import (
@@ -62,6 +64,10 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     spare = most - len(found.prognosis) - len(found.effect)
     lines = yield from _lines(library, cohort, heights, found, spare)
     modifiers: list[Term] = [(), *found.effect, *lines]
+    if cohort.rows.cluster:
+        centred = (design := heights.design(modifiers)) - design.mean(axis=0)
+        kept = affordable(by_cluster([centred], cohort.cluster), np.square(centred).sum(axis=0))
+        modifiers = list(compress(modifiers, kept))
     moved = contrast * heights.design(modifiers)
 
     adjustment = adjusted(

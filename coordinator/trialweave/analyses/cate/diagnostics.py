@@ -6,13 +6,13 @@ The first gives the projection and the test, and the second the ranked groups.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
 
 from trialweave.analyses.cate.findings import Calibration, Diagnostics
 from trialweave.analyses.cate.interpretation import interpret
 from trialweave.analyses.cate.prediction import average_in_new_setting
 from trialweave.analyses.cate.projection import Projection, project
 from trialweave.analyses.cate.result import Heterogeneity, Result
+from trialweave.analyses.cate.small_trials import differ_p, steadied
 from trialweave.analyses.cate.survey import Survey, take_survey
 from trialweave.analyses.cate.validation import Validation, held_out_trials, validate
 from trialweave.analyses.federation import Federation
@@ -54,11 +54,18 @@ def diagnosed(result: Result, evidence: Evidence | Failure) -> Result:
         warnings = [*result.warnings, f"There are no diagnostics: {evidence}"]
         return result.but(warnings=warnings, diagnostics=None)
     survey, projection, validation = evidence
-    effects, variances = result.trial_averages()
+    averages = {n: t.estimates["overall"] for n, t in result.trials.items() if t.estimates}
+    steady = steadied({name: each.se**2 for name, each in averages.items()}, survey.overviews)
+    effects, variances = (
+        np.array([e.estimate for e in averages.values()]),
+        np.array([*steady.values()]),
+    )
     between_trials_p = new_setting = None
     if len(effects) > 1:
         pooled = pool(effects, variances, "reml")
-        between_trials_p = chdtrc(len(effects) - 1, pooled.q)
+        between_trials_p = differ_p(
+            pooled.q, len(effects) - 1, map(survey.overviews.__getitem__, steady)
+        )
     if len(effects) >= FEWEST_FOR_PREDICTION:
         margin = critical_value(len(effects) - 2) * (pooled.variance + pooled.tau2) ** 0.5
         new_setting = Interval(lower=pooled.estimate - margin, upper=pooled.estimate + margin)

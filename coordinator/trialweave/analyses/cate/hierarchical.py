@@ -47,6 +47,7 @@ CANDIDATES = {False: 260, True: 420}
 STEPS, FINAL_STEPS, FOLD_STEPS = 240, 1000, 120
 WELL_MEASURED = (0.2, 0.45)  # of a candidate: while the rounds go on, and at the end
 MOST_PROPOSED = 80
+USUAL_SPREAD = 0.25  # of trials' effects, in residual SDs, where too few trials can show it
 
 
 def aggregate(options: Cate, rows: CohortDefinition, federation: Federation) -> Steps[Result]:
@@ -78,7 +79,9 @@ def learn_effect(
 
     terms = final.terms[: 1 + len(learner.proposed[True])]
     scatters = variation(list(trials.values()), learner.shared, terms)
-    varying = dictionary.varying_terms(library, final, scatters)
+    noise = np.average(crowd.variance, weights=crowd.people) * steering.residuals.scale**2
+    usual = USUAL_SPREAD**2 * noise / np.mean(crowd.relative**2)
+    varying = dictionary.varying_terms(library, final, scatters, usual)
     surface = shared_surface(library, final, varying)
     more: dict[str, Figures] = {}
     if deviates:

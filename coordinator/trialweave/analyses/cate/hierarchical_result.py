@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from trialweave.analyses.cate.opening import Opening
 from trialweave.analyses.cate.result import CateTrial, Heterogeneity, Result
+from trialweave.analyses.cate.small_trials import differ_p, freedom
 from trialweave.analyses.cate.survey import Survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate, grouped
@@ -66,8 +66,9 @@ def hierarchical_result(
 
     def own(name: str) -> CateTrial:
         trial, estimates = opening.trials[name], {}
+        df = freedom(survey.overviews[name]) if survey.rows.cluster else None
         if trial.own and (variance := trial.own.average.covariance.item()) > 0:
-            estimates["overall"] = Estimate.of(trial.own.average.values.item(), variance)
+            estimates["overall"] = Estimate.of(trial.own.average.values.item(), variance, df)
         standing, unusual = roster.standings[name], effects.unusual.get(name)
         return CateTrial.of(standing, survey.rows, estimates=estimates, unusual=unusual)
 
@@ -138,7 +139,8 @@ def _silent(names: list[str], opening: Opening) -> list[str]:
 
 
 def _heterogeneity(findings: Findings, survey: Survey) -> Heterogeneity:
-    statistic, freedom = (float(each[0]) for each in dispersion(findings.scatters))
+    overviews = [survey.overviews[name] for name in findings.opening.trials]
+    statistic, df = (float(each[0]) for each in dispersion(findings.scatters))
     posterior, names = findings.surface.posterior, list(survey.rows.covariates)
     expected = dict.fromkeys(names, 0.0)
     for term, inclusion in zip(posterior.terms, posterior.inclusion, strict=True):
@@ -146,6 +148,6 @@ def _heterogeneity(findings: Findings, survey: Survey) -> Heterogeneity:
             expected[names[covariate]] += inclusion
     return Heterogeneity(
         p=findings.opening.moderation.p(survey.library),
-        between_trials_p=chdtrc(freedom, statistic) if freedom else None,
+        between_trials_p=differ_p(statistic, df, overviews) if df else None,
         terms_per_covariate={name: round(count, 2) for name, count in expected.items()},
     )

@@ -7,7 +7,7 @@ from scipy.special import logit
 
 from trialweave.analyses.cate.allocation import Allocation
 from trialweave.analyses.cate.losses import ask_losses, weight_by
-from trialweave.analyses.cate.small_trials import overall_effect
+from trialweave.analyses.cate.small_trials import overall_effect, steadied
 from trialweave.analyses.cate.survey import Survey
 from trialweave.analyses.federation import Federation
 from trialweave.analyses.results import Estimate
@@ -17,6 +17,7 @@ from trialweave_numerics.hierarchical.moderation import Moderation
 from trialweave_numerics.hierarchical.population import Population
 from trialweave_numerics.hierarchical.working_model import Crowd, Family, Function, Trial
 from trialweave_numerics.pseudo_outcomes.nuisances import NOTABLE_LOSS
+from trialweave_numerics.scores import between
 from trialweave_numerics.terms.library import BasisEvaluator
 from trialweave_protocol.operations.standing import Overview
 from trialweave_protocol.operations.surfaces import CLIPS, FitOwn, OwnFit, SumModeration
@@ -26,6 +27,7 @@ from trialweave_protocol.wire import Floats
 MADE_UP = 3000  # people for all trials together
 FEWEST_MADE_UP, MOST_MADE_UP = 200, 1500  # for a trial's own use: three for each real one
 STEADY_SPREAD = 60  # people at which a trial's residual SD counts as much as the others'
+FEWEST_FOR_A_LEVEL = 100  # people, for a trial's own model to be surer of it than its average is
 NEAR_ZERO = 2.0  # the mean, in residual SDs
 CEILING = 30  # times the highest trial's mean, beyond which no one's is carried
 WIDE_CLIP = 3.0  # clipping biases weighted residuals, so it spares nearly all of them
@@ -85,7 +87,7 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
             chance,
             own,
             shift,
-            survey.rows.scale.bounded and not survey.rows.cluster,
+            survey.rows.scale.bounded or bool(survey.rows.cluster) or size < FEWEST_FOR_A_LEVEL,
         )
 
     trials = {name: made_up(name, sizes[name], own) for name, own in fits.given.items()}
@@ -93,7 +95,9 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
     rest = people - sum(trial.size for trial in trials.values())
     silent = any(size > 0 for name, size in sizes.items() if name not in trials)
     others = [made_up(None, rest, None)] if rest > 0 and silent else []
+    variances = steadied({name: each.level[1] for name, each in trials.items()}, survey.overviews)
     for name, trial in trials.items():
+        trial.level_variance = variances[name]
         weight_by(losses.get(name), trial, survey.rows)
     for trial in others:
         weight_by(losses.get(max(trials, key=sizes.__getitem__, default="")), trial, survey.rows)
@@ -102,8 +106,10 @@ def open_learning(survey: Survey, federation: Federation) -> Steps[Opening]:
     family, start = _family(survey.rows.scale, crowd, moderation, scale)
     crowd.family = family._replace(relative=bool(family.limits))
     clip = max(moderation.clip, WIDE_CLIP * (weighted > NOTABLE_LOSS * people))
-    if family.limits:
-        clip = CLIPS[-1]  # a ratio acts on the whole tail
+    if family.limits and not crowd.bounded:
+        # A ratio acts on the whole tail, which is the longer the more people have nothing.
+        usual = between(family.limits, start.coefficients).item()
+        clip = float(np.clip(round(2 * scale / usual, 1), CLIPS[-1], 2 * CLIPS[-1]))
     return Opening(overall, moderation, allocation, trials, crowd, start, scale, fits.reasons, clip)
 
 

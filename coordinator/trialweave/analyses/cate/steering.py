@@ -215,4 +215,6 @@ def _measured(asked: Residuals, crowd: Crowd, sums: Floats, noise: float) -> Res
     expected = asked.squares / asked.clip**2
     squares = expected + (squares - expected) / (1 + (noise / expected / KNOWN_TO) ** 2)
     ratio = np.sqrt(max(squares, noise, 0.01 * expected)) * asked.clip / inside
-    return Residuals(asked.scale * float(ratio), asked.clip, inside)
+    # A count's or a cost's clip stays put. Many zeros would draw it in until little is left.
+    clip = asked.clip / float(ratio) if crowd.family.limits else asked.clip
+    return Residuals(asked.scale * float(ratio), clip, inside)
