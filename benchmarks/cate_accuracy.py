@@ -1,7 +1,8 @@
 """The default CATE analysis against peers that see all rows pooled, under the standard policy.
 
-    python benchmarks/cate_accuracy.py [drawn | main | real | DESIGN ...] [--seeds N] [--open]
+    python benchmarks/cate_accuracy.py [GROUP | DESIGN ...] [--seeds N] [--open]
 
+The groups are drawn, uneven, main and real.
 Each design is run on the seeds for which peers.csv has the peers' errors (peers.R makes them).
 The ratio is our mean squared error over that of the design's best peer. With --open, the same
 under the open policy stands beside it. All but the main designs need TRIALWEAVE_DATA.
@@ -16,7 +17,7 @@ import pandas as pd
 
 import trialweave
 from designs import DESIGNS, trial_rows, write
-from drawn_designs import draw
+from drawn_designs import DRAWN
 from real_designs import REAL
 
 GROUPS = {"main": DESIGNS, "real": REAL}
@@ -35,7 +36,7 @@ def score(build, seed: int, policy: str) -> tuple[float, float]:
     return np.mean((found.cate - found.truth) ** 2), covered.mean()
 
 
-def drawn(peers: pd.DataFrame, policies: list[str], most: int | None) -> None:
+def drawn(draw, peers: pd.DataFrame, policies: list[str], most: int | None) -> None:
     """Each seed is another design, so they are summed up by kind."""
     errors, found = peers.pivot_table("mse", "seed", "peer")[:most], []
     for seed, theirs in errors.iterrows():
@@ -79,8 +80,9 @@ def main() -> None:
     arguments = parser.parse_args()
     wanted, policies = set(arguments.designs), ["standard", "open"][: 1 + arguments.open]
     peers = pd.read_csv(Path(__file__).with_name("peers.csv"))
-    if not wanted or "drawn" in wanted:
-        drawn(peers[peers.design == "drawn"], policies, arguments.seeds)
+    for name, draw in DRAWN.items():
+        if not wanted or name in wanted:
+            drawn(draw, peers[peers.design == name], policies, arguments.seeds)
     for group, designs in GROUPS.items():
         names = [name for name in designs if not wanted or wanted & {name, group}]
         if not names:

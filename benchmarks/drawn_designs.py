@@ -1,6 +1,6 @@
 """Designs drawn at random: real covariates, with synthetic arms and outcomes.
 
-    python drawn_designs.py SEED FOLDER
+    python drawn_designs.py SEED FOLDER [uneven]
 
 Each seed is another design, so that no single shape, strength or data set decides a mean. Seeds
 from 20,000 are for scoring the default learner, never for guiding it.
@@ -8,6 +8,7 @@ from 20,000 are for scoring the default learner, never for guiding it.
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -162,5 +163,40 @@ def draw(rng: Generator) -> Design:
     )
 
 
+def draw_uneven(rng: Generator) -> Design:
+    """As `draw`, with counts, costs, or noise that grows with a covariate or with the mean."""
+    while (design := draw(rng)).noise is None:
+        pass
+    kind, shapes = rng.integers(4), Shapes(design.covariates(rng, 5000, 0), rng)
+    if kind < 2:
+        slope, size = rng.uniform(0.3, 0.7), shapes.number()
+        return replace(
+            design,
+            outcome=lambda x, mean, noise, rng: (
+                mean + noise * np.exp(slope * (mean / 2 if kind else size(x)))
+            ),
+        )
+
+    def mean(x: pd.DataFrame, k: int, arm: int) -> np.ndarray:
+        return np.exp(0.6 * (design.baseline(x, k) + arm * design.effect(x, k)))
+
+    shape, paying = rng.uniform(1, 4), rng.uniform(0.4, 1)
+
+    def outcome(x: pd.DataFrame, mean: np.ndarray, noise: np.ndarray, rng: Generator) -> np.ndarray:
+        if kind == 2:
+            return rng.poisson(2 * mean * noise) / 2
+        return mean * noise * (rng.random(len(x)) < paying) / paying
+
+    return replace(
+        design,
+        baseline=lambda x, k: (mean(x, k, 1) + mean(x, k, 0)) / 2,
+        effect=lambda x, k: mean(x, k, 1) - mean(x, k, 0),
+        noise=lambda rng, n: rng.gamma(shape, 1 / shape, n),
+        outcome=outcome,
+    )
+
+
+DRAWN = {"drawn": draw, "uneven": draw_uneven}
+
 if __name__ == "__main__":
-    write(draw, int(sys.argv[1]), Path(sys.argv[2]))
+    write(DRAWN[[*sys.argv, "drawn"][3]], int(sys.argv[1]), Path(sys.argv[2]))

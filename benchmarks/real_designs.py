@@ -141,7 +141,7 @@ def receptors(rng: Generator) -> Design:
         lambda x, k: (mean(x, k, 1) + mean(x, k, 0)) / 2,
         lambda x, k: mean(x, k, 1) - mean(x, k, 0),
         lambda rng, n: rng.gamma(2.5, 0.4, n) - 1,
-        noise_scale=lambda expected: expected,
+        outcome=lambda x, mean, noise, rng: mean + mean * noise,
     )
 
 
