@@ -112,7 +112,7 @@ class Parser(NamedTuple):
         return self._parse(content, width, types, block_size=len(content))
 
     def file_columns(self, above: int, width: int, types: dict[int, str]) -> pa.Table:
-        size = max(2**20, 3500 * len(types))  # each block costs something for each column
+        size = 2**20 + 2500 * len(types)  # each block costs something for each column
         with pa.OSFile(os.fsencode(self.file.path)) as stream:
             options = {"block_size": size, "skip_rows": above, "encoding": self.file.encoding}
             return self._parse(stream, width, types, **options)
