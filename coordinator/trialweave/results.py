@@ -9,6 +9,7 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from trialweave.analyses import method_module
+from trialweave.memory import little_upkeep
 from trialweave.prediction import predict_profiles
 from trialweave.stored_results import RESULTS, StoredResults
 from trialweave_protocol.errors import InputError
@@ -82,6 +83,7 @@ class Results(StoredResults):
         """Write the report, one HTML file that needs no other."""
         Path(path).write_text(self._html(), encoding="utf-8")
 
+    @little_upkeep()
     def save(self, folder: str | PathLike[str]) -> None:
         """Write results.json, the report, and its figures and tables."""
         from trialweave.report.exports import write_all

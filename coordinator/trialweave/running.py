@@ -53,6 +53,7 @@ def _folder_of(plan: PlanSource) -> Path:
     return Path() if isinstance(plan, Mapping) else Path(plan).parent
 
 
+@little_upkeep()
 def run(
     plan: PlanSource,
     *,
@@ -112,7 +113,6 @@ def run(
         journal = stack.enter_context(open_journal(folder, create=True))
         # The sites fill the cores, and one thread gives the same last digits on every exchange.
         stack.enter_context(threadpool_limits(1))
-        stack.enter_context(little_upkeep())
         if journal.started:
             _require_same(journal.plan(), parsed, folder)
         courier: Carrier | None = None
@@ -147,8 +147,7 @@ def run(
             journal.start(parsed, nobody)
         results = _results(journal, courier, progress)
     if out is not None:
-        with little_upkeep():
-            results.save(out)
+        results.save(out)
     return results
 
 
@@ -173,6 +172,7 @@ def until_done(attempt: Callable[[], Results], say: Callable[[str], None]) -> Re
         time.sleep(min(1 + (time.monotonic() - started) / 5, _LONGEST_PAUSE_SECONDS))
 
 
+@little_upkeep()
 def rebuild(out: str | PathLike[str]) -> Results:
     """Write results.json and report.html again from the journal alone.
 
