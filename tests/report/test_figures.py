@@ -13,6 +13,7 @@ from report.examples import AGREEING, meta_analysis, parts_of, results_of, rows_
 from trialweave.analyses.results import Estimate, TrialResult
 from trialweave.report.figures.axes import Axis
 from trialweave.report.figures.curves import Curve, CurvePlot, curve_parts
+from trialweave.report.figures.drawing import flatten
 from trialweave.report.figures.intervals import tree_plot
 from trialweave.report.figures.lettering import text_width, wrapped
 from trialweave.report.figures.sheet import Sheet, house_style
@@ -70,7 +71,7 @@ def test_the_reports_files_have_marks_and_ticks_where_matplotlibs_axes_put_them(
     plot = plots.get(shape) or forest_of(meta_analysis())
     flat, axes = drawn(plot), axes_of(plot)
     with house_style():
-        flat.panels[0].flatten(flat)
+        flatten(flat.panels[0], flat)
     for line in axes.lines:
         [same] = marks(flat.figure, line.get_label())
         places = (each.get_transform().transform(each.get_xydata()) for each in (line, same))

@@ -148,7 +148,7 @@ class Sheet:
     def editable(self) -> MatplotlibFigure:
         """With matplotlib's own axes and texts, which the report's files can do without."""
         for panel in self.panels:
-            panel.add_as_axes(self)
+            self._add_axes(panel)
         for line in self.lettering:
             self.figure.text(
                 line.x,
@@ -163,6 +163,26 @@ class Sheet:
                 fontfeatures=("-kern", "-liga"),  # since widths are sums of letters'
             )
         return self.figure
+
+    def _add_axes(self, panel: Panel) -> None:
+        place = panel.box.transformed(self.pixels - self.figure.transFigure)
+        axes = self.figure.add_axes(place.bounds, autoscale_on=False)
+        axes.set(
+            xscale="log" if panel.x.log else "linear", yscale="log" if panel.y.log else "linear"
+        )
+        axes.minorticks_off()
+        for axis, scale in (axes.xaxis, panel.x), (axes.yaxis, panel.y):
+            labels = [label for _, label in scale.ticks]
+            axis.set_ticks([at for at, _ in scale.ticks], labels, family=families("".join(labels)))
+        axes.set(xlim=panel.x[:2], ylim=panel.y[:2])
+        axes.yaxis.set_visible(bool(panel.y.ticks))
+        axes.spines["left"].set_visible(bool(panel.y.ticks))
+        axes.tick_params(axis="y", gridOn=panel.grid)
+        x, top, lines = panel.title
+        axes.set_xlabel("\n".join(lines), family=families("".join(lines)))
+        axes.xaxis.set_label_coords(x, top + 2, self.pixels)
+        for mark in panel.marks(axes.transData):
+            axes.add_artist(mark)
 
     def lines(
         self, x: float, top: float, lines: Sequence[str], align: Align = "left", **font: Any
