@@ -26,7 +26,7 @@ def sum_moderation(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     people = record.roster.people_in(permit)
     tested = tested_terms(library_of(axes), people, curves=bool(permit.rows.cluster))
     singles = sum(1 for _ in takewhile(lambda term: len(term) == 1, tested))
-    room = people // PEOPLE_PER_FIGURE - 2 * len(tested) - 1
+    room = people // PEOPLE_PER_FIGURE - 2 * len(tested)
     return {
         "axes": axes,
         "terms": crossed_terms(library_of(axes), tested),

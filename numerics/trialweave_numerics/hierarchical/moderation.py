@@ -101,7 +101,7 @@ class Moderation:
         people: int,
     ) -> Self:
         count, part, noise = len(request.terms), request.part, float(noises[0])
-        ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS), 1, request.sized])
+        ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS) - 1, 1, request.sized])
         scores, variances, (squares,), beyond, (negatives,), sizes, packed = np.split(values, ends)
         lopsided = 2 * (np.abs(beyond) - noise) > LOPSIDED * people
         return cls(
@@ -113,7 +113,7 @@ class Moderation:
             variances * part**2,
             noise * part,
             max(squares, noise, 1e-12) * part**2 / people,
-            CLIPS[min(int(np.count_nonzero(lopsided)), len(CLIPS) - 1)],
+            CLIPS[np.count_nonzero(lopsided)],
             bool(negatives > 3 * noise + SLIPS * people),
             sizes * (LARGEST_SIZE - 1) * units(library, request.terms[: request.sized]),
         )

@@ -41,8 +41,8 @@ class SumModeration(OnAxes[Sum], TotalRequest):
     """Columns are the terms, each in its unit, times twice the contrast.
 
     The sum holds the scores of the first `tested` and their variances; the residuals' squares, and
-    what lies beyond each of the `CLIPS`; the number of outcomes below zero; the totals of the
-    residuals' sizes by the first `sized` terms; and the lower triangle of all columns'
+    what lies beyond each of the `CLIPS` but the last; the number of outcomes below zero; the totals
+    of the residuals' sizes by the first `sized` terms; and the lower triangle of all columns'
     cross-products. Residuals are in units of `part`.
     """
 
@@ -67,4 +67,4 @@ class SumModeration(OnAxes[Sum], TotalRequest):
         return np.ones(self.about_outcome() + crossed)
 
     def about_outcome(self) -> int:
-        return 2 * self.tested + 2 + len(CLIPS) + self.sized
+        return 2 * self.tested + 1 + len(CLIPS) + self.sized

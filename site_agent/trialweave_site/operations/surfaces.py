@@ -123,7 +123,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
-    shape = [0.0] * (len(CLIPS) + 1)
+    shape = [0.0] * len(CLIPS)
     if not request.rows.scale.bounded:
         shape = _shape(request, cohort, residual, spread)
         limit = FURTHEST * spread * np.sqrt(np.mean(np.square(residual / spread)))
@@ -149,7 +149,7 @@ def _shape(request: SumModeration, cohort: Cohort, residual: Floats, spread: Flo
     even = residual / spread
     even /= np.sqrt(np.mean(even**2)) + 1e-100
     # Each person counts for one at most, or these would count a few outliers all but exactly.
-    beyond = [np.clip((even - even.clip(-clip, clip)) / 2, -1, 1).sum() for clip in CLIPS]
+    beyond = [np.clip((even - even.clip(-clip, clip)) / 2, -1, 1).sum() for clip in CLIPS[:-1]]
     assert cohort.recorded is not None
     negative = int(np.count_nonzero(cohort.recorded.outcome < 0))
     terms, sizes = request.terms[: request.sized], excess_sizes(residual) / (LARGEST_SIZE - 1)
