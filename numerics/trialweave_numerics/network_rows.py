@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged
+from trialweave_numerics.meta.term_scales import Described, TermScales
 from trialweave_numerics.meta.whole_numbers import ArmMoments
 from trialweave_numerics.network_interactions import TrialParts
 from trialweave_numerics.networks import Contrasts, is_covariance
@@ -21,7 +22,6 @@ from trialweave_protocol.layout import (
     has_pseudo_values,
     number_terms,
     pseudo_part,
-    term_means,
 )
 from trialweave_protocol.operations.arms import FEWEST_IN_AN_ARM, ArmScores, CompareArms
 from trialweave_protocol.operations.products import Gauge
@@ -74,6 +74,14 @@ class SiteRows:
         return bool(
             large.sum() > 1 and sizes[present & ~large].sum() <= _MOST_LEFT_OUT * sizes.sum()
         )
+
+    @property
+    def need_adjusting(self) -> bool:
+        """Whether the small trials would bend the network if they were left unadjusted. An
+        unadjusted odds or hazard ratio is another quantity."""
+        people = sum(self.sizes[name].sum() for name in self.small)
+        bends = self.rows.family in (*OF_ODDS, "cox")
+        return bool(bends and people > _MOST_LEFT_OUT * self.in_all.sum())
 
     @cached_property
     def in_all(self) -> Floats:
@@ -141,43 +149,41 @@ class SiteRows:
         if self.rows.family != "linear":
             return 1.0
         if self.gauge:
-            risk = (self.gauge.events.sum().clip(0, self.in_all.sum()) + 0.5) / (
-                self.in_all.sum() + 1
-            )
             spread, rough = self.gauge.spreads.get(""), self.gauge.regression
             if spread and rough:
                 return spread * rough.unexplained**0.5
+            risk = self.risks @ self.in_all / self.in_all.sum()
             return spread or float(np.sqrt(risk * (1 - risk)))
         return float(np.sqrt(self.variance))
 
     @property
-    def variance(self) -> float:
-        """One person's, in a typical row."""
-        return float(np.median(list(map(self._variance, self.contrasts))))
-
-    def _variance(self, name: str) -> float:
-        """One person's, by a trial's row, and so with its noise."""
-        row = self.contrasts[name]
-        return float(np.trace(row.covariance) / np.trace(of_means(self.people(name))))
-
-    @cached_property
-    def scales(self) -> Floats:
-        """Of every term: a number's standard deviation within a typical trial, or 1."""
-        scales = dict.fromkeys(self.rows.terms, 1.0)
-        for place, term in enumerate(number_terms(self.rows)):
-            sds = [sd for each in self.answers.values() if (sd := each.numbers.sds[place])]
-            scales[term] = self.gauge.spreads[term] if self.gauge else float(np.median(sds or 1))
-        return np.array([*scales.values()])
+    def risks(self) -> Floats:
+        """By arm, from the gauge."""
+        assert self.gauge
+        return (self.gauge.events.clip(0, self.in_all) + 0.5) / (self.in_all + 1)
 
     @property
-    def rough_slopes(self) -> Floats:
-        """In units, for each of those scales."""
-        terms, gauge = self.rows.terms, self.gauge
-        if not (gauge and (rough := gauge.regression)):
-            return np.zeros(len(terms))
-        shares = np.clip([gauge.means[term] for term in terms], 0.02, 0.98)
-        variances = np.where([term in gauge.spreads for term in terms], 1, shares * (1 - shares))
-        return np.asarray(rough.slopes / np.sqrt(variances * rough.unexplained))
+    def variance(self) -> float:
+        """One person's, in a typical row."""
+        return float(np.median(list(map(self.variance_in, self.contrasts))))
+
+    def variance_in(self, name: str) -> float:
+        """One person's, by a trial's row, and so with its noise."""
+        return per_person(self.contrasts[name], self.people(name))
+
+    @cached_property
+    def scales(self) -> TermScales:
+        roster = self.record.roster
+        described = {
+            name: Described(
+                self._counts(name),
+                answer.numbers,
+                self.people(name).sum(),
+                [*roster.uncollected(self.rows, name)],
+            )
+            for name, answer in self.answers.items()
+        }
+        return TermScales(self.rows, described, self.gauge, any(self.guarded.values()))
 
     @cached_property
     def moments(self) -> ArmMoments:
@@ -205,7 +211,7 @@ class SiteRows:
         if name in self.contrasts:
             noise = 4 * np.mean(1 / (information[list(self.shown[name])] * self.people(name)))
             parts.append(
-                np.sqrt(2 / max(self._variance(name) - noise, LEAST_VARIANCE, 1 / moments.mean))
+                np.sqrt(2 / max(self.variance_in(name) - noise, LEAST_VARIANCE, 1 / moments.mean))
             )
         return float(max(parts))
 
@@ -233,36 +239,15 @@ class SiteRows:
         counts = np.reshape(self.answers[name].counts, (-1, self.rows.arms))
         return np.asarray(counts[:, list(self.shown[name])], dtype=np.float64)
 
-    def _known_means(self, name: str) -> Floats:
-        """Of a trial's moderating terms, and NaN for one that it lacks."""
-        rows, counts = self.rows, self._counts(name).sum(axis=1)
-        means = term_means(rows, counts, self.answers[name].numbers.means, self.people(name).sum())
-        means |= dict.fromkeys(rows.terms_of(self.record.roster.uncollected(rows, name)), np.nan)
-        return np.array([means.get(term, np.nan) for term in rows.moderating_terms])
-
     def _means(self, name: str) -> Floats:
-        own = self._known_means(name)
-        return np.where(np.isnan(own), self.means, own)
-
-    @cached_property
-    def means(self) -> Floats:
-        people = np.array([self.people(name).sum() for name in self.contrasts])
-        own = np.array(list(map(self._known_means, self.contrasts)))
-        return np.asarray(people @ np.nan_to_num(own) / (people @ ~np.isnan(own)).clip(1))
+        """Of a trial's moderating terms. In one that it lacks, it counts as average."""
+        means = self.scales.means | self.scales.known[name]
+        return np.array([means[term] for term in self.rows.moderating_terms])
 
     @cached_property
     def origin(self) -> Floats:
-        terms = self.rows.moderating_terms
-        origin = centres(self.rows, dict(zip(terms, self.means.tolist(), strict=True)))[1]
-        return np.array([origin[term] for term in terms])
-
-    @cached_property
-    def spreads(self) -> Floats:
-        """Each moderating term's standard deviation within a typical trial."""
-        shares = self.means.clip(0.02, 0.98)
-        terms, numbers = self.rows.moderating_terms, number_terms(self.rows)
-        scales = self.scales[list(map(self.rows.terms.index, terms))]
-        return np.where([term in numbers for term in terms], scales, np.sqrt(shares * (1 - shares)))
+        origin = centres(self.rows, self.scales.means)[1]
+        return np.array([origin[term] for term in self.rows.moderating_terms])
 
     @cached_property
     def interactions(self) -> dict[str, TrialParts]:
@@ -287,16 +272,15 @@ class SiteRows:
         """For another trial, the covariance that its sizes imply, about effects of zero."""
         rows, blocks = self.rows, [np.eye(1)]
         means = dict(zip(rows.moderating_terms, self._means(name).clip(0.01, 0.99), strict=True))
-        spreads = dict(zip(rows.moderating_terms, self.spreads, strict=True))
         for moderator in rows.moderators:
             terms = rows.terms_of([moderator])
             if rows.covariates[moderator].levels:
                 shares = np.array([means[term] for term in terms])
                 blocks.append(np.diag(1 / shares) + 1 / max(1 - shares.sum(), 0.01))
             else:
-                blocks.append(np.diag([spreads[term] ** -2.0 for term in terms]))
+                blocks.append(np.diag([self.scales.spreads[term] ** -2.0 for term in terms]))
         filled = np.repeat(self._counts(name).min(axis=1), rows.arms)
-        known = ~np.isnan(self._known_means(name))
+        known = np.isin(rows.moderating_terms, [*self.scales.known[name]])
         kept = np.append(True, comparable_terms(rows, filled, exact=True) & known)
         covariance = np.kron(
             self.contrasts[name].covariance, block_diag(*blocks) * np.outer(kept, kept)
@@ -306,6 +290,11 @@ class SiteRows:
     def _parts(self, name: str, values: Floats, covariance: Floats) -> TrialParts:
         arms, steps = self.contrasts[name].arms, self.origin - self._means(name)
         return TrialParts.of(self.rows, arms, values, covariance, steps)
+
+
+def per_person(trial: Contrasts, people: Floats) -> float:
+    """The variance of one person's outcome, on the scale of the trial's contrasts."""
+    return float(np.trace(trial.covariance) / np.trace(of_means(people)))
 
 
 def of_means(people: Floats) -> Floats:

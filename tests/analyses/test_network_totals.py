@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from direct_sites import analysed
+from trialweave.analyses.steps import Failure
 
 OUTCOMES = {
     "continuous": {},
@@ -74,19 +75,51 @@ def test_spread_that_the_model_explains_adds_no_noise(kind, options):
     assert np.median([each.se for each in found]) < 1.25 * wanted.se
 
 
-def test_small_trials_with_no_room_for_their_slopes_still_count_and_say_so():
-    names, random = [f"x{j}" for j in range(12)], np.random.default_rng(1)
+@pytest.mark.parametrize("spread", [0, 0.3])
+def test_a_covariate_that_explains_nearly_everything_leaves_the_error_as_it_is(spread):
+    """R² is 0.97, so the rows' noise is thrice their variance, and hides how much they differ."""
+    sites, shifts = trials("continuous", [50] * 8, [1], 6), spread * np.linspace(-1.4, 1.4, 8)
+    for rows, shift in zip(sites.values(), shifts, strict=True):
+        rows["y"] += shift * rows.arm
+    (wanted,) = estimates("continuous", sites, "open")
+    errors = [estimates("continuous", sites, seed=seed)[0].se for seed in range(8)]
+    assert np.sqrt(np.mean(np.square(np.divide(errors, wanted.se) - 1))) < 0.15
+
+
+def with_many_terms(kind, sites, count, policy="standard", moderators=0):
+    """`x`, and so many numbers that predict nothing."""
+    names, random = [f"x{j}" for j in range(count)], np.random.default_rng(1)
     sites = {
         site: rows.assign(**{name: random.normal(size=len(rows)) for name in names})
-        for site, rows in trials("continuous", [4] * 10, [2]).items()
+        for site, rows in sites.items()
     }
+    options = {"method": "network", "adjust": ["x", *names], "moderators": names[:moderators]}
     plan = {
         "treatment": {"column": "arm", "arms": {"arm0": 0, "arm1": 1}},
-        "outcome": {"column": "y", "type": "continuous"},
-        "covariates": {name: {"type": "number"} for name in names},
-        "analyses": {"a": {"method": "network", "adjust": names}},
+        "outcome": {"column": "y", "type": kind, **OUTCOMES[kind]},
+        "covariates": {name: {"type": "number"} for name in ["x", *names]},
+        "analyses": {"a": options | {"pooling": "common"}},
     }
-    found = analysed(plan, sites)["a"]
+    return analysed(plan, sites, policy)["a"]
+
+
+def test_small_trials_slopes_have_the_first_call_on_the_room():
+    """460 people have room for 50 figures, of which the interactions alone would take 25."""
+    sites = trials("binary", [10] * 2 + [4] * 40 + [25] * 2, [3], 3, -1.5)
+    found, wanted = (
+        with_many_terms("binary", sites, 24, policy, 24) for policy in ("standard", "open")
+    )
+    found, wanted = (each.estimates["arm1 vs arm0"] for each in (found, wanted))
+    assert abs(found.estimate - wanted.estimate) < wanted.se
+
+
+def test_a_ratio_is_refused_where_small_trials_have_no_room_for_their_slopes():
+    with pytest.raises(Failure, match="Use fewer covariates"):
+        with_many_terms("binary", trials("binary", [4] * 10, [2], 2), 11)
+
+
+def test_a_difference_needs_no_slopes_and_says_that_it_has_none():
+    found = with_many_terms("continuous", trials("continuous", [4] * 10, [2]), 11)
     (effect,) = found.estimates.values()
     assert abs(effect.estimate - 2) < 2 * effect.se < 1
     assert any("are unadjusted" in each for each in found.warnings)

@@ -8,25 +8,28 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag, helmert
 from scipy.special import logit
 
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged
+from trialweave_numerics.meta.newton import LONGEST_STEP
 from trialweave_numerics.meta.units import STEEPEST_LINEAR, STEEPEST_LOG, part_at_weight
+from trialweave_numerics.network_groups import Groups
 from trialweave_numerics.network_rows import LEAST_VARIANCE, SiteRows, of_means
-from trialweave_numerics.network_scores import Together
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
-from trialweave_protocol.layout import number_terms
+from trialweave_protocol.layout import OVERALL, number_terms
 from trialweave_protocol.noise import total_noise
-from trialweave_protocol.operations.arms import ArmPoint, ArmScores
+from trialweave_protocol.operations.arms import ArmPoint, Group
+from trialweave_protocol.operations.products import Form, Point
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
 from trialweave_protocol.record import Record
 from trialweave_protocol.wire import Floats
 
 _LARGEST_LOG = 10.0
-# Of an effect's step, and of a slope, which would otherwise single people out.
-_LINEAR_LIMITS, _LOG_LIMITS = (np.inf, STEEPEST_LINEAR), (2.0, STEEPEST_LOG)
+# In people's parts. The variances and the squares together tell about as much as half a score.
+_VARIANCE_PARTS, _SQUARES_PARTS = 4.0, 2.5
 _INTERACTION_LIMIT = 4.0  # wider than an effect's, since there may be no row to start from
 
 
@@ -37,6 +40,7 @@ class TrialScore(NamedTuple):
     slopes: Floats  # how it moves with the trial's contrasts
     information: Floats
     squares: float
+    weights: Floats  # of its contrasts
 
 
 def score_of(point: ArmPoint, arms: Sequence[str], trial: Contrasts, people: Floats) -> TrialScore:
@@ -47,7 +51,8 @@ def score_of(point: ArmPoint, arms: Sequence[str], trial: Contrasts, people: Flo
     residuals = (residuals - np.median(residuals)).clip(-point.limit, point.limit)
     weights, gaps = held.weights(point.tau2), differences(len(residuals)) @ residuals
     slopes = design.T @ weights
-    return TrialScore(slopes @ gaps, slopes, slopes @ design, float(gaps @ weights @ gaps))
+    squares = float(gaps @ weights @ gaps)
+    return TrialScore(slopes @ gaps, slopes, slopes @ design, squares, weights)
 
 
 def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
@@ -59,48 +64,104 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         effects = _crude(sites, sites.gauge)
     limit = 2 / min(sites.part, 2) + 2 * tau2**0.5
     overall = ArmPoint(effects=effects, tau2=tau2, unit=sites.unit, part=sites.part, limit=limit)
-    if sites.rows.kind.is_whole:
-        overall = overall.model_copy(update={"overdispersion": sites.moments.overdispersion})
-    scored = sites.contrasts if sites.blurred or sites.rare or sites.blurs_interactions else {}
-    present = {arm for name in scored for arm in sites.shown[name]}
-    present |= {int(arm) for name in sites.small for arm in np.flatnonzero(sites.sizes[name])}
-    fields: dict[str, Any] = {"with_rows": sites.blurred, "small": sites.small}
+    arms = sorted({arm for name in sites.contrasts for arm in sites.shown[name]})
+    fields: dict[str, Any] = {"arms": arms, "with_rows": ()}
+
+    # What would bend the result has the first call on the room, and what sharpens it the last.
     room = record.roster.policy(permit).room(sites.in_all.sum()) + OVERALL_FIGURES
-    blocks = int(room // max(len(present) - 1, 1)) - 2
-    fields |= {"arms": sorted(present), "rare": sites.rare[: max(blocks, 0)]}
-    if sites.blurs_interactions and len(sites.rows.moderating_terms) < blocks - len(fields["rare"]):
+    groups, terms = list(_small(sites)), len(sites.rows.terms)
+    room -= sum(len(each.arms) - 1 for each in groups)
+    adjusted = terms <= room
+    for names in sites.rare:
+        if terms + len(shown := sites.shown[names[0]]) - 1 <= room:
+            groups.append(Group(trials=names, arms=shown, rare=True))
+            room -= len(shown) - 1
+    room -= terms * (adjusted and bool(groups))
+    if sites.blurred and len(arms) - 1 <= room:
+        fields |= {"with_rows": sites.blurred, "spread_parts": _spread_parts(sites, tau2)}
+        room -= len(arms) - 1
+    if sites.blurs_interactions and (len(arms) - 1) * (1 + len(sites.origin)) <= room:
         fields |= {"moderated": list(sites.contrasts), "origin": sites.origin.tolist()}
         fields |= {"points": list(_points(sites, random))}
-    request = permit.request(step, overall=overall, **fields)
-    assert isinstance(request, ArmScores)
-    if request.groups:
-        fields |= {"start": effects}
-        if sites.rows.family == "negative-binomial":
-            parts = sites.moments.overdispersion_parts(overall.overdispersion)
-            fields |= {"overdispersion_parts": parts}
-        if request.about_outcome() + len(sites.rows.terms) <= room:
-            fields |= {"slopes": sites.rough_slopes.tolist(), "scales": sites.scales.tolist()}
-        elif sites.rows.family == "linear":
+    if groups:
+        if not adjusted and sites.rows.family == "linear":
             overall = overall.model_copy(update={"part": sites.unadjusted_part})
+        spreads = {term: sites.scales.spreads[term] for term in sites.rows.terms if adjusted}
+        fields |= {"groups": groups, "spreads": [*spreads.values()]}
+        fields |= {"together": _together(sites, groups, overall, spreads)}
     return fields | {"overall": overall}
+
+
+def _small(sites: SiteRows) -> Iterator[Group]:
+    has = {name: np.array(sites.arms)[sites.sizes[name] > 0].tolist() for name in sites.small}
+    for piece in pieces(has.values()):
+        arms = [place for place, arm in enumerate(sites.arms) if arm in piece]
+        yield Group(trials=[name for name, own in has.items() if own[0] in piece], arms=arms)
+
+
+def _spread_parts(sites: SiteRows, tau2: float) -> tuple[float, ...]:
+    """None for events or levels, whose counts show how much noise their rows have."""
+    if not sites.rows.kind.has_scale or sites.rows.family == "cox":
+        return ()
+    variance = sites.variance / sites.unit**2
+    widest = variance * max(of_means(sites.people(name)).max() for name in sites.blurred)
+    in_squares = sites.part * widest / (widest + tau2) ** 0.5
+    return _VARIANCE_PARTS * variance * max(sites.part, 1) ** 2, max(_SQUARES_PARTS * in_squares, 1)
+
+
+def _together(
+    sites: SiteRows, groups: Sequence[Group], overall: ArmPoint, spreads: dict[str, float]
+) -> Point:
+    """Each arm's score has the same noise, so the effects' basis is of orthonormal contrasts."""
+    rows, unit, part, none = sites.rows, overall.unit, overall.part, np.zeros((0, 0))
+    linear, counts = rows.family == "linear", rows.family == "negative-binomial"
+    rough = sites.scales.rough_slopes(linear, sites.risks) if sites.gauge else {}
+    slopes = [rough.get(term, 0) for term in spreads]
+    sizes = np.where(np.isin([*spreads], number_terms(rows)), [*spreads.values()], 1) * np.sqrt(2)
+    contrasts = (differences(len(each.arms)) @ helmert(len(each.arms)).T for each in groups)
+    alpha = sites.moments.overdispersion if counts else 0.0
+    return Point(
+        form=Form(name=OVERALL, few=True),
+        coefficients=np.append(unit * _by_group(groups, overall.effects), slopes),
+        covariance=none,
+        between=none,
+        dispersion=unit**2,
+        basis=block_diag(*contrasts, np.diag(1 / sizes)) * unit / part,
+        moment_parts=none,
+        has_meat=False,
+        has_squares=linear,
+        event_square=part**2,
+        overdispersion=alpha,
+        overdispersion_parts=sites.moments.overdispersion_parts(alpha) if counts else (),
+        restricted=counts,
+        own_slopes=bool(spreads) and not (linear or rough),
+    )
+
+
+def _by_group(groups: Sequence[Group], effects: Sequence[float]) -> Floats:
+    return np.concatenate([differences(len(g.arms)) @ np.take(effects, g.arms) for g in groups])
 
 
 def _further(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     """From where that step led. The figures keep their places, and so most of their noise."""
     last = derive(record, permit, step)
     fields = {name: getattr(last, name) for name in last.derived}
-    if not last.groups:
+    if not (point := last.together):
         return fields
-    sites, start = SiteRows(record), np.array(last.start)
+    sites, start = SiteRows(record), point.coefficients[: last.effects]
     noise = total_noise(last, permit, record.roster)
-    reached = Together(sites, last, record.total(permit, step), noise)
-    effects = _pooled(sites, reached.with_rows(sites.contrasts), sites.unit, last.random)[0]
-    longest, steepest = _LINEAR_LIMITS if reached.linear else _LOG_LIMITS
-    return fields | {
-        "start": np.clip(effects, start - longest, start + longest).tolist(),
-        "slopes": reached.slopes.clip(-steepest, steepest).tolist(),
-        "overall": last.overall.model_copy(update={"overdispersion": reached.overdispersion}),
-    }
+    reached = Groups(sites, last, record.total(permit, step), noise)
+    effects = _pooled(sites, reached.with_rows(sites.contrasts), 1, last.random)[0]
+    # Steep slopes would single people out.
+    longest, steepest = LONGEST_STEP, STEEPEST_LOG / np.array(last.spreads)
+    if point.has_squares:
+        longest, steepest = np.inf, STEEPEST_LINEAR * sites.unit / np.array(last.spreads)
+    coefficients = np.append(
+        _by_group(last.groups, effects).clip(start - longest, start + longest),
+        reached.coefficients[last.effects :].clip(-steepest, steepest),
+    )
+    changes = {"coefficients": coefficients, "overdispersion": reached.overdispersion}
+    return fields | {"together": point.model_copy(update=changes | {"own_slopes": False})}
 
 
 def _pooled(
@@ -124,7 +185,7 @@ def _crude(sites: SiteRows, gauge: Gauged) -> list[float]:
         return [0.0, *gauge.regression.effects.clip(-_LARGEST_LOG, _LARGEST_LOG).tolist()]
     if sites.rows.family == "linear" or not sites.rows.kind.has_events:
         return [0.0, *(gauge.differences / sites.unit).tolist()]
-    risks = (gauge.events.clip(0, sites.in_all) + 0.5) / (sites.in_all + 1)
+    risks = sites.risks
     links = {"logistic": logit(risks), "cox": np.log(-np.log1p(-risks))}
     linked = links.get(sites.rows.family, np.log(risks))
     return list(linked - linked[0])
@@ -132,11 +193,13 @@ def _crude(sites: SiteRows, gauge: Gauged) -> list[float]:
 
 def _points(sites: SiteRows, random: bool) -> Iterator[ArmPoint]:
     """Each part's unit gives its estimates about the variances of the overall ones."""
-    numbers = np.isin(sites.rows.moderating_terms, number_terms(sites.rows))
-    distances = np.square((sites.origin - sites.means) / sites.spreads)
+    terms, scales = sites.rows.moderating_terms, sites.scales
+    means, spreads = np.array([[scales.means[term], scales.spreads[term]] for term in terms]).T
+    numbers = np.isin(terms, number_terms(sites.rows))
+    distances = np.square((sites.origin - means) / spreads)
     widening = np.sqrt(1 + distances.sum())
-    sizes = np.where(numbers, 1, np.hypot(sites.means, 1 - sites.means) / sites.spreads)
-    units = sites.unit * np.append(widening, 1 / sites.spreads)
+    sizes = np.where(numbers, 1, np.hypot(means, 1 - means) / spreads)
+    units = sites.unit * np.append(widening, 1 / spreads)
     parts = sites.part * np.append(widening / np.sqrt(1 + distances[numbers].sum()), sizes)
     # Variation between trials takes weight from every person, and least in the smallest trial.
     widest = max(np.diag(each.covariance).max() for each in sites.contrasts.values())

@@ -1,7 +1,7 @@
 """What is public of an analysis's trials before any total of scores: sizes, rows and scales."""
 
 from functools import cached_property
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from scipy.special import expit
@@ -9,15 +9,14 @@ from scipy.special import expit
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.meta.gauging import Gauged, gauged, ratio_sums
 from trialweave_numerics.meta.stacking import Effects, with_usual_means
+from trialweave_numerics.meta.term_scales import Described, TermScales
 from trialweave_numerics.meta.whole_numbers import ArmMoments
 from trialweave_numerics.missing.attenuation import restoring_factor
 from trialweave_protocol.layout import (
     DIFFERENCES,
     OVERALL,
     has_interactions,
-    number_terms,
     small_trials_fall_short,
-    term_means,
 )
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress, Regressions
@@ -32,7 +31,6 @@ TINY_ARM = 5  # people; the same under every policy, so that the estimator is to
 # ones hold some of it, or if those with an all but empty cell pull the estimate by so many errors.
 _SPARSE_CELL, _EMPTY_CELL = 4, 2
 _MOST_SPARSE, _MOST_TINY, _MOST_PULL = 0.2, 0.05, 0.6
-_FARTHEST_MEAN = 10  # from the trials' median, in spreads: a member may lie
 
 
 class Trial(NamedTuple):
@@ -151,54 +149,34 @@ class Evidence:
         return Effects(np.diff(values), variances.sum().reshape(1, 1))
 
     @cached_property
-    def trial_means(self) -> dict[str, dict[str, float]]:
-        """By trial and term."""
-        return {n: with_usual_means(self.rows, own, self.means) for n, own in self._known.items()}
+    def scales(self) -> TermScales:
+        described = {
+            name: Described(
+                np.reshape(answer.counts, (-1, self.rows.arms)),
+                answer.numbers,
+                self.trials[name].sizes.sum(),
+                self._uncollected(name),
+            )
+            for name, answer in self.answered.items()
+        }
+        return TermScales(self.rows, described, self.gauge, self.guarded)
 
     @cached_property
-    def _known(self) -> dict[str, dict[str, float]]:
-        rows, means = self.rows, {}
-        for name, answer in self.answered.items():
-            counts = np.reshape(answer.counts, (-1, rows.arms)).sum(axis=1)
-            own = term_means(rows, counts, answer.numbers.means, self.trials[name].sizes.sum())
-            lacked = rows.terms_of(self._uncollected(name))
-            means[name] = {term: mean for term, mean in own.items() if term not in lacked}
-        return means
+    def trial_means(self) -> dict[str, dict[str, float]]:
+        """By trial and term."""
+        known = self.scales.known
+        return {name: with_usual_means(self.rows, own, self.means) for name, own in known.items()}
 
     @cached_property
     def spreads(self) -> dict[str, float]:
-        """Each term's standard deviation within a typical trial. It is never zero."""
-        spreads: dict[str, Any] = {}
-        for place, term in enumerate(number_terms(self.rows)):
-            given = [sd for each in self.answered.values() if (sd := each.numbers.sds[place])]
-            spreads[term] = self.gauge.spreads[term] if self.gauge else np.median(given or 1.0)
-        for term in self.rows.terms:
-            if term not in spreads:
-                share = np.clip(self._mean(term, 1), 0.02, 0.98)
-                spreads[term] = np.sqrt(share * (1 - share))
-        for name, values in self.method.trial_values.items():
-            spreads[name] = np.std(list(values.values())) or 1
-        return {term: float(spread) for term, spread in spreads.items()}
+        """Of the terms, and of any moderators whose values the plan gives by trial."""
+        given = self.method.trial_values.items()
+        return self.scales.spreads | {n: float(np.std([*own.values()]) or 1) for n, own in given}
 
     @cached_property
     def means(self) -> dict[str, float]:
-        means = {term: self._mean(term, self.spreads[term]) for term in self.rows.terms}
         given = self.method.trial_values.items()
-        return means | {name: float(np.mean(list(values.values()))) for name, values in given}
-
-    def _mean(self, term: str, spread: float) -> float:
-        if self.gauge:
-            return self.gauge.means[term]
-        known = {name: own[term] for name, own in self._known.items() if term in own}
-        if not known:
-            return 0.0
-        means = np.array(list(known.values()))
-        if self.guarded:
-            middle = np.median(means)
-            reach = _FARTHEST_MEAN * max(spread, np.median(np.abs(means - middle)))
-            means = means.clip(middle - reach, middle + reach)
-        sizes = [max(self.trials[name].sizes.sum(), 1) for name in known]
-        return float(np.average(means, weights=sizes))
+        return self.scales.means | {n: float(np.mean([*own.values()])) for n, own in given}
 
     @cached_property
     def moments(self) -> ArmMoments:

@@ -216,17 +216,11 @@ class Model:
         return curved and bool(places) and not self.start.coefficients[places].any()
 
     def _start_slopes(self, coefficients: Floats, gauge: Gauged) -> None:
-        if not (rough := gauge.regression):
-            return
-        unit = 1.0
-        if self.linear:
-            risks = self.evidence.risks()
-            unit = gauge.spreads.get("") or float(np.sqrt(np.mean(risks * (1 - risks))))
-        for term, slope in zip(self.rows.terms, rough.slopes.tolist(), strict=True):
-            if term in self.stack.fixed:
-                coefficients[self.stack.fixed.index(term)] = unit * slope / self.stack.spreads[term]
-        if not self.linear:
-            coefficients[0] = rough.effects[0]
+        slopes = self.evidence.scales.rough_slopes(self.linear, self.evidence.risks())
+        for term in slopes.keys() & self.stack.fixed:
+            coefficients[self.stack.fixed.index(term)] = slopes[term]
+        if gauge.regression and not self.linear:
+            coefficients[0] = gauge.regression.effects[0]
 
     def _between(self, blocks: list[Block]) -> Floats | Structure:
         method, count = self.evidence.method, len(self.stack.random)

@@ -8,8 +8,6 @@ from trialweave_numerics.meta.model import Model
 from trialweave_numerics.mixed_models import MixedFit
 from trialweave_protocol.wire import Floats
 
-LONG_STRIDE = 0.5  # it leaves standard errors about 5% off, so another step is taken
-
 
 @dataclass(frozen=True)
 class Solution:

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logit
 
-from trialweave_numerics.likelihoods import pseudo_inverse
 from trialweave_numerics.meta.averaging import UNSETTLED, row_noise, with_earlier, with_rows
 from trialweave_numerics.meta.model import Model
+from trialweave_numerics.meta.newton import LONGEST_STEP, newton, stride
 from trialweave_numerics.meta.solution import Solution, over
-from trialweave_numerics.meta.stacking import Stack, across_key
+from trialweave_numerics.meta.stacking import across_key
 from trialweave_numerics.meta.sums import Sums
 from trialweave_numerics.mixed_models import MixedFit
 from trialweave_protocol.layout import TREATMENT
@@ -17,13 +17,9 @@ from trialweave_protocol.operations.products import Point
 from trialweave_protocol.regression_models import OF_ODDS
 from trialweave_protocol.wire import Flags, Floats
 
-_EVIDENT = (
-    3.5  # a column's own information, or a further variance, in its noise's standard deviations
-)
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
 _OVERBLURRED = 0.85  # the residual variance, beside the one that was expected
-_LONGEST_STEP = 2.0  # in a log ratio, from a blurred total
 
 
 def solve(
@@ -32,29 +28,13 @@ def solve(
     """`deviations` are those of each figure's noise, and `earlier` is from the step before."""
     stack, basis = model.stack, point.basis
     sums, noise = Sums.of(figures, point), Sums.of(deviations, point)
-    information = sums.information.copy()
-    if noise.information.any():
-        information[0, 0] = max(information[0, 0], noise.information[0, 0])
-    kept = _informed(information, noise.information, stack)
-    inverse = np.zeros_like(information)
-    inverse[np.ix_(kept, kept)] = pseudo_inverse(information[np.ix_(kept, kept)])
-    step = inverse @ sums.score
-    further = sums.further * (sums.further > _EVIDENT * noise.further)
-    score_noise = np.diag(noise.score**2 + further + noise.information**2 @ step**2)
-
-    before = after = 1.0  # the residual variance beside the point's, with and without the step
+    moments = model.evidence.moments if point.overdispersion_parts else None
+    solved = newton(point, sums, noise, 1, stack.precedence, moments)
+    information, kept, inverse, step, score_noise, further, after, spare, alpha = solved
+    before = after  # the residual variance beside the point's, with the treatment's step alone
     if point.has_squares:
-        (squares, contrasts), least = sums.squares, max(noise.squares[0], 1e-12)
-        spare = max(contrasts - kept.sum(), 1)
-        after = max(squares - step @ sums.score, least) / spare
-        before = max(
-            max(squares - sums.score[0] ** 2 * over(information[0, 0]), least) / spare, after
-        )
-    alpha = None
-    if point.overdispersion_parts:
-        figured = sums.overdispersion, noise.overdispersion
-        alpha, after = model.evidence.moments.stepped(point.overdispersion, *figured)
-        before = after
+        squares = sums.squares[0]
+        before = max((squares - sums.score[0] ** 2 * over(information[0, 0])) / spare, after)
     meat = after * information
     if point.has_meat:
         meat = _positive(sums.meat, information, kept) if noise.meat.any() else sums.meat
@@ -69,10 +49,10 @@ def solve(
     if stack.form.few and not model.linear and kept[0]:
         change[0], bent[0] = _bent(model, point, change[0], (to_fixed @ basis.T)[0, 0])
     if noise.score.any() and not model.linear and not stack.own_fits:
-        change[0] = np.clip(change[0], -_LONGEST_STEP, _LONGEST_STEP)
+        change[0] = np.clip(change[0], -LONGEST_STEP, LONGEST_STEP)
     to_fixed = to_fixed * bent[:, None]
     covariance, noisy, robust = (
-        to_fixed @ each @ to_fixed.T for each in (after * information, score_noise, meat)
+        to_fixed @ each @ to_fixed.T for each in (after * information, np.diag(score_noise), meat)
     )
     known = np.outer(kept, kept)
     fit = MixedFit(
@@ -105,25 +85,10 @@ def solve(
 
 
 def _stride(model: Model, point: Point, reached: Floats) -> float:
-    """Residuals, and any weights, are those from before the step."""
     stack = model.stack
     spreads = [stack.spreads[name] if name in model.rows.terms else 0 for name in stack.fixed]
-    old, new = point.coefficients * spreads, reached * spreads
-    step = np.linalg.norm(new - old)
-    return float(step * (step / point.dispersion if model.linear else np.linalg.norm(new + old)))
-
-
-def _informed(information: Floats, noise: Floats, stack: Stack) -> Flags:
-    """The columns that say something beyond the earlier ones, and beyond the noise."""
-    kept = np.zeros(len(information), dtype=bool)
-    for place in stack.precedence:
-        column, contrast = information[place], np.eye(len(kept))[place]
-        if kept.any():
-            contrast[kept] = -pseudo_inverse(information[np.ix_(kept, kept)]) @ column[kept]
-        blur = np.sqrt(2 * contrast**2 @ noise**2 @ contrast**2 - noise[place, place] ** 2)
-        least = max(_EVIDENT * blur * bool(place), 1e-9 * max(column[place], 1))
-        kept[place] = contrast @ column > least
-    return kept
+    scales = np.divide(spreads, point.dispersion**0.5 if model.linear else 1)
+    return stride(point.coefficients * scales, reached * scales, model.linear)
 
 
 def _positive(meat: Floats, information: Floats, kept: Flags) -> Floats:

@@ -21,7 +21,7 @@ from trialweave_protocol.operations.base import (
     FixedRequest,
     TotalRequest,
 )
-from trialweave_protocol.operations.products import Gauge
+from trialweave_protocol.operations.products import Gauge, Point
 from trialweave_protocol.wire import Floats, Wire
 
 FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy
@@ -85,80 +85,73 @@ class ArmPoint(Wire):
     unit: PositiveFloat
     part: PositiveFloat  # one person's, in a score
     limit: PositiveFloat  # the most that an arm's residual counts for
-    overdispersion: NonNegativeFloat = 0.0  # of counts in the small trials
+
+
+class Group(Wire):
+    """Trials that count by their likelihoods, with one effect for each later arm."""
+
+    trials: tuple[str, ...] = Field(max_length=MOST_TRIALS)
+    arms: tuple[int, ...] = Field(min_length=2)
+    rare: bool = False  # whether they have rows and few events, or else are too small for rows
 
 
 class ArmScores(TotalRequest):
-    """First come the overall scores of the trials `with_rows`, by arm, and for a measurement or a
-    count their information. Then comes a block for the `small` trials, and one for each group whose
-    events are `rare`. A block has the scores, the information on each pair of arms, and a sum of
-    squares. Those groups share the slopes' scores, the lower triangle of their information, their
-    information with each group's arms, and any overdispersion's score and information. Then comes
-    a block for each of the `points` from the `moderated` trials. Last, for each point, is the
-    variance of any further noise in its scores.
+    """First come the overall scores of the trials `with_rows`, by arm. For a measurement or a count
+    they have their people's log variances and their squared residuals too. Then come the sums of
+    one model for the `groups`. Then, for each of the `points`, the `moderated` trials give their
+    scores, their information on each pair of arms and a sum of squares. Last, for each point, is
+    the variance of any further noise in its scores.
     """
 
     operation = "arm-scores"
     briefly = "A total of how far the trials are from each arm's pooled effect"
     derived = (
-        *("with_rows", "small", "rare", "arms", "overall", "moderated", "origin", "points"),
-        *("start", "slopes", "scales", "overdispersion_parts"),
+        *("with_rows", "arms", "overall", "spread_parts", "groups", "together", "spreads"),
+        *("moderated", "origin", "points"),
     )
     follows = (CompareArms.operation, Gauge.operation, "arm-scores")
     discloses = (
         "Nothing that can be read by itself. The blurred total says, for each arm, how far all "
-        "the trials together are from its pooled effect, and how much they weigh. The trials too "
-        "small to answer alone, those with the same arms and few events, and each moderator, have "
-        "such totals of their own. Those trials share one for each covariate's slope, and for the "
-        "overdispersion of counts."
+        "the trials together are from its pooled effect; and for a measurement or a count, how "
+        "much people and trials vary. The trials too small to answer alone, those with the same "
+        "arms and few events, and each moderator, have such totals of their own. Those trials "
+        "share one for each covariate's slope, and for the overdispersion of counts."
     )
 
     robust: bool
     random: bool
     with_rows: tuple[str, ...] = Field(max_length=MOST_TRIALS)
-    small: tuple[str, ...] = Field(max_length=MOST_TRIALS)
-    rare: tuple[tuple[str, ...], ...] = Field(default=(), max_length=MOST_TRIALS)
-    arms: tuple[int, ...]  # that some trial has
+    arms: tuple[int, ...]  # that some trial with a row has
     overall: ArmPoint
+    spread_parts: tuple[PositiveFloat, ...] = ()  # in the log variances, and in the squares
+    groups: tuple[Group, ...] = Field(default=(), max_length=MOST_TRIALS)
+    together: Point | None = None  # each group's effects in turn, and then any terms' slopes
+    spreads: tuple[PositiveFloat, ...] = ()  # of those terms
     moderated: tuple[str, ...] = Field(default=(), max_length=MOST_TRIALS)
     origin: tuple[float, ...] = ()  # the moderating terms at the centres
     points: tuple[ArmPoint, ...] = ()  # for the effects there, and then each term's interactions
-    # Where the small and the rare are scored: each arm's effect, and each term's slope per scale.
-    start: tuple[float, ...] = ()
-    slopes: tuple[float, ...] = ()
-    scales: tuple[PositiveFloat, ...] = ()
-    overdispersion_parts: tuple[PositiveFloat, ...] = ()  # in its score and its information
 
     @property
-    def groups(self) -> list[tuple[str, ...]]:
-        """Of the trials that count by their likelihoods."""
-        return [self.small] * bool(self.small) + list(self.rare)
+    def effects(self) -> int:
+        return sum(len(each.arms) - 1 for each in self.groups)
+
+    def columns(self, group: Group) -> slice:
+        """Of its effects, among the coefficients."""
+        start = sum(len(each.arms) - 1 for each in self.groups[: self.groups.index(group)])
+        return slice(start, start + len(group.arms) - 1)
 
     def blocks(self) -> list[Floats]:
         """One person's part in each figure of each block."""
         count, part = len(self.arms), self.overall.part
+        rows = np.append(np.full(count, part), self.spread_parts)
+        together = self.together.parts(False) if self.together else [np.zeros(0)] * 2
+        # The effects' information is a second look at a few events, so it has the noise of two.
+        together[1][: self.effects * (self.effects + 1) // 2] *= max(2 / part**2, 1)
         widths = [count, count * (count - 1) // 2, 1]
-        # Of a binary outcome, one event adds at most about this much to a pair's information.
-        information = max(0.5, self.rows.kind.is_whole * part**2 / 4)
-        small = np.repeat([part, information, part**2], widths)
         own = (
             np.repeat([p.part, p.part**2 / 2, _TRIALS_SQUARES_PART], widths) for p in self.points
         )
-        rows = np.repeat(
-            [part, max(0.5, part**2 / 2)], [count, widths[1] * self.rows.kind.has_scale]
-        )
-        terms = len(self.slopes)
-        shared = np.repeat(
-            [part * np.sqrt(2), 2 * information, information],
-            [terms, terms * (terms + 1) // 2, terms * count * len(self.groups)],
-        )
-        return [
-            rows[: len(rows) * bool(self.with_rows)],
-            small[: len(small) * bool(self.small)],
-            *[small] * len(self.rare),
-            np.append(shared, self.overdispersion_parts),
-            *own,
-        ]
+        return [rows[: len(rows) * bool(self.with_rows)], np.concatenate(together), *own]
 
     def unpack(self, figures: Floats) -> list[Floats]:
         """By block, and last the further variances."""
@@ -169,5 +162,5 @@ class ArmScores(TotalRequest):
         return np.concatenate([*self.blocks(), further])
 
     def about_outcome(self) -> int:
-        blocks = bool(self.with_rows) + len(self.groups) + len(self.points)
-        return (len(self.arms) - 1) * blocks + len(self.slopes)
+        blocks = bool(self.with_rows) + len(self.points)
+        return (len(self.arms) - 1) * blocks + self.effects + len(self.spreads)

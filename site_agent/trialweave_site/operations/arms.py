@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from trialweave_numerics.derivations.arms import score_of
+from trialweave_numerics.derivations.arms import TrialScore, score_of
 from trialweave_numerics.likelihoods import Outcomes
 from trialweave_numerics.local_fits import own_effects, usable_columns
 from trialweave_numerics.meta.stacking import SLOPE_SPREAD, Maps
-from trialweave_numerics.meta.sums import likelihood_sums
+from trialweave_numerics.meta.sums import about_own_slopes, likelihood_sums
 from trialweave_numerics.network_interactions import TrialParts
+from trialweave_numerics.network_rows import LEAST_VARIANCE, per_person
 from trialweave_numerics.networks import Contrasts, is_covariance
 from trialweave_numerics.shifted_fits import shifted_fit
-from trialweave_numerics.triangles import lower_triangle
 from trialweave_protocol.layout import (
     MODERATED,
     OVERALL,
@@ -28,8 +28,7 @@ from trialweave_protocol.layout import (
     number_terms,
     width_of,
 )
-from trialweave_protocol.operations.arms import ArmScores, CompareArms
-from trialweave_protocol.operations.products import Form, Point
+from trialweave_protocol.operations.arms import ArmScores, CompareArms, Group
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
@@ -150,9 +149,11 @@ def _widened(estimates: Estimates, among: Flags) -> Estimates:
 
 def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
     blocks = [np.zeros(len(each)) for each in request.blocks()]
-    if cohort.trial in request.small:
-        blocks[1], blocks[2 + len(request.rare)] = _likelihood(request, cohort)
-    elif cohort.shown and np.isin(cohort.shown, cohort.arm).all():
+    for group in request.groups:
+        if cohort.trial in group.trials:
+            blocks[1] += _likelihood(request, group, cohort)
+    scored = cohort.trial in (*request.with_rows, *request.moderated)
+    if scored and cohort.shown and np.isin(cohort.shown, cohort.arm).all():
         assert request.rows.treatment
         own, arms = cohort.remember(_shown), list(request.rows.treatment.named)
         people, shown = own.sizes.astype(float), tuple(arms[a] for a in cohort.shown)
@@ -167,41 +168,45 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
             fit = fitted(OVERALL)
             if is_covariance(fit.covariance, len(shown) - 1):
                 trial = Contrasts(shown, fit.values, fit.covariance)
-                score, _, information, _ = score_of(request.overall, arms, trial, people)
-                blocks[0] = _block(request, score, information, 0)[: len(blocks[0])]
-        for place, group in enumerate(request.rare, 2):
-            if cohort.trial in group:
-                compared = cohort.take(np.isin(cohort.arm, cohort.shown))
-                blocks[place], blocks[2 + len(request.rare)] = _likelihood(request, compared)
+                found = score_of(request.overall, arms, trial, people)
+                variance = per_person(trial, people) / request.overall.unit**2
+                spread = people.sum() * np.log(variance + LEAST_VARIANCE), found.squares
+                blocks[0] = np.append(found.score[list(request.arms)], spread)[: len(blocks[0])]
         if cohort.trial in request.moderated:
             fit = fitted(MODERATED)
             means = [design.means.get(term, np.nan) for term in rows.moderating_terms]
             steps = np.nan_to_num(request.origin - np.array(means))
             parts = TrialParts.of(rows, shown, fit.values, fit.covariance, steps).parts
             for part, trial in parts.items():
-                score, _, information, squares = score_of(request.points[part], arms, trial, people)
-                blocks[part - len(request.points)] = _block(request, score, information, squares)
+                found = score_of(request.points[part], arms, trial, people)
+                blocks[2 + part] = _block(request, found)
     ends, count = np.cumsum([len(each) for each in blocks]).tolist(), len(request.arms)
     scores = [start + arm for start in ends[-1 - len(request.points) : -1] for arm in range(count)]
     variances = [(score, place) for place, score in enumerate(scores, ends[-1])]
     return Total(np.concatenate([*blocks, np.zeros(len(scores))]), variances)
 
 
-def _block(request: ArmScores, score: Floats, information: Floats, squares: float) -> Floats:
+def _block(request: ArmScores, found: TrialScore) -> Floats:
     arms = list(request.arms)
-    pairs = -information[np.ix_(arms, arms)][np.triu_indices(len(arms), 1)]
-    return np.hstack([score[arms], pairs, squares])
+    pairs = -found.information[np.ix_(arms, arms)][np.triu_indices(len(arms), 1)]
+    return np.hstack([found.score[arms], pairs, found.squares])
 
 
-def _likelihood(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats]:
-    """The trial's part in its group's block, and in the figures that the groups share."""
-    rows, unit, terms = cohort.rows, request.overall.unit, len(request.slopes)
+def _likelihood(request: ArmScores, group: Group, cohort: Cohort) -> Floats | float:
+    """The trial's part in the groups' model."""
+    rows, point, spreads = cohort.rows, request.together, np.array(request.spreads)
+    assert point
     everyone = cohort.randomised() if rows.visits else cohort
-    centred = Design.of(everyone).columns[:, effects_width(rows) :][:, :terms]
-    columns = np.column_stack([np.eye(rows.arms)[everyone.arm], centred / request.scales])
+    if not (among := np.isin(everyone.arm, group.arms)).all():
+        everyone = everyone.take(among)
+        cohort = everyone.split() if rows.visits else everyone
+    if not len(cohort):
+        return 0.0
+    centred = Design.of(everyone).columns[:, effects_width(rows) :][:, : len(spreads)]
+    columns = np.column_stack([np.eye(rows.arms)[everyone.arm][:, group.arms], centred])
     outcomes = Outcomes(
         rows.family,
-        cohort.outcome / unit,
+        cohort.outcome,
         cohort.event,
         efron=rows.model.efron,
         stratum=cohort.stratum if rows.strata else None,
@@ -211,32 +216,13 @@ def _likelihood(request: ArmScores, cohort: Cohort) -> tuple[Floats, Floats]:
     if rows.visits:
         model = mixed_model(everyone, outcomes)
         columns, outcomes = model.regression(columns, 0, model.chosen)
-        outcomes = replace(outcomes, values=outcomes.values / unit)
-    fixed, none = np.eye(rows.arms + terms), np.zeros((0, 0))
+    every = np.eye(len(point.coefficients))
+    slopes = every[request.effects :]
+    fixed = np.vstack([0 * every[0], every[request.columns(group)], slopes])
     # As in a two-stage analysis, a ratio's slopes may stray a little from the common ones.
-    own = SLOPE_SPREAD * fixed[:, rows.arms :][:, : terms * (rows.family != "linear")]
-    point = Point(
-        form=Form(name=OVERALL, few=True),
-        coefficients=np.append(request.start, request.slopes),
-        covariance=none,
-        between=none,
-        basis=fixed,
-        moment_parts=none,
-        has_meat=False,
-        has_squares=rows.family == "linear",
-        overdispersion=request.overall.overdispersion,
-        overdispersion_parts=request.overdispersion_parts,
-        restricted=bool(request.overdispersion_parts),
-    )
+    own = SLOPE_SPREAD * fixed @ slopes.T / spreads
+    own = own[:, : len(spreads) * (rows.family != "linear")]
     maps = Maps(fixed, fixed[:, :0], own, np.ones(own.shape[1]))
-    sums = likelihood_sums(columns, outcomes, maps, point)
-    slopes = sums.information[:, rows.arms :]
-    in_group = [cohort.trial in each for each in request.groups]
-    shared = [
-        sums.score[rows.arms :],
-        lower_triangle(slopes[rows.arms :]),
-        np.kron(in_group, slopes[list(request.arms)].ravel()),
-        sums.overdispersion[: len(request.overdispersion_parts)],
-    ]
-    squares = sums.squares[0] * point.has_squares
-    return _block(request, sums.score, sums.information, squares), np.concatenate(shared)
+    if point.own_slopes:
+        return about_own_slopes(columns, outcomes, maps, point, slopes.T / spreads).figures(point)
+    return likelihood_sums(columns, outcomes, maps, point).figures(point)

@@ -13,7 +13,8 @@ from trialweave.analyses.results import Estimate, grouped, has_other_arms, nobod
 from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations.products import solutions, totalled
 from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
-from trialweave_numerics.meta.solution import LONG_STRIDE, Solution
+from trialweave_numerics.meta.newton import LONG_STRIDE
+from trialweave_numerics.meta.solution import Solution
 from trialweave_protocol.errors import Code
 from trialweave_protocol.layout import OVERALL, comparable_terms, has_pseudo_values, key_of
 from trialweave_protocol.operations.products import Gauge, RegressionScores

@@ -50,7 +50,7 @@ class Moderation:
         own = linked(self.trials, part, arms)
         if not (own and (found := totals.part(part, self.reference))):
             return None
-        (effects, noise, _), left = found
+        effects, left = found
         arms = [a for a in arms if a in effects.arms and any(a in each.arms for each in own)]
         point = totals.request.points[part]
         if len(arms) < 2:
@@ -58,10 +58,7 @@ class Moderation:
         placed = np.equal.outer(arms, effects.arms[1:]).astype(float)
         placed -= placed[0]
         spare = sum(len(each.values) for each in own) - len(effects.values)
-        covariance, tau2 = (
-            placed @ (effects.covariance + noise) @ placed.T,
-            point.tau2 * point.unit**2,
-        )
+        covariance, tau2 = placed @ effects.covariance @ placed.T, point.tau2 * point.unit**2
         if options.pooling != "common" and 2 * len(self.sites.interactions) < len(self.trials):
             # Too few rows show τ², so it comes from what the total leaves unexplained.
             typical = np.median([np.diag(each.covariance).mean() for each in own]) + tau2

@@ -10,12 +10,13 @@ from trialweave.analyses.federation import Federation
 from trialweave.analyses.meta.result import arm_events
 from trialweave.analyses.network.pooling import RemovedNoise
 from trialweave.analyses.network.result import ArmTotals, TrialArms, versus
+from trialweave.analyses.network.sharpening import Sharpening
 from trialweave.analyses.network.totals import Totals
 from trialweave.analyses.results import Estimate, grouped, nobody_left
 from trialweave.analyses.steps import Failure, Steps
 from trialweave_numerics.derivations import derive
+from trialweave_numerics.network_groups import Groups
 from trialweave_numerics.network_rows import SiteRows
-from trialweave_numerics.network_scores import Together
 from trialweave_numerics.networks import Contrasts
 from trialweave_protocol.errors import Code
 from trialweave_protocol.operations.arms import ArmScores, CompareArms
@@ -63,7 +64,14 @@ class Sources:
         own = list(sites.contrasts.values())
         if sites.needs_gauge:
             yield from federation.add_up(Gauge)
-        if len(derive(federation, sites.permit).parts()):
+        request = derive(federation, sites.permit)
+        if len(request.spreads) < len(sites.rows.terms) and sites.need_adjusting:
+            raise Failure(
+                f"The trials have too few people for the slopes of {len(sites.rows.terms)} terms "
+                "to be released safely, and without them the small trials would draw the ratios "
+                'towards 1. Use fewer covariates, or small_sites = "leave-out".'
+            )
+        if len(request.parts()):
             own = yield from self._add_up(sites)
         if not (own or self.pooled):
             raise Failure("The trials have too few events to compare any two arms.")
@@ -75,11 +83,11 @@ class Sources:
         for step in range(sites.permit.calls):
             request = derive(self.federation, sites.permit, step)
             total = yield from self.federation.add_up(ArmScores, step=step)
-            groups = Together(sites, request, *total) if request.groups else None
+            groups = Groups(sites, request, *total) if request.groups else None
             if not (groups and groups.fell_short(derive(self.federation, sites.permit, step + 1))):
                 break
         self.totals = Totals(sites, request, total)
-        rows, self.removed = self.totals.sharpened()
+        rows, self.removed = Sharpening(sites, request, total).rows()
         return groups.with_rows(rows) if groups else list(rows.values())
 
     def _reasons(self, sites: SiteRows) -> Iterator[tuple[str, str]]:
@@ -177,11 +185,11 @@ class Sources:
             )
         if self.totals and (request := self.totals.request).groups:
             said = "Events are few, so trials of the same arms are pooled as one for"
-            yield from grouped((name, said) for group in request.rare for name in group)
-            if request.rows.terms and not request.slopes:
+            yield from grouped((n, said) for e in request.groups if e.rare for n in e.trials)
+            if len(request.spreads) < len(request.rows.terms):
                 yield (
-                    "The trials have too few people for so many covariates, so the small ones and "
-                    "those with few events are unadjusted. With fewer they would be adjusted"
+                    "The trials have too few people for so many covariates, so the small ones are "
+                    "unadjusted. With fewer they would count for more"
                 )
         counted = [each for each in trials.values() if each.events]
         events: dict[str, int] = {}
