@@ -229,8 +229,12 @@ class Evidence:
         return np.array([events, sizes - events][: 1 if rows.kind.has_scale else 2])
 
     def is_sparse(self, name: str, effects: int) -> bool:
-        tiny = self.trials[name].sizes.min() < TINY_ARM * effects
-        return bool(tiny or (self._cells(name) < _SPARSE_CELL * effects).any())
+        sizes, cells = self.trials[name].sizes, self._cells(name)
+        if self.rows.family == "negative-binomial":
+            # Its own overdispersion takes as much as an effect does. Its events are steadied, or
+            # their noise would choose the estimator.
+            effects, cells = effects + 1, sizes * self.moments.means(name)
+        return bool(sizes.min() < TINY_ARM * effects or (cells < _SPARSE_CELL * effects).any())
 
     def _pull(self, name: str) -> float:
         """How many more people the common ratio would put in a trial's empty cell."""

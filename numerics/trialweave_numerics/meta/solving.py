@@ -79,7 +79,12 @@ def solve(
     # Someone who stands out gives their trial's row more noise still.
     if not (stack.form.few or further.any()):
         solution = with_rows(model, point, solution)
-    totals = sums.score @ raw, np.diag(raw.T @ information @ raw)
+    # A bent step changes every trial's information, by which their scores' spread is divided.
+    gains, count = bent**-2, len(sums.moments)
+    totals = sums.score @ raw, gains * np.diag(raw.T @ information @ raw)
+    if stack.random_effects:
+        powers = np.append(gains[0], np.ones(count - 1))[:, None] ** np.arange(3)
+        sums, noise = (each._replace(moments=each.moments * powers) for each in (sums, noise))
     solution = _with_moments(model, point, solution, totals, sums, noise, (before, after))
     return with_earlier(solution, earlier) if earlier and noise.score.any() else solution
 

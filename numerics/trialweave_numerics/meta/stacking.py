@@ -134,9 +134,10 @@ class Stack:
     def robust(self) -> bool:
         if self.method.one_stage:
             return self.method.robust
-        # A few events' residuals say less about a variance than the model's own law does.
+        # A few events' residuals say less about a variance than the model's own law does. So do a
+        # few counts', one of which can make up most of a sandwich.
         lawful = not self.rows.cluster and self.rows.outcome_handling != "weight"
-        if self.form.few and self.family in ("logistic", "cox") and lawful:
+        if self.form.few and self.family in ("logistic", "cox", "negative-binomial") and lawful:
             return False
         return self.method.robust or self.family != self.rows.family
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from trialweave_numerics.meta.evidence import TINY_ARM
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.stacking import across_key, mean_key
 from trialweave_numerics.mixed_models import MixedFit
@@ -74,6 +75,10 @@ class Units:
         if stack.form.few:
             # A tiny trial has no slope of its own to take a share of its interaction's score.
             own[:, 1:] = self.reach(fit, by_arm=True).parts[:, varying[1:]]
+            # Among a few people, one who is far out on a number makes up most of its information.
+            sizes = np.array([each.sizes.sum() for each in self.evidence.trials.values()]).clip(2)
+            numbers = np.isin(stack.random, list(map(key_of, number_terms(self.rows))))
+            own = own * (1 + np.outer(TINY_ARM / sizes, numbers))
         moments = [
             own * np.hypot(2 * np.sqrt(information), own),
             own * np.hypot(information, own**2 / 2),

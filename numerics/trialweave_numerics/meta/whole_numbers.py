@@ -28,6 +28,10 @@ class Score(NamedTuple):
     information: Floats
 
 
+def _own_share(people: Floats) -> Floats:
+    return people / (people + _PEOPLE_LIKE_THE_REST)
+
+
 class ArmMoments:
     def __init__(
         self,
@@ -59,12 +63,16 @@ class ArmMoments:
         most = _MOST_AT_FIRST if rows.terms else MOST_OVERDISPERSION
         self.overdispersion = float(np.clip(excess, 0, most))
 
+    def means(self, name: str) -> Floats:
+        """A trial's by arm, drawn towards that of all."""
+        people, own, _ = self._arms.get(name, np.zeros((3, self.rows.arms)))
+        return np.asarray(self.mean + _own_share(people) * (own.clip(0) - self.mean))
+
     def score(self, name: str, overdispersion: float | None = None) -> Score:
         """In a model with that overdispersion, or else in the trial's own fit."""
         people, own, variances = self._arms.get(name, np.zeros((3, self.rows.arms)))
-        share = people / (people + _PEOPLE_LIKE_THE_REST)
-        means = self.mean + share * (own.clip(0) - self.mean)
-        steady = self.variance + share * (variances - self.variance)
+        means = self.means(name)
+        steady = self.variance + _own_share(people) * (variances - self.variance)
         # Information is not steadied. Too much would shrink the noise on an arm of few events.
         own, half = np.where(people > 0, own.clip(0), self.mean), 0.5 / np.maximum(people, 1)
         if not self.are_counts:
