@@ -59,20 +59,49 @@ def level_effects(at: Floats, sums: LevelSums, noise: LevelSums, linear: bool) -
     return LevelEffects(at + step, variances, informed, finite, longest, adrift)
 
 
-def interaction_statistic(sums: LevelSums, noise: LevelSums, part: float) -> tuple[float, int]:
-    """Rao's chi-squared and its degrees of freedom: the contrasts that trials hold within them."""
+def interaction_statistic(
+    sums: LevelSums, noise: LevelSums, part: float, heterogeneity: float
+) -> tuple[float, int]:
+    """Rao's chi-squared and its degrees of freedom: the contrasts that trials hold within them.
+
+    The `sums` are at one effect for all levels. The levels' own scores have less noise than the
+    test's, but compare across trials too, so they count as far as that leaves the least error.
+    `heterogeneity` is the variance of the trials' effects over chance's, or 0 for a lone trial.
+    """
     count = len(sums.scores)
-    covariance = np.zeros((count, count))
-    covariance[np.tril_indices(count, -1)] = sums.interaction_covariances
-    covariance += covariance.T
-    basis = helmert(count).T
-    variances, axes = np.linalg.eigh(basis.T @ (covariance - np.diag(covariance.sum(1))) @ basis)
-    scores, score_noise = sums.interaction_scores @ basis @ axes, noise.interaction_scores[0]
+    pairs, basis = np.zeros((count, count)), helmert(count)
+    pairs[np.tril_indices(count, -1)] = sums.interaction_covariances
+    pairs += pairs.T
+    scores, within = (
+        basis @ sums.interaction_scores,
+        basis @ (pairs - np.diag(pairs.sum(1))) @ basis.T,
+    )
+    score_noise = noise.interaction_scores[0] ** 2 * np.eye(count - 1)
     blur = noise.interaction_covariances[0] * np.sqrt(2 * count)
-    least = max(_EVIDENT * blur, _NOTHING * part**2)
-    kept = variances > least
+    if blur:
+        weights = np.maximum(sums.information, noise.information)
+        beyond = basis - (basis @ weights / weights.sum())[:, None]
+        variances, rough = (e.meat if len(e.meat) else e.information for e in (sums, noise))
+        gaps, own_noise = beyond @ sums.scores - scores, beyond * noise.scores**2 @ beyond.T
+        across = beyond * variances @ beyond.T - within
+        apart = max(np.diag(across).mean(), 0) + blur
+        expected = np.diag(score_noise + own_noise).mean() + heterogeneity * apart
+        # Scores that lie over two deviations apart have more between them than was expected.
+        share = score_noise[0, 0] / max(expected, np.mean(gaps**2) / 4)
+        scores = scores + share * gaps
+        score_noise = (1 - share) ** 2 * score_noise + share**2 * own_noise
+        # Their variance is the better known too, so it stands unless the test's evidently differs.
+        squares = np.square(across).sum()
+        own = (1 - share**2) * squares / (squares + (count - 1) * blur**2)
+        within += (1 - own) * across
+        within += share**2 * max(heterogeneity - 1, 0) * apart * np.eye(count - 1)
+        blur = np.hypot(own * blur, (1 - own) * rough[0])
+    variances, axes = np.linalg.eigh(within)
+    scores, score_noise = scores @ axes, axes.T @ score_noise @ axes
+    kept = variances > max(blur, _NOTHING * part**2)
     # A score beyond its noise shows a contrast whose variance the noise hides. All are then kept,
     # since to pick contrasts by their scores would raise false alarms.
-    if blur and (np.abs(scores[~kept]) > _EVIDENT * score_noise).any():
+    if blur and (scores**2 > _EVIDENT**2 * np.diag(score_noise))[~kept].any():
         kept[:] = True
-    return float(scores**2 @ (kept / (variances.clip(least) + score_noise**2))), kept.sum()
+    covariance = (np.diag(np.hypot(variances.clip(blur), blur)) + score_noise)[np.ix_(kept, kept)]
+    return float(scores[kept] @ np.linalg.solve(covariance, scores[kept])), int(kept.sum())

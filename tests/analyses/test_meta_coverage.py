@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy.stats import chi2, norm, t
 
-from meta_coverage import DESIGNS, Design, analyse, errors, plan_for, simulate
+from meta_coverage import DESIGNS, Design, Shortcut, analyse, errors, plan_for, simulate
 from trialweave_numerics.meta.freedom import satterthwaite
+from trialweave_site.release import answers
 
 ONE_STAGE_COMMON = {"method": "one-stage", "effects": "common"}
 
@@ -122,3 +123,40 @@ def test_one_stage_keeps_its_result_beside_a_strong_or_skewed_adjuster(outcome, 
 def test_counts_in_tiny_trials_start_near_their_rate_ratio():
     design = Design("count", ((40, 8, 0),), -1.4, 0, baseline=1)
     assert gap(*blurred_and_exact(design, 4, method="two-stage")) < 0.5
+
+
+def errors_beside(blurred, exact, key):
+    """The root mean square gap of the standard errors, as a share."""
+    return np.sqrt(np.mean([(each[key].se / exact[key].se - 1) ** 2 for each in blurred]))
+
+
+def test_counts_in_centres_of_five_keep_the_error_of_a_strong_moderators_interaction():
+    design = Design("count", ((30, 5, 0),), 0.5, 0.4, moderated=True, slope=1.5)
+    assert errors_beside(*blurred_and_exact(design, 4, method="two-stage"), "treatment:x") < 0.3
+
+
+def test_noise_does_not_choose_the_estimator_for_counts_in_trials_of_twelve():
+    design = Design("count", ((20, 12, 0),), -0.5, 0.2, baseline=1)
+    plan, random = plan_for(design, method="two-stage"), np.random.default_rng(0)
+    cohorts = {
+        f"t{i}": simulate(design, plan.analyses["only"].rows(plan), random, 12) for i in range(20)
+    }
+    for policy in "open", *["standard"] * 3:
+        assert analyse(plan, cohorts, random, policy).from_scores == ["overall"]
+
+
+def test_a_random_interaction_in_centres_of_five_has_only_the_noise_that_it_declares():
+    design = Design("continuous", ((30, 5, 0),), 0.5, 0.4, moderated=True)
+    with patch.object(answers, "lacking_noise", wraps=answers.lacking_noise) as lacking:
+        assert gap(*blurred_and_exact(design, 6, method="two-stage"), "treatment:x") < 0.3
+    assert not any(answers.lacking_noise(*call.args).any() for call in lacking.call_args_list)
+
+
+@pytest.mark.parametrize(("size", "slope"), [(100, 1), (400, 2)])
+def test_a_linear_model_with_a_strong_adjuster_takes_one_round(size, slope):
+    design = Design("continuous", ((8, size, 0),), 0.5, 0.2, moderated=True, slope=slope)
+    with patch.object(Shortcut, "add_up", autospec=True, side_effect=Shortcut.add_up) as totals:
+        found = blurred_and_exact(design, 6, method="one-stage", moderators=[], adjust=["x"])
+    assert totals.call_count == 6
+    assert gap(*found) < 0.2
+    assert errors_beside(*found, "overall") < 0.1

@@ -304,6 +304,14 @@ def test_the_steps_of_a_sparse_model_do_not_follow_the_noise_in_its_heterogeneit
     assert max(each.se for each in found) < 2.2 * wanted.se
 
 
+def test_the_heterogeneity_of_few_events_does_not_follow_the_noise_in_the_start():
+    sites = tables((312, 433, 2, 431), (250, 350, 1, 167), (283, 384, 8, 193))
+    sparse = plan(binary=True, covariates={}, a={"method": "two-stage"})
+    wanted = analysed(sparse, sites, "open")["a"].estimates["overall"]
+    found = [analysed(sparse | {"seed": s}, sites)["a"].estimates["overall"] for s in range(40)]
+    assert np.sqrt(np.mean([(each.se / wanted.se - 1) ** 2 for each in found])) < 0.2
+
+
 def test_a_huge_effect_on_a_number_does_not_add_to_a_rows_noise():
     rows = trial(200, 0)
     sites = {"only": rows.assign(y=rows.y + 50 * rows.arm)}

@@ -269,15 +269,32 @@ def test_an_interaction_is_tested_though_noise_hides_its_variance():
         assert analysed(plan | {"seed": seed}, lopsided(seed, 1.5))["a"].tests["sex"].p < 0.05
 
 
-def test_variances_that_noise_hides_raise_no_false_alarms():
-    rng, none = np.random.default_rng(0), [np.zeros(0)] * 3
-    noise = LevelSums(*none, np.ones(3), *none[:2], np.full(3, 2.0), np.full(3, 2.5))
-    for each in 0, 1, 3, 6, 12:
-        covariance, alarms = each * (3 * np.eye(3) - 1), 0
-        for scores in rng.multivariate_normal(np.zeros(3), covariance + 4 * np.eye(3), 1000):
-            pairs = rng.normal(-each, 2.5, 3)
-            sums = noise._replace(interaction_scores=scores, interaction_covariances=pairs)
-            statistic, df = interaction_statistic(sums, noise, 1)
+def test_few_people_at_a_level_keep_most_of_the_tests_power():
+    """One trial of 20 controls and 60 treated."""
+    plan = BY_SEX | {"outcome": {"column": "y", "type": "continuous"}}
+    rng, w = np.random.default_rng(1), 1 * (np.arange(80) >= 20)
+    rows = trial(rng, 80, lambda _: 0).assign(w=w)
+    sites = {"only": rows.assign(y=rng.normal(size=80) + 1.6 * w * (rows.sex == "M"))}
+    wanted = analysed(plan, sites, "open")["a"].tests["sex"].statistic
+    found = [analysed(plan | {"seed": s}, sites)["a"].tests["sex"].statistic for s in range(16)]
+    assert np.median(found) > 0.7 * wanted
+
+
+@pytest.mark.parametrize(("across", "heterogeneity"), [(0, 0), (0, 1), (2, 5), (20, 5)])
+def test_variances_that_noise_hides_raise_no_false_alarms(across, heterogeneity):
+    """Three levels, whose own scores have `across` times more variance from between trials."""
+    rng, none, spread = np.random.default_rng(0), [np.zeros(0)] * 3, 3 * np.eye(3) - 1
+    noise = LevelSums(*none, np.ones(3), np.full(3, 2.5), none[0], np.full(3, 2.0), np.full(3, 2.5))
+    for each in 0, 1, 3, 12:
+        alarms, draws = 0, rng.multivariate_normal(np.zeros(3), spread, (1000, 2))
+        for within, between in draws * np.sqrt([[each], [across * heterogeneity]]):
+            sums = noise._replace(
+                scores=rng.normal(within + between),
+                information=rng.normal(3 * (each + across), 2.5, 3),
+                interaction_scores=rng.normal(within, 2),
+                interaction_covariances=rng.normal(-each, 2.5, 3),
+            )
+            statistic, df = interaction_statistic(sums, noise, 1, heterogeneity)
             alarms += bool(df) and chdtrc(df, statistic) < 0.05
         assert alarms < 70
 

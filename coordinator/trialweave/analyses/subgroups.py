@@ -16,6 +16,7 @@ from trialweave.analyses.steps import Failure, Steps, together
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.derivations.subgroups import levels_at
 from trialweave_numerics.meta.evidence import Evidence
+from trialweave_numerics.meta_analysis import heterogeneity
 from trialweave_numerics.subgroups import interaction_statistic
 from trialweave_protocol.bands import band_names
 from trialweave_protocol.layout import OVERALL
@@ -61,10 +62,11 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
     permit = federation.permit(SubgroupScores)
     rows, request = permit.rows, derive(federation, permit, step)
     estimates, levels, tests, lacking = {OVERALL: overall.estimates[OVERALL]}, {}, {}, {}
-    trials = Evidence.of(federation).trials
+    evidence = Evidence.of(federation)
+    trials, apart = evidence.trials, _heterogeneity(evidence)
     one_armed = round(sum(trials[name].sizes.sum() for name in request.one_armed))
-    for grouping, (sums, noise, solved) in zip(
-        request.groupings, levels_at(federation, step), strict=True
+    for grouping, (first, *_), (sums, noise, solved) in zip(
+        request.groupings, levels_at(federation, 0), levels_at(federation, step), strict=True
     ):
         name = grouping.moderator
         labels = rows.covariates[name].level_names or band_names(grouping.cuts)
@@ -77,7 +79,7 @@ def analyse(options: Subgroups, plan: Plan, federation: Federation) -> Steps[Res
                 estimates[key] = PooledEstimate.of(
                     solved.effects[place], solved.variances[place], freedom[place] or None
                 )
-        statistic, df = interaction_statistic(sums, noise, request.part)
+        statistic, df = interaction_statistic(first, noise, request.part, apart)
         if df:
             tests[name] = JointTest.of(statistic, df, freedom.max() if rows.cluster else None)
         gone = overall.n - one_armed - sums.people.sum()
@@ -123,6 +125,16 @@ def _gather(options: Subgroups, federation: Federation) -> Steps[int]:
         if settled and step >= request.robust:
             break
     return step
+
+
+def _heterogeneity(evidence: Evidence) -> float:
+    """The rows' Q over its degrees of freedom, and at least 1. A lone trial has none."""
+    rows = filter(None, (evidence.effects(name, OVERALL) for name in evidence.comparing))
+    own = np.array([[e.values.item(), e.covariance.item()] for e in rows if e.covariance.any()])
+    if len(own) < 2:
+        return float(len(evidence.comparing) > 1)
+    q, df, _ = heterogeneity(own[:, 0], own[:, 1], np.ones((len(own), 1)))
+    return max(q / df, 1)
 
 
 def _levels(moderator: str, labels: list[str], sums: LevelSums) -> Iterator[Level]:

@@ -210,10 +210,27 @@ class Model:
 
     @property
     def lacks_slopes(self) -> bool:
-        """Whether a model with a link starts from slopes of zero, which a step could overshoot."""
-        places = self.stack.slope_places
-        curved = not (self.linear or self.stack.own_fits)
-        return curved and bool(places) and not self.start.coefficients[places].any()
+        """Whether the slopes start from zero, where each trial's own would serve better.
+
+        With a link, a step from zero could overshoot. A linear model's is exact, but what the
+        covariates explain would pass for variation between trials.
+        """
+        stack = self.stack
+        places = stack.slope_places
+        if stack.own_fits or not places or self.start.coefficients[places].any():
+            return False
+        if not self.linear:
+            return True
+        plain = stack.random_effects and set(stack.random) <= set(stack.effects)
+        if stack.robust or not (plain and self.squared_spreads):
+            return False
+        explained = np.median([*self.squared_spreads.values()]) / self.dispersion - 1
+        return bool(explained > self.own_slopes_error)
+
+    @property
+    def own_slopes_error(self) -> float:
+        """The variance that chance in a trial's own slopes adds, beside the residual's."""
+        return len(self.stack.slope_places) * len(self.evidence.trials) / self.evidence.people
 
     def _start_slopes(self, coefficients: Floats, gauge: Gauged) -> None:
         slopes = self.evidence.scales.rough_slopes(self.linear, self.evidence.risks())

@@ -19,6 +19,7 @@ from trialweave_protocol.wire import Flags, Floats
 
 _LEAST_MEAT = 0.02  # beside the information, where noise has taken more
 _FEWEST_EVENTS = 0.5
+_SLIGHT_NOISE = 0.15  # in standard errors, which is well within the promised fifth
 _OVERBLURRED = 0.85  # the residual variance, beside the one that was expected
 
 
@@ -32,9 +33,14 @@ def solve(
     solved = newton(point, sums, noise, 1, stack.precedence, moments)
     information, kept, inverse, step, score_noise, further, after, spare, alpha = solved
     before = after  # the residual variance beside the point's, with the treatment's step alone
+    # The moments are at each trial's own slopes, and so about where the common ones are now.
+    sloped = np.isin(range(len(step)), stack.slope_places) * point.own_slopes
+    moved = np.linalg.solve(basis, sloped * (basis @ step))
+    score = sums.score - information @ moved
     if point.has_squares:
         squares = sums.squares[0]
-        before = max((squares - sums.score[0] ** 2 * over(information[0, 0])) / spare, after)
+        left = squares - moved @ (sums.score + score) - score[0] ** 2 * over(information[0, 0])
+        before = max(left / spare, after)
     meat = after * information
     if point.has_meat:
         meat = _positive(sums.meat, information, kept) if noise.meat.any() else sums.meat
@@ -81,10 +87,12 @@ def solve(
         solution = with_rows(model, point, solution)
     # A bent step changes every trial's information, by which their scores' spread is divided.
     gains, count = bent**-2, len(sums.moments)
-    totals = sums.score @ raw, gains * np.diag(raw.T @ information @ raw)
+    totals = score @ raw, gains * np.diag(raw.T @ information @ raw)
     if stack.random_effects:
         powers = np.append(gains[0], np.ones(count - 1))[:, None] ** np.arange(3)
         sums, noise = (each._replace(moments=each.moments * powers) for each in (sums, noise))
+    if model.linear and not point.has_meat:
+        solution = replace(solution, stride=_linear_stride(model, point, solution))
     solution = _with_moments(model, point, solution, totals, sums, noise, (before, after))
     return with_earlier(solution, earlier) if earlier and noise.score.any() else solution
 
@@ -94,6 +102,16 @@ def _stride(model: Model, point: Point, reached: Floats) -> float:
     spreads = [stack.spreads[name] if name in model.rows.terms else 0 for name in stack.fixed]
     scales = np.divide(spreads, point.dispersion**0.5 if model.linear else 1)
     return stride(point.coefficients * scales, reached * scales, model.linear)
+
+
+def _linear_stride(model: Model, point: Point, solution: Solution) -> float:
+    """A linear step is exact. It matters only for the noise that it brings, and for τ²."""
+    count = len(model.stack.effects)
+    noise, sampling = (np.diag(each)[:count] for each in (solution.noise, solution.fit.covariance))
+    if (noise > _SLIGHT_NOISE**2 * sampling).any():
+        return solution.stride
+    of_moments = model.own_slopes_error if point.own_slopes else solution.stride
+    return of_moments * bool(model.stack.random and model.informing > 1)
 
 
 def _positive(meat: Floats, information: Floats, kept: Flags) -> Floats:

@@ -100,7 +100,8 @@ def about_own_slopes(
 ) -> Sums:
     """The expansion at the trial's own fit along the `free` directions, carried back to the point.
 
-    Each direction is a slope of 1 for a standard deviation, which is also its prior's.
+    Each direction is a slope of 1 for a standard deviation, which is also its prior's. The moments
+    stay as they are there.
     """
     start, ridge = maps.fixed @ point.coefficients, np.ones(free.shape[1])
     start[0] += point.form.level
@@ -108,7 +109,9 @@ def about_own_slopes(
     shift = free @ penalised_mode(design, outcomes, start, maps.fixed @ free, ridge)[1]
     there = point.model_copy(update={"coefficients": point.coefficients + shift})
     sums = likelihood_sums(design, outcomes, maps, there)
-    return sums._replace(score=sums.score + sums.information @ shift)
+    score = sums.score + sums.information @ shift
+    squares = sums.squares + np.array([shift @ (score + sums.score), 0])
+    return sums._replace(score=score, squares=squares)
 
 
 def over_imputations(each: Sequence[Sums]) -> Sums:
