@@ -103,5 +103,7 @@ def interaction_statistic(
     # since to pick contrasts by their scores would raise false alarms.
     if blur and (scores**2 > _EVIDENT**2 * np.diag(score_noise))[~kept].any():
         kept[:] = True
-    covariance = (np.diag(np.hypot(variances.clip(blur), blur)) + score_noise)[np.ix_(kept, kept)]
+    # Dividing by a blurred variance overstates a statistic, by its relative noise squared.
+    variances = variances[kept].clip(blur)
+    covariance = np.diag(variances + blur**2 / variances) + score_noise[np.ix_(kept, kept)]
     return float(scores[kept] @ np.linalg.solve(covariance, scores[kept])), int(kept.sum())

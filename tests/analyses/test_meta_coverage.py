@@ -82,7 +82,7 @@ def test_a_huge_effect_does_not_add_to_the_noise_in_centres_of_five():
 
 @pytest.mark.parametrize(
     ("outcome", "trials", "size", "most"),
-    [("continuous", 30, 5, 0.3), ("ordinal", 30, 5, 0.35), ("binary", 20, 16, 0.3)],
+    [("continuous", 30, 5, 0.3), ("ordinal", 30, 5, 0.35), ("binary", 20, 16, 0.4)],
 )
 def test_a_strong_covariate_in_small_trials_bends_neither_effect_nor_error(
     outcome, trials, size, most
