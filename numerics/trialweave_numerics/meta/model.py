@@ -28,7 +28,7 @@ from trialweave_protocol.operations.products import Form
 from trialweave_protocol.wire import Floats
 
 MOST_UNSTRUCTURED = 6  # terms; their 21 variances and covariances are as much as trials support
-_FEWEST_ROWS = 4
+_FEWEST_ROWS, _FEWEST_PEOPLE = 4, 100  # to start from
 _FEWEST_DF = 2  # that interactions across trials must leave to the variation between trials
 
 
@@ -175,13 +175,14 @@ class Model:
     def start(self) -> MixedFit:
         """The fit to the rows, whose variances include their noise."""
         evidence, stack = self.evidence, self.stack
-        blocks = [
-            block
-            for name, block in self.blocks.items()
+        rows = [
+            name
+            for name in self.blocks
             if not stack.form.few
             or (self.exact and self.linear)
             or not evidence.is_sparse(name, 1 + len(self.terms))
         ]
+        blocks = [self.blocks[name] for name in rows]
         width, count = len(stack.fixed), len(stack.random)
         fit = MixedFit(np.zeros(width), np.zeros((width, width)), np.zeros((count, count)))
         if any(block.expanded[count:-1].any() for block in blocks):
@@ -190,8 +191,11 @@ class Model:
             return fit
         coefficients, between = fit.coefficients.copy(), fit.between.copy()
         if stack.form.few and not self.linear:
-            # Counts say nothing of a hazard ratio where nearly everyone has the event.
+            # Counts say nothing of a hazard ratio where nearly everyone has the event. Even then
+            # they are a better start than the few small trials that happen to have events enough.
             by_counts = stack.family != "cox" or evidence.gauge or evidence.risks().max() < 0.5
+            people = sum(evidence.trials[name].sizes.sum() for name in rows)
+            by_counts = by_counts or people < min(_FEWEST_PEOPLE, evidence.people / 2)
             most = len(blocks) >= len(evidence.comparing) / 2
             if not blocks or (by_counts and not (most and self.rows.modelled)):
                 coefficients[:] = np.eye(width)[0] * evidence.rough_ratio
