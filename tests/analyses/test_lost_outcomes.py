@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import trialweave
+from direct_sites import analysed
 from lost_outcomes import DESIGNS, HORIZON, TARGET_SHIFT, TIME, people
 from trialweave.running import read_plan
 
@@ -96,3 +97,22 @@ def test_complete_outcomes_are_left_as_they_are():
 def test_a_scale_that_the_outcome_lacks_is_refused(method, outcome, options, complaint):
     with pytest.raises(trialweave.InputError, match=complaint):
         read_plan(plan_of(outcome, {"only": METHODS[method]}, **options))
+
+
+def test_dropout_in_small_centres_adds_little_noise_to_the_overall_effect():
+    random, n = np.random.default_rng(0), 240
+    rows = pd.DataFrame(random.normal(size=(n, 2)), columns=["x0", "x1"]).eval("arm = index % 2")
+    visits = random.normal(size=n) + 0.6 * random.normal(size=(3, n))
+    visits[1:][np.cumsum(random.random((2, n)) < 0.13, axis=0) > 0] = np.nan
+    rows[["a", "b", "c"]] = visits.T
+    sites = {f"c{start}": rows[start:][:12] for start in range(0, n, 12)}
+    cate = METHODS["cate"] | {"aggregation": "none", "learner": "linear"}
+    plan = plan_of({"type": "repeated", "columns": {each: each for each in "abc"}}, {"only": cate})
+    exact, *blurred = (
+        effect(analysed(plan | {"seed": seed}, sites, policy)["only"])
+        for seed, policy in enumerate(["open", *["standard"] * 4])
+    )
+    assert (
+        np.sqrt(np.mean([(each.estimate - exact.estimate) ** 2 for each in blurred]))
+        < 0.3 * exact.se
+    )

@@ -87,3 +87,35 @@ def test_any_trial_gets_finite_values(random, n):
             assert np.isfinite(dropout(people, np.ones(n), flags, binary=binary)).all()
         for time in (np.zeros(n), random.random(n)):
             assert np.isfinite(without_censoring(people, time, [flags], time, 1, 1)).all()
+
+
+def small_trial(seed, n=12):
+    """Three visits, with a fifth lost before each of the later ones."""
+    random = np.random.default_rng(seed)
+    x = random.normal(size=n)
+    visits = x / 2 + 0.8 * random.normal(size=n) + 0.6 * random.normal(size=(3, n))
+    visits[1:][np.cumsum(random.random((2, n)) < 0.2, axis=0) > 0] = np.nan
+    return predictors(np.arange(n) % 2, x), visits[2], visits[:2].T
+
+
+def test_in_a_small_trial_an_outcome_counts_for_two_at_most_through_the_models_too():
+    """The gate believes the weights, so an arm's total must really move by no more."""
+    moves = []
+    for seed in range(8):
+        people, y, earlier = small_trial(seed)
+        found = without_dropout(people, y, earlier, False)
+        most = np.maximum(6 / np.bincount(people.arm, ~np.isnan(y)), 2)[people.arm]
+        assert np.all(found.weights <= 1.01 * most)
+        for person in np.flatnonzero(~np.isnan(y)):
+            moved = without_dropout(people, y + 2 * (np.arange(12) == person), earlier, False)
+            totals = np.bincount(people.arm, moved.values - found.values)
+            moves.append(np.abs(totals).max() / 2 / max(found.weights[person], 2))
+    # What is left over is from the models' own choices, which follow the outcomes.
+    assert np.quantile(moves, 0.9) < 1.15
+    assert max(moves) < 2
+
+
+def test_trimming_does_not_depend_on_where_the_scale_starts():
+    people, y, earlier = small_trial(1)
+    plain, raised = (without_dropout(people, y + k, earlier + k, False).values for k in (0, 1000))
+    assert raised - 1000 == pytest.approx(plain, abs=1e-6)

@@ -1,5 +1,6 @@
 """Outcomes that are missing at random, given the arm, the covariates and any earlier visits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,14 @@ from trialweave_numerics.pseudo_outcomes.nuisances import (
     PseudoOutcomes,
     mean_model,
 )
+from trialweave_numerics.pseudo_outcomes.trimming import most_weight, trimmed
 from trialweave_protocol.bases import Term
-from trialweave_protocol.wire import Floats, Integers
+from trialweave_protocol.wire import Flags, Floats, Integers
 
 _MOST_LEVERAGE = 0.7
+
+# From what the pseudo-outcomes count for in some totals, to what the outcomes then count for.
+Carry = Callable[[Floats], Floats]
 
 
 class Augmented(NamedTuple):
@@ -24,14 +29,15 @@ class Augmented(NamedTuple):
 
 
 def without_dropout(
-    people: Predictors, values: Floats, earlier: Floats, binary: bool
+    people: Predictors, values: Floats, earlier: Floats, binary: bool, trims: bool = True
 ) -> PseudoOutcomes:
     """`values` is NaN for those who left, and `earlier` has a column per visit before it.
 
     Going back from the last visit, each step stands in for the people who left at that one.
     """
-    values, stayed = values.copy(), visits_stayed(values, earlier)
-    weights = np.ones(len(values))
+    outcomes, values, stayed = values, values.copy(), visits_stayed(values, earlier)
+    weights, steps = np.ones(len(values)), list[tuple[Flags, Carry]]()
+    most = most_weight(people.arm, ~np.isnan(values))
     for visit in reversed(range(earlier.shape[1] + 1)):
         present = stayed >= visit
         if not np.isnan(values[present]).any():
@@ -41,10 +47,18 @@ def without_dropout(
         known = Predictors(covariates, [*people.levels, *[0] * visit], people.arm[present])
         # The latest visit foretells the outcome, however few people there are to show it.
         latest: list[Term] = [(line,) for line in known.library.shapes[-1].lines] if visit else []
-        found = augmented(known, values[present], latest, binary)
+        left = (most / np.abs(weights).clip(1))[present] if trims else None
+        found, carry = _step(known, values[present], latest, binary, left)
         values[present], weights[present] = found.values, weights[present] * found.weights
+        steps.append((present, carry))
         binary = False
-    return PseudoOutcomes(np.nan_to_num(values), weights)
+    if not trims:
+        return PseudoOutcomes(np.nan_to_num(values), weights)
+    influence = (people.arm == np.unique(people.arm)[:, None]).astype(np.float64)
+    for present, carry in reversed(steps):
+        influence[:, present] = carry(influence[:, present])
+    values, heaviest = trimmed(np.nan_to_num(values), outcomes, people.arm, influence, most)
+    return PseudoOutcomes(values, np.maximum(np.abs(weights), heaviest))
 
 
 def visits_stayed(values: Floats, earlier: Floats) -> Integers:
@@ -61,9 +75,15 @@ def carried_forward(visits: Floats) -> Floats:
 
 def augmented(people: Predictors, values: Floats, given: list[Term], binary: bool) -> Augmented:
     """m + w·(y − m), with m the outcome's model and w the inverse chance of staying, or 0."""
+    return _step(people, values, given, binary, None)[0]
+
+
+def _step(
+    people: Predictors, values: Floats, given: list[Term], binary: bool, most: Floats | None
+) -> tuple[Augmented, Carry]:
     stayed, everyone = ~np.isnan(values), np.ones(len(values), dtype=bool)
     if not stayed.any():
-        return Augmented(values, values, stayed * 1.0)
+        return Augmented(values, values, stayed * 1.0), np.zeros_like
     of_outcome, of_staying = given, []
     if np.mean(~stayed) >= NOTABLE_LOSS:
         of_outcome = list(dict.fromkeys([*given, *people.evident(values, stayed, binary)]))
@@ -80,6 +100,15 @@ def augmented(people: Predictors, values: Floats, given: list[Term], binary: boo
     # in its weight, the pseudo-outcomes' spread shows the cost of any extrapolation.
     weights += stayed * (moving @ (((1 - weights) * slopes) @ design.columns))
     leverages = np.minimum(slopes * np.sum(moving * design.columns, axis=1), _MOST_LEVERAGE)
-    # Each person is predicted as if by the others alone.
-    weights = stayed * (1 + (weights - 1) / (1 - leverages))
-    return Augmented(means + weights * np.nan_to_num(values - means), means, weights)
+    own = weights if most is None else weights.clip(-most, most)
+    # Each person is predicted as if by the others alone. Their outcome still moves their own
+    # pseudo-outcome by `own` at most, since it moves the prediction too.
+    weights = stayed * (1 + (own - 1) / (1 - leverages))
+    columns = design.columns
+
+    def carry(counts: Floats) -> Floats:
+        through_model = (counts * (1 - weights) * slopes) @ columns @ covariance @ columns.T
+        return counts * weights + stayed * through_model
+
+    values = means + weights * np.nan_to_num(values - means)
+    return Augmented(values, means, weights if most is None else own), carry

@@ -37,7 +37,9 @@ def pseudo_outcomes(cohort: Cohort) -> PseudoOutcomes:
     if observed.all():
         return PseudoOutcomes(values, weights)
     people = Predictors(cohort.covariates, rows.levels, cohort.arm)
-    found = without_dropout(people, np.where(observed, values, np.nan), cohort.earlier, binary)
+    # A regression weights or imputes by itself, with no limit, and the gate must allow for that.
+    values, trims = np.where(observed, values, np.nan), not rows.outcome_handling
+    found = without_dropout(people, values, cohort.earlier, binary, trims)
     return found._replace(weights=weights * found.weights)
 
 
