@@ -7,6 +7,9 @@ import numpy as np
 from trialweave_protocol.outcomes.curves import from_the_end
 from trialweave_protocol.wire import Flags, Floats, Integers
 
+# People in an arm. Fewer often die before they can be censored, which would raise the chance of
+# follow-up, and so the weight, of the very trials that did badly.
+FEWEST_FOR_A_CURVE = 5
 _NOBODY = 1e-9  # of the people at risk: what rounding leaves of their weights
 
 
@@ -65,6 +68,32 @@ def arm_table(time: Floats, causes: Flags, weights: Floats, at: Floats) -> ArmTa
         from_the_end(by_interval(np.ones(len(time))))[:-1].astype(np.intp),
         weights * residuals,
     )
+
+
+class Intervals(NamedTuple):
+    """What one arm adds to a life table, in people's weights. The last axis is by interval."""
+
+    exposed: Floats
+    events: Floats  # causes × intervals
+    covariance: Floats  # of those: causes × causes × intervals
+    residuals: Floats  # each person's first cause, less what was expected of them
+
+
+def actuarial_table(time: Floats, causes: Flags, weights: Floats, at: Floats) -> Intervals:
+    """For a few people. Whoever is censored in an interval counts for the share that they saw."""
+    starts, interval = np.append(0, at[:-1]), np.searchsorted(at, time)
+    ended = causes[..., None] & (interval[:, None] == np.arange(len(at)))
+    seen = ((time[:, None] - starts) / (at - starts)).clip(0, 1)
+    exposed = weights[:, None] * np.maximum(seen, ended.any(axis=0))
+    events = weights[:, None] * ended
+    totals, entering = events.sum(axis=1, keepdims=True), exposed.sum(axis=0)
+    # An event's variance is by the chance that the others give it. With no others, it is Poisson's.
+    chances = (totals - events) / (entering - exposed).clip(_NOBODY * weights.max())
+    shares = np.eye(len(causes))[..., None, None] - chances
+    covariance = np.einsum("i,cit,cdit->cdt", weights, events, shares)
+    residuals = events[0] - exposed * totals[0] / entering.clip(_NOBODY * weights.max())
+    covariance = (covariance + covariance.transpose(1, 0, 2)) / 2
+    return Intervals(entering, totals[:, 0], covariance, residuals.sum(axis=1))
 
 
 def period_scores(

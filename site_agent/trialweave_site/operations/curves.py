@@ -2,12 +2,19 @@
 
 Why this is safe. It leaves only inside a total, at public times. In each interval the trial counts
 by its chance of follow-up to the interval's end, so a late event, which stands for many censored
-people in a curve, still moves the total by one person's weight at most.
+people in a curve, still moves the total by one person's weight at most. A tiny trial adds
+its people's plain events and time.
 """
 
 import numpy as np
 
-from trialweave_numerics.life_tables import arm_table, period_scores
+from trialweave_numerics.life_tables import (
+    FEWEST_FOR_A_CURVE,
+    Intervals,
+    actuarial_table,
+    arm_table,
+    period_scores,
+)
 from trialweave_protocol.operations.curves import LifeTable, LifeTableTotal, SumCurves, WeighCurves
 from trialweave_protocol.operations.weigh import flattened
 from trialweave_protocol.outcomes.curves import snapped
@@ -49,29 +56,40 @@ def _total(request: LifeTableTotal, cohort: Cohort, weights: Floats) -> Total:
         return Total(flattened(table))
     time = snapped(cohort.outcome, at, cohort.rows, cohort.factors)
     causes = np.array([cohort.event, cohort.competing & ~cohort.event])[: request.causes]
-    own = [arm_table(time[arm], causes[:, arm], weights[arm], at) for arm in arms]
+    people = [(time[arm], causes[:, arm], weights[arm]) for arm in arms]
+    if request.several and arms.sum(axis=1).min() < FEWEST_FOR_A_CURVE:
+        parts = [actuarial_table(*each, at) for each in people]
+    else:
+        parts = _from_curves(people, at, request.several)
+    for place, (arm, each) in enumerate(zip(arms, parts, strict=True)):
+        table.events[place] = np.cumsum(each.events, axis=1)
+        table.kept[place] = each.exposed + np.append(0, table.events[place, :, :-1].sum(axis=0))
+        table.variances[place] = np.cumsum(each.covariance[np.triu_indices(request.causes)], axis=1)
+        table.at_risk[place] = np.count_nonzero(arm) - np.searchsorted(np.sort(time[arm]), at)
+        if cohort.rows.cluster:
+            together = np.bincount(cohort.cluster[arm], each.residuals)
+            table.clustering[place] = each.residuals @ each.residuals, together @ together
+    _add_hazards(table, request, cohort, time, arms)
+    return Total(flattened(table))
 
+
+def _from_curves(
+    people: list[tuple[Floats, Flags, Floats]], at: Floats, several: bool
+) -> list[Intervals]:
+    own, parts = [arm_table(*each, at) for each in people], []
     # Where one arm's follow-up ends the others' do too, or the arms would be of different trials.
     free, uncensored = np.array([[a.free[1:], a.uncensored] for a in own]).transpose(1, 0, 2)
     survivors = np.maximum(free, _FEWEST_SURVIVORS * free.max(axis=0) + 1e-300)
     followed = np.minimum(uncensored, np.min(1 - free * (1 - uncensored) / survivors, axis=0))
-    for place, (arm, each) in enumerate(zip(arms, own, strict=True)):
-        mass = weights[arm].sum() * followed[place].clip(0)
-        table.events[place] = np.cumsum(mass * each.incidence, axis=1)
-        earlier = np.append(0, table.events[place, :, :-1].sum(axis=0))
-        table.kept[place] = mass * each.free[:-1] + earlier
-        covariance = each.covariance[np.triu_indices(request.causes)]
-        if request.several:
+    for (_, _, weights), each, chance in zip(people, own, followed.clip(0), strict=True):
+        mass = weights.sum() * chance
+        covariance = mass**2 * each.covariance
+        if several:
             # Greenwood's variance is too small by one person in each trial, which adds up.
             covariance *= each.entering / (each.entering - 1).clip(1)
-        table.variances[place] = np.cumsum(mass**2 * covariance, axis=1)
-        table.at_risk[place] = np.count_nonzero(arm) - np.searchsorted(np.sort(time[arm]), at)
-        if cohort.rows.cluster:
-            residuals = mass[-1] * each.residuals
-            together = np.bincount(cohort.cluster[arm], residuals)
-            table.clustering[place] = residuals @ residuals, together @ together
-    _add_hazards(table, request, cohort, time, arms)
-    return Total(flattened(table))
+        residuals = mass[-1] * each.residuals
+        parts.append(Intervals(mass * each.free[:-1], mass * each.incidence, covariance, residuals))
+    return parts
 
 
 def _add_hazards(

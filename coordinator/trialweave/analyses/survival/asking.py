@@ -13,6 +13,7 @@ from trialweave.analyses.survival import estimation
 from trialweave.analyses.survival.result import ArmCurves, Comparison, SurvivalCurves
 from trialweave_numerics.derivations import derive
 from trialweave_numerics.derivations.curves import Grid, grid_of
+from trialweave_numerics.life_tables import FEWEST_FOR_A_CURVE
 from trialweave_protocol.operations.curves import LifeTable, LifeTableTotal
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.plan import Plan
@@ -51,7 +52,8 @@ def _ask(federation: Federation, permit: Permit) -> Steps[tuple[SurvivalCurves |
         return None, [f"There are no survival curves. {failure}"]
     request = derive(federation, permit)
     table, noise = map(request.read, summed)
-    if not (count := estimation.followed(table, noise)):
+    tiny = any(each.min() < FEWEST_FOR_A_CURVE for each in grid.sizes.values())
+    if not (count := estimation.followed(table, noise, tiny)):
         return None, ["There are no survival curves: too few were followed to the first time"]
     return _curves(grid, request, table, noise, count), [*_notes(grid, count)]
 

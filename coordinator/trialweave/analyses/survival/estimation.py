@@ -40,12 +40,15 @@ class Chances(NamedTuple):
         return [Estimate.of(*each) if each[1] > 0 else None for each in np.c_[gaps, variances]]
 
 
-def followed(table: LifeTable, noise: LifeTable) -> int:
+def followed(table: LifeTable, noise: LifeTable, tiny_trials: bool) -> int:
     """How many of the times every arm reaches. Without noise, a curve that is at 0 stays there."""
     tiny = 1e-7 * table.entering.max()
     ends, blur = np.diff(table.events.sum(axis=1), prepend=0), noise.events[:, 0]
     over = np.cumsum((ends > table.entering - tiny) & (ends > tiny), axis=1) * (blur == 0)
-    enough = (table.entering > _FEWEST_ENTERING * np.hypot(noise.kept, blur) + tiny) | (over > 0)
+    least = _FEWEST_ENTERING * np.hypot(noise.kept, blur) + tiny
+    # Tiny trials count for the part of an interval that they saw, even if nobody saw its end.
+    unseen = tiny_trials & (table.at_risk <= 2 * noise.at_risk) & (table.entering - ends > least)
+    enough = ((table.entering > least) & ~unseen) | (over > 0)
     return int(np.argmin(np.append(enough.all(axis=0), False)))
 
 
