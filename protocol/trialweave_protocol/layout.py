@@ -18,7 +18,6 @@ OVERALL, MODERATED, DIFFERENCES, REGRESSED = "overall", "moderated", "difference
 TREATMENT, INTERCEPT = "treatment", "(intercept)"
 # Where nobody reaches the horizon, an arm's curve has ended if fewer than this share were censored.
 _NEGLIGIBLE_CENSORING = 0.1
-_NOTABLE_SHARE = 0.05
 
 Centres = dict[str, float | str]
 
@@ -125,17 +124,15 @@ def comparable_terms(rows: CohortDefinition, counts: ArrayLike, exact: bool) -> 
     return np.array(flags, dtype=bool)
 
 
-def falls_short(follow_up: ArrayLike, sizes: ArrayLike, exact: bool) -> bool:
-    """From each arm's people followed to the horizon, and then those censored before it."""
+def falls_short(follow_up: ArrayLike, sizes: ArrayLike, exact: bool, fewest: int = 0) -> bool:
+    """From each arm's people followed to the horizon, and then those censored before it.
+
+    It takes `fewest` censored people. With a handful, deaths may be why nobody is left.
+    """
     followed, censored = np.reshape(follow_up, (2, -1))
     least = 1 if exact else SURELY_SOMEONE
-    unfinished = censored >= np.maximum(least, _NEGLIGIBLE_CENSORING * np.asarray(sizes))
-    return bool(((followed < least) & unfinished).any())
-
-
-def small_trials_fall_short(follow_up: ArrayLike, sizes: ArrayLike, n: float, exact: bool) -> bool:
-    """Tiny trials can end early unnoticed one by one. Together they show, if they matter to `n`."""
-    return bool(np.sum(sizes) > _NOTABLE_SHARE * n) and falls_short(follow_up, sizes, exact)
+    enough = np.maximum(max(least, fewest), _NEGLIGIBLE_CENSORING * np.asarray(sizes))
+    return bool(((followed < least) & (censored >= enough)).any())
 
 
 def moderators_only(rows: CohortDefinition) -> CohortDefinition:

@@ -367,7 +367,7 @@ def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out():
     assert result["baseline"]["age"]["weighted"] == pytest.approx(brief.age.mean(), abs=1)
     with pytest.raises(Failure, match="earlier `horizon`"):
         moved({"brief": ending_early(600, 2)} | clinic, **options)
-    small = {f"s{seed}": ending_early(8, seed) for seed in range(10)}
+    small = {f"s{seed}": ending_early(30, seed) for seed in range(10)}
     assert len(moved({"long": followed(600, 1)} | small | clinic, **options)["sites_left_out"]) > 4
     tiny = {f"s{seed}": ending_early(4, seed) for seed in range(20)}
     with pytest.raises(Failure, match="In the small trials"):

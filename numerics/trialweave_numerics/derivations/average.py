@@ -3,6 +3,7 @@
 from typing import Any
 
 from trialweave_numerics.derivations.describe import outcome_sd, public_axes, smaller_arm, weighting
+from trialweave_numerics.follow_up import judged_together
 from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.operations.describe import Describe
 from trialweave_protocol.permits import Permit
@@ -17,12 +18,6 @@ def sum_average(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         "smaller_arm": smaller_arm(overviews),
         "small": judged_together(record, permit),
     }
-
-
-def judged_together(record: Record, permit: Permit) -> list[str]:
-    """The trials in a total that are too small to show by themselves that they end too early."""
-    overviews = record.roster.answering(permit).items()
-    return [name for name, each in overviews if permit.rows.model.horizon and not each.large]
 
 
 def outcome_part(record: Record, permit: Permit) -> float:

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from trialweave_numerics.derivations.average import judged_together
 from trialweave_numerics.derivations.describe import (
     outcome_centre,
     outcome_sd,
@@ -15,6 +14,7 @@ from trialweave_numerics.derivations.describe import (
     weighting,
 )
 from trialweave_numerics.derivations.observational import sources_of
+from trialweave_numerics.follow_up import judged_together
 from trialweave_numerics.fusion.allowance import TYPICAL_LENGTH, Allowance, allowance_of
 from trialweave_numerics.fusion.designs import Comparison, Design, comparison_of, design_of
 from trialweave_numerics.fusion.sources import Source, Sources, Unsupported

@@ -5,12 +5,13 @@ from typing import Any, cast
 import numpy as np
 
 from trialweave_numerics.derivations import derive
+from trialweave_numerics.follow_up import judged_together
 from trialweave_numerics.meta.evidence import Evidence
 from trialweave_numerics.meta.model import Model
 from trialweave_numerics.meta.solution import Solution
 from trialweave_numerics.meta.solving import solve
 from trialweave_numerics.meta.units import Units
-from trialweave_protocol.layout import REGRESSED, has_pseudo_values, model_names, visit_models
+from trialweave_protocol.layout import REGRESSED, model_names, visit_models
 from trialweave_protocol.noise import total_noise
 from trialweave_protocol.operations.products import Gauge, Point, RegressionScores
 from trialweave_protocol.permits import Permit
@@ -37,12 +38,11 @@ def regression_scores(record: Record, permit: Permit, step: int) -> dict[str, An
             fit, overdispersion = latest.fit, latest.overdispersion
         point = Units(model, overdispersion).point(fit)
         points.append(point.model_copy(update={"own_slopes": not step and model.lacks_slopes}))
-    small = [name for name, each in evidence.trials.items() if not each.answer]
     return {
         "means": evidence.means,
         "spreads": evidence.spreads,
         "points": points,
-        "small": small * has_pseudo_values(evidence.rows),
+        "small": judged_together(record, permit),
         "restored": evidence.restored,
     }
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from trialweave_numerics.derivations.membership import fields_of, setting_for
+from trialweave_numerics.follow_up import judged_together
 from trialweave_numerics.transport.averages import average_request, weigh_request
 from trialweave_numerics.transport.regressions import fit_request
 from trialweave_numerics.transport.tilting import stated_means
@@ -22,7 +23,8 @@ def average_arms(record: Record, permit: Permit, step: int) -> dict[str, Any]:
 
 
 def weigh(record: Record, permit: Permit, step: int) -> dict[str, Any]:
-    return fields_of(weigh_request(setting_for(record, permit)))
+    small = {"small": judged_together(record, permit)}
+    return fields_of(weigh_request(setting_for(record, permit))) | small
 
 
 def weigh_alone(record: Record, permit: Permit, step: int) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from trialweave_protocol.layout import (
     DIFFERENCES,
     OVERALL,
     has_interactions,
-    small_trials_fall_short,
 )
 from trialweave_protocol.operations.products import Gauge, Method, RegressionScores
 from trialweave_protocol.operations.regress import Regress, Regressions
@@ -86,11 +85,6 @@ class Evidence:
             return None
         permit = self.record.permit(Gauge)
         return gauged(derive(self.record, permit), self.record.total(permit), self.people)
-
-    def small_trials_fall_short(self, follow_up: Floats) -> bool:
-        small = [each.sizes for each in self.trials.values() if not each.answer]
-        sizes = np.sum(small, axis=0)
-        return small_trials_fall_short(follow_up, sizes, self.people, not self.guarded)
 
     def effects(self, name: str, model: str) -> Effects | None:
         answer = self.answered.get(name)

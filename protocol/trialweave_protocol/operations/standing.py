@@ -18,8 +18,8 @@ DISCLOSES = (
     "and, if each arm is large enough, its blurred number of "
     "events, or mean and standard deviation, and for a count the mean time at risk and the spread "
     "of people's rates. Of a time to an event, the blurred number of any competing events; and "
-    "whether follow-up reaches the horizon, or with none about how long it lasted, which are "
-    "judged on blurred counts."
+    "whether follow-up reaches the horizon, plainly ends before it or leaves that in doubt, or "
+    "with none about how long it lasted, which are judged on blurred counts."
 )
 # A blurred count of nobody reaches this about once in 5,000 times.
 SURELY_SOMEONE = 4
@@ -47,6 +47,8 @@ class Overview(Wire):
     rate_sds: tuple[float, ...] = ()  # and how far people's own rates differ
     competing: tuple[int, ...] = ()  # events, where the outcome has them
     reach: float | None = None  # a round time to which a tenth were followed, by blurred counts
+    few_followed: bool = False  # to the horizon, in an arm, though it does not plainly end early
+    follow_up: tuple[int, ...] = ()  # only under `open`: the counts behind that, for `falls_short`
     published: bool = False  # if so, `events` or `means` are exact, and of all the `people`
 
     def may_answer(self, one_arm_answers: bool, guarded: bool) -> bool:

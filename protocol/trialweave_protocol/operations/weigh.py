@@ -133,7 +133,7 @@ class Weighed(NamedTuple):
     outcomes: Floats
     variances: Floats  # for each estimator, of the control, of the treated, and between them
     disagreements: Floats  # variances of the doubly robust effect less each of the other two
-    follow_up: Floats  # with a horizon, of the trials that are not listed, for `falls_short`
+    follow_up: Floats  # with a horizon, of the `small` trials, for `falls_short`
     trials: Floats  # the weights of each listed trial
     learners: Floats  # the people of trials with a super learner, and each candidate's part of them
 
@@ -144,7 +144,7 @@ class Weigh(PopulationTotal):
     derived = (
         *SHARED,
         *("ratio", "models", "centres", "slopes", "gradients", "sensitivity"),
-        *("parts_of_outcome", "sizes", "people", "several"),
+        *("parts_of_outcome", "sizes", "people", "several", "small"),
     )
     follows = (*AverageArms.follows, "average-arms")
     discloses = (
@@ -165,6 +165,7 @@ class Weigh(PopulationTotal):
     sizes: dict[str, int]  # of the large trials
     people: float  # about how many there are in all the trials
     several: bool  # whether there is more than one
+    small: tuple[str, ...] = ()  # whose follow-up is judged together
 
     def shapes(self) -> Weighed:
         weight, (plain, residual) = self.ratio.part, self.parts_of_outcome

@@ -103,7 +103,7 @@ def weigh(request: Weigh, cohort: Cohort) -> Total:
     units = np.array([people.by_cluster(each) for each in influences])
     effects = units @ [-1, 1]
     assert cohort.recorded is not None
-    small = cohort.trial not in request.sizes
+    small = cohort.trial in request.small
     trials = [weights.sum() * (name == cohort.trial) for name in request.sizes]
     sums = Weighed(
         people=np.array([n * people.in_arm.any(axis=0).all(), weights.sum(), np.sum(weights**2)]),

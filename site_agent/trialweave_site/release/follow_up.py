@@ -4,45 +4,68 @@ from typing import Any
 
 import numpy as np
 
+from trialweave_protocol.errors import Code, Refusal
 from trialweave_protocol.layout import falls_short
 from trialweave_protocol.operations.standing import SURELY_SOMEONE, Overview
-from trialweave_protocol.outcomes.curves import CONVERSION_ERROR, kaplan_meier
+from trialweave_protocol.outcomes.curves import CONVERSION_ERROR
 from trialweave_protocol.public_times import MARKS
-from trialweave_protocol.wire import Floats
+from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.release.exit import Exit
 from trialweave_site.unreleased import Counts
 
 # A tiny trial's arms have too few people to show, so it is judged as a whole too.
 _FEWEST_IN_A_TRIAL = 3
+# Chance seldom censors so many at the very end, or so many in all while nobody lasts.
+_PLAIN_CUT_OFF, _MANY_CENSORED = 6, 50
 _MARKS_TRIED = 48  # four decades, down from the longest time
 
 
-def ends_early(exit_: Exit, arms: tuple[int, ...]) -> bool:
-    """Whether a curve would have to be carried on to the horizon, which would invent an effect.
+def judged_at_horizon(exit_: Exit, overview: Overview) -> Overview:
+    """Refuses a trial whose curve would be carried on to the horizon, which invents an effect.
 
-    `arms` are those that are compared, or none for all.
+    Few people at the horizon are no proof of that, since deaths leave few too. Only the censoring
+    can show it. A trial in doubt stays, and the coordinator judges it together with the others.
     """
     cohort, exact = exit_.blur.cohort, not exit_.policy.guarded
-    kept = list(arms or range(cohort.rows.arms))
-    followed, censored = cohort.follow_up().reshape(2, -1)[:, kept]
-    unseen = np.zeros(len(kept))  # people whom the curve takes to be free of events by then
-    for place, own in enumerate(cohort.arm == np.array(kept)[:, None]):
-        if own.any():
-            curve = kaplan_meier(cohort.outcome[own], (cohort.event | cohort.competing)[own])[1]
-            unseen[place] = max(np.ceil(own.sum() * curve[-1] - 1e-9) - followed[place], 0)
+    rows, arms = cohort.rows, list(overview.shown or range(cohort.rows.arms))
+    horizon, in_arm = rows.model.horizon or 0.0, cohort.arm == np.array(arms)[:, None]
+    lost = ~(cohort.event | cohort.competing) & (cohort.outcome < horizon)
+    groups = [*in_arm, in_arm.any(axis=0)]
 
-    def blurred(what: str, counts: Floats) -> Floats:
-        groups = [*(f"arm {arm}" for arm in kept), "all arms"]
-        names = [f"{what} {cohort.rows.model.horizon} in {group}" for group in groups]
-        return np.array(exit_.counts(Counts(names, np.append(counts, counts.sum()))), dtype=float)
+    def blurred(what: str, counts: list[int]) -> Floats:
+        labels = [*(f"arm {arm}" for arm in arms), "all arms"]
+        names = [f"{what} {horizon} in {label}" for label in labels]
+        return np.array(exit_.counts(Counts(names, counts)), dtype=float)
 
-    followed, unseen = blurred("followed to", followed), blurred("unseen at", unseen)
-    censored = blurred("censored before", censored)
-    least = np.append(np.full(len(kept), SURELY_SOMEONE), _FEWEST_IN_A_TRIAL)
-    least = np.ones(len(least)) if exact else least
-    return bool(((followed < least) & (unseen >= least)).any()) or falls_short(
-        [followed[:-1], censored[:-1]], cohort.sizes[kept], exact
+    followed = blurred("followed to", [np.sum(cohort.outcome[g] >= horizon) for g in groups])
+    censored = blurred("censored before", [np.sum(lost[g]) for g in groups])
+    cut = blurred("cut off before", [cut_off(cohort.outcome[g], lost[g], horizon) for g in groups])
+    least = 1 if exact else np.append(np.full(len(arms), SURELY_SOMEONE), _FEWEST_IN_A_TRIAL)
+    counts, sizes = np.array([followed[:-1], censored[:-1]]), cohort.sizes[arms]
+    nobody, many = followed < least, falls_short(counts, sizes, exact, _MANY_CENSORED)
+    doubtful = falls_short(counts, sizes, exact) or bool(np.any(nobody & (cut >= least)))
+    # No total judges a network's trials or a registry.
+    alone = rows.networked or rows.observational
+    if many or np.any(nobody & (cut >= _PLAIN_CUT_OFF)) or (doubtful and alone):
+        raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
+    exactly = tuple(cohort.follow_up().tolist()) if exact else ()
+    return overview.model_copy(
+        update={"few_followed": doubtful and overview.large, "follow_up": exactly}
     )
+
+
+def cut_off(time: Floats, censored: Flags, horizon: float) -> int:
+    """The most people censored just before any time, less all who were seen after it.
+
+    "Just before" is half as long as from then to the horizon, so the count is large where a curve
+    would be carried far, and small where follow-up thins out near the horizon. One person changes
+    it by one at most.
+    """
+    ends = np.sort(time[censored])
+    starts = ends - (horizon - ends) / 2
+    within = np.searchsorted(ends, ends, "right") - np.searchsorted(ends, starts)
+    later = len(time) - np.searchsorted(np.sort(time), ends, "right")
+    return int(np.max(within - later, initial=0))
 
 
 def with_follow_up(exit_: Exit, overview: Overview) -> Overview:

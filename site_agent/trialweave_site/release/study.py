@@ -19,7 +19,7 @@ from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.release.blur import Blur, EveryoneBlur
 from trialweave_site.release.draws import Draws, secret_draws
 from trialweave_site.release.exit import Exit
-from trialweave_site.release.follow_up import ends_early, with_follow_up
+from trialweave_site.release.follow_up import judged_at_horizon, with_follow_up
 from trialweave_site.release.heavy_weights import is_weighted, with_heavy_people_shifted
 from trialweave_site.release.learning import expected_overview, learning_part
 from trialweave_site.release.lots import Hashes, in_order_of_lots, row_hashes
@@ -162,8 +162,8 @@ class Study:
         released, chances = overview(exit_, version, published)
         if _compared_other_arms(rows, released):
             raise Refusal(Code.ONE_ARM, Code.ONE_ARM.meaning)
-        if has_pseudo_values(rows) and ends_early(exit_, released.shown):
-            raise Refusal(Code.SHORT_FOLLOW_UP, Code.SHORT_FOLLOW_UP.meaning)
+        if has_pseudo_values(rows):
+            released = judged_at_horizon(exit_, released)
         if rows.kind.has_follow_up and released.large:
             released = with_follow_up(exit_, released)
         everyone = replace(

@@ -130,6 +130,7 @@ def _overview(overview: Overview, rows: CohortDefinition) -> Iterator[tuple[str,
         "A tenth of all were followed to about": [overview.reach] * rows.arms
         if overview.reach
         else (),
+        "Few in an arm were followed to the horizon": [True] * rows.arms * overview.few_followed,
         f"Mean of {outcome}{scored} ({totals})": overview.means,
         "Its standard deviation (with noise)": overview.sds,
         "Mean time at risk (with noise)": overview.exposures,

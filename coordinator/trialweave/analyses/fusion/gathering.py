@@ -120,6 +120,7 @@ def _in_the_clear(
 
 def _masked(federation: Federation, permit: Permit, wanted: bool) -> Steps[Answered | None]:
     if not wanted:
+        require_follow_up(federation, permit)
         return None
     summed = yield from federation.add_up(Contrast, permit)
     people = federation.roster.everyone(permit.rows, federation.roster.answering(permit))

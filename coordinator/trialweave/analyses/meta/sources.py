@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trialweave.analyses.federation import Federation
+from trialweave.analyses.follow_up import require_follow_up
 from trialweave.analyses.meta.asymmetry import funnel_of
 from trialweave.analyses.meta.levels import Distribution, level_table
 from trialweave.analyses.meta.result import TrialRow, arm_events
@@ -16,7 +17,7 @@ from trialweave_numerics.meta.evidence import TINY_ARM, Evidence
 from trialweave_numerics.meta.newton import LONG_STRIDE
 from trialweave_numerics.meta.solution import Solution
 from trialweave_protocol.errors import Code
-from trialweave_protocol.layout import OVERALL, comparable_terms, has_pseudo_values, key_of
+from trialweave_protocol.layout import OVERALL, comparable_terms, key_of
 from trialweave_protocol.operations.products import Gauge, RegressionScores
 from trialweave_protocol.operations.regress import Regress
 from trialweave_protocol.operations.standing import SURELY_SOMEONE
@@ -78,6 +79,7 @@ class Sources:
             yield from federation.add_up(Gauge)
         self._require_events()
         if not (models := totalled(federation)):
+            require_follow_up(federation, evidence.permit)
             return {}
         most = self.options.rounds(rows) - evidence.needs_gauge
         # More steps than this would only follow the noise.
@@ -99,13 +101,7 @@ class Sources:
                 break
             if step + 1 >= usual and all(solved[name].stride < longest for name in scored):
                 break
-        if has_pseudo_values(rows) and evidence.small_trials_fall_short(
-            total.values[-2 * rows.arms :]
-        ):
-            raise Failure(
-                "The horizon is beyond the follow-up of an arm in the smallest trials. Shorten it, "
-                'or leave them out with small_sites = "leave-out".'
-            )
+        require_follow_up(federation, evidence.permit, total.values[-2 * rows.arms :])
         if evidence.method.one_stage and rows.family != "linear" and moved > _UNSETTLED:
             self.warnings.append(
                 f"The model had not settled: its last step moved a coefficient by {moved:.1f} "
