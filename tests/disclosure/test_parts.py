@@ -41,6 +41,21 @@ def test_the_first_event_of_all_moves_no_figure_by_many_parts(outcome, options, 
     assert np.max(np.abs(moved - exact_sum(asked, cohort)) / asked.request.parts()) < 2.5
 
 
+@pytest.mark.parametrize("events", [1, 10])
+def test_a_rare_count_moves_no_total_of_the_residuals_sizes_by_many_parts(events):
+    frames = sites([400] * 2)
+    frames["s0"]["score"] = 1.0 * (np.arange(400) < events)
+    frames["s1"]["score"] = np.random.default_rng(0).poisson(0.03, 400) * 1.0
+    asked = recorded_run(plan("continuous", {"only": {"method": "cate"}}), frames)[1]
+    asked = first(asked, "sum-moderation")
+    cohort, request = asked.cohort, asked.request
+    sized = slice(request.about_outcome() - request.sized, request.about_outcome())
+    assert request.sized > 2
+    for person in np.flatnonzero(cohort.outcome == 0)[:5]:
+        changed = cohort.with_outcomes(outcome=cohort.outcome + (np.arange(400) == person))
+        assert np.abs(exact_sum(asked, changed) - exact_sum(asked, cohort))[sized].max() < 2.5
+
+
 def test_a_trial_in_far_larger_units_than_the_request_supposes_still_sends_noise():
     frames = sites([8, 60])
     _, asked = recorded_run(plan("continuous", {"only": {"method": "cate"}}), frames)

@@ -24,7 +24,7 @@ from trialweave_numerics.hierarchical.trial_fits import Clusters
 from trialweave_numerics.hierarchical.working_model import Crowd, Trial
 from trialweave_numerics.terms import model_averaging as averaging
 from trialweave_numerics.terms.dictionary import Screened, varying_terms
-from trialweave_numerics.terms.heavy_tails import pulled_in
+from trialweave_numerics.terms.heavy_tails import best_clip, pulled_in
 from trialweave_numerics.terms.library import BasisEvaluator, TermLibrary, covariates_of
 from trialweave_numerics.terms.moments import Moments
 from trialweave_numerics.terms.screening import evidence, level_scatter
@@ -181,10 +181,10 @@ def test_only_long_tails_are_pulled_in():
         rng.choice([-0.5, 0.5], 2000),
         *rng.standard_t([[1e6], [2.5]], (2, 2000)),
     )
-    assert np.array_equal(pulled_in(normal, contrast), normal)
-    assert pulled_in(heavy, contrast).var() < 0.6 * heavy.var()
+    assert best_clip(normal, contrast) is None
+    assert pulled_in(heavy, contrast, best_clip(heavy, contrast)).var() < 0.6 * heavy.var()
     skewed = rng.lognormal(size=2000) - np.exp(0.5)
-    assert np.array_equal(pulled_in(skewed, contrast), skewed)
+    assert best_clip(skewed, contrast) is None
 
 
 def test_columns_go_to_what_is_still_unknown():

@@ -31,6 +31,6 @@ def sum_moderation(record: Record, permit: Permit, step: int) -> dict[str, Any]:
         "axes": axes,
         "terms": crossed_terms(library_of(axes), tested),
         "tested": len(tested),
-        "sized": 0 if permit.rows.scale.bounded else max(min(singles, room), 0),
+        "sized": 0 if permit.rows.scale.bounded else max(min(1 + singles, room), 0),
         "part": outcome_part(record, permit),
     }

@@ -34,12 +34,18 @@ def start_for(scale: Scale, crowd: Crowd, moderation: Moderation) -> Start:
         dispersion = 1.0 if scale.binary else moderation.variance / most
         return Start(Family(scale.limits, dispersion, relative=True), _level(usual, scale.limits))
     sd, log_spread = _spreads(trials, moderation), moderation.log_spread(crowd)
-    if moderation.negative or not 0 < usual < NEAR_ZERO * sd:
+    # Trials may differ manyfold in both, so each one's mean is set against its own SD.
+    ratios = [
+        level / np.sqrt(t.residual_variance() + 1e-200)
+        for level, t in zip(levels, trials, strict=True)
+    ]
+    ratio = np.quantile(ratios, 0.5, weights=sizes, method="inverted_cdf") if trials else 0
+    if moderation.negative or not (usual > 0 and 0 < ratio < NEAR_ZERO):
         return Start(Family(log_spread=log_spread), Function(), sd, moderation.clip)
     # Where zero is so near that it shapes the noise, it shapes the effects too. A ratio acts on the
     # whole tail, which is the longer the more people have nothing.
     limits = 0, float(f"{CEILING * max(levels):.3g}")
-    clip = float(np.clip(round(2 * sd / usual, 1), CLIPS[-1], 2 * CLIPS[-1]))
+    clip = float(np.clip(round(2 / ratio, 1), CLIPS[-1], 2 * CLIPS[-1]))
     return Start(Family(limits, None, log_spread, relative=True), _level(usual, limits), sd, clip)
 
 

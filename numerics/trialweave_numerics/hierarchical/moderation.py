@@ -10,13 +10,13 @@ import numpy as np
 
 from trialweave_numerics.hierarchical.calibration import Calibration
 from trialweave_numerics.hierarchical.looks import Figures, Look, Looks, from_scores
-from trialweave_numerics.hierarchical.spread import LARGEST_SIZE, log_spread, spread_of
+from trialweave_numerics.hierarchical.spread import log_spread, spread_of
 from trialweave_numerics.hierarchical.working_model import Crowd, Function
 from trialweave_numerics.interactions import no_interaction_p
 from trialweave_numerics.terms.library import TermLibrary, covariates_of
 from trialweave_numerics.triangles import symmetric
 from trialweave_protocol.bases import Curve, Factor, Levels, Term
-from trialweave_protocol.operations.surfaces import CLIPS, MOST_CROSSED, SumModeration
+from trialweave_protocol.operations.surfaces import CLIPS, MOST_CROSSED, TAIL_FIGURES, SumModeration
 from trialweave_protocol.wire import Flags, Floats
 
 MOST_PAIRED_LINES = 12
@@ -24,6 +24,7 @@ MOST_TESTED = 120
 PEOPLE_PER_LINE, PEOPLE_PER_TERM = 22, 35
 # In SDs. A clip that moves the mean residual by so much flattens a proportional effect as much.
 LOPSIDED = 0.1
+BEYOND_VARIANCE = 0.005  # a person's, in what lies beyond the clip by arm, if tails are long
 SLIPS = 0.002  # of the people
 
 
@@ -89,7 +90,8 @@ class Moderation:
     variance: float  # of the residuals
     clip: float  # the tightest at which the residuals' two tails lose about as much
     negative: bool  # whether outcomes below zero are plainly more than slips
-    sizes: Floats  # the first terms' totals of the residuals' excess sizes
+    sizes: Floats  # of the residuals, as shares of the usual one, by the first columns
+    size_noise: float
 
     @classmethod
     def of(
@@ -101,9 +103,15 @@ class Moderation:
         people: int,
     ) -> Self:
         count, part, noise = len(request.terms), request.part, float(noises[0])
-        ends = np.cumsum([request.tested, request.tested, 1, len(CLIPS) - 1, 1, request.sized])
-        scores, variances, (squares,), beyond, (negatives,), sizes, packed = np.split(values, ends)
-        lopsided = 2 * (np.abs(beyond) - noise) > LOPSIDED * people
+        ends = np.cumsum([request.tested, request.tested, 1 + TAIL_FIGURES, request.sized])
+        scores, variances, (squares, beyond, by_arm, negatives), sizes, packed = np.split(
+            values, ends
+        )
+        clip = CLIPS[int(2 * (abs(beyond) - noise) > LOPSIDED * people)]
+        # Tails that differ between the arms are part of the effect.
+        if abs(by_arm) > 3 * np.hypot(noise, np.sqrt(BEYOND_VARIANCE * people)):
+            clip = CLIPS[-1]
+        usual = max(sizes[0], 3 * noise, 1e-100) / people if request.sized else 1.0
         return cls(
             request.terms,
             units(library, request.terms) / 2,
@@ -113,9 +121,10 @@ class Moderation:
             variances * part**2,
             noise * part,
             max(squares, noise, 1e-12) * part**2 / people,
-            CLIPS[np.count_nonzero(lopsided)],
+            clip,
             bool(negatives > 3 * noise + SLIPS * people),
-            sizes * (LARGEST_SIZE - 1) * units(library, request.terms[: request.sized]),
+            sizes[1:] / usual,
+            noise / usual,
         )
 
     @property
@@ -131,9 +140,9 @@ class Moderation:
     def log_spread(self, crowd: Crowd) -> Function:
         """Of a measurement's noise, scaled to leave its mean square as it is."""
         terms, people = self.terms[: len(self.sizes)], crowd.people
-        noise = self.noise * (LARGEST_SIZE - 1) * 2 * self.scales[: len(terms)]
         design = crowd.heights.design(terms)
-        slopes = log_spread(crowd.centred(design, people), people, self.sizes, noise**2)
+        totals, noise = (2 * self.scales[: len(terms)] * s for s in (self.sizes, self.size_noise))
+        slopes = log_spread(crowd.centred(design, people), people, totals, noise**2)
         if not slopes.any():
             return Function()
         middle = np.average(design @ slopes, weights=people)

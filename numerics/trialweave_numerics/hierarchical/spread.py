@@ -16,10 +16,10 @@ SIZE_VARIANCE = 1.0  # of that ratio: 0.57 for normal noise, and more for a long
 EVIDENT, HOPEFUL = 12.0, 6.0  # chi-squared to enter, and by itself to be tried
 STEPS = 4
 MOST_ROWS = 12_000
-WIDEST = np.log(3.5)  # of anyone's spread, to either side of the usual one
+LIMITS = np.log([1 / 3.5, 20])  # of anyone's spread, relative to the usual one
 
 
-def excess_sizes(residual: Floats) -> Floats:
+def _excess_sizes(residual: Floats) -> Floats:
     """How far each residual's size is above the mean one, as a share of that."""
     sizes = np.abs(residual) + 1e-100
     sizes = np.minimum(sizes, LARGEST_SIZE * sizes.mean())
@@ -27,7 +27,7 @@ def excess_sizes(residual: Floats) -> Floats:
 
 
 def spread_of(logarithms: Floats) -> Floats:
-    return np.exp(logarithms.clip(-WIDEST, WIDEST))
+    return np.exp(logarithms.clip(*LIMITS))
 
 
 def log_spread(centred: Floats, people: Floats, totals: Floats, noise: Floats | float) -> Floats:
@@ -59,7 +59,7 @@ def own_spread(
     design = BasisEvaluator(covariates[rows]).design(terms)
     columns = np.column_stack([(fitted := outcome - residual)[rows], design])
     columns -= columns.mean(axis=0)
-    slopes = log_spread(columns, np.ones(len(columns)), excess_sizes(residual[rows]) @ columns, 0)
+    slopes = log_spread(columns, np.ones(len(columns)), _excess_sizes(residual[rows]) @ columns, 0)
     used = np.flatnonzero(slopes[1:])
     design = BasisEvaluator(covariates).design([terms[j] for j in used])
     logarithms = slopes[0] * fitted + design @ slopes[1:][used]

@@ -22,21 +22,25 @@ def effective_people(centred: Floats) -> Floats:
     return np.asarray(squares.sum(axis=0) ** 2 / (np.einsum("ij,ij->j", squares, squares) + 1e-200))
 
 
-def pulled_in(residual: Floats, contrast: Floats) -> Floats:
-    """Huber's pseudo-residuals, at the clip that makes effects most precise, if any clearly does.
+def best_clip(residual: Floats, contrast: Floats) -> float | None:
+    """The one that makes effects most precise, if any clearly does.
 
     A long tail on one side may carry the effect itself, so it is never clipped.
     """
-    scale = 1.4826 * float(np.median(np.abs(residual)))
-    treated, weights = contrast > 0, contrast**2
-    best, least = residual, (0.95 - 2 / np.sqrt(len(residual))) * (weights @ residual**2)
+    scale, weights = 1.4826 * float(np.median(np.abs(residual))), contrast**2
+    best, least = None, (0.95 - 2 / np.sqrt(len(residual))) * (weights @ residual**2)
     for clip in CLIPS if scale > 0.05 * residual.std() else ():
-        inside = np.clip(residual, -clip * scale, clip * scale)
-        removed = residual - inside
+        removed = residual - np.clip(residual, -(limit := clip * scale), limit)
         if removed.sum() ** 2 > 6 * np.sum(removed**2):
             break
-        kept = np.where(treated, np.mean(removed[treated] == 0), np.mean(removed[~treated] == 0))
-        pseudo = (inside - inside.mean()) / np.maximum(kept, 0.1)
-        if weights @ pseudo**2 < least and np.count_nonzero(removed) >= FEWEST_CLIPPED:
-            best, least = pseudo, weights @ pseudo**2
+        squares = weights @ pulled_in(residual, contrast, limit) ** 2
+        if squares < least and np.count_nonzero(removed) >= FEWEST_CLIPPED:
+            best, least = limit, squares
     return best
+
+
+def pulled_in(residual: Floats, contrast: Floats, limit: float) -> Floats:
+    """Huber's pseudo-residuals."""
+    inside, within, treated = residual.clip(-limit, limit), np.abs(residual) <= limit, contrast > 0
+    kept = np.where(treated, within[treated].mean(), within[~treated].mean())
+    return np.asarray((inside - inside.mean()) / np.maximum(kept, 0.1))

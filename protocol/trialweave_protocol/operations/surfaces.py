@@ -13,6 +13,7 @@ from trialweave_protocol.wire import Floats, Wire
 
 MOST_CROSSED = 160
 CLIPS = (1.5, 2.5, 4.0)  # in a trial's residual standard deviations
+TAIL_FIGURES = 3
 OWN_PORTION = 0.4  # of the room: one term for 25 people
 
 
@@ -41,9 +42,9 @@ class SumModeration(OnAxes[Sum], TotalRequest):
     """Columns are the terms, each in its unit, times twice the contrast.
 
     The sum holds the scores of the first `tested` and their variances; the residuals' squares, and
-    what lies beyond each of the `CLIPS` but the last; the number of outcomes below zero; the totals
-    of the residuals' sizes by the first `sized` terms; and the lower triangle of all columns'
-    cross-products. Residuals are in units of `part`.
+    what lies beyond the first of the `CLIPS`, in all and times the contrast; the number of outcomes
+    below zero; `sized` totals of the residuals' sizes, in all and then by the first terms; and the
+    lower triangle of all columns' cross-products. Residuals are in units of `part`.
     """
 
     operation = "sum-moderation"
@@ -67,4 +68,4 @@ class SumModeration(OnAxes[Sum], TotalRequest):
         return np.ones(self.about_outcome() + crossed)
 
     def about_outcome(self) -> int:
-        return 2 * self.tested + 1 + len(CLIPS) + self.sized
+        return 2 * self.tested + 1 + TAIL_FIGURES + self.sized

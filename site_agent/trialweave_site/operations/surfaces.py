@@ -8,7 +8,7 @@ import numpy as np
 
 from trialweave_numerics.average_effect import affordable, by_cluster
 from trialweave_numerics.hierarchical.moderation import units
-from trialweave_numerics.hierarchical.spread import LARGEST_SIZE, excess_sizes, own_spread
+from trialweave_numerics.hierarchical.spread import own_spread
 from trialweave_numerics.hierarchical.trial_fits import (
     Clusters,
     Found,
@@ -19,7 +19,7 @@ from trialweave_numerics.hierarchical.trial_fits import (
     regress,
 )
 from trialweave_numerics.pseudo_outcomes.nuisances import NOTABLE_LOSS
-from trialweave_numerics.terms.heavy_tails import pulled_in
+from trialweave_numerics.terms.heavy_tails import best_clip, pulled_in
 from trialweave_numerics.terms.library import (
     BasisEvaluator,
     TermLibrary,
@@ -28,7 +28,13 @@ from trialweave_numerics.terms.library import (
 )
 from trialweave_numerics.triangles import lower_triangle
 from trialweave_protocol.bases import Basis, Term
-from trialweave_protocol.operations.surfaces import CLIPS, OWN_PORTION, FitOwn, SumModeration
+from trialweave_protocol.operations.surfaces import (
+    CLIPS,
+    OWN_PORTION,
+    TAIL_FIGURES,
+    FitOwn,
+    SumModeration,
+)
 from trialweave_protocol.wire import Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.operations.allocation import Allocation, allocation
@@ -54,12 +60,13 @@ class _Searched(NamedTuple):
     found: Found
     clusters: Clusters
     spread: Floats  # of each person's noise, relative to the usual one
+    shift: Floats  # that the gate added to their outcome for the search
 
 
 def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
     most = min(cohort.room, len(cohort) // 10, MOST_TERMS)
-    arms, found, clusters, spread = yield from _search(library, cohort, most)
+    arms, found, clusters, spread, shift = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance)[:, None]
     spare = most - len(found.prognosis) - len(found.effect)
     lines = yield from _lines(library, cohort, heights, found, spare)
@@ -77,7 +84,7 @@ def fit_own(request: FitOwn, cohort: Cohort) -> Deciding:
     # A trial with no events is no more precise than one with a single event.
     least = (cohort.rows.scale.part or 1e-50) ** 2 / len(cohort)
     effect = regress(adjustment, columns, outcome, least)
-    if (tamed := _tamed(cohort, effect.residual, spread)) is not effect.residual:
+    if (tamed := _tamed(cohort, effect.residual, spread, shift)) is not effect.residual:
         effect = regress(
             adjustment, columns, outcome + (tamed - effect.residual) / effect.inflation, least
         )
@@ -107,7 +114,7 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     """Residuals are from a constant effect, and owe nothing to the effect terms found."""
     library, heights = library_of(request.axes), BasisEvaluator(cohort.covariates)
     most = min(int(cohort.room * OWN_PORTION), len(cohort) // 10, MOST_TERMS)
-    arms, found, clusters, spread = yield from _search(library, cohort, most)
+    arms, found, clusters, spread, shift = yield from _search(library, cohort, most)
     contrast = (cohort.treatment - arms.chance) * (cohort.sizes.min() > 0)
     given = arms.design, contrast
     adjustment = adjusted(
@@ -123,11 +130,14 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
 
     outcome = clusters.whiten(cohort.outcome - cohort.outcome.mean()) / request.part
     residual = adjustment.left(outcome)
-    shape = [0.0] * len(CLIPS)
+    shape = [0.0] * TAIL_FIGURES
     if not request.rows.scale.bounded:
-        shape = _shape(request, cohort, residual, spread)
+        shift = clusters.whiten(shift) / request.part
+        shape = _tails(cohort, residual / spread, contrast)
+        # A few events would otherwise set everyone's residual, and so spell out who had them.
+        shape += _sizes(request, cohort, adjustment.left(outcome + shift) - shift)
         limit = FURTHEST * spread * np.sqrt(np.mean(np.square(residual / spread)))
-        outcome += _tamed(cohort, residual, spread) - residual
+        outcome += _tamed(cohort, residual, spread, shift) - residual
         outcome += (left := adjustment.left(outcome)).clip(-limit, limit) - left
     sums = adjustment.scores_in_parts(columns_at, outcome)
     freedom = max(len(cohort) - adjustment.spent, 1)
@@ -144,17 +154,22 @@ def sum_moderation(request: SumModeration, cohort: Cohort) -> Deciding:
     )
 
 
-def _shape(request: SumModeration, cohort: Cohort, residual: Floats, spread: Floats) -> list[float]:
-    """Of a measurement's noise: its tails, its floor, and how its size varies."""
-    even = residual / spread
-    even /= np.sqrt(np.mean(even**2)) + 1e-100
+def _tails(cohort: Cohort, residual: Floats, contrast: Floats) -> list[float]:
+    even = residual / (np.sqrt(np.mean(residual**2)) + 1e-100)
     # Each person counts for one at most, or these would count a few outliers all but exactly.
-    beyond = [np.clip((even - even.clip(-clip, clip)) / 2, -1, 1).sum() for clip in CLIPS[:-1]]
+    beyond = np.clip((even - even.clip(-CLIPS[0], CLIPS[0])) / 2, -1, 1)
     assert cohort.recorded is not None
     negative = int(np.count_nonzero(cohort.recorded.outcome < 0))
-    terms, sizes = request.terms[: request.sized], excess_sizes(residual) / (LARGEST_SIZE - 1)
-    totals = [sizes @ BasisEvaluator(cohort.covariates).design([term])[:, 0] for term in terms]
-    return [*beyond, negative, *totals / units(library_of(request.axes), terms)]
+    return [beyond.sum(), float(beyond @ contrast), negative]
+
+
+def _sizes(request: SumModeration, cohort: Cohort, residual: Floats) -> list[float]:
+    if not request.sized:
+        return []
+    terms, sizes = request.terms[: request.sized - 1], np.minimum(np.abs(residual), FURTHEST / 2)
+    heights, excess = BasisEvaluator(cohort.covariates, keep=False), sizes - sizes.mean()
+    totals = [excess @ heights.design([term])[:, 0] for term in terms]
+    return [sizes.sum(), *totals / units(library_of(request.axes), terms)]
 
 
 def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, Any, _Searched]:
@@ -169,8 +184,8 @@ def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, A
         ridge = cohort.ridge_on(library.axes)
         pilot = adjusted(library, heights, [], given, alone, ridge)
         part = _part(cohort, pilot.left(cohort.outcome))
-        shifted = cohort.outcome + (yield Shifted(min(most, SEARCH_FIGURES), part))
-        spread = np.ones(len(cohort))
+        shift = yield Shifted(min(most, SEARCH_FIGURES), part)
+        shifted, spread = cohort.outcome + shift, np.ones(len(cohort))
         if not binary:
             spread = own_spread(library, cohort.covariates, shifted, pilot.left(shifted))
         data = cohort.covariates, contrast, shifted, arms.design
@@ -178,7 +193,7 @@ def _search(library: TermLibrary, cohort: Cohort, most: int) -> Generator[Any, A
         if cohort.rows.cluster:
             adjustment = adjusted(library, heights, found.prognosis, given, alone, ridge)
             alone = Clusters.of(cohort.cluster, adjustment.left(shifted))
-        cohort.choices[key] = found, alone, spread
+        cohort.choices[key] = found, alone, spread, shift
     return _Searched(arms, *cohort.choices[key])
 
 
@@ -196,14 +211,15 @@ def _lines(
     return [t for t in kept if library.axes[t[0].covariate].levels < 3 or t not in lasts.values()]
 
 
-def _tamed(cohort: Cohort, residual: Floats, spread: Floats) -> Floats:
+def _tamed(cohort: Cohort, residual: Floats, spread: Floats, shift: Floats) -> Floats:
     """A measurement's long tails are pulled in, where that clearly makes effects more precise."""
     weighted = cohort.weighting > 1 + NOTABLE_LOSS
     if cohort.rows.scale.bounded or weighted or cohort.sizes.min() < FEWEST_TO_TAME:
         return residual
-    even = residual / spread
-    tamed = pulled_in(even, cohort.treatment - cohort.treatment.mean())
-    return residual if tamed is even else tamed * spread
+    contrast = cohort.treatment - cohort.treatment.mean()
+    if limit := best_clip((residual + shift) / spread, contrast):
+        return spread * pulled_in(residual / spread, contrast, limit)
+    return residual
 
 
 def _part(cohort: Cohort, residual: Floats) -> float | None:

@@ -38,6 +38,7 @@ from trialweave_numerics.terms.library import TermLibrary
 from trialweave_numerics.terms.model_averaging import Posterior
 from trialweave_protocol.bases import Term
 from trialweave_protocol.cohorts import CohortDefinition
+from trialweave_protocol.operations.surfaces import CLIPS
 from trialweave_protocol.plan.cate import Cate
 from trialweave_protocol.wire import Floats
 
@@ -66,7 +67,11 @@ def learn_effect(
     rows, opening = survey.rows, (yield from open_learning(survey, federation))
     library, trials, crowd = survey.library, opening.trials, opening.crowd
     learner = _Learner(library, opening, crowd)
-    residuals = Residuals() if crowd.bounded else Residuals(opening.scale, opening.clip, 0.9)
+    residuals = (
+        Residuals()
+        if crowd.bounded
+        else Residuals(opening.scale, opening.clip, 0.9, opening.clip >= CLIPS[-1])
+    )
     steering = Steering(federation, crowd, trials, opening.allocation.shift, residuals)
 
     # Each cluster would count as one person in a steered sum, which leaves too few.

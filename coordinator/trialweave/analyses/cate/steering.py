@@ -36,6 +36,7 @@ class Residuals(NamedTuple):
     scale: float = 1.0
     clip: float = 1.0
     inside: float = 1.0  # the share of people within the clip
+    held: bool = False  # whether the clip stays put, since one long tail would draw it in
 
     @property
     def squares(self) -> float:
@@ -215,6 +216,5 @@ def _measured(asked: Residuals, crowd: Crowd, sums: Floats, noise: float) -> Res
     expected = asked.squares / asked.clip**2
     squares = expected + (squares - expected) / (1 + (noise / expected / KNOWN_TO) ** 2)
     ratio = np.sqrt(max(squares, noise, 0.01 * expected)) * asked.clip / inside
-    # A count's or a cost's clip stays put. Many zeros would draw it in until little is left.
-    clip = asked.clip / float(ratio) if crowd.family.limits else asked.clip
-    return Residuals(asked.scale * float(ratio), clip, inside)
+    clip = asked.clip / float(ratio) if asked.held else asked.clip
+    return Residuals(asked.scale * float(ratio), clip, inside, asked.held)

@@ -30,7 +30,7 @@ from trialweave_protocol.wire import Floats
 JUDGING_SHARE = 0.28  # of μ²
 # Groups by predicted effect, with about so many people learnt from for each.
 PEOPLE_PER_GROUP, FEWEST_GROUPS, MOST_GROUPS = 600, 4, 10
-ODD_SHARE = 0.1  # of the people, whose lopsided or widely spread trials do not set the noise
+ODD_SHARE = 0.1  # of the people, or of their spreads' total: such odd trials do not set the noise
 HEAVY_SHARE = 0.05  # nor do those who are likeliest to be lost, and so weigh most
 # A mean must not be cut as the learner's residuals are. From the learner's own clip, in SDs, which
 # is wider the longer one tail is, to the one here.
@@ -110,7 +110,7 @@ def judge(
         longest = max(opening.clip, float(np.interp(opening.moderation.clip, *CLIPS)))
         longest *= max(opening.scale, steering.residuals.scale)
         longest = max(longest, _balanced_clip(steering, opening.scale, permit))
-        longest *= _quantile(crowd.unit, people, 1 - ODD_SHARE) / least
+        longest *= _quantile(crowd.unit, people * crowd.unit, 1 - ODD_SHARE) / least
     unit = float(longest + np.abs(fitted - centre).max())
     scores = steering.request(
         permit, findings.shared, steering.trials, boxes, np.eye(len(boxes)), True, 1.0
