@@ -166,7 +166,8 @@ def _tails(cohort: Cohort, residual: Floats, contrast: Floats) -> list[float]:
 def _sizes(request: SumModeration, cohort: Cohort, residual: Floats) -> list[float]:
     if not request.sized:
         return []
-    terms, sizes = request.terms[: request.sized - 1], np.minimum(np.abs(residual), FURTHEST / 2)
+    # Halved, since a person also moves the others' residuals, by about as much again.
+    terms, sizes = request.terms[: request.sized - 1], np.minimum(abs(residual), FURTHEST / 2) / 2
     heights, excess = BasisEvaluator(cohort.covariates, keep=False), sizes - sizes.mean()
     totals = [excess @ heights.design([term])[:, 0] for term in terms]
     return [sizes.sum(), *totals / units(library_of(request.axes), terms)]
