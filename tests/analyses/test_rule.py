@@ -227,3 +227,13 @@ def test_the_few_who_are_likeliest_to_be_lost_do_not_set_the_noise_for_all():
 def test_where_the_rule_beats_neither_rival_the_overall_effect_decides(helps, wanted):
     gains = {ALL: Estimate.of(0.05, 0.01), NONE: Estimate.of(0.02, 0.01)}
     assert verdict(gains, helps) == wanted
+
+
+def test_a_trial_of_far_larger_outcomes_keeps_its_part_in_the_gain():
+    found = []
+    for seed in range(3):
+        sites = {f"s{k}": trial(20 * seed + k, 600, lambda rows: 2.0) for k in range(11)}
+        sites["s0"]["y"] *= 12
+        whole = plan({"scales_differ": True}) | {"seed": seed}
+        found.append(analysed(whole, sites)["a"].estimates[NONE].estimate)
+    assert np.mean(found) == pytest.approx(2 * (10 + 12) / 11, abs=0.6)

@@ -196,7 +196,6 @@ class Crowd:
         self.people = np.repeat(sizes / self.counts, self.counts)  # that each stands for
         self.chance = self._gather([trial.chance for trial in trials])
         self.contrast_variance = self._gather([trial.contrast_variance for trial in trials])
-        self.spread = np.repeat([trial.spread for trial in trials], self.counts)
         inflations = [each.inflation or np.ones((2, len(each.chance))) for each in trials]
         self.inflation = Inflation(
             *(self._gather([each[j] for each in inflations]) for j in (0, 1))
@@ -227,7 +226,8 @@ class Crowd:
         )
         (limits, dispersion, log_spread, relative), ones = self.family, np.ones(len(effect))
         uneven = spread_of(log_spread.on(self.heights))
-        self.variance, self.unit = (self.spread * uneven) ** 2, self.spread * uneven
+        self.unit = uneven * np.repeat([trial.spread for trial in self.trials], self.counts)
+        self.variance = self.unit**2
         # A steered sum's columns are multiplied by this, so that steady people count for more.
         self.emphasis = ones if relative else 1 / uneven
         self.risk_scale = risk_scale(prognosis) if limits else ones
