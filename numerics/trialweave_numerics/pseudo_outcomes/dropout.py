@@ -37,7 +37,7 @@ def without_dropout(
     """
     outcomes, values, stayed = values, values.copy(), visits_stayed(values, earlier)
     weights, steps = np.ones(len(values)), list[tuple[Flags, Carry]]()
-    most = most_weight(people.arm, ~np.isnan(values))
+    most, expected = most_weight(people.arm, ~np.isnan(values)), np.zeros(len(values))
     for visit in reversed(range(earlier.shape[1] + 1)):
         present = stayed >= visit
         if not np.isnan(values[present]).any():
@@ -50,6 +50,8 @@ def without_dropout(
         left = (most / np.abs(weights).clip(1))[present] if trims else None
         found, carry = _step(known, values[present], latest, binary, left)
         values[present], weights[present] = found.values, weights[present] * found.weights
+        if not steps:
+            expected[present] = found.expected
         steps.append((present, carry))
         binary = False
     if not trims:
@@ -57,7 +59,8 @@ def without_dropout(
     influence = (people.arm == np.unique(people.arm)[:, None]).astype(np.float64)
     for present, carry in reversed(steps):
         influence[:, present] = carry(influence[:, present])
-    values, heaviest = trimmed(np.nan_to_num(values), outcomes, people.arm, influence, most)
+    values = np.nan_to_num(values)
+    values, heaviest = trimmed(values, outcomes, expected, people.arm, influence, most)
     return PseudoOutcomes(values, np.maximum(np.abs(weights), heaviest))
 
 
