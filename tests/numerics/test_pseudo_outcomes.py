@@ -119,3 +119,17 @@ def test_trimming_does_not_depend_on_where_the_scale_starts():
     people, y, earlier = small_trial(1)
     plain, raised = (without_dropout(people, y + k, earlier + k, False).values for k in (0, 1000))
     assert raised - 1000 == pytest.approx(plain, abs=1e-6)
+
+
+@pytest.mark.parametrize("n", [30, 60])
+def test_small_trials_still_correct_for_losing_those_with_a_strong_prognosis(random, n):
+    errors, arm = [], np.arange(n) % 2
+    for _ in range(30):
+        x = random.normal(size=n)
+        y, stayed = 2 * x + random.normal(size=n), random.random(n) > arm * expit(1.5 * x)
+        values = dropout(predictors(arm, x), y, stayed)
+        errors.append(
+            np.array([values[arm == 1].mean(), y[stayed & (arm == 1)].mean()]) - y[arm == 1].mean()
+        )
+    ours, complete_cases = np.mean(errors, axis=0)
+    assert abs(ours) < 0.25 < 0.8 < abs(complete_cases)

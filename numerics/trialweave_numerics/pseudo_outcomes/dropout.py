@@ -12,7 +12,7 @@ from trialweave_numerics.pseudo_outcomes.nuisances import (
     PseudoOutcomes,
     mean_model,
 )
-from trialweave_numerics.pseudo_outcomes.trimming import most_weight, trimmed
+from trialweave_numerics.pseudo_outcomes.trimming import Chain, most_weight, trimmed
 from trialweave_protocol.bases import Term
 from trialweave_protocol.wire import Flags, Floats, Integers
 
@@ -31,13 +31,23 @@ class Augmented(NamedTuple):
 def without_dropout(
     people: Predictors, values: Floats, earlier: Floats, binary: bool, trims: bool = True
 ) -> PseudoOutcomes:
-    """`values` is NaN for those who left, and `earlier` has a column per visit before it.
+    """`values` is NaN for those who left, and `earlier` has a column per visit before it."""
+    chain = _back_from_last_visit(people, values, earlier, binary, None)
+    if not trims:
+        return PseudoOutcomes(chain.values, chain.weights)
+    most = most_weight(chain, values, people.arm, one_model=not earlier.shape[1])
+    if (np.abs(chain.weights) > most).any():
+        chain = _back_from_last_visit(people, values, earlier, binary, most)
+    return trimmed(chain, values, people.arm, most)
 
-    Going back from the last visit, each step stands in for the people who left at that one.
-    """
-    outcomes, values, stayed = values, values.copy(), visits_stayed(values, earlier)
-    weights, steps = np.ones(len(values)), list[tuple[Flags, Carry]]()
-    most, expected = most_weight(people.arm, ~np.isnan(values)), np.zeros(len(values))
+
+def _back_from_last_visit(
+    people: Predictors, values: Floats, earlier: Floats, binary: bool, most: Floats | None
+) -> Chain:
+    """Each step stands in for the people who left at that visit."""
+    values, stayed = values.copy(), visits_stayed(values, earlier)
+    weights, expected = np.ones(len(values)), np.zeros(len(values))
+    steps: list[tuple[Flags, Carry]] = []
     for visit in reversed(range(earlier.shape[1] + 1)):
         present = stayed >= visit
         if not np.isnan(values[present]).any():
@@ -47,21 +57,17 @@ def without_dropout(
         known = Predictors(covariates, [*people.levels, *[0] * visit], people.arm[present])
         # The latest visit foretells the outcome, however few people there are to show it.
         latest: list[Term] = [(line,) for line in known.library.shapes[-1].lines] if visit else []
-        left = (most / np.abs(weights).clip(1))[present] if trims else None
+        left = None if most is None else (most / np.abs(weights).clip(1))[present]
         found, carry = _step(known, values[present], latest, binary, left)
         values[present], weights[present] = found.values, weights[present] * found.weights
         if not steps:
             expected[present] = found.expected
         steps.append((present, carry))
         binary = False
-    if not trims:
-        return PseudoOutcomes(np.nan_to_num(values), weights)
     influence = (people.arm == np.unique(people.arm)[:, None]).astype(np.float64)
     for present, carry in reversed(steps):
         influence[:, present] = carry(influence[:, present])
-    values = np.nan_to_num(values)
-    values, heaviest = trimmed(values, outcomes, expected, people.arm, influence, most)
-    return PseudoOutcomes(values, np.maximum(np.abs(weights), heaviest))
+    return Chain(np.nan_to_num(values), weights, expected, influence)
 
 
 def visits_stayed(values: Floats, earlier: Floats) -> Integers:

@@ -4,44 +4,63 @@ An outcome counts through its own weight, and through the model that stands in f
 lost. A limit on the weight alone would leave the second, and hide it from the gate.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
+from trialweave_numerics.pseudo_outcomes.nuisances import PseudoOutcomes
 from trialweave_protocol.wire import Flags, Floats, Integers
 
 # The limit is the arm's usual weight for each so many people with an outcome, or 2 if that is more.
 _PEOPLE_PER_WEIGHT, _ALWAYS_ALLOWED = 16, 2.0
+# Past this chi-squared of the lost people's prognosis, the limit grows with it. Too few people
+# are fitted so closely that chance would pass it.
+_EVIDENT, _FEWEST_TO_TELL = 10.0, 5
 _RIDGE = 1.0  # a prognosis that varies by less than the model's error is not worth matching
 
 
-def most_weight(arm: Integers, seen: Flags) -> Floats:
-    usual = np.bincount(arm)[arm] / np.bincount(arm, seen)[arm].clip(1)
-    return np.maximum(usual * max(np.count_nonzero(seen) / _PEOPLE_PER_WEIGHT, 1), _ALWAYS_ALLOWED)
+class Chain(NamedTuple):
+    """What the steps over all visits give."""
+
+    values: Floats
+    weights: Floats
+    expected: Floats  # by the last visit's model, of those who have the outcome
+    influence: Floats  # arms × people: what each outcome counts for in each arm's total of values
+
+    def prognosis(self, outcomes: Floats, among: Flags) -> Floats:
+        """Centred, and in units of the model's error."""
+        error = np.sqrt(np.nanmean((outcomes - self.expected) ** 2)) or 1.0
+        return (self.expected[among] - self.expected[among].mean()) / error
 
 
-def trimmed(
-    values: Floats,
-    outcomes: Floats,
-    expected: Floats,
-    arm: Integers,
-    influence: Floats,
-    most: Floats,
-) -> tuple[Floats, Floats]:
-    """The pseudo-outcomes, and the most that each person's outcome then counts for in any arm.
+def most_weight(chain: Chain, outcomes: Floats, arm: Integers, one_model: bool) -> Floats:
+    """Each person's. Where the lost plainly differ, a bias would be worse than the noise.
 
-    `influence` is arms × people: what each outcome counts for in each arm's total of `values`.
-    `expected` is what the model makes of each of the `outcomes`, which are NaN for the lost.
+    Only one model can show that. Over several visits, a large correction is as often their error.
     """
+    seen, most = ~np.isnan(outcomes), np.full(len(arm), _ALWAYS_ALLOWED)
+    for influence, own in zip(chain.influence, arm == np.unique(arm)[:, None], strict=True):
+        people = np.count_nonzero(own & seen)
+        usual = np.count_nonzero(own) / max(people, 1)
+        most[own] = max(usual * max(seen.sum() / _PEOPLE_PER_WEIGHT, 1), _ALWAYS_ALLOWED)
+        if one_model and people >= _FEWEST_TO_TELL:
+            correction = influence[own & seen] @ chain.prognosis(outcomes, own & seen)
+            most[own] *= max(correction**2 / max(people * usual * (usual - 1), 1) / _EVIDENT, 1)
+    return most
+
+
+def trimmed(chain: Chain, outcomes: Floats, arm: Integers, most: Floats) -> PseudoOutcomes:
+    """A person's weight is then the most that they count for, by themselves or in an arm."""
     seen, arms = ~np.isnan(outcomes), arm == np.unique(arm)[:, None]
-    kept, values = influence.copy(), values.copy()
+    kept, values = chain.influence.copy(), chain.values.copy()
     for own in (own & seen for own in arms if (own & seen).any()):
-        error = np.sqrt(np.mean((outcomes - expected)[seen] ** 2)) or 1.0
-        prognosis = (expected[own] - expected[own].mean()) / error
-        kept[:, own] = [_within(each, most[own][0], prognosis) for each in influence[:, own]]
-    for own, change in zip(arms, (kept - influence) @ np.nan_to_num(outcomes), strict=True):
+        prognosis = chain.prognosis(outcomes, own)
+        kept[:, own] = [_within(each, most[own][0], prognosis) for each in kept[:, own]]
+    for own, change in zip(arms, (kept - chain.influence) @ np.nan_to_num(outcomes), strict=True):
         # It was the values of the lost that rested too much on a few people.
         among = own & ~seen if (own & ~seen).any() else own
         values[among] += change / np.count_nonzero(among)
-    return values, np.abs(kept).max(axis=0)
+    return PseudoOutcomes(values, np.maximum(np.abs(chain.weights), np.abs(kept).max(axis=0)))
 
 
 def _within(counts: Floats, most: float, prognosis: Floats) -> Floats:
