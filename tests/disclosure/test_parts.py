@@ -160,7 +160,7 @@ def test_a_person_who_stands_for_many_draws_noise_to_match(lose, options, operat
         values[person] = 300 - 20 * event[person] if timed else event[person]
         changed = replace(people, outcome=values, event=event, memory={})
         moves.append(np.abs(exact_sum(asked, changed.split()) - now))
-    assert np.max(moves / asked.request.parts()) > 4.5
+    assert np.max(moves / asked.request.parts()) > 6
     assert np.max(moves / noise) < 3
 
 

@@ -33,11 +33,13 @@ def without_dropout(
 ) -> PseudoOutcomes:
     """`values` is NaN for those who left, and `earlier` has a column per visit before it."""
     chain = _back_from_last_visit(people, values, earlier, binary, None)
-    if not trims:
-        return PseudoOutcomes(chain.values, chain.weights)
     most = most_weight(chain, values, people.arm, one_model=not earlier.shape[1])
-    if (np.abs(chain.weights) > most).any():
-        chain = _back_from_last_visit(people, values, earlier, binary, most)
+    if not (trims and (np.abs(np.vstack([chain.weights, chain.influence])) > most).any()):
+        return PseudoOutcomes(chain.values, chain.weights)
+    # Whoever was heavy is still given as heavy, up to the limit.
+    weights = np.minimum(np.abs(chain.weights), most)
+    chain = _back_from_last_visit(people, values, earlier, binary, most)
+    chain = chain._replace(weights=np.maximum(np.abs(chain.weights), weights))
     return trimmed(chain, values, people.arm, most)
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from trialweave_numerics.pseudo_outcomes.nuisances import PseudoOutcomes
 from trialweave_protocol.wire import Flags, Floats, Integers
 
-# The limit is the arm's usual weight for each so many people with an outcome, or 2 if that is more.
-_PEOPLE_PER_WEIGHT, _ALWAYS_ALLOWED = 16, 2.0
+# The limit is a multiple of the arm's usual weight, by the trial's number of outcomes. It grows so
+# fast that only small trials are trimmed.
+_OUTCOMES, _MULTIPLES = (16, 32, 48, 96), (1, 2, 4, 16)
+_ALWAYS_ALLOWED = 2.0
 # Past this chi-squared of the lost people's prognosis, the limit grows with it. Too few people
 # are fitted so closely that chance would pass it.
 _EVIDENT, _FEWEST_TO_TELL = 10.0, 5
@@ -39,10 +41,11 @@ def most_weight(chain: Chain, outcomes: Floats, arm: Integers, one_model: bool) 
     Only one model can show that. Over several visits, a large correction is as often their error.
     """
     seen, most = ~np.isnan(outcomes), np.full(len(arm), _ALWAYS_ALLOWED)
+    multiple = float(np.interp(seen.sum(), _OUTCOMES, _MULTIPLES, right=len(arm)))
     for influence, own in zip(chain.influence, arm == np.unique(arm)[:, None], strict=True):
-        people = np.count_nonzero(own & seen)
-        usual = np.count_nonzero(own) / max(people, 1)
-        most[own] = max(usual * max(seen.sum() / _PEOPLE_PER_WEIGHT, 1), _ALWAYS_ALLOWED)
+        people = int(np.sum(own & seen))
+        usual = int(own.sum()) / max(people, 1)
+        most[own] = max(usual * multiple, _ALWAYS_ALLOWED)
         if one_model and people >= _FEWEST_TO_TELL:
             correction = influence[own & seen] @ chain.prognosis(outcomes, own & seen)
             most[own] *= max(correction**2 / max(people * usual * (usual - 1), 1) / _EVIDENT, 1)
@@ -76,6 +79,6 @@ def _within(counts: Floats, most: float, prognosis: Floats) -> Floats:
         lacking = np.sum(counts - kept), (counts - kept) @ prognosis
         kept = kept + np.linalg.solve(free @ free.T + np.diag([0, _RIDGE]), lacking) @ free
     # Where everyone is at a limit, those at the far one make up the total.
-    lacking = np.sum(counts - kept)
-    room = most - np.sign(lacking) * kept + 1e-9
-    return kept + lacking * room / room.sum()
+    left = np.sum(counts - kept)
+    room = most - np.sign(left) * kept + 1e-9
+    return kept + left * room / room.sum()
