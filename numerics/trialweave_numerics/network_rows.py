@@ -171,6 +171,11 @@ class SiteRows:
         """One person's, by a trial's row, and so with its noise."""
         return per_person(self.contrasts[name], self.people(name))
 
+    def people_per_event(self, name: str) -> float:
+        """Of a count, in a trial's row. Its variance is about the inverse of its events."""
+        people, means = self.people(name), np.take(self.overviews[name].means, self.shown[name])
+        return float(np.sum(1 / (means * people).clip(1)) / np.sum(1 / people))
+
     @cached_property
     def scales(self) -> TermScales:
         roster = self.record.roster

@@ -72,6 +72,13 @@ def is_covariance(matrix: Floats, width: int) -> bool:
     return bool(np.linalg.eigvalsh(matrix / np.outer(scales, scales))[0] > 1e-9)
 
 
+def at_least(covariance: Floats, least: Floats) -> Floats:
+    """The covariance, raised in just those directions in which it is under `least`."""
+    root = np.linalg.cholesky(least)
+    ratios, axes = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, covariance).T))
+    return np.asarray((root @ axes * ratios.clip(1)) @ (root @ axes).T)
+
+
 def pieces(groups: Iterable[Sequence[str]]) -> list[set[str]]:
     """The sets of arms that chains of trials link."""
     linked: list[set[str]] = []

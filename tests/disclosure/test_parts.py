@@ -274,6 +274,51 @@ def test_the_first_person_with_a_level_or_event_moves_the_gauge_by_one_part(outc
     assert 0 < np.max(np.abs(moved / asked.request.parts())[regression]) < 1.5
 
 
+def mostly_zeros(rows, random):
+    return rows.assign(score=(random.random(len(rows)) < 0.06) * random.gamma(2, 50, len(rows)))
+
+
+def rare_events(rows, random):
+    return rows.assign(y=1 * (random.random(len(rows)) < 0.04))
+
+
+def rare_in_one_trial(rows, random):
+    return rows.assign(episodes=random.poisson(0.05 if len(rows) == 150 else 1, len(rows)), days=1)
+
+
+def effects_differ(rows, _):
+    return rows.assign(score=rows.score + rows.arm * (len(rows) - 153) / 6)
+
+
+@pytest.mark.parametrize(
+    ("alter", "outcome", "pooling"),
+    [
+        (mostly_zeros, "continuous", "reml"),
+        (rare_events, "binary", "reml"),
+        (rare_in_one_trial, "count", "reml"),
+        (effects_differ, "continuous", "common"),
+    ],
+)
+def test_an_ordinary_person_moves_a_networks_total_by_a_few_parts_at_most(alter, outcome, pooling):
+    random, frames = np.random.default_rng(0), sites([150, 153, 156])
+    frames = {name: alter(rows.assign(arm=rows.index % 3), random) for name, rows in frames.items()}
+    options = {"method": "network", "moderators": ["age", "sex"], "pooling": pooling}
+    whole = plan(outcome, {"only": options})
+    whole["treatment"] = {"column": "arm", "arms": {"a": 0, "b": 1, "c": 2}}
+    asked = first(recorded_run(whole, frames)[1], "arm-scores")
+    request, cohort, moves = asked.request, asked.cohort, []
+    assert request.points
+    step = 2 * request.overall.unit if outcome == "continuous" else 1
+    now, age = exact_sum(asked, cohort), cohort.covariates[:, 0]
+    for person in np.flatnonzero(np.abs(age - age.mean()) < 1.5 * age.std())[:40]:
+        values = cohort.outcome.copy()
+        values[person] += step if values[person] <= values.mean() else -step
+        events = cohort.event if outcome == "continuous" else values > 0
+        changed = replace(cohort, outcome=values, event=events, memory={})
+        moves.append(np.abs(exact_sum(asked, changed) - now))
+    assert 0.3 < np.max(moves / request.parts()) < 3
+
+
 def test_a_trial_proposes_no_level_that_only_other_trials_have_enough_of():
     frames = sites([100, 100], target=150)
     frames["s0"]["sex"] = ["M"] * 2 + ["F"] * 98

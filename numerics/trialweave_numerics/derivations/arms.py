@@ -20,7 +20,7 @@ from trialweave_numerics.network_rows import LEAST_VARIANCE, SiteRows, of_means
 from trialweave_numerics.networks import Contrasts, Network, differences, pieces
 from trialweave_protocol.layout import OVERALL, number_terms
 from trialweave_protocol.noise import total_noise
-from trialweave_protocol.operations.arms import ArmPoint, Group
+from trialweave_protocol.operations.arms import ArmPoint, Group, ModeratedPoint, has_rough_sandwich
 from trialweave_protocol.operations.products import Form, Point
 from trialweave_protocol.permits import Permit
 from trialweave_protocol.policies import OVERALL_FIGURES
@@ -30,6 +30,7 @@ from trialweave_protocol.wire import Floats
 _LARGEST_LOG = 10.0
 # In people's parts. The variances and the squares together tell about as much as half a score.
 _VARIANCE_PARTS, _SQUARES_PARTS = 4.0, 2.5
+_SANDWICH_PARTS = 2.0  # in a slope's information, where a residual's square is times the number's
 _INTERACTION_LIMIT = 4.0  # wider than an effect's, since there may be no row to start from
 
 
@@ -59,7 +60,8 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
     if step:
         return _further(record, permit, step - 1)
     sites, random = SiteRows(record), bool(permit.settings["random"])
-    effects, tau2 = _pooled(sites, list(sites.contrasts.values()), sites.unit, random)
+    effects, apart = _pooled(sites, list(sites.contrasts.values()), sites.unit, True)
+    tau2 = apart * random
     if sites.gauge:
         effects = _crude(sites, sites.gauge)
     limit = 2 / min(sites.part, 2) + 2 * tau2**0.5
@@ -78,11 +80,11 @@ def arm_scores(record: Record, permit: Permit, step: int) -> dict[str, Any]:
             room -= len(shown) - 1
     room -= terms * (adjusted and bool(groups))
     if sites.blurred and len(arms) - 1 <= room:
-        fields |= {"with_rows": sites.blurred, "spread_parts": _spread_parts(sites, tau2)}
+        fields |= {"with_rows": sites.blurred, "spread_parts": _spread_parts(sites, tau2, apart)}
         room -= len(arms) - 1
     if sites.blurs_interactions and (len(arms) - 1) * (1 + len(sites.origin)) <= room:
         fields |= {"moderated": list(sites.contrasts), "origin": sites.origin.tolist()}
-        fields |= {"points": list(_points(sites, random))}
+        fields |= {"points": list(_points(sites, random, bool(permit.settings["robust"])))}
     if groups:
         if not adjusted and sites.rows.family == "linear":
             overall = overall.model_copy(update={"part": sites.unadjusted_part})
@@ -99,14 +101,25 @@ def _small(sites: SiteRows) -> Iterator[Group]:
         yield Group(trials=[name for name, own in has.items() if own[0] in piece], arms=arms)
 
 
-def _spread_parts(sites: SiteRows, tau2: float) -> tuple[float, ...]:
+def _spread_parts(sites: SiteRows, tau2: float, apart: float) -> tuple[float, ...]:
     """None for events or levels, whose counts show how much noise their rows have."""
     if not sites.rows.kind.has_scale or sites.rows.family == "cox":
         return ()
     variance = sites.variance / sites.unit**2
     widest = variance * max(of_means(sites.people(name)).max() for name in sites.blurred)
-    in_squares = sites.part * widest / (widest + tau2) ** 0.5
-    return _VARIANCE_PARTS * variance * max(sites.part, 1) ** 2, max(_SQUARES_PARTS * in_squares, 1)
+    # How much more of a row's variance a person of its smallest arm has than if arms were equal.
+    lever = max(n.sum() / n.min() ** 2 / np.sum(1 / n) for n in map(sites.people, sites.blurred))
+    size = variance * max(sites.part, 1) ** 2 * max(lever / 2, 1)
+    if sites.rows.family != "linear":
+        size = max(size, *map(sites.people_per_event, sites.blurred))
+    # Trials that are weighed as if they were alike keep their weight, however far out they lie.
+    beyond = np.sqrt((widest + apart) / (widest + tau2))
+    return _VARIANCE_PARTS * size, _squares_part(sites.part * beyond, widest, tau2)
+
+
+def _squares_part(part: float, widest: float, tau2: float) -> float:
+    """In trials' squared residuals. One person moves the `widest` row's most."""
+    return float(max(_SQUARES_PARTS * part * widest / (widest + tau2) ** 0.5, 1))
 
 
 def _together(
@@ -191,7 +204,7 @@ def _crude(sites: SiteRows, gauge: Gauged) -> list[float]:
     return list(linked - linked[0])
 
 
-def _points(sites: SiteRows, random: bool) -> Iterator[ArmPoint]:
+def _points(sites: SiteRows, random: bool, robust: bool) -> Iterator[ModeratedPoint]:
     """Each part's unit gives its estimates about the variances of the overall ones."""
     terms, scales = sites.rows.moderating_terms, sites.scales
     means, spreads = np.array([[scales.means[term], scales.spreads[term]] for term in terms]).T
@@ -207,7 +220,15 @@ def _points(sites: SiteRows, random: bool) -> Iterator[ArmPoint]:
         own = [each.parts[place] for each in sites.interactions.values() if place in each.parts]
         effects, tau2 = _pooled(sites, own, unit, random)
         kept = 1 / (1 + tau2 * sites.unit**2 / widest)
-        if place and numbers[place - 1]:
+        if slope := place and numbers[place - 1]:
             kept *= part_at_weight(sites.excess_variances(place, unit)).max()
-        limit = _INTERACTION_LIMIT + 2 * tau2**0.5
-        yield ArmPoint(effects=effects, tau2=tau2, unit=unit, part=part * kept, limit=limit)
+        rough = slope and robust and has_rough_sandwich(sites.rows)
+        yield ModeratedPoint(
+            effects=effects,
+            tau2=tau2,
+            unit=unit,
+            part=part * kept,
+            information_part=(part * kept) ** 2 / 2 * (_SANDWICH_PARTS if rough else 1),
+            squares_part=_squares_part(part, widest / sites.unit**2, tau2),
+            limit=_INTERACTION_LIMIT + 2 * tau2**0.5,
+        )

@@ -25,7 +25,11 @@ from trialweave_protocol.operations.products import Gauge, Point
 from trialweave_protocol.wire import Floats, Wire
 
 FEWEST_IN_AN_ARM = 5  # for a trial's own estimates to be pooled, whatever the policy
-_TRIALS_SQUARES_PART = 1.0  # one person's, in the squared residuals of trials' estimates
+
+
+def has_rough_sandwich(rows: CohortDefinition) -> bool:
+    """Whether a few people's squared residuals can make up most of a robust variance."""
+    return rows.family == "linear" or (rows.kind.is_whole and rows.kind.has_scale)
 
 
 def _effect_names(rows: CohortDefinition, model: str) -> list[str]:
@@ -87,6 +91,11 @@ class ArmPoint(Wire):
     limit: PositiveFloat  # the most that an arm's residual counts for
 
 
+class ModeratedPoint(ArmPoint):
+    information_part: PositiveFloat
+    squares_part: PositiveFloat
+
+
 class Group(Wire):
     """Trials that count by their likelihoods, with one effect for each later arm."""
 
@@ -129,7 +138,7 @@ class ArmScores(TotalRequest):
     spreads: tuple[PositiveFloat, ...] = ()  # of those terms
     moderated: tuple[str, ...] = Field(default=(), max_length=MOST_TRIALS)
     origin: tuple[float, ...] = ()  # the moderating terms at the centres
-    points: tuple[ArmPoint, ...] = ()  # for the effects there, and then each term's interactions
+    points: tuple[ModeratedPoint, ...] = ()  # the effects there, and then each term's interactions
 
     @property
     def effects(self) -> int:
@@ -148,9 +157,7 @@ class ArmScores(TotalRequest):
         # The effects' information is a second look at a few events, so it has the noise of two.
         together[1][: self.effects * (self.effects + 1) // 2] *= max(2 / part**2, 1)
         widths = [count, count * (count - 1) // 2, 1]
-        own = (
-            np.repeat([p.part, p.part**2 / 2, _TRIALS_SQUARES_PART], widths) for p in self.points
-        )
+        own = (np.repeat([p.part, p.information_part, p.squares_part], widths) for p in self.points)
         return [rows[: len(rows) * bool(self.with_rows)], np.concatenate(together), *own]
 
     def unpack(self, figures: Floats) -> list[Floats]:

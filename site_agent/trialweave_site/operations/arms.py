@@ -2,7 +2,8 @@
 
 Why this is safe. The contrasts leave as any regression's do, and only for arms that the gate has
 found large enough. The scores leave only inside a total, and however another member has placed the
-pooled effects, a residual counts for no more than the request's limit.
+pooled effects, a row's residual counts for no more than the request's limit. Nothing limits the
+residuals of a trial that counts by its likelihood, since that would bias a skewed outcome's mean.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ from trialweave_numerics.meta.stacking import SLOPE_SPREAD, Maps
 from trialweave_numerics.meta.sums import about_own_slopes, likelihood_sums
 from trialweave_numerics.network_interactions import TrialParts
 from trialweave_numerics.network_rows import LEAST_VARIANCE, per_person
-from trialweave_numerics.networks import Contrasts, is_covariance
+from trialweave_numerics.networks import Contrasts, at_least, is_covariance
 from trialweave_numerics.shifted_fits import shifted_fit
 from trialweave_protocol.layout import (
     MODERATED,
@@ -28,7 +29,7 @@ from trialweave_protocol.layout import (
     number_terms,
     width_of,
 )
-from trialweave_protocol.operations.arms import ArmScores, CompareArms, Group
+from trialweave_protocol.operations.arms import ArmScores, CompareArms, Group, has_rough_sandwich
 from trialweave_protocol.wire import Flags, Floats
 from trialweave_site.cohort.cohort import Cohort
 from trialweave_site.cohort.design import Design
@@ -160,8 +161,8 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
         design, rows = own.remember(Design.of), own.rows
         comparable = comparable_terms(rows, design.counts(), exact=True)
 
-        def fitted(model: str) -> Fit:
-            estimates = completed_estimates(_estimates, own, model, comparable, request.robust)
+        def fitted(model: str, robust: bool = request.robust) -> Fit:
+            estimates = completed_estimates(_estimates, own, model, comparable, robust)
             return estimates.refit(np.zeros(len(own)))
 
         if cohort.trial in request.with_rows:
@@ -173,12 +174,16 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
                 spread = people.sum() * np.log(variance + LEAST_VARIANCE), found.squares
                 blocks[0] = np.append(found.score[list(request.arms)], spread)[: len(blocks[0])]
         if cohort.trial in request.moderated:
-            fit = fitted(MODERATED)
             means = [design.means.get(term, np.nan) for term in rows.moderating_terms]
             steps = np.nan_to_num(request.origin - np.array(means))
-            parts = TrialParts.of(rows, shown, fit.values, fit.covariance, steps).parts
+            parts = plain = TrialParts.of(rows, shown, *fitted(MODERATED)[:2], steps).parts
+            if request.robust and has_rough_sandwich(rows):
+                plain = TrialParts.of(rows, shown, *fitted(MODERATED, False)[:2], steps).parts
             for part, trial in parts.items():
-                found = score_of(request.points[part], arms, trial, people)
+                # The inverse of a sandwich that is small by chance moves far with one outcome.
+                least = plain.get(part, trial).covariance
+                held = replace(trial, covariance=at_least(trial.covariance, least))
+                found = score_of(request.points[part], arms, held, people)
                 blocks[2 + part] = _block(request, found)
     ends, count = np.cumsum([len(each) for each in blocks]).tolist(), len(request.arms)
     scores = [start + arm for start in ends[-1 - len(request.points) : -1] for arm in range(count)]
@@ -189,7 +194,8 @@ def arm_scores(request: ArmScores, cohort: Cohort) -> Total:
 def _block(request: ArmScores, found: TrialScore) -> Floats:
     arms = list(request.arms)
     pairs = -found.information[np.ix_(arms, arms)][np.triu_indices(len(arms), 1)]
-    return np.hstack([found.score[arms], pairs, found.squares])
+    # Only τ² needs the squares, and without it a trial that differs has a large one.
+    return np.hstack([found.score[arms], pairs, found.squares * request.random])
 
 
 def _likelihood(request: ArmScores, group: Group, cohort: Cohort) -> Floats | float:
