@@ -237,7 +237,10 @@ def test_a_trial_with_an_arm_that_ends_before_the_horizon_is_left_out_and_named(
 
 def test_tiny_trials_that_end_before_the_horizon_are_noticed_together():
     sites = {f"s{seed}": followed(6, seed, 12) for seed in range(12)}
-    assert "beyond" in analyse(sites, method="two-stage", outcome=SURVIVAL, horizon=30)["error"]
+    assert (
+        "follow-up ends before the horizon"
+        in analyse(sites, method="two-stage", outcome=SURVIVAL, horizon=30)["error"]
+    )
 
 
 @EITHER
